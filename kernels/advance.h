@@ -1,0 +1,127 @@
+/*
+ * Advancing one layer of many sequences by their packed tokens.
+ *
+ * Choosing is apart from running: advance_plan() looks at shapes, types and alignment, never at
+ * device memory, so one plan serves every replay of a graph. Pointers in `struct advance` are
+ * addresses that the device can reach; the structs themselves are copied by the call.
+ */
+#ifndef KERNELS_ADVANCE_H
+#define KERNELS_ADVANCE_H
+
+#include "kernels/device.h"
+#include "protocol/op.h"
+
+struct advance_tensor {
+    const void *data; /* NULL if absent; aligned to its element, and faster at 16 bytes */
+    recurd_dtype dtype;
+    int64_t token_stride; /* elements from one token to the next; a token's heads are dense */
+};
+
+/* What a slot records about a layer. Kernels keep it, so that replays of a graph count. */
+struct advance_progress {
+    int64_t position;   /* tokens taken in */
+    int32_t non_finite; /* set, and never cleared, when the state turns infinite or NaN */
+    int32_t reserved;
+};
+
+/*
+ * Where the states are: fp32 [value_heads, key_dim, value_dim] each, aligned to 16 bytes if their
+ * rows are. Sequence i has slot `slots[i]`, and its data lies that slot's offset in bytes past each
+ * of the three bases. A slot outside [0, slot_count) marks padding: no state changes and the
+ * outputs are zero. No slot may appear twice in one advance.
+ */
+struct advance_states {
+    const float *initial;              /* NULL starts from zero */
+    float *final;                      /* NULL discards; may equal `initial` */
+    struct advance_progress *progress; /* may be NULL */
+    const int32_t *slots;              /* NULL gives sequence i slot i */
+    const int64_t *slot_offsets;       /* the slot table; NULL places slots `slot_bytes` apart */
+    int64_t slot_bytes;
+    int32_t slot_count;
+};
+
+struct advance {
+    struct op_shape shape;
+    struct op_options options;
+    struct advance_tensor inputs[OP_INPUT_COUNT];
+    void *output; /* dense [tokens, value_heads, value_dim], of q's type */
+    struct advance_states states;
+
+    /* [sequences + 1], from 0 and never falling. An empty sequence's final state is its initial. */
+    const int32_t *cu_seqlens;
+    int32_t sequences;
+    int32_t tokens;   /* rows in each tensor: at least cu_seqlens[sequences] */
+    int32_t shortest; /* no sequence is shorter; 0 if unknown */
+    int32_t longest;  /* no sequence is longer; `tokens` if unknown */
+
+    /* [sequences] or NULL. An entry is set to 1 if that final state is not finite, else left alone.
+     */
+    int32_t *non_finite;
+};
+
+enum advance_kernel {
+    ADVANCE_KERNEL_AUTO,
+    ADVANCE_KERNEL_CPU,       /* "cpu" */
+    ADVANCE_KERNEL_RECURRENT, /* "recurrent": token by token in fp32; any type and shape */
+    ADVANCE_KERNEL_PORTABLE,  /* "portable": chunked, mma.sync; 16-bit types, any shape */
+    ADVANCE_KERNEL_HOPPER,    /* "hopper": chunked, wgmma and TMA; 16-bit types, K = V = 128 */
+    ADVANCE_KERNEL_COUNT
+};
+
+/* Whether long sequences are cut into segments that run at once. */
+enum advance_split {
+    ADVANCE_SPLIT_AUTO,
+    ADVANCE_SPLIT_OFF,
+    ADVANCE_SPLIT_ON
+};
+
+/* All zero leaves everything to the planner. */
+struct advance_choice {
+    enum advance_kernel kernel;
+    enum advance_split split;
+};
+
+struct advance_plan {
+    enum advance_kernel kernel;
+    bool context_parallel;
+    enum advance_split split; /* as chosen */
+    int32_t recurrent_below;  /* shorter sequences take the recurrent kernel instead of `kernel` */
+    size_t workspace_bytes; /* local memory for one launch at a time; its contents do not matter */
+};
+
+/* RECURD_UNSUPPORTED, with the cause, if a forced kernel or split cannot take this advance. */
+recurd_status advance_plan(const struct device *device, const struct advance *advance,
+                           struct advance_choice choice, struct advance_plan *plan,
+                           struct error *error);
+
+/* Queues the kernels. It neither allocates device memory nor waits. */
+recurd_status advance_launch(struct device_stream *stream, const struct advance *advance,
+                             const struct advance_plan *plan, void *workspace, struct error *error);
+
+enum {
+    ADVANCE_MAX_STAGES = 8
+};
+
+/* What a launch did, for benchmarks and tests. */
+struct advance_profile {
+    struct {
+        const char *name; /* static */
+        double elapsed_us;
+    } stages[ADVANCE_MAX_STAGES];
+    int32_t stage_count;
+    int32_t warmed_up;      /* segments that found their start state by warmup */
+    int32_t corrected;      /* segments that got it by h0 correction */
+    int32_t careful_chunks; /* ill-conditioned chunks that took the precise branch */
+};
+
+/* Launches like advance_launch(), waits at most `timeout_ms`, and says what happened. */
+recurd_status advance_profile(struct device_stream *stream, const struct advance *advance,
+                              const struct advance_plan *plan, void *workspace, int timeout_ms,
+                              struct advance_profile *profile, struct error *error);
+
+const char *advance_kernel_name(enum advance_kernel kernel);
+
+/* The kernel's name, with "+cp" if the plan is context parallel. The string is static. */
+const char *advance_plan_name(const struct advance_plan *plan);
+
+#endif

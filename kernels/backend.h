@@ -1,0 +1,77 @@
+/*
+ * What a back end provides. Its objects begin with the structs below, and device.c and advance.c
+ * dispatch through the table. Each entry has the contract of its namesake in device.h or advance.h.
+ */
+#ifndef KERNELS_BACKEND_H
+#define KERNELS_BACKEND_H
+
+#include "kernels/advance.h"
+#include "kernels/device.h"
+
+struct device {
+    const struct backend *backend;
+    struct device_info info;
+};
+
+struct device_arena {
+    struct device *device;
+    void *base;
+    size_t reserved_bytes;
+    size_t backed_bytes;
+};
+
+struct device_stream {
+    struct device *device;
+};
+
+struct device_event {
+    struct device *device;
+};
+
+struct device_graph {
+    struct device *device;
+};
+
+struct backend {
+    void (*close)(struct device *);
+    recurd_status (*alloc)(struct device *, enum device_memory, size_t, void **, struct error *);
+    void (*free)(struct device *, enum device_memory, void *);
+
+    recurd_status (*arena_create)(struct device *, size_t, struct device_arena **, struct error *);
+    /* The size is checked and larger than `backed_bytes`, which the caller then updates. */
+    recurd_status (*arena_grow)(struct device_arena *, size_t, struct error *);
+    void (*arena_destroy)(struct device_arena *);
+
+    recurd_status (*stream_create)(struct device *, struct device_stream **, struct error *);
+    void (*stream_destroy)(struct device_stream *);
+    recurd_status (*copy)(struct device_stream *, void *, const void *, size_t, struct error *);
+    recurd_status (*fill)(struct device_stream *, void *, uint8_t, size_t, struct error *);
+
+    recurd_status (*event_create)(struct device *, struct device_event **, struct error *);
+    void (*event_destroy)(struct device_event *);
+    recurd_status (*event_record)(struct device_event *, struct device_stream *, struct error *);
+    recurd_status (*event_poll)(struct device_event *, bool *, struct error *);
+    recurd_status (*event_wait)(struct device_event *, int, struct error *);
+    recurd_status (*event_elapsed)(struct device_event *, struct device_event *, double *,
+                                   struct error *);
+
+    recurd_status (*graph_begin)(struct device_stream *, struct error *);
+    recurd_status (*graph_end)(struct device_stream *, struct device_graph **, struct error *);
+    recurd_status (*graph_launch)(struct device_graph *, struct device_stream *, struct error *);
+    void (*graph_destroy)(struct device_graph *);
+
+    recurd_status (*plan)(const struct device *, const struct advance *, struct advance_choice,
+                          struct advance_plan *, struct error *);
+    recurd_status (*launch)(struct device_stream *, const struct advance *,
+                            const struct advance_plan *, void *, struct error *);
+    recurd_status (*profile)(struct device_stream *, const struct advance *,
+                             const struct advance_plan *, void *, int, struct advance_profile *,
+                             struct error *);
+};
+
+recurd_status backend_open_cpu(struct device **device, struct error *error);
+
+/* Present when RECURD_WITH_CUDA is defined. */
+recurd_status backend_open_cuda(int index, struct device **device, struct error *error);
+
+#endif
