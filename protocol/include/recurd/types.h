@@ -4,11 +4,25 @@
 
 typedef enum recurd_status {
     RECURD_OK = 0,
-    RECURD_INVALID = 1,     /* an argument has the wrong shape, type or value */
-    RECURD_UNSUPPORTED = 2, /* well formed, but this build or device cannot do it */
-    RECURD_NO_MEMORY = 3,   /* an allocation failed */
-    RECURD_DEVICE = 4,      /* the GPU or its driver failed */
-    RECURD_TIMEOUT = 5,     /* no answer in time: the outcome is unknown */
+    RECURD_INVALID = 1,          /* an argument has the wrong shape, type or value */
+    RECURD_UNSUPPORTED = 2,      /* well formed, but this build or device cannot do it */
+    RECURD_NO_MEMORY = 3,        /* an allocation failed */
+    RECURD_DEVICE = 4,           /* the GPU or its driver failed */
+    RECURD_TIMEOUT = 5,          /* no answer in time: the outcome is unknown */
+    RECURD_NOT_FOUND = 6,        /* there is no such model or sequence */
+    RECURD_CONFLICT = 7,         /* the name is taken by something different, or is in use */
+    RECURD_STALE = 8,            /* the sequence is not where the caller believes it to be */
+    RECURD_ALREADY_APPLIED = 9,  /* a repeat of a request whose reply was too large to keep */
+    RECURD_FULL = 10,            /* no room for another sequence or model */
+    RECURD_NON_FINITE = 11,      /* an input or an output holds an infinity or a NaN */
+    RECURD_POISONED = 12,        /* a state turned non-finite; replace it or delete the sequence */
+    RECURD_TOO_LARGE = 13,       /* past one of the announced limits */
+    RECURD_MALFORMED = 14,       /* the bytes are not a message of this protocol */
+    RECURD_BUSY = 15,            /* too many of this caller's requests are in flight */
+    RECURD_UNAVAILABLE = 16,     /* no daemon is listening, or it is stopping: nothing was done */
+    RECURD_DISCONNECTED = 17,    /* the connection broke under a request: the outcome is unknown */
+    RECURD_FORKED = 18,          /* librecurd was in use before this process was forked */
+    RECURD_UNKNOWN_FAILURE = 19, /* a newer daemon sent a status that this library lacks */
 } recurd_status;
 
 typedef enum recurd_dtype {

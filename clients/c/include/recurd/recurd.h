@@ -1,0 +1,262 @@
+/*
+ * librecurd: the C client of the recurd daemon.
+ *
+ * Connect, define a model, open a sequence, and advance it chunk by chunk.
+ *
+ * A function that can fail returns a status, and recurd_last_error() then gives the cause. Nothing
+ * passed in is kept after a function returns, unless its comment says so. A struct that begins with
+ * `size` must have it set to the struct's own size, also as an array element or to receive a
+ * result; a field left zero takes its default. Threads may share a client, but then take turns:
+ * give each its own to have them run at once.
+ */
+#ifndef RECURD_RECURD_H
+#define RECURD_RECURD_H
+
+#include <recurd/types.h>
+#include <stdbool.h>
+#include <stddef.h>
+#include <stdint.h>
+
+#ifdef __cplusplus
+extern "C" {
+#endif
+
+#define RECURD_API __attribute__((visibility("default")))
+
+/* A C struct with its size set: RECURD_INIT(recurd_connect_options, .timeout_ms = 500). */
+#define RECURD_INIT(type, ...) ((type){.size = sizeof(type), __VA_ARGS__})
+
+typedef struct recurd_client recurd_client;
+typedef struct recurd_model recurd_model;
+typedef struct recurd_sequence recurd_sequence;
+typedef struct recurd_call recurd_call;
+
+RECURD_API const char *recurd_version(void);
+
+/* The status as the protocol spells it, such as "not_found". */
+RECURD_API const char *recurd_status_name(recurd_status status);
+
+/* Why this thread's latest failed call failed. The next failure overwrites it. */
+RECURD_API const char *recurd_last_error(void);
+
+/* Clients */
+
+typedef struct recurd_connect_options {
+    size_t size;
+    int64_t timeout_ms; /* for connecting and for each request; 0 means 30 s, negative no limit */
+} recurd_connect_options;
+
+/*
+ * `url` is "ipc://PATH", "tcp://HOST:PORT", or either without its scheme. NULL means RECURD_URL
+ * from the environment, or else the daemon's default. `options` may be NULL. If the connection
+ * breaks, the next call makes a new one; no request is ever sent twice.
+ */
+RECURD_API recurd_status recurd_connect(const char *url, const recurd_connect_options *options,
+                                        recurd_client **client);
+
+/* Handles and calls that remain stay usable, and keep the connection until the last has gone. */
+RECURD_API void recurd_close(recurd_client *client);
+
+RECURD_API void recurd_set_timeout(recurd_client *client, int64_t timeout_ms);
+RECURD_API const char *recurd_url(const recurd_client *client);
+RECURD_API recurd_status recurd_ping(recurd_client *client);
+
+typedef struct recurd_daemon_info {
+    size_t size;
+    char version[32];
+    char device[16];          /* "cpu" or "cuda:N" */
+    char device_name[128];    /* "NVIDIA H200" */
+    char fallback_cause[160]; /* why the device is not a GPU, if that was left to the daemon */
+    int64_t uptime_ms;
+    int64_t connections;
+    int64_t models;
+    int64_t sequences;
+    int64_t max_sequences;
+    int64_t max_message_bytes;
+    int64_t budget_bytes;   /* --device-memory: the sum of the next three */
+    int64_t overhead_bytes; /* the slot table, staging buffers and kernel workspace */
+    int64_t slot_bytes;     /* held by sequences */
+    int64_t free_bytes;
+    int64_t requests; /* since the start, like those below */
+    int64_t failures; /* replies whose status was not ok */
+    int64_t launches;
+    int64_t launched_rows; /* sequences, summed over launches */
+    int64_t tokens;        /* summed over layers */
+} recurd_daemon_info;
+
+RECURD_API recurd_status recurd_info(recurd_client *client, recurd_daemon_info *info);
+
+/* Tensors and options, by flash-linear-attention's names */
+
+#define RECURD_MAX_RANK 4
+
+/* Dense, row-major and in host memory. There is no batch axis: [T, H, D]. */
+typedef struct recurd_tensor {
+    size_t size;
+    const char *name; /* "q", "k", "v", "g", "beta", "A_log", "dt_bias" */
+    recurd_dtype dtype;
+    int32_t rank;
+    int64_t shape[RECURD_MAX_RANK];
+    const void *data;
+} recurd_tensor;
+
+typedef struct recurd_option {
+    const char *name; /* "scale", "use_qk_l2norm_in_kernel", ... */
+    double value;     /* 0 or 1 for a flag */
+} recurd_option;
+
+/* Models */
+
+typedef struct recurd_layer {
+    size_t size;
+    const char *op; /* "gated_delta_rule" */
+    int32_t key_heads;
+    int32_t value_heads;
+    int32_t key_dim;
+    int32_t value_dim;
+    const recurd_tensor *parameters; /* learned tensors, used where an advance sends none */
+    size_t parameter_count;
+} recurd_layer;
+
+typedef struct recurd_model_definition {
+    size_t size;
+    const char *name;
+    const char *revision; /* NULL means "" */
+    const recurd_layer *layers;
+    size_t layer_count;
+} recurd_model_definition;
+
+/* Defining the same model again is harmless; a different one under its name is RECURD_CONFLICT. */
+RECURD_API recurd_status recurd_define(recurd_client *client,
+                                       const recurd_model_definition *definition,
+                                       recurd_model **model);
+
+/* A handle to a model that is defined already. */
+RECURD_API recurd_status recurd_find_model(recurd_client *client, const char *name,
+                                           recurd_model **model);
+
+/* Makes the daemon forget a model. RECURD_CONFLICT while it has sequences. */
+RECURD_API recurd_status recurd_undefine(recurd_client *client, const char *name);
+
+/* The strings last as long as the handle. A layer's parameters are not reported. */
+RECURD_API const char *recurd_model_name(const recurd_model *model);
+RECURD_API const char *recurd_model_revision(const recurd_model *model);
+RECURD_API size_t recurd_model_layer_count(const recurd_model *model);
+RECURD_API recurd_status recurd_model_layer(const recurd_model *model, size_t index,
+                                            recurd_layer *layer);
+
+/* Drops the handle, not the model. Its sequences' handles stay usable. */
+RECURD_API void recurd_model_release(recurd_model *model);
+
+/* Sequences */
+
+enum {
+    RECURD_OPEN_EXISTING = 1, /* RECURD_NOT_FOUND rather than create it */
+    RECURD_OPEN_NEW = 2       /* RECURD_CONFLICT rather than resume it */
+};
+
+/* Creates the sequence with a zero state, or resumes it. `id` is 1 to 1,024 bytes of UTF-8. */
+RECURD_API recurd_status recurd_open(recurd_model *model, const char *id, uint32_t flags,
+                                     recurd_sequence **sequence);
+
+/* Drops the handle, not the sequence. */
+RECURD_API void recurd_sequence_release(recurd_sequence *sequence);
+
+RECURD_API const char *recurd_sequence_id(const recurd_sequence *sequence);
+
+/* The tokens that a layer had taken in when this handle last heard; -1 if there is no such layer.
+ */
+RECURD_API int64_t recurd_position(const recurd_sequence *sequence, size_t layer);
+
+/*
+ * Asks the daemon where the sequence is, once the requests that it has accepted are done. This is
+ * the way on from RECURD_TIMEOUT, RECURD_DISCONNECTED, RECURD_STALE and RECURD_ALREADY_APPLIED.
+ */
+RECURD_API recurd_status recurd_refresh(recurd_sequence *sequence);
+
+RECURD_API recurd_status recurd_delete(recurd_client *client, const char *id);
+
+typedef struct recurd_sequence_info {
+    size_t size;
+    const char *id;
+    const char *model;
+    int64_t position; /* of the layer that is furthest behind */
+    int64_t bytes;
+    bool whole; /* every layer is at that position */
+    bool poisoned;
+} recurd_sequence_info;
+
+/* Returns false to stop the listing. `info` and its strings last until it returns. */
+typedef bool recurd_list_fn(void *context, const recurd_sequence_info *info);
+
+/* Visits the sequences of `model`, or all if that is NULL, in no particular order. */
+RECURD_API recurd_status recurd_list(recurd_client *client, const char *model,
+                                     recurd_list_fn *visit, void *context);
+
+/* States */
+
+enum {
+    RECURD_STATE_V_FIRST = 1 /* [value_heads, V, K] rather than [value_heads, K, V] */
+};
+
+/* Copies a layer's state into `state`, which has room for `capacity` floats. */
+RECURD_API recurd_status recurd_get_state(recurd_sequence *sequence, size_t layer, uint32_t flags,
+                                          float *state, size_t capacity);
+
+/* Replaces a layer's state, and its position unless that is negative. The name may be NULL. */
+RECURD_API recurd_status recurd_set_state(recurd_sequence *sequence, size_t layer, uint32_t flags,
+                                          const recurd_tensor *state, int64_t position);
+
+/* Advancing */
+
+typedef struct recurd_advance_report {
+    size_t size;
+    char kernel[32];  /* what ran the longest slice, such as "hopper+cp"; empty if nothing ran */
+    int64_t requests; /* more than 1 if the chunk was split to fit the message limit */
+} recurd_advance_report;
+
+typedef struct recurd_advance_args {
+    size_t size;
+    size_t layer;
+    recurd_sequence *const
+        *sequences; /* of one model; NULL marks padding, whose outputs are zero */
+    size_t sequence_count;
+    const int32_t *cu_seqlens; /* [sequence_count + 1]; may be NULL for one sequence */
+    const recurd_tensor *inputs;
+    size_t input_count;
+    const recurd_option *options;
+    size_t option_count;
+    const char *kernel;           /* NULL or "auto", "cpu", "recurrent", "portable", "hopper" */
+    const char *context_parallel; /* NULL or "auto", "on", "off" */
+
+    void *output; /* receives [T, value_heads, V], of q's type */
+    size_t output_bytes;
+    recurd_status *statuses;       /* NULL, or receives one for each sequence */
+    recurd_advance_report *report; /* may be NULL */
+} recurd_advance_args;
+
+/*
+ * Advances one layer of the sequences by their packed tokens. A refused call changes nothing. If a
+ * sequence fails later, that is the call's status, and `statuses` tells whose outputs are good.
+ */
+RECURD_API recurd_status recurd_advance(const recurd_advance_args *args);
+
+/*
+ * Sends an advance without waiting for its reply, though it may wait for earlier replies if the
+ * daemon's limit on requests in flight is reached. The inputs are free again when it returns;
+ * `output`, `statuses` and `report` must stay valid until recurd_wait(). Calls on one sequence and
+ * layer run in order, and if one is refused, so are those submitted behind it.
+ */
+RECURD_API recurd_status recurd_submit(const recurd_advance_args *args, recurd_call **call);
+
+/* Whether recurd_wait() would return at once. */
+RECURD_API bool recurd_call_done(recurd_call *call);
+
+/* Waits for the call, frees it and returns its status. Every call needs this, in any order. */
+RECURD_API recurd_status recurd_wait(recurd_call *call);
+
+#ifdef __cplusplus
+}
+#endif
+
+#endif

@@ -1,0 +1,48 @@
+/* A dense, row-major tensor in host memory that belongs to someone else. */
+#ifndef PROTOCOL_TENSOR_H
+#define PROTOCOL_TENSOR_H
+
+#include "protocol/error.h"
+
+#include <stdbool.h>
+#include <stddef.h>
+#include <stdint.h>
+
+enum {
+    TENSOR_MAX_RANK = 4
+};
+
+struct tensor {
+    recurd_dtype dtype;
+    int32_t rank;
+    int64_t shape[TENSOR_MAX_RANK];
+    const void *data; /* need not be aligned */
+};
+
+/* Checks the type, the rank, and that the size is sane. The functions below rely on that. */
+recurd_status tensor_check(const struct tensor *tensor, struct error *error);
+
+size_t tensor_elements(const struct tensor *tensor);
+size_t tensor_bytes(const struct tensor *tensor);
+
+/* The elements, and the bytes, under one index of the first axis. */
+size_t tensor_row_elements(const struct tensor *tensor);
+size_t tensor_row_bytes(const struct tensor *tensor);
+
+/* Rows [first, first + count) of the first axis. */
+struct tensor tensor_rows(const struct tensor *tensor, int64_t first, int64_t count);
+
+bool tensor_same_shape(const struct tensor *a, const struct tensor *b);
+
+struct tensor_text {
+    char text[TENSOR_MAX_RANK * 22 + 3];
+};
+
+/* "[3, 16, 128]" */
+struct tensor_text tensor_shape_text(const struct tensor *tensor);
+
+/* RECURD_NON_FINITE, with "name[2, 0, 5] is NaN", if an element is an infinity or a NaN. */
+recurd_status tensor_check_finite(const struct tensor *tensor, const char *name,
+                                  struct error *error);
+
+#endif
