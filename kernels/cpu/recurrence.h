@@ -1,0 +1,21 @@
+/*
+ * Advances one strip of a state, token by token, in fp32.
+ *
+ * A column's arithmetic depends on its own sequence alone, and never on the strip that it falls in.
+ * Results are therefore bit-equal whatever the batch and the number of threads.
+ */
+#ifndef KERNELS_CPU_RECURRENCE_H
+#define KERNELS_CPU_RECURRENCE_H
+
+#include "kernels/cpu/tokens.h"
+
+struct recurrence_scratch {
+    alignas(64) float tiles[OP_MAX_HEAD_DIM * OP_MAX_HEAD_DIM];
+    struct token_block block;
+};
+
+/* Strips of one advance may run at the same time, each with its own scratch. */
+void recurrence_run(const struct advance *advance, const struct strip *strip,
+                    const struct sweeper *sweeper, struct recurrence_scratch *scratch);
+
+#endif

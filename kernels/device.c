@@ -1,0 +1,220 @@
+/* Chooses a back end, checks what all of them would, and dispatches. */
+#include "kernels/device.h"
+
+#include "kernels/backend.h"
+
+#include <ctype.h>
+#include <limits.h>
+#include <stdio.h>
+#include <stdlib.h>
+#include <string.h>
+#include <strings.h>
+
+static recurd_status open_cuda(int index, struct device **device, struct error *error)
+{
+#ifdef RECURD_WITH_CUDA
+    return backend_open_cuda(index, device, error);
+#else
+    (void)index;
+    (void)device;
+    return error_set(error, RECURD_UNSUPPORTED, "this build has no CUDA back end");
+#endif
+}
+
+static recurd_status open_auto(struct device **device, struct error *error)
+{
+    struct error cause;
+    if (open_cuda(0, device, &cause) == RECURD_OK)
+        return RECURD_OK;
+    const recurd_status status = backend_open_cpu(device, error);
+    if (status == RECURD_OK) {
+        struct device_info *info = &(*device)->info;
+        snprintf(info->fallback_cause, sizeof info->fallback_cause, "%.*s",
+                 (int)sizeof info->fallback_cause - 1, cause.message);
+    }
+    return status;
+}
+
+/* N of "cuda:N", 0 for "cuda", and -1 for anything else. */
+static int cuda_index(const char *spec)
+{
+    static const char prefix[] = "cuda:";
+    if (strcasecmp(spec, "cuda") == 0)
+        return 0;
+    if (strncasecmp(spec, prefix, sizeof prefix - 1) != 0)
+        return -1;
+    const char *digits = spec + sizeof prefix - 1;
+    char *end;
+    const long index = strtol(digits, &end, 10);
+    return isdigit((unsigned char)*digits) && !*end && index < INT_MAX ? (int)index : -1;
+}
+
+recurd_status device_open(const char *spec, struct device **device, struct error *error)
+{
+    *device = NULL;
+    if (strcasecmp(spec, "auto") == 0)
+        return open_auto(device, error);
+    if (strcasecmp(spec, "cpu") == 0)
+        return backend_open_cpu(device, error);
+    const int index = cuda_index(spec);
+    if (index < 0)
+        return error_set(error, RECURD_INVALID, "unknown device \"%s\": use auto, cpu or cuda:N",
+                         spec);
+    return open_cuda(index, device, error);
+}
+
+void device_close(struct device *device)
+{
+    if (device)
+        device->backend->close(device);
+}
+
+const struct device_info *device_describe(const struct device *device)
+{
+    return &device->info;
+}
+
+recurd_status device_alloc(struct device *device, enum device_memory where, size_t bytes,
+                           void **memory, struct error *error)
+{
+    *memory = NULL;
+    /* An empty tensor still gets an address, since NULL means an absent one. */
+    return device->backend->alloc(device, where, bytes ? bytes : 1, memory, error);
+}
+
+void device_free(struct device *device, enum device_memory where, void *memory)
+{
+    if (memory)
+        device->backend->free(device, where, memory);
+}
+
+static recurd_status check_blocks(const struct device *device, size_t bytes, struct error *error)
+{
+    if (bytes % device->info.block_bytes == 0)
+        return RECURD_OK;
+    return error_set(error, RECURD_INVALID,
+                     "an arena's size must be a multiple of %zu bytes, and %zu is not",
+                     device->info.block_bytes, bytes);
+}
+
+recurd_status device_arena_create(struct device *device, size_t reserved_bytes,
+                                  struct device_arena **arena, struct error *error)
+{
+    *arena = NULL;
+    if (reserved_bytes == 0)
+        return error_set(error, RECURD_INVALID, "an arena must reserve at least one block");
+    if (check_blocks(device, reserved_bytes, error))
+        return error->status;
+    return device->backend->arena_create(device, reserved_bytes, arena, error);
+}
+
+recurd_status device_arena_grow(struct device_arena *arena, size_t backed_bytes,
+                                struct error *error)
+{
+    if (check_blocks(arena->device, backed_bytes, error))
+        return error->status;
+    if (backed_bytes > arena->reserved_bytes)
+        return error_set(error, RECURD_INVALID, "an arena that reserved %zu bytes cannot hold %zu",
+                         arena->reserved_bytes, backed_bytes);
+    if (backed_bytes <= arena->backed_bytes)
+        return RECURD_OK;
+    const recurd_status status = arena->device->backend->arena_grow(arena, backed_bytes, error);
+    if (status == RECURD_OK)
+        arena->backed_bytes = backed_bytes;
+    return status;
+}
+
+void *device_arena_base(const struct device_arena *arena)
+{
+    return arena->base;
+}
+
+void device_arena_destroy(struct device_arena *arena)
+{
+    if (arena)
+        arena->device->backend->arena_destroy(arena);
+}
+
+recurd_status device_stream_create(struct device *device, struct device_stream **stream,
+                                   struct error *error)
+{
+    *stream = NULL;
+    return device->backend->stream_create(device, stream, error);
+}
+
+void device_stream_destroy(struct device_stream *stream)
+{
+    if (stream)
+        stream->device->backend->stream_destroy(stream);
+}
+
+recurd_status device_copy(struct device_stream *stream, void *to, const void *from, size_t bytes,
+                          struct error *error)
+{
+    return bytes ? stream->device->backend->copy(stream, to, from, bytes, error) : RECURD_OK;
+}
+
+recurd_status device_fill(struct device_stream *stream, void *to, uint8_t byte, size_t bytes,
+                          struct error *error)
+{
+    return bytes ? stream->device->backend->fill(stream, to, byte, bytes, error) : RECURD_OK;
+}
+
+recurd_status device_event_create(struct device *device, struct device_event **event,
+                                  struct error *error)
+{
+    *event = NULL;
+    return device->backend->event_create(device, event, error);
+}
+
+void device_event_destroy(struct device_event *event)
+{
+    if (event)
+        event->device->backend->event_destroy(event);
+}
+
+recurd_status device_event_record(struct device_event *event, struct device_stream *stream,
+                                  struct error *error)
+{
+    return event->device->backend->event_record(event, stream, error);
+}
+
+recurd_status device_event_poll(struct device_event *event, bool *done, struct error *error)
+{
+    return event->device->backend->event_poll(event, done, error);
+}
+
+recurd_status device_event_wait(struct device_event *event, int timeout_ms, struct error *error)
+{
+    return event->device->backend->event_wait(event, timeout_ms, error);
+}
+
+recurd_status device_event_elapsed(struct device_event *start, struct device_event *end,
+                                   double *elapsed_us, struct error *error)
+{
+    return start->device->backend->event_elapsed(start, end, elapsed_us, error);
+}
+
+recurd_status device_graph_begin(struct device_stream *stream, struct error *error)
+{
+    return stream->device->backend->graph_begin(stream, error);
+}
+
+recurd_status device_graph_end(struct device_stream *stream, struct device_graph **graph,
+                               struct error *error)
+{
+    *graph = NULL;
+    return stream->device->backend->graph_end(stream, graph, error);
+}
+
+recurd_status device_graph_launch(struct device_graph *graph, struct device_stream *stream,
+                                  struct error *error)
+{
+    return graph->device->backend->graph_launch(graph, stream, error);
+}
+
+void device_graph_destroy(struct device_graph *graph)
+{
+    if (graph)
+        graph->device->backend->graph_destroy(graph);
+}
