@@ -1,0 +1,366 @@
+#include "tests/kernels/trial.h"
+
+#include "kernels/reference/accuracy.h"
+#include "protocol/dtype.h"
+#include "tests/kernels/compare.h"
+#include "tests/kernels/expectation.h"
+
+#include <stdarg.h>
+#include <stdio.h>
+#include <stdlib.h>
+#include <string.h>
+
+enum {
+    FLAG_UNTOUCHED = 7,
+    GPU_REPEATS = 1000,
+    CPU_REPEATS = 20
+};
+
+static const char *const buffer_names[BUFFER_COUNT] = {
+    "q",       "k",     "v",          "g",     "beta",         "A_log", "dt_bias",  "output",
+    "initial", "final", "cu_seqlens", "slots", "slot_offsets", "flags", "workspace"};
+
+/* Placing the problem. */
+
+/* How many things of this size come before the case's own, to push those past 2^31 elements. */
+static int32_t skipped(const struct problem *problem, size_t elements_each)
+{
+    return problem_has(problem, FAR_OFFSETS) ? (int32_t)(INT32_MAX / elements_each + 1) : 0;
+}
+
+static void *place(struct trial *trial, int index, size_t skipped_bytes, size_t bytes,
+                   const void *contents)
+{
+    trial->buffers[index] = buffer_create(trial->rig, skipped_bytes, bytes);
+    if (contents)
+        buffer_upload(trial->rig, &trial->buffers[index], contents);
+    return buffer_address(trial->rig, &trial->buffers[index]);
+}
+
+/* Skipped tokens join the first sequence, which such a case makes padding. */
+static void place_tokens(struct trial *trial)
+{
+    const struct problem *problem = &trial->problem;
+    struct advance *advance = &trial->advance;
+    const size_t width = synth_width(&advance->shape, OP_V);
+    const int32_t lead = skipped(problem, width);
+
+    for (int i = 0; i < OP_INPUT_COUNT; i++) {
+        const struct problem_input *input = &problem->inputs[i];
+        struct advance_tensor *tensor = &advance->inputs[i];
+        const size_t lead_bytes = lead * tensor->token_stride * dtype_bytes(tensor->dtype);
+        if (input->memory)
+            tensor->data = (char *)place(trial, i, lead_bytes, input->bytes, input->memory) +
+                           input->offset_bytes;
+    }
+    advance->output = place(trial, BUFFER_OUTPUT, lead * width * dtype_bytes(problem->dtype),
+                            problem->output_bytes, NULL);
+
+    const size_t bytes = (advance->sequences + 1) * sizeof(int32_t);
+    trial->cu_seqlens = memcpy(rig_malloc(bytes), problem->lengths.cu_seqlens, bytes);
+    for (int32_t i = 1; i <= advance->sequences; i++)
+        trial->cu_seqlens[i] += lead;
+    advance->cu_seqlens = place(trial, BUFFER_CU_SEQLENS, 0, bytes, NULL);
+    advance->tokens += lead;
+    if (lead > 0 || (problem_has(problem, REPLAY) && advance->longest > 1))
+        advance->longest = advance->tokens;
+}
+
+static void place_states(struct trial *trial)
+{
+    const struct problem *problem = &trial->problem;
+    struct advance_states *states = &trial->advance.states;
+    const int32_t lead = skipped(problem, problem->slot_bytes / sizeof(float));
+    const size_t list_bytes = problem->lengths.sequences * sizeof(int32_t);
+
+    trial->slots = rig_malloc(list_bytes);
+    trial->flags = rig_malloc(list_bytes);
+    for (int32_t i = 0; i < problem->lengths.sequences; i++) {
+        trial->slots[i] = problem->slots[i] < 0 ? -1 : lead + problem->slots[i];
+        trial->flags[i] = FLAG_UNTOUCHED;
+    }
+    states->slot_count = lead + problem->slot_count;
+    if (problem_has(problem, SLOT_TABLE))
+        states->slot_offsets = place(trial, BUFFER_SLOT_OFFSETS, 0,
+                                     problem->slot_count * sizeof(int64_t), problem->slot_offsets);
+    else
+        states->slot_bytes = (int64_t)problem->slot_bytes;
+
+    if (!problem_has(problem, NO_FINAL)) {
+        states->final =
+            place(trial, BUFFER_FINAL, lead * problem->slot_bytes, problem->pool_bytes, NULL);
+        trial->advance.non_finite = place(trial, BUFFER_FLAGS, 0, list_bytes, NULL);
+    }
+    if (problem_has(problem, IN_PLACE))
+        states->initial = states->final;
+    else if (!problem_has(problem, NO_INITIAL))
+        states->initial = place(trial, BUFFER_INITIAL, 0, problem->pool_bytes, NULL);
+    if (problem_has(problem, POOL)) {
+        states->slots = place(trial, BUFFER_SLOTS, 0, list_bytes, NULL);
+        states->progress = (void *)((char *)states->final + problem->progress_offset);
+    }
+}
+
+static struct trial_results allocate_results(const struct problem *problem)
+{
+    return (struct trial_results){rig_malloc(problem->output_bytes),
+                                  rig_malloc(problem->pool_bytes),
+                                  rig_malloc(problem->lengths.sequences * sizeof(int32_t))};
+}
+
+static void free_results(struct trial_results *results)
+{
+    free(results->output);
+    free(results->pool);
+    free(results->flags);
+}
+
+void trial_create(struct trial *trial, struct rig *rig, const struct kernel_case *source,
+                  recurd_dtype dtype)
+{
+    *trial = (struct trial){.rig = rig};
+    problem_create(&trial->problem, source, dtype);
+    trial->advance = trial->problem.advance;
+    place_tokens(trial);
+    place_states(trial);
+    trial->first = allocate_results(&trial->problem);
+    trial->again = allocate_results(&trial->problem);
+}
+
+void trial_destroy(struct trial *trial)
+{
+    for (int i = 0; i < BUFFER_COUNT; i++)
+        buffer_destroy(trial->rig, &trial->buffers[i]);
+    free(trial->cu_seqlens);
+    free(trial->slots);
+    free(trial->flags);
+    free_results(&trial->first);
+    free_results(&trial->again);
+    problem_destroy(&trial->problem);
+}
+
+/* Launching. */
+
+static void *workspace(const struct trial *trial)
+{
+    return buffer_address(trial->rig, &trial->buffers[BUFFER_WORKSPACE]);
+}
+
+static void reset_results(struct trial *trial)
+{
+    buffer_fill_with_nan(trial->rig, &trial->buffers[BUFFER_OUTPUT]);
+    buffer_upload(trial->rig, &trial->buffers[BUFFER_FINAL], trial->problem.final_pool);
+    buffer_upload(trial->rig, &trial->buffers[BUFFER_FLAGS], trial->flags);
+}
+
+static void upload_batch(struct trial *trial, const int32_t *cu_seqlens, const int32_t *slots)
+{
+    buffer_upload(trial->rig, &trial->buffers[BUFFER_CU_SEQLENS], cu_seqlens);
+    buffer_upload(trial->rig, &trial->buffers[BUFFER_SLOTS], slots);
+}
+
+static void fetch_results(struct trial *trial, const struct trial_results *results)
+{
+    rig_wait(trial->rig); /* a copy to ordinary memory would wait without a limit */
+    buffer_download(trial->rig, &trial->buffers[BUFFER_OUTPUT], results->output);
+    buffer_download(trial->rig, &trial->buffers[BUFFER_FINAL], results->pool);
+    buffer_download(trial->rig, &trial->buffers[BUFFER_FLAGS], results->flags);
+    rig_wait(trial->rig);
+}
+
+static void launch(struct trial *trial, const struct advance_plan *plan)
+{
+    struct rig *rig = trial->rig;
+    rig_require(rig,
+                advance_launch(rig->stream, &trial->advance, plan, workspace(trial), &rig->error));
+}
+
+/* Records a graph, and runs it on the batch in reverse order before running it on the batch. */
+static void replay(struct trial *trial, const struct advance_plan *plan)
+{
+    struct rig *rig = trial->rig;
+    const int32_t count = trial->advance.sequences;
+    int32_t *cu_seqlens = rig_malloc((count + 1) * sizeof *cu_seqlens);
+    int32_t *slots = rig_malloc(count * sizeof *slots);
+    for (int32_t i = 0; i <= count; i++)
+        cu_seqlens[i] = trial->cu_seqlens[count] - trial->cu_seqlens[count - i];
+    for (int32_t i = 0; i < count; i++)
+        slots[i] = trial->slots[count - 1 - i];
+    upload_batch(trial, cu_seqlens, slots);
+    rig_wait(rig);
+    free(cu_seqlens);
+    free(slots);
+
+    struct device_graph *graph = NULL;
+    rig_require(rig, device_graph_begin(rig->stream, &rig->error));
+    launch(trial, plan);
+    rig_require(rig, device_graph_end(rig->stream, &graph, &rig->error));
+    rig_require(rig, device_graph_launch(graph, rig->stream, &rig->error));
+    rig_wait(rig);
+
+    reset_results(trial);
+    upload_batch(trial, trial->cu_seqlens, trial->slots);
+    rig_require(rig, device_graph_launch(graph, rig->stream, &rig->error));
+    rig_wait(rig);
+    device_graph_destroy(graph);
+}
+
+/* Checking. */
+
+__attribute__((format(printf, 3, 4))) static void remark(struct trial_verdict *verdict, bool fails,
+                                                         const char *format, ...)
+{
+    const size_t used = strlen(verdict->line);
+    va_list arguments;
+    va_start(arguments, format);
+    vsnprintf(verdict->line + used, sizeof verdict->line - used, format, arguments);
+    va_end(arguments);
+    if (fails)
+        verdict->outcome = TRIAL_FAILED;
+}
+
+static void remark_fault(struct trial_verdict *verdict, const char *fault)
+{
+    if (fault)
+        remark(verdict, true, " [%s]", fault);
+}
+
+static void remark_comparison(struct trial_verdict *verdict, const char *name,
+                              struct comparison comparison)
+{
+    remark(verdict, false, " %s=%.2g", name, comparison.error);
+    remark_fault(verdict, comparison.holds ? NULL : comparison.fault);
+}
+
+static void check_values(const struct trial *trial, const struct advance_plan *plan,
+                         struct trial_verdict *verdict)
+{
+    const struct problem *problem = &trial->problem;
+    struct accuracy_bounds bounds = accuracy_bounds(problem->dtype, problem_has(problem, HARD));
+    if (problem_has(problem, FP32_STATE) && !expectation_is_chunked(plan->kernel))
+        bounds.state = accuracy_bounds(RECURD_F32, false).state;
+    remark_comparison(verdict, "o", compare_outputs(problem, trial->first.output, bounds.output));
+    if (!problem_has(problem, NO_FINAL))
+        remark_comparison(verdict, "S", compare_states(problem, trial->first.pool, bounds.state));
+}
+
+/* Holds the flags, and all of the final pool apart from the states, against what they must be. */
+static const char *bookkeeping_fault(struct trial *trial)
+{
+    const struct problem *problem = &trial->problem;
+    char *expected = memcpy(trial->again.pool, problem->final_pool, problem->pool_bytes);
+    for (int32_t i = 0; i < problem->lengths.sequences; i++) {
+        const bool non_finite = problem_turns_non_finite(problem, i);
+        if (trial->first.flags[i] != (non_finite ? 1 : FLAG_UNTOUCHED))
+            return non_finite ? "non_finite not set" : "non_finite written";
+        if (problem_is_padding(problem, i))
+            continue;
+
+        size_t offset = problem_slot_offset(problem, i);
+        memcpy(expected + offset, trial->first.pool + offset,
+               problem->state_elements * sizeof(float));
+        if (!problem_has(problem, POOL))
+            continue;
+        offset += problem->progress_offset;
+        struct advance_progress *progress = (void *)(expected + offset);
+        progress->position += problem_length(problem, i);
+        progress->non_finite |= non_finite;
+        if (memcmp(progress, trial->first.pool + offset, sizeof *progress) != 0)
+            return "wrong progress record";
+    }
+    return memcmp(expected, trial->first.pool, problem->pool_bytes) ? "wrote outside its slots"
+                                                                    : NULL;
+}
+
+static void check_surroundings(struct trial *trial, struct trial_verdict *verdict)
+{
+    const struct problem *problem = &trial->problem;
+    const size_t first_slot_bytes = problem_has(problem, FAR_OFFSETS) ? problem->slot_bytes : 0;
+    for (int i = 0; i < BUFFER_COUNT; i++)
+        if (!buffer_is_intact(trial->rig, &trial->buffers[i],
+                              i == BUFFER_FINAL ? first_slot_bytes : 0))
+            remark(verdict, true, " [wrote beside %s]", buffer_names[i]);
+
+    if (trial->buffers[BUFFER_FINAL].memory)
+        remark_fault(verdict, bookkeeping_fault(trial));
+    if (trial->buffers[BUFFER_INITIAL].memory) {
+        buffer_download(trial->rig, &trial->buffers[BUFFER_INITIAL], trial->again.pool);
+        rig_wait(trial->rig);
+        if (memcmp(trial->again.pool, problem->initial_pool, problem->pool_bytes) != 0)
+            remark_fault(verdict, "initial state changed");
+    }
+}
+
+static bool results_agree(const struct trial *trial)
+{
+    const struct buffer *buffers = trial->buffers;
+    return memcmp(trial->first.output, trial->again.output, buffers[BUFFER_OUTPUT].bytes) == 0 &&
+           memcmp(trial->first.pool, trial->again.pool, buffers[BUFFER_FINAL].bytes) == 0 &&
+           memcmp(trial->first.flags, trial->again.flags, buffers[BUFFER_FLAGS].bytes) == 0;
+}
+
+/* The first launch was profiled. These are plain, and find its leftovers in the workspace. */
+static void check_repeats(struct trial *trial, const struct advance_plan *plan,
+                          struct trial_verdict *verdict)
+{
+    int repeats = 1;
+    if (problem_has(&trial->problem, REPEAT))
+        repeats = plan->kernel == ADVANCE_KERNEL_CPU ? CPU_REPEATS : GPU_REPEATS;
+    for (int repeat = 1; repeat <= repeats; repeat++) {
+        reset_results(trial);
+        if (problem_has(&trial->problem, REPLAY))
+            replay(trial, plan);
+        else
+            launch(trial, plan);
+        fetch_results(trial, &trial->again);
+        if (!results_agree(trial)) {
+            remark(verdict, true, " [repeat %d differs]", repeat);
+            return;
+        }
+    }
+}
+
+static void run_plan(struct trial *trial, const struct advance_plan *plan,
+                     struct trial_verdict *verdict)
+{
+    struct rig *rig = trial->rig;
+    place(trial, BUFFER_WORKSPACE, 0, plan->workspace_bytes, NULL);
+    buffer_fill_with_nan(rig, &trial->buffers[BUFFER_FINAL]);
+    buffer_upload(rig, &trial->buffers[BUFFER_INITIAL], trial->problem.initial_pool);
+    upload_batch(trial, trial->cu_seqlens, trial->slots);
+    reset_results(trial);
+
+    struct advance_profile profile = {0};
+    rig_require(rig, advance_profile(rig->stream, &trial->advance, plan, workspace(trial),
+                                     rig->timeout_ms, &profile, &rig->error));
+    fetch_results(trial, &trial->first);
+    check_values(trial, plan, verdict);
+    if (profile.warmed_up + profile.corrected + profile.careful_chunks > 0)
+        remark(verdict, false, " warm=%d corr=%d care=%d", profile.warmed_up, profile.corrected,
+               profile.careful_chunks);
+    remark_fault(verdict, expectation_profile_fault(&trial->problem, plan, &profile));
+    check_surroundings(trial, verdict);
+    check_repeats(trial, plan, verdict);
+    buffer_destroy(rig, &trial->buffers[BUFFER_WORKSPACE]);
+}
+
+struct trial_verdict trial_run(struct trial *trial, struct advance_choice choice)
+{
+    const struct device_info *device = device_describe(trial->rig->device);
+    struct trial_verdict verdict = {.outcome = TRIAL_SKIPPED};
+    struct advance_plan plan;
+    struct error error;
+    if (advance_plan(trial->rig->device, &trial->advance, choice, &plan, &error) != RECURD_OK) {
+        if (error.status != RECURD_UNSUPPORTED ||
+            expectation_must_plan(device, &trial->problem, choice))
+            remark_fault(&verdict, error.message);
+        return verdict;
+    }
+
+    verdict.outcome = TRIAL_PASSED;
+    if (choice.kernel == ADVANCE_KERNEL_AUTO)
+        remark(&verdict, false, " (%s)", advance_plan_name(&plan));
+    remark_fault(&verdict, expectation_plan_fault(device, &trial->problem, choice, &plan));
+    run_plan(trial, &plan, &verdict);
+    return verdict;
+}
