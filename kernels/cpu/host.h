@@ -5,6 +5,10 @@
 #include <stddef.h>
 #include <stdint.h>
 
+enum {
+    CACHE_LINE_BYTES = 64
+};
+
 /* The processors in the affinity mask, or as many as the cgroup's quota can keep busy. */
 int host_processors(void);
 

@@ -43,22 +43,23 @@ static bool rows_are_finite(const struct window *window, const float *rows, ptrd
 }
 
 /*
- * Sweeps a block over one tile, and returns false if that leaves the final state non-finite. A
+ * Sweeps a chunk over one tile, and returns false if that leaves the final state non-finite. A
  * whole tile is read from the state and written to it directly, so a decode step makes no copy. One
  * that overhangs the state's edge goes through the packed form, padded with zeros.
  */
-static bool advance_tile(const struct token_reader *reader, const struct token_block *block,
+static bool advance_tile(const struct chunk_reader *reader, struct sweep_chunk *chunk,
                          struct window window, int32_t column, float *tiles)
 {
     const int32_t width = reader->sweeper->tile_columns;
-    const bool first = block->first == reader->advance->cu_seqlens[reader->strip->sequence];
+    const bool first =
+        reader->next - chunk->count == reader->advance->cu_seqlens[reader->strip->sequence];
     const bool last = reader->next == reader->end;
     const bool whole = window.columns - column >= width;
     window = shifted(window, column);
     window.columns = whole ? width : window.columns - column;
 
     float *packed = tiles + (ptrdiff_t)column * window.rows;
-    struct sweep_tile tile = {packed, width, packed, packed, width, window.rows, column};
+    struct sweep_tile tile = {packed, width, packed, width, window.rows, column};
     if (first && whole && window.initial) {
         tile.from = window.initial;
         tile.from_stride = window.stride;
@@ -71,14 +72,14 @@ static bool advance_tile(const struct token_reader *reader, const struct token_b
         tile.to = window.final;
         tile.to_stride = window.stride;
     }
-    const bool surely_finite = reader->sweeper->sweep(&tile, block->tokens, block->count);
+    const bool surely_finite = reader->sweeper->sweep(&tile, chunk);
     if (last && !whole && window.final)
         copy_rows(&window, window.final, window.stride, packed, width);
     return !last || surely_finite || rows_are_finite(&window, tile.to, tile.to_stride);
 }
 
 /* Returns whether the final state is finite. */
-static bool advance_window(struct token_reader *reader, const struct window *window,
+static bool advance_window(struct chunk_reader *reader, const struct window *window,
                            struct recurrence_scratch *scratch)
 {
     if (reader->next >= reader->end) {
@@ -88,20 +89,12 @@ static bool advance_window(struct token_reader *reader, const struct window *win
     }
     bool finite = true;
     while (reader->next < reader->end) {
-        tokens_read(reader, &scratch->block);
+        chunk_read(reader, &scratch->chunk);
         for (int32_t column = 0; column < window->columns; column += reader->sweeper->tile_columns)
-            finite &= advance_tile(reader, &scratch->block, *window, column, scratch->tiles);
-        tokens_write(reader, &scratch->block);
+            finite &= advance_tile(reader, &scratch->chunk, *window, column, scratch->tiles);
+        chunk_write(reader, &scratch->chunk);
     }
     return finite;
-}
-
-static void clear_outputs(const struct token_reader *reader)
-{
-    const size_t bytes =
-        (size_t)reader->strip->columns * dtype_bytes(reader->advance->inputs[OP_Q].dtype);
-    for (int32_t row = reader->next; row < reader->end; row++)
-        memset(tokens_output(reader->advance, reader->strip, row), 0, bytes);
 }
 
 void recurrence_run(const struct advance *advance, const struct strip *strip,
@@ -110,10 +103,10 @@ void recurrence_run(const struct advance *advance, const struct strip *strip,
     const struct advance_states *states = &advance->states;
     const struct op_shape *shape = &advance->shape;
     const int32_t *bounds = advance->cu_seqlens + strip->sequence;
-    struct token_reader reader = {advance, strip, sweeper, .next = bounds[0], .end = bounds[1]};
+    struct chunk_reader reader = {advance, strip, sweeper, .next = bounds[0], .end = bounds[1]};
     const int32_t slot = states->slots ? states->slots[strip->sequence] : strip->sequence;
     if (slot < 0 || slot >= states->slot_count) {
-        clear_outputs(&reader);
+        chunk_clear_outputs(&reader);
         return;
     }
     const int64_t offset =

@@ -1,5 +1,5 @@
 /*
- * Advances one strip of a state, token by token, in fp32.
+ * Advances one strip of a state, chunk by chunk, in fp32.
  *
  * A column's arithmetic depends on its own sequence alone, and never on the strip that it falls in.
  * Results are therefore bit-equal whatever the batch and the number of threads.
@@ -7,11 +7,11 @@
 #ifndef KERNELS_CPU_RECURRENCE_H
 #define KERNELS_CPU_RECURRENCE_H
 
-#include "kernels/cpu/tokens.h"
+#include "kernels/cpu/chunk.h"
 
 struct recurrence_scratch {
-    alignas(64) float tiles[OP_MAX_HEAD_DIM * OP_MAX_HEAD_DIM];
-    struct token_block block;
+    alignas(CACHE_LINE_BYTES) float tiles[OP_MAX_HEAD_DIM * OP_MAX_HEAD_DIM];
+    struct sweep_chunk chunk;
 };
 
 /* Strips of one advance may run at the same time, each with its own scratch. */

@@ -5,6 +5,7 @@
 #include "kernels/cpu/sweep.h"
 
 #include <assert.h>
+#include <math.h>
 
 #if defined(SWEEP_AVX512)
 #define SWEEPER sweeper_avx512
@@ -21,7 +22,7 @@
 #endif
 
 enum {
-    /* Eight running sums hide the latency of a multiply-add, and with u fit sixteen registers. */
+    /* Two rows of sums then hide the latency of a multiply-add, and fit sixteen registers. */
     VECTORS = 4,
     TILE_COLUMNS = VECTORS * LANES
 };
@@ -29,6 +30,8 @@ static_assert((int)TILE_COLUMNS <= (int)SWEEP_MAX_TILE_COLUMNS,
               "rows are padded to the widest tile");
 
 typedef float vector __attribute__((vector_size(LANES * sizeof(float)), aligned(4), may_alias));
+
+typedef float quad __attribute__((vector_size(4 * sizeof(float)), aligned(4), may_alias));
 
 /* One row of a tile. Loops over it are unrolled, so that it lives in registers. */
 struct row {
@@ -38,114 +41,139 @@ struct row {
 #define INLINE static inline __attribute__((always_inline))
 #define EACH_VECTOR(j) _Pragma("GCC unroll 4") for (int j = 0; (j) < VECTORS; (j)++)
 
-/* Where one pass finds W and leaves it. */
-struct pass {
-    const float *from;
-    ptrdiff_t from_stride;
-    float *to;
-    ptrdiff_t to_stride;
-    int32_t rows;
-};
-
-/* W'k */
-INLINE struct row read_tile(const struct sweep_tile *tile, const float *k)
+INLINE struct row scaled(const void *from, float factor)
 {
-    struct row read = {0};
-    for (int32_t i = 0; i < tile->rows; i++) {
-        const vector *w = (const vector *)(tile->from + i * tile->from_stride);
-        EACH_VECTOR (j)
-            read.at[j] += w[j] * k[i];
-    }
-    return read;
+    struct row row;
+    EACH_VECTOR (j)
+        row.at[j] = ((const vector *)from)[j] * factor;
+    return row;
 }
 
-/* Takes W'k in `read`, and leaves the new W'next_k there. `fold` is a constant in each caller. */
-INLINE void step(struct pass pass, const struct sweep_token *token, enum sweep_fold fold,
-                 const float *next_k, struct row *read, vector *values)
+INLINE void add_scaled(struct row *sum, const void *from, float factor)
 {
-    const float *q = token->q;
-    const float *k = token->k;
-    const float decay = token->decay;
-    struct row u;
-    struct row output = {0};
-    struct row next_read = {0};
     EACH_VECTOR (j)
-        u.at[j] = values[j] * token->value_gain - read->at[j] * token->read_gain;
+        sum->at[j] += ((const vector *)from)[j] * factor;
+}
 
-    for (int32_t i = 0; i < pass.rows; i++) {
-        const vector *from = (const vector *)(pass.from + i * pass.from_stride);
-        vector *to = (vector *)(pass.to + i * pass.to_stride);
-        const float k_i = k[i];
-        const float q_i = q[i];
-        const float next_k_i = next_k[i];
-        EACH_VECTOR (j) {
-            vector w = from[j];
-            if (fold == SWEEP_FOLD_NONE)
-                w += u.at[j] * k_i;
-            else if (fold == SWEEP_FOLD_MILD)
-                w += w * decay + u.at[j] * k_i;
-            else
-                w = w * decay + u.at[j] * k_i;
-            to[j] = w;
-            output.at[j] += w * q_i;
-            next_read.at[j] += w * next_k_i;
+/* add_scaled() to two rows, with one load of each vector. */
+INLINE void add_scaled_twice(struct row *a, struct row *b, const void *from, float for_a,
+                             float for_b)
+{
+    EACH_VECTOR (j) {
+        vector loaded = ((const vector *)from)[j];
+#if defined(SWEEP_AVX512) || defined(SWEEP_AVX2)
+        __asm__("" : "+v"(loaded)); /* or GCC loads it for each use, and the loads set the pace */
+#endif
+        a->at[j] += loaded * for_a;
+        b->at[j] += loaded * for_b;
+    }
+}
+
+INLINE void store(void *to, const struct row *row)
+{
+    EACH_VECTOR (j)
+        ((vector *)to)[j] = row->at[j];
+}
+
+INLINE float sum_lanes(vector lanes)
+{
+    const quad *quads = (const quad *)&lanes;
+    quad sum = quads[0];
+    for (int i = 1; i < LANES / 4; i++)
+        sum += quads[i];
+    return (sum[0] + sum[2]) + (sum[1] + sum[3]);
+}
+
+/* Finds u and o of token `t`, given u of those before it. */
+INLINE void read_tile(const struct sweep_tile *tile, struct sweep_token *token, int32_t t,
+                      struct row *u)
+{
+    struct row by_k = {0};
+    struct row by_q = {0};
+#pragma GCC unroll 2
+    for (int32_t i = 0; i < tile->rows; i++)
+        add_scaled_twice(&by_k, &by_q, tile->from + i * tile->from_stride, token->k[i],
+                         token->q[i]);
+    float *values = token->values + tile->column;
+    struct row update = scaled(values, token->value_gain);
+    struct row output = scaled(&by_q, token->output_gain);
+    add_scaled(&update, &by_k, token->read_gain);
+    for (int32_t i = 0; i < t; i++)
+        add_scaled_twice(&update, &output, &u[i], token->read_mix[i], token->output_mix[i]);
+    add_scaled(&output, &update, token->output_mix[t]);
+    store(&u[t], &update);
+    store(values, &output);
+}
+
+/* Fetches the same row of the tile to the right, so that memory is busy while this one is written.
+ */
+INLINE void prefetch_next_tile(const float *row)
+{
+    for (int at = 0; at < TILE_COLUMNS; at += CACHE_LINE_BYTES / (int)sizeof *row)
+        __builtin_prefetch(row + TILE_COLUMNS + at, 0, 2);
+}
+
+/* Takes rows in pairs, an odd last one twice. Returns a sum that is finite only if they all are. */
+INLINE float write_tile(struct sweep_tile tile, const struct sweep_chunk *chunk, int32_t count,
+                        const struct row *u)
+{
+    const float decay = chunk->decay;
+    const bool mild = chunk->mild;
+    vector total = {0};
+    for (int32_t i = 0; i < tile.rows; i += 2) {
+        const int32_t next = i + 1 < tile.rows ? i + 1 : i;
+        const float *old_upper = tile.from + i * tile.from_stride;
+        const float *old_lower = tile.from + next * tile.from_stride;
+        if (tile.from_stride > TILE_COLUMNS) {
+            prefetch_next_tile(old_upper);
+            prefetch_next_tile(old_lower);
         }
+        struct row upper = scaled(old_upper, decay);
+        struct row lower = scaled(old_lower, decay);
+#pragma GCC unroll 8
+        for (int32_t t = 0; t < count; t++)
+            add_scaled_twice(&upper, &lower, &u[t], chunk->tokens[t].k[i],
+                             chunk->tokens[t].k[next]);
+        if (mild) {
+            add_scaled(&upper, old_upper, 1);
+            add_scaled(&lower, old_lower, 1);
+        }
+        store(tile.to + i * tile.to_stride, &upper);
+        store(tile.to + next * tile.to_stride, &lower);
+        add_scaled(&upper, &lower, 1);
+        total += (upper.at[0] + upper.at[1]) + (upper.at[2] + upper.at[3]);
     }
-    EACH_VECTOR (j)
-        values[j] = output.at[j] * token->output_gain;
-    *read = next_read;
+    return sum_lanes(total);
 }
 
-/* A product with an infinity or a NaN is never finite, so a finite W'k vouches for all of W. */
-INLINE bool is_finite(const struct row *read)
+static bool sweep(const struct sweep_tile *tile, struct sweep_chunk *chunk)
 {
-    vector zeros = {0};
-    EACH_VECTOR (j)
-        zeros += read->at[j] * 0.0F;
-    float zero = 0;
-    for (int lane = 0; lane < LANES; lane++)
-        zero += zeros[lane];
-    return zero == 0;
+    struct row u[SWEEP_TOKENS];
+    for (int32_t t = 0; t < chunk->count; t++)
+        read_tile(tile, &chunk->tokens[t], t, u);
+    for (int32_t t = 0; t < chunk->count; t++)
+        u[t] = scaled(&u[t], chunk->tokens[t].carry);
+    /* A decode step and a full chunk are each worth a loop that is compiled for their length. */
+    if (chunk->count == 1)
+        return isfinite(write_tile(*tile, chunk, 1, u));
+    if (chunk->count == SWEEP_TOKENS)
+        return isfinite(write_tile(*tile, chunk, SWEEP_TOKENS, u));
+    return isfinite(write_tile(*tile, chunk, chunk->count, u));
 }
 
-static bool sweep(const struct sweep_tile *tile, const struct sweep_token *tokens, int32_t count)
+static float dot(const float *x, const float *y, int32_t count)
 {
-    struct row read = read_tile(tile, tokens[0].k);
-    for (int32_t t = 0; t < count; t++) {
-        const bool first = t == 0;
-        const bool last = t == count - 1;
-        const struct pass pass = {
-            .from = first ? tile->from : tile->packed,
-            .from_stride = first ? tile->from_stride : TILE_COLUMNS,
-            .to = last ? tile->to : tile->packed,
-            .to_stride = last ? tile->to_stride : TILE_COLUMNS,
-            .rows = tile->rows,
-        };
-        const struct sweep_token *token = &tokens[t];
-        const float *next_k = last ? token->k : token[1].k;
-        vector *values = (vector *)(token->values + tile->column);
-        if (token->fold == SWEEP_FOLD_NONE)
-            step(pass, token, SWEEP_FOLD_NONE, next_k, &read, values);
-        else if (token->fold == SWEEP_FOLD_MILD)
-            step(pass, token, SWEEP_FOLD_MILD, next_k, &read, values);
-        else
-            step(pass, token, SWEEP_FOLD_STEEP, next_k, &read, values);
-    }
-    return is_finite(&read);
-}
-
-static float sum_squares(const float *x, int32_t count)
-{
-    vector sums = {0};
+    struct row sums = {0};
     int32_t i = 0;
+    for (; i + TILE_COLUMNS <= count; i += TILE_COLUMNS)
+        EACH_VECTOR (j)
+            sums.at[j] += ((const vector *)(x + i))[j] * ((const vector *)(y + i))[j];
     for (; i + LANES <= count; i += LANES)
-        sums += *(const vector *)(x + i) * *(const vector *)(x + i);
-    float sum = 0;
-    for (int lane = 0; lane < LANES; lane++)
-        sum += sums[lane];
+        sums.at[0] += *(const vector *)(x + i) * *(const vector *)(y + i);
+    float rest = 0;
     for (; i < count; i++)
-        sum += x[i] * x[i];
-    return sum;
+        rest += x[i] * y[i];
+    return sum_lanes((sums.at[0] + sums.at[1]) + (sums.at[2] + sums.at[3])) + rest;
 }
 
-const struct sweeper SWEEPER = {SWEEPER_NAME, TILE_COLUMNS, sweep, sum_squares};
+const struct sweeper SWEEPER = {SWEEPER_NAME, TILE_COLUMNS, sweep, dot};

@@ -20,7 +20,6 @@
 #include <sys/queue.h>
 
 enum {
-    CACHE_LINE_BYTES = 64,
     HAND_OFF_NS = 20000, /* the least work for which another thread is worth waking */
     LINGER_NS = 250000,
     MAX_QUEUED_JOBS = 1 << 20
