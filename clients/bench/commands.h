@@ -1,0 +1,12 @@
+/* The subcommands of recurd-bench. Each gets its own name as argv[0] and returns the exit status.
+ */
+#ifndef CLIENTS_BENCH_COMMANDS_H
+#define CLIENTS_BENCH_COMMANDS_H
+
+enum {
+    BENCH_EXIT_USAGE = 2
+};
+
+int bench_kernels(int argc, char **argv);
+
+#endif

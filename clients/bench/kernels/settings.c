@@ -1,0 +1,252 @@
+#include "clients/bench/kernels/settings.h"
+
+#include "clients/bench/kernels/timing.h"
+#include "protocol/dtype.h"
+
+#include <getopt.h>
+#include <stdio.h>
+#include <stdlib.h>
+#include <string.h>
+#include <strings.h>
+
+const char kernel_settings_help[] =
+    "usage: recurd-bench kernels [OPTION]...\n"
+    "Times gated_delta_rule without a daemon, and checks it against float64.\n"
+    "\n"
+    "Cases (by default, one prefill):\n"
+    "  --cases FILE     prefills from a CSV file with the columns key_heads, value_heads and\n"
+    "                   lengths; key_dim, value_dim and peers' times (NAME_us) are optional\n"
+    "  --lengths LIST   one prefill, such as 8192 (the default), 1024+7168 or 8x1024\n"
+    "  --decode         one token per sequence through several layers, in place in a pool\n"
+    "  --batches LIST   for --decode (1,8,64,256)\n"
+    "  --layers N       for --decode (24)\n"
+    "  --heads K/V      key and value heads for --lengths and --decode (16/32)\n"
+    "  --key-dim N      K (128)\n"
+    "  --value-dim N    V (128)\n"
+    "\n"
+    "Inputs:\n"
+    "  --dtype TYPE     bf16 (the default), fp16 or fp32; gates and states are fp32\n"
+    "  --forgetting F   the share of value heads that forget; the rest have g = 0 (0.75)\n"
+    "  --l2norm         leave q and k for the kernel to normalise\n"
+    "  --seed N         (0)\n"
+    "\n"
+    "Running:\n"
+    "  --device DEVICE  auto (the default), cpu or cuda:N\n"
+    "  --kernel NAME    auto (the default), cpu, recurrent, portable or hopper\n"
+    "  --split MODE     context parallelism: auto (the default), on or off\n"
+    "  --samples N      timings to take the median of (15, or fewer if they are slow)\n"
+    "  --check-heads N  value heads to check against float64; 0 for none (4)\n"
+    "\n"
+    "Output:\n"
+    "  --stages         also each stage's time, and the counts of warmups and corrections\n"
+    "  --json           one JSON object instead of tables\n"
+    "  --dump FOLDER    write the checked heads' tensors as raw files, named CASE.TENSOR\n"
+    "\n"
+    "The exit status is 1 if a case cannot run or an error is out of bounds.\n";
+
+static const struct option options[] = {{"cases", required_argument, NULL, 'c'},
+                                        {"lengths", required_argument, NULL, 'l'},
+                                        {"decode", no_argument, NULL, 'D'},
+                                        {"batches", required_argument, NULL, 'b'},
+                                        {"layers", required_argument, NULL, 'L'},
+                                        {"heads", required_argument, NULL, 'H'},
+                                        {"key-dim", required_argument, NULL, 'K'},
+                                        {"value-dim", required_argument, NULL, 'V'},
+                                        {"dtype", required_argument, NULL, 't'},
+                                        {"forgetting", required_argument, NULL, 'f'},
+                                        {"l2norm", no_argument, NULL, 'n'},
+                                        {"seed", required_argument, NULL, 'r'},
+                                        {"device", required_argument, NULL, 'd'},
+                                        {"kernel", required_argument, NULL, 'k'},
+                                        {"split", required_argument, NULL, 'p'},
+                                        {"samples", required_argument, NULL, 's'},
+                                        {"check-heads", required_argument, NULL, 'C'},
+                                        {"stages", no_argument, NULL, 'S'},
+                                        {"json", no_argument, NULL, 'j'},
+                                        {"dump", required_argument, NULL, 'o'},
+                                        {"help", no_argument, NULL, 'h'},
+                                        {0}};
+
+/* What becomes the list of cases once every option is known. */
+struct wanted {
+    const char *file;
+    const char *lengths;
+    const char *batches;
+    int32_t layers;
+    bool decode;
+    struct op_shape shape;
+};
+
+/* Reads up to the end or one of `separators`, and steps past that. */
+static recurd_status take_integer(const char **text, const char *separators, int32_t least,
+                                  int32_t most, int32_t *value, struct error *error)
+{
+    char *end = NULL;
+    const long long number = strtoll(*text, &end, 10);
+    if (end == *text || !strchr(separators, *end) || number < least || number > most)
+        return error_set(error, RECURD_INVALID, "\"%.40s\" is not a whole number from %d to %d",
+                         *text, least, most);
+    *value = (int32_t)number;
+    *text = end + (*end != '\0');
+    return RECURD_OK;
+}
+
+static recurd_status parse_integer(const char *text, int32_t least, int32_t most, int32_t *value,
+                                   struct error *error)
+{
+    return take_integer(&text, "", least, most, value, error);
+}
+
+static recurd_status parse_heads(const char *text, struct op_shape *shape, struct error *error)
+{
+    if (take_integer(&text, "/,:", 1, OP_MAX_HEADS, &shape->key_heads, error) != RECURD_OK)
+        return error->status;
+    shape->value_heads = shape->key_heads;
+    return *text ? parse_integer(text, 1, OP_MAX_HEADS, &shape->value_heads, error) : RECURD_OK;
+}
+
+static recurd_status parse_share(const char *text, double *share, struct error *error)
+{
+    char *end = NULL;
+    *share = strtod(text, &end);
+    const bool is_number = end != text;
+    if (strcmp(end, "%") == 0)
+        *share /= 100;
+    if (!is_number || (*end && strcmp(end, "%") != 0) || !(*share >= 0 && *share <= 1))
+        return error_set(error, RECURD_INVALID, "\"%.40s\" is not a share such as 0.75 or 75%%",
+                         text);
+    return RECURD_OK;
+}
+
+static recurd_status parse_kernel(const char *text, enum advance_kernel *kernel,
+                                  struct error *error)
+{
+    for (*kernel = 0; *kernel < ADVANCE_KERNEL_COUNT; ++*kernel)
+        if (strcasecmp(text, advance_kernel_name(*kernel)) == 0)
+            return RECURD_OK;
+    return error_set(error, RECURD_INVALID,
+                     "\"%.40s\" is not auto, cpu, recurrent, portable or hopper", text);
+}
+
+static recurd_status parse_split(const char *text, enum advance_split *split, struct error *error)
+{
+    static const char *const names[] = {
+        [ADVANCE_SPLIT_AUTO] = "auto", [ADVANCE_SPLIT_OFF] = "off", [ADVANCE_SPLIT_ON] = "on"};
+    for (*split = 0; *split <= ADVANCE_SPLIT_ON; ++*split)
+        if (strcasecmp(text, names[*split]) == 0)
+            return RECURD_OK;
+    return error_set(error, RECURD_INVALID, "\"%.40s\" is not auto, on or off", text);
+}
+
+static recurd_status apply(int option, const char *value, struct kernel_settings *settings,
+                           struct wanted *wanted, struct error *error)
+{
+    switch (option) {
+    case 'c':
+        wanted->file = value;
+        break;
+    case 'l':
+        wanted->lengths = value;
+        break;
+    case 'D':
+        wanted->decode = true;
+        break;
+    case 'b':
+        wanted->batches = value;
+        wanted->decode = true;
+        break;
+    case 'L':
+        wanted->decode = true;
+        return parse_integer(value, 1, 1024, &wanted->layers, error);
+    case 'H':
+        return parse_heads(value, &wanted->shape, error);
+    case 'K':
+        return parse_integer(value, 1, OP_MAX_HEAD_DIM, &wanted->shape.key_dim, error);
+    case 'V':
+        return parse_integer(value, 1, OP_MAX_HEAD_DIM, &wanted->shape.value_dim, error);
+    case 't':
+        if (!dtype_parse(value, &settings->dtype))
+            return error_set(error, RECURD_INVALID, "\"%.40s\" is not bf16, fp16 or fp32", value);
+        break;
+    case 'f':
+        return parse_share(value, &settings->forgetting, error);
+    case 'n':
+        settings->l2norm = true;
+        break;
+    case 'r':
+        return parse_integer(value, 0, INT32_MAX, &settings->seed, error);
+    case 'd':
+        settings->device = value;
+        break;
+    case 'k':
+        return parse_kernel(value, &settings->choice.kernel, error);
+    case 'p':
+        return parse_split(value, &settings->choice.split, error);
+    case 's':
+        return parse_integer(value, 1, TIMING_MAX_SAMPLES, &settings->samples, error);
+    case 'C':
+        return parse_integer(value, 0, OP_MAX_HEADS, &settings->check_heads, error);
+    case 'S':
+        settings->stages = true;
+        break;
+    case 'j':
+        settings->json = true;
+        break;
+    case 'o':
+        settings->dump_folder = value;
+        break;
+    default:
+        settings->help = true;
+    }
+    return RECURD_OK;
+}
+
+static recurd_status list_cases(const struct wanted *wanted, struct case_list *list,
+                                struct error *error)
+{
+    struct bench_case added = {.shape = wanted->shape};
+    if (wanted->file && case_list_read(list, wanted->file, &wanted->shape, error) != RECURD_OK)
+        return error->status;
+    if ((wanted->lengths || !(wanted->file || wanted->decode)) &&
+        case_list_add(list, added, wanted->lengths ? wanted->lengths : "8192", error) != RECURD_OK)
+        return error->status;
+    if (!wanted->decode)
+        return RECURD_OK;
+
+    added.decode_layers = wanted->layers;
+    const char *batches = wanted->batches;
+    do {
+        int32_t batch = 0;
+        if (take_integer(&batches, ", ", 1, LENGTHS_MAX_SEQUENCES, &batch, error) != RECURD_OK)
+            return error_wrap(error, "--batches");
+        char lengths[16];
+        snprintf(lengths, sizeof lengths, "%dx1", batch);
+        if (case_list_add(list, added, lengths, error) != RECURD_OK)
+            return error->status;
+    } while (*batches);
+    return RECURD_OK;
+}
+
+recurd_status kernel_settings_parse(int argc, char **argv, struct kernel_settings *settings,
+                                    struct error *error)
+{
+    *settings = (struct kernel_settings){
+        .device = "auto", .dtype = RECURD_BF16, .forgetting = 0.75, .check_heads = 4};
+    struct wanted wanted = {
+        .batches = "1,8,64,256", .layers = 24, .shape = {OP_GATED_DELTA_RULE, 16, 32, 128, 128}};
+
+    int index = 0;
+    for (int option = 0; (option = getopt_long(argc, argv, ":h", options, &index)) != -1;) {
+        if (option == '?' || option == ':')
+            return error_set(error, RECURD_INVALID, "%s %s; see --help", argv[optind - 1],
+                             option == ':' ? "needs a value" : "is not an option");
+        if (apply(option, optarg, settings, &wanted, error) != RECURD_OK)
+            return error_wrap(error, "--%s", options[index].name);
+    }
+    if (optind < argc)
+        return error_set(error, RECURD_INVALID, "\"%s\" is not an option; a file follows --cases",
+                         argv[optind]);
+    if (settings->dump_folder && settings->check_heads == 0)
+        return error_set(error, RECURD_INVALID, "--dump needs --check-heads to be at least 1");
+    return settings->help ? RECURD_OK : list_cases(&wanted, &settings->list, error);
+}

@@ -1,0 +1,42 @@
+#include "clients/bench/commands.h"
+
+#include <stdio.h>
+#include <stdlib.h>
+#include <string.h>
+
+static const struct command {
+    const char *name;
+    const char *summary;
+    int (*run)(int argc, char **argv);
+} commands[] = {
+    {"kernels", "time the kernels alone, and check them against float64", bench_kernels},
+};
+
+enum {
+    COMMAND_COUNT = sizeof commands / sizeof *commands
+};
+
+static void print_usage(FILE *to)
+{
+    fputs("usage: recurd-bench COMMAND [OPTION]...\n\n", to);
+    for (int i = 0; i < COMMAND_COUNT; i++)
+        fprintf(to, "  %-9s %s\n", commands[i].name, commands[i].summary);
+    fputs("\n`recurd-bench COMMAND --help` lists a command's options.\n", to);
+}
+
+int main(int argc, char **argv)
+{
+    const char *name = argc > 1 ? argv[1] : NULL;
+    if (name && (strcmp(name, "--help") == 0 || strcmp(name, "-h") == 0)) {
+        print_usage(stdout);
+        return EXIT_SUCCESS;
+    }
+    for (int i = 0; name && i < COMMAND_COUNT; i++)
+        if (strcmp(name, commands[i].name) == 0)
+            return commands[i].run(argc - 1, argv + 1);
+
+    if (name)
+        fprintf(stderr, "recurd-bench: there is no command \"%s\"\n", name);
+    print_usage(stderr);
+    return BENCH_EXIT_USAGE;
+}
