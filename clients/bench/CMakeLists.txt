@@ -6,4 +6,4 @@ add_executable(recurd-bench main.c
   kernels/timing.c kernels/workbench.c)
 target_link_libraries(recurd-bench PRIVATE recurd_bench_cases recurd_kernels deps::jansson)
 install(TARGETS recurd-bench)
-install(FILES prefill.csv DESTINATION share/recurd)
+install(FILES prefill.csv compare_fla.py fla_peer.py DESTINATION share/recurd)

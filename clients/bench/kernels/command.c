@@ -71,6 +71,8 @@ int bench_kernels(int argc, char **argv)
         exit_status = complain(&error, BENCH_EXIT_USAGE);
     else if (settings.help)
         fputs(kernel_settings_help, stdout);
+    else if (settings.list_only)
+        report_list(&settings.list);
     else
         exit_status = run(&settings);
     case_list_free(&settings.list);

@@ -150,8 +150,14 @@ static json_t *number_or_null(double value)
     return isfinite(value) ? json_real(value) : json_null();
 }
 
-static json_t *append_case(const struct report *report, const struct bench_case *next)
+static json_t *append_case(json_t *root, const struct case_list *list,
+                           const struct bench_case *next)
 {
+    json_t *peers = json_object();
+    for (int peer = 0; peer < list->peer_count; peer++)
+        if (next->peer_us[peer] > 0)
+            json_object_set_new(peers, list->peers[peer], json_real(next->peer_us[peer]));
+
     const struct op_shape *shape = &next->shape;
     json_t *lengths = json_array();
     for (int32_t i = 0; i < next->lengths.sequences; i++)
@@ -162,7 +168,8 @@ static json_t *append_case(const struct report *report, const struct bench_case 
                   shape->key_dim, "value_dim", shape->value_dim, "lengths", lengths);
     if (next->decode_layers > 0)
         json_object_set_new(row, "layers", json_integer(next->decode_layers));
-    json_array_append_new(json_object_get(report->json, "cases"), row);
+    json_object_set_new(row, "peers_us", peers);
+    json_array_append_new(json_object_get(root, "cases"), row);
     return row;
 }
 
@@ -189,21 +196,21 @@ static json_t *describe_profile(const struct advance_profile *profile)
 static void append_row(const struct report *report, const struct bench_case *measured,
                        const struct measurement *measurement)
 {
-    const struct case_list *list = &report->settings->list;
-    json_t *peers = json_object();
-    for (int peer = 0; peer < list->peer_count; peer++)
-        if (measured->peer_us[peer] > 0)
-            json_object_set_new(peers, list->peers[peer], json_real(measured->peer_us[peer]));
-
-    json_t *row = append_case(report, measured);
+    json_t *row = append_case(report->json, &report->settings->list, measured);
     json_object_set_new(row, "kernel", json_string(measurement->kernel));
     json_object_set_new(row, "time_us", number_or_null(measurement->time_us));
     json_object_set_new(row, "gb_per_s", number_or_null(measurement->gb_per_s));
-    json_object_set_new(row, "peers_us", peers);
     if (measurement->check.head_count > 0)
         json_object_set_new(row, "check", describe_check(&measurement->check));
     if (report->settings->stages)
         json_object_set_new(row, "profile", describe_profile(&measurement->profile));
+}
+
+static void print_and_free(json_t *root)
+{
+    json_dumpf(root, stdout, JSON_REAL_PRECISION(7));
+    putchar('\n');
+    json_decref(root);
 }
 
 static void print_json(struct report *report)
@@ -217,9 +224,15 @@ static void print_json(struct report *report)
                                           geometric_mean(&report->peers[i]), "least",
                                           report->peers[i].least, "cases", report->peers[i].count));
     json_object_set_new(report->json, "speedups", speedups);
-    json_dumpf(report->json, stdout, JSON_REAL_PRECISION(7));
-    putchar('\n');
-    json_decref(report->json);
+    print_and_free(report->json);
+}
+
+void report_list(const struct case_list *list)
+{
+    json_t *root = json_pack("{s[]}", "cases");
+    for (size_t i = 0; i < list->count; i++)
+        append_case(root, list, &list->cases[i]);
+    print_and_free(root);
 }
 
 /* Either. */
@@ -266,7 +279,7 @@ void report_failure(struct report *report, const struct bench_case *failed, cons
 {
     if (report->json) {
         json_t *text = json_string(cause);
-        json_object_set_new(append_case(report, failed), "failure",
+        json_object_set_new(append_case(report->json, &report->settings->list, failed), "failure",
                             text ? text : json_string("the cause is not UTF-8"));
         return;
     }

@@ -33,4 +33,7 @@ void report_case(struct report *report, const struct bench_case *measured,
 void report_failure(struct report *report, const struct bench_case *failed, const char *cause);
 void report_end(struct report *report);
 
+/* The cases alone, as JSON. */
+void report_list(const struct case_list *list);
+
 #endif

@@ -40,6 +40,7 @@ const char kernel_settings_help[] =
     "Output:\n"
     "  --stages         also each stage's time, and the counts of warmups and corrections\n"
     "  --json           one JSON object instead of tables\n"
+    "  --list           run nothing, and print the cases as JSON\n"
     "  --dump FOLDER    write the checked heads' tensors as raw files, named CASE.TENSOR\n"
     "\n"
     "The exit status is 1 if a case cannot run or an error is out of bounds.\n";
@@ -63,6 +64,7 @@ static const struct option options[] = {{"cases", required_argument, NULL, 'c'},
                                         {"check-heads", required_argument, NULL, 'C'},
                                         {"stages", no_argument, NULL, 'S'},
                                         {"json", no_argument, NULL, 'j'},
+                                        {"list", no_argument, NULL, 'i'},
                                         {"dump", required_argument, NULL, 'o'},
                                         {"help", no_argument, NULL, 'h'},
                                         {0}};
@@ -191,6 +193,9 @@ static recurd_status apply(int option, const char *value, struct kernel_settings
         break;
     case 'j':
         settings->json = true;
+        break;
+    case 'i':
+        settings->list_only = true;
         break;
     case 'o':
         settings->dump_folder = value;

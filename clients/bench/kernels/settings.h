@@ -19,6 +19,7 @@ struct kernel_settings {
     const char *dump_folder;
     bool stages;
     bool json;
+    bool list_only;
     bool help;
 };
 
