@@ -222,13 +222,22 @@ static recurd_status read_row(const struct csv_record *record, const struct head
     return case_list_add(list, row, lengths, error);
 }
 
+/* A spreadsheet's errors, such as #REF! and #N/A, only look like comments. */
+static bool is_comment(const char *field)
+{
+    if (*field != '#')
+        return strncmp(field, "```", 3) == 0;
+    const bool is_error = !strchr(field, ' ') && strchr("!?", field[strlen(field) - 1]);
+    return !is_error && !csv_is_missing(field);
+}
+
 /* Empty lines, comments, and the header again where two files were joined. */
 static bool holds_no_case(const struct csv_record *record)
 {
     int first = 0;
     while (first < record->count && *record->fields[first] == '\0')
         first++;
-    return first == record->count || *record->fields[first] == '#' ||
+    return first == record->count || is_comment(record->fields[first]) ||
            count_required_columns(record) == REQUIRED_COLUMNS;
 }
 

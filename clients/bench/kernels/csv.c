@@ -184,7 +184,7 @@ static size_t grouped_length(const char *text)
     const size_t first_group = length;
     while (text[length] == mark && strspn(text + length + 1, DIGITS) == 3)
         length += 4;
-    return length > first_group ? length : 0;
+    return length > first_group && !strpbrk(text, "eE") ? length : 0;
 }
 
 recurd_status csv_number(const char *field, char delimiter, bool whole, double *number,
