@@ -5,7 +5,7 @@ project(recurd VERSION 0.1.0 LANGUAGES C
 set(RECURD_CUDA AUTO CACHE STRING "Build the CUDA back end: AUTO (if nvcc is found), ON or OFF")
 set_property(CACHE RECURD_CUDA PROPERTY STRINGS AUTO ON OFF)
 set(RECURD_SANITIZE "" CACHE STRING "Sanitizers for the C code, such as address,undefined")
-set(RECURD_DEPS_DIR "${PROJECT_SOURCE_DIR}/.deps" CACHE PATH
+set(RECURD_DEPS_DIR "${PROJECT_SOURCE_DIR}/.deps/libraries" CACHE PATH
     "Where dependencies that the system lacks are installed")
 option(RECURD_WERROR "Treat warnings in the C code as errors" OFF)
 option(RECURD_TESTS "Build the tests" ON)
