@@ -1,0 +1,21 @@
+# sm_80 code also runs on 8.6 and 8.9, and later cards compile the PTX for 9.0 when they load it.
+set(RECURD_CUDA_ARCHITECTURES "80-real;90a-real;90-virtual" CACHE STRING
+    "GPUs to build for; the Hopper kernel needs 90a")
+
+find_package(CUDAToolkit 12.5 REQUIRED)
+
+add_library(recurd_cuda OBJECT
+            arena.c device.c chain.cu hopper.cu plan.cu portable.cu recurrent.cu split.cu stages.cu)
+set_target_properties(recurd_cuda PROPERTIES
+                      CUDA_ARCHITECTURES "${RECURD_CUDA_ARCHITECTURES}"
+                      CUDA_STANDARD 17
+                      CUDA_VISIBILITY_PRESET hidden)
+target_compile_definitions(recurd_cuda PRIVATE
+                           RECURD_WITH_HOPPER=$<BOOL:$<FILTER:${RECURD_CUDA_ARCHITECTURES},INCLUDE,^90a>>)
+target_compile_options(recurd_cuda PRIVATE
+                       $<$<COMPILE_LANGUAGE:CUDA>:-Xptxas=--warn-on-spills
+                       -Xcompiler=-Wall,-fno-exceptions,-fno-threadsafe-statics>)
+target_link_libraries(recurd_cuda PRIVATE recurd_descriptors CUDA::cudart_static)
+
+target_sources(recurd_kernels PRIVATE $<TARGET_OBJECTS:recurd_cuda>)
+target_link_libraries(recurd_kernels PUBLIC CUDA::cudart_static)

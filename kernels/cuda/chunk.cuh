@@ -1,0 +1,122 @@
+// The gated delta rule on a chunk of 64 tokens: what the Hopper and the portable kernel share.
+//
+// With the tokens as rows of Q, K and V; G the running sum of g; and * elementwise:
+//
+//   W_ij = e^(G_i - G_j) beta_j, for j <= i                    chunk_weights.cuh
+//   P    = W * (Q K')
+//   T    = (I + strictly_lower(W * (K K')))^-1                 chunk_inverse.cuh
+//
+//   U    = T (V - diag(e^G) K S)                               the kernels, on chunk_state.cuh
+//   O    = scale (diag(e^G) Q S + P U)
+//   S    = e^(G_63) S + K' diag(W_63j) U
+//
+// The first three do not involve S, so they can run ahead. Beta sits in W's columns, which leaves T
+// an exact unit diagonal. Q and K stay as they came: an L2 norm is a factor per token, and goes
+// into W and the other factors in fp32. Rows past the end of a sequence are zero, with g = beta =
+// 0.
+#pragma once
+
+#include "kernels/cuda/gates.cuh"
+#include "kernels/cuda/launch.cuh"
+#include "kernels/cuda/tiles.cuh"
+
+namespace recurd
+{
+
+constexpr int CHUNK_BLOCKS = CHUNK / BLOCK;
+
+// 64 channels of K and of Q.
+struct KeyPanels {
+    Panel k;
+    Panel q;
+};
+
+// A number per token, ordered so that one load gives a lane those of its four columns of a block.
+class alignas(16) PerToken
+{
+  public:
+    struct Columns {
+        float4 quad;
+
+        // For a fragment's element `index`.
+        DEVICE float operator[](int index) const
+        {
+            return (&quad.x)[(index & 1) + (index & 4) / 2];
+        }
+    };
+
+    DEVICE float &operator[](int token)
+    {
+        return values[(token & 49) | (token & 6) << 1 | (token & 8) >> 2];
+    }
+
+    DEVICE Columns of_block(int block) const
+    {
+        return {reinterpret_cast<const float4 *>(values)[block * 4 + lane_index() % 4]};
+    }
+
+  private:
+    float values[CHUNK];
+};
+
+// Logarithms are to base 2. r is a token's L2 norm factor, or 1.
+struct ChunkFactors {
+    // From ChunkGates.
+    float gate[CHUNK];
+    float gate_sum[CHUNK];
+    float beta[CHUNK];
+
+    // From scale_tokens().
+    float key_scale[CHUNK]; // r_k
+    float strength[CHUNK];  // beta |k|^2
+    float row_log[CHUNK];   // G + log r_k
+    PerToken column_log;    // G - log(beta r_k)
+    PerToken read;          // e^G r_k, on K S and Q S
+    PerToken write;         // e^(G_63 - G) beta r_k, on U in the update
+    PerToken output;        // scale r_q / r_k, on O
+    float decay;            // e^(G_63)
+
+    int careful; // 16-bit operands would lose too much, so take the chunk token by token
+};
+
+// One warp reads a chunk's gates, two tokens to a lane.
+class ChunkGates
+{
+  public:
+    DEVICE ChunkGates(const GateReader &reader, int first_token, int rows)
+        : reader(reader), present(rows - 2 * lane_index())
+    {
+#pragma unroll
+        for (int i = 0; i < 2; i++)
+            raw[i] =
+                i < present ? reader.fetch(first_token + 2 * lane_index() + i) : GateReader::Raw{};
+    }
+
+    DEVICE void sum_into(ChunkFactors &factors) const
+    {
+        // Already this gives zero in fp32, and anything lower would cost the sums their precision.
+        constexpr float LOWEST_LOG = -150;
+        float log[2], beta[2];
+#pragma unroll
+        for (int i = 0; i < 2; i++) {
+            const Gate gate = i < present ? reader.convert(raw[i]) : Gate{};
+            log[i] = gate.g * float(M_LOG2E);
+            log[i] = log[i] < LOWEST_LOG ? LOWEST_LOG : log[i];
+            beta[i] = gate.beta;
+        }
+        const float sum = running_sum(log[0] + log[1]);
+        const int lane = lane_index();
+        reinterpret_cast<float2 *>(factors.gate)[lane] = {log[0], log[1]};
+        reinterpret_cast<float2 *>(factors.gate_sum)[lane] = {sum - log[1], sum};
+        reinterpret_cast<float2 *>(factors.beta)[lane] = {beta[0], beta[1]};
+        if (lane == 0)
+            factors.careful = false;
+    }
+
+  private:
+    const GateReader &reader;
+    int present;
+    GateReader::Raw raw[2];
+};
+
+} // namespace recurd

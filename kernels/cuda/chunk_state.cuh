@@ -1,0 +1,174 @@
+// The state of a chunked kernel: S', in accumulators. A warp has 16 value columns of S as the rows
+// of its blocks, so they can be the left operand of every product, and never pass through shared
+// memory.
+#pragma once
+
+#include "kernels/cuda/chunk.cuh"
+
+namespace recurd
+{
+
+template <class T, int K>
+struct ChunkState {
+    static constexpr int BLOCKS = K / BLOCK;
+    static constexpr int PANELS = K / Panel::SIDE;
+
+    float s[8 * BLOCKS];
+
+    // `first_column` is this warp's.
+    DEVICE void load(const Job &job, Extent extent, int first_column)
+    {
+        const float diagonal = job.kind == Job::TRANSITION ? TRANSITION_SCALE : 0;
+        const int lead = opaque(first_column + fragment_row(0) - fragment_column(0));
+#pragma unroll
+        for (int i = 0; i < 8 * BLOCKS; i++)
+            s[i] = row_step(i) - column_step(i) == lead ? diagonal : 0;
+        if (const float *from = job.from)
+            for_each_element(extent, first_column, [&](int i, int index) { s[i] = from[index]; });
+    }
+
+    DEVICE void store(float *to, Extent extent, int first_column) const
+    {
+        for_each_element(extent, first_column, [&](int i, int index) { to[index] = s[i]; });
+    }
+
+    DEVICE float size() const
+    {
+        float sizes[4] = {};
+#pragma unroll
+        for (int i = 0; i < 8 * BLOCKS; i++)
+            sizes[i % 4] = max_magnitude(sizes[i % 4], s[i]);
+        return max_magnitude(max_magnitude(sizes[0], sizes[1]), max_magnitude(sizes[2], sizes[3]));
+    }
+
+    DEVICE void scale(float factor)
+    {
+#pragma unroll
+        for (float &x : s)
+            x *= factor;
+    }
+
+    DEVICE Fragment operand(int block) const
+    {
+        return pack_floats<T>(s + 8 * block);
+    }
+
+    // The plain recurrence in fp32, for a careful chunk. `warp` picks the columns of `v` and `o`,
+    // which may be the same panel.
+    DEVICE void step_through(KeyPanels (&keys)[PANELS], Panel &v, ChunkFactors &factors, int rows,
+                             int warp, bool outputs, Panel &o)
+    {
+        const int column = opaque(warp * BLOCK + fragment_row(0));
+#pragma unroll 1
+        for (int token = 0; token < rows; token++) {
+            const float decay = exp2f(factors.gate[token]), key_scale = factors.key_scale[token];
+            float u[2];
+            project(keys, &KeyPanels::k, token, u);
+#pragma unroll
+            for (int side = 0; side < 2; side++) {
+                const float value = unpack<T>(v.element(token, column + 8 * side)).x;
+                u[side] = factors.beta[token] * key_scale * (value - decay * key_scale * u[side]);
+            }
+#pragma unroll
+            for (int i = 0; i < 8 * BLOCKS; i += 2) {
+                const float2 k = channels(keys, &KeyPanels::k, token, i);
+                s[i] = decay * s[i] + k.x * u[i / 2 % 2];
+                s[i + 1] = decay * s[i + 1] + k.y * u[i / 2 % 2];
+            }
+            if (!outputs)
+                continue;
+            project(keys, &KeyPanels::q, token, u);
+            const float scale = factors.output[token] * key_scale;
+            const int side = lane_index() % 4;
+            __syncwarp();
+            if (side < 2)
+                o.element(token, column + 8 * side) = pack<T>(scale * (side ? u[1] : u[0]), 0);
+        }
+    }
+
+  private:
+    // How far element i lies from element 0, in S.
+    DEVICE static constexpr int row_step(int i)
+    {
+        return i / 8 * BLOCK + (i & 1) + (i & 4) * 2;
+    }
+
+    DEVICE static constexpr int column_step(int i)
+    {
+        return (i & 2) * 4;
+    }
+
+    // Calls visit(i, index in the matrix) on the elements that lie inside it.
+    template <class Visit>
+    DEVICE static void for_each_element(Extent extent, int first_column, Visit visit)
+    {
+        const int row = fragment_column(0), column = first_column + fragment_row(0);
+        const int first = opaque(row * extent.columns + column);
+#pragma unroll
+        for (int i = 0; i < 8 * BLOCKS; i++)
+            if (row + row_step(i) < extent.rows && column + column_step(i) < extent.columns)
+                visit(i, first + row_step(i) * extent.columns + column_step(i));
+    }
+
+    // A token's two channels of k or q that go with elements i and i + 1.
+    DEVICE static float2 channels(KeyPanels (&keys)[PANELS], Panel KeyPanels::*which, int token,
+                                  int i)
+    {
+        Panel &panel = keys[i / 8 / Panel::BLOCKS].*which;
+        return unpack<T>(panel.own_pair(token, row_step(i) % Panel::SIDE / 8));
+    }
+
+    // S'k or S'q, for this lane's two value columns.
+    DEVICE void project(KeyPanels (&keys)[PANELS], Panel KeyPanels::*which, int token,
+                        float (&result)[2]) const
+    {
+        float sums[4] = {};
+#pragma unroll
+        for (int i = 0; i < 8 * BLOCKS; i += 2) {
+            const float2 x = channels(keys, which, token, i);
+            sums[i % 4] += s[i] * x.x;
+            sums[i % 4 + 1] += s[i + 1] * x.y;
+        }
+        result[0] = lane_sum<1, 4>(sums[0] + sums[1]);
+        result[1] = lane_sum<1, 4>(sums[2] + sums[3]);
+    }
+};
+
+// A block of (V - diag(e^G) K S)', from `ks` = (K S)'.
+template <class T>
+DEVICE Fragment residual(Panel &v, const ChunkFactors &factors, int warp, int block,
+                         const float *ks)
+{
+    const Fragment values = v.load_transposed(block, warp);
+    const PerToken::Columns read = factors.read.of_block(block);
+    return pack_block<T>(
+        [&](int i) { return element_of<T>(values, i) - read[i] * ks[8 * block + i]; });
+}
+
+// A block of x, each token's column times its factor.
+template <class T>
+DEVICE Fragment pack_scaled(const float *x, const PerToken &factors, int block)
+{
+    const PerToken::Columns scales = factors.of_block(block);
+    return pack_block<T>([&](int i) { return scales[i] * x[8 * block + i]; });
+}
+
+DEVICE void scale_columns(float *x, const PerToken &factors)
+{
+#pragma unroll
+    for (int block = 0; block < CHUNK_BLOCKS; block++) {
+        const PerToken::Columns scales = factors.of_block(block);
+#pragma unroll
+        for (int i = 0; i < 8; i++)
+            x[8 * block + i] *= scales[i];
+    }
+}
+
+// One thread of each block that takes a chunk carefully calls this.
+DEVICE void count_careful_chunk(const Launch &launch)
+{
+    if (launch.tally && launch.pass == Pass::OUTPUTS && blockIdx.y == 0)
+        atomicAdd(&launch.tally->careful_chunks, 1);
+}
+
+} // namespace recurd

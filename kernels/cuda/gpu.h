@@ -1,0 +1,75 @@
+/* The CUDA back end's objects, shared by its C half (the device) and its C++ half (the kernels). */
+#ifndef KERNELS_CUDA_GPU_H
+#define KERNELS_CUDA_GPU_H
+
+#include <cuda.h>
+#include <cuda_runtime_api.h>
+
+#ifdef __cplusplus
+extern "C" {
+#endif
+
+#include "kernels/backend.h"
+
+/* Looked up through the runtime, so that a program still starts where there is no driver. */
+struct gpu_driver {
+    __typeof__(cuGetErrorString) *error_string;
+    __typeof__(cuMemGetAllocationGranularity) *granularity;
+    __typeof__(cuMemAddressReserve) *reserve;
+    __typeof__(cuMemAddressFree) *unreserve;
+    __typeof__(cuMemCreate) *create;
+    __typeof__(cuMemRelease) *release;
+    __typeof__(cuMemMap) *map;
+    __typeof__(cuMemUnmap) *unmap;
+    __typeof__(cuMemSetAccess) *set_access;
+    __typeof__(cuTensorMapEncodeTiled) *encode_tensor_map;
+};
+
+struct gpu_device {
+    struct device base;
+    int index;
+    struct gpu_driver driver;
+    bool runs_hopper;       /* the card is a Hopper, and the build has code for it */
+    bool overlaps_launches; /* a kernel may start while the one before it drains */
+};
+
+struct gpu_stream {
+    struct device_stream base;
+    cudaStream_t handle;
+};
+
+/* Each turns a result into a status; `action` completes "cannot ...". */
+recurd_status gpu_check(cudaError_t result, const char *action, struct error *error);
+recurd_status gpu_check_driver(const struct gpu_device *gpu, CUresult result, const char *action,
+                               struct error *error);
+
+/* Makes the device current on this thread. */
+recurd_status gpu_select(const struct device *device, struct error *error);
+
+/* Waits for an event by polling, since the runtime's own wait has no time-out. */
+recurd_status gpu_wait(cudaEvent_t event, int timeout_ms, struct error *error);
+
+recurd_status gpu_arena_block_bytes(const struct gpu_device *gpu, size_t *bytes,
+                                    struct error *error);
+recurd_status gpu_arena_create(struct device *device, size_t reserved_bytes,
+                               struct device_arena **arena, struct error *error);
+recurd_status gpu_arena_grow(struct device_arena *arena, size_t backed_bytes, struct error *error);
+void gpu_arena_destroy(struct device_arena *arena);
+
+/* Loads every kernel now, so that no launch waits for that, and notes what the build can run. */
+recurd_status gpu_load_kernels(struct gpu_device *gpu, struct error *error);
+
+recurd_status gpu_plan(const struct device *device, const struct advance *advance,
+                       struct advance_choice choice, struct advance_plan *plan,
+                       struct error *error);
+recurd_status gpu_launch(struct device_stream *stream, const struct advance *advance,
+                         const struct advance_plan *plan, void *workspace, struct error *error);
+recurd_status gpu_profile(struct device_stream *stream, const struct advance *advance,
+                          const struct advance_plan *plan, void *workspace, int timeout_ms,
+                          struct advance_profile *profile, struct error *error);
+
+#ifdef __cplusplus
+}
+#endif
+
+#endif

@@ -1,0 +1,103 @@
+// The Hopper kernel's entry points and tensor maps. The kernel itself is in hopper_roles.cuh.
+#include "kernels/cuda/hopper_roles.cuh"
+#include "kernels/cuda/kernels.cuh"
+
+namespace recurd
+{
+namespace hopper
+{
+namespace
+{
+
+template <class T, bool OUTPUTS>
+__global__ void __launch_bounds__(THREADS, 1)
+    chunked(const __grid_constant__ Launch launch, const __grid_constant__ Maps maps)
+{
+#ifdef __CUDA_ARCH_FEAT_SM90_ALL
+    extern __shared__ __align__(1024) unsigned char memory[];
+    run_roles<T, OUTPUTS>(launch, maps, *reinterpret_cast<Shared *>(memory));
+#else
+    __trap(); // hopper_objection() keeps other cards away
+#endif
+}
+
+// By fp16 or not, and by outputs or not.
+void (*const VARIANTS[2][2])(Launch, Maps) = {{chunked<bf16, false>, chunked<bf16, true>},
+                                              {chunked<half, false>, chunked<half, true>}};
+
+// The windows that TokenSpan describes. The first 63 begin before the tensor, but no box goes
+// there.
+cudaError_t map_windows(const gpu_device &gpu, CUtensorMap &map, const void *data,
+                        int64_t token_stride, int heads, int tokens)
+{
+    const cuuint64_t row_bytes = 2 * (tokens > 1 ? token_stride : int64_t(heads) * DIM);
+    const cuuint64_t sizes[] = {cuuint64_t(heads) * DIM, CHUNK, cuuint64_t(tokens) + 1};
+    const cuuint64_t strides[] = {row_bytes, row_bytes};
+    const cuuint32_t box[] = {Panel::SIDE, CHUNK, 1}, steps[] = {1, 1, 1};
+    void *base = reinterpret_cast<void *>(reinterpret_cast<uintptr_t>(data) - CHUNK * row_bytes);
+    const CUresult result = gpu.driver.encode_tensor_map(
+        &map, CU_TENSOR_MAP_DATA_TYPE_UINT16, 3, base, sizes, strides, box, steps,
+        CU_TENSOR_MAP_INTERLEAVE_NONE, CU_TENSOR_MAP_SWIZZLE_128B,
+        CU_TENSOR_MAP_L2_PROMOTION_L2_128B, CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE);
+    return result == CUDA_SUCCESS ? cudaSuccess : cudaErrorInvalidValue;
+}
+
+cudaError_t load()
+{
+    for (const auto &of_type : VARIANTS)
+        for (const auto kernel : of_type)
+            if (const cudaError_t result = load_kernel(kernel, sizeof(Shared)))
+                return result;
+    return cudaSuccess;
+}
+
+int workers(const gpu_device &gpu, const Launch &)
+{
+    return gpu.base.info.processors;
+}
+
+void run(Queue &queue, const Launch &launch)
+{
+    const advance &call = launch.call;
+    if (call.tokens == 0) // there may be no tensors to map, and the states only need copying
+        return PORTABLE.run(queue, launch);
+    Maps maps;
+    const auto map_input = [&](CUtensorMap &map, op_input input, int heads) {
+        const advance_tensor &tensor = call.inputs[input];
+        queue.note(
+            map_windows(queue.gpu, map, tensor.data, tensor.token_stride, heads, call.tokens));
+    };
+    map_input(maps.q, OP_Q, call.shape.key_heads);
+    map_input(maps.k, OP_K, call.shape.key_heads);
+    map_input(maps.v, OP_V, call.shape.value_heads);
+    queue.note(map_windows(queue.gpu, maps.o, call.output, int64_t(call.shape.value_heads) * DIM,
+                           call.shape.value_heads, call.tokens));
+    queue.launch(VARIANTS[call.inputs[OP_Q].dtype == RECURD_F16][launch.has_outputs()],
+                 launch.workers, THREADS, sizeof(Shared), launch, maps);
+}
+
+} // namespace
+} // namespace hopper
+
+const Family HOPPER = {hopper::load, hopper::workers, hopper::run};
+
+bool hopper_is_built()
+{
+    return RECURD_WITH_HOPPER;
+}
+
+const char *hopper_objection(const gpu_device &gpu, const advance &call)
+{
+    if (!gpu.runs_hopper)
+        return "it needs a Hopper card and a build for sm_90a";
+    if (call.shape.key_dim != hopper::DIM || call.shape.value_dim != hopper::DIM)
+        return "it takes only K = V = 128";
+    uintptr_t addresses = reinterpret_cast<uintptr_t>(call.output);
+    for (const op_input input : {OP_Q, OP_K, OP_V})
+        addresses |= reinterpret_cast<uintptr_t>(call.inputs[input].data) |
+                     (call.tokens > 1 ? 2 * call.inputs[input].token_stride : 0);
+    return addresses % 16 ? "it needs each token of q, k, v and the output aligned to 16 bytes"
+                          : nullptr;
+}
+
+} // namespace recurd

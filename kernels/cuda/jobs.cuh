@@ -1,0 +1,229 @@
+// Which tokens a worker runs in each pass, where their states lie, and what it reports afterwards.
+#pragma once
+
+#include "kernels/cuda/elements.cuh"
+#include "kernels/cuda/partition.cuh"
+
+namespace recurd
+{
+
+constexpr int64_t PADDING = -1;
+
+// In bytes, or PADDING.
+DEVICE int64_t slot_offset(const advance_states &states, int sequence)
+{
+    const int slot = states.slots ? states.slots[sequence] : sequence;
+    if (slot < 0 || slot >= states.slot_count)
+        return PADDING;
+    return states.slot_offsets ? states.slot_offsets[slot] : slot * states.slot_bytes;
+}
+
+template <class T>
+DEVICE T *in_slot(T *base, int64_t offset_bytes)
+{
+    return reinterpret_cast<T *>(reinterpret_cast<uintptr_t>(base) + offset_bytes);
+}
+
+DEVICE Job whole_run(const advance &call, int sequence, int head)
+{
+    Job job{};
+    job.first_token = call.cu_seqlens[sequence];
+    job.tokens = call.cu_seqlens[sequence + 1] - job.first_token;
+    job.head = head;
+    job.sequence = sequence;
+    const int64_t slot = slot_offset(call.states, sequence);
+    const int64_t within = int64_t(head) * call.shape.key_dim * call.shape.value_dim;
+    job.kind = slot == PADDING ? Job::BLANK : Job::STATE;
+    job.ends_run = slot != PADDING;
+    if (slot != PADDING && call.states.initial)
+        job.from = in_slot(call.states.initial, slot) + within;
+    if (slot != PADDING && call.states.final)
+        job.to = in_slot(call.states.final, slot) + within;
+    return job;
+}
+
+// Chunks [begin, end) of a run, from zero and to nowhere.
+DEVICE Job segment_of(Job run, int begin, int end)
+{
+    run.from = run.to = nullptr;
+    run.first_token += begin * CHUNK;
+    run.tokens = (end - begin) * CHUNK;
+    run.ends_run = false;
+    return run;
+}
+
+// A cut run's last segment may finish before its first begins, and a repair starts over after both.
+DEVICE bool overwrites_origin(const Job &run)
+{
+    return run.from && run.from == run.to;
+}
+
+// One thread of the grid calls this for each run that is advanced.
+DEVICE void count_tokens(const advance &call, const Job &run)
+{
+    if (run.head == 0 && run.kind != Job::BLANK && call.states.progress)
+        in_slot(call.states.progress, slot_offset(call.states, run.sequence))->position +=
+            run.tokens;
+}
+
+// `size` is the largest magnitude in this thread's part of the state. Whole warps call these two.
+DEVICE void record_size(uint32_t *record, float size)
+{
+    const uint32_t largest = __reduce_max_sync(ALL_LANES, __float_as_uint(size));
+    if (lane_index() == 0)
+        atomicMax(record, largest);
+}
+
+DEVICE void report_end(const Launch &launch, const Job &job, float size)
+{
+    const advance &call = launch.call;
+    if (job.warmup && !launch.has_outputs())
+        record_size(&job.warmup->size_after, size);
+    if (!job.ends_run || isfinite(size))
+        return;
+    if (call.non_finite)
+        call.non_finite[job.sequence] = 1;
+    if (call.states.progress)
+        in_slot(call.states.progress, slot_offset(call.states, job.sequence))->non_finite = 1;
+}
+
+// A warmup drops the earlier state, which its tokens would have multiplied by their gates and by
+// matrices I - beta k k'. Unless one of those expands, at most decay * size_before is missing.
+DEVICE bool warmup_held(const Cut &cut)
+{
+    constexpr float TOLERANCE = 1.0f / 1024;
+    return !cut.expands && cut.decay * __uint_as_float(cut.size_before) <=
+                               TOLERANCE * __uint_as_float(cut.size_after);
+}
+
+// Hands one warp the jobs of its block: worker blockIdx.x, slice blockIdx.y.
+class JobQueue
+{
+  public:
+    DEVICE explicit JobQueue(const Launch &launch) : launch(launch)
+    {
+        if (launch.pass == Pass::OUTPUTS) {
+            const Partition partition(launch);
+            at = partition.start_of(worker() / launch.crew);
+            end = partition.start_of(worker() / launch.crew + 1);
+        }
+    }
+
+    DEVICE bool next(Job &job)
+    {
+        const bool first = !started;
+        started = true;
+        if (launch.pass == Pass::OUTPUTS)
+            return next_in_share(job);
+        if (launch.pass == Pass::REPAIR)
+            return first && find_repair(job);
+        return next_on_agenda(job, first);
+    }
+
+  private:
+    DEVICE static int worker()
+    {
+        return blockIdx.x;
+    }
+
+    DEVICE bool next_in_share(Job &job)
+    {
+        for (; at.before(end); at = {at.sequence + 1, 0, 0}) {
+            job =
+                whole_run(launch.call, at.sequence, at.team * launch.crew + worker() % launch.crew);
+            if (job.tokens < launch.short_below)
+                continue;
+            if (at.chunk == 0 && blockIdx.y == 0 && lane_index() == 0)
+                count_tokens(launch.call, job);
+            if (at.same_run(end))
+                stop_at_cut(job);
+            if (at.chunk > 0)
+                start_at_cut(job);
+            at = at.next_run(launch.call.shape.value_heads / launch.crew);
+            return true;
+        }
+        return false;
+    }
+
+    DEVICE void stop_at_cut(Job &job) const
+    {
+        const int successor = worker() + launch.crew;
+        Cut &cut = launch.workspace.agenda->cuts[successor];
+        const float *from = overwrites_origin(job) ? launch.workspace.origins[successor] : job.from;
+        job = segment_of(job, 0, end.chunk);
+        job.from = from;
+        job.warmup = cut.warmup ? &cut : nullptr;
+        job.warmup_chunk = end.chunk - cut.warmup - at.chunk;
+    }
+
+    DEVICE void start_at_cut(Job &job) const
+    {
+        job.from = job.kind == Job::BLANK ? nullptr : launch.workspace.starts[worker()];
+        job.first_token += at.chunk * CHUNK;
+        job.tokens -= at.chunk * CHUNK;
+    }
+
+    // The worker at a run's first cut checks all of that run's cuts.
+    DEVICE bool find_repair(Job &job) const
+    {
+        const Cut *cuts = launch.workspace.agenda->cuts;
+        const Cut first = cuts[worker()];
+        bool failed = false;
+        for (int other = lane_index(); other < launch.workers; other += WARP) {
+            const Cut cut = cuts[other];
+            failed |= cut.warmup && cut.sequence == first.sequence && cut.head == first.head &&
+                      !warmup_held(cut);
+        }
+        if (!__any_sync(ALL_LANES, failed) || first.chunk == 0 || first.previous > 0)
+            return false;
+        job = whole_run(launch.call, first.sequence, first.head);
+        if (overwrites_origin(job))
+            job.from = launch.workspace.origins[worker()];
+        return true;
+    }
+
+    // Who takes which job depends on timing, but no result does.
+    DEVICE bool next_on_agenda(Job &job, bool first) const
+    {
+        Agenda &agenda = *launch.workspace.agenda;
+        const bool only_warmups = launch.pass == Pass::WARMUPS;
+        int index = worker();
+        if (!first) {
+            if (lane_index() == 0)
+                index = launch.workers + atomicAdd(&agenda.jobs_taken[only_warmups][blockIdx.y], 1);
+            index = __shfl_sync(ALL_LANES, index, 0);
+        }
+        if (only_warmups)
+            index += agenda.summaries;
+        if (index >= agenda.summaries + (launch.pass == Pass::SUMMARIES ? 0 : agenda.warmups))
+            return false;
+        job = agenda.jobs[index];
+        return true;
+    }
+
+    const Launch &launch;
+    Place at{};
+    Place end{};
+    bool started = false;
+};
+
+// For a kernel whose warps all work alike: calls run(job) on each job that has columns in this
+// block's slice. `job` is in shared memory.
+template <class Run>
+DEVICE void for_each_job(const Launch &launch, Job &job, Run run)
+{
+    JobQueue queue(launch);
+    for (;;) {
+        Job next;
+        __syncthreads();
+        const bool found = threadIdx.x < WARP && queue.next(next);
+        if (found && threadIdx.x == 0)
+            job = next;
+        if (!__syncthreads_or(found))
+            return;
+        if (int(blockIdx.y) * SLICE < launch.columns(job))
+            run(job);
+    }
+}
+
+} // namespace recurd

@@ -1,0 +1,91 @@
+// The kernels as the host sees them.
+#pragma once
+
+#include "kernels/cuda/launch.cuh"
+
+namespace recurd
+{
+
+// Where launches go. The first failure sticks, so that a series of them is checked once.
+class Queue
+{
+  public:
+    explicit Queue(const device_stream *stream)
+        : gpu(*reinterpret_cast<const gpu_device *>(stream->device)),
+          stream(reinterpret_cast<const gpu_stream *>(stream)->handle)
+    {
+    }
+
+    template <class... Parameters>
+    void launch(void (*kernel)(Parameters...), dim3 blocks, int threads, size_t shared_bytes,
+                const Parameters &...parameters)
+    {
+        cudaLaunchAttribute overlap{};
+        overlap.id = cudaLaunchAttributeProgrammaticStreamSerialization;
+        overlap.val.programmaticStreamSerializationAllowed = 1;
+        const cudaLaunchConfig_t config{blocks, dim3(threads), shared_bytes,
+                                        stream, &overlap,      gpu.overlaps_launches};
+        if (result == cudaSuccess)
+            result = cudaLaunchKernelEx(&config, kernel, parameters...);
+    }
+
+    void note(cudaError_t outcome)
+    {
+        if (result == cudaSuccess)
+            result = outcome;
+    }
+
+    const gpu_device &gpu;
+    const cudaStream_t stream;
+    cudaError_t result = cudaSuccess;
+};
+
+// Loads a kernel, and allows it this much dynamic shared memory.
+template <class Kernel>
+cudaError_t load_kernel(Kernel kernel, size_t shared_bytes = 0)
+{
+    return cudaFuncSetAttribute(kernel, cudaFuncAttributeMaxDynamicSharedMemorySize,
+                                int(shared_bytes));
+}
+
+// The first of a kernel's variants, listed by rising key_dim, that is large enough.
+template <class Variant>
+const Variant &variant_for(const Variant *variants, const Launch &launch)
+{
+    while (variants->key_dim < launch.call.shape.key_dim)
+        variants++;
+    return *variants;
+}
+
+// A kernel that can run the jobs of any pass.
+struct Family {
+    cudaError_t (*load)();
+    int (*workers)(const gpu_device &, const Launch &); // how many fill the card
+    void (*run)(Queue &, const Launch &);
+};
+
+extern const Family RECURRENT;
+extern const Family PORTABLE;
+extern const Family HOPPER;
+
+// The recurrent kernel on whole runs, a block for each slice: the short ones if there is a limit.
+void run_steps(Queue &queue, const Launch &launch);
+
+// Why the Hopper kernel cannot take this advance, or null.
+const char *hopper_objection(const gpu_device &gpu, const advance &call);
+bool hopper_is_built();
+
+cudaError_t load_split();
+void run_survey(Queue &queue, const Launch &launch);
+void run_deal(Queue &queue, const Launch &launch);
+
+// Also says whether the code that the card runs was compiled to overlap launches.
+cudaError_t load_chain(bool &overlaps_launches);
+void run_chain(Queue &queue, const Launch &launch);
+
+// Fills in everything that follows from a plan. `workspace` may be null, to learn only its size.
+Launch prepare_launch(const gpu_device &gpu, const advance &call, const struct advance_plan &plan,
+                      void *workspace, size_t *workspace_bytes = nullptr);
+const Family &family_of(advance_kernel kernel);
+
+} // namespace recurd

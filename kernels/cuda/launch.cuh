@@ -1,0 +1,150 @@
+// What every kernel is given, and the records through which the stages of a split advance talk.
+//
+// A *run* is one value head of one sequence. Runs are laid end to end and shared out evenly among
+// *workers* (partition.cuh). Where a share ends inside a run there is a *cut*, and the next worker
+// needs the state at that point. These stages find it, use it and check it:
+//
+//   survey   per cut: do the gates before it erase all that came earlier?            split.cu
+//   deal     list the jobs that find start states                                    split.cu
+//   starts   warmup: run those last chunks from zero. Otherwise summarise the
+//            segment before the cut, in pieces, as S_end = M S_start + N             any kernel
+//   chain    h0 correction: apply the summaries in order                             chain.cu
+//   outputs  every worker runs its share; the only stage if nothing is split         any kernel
+//   repair   run again, uncut, a run whose warmup dropped something that mattered    any kernel
+#pragma once
+
+#include "kernels/cuda/gpu.h"
+#include "kernels/cuda/warp.cuh"
+
+namespace recurd
+{
+
+constexpr int CHUNK = 64;        // tokens
+constexpr int SLICE = 64;        // state columns that four warps hold
+constexpr int MAX_WORKERS = 256; // of a split advance
+constexpr int MAX_SLICES = OP_MAX_HEAD_DIM / SLICE;
+
+// M starts as this multiple of the identity, so that it can shrink far in fp16 operands.
+constexpr float TRANSITION_SCALE = 256;
+
+struct Cut {
+    int sequence;
+    int head;
+    int chunk;    // where the worker's share begins; 0 if that is not inside a run
+    int previous; // where the segment before the cut begins
+    int warmup;   // how many chunks erase the past; 0 if the cut is corrected instead
+    float decay;  // by how much their gates shrink it
+
+    // The evidence on a warmup. Sizes are the bits of the state's largest magnitude.
+    uint32_t size_before; // of the true state where the warmup starts from zero
+    uint32_t size_after;  // of the warmup's result
+    int expands;          // a token in between has beta |k|^2 outside [0, 2]
+};
+
+// Consecutive tokens of one run.
+struct Job {
+    enum Kind : int {
+        STATE,
+        TRANSITION, // finds M: the state starts as the identity, and the values are zero
+        BLANK,      // a padding slot: the inputs are ignored, and the outputs are zero
+    };
+
+    const float *from; // or zero, if null
+    float *to;         // may be null
+    Cut *warmup;       // the cut whose warmup this job performs, or measures the past for; or null
+    int warmup_chunk;  // counted from the job's start: before which chunk to measure
+    int first_token;
+    int tokens;
+    int head;
+    int sequence;
+    Kind kind;
+    bool ends_run;
+};
+
+// Summaries that follow one another in a run. Link i is matrices i of `transitions` and `offsets`.
+struct Chain {
+    const float *root;
+    int first_link;
+    int links;
+};
+
+struct Agenda {
+    Cut cuts[MAX_WORKERS];
+    Job jobs[3 * MAX_WORKERS]; // the summaries, then the warmups
+    Chain chains[MAX_WORKERS];
+    float *link_results[MAX_WORKERS]; // null in the middle of a segment
+    int summaries;
+    int warmups;
+    int chain_count;
+    int jobs_taken[2][MAX_SLICES];
+};
+
+struct Matrices {
+    float *first;
+    int stride;
+
+    DEVICE float *operator[](int index) const
+    {
+        return first + int64_t(index) * stride;
+    }
+};
+
+// Each array has room for one matrix per worker.
+struct Workspace {
+    Agenda *agenda;
+    Matrices starts;  // the state at each cut
+    Matrices origins; // at a run's first cut, its initial state, if the final one overwrites that
+    Matrices transitions; // M
+    Matrices offsets;     // N
+};
+
+// Counted for profiles only.
+struct Tally {
+    int warmed_up;
+    int corrected;
+    int careful_chunks;
+};
+
+enum class Pass : int {
+    OUTPUTS,
+    REPAIR,
+    STARTS,
+    SUMMARIES, // a profile runs these two halves of STARTS apart
+    WARMUPS,
+};
+
+struct Launch {
+    advance call;
+    Pass pass;
+    advance_split split; // OFF unless there is a workspace
+    int workers;
+    int crew;        // value heads of one key head that run abreast, and so share q and k in L2
+    int short_below; // shorter sequences are left to a launch of the recurrent kernel
+    Workspace workspace;
+    Tally *tally; // may be null
+
+    HOST_DEVICE bool has_outputs() const
+    {
+        return pass <= Pass::REPAIR;
+    }
+
+    DEVICE int key_head(int value_head) const
+    {
+        return value_head / (call.shape.value_heads / call.shape.key_heads);
+    }
+
+    DEVICE int columns(const Job &job) const
+    {
+        return job.kind == Job::TRANSITION ? call.shape.key_dim : call.shape.value_dim;
+    }
+
+    // Columns never mix, so a kernel may give each slice of them its own blocks.
+    HOST_DEVICE int slices() const
+    {
+        const op_shape &shape = call.shape;
+        const bool wider = !has_outputs() && shape.key_dim > shape.value_dim;
+        return divide_up(wider ? shape.key_dim : shape.value_dim, SLICE);
+    }
+};
+
+} // namespace recurd

@@ -1,0 +1,143 @@
+// Choosing a kernel and a split, and all that follows from the choice: workers, crews, workspace.
+#include "kernels/cuda/kernels.cuh"
+#include "kernels/cuda/partition.cuh"
+
+#include <algorithm>
+
+namespace recurd
+{
+namespace
+{
+
+// A chunked kernel spends as long on one token as on 64, which is about this many recurrent steps.
+constexpr int SHORTEST_CHUNKED = 12;
+
+constexpr size_t MAX_WORKSPACE_BYTES = size_t(40) << 20;
+
+int crew_for(const op_shape &shape)
+{
+    int crew = 4;
+    while (shape.value_heads / shape.key_heads % crew != 0)
+        crew--;
+    return crew;
+}
+
+// In floats, keeping every matrix aligned for vector loads.
+int matrix_stride(int rows, int columns)
+{
+    return divide_up(rows * columns, 64) * 64;
+}
+
+size_t bytes_per_worker(const op_shape &shape)
+{
+    return sizeof(float) * (3 * size_t(matrix_stride(shape.key_dim, shape.value_dim)) +
+                            matrix_stride(shape.key_dim, shape.key_dim));
+}
+
+int workers_for(const gpu_device &gpu, const Launch &launch, const struct advance_plan &plan)
+{
+    const advance &call = launch.call;
+    const int64_t limit =
+        plan.context_parallel
+            ? std::min<int64_t>(MAX_WORKERS, MAX_WORKSPACE_BYTES / bytes_per_worker(call.shape))
+            : int64_t(call.sequences) * call.shape.value_heads;
+    const int workers = int(std::min<int64_t>(family_of(plan.kernel).workers(gpu, launch), limit));
+    return std::max(workers / launch.crew, 1) * launch.crew;
+}
+
+size_t lay_out(Launch &launch, void *memory)
+{
+    const op_shape &shape = launch.call.shape;
+    const uintptr_t base = reinterpret_cast<uintptr_t>(memory);
+    size_t used = divide_up<size_t>(sizeof(Agenda), 256) * 256;
+    const auto take = [&](int columns) {
+        const Matrices matrices{reinterpret_cast<float *>(base + used),
+                                matrix_stride(shape.key_dim, columns)};
+        used += sizeof(float) * matrices.stride * launch.workers;
+        return matrices;
+    };
+    launch.workspace = {static_cast<Agenda *>(memory), take(shape.value_dim), take(shape.value_dim),
+                        take(shape.key_dim), take(shape.value_dim)};
+    return used;
+}
+
+// The device decides again from the true lengths, so where they are unknown this errs towards yes.
+bool may_gain_from_cuts(const gpu_device &gpu, const advance &call, struct advance_plan plan)
+{
+    plan.context_parallel = true;
+    const Launch launch = prepare_launch(gpu, call, plan, nullptr);
+    const int longest = chunks_in(call.longest) + RUN_COST;
+    const int64_t per_team = call.shortest == call.longest
+                                 ? int64_t(call.sequences) * longest
+                                 : std::max(chunks_in(call.tokens) + RUN_COST, longest);
+    return cutting_pays(per_team * (call.shape.value_heads / launch.crew), longest,
+                        launch.workers / launch.crew);
+}
+
+const char *objection(const gpu_device &gpu, const advance &call, advance_kernel kernel)
+{
+    if (kernel == ADVANCE_KERNEL_CPU)
+        return "the device is a GPU";
+    if (kernel != ADVANCE_KERNEL_RECURRENT && call.inputs[OP_Q].dtype == RECURD_F32)
+        return "it takes fp16 or bf16, not fp32";
+    return kernel == ADVANCE_KERNEL_HOPPER ? hopper_objection(gpu, call) : nullptr;
+}
+
+advance_kernel fastest_kernel(const gpu_device &gpu, const advance &call)
+{
+    if (call.longest >= SHORTEST_CHUNKED)
+        for (const advance_kernel kernel : {ADVANCE_KERNEL_HOPPER, ADVANCE_KERNEL_PORTABLE})
+            if (!objection(gpu, call, kernel))
+                return kernel;
+    return ADVANCE_KERNEL_RECURRENT;
+}
+
+} // namespace
+
+const Family &family_of(advance_kernel kernel)
+{
+    return kernel == ADVANCE_KERNEL_HOPPER     ? HOPPER
+           : kernel == ADVANCE_KERNEL_PORTABLE ? PORTABLE
+                                               : RECURRENT;
+}
+
+Launch prepare_launch(const gpu_device &gpu, const advance &call, const struct advance_plan &plan,
+                      void *workspace, size_t *workspace_bytes)
+{
+    Launch launch{};
+    launch.call = call;
+    launch.pass = Pass::OUTPUTS;
+    launch.split = plan.context_parallel ? plan.split : ADVANCE_SPLIT_OFF;
+    launch.short_below = plan.recurrent_below;
+    launch.crew = crew_for(call.shape);
+    launch.workers = workers_for(gpu, launch, plan);
+    const size_t bytes = plan.context_parallel ? lay_out(launch, workspace) : 0;
+    if (workspace_bytes)
+        *workspace_bytes = bytes;
+    return launch;
+}
+
+} // namespace recurd
+
+recurd_status gpu_plan(const device *device, const advance *call, advance_choice choice,
+                       struct advance_plan *plan, error *error)
+{
+    using namespace recurd;
+    const gpu_device &gpu = *reinterpret_cast<const gpu_device *>(device);
+    *plan = {};
+    plan->kernel = choice.kernel;
+    plan->split = choice.split;
+    if (choice.kernel == ADVANCE_KERNEL_AUTO) {
+        plan->kernel = fastest_kernel(gpu, *call);
+        if (plan->kernel != ADVANCE_KERNEL_RECURRENT && call->shortest < SHORTEST_CHUNKED)
+            plan->recurrent_below = SHORTEST_CHUNKED;
+    } else if (const char *cause = objection(gpu, *call, choice.kernel)) {
+        return error_set(error, RECURD_UNSUPPORTED, "the %s kernel cannot run this: %s",
+                         advance_kernel_name(choice.kernel), cause);
+    }
+    plan->context_parallel =
+        choice.split == ADVANCE_SPLIT_ON ||
+        (choice.split == ADVANCE_SPLIT_AUTO && may_gain_from_cuts(gpu, *call, *plan));
+    prepare_launch(gpu, *call, *plan, nullptr, &plan->workspace_bytes);
+    return RECURD_OK;
+}

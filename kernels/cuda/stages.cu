@@ -1,0 +1,158 @@
+// Queueing the stages of a plan, and timing them.
+#include "kernels/cuda/kernels.cuh"
+
+namespace recurd
+{
+namespace
+{
+
+// Calls finished(name) after queueing each stage. `apart` keeps warmups and summaries separate.
+template <class Finished>
+void queue_stages(Queue &queue, Launch launch, const Family &family, bool apart, Finished finished)
+{
+    const auto pass = [&](Pass which, const char *name) {
+        launch.pass = which;
+        family.run(queue, launch);
+        finished(name);
+    };
+    if (launch.short_below > 0) {
+        run_steps(queue, launch);
+        finished("short");
+    }
+    if (launch.split == ADVANCE_SPLIT_OFF)
+        return pass(Pass::OUTPUTS, "outputs");
+
+    run_survey(queue, launch);
+    run_deal(queue, launch);
+    finished("plan");
+    if (apart) {
+        pass(Pass::WARMUPS, "warmup");
+        pass(Pass::SUMMARIES, "summaries");
+    } else {
+        pass(Pass::STARTS, "starts");
+    }
+    run_chain(queue, launch);
+    finished("correction");
+    pass(Pass::OUTPUTS, "outputs");
+    if (launch.call.inputs[OP_Q].dtype != RECURD_F32) // which never warms up
+        pass(Pass::REPAIR, "repair");
+}
+
+// Launched one by one, short stages would be timed at the pace of the host; a graph avoids that.
+class Profiler
+{
+  public:
+    explicit Profiler(Queue &queue) : queue(queue)
+    {
+        queue.note(cudaMalloc(&tally, sizeof *tally));
+        for (cudaEvent_t &event : events)
+            queue.note(cudaEventCreate(&event));
+    }
+
+    Profiler(const Profiler &) = delete;
+
+    ~Profiler()
+    {
+        if (replay)
+            cudaGraphExecDestroy(replay);
+        if (graph)
+            cudaGraphDestroy(graph);
+        for (cudaEvent_t event : events)
+            if (event)
+                cudaEventDestroy(event);
+        if (!still_running) // freeing would wait for it
+            cudaFree(tally);
+    }
+
+    recurd_status run(Launch launch, const Family &family, int timeout_ms,
+                      struct advance_profile &profile, error *error)
+    {
+        launch.tally = tally;
+        queue.note(cudaStreamBeginCapture(queue.stream, cudaStreamCaptureModeRelaxed));
+        queue.note(cudaMemsetAsync(tally, 0, sizeof *tally, queue.stream));
+        mark(0);
+        queue_stages(queue, launch, family, true, [&](const char *name) {
+            profile.stages[profile.stage_count++].name = name;
+            mark(profile.stage_count);
+        });
+        queue.note(cudaStreamEndCapture(queue.stream, &graph));
+        if (queue.result == cudaSuccess)
+            queue.note(cudaGraphInstantiate(&replay, graph));
+        if (queue.result == cudaSuccess)
+            queue.note(cudaGraphLaunch(replay, queue.stream));
+        queue.note(cudaEventRecord(events[DONE], queue.stream));
+        if (gpu_check(queue.result, "launch the kernels", error))
+            return error->status;
+        still_running = gpu_wait(events[DONE], timeout_ms, error) != RECURD_OK;
+        return still_running ? error->status : collect(profile, error);
+    }
+
+  private:
+    static constexpr int DONE = ADVANCE_MAX_STAGES + 1;
+
+    void mark(int index)
+    {
+        queue.note(cudaEventRecordWithFlags(events[index], queue.stream, cudaEventRecordExternal));
+    }
+
+    recurd_status collect(struct advance_profile &profile, error *error)
+    {
+        for (int stage = 0; stage < profile.stage_count; stage++) {
+            float elapsed_ms = 0;
+            queue.note(cudaEventElapsedTime(&elapsed_ms, events[stage], events[stage + 1]));
+            profile.stages[stage].elapsed_us = elapsed_ms * 1e3;
+        }
+        Tally counts{};
+        queue.note(cudaMemcpy(&counts, tally, sizeof counts, cudaMemcpyDeviceToHost));
+        profile.warmed_up = counts.warmed_up;
+        profile.corrected = counts.corrected;
+        profile.careful_chunks = counts.careful_chunks;
+        return gpu_check(queue.result, "read a profile", error);
+    }
+
+    Queue &queue;
+    Tally *tally = nullptr;
+    cudaEvent_t events[DONE + 1] = {};
+    cudaGraph_t graph = nullptr;
+    cudaGraphExec_t replay = nullptr;
+    bool still_running = false;
+};
+
+} // namespace
+} // namespace recurd
+
+using namespace recurd;
+
+recurd_status gpu_load_kernels(gpu_device *gpu, error *error)
+{
+    gpu->runs_hopper = gpu->base.info.compute_capability == 90 && hopper_is_built();
+    for (const cudaError_t result :
+         {load_chain(gpu->overlaps_launches), load_split(), RECURRENT.load(), PORTABLE.load(),
+          gpu->runs_hopper ? HOPPER.load() : cudaSuccess})
+        if (gpu_check(result, "load the kernels", error))
+            return error->status;
+    return RECURD_OK;
+}
+
+recurd_status gpu_launch(device_stream *stream, const advance *call,
+                         const struct advance_plan *plan, void *workspace, error *error)
+{
+    if (gpu_select(stream->device, error))
+        return error->status;
+    Queue queue(stream);
+    queue_stages(queue, prepare_launch(queue.gpu, *call, *plan, workspace), family_of(plan->kernel),
+                 false, [](const char *) {});
+    return gpu_check(queue.result, "launch the kernels", error);
+}
+
+recurd_status gpu_profile(device_stream *stream, const advance *call,
+                          const struct advance_plan *plan, void *workspace, int timeout_ms,
+                          struct advance_profile *profile, error *error)
+{
+    if (gpu_select(stream->device, error))
+        return error->status;
+    Queue queue(stream);
+    *profile = {};
+    return Profiler(queue).run(prepare_launch(queue.gpu, *call, *plan, workspace),
+                               family_of(plan->kernel), timeout_ms, *profile, error);
+}

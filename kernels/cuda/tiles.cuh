@@ -1,0 +1,212 @@
+// 16-bit matrices in shared memory, and the 16 x 16 blocks of them that a warp holds in registers.
+//
+// Of a block, lane 4 r + c holds rows r and r + 8, and in each the columns 2 c, 2 c + 1, 2 c + 8
+// and 2 c + 9. As floats these come in the order that mma.sync and wgmma use for accumulators:
+//
+//   index    0        1          2           3             4          5          6 and 7
+//   place    r, 2c    r, 2c+1    r+8, 2c     r+8, 2c+1     r, 2c+8    r, 2c+9    r+8, 2c+8 and 2c+9
+//
+// Packing neighbours gives the left operand of the next product, so chains stay in registers.
+#pragma once
+
+#include "kernels/cuda/elements.cuh"
+
+namespace recurd
+{
+
+constexpr int BLOCK = 16;
+
+DEVICE int fragment_row(int index)
+{
+    return lane_index() / 4 + (index & 2) * 4;
+}
+
+DEVICE int fragment_column(int index)
+{
+    return lane_index() % 4 * 2 + (index & 1) + (index & 4) * 2;
+}
+
+struct Fragment {
+    uint32_t pairs[4];
+};
+
+// A block from value(0) to value(7).
+template <class T, class Value>
+DEVICE Fragment pack_block(Value value)
+{
+    return {pack<T>(value(0), value(1)), pack<T>(value(2), value(3)), pack<T>(value(4), value(5)),
+            pack<T>(value(6), value(7))};
+}
+
+template <class T>
+DEVICE Fragment pack_floats(const float *values)
+{
+    return pack_block<T>([&](int i) { return values[i]; });
+}
+
+template <class T>
+DEVICE float element_of(const Fragment &block, int index)
+{
+    const float2 pair = unpack<T>(block.pairs[index / 2]);
+    return index % 2 ? pair.y : pair.x;
+}
+
+// Notices fp16 blocks that overflowed. bf16 has the range of fp32, so for it this does nothing.
+template <class T>
+class RangeWatch
+{
+  public:
+    DEVICE void see(const Fragment &block)
+    {
+        if constexpr (IS_HALF<T>) {
+#pragma unroll
+            for (const uint32_t &pair : block.pairs) // 0 x is NaN just when x is not finite
+                zero = __hfma2(reinterpret_cast<const half2 &>(pair), half2{}, zero);
+        }
+    }
+
+    DEVICE bool overflowed() const
+    {
+        return IS_HALF<T> && !__hbeq2(zero, zero);
+    }
+
+  private:
+    half2 zero{};
+};
+
+DEVICE uint32_t shared_address(const void *pointer)
+{
+    return uint32_t(__cvta_generic_to_shared(pointer));
+}
+
+// 64 x 64 elements. A row's eight 16-byte units are permuted by the row's low three bits, which
+// spreads every access over the banks, and is what TMA and wgmma know as the 128-byte swizzle.
+struct alignas(1024) Panel {
+    static constexpr int SIDE = 64;
+    static constexpr int BLOCKS = SIDE / BLOCK;
+    uint4 units[SIDE * 8];
+
+    DEVICE uint4 &unit(int row, int index)
+    {
+        return at<uint4>(address(row, index * 16));
+    }
+
+    // The two elements of a unit that this lane has in a fragment.
+    DEVICE uint32_t &own_pair(int row, int unit)
+    {
+        return at<uint32_t>(address(row, lane_index() % 4 * 4) ^ unit * 16);
+    }
+
+    DEVICE uint16_t &element(int row, int column)
+    {
+        return at<uint16_t>(address(row, column * 2));
+    }
+
+    DEVICE Fragment load(int block_row, int block_column)
+    {
+        Fragment f;
+        asm volatile("ldmatrix.sync.aligned.m8n8.x4.shared.b16 {%0, %1, %2, %3}, [%4];"
+                     : "=r"(f.pairs[0]), "=r"(f.pairs[1]), "=r"(f.pairs[2]), "=r"(f.pairs[3])
+                     : "r"(lane_address(block_row, block_column))
+                     : "memory");
+        return f;
+    }
+
+    DEVICE Fragment load_transposed(int block_row, int block_column)
+    {
+        return load_transposed_at(lane_address(block_row, block_column));
+    }
+
+    // Lane l gives the address of row l % 16 of the block, from column l / 16 * 8.
+    DEVICE static Fragment load_transposed_at(uint32_t address)
+    {
+        Fragment f;
+        asm volatile("ldmatrix.sync.aligned.m8n8.x4.trans.shared.b16 {%0, %2, %1, %3}, [%4];"
+                     : "=r"(f.pairs[0]), "=r"(f.pairs[1]), "=r"(f.pairs[2]), "=r"(f.pairs[3])
+                     : "r"(address)
+                     : "memory");
+        return f;
+    }
+
+    DEVICE void store(int block_row, int block_column, const Fragment &f)
+    {
+#if __CUDA_ARCH__ >= 900
+        asm volatile(
+            "stmatrix.sync.aligned.m8n8.x4.shared.b16 [%4], {%0, %1, %2, %3};" ::"r"(f.pairs[0]),
+            "r"(f.pairs[1]), "r"(f.pairs[2]), "r"(f.pairs[3]),
+            "r"(lane_address(block_row, block_column))
+            : "memory");
+#else
+#pragma unroll
+        for (int i = 0; i < 8; i += 2)
+            own_pair(block_row * BLOCK + fragment_row(i), block_column * 2 + i / 4) =
+                f.pairs[i / 2];
+#endif
+    }
+
+    DEVICE void store_transposed(int block_row, int block_column, const Fragment &f)
+    {
+#if __CUDA_ARCH__ >= 900
+        asm volatile("stmatrix.sync.aligned.m8n8.x4.trans.shared.b16 [%4], {%0, %2, %1, %3};" ::"r"(
+                         f.pairs[0]),
+                     "r"(f.pairs[1]), "r"(f.pairs[2]), "r"(f.pairs[3]),
+                     "r"(lane_address(block_row, block_column))
+                     : "memory");
+#else
+#pragma unroll
+        for (int i = 0; i < 8; i++)
+            element(block_row * BLOCK + fragment_column(i),
+                    block_column * BLOCK + fragment_row(i)) = f.pairs[i / 2] >> (i % 2 * 16);
+#endif
+    }
+
+    // By `threads` threads, of which this is number `thread`.
+    DEVICE void clear(int thread, int threads)
+    {
+        for (int i = thread; i < SIDE * 8; i += threads)
+            units[i] = {};
+    }
+
+  private:
+    DEVICE uint32_t lane_address(int block_row, int block_column) const
+    {
+        const uint32_t lane = lane_index();
+        return (address(lane % 16, lane / 16 * 16) ^ block_column * 32) + block_row * BLOCK * 128;
+    }
+
+    // The panel's alignment lets the permutation come last, so that a loop over the columns keeps
+    // one address in a register, and not one for each.
+    DEVICE uint32_t address(uint32_t row, uint32_t byte) const
+    {
+        return (shared_address(this) + row * 128 + row % 8 * 16) ^ byte;
+    }
+
+    template <class Item>
+    DEVICE static Item &at(uint32_t address)
+    {
+        return *static_cast<Item *>(__cvta_shared_to_generic(address));
+    }
+};
+
+// sums += a b', on tensor cores.
+template <class T>
+DEVICE void multiply_transposed(float *sums, const Fragment &a, const Fragment &b)
+{
+#define RECURD_MMA(type)                                                                           \
+    asm("mma.sync.aligned.m16n8k16.row.col.f32." type "." type ".f32 {%0, %1, %2, %3}, "           \
+        "{%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};"                                            \
+        : "+f"(d[0]), "+f"(d[1]), "+f"(d[2]), "+f"(d[3])                                           \
+        : "r"(a.pairs[0]), "r"(a.pairs[1]), "r"(a.pairs[2]), "r"(a.pairs[3]), "r"(b.pairs[side]),  \
+          "r"(b.pairs[side + 2]))
+#pragma unroll
+    for (int side = 0; side < 2; side++) {
+        float *d = sums + 4 * side;
+        if constexpr (IS_HALF<T>)
+            RECURD_MMA("f16");
+        else
+            RECURD_MMA("bf16");
+    }
+#undef RECURD_MMA
+}
+
+} // namespace recurd

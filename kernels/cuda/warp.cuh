@@ -1,0 +1,94 @@
+// Lanes, reductions, named barriers and the hand-over between kernels.
+#pragma once
+
+#include <cstdint>
+
+#define DEVICE __device__ __forceinline__
+#define HOST_DEVICE __host__ __device__ __forceinline__
+
+namespace recurd
+{
+
+constexpr int WARP = 32;
+constexpr unsigned ALL_LANES = 0xffffffff;
+
+template <class Integer>
+HOST_DEVICE constexpr Integer divide_up(Integer dividend, Integer divisor)
+{
+    return (dividend + divisor - 1) / divisor;
+}
+
+DEVICE int lane_index()
+{
+    return threadIdx.x % WARP;
+}
+
+// The shuffle tells the compiler that the result is the same in every lane.
+DEVICE int warp_index()
+{
+    return __shfl_sync(ALL_LANES, threadIdx.x / WARP, 0);
+}
+
+// Hides where a value came from. Where registers are scarce, this stops the compiler from computing
+// all that follows from it ahead of a loop, and then spilling it.
+DEVICE int opaque(int x)
+{
+    asm volatile("" : "+r"(x));
+    return x;
+}
+
+// Sums over the lanes whose indices differ only in the bits from FIRST up to, but not at, END.
+template <int FIRST = 1, int END = WARP>
+DEVICE float lane_sum(float x)
+{
+#pragma unroll
+    for (int bit = FIRST; bit < END; bit *= 2)
+        x += __shfl_xor_sync(ALL_LANES, x, bit);
+    return x;
+}
+
+// The sum over this lane and those before it.
+template <class Number>
+DEVICE Number running_sum(Number x)
+{
+#pragma unroll
+    for (int distance = 1; distance < WARP; distance *= 2) {
+        const Number earlier = __shfl_up_sync(ALL_LANES, x, distance);
+        if (lane_index() >= distance)
+            x += earlier;
+    }
+    return x;
+}
+
+// A barrier among some of a block's warps. Number 0 belongs to __syncthreads().
+struct NamedBarrier {
+    int number;
+    int threads;
+
+    DEVICE void sync() const
+    {
+        asm volatile("bar.sync %0, %1;" ::"r"(number), "r"(threads) : "memory");
+    }
+
+    DEVICE bool any(bool vote) const
+    {
+        uint32_t result;
+        asm volatile("{ .reg .pred p; setp.ne.u32 p, %3, 0; bar.red.or.pred p, %1, %2, p;"
+                     "  selp.u32 %0, 1, 0, p; }"
+                     : "=r"(result)
+                     : "r"(number), "r"(threads), "r"(uint32_t(vote))
+                     : "memory");
+        return result;
+    }
+};
+
+// Every kernel calls this before it touches global memory. It lets the next kernel in the stream
+// start its own set-up, and waits until the one before has finished.
+DEVICE void await_earlier_kernels()
+{
+#if __CUDA_ARCH__ >= 900
+    asm volatile("griddepcontrol.launch_dependents; griddepcontrol.wait;" ::: "memory");
+#endif
+}
+
+} // namespace recurd
