@@ -93,6 +93,16 @@ recurd_status op_find_option(enum op_kind kind, const char *name,
     return RECURD_INVALID;
 }
 
+unsigned op_parameter_inputs(enum op_kind kind)
+{
+    const struct op_descriptor *op = op_describe(kind);
+    unsigned inputs = 0;
+    for (size_t i = 0; i < op->tensor_count; i++)
+        if (op_is_parameter(&op->tensors[i]))
+            inputs |= 1U << op->tensors[i].input;
+    return inputs;
+}
+
 recurd_status op_check_shape(const struct op_shape *shape, struct error *error)
 {
     const struct {

@@ -11,7 +11,8 @@
 
 enum {
     OP_MAX_HEAD_DIM = 256,
-    OP_MAX_HEADS = 1024
+    OP_MAX_HEADS = 1024,
+    OP_MAX_OPTIONS = 16 /* of one operator */
 };
 
 enum op_kind {
@@ -104,6 +105,9 @@ static inline bool op_is_parameter(const struct op_tensor_spec *spec)
     return spec->axes[0] != OP_AXIS_TOKENS;
 }
 
+/* 1 << op_input for each of the operator's parameters. */
+unsigned op_parameter_inputs(enum op_kind kind);
+
 recurd_status op_check_shape(const struct op_shape *shape, struct error *error);
 bool op_same_shape(const struct op_shape *a, const struct op_shape *b);
 
@@ -143,6 +147,13 @@ recurd_status op_call_check_parameters(const struct op_call *call, struct error 
 
 /* RECURD_NON_FINITE, naming the element, if a tensor holds an infinity or a NaN. */
 recurd_status op_call_check_finite(const struct op_call *call, struct error *error);
+
+/* The same for the parameters and some of the tokens. */
+recurd_status op_call_check_tokens_finite(const struct op_call *call, int64_t first, int64_t count,
+                                          struct error *error);
+
+/* The bytes that one token takes in all inputs of a checked call. */
+size_t op_call_token_bytes(const struct op_call *call);
 
 /* Infers the head counts and sizes of `call->shape` from the tensors gathered so far. */
 recurd_status op_call_infer_shape(const struct op_call *call, struct op_shape *shape,

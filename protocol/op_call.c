@@ -152,15 +152,38 @@ recurd_status op_call_check_parameters(const struct op_call *call, struct error 
     return RECURD_OK;
 }
 
-recurd_status op_call_check_finite(const struct op_call *call, struct error *error)
+recurd_status op_call_check_tokens_finite(const struct op_call *call, int64_t first, int64_t count,
+                                          struct error *error)
 {
     const struct op_descriptor *op = op_describe(call->shape.kind);
     for (size_t i = 0; i < op->tensor_count; i++) {
-        const struct tensor *given = &call->inputs[op->tensors[i].input];
-        if (given->rank > 0 && tensor_check_finite(given, op->tensors[i].name, error))
+        const struct op_tensor_spec *spec = &op->tensors[i];
+        const struct tensor *given = &call->inputs[spec->input];
+        if (given->rank == 0)
+            continue;
+        if (op_is_parameter(spec)
+                ? tensor_check_finite(given, spec->name, error)
+                : tensor_check_rows_finite(given, first, count, spec->name, error))
             return error->status;
     }
     return RECURD_OK;
+}
+
+recurd_status op_call_check_finite(const struct op_call *call, struct error *error)
+{
+    return op_call_check_tokens_finite(call, 0, call->tokens, error);
+}
+
+size_t op_call_token_bytes(const struct op_call *call)
+{
+    const struct op_descriptor *op = op_describe(call->shape.kind);
+    size_t bytes = 0;
+    for (size_t i = 0; i < op->tensor_count; i++) {
+        const struct tensor *given = &call->inputs[op->tensors[i].input];
+        if (given->rank > 0 && !op_is_parameter(&op->tensors[i]))
+            bytes += tensor_row_bytes(given);
+    }
+    return bytes;
 }
 
 recurd_status op_call_infer_shape(const struct op_call *call, struct op_shape *shape,

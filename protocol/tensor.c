@@ -5,6 +5,7 @@
 #include <inttypes.h>
 #include <math.h>
 #include <stdio.h>
+#include <string.h>
 
 static const int64_t max_elements = INT64_C(1) << 48;
 
@@ -69,6 +70,14 @@ bool tensor_same_shape(const struct tensor *a, const struct tensor *b)
     return true;
 }
 
+bool tensor_equal(const struct tensor *a, const struct tensor *b)
+{
+    if (a->rank == 0 || !tensor_same_shape(a, b))
+        return a->rank == 0 && b->rank == 0;
+    return a->dtype == b->dtype &&
+           (a->data == b->data || memcmp(a->data, b->data, tensor_bytes(a)) == 0);
+}
+
 struct tensor_text tensor_shape_text(const struct tensor *tensor)
 {
     struct tensor_text out = {"["};
@@ -80,15 +89,15 @@ struct tensor_text tensor_shape_text(const struct tensor *tensor)
     return out;
 }
 
-recurd_status tensor_check_finite(const struct tensor *tensor, const char *name,
-                                  struct error *error)
+recurd_status tensor_check_rows_finite(const struct tensor *tensor, int64_t first, int64_t count,
+                                       const char *name, struct error *error)
 {
-    const size_t elements = tensor_elements(tensor);
-    if (elements == 0)
-        return RECURD_OK;
-    size_t index = dtype_find_non_finite(tensor->dtype, tensor->data, elements);
+    const struct tensor rows = tensor_rows(tensor, first, count);
+    const size_t elements = tensor_elements(&rows);
+    size_t index = elements > 0 ? dtype_find_non_finite(rows.dtype, rows.data, elements) : 0;
     if (index == elements)
         return RECURD_OK;
+    index += (size_t)first * tensor_row_elements(tensor);
 
     float value = 0;
     dtype_to_f32(tensor->dtype, (const char *)tensor->data + index * dtype_bytes(tensor->dtype),
@@ -100,4 +109,10 @@ recurd_status tensor_check_finite(const struct tensor *tensor, const char *name,
     }
     return error_set(error, RECURD_NON_FINITE, "%s%s is %s", name, tensor_shape_text(&place).text,
                      isnan(value) ? "NaN" : "infinite");
+}
+
+recurd_status tensor_check_finite(const struct tensor *tensor, const char *name,
+                                  struct error *error)
+{
+    return tensor_check_rows_finite(tensor, 0, tensor->shape[0], name, error);
 }

@@ -34,6 +34,9 @@ struct tensor tensor_rows(const struct tensor *tensor, int64_t first, int64_t co
 
 bool tensor_same_shape(const struct tensor *a, const struct tensor *b);
 
+/* The same type, shape and bytes; or both of rank 0. */
+bool tensor_equal(const struct tensor *a, const struct tensor *b);
+
 struct tensor_text {
     char text[TENSOR_MAX_RANK * 22 + 3];
 };
@@ -44,5 +47,7 @@ struct tensor_text tensor_shape_text(const struct tensor *tensor);
 /* RECURD_NON_FINITE, with "name[2, 0, 5] is NaN", if an element is an infinity or a NaN. */
 recurd_status tensor_check_finite(const struct tensor *tensor, const char *name,
                                   struct error *error);
+recurd_status tensor_check_rows_finite(const struct tensor *tensor, int64_t first, int64_t count,
+                                       const char *name, struct error *error);
 
 #endif

@@ -1,0 +1,30 @@
+/* Where a daemon listens. */
+#ifndef PROTOCOL_ADDRESS_H
+#define PROTOCOL_ADDRESS_H
+
+#include "protocol/error.h"
+
+#include <stdbool.h>
+
+enum {
+    ADDRESS_BYTES = 320
+};
+
+struct address {
+    char url[ADDRESS_BYTES]; /* "ipc://PATH" or "tcp://HOST:PORT" */
+    bool is_default;         /* then its folder must be private to this user */
+};
+
+/* Takes a URL, a bare path or a bare HOST:PORT. NULL gives this user's default. */
+recurd_status address_parse(const char *text, struct address *address, struct error *error);
+
+/* The socket's path, or NULL if the address is not ipc. */
+const char *address_path(const struct address *address);
+
+/* The folder that holds the socket. */
+void address_folder(const struct address *address, char folder[ADDRESS_BYTES]);
+
+/* Fails if the default's folder exists and another user could have put a socket there. */
+recurd_status address_check_private(const struct address *address, struct error *error);
+
+#endif

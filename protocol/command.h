@@ -1,0 +1,208 @@
+/* The commands, and the request and reply of each. docs/protocol.md gives their meaning. */
+#ifndef PROTOCOL_COMMAND_H
+#define PROTOCOL_COMMAND_H
+
+#include "protocol/op.h"
+#include "protocol/wire.h"
+
+enum command {
+    COMMAND_HELLO,
+    COMMAND_PING,
+    COMMAND_INFO,
+    COMMAND_DEFINE,
+    COMMAND_DESCRIBE,
+    COMMAND_UNDEFINE,
+    COMMAND_OPEN,
+    COMMAND_LIST,
+    COMMAND_DELETE,
+    COMMAND_GET_STATE,
+    COMMAND_SET_STATE,
+    COMMAND_ADVANCE,
+    COMMAND_COUNT
+};
+
+struct hello_request {
+    int32_t version;
+};
+
+struct hello_reply {
+    int32_t version;
+    int64_t max_message_bytes;
+    int64_t max_in_flight;
+    int64_t max_in_flight_bytes;
+    int64_t max_advances;
+    int64_t max_rows;
+    int64_t max_id_bytes;
+};
+
+struct info_reply {
+    const char *version;
+    const char *device;
+    const char *device_name;
+    const char *fallback_cause;
+    int64_t uptime_ms;
+    int64_t connections;
+    int64_t models;
+    int64_t sequences;
+    int64_t max_sequences;
+    int64_t budget_bytes;
+    int64_t overhead_bytes;
+    int64_t slot_bytes;
+    int64_t free_bytes;
+    int64_t requests;
+    int64_t failures;
+    int64_t launches;
+    int64_t launched_rows;
+    int64_t tokens;
+};
+
+struct layer_definition {
+    const char *op;
+    int32_t key_heads;
+    int32_t value_heads;
+    int32_t key_dim;
+    int32_t value_dim;
+    struct wire_list parameters; /* named struct tensor */
+};
+
+/* The request of `define`, and the reply of `describe`. */
+struct model_definition {
+    const char *model;
+    const char *revision;
+    struct wire_list layers; /* struct layer_definition */
+};
+
+/* The request of `describe` and of `undefine`. */
+struct model_request {
+    const char *model;
+};
+
+struct open_request {
+    const char *model;
+    const char *revision;
+    const char *id;
+    const char *mode;
+};
+
+/* Where one layer of one sequence stands. The reply of `set_state`, and part of others. */
+struct standing {
+    const char *status;
+    int64_t position;
+    int64_t changes;
+};
+
+struct open_reply {
+    uint64_t epoch;
+    bool created;
+    struct wire_list layers; /* struct standing */
+};
+
+struct list_request {
+    const char *model;
+    int64_t cursor;
+};
+
+struct list_entry {
+    const char *id;
+    const char *model;
+    int64_t position;
+    int64_t bytes;
+    bool whole;
+    bool poisoned;
+};
+
+struct list_reply {
+    struct wire_list sequences; /* struct list_entry */
+    struct wire_optional cursor;
+};
+
+struct delete_request {
+    const char *id;
+    uint64_t epoch;
+};
+
+/* Where the caller believes one layer of a sequence to stand. Without an id it is padding. */
+struct claim {
+    const char *id;
+    uint64_t epoch;
+    struct wire_optional changes;
+    struct wire_optional position;
+    bool chained;
+};
+
+struct get_state_request {
+    const char *id;
+    uint64_t epoch;
+    int32_t layer;
+    bool state_v_first;
+};
+
+struct get_state_reply {
+    struct tensor state;
+    int64_t position;
+    int64_t changes;
+};
+
+struct set_state_request {
+    struct claim sequence;
+    int32_t layer;
+    struct tensor state;
+    bool state_v_first;
+    struct wire_optional position;
+};
+
+struct advance_entry {
+    const char *model;
+    int32_t layer;
+    struct wire_list sequences;  /* struct claim */
+    struct wire_list cu_seqlens; /* int32_t */
+    struct wire_list inputs;     /* named struct tensor */
+    struct wire_list options;    /* named double */
+    const char *kernel;
+    const char *context_parallel;
+};
+
+struct advance_request {
+    struct wire_list advances; /* struct advance_entry */
+};
+
+struct advance_result {
+    const char *kernel;
+    struct wire_list sequences; /* struct standing */
+};
+
+/* The outputs are written first, so their place in a message does not depend on the outcome. */
+struct advance_reply {
+    struct wire_list outputs; /* struct tensor */
+    struct wire_list results; /* struct advance_result */
+};
+
+const char *command_name(enum command command);
+
+/* `body` is the command's request or reply struct, or NULL for none. */
+void command_write_request(struct wire_writer *writer, enum command command, const void *body);
+
+/* `failure` is NULL for success. */
+void command_write_reply(struct wire_writer *writer, enum command command, const void *body,
+                         const struct error *failure);
+
+/* A request may hold nothing unknown. `*body` belongs to the document. */
+recurd_status command_read_request(struct wire_document *document, enum command *command,
+                                   const void **body, struct error *error);
+
+/* Returns the reply's status. `*body` is NULL if a failure came without one. */
+recurd_status command_read_reply(struct wire_document *document, enum command command,
+                                 const void **body, struct error *error);
+
+/* Finds the layer's operator, and checks its sizes. */
+recurd_status command_layer_shape(const struct layer_definition *layer, struct op_shape *shape,
+                                  struct error *error);
+
+/* Checks that cu_seqlens, or its absence, divides `tokens` among the advance's sequences. */
+recurd_status command_check_lengths(const struct advance_entry *advance, int64_t tokens,
+                                    struct error *error);
+
+/* Where sequence `index` starts among the packed tokens. One past the last gives `tokens`. */
+int32_t command_row_start(const struct advance_entry *advance, int64_t tokens, size_t index);
+
+#endif

@@ -1,0 +1,18 @@
+/* The protocol's fixed limits. Those that a daemon can be told are announced in its greeting. */
+#ifndef PROTOCOL_LIMITS_H
+#define PROTOCOL_LIMITS_H
+
+enum {
+    PROTOCOL_VERSION = 1,
+    LIMIT_TEXT_BYTES = 4096, /* any string */
+    LIMIT_ID_BYTES = 1024,
+    LIMIT_NAME_BYTES = 256, /* a model's name, and its revision */
+    LIMIT_LAYERS = 1024,
+    LIMIT_ADVANCES = 256, /* in one request */
+    LIMIT_ROWS = 4096,    /* entries of `sequences`, summed over one request */
+    LIMIT_LIST_PAGE = 256,
+    LIMIT_DEPTH = 16,       /* arrays and maps inside each other */
+    LIMIT_VALUES = 1 << 17, /* msgpack values in one message */
+};
+
+#endif

@@ -1,0 +1,15 @@
+/* Text that came from a caller. */
+#ifndef PROTOCOL_TEXT_H
+#define PROTOCOL_TEXT_H
+
+#include <stdbool.h>
+#include <stddef.h>
+
+/* Whether the bytes are well-formed UTF-8 without a NUL. */
+bool text_is_utf8(const char *bytes, size_t length);
+
+/* Overwrites control characters and broken UTF-8 with '?', leaving one line that is safe to show.
+ */
+void text_make_printable(char *text);
+
+#endif
