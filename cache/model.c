@@ -1,0 +1,158 @@
+#include "cache/model.h"
+
+#include "cache/pool.h"
+#include "kernels/advance.h"
+#include "protocol/dtype.h"
+#include "protocol/limits.h"
+#include "protocol/size.h"
+
+#include <stdlib.h>
+#include <string.h>
+
+static recurd_status keep_parameters(struct model_layer *layer, const struct op_call *call,
+                                     struct error *error)
+{
+    for (unsigned input = 0; input < OP_INPUT_COUNT; input++) {
+        const struct tensor *given = &call->inputs[input];
+        if (given->rank == 0)
+            continue;
+        float *values = malloc(tensor_elements(given) * sizeof *values);
+        if (!values)
+            return error_set(error, RECURD_NO_MEMORY, "no memory for the parameters");
+        dtype_to_f32(given->dtype, given->data, values, tensor_elements(given));
+        layer->parameters[input] = *given;
+        layer->parameters[input].dtype = RECURD_F32;
+        layer->parameters[input].data = values;
+        layer->held |= 1U << input;
+    }
+    return RECURD_OK;
+}
+
+static recurd_status define_layer(struct model_layer *layer, const struct layer_definition *given,
+                                  struct error *error)
+{
+    if (command_layer_shape(given, &layer->shape, error))
+        return error->status;
+
+    struct op_call call;
+    op_call_init(&call, &layer->shape);
+    const struct tensor *tensors = given->parameters.items;
+    for (size_t i = 0; i < given->parameters.count; i++)
+        if (op_call_set_tensor(&call, given->parameters.names[i], &tensors[i], error))
+            return error->status;
+    if (op_call_check_parameters(&call, error) || op_call_check_finite(&call, error))
+        return error->status;
+    return keep_parameters(layer, &call, error);
+}
+
+static void lay_out_slot(struct model *model)
+{
+    const size_t record_bytes = sizeof(struct advance_progress);
+    size_t offset = size_round_up((size_t)model->layer_count * record_bytes, POOL_ALIGNMENT);
+    for (int32_t i = 0; i < model->layer_count; i++) {
+        struct model_layer *layer = &model->layers[i];
+        const struct tensor state = op_state(&layer->shape);
+        layer->progress_offset = (size_t)i * record_bytes;
+        layer->state_offset = offset;
+        offset += size_round_up(tensor_bytes(&state), POOL_ALIGNMENT);
+    }
+    model->slot_bytes = offset;
+}
+
+static recurd_status fill(struct model *model, const struct model_definition *definition,
+                          struct error *error)
+{
+    model->name = strdup(definition->model);
+    model->revision = strdup(definition->revision ? definition->revision : "");
+    if (!model->name || !model->revision)
+        return error_set(error, RECURD_NO_MEMORY, "no memory for the model");
+    if (model->name[0] == '\0' || strlen(model->name) > LIMIT_NAME_BYTES)
+        return error_set(error, RECURD_INVALID, "a model's name has 1 to %d bytes, not %zu",
+                         LIMIT_NAME_BYTES, strlen(model->name));
+    if (strlen(model->revision) > LIMIT_NAME_BYTES)
+        return error_set(error, RECURD_INVALID, "a revision has at most %d bytes, not %zu",
+                         LIMIT_NAME_BYTES, strlen(model->revision));
+
+    const struct layer_definition *layers = definition->layers.items;
+    for (int32_t i = 0; i < model->layer_count; i++)
+        if (define_layer(&model->layers[i], &layers[i], error))
+            return error_wrap(error, "layer %d", i);
+    lay_out_slot(model);
+    return RECURD_OK;
+}
+
+recurd_status model_create(const struct model_definition *definition, struct model **model,
+                           struct error *error)
+{
+    const size_t layers = definition->layers.count;
+    if (layers == 0 || layers > LIMIT_LAYERS)
+        return error_set(error, RECURD_INVALID, "a model has 1 to %d layers, not %zu", LIMIT_LAYERS,
+                         layers);
+    struct model *created = calloc(1, sizeof *created + layers * sizeof created->layers[0]);
+    if (!created)
+        return error_set(error, RECURD_NO_MEMORY, "no memory for the model");
+    created->layer_count = (int32_t)layers;
+    if (fill(created, definition, error)) {
+        model_destroy(created);
+        return error->status;
+    }
+    *model = created;
+    return RECURD_OK;
+}
+
+void model_destroy(struct model *model)
+{
+    for (int32_t i = 0; i < model->layer_count; i++)
+        for (size_t input = 0; input < OP_INPUT_COUNT; input++)
+            free((void *)model->layers[i].parameters[input].data);
+    free(model->name);
+    free(model->revision);
+    free(model);
+}
+
+static bool same_parameters(const struct model_layer *a, const struct model_layer *b)
+{
+    for (size_t input = 0; input < OP_INPUT_COUNT; input++)
+        if (!tensor_equal(&a->parameters[input], &b->parameters[input]))
+            return false;
+    return true;
+}
+
+static recurd_status find_difference(const struct model *defined, const struct model *offered,
+                                     struct error *error)
+{
+    if (strcmp(defined->revision, offered->revision) != 0)
+        return error_set(error, RECURD_CONFLICT, "its revision is \"%.64s\", not \"%.64s\"",
+                         defined->revision, offered->revision);
+    if (defined->layer_count != offered->layer_count)
+        return error_set(error, RECURD_CONFLICT, "its layer count is %d, not %d",
+                         defined->layer_count, offered->layer_count);
+    for (int32_t i = 0; i < defined->layer_count; i++) {
+        const struct op_shape *shape = &defined->layers[i].shape;
+        if (!op_same_shape(shape, &offered->layers[i].shape))
+            return error_set(error, RECURD_CONFLICT,
+                             "its layer %d is %s with %d/%d heads of %d x %d", i,
+                             op_describe(shape->kind)->name, shape->key_heads, shape->value_heads,
+                             shape->key_dim, shape->value_dim);
+        if (!same_parameters(&defined->layers[i], &offered->layers[i]))
+            return error_set(error, RECURD_CONFLICT, "its layer %d has other parameters", i);
+    }
+    return RECURD_OK;
+}
+
+recurd_status model_check_same(const struct model *defined, const struct model *offered,
+                               struct error *error)
+{
+    if (find_difference(defined, offered, error))
+        return error_wrap(error, "a different model is called \"%.128s\" already", defined->name);
+    return RECURD_OK;
+}
+
+recurd_status model_check_layer(const struct model *model, int32_t layer, struct error *error)
+{
+    if (layer >= model->layer_count)
+        return error_set(error, RECURD_INVALID,
+                         "there is no layer %d: model \"%.128s\" has layers 0 to %d", layer,
+                         model->name, model->layer_count - 1);
+    return RECURD_OK;
+}

@@ -1,0 +1,92 @@
+#include "cache/pool.h"
+
+#include "protocol/size.h"
+
+#include <assert.h>
+#include <stdlib.h>
+
+enum {
+    BYTES_PER_TABLE_ENTRY = 1024 /* keeps the table under 1% of a small pool */
+};
+
+recurd_status pool_init(struct pool *pool, struct device *device, size_t bytes, int32_t max_slots,
+                        struct error *error)
+{
+    const size_t block_bytes = device_describe(device)->block_bytes;
+    const size_t reserved = bytes / block_bytes * block_bytes;
+    *pool = (struct pool){.block_bytes = block_bytes};
+    if (reserved == 0)
+        return error_set(error, RECURD_INVALID, "%s is left for the pool, which needs at least %s",
+                         size_text(bytes).text, size_text(block_bytes).text);
+
+    const size_t slots = size_min((size_t)max_slots, reserved / BYTES_PER_TABLE_ENTRY);
+    const size_t table_bytes = size_round_up(slots * sizeof(int64_t), POOL_ALIGNMENT);
+    pool->slot_count = (int32_t)slots;
+    pool->capacity_bytes = reserved - table_bytes;
+    pool->free_indices = calloc(slots, sizeof *pool->free_indices);
+    if (!pool->free_indices)
+        return error_set(error, RECURD_NO_MEMORY, "no memory for %zu slots", slots);
+    for (int32_t index = pool->slot_count - 1; index >= 0; index--)
+        pool->free_indices[pool->free_count++] = index;
+
+    const struct extent range = {table_bytes, pool->capacity_bytes};
+    if (extents_init(&pool->extents, range, slots, error) ||
+        device_arena_create(device, reserved, &pool->arena, error))
+        return error->status;
+    pool->base = device_arena_base(pool->arena);
+    return RECURD_OK;
+}
+
+void pool_destroy(struct pool *pool)
+{
+    if (pool->arena)
+        device_arena_destroy(pool->arena);
+    extents_destroy(&pool->extents);
+    free(pool->free_indices);
+}
+
+recurd_status pool_reserve(struct pool *pool, size_t bytes, struct slot *slot, struct error *error)
+{
+    assert(bytes % POOL_ALIGNMENT == 0);
+    if (pool->free_count == 0)
+        return error_set(error, RECURD_FULL,
+                         "the pool is full: all %d slots are taken; delete a sequence, or raise "
+                         "--max-sequences and --device-memory",
+                         pool->slot_count);
+    if (!extents_take(&pool->extents, bytes, &slot->extent))
+        return error_set(
+            error, RECURD_FULL,
+            "the pool is full: the sequence needs %s, and %s of %s is free%s; delete a "
+            "sequence, or raise --device-memory",
+            size_text(bytes).text, size_text(pool->extents.free_bytes).text,
+            size_text(pool->capacity_bytes).text,
+            pool->extents.free_bytes >= bytes ? ", but in smaller pieces" : "");
+    slot->index = pool->free_indices[--pool->free_count];
+    return RECURD_OK;
+}
+
+void pool_release(struct pool *pool, const struct slot *slot)
+{
+    assert(pool->free_count < pool->slot_count);
+    extents_give_back(&pool->extents, slot->extent);
+    pool->free_indices[pool->free_count++] = slot->index;
+}
+
+recurd_status pool_prepare(struct pool *pool, const struct slot *slot, struct device_stream *stream,
+                           int64_t *entry, struct error *error)
+{
+    const size_t end = size_round_up(slot->extent.offset + slot->extent.bytes, pool->block_bytes);
+    if (end > pool->backed_bytes) {
+        if (device_arena_grow(pool->arena, end, error)) {
+            if (error->status == RECURD_NO_MEMORY)
+                error->status = RECURD_FULL;
+            return error_wrap(error, "the pool cannot grow to %s", size_text(end).text);
+        }
+        pool->backed_bytes = end;
+    }
+    *entry = (int64_t)slot->extent.offset;
+    if (device_fill(stream, pool->base + slot->extent.offset, 0, slot->extent.bytes, error))
+        return error->status;
+    return device_copy(stream, pool->base + (size_t)slot->index * sizeof *entry, entry,
+                       sizeof *entry, error);
+}

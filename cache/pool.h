@@ -1,0 +1,55 @@
+/*
+ * The device memory that holds running sequences: one fixed range of addresses, backed as far as
+ * it has been used. It begins with the slot table, which gives each slot's offset from the base, so
+ * that kernels find slots of any size from their indices alone.
+ */
+#ifndef CACHE_POOL_H
+#define CACHE_POOL_H
+
+#include "cache/extents.h"
+#include "kernels/device.h"
+
+#include <stdint.h>
+
+enum {
+    POOL_ALIGNMENT = 256
+};
+
+struct slot {
+    int32_t index;
+    struct extent extent;
+};
+
+struct pool {
+    struct device_arena *arena;
+    char *base; /* a device address, and that of the slot table */
+    size_t block_bytes;
+    size_t capacity_bytes; /* for slots */
+    int32_t slot_count;
+
+    struct extents extents;
+    int32_t *free_indices;
+    int32_t free_count;
+
+    size_t backed_bytes; /* belongs to the thread that calls pool_prepare() */
+};
+
+/* The pool takes at most `bytes`. A small one has fewer than `max_slots` entries in its table. */
+recurd_status pool_init(struct pool *pool, struct device *device, size_t bytes, int32_t max_slots,
+                        struct error *error);
+void pool_destroy(struct pool *pool);
+
+/* Bookkeeping alone, on the loop's thread. RECURD_FULL if there is no room. */
+recurd_status pool_reserve(struct pool *pool, size_t bytes, struct slot *slot, struct error *error);
+
+/* Nothing queued on the device may still use the slot. */
+void pool_release(struct pool *pool, const struct slot *slot);
+
+/*
+ * Backs a reserved slot, and queues its clearing and its entry in the table, which is copied from
+ * `*entry`. This may wait for the device. One thread at a time may call it.
+ */
+recurd_status pool_prepare(struct pool *pool, const struct slot *slot, struct device_stream *stream,
+                           int64_t *entry, struct error *error);
+
+#endif

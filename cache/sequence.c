@@ -1,0 +1,120 @@
+#include "cache/sequence.h"
+
+#include <inttypes.h>
+
+recurd_status sequence_check_epoch(const struct sequence *sequence, uint64_t epoch,
+                                   struct error *error)
+{
+    if (epoch != 0 && epoch != sequence->epoch)
+        return error_set(error, RECURD_STALE,
+                         "sequence \"%.128s\" has another epoch: it was created anew since the "
+                         "caller opened it; open it again",
+                         sequence->id);
+    return RECURD_OK;
+}
+
+recurd_status sequence_check_sound(const struct sequence *sequence, struct error *error)
+{
+    if (sequence->poisoned_layers == 0)
+        return RECURD_OK;
+    int32_t layer = 0;
+    while (!sequence->layers[layer].poisoned)
+        layer++;
+    return error_set(error, RECURD_POISONED,
+                     "sequence \"%.128s\" is poisoned: the state of layer %d turned non-finite or "
+                     "was lost; set that state, or delete the sequence",
+                     sequence->id, layer);
+}
+
+recurd_status sequence_check_claim(const struct sequence *sequence, int32_t layer,
+                                   const struct claim *claim, uint32_t caller, struct error *error)
+{
+    const struct promise *promised = &sequence->layers[layer].promised;
+    if (claim->epoch == 0 || !claim->changes.present)
+        return error_set(error, RECURD_INVALID,
+                         "a change to sequence \"%.128s\" needs the epoch and the changes that "
+                         "open reported",
+                         sequence->id);
+    if (sequence_check_epoch(sequence, claim->epoch, error))
+        return error->status;
+
+    if (claim->changes.value != promised->changes)
+        error_set(error, RECURD_STALE, "the request follows %" PRId64 " changes",
+                  claim->changes.value);
+    else if (claim->position.present && claim->position.value != promised->position)
+        error_set(error, RECURD_STALE, "the request expects position %" PRId64,
+                  claim->position.value);
+    else if (claim->chained && caller != promised->caller)
+        error_set(error, RECURD_STALE, "the request follows one of its own that was not applied");
+    else
+        return RECURD_OK;
+    return error_wrap(error,
+                      "stale position: layer %d of sequence \"%.128s\" is at position %" PRId64
+                      " after %" PRId64 " changes",
+                      layer, sequence->id, promised->position, promised->changes);
+}
+
+struct receipt *sequence_find_receipt(const struct sequence *sequence, int32_t layer,
+                                      const struct claim *claim, uint64_t digest)
+{
+    const struct sequence_layer *track = &sequence->layers[layer];
+    if (claim->epoch != sequence->epoch || claim->changes.value >= track->promised.changes)
+        return NULL;
+    struct receipt *receipt = track->receipts[claim->changes.value % SEQUENCE_RECEIPTS];
+    return receipt && receipt->digest == digest ? receipt : NULL;
+}
+
+struct promise sequence_promise(struct sequence *sequence, int32_t layer, int64_t position,
+                                uint32_t caller)
+{
+    struct promise *promised = &sequence->layers[layer].promised;
+    const struct promise before = *promised;
+    *promised = (struct promise){position, before.changes + 1, caller};
+    return before;
+}
+
+void sequence_keep_receipt(struct sequence *sequence, int32_t layer, int64_t changes,
+                           struct receipt *receipt)
+{
+    struct receipt **place = &sequence->layers[layer].receipts[changes % SEQUENCE_RECEIPTS];
+    receipt_retain(receipt);
+    receipt_release(*place);
+    *place = receipt;
+}
+
+uint64_t sequence_take_ticket(struct sequence *sequence, int32_t layer)
+{
+    sequence->tickets_out++;
+    return sequence->layers[layer].next_ticket++;
+}
+
+void sequence_set_poisoned(struct sequence *sequence, int32_t layer, bool poisoned)
+{
+    sequence->poisoned_layers += (int)poisoned - (int)sequence->layers[layer].poisoned;
+    sequence->layers[layer].poisoned = poisoned;
+}
+
+struct standing sequence_standing(const struct sequence *sequence, int32_t layer)
+{
+    const struct sequence_layer *track = &sequence->layers[layer];
+    return (struct standing){track->poisoned ? error_status_name(RECURD_POISONED) : NULL,
+                             track->position, track->changes};
+}
+
+struct list_entry sequence_summary(const struct sequence *sequence)
+{
+    struct list_entry entry = {
+        .id = sequence->id,
+        .model = sequence->model->name,
+        .position = sequence->layers[0].position,
+        .bytes = (int64_t)sequence->slot.extent.bytes,
+        .whole = true,
+        .poisoned = sequence->poisoned_layers > 0,
+    };
+    for (int32_t layer = 1; layer < sequence->model->layer_count; layer++) {
+        const int64_t position = sequence->layers[layer].position;
+        entry.whole = entry.whole && position == entry.position;
+        entry.position = position < entry.position ? position : entry.position;
+    }
+    return entry;
+}

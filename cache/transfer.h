@@ -1,0 +1,44 @@
+/*
+ * Moves bytes between the host and a sequence's slot. These calls wait for the device, so they run
+ * on a worker, one at a time, while the loop holds the sequence's ticket for them.
+ */
+#ifndef CACHE_TRANSFER_H
+#define CACHE_TRANSFER_H
+
+#include "cache/sequence.h"
+
+struct transfer {
+    struct pool *pool;
+    struct device_stream *stream;
+    struct device_event *event;
+};
+
+/* The transfer must be destroyed even if this fails. */
+recurd_status transfer_init(struct transfer *transfer, struct device *device, struct pool *pool,
+                            struct error *error);
+void transfer_destroy(struct transfer *transfer);
+
+/* Makes a new sequence's slot ready, and all zero whatever it held before. */
+recurd_status transfer_prepare(struct transfer *transfer, const struct sequence *sequence,
+                               struct error *error);
+
+/* `state` receives fp32, and need not be aligned. `*position` is the one kept on the device. */
+recurd_status transfer_read(struct transfer *transfer, const struct sequence *sequence,
+                            int32_t layer, bool v_first, void *state, int64_t *position,
+                            struct error *error);
+
+/* `state` has any type, and the shape that transfer_state_shape() gives. */
+recurd_status transfer_write(struct transfer *transfer, const struct sequence *sequence,
+                             int32_t layer, bool v_first, const struct tensor *state,
+                             int64_t position, struct error *error);
+
+struct tensor transfer_state_shape(const struct op_shape *shape, bool v_first);
+
+/*
+ * Waits for all that the stream holds, even if queueing some of it failed with `queued`: until then
+ * the device may be using the memory. Returns the first failure.
+ */
+recurd_status transfer_await(struct device_stream *stream, struct device_event *event,
+                             recurd_status queued, struct error *error);
+
+#endif
