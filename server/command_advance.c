@@ -1,0 +1,329 @@
+/* advance: checks every task of a request, promises every row or none, and gathers the results. */
+#include "protocol/limits.h"
+#include "server/request.h"
+#include "server/server.h"
+
+#include <inttypes.h>
+#include <string.h>
+
+/* What a reply may grow by, once its outcome is known. */
+enum {
+    SPARE_PER_TASK = 48,
+    SPARE_PER_ROW = 48
+};
+
+/* The request's state, followed in memory by its arrays. */
+struct advancing {
+    struct request *request;
+    size_t task_count;
+    size_t row_count;
+    size_t rows_left;
+
+    struct task *tasks;
+    struct tensor *outputs;
+    void **holes;
+    struct advance_result *results;
+
+    struct row *rows;
+    const struct claim **claims;
+    struct promise *before;
+    struct standing *standings;
+};
+
+static void *carve(char **memory, size_t count, size_t item_bytes)
+{
+    void *array = *memory;
+    *memory += count * item_bytes;
+    return array;
+}
+
+static struct advancing *allocate(struct request *request, size_t tasks, size_t rows)
+{
+    struct advancing *self = NULL;
+    const size_t per_task = sizeof(struct task) + sizeof(struct tensor) + sizeof(void *) +
+                            sizeof(struct advance_result);
+    const size_t per_row = sizeof(struct row) + sizeof(const struct claim *) +
+                           sizeof(struct promise) + sizeof(struct standing);
+    char *memory = request_allocate(request, sizeof *self + tasks * per_task + rows * per_row);
+    if (!memory)
+        return NULL;
+    self = carve(&memory, 1, sizeof *self);
+    *self = (struct advancing){.request = request, .task_count = tasks};
+    self->tasks = carve(&memory, tasks, sizeof(struct task));
+    self->outputs = carve(&memory, tasks, sizeof(struct tensor));
+    self->holes = carve(&memory, tasks, sizeof(void *));
+    self->results = carve(&memory, tasks, sizeof(struct advance_result));
+    self->rows = carve(&memory, rows, sizeof(struct row));
+    self->claims = carve(&memory, rows, sizeof(const struct claim *));
+    self->before = carve(&memory, rows, sizeof(struct promise));
+    self->standings = carve(&memory, rows, sizeof(struct standing));
+    return self;
+}
+
+static void answer(struct advancing *self)
+{
+    for (size_t i = 0; i < self->task_count; i++)
+        self->results[i].kernel = self->tasks[i].kernel;
+    const struct wire_list results = {self->results, self->task_count, NULL};
+    const struct advance_reply reply = {{self->outputs, self->task_count, NULL}, results};
+    const struct advance_reply brief = {.results = results};
+    request_answer_change(self->request, &reply, &brief);
+}
+
+static void on_row_ended(struct row *row, const struct error *failure)
+{
+    struct advancing *self = row->task->owner;
+    struct standing *standing = &self->standings[row - self->rows];
+    *standing = sequence_standing(row->sequence, row->task->layer);
+    if (failure)
+        standing->status = error_status_name(failure->status);
+
+    struct error *first = &self->request->error;
+    if (failure && first->status == RECURD_OK) {
+        *first = *failure;
+        error_wrap(first, "layer %d of sequence \"%.128s\", at position %" PRId64, row->task->layer,
+                   row->sequence->id, standing->position);
+    }
+    if (--self->rows_left == 0)
+        answer(self);
+}
+
+static recurd_status read_choice(const struct advance_entry *entry, struct advance_choice *choice,
+                                 struct error *error)
+{
+    static const char *const splits[] = {
+        [ADVANCE_SPLIT_AUTO] = "auto", [ADVANCE_SPLIT_OFF] = "off", [ADVANCE_SPLIT_ON] = "on"};
+    *choice = (struct advance_choice){0};
+    while (entry->context_parallel && strcmp(entry->context_parallel, splits[choice->split]) != 0)
+        if (choice->split++ == ADVANCE_SPLIT_ON)
+            return error_set(error, RECURD_INVALID,
+                             "context_parallel is \"%.64s\", but must be auto, on or off",
+                             entry->context_parallel);
+
+    for (; choice->kernel < ADVANCE_KERNEL_COUNT; choice->kernel++)
+        if (!entry->kernel || strcmp(entry->kernel, advance_kernel_name(choice->kernel)) == 0)
+            return RECURD_OK;
+    error_set(error, RECURD_INVALID, "there is no kernel \"%.64s\"", entry->kernel);
+    for (size_t kernel = 0; kernel < ADVANCE_KERNEL_COUNT; kernel++)
+        error_offer(error, kernel, advance_kernel_name((enum advance_kernel)kernel));
+    return RECURD_INVALID;
+}
+
+static recurd_status read_call(const struct advance_entry *entry, const struct model_layer *layer,
+                               struct op_call *call, struct error *error)
+{
+    const struct tensor *inputs = entry->inputs.items;
+    const double *options = entry->options.items;
+    op_call_init(call, &layer->shape);
+    for (size_t i = 0; i < entry->inputs.count; i++)
+        if (op_call_set_tensor(call, entry->inputs.names[i], &inputs[i], error))
+            return error->status;
+    for (size_t i = 0; i < entry->options.count; i++)
+        if (op_call_set_option(call, entry->options.names[i], options[i], error))
+            return error->status;
+    for (size_t input = 0; input < OP_INPUT_COUNT; input++)
+        if (call->inputs[input].rank == 0)
+            call->inputs[input] = layer->parameters[input];
+    return op_call_check(call, 0, error);
+}
+
+/* Returns the tokens of the longest. */
+static int32_t add_rows(struct advancing *self, struct task *task,
+                        const struct advance_entry *entry)
+{
+    const struct claim *claims = entry->sequences.items;
+    self->results[task - self->tasks].sequences =
+        (struct wire_list){&self->standings[self->row_count], entry->sequences.count, NULL};
+    int32_t longest = 0;
+    for (size_t i = 0; i < entry->sequences.count; i++) {
+        const int32_t start = command_row_start(entry, task->call.tokens, i);
+        const int32_t tokens = command_row_start(entry, task->call.tokens, i + 1) - start;
+        self->claims[self->row_count] = &claims[i];
+        self->rows[self->row_count++] =
+            (struct row){.task = task, .start = start, .tokens = tokens};
+        longest = claims[i].id && tokens > longest ? tokens : longest;
+    }
+    return longest;
+}
+
+static recurd_status wrap_task(struct error *error, const struct task *task)
+{
+    return error_wrap(error, "layer %d of model \"%.128s\"", task->layer, task->model->name);
+}
+
+static recurd_status check_task(struct advancing *self, struct task *task,
+                                const struct advance_entry *entry, struct error *error)
+{
+    struct server *server = self->request->server;
+    *task = (struct task){.layer = entry->layer, .row_ended = on_row_ended, .owner = self};
+    if (cache_find_model(&server->cache, entry->model, &task->model, error))
+        return error->status;
+    task->model->requests++;
+    if (model_check_layer(task->model, task->layer, error))
+        return error->status;
+    if (read_call(entry, &task->model->layers[task->layer], &task->call, error) ||
+        read_choice(entry, &task->choice, error) ||
+        command_check_lengths(entry, task->call.tokens, error) ||
+        scheduler_check(&server->scheduler, task, add_rows(self, task, entry), error))
+        return wrap_task(error, task);
+    self->outputs[task - self->tasks] = task->call.output;
+    return RECURD_OK;
+}
+
+static recurd_status check(struct request *request)
+{
+    const struct wire_list *advances = &((const struct advance_request *)request->body)->advances;
+    const struct advance_entry *entries = advances->items;
+    struct error *error = &request->error;
+    size_t rows = 0;
+    for (size_t i = 0; i < advances->count; i++)
+        rows += entries[i].sequences.count;
+    if (advances->count == 0)
+        return error_set(error, RECURD_INVALID, "advances is empty");
+    if (advances->count > LIMIT_ADVANCES || rows > LIMIT_ROWS)
+        return error_set(error, RECURD_TOO_LARGE,
+                         "the request has %zu advances and %zu sequences, but the limits are %d "
+                         "and %d",
+                         advances->count, rows, LIMIT_ADVANCES, LIMIT_ROWS);
+
+    struct advancing *self = allocate(request, advances->count, rows);
+    if (!self)
+        return error->status;
+    for (size_t i = 0; i < advances->count; i++)
+        if (check_task(self, &self->tasks[i], &entries[i], error))
+            return error->status;
+    return RECURD_OK;
+}
+
+/* Padding is not looked at: an engine leaves whatever it likes there. */
+static recurd_status prepare(struct request *request)
+{
+    struct advancing *self = request->state;
+    for (size_t i = 0; i < self->row_count; i++) {
+        const struct row *row = &self->rows[i];
+        const char *id = self->claims[i]->id;
+        if (id &&
+            op_call_check_tokens_finite(&row->task->call, row->start, row->tokens, &request->error))
+            return error_wrap(&request->error, "layer %d of sequence \"%.128s\"", row->task->layer,
+                              id);
+    }
+
+    const struct advance_reply reply = {{self->outputs, self->task_count, NULL},
+                                        {self->results, self->task_count, NULL}};
+    const size_t spare_bytes =
+        REQUEST_FAILURE_BYTES + self->task_count * SPARE_PER_TASK + self->row_count * SPARE_PER_ROW;
+    if (request_make_reply(request, &reply, spare_bytes, self->holes))
+        return request->error.status;
+    for (size_t i = 0; i < self->task_count; i++)
+        self->tasks[i].output = self->holes[i];
+    for (size_t i = 0; i < self->row_count; i++) {
+        const struct row *row = &self->rows[i];
+        const size_t token_bytes = tensor_row_bytes(&row->task->call.output);
+        if (!self->claims[i]->id)
+            memset((char *)row->task->output + (size_t)row->start * token_bytes, 0,
+                   (size_t)row->tokens * token_bytes);
+    }
+    return RECURD_OK;
+}
+
+static recurd_status find_sequence(struct advancing *self, size_t index, struct error *error)
+{
+    struct row *row = &self->rows[index];
+    const struct claim *claim = self->claims[index];
+    if (!claim->id && (claim->epoch != 0 || claim->changes.present))
+        return error_set(error, RECURD_INVALID, "a sequence has no id; padding is nil or {}");
+    if (!claim->id)
+        return RECURD_OK;
+    if (cache_find(&self->request->server->cache, claim->id, &row->sequence, error))
+        return error->status;
+    if (row->sequence->model != row->task->model)
+        return error_set(error, RECURD_CONFLICT,
+                         "sequence \"%.128s\" belongs to model \"%.128s\", not \"%.128s\"",
+                         claim->id, row->sequence->model->name, row->task->model->name);
+    return RECURD_OK;
+}
+
+static recurd_status promise_row(struct advancing *self, size_t index, struct error *error)
+{
+    const struct row *row = &self->rows[index];
+    const struct request *request = self->request;
+    struct sequence_layer *layer = &row->sequence->layers[row->task->layer];
+    const uint64_t task_serial =
+        request->server->advances_checked + (uint64_t)(row->task - self->tasks);
+    if (layer->listed_in == task_serial)
+        return error_set(error, RECURD_INVALID, "sequence \"%.128s\" is in one advance twice",
+                         row->sequence->id);
+    layer->listed_in = task_serial;
+    if (sequence_check_claim(row->sequence, row->task->layer, self->claims[index], request->caller,
+                             error) ||
+        sequence_check_sound(row->sequence, error))
+        return error->status;
+    self->before[index] = sequence_promise(row->sequence, row->task->layer,
+                                           layer->promised.position + row->tokens, request->caller);
+    return RECURD_OK;
+}
+
+/* A request may name one layer of one sequence twice, so each row is checked after the last. */
+static recurd_status promise_all(struct advancing *self, struct error *error)
+{
+    self->request->server->advances_checked += LIMIT_ADVANCES;
+    size_t promised = 0;
+    while (promised < self->row_count &&
+           (!self->rows[promised].sequence || promise_row(self, promised, error) == RECURD_OK))
+        promised++;
+    if (promised == self->row_count)
+        return RECURD_OK;
+
+    while (promised-- > 0) {
+        const struct row *row = &self->rows[promised];
+        if (row->sequence)
+            row->sequence->layers[row->task->layer].promised = self->before[promised];
+    }
+    return error->status;
+}
+
+static recurd_status accept_advance(struct request *request)
+{
+    struct advancing *self = request->state;
+    struct server *server = request->server;
+    for (size_t i = 0; i < self->row_count; i++) {
+        const struct row *row = &self->rows[i];
+        if (find_sequence(self, i, &request->error))
+            return request->error.status;
+        struct receipt *first = !row->sequence
+                                    ? NULL
+                                    : sequence_find_receipt(row->sequence, row->task->layer,
+                                                            self->claims[i], request->digest);
+        if (first)
+            return jobs_add_repeat(&server->jobs, request, first, row->sequence, row->task->layer);
+    }
+    if (request_issue_receipt(request) || promise_all(self, &request->error))
+        return request->error.status;
+
+    for (size_t i = 0; i < self->row_count; i++) {
+        struct row *row = &self->rows[i];
+        if (!row->sequence)
+            continue;
+        sequence_keep_receipt(row->sequence, row->task->layer, self->before[i].changes,
+                              request->receipt);
+        scheduler_add(&server->scheduler, row);
+        self->rows_left++;
+    }
+    if (self->rows_left == 0)
+        answer(self);
+    return RECURD_OK;
+}
+
+static void release(struct request *request)
+{
+    const struct advancing *self = request->state;
+    for (size_t i = 0; i < self->task_count; i++)
+        if (self->tasks[i].model)
+            self->tasks[i].model->requests--;
+}
+
+const struct handler handle_advance = {.check = check,
+                                       .prepare = prepare,
+                                       .accept = accept_advance,
+                                       .release = release,
+                                       .changes_state = true};

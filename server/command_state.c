@@ -1,0 +1,156 @@
+/*
+ * get_state and set_state. Their work runs on the worker while the job holds the layer's ticket, so
+ * it may read that layer's position and whether it is poisoned.
+ */
+#include "protocol/size.h"
+#include "server/request.h"
+#include "server/server.h"
+
+static recurd_status find_layer(struct request *request, const char *id, uint64_t epoch,
+                                int32_t layer, struct sequence **sequence)
+{
+    if (cache_find(&request->server->cache, id, sequence, &request->error) ||
+        sequence_check_epoch(*sequence, epoch, &request->error) ||
+        model_check_layer((*sequence)->model, layer, &request->error))
+        return request->error.status;
+    return RECURD_OK;
+}
+
+static struct get_state_reply describe_state(const struct job *job)
+{
+    const struct get_state_request *get = job->request->body;
+    return (struct get_state_reply){
+        transfer_state_shape(&job->sequence->model->layers[job->layer].shape, get->state_v_first),
+        job->position,
+        job->sequence->layers[job->layer].changes,
+    };
+}
+
+static recurd_status read_state(struct job *job, struct transfer *transfer)
+{
+    struct request *request = job->request;
+    const struct get_state_request *get = request->body;
+    const struct sequence *sequence = job->sequence;
+    if (!sequence->prepared)
+        return error_set(&request->error, RECURD_NOT_FOUND,
+                         "sequence \"%.128s\" could not be created", sequence->id);
+    if (sequence->layers[job->layer].poisoned)
+        return error_set(&request->error, RECURD_POISONED,
+                         "layer %d of sequence \"%.128s\" is poisoned, and has no state to give",
+                         job->layer, sequence->id);
+
+    const struct get_state_reply reply = describe_state(job);
+    void *state = NULL;
+    if (request_make_reply(request, &reply, sizeof job->position, &state))
+        return request->error.status;
+    return transfer_read(transfer, sequence, job->layer, get->state_v_first, state, &job->position,
+                         &request->error);
+}
+
+static void finish_get(struct job *job)
+{
+    const struct get_state_reply reply = describe_state(job);
+    if (job->request->error.status)
+        request_refuse(job->request);
+    else
+        request_answer(job->request, &reply);
+}
+
+static recurd_status accept_get(struct request *request)
+{
+    const struct get_state_request *get = request->body;
+    struct sequence *sequence = NULL;
+    if (find_layer(request, get->id, get->epoch, get->layer, &sequence))
+        return request->error.status;
+    const struct tensor state = op_state(&sequence->model->layers[get->layer].shape);
+    const size_t max_bytes = (size_t)request->server->options.max_message_bytes;
+    if (tensor_bytes(&state) > max_bytes)
+        return error_set(&request->error, RECURD_TOO_LARGE,
+                         "the state takes %s, but a message at most %s; raise --max-message-size",
+                         size_text(tensor_bytes(&state)).text, size_text(max_bytes).text);
+
+    struct job *job = jobs_add(&request->server->jobs, request, sequence, get->layer);
+    if (!job)
+        return request->error.status;
+    job->work = read_state;
+    job->finish = finish_get;
+    return RECURD_OK;
+}
+
+static recurd_status prepare_set(struct request *request)
+{
+    const struct set_state_request *set = request->body;
+    return tensor_check_finite(&set->state, "state", &request->error);
+}
+
+static recurd_status write_state(struct job *job, struct transfer *transfer)
+{
+    const struct set_state_request *set = job->request->body;
+    job->position =
+        set->position.present ? set->position.value : job->sequence->layers[job->layer].position;
+    return transfer_write(transfer, job->sequence, job->layer, set->state_v_first, &set->state,
+                          job->position, &job->request->error);
+}
+
+static void finish_set(struct job *job)
+{
+    struct sequence_layer *layer = &job->sequence->layers[job->layer];
+    const bool failed = job->request->error.status != RECURD_OK;
+    layer->changes++;
+    if (!failed)
+        layer->position = job->position;
+    sequence_set_poisoned(job->sequence, job->layer, failed);
+    const struct standing reply = {NULL, layer->position, layer->changes};
+    request_answer(job->request, &reply);
+}
+
+static recurd_status check_state(const struct set_state_request *set, const struct model *model,
+                                 struct error *error)
+{
+    const struct tensor expected =
+        transfer_state_shape(&model->layers[set->layer].shape, set->state_v_first);
+    if (!tensor_same_shape(&set->state, &expected))
+        return error_set(error, RECURD_INVALID,
+                         "the state has the shape %s, but layer %d of model \"%.128s\" has %s as "
+                         "[value_heads, %s]",
+                         tensor_shape_text(&set->state).text, set->layer, model->name,
+                         tensor_shape_text(&expected).text, set->state_v_first ? "V, K" : "K, V");
+    if (set->position.value > INT64_MAX / 2)
+        return error_set(error, RECURD_INVALID, "the position must be less than 2^62");
+    return RECURD_OK;
+}
+
+static recurd_status accept_set(struct request *request)
+{
+    const struct set_state_request *set = request->body;
+    const struct claim *claim = &set->sequence;
+    struct jobs *jobs = &request->server->jobs;
+    struct sequence *sequence = NULL;
+    if (!claim->id)
+        return error_set(&request->error, RECURD_INVALID, "set_state: sequence: id is missing");
+    if (find_layer(request, claim->id, claim->epoch, set->layer, &sequence))
+        return request->error.status;
+
+    struct receipt *first = sequence_find_receipt(sequence, set->layer, claim, request->digest);
+    if (first)
+        return jobs_add_repeat(jobs, request, first, sequence, set->layer);
+    if (check_state(set, sequence->model, &request->error) ||
+        sequence_check_claim(sequence, set->layer, claim, request->caller, &request->error) ||
+        request_issue_receipt(request))
+        return request->error.status;
+    struct job *job = jobs_add(jobs, request, sequence, set->layer);
+    if (!job)
+        return request->error.status;
+    job->work = write_state;
+    job->finish = finish_set;
+
+    const int64_t position = set->position.present ? set->position.value
+                                                   : sequence->layers[set->layer].promised.position;
+    sequence_promise(sequence, set->layer, position, request->caller);
+    sequence_keep_receipt(sequence, set->layer, claim->changes.value, request->receipt);
+    return RECURD_OK;
+}
+
+const struct handler handle_get_state = {.accept = accept_get};
+const struct handler handle_set_state = {
+    .prepare = prepare_set, .accept = accept_set, .changes_state = true};

@@ -1,0 +1,68 @@
+#include "server/log.h"
+#include "server/server.h"
+
+#include <malloc.h>
+#include <signal.h>
+#include <stdlib.h>
+#include <sys/resource.h>
+
+enum {
+    EXIT_USAGE = 2
+};
+
+static void prepare_process(void)
+{
+    signal(SIGPIPE, SIG_IGN);
+
+    struct rlimit files;
+    if (getrlimit(RLIMIT_NOFILE, &files) == 0) {
+        files.rlim_cur = files.rlim_max;
+        setrlimit(RLIMIT_NOFILE, &files);
+    }
+#ifdef M_MMAP_THRESHOLD
+    /* Every message is a new allocation. Reusing freed memory spares a page fault for each 4 KiB.
+     */
+    mallopt(M_MMAP_THRESHOLD, 32 << 20);
+    mallopt(M_TRIM_THRESHOLD, 128 << 20);
+#endif
+}
+
+static int serve(const struct options *options)
+{
+    static struct server server;
+    struct error error;
+    if (server_open(&server, options, &error)) {
+        log_line(LOG_LEVEL_ERROR, "%s", error.message);
+        server_close(&server);
+        return EXIT_FAILURE;
+    }
+    printf("listening on %s\n", server.address.url);
+    fflush(stdout);
+
+    if (server_run(&server, &error)) {
+        log_line(LOG_LEVEL_ERROR, "%s", error.message);
+        _Exit(EXIT_FAILURE); /* exit handlers could wait for a device that hangs */
+    }
+    server_close(&server);
+    return EXIT_SUCCESS;
+}
+
+int main(int argc, char **argv)
+{
+    struct options options;
+    struct error error;
+    if (options_parse(argc - 1, (const char *const *)argv + 1, &options, &error)) {
+        log_line(LOG_LEVEL_ERROR, "%s", error.message);
+        return EXIT_USAGE;
+    }
+    if (options.help) {
+        options_print_help(stdout);
+        return EXIT_SUCCESS;
+    }
+    if (options.version) {
+        puts("recurd " RECURD_VERSION);
+        return EXIT_SUCCESS;
+    }
+    prepare_process();
+    return serve(&options);
+}

@@ -1,0 +1,166 @@
+#include "server/server.h"
+
+#include "protocol/size.h"
+#include "server/log.h"
+
+#include <inttypes.h>
+#include <signal.h>
+
+enum {
+    MIN_BUDGET_BYTES = 4 << 20,
+    LINGER_CHECK_MS = 5
+};
+
+static void on_linger(uv_timer_t *timer)
+{
+    struct server *server = timer->data;
+    if (uv_now(&server->loop) >= server->linger_until_ms ||
+        transport_connections(server->transport) == 0)
+        uv_stop(&server->loop);
+}
+
+/* Work starts here, after all that arrived together has been accepted, so that it can be merged. */
+static void on_before_sleep(uv_prepare_t *handle)
+{
+    struct server *server = handle->data;
+    for (bool moved = true; moved;) {
+        moved = jobs_pump(&server->jobs);
+        moved |= scheduler_pump(&server->scheduler);
+    }
+    if (server->stopping && server->open_requests == 0 && server->linger_until_ms == 0) {
+        server->linger_until_ms = uv_now(&server->loop) + transport_linger_ms(server->transport);
+        uv_timer_start(&server->linger, on_linger, 0, LINGER_CHECK_MS);
+    }
+}
+
+static void on_stop_deadline(uv_timer_t *timer)
+{
+    uv_stop(timer->loop);
+}
+
+static void on_signal(uv_signal_t *handle, int number)
+{
+    struct server *server = handle->data;
+    if (server->stopping) {
+        uv_stop(&server->loop);
+        return;
+    }
+    server->stopping = true;
+    log_line(LOG_LEVEL_INFO, "%s: stopping; requests to finish: %" PRId64,
+             number == SIGTERM ? "SIGTERM" : "SIGINT", server->open_requests);
+    uv_timer_start(&server->stop_deadline, on_stop_deadline,
+                   (uint64_t)server->options.stop_timeout_ms, 0);
+}
+
+static recurd_status open_loop(struct server *server, struct error *error)
+{
+    static const int stop_signals[] = {SIGTERM, SIGINT};
+    int failure = uv_loop_init(&server->loop);
+    server->has_loop = !failure;
+    for (size_t i = 0; !failure && i < sizeof stop_signals / sizeof stop_signals[0]; i++) {
+        server->signals[i].data = server;
+        failure = uv_signal_init(&server->loop, &server->signals[i]);
+        if (!failure)
+            failure = uv_signal_start(&server->signals[i], on_signal, stop_signals[i]);
+    }
+    if (failure)
+        return error_set(error, RECURD_NO_MEMORY, "cannot start the loop: %s",
+                         uv_strerror(failure));
+
+    uv_timer_init(&server->loop, &server->stop_deadline);
+    uv_timer_init(&server->loop, &server->linger);
+    uv_prepare_init(&server->loop, &server->before_sleep);
+    server->linger.data = server;
+    server->before_sleep.data = server;
+    uv_prepare_start(&server->before_sleep, on_before_sleep);
+    server->started_at_ms = uv_now(&server->loop);
+    return RECURD_OK;
+}
+
+static recurd_status settle_budget(struct server *server, struct error *error)
+{
+    const size_t free_bytes = device_describe(server->device)->free_bytes;
+    if (size_parse(server->options.device_memory, free_bytes, &server->budget_bytes, error))
+        return error->status;
+    if (server->budget_bytes < MIN_BUDGET_BYTES)
+        return error_set(error, RECURD_INVALID, "%s is too little; give at least %s",
+                         size_text(server->budget_bytes).text, size_text(MIN_BUDGET_BYTES).text);
+    if (server->budget_bytes > free_bytes)
+        log_line(LOG_LEVEL_WARNING, "--device-memory is %s, but only %s is free now",
+                 size_text(server->budget_bytes).text, size_text(free_bytes).text);
+    return RECURD_OK;
+}
+
+static recurd_status open_device(struct server *server, struct error *error)
+{
+    if (device_open(server->options.device, &server->device, error))
+        return error_wrap(error, "--device");
+    if (settle_budget(server, error) ||
+        scheduler_init(&server->scheduler, &server->loop, server->device, &server->cache,
+                       server->budget_bytes, error) ||
+        cache_init(&server->cache, server->device,
+                   server->budget_bytes - scheduler_device_bytes(&server->scheduler),
+                   (int32_t)server->options.max_sequences, error))
+        return error_wrap(error, "--device-memory");
+
+    const struct device_info *info = device_describe(server->device);
+    log_line(LOG_LEVEL_INFO, "device %s (%s), with %s of %s for sequences", info->id, info->name,
+             size_text(server->cache.pool.capacity_bytes).text,
+             size_text(server->budget_bytes).text);
+    if (info->fallback_cause[0])
+        log_line(LOG_LEVEL_INFO, "no GPU is used: %s", info->fallback_cause);
+    return jobs_init(&server->jobs, &server->loop, server->device, &server->cache, error);
+}
+
+recurd_status server_open(struct server *server, const struct options *options, struct error *error)
+{
+    *server = (struct server){.options = *options};
+    if (address_parse(options->listen, &server->address, error))
+        return error_wrap(error, "--listen");
+    if (socket_path_claim(&server->socket_path, &server->address, error))
+        return error_wrap(error, "cannot listen on %s", server->address.url);
+    if (open_loop(server, error) || open_device(server, error))
+        return error->status;
+
+    const struct transport_config config = intake_init(&server->intake, server);
+    if (transport_open(&server->loop, &server->address, &config, &server->transport, error))
+        return error_wrap(error, "cannot listen on %s", server->address.url);
+    if (!transport_is_local(server->transport))
+        log_line(LOG_LEVEL_WARNING, "whoever can reach %s can read and change every sequence",
+                 server->address.url);
+    return RECURD_OK;
+}
+
+recurd_status server_run(struct server *server, struct error *error)
+{
+    uv_run(&server->loop, UV_RUN_DEFAULT);
+    if (server->open_requests > 0)
+        return error_set(error, RECURD_TIMEOUT, "stopped with %" PRId64 " requests unfinished",
+                         server->open_requests);
+    return RECURD_OK;
+}
+
+static void close_handle(uv_handle_t *handle, void *context)
+{
+    (void)context;
+    if (!uv_is_closing(handle))
+        uv_close(handle, NULL);
+}
+
+void server_close(struct server *server)
+{
+    transport_close(server->transport);
+    scheduler_destroy(&server->scheduler);
+    jobs_destroy(&server->jobs);
+    if (server->has_loop) {
+        uv_walk(&server->loop, close_handle, NULL);
+        uv_run(&server->loop, UV_RUN_DEFAULT);
+        uv_loop_close(&server->loop);
+    }
+    transport_free(server->transport);
+    intake_destroy(&server->intake);
+    cache_destroy(&server->cache);
+    if (server->device)
+        device_close(server->device);
+    socket_path_release(&server->socket_path);
+}

@@ -1,0 +1,56 @@
+/* The daemon: one loop that owns all bookkeeping, and the parts that it drives. */
+#ifndef SERVER_SERVER_H
+#define SERVER_SERVER_H
+
+#include "cache/cache.h"
+#include "server/intake.h"
+#include "server/job.h"
+#include "server/options.h"
+#include "server/scheduler.h"
+#include "server/socket_path.h"
+#include "server/transport.h"
+
+#include <uv.h>
+
+struct server {
+    struct options options;
+    struct address address;
+    struct socket_path socket_path;
+    struct device *device;
+    size_t budget_bytes;
+
+    uv_loop_t loop;
+    bool has_loop;
+    uv_prepare_t before_sleep;
+    uv_signal_t signals[2];
+    uv_timer_t stop_deadline;
+    uv_timer_t linger;
+    uint64_t linger_until_ms;
+    bool stopping; /* new requests are refused */
+
+    struct transport *transport;
+    struct intake intake;
+    struct cache cache;
+    struct jobs jobs;
+    struct scheduler scheduler;
+
+    uint64_t started_at_ms;
+    int64_t open_requests;
+    int64_t requests;
+    int64_t failures;
+    uint64_t advances_checked;
+};
+
+/* Opens the device and starts to listen. The server must be closed even if this fails. */
+recurd_status server_open(struct server *server, const struct options *options,
+                          struct error *error);
+
+/*
+ * Serves until SIGTERM or SIGINT, and then finishes what was accepted. If that fails, because it
+ * took too long or a second signal came, work is still running and the server must not be closed.
+ */
+recurd_status server_run(struct server *server, struct error *error);
+
+void server_close(struct server *server);
+
+#endif
