@@ -1,0 +1,13 @@
+add_library(librecurd SHARED advance.c client.c link.c model.c sequence.c sized.c split.c)
+set_target_properties(librecurd PROPERTIES
+  OUTPUT_NAME recurd VERSION ${PROJECT_VERSION} SOVERSION ${PROJECT_VERSION_MAJOR})
+target_include_directories(librecurd PUBLIC include)
+target_compile_definitions(librecurd PRIVATE RECURD_VERSION="${PROJECT_VERSION}")
+target_link_libraries(librecurd PRIVATE recurd_protocol deps::nng Threads::Threads)
+target_link_options(librecurd PRIVATE LINKER:--exclude-libs,ALL)
+install(TARGETS librecurd)
+install(DIRECTORY include/ "${PROJECT_SOURCE_DIR}/protocol/include/" TYPE INCLUDE)
+
+add_executable(example_stream examples/stream.c)
+target_link_libraries(example_stream PRIVATE librecurd)
+install(TARGETS example_stream COMPONENT tests EXCLUDE_FROM_ALL)

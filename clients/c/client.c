@@ -1,0 +1,309 @@
+/* Connecting, the requests in flight, and the calls that concern the daemon as a whole. */
+#include "clients/c/client.h"
+
+#include "protocol/limits.h"
+
+#include <inttypes.h>
+#include <stdio.h>
+#include <stdlib.h>
+
+enum {
+    DEFAULT_TIMEOUT_MS = 30000,
+    GREETING_BYTES = 4096
+};
+
+static _Thread_local struct error last_error;
+
+const char *recurd_version(void)
+{
+    return RECURD_VERSION;
+}
+
+const char *recurd_status_name(recurd_status status)
+{
+    return error_status_name(status);
+}
+
+const char *recurd_last_error(void)
+{
+    return last_error.message;
+}
+
+recurd_status client_fail(const struct error *error)
+{
+    last_error = *error;
+    return error->status;
+}
+
+recurd_status client_enter(recurd_client *client)
+{
+    if (!client) {
+        error_set(&last_error, RECURD_INVALID, "the client or handle is NULL");
+        return RECURD_INVALID;
+    }
+    if (link_check_process(&last_error))
+        return RECURD_FORKED;
+    pthread_mutex_lock(&client->lock);
+    return RECURD_OK;
+}
+
+recurd_status client_leave(recurd_client *client, recurd_status status, const struct error *error)
+{
+    const bool unused = client->references == 0;
+    pthread_mutex_unlock(&client->lock);
+    if (unused) {
+        if (client->link)
+            link_close(client->link);
+        pthread_mutex_destroy(&client->lock);
+        free(client);
+    }
+    return status ? client_fail(error) : RECURD_OK;
+}
+
+static recurd_status take_reply(struct pending *pending)
+{
+    const void *bytes = NULL;
+    size_t length = 0;
+    struct wire_document *document = NULL;
+    if (link_receive(pending->exchange, &bytes, &length, &pending->error) ||
+        wire_parse(bytes, length, &document, &pending->error))
+        return pending->error.status;
+
+    const void *body = NULL;
+    recurd_status status = command_read_reply(document, pending->command, &body, &pending->error);
+    if (body && pending->on_reply && pending->on_reply(pending->context, body, &pending->error))
+        status = pending->error.status;
+    wire_free(document);
+    return status;
+}
+
+recurd_status client_settle(recurd_client *client, struct pending *pending)
+{
+    if (!pending->exchange)
+        return pending->error.status;
+    TAILQ_REMOVE(&client->in_flight, pending, link);
+    client->in_flight_count--;
+    client->in_flight_bytes -= pending->bytes;
+    pending->error.status = take_reply(pending);
+    link_end(pending->exchange);
+    pending->exchange = NULL;
+    return pending->error.status;
+}
+
+void client_settle_all(recurd_client *client)
+{
+    while (!TAILQ_EMPTY(&client->in_flight))
+        client_settle(client, TAILQ_FIRST(&client->in_flight));
+}
+
+/* Prefers a reply that is here already to waiting for the oldest. */
+static void make_room(recurd_client *client, size_t bytes)
+{
+    while (!TAILQ_EMPTY(&client->in_flight) &&
+           (client->in_flight_count >= client->limits.max_in_flight ||
+            client->in_flight_bytes + bytes > (size_t)client->limits.max_in_flight_bytes)) {
+        struct pending *answered = TAILQ_FIRST(&client->in_flight);
+        while (answered && !link_is_answered(answered->exchange))
+            answered = TAILQ_NEXT(answered, link);
+        client_settle(client, answered ? answered : TAILQ_FIRST(&client->in_flight));
+    }
+}
+
+recurd_status client_send(recurd_client *client, struct pending *pending, const void *body)
+{
+    struct wire_writer writer = {0};
+    command_write_request(&writer, pending->command, body);
+    pending->bytes = writer.length;
+    if (pending->bytes > (size_t)client->limits.max_message_bytes)
+        return error_set(&pending->error, RECURD_TOO_LARGE,
+                         "the %s request has %zu bytes, but the daemon takes at most %" PRId64
+                         "; raise its --max-message-size",
+                         command_name(pending->command), pending->bytes,
+                         client->limits.max_message_bytes);
+    make_room(client, pending->bytes);
+
+    struct link_exchange *exchange = NULL;
+    writer = (struct wire_writer){.capacity = pending->bytes};
+    if (link_begin(client->link, pending->bytes, &exchange, &writer.buffer, &pending->error))
+        return pending->error.status;
+    command_write_request(&writer, pending->command, body);
+    if (link_send(exchange, client->timeout_ms, &pending->error)) {
+        link_end(exchange);
+        return pending->error.status;
+    }
+    pending->exchange = exchange;
+    TAILQ_INSERT_TAIL(&client->in_flight, pending, link);
+    client->in_flight_count++;
+    client->in_flight_bytes += pending->bytes;
+    return RECURD_OK;
+}
+
+static recurd_status round_trip(recurd_client *client, struct pending *pending, const void *body,
+                                struct error *error)
+{
+    if (client_send(client, pending, body) || client_settle(client, pending))
+        *error = pending->error;
+    return pending->error.status;
+}
+
+static recurd_status on_greeting(void *context, const void *body, struct error *error)
+{
+    const struct hello_reply *greeting = body;
+    if (greeting->version != PROTOCOL_VERSION)
+        return error_set(error, RECURD_UNSUPPORTED,
+                         "the daemon speaks protocol version %d, but this library speaks %d",
+                         greeting->version, PROTOCOL_VERSION);
+    ((recurd_client *)context)->limits = *greeting;
+    return RECURD_OK;
+}
+
+recurd_status client_ensure_link(recurd_client *client, struct error *error)
+{
+    if (client->link && !link_is_broken(client->link))
+        return RECURD_OK;
+    client_settle_all(client);
+    if (client->link)
+        link_close(client->link);
+    client->link = NULL;
+    if (link_open(&client->address, client->timeout_ms, &client->link, error))
+        return error->status;
+
+    client->limits = (struct hello_reply){.max_message_bytes = GREETING_BYTES};
+    struct pending hello = {.command = COMMAND_HELLO, .on_reply = on_greeting, .context = client};
+    if (round_trip(client, &hello, &(struct hello_request){PROTOCOL_VERSION}, error) == RECURD_OK)
+        return RECURD_OK;
+    if (link_is_broken(client->link))
+        error_set(error, RECURD_UNAVAILABLE,
+                  "%s closed the connection at once; the daemon is stopping, or has reached its "
+                  "--max-connections",
+                  client->address.url);
+    link_close(client->link);
+    client->link = NULL;
+    return error->status;
+}
+
+recurd_status client_ask(recurd_client *client, enum command command, const void *body,
+                         client_reply_fn *on_reply, void *context, struct error *error)
+{
+    if (client_ensure_link(client, error))
+        return error->status;
+    struct pending pending = {.command = command, .on_reply = on_reply, .context = context};
+    return round_trip(client, &pending, body, error);
+}
+
+static recurd_status create(const char *url, const recurd_connect_options *given,
+                            recurd_client **client, struct error *error)
+{
+    const char *from_environment = getenv("RECURD_URL");
+    if (!url && from_environment && from_environment[0])
+        url = from_environment;
+    recurd_connect_options options = {0};
+    struct address address;
+    if (link_check_process(error) || address_parse(url, &address, error) ||
+        (given && sized_read(&options, sizeof options, given, "recurd_connect_options", error)))
+        return error->status;
+
+    recurd_client *self = calloc(1, sizeof *self);
+    if (!self)
+        return error_set(error, RECURD_NO_MEMORY, "no memory for a client");
+    pthread_mutex_init(&self->lock, NULL);
+    TAILQ_INIT(&self->in_flight);
+    self->address = address;
+    self->timeout_ms = options.timeout_ms ? options.timeout_ms : DEFAULT_TIMEOUT_MS;
+    *client = self;
+    return RECURD_OK;
+}
+
+recurd_status recurd_connect(const char *url, const recurd_connect_options *options,
+                             recurd_client **client)
+{
+    struct error error;
+    recurd_client *self = NULL;
+    *client = NULL;
+    create(url, options, &self, &error);
+    if (!self)
+        return client_fail(&error);
+
+    pthread_mutex_lock(&self->lock);
+    const recurd_status status = client_ensure_link(self, &error);
+    if (status == RECURD_OK) {
+        self->references = 1;
+        *client = self;
+    }
+    return client_leave(self, status, &error);
+}
+
+void recurd_close(recurd_client *client)
+{
+    if (!client || client_enter(client))
+        return;
+    client->references--;
+    client_leave(client, RECURD_OK, NULL);
+}
+
+void recurd_set_timeout(recurd_client *client, int64_t timeout_ms)
+{
+    if (client_enter(client))
+        return;
+    client->timeout_ms = timeout_ms ? timeout_ms : DEFAULT_TIMEOUT_MS;
+    client_leave(client, RECURD_OK, NULL);
+}
+
+const char *recurd_url(const recurd_client *client)
+{
+    return client->address.url;
+}
+
+recurd_status client_run(recurd_client *client, enum command command, const void *body,
+                         client_reply_fn *on_reply, void *context)
+{
+    struct error error;
+    const recurd_status status = client_enter(client);
+    if (status)
+        return status;
+    return client_leave(client, client_ask(client, command, body, on_reply, context, &error),
+                        &error);
+}
+
+recurd_status recurd_ping(recurd_client *client)
+{
+    return client_run(client, COMMAND_PING, NULL, NULL, NULL);
+}
+
+struct info_call {
+    const recurd_client *client;
+    recurd_daemon_info *info;
+};
+
+static recurd_status on_info(void *context, const void *body, struct error *error)
+{
+    const struct info_call *call = context;
+    const struct info_reply *reply = body;
+    recurd_daemon_info info = {
+        .uptime_ms = reply->uptime_ms,
+        .connections = reply->connections,
+        .models = reply->models,
+        .sequences = reply->sequences,
+        .max_sequences = reply->max_sequences,
+        .max_message_bytes = call->client->limits.max_message_bytes,
+        .budget_bytes = reply->budget_bytes,
+        .overhead_bytes = reply->overhead_bytes,
+        .slot_bytes = reply->slot_bytes,
+        .free_bytes = reply->free_bytes,
+        .requests = reply->requests,
+        .failures = reply->failures,
+        .launches = reply->launches,
+        .launched_rows = reply->launched_rows,
+        .tokens = reply->tokens,
+    };
+    snprintf(info.version, sizeof info.version, "%s", reply->version);
+    snprintf(info.device, sizeof info.device, "%s", reply->device);
+    snprintf(info.device_name, sizeof info.device_name, "%s", reply->device_name);
+    snprintf(info.fallback_cause, sizeof info.fallback_cause, "%s", reply->fallback_cause);
+    return sized_write(call->info, &info, sizeof info, "recurd_daemon_info", error);
+}
+
+recurd_status recurd_info(recurd_client *client, recurd_daemon_info *info)
+{
+    return client_run(client, COMMAND_INFO, NULL, on_info, &(struct info_call){client, info});
+}

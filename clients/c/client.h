@@ -1,0 +1,110 @@
+/*
+ * What librecurd's files share. A public function takes the client's lock with client_enter() and
+ * returns through client_leave(); all else here expects the lock to be held.
+ */
+#ifndef CLIENTS_C_CLIENT_H
+#define CLIENTS_C_CLIENT_H
+
+#include "clients/c/link.h"
+#include "clients/c/sized.h"
+#include "protocol/command.h"
+#include "protocol/op.h"
+
+#include <pthread.h>
+#include <recurd/recurd.h>
+#include <sys/queue.h>
+
+/* Takes a reply's body, which lasts until it returns. A failure of its own fills `error`. */
+typedef recurd_status client_reply_fn(void *context, const void *body, struct error *error);
+
+/* A request in flight. */
+struct pending {
+    TAILQ_ENTRY(pending) link;
+    struct link_exchange *exchange; /* NULL once it has been settled */
+    enum command command;
+    size_t bytes;
+    client_reply_fn *on_reply; /* may be NULL; not called for a failure that has no body */
+    void *context;
+    struct error error; /* the outcome, once it has been settled */
+};
+
+struct recurd_client {
+    pthread_mutex_t lock;
+    int64_t references; /* the user's, and one for each handle */
+    struct address address;
+    int64_t timeout_ms;
+    struct link *link; /* may be NULL */
+    struct hello_reply limits;
+    TAILQ_HEAD(, pending) in_flight;
+    int64_t in_flight_count;
+    size_t in_flight_bytes;
+    uint64_t calls; /* numbers them */
+};
+
+struct recurd_model {
+    recurd_client *client;
+    int64_t references;
+    char *name;
+    char *revision;
+    size_t layer_count;
+    struct op_shape layers[];
+};
+
+/* What a handle knows of one layer. */
+struct cursor {
+    int64_t position; /* as the daemon last reported it, like the next */
+    int64_t changes;
+    int64_t next_changes; /* what the next request follows: ahead while some are in flight */
+
+    /* Calls made before the latest rewind of `next_changes` must not undo what came after it. */
+    uint64_t rewound_at_call;
+    int64_t rewound_to;
+};
+
+struct recurd_sequence {
+    recurd_model *model;
+    int64_t references;
+    char *id;
+    uint64_t epoch;
+    struct cursor layers[];
+};
+
+/* Records `error` as this thread's last, and returns its status. It needs no lock. */
+recurd_status client_fail(const struct error *error);
+
+/* Fails, having recorded why, for a NULL client and in a forked child. */
+recurd_status client_enter(recurd_client *client);
+
+/* Unlocks, records a failure, and frees the client if nothing refers to it. Returns `status`. */
+recurd_status client_leave(recurd_client *client, recurd_status status, const struct error *error);
+
+/* Connects anew if the connection has broken. The limits may change. */
+recurd_status client_ensure_link(recurd_client *client, struct error *error);
+
+/* Sends once the daemon's limits allow. A failure is in `pending->error`, and settles it. */
+recurd_status client_send(recurd_client *client, struct pending *pending, const void *body);
+
+/* Waits for the reply and hands it over, unless that has happened. Returns the outcome. */
+recurd_status client_settle(recurd_client *client, struct pending *pending);
+void client_settle_all(recurd_client *client);
+
+/* One request, from start to finish. */
+recurd_status client_ask(recurd_client *client, enum command command, const void *body,
+                         client_reply_fn *on_reply, void *context, struct error *error);
+
+/* The same as a whole public call, which takes the lock itself. */
+recurd_status client_run(recurd_client *client, enum command command, const void *body,
+                         client_reply_fn *on_reply, void *context);
+
+void model_drop(recurd_model *model);
+recurd_status model_check_index(const recurd_model *model, size_t layer, struct error *error);
+
+void sequence_drop(recurd_sequence *sequence);
+
+/* The claim for the next change to a layer. */
+struct claim sequence_claim(const recurd_sequence *sequence, size_t layer);
+
+/* Notes where the daemon says that a layer stands. Replies may be read in any order. */
+void sequence_hear(recurd_sequence *sequence, size_t layer, const struct standing *standing);
+
+#endif

@@ -1,0 +1,293 @@
+/* Sequences' handles, listing, and getting and setting states. */
+#include "clients/c/client.h"
+
+#include "protocol/dtype.h"
+
+#include <stdlib.h>
+#include <string.h>
+
+static recurd_client *client_of(const recurd_sequence *sequence)
+{
+    return sequence ? sequence->model->client : NULL;
+}
+
+void sequence_drop(recurd_sequence *sequence)
+{
+    if (--sequence->references > 0)
+        return;
+    model_drop(sequence->model);
+    free(sequence->id);
+    free(sequence);
+}
+
+struct claim sequence_claim(const recurd_sequence *sequence, size_t layer)
+{
+    const struct cursor *cursor = &sequence->layers[layer];
+    return (struct claim){
+        .id = sequence->id,
+        .epoch = sequence->epoch,
+        .changes = {true, cursor->next_changes},
+        .chained = cursor->next_changes > cursor->changes,
+    };
+}
+
+void sequence_hear(recurd_sequence *sequence, size_t layer, const struct standing *standing)
+{
+    struct cursor *cursor = &sequence->layers[layer];
+    if (standing->changes > cursor->changes) {
+        cursor->changes = standing->changes;
+        cursor->position = standing->position;
+    }
+}
+
+static recurd_status on_opened(void *context, const void *body, struct error *error)
+{
+    recurd_sequence *sequence = context;
+    const struct open_reply *reply = body;
+    const struct standing *layers = reply->layers.items;
+    if (reply->layers.count != sequence->model->layer_count)
+        return error_set(error, RECURD_CONFLICT,
+                         "model \"%.128s\" was defined anew, with %zu layers; find it again",
+                         sequence->model->name, reply->layers.count);
+    sequence->epoch = reply->epoch;
+    for (size_t i = 0; i < reply->layers.count; i++)
+        sequence->layers[i] = (struct cursor){.position = layers[i].position,
+                                              .changes = layers[i].changes,
+                                              .next_changes = layers[i].changes,
+                                              .rewound_at_call = client_of(sequence)->calls};
+    return RECURD_OK;
+}
+
+static recurd_status ask_to_open(recurd_sequence *sequence, const char *mode, struct error *error)
+{
+    const recurd_model *model = sequence->model;
+    const struct open_request request = {model->name, model->revision, sequence->id, mode};
+    return client_ask(model->client, COMMAND_OPEN, &request, on_opened, sequence, error);
+}
+
+static recurd_status open_handle(recurd_model *model, const char *id, uint32_t flags,
+                                 recurd_sequence **sequence, struct error *error)
+{
+    static const char *const modes[] = {
+        [RECURD_OPEN_EXISTING] = "existing", [RECURD_OPEN_NEW] = "new"};
+    if (flags > RECURD_OPEN_NEW)
+        return error_set(error, RECURD_INVALID,
+                         "the flags are %u, but must be 0, RECURD_OPEN_EXISTING or RECURD_OPEN_NEW",
+                         flags);
+    recurd_sequence *self = calloc(1, sizeof *self + model->layer_count * sizeof self->layers[0]);
+    if (!self)
+        return error_set(error, RECURD_NO_MEMORY, "no memory for a sequence's handle");
+    self->model = model;
+    model->references++;
+    self->references = 1;
+    self->id = strdup(id ? id : "");
+    const recurd_status status =
+        self->id ? ask_to_open(self, modes[flags], error)
+                 : error_set(error, RECURD_NO_MEMORY, "no memory for a sequence's handle");
+    if (status)
+        sequence_drop(self);
+    else
+        *sequence = self;
+    return status;
+}
+
+recurd_status recurd_open(recurd_model *model, const char *id, uint32_t flags,
+                          recurd_sequence **sequence)
+{
+    struct error error;
+    recurd_client *client = model ? model->client : NULL;
+    *sequence = NULL;
+    const recurd_status status = client_enter(client);
+    if (status)
+        return status;
+    return client_leave(client, open_handle(model, id, flags, sequence, &error), &error);
+}
+
+recurd_status recurd_refresh(recurd_sequence *sequence)
+{
+    struct error error;
+    recurd_client *client = client_of(sequence);
+    const recurd_status status = client_enter(client);
+    if (status)
+        return status;
+    client_settle_all(client);
+    return client_leave(client, ask_to_open(sequence, "existing", &error), &error);
+}
+
+void recurd_sequence_release(recurd_sequence *sequence)
+{
+    recurd_client *client = client_of(sequence);
+    if (!sequence || client_enter(client))
+        return;
+    sequence_drop(sequence);
+    client_leave(client, RECURD_OK, NULL);
+}
+
+const char *recurd_sequence_id(const recurd_sequence *sequence)
+{
+    return sequence->id;
+}
+
+int64_t recurd_position(const recurd_sequence *sequence, size_t layer)
+{
+    recurd_client *client = client_of(sequence);
+    if (client_enter(client))
+        return -1;
+    const int64_t position =
+        layer < sequence->model->layer_count ? sequence->layers[layer].position : -1;
+    client_leave(client, RECURD_OK, NULL);
+    return position;
+}
+
+recurd_status recurd_delete(recurd_client *client, const char *id)
+{
+    return client_run(client, COMMAND_DELETE, &(struct delete_request){.id = id}, NULL, NULL);
+}
+
+/* One page of a listing, copied so that the visitor runs without the lock and may use the client.
+ */
+struct page {
+    recurd_sequence_info *entries; /* followed by their strings */
+    size_t count;
+    struct wire_optional cursor;
+};
+
+static recurd_status copy_page(void *context, const void *body, struct error *error)
+{
+    struct page *page = context;
+    const struct list_reply *reply = body;
+    const struct list_entry *entries = reply->sequences.items;
+    const size_t count = reply->sequences.count;
+    size_t bytes = count * sizeof *page->entries + 1;
+    for (size_t i = 0; i < count; i++)
+        bytes += strlen(entries[i].id) + strlen(entries[i].model) + 2;
+    page->entries = malloc(bytes);
+    if (!page->entries)
+        return error_set(error, RECURD_NO_MEMORY, "no memory for the listing");
+
+    char *text = (char *)(page->entries + count);
+    for (size_t i = 0; i < count; i++) {
+        char *model = stpcpy(text, entries[i].id) + 1;
+        page->entries[i] = RECURD_INIT(recurd_sequence_info, .id = text, .model = model,
+                                       .position = entries[i].position, .bytes = entries[i].bytes,
+                                       .whole = entries[i].whole, .poisoned = entries[i].poisoned);
+        text = stpcpy(model, entries[i].model) + 1;
+    }
+    page->count = count;
+    page->cursor = reply->cursor;
+    return RECURD_OK;
+}
+
+recurd_status recurd_list(recurd_client *client, const char *model, recurd_list_fn *visit,
+                          void *context)
+{
+    struct list_request request = {.model = model};
+    recurd_status status = RECURD_OK;
+    for (bool more = true; more;) {
+        struct page page = {0};
+        status = client_run(client, COMMAND_LIST, &request, copy_page, &page);
+        more = status == RECURD_OK;
+        for (size_t i = 0; more && i < page.count; i++)
+            more = visit(context, &page.entries[i]);
+        free(page.entries);
+        more = more && page.cursor.present;
+        request.cursor = page.cursor.value;
+    }
+    return status;
+}
+
+struct state_call {
+    recurd_sequence *sequence;
+    size_t layer;
+    float *state;
+};
+
+static recurd_status check_state_call(const struct state_call *call, uint32_t flags,
+                                      struct error *error)
+{
+    if (flags > RECURD_STATE_V_FIRST)
+        return error_set(error, RECURD_INVALID,
+                         "the flags are %u, but must be 0 or RECURD_STATE_V_FIRST", flags);
+    return model_check_index(call->sequence->model, call->layer, error);
+}
+
+static size_t state_elements(const struct state_call *call)
+{
+    const struct tensor state = op_state(&call->sequence->model->layers[call->layer]);
+    return tensor_elements(&state);
+}
+
+static recurd_status on_state(void *context, const void *body, struct error *error)
+{
+    const struct state_call *call = context;
+    const struct get_state_reply *reply = body;
+    if (tensor_elements(&reply->state) != state_elements(call))
+        return error_set(error, RECURD_CONFLICT, "the state has the shape %s, unlike the model's",
+                         tensor_shape_text(&reply->state).text);
+    dtype_to_f32(reply->state.dtype, reply->state.data, call->state, state_elements(call));
+    sequence_hear(call->sequence, call->layer,
+                  &(struct standing){.position = reply->position, .changes = reply->changes});
+    return RECURD_OK;
+}
+
+static recurd_status get_state(struct state_call *call, uint32_t flags, size_t capacity,
+                               struct error *error)
+{
+    const recurd_sequence *sequence = call->sequence;
+    if (check_state_call(call, flags, error))
+        return error->status;
+    if (!call->state || capacity < state_elements(call))
+        return error_set(error, RECURD_INVALID,
+                         "the state has %zu floats, but there is room for %zu",
+                         state_elements(call), call->state ? capacity : 0);
+    const struct get_state_request request = {sequence->id, sequence->epoch, (int32_t)call->layer,
+                                              flags & RECURD_STATE_V_FIRST};
+    return client_ask(client_of(sequence), COMMAND_GET_STATE, &request, on_state, call, error);
+}
+
+recurd_status recurd_get_state(recurd_sequence *sequence, size_t layer, uint32_t flags,
+                               float *state, size_t capacity)
+{
+    struct error error;
+    struct state_call call = {sequence, layer, state};
+    const recurd_status status = client_enter(client_of(sequence));
+    if (status)
+        return status;
+    return client_leave(client_of(sequence), get_state(&call, flags, capacity, &error), &error);
+}
+
+static recurd_status on_state_set(void *context, const void *body, struct error *error)
+{
+    (void)error;
+    const struct state_call *call = context;
+    sequence_hear(call->sequence, call->layer, body);
+    call->sequence->layers[call->layer].next_changes++;
+    return RECURD_OK;
+}
+
+static recurd_status set_state(struct state_call *call, uint32_t flags, const recurd_tensor *state,
+                               int64_t position, struct error *error)
+{
+    const char *name = NULL;
+    struct set_state_request request = {.layer = (int32_t)call->layer,
+                                        .state_v_first = flags & RECURD_STATE_V_FIRST,
+                                        .position = {position >= 0, position}};
+    if (check_state_call(call, flags, error) ||
+        sized_read_tensor(state, 0, &name, &request.state, error))
+        return error->status;
+    request.sequence = sequence_claim(call->sequence, call->layer);
+    return client_ask(client_of(call->sequence), COMMAND_SET_STATE, &request, on_state_set, call,
+                      error);
+}
+
+recurd_status recurd_set_state(recurd_sequence *sequence, size_t layer, uint32_t flags,
+                               const recurd_tensor *state, int64_t position)
+{
+    struct error error;
+    struct state_call call = {sequence, layer, NULL};
+    const recurd_status status = client_enter(client_of(sequence));
+    if (status)
+        return status;
+    return client_leave(client_of(sequence), set_state(&call, flags, state, position, &error),
+                        &error);
+}

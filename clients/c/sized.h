@@ -1,0 +1,24 @@
+/* The public structs that begin with their size, so that fields can be added to them. */
+#ifndef CLIENTS_C_SIZED_H
+#define CLIENTS_C_SIZED_H
+
+#include "protocol/tensor.h"
+
+#include <recurd/recurd.h>
+
+/* Copies a struct from a caller built with an older or a newer header. */
+recurd_status sized_read(void *own, size_t own_size, const void *given, const char *type,
+                         struct error *error);
+
+/* The same for element `index` of an array of them. */
+recurd_status sized_read_element(void *own, size_t own_size, const void *array, size_t index,
+                                 const char *type, struct error *error);
+
+/* The other way: fills as much as the caller's struct has room for. */
+recurd_status sized_write(void *given, const void *own, size_t own_size, const char *type,
+                          struct error *error);
+
+recurd_status sized_read_tensor(const recurd_tensor *array, size_t index, const char **name,
+                                struct tensor *tensor, struct error *error);
+
+#endif

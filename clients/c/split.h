@@ -1,0 +1,28 @@
+/*
+ * Cuts an advance into pieces that each fit one message. Rows that fit are packed whole. A longer
+ * one gets pieces of its own, so that its failure cannot leave a neighbour half done.
+ */
+#ifndef CLIENTS_C_SPLIT_H
+#define CLIENTS_C_SPLIT_H
+
+#include "protocol/command.h"
+
+struct piece {
+    size_t first_row;
+    size_t rows;
+    int32_t first_token;
+    int32_t tokens;
+};
+
+struct split {
+    const struct advance_entry *whole; /* its lengths have been checked */
+    int32_t tokens;
+    size_t token_bytes;
+    size_t room_bytes; /* of a message, for rows and their tokens */
+    size_t max_rows;
+};
+
+/* Moves `piece`, which starts as all zero, to the next. Returns false after the last. */
+bool split_next(const struct split *split, struct piece *piece);
+
+#endif
