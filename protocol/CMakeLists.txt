@@ -4,3 +4,6 @@ target_link_libraries(recurd_descriptors PUBLIC m)
 
 add_library(recurd_protocol STATIC command.c wire_framing.c wire_read.c wire_write.c)
 target_link_libraries(recurd_protocol PUBLIC recurd_descriptors PRIVATE deps::msgpack)
+
+add_library(recurd_safetensors STATIC safetensors.c)
+target_link_libraries(recurd_safetensors PUBLIC recurd_descriptors deps::jansson)

@@ -3,8 +3,7 @@
 #include <stdint.h>
 #include <string.h>
 
-/* Returns the length of the character at `bytes`, or 0 if there is no well-formed one. */
-static size_t read_character(const char *bytes, size_t available, uint32_t *character)
+size_t text_read_character(const char *bytes, size_t available, uint32_t *character)
 {
     static const uint32_t least[] = {[2] = 0x80, [3] = 0x800, [4] = 0x10000};
     const uint8_t lead = (uint8_t)bytes[0];
@@ -30,7 +29,7 @@ bool text_is_utf8(const char *bytes, size_t length)
 {
     for (size_t at = 0; at < length;) {
         uint32_t character = 0;
-        const size_t taken = read_character(bytes + at, length - at, &character);
+        const size_t taken = text_read_character(bytes + at, length - at, &character);
         if (taken == 0 || character == 0)
             return false;
         at += taken;
@@ -43,7 +42,7 @@ void text_make_printable(char *text)
     const size_t length = strlen(text);
     for (size_t at = 0; at < length;) {
         uint32_t character = 0;
-        const size_t taken = read_character(text + at, length - at, &character);
+        const size_t taken = text_read_character(text + at, length - at, &character);
         if (taken == 0 || character < 0x20 || (character >= 0x7f && character < 0xa0))
             text[at++] = '?';
         else

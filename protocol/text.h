@@ -4,6 +4,10 @@
 
 #include <stdbool.h>
 #include <stddef.h>
+#include <stdint.h>
+
+/* Returns the length of the character at `bytes`, or 0 if there is no well-formed one. */
+size_t text_read_character(const char *bytes, size_t available, uint32_t *character);
 
 /* Whether the bytes are well-formed UTF-8 without a NUL. */
 bool text_is_utf8(const char *bytes, size_t length);

@@ -5,11 +5,8 @@
 #include "kernels/reference/accuracy.h"
 #include "kernels/reference/reference.h"
 #include "kernels/reference/synth.h"
+#include "tests/support/testing.h"
 
-#include <setjmp.h>
-#include <stdarg.h>
-
-#include <cmocka.h>
 #include <semaphore.h>
 #include <stdlib.h>
 #include <string.h>
@@ -96,7 +93,7 @@ static void every_instruction_set_matches_the_reference(void **state)
         states[i] = initial[i];
     reference_advance(&batch, &(struct reference_result){NULL, HEADS, states, outputs});
     const char *const isas[] = {"portable", "avx2", "avx512"};
-    for (size_t i = 0; i < sizeof isas / sizeof *isas; i++) {
+    for (size_t i = 0; i < COUNT(isas); i++) {
         struct device *device;
         const recurd_status status = open_cpu("", isas[i], &device);
         if (i > 0 && status == RECURD_UNSUPPORTED)
@@ -104,8 +101,8 @@ static void every_instruction_set_matches_the_reference(void **state)
         assert_int_equal(status, RECURD_OK);
         assert_non_null(strcasestr(device_describe(device)->name, isas[i]));
         run(device, batch, &result);
-        assert_close(result.outputs, outputs, sizeof outputs / sizeof *outputs);
-        assert_close(result.states, states, sizeof states / sizeof *states);
+        assert_close(result.outputs, outputs, COUNT(outputs));
+        assert_close(result.states, states, COUNT(states));
     }
 }
 
@@ -118,7 +115,7 @@ static void results_depend_on_neither_the_threads_nor_the_batch(void **state)
     assert_int_equal(open_cpu("1", "", &device), RECURD_OK);
     run(device, batch, &first);
     const char *const counts[] = {"2", "3", "17"};
-    for (size_t i = 0; i < sizeof counts / sizeof *counts; i++) {
+    for (size_t i = 0; i < COUNT(counts); i++) {
         assert_int_equal(open_cpu(counts[i], "", &device), RECURD_OK);
         assert_int_equal(device_describe(device)->processors, strtol(counts[i], NULL, 10));
         run(device, batch, &other);
@@ -139,9 +136,9 @@ static void a_bad_setting_is_named(void **state)
     struct device *device;
     assert_int_equal(open_cpu("0", "", &device), RECURD_INVALID);
     assert_int_equal(open_cpu("many", "", &device), RECURD_INVALID);
-    assert_non_null(strstr(error.message, "RECURD_CPU_THREADS is \"many\""));
+    assert_contains(error.message, "RECURD_CPU_THREADS is \"many\"");
     assert_int_equal(open_cpu("", "mmx", &device), RECURD_UNSUPPORTED);
-    assert_non_null(strstr(error.message, "RECURD_CPU_ISA is \"mmx\""));
+    assert_contains(error.message, "RECURD_CPU_ISA is \"mmx\"");
 }
 
 struct semaphore_job {
@@ -172,10 +169,10 @@ static void a_stalled_queue_holds_up_only_its_own_jobs(void **state)
         GATE,
         BEHIND,
         BESIDE,
-        COUNT
+        SEMAPHORES
     };
-    sem_t semaphores[COUNT];
-    for (int i = 0; i < COUNT; i++)
+    sem_t semaphores[SEMAPHORES];
+    for (int i = 0; i < SEMAPHORES; i++)
         sem_init(&semaphores[i], 0, 0);
     struct workers *workers;
     struct workers_queue *stalled;

@@ -1,10 +1,7 @@
 /* The contract of device.h and the checks of advance.h, on RECURD_TEST_DEVICE. */
 #include "kernels/advance.h"
+#include "tests/support/testing.h"
 
-#include <setjmp.h>
-#include <stdarg.h>
-
-#include <cmocka.h>
 #include <stdlib.h>
 #include <string.h>
 
@@ -72,15 +69,14 @@ static void assert_filled(const uint8_t *bytes, size_t count, int byte)
 static void assert_refused(recurd_status status, const char *cause)
 {
     assert_int_equal(status, RECURD_INVALID);
-    if (!strstr(error.message, cause))
-        fail_msg("\"%s\" does not say \"%s\"", error.message, cause);
+    assert_contains(error.message, cause);
 }
 
 static void a_device_describes_itself(void **state)
 {
     const struct rig *rig = *state;
     const struct device_info *info = device_describe(rig->device);
-    assert_non_null(strstr(info->id, info->kind == DEVICE_CPU ? "cpu" : "cuda:"));
+    assert_contains(info->id, info->kind == DEVICE_CPU ? "cpu" : "cuda:");
     assert_true(info->name[0] && info->processors > 0 && info->free_bytes > info->block_bytes);
     assert_int_equal((uintptr_t)rig->local % 256, 0);
     assert_int_equal((uintptr_t)rig->pinned % 256, 0);
@@ -213,8 +209,8 @@ static void a_malformed_advance_is_refused_with_its_cause(void **state)
     const struct rig *rig = *state;
     const char *const causes[] = {"value_heads", "key_dim",     "v is missing", "k is bf16",
                                   "aligned",     "stride of 3", "g is missing", "-1 tokens"};
-    struct advance bad[sizeof causes / sizeof *causes];
-    for (size_t i = 0; i < sizeof bad / sizeof *bad; i++)
+    struct advance bad[COUNT(causes)];
+    for (size_t i = 0; i < COUNT(bad); i++)
         bad[i] = small_advance(rig);
     bad[0].shape.value_heads = 3;
     bad[1].shape.key_dim = OP_MAX_HEAD_DIM + 1;
@@ -225,7 +221,7 @@ static void a_malformed_advance_is_refused_with_its_cause(void **state)
     bad[6].options.gate_in_kernel = true;
     bad[7].tokens = -1;
     struct advance_plan plan;
-    for (size_t i = 0; i < sizeof bad / sizeof *bad; i++)
+    for (size_t i = 0; i < COUNT(bad); i++)
         assert_refused(
             advance_plan(rig->device, &bad[i], (struct advance_choice){0}, &plan, &error),
             causes[i]);

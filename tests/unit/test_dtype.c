@@ -1,10 +1,6 @@
 #include "protocol/dtype.h"
+#include "tests/support/testing.h"
 
-#include <setjmp.h>
-#include <stdarg.h>
-#include <stdint.h>
-
-#include <cmocka.h>
 #include <float.h>
 #include <math.h>
 #include <string.h>
@@ -17,7 +13,7 @@ static const struct format {
 } formats[] = {{RECURD_F16, 10, 15, 0x7c00}, {RECURD_BF16, 7, 127, 0x7f80}};
 
 enum {
-    FORMAT_COUNT = sizeof formats / sizeof *formats,
+    FORMAT_COUNT = COUNT(formats),
     RUN = 9 /* one vector of a hardware conversion, and one element left over */
 };
 
@@ -89,7 +85,7 @@ static void a_nan_stays_a_nan_whatever_its_payload(void **state)
     (void)state;
     const uint32_t nans[] = {0x7f800001, 0x7fffffff, 0xffffffff};
     for (const struct format *format = formats; format < formats + FORMAT_COUNT; format++) {
-        for (size_t i = 0; i < sizeof nans / sizeof *nans; i++) {
+        for (size_t i = 0; i < COUNT(nans); i++) {
             float value;
             uint16_t bits;
             memcpy(&value, &nans[i], sizeof value);
@@ -103,20 +99,20 @@ static void the_first_non_finite_element_is_found_in_an_unaligned_buffer(void **
 {
     (void)state;
     enum {
-        COUNT = 5003
+        LENGTH = 5003
     };
-    static char bytes[1 + COUNT * sizeof(float)];
+    static char bytes[1 + LENGTH * sizeof(float)];
     char *data = bytes + 1;
     const float large = -65000;
     const float faults[] = {NAN, INFINITY, -INFINITY, NAN, INFINITY};
-    const size_t places[] = {COUNT - 1, 2048, 2047, 9, 0};
+    const size_t places[] = {LENGTH - 1, 2048, 2047, 9, 0};
     for (recurd_dtype dtype = RECURD_F32; dtype <= RECURD_BF16; dtype++) {
-        for (size_t i = 0; i < COUNT; i++)
+        for (size_t i = 0; i < LENGTH; i++)
             dtype_from_f32(dtype, &large, data + i * dtype_bytes(dtype), 1);
-        assert_int_equal(dtype_find_non_finite(dtype, data, COUNT), COUNT);
-        for (size_t i = 0; i < sizeof places / sizeof *places; i++) {
+        assert_int_equal(dtype_find_non_finite(dtype, data, LENGTH), LENGTH);
+        for (size_t i = 0; i < COUNT(places); i++) {
             dtype_from_f32(dtype, &faults[i], data + places[i] * dtype_bytes(dtype), 1);
-            assert_int_equal(dtype_find_non_finite(dtype, data, COUNT), places[i]);
+            assert_int_equal(dtype_find_non_finite(dtype, data, LENGTH), places[i]);
         }
     }
 }
