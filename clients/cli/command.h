@@ -1,0 +1,54 @@
+/* A command of recurd-cli: its flags, from which parsing and help follow, and what it does. */
+#ifndef CLIENTS_CLI_COMMAND_H
+#define CLIENTS_CLI_COMMAND_H
+
+#include "protocol/error.h"
+
+#include <jansson.h>
+#include <recurd/recurd.h>
+
+/* Tables of flags end with a NULL name. */
+struct flag {
+    const char *name; /* a user may type '_' for '-' */
+    const char
+        *value; /* what help calls it; NULL for a switch, which also takes =false and --no- */
+    const char *help;
+    bool required;
+};
+
+/* A flag that was given, or an operand if the name is NULL. A switch is "true" or "false". */
+struct argument {
+    const char *name;
+    const char *value;
+};
+
+struct invocation {
+    const struct command *command;
+    struct argument *arguments;
+    size_t count;
+    recurd_client *client;
+    json_t *result; /* set by the command: an object is printed as fields, an array as a table */
+};
+
+struct command {
+    const char *name;
+    const char *operands; /* as help shows them; NULL if it takes none, else it needs one or more */
+    const char *summary;
+    const struct flag *flags;
+    bool takes_op_options; /* every operator's options are flags too */
+    recurd_status (*run)(struct invocation *invocation, struct error *error);
+};
+
+extern const struct command command_ping;
+extern const struct command command_info;
+extern const struct command command_ls;
+extern const struct command command_rm;
+extern const struct command command_advance;
+
+/* Passes on a status of librecurd's, with its message. */
+static inline recurd_status command_check(recurd_status status, struct error *error)
+{
+    return status ? error_set(error, status, "%s", recurd_last_error()) : RECURD_OK;
+}
+
+#endif

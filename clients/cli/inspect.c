@@ -1,0 +1,64 @@
+/* The commands that ask about the daemon: ping and info. */
+#include "clients/cli/command.h"
+#include "clients/cli/print.h"
+
+#include <time.h>
+
+static recurd_status ping(struct invocation *invocation, struct error *error)
+{
+    struct timespec start;
+    struct timespec end;
+    clock_gettime(CLOCK_MONOTONIC, &start);
+    if (command_check(recurd_ping(invocation->client), error))
+        return error->status;
+    clock_gettime(CLOCK_MONOTONIC, &end);
+    const json_int_t elapsed_us =
+        (end.tv_sec - start.tv_sec) * 1000000 + (end.tv_nsec - start.tv_nsec) / 1000;
+    invocation->result =
+        json_pack("{s:s, s:o, s:I}", "status", "ok", "url",
+                  print_string(recurd_url(invocation->client)), "round_trip_us", elapsed_us);
+    return RECURD_OK;
+}
+
+static recurd_status info(struct invocation *invocation, struct error *error)
+{
+    recurd_daemon_info daemon = {.size = sizeof daemon};
+    if (command_check(recurd_info(invocation->client, &daemon), error))
+        return error->status;
+    json_t *result = json_object();
+#define TEXT(field) json_object_set_new(result, #field, print_string(daemon.field))
+#define NUMBER(field) json_object_set_new(result, #field, json_integer(daemon.field))
+    TEXT(version);
+    TEXT(device);
+    TEXT(device_name);
+    TEXT(fallback_cause);
+    NUMBER(uptime_ms);
+    NUMBER(connections);
+    NUMBER(models);
+    NUMBER(sequences);
+    NUMBER(max_sequences);
+    NUMBER(max_message_bytes);
+    NUMBER(budget_bytes);
+    NUMBER(overhead_bytes);
+    NUMBER(slot_bytes);
+    NUMBER(free_bytes);
+    NUMBER(requests);
+    NUMBER(failures);
+    NUMBER(launches);
+    NUMBER(launched_rows);
+    NUMBER(tokens);
+    invocation->result = result;
+    return RECURD_OK;
+}
+
+const struct command command_ping = {
+    .name = "ping",
+    .summary = "Check that the daemon answers",
+    .run = ping,
+};
+
+const struct command command_info = {
+    .name = "info",
+    .summary = "Show the daemon's device, memory and counters",
+    .run = info,
+};

@@ -1,0 +1,170 @@
+#include "clients/cli/target.h"
+
+#include "clients/cli/arguments.h"
+
+#include <inttypes.h>
+#include <math.h>
+#include <stdlib.h>
+#include <string.h>
+#include <time.h>
+#include <unistd.h>
+
+enum {
+    NAME_BYTES = 128
+};
+
+/* The value of the first --sequence from `*cursor` on, or NULL. */
+static const char *next_id(const struct invocation *invocation, size_t *cursor)
+{
+    while (*cursor < invocation->count) {
+        const struct argument *argument = &invocation->arguments[(*cursor)++];
+        if (argument->name && strcmp(argument->name, "sequence") == 0)
+            return argument->value;
+    }
+    return NULL;
+}
+
+struct search {
+    const char *id;
+    char *model;
+};
+
+static bool note_model(void *context, const recurd_sequence_info *info)
+{
+    struct search *search = context;
+    if (strcmp(info->id, search->id) != 0)
+        return true;
+    search->model = strdup(info->model);
+    return false;
+}
+
+static recurd_status define_model(struct target *target, const char *name,
+                                  const struct op_shape *shape)
+{
+    const recurd_layer layer =
+        RECURD_INIT(recurd_layer, .op = op_describe(shape->kind)->name,
+                    .key_heads = shape->key_heads, .value_heads = shape->value_heads,
+                    .key_dim = shape->key_dim, .value_dim = shape->value_dim);
+    return recurd_define(
+        target->client,
+        &RECURD_INIT(recurd_model_definition, .name = name, .layers = &layer, .layer_count = 1),
+        &target->model);
+}
+
+/* The model is the one named, or that of the first sequence, or one layer of the file's shape. */
+static recurd_status find_model(const struct invocation *invocation, const struct op_shape *shape,
+                                const char *unique, struct target *target)
+{
+    const char *named = arguments_value(invocation, "model");
+    if (named)
+        return recurd_find_model(target->client, named, &target->model);
+    if (target->temporary) {
+        target->own_model = true;
+        return define_model(target, unique, shape);
+    }
+    struct search search = {.id = next_id(invocation, &(size_t){0})};
+    recurd_status status = recurd_list(target->client, NULL, note_model, &search);
+    if (search.model) {
+        status = recurd_find_model(target->client, search.model, &target->model);
+        free(search.model);
+    } else if (status == RECURD_OK) {
+        char name[NAME_BYTES];
+        snprintf(name, sizeof name, "%s-%dx%dx%dx%d", op_describe(shape->kind)->name,
+                 shape->key_heads, shape->value_heads, shape->key_dim, shape->value_dim);
+        status = define_model(target, name, shape);
+    }
+    return status;
+}
+
+static recurd_status choose_layer(const struct invocation *invocation, const struct op_shape *shape,
+                                  struct target *target, struct error *error)
+{
+    const size_t layers = recurd_model_layer_count(target->model);
+    const char *model = target->own_model ? "of the file" : recurd_model_name(target->model);
+    double index = layers == 1 ? 0 : -1;
+    if (arguments_number(invocation, "layer", &index, error))
+        return error->status;
+    if (index < 0 || index >= (double)layers || index != floor(index))
+        return error_set(error, RECURD_INVALID, "model %.200s needs a --layer from 0 to %zu", model,
+                         layers - 1);
+    target->layer = (size_t)index;
+
+    recurd_layer layer = {.size = sizeof layer};
+    if (command_check(recurd_model_layer(target->model, target->layer, &layer), error))
+        return error->status;
+    const struct op_shape held = {shape->kind, layer.key_heads, layer.value_heads, layer.key_dim,
+                                  layer.value_dim};
+    const char *op = op_describe(shape->kind)->name;
+    if (strcmp(layer.op, op) == 0 && op_same_shape(&held, shape))
+        return RECURD_OK;
+    return error_set(error, RECURD_CONFLICT,
+                     "the file is %s with %d/%d heads of %d x %d, but layer %zu of model %.200s is "
+                     "%s with %d/%d heads of %d x %d",
+                     op, shape->key_heads, shape->value_heads, shape->key_dim, shape->value_dim,
+                     target->layer, model, layer.op, held.key_heads, held.value_heads, held.key_dim,
+                     held.value_dim);
+}
+
+static recurd_status open_sequence(struct target *target, const char *id)
+{
+    recurd_sequence **sequence = &target->sequences[target->count];
+    recurd_status status = recurd_open(target->model, id, RECURD_OPEN_NEW, sequence);
+    target->created[target->count] = status == RECURD_OK;
+    if (status == RECURD_CONFLICT && !target->temporary)
+        status = recurd_open(target->model, id, RECURD_OPEN_EXISTING, sequence);
+    target->count += status == RECURD_OK;
+    return status;
+}
+
+recurd_status target_open(const struct invocation *invocation, const struct batch *batch,
+                          struct target *target, struct error *error)
+{
+    const size_t wanted = (size_t)batch->sequences;
+    size_t named = 0;
+    for (size_t cursor = 0; next_id(invocation, &cursor);)
+        named++;
+    if (named > 0 && named != wanted)
+        return error_set(error, RECURD_INVALID,
+                         "give one --sequence for each sequence in the file: it has %zu, not %zu",
+                         wanted, named);
+    target->client = invocation->client;
+    target->temporary = named == 0;
+    target->sequences = calloc(wanted, sizeof(recurd_sequence *));
+    target->created = calloc(wanted, sizeof *target->created);
+    if (!target->sequences || !target->created)
+        return error_set(error, RECURD_NO_MEMORY, "no memory for %zu sequences", wanted);
+
+    struct timespec now;
+    char unique[NAME_BYTES];
+    clock_gettime(CLOCK_REALTIME, &now);
+    snprintf(unique, sizeof unique, "recurd-cli-%d-%jx%08lx", (int)getpid(), (uintmax_t)now.tv_sec,
+             now.tv_nsec);
+    if (command_check(find_model(invocation, &batch->call.shape, unique, target), error) ||
+        choose_layer(invocation, &batch->call.shape, target, error))
+        return error->status;
+    for (size_t cursor = 0; target->count < wanted;) {
+        char id[2 * NAME_BYTES];
+        snprintf(id, sizeof id, "%s/%zu", unique, target->count);
+        if (command_check(open_sequence(target, named ? next_id(invocation, &cursor) : id), error))
+            return error->status;
+    }
+    return RECURD_OK;
+}
+
+void target_close(struct target *target, bool keep)
+{
+    bool answering = true; /* a daemon that has stalled is waited for only once */
+    for (size_t i = 0; i < target->count; i++) {
+        if (answering && target->created[i] && (target->temporary || !keep))
+            answering = recurd_delete(target->client, recurd_sequence_id(target->sequences[i])) !=
+                        RECURD_TIMEOUT;
+        recurd_sequence_release(target->sequences[i]);
+    }
+    if (target->model) {
+        if (answering && target->own_model)
+            recurd_undefine(target->client, recurd_model_name(target->model));
+        recurd_model_release(target->model);
+    }
+    free(target->sequences);
+    free(target->created);
+}
