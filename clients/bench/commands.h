@@ -7,6 +7,7 @@ enum {
     BENCH_EXIT_USAGE = 2
 };
 
+int bench_load(int argc, char **argv);
 int bench_kernels(int argc, char **argv);
 
 #endif

@@ -9,6 +9,7 @@ static const struct command {
     const char *summary;
     int (*run)(int argc, char **argv);
 } commands[] = {
+    {"load", "drive a daemon, and time its replies", bench_load},
     {"kernels", "time the kernels alone, and check them against float64", bench_kernels},
 };
 

@@ -1,5 +1,6 @@
 #include "clients/bench/kernels/settings.h"
 
+#include "clients/bench/flag.h"
 #include "clients/bench/kernels/timing.h"
 #include "protocol/dtype.h"
 
@@ -79,34 +80,6 @@ struct wanted {
     struct op_shape shape;
 };
 
-/* Reads up to the end or one of `separators`, and steps past that. */
-static recurd_status take_integer(const char **text, const char *separators, int32_t least,
-                                  int32_t most, int32_t *value, struct error *error)
-{
-    char *end = NULL;
-    const long long number = strtoll(*text, &end, 10);
-    if (end == *text || !strchr(separators, *end) || number < least || number > most)
-        return error_set(error, RECURD_INVALID, "\"%.40s\" is not a whole number from %d to %d",
-                         *text, least, most);
-    *value = (int32_t)number;
-    *text = end + (*end != '\0');
-    return RECURD_OK;
-}
-
-static recurd_status parse_integer(const char *text, int32_t least, int32_t most, int32_t *value,
-                                   struct error *error)
-{
-    return take_integer(&text, "", least, most, value, error);
-}
-
-static recurd_status parse_heads(const char *text, struct op_shape *shape, struct error *error)
-{
-    if (take_integer(&text, "/,:", 1, OP_MAX_HEADS, &shape->key_heads, error) != RECURD_OK)
-        return error->status;
-    shape->value_heads = shape->key_heads;
-    return *text ? parse_integer(text, 1, OP_MAX_HEADS, &shape->value_heads, error) : RECURD_OK;
-}
-
 static recurd_status parse_share(const char *text, double *share, struct error *error)
 {
     char *end = NULL;
@@ -159,13 +132,13 @@ static recurd_status apply(int option, const char *value, struct kernel_settings
         break;
     case 'L':
         wanted->decode = true;
-        return parse_integer(value, 1, 1024, &wanted->layers, error);
+        return flag_integer(value, 1, 1024, &wanted->layers, error);
     case 'H':
-        return parse_heads(value, &wanted->shape, error);
+        return flag_heads(value, &wanted->shape, error);
     case 'K':
-        return parse_integer(value, 1, OP_MAX_HEAD_DIM, &wanted->shape.key_dim, error);
+        return flag_integer(value, 1, OP_MAX_HEAD_DIM, &wanted->shape.key_dim, error);
     case 'V':
-        return parse_integer(value, 1, OP_MAX_HEAD_DIM, &wanted->shape.value_dim, error);
+        return flag_integer(value, 1, OP_MAX_HEAD_DIM, &wanted->shape.value_dim, error);
     case 't':
         if (!dtype_parse(value, &settings->dtype))
             return error_set(error, RECURD_INVALID, "\"%.40s\" is not bf16, fp16 or fp32", value);
@@ -176,7 +149,7 @@ static recurd_status apply(int option, const char *value, struct kernel_settings
         settings->l2norm = true;
         break;
     case 'r':
-        return parse_integer(value, 0, INT32_MAX, &settings->seed, error);
+        return flag_integer(value, 0, INT32_MAX, &settings->seed, error);
     case 'd':
         settings->device = value;
         break;
@@ -185,9 +158,9 @@ static recurd_status apply(int option, const char *value, struct kernel_settings
     case 'p':
         return parse_split(value, &settings->choice.split, error);
     case 's':
-        return parse_integer(value, 1, TIMING_MAX_SAMPLES, &settings->samples, error);
+        return flag_integer(value, 1, TIMING_MAX_SAMPLES, &settings->samples, error);
     case 'C':
-        return parse_integer(value, 0, OP_MAX_HEADS, &settings->check_heads, error);
+        return flag_integer(value, 0, OP_MAX_HEADS, &settings->check_heads, error);
     case 'S':
         settings->stages = true;
         break;
@@ -222,7 +195,7 @@ static recurd_status list_cases(const struct wanted *wanted, struct case_list *l
     const char *batches = wanted->batches;
     do {
         int32_t batch = 0;
-        if (take_integer(&batches, ", ", 1, LENGTHS_MAX_SEQUENCES, &batch, error) != RECURD_OK)
+        if (flag_take_integer(&batches, ", ", 1, LENGTHS_MAX_SEQUENCES, &batch, error) != RECURD_OK)
             return error_wrap(error, "--batches");
         char lengths[16];
         snprintf(lengths, sizeof lengths, "%dx1", batch);
@@ -243,8 +216,7 @@ recurd_status kernel_settings_parse(int argc, char **argv, struct kernel_setting
     int index = 0;
     for (int option = 0; (option = getopt_long(argc, argv, ":h", options, &index)) != -1;) {
         if (option == '?' || option == ':')
-            return error_set(error, RECURD_INVALID, "%s %s; see --help", argv[optind - 1],
-                             option == ':' ? "needs a value" : "is not an option");
+            return flag_refuse(argv[optind - 1], option == ':', error);
         if (apply(option, optarg, settings, &wanted, error) != RECURD_OK)
             return error_wrap(error, "--%s", options[index].name);
     }
