@@ -17,7 +17,7 @@ enum {
     SILENCE_MS = 120000
 };
 
-static void find_program(const char *name, char path[PATH_MAX])
+void process_find_program(const char *name, char path[PATH_MAX])
 {
     char own[PATH_MAX] = {0};
     const char *folder = getenv("RECURD_BIN_DIR");
@@ -35,7 +35,7 @@ void process_start(struct process *process, const char *const *arguments)
 {
     char path[PATH_MAX];
     int ends[2];
-    find_program(arguments[0], path);
+    process_find_program(arguments[0], path);
     assert_int_equal(pipe2(ends, O_CLOEXEC), 0);
     process->pid = fork();
     if (process->pid == 0) {

@@ -2,6 +2,7 @@
 #ifndef TESTS_SUPPORT_PROCESS_H
 #define TESTS_SUPPORT_PROCESS_H
 
+#include <limits.h>
 #include <stddef.h>
 #include <sys/types.h>
 
@@ -12,7 +13,10 @@ struct process {
     size_t output_bytes;
 };
 
-/* `arguments` ends with NULL. The first is a program beside the test, or in RECURD_BIN_DIR. */
+/* Programs are beside the test, or in RECURD_BIN_DIR. */
+void process_find_program(const char *name, char path[PATH_MAX]);
+
+/* `arguments` ends with NULL. The first names a program. */
 void process_start(struct process *process, const char *const *arguments);
 
 /* Reads until a whole line holds `text`, and returns where; NULL if the process ends first. */
