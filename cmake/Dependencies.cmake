@@ -2,47 +2,58 @@
 #
 #   1. the system, or an earlier run's conda environment, if that version is new enough;
 #   2. conda-forge, installed under RECURD_DEPS_DIR by micromamba, mamba or conda;
-#   3. the pinned upstream release, built here as a static library.
+#   3. the pinned upstream release, built and installed in the build folder.
 #
-# RECURD_DEP_FILES lists the libraries that came from 1 and 2, for the install tree.
+# RECURD_DEP_FILES lists the libraries' files, for the install tree.
 
 include(FetchContent)
+set(upstream_prefix "${PROJECT_BINARY_DIR}/upstream")
 
-# ACCEPT is a preprocessor condition on HEADER. TARGET and OPTIONS belong to the upstream build.
+# ACCEPT is a preprocessor condition on HEADER. The rest, from GIT on, is for the upstream build.
 macro(declare_dependency name)
-  cmake_parse_arguments(dep_${name} "" "HEADER;ACCEPT;CONDA;GITHUB;GIT;TAG;SUBDIR;TARGET"
+  cmake_parse_arguments(dep_${name} "" "HEADER;ACCEPT;CONDA;GIT;COMMIT;SUBDIR"
                         "LIBRARY;OPTIONS" ${ARGN})
   list(APPEND dependencies ${name})
 endmacro()
 
 # Before 1.6, nng stops accepting for good once a peer closes before the handshake.
 declare_dependency(nng HEADER nng/nng.h LIBRARY nng
-  ACCEPT "NNG_MAJOR_VERSION == 1 && NNG_MINOR_VERSION >= 6"
-  CONDA "nng=1.11" GITHUB nanomsg/nng TAG v1.11 TARGET nng
+  ACCEPT "NNG_MAJOR_VERSION == 1 && NNG_MINOR_VERSION >= 6" CONDA "nng=1.11"
+  GIT https://github.com/nanomsg/nng.git
+  COMMIT 84aa701f42968bf536141a24e826da66963b571a # 1.11
   OPTIONS NNG_TESTS=OFF NNG_TOOLS=OFF NNG_ENABLE_NNGCAT=OFF)
 declare_dependency(uv HEADER uv/version.h LIBRARY uv
-  ACCEPT "UV_VERSION_MAJOR == 1 && UV_VERSION_MINOR >= 44"
-  CONDA "libuv>=1.44,<2" GITHUB libuv/libuv TAG v1.48.0 TARGET uv_a
-  OPTIONS LIBUV_BUILD_SHARED=OFF LIBUV_BUILD_TESTS=OFF)
+  ACCEPT "UV_VERSION_MAJOR == 1 && UV_VERSION_MINOR >= 44" CONDA "libuv>=1.44,<2"
+  GIT https://github.com/libuv/libuv.git
+  COMMIT 1cfa32ff59c076ffb6ed735bbc8c18361558661f # 1.52.1
+  OPTIONS LIBUV_BUILD_TESTS=OFF)
 declare_dependency(msgpack HEADER msgpack.h LIBRARY msgpack-c msgpackc
-  ACCEPT "MSGPACK_VERSION_MAJOR >= 4"
-  CONDA "msgpack-c=6" GITHUB msgpack/msgpack-c TAG c-6.1.0 TARGET msgpack-c
+  ACCEPT "MSGPACK_VERSION_MAJOR >= 4" CONDA "msgpack-c=6"
+  GIT https://github.com/msgpack/msgpack-c.git
+  COMMIT 8160ede5e20fd3019a77eea46d9c72cf6163f802 # 6.0.0
   OPTIONS MSGPACK_BUILD_TESTS=OFF MSGPACK_BUILD_EXAMPLES=OFF)
 declare_dependency(jansson HEADER jansson.h LIBRARY jansson
-  ACCEPT "JANSSON_VERSION_HEX >= 0x020d00"
-  CONDA "jansson>=2.13,<3" GITHUB akheron/jansson TAG v2.14.1 TARGET jansson
-  OPTIONS JANSSON_BUILD_DOCS=OFF JANSSON_EXAMPLES=OFF JANSSON_WITHOUT_TESTS=ON)
+  ACCEPT "JANSSON_VERSION_HEX >= 0x020e00" CONDA "jansson>=2.14,<3"
+  GIT https://github.com/akheron/jansson.git
+  COMMIT ed5cae4ed0621ef409510f94270c9f8f263736d0 # 2.14.1
+  OPTIONS JANSSON_BUILD_DOCS=OFF JANSSON_EXAMPLES=OFF JANSSON_WITHOUT_TESTS=ON
+          JANSSON_BUILD_SHARED_LIBS=ON)
 declare_dependency(xxhash HEADER xxhash.h LIBRARY xxhash
-  ACCEPT "XXH_VERSION_NUMBER >= 800"
-  CONDA "xxhash>=0.8" GITHUB Cyan4973/xxHash TAG v0.8.3 SUBDIR cmake_unofficial TARGET xxhash
-  OPTIONS XXHASH_BUILD_XXHSUM=OFF)
-declare_dependency(hdr_histogram HEADER hdr/hdr_histogram.h LIBRARY hdr_histogram ACCEPT 1
-  CONDA "hdrhistogram-c=0.11" GITHUB HdrHistogram/HdrHistogram_c TAG 0.11.8
-  TARGET hdr_histogram_static
-  OPTIONS HDR_HISTOGRAM_BUILD_PROGRAMS=OFF HDR_HISTOGRAM_BUILD_SHARED=OFF HDR_LOG_REQUIRED=DISABLED)
+  ACCEPT "XXH_VERSION_NUMBER >= 800" CONDA "xxhash>=0.8"
+  GIT https://github.com/Cyan4973/xxHash.git
+  COMMIT bbb27a5efb85b92a0486cf361a8635715a53f6ba # 0.8.2
+  SUBDIR cmake_unofficial OPTIONS XXHASH_BUILD_XXHSUM=OFF)
+declare_dependency(hdr_histogram HEADER hdr/hdr_histogram.h LIBRARY hdr_histogram
+  ACCEPT 1 CONDA "hdrhistogram-c=0.11"
+  GIT https://github.com/HdrHistogram/HdrHistogram_c.git
+  COMMIT be60a9987ee48d0abf0d7b6a175bad8d6c1585d1 # 0.11.9
+  OPTIONS HDR_HISTOGRAM_BUILD_PROGRAMS=OFF HDR_HISTOGRAM_BUILD_STATIC=OFF HDR_HISTOGRAM_INSTALL_STATIC=OFF
+          HDR_LOG_REQUIRED=DISABLED)
 if(RECURD_TESTS)
-  declare_dependency(cmocka HEADER cmocka.h LIBRARY cmocka ACCEPT 1
-    CONDA "cmocka>=1.1.5" GIT https://gitlab.com/cmocka/cmocka.git TAG cmocka-1.1.8 TARGET cmocka
+  declare_dependency(cmocka HEADER cmocka.h LIBRARY cmocka
+    ACCEPT 1 CONDA "cmocka>=1.1.5"
+    GIT https://gitlab.com/cmocka/cmocka.git
+    COMMIT f5e2cd77c88d9f792562888d2b70c5a396bfbf7a # 1.1.5
     OPTIONS WITH_EXAMPLES=OFF UNIT_TESTING=OFF)
 endif()
 
@@ -71,11 +82,11 @@ function(find_dependency_in name)
   message(STATUS "${name}: ${library}")
 endfunction()
 
-# Leaves in `dependencies` those that are still missing. Our own folder comes first, because its
+# Leaves in `dependencies` those that are still missing. Our own folders come first, because their
 # headers hide the system's from any target that uses one library from there.
 macro(find_dependencies)
   foreach(name ${dependencies})
-    find_dependency_in(${name} PATHS "${RECURD_DEPS_DIR}" NO_DEFAULT_PATH)
+    find_dependency_in(${name} PATHS "${RECURD_DEPS_DIR}" "${upstream_prefix}" NO_DEFAULT_PATH)
     if(NOT TARGET deps::${name})
       find_dependency_in(${name})
     endif()
@@ -103,47 +114,42 @@ function(install_from_conda_forge)
   endif()
 endfunction()
 
-function(build_dependency name)
-  set(repository "${dep_${name}_GIT}")
-  if(NOT repository)
-    set(repository "https://github.com/${dep_${name}_GITHUB}.git")
+function(run_cmake_quietly)
+  execute_process(COMMAND "${CMAKE_COMMAND}" ${ARGN}
+                  RESULT_VARIABLE failed OUTPUT_VARIABLE log ERROR_VARIABLE log)
+  if(failed)
+    message(FATAL_ERROR "${log}")
   endif()
-  message(STATUS "${name}: building ${dep_${name}_TAG} of ${repository}")
+endfunction()
 
-  set(CMAKE_POLICY_DEFAULT_CMP0077 NEW) # the variables below override upstream's options
-  set(CMAKE_POLICY_VERSION_MINIMUM 3.5)
-  set(BUILD_SHARED_LIBS OFF)
-  foreach(option ${dep_${name}_OPTIONS})
-    string(REGEX MATCH "^([^=]+)=(.*)$" _ "${option}")
-    set(${CMAKE_MATCH_1} "${CMAKE_MATCH_2}" CACHE INTERNAL "")
-  endforeach()
-
-  # A SOURCE_SUBDIR that does not exist only downloads, so that upstream's install rules stay out.
-  FetchContent_Declare(${name} GIT_REPOSITORY "${repository}" GIT_TAG "${dep_${name}_TAG}"
-                       GIT_SHALLOW ON SOURCE_SUBDIR download-only)
+# Each is a build of its own, since their targets and options would collide in ours.
+function(build_from_upstream name)
+  message(STATUS "Building ${name} from ${dep_${name}_GIT}")
+  FetchContent_Declare(${name} GIT_REPOSITORY "${dep_${name}_GIT}" GIT_TAG "${dep_${name}_COMMIT}"
+                       GIT_SUBMODULES "" SOURCE_SUBDIR none-so-that-this-only-downloads)
   FetchContent_MakeAvailable(${name})
-  set(source "${${name}_SOURCE_DIR}")
-  set(binary "${${name}_BINARY_DIR}")
-  add_subdirectory("${source}/${dep_${name}_SUBDIR}" "${binary}" EXCLUDE_FROM_ALL)
 
-  add_library(deps::${name} INTERFACE IMPORTED GLOBAL)
-  target_link_libraries(deps::${name} INTERFACE ${dep_${name}_TARGET})
-  foreach(headers "${source}/include" "${binary}/include")
-    if(EXISTS "${headers}")
-      target_include_directories(deps::${name} INTERFACE "${headers}")
-    endif()
-  endforeach()
+  set(options ${dep_${name}_OPTIONS} BUILD_SHARED_LIBS=ON CMAKE_BUILD_TYPE=Release
+      "CMAKE_C_COMPILER=${CMAKE_C_COMPILER}" CMAKE_POLICY_VERSION_MINIMUM=3.5
+      "CMAKE_INSTALL_PREFIX=${upstream_prefix}" CMAKE_INSTALL_LIBDIR:STRING=lib)
+  list(TRANSFORM options PREPEND -D)
+  cmake_host_system_information(RESULT cores QUERY NUMBER_OF_LOGICAL_CORES)
+  run_cmake_quietly(-S "${${name}_SOURCE_DIR}/${dep_${name}_SUBDIR}" -B "${${name}_BINARY_DIR}"
+                    -G "${CMAKE_GENERATOR}" ${options})
+  run_cmake_quietly(--build "${${name}_BINARY_DIR}" --parallel ${cores} --target install)
 endfunction()
 
 find_dependencies()
-if(dependencies)
-  find_program(RECURD_CONDA NAMES micromamba mamba conda
-               DOC "The program that installs from conda-forge, or OFF")
-  if(RECURD_CONDA)
-    install_from_conda_forge()
-    find_dependencies()
-  endif()
+find_program(RECURD_CONDA NAMES micromamba mamba conda
+             DOC "The program that installs from conda-forge, or OFF")
+if(dependencies AND RECURD_CONDA)
+  install_from_conda_forge()
+  find_dependencies()
 endif()
 foreach(name ${dependencies})
-  build_dependency(${name})
+  build_from_upstream(${name})
 endforeach()
+find_dependencies()
+if(dependencies)
+  message(FATAL_ERROR "These libraries were built, but cannot be found: ${dependencies}")
+endif()
