@@ -38,8 +38,11 @@ static void compute_quantiles(void)
     double x = 0;
     for (int i = QUANTILE_COUNT / 2; i < QUANTILE_COUNT; i++) {
         const double probability = (i + 0.5) / QUANTILE_COUNT;
-        for (double step = 1; fabs(step) > 1e-6; x += step)
+        double step = 0;
+        do {
             step = (probability - erfc(-x * M_SQRT1_2) / 2) * sqrt(2 * M_PI) * exp(x * x / 2);
+            x += step;
+        } while (fabs(step) > 1e-6);
         quantiles[i] = (float)x;
         quantiles[QUANTILE_COUNT - 1 - i] = (float)-x;
     }

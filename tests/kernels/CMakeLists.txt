@@ -3,3 +3,5 @@ recurd_add_test(test_kernels TIMEOUT 1200
   LIBRARIES recurd_kernels recurd_reference)
 recurd_add_test(test_reference SOURCES test_reference.c LIBRARIES recurd_reference)
 recurd_add_test(test_case_file SOURCES test_case_file.c LIBRARIES recurd_bench_cases)
+recurd_add_test(test_bench SOURCES test_bench.c LIBRARIES recurd_test_support deps::jansson m)
+add_dependencies(test_bench recurd-bench)

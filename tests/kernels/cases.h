@@ -58,8 +58,8 @@ enum case_role {
 
 struct kernel_case {
     const char *name;
-    unsigned types;
     const char *lengths;
+    unsigned types;
     int32_t heads[2]; /* key and value */
     int32_t dims[2];  /* K and V; 128 if 0 */
     unsigned flags;

@@ -119,7 +119,7 @@ struct comparison compare_outputs(const struct problem *problem, const char *out
 {
     const struct op_shape *shape = &problem->advance.shape;
     const struct lengths *lengths = &problem->lengths;
-    const size_t most = (size_t)(lengths->tokens / TILE_TOKENS + lengths->sequences);
+    const size_t most = (size_t)lengths->tokens / TILE_TOKENS + lengths->sequences;
     struct tiling tiling = {.row_name = "token",
                             .dtype = problem->dtype,
                             .row_elements = shape->value_dim,

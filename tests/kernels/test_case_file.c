@@ -1,14 +1,11 @@
 /* The CSV files of `recurd-bench kernels --cases`. */
 #include "clients/bench/kernels/case_file.h"
+#include "tests/support/testing.h"
 
-#include <setjmp.h>
-#include <stdarg.h>
 #include <stdio.h>
 #include <string.h>
 #include <sys/mman.h>
 #include <unistd.h>
-
-#include <cmocka.h>
 
 #define HEADER "key_heads,value_heads,lengths,fla_us\n"
 #define PLAIN HEADER "2,8,32768,1655.5\n16,32,2x100+7,\n"
@@ -62,7 +59,7 @@ static void files_as_people_save_them_give_the_same_cases(void **unused)
         "\"16\",32,2 \xc3\x97 100 + 7,\n",
         "note," HEADER "\"two\nlines, \"\"quoted\"\"\",2,8,32768,1655.5\n,16,32,2x100+7,\n",
     };
-    for (size_t i = 0; i < sizeof files / sizeof *files; i++)
+    for (size_t i = 0; i < COUNT(files); i++)
         assert_reads_as_plain(files[i], strlen(files[i]));
 }
 
@@ -109,13 +106,12 @@ static void a_bad_file_is_refused_with_the_line_and_the_cause(void **unused)
         {"key_heads;value_heads;lengths;a_us\n2;8;64;1.655\n", "can be read in two ways"},
         {"PK\3\4", "save it as CSV"},
     };
-    for (size_t i = 0; i < sizeof files / sizeof *files; i++) {
+    for (size_t i = 0; i < COUNT(files); i++) {
         struct case_list list;
         struct error error;
         assert_int_equal(read_bytes(files[i][0], strlen(files[i][0]), &list, &error),
                          RECURD_INVALID);
-        if (!strstr(error.message, files[i][1]))
-            fail_msg("\"%s\" lacks \"%s\"", error.message, files[i][1]);
+        assert_contains(error.message, files[i][1]);
         case_list_free(&list);
     }
 }

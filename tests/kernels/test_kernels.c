@@ -9,15 +9,12 @@
  */
 #include "protocol/dtype.h"
 #include "tests/kernels/worker.h"
+#include "tests/support/testing.h"
 
 #include <fnmatch.h>
-#include <setjmp.h>
-#include <stdarg.h>
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
-
-#include <cmocka.h>
 
 /* After this many crashes or hangs, a kernel's other runs count as failed without being tried. */
 enum {

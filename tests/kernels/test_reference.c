@@ -3,13 +3,10 @@
 #include "kernels/reference/lengths.h"
 #include "kernels/reference/reference.h"
 #include "kernels/reference/synth.h"
+#include "tests/support/testing.h"
 
 #include <math.h>
-#include <setjmp.h>
-#include <stdarg.h>
 #include <string.h>
-
-#include <cmocka.h>
 
 #define assert_near(got, want, margin) assert_true(fabs((double)(got) - (want)) <= (margin))
 
@@ -165,9 +162,9 @@ static void lengths_add_and_multiply(void **unused)
 
     static const char *const bad[] = {"",    "-1",      "1+",           "1,2",
                                       "0x4", "70000x1", "2x2000000000", "99999999999999999999"};
-    for (size_t i = 0; i < sizeof bad / sizeof *bad; i++) {
+    for (size_t i = 0; i < COUNT(bad); i++) {
         assert_int_equal(lengths_parse(bad[i], &lengths, &error), RECURD_INVALID);
-        assert_non_null(strstr(error.message, bad[i]));
+        assert_contains(error.message, bad[i]);
     }
 }
 

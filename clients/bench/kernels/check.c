@@ -5,6 +5,7 @@
 #include "kernels/reference/synth.h"
 #include "protocol/dtype.h"
 
+#include <assert.h>
 #include <errno.h>
 #include <limits.h>
 #include <stdio.h>
@@ -56,14 +57,14 @@ static int32_t head_of(const struct sample *sample, size_t index)
 static void solve(const struct workbench *bench, struct sample *sample)
 {
     const float *initial = (const float *)bench->stocks[STOCK_INITIAL].host;
+    const size_t elements = sample->matrix_elements;
     for (size_t i = 0; i < sample->matrices; i++) {
         const size_t matrix =
             i / sample->want.head_count * sample->inputs.shape.value_heads + head_of(sample, i);
-        memcpy(sample->states + i * sample->matrix_elements,
-               initial + matrix * sample->matrix_elements, sample->matrix_elements * sizeof(float));
+        for (size_t j = 0; j < elements; j++)
+            sample->want.states[i * elements + j] = sample->states[i * elements + j] =
+                initial[matrix * elements + j];
     }
-    for (size_t i = 0; i < sample->matrices * sample->matrix_elements; i++)
-        sample->want.states[i] = sample->states[i];
     reference_advance(&sample->inputs, &sample->want);
 }
 
@@ -181,6 +182,7 @@ recurd_status check_layer(struct workbench *bench, const struct bench_case *load
 {
     const struct op_shape *shape = &loaded->shape;
     choose_heads(bench, shape->value_heads, check);
+    assert(check->head_count > 0);
     struct sample sample = {.inputs = workbench_advance(bench, loaded, layer, true),
                             .want = {.heads = check->heads, .head_count = check->head_count},
                             .matrices = (size_t)loaded->lengths.sequences * check->head_count,

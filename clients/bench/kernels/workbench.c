@@ -108,7 +108,7 @@ recurd_status workbench_open(struct workbench *bench, const struct kernel_settin
         return error->status;
 
     for (int kind = 0; kind < STOCK_WORKSPACE; kind++) {
-        size_t most = 0;
+        size_t most = 1;
         for (size_t i = 0; i < settings->list.count; i++) {
             const size_t bytes = needed_bytes(bench, &settings->list.cases[i], kind);
             most = bytes > most ? bytes : most;
