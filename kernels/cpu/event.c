@@ -18,6 +18,7 @@ struct cpu_event {
     pthread_cond_t reached;
     atomic_int pending; /* records that the stream has yet to reach; falls under the lock */
     int64_t reached_ns;
+    bool abandoned;
 };
 
 struct event_job {
@@ -47,16 +48,24 @@ recurd_status cpu_event_create(struct device *device, struct device_event **even
     return RECURD_OK;
 }
 
+/* Called with the lock. Whichever comes last, the owner or a record, frees the event. */
+static void unlock_or_free(struct cpu_event *event)
+{
+    const bool unused = event->abandoned && is_done(event);
+    pthread_mutex_unlock(&event->lock);
+    if (unused) {
+        pthread_cond_destroy(&event->reached);
+        pthread_mutex_destroy(&event->lock);
+        free(event);
+    }
+}
+
 void cpu_event_destroy(struct device_event *event)
 {
     struct cpu_event *self = (struct cpu_event *)event;
     pthread_mutex_lock(&self->lock);
-    while (!is_done(self))
-        pthread_cond_wait(&self->reached, &self->lock);
-    pthread_mutex_unlock(&self->lock);
-    pthread_cond_destroy(&self->reached);
-    pthread_mutex_destroy(&self->lock);
-    free(self);
+    self->abandoned = true;
+    unlock_or_free(self);
 }
 
 static void reach(const struct job *job, int64_t item, void *scratch)
@@ -68,7 +77,7 @@ static void reach(const struct job *job, int64_t item, void *scratch)
     event->reached_ns = host_now_ns();
     atomic_fetch_sub(&event->pending, 1);
     pthread_cond_broadcast(&event->reached);
-    pthread_mutex_unlock(&event->lock);
+    unlock_or_free(event);
 }
 
 recurd_status cpu_event_record(struct device_event *event, struct device_stream *stream,

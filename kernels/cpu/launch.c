@@ -6,7 +6,7 @@
 
 enum {
     STRIPS_PER_THREAD = 4, /* enough that the last one to finish leaves the others little to wait */
-    ELEMENTS_PER_NS = 8,   /* of a state, for one token */
+    ELEMENTS_PER_NS = 10,  /* of a state, for one token */
     TOKEN_NS = 100         /* preparing one token of one head */
 };
 

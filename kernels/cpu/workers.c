@@ -21,7 +21,7 @@
 
 enum {
     HAND_OFF_NS = 20000, /* the least work for which another thread is worth waking */
-    LINGER_NS = 250000,
+    LINGER_NS = 500000,
     MAX_QUEUED_JOBS = 1 << 20
 };
 
@@ -70,12 +70,18 @@ static bool has_items(struct entry *entry)
     return atomic_load(&entry->next_item) < job_of(entry)->items;
 }
 
+/* How many more workers the queue's first job has a use for. */
+static int vacancies(const struct workers_queue *queue)
+{
+    struct entry *entry = STAILQ_FIRST(&queue->entries);
+    return entry && has_items(entry) ? entry->wanted - entry->joined : 0;
+}
+
 static struct workers_queue *find_work(struct workers *workers)
 {
     struct workers_queue *queue;
     TAILQ_FOREACH (queue, &workers->queues, link) {
-        struct entry *entry = STAILQ_FIRST(&queue->entries);
-        if (entry && entry->joined < entry->wanted && has_items(entry)) {
+        if (vacancies(queue) > 0) {
             TAILQ_REMOVE(&workers->queues, queue, link);
             TAILQ_INSERT_TAIL(&workers->queues, queue, link);
             return queue;
@@ -85,9 +91,12 @@ static struct workers_queue *find_work(struct workers *workers)
 }
 
 /* Each worker that joins wakes two more at most, so that no one thread pays for waking them all. */
-static void recruit(struct workers *workers, const struct entry *entry)
+static void recruit(struct workers *workers)
 {
-    const int missing = entry->wanted - entry->joined - workers->lingering;
+    int missing = -workers->lingering;
+    const struct workers_queue *queue;
+    TAILQ_FOREACH (queue, &workers->queues, link)
+        missing += vacancies(queue);
     for (int i = 0; i < missing && i < 2; i++)
         pthread_cond_signal(&workers->job_ready);
 }
@@ -110,7 +119,7 @@ static void serve(struct workers_queue *queue, void *scratch)
     const struct job *job = job_of(entry);
     const unsigned generation = atomic_load(&workers->generation);
     entry->joined++;
-    recruit(workers, entry);
+    recruit(workers);
     pthread_mutex_unlock(&workers->lock);
     do {
         const int64_t item = atomic_fetch_add(&entry->next_item, 1);
@@ -284,7 +293,7 @@ recurd_status workers_submit(struct workers_queue *queue, const struct job *job,
     STAILQ_INSERT_TAIL(&queue->entries, entry, link);
     if (atomic_fetch_add(&queue->length, 1) == 0) {
         atomic_fetch_add(&workers->generation, 1);
-        recruit(workers, entry);
+        recruit(workers);
     }
     pthread_mutex_unlock(&workers->lock);
     return RECURD_OK;

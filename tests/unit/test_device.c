@@ -140,6 +140,10 @@ static void destroying_a_stream_waits_for_its_work(void **state)
         assert_ok(device_stream_create(rig->device, &streams[i], &error));
         assert_ok(device_fill(streams[i], rig->local + at, (uint8_t)(0x70 + i), PART, &error));
         assert_ok(device_copy(streams[i], rig->pinned + at, rig->local + at, PART, &error));
+        struct device_event *unheeded; /* an event may go before the stream reaches it */
+        assert_ok(device_event_create(rig->device, &unheeded, &error));
+        assert_ok(device_event_record(unheeded, streams[i], &error));
+        device_event_destroy(unheeded);
     }
     for (size_t i = 0; i < STREAMS; i++) {
         device_stream_destroy(streams[i]);
