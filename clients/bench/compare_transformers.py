@@ -132,12 +132,15 @@ def main() -> int:
             ours = time_recurd(arguments.bench.resolve(), case, dtype, arguments.threads)
             theirs = time_transformers(case, dtype, arguments.seconds)
             speedups.append(theirs / ours)
+            mode = "decode" if case.decodes else "prefill"
             print(
-                f"{'decode' if case.decodes else 'prefill':7} {dtype} {case.batch:5} {case.tokens:6}"
+                f"{mode:7} {dtype} {case.batch:5} {case.tokens:6}"
                 f" {ours:11.0f} {theirs:15.0f} {speedups[-1]:7.1f}x",
                 flush=True,
             )
-    print(f"\ngeometric mean {statistics.geometric_mean(speedups):.1f}x, least {min(speedups):.1f}x")
+    print(
+        f"\ngeometric mean {statistics.geometric_mean(speedups):.1f}x, least {min(speedups):.1f}x"
+    )
     return int(min(speedups) <= 1)
 
 

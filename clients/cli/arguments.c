@@ -43,8 +43,8 @@ static struct flag flag_of(const struct op_option_spec *option)
 /* The result's name is NULL if there is no such flag. */
 static struct flag find_flag(const struct command *command, const char *typed, size_t length)
 {
-    const struct flag *const tables[] = {global_flags, command ? command->flags : NULL};
-    for (size_t i = 0; i < sizeof tables / sizeof *tables; i++)
+    const struct flag *const tables[2] = {global_flags, command ? command->flags : NULL};
+    for (size_t i = 0; i < 2; i++)
         for (const struct flag *flag = tables[i]; flag && flag->name; flag++)
             if (is_named(flag->name, typed, length))
                 return *flag;

@@ -46,7 +46,7 @@ static recurd_status ls(struct invocation *invocation, struct error *error)
         command_check(recurd_list(invocation->client, model, add_row, &listing), error);
     if (listing.incomplete)
         status = error_set(error, RECURD_NO_MEMORY, "no memory for the list of sequences");
-    else if (listing.rows)
+    else if (listing.count > 0)
         qsort(listing.rows, listing.count, sizeof(json_t *), by_id);
     invocation->result = json_array();
     for (size_t i = 0; i < listing.count; i++)

@@ -39,7 +39,8 @@ struct row {
 };
 
 #define INLINE static inline __attribute__((always_inline))
-#define EACH_VECTOR(j) _Pragma("GCC unroll 4") for (int j = 0; (j) < VECTORS; (j)++)
+/* NOLINTNEXTLINE(bugprone-macro-parentheses): the argument is a name to declare */
+#define EACH_VECTOR(j) _Pragma("GCC unroll 4") for (int j = 0; j < VECTORS; j++)
 
 INLINE struct row scaled(const void *from, float factor)
 {

@@ -73,7 +73,7 @@ const struct tool_result *tool_run(bool on_terminal, const char *const *words)
     static struct tool_result result;
     char program[PATH_MAX];
     int out[2] = {-1, -1};
-    int err[2];
+    int err[2] = {-1, -1};
     process_find_program(words[0], program);
     if (on_terminal && open_terminal(out) != 0)
         skip();

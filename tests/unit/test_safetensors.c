@@ -25,7 +25,7 @@ static void what_is_written_is_read_back_and_no_shorter_prefix_is(void **state)
     json_decref(metadata);
     assert_int_equal(size % 8, 0);
     char bytes[512];
-    memcpy(mempcpy(bytes, prefix, size), data, 32);
+    memcpy(mempcpy(bytes, prefix, size), data, sizeof data);
     free(prefix);
 
     struct safetensors file;

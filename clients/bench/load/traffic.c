@@ -103,9 +103,9 @@ static recurd_status run_together(struct stream *streams, int32_t count, void *(
 /* Adds the others' latencies to the first stream's. Tokens are counted once for each layer. */
 static json_t *summarise(struct stream *streams, int32_t count, double seconds)
 {
-    if (count == 0)
+    struct hdr_histogram *all = count > 0 ? streams->latency : NULL;
+    if (!all)
         return json_null();
-    struct hdr_histogram *all = streams->latency;
     for (int32_t i = 1; i < count; i++)
         hdr_add(all, streams[i].latency);
     const json_int_t requests = all->total_count;
