@@ -88,8 +88,7 @@ static recurd_status start_sequence(const struct run *run, size_t index, bool re
         recurd_set_state(sequence, run->target.layer, state_flags(batch), &state, 0), error);
 }
 
-/* With `dry`, no token is sent: the daemon checks the options and the kernel, and changes nothing.
- */
+/* With `dry`, no token is sent: the daemon only checks the call, before any state is replaced. */
 static recurd_status send_tokens(const struct invocation *invocation, struct run *run, bool dry,
                                  struct error *error)
 {

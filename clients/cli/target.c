@@ -80,10 +80,12 @@ static recurd_status choose_layer(const struct invocation *invocation, const str
                                   struct target *target, struct error *error)
 {
     const size_t layers = recurd_model_layer_count(target->model);
-    const char *model = target->own_model ? "of the file" : recurd_model_name(target->model);
+    const char *model = recurd_model_name(target->model);
     double index = layers == 1 ? 0 : -1;
     if (arguments_number(invocation, "layer", &index, error))
         return error->status;
+    if (target->own_model && index != 0)
+        return error_set(error, RECURD_INVALID, "--layer needs a --model or a --sequence");
     if (index < 0 || index >= (double)layers || index != floor(index))
         return error_set(error, RECURD_INVALID, "model %.200s needs a --layer from 0 to %zu", model,
                          layers - 1);
@@ -116,19 +118,32 @@ static recurd_status open_sequence(struct target *target, const char *id)
     return status;
 }
 
-recurd_status target_open(const struct invocation *invocation, const struct batch *batch,
-                          struct target *target, struct error *error)
+static recurd_status check_ids(const struct invocation *invocation, size_t wanted,
+                               struct error *error)
 {
-    const size_t wanted = (size_t)batch->sequences;
     size_t named = 0;
-    for (size_t cursor = 0; next_id(invocation, &cursor);)
-        named++;
+    const char *id;
+    for (size_t cursor = 0; (id = next_id(invocation, &cursor)); named++) {
+        const char *later;
+        for (size_t rest = cursor; (later = next_id(invocation, &rest));)
+            if (strcmp(id, later) == 0)
+                return error_set(error, RECURD_INVALID, "--sequence \"%.200s\" is given twice", id);
+    }
     if (named > 0 && named != wanted)
         return error_set(error, RECURD_INVALID,
                          "give one --sequence for each sequence in the file: it has %zu, not %zu",
                          wanted, named);
+    return RECURD_OK;
+}
+
+recurd_status target_open(const struct invocation *invocation, const struct batch *batch,
+                          struct target *target, struct error *error)
+{
+    const size_t wanted = (size_t)batch->sequences;
+    if (check_ids(invocation, wanted, error))
+        return error->status;
     target->client = invocation->client;
-    target->temporary = named == 0;
+    target->temporary = !arguments_value(invocation, "sequence");
     target->sequences = calloc(wanted, sizeof(recurd_sequence *));
     target->created = calloc(wanted, sizeof *target->created);
     if (!target->sequences || !target->created)
@@ -145,7 +160,9 @@ recurd_status target_open(const struct invocation *invocation, const struct batc
     for (size_t cursor = 0; target->count < wanted;) {
         char id[2 * NAME_BYTES];
         snprintf(id, sizeof id, "%s/%zu", unique, target->count);
-        if (command_check(open_sequence(target, named ? next_id(invocation, &cursor) : id), error))
+        if (command_check(
+                open_sequence(target, target->temporary ? id : next_id(invocation, &cursor)),
+                error))
             return error->status;
     }
     return RECURD_OK;

@@ -164,6 +164,7 @@ static void ids_are_listed_as_text_and_removed_one_by_one(void **state)
     const char *odd = "-a\tb\n\033[2J\\\xe2\x80\xa8%s";
     save((struct sample_form){.bounds_type = "I32"});
     tool_assert_failed(ADVANCE("--sequence", "one"), 1, "it has 3");
+    tool_assert_failed(ADVANCE("--sequence=a", "--sequence=b", "--sequence=a"), 1, "given twice");
     assert_advanced(ADVANCE("--sequence", "zo\xc3\xab", "--sequence", "b", "--sequence", odd));
 
     const char *plain = tool_output(CLI("ls"));
