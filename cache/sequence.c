@@ -27,7 +27,7 @@ recurd_status sequence_check_sound(const struct sequence *sequence, struct error
 }
 
 recurd_status sequence_check_claim(const struct sequence *sequence, int32_t layer,
-                                   const struct claim *claim, uint32_t caller, struct error *error)
+                                   const struct claim *claim, struct error *error)
 {
     const struct promise *promised = &sequence->layers[layer].promised;
     if (claim->epoch == 0 || !claim->changes.present)
@@ -44,7 +44,7 @@ recurd_status sequence_check_claim(const struct sequence *sequence, int32_t laye
     else if (claim->position.present && claim->position.value != promised->position)
         error_set(error, RECURD_STALE, "the request expects position %" PRId64,
                   claim->position.value);
-    else if (claim->chained && caller != promised->caller)
+    else if (claim->chained && claim->tag != promised->tag)
         error_set(error, RECURD_STALE, "the request follows one of its own that was not applied");
     else
         return RECURD_OK;
@@ -65,11 +65,11 @@ struct receipt *sequence_find_receipt(const struct sequence *sequence, int32_t l
 }
 
 struct promise sequence_promise(struct sequence *sequence, int32_t layer, int64_t position,
-                                uint32_t caller)
+                                uint64_t tag)
 {
     struct promise *promised = &sequence->layers[layer].promised;
     const struct promise before = *promised;
-    *promised = (struct promise){position, before.changes + 1, caller};
+    *promised = (struct promise){position, before.changes + 1, tag};
     return before;
 }
 

@@ -21,7 +21,7 @@ enum {
 struct promise {
     int64_t position;
     int64_t changes;
-    uint32_t caller; /* who made the latest change */
+    uint64_t tag; /* of the latest change */
 };
 
 struct sequence_layer {
@@ -58,7 +58,7 @@ recurd_status sequence_check_sound(const struct sequence *sequence, struct error
 
 /* RECURD_STALE unless the claim matches what has been promised. */
 recurd_status sequence_check_claim(const struct sequence *sequence, int32_t layer,
-                                   const struct claim *claim, uint32_t caller, struct error *error);
+                                   const struct claim *claim, struct error *error);
 
 /* The receipt of the same request, if that made the change that this claim asks for; or NULL. */
 struct receipt *sequence_find_receipt(const struct sequence *sequence, int32_t layer,
@@ -66,7 +66,7 @@ struct receipt *sequence_find_receipt(const struct sequence *sequence, int32_t l
 
 /* Promises one more change. Returns the promise before it, which may be put back to undo this. */
 struct promise sequence_promise(struct sequence *sequence, int32_t layer, int64_t position,
-                                uint32_t caller);
+                                uint64_t tag);
 
 /* Files the receipt of the change that followed `changes` others. */
 void sequence_keep_receipt(struct sequence *sequence, int32_t layer, int64_t changes,

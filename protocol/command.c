@@ -138,6 +138,7 @@ RECORD(claim,
     MAY(claim, epoch, wire_bits),
     MAY(claim, changes, wire_optional),
     MAY(claim, position, wire_optional),
+    MAY(claim, tag, wire_bits),
     MAY(claim, chained, wire_bool));
 
 RECORD(get_state_request,

@@ -127,7 +127,8 @@ struct claim {
     uint64_t epoch;
     struct wire_optional changes;
     struct wire_optional position;
-    bool chained;
+    uint64_t tag; /* tells one writer's requests from another's that are otherwise the same */
+    bool chained; /* the previous change must have had this tag */
 };
 
 struct get_state_request {

@@ -254,12 +254,12 @@ static recurd_status promise_row(struct advancing *self, size_t index, struct er
         return error_set(error, RECURD_INVALID, "sequence \"%.128s\" is in one advance twice",
                          row->sequence->id);
     layer->listed_in = task_serial;
-    if (sequence_check_claim(row->sequence, row->task->layer, self->claims[index], request->caller,
-                             error) ||
+    if (sequence_check_claim(row->sequence, row->task->layer, self->claims[index], error) ||
         sequence_check_sound(row->sequence, error))
         return error->status;
-    self->before[index] = sequence_promise(row->sequence, row->task->layer,
-                                           layer->promised.position + row->tokens, request->caller);
+    self->before[index] =
+        sequence_promise(row->sequence, row->task->layer, layer->promised.position + row->tokens,
+                         self->claims[index]->tag);
     return RECURD_OK;
 }
 

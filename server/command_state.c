@@ -135,7 +135,7 @@ static recurd_status accept_set(struct request *request)
     if (first)
         return jobs_add_repeat(jobs, request, first, sequence, set->layer);
     if (check_state(set, sequence->model, &request->error) ||
-        sequence_check_claim(sequence, set->layer, claim, request->caller, &request->error) ||
+        sequence_check_claim(sequence, set->layer, claim, &request->error) ||
         request_issue_receipt(request))
         return request->error.status;
     struct job *job = jobs_add(jobs, request, sequence, set->layer);
@@ -146,7 +146,7 @@ static recurd_status accept_set(struct request *request)
 
     const int64_t position = set->position.present ? set->position.value
                                                    : sequence->layers[set->layer].promised.position;
-    sequence_promise(sequence, set->layer, position, request->caller);
+    sequence_promise(sequence, set->layer, position, claim->tag);
     sequence_keep_receipt(sequence, set->layer, claim->changes.value, request->receipt);
     return RECURD_OK;
 }

@@ -66,6 +66,7 @@ struct recurd_sequence {
     int64_t references;
     char *id;
     uint64_t epoch;
+    uint64_t tag; /* random, so that another handle's request is never taken for a repeat */
     struct cursor layers[];
 };
 

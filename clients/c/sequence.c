@@ -5,6 +5,7 @@
 
 #include <stdlib.h>
 #include <string.h>
+#include <sys/random.h>
 
 static recurd_client *client_of(const recurd_sequence *sequence)
 {
@@ -27,6 +28,7 @@ struct claim sequence_claim(const recurd_sequence *sequence, size_t layer)
         .id = sequence->id,
         .epoch = sequence->epoch,
         .changes = {true, cursor->next_changes},
+        .tag = sequence->tag,
         .chained = cursor->next_changes > cursor->changes,
     };
 }
@@ -80,6 +82,8 @@ static recurd_status open_handle(recurd_model *model, const char *id, uint32_t f
     self->model = model;
     model->references++;
     self->references = 1;
+    if (getentropy(&self->tag, sizeof self->tag) != 0)
+        self->tag = (uintptr_t)self;
     self->id = strdup(id ? id : "");
     const recurd_status status =
         self->id ? ask_to_open(self, modes[flags], error)

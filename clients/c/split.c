@@ -5,7 +5,7 @@
 #include <string.h>
 
 enum {
-    ROW_BYTES = 64,   /* a claim and its entry in cu_seqlens, apart from the id */
+    ROW_BYTES = 80,   /* a claim and its entry in cu_seqlens, apart from the id */
     CHUNK_TOKENS = 64 /* cuts fall where the chunked kernels' chunks end */
 };
 
