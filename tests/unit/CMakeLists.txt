@@ -2,3 +2,8 @@ recurd_add_test(test_cpu SOURCES test_cpu.c LIBRARIES recurd_kernels recurd_refe
 recurd_add_test(test_device SOURCES test_device.c LIBRARIES recurd_kernels)
 recurd_add_test(test_dtype SOURCES test_dtype.c LIBRARIES recurd_descriptors)
 recurd_add_test(test_safetensors SOURCES test_safetensors.c LIBRARIES recurd_safetensors)
+recurd_add_test(test_cache SOURCES test_cache.c LIBRARIES recurd_cache recurd_reference)
+recurd_add_test(test_op SOURCES test_op.c LIBRARIES recurd_descriptors)
+recurd_add_test(test_options SOURCES test_options.c LIBRARIES recurd_server)
+recurd_add_test(test_scheduler SOURCES test_scheduler.c LIBRARIES recurd_server)
+recurd_add_test(test_wire SOURCES test_wire.c LIBRARIES recurd_protocol recurd_reference)
