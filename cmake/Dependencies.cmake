@@ -82,8 +82,8 @@ function(find_dependency_in name)
   message(STATUS "${name}: ${library}")
 endfunction()
 
-# Leaves in `dependencies` those that are still missing. Our own folders come first, because their
-# headers hide the system's from any target that uses one library from there.
+# Leaves in `dependencies` those that are still missing. Our own folders come first, as their
+# headers do when compiling.
 macro(find_dependencies)
   foreach(name ${dependencies})
     find_dependency_in(${name} PATHS "${RECURD_DEPS_DIR}" "${upstream_prefix}" NO_DEFAULT_PATH)
@@ -153,3 +153,10 @@ find_dependencies()
 if(dependencies)
   message(FATAL_ERROR "These libraries were built, but cannot be found: ${dependencies}")
 endif()
+
+# Otherwise a system folder that supplies one library could supply another's outdated headers too.
+foreach(prefix "${RECURD_DEPS_DIR}" "${upstream_prefix}")
+  if(EXISTS "${prefix}/include")
+    include_directories(SYSTEM "${prefix}/include")
+  endif()
+endforeach()
