@@ -154,9 +154,10 @@ if(dependencies)
   message(FATAL_ERROR "These libraries were built, but cannot be found: ${dependencies}")
 endif()
 
-# Otherwise a system folder that supplies one library could supply another's outdated headers too.
+# Ours go first, or a system folder that supplies one library could supply an outdated other too.
 foreach(prefix "${RECURD_DEPS_DIR}" "${upstream_prefix}")
   if(EXISTS "${prefix}/include")
     include_directories(SYSTEM "${prefix}/include")
+    list(APPEND CMAKE_BUILD_RPATH "${prefix}/lib")
   endif()
 endforeach()
