@@ -1,4 +1,4 @@
-add_library(librecurd SHARED advance.c client.c link.c model.c sequence.c sized.c split.c)
+add_library(librecurd SHARED advance.c client.c link.c model.c outline.c sequence.c sized.c split.c)
 set_target_properties(librecurd PROPERTIES
   OUTPUT_NAME recurd VERSION ${PROJECT_VERSION} SOVERSION ${PROJECT_VERSION_MAJOR})
 target_include_directories(librecurd PUBLIC include)

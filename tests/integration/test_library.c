@@ -108,6 +108,30 @@ static void test_a_long_batch_is_split_to_the_announced_limit(void **state)
     chunk_free(&chunk);
 }
 
+static void test_a_split_call_that_failed_in_part_is_safe_to_make_again(void **state)
+{
+    struct chunk chunk = chunk_usual(small, RECURD_F32, 200, 8);
+    recurd_sequence *sequences[] = {session_open(*state, small, 1, NULL),
+                                    session_open(*state, small, 1, "moved")};
+    assert_ok(chunk_advance(&chunk, session_open(*state, small, 1, "moved"), (struct span){0, 0}));
+    recurd_status statuses[2];
+    struct chunk_call call;
+    chunk_prepare(&call, &chunk, NULL, (struct span){0, 200});
+    call.args.sequences = sequences;
+    call.args.sequence_count = 2;
+    call.args.cu_seqlens = (const int32_t[]){0, 100, 200};
+    call.args.statuses = statuses;
+    assert_fails(recurd_advance(&call.args), RECURD_STALE, "moved");
+    assert_int_equal(statuses[0], RECURD_OK);
+    assert_int_equal(statuses[1], RECURD_STALE);
+
+    assert_ok(recurd_refresh(sequences[1]));
+    assert_ok(recurd_advance(&call.args));
+    chunk_verify(&chunk, (struct span){0, 100}, sequences[0], 0);
+    chunk_verify(&chunk, (struct span){100, 100}, sequences[1], 0);
+    chunk_free(&chunk);
+}
+
 static void test_after_a_time_out_the_call_can_be_made_again_or_the_position_asked(void **state)
 {
     struct session *session = *state;
@@ -241,6 +265,7 @@ int main(void)
         cmocka_unit_test(test_calls_behind_a_refused_one_are_refused),
         cmocka_unit_test(test_a_pipeline_does_not_land_on_another_writers_change),
         cmocka_unit_test(test_a_long_batch_is_split_to_the_announced_limit),
+        cmocka_unit_test(test_a_split_call_that_failed_in_part_is_safe_to_make_again),
         cmocka_unit_test(test_after_a_time_out_the_call_can_be_made_again_or_the_position_asked),
         cmocka_unit_test(test_a_request_is_not_sent_again_to_a_restarted_daemon),
         cmocka_unit_test(test_a_forked_child_gets_an_error_rather_than_an_abort),
