@@ -2,7 +2,8 @@
 """Time recurd's CPU back end beside transformers' PyTorch fallback for the gated delta rule.
 
 Both get the same cores, shapes and types, start from a state, return the final one, and normalise
-q and k themselves. Needs torch and transformers. The exit status is 1 if recurd loses a row.
+q and k themselves. PyTorch suffers more from other work on the machine, so its best time is set
+against recurd's median. Needs torch and transformers. The exit status is 1 if recurd loses a row.
 """
 
 from __future__ import annotations
@@ -76,7 +77,7 @@ def make_inputs(case: Case, dtype: torch.dtype) -> dict[str, torch.Tensor]:
 
 
 def time_transformers(case: Case, dtype: str, seconds: float) -> float:
-    """Return the median microseconds of one layer, over five passes or more."""
+    """Return the microseconds of one layer in the best of three passes or more."""
     function = (
         qwen.torch_recurrent_gated_delta_rule if case.decodes else qwen.torch_chunk_gated_delta_rule
     )
@@ -96,9 +97,9 @@ def time_transformers(case: Case, dtype: str, seconds: float) -> float:
         one_pass()
         deadline = time.perf_counter() + seconds
         samples: list[float] = []
-        while len(samples) < 5 or time.perf_counter() < deadline:
+        while len(samples) < 3 or time.perf_counter() < deadline:
             samples.append(one_pass())
-    return statistics.median(samples)
+    return min(samples)
 
 
 def parse_arguments() -> argparse.Namespace:
