@@ -9,6 +9,15 @@ enum {
     CHUNK_TOKENS = 64 /* slices end where the chunked kernels' chunks do */
 };
 
+/*
+ * After a small batch the loop stays awake for a moment, since a decode stream's next step is about
+ * to arrive and waking costs more than its kernel. That pays only with a core to spare.
+ */
+enum {
+    STAY_AWAKE_NS = 300000,
+    SPARE_CORE_FROM = 4
+};
+
 /* A buffer takes the budget over `divisor`, up to `most_bytes`. */
 struct share {
     size_t divisor;
@@ -171,16 +180,21 @@ static void on_poll(uv_idle_t *poller)
 {
     struct lane *lane = poller->data;
     struct batch *batch = &lane->batch;
+    if (!lane->busy || worker_is_busy(&lane->worker)) {
+        if (uv_hrtime() >= lane->awake_until_ns)
+            uv_idle_stop(poller);
+        return;
+    }
     struct error later;
     bool done = false;
     if (device_event_poll(batch->event, &done, batch->error.status ? &later : &batch->error))
         done = true;
     if (!done)
         return;
-    uv_idle_stop(poller);
     if (batch->error.status == RECURD_OK)
         batch_unpack(batch);
     end_batch(lane);
+    lane->awake_until_ns = uv_hrtime() + lane->scheduler->stay_awake_ns;
 }
 
 static void run_on_loop(struct lane *lane)
@@ -275,6 +289,8 @@ recurd_status scheduler_init(struct scheduler *scheduler, uv_loop_t *loop, struc
 {
     *scheduler = (struct scheduler){.device = device_describe(device), .cache = cache};
     const bool gpu = scheduler->device->kind != DEVICE_CPU;
+    scheduler->stay_awake_ns =
+        gpu && uv_available_parallelism() >= SPARE_CORE_FROM ? STAY_AWAKE_NS : 0;
     for (size_t i = 0; i < LANE_COUNT; i++) {
         struct lane *lane = &scheduler->lanes[i];
         lane->scheduler = scheduler;

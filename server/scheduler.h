@@ -22,6 +22,7 @@ struct lane {
     TAILQ_HEAD(, row) waiting;
     struct batch batch;
     bool busy;
+    uint64_t awake_until_ns;
     uv_idle_t poller;     /* awaits a small batch, which the loop packs and launches itself */
     struct worker worker; /* runs a large one */
 };
@@ -30,6 +31,7 @@ struct scheduler {
     const struct device_info *device;
     struct cache *cache;
     struct lane lanes[LANE_COUNT];
+    uint64_t stay_awake_ns;
     int64_t launches;
     int64_t launched_rows;
     int64_t tokens;
