@@ -210,7 +210,7 @@ recurd_status recurd_submit(const recurd_advance_args *args, recurd_call **call)
 
 bool recurd_call_done(recurd_call *call)
 {
-    if (client_enter(call ? call->client : NULL))
+    if (!call || client_enter(call->client))
         return true;
     bool done = true;
     for (size_t i = 0; done && i < call->piece_count; i++) {
@@ -248,7 +248,9 @@ static recurd_status settle_call(recurd_call *call, struct error *error)
 
 recurd_status recurd_wait(recurd_call *call)
 {
-    recurd_client *client = call ? call->client : NULL;
+    if (!call)
+        return client_refuse_null();
+    recurd_client *client = call->client;
     recurd_status status = client_enter(client);
     if (status)
         return status;
@@ -274,5 +276,5 @@ recurd_status recurd_advance(const recurd_advance_args *args)
 {
     recurd_call *call = NULL;
     const recurd_status status = recurd_submit(args, &call);
-    return status ? status : recurd_wait(call);
+    return call ? recurd_wait(call) : status;
 }

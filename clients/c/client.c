@@ -35,12 +35,16 @@ recurd_status client_fail(const struct error *error)
     return error->status;
 }
 
+recurd_status client_refuse_null(void)
+{
+    error_set(&last_error, RECURD_INVALID, "the client, handle or call is NULL");
+    return RECURD_INVALID;
+}
+
 recurd_status client_enter(recurd_client *client)
 {
-    if (!client) {
-        error_set(&last_error, RECURD_INVALID, "the client or handle is NULL");
-        return RECURD_INVALID;
-    }
+    if (!client)
+        return client_refuse_null();
     if (link_check_process(&last_error))
         return RECURD_FORKED;
     pthread_mutex_lock(&client->lock);

@@ -72,6 +72,7 @@ struct recurd_sequence {
 
 /* Records `error` as this thread's last, and returns its status. It needs no lock. */
 recurd_status client_fail(const struct error *error);
+recurd_status client_refuse_null(void);
 
 /* Fails, having recorded why, for a NULL client and in a forked child. */
 recurd_status client_enter(recurd_client *client);

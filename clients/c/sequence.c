@@ -98,9 +98,11 @@ static recurd_status open_handle(recurd_model *model, const char *id, uint32_t f
 recurd_status recurd_open(recurd_model *model, const char *id, uint32_t flags,
                           recurd_sequence **sequence)
 {
-    struct error error;
-    recurd_client *client = model ? model->client : NULL;
     *sequence = NULL;
+    if (!model)
+        return client_refuse_null();
+    struct error error;
+    recurd_client *client = model->client;
     const recurd_status status = client_enter(client);
     if (status)
         return status;

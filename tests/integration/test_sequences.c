@@ -103,8 +103,8 @@ static void test_any_text_is_an_id(void **state)
 {
     struct session *session = *state;
     char longest[LIMIT_ID_BYTES + 2] = {0};
-    for (size_t i = 0; i < LIMIT_ID_BYTES; i += 2)
-        memcpy(longest + i, "\xc3\xa9", 2);
+    for (size_t i = 0; i < LIMIT_ID_BYTES; i++)
+        longest[i] = "\xc3\xa9"[i % 2];
     const char *const ids[] = {"../a/b", "a\nb\x1b[0m", "%s%n", " ", "\xf0\x9f\x92\xac", longest};
     for (size_t i = 0; i < COUNT(ids); i++) {
         struct search search = {.id = ids[i]};

@@ -148,7 +148,8 @@ static void test_damaged_requests_are_read_or_refused_with_a_cause(void **state)
         char damaged[sizeof good];
         memcpy(damaged, good, length);
         for (uint64_t hit = 0; hit <= seed % 3; hit++)
-            damaged[synth_bits(seed, 2 * hit) % length] = (char)synth_bits(seed, 2 * hit + 1);
+            damaged[(synth_bits(seed, 2 * hit) >> 32) * length >> 32] =
+                (char)synth_bits(seed, 2 * hit + 1);
         error.message[0] = '\0';
         const recurd_status status = decode(damaged, length, &error);
         /* That would be msgpack-c disagreeing with the check of the framing. */
