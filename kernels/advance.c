@@ -104,6 +104,8 @@ static recurd_status check_launch(const struct advance *advance, const struct ad
         return error_set(error, RECURD_INVALID, "cu_seqlens is missing");
     if (!advance->output && advance->tokens > 0)
         return error_set(error, RECURD_INVALID, "the output is missing");
+    if (advance->chunk_states && !advance->first_chunks)
+        return error_set(error, RECURD_INVALID, "chunk states need each sequence's first chunk");
     if (!workspace && plan->workspace_bytes > 0)
         return error_set(error, RECURD_INVALID, "the plan needs a workspace of %zu bytes",
                          plan->workspace_bytes);
@@ -119,6 +121,9 @@ recurd_status advance_plan(const struct device *device, const struct advance *ad
         (unsigned)choice.split > ADVANCE_SPLIT_ON)
         return error_set(error, RECURD_INVALID, "unknown kernel %d or split %d", (int)choice.kernel,
                          (int)choice.split);
+    if (choice.deterministic && choice.split == ADVANCE_SPLIT_ON)
+        return error_set(error, RECURD_INVALID,
+                         "a deterministic advance cannot be context parallel");
     if (check_description(advance, error))
         return error->status;
     return device->backend->plan(device, advance, choice, plan, error);

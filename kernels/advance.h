@@ -40,6 +40,10 @@ struct advance_states {
     int32_t slot_count;
 };
 
+enum {
+    ADVANCE_CHUNK_TOKENS = 64
+};
+
 struct advance {
     struct op_shape shape;
     struct op_options options;
@@ -57,6 +61,13 @@ struct advance {
     /* [sequences] or NULL. An entry is set to 1 if that final state is not finite, else left alone.
      */
     int32_t *non_finite;
+
+    /*
+     * NULL, or room for dense states. Each sequence leaves the one before its tokens 0, 64, 128 and
+     * so on there, from number `first_chunks[i]`. Empty sequences and padding leave none.
+     */
+    float *chunk_states;
+    const int32_t *first_chunks;
 };
 
 enum advance_kernel {
@@ -79,6 +90,14 @@ enum advance_split {
 struct advance_choice {
     enum advance_kernel kernel;
     enum advance_split split;
+
+    /*
+     * A sequence's results depend on nothing but its own tokens and state: nothing is split, and
+     * its own length picks its kernel. They also stay the same if its tokens are given in several
+     * advances, each but the last a multiple of ADVANCE_CHUNK_TOKENS long, and the last at least
+     * that.
+     */
+    bool deterministic;
 };
 
 struct advance_plan {

@@ -1,4 +1,4 @@
-// The h0 correction: h <- M h + N along each chain of summaries, in fp32 without tensor cores.
+// The h0 correction: h <- M h + N along each chain of summaries, to the accuracy of fp32.
 //
 // The links depend on one another, so a block takes only eight columns of h, to keep each step
 // short, and has the next tile of M in flight while it multiplies the present one.
@@ -11,158 +11,231 @@ namespace
 {
 
 constexpr int COLUMNS = 8;
-constexpr int TILE = 128;  // rows and columns of M at a time
-constexpr int SHARERS = 8; // threads that share a pair of rows
-constexpr int THREADS = TILE / 2 * SHARERS;
-constexpr int QUADS = TILE / SHARERS / 4;
+constexpr int TILE = 128; // rows and columns of M at a time
+constexpr int THREADS = TILE / 16 * WARP;
+constexpr int STEPS = TILE / 16;
 
-// Laid out so that the sharers, who read rows four apart, read neighbouring addresses.
-struct Columns {
-    float4 quads[4][COLUMNS / 4][OP_MAX_HEAD_DIM / 4];
+// Lane 4 r + c of a warp has the rows r and r + 8 of that warp's 16. Of M it holds the columns 4 c
+// to 4 c + 3 out of every 16, and of the result it gets the columns 2 c and 2 c + 1.
+DEVICE int own_row(int tile_row, int side)
+{
+    return tile_row * TILE + threadIdx.x / WARP * 16 + lane_index() / 4 + side * 8;
+}
 
-    DEVICE float4 &quad(int row, int index)
+DEVICE int own_quad(int tile_column, int step)
+{
+    return tile_column * TILE + step * 16 + lane_index() % 4 * 4;
+}
+
+struct alignas(16) Columns {
+    float of[COLUMNS][OP_MAX_HEAD_DIM + 16]; // padded against bank conflicts
+
+    DEVICE float4 quad(int column, int first_row) const
     {
-        return quads[row % 4][index][row / 4];
-    }
-
-    DEVICE float &at(int row, int column)
-    {
-        return (&quad(row, column / 4).x)[column % 4];
+        return reinterpret_cast<const float4 &>(of[column][first_row]);
     }
 };
 
-// A thread's part of a tile: two rows, and in each a quad out of every eight.
 struct Tile {
-    float4 quads[2][QUADS];
-
-    DEVICE static int row(int tile_row, int which)
-    {
-        return tile_row * TILE + threadIdx.x / SHARERS * 2 + which;
-    }
-
-    DEVICE static int column(int tile_column, int quad)
-    {
-        return tile_column * TILE + (quad * SHARERS + threadIdx.x % SHARERS) * 4;
-    }
+    float4 quads[2 * STEPS];
 
     DEVICE void load(const float *m, int key_dim, int tile_row, int tile_column)
     {
-#pragma unroll
-        for (int which = 0; which < 2; which++)
-#pragma unroll
-            for (int quad = 0; quad < QUADS; quad++)
-                quads[which][quad] = Extent{key_dim, key_dim}.load4(m, row(tile_row, which),
-                                                                    column(tile_column, quad));
-    }
-
-    DEVICE void multiply(float (&sums)[2 * COLUMNS], Columns &h, int tile_column) const
-    {
-#pragma unroll
-        for (int quad = 0; quad < QUADS; quad++)
-#pragma unroll
-            for (int j = 0; j < 4; j++)
-#pragma unroll
-                for (int index = 0; index < COLUMNS / 4; index++) {
-                    const float4 x = h.quads[j][index][column(tile_column, quad) / 4];
-#pragma unroll
-                    for (int i = 0; i < 8; i++)
-                        sums[i / 4 * COLUMNS + index * 4 + i % 4] +=
-                            (&quads[i / 4][quad].x)[j] * (&x.x)[i % 4];
-                }
+        load_quads(quads, m, {key_dim, key_dim}, [&](int i) {
+            return int2{own_row(tile_row, i % 2), own_quad(tile_column, i / 2)};
+        });
     }
 };
 
-// Adds up over the sharers, halving at each step what a thread keeps: sharer s ends with the totals
-// 2 s and 2 s + 1 in sums[0] and sums[1].
-DEVICE void scatter_totals(float (&sums)[2 * COLUMNS])
-{
+// For fp32 inputs, which never go near the tensor cores.
+struct PlainProduct {
+    DEVICE static void add(float (&sums)[4], const Tile &m, const Columns &h, int tile_column)
+    {
+#pragma unroll 1
+        for (int column = 0; column < COLUMNS; column++) {
+            float dots[2] = {};
 #pragma unroll
-    for (const int bit : {4, 2, 1}) {
-        const bool upper = threadIdx.x & bit;
+            for (int i = 0; i < 2 * STEPS; i++) {
+                const float4 a = m.quads[i], b = h.quad(column, own_quad(tile_column, i / 2));
+                dots[i % 2] += a.x * b.x + a.y * b.y + a.z * b.z + a.w * b.w;
+            }
+            const float totals[] = {lane_sum<1, 4>(dots[0]), lane_sum<1, 4>(dots[1])};
 #pragma unroll
-        for (int i = 0; i < COLUMNS; i++) {
-            if (i >= 2 * bit)
-                break;
-            const float low = sums[i], high = sums[i + 2 * bit];
-            sums[i] = (upper ? high : low) + __shfl_xor_sync(ALL_LANES, upper ? low : high, bit);
+            for (int i = 0; i < 4; i++)
+                sums[i] += column == lane_index() % 4 * 2 + i % 2 ? totals[i / 2] : 0;
         }
     }
-}
+};
 
-DEVICE void follow(const Launch &launch, const Chain &chain, int first_column, Columns (&h)[2])
+// Three TF32 products, of each factor's leading bits and its remainder, come close to fp32.
+struct SplitProduct {
+    DEVICE static void add(float (&sums)[4], const Tile &m, const Columns &h, int tile_column)
+    {
+        float parts[2][3][4] = {};
+#pragma unroll
+        for (int step = 0; step < STEPS; step++) {
+            const float4 upper = m.quads[2 * step], lower = m.quads[2 * step + 1];
+            const float4 x = h.quad(lane_index() / 4, own_quad(tile_column, step));
+            add_terms(parts[0], {upper.x, lower.x, upper.y, lower.y}, {x.x, x.y});
+            add_terms(parts[1], {upper.z, lower.z, upper.w, lower.w}, {x.z, x.w});
+        }
+#pragma unroll
+        for (int i = 0; i < 4 * 6; i++)
+            sums[i % 4] += parts[i / 4 % 2][i / 8][i % 4];
+    }
+
+  private:
+    // The tensor cores ignore all other bits.
+    DEVICE static float remainder(float x)
+    {
+        return x - __uint_as_float(__float_as_uint(x) & 0xffffe000);
+    }
+
+    DEVICE static void add_terms(float (&parts)[3][4], float4 a, float2 b)
+    {
+        multiply(parts[0], {remainder(a.x), remainder(a.y), remainder(a.z), remainder(a.w)}, b);
+        multiply(parts[1], a, {remainder(b.x), remainder(b.y)});
+        multiply(parts[2], a, b);
+    }
+
+    DEVICE static void multiply(float (&d)[4], float4 a, float2 b)
+    {
+        asm("mma.sync.aligned.m16n8k8.row.col.f32.tf32.tf32.f32 {%0, %1, %2, %3}, "
+            "{%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};"
+            : "+f"(d[0]), "+f"(d[1]), "+f"(d[2]), "+f"(d[3])
+            : "r"(__float_as_uint(a.x)), "r"(__float_as_uint(a.y)), "r"(__float_as_uint(a.z)),
+              "r"(__float_as_uint(a.w)), "r"(__float_as_uint(b.x)), "r"(__float_as_uint(b.y)));
+    }
+};
+
+// A block's eight columns of a state, and this thread's four elements in a tile's rows of them.
+struct Strip {
+    Extent extent;
+    int first_column;
+
+    DEVICE static int column(int i)
+    {
+        return lane_index() % 4 * 2 + i % 2;
+    }
+
+    // Where element i is in the state, or -1 if outside.
+    DEVICE int index(int tile_row, int i) const
+    {
+        const int row = own_row(tile_row, i / 2), in_state = first_column + column(i);
+        return row < extent.rows && in_state < extent.columns ? row * extent.columns + in_state
+                                                              : -1;
+    }
+
+    DEVICE void load(float (&x)[4], const float *state, int tile_row) const
+    {
+#pragma unroll
+        for (int i = 0; i < 4; i++)
+            x[i] = index(tile_row, i) >= 0 ? state[index(tile_row, i)] : 0;
+    }
+
+    // Into h, and into `state` unless that is null.
+    DEVICE void store(const float (&x)[4], Columns &h, float *state, int tile_row) const
+    {
+#pragma unroll
+        for (int i = 0; i < 4; i++) {
+            h.of[column(i)][own_row(tile_row, i / 2)] = x[i];
+            if (state && index(tile_row, i) >= 0)
+                state[index(tile_row, i)] = x[i];
+        }
+    }
+};
+
+// All that one step reads from global memory: tile number `tile`, by rows, of a link.
+template <int TILES>
+struct Operands {
+    Tile m;
+    float n[4];
+    float *result;
+
+    DEVICE void load(const Workspace &workspace, const Strip &strip, int link, int tile)
+    {
+        result = workspace.agenda->link_results[link];
+        strip.load(n, workspace.offsets[link], tile / TILES);
+        m.load(workspace.transitions[link], strip.extent.rows, tile / TILES, tile % TILES);
+    }
+};
+
+template <class Product, int TILES>
+DEVICE void follow(const Workspace &workspace, const Chain chain, const Strip strip,
+                   Columns (&h)[2])
 {
-    const Workspace &workspace = launch.workspace;
-    const int key_dim = launch.call.shape.key_dim, value_dim = launch.call.shape.value_dim;
-    const int tiles = divide_up(key_dim, TILE), end_link = chain.first_link + chain.links;
-    const auto inside = [&](int row, int column) {
-        return row < key_dim && first_column + column < value_dim;
-    };
-    const auto index = [&](int row, int column) { return row * value_dim + first_column + column; };
+    constexpr int PER_LINK = TILES * TILES;
+    Operands<TILES> even, odd;
+    even.load(workspace, strip, chain.first_link, 0);
+    float sums[4];
+    for (int tile_row = 0; tile_row < TILES; tile_row++) {
+        strip.load(sums, chain.root, tile_row);
+        strip.store(sums, h[0], nullptr, tile_row);
+    }
 
-    Tile next;
-    next.load(workspace.transitions[chain.first_link], key_dim, 0, 0);
-    for (int i = threadIdx.x; i < tiles * TILE * COLUMNS; i += THREADS) {
-        const int row = i / COLUMNS, column = i % COLUMNS;
-        h[chain.first_link % 2].at(row, column) =
-            inside(row, column) ? chain.root[index(row, column)] : 0;
+    const int steps = chain.links * PER_LINK;
+    const auto take_step = [&](int step, const Operands<TILES> &now, Operands<TILES> &next) {
+        const int link = step / PER_LINK, tile = step % PER_LINK;
+        if (step + 1 < steps)
+            next.load(workspace, strip, chain.first_link + (step + 1) / PER_LINK,
+                      (step + 1) % PER_LINK);
+        if (tile == 0)
+            __syncthreads();
+        if (tile % TILES == 0)
+            sums[0] = sums[1] = sums[2] = sums[3] = 0;
+        Product::add(sums, now.m, h[link % 2], tile % TILES);
+        if (tile % TILES < TILES - 1)
+            return;
+#pragma unroll
+        for (int i = 0; i < 4; i++)
+            sums[i] = fmaf(sums[i], 1 / TRANSITION_SCALE, now.n[i]);
+        strip.store(sums, h[(link + 1) % 2], now.result, tile / TILES);
+    };
+    for (int step = 0; step < steps; step += 2) {
+        take_step(step, even, odd);
+        if (step + 1 < steps)
+            take_step(step + 1, odd, even);
     }
     __syncthreads();
-
-    for (int link = chain.first_link; link < end_link; link++) {
-        float *result = workspace.agenda->link_results[link];
-        for (int tile_row = 0; tile_row < tiles; tile_row++) {
-            const int row = Tile::row(tile_row, threadIdx.x % SHARERS / 4);
-            const int column = threadIdx.x % 4 * 2;
-            float offsets[2], sums[2 * COLUMNS] = {};
-#pragma unroll
-            for (int i = 0; i < 2; i++)
-                offsets[i] =
-                    inside(row, column + i) ? workspace.offsets[link][index(row, column + i)] : 0;
-            for (int tile_column = 0; tile_column < tiles; tile_column++) {
-                const Tile tile = next;
-                const bool row_ends = tile_column + 1 == tiles;
-                const bool link_ends = row_ends && tile_row + 1 == tiles;
-                if (link + link_ends < end_link)
-                    next.load(workspace.transitions[link + link_ends], key_dim,
-                              link_ends ? 0 : tile_row + row_ends, row_ends ? 0 : tile_column + 1);
-                tile.multiply(sums, h[link % 2], tile_column);
-            }
-            scatter_totals(sums);
-#pragma unroll
-            for (int i = 0; i < 2; i++) {
-                const float x = fmaf(sums[i], 1 / TRANSITION_SCALE, offsets[i]);
-                h[(link + 1) % 2].at(row, column + i) = x;
-                if (result && inside(row, column + i))
-                    result[index(row, column + i)] = x;
-            }
-        }
-        __syncthreads();
-    }
 }
 
+template <class Product, int TILES>
 __global__ void __launch_bounds__(THREADS) correct(const __grid_constant__ Launch launch)
 {
     __shared__ Columns h[2];
     await_earlier_kernels();
     const Agenda &agenda = *launch.workspace.agenda;
-    const int strips = divide_up(launch.call.shape.value_dim, COLUMNS);
-    for (int item = blockIdx.x; item < agenda.chain_count * strips; item += gridDim.x)
-        follow(launch, Chain(agenda.chains[item / strips]), item % strips * COLUMNS, h);
+    const Extent extent{launch.call.shape.key_dim, launch.call.shape.value_dim};
+    const int strips = divide_up(extent.columns, COLUMNS), items = agenda.chain_count * strips;
+    for (int item = blockIdx.x; item < items; item += gridDim.x)
+        follow<Product, TILES>(launch.workspace, agenda.chains[item / strips],
+                               {extent, item % strips * COLUMNS}, h);
 }
+
+struct Variant {
+    int key_dim;
+    void (*plain)(Launch);
+    void (*split)(Launch);
+};
+
+const Variant VARIANTS[] = {
+    {TILE, correct<PlainProduct, 1>, correct<SplitProduct, 1>},
+    {2 * TILE, correct<PlainProduct, 2>, correct<SplitProduct, 2>},
+};
 
 } // namespace
 
-cudaError_t load_chain(bool &overlaps_launches)
+cudaError_t load_chain()
 {
-    cudaFuncAttributes attributes{};
-    const cudaError_t result = cudaFuncGetAttributes(&attributes, correct);
-    overlaps_launches = attributes.ptxVersion >= 90;
-    return result;
+    return load_kernels(
+        {VARIANTS[0].plain, VARIANTS[0].split, VARIANTS[1].plain, VARIANTS[1].split});
 }
 
 void run_chain(Queue &queue, const Launch &launch)
 {
-    queue.launch(correct, queue.gpu.base.info.processors, THREADS, 0, launch);
+    const Variant &variant = variant_for(VARIANTS, launch);
+    queue.launch(launch.call.inputs[OP_Q].dtype == RECURD_F32 ? variant.plain : variant.split,
+                 queue.gpu.base.info.processors, THREADS, 0, launch);
 }
 
 } // namespace recurd

@@ -25,6 +25,10 @@ namespace recurd
 
 constexpr int CHUNK_BLOCKS = CHUNK / BLOCK;
 
+// `scale` could flush an fp16 P to zero, so there it waits for the outputs; in bf16 it goes into P.
+template <class T>
+constexpr bool SCALES_LAST = IS_HALF<T>;
+
 // 64 channels of K and of Q.
 struct KeyPanels {
     Panel k;
@@ -45,6 +49,10 @@ class alignas(16) PerToken
         }
     };
 
+    struct Row {
+        Columns blocks[CHUNK_BLOCKS];
+    };
+
     DEVICE float &operator[](int token)
     {
         return values[(token & 49) | (token & 6) << 1 | (token & 8) >> 2];
@@ -53,6 +61,11 @@ class alignas(16) PerToken
     DEVICE Columns of_block(int block) const
     {
         return {reinterpret_cast<const float4 *>(values)[block * 4 + lane_index() % 4]};
+    }
+
+    DEVICE Row row() const
+    {
+        return {of_block(0), of_block(1), of_block(2), of_block(3)};
     }
 
   private:
@@ -66,25 +79,38 @@ struct ChunkFactors {
     float gate_sum[CHUNK];
     float beta[CHUNK];
 
-    // From scale_tokens().
-    float key_scale[CHUNK]; // r_k
-    float strength[CHUNK];  // beta |k|^2
-    float row_log[CHUNK];   // G + log r_k
-    PerToken column_log;    // G - log(beta r_k)
-    PerToken read;          // e^G r_k, on K S and Q S
-    PerToken write;         // e^(G_63 - G) beta r_k, on U in the update
-    PerToken output;        // scale r_q / r_k, on O
-    float decay;            // e^(G_63)
+    // From scale_tokens(). s is `scale`, or 1 if that comes last.
+    float key_scale[CHUNK];   // r_k
+    float query_scale[CHUNK]; // r_q
+    float strength[CHUNK];    // beta |k|^2
+    float2 rows[CHUNK];       // G + log r_k, and what turns a row of W into P's: s r_q / r_k
+    PerToken column_log;      // G - log(beta r_k)
+    PerToken key_read;        // e^G r_k, on K S
+    PerToken query_read;      // e^G s r_q, on Q S
+    PerToken write;           // e^(G_63 - G) beta r_k, on U in the update
 
-    int careful; // 16-bit operands would lose too much, so take the chunk token by token
+    struct alignas(16) Summary {
+        float decay;    // e^(G_63)
+        int margins[2]; // see Margins; in fixed point, so that their sums have no order
+
+        // 16-bit operands would lose too much, so take the chunk token by token.
+        DEVICE bool careful() const
+        {
+            return (margins[0] | margins[1]) < 0;
+        }
+    } summary;
 };
+
+// A thread's share of a margin counts up to a limit, so one that is at least this far down decides.
+constexpr float MARGIN_UNIT = 2048, MOST_MARGIN = 32, LEAST_MARGIN = -8192;
 
 // One warp reads a chunk's gates, two tokens to a lane.
 class ChunkGates
 {
   public:
+    // Starts the loads. `rows` may be anything; at most 64 count.
     DEVICE ChunkGates(const GateReader &reader, int first_token, int rows)
-        : reader(reader), present(rows - 2 * lane_index())
+        : present(rows - 2 * lane_index())
     {
 #pragma unroll
         for (int i = 0; i < 2; i++)
@@ -92,7 +118,7 @@ class ChunkGates
                 i < present ? reader.fetch(first_token + 2 * lane_index() + i) : GateReader::Raw{};
     }
 
-    DEVICE void sum_into(ChunkFactors &factors) const
+    DEVICE void sum_into(ChunkFactors &factors, const GateReader &reader) const
     {
         // Already this gives zero in fp32, and anything lower would cost the sums their precision.
         constexpr float LOWEST_LOG = -150;
@@ -110,11 +136,10 @@ class ChunkGates
         reinterpret_cast<float2 *>(factors.gate_sum)[lane] = {sum - log[1], sum};
         reinterpret_cast<float2 *>(factors.beta)[lane] = {beta[0], beta[1]};
         if (lane == 0)
-            factors.careful = false;
+            factors.summary = {};
     }
 
   private:
-    const GateReader &reader;
     int present;
     GateReader::Raw raw[2];
 };

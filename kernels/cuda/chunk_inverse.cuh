@@ -1,7 +1,8 @@
 // T = (I - N)^-1 in place, for the strictly lower N from store_weighted(), and a verdict on whether
 // the chunk can be trusted to 16-bit operands. Three warps take the block rows 1, 2 and 3.
 //
-// The diagonal blocks come from substitution in fp32, and the others from right to left:
+// The 8 x 8 blocks on the diagonal come from substitution in fp32. Two of them, D, and the part N'
+// of N between them give a 16 x 16 block, (I + D N') D. The others follow from right to left:
 //
 //   T_ij = (sum over j < k <= i of T_ik N_kj) T_jj
 #pragma once
@@ -13,9 +14,9 @@ namespace recurd
 
 constexpr int INVERTING_WARPS = CHUNK_BLOCKS - 1;
 
-// Rounding adds noise in proportion to the energy that a chunk writes. For values of unit variance,
-// with b = beta |k|^2 and t the sum of squares of T's row off the diagonal, token i writes
-// beta b (1 + t), and adds to the state only that less 2 beta t. Two things can go wrong:
+// Rounding adds noise in proportion to the energy that a chunk writes. For unit keys and values of
+// unit variance, with b = beta |k|^2 and t the sum of squares of T's row off the diagonal, a token
+// writes b^2 (1 + t), and adds to the state only that less 2 b t. Two things can go wrong:
 //
 //  - cancellation: most of what is written is taken back within the chunk, as with repeated keys;
 //  - build-up: the state sheds old noise at the rate b (2 - b), which near b = 2 is too slow,
@@ -24,93 +25,160 @@ constexpr int INVERTING_WARPS = CHUNK_BLOCKS - 1;
 //
 // Both limits are linear in t, so every thread adds its share to two margins. They are set where a
 // simulation in bf16 reaches an error of 0.007.
-struct Margins {
+class Margins
+{
+  public:
+    DEVICE void add_token(float b, float gate)
+    {
+        cancellation += KEPT * b * b;
+        build_up += MOST_BUILD_UP * (b * (2 - b) - SHED_PER_GATE * gate) - b * b;
+    }
+
+    // For entries of that token's row.
+    DEVICE void add_squares(float b, float t)
+    {
+        cancellation += (KEPT * b - 2) * b * t;
+        build_up -= b * b * t;
+    }
+
+    // By a whole warp. NaN counts as the worst.
+    DEVICE void add_to(int (&margins)[2]) const
+    {
+#pragma unroll
+        for (int i = 0; i < 2; i++) {
+            const float share =
+                fminf(fmaxf(i ? build_up : cancellation, LEAST_MARGIN), MOST_MARGIN);
+            const int sum = __reduce_add_sync(ALL_LANES, __float2int_ru(share * MARGIN_UNIT));
+            if (lane_index() == 0)
+                asm volatile("red.shared.add.s32 [%0], %1;" ::"r"(shared_address(margins + i)),
+                             "r"(sum)
+                             : "memory");
+        }
+    }
+
+  private:
     static constexpr float MOST_CANCELLATION = 6;
+    static constexpr float KEPT = 1 - 1 / MOST_CANCELLATION;
     static constexpr float MOST_BUILD_UP = 3.5f;
     static constexpr float SHED_PER_GATE =
         22; // 2 ln 2 for each of 16 dimensions that keys may span
 
     float cancellation = 0;
     float build_up = 0;
-
-    DEVICE void add_row(const ChunkFactors &factors, int token, float t, bool with_diagonal)
-    {
-        const float beta = factors.beta[token], b = factors.strength[token];
-        const float written = b * (t + with_diagonal);
-        cancellation += beta * ((1 - 1 / MOST_CANCELLATION) * written - 2 * t);
-        build_up -= b * written;
-        if (with_diagonal)
-            build_up += MOST_BUILD_UP * (b * (2 - b) - SHED_PER_GATE * factors.gate[token]);
-    }
-
-    // NaN fails.
-    DEVICE bool hold() const
-    {
-        return cancellation >= 0 && build_up >= 0;
-    }
 };
 
+// T's diagonal blocks, in fp16.
 struct InverseScratch {
-    uint4 diagonal[CHUNK][2]; // the rows of T's diagonal blocks, in fp16
-    float2 margins[INVERTING_WARPS];
+    uint4 units[CHUNK][2];
 
-    DEVICE uint4 &half_row(unsigned row, int side)
+    DEVICE uint4 &unit(unsigned row, unsigned side)
     {
-        return diagonal[row][side ^ (row / 4 % 2)];
+        return units[row][side ^ (row / 4 % 2)];
     }
 
-    DEVICE uint32_t lane_address(int block)
+    DEVICE BlockAddress block(int index)
     {
-        return shared_address(&half_row(block * BLOCK + lane_index() % 16, lane_index() / 16));
-    }
-
-    DEVICE Fragment load(int block)
-    {
-        Fragment f;
-#pragma unroll
-        for (int i = 0; i < 8; i += 2)
-            f.pairs[i / 2] =
-                (&half_row(block * BLOCK + fragment_row(i), i / 4).x)[lane_index() % 4];
-        return f;
+        const unsigned lane = lane_index();
+        return {shared_address(&unit(lane % 16, lane / 16)) +
+                index * uint32_t(BLOCK * sizeof *units)};
     }
 };
 
-// One thread solves for one row of a diagonal block.
-template <class T>
-DEVICE void invert_diagonal_row(Panel &t, InverseScratch &scratch, const ChunkFactors &factors,
-                                unsigned row, Margins &margins)
+// One thread solves for one row of an 8 x 8 block.
+DEVICE void substitute(Panel &n, InverseScratch &scratch, unsigned row)
 {
-    const unsigned first = row / BLOCK * BLOCK;
-    float x[BLOCK];
+    const unsigned block = row / 8;
+    float x[8];
 #pragma unroll
-    for (int j = 0; j < BLOCK; j++)
-        x[j] = row % BLOCK == j;
+    for (int j = 0; j < 8; j++)
+        x[j] = row % 8 == j;
 #pragma unroll
-    for (int k = BLOCK - 1; k > 0; k--) {
-        const uint4 sides[] = {t.unit(first + k, first / 8),
-                               k > 8 ? t.unit(first + k, first / 8 + 1) : uint4{}};
+    for (int k = 7; k > 0; k--) {
+        const uint4 unit = n.unit(block * 8 + k, block);
+        const Fragment entries{unit.x, unit.y, unit.z, unit.w};
 #pragma unroll
-        for (int j = 0; j < k; j++) {
-            const float2 n = unpack<half>((&sides[j / 8].x)[j % 8 / 2]);
-            x[j] += x[k] * (j % 2 ? n.y : n.x);
-        }
+        for (int j = 0; j < k; j++)
+            x[j] += x[k] * element_of<half>(entries, j);
     }
-    float squares = -1;
-#pragma unroll
-    for (int j = 0; j < BLOCK; j++)
-        squares += x[j] * x[j];
-    margins.add_row(factors, row, squares, true);
+    const Fragment packed = pack_floats<half>(x);
+    scratch.unit(row, block % 2) = {packed.pairs[0], packed.pairs[1], packed.pairs[2],
+                                    packed.pairs[3]};
+}
 
+// Adds up the squares of a block's rows, for the margins.
+DEVICE void add_squares(float (&squares)[2], const float *block)
+{
+#pragma unroll
+    for (int i = 0; i < 8; i++)
+        squares[i / 2 % 2] += block[i] * block[i];
+}
+
+DEVICE void add_block_row(Margins &margins, const ChunkFactors &factors, int block_row,
+                          const float (&squares)[2])
+{
+#pragma unroll
+    for (int i = 0; i < 2; i++)
+        margins.add_squares(factors.strength[block_row * BLOCK + fragment_row(2 * i)], squares[i]);
+}
+
+// One warp inverts two diagonal blocks, `first` and the next.
+template <class T>
+DEVICE void invert_diagonal(Panel &t, InverseScratch &scratch, const ChunkFactors &factors,
+                            int first, Margins &margins)
+{
+    const int token = opaque(first * BLOCK + lane_index());
+    margins.add_token(factors.strength[token], factors.gate[token]);
+    substitute(t, scratch, token);
+    __syncwarp();
+
+    // Only the two quarters on the diagonal have been written, and of N only one other is wanted.
+    const auto diagonal = [](const Fragment &f) { return Fragment{f.pairs[0], 0, 0, f.pairs[3]}; };
+    float blocks[2][8] = {};
+#pragma unroll
+    for (int i = 0; i < 2; i++) {
+        const BlockAddress d = scratch.block(first + i);
+        const Fragment between{0, 0, t.block(first + i, first + i).load_transposed().pairs[2], 0};
+        float left[8];
+#pragma unroll
+        for (int e = 0; e < 8; e++)
+            left[e] = fragment_row(e) == fragment_column(e);
+        multiply_transposed<half>(left, diagonal(d.load()), between);
+        multiply_transposed<half>(blocks[i], pack_floats<half>(left),
+                                  diagonal(d.load_transposed()));
+    }
     __syncwarp();
 #pragma unroll
-    for (int side = 0; side < 2; side++) {
-        const Fragment exact = pack_floats<half>(x + 8 * side),
-                       typed = pack_floats<T>(x + 8 * side);
-        scratch.half_row(row, side) = {exact.pairs[0], exact.pairs[1], exact.pairs[2],
-                                       exact.pairs[3]};
-        t.unit(row, first / 8 + side) = {typed.pairs[0], typed.pairs[1], typed.pairs[2],
-                                         typed.pairs[3]};
+    for (int i = 0; i < 2; i++) {
+        scratch.block(first + i).store(pack_floats<half>(blocks[i]));
+        t.block(first + i, first + i).store(pack_floats<T>(blocks[i]));
+        const float own_one = lane_index() % 4 == lane_index() / 8;
+        float squares[] = {-own_one, -own_one};
+        add_squares(squares, blocks[i]);
+        add_block_row(margins, factors, first + i, squares);
     }
+}
+
+// The blocks left of the diagonal in block row ROW.
+template <class T, int ROW>
+DEVICE void invert_block_row(Panel &t, InverseScratch &scratch, const ChunkFactors &factors,
+                             Fragment (&typed)[CHUNK_BLOCKS - 1], Margins &margins)
+{
+    Fragment blocks[ROW + 1];
+    blocks[ROW] = scratch.block(ROW).load();
+    float squares[2] = {};
+#pragma unroll
+    for (int j = ROW - 1; j >= 0; j--) {
+        float sum[8] = {}, block[8] = {};
+#pragma unroll
+        for (int k = ROW; k > j; k--)
+            multiply_transposed<half>(sum, blocks[k], t.block(k, j).load_transposed());
+        multiply_transposed<half>(block, pack_floats<half>(sum),
+                                  scratch.block(j).load_transposed());
+        blocks[j] = pack_floats<half>(block);
+        typed[j] = pack_floats<T>(block);
+        add_squares(squares, block);
+    }
+    add_block_row(margins, factors, ROW, squares);
 }
 
 template <class T>
@@ -120,53 +188,23 @@ DEVICE void invert_chunk(Panel &t, InverseScratch &scratch, ChunkFactors &factor
     const NamedBarrier barrier{barrier_number, INVERTING_WARPS * WARP};
     Margins margins;
     if (block_row < 3)
-        invert_diagonal_row<T>(t, scratch, factors, opaque((block_row - 1) * WARP + lane_index()),
-                               margins);
+        invert_diagonal<T>(t, scratch, factors, 2 * (block_row - 1), margins);
     barrier.sync();
 
-    Fragment blocks[CHUNK_BLOCKS];
-    float squares[2] = {};
-#pragma unroll
-    for (int j = CHUNK_BLOCKS - 1; j >= 0; j--) {
-        if (j >= block_row) {
-            if (j == block_row)
-                blocks[j] = scratch.load(j);
-            continue;
-        }
-        float sum[8] = {}, block[8] = {};
-#pragma unroll
-        for (int k = CHUNK_BLOCKS - 1; k > j; k--)
-            if (k <= block_row)
-                multiply_transposed<half>(sum, blocks[k], t.load_transposed(k, j));
-        multiply_transposed<half>(block, pack_floats<half>(sum),
-                                  Panel::load_transposed_at(scratch.lane_address(j)));
-        blocks[j] = pack_floats<half>(block);
-#pragma unroll
-        for (int i = 0; i < 8; i++)
-            squares[i / 2 % 2] += block[i] * block[i];
-    }
-#pragma unroll
-    for (int i = 0; i < 2; i++)
-        margins.add_row(factors, block_row * BLOCK + fragment_row(2 * i), squares[i], false);
-    const float2 warp_margins{lane_sum(margins.cancellation), lane_sum(margins.build_up)};
-    if (lane_index() == 0)
-        scratch.margins[block_row - 1] = warp_margins;
+    Fragment blocks[CHUNK_BLOCKS - 1] = {};
+    if (block_row == 3)
+        invert_block_row<T, 3>(t, scratch, factors, blocks, margins);
+    else if (block_row == 2)
+        invert_block_row<T, 2>(t, scratch, factors, blocks, margins);
+    else
+        invert_block_row<T, 1>(t, scratch, factors, blocks, margins);
     barrier.sync();
 
 #pragma unroll
     for (int j = 0; j < CHUNK_BLOCKS - 1; j++)
         if (j < block_row)
-            t.store(block_row, j,
-                    pack_block<T>([&](int i) { return element_of<half>(blocks[j], i); }));
-    if (block_row == 1 && lane_index() == 0) {
-        Margins total;
-        for (const float2 &part : scratch.margins) {
-            total.cancellation += part.x;
-            total.build_up += part.y;
-        }
-        if (!total.hold())
-            factors.careful = true;
-    }
+            t.block(block_row, j).store(blocks[j]);
+    margins.add_to(factors.summary.margins);
 }
 
 } // namespace recurd

@@ -4,6 +4,7 @@
 #pragma once
 
 #include "kernels/cuda/chunk.cuh"
+#include "kernels/cuda/jobs.cuh"
 
 namespace recurd
 {
@@ -34,11 +35,17 @@ struct ChunkState {
 
     DEVICE float size() const
     {
-        float sizes[4] = {};
-#pragma unroll
-        for (int i = 0; i < 8 * BLOCKS; i++)
-            sizes[i % 4] = max_magnitude(sizes[i % 4], s[i]);
-        return max_magnitude(max_magnitude(sizes[0], sizes[1]), max_magnitude(sizes[2], sizes[3]));
+        return largest_magnitude<8 * BLOCKS>([&](int i) { return s[i]; });
+    }
+
+    // Does what a job asks for before its chunk number `chunk`, if anything.
+    DEVICE void show(const Launch &launch, const Job &job, int chunk, Extent extent,
+                     int first_column) const
+    {
+        if (job.warmup && chunk == job.warmup_chunk)
+            record_size(&job.warmup->size_before, size());
+        if (job.chunk_states)
+            store(job.chunk_states + chunk * launch.chunk_stride(), extent, first_column);
     }
 
     DEVICE void scale(float factor)
@@ -56,7 +63,7 @@ struct ChunkState {
     // The plain recurrence in fp32, for a careful chunk. `warp` picks the columns of `v` and `o`,
     // which may be the same panel.
     DEVICE void step_through(KeyPanels (&keys)[PANELS], Panel &v, ChunkFactors &factors, int rows,
-                             int warp, bool outputs, Panel &o)
+                             int warp, bool outputs, float output_scale, Panel &o)
     {
         const int column = opaque(warp * BLOCK + fragment_row(0));
 #pragma unroll 1
@@ -78,7 +85,7 @@ struct ChunkState {
             if (!outputs)
                 continue;
             project(keys, &KeyPanels::q, token, u);
-            const float scale = factors.output[token] * key_scale;
+            const float scale = output_scale * factors.query_scale[token];
             const int side = lane_index() % 4;
             __syncwarp();
             if (side < 2)
@@ -134,34 +141,35 @@ struct ChunkState {
     }
 };
 
-// A block of (V - diag(e^G) K S)', from `ks` = (K S)'.
+// A block of (V - diag(e^G) K S)', from V' and `ks` = (K S)'.
 template <class T>
-DEVICE Fragment residual(Panel &v, const ChunkFactors &factors, int warp, int block,
-                         const float *ks)
+DEVICE Fragment residual(const Fragment &values, const PerToken::Columns &read, const float *ks)
 {
-    const Fragment values = v.load_transposed(block, warp);
-    const PerToken::Columns read = factors.read.of_block(block);
-    return pack_block<T>(
-        [&](int i) { return element_of<T>(values, i) - read[i] * ks[8 * block + i]; });
+    return pack_block<T>([&](int i) { return element_of<T>(values, i) - read[i] * ks[i]; });
 }
 
 // A block of x, each token's column times its factor.
 template <class T>
-DEVICE Fragment pack_scaled(const float *x, const PerToken &factors, int block)
+DEVICE Fragment pack_scaled(const float *x, const PerToken::Columns &factors)
 {
-    const PerToken::Columns scales = factors.of_block(block);
-    return pack_block<T>([&](int i) { return scales[i] * x[8 * block + i]; });
+    return pack_block<T>([&](int i) { return factors[i] * x[i]; });
 }
 
-DEVICE void scale_columns(float *x, const PerToken &factors)
+DEVICE void scale_columns(float *x, const PerToken::Row &factors)
 {
 #pragma unroll
-    for (int block = 0; block < CHUNK_BLOCKS; block++) {
-        const PerToken::Columns scales = factors.of_block(block);
+    for (int i = 0; i < 8 * CHUNK_BLOCKS; i++)
+        x[i] *= factors.blocks[i / 8][i % 8];
+}
+
+// Stores this warp's columns of O, from O'.
+template <class T>
+DEVICE void store_outputs(Panel &to, int warp, const float *o, float scale)
+{
 #pragma unroll
-        for (int i = 0; i < 8; i++)
-            x[8 * block + i] *= scales[i];
-    }
+    for (int j = 0; j < CHUNK_BLOCKS; j++)
+        to.block(j, warp).store_transposed(pack_block<T>(
+            [&](int i) { return SCALES_LAST<T> ? scale * o[8 * j + i] : o[8 * j + i]; }));
 }
 
 // One thread of each block that takes a chunk carefully calls this.

@@ -23,13 +23,14 @@ DEVICE float query_norms(KeyPanels (&keys)[PANELS], int warp)
     float qq[8] = {};
 #pragma unroll
     for (int block = 0; block < PANELS * Panel::BLOCKS; block++) {
-        const Fragment q = keys[block / Panel::BLOCKS].q.load(warp, block % Panel::BLOCKS);
+        const Fragment q = keys[block / Panel::BLOCKS].q.block(warp, block % Panel::BLOCKS).load();
         multiply_transposed<T>(qq, q, q);
     }
     return diagonal_of(qq);
 }
 
 // Fills in the factors of this warp's tokens. `warmup` is told if one of them expands the state.
+template <class T>
 DEVICE void scale_tokens(ChunkFactors &factors, const op_options &options, int warp,
                          const float *kk, float query_norm, Cut *warmup)
 {
@@ -46,22 +47,24 @@ DEVICE void scale_tokens(ChunkFactors &factors, const op_options &options, int w
     const int token = warp * BLOCK + lane_index() / 4 + lane_index() % 2 * 8;
     const float sum = factors.gate_sum[token], total = factors.gate_sum[CHUNK - 1];
     const float beta = factors.beta[token];
-    float key_scale = 1, key_log = 0, output = options.scale;
+    float key_scale = 1, query_scale = 1, key_log = 0;
     if (options.qk_l2norm) {
         key_scale = rsqrtf(key_norm + L2NORM_EPSILON);
         key_log = __log2f(key_scale);
-        output *= __fdividef(rsqrtf(query_norm + L2NORM_EPSILON), key_scale);
+        query_scale = rsqrtf(query_norm + L2NORM_EPSILON);
     }
     const float strength = beta * key_norm * key_scale * key_scale;
+    const float output = SCALES_LAST<T> ? query_scale : query_scale * options.scale;
     factors.key_scale[token] = key_scale;
+    factors.query_scale[token] = query_scale;
     factors.strength[token] = strength;
-    factors.row_log[token] = sum + key_log;
+    factors.rows[token] = {sum + key_log, __fdividef(output, key_scale)};
     factors.column_log[token] = sum - (key_log + __log2f(beta));
-    factors.read[token] = fast_exp2(sum) * key_scale;
+    factors.key_read[token] = fast_exp2(sum) * key_scale;
+    factors.query_read[token] = fast_exp2(sum) * output;
     factors.write[token] = fast_exp2(total - sum) * beta * key_scale;
-    factors.output[token] = output;
     if (token == 0)
-        factors.decay = fast_exp2(total);
+        factors.summary.decay = fast_exp2(total);
     if (warmup && !(strength >= 0 && strength <= 2.0001f))
         warmup->expands = true;
 }
@@ -73,30 +76,36 @@ DEVICE void store_weighted(ChunkFactors &factors, int warp, const float *kk, con
                            bool outputs, Panel &t, Panel &p)
 {
     const int row = warp * BLOCK + fragment_row(0), slack = fragment_row(0) - fragment_column(0);
-    const float row_logs[] = {factors.row_log[row], factors.row_log[row + 8]};
+    const float2 rows[] = {factors.rows[row], factors.rows[row + 8]};
     const uint32_t lower_triangle = slack > 0 ? 0xffffffff : slack == 0 ? 0xffff : 0;
+    PerToken::Columns next_logs = factors.column_log.of_block(0);
     RangeWatch<T> range;
 #pragma unroll
     for (int block = 0; block < CHUNK_BLOCKS; block++) {
         if (block > warp)
             break;
-        const PerToken::Columns column_logs = factors.column_log.of_block(block);
+        const PerToken::Columns column_logs = next_logs;
+        if (block + 1 < CHUNK_BLOCKS)
+            next_logs = factors.column_log.of_block(block + 1);
         float w[8];
 #pragma unroll
         for (int i = 0; i < 8; i++)
-            w[i] = fast_exp2(row_logs[i / 2 % 2] - column_logs[i]);
-        t.store(warp, block, pack_block<half>([&](int i) { return -w[i] * kk[8 * block + i]; }));
+            w[i] = fast_exp2(rows[i / 2 % 2].x - column_logs[i]);
+        t.block(warp, block).store(pack_block<half>([&](int i) {
+            return -w[i] * kk[8 * block + i];
+        }));
         if (!outputs)
             continue;
-        Fragment weighted = pack_block<T>([&](int i) { return w[i] * qk[8 * block + i]; });
+        Fragment weighted =
+            pack_block<T>([&](int i) { return w[i] * rows[i / 2 % 2].y * qk[8 * block + i]; });
         if (block == warp)
             weighted = {weighted.pairs[0] & lower_triangle, weighted.pairs[1], 0,
                         weighted.pairs[3] & lower_triangle};
         range.see(weighted);
-        p.store(warp, block, weighted);
+        p.block(warp, block).store(weighted);
     }
-    if (range.overflowed())
-        atomicOr(&factors.careful, true);
+    if (IS_HALF<T> && __any_sync(ALL_LANES, range.overflowed()) && lane_index() == 0)
+        atomicAdd(&factors.summary.margins[0], int(LEAST_MARGIN * MARGIN_UNIT));
 }
 
 } // namespace recurd

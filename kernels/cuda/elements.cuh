@@ -66,45 +66,72 @@ DEVICE void store_element(void *data, recurd_dtype dtype, int64_t index, float x
             dtype == RECURD_F16 ? pack<half>(x, 0) : pack<bf16>(x, 0);
 }
 
-// Four neighbours in a row of a dense fp32 matrix; `column` is a multiple of 4. What lies outside
-// the matrix reads as zero and is not written.
+// Of a dense fp32 matrix.
 struct Extent {
     int rows;
     int columns;
-
-    DEVICE float4 load4(const float *matrix, int row, int column) const
-    {
-        const float *at = matrix + row * columns + column;
-        const int count = row < rows ? columns - column : 0;
-        if (columns % 4 == 0)
-            return count > 0 ? *reinterpret_cast<const float4 *>(at) : float4{};
-        return {count > 0 ? at[0] : 0, count > 1 ? at[1] : 0, count > 2 ? at[2] : 0,
-                count > 3 ? at[3] : 0};
-    }
-
-    DEVICE void store4(float *matrix, int row, int column, float4 x) const
-    {
-        float *at = matrix + row * columns + column;
-        const int count = row < rows ? columns - column : 0;
-        if (columns % 4 == 0) {
-            if (count > 0)
-                *reinterpret_cast<float4 *>(at) = x;
-            return;
-        }
-        const float parts[] = {x.x, x.y, x.z, x.w};
-#pragma unroll
-        for (int i = 0; i < 4; i++)
-            if (i < count)
-                at[i] = parts[i];
-    }
 };
 
-// The larger magnitude, or NaN if either is NaN.
-DEVICE float max_magnitude(float a, float b)
+// Several groups of four neighbours in a matrix: quads[i] is in row place(i).x, from column
+// place(i).y, a multiple of 4. What lies outside the matrix reads as zero and is not written.
+template <int COUNT, class Place>
+DEVICE void load_quads(float4 (&quads)[COUNT], const float *matrix, Extent extent, Place place)
 {
-    float larger;
-    asm("max.NaN.f32 %0, %1, %2;" : "=f"(larger) : "f"(fabsf(a)), "f"(fabsf(b)));
-    return larger;
+    const auto for_each = [&](auto load) {
+#pragma unroll
+        for (int i = 0; i < COUNT; i++) {
+            const int2 at = place(i);
+            quads[i] = load(matrix + (at.x * extent.columns + at.y),
+                            at.x < extent.rows ? extent.columns - at.y : 0);
+        }
+    };
+    if (__builtin_expect(extent.columns % 4 == 0, true))
+        for_each([](const float *at, int count) {
+            return count > 0 ? *reinterpret_cast<const float4 *>(at) : float4{};
+        });
+    else
+        for_each([](const float *at, int count) {
+            return float4{count > 0 ? at[0] : 0, count > 1 ? at[1] : 0, count > 2 ? at[2] : 0,
+                          count > 3 ? at[3] : 0};
+        });
+}
+
+template <int COUNT, class Place>
+DEVICE void store_quads(const float4 (&quads)[COUNT], float *matrix, Extent extent, Place place)
+{
+    const auto for_each = [&](auto store) {
+#pragma unroll
+        for (int i = 0; i < COUNT; i++) {
+            const int2 at = place(i);
+            if (at.x < extent.rows && at.y < extent.columns)
+                store(matrix + (at.x * extent.columns + at.y), extent.columns - at.y, quads[i]);
+        }
+    };
+    if (__builtin_expect(extent.columns % 4 == 0, true))
+        for_each(
+            [](float *at, int, const float4 &quad) { *reinterpret_cast<float4 *>(at) = quad; });
+    else
+        for_each([](float *at, int count, const float4 &quad) {
+#pragma unroll
+            for (int i = 0; i < 4; i++)
+                if (i < count)
+                    at[i] = (&quad.x)[i];
+        });
+}
+
+// Among value(0) to value(COUNT - 1), or NaN if one of them is.
+template <int COUNT, class Value>
+DEVICE float largest_magnitude(Value value)
+{
+    const auto larger = [](float a, float b) {
+        asm("max.NaN.f32 %0, %0, %1;" : "+f"(a) : "f"(b));
+        return a;
+    };
+    float sizes[4] = {};
+#pragma unroll
+    for (int i = 0; i < COUNT; i++)
+        sizes[i % 4] = larger(sizes[i % 4], fabsf(value(i)));
+    return larger(larger(sizes[0], sizes[1]), larger(sizes[2], sizes[3]));
 }
 
 DEVICE float fast_exp2(float x)

@@ -52,9 +52,9 @@ recurd_status gpu_wait(cudaEvent_t event, int timeout_ms, struct error *error);
 recurd_status gpu_arena_block_bytes(const struct gpu_device *gpu, size_t *bytes,
                                     struct error *error);
 recurd_status gpu_arena_create(struct device *device, size_t reserved_bytes,
-                               struct device_arena **arena, struct error *error);
-recurd_status gpu_arena_grow(struct device_arena *arena, size_t backed_bytes, struct error *error);
-void gpu_arena_destroy(struct device_arena *arena);
+                               struct device_arena **created, struct error *error);
+recurd_status gpu_arena_grow(struct device_arena *base, size_t backed_bytes, struct error *error);
+void gpu_arena_destroy(struct device_arena *base);
 
 /* Loads every kernel now, so that no launch waits for that, and notes what the build can run. */
 recurd_status gpu_load_kernels(struct gpu_device *gpu, struct error *error);

@@ -25,30 +25,26 @@ __global__ void __launch_bounds__(THREADS, 1)
 void (*const VARIANTS[2][2])(Launch, Maps) = {{chunked<bf16, false>, chunked<bf16, true>},
                                               {chunked<half, false>, chunked<half, true>}};
 
-// The windows that TokenSpan describes. The first 63 begin before the tensor, but no box goes
-// there.
-cudaError_t map_windows(const gpu_device &gpu, CUtensorMap &map, const void *data,
-                        int64_t token_stride, int heads, int tokens)
+// The axes are explained at TokenSpan.
+cudaError_t map_tokens(const gpu_device &gpu, CUtensorMap &map, const void *data,
+                       int64_t token_stride, int heads, int tokens)
 {
     const cuuint64_t row_bytes = 2 * (tokens > 1 ? token_stride : int64_t(heads) * DIM);
-    const cuuint64_t sizes[] = {cuuint64_t(heads) * DIM, CHUNK, cuuint64_t(tokens) + 1};
-    const cuuint64_t strides[] = {row_bytes, row_bytes};
-    const cuuint32_t box[] = {Panel::SIDE, CHUNK, 1}, steps[] = {1, 1, 1};
-    void *base = reinterpret_cast<void *>(reinterpret_cast<uintptr_t>(data) - CHUNK * row_bytes);
+    const cuuint64_t sizes[] = {cuuint64_t(heads) * DIM, TokenSpan::DEPTH, cuuint64_t(tokens) + 1,
+                                TokenSpan::DEPTH + 1};
+    const cuuint64_t strides[] = {row_bytes, row_bytes, TokenSpan::STRIDE_MODULUS - row_bytes};
+    const cuuint32_t box[] = {Panel::SIDE, CHUNK, 1, 1}, steps[] = {1, 1, 1, 1};
     const CUresult result = gpu.driver.encode_tensor_map(
-        &map, CU_TENSOR_MAP_DATA_TYPE_UINT16, 3, base, sizes, strides, box, steps,
-        CU_TENSOR_MAP_INTERLEAVE_NONE, CU_TENSOR_MAP_SWIZZLE_128B,
+        &map, CU_TENSOR_MAP_DATA_TYPE_UINT16, 4, const_cast<void *>(data), sizes, strides, box,
+        steps, CU_TENSOR_MAP_INTERLEAVE_NONE, CU_TENSOR_MAP_SWIZZLE_128B,
         CU_TENSOR_MAP_L2_PROMOTION_L2_128B, CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE);
     return result == CUDA_SUCCESS ? cudaSuccess : cudaErrorInvalidValue;
 }
 
 cudaError_t load()
 {
-    for (const auto &of_type : VARIANTS)
-        for (const auto kernel : of_type)
-            if (const cudaError_t result = load_kernel(kernel, sizeof(Shared)))
-                return result;
-    return cudaSuccess;
+    return load_kernels({VARIANTS[0][0], VARIANTS[0][1], VARIANTS[1][0], VARIANTS[1][1]},
+                        sizeof(Shared));
 }
 
 int workers(const gpu_device &gpu, const Launch &)
@@ -65,13 +61,13 @@ void run(Queue &queue, const Launch &launch)
     const auto map_input = [&](CUtensorMap &map, op_input input, int heads) {
         const advance_tensor &tensor = call.inputs[input];
         queue.note(
-            map_windows(queue.gpu, map, tensor.data, tensor.token_stride, heads, call.tokens));
+            map_tokens(queue.gpu, map, tensor.data, tensor.token_stride, heads, call.tokens));
     };
     map_input(maps.q, OP_Q, call.shape.key_heads);
     map_input(maps.k, OP_K, call.shape.key_heads);
     map_input(maps.v, OP_V, call.shape.value_heads);
-    queue.note(map_windows(queue.gpu, maps.o, call.output, int64_t(call.shape.value_heads) * DIM,
-                           call.shape.value_heads, call.tokens));
+    queue.note(map_tokens(queue.gpu, maps.o, call.output, int64_t(call.shape.value_heads) * DIM,
+                          call.shape.value_heads, call.tokens));
     queue.launch(VARIANTS[call.inputs[OP_Q].dtype == RECURD_F16][launch.has_outputs()],
                  launch.workers, THREADS, sizeof(Shared), launch, maps);
 }
@@ -86,11 +82,16 @@ bool hopper_is_built()
     return RECURD_WITH_HOPPER;
 }
 
+bool hopper_takes(const gpu_device &gpu, const op_shape &shape)
+{
+    return gpu.runs_hopper && shape.key_dim == hopper::DIM && shape.value_dim == hopper::DIM;
+}
+
 const char *hopper_objection(const gpu_device &gpu, const advance &call)
 {
     if (!gpu.runs_hopper)
         return "it needs a Hopper card and a build for sm_90a";
-    if (call.shape.key_dim != hopper::DIM || call.shape.value_dim != hopper::DIM)
+    if (!hopper_takes(gpu, call.shape))
         return "it takes only K = V = 128";
     uintptr_t addresses = reinterpret_cast<uintptr_t>(call.output);
     for (const op_input input : {OP_Q, OP_K, OP_V})

@@ -58,6 +58,15 @@ class AsyncBarrier
     uint64_t state;
 };
 
+// True in one lane, in a way that lets the compiler keep a copy's operands in uniform registers.
+DEVICE bool elected()
+{
+    uint32_t chosen;
+    asm volatile("{ .reg .pred p; elect.sync _|p, 0xffffffff; selp.u32 %0, 1, 0, p; }"
+                 : "=r"(chosen));
+    return chosen;
+}
+
 // Makes this thread's writes to shared memory visible to TMA and wgmma.
 DEVICE void fence_for_async_reads()
 {
@@ -65,40 +74,48 @@ DEVICE void fence_for_async_reads()
 }
 
 // Up to 64 consecutive tokens of a packed tensor. The rest of a panel must read as zeros and not be
-// written, though the next sequence lies there. So the tensor is mapped as overlapping windows of
-// 64 rows, one ending at each token, and a box that starts late in its window runs out of bounds.
+// written, though the next sequence lies there. So a tensor's map has, after its columns, three
+// axes whose offsets add up to the token:
+//
+//   axis    size          stride in tokens    coordinate
+//   row     DEPTH         1                   DEPTH - rows, so that row `rows` is out of bounds
+//   end     tokens + 1    1                   first + rows
+//   back    DEPTH + 1     -1                  DEPTH
+//
+// A stride cannot be negative, but with 2^40 bytes added it is as good: DEPTH of those make 2^64.
 struct TokenSpan {
+    static constexpr int DEPTH = 1 << 24;
+    static constexpr uint64_t STRIDE_MODULUS = uint64_t(1) << 40;
+
     int first;
     int rows;
-
-    DEVICE int row_in_window() const
-    {
-        return Panel::SIDE - rows;
-    }
-
-    DEVICE int window() const
-    {
-        return first + rows;
-    }
 };
+
+#define RECURD_BOX(map, column, span)                                                              \
+    "l"(&map), "r"(column), "r"(TokenSpan::DEPTH - span.rows), "r"(span.first + span.rows),        \
+        "r"(TokenSpan::DEPTH)
 
 // One thread calls each of these.
 
 DEVICE void load_panel(Panel &to, const CUtensorMap &map, int column, TokenSpan span,
                        AsyncBarrier &landed)
 {
-    asm volatile("cp.async.bulk.tensor.3d.shared::cluster.global.mbarrier::complete_tx::bytes"
-                 " [%0], [%1, {%2, %3, %4}], [%5];" ::"r"(shared_address(&to)),
-                 "l"(&map), "r"(column), "r"(span.row_in_window()), "r"(span.window()),
-                 "r"(landed.address())
+    asm volatile("cp.async.bulk.tensor.4d.shared::cluster.global.mbarrier::complete_tx::bytes"
+                 " [%5], [%0, {%1, %2, %3, %4}], [%6];" ::RECURD_BOX(map, column, span),
+                 "r"(shared_address(&to)), "r"(landed.address())
                  : "memory");
 }
 
-DEVICE void prefetch_panel(const CUtensorMap &map, int column, TokenSpan span)
+DEVICE void store_panel(const Panel &from, const CUtensorMap &map, int column, TokenSpan span)
 {
-    asm volatile("cp.async.bulk.prefetch.tensor.3d.L2.global [%0, {%1, %2, %3}];" ::"l"(&map),
-                 "r"(column), "r"(span.row_in_window()), "r"(span.window()));
+    asm volatile(
+        "cp.async.bulk.tensor.4d.global.shared::cta.bulk_group [%0, {%1, %2, %3, %4}], [%5];"
+        "cp.async.bulk.commit_group;" ::RECURD_BOX(map, column, span),
+        "r"(shared_address(&from))
+        : "memory");
 }
+
+#undef RECURD_BOX
 
 DEVICE void prefetch_bytes(const void *from, int bytes)
 {
@@ -108,15 +125,6 @@ DEVICE void prefetch_bytes(const void *from, int bytes)
 DEVICE void prefetch_map(const CUtensorMap &map)
 {
     asm volatile("prefetch.tensormap [%0];" ::"l"(&map));
-}
-
-DEVICE void store_panel(const Panel &from, const CUtensorMap &map, int column, TokenSpan span)
-{
-    asm volatile("cp.async.bulk.tensor.3d.global.shared::cta.bulk_group [%0, {%1, %2, %3}], [%4];"
-                 "cp.async.bulk.commit_group;" ::"l"(&map),
-                 "r"(column), "r"(span.row_in_window()), "r"(span.window()),
-                 "r"(shared_address(&from))
-                 : "memory");
 }
 
 // Until the panels of this thread's stores may be written again.

@@ -48,12 +48,8 @@ struct Tiles {
 struct Notes {
     ChunkFactors factors;
     Job job;
-    TokenSpan span;
-    int chunk; // within the job, or END after the last job
-    bool last;
+    bool finished; // there are no more chunks
     AsyncBarrier loaded, weighed, ready, released;
-
-    static constexpr int END = -1;
 };
 
 struct Shared {
@@ -89,57 +85,48 @@ DEVICE void load_role(const Launch &launch, const Maps &maps, Shared &shared)
     JobQueue queue(launch);
     for (Job job; queue.next(job);) {
         const GateReader reader(launch.call, job.head);
-        const int key_column = launch.key_head(job.head) * DIM, chunks = chunks_in(job.tokens);
-        const auto span_of = [&](int chunk, bool present) {
-            return TokenSpan{job.first_token + chunk * CHUNK,
-                             present ? min(CHUNK, job.tokens - chunk * CHUNK) : 0};
-        };
+        const int key_column = uniform(launch.key_head(job.head)) * DIM;
+        const int value_column = uniform(job.head) * DIM;
+        const bool blank = uniform(job.kind == Job::BLANK),
+                   has_values = uniform(job.kind == Job::STATE);
         if (job.from && lane_index() == 0)
             prefetch_bytes(job.from, DIM * DIM * sizeof(float));
 
-        for (int chunk = 0; chunk < chunks; chunk++, cursor.next()) {
+        int token = uniform(job.first_token), left = uniform(job.tokens);
+        ChunkGates next_gates(reader, token, blank ? 0 : left);
+        do {
             Tiles &tiles = shared.tiles[cursor.stage];
             Notes &notes = shared.notes[cursor.stage];
-            const TokenSpan keys = span_of(chunk, job.kind != Job::BLANK);
-            const TokenSpan values = span_of(chunk, job.kind == Job::STATE);
-            const ChunkGates gates(reader, keys.first, keys.rows);
+            const int rows = blank ? 0 : min(CHUNK, left);
             notes.released.wait(cursor.parity);
-            if (lane_index() == 0) {
+            if (elected()) {
                 notes.loaded.expect_bytes((2 + OUTPUTS) * PANELS * sizeof(Panel));
 #pragma unroll
                 for (int i = 0; i < PANELS; i++) {
                     const int offset = i * Panel::SIDE;
-                    load_panel(tiles.keys[i].k, maps.k, key_column + offset, keys, notes.loaded);
+                    load_panel(tiles.keys[i].k, maps.k, key_column + offset, {token, rows},
+                               notes.loaded);
                     if (OUTPUTS)
-                        load_panel(tiles.keys[i].q, maps.q, key_column + offset, keys,
+                        load_panel(tiles.keys[i].q, maps.q, key_column + offset, {token, rows},
                                    notes.loaded);
-                    load_panel(tiles.v[i], maps.v, job.head * DIM + offset, values, notes.loaded);
+                    load_panel(tiles.v[i], maps.v, value_column + offset,
+                               {token, has_values ? rows : 0}, notes.loaded);
                 }
                 notes.job = job;
-                notes.span = span_of(chunk, true);
-                notes.chunk = chunk;
-                notes.last = chunk + 1 == chunks;
+                notes.finished = false;
             }
-            gates.sum_into(notes.factors);
+            next_gates.sum_into(notes.factors, reader);
             notes.loaded.arrive_as_warp();
-
-            if (lane_index() == 0 && chunk + 1 < chunks) {
-                const TokenSpan ahead = span_of(chunk + 1, true);
-#pragma unroll
-                for (int offset = 0; offset < DIM; offset += Panel::SIDE) {
-                    prefetch_panel(maps.k, key_column + offset, ahead);
-                    if (OUTPUTS)
-                        prefetch_panel(maps.q, key_column + offset, ahead);
-                    if (job.kind == Job::STATE)
-                        prefetch_panel(maps.v, job.head * DIM + offset, ahead);
-                }
-            }
-        }
+            token += CHUNK;
+            left -= CHUNK;
+            next_gates = ChunkGates(reader, token, blank ? 0 : left);
+            cursor.next();
+        } while (left > 0);
     }
     Notes &notes = shared.notes[cursor.stage];
     notes.released.wait(cursor.parity);
     if (lane_index() == 0)
-        notes.chunk = Notes::END;
+        notes.finished = true;
     notes.loaded.arrive_as_warp();
 }
 
@@ -151,7 +138,7 @@ DEVICE void weigh_role(const Launch &launch, Shared &shared, int warp)
         Tiles &tiles = shared.tiles[cursor.stage];
         Notes &notes = shared.notes[cursor.stage];
         notes.loaded.wait(cursor.parity);
-        if (notes.chunk == Notes::END)
+        if (notes.finished)
             return notes.weighed.arrive_as_warp();
 
         const float query_norm =
@@ -171,8 +158,8 @@ DEVICE void weigh_role(const Launch &launch, Shared &shared, int warp)
         }
         wgmma::wait<OUTPUTS>();
         wgmma::pin<32>(kk);
-        scale_tokens(notes.factors, options, warp, kk, query_norm,
-                     OUTPUTS ? nullptr : notes.job.warmup);
+        scale_tokens<T>(notes.factors, options, warp, kk, query_norm,
+                        OUTPUTS ? nullptr : notes.job.warmup);
         NamedBarrier{WEIGH_BARRIER, wgmma::GROUP}.sync();
         if constexpr (OUTPUTS) {
             wgmma::wait();
@@ -190,7 +177,7 @@ DEVICE void invert_role(Shared &shared, int block_row)
     for (Cursor cursor;; cursor.next()) {
         Notes &notes = shared.notes[cursor.stage];
         notes.weighed.wait(cursor.parity);
-        if (notes.chunk == Notes::END)
+        if (notes.finished)
             return;
         invert_chunk<T>(shared.tiles[cursor.stage].t, shared.scratch, notes.factors, block_row,
                         INVERT_BARRIER);
@@ -199,46 +186,103 @@ DEVICE void invert_role(Shared &shared, int block_row)
     }
 }
 
+// A group's outputs leave through one panel. Each step has a barrier, so the steps are apart, to be
+// taken while the tensor cores are busy.
+class OutputPanel
+{
+  public:
+    DEVICE OutputPanel(Panel &panel, const CUtensorMap &map, NamedBarrier barrier, bool leads)
+        : panel(panel), map(map), barrier(barrier), leads(leads)
+    {
+    }
+
+    // After this it may be written.
+    DEVICE void claim() const
+    {
+        if (leads)
+            await_stored_panels();
+        barrier.sync();
+    }
+
+    DEVICE void send(int column, TokenSpan span) const
+    {
+        fence_for_async_reads();
+        barrier.sync();
+        if (leads && elected())
+            store_panel(panel, map, column, span);
+    }
+
+    Panel &panel;
+
+  private:
+    const CUtensorMap &map;
+    const NamedBarrier barrier;
+    const bool leads; // this warp
+};
+
 template <class T, bool OUTPUTS>
 class AdvanceRole
 {
   public:
     DEVICE AdvanceRole(const Launch &launch, const Maps &maps, Shared &shared, int group, int warp)
-        : launch(launch), maps(maps), shared(shared), group(group), warp(warp)
+        : launch(launch), shared(shared), group(group),
+          warp(warp), barrier{ADVANCE_BARRIERS + group, wgmma::GROUP},
+          output(shared.o[group], maps.o, barrier, warp == 0)
     {
     }
 
     DEVICE void run()
     {
-        constexpr Extent EXTENT{DIM, DIM};
-        const int first_column = group * SLICE + warp * BLOCK;
-        __builtin_assume(first_column >= 0 && first_column <= DIM - BLOCK);
-        for (Cursor cursor;; cursor.next()) {
-            Tiles &tiles = shared.tiles[cursor.stage];
-            Notes &notes = shared.notes[cursor.stage];
-            notes.loaded.wait(cursor.parity);
-            if (notes.chunk == Notes::END)
+        for (;;) {
+            notes().loaded.wait(cursor.parity);
+            if (notes().finished)
                 return await_stored_panels();
-            if (notes.chunk == 0)
-                state.load(notes.job, EXTENT, first_column);
-            if (OUTPUTS && notes.job.warmup && notes.chunk == notes.job.warmup_chunk)
-                record_size(&notes.job.warmup->size_before, state.size());
-
-            if (!multiply_through(tiles, notes, cursor.parity))
-                step_through(tiles, notes);
-
-            if (notes.last) {
-                if (notes.job.to)
-                    state.store(notes.job.to, EXTENT, first_column);
-                report_end(launch, notes.job, state.size());
-            }
-            notes.released.arrive_as_warp();
+            run_job();
         }
     }
 
   private:
-    DEVICE void read_state(float *ks, float *qs, Tiles &tiles, int panel)
+    DEVICE void run_job()
     {
+        constexpr Extent EXTENT{DIM, DIM};
+        const int first_column = group * SLICE + warp * BLOCK;
+        __builtin_assume(first_column >= 0 && first_column <= DIM - BLOCK);
+
+        // Every stage has a copy of its job, but a load from there is slow beside wgmma's.
+        const Job &job = notes().job;
+        const int first_token = uniform(job.first_token), tokens = uniform(job.tokens);
+        const int output_column = uniform(job.head) * DIM + group * SLICE;
+        const bool watched = OUTPUTS && uniform(job.warmup || job.chunk_states);
+        state.load(job, EXTENT, first_column);
+
+        int done = 0;
+        for (;; done += CHUNK) {
+            if (watched)
+                state.show(launch, notes().job, done / CHUNK, EXTENT, first_column);
+            const auto send_previous = [&] {
+                if (OUTPUTS && done > 0)
+                    output.send(output_column, {first_token + done - CHUNK, CHUNK});
+            };
+            if (__builtin_expect(!multiply_through(send_previous), false))
+                step_through(min(CHUNK, tokens - done));
+            if (done + CHUNK >= tokens)
+                break;
+            release();
+            notes().loaded.wait(cursor.parity);
+        }
+
+        if (OUTPUTS)
+            output.send(output_column, {first_token + done, tokens - done});
+        if (float *to = notes().job.to)
+            state.store(to, EXTENT, first_column);
+        report_end(launch, notes().job, state.size());
+        release();
+    }
+
+    // Starts (K S)' and (Q S)' on half of the state, which is as much as fits in registers twice.
+    DEVICE void read_state(float *ks, float *qs, int panel)
+    {
+        const KeyPanels &keys = tiles().keys[panel];
         Fragment s[Panel::BLOCKS];
 #pragma unroll
         for (int c = 0; c < Panel::BLOCKS; c++)
@@ -247,7 +291,6 @@ class AdvanceRole
         wgmma::begin();
 #pragma unroll
         for (int c = 0; c < Panel::BLOCKS; c++) {
-            const KeyPanels &keys = tiles.keys[panel];
             const bool adds = panel + c > 0;
             wgmma::multiply_transposed<T>(ks, s[c], wgmma::Operand(keys.k).block_column(c), adds);
             if constexpr (OUTPUTS)
@@ -257,44 +300,73 @@ class AdvanceRole
         wgmma::commit();
     }
 
-    // Leaves the state as it was, and returns false, if the chunk needs care.
-    DEVICE bool multiply_through(Tiles &tiles, Notes &notes, uint32_t parity)
+    // Starts sums = x m', or sums += x m'.
+    DEVICE static void multiply_by(float *sums, Fragment (&x)[CHUNK_BLOCKS], const Panel &m,
+                                   bool adds)
     {
-        ChunkFactors &factors = notes.factors;
-
-        // (K S)' and (Q S)', in one pass over the state. There are registers for half of it as an
-        // operand.
-        float ks[8 * CHUNK_BLOCKS], o[8 * CHUNK_BLOCKS];
-        read_state(ks, o, tiles, 0);
-        notes.ready.wait(parity);
-        const bool careful = factors.careful;
-        wgmma::wait();
-        if (careful)
-            return false;
-        read_state(ks, o, tiles, 1);
-        wgmma::wait();
-        wgmma::pin<32>(ks);
-        if constexpr (OUTPUTS)
-            wgmma::pin<32>(o);
-
-        // U' = (V - diag(e^G) K S)' T'.
-        Fragment plain[CHUNK_BLOCKS], written[CHUNK_BLOCKS];
-        float u[8 * CHUNK_BLOCKS];
-#pragma unroll
-        for (int j = 0; j < CHUNK_BLOCKS; j++)
-            plain[j] = residual<T>(tiles.v[group], factors, warp, j, ks);
-        wgmma::pin(plain);
+        wgmma::pin(x);
         wgmma::begin();
 #pragma unroll
         for (int j = 0; j < CHUNK_BLOCKS; j++)
-            wgmma::multiply_transposed<T>(u, plain[j], wgmma::Operand(tiles.t).block_column(j),
-                                          j > 0);
+            wgmma::multiply_transposed<T>(sums, x[j], wgmma::Operand(m).block_column(j),
+                                          adds || j > 0);
         wgmma::commit();
-        if constexpr (OUTPUTS) {
-            scale_columns(o, factors.read);
-            wgmma::pin<32>(o);
-            claim_output_panel();
+    }
+
+    // Starts S' += x K.
+    DEVICE void write_state(Fragment (&x)[CHUNK_BLOCKS])
+    {
+        const wgmma::Operand k(tiles().keys[0].k, sizeof(KeyPanels));
+        wgmma::pin<64>(state.s);
+        wgmma::pin(x);
+        wgmma::begin();
+#pragma unroll
+        for (int j = 0; j < CHUNK_BLOCKS; j++)
+            wgmma::multiply_add<T>(state.s, x[j], k.block_row(j));
+        wgmma::commit();
+    }
+
+    // U, O and S, all transposed. Between starting a product and waiting for it stands work that
+    // does not need it. Leaves the state as it was, and returns false, if the chunk needs care.
+    template <class Chore>
+    DEVICE bool multiply_through(Chore chore)
+    {
+        const ChunkFactors &factors = notes().factors;
+        float ks[8 * CHUNK_BLOCKS], u[8 * CHUNK_BLOCKS], o[8 * CHUNK_BLOCKS];
+        Fragment plain[CHUNK_BLOCKS], written[CHUNK_BLOCKS];
+
+        read_state(ks, o, 0);
+        chore();
+        wgmma::wait();
+
+        read_state(ks, o, 1);
+        notes().ready.wait(cursor.parity);
+        const ChunkFactors::Summary summary = factors.summary;
+        const PerToken::Row key_read = factors.key_read.row();
+        if (summary.careful()) {
+            wgmma::wait();
+            return false;
         }
+        if constexpr (!IS_HALF<T>) // fp16 can still overflow below, and need the old state
+            state.scale(summary.decay);
+        wgmma::wait();
+        wgmma::pin<32>(ks);
+
+#pragma unroll
+        for (int j = 0; j < CHUNK_BLOCKS; j++)
+            plain[j] = tiles().v[group].block(j, warp).load_transposed();
+#pragma unroll
+        for (int j = 0; j < CHUNK_BLOCKS; j++)
+            plain[j] = residual<T>(plain[j], key_read.blocks[j], ks + 8 * j);
+        multiply_by(u, plain, tiles().t, false);
+        if constexpr (OUTPUTS) {
+            wgmma::pin<32>(o);
+            scale_columns(o, factors.query_read.row());
+            wgmma::pin<32>(o);
+        }
+        const PerToken::Row write = factors.write.row();
+        if constexpr (OUTPUTS)
+            output.claim();
         wgmma::wait();
         wgmma::pin<32>(u);
 
@@ -303,85 +375,60 @@ class AdvanceRole
         for (int j = 0; j < CHUNK_BLOCKS; j++) {
             if constexpr (OUTPUTS)
                 range.see(plain[j] = pack_floats<T>(u + 8 * j));
-            range.see(written[j] = pack_scaled<T>(u, factors.write, j));
+            range.see(written[j] = pack_scaled<T>(u + 8 * j, write.blocks[j]));
         }
-        if (IS_HALF<T> && barrier().any(range.overflowed()))
-            return false;
+        if constexpr (IS_HALF<T>) {
+            if (barrier.any(range.overflowed()))
+                return false;
+            state.scale(factors.summary.decay);
+        }
 
-        // O' += U' P', and then S' = e^(G_63) S' + U' diag(W_63j) K while the outputs leave.
-        if constexpr (OUTPUTS) {
-            wgmma::pin(plain);
-            wgmma::begin();
-#pragma unroll
-            for (int j = 0; j < CHUNK_BLOCKS; j++)
-                wgmma::multiply_transposed<T>(o, plain[j], wgmma::Operand(tiles.p).block_column(j),
-                                              true);
-            wgmma::commit();
-        }
-        state.scale(factors.decay);
-        wgmma::pin<64>(state.s);
-        wgmma::pin(written);
-        wgmma::begin();
-        const wgmma::Operand k(tiles.keys[0].k, sizeof(KeyPanels));
-#pragma unroll
-        for (int j = 0; j < CHUNK_BLOCKS; j++)
-            wgmma::multiply_add<T>(state.s, written[j], k.block_row(j));
-        wgmma::commit();
+        if constexpr (OUTPUTS)
+            multiply_by(o, plain, tiles().p, true);
+        write_state(written);
         if constexpr (OUTPUTS) {
             wgmma::wait<1>();
             wgmma::pin<32>(o);
-#pragma unroll
-            for (int j = 0; j < CHUNK_BLOCKS; j++)
-                shared.o[group].store_transposed(j, warp, pack_scaled<T>(o, factors.output, j));
-            send_output_panel(notes);
+            store_outputs<T>(output.panel, warp, o, launch.call.options.scale);
         }
         wgmma::wait();
         wgmma::pin<64>(state.s);
         return true;
     }
 
-    DEVICE void step_through(Tiles &tiles, Notes &notes)
+    DEVICE void step_through(int rows)
     {
         if (OUTPUTS)
-            claim_output_panel();
-        state.step_through(tiles.keys, tiles.v[group], notes.factors, notes.span.rows, warp,
-                           OUTPUTS, shared.o[group]);
-        if (OUTPUTS)
-            send_output_panel(notes);
-        if (group == 0 && leads())
+            output.claim();
+        state.step_through(tiles().keys, tiles().v[group], notes().factors, rows, warp, OUTPUTS,
+                           launch.call.options.scale, output.panel);
+        if (threadIdx.x == 0)
             count_careful_chunk(launch);
     }
 
-    DEVICE void claim_output_panel() const
+    DEVICE void release()
     {
-        if (leads())
-            await_stored_panels();
-        barrier().sync();
+        notes().released.arrive_as_warp();
+        cursor.next();
     }
 
-    DEVICE void send_output_panel(const Notes &notes) const
+    DEVICE Tiles &tiles() const
     {
-        fence_for_async_reads();
-        barrier().sync();
-        if (leads())
-            store_panel(shared.o[group], maps.o, notes.job.head * DIM + group * SLICE, notes.span);
+        return shared.tiles[cursor.stage];
     }
 
-    DEVICE bool leads() const
+    DEVICE Notes &notes() const
     {
-        return threadIdx.x % wgmma::GROUP == 0;
-    }
-
-    DEVICE NamedBarrier barrier() const
-    {
-        return {ADVANCE_BARRIERS + group, wgmma::GROUP};
+        return shared.notes[cursor.stage];
     }
 
     const Launch &launch;
-    const Maps &maps;
     Shared &shared;
     const int group;
     const int warp;
+    const NamedBarrier barrier;
+    const OutputPanel output;
+    Cursor cursor;
     ChunkState<T, DIM> state;
 };
 

@@ -24,8 +24,9 @@ DEVICE T *in_slot(T *base, int64_t offset_bytes)
     return reinterpret_cast<T *>(reinterpret_cast<uintptr_t>(base) + offset_bytes);
 }
 
-DEVICE Job whole_run(const advance &call, int sequence, int head)
+DEVICE Job whole_run(const Launch &launch, int sequence, int head)
 {
+    const advance &call = launch.call;
     Job job{};
     job.first_token = call.cu_seqlens[sequence];
     job.tokens = call.cu_seqlens[sequence + 1] - job.first_token;
@@ -39,6 +40,9 @@ DEVICE Job whole_run(const advance &call, int sequence, int head)
         job.from = in_slot(call.states.initial, slot) + within;
     if (slot != PADDING && call.states.final)
         job.to = in_slot(call.states.final, slot) + within;
+    if (slot != PADDING && call.chunk_states && job.tokens > 0 && launch.has_outputs())
+        job.chunk_states =
+            call.chunk_states + call.first_chunks[sequence] * launch.chunk_stride() + within;
     return job;
 }
 
@@ -61,9 +65,12 @@ DEVICE bool overwrites_origin(const Job &run)
 // One thread of the grid calls this for each run that is advanced.
 DEVICE void count_tokens(const advance &call, const Job &run)
 {
-    if (run.head == 0 && run.kind != Job::BLANK && call.states.progress)
-        in_slot(call.states.progress, slot_offset(call.states, run.sequence))->position +=
-            run.tokens;
+    if (run.head > 0 || run.kind == Job::BLANK || !call.states.progress)
+        return;
+    advance_progress *progress =
+        in_slot(call.states.progress, slot_offset(call.states, run.sequence));
+    // Atomic only because that needs no answer from memory.
+    atomicAdd(reinterpret_cast<unsigned long long *>(&progress->position), run.tokens);
 }
 
 // `size` is the largest magnitude in this thread's part of the state. Whole warps call these two.
@@ -129,8 +136,7 @@ class JobQueue
     DEVICE bool next_in_share(Job &job)
     {
         for (; at.before(end); at = {at.sequence + 1, 0, 0}) {
-            job =
-                whole_run(launch.call, at.sequence, at.team * launch.crew + worker() % launch.crew);
+            job = whole_run(launch, at.sequence, at.team * launch.crew + worker() % launch.crew);
             if (job.tokens < launch.short_below)
                 continue;
             if (at.chunk == 0 && blockIdx.y == 0 && lane_index() == 0)
@@ -159,6 +165,8 @@ class JobQueue
     DEVICE void start_at_cut(Job &job) const
     {
         job.from = job.kind == Job::BLANK ? nullptr : launch.workspace.starts[worker()];
+        if (job.chunk_states)
+            job.chunk_states += at.chunk * launch.chunk_stride();
         job.first_token += at.chunk * CHUNK;
         job.tokens -= at.chunk * CHUNK;
     }
@@ -176,7 +184,7 @@ class JobQueue
         }
         if (!__any_sync(ALL_LANES, failed) || first.chunk == 0 || first.previous > 0)
             return false;
-        job = whole_run(launch.call, first.sequence, first.head);
+        job = whole_run(launch, first.sequence, first.head);
         if (overwrites_origin(job))
             job.from = launch.workspace.origins[worker()];
         return true;

@@ -3,6 +3,8 @@
 
 #include "kernels/cuda/launch.cuh"
 
+#include <initializer_list>
+
 namespace recurd
 {
 
@@ -40,12 +42,15 @@ class Queue
     cudaError_t result = cudaSuccess;
 };
 
-// Loads a kernel, and allows it this much dynamic shared memory.
+// Loads kernels, and allows them this much dynamic shared memory.
 template <class Kernel>
-cudaError_t load_kernel(Kernel kernel, size_t shared_bytes = 0)
+cudaError_t load_kernels(std::initializer_list<Kernel> kernels, size_t shared_bytes = 0)
 {
-    return cudaFuncSetAttribute(kernel, cudaFuncAttributeMaxDynamicSharedMemorySize,
-                                int(shared_bytes));
+    for (const Kernel kernel : kernels)
+        if (const cudaError_t result = cudaFuncSetAttribute(
+                kernel, cudaFuncAttributeMaxDynamicSharedMemorySize, int(shared_bytes)))
+            return result;
+    return cudaSuccess;
 }
 
 // The first of a kernel's variants, listed by rising key_dim, that is large enough.
@@ -73,14 +78,17 @@ void run_steps(Queue &queue, const Launch &launch);
 
 // Why the Hopper kernel cannot take this advance, or null.
 const char *hopper_objection(const gpu_device &gpu, const advance &call);
+bool hopper_takes(const gpu_device &gpu, const op_shape &shape); // given aligned 16-bit tensors
 bool hopper_is_built();
+
+// Whether the code that this card runs was compiled to wait for earlier kernels.
+bool kernels_await_each_other();
 
 cudaError_t load_split();
 void run_survey(Queue &queue, const Launch &launch);
 void run_deal(Queue &queue, const Launch &launch);
 
-// Also says whether the code that the card runs was compiled to overlap launches.
-cudaError_t load_chain(bool &overlaps_launches);
+cudaError_t load_chain();
 void run_chain(Queue &queue, const Launch &launch);
 
 // Fills in everything that follows from a plan. `workspace` may be null, to learn only its size.

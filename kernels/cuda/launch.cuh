@@ -19,9 +19,9 @@
 namespace recurd
 {
 
-constexpr int CHUNK = 64;        // tokens
-constexpr int SLICE = 64;        // state columns that four warps hold
-constexpr int MAX_WORKERS = 256; // of a split advance
+constexpr int CHUNK = ADVANCE_CHUNK_TOKENS; // tokens
+constexpr int SLICE = 64;                   // state columns that four warps hold
+constexpr int MAX_WORKERS = 256;            // of a split advance
 constexpr int MAX_SLICES = OP_MAX_HEAD_DIM / SLICE;
 
 // M starts as this multiple of the identity, so that it can shrink far in fp16 operands.
@@ -49,10 +49,11 @@ struct Job {
         BLANK,      // a padding slot: the inputs are ignored, and the outputs are zero
     };
 
-    const float *from; // or zero, if null
-    float *to;         // may be null
-    Cut *warmup;       // the cut whose warmup this job performs, or measures the past for; or null
-    int warmup_chunk;  // counted from the job's start: before which chunk to measure
+    const float *from;   // or zero, if null
+    float *to;           // may be null
+    float *chunk_states; // where the state before the first chunk goes, or null
+    Cut *warmup;      // the cut whose warmup this job performs, or measures the past for; or null
+    int warmup_chunk; // counted from the job's start: before which chunk to measure
     int first_token;
     int tokens;
     int head;
@@ -117,6 +118,7 @@ struct Launch {
     advance call;
     Pass pass;
     advance_split split; // OFF unless there is a workspace
+    bool warms_up;       // the kernel can vouch for a warmup; the recurrent one is always exact
     int workers;
     int crew;        // value heads of one key head that run abreast, and so share q and k in L2
     int short_below; // shorter sequences are left to a launch of the recurrent kernel
@@ -136,6 +138,12 @@ struct Launch {
     DEVICE int columns(const Job &job) const
     {
         return job.kind == Job::TRANSITION ? call.shape.key_dim : call.shape.value_dim;
+    }
+
+    // From one of a job's chunk states to the next.
+    DEVICE int64_t chunk_stride() const
+    {
+        return int64_t(call.shape.value_heads) * call.shape.key_dim * call.shape.value_dim;
     }
 
     // Columns never mix, so a kernel may give each slice of them its own blocks.

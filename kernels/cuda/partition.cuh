@@ -27,9 +27,9 @@ HOST_DEVICE float smallest_share(int longest)
 }
 
 // Compares whole runs, in waves, with even shares plus the stages that find their start states.
-HOST_DEVICE bool cutting_pays(int64_t total, int longest, int crews)
+HOST_DEVICE bool cutting_pays(int total, int longest, int crews)
 {
-    constexpr float STAGES_COST = 10; // four more launches, and one warmup
+    constexpr float STAGES_COST = 14; // four more launches, and one warmup
     constexpr float SUMMARY_COST =
         0.4; // per chunk before a cut, if a quarter of the heads remember
     const float even = float(total) / crews;
@@ -75,7 +75,7 @@ class Partition
             sum += own;
             longest = max(longest, own);
         }
-        total = int64_t(__reduce_add_sync(ALL_LANES, sum)) * teams;
+        total = __reduce_add_sync(ALL_LANES, sum) * teams;
         longest = __reduce_max_sync(ALL_LANES, longest);
         cutting = launch.split == ADVANCE_SPLIT_ON ||
                   (launch.split == ADVANCE_SPLIT_AUTO && cutting_pays(total, longest, crews));
@@ -85,16 +85,17 @@ class Partition
 
     DEVICE Place start_of(int crew) const
     {
-        const int64_t target = total * crew / crews;
+        const unsigned share = unsigned(total) / crews, rest = total - share * crews;
+        const int target = crew < crews ? share * crew + rest * crew / crews : total;
         int passed = 0;
         for (int first = 0; target < total; first += WARP) {
             const int sequence = first + lane_index();
             const int own = sequence < launch.call.sequences ? cost(sequence) : 0;
             const int end = passed + running_sum(own);
-            const unsigned beyond = __ballot_sync(ALL_LANES, int64_t(end) * teams > target);
+            const unsigned beyond = __ballot_sync(ALL_LANES, end * teams > target);
             if (beyond) {
                 const int found = __ffs(beyond) - 1;
-                const int64_t begin = int64_t(__shfl_sync(ALL_LANES, end - own, found)) * teams;
+                const int begin = __shfl_sync(ALL_LANES, end - own, found) * teams;
                 return settle(first + found, __shfl_sync(ALL_LANES, own, found), target - begin);
             }
             passed = __shfl_sync(ALL_LANES, end, WARP - 1);
@@ -110,10 +111,10 @@ class Partition
     }
 
     // Moves a point to the nearer end of its run, unless it is worth a cut.
-    DEVICE Place settle(int sequence, int cost, int64_t offset) const
+    DEVICE Place settle(int sequence, int cost, unsigned offset) const
     {
         constexpr int SHORTEST_SEGMENT = 2;
-        const int team = int(offset / cost), chunk = int(offset - int64_t(team) * cost);
+        const int team = offset / cost, chunk = offset - team * cost;
         if (cutting && min(chunk, cost - RUN_COST - chunk) >= SHORTEST_SEGMENT)
             return {sequence, team, chunk};
         const Place start{sequence, team, 0};
@@ -123,7 +124,7 @@ class Partition
     const Launch &launch;
     int teams;
     int crews;
-    int64_t total;
+    int total;
     bool cutting;
 };
 

@@ -12,6 +12,9 @@ namespace
 // A chunked kernel spends as long on one token as on 64, which is about this many recurrent steps.
 constexpr int SHORTEST_CHUNKED = 12;
 
+// Over all runs, so that costs and block numbers fit in an int.
+constexpr int MOST_CHUNKS = INT32_MAX / MAX_SLICES;
+
 constexpr size_t MAX_WORKSPACE_BYTES = size_t(40) << 20;
 
 int crew_for(const op_shape &shape)
@@ -67,9 +70,9 @@ bool may_gain_from_cuts(const gpu_device &gpu, const advance &call, struct advan
     plan.context_parallel = true;
     const Launch launch = prepare_launch(gpu, call, plan, nullptr);
     const int longest = chunks_in(call.longest) + RUN_COST;
-    const int64_t per_team = call.shortest == call.longest
-                                 ? int64_t(call.sequences) * longest
-                                 : std::max(chunks_in(call.tokens) + RUN_COST, longest);
+    const int per_team = call.shortest == call.longest
+                             ? call.sequences * longest
+                             : std::max(chunks_in(call.tokens) + RUN_COST, longest);
     return cutting_pays(per_team * (call.shape.value_heads / launch.crew), longest,
                         launch.workers / launch.crew);
 }
@@ -108,6 +111,7 @@ Launch prepare_launch(const gpu_device &gpu, const advance &call, const struct a
     launch.call = call;
     launch.pass = Pass::OUTPUTS;
     launch.split = plan.context_parallel ? plan.split : ADVANCE_SPLIT_OFF;
+    launch.warms_up = plan.kernel != ADVANCE_KERNEL_RECURRENT;
     launch.short_below = plan.recurrent_below;
     launch.crew = crew_for(call.shape);
     launch.workers = workers_for(gpu, launch, plan);
@@ -124,9 +128,13 @@ recurd_status gpu_plan(const device *device, const advance *call, advance_choice
 {
     using namespace recurd;
     const gpu_device &gpu = *reinterpret_cast<const gpu_device *>(device);
-    *plan = {};
+    if ((int64_t(chunks_in(call->tokens)) + 2 * int64_t(call->sequences)) *
+            call->shape.value_heads >
+        MOST_CHUNKS)
+        return error_set(error, RECURD_UNSUPPORTED,
+                         "%d sequences, %d tokens and %d heads are too many for one launch",
+                         call->sequences, call->tokens, call->shape.value_heads);
     plan->kernel = choice.kernel;
-    plan->split = choice.split;
     if (choice.kernel == ADVANCE_KERNEL_AUTO) {
         plan->kernel = fastest_kernel(gpu, *call);
         if (plan->kernel != ADVANCE_KERNEL_RECURRENT && call->shortest < SHORTEST_CHUNKED)
@@ -135,9 +143,15 @@ recurd_status gpu_plan(const device *device, const advance *call, advance_choice
         return error_set(error, RECURD_UNSUPPORTED, "the %s kernel cannot run this: %s",
                          advance_kernel_name(choice.kernel), cause);
     }
-    plan->context_parallel =
-        choice.split == ADVANCE_SPLIT_ON ||
-        (choice.split == ADVANCE_SPLIT_AUTO && may_gain_from_cuts(gpu, *call, *plan));
+    if (choice.deterministic && choice.kernel == ADVANCE_KERNEL_AUTO &&
+        plan->kernel == ADVANCE_KERNEL_PORTABLE && hopper_takes(gpu, call->shape))
+        return error_set(error, RECURD_UNSUPPORTED,
+                         "a deterministic advance cannot change kernels, and the hopper kernel "
+                         "cannot run this: %s",
+                         hopper_objection(gpu, *call));
+    plan->context_parallel = choice.split == ADVANCE_SPLIT_ON ||
+                             (choice.split == ADVANCE_SPLIT_AUTO && !choice.deterministic &&
+                              may_gain_from_cuts(gpu, *call, *plan));
     prepare_launch(gpu, *call, *plan, nullptr, &plan->workspace_bytes);
     return RECURD_OK;
 }

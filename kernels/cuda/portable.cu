@@ -121,12 +121,13 @@ class Worker
         state.load(job, extent, first_column);
         for (int done = 0; done < job.tokens; done += CHUNK) {
             const int token = job.first_token + done, rows = min(CHUNK, job.tokens - done);
-            if (outputs && job.warmup && done == job.warmup_chunk * CHUNK)
-                record_size(&job.warmup->size_before, state.size());
+            if (outputs)
+                state.show(launch, job, done / CHUNK, extent, first_column);
             load_chunk(job, gates, token, job.kind == Job::BLANK ? 0 : rows);
             prepare(outputs ? nullptr : job.warmup);
-            if (factors.careful || !apply()) {
-                state.step_through(shared.keys, shared.v, factors, rows, warp, outputs, shared.v);
+            if (factors.summary.careful() || !apply()) {
+                state.step_through(shared.keys, shared.v, factors, rows, warp, outputs,
+                                   call.options.scale, shared.v);
                 if (threadIdx.x == 0)
                     count_careful_chunk(launch);
             }
@@ -171,7 +172,7 @@ class Worker
                job.kind == Job::STATE ? rows : 0)
             .load(shared.v);
         if (warp == 0)
-            ChunkGates(gates, token, rows).sum_into(factors);
+            ChunkGates(gates, token, rows).sum_into(factors, gates);
         await_copies();
         __syncthreads();
     }
@@ -187,18 +188,18 @@ class Worker
         for (int c = 0; c < KEY_BLOCKS; c++) {
             KeyPanels &keys = keys_of(c);
             const int column = c % Panel::BLOCKS;
-            const Fragment k = keys.k.load(warp, column);
-            const Fragment q = outputs ? keys.q.load(warp, column) : Fragment{};
+            const Fragment k = keys.k.block(warp, column).load();
+            const Fragment q = outputs ? keys.q.block(warp, column).load() : Fragment{};
 #pragma unroll
             for (int j = 0; j < CHUNK_BLOCKS; j++) {
                 if (j > warp)
                     break;
-                const Fragment earlier = keys.k.load(j, column);
+                const Fragment earlier = keys.k.block(j, column).load();
                 multiply_transposed<T>(kk + 8 * j, k, earlier);
                 multiply_transposed<T>(qk + 8 * j, q, earlier);
             }
         }
-        scale_tokens(factors, options, warp, kk, query_norm, warmup);
+        scale_tokens<T>(factors, options, warp, kk, query_norm, warmup);
         __syncthreads();
         store_weighted<T>(factors, warp, kk, qk, outputs, shared.t, shared.p);
         __syncthreads();
@@ -216,7 +217,7 @@ class Worker
 #pragma unroll
             for (int j = 0; j < CHUNK_BLOCKS; j++)
                 multiply_transposed<T>(sums + 8 * j, s,
-                                       (keys_of(c).*which).load(j, c % Panel::BLOCKS));
+                                       (keys_of(c).*which).block(j, c % Panel::BLOCKS).load());
         }
     }
 
@@ -227,7 +228,7 @@ class Worker
         for (int j = 0; j < CHUNK_BLOCKS; j++)
 #pragma unroll
             for (int i = j; i < CHUNK_BLOCKS; i++)
-                multiply_transposed<T>(sums + 8 * i, x[j], m.load(i, j));
+                multiply_transposed<T>(sums + 8 * i, x[j], m.block(i, j).load());
     }
 
     // U, O and S. Changes nothing, and returns false, if this warp's operands overflow.
@@ -238,13 +239,14 @@ class Worker
         read_state(ks, &KeyPanels::k);
 #pragma unroll
         for (int j = 0; j < CHUNK_BLOCKS; j++)
-            plain[j] = residual<T>(shared.v, factors, warp, j, ks);
+            plain[j] = residual<T>(shared.v.block(j, warp).load_transposed(),
+                                   factors.key_read.of_block(j), ks + 8 * j);
         multiply_lower(u, plain, shared.t);
         RangeWatch<T> range;
 #pragma unroll
         for (int j = 0; j < CHUNK_BLOCKS; j++) {
             range.see(plain[j] = pack_floats<T>(u + 8 * j));
-            range.see(written[j] = pack_scaled<T>(u, factors.write, j));
+            range.see(written[j] = pack_scaled<T>(u + 8 * j, factors.write.of_block(j)));
         }
         if (__any_sync(ALL_LANES, range.overflowed()))
             return false;
@@ -252,20 +254,18 @@ class Worker
         if (outputs) {
             float o[8 * CHUNK_BLOCKS] = {};
             read_state(o, &KeyPanels::q);
-            scale_columns(o, factors.read);
+            scale_columns(o, factors.query_read.row());
             multiply_lower(o, plain, shared.p);
             __syncwarp();
-#pragma unroll
-            for (int j = 0; j < CHUNK_BLOCKS; j++)
-                shared.v.store_transposed(j, warp, pack_scaled<T>(o, factors.output, j));
+            store_outputs<T>(shared.v, warp, o, launch.call.options.scale);
         }
-        state.scale(factors.decay);
+        state.scale(factors.summary.decay);
 #pragma unroll
         for (int j = 0; j < CHUNK_BLOCKS; j++)
 #pragma unroll
             for (int c = 0; c < KEY_BLOCKS; c++)
                 multiply_transposed<T>(state.s + 8 * c, written[j],
-                                       keys_of(c).k.load_transposed(j, c % Panel::BLOCKS));
+                                       keys_of(c).k.block(j, c % Panel::BLOCKS).load_transposed());
         return true;
     }
 
@@ -305,9 +305,9 @@ const Variant VARIANTS[] = {VARIANT<64>, VARIANT<128>, VARIANT<256>};
 cudaError_t load()
 {
     for (const Variant &variant : VARIANTS)
-        for (const auto kernel : {variant.fp16, variant.bf16})
-            if (const cudaError_t result = load_kernel(kernel, variant.shared_bytes))
-                return result;
+        if (const cudaError_t result =
+                load_kernels({variant.fp16, variant.bf16}, variant.shared_bytes))
+            return result;
     return cudaSuccess;
 }
 

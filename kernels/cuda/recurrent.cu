@@ -98,9 +98,7 @@ class State
           column(first_column + own_column())
     {
         if (job.from) {
-#pragma unroll
-            for (int i = 0; i < ROWS; i++)
-                rows[i] = extent.load4(job.from, row(i), column);
+            load_quads(rows, job.from, extent, [&](int i) { return int2{row(i), column}; });
             return;
         }
         const float diagonal = job.kind == Job::TRANSITION ? TRANSITION_SCALE : 0;
@@ -149,19 +147,15 @@ class State
         return lane_index() < 16 ? column + lane_index() / 4 : extent.columns;
     }
 
-    // Returns the largest magnitude.
-    DEVICE float store(float *to)
+    DEVICE void store(float *to) const
     {
-        float size = 0;
-#pragma unroll
-        for (int i = 0; i < ROWS; i++) {
-            if (to)
-                extent.store4(to, row(i), column, rows[i]);
-#pragma unroll
-            for (int c = 0; c < 4; c++)
-                size = max_magnitude(size, at(i, c));
-        }
-        return size;
+        store_quads(rows, to, extent, [&](int i) { return int2{row(i), column}; });
+    }
+
+    // The largest magnitude.
+    DEVICE float size()
+    {
+        return largest_magnitude<4 * ROWS>([&](int i) { return at(i / 4, i % 4); });
     }
 
   private:
@@ -196,6 +190,8 @@ DEVICE void run_job(const Launch &launch, const Job &job, int slice)
     const int column = state.output_column();
     for (int done = 0; done < job.tokens; done += BATCH) {
         const int first = job.first_token + done, count = min(BATCH, job.tokens - done);
+        if (__builtin_expect(job.chunk_states && done % CHUNK == 0, false))
+            state.store(job.chunk_states + done / CHUNK * launch.chunk_stride());
         if (done > 0)
             __syncthreads();
         for (int i = warp_index(); i < count; i += WARPS)
@@ -209,7 +205,9 @@ DEVICE void run_job(const Launch &launch, const Job &job, int slice)
                               row * call.shape.value_dim + column, output);
         }
     }
-    report_end(launch, job, state.store(job.to));
+    if (job.to)
+        state.store(job.to);
+    report_end(launch, job, state.size());
 }
 
 // Neighbouring blocks take neighbouring memory: the slices of a head, then the heads of a sequence.
@@ -220,12 +218,12 @@ __global__ void __launch_bounds__(WARPS *WARP, K <= 128 ? 4 : 2)
     const unsigned slices = launch.slices(), heads = launch.call.shape.value_heads;
     const unsigned slice = blockIdx.x % slices, run = blockIdx.x / slices;
     await_earlier_kernels();
-    const Job job = whole_run(launch.call, run / heads, run % heads);
+    const Job job = whole_run(launch, run / heads, run % heads);
     if (launch.short_below > 0 && job.tokens >= launch.short_below)
         return;
-    run_job<K>(launch, job, slice);
     if (slice == 0 && threadIdx.x == 0)
         count_tokens(launch.call, job);
+    run_job<K>(launch, job, slice);
 }
 
 template <int K>
@@ -251,9 +249,8 @@ const Variant VARIANTS[] = {
 cudaError_t load()
 {
     for (const Variant &variant : VARIANTS)
-        for (const auto kernel : {variant.steps, variant.jobs})
-            if (const cudaError_t result = load_kernel(kernel))
-                return result;
+        if (const cudaError_t result = load_kernels({variant.steps, variant.jobs}))
+            return result;
     return cudaSuccess;
 }
 

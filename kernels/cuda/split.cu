@@ -16,8 +16,7 @@ constexpr float FORGOTTEN = -11.5f; // a sum of gates that shrinks the past 100,
 // also one job, while a summary can be shared out, so it must be short beside the segment.
 DEVICE int warmup_limit(const Launch &launch, const Cut &cut)
 {
-    const advance_tensor *inputs = launch.call.inputs;
-    if (inputs[OP_Q].dtype == RECURD_F32 || !inputs[OP_G].data)
+    if (!launch.warms_up || !launch.call.inputs[OP_G].data)
         return 0;
     const int segment = cut.chunk - cut.previous;
     return min(segment, min(max(8, segment / 4), LONGEST_WARMUP));
@@ -69,7 +68,7 @@ __global__ void __launch_bounds__(SURVEY_WARPS *WARP) survey(const __grid_consta
     if (place.chunk > 0) {
         const Place before = partition.start_of(crew - 1);
         const int head = place.team * launch.crew + worker % launch.crew;
-        const Job run = whole_run(launch.call, place.sequence, head);
+        const Job run = whole_run(launch, place.sequence, head);
         if (run.kind != Job::BLANK) {
             cut = {place.sequence, head, place.chunk, before.same_run(place) ? before.chunk : 0};
             find_warmup(launch, run, cut);
@@ -204,7 +203,7 @@ __global__ void __launch_bounds__(MAX_WORKERS) deal(const __grid_constant__ Laun
     const int self = threadIdx.x, crews = launch.workers / launch.crew;
     const int worker = self % crews * launch.crew + self / crews;
     const Cut cut = self < launch.workers ? agenda.cuts[worker] : Cut{};
-    const Job run = whole_run(launch.call, cut.sequence, cut.head);
+    const Job run = whole_run(launch, cut.sequence, cut.head);
 
     const Pieces pieces(cut, piece_length(launch, cut));
     const BlockSum summaries = block_sum(pieces.jobs());
@@ -230,10 +229,15 @@ __global__ void __launch_bounds__(MAX_WORKERS) deal(const __grid_constant__ Laun
 
 } // namespace
 
+bool kernels_await_each_other()
+{
+    cudaFuncAttributes attributes{};
+    return cudaFuncGetAttributes(&attributes, deal) == cudaSuccess && attributes.ptxVersion >= 90;
+}
+
 cudaError_t load_split()
 {
-    const cudaError_t result = load_kernel(survey);
-    return result ? result : load_kernel(deal);
+    return load_kernels({survey, deal});
 }
 
 void run_survey(Queue &queue, const Launch &launch)

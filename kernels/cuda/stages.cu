@@ -22,6 +22,7 @@ void queue_stages(Queue &queue, Launch launch, const Family &family, bool apart,
     if (launch.split == ADVANCE_SPLIT_OFF)
         return pass(Pass::OUTPUTS, "outputs");
 
+    launch.pass = Pass::STARTS;
     run_survey(queue, launch);
     run_deal(queue, launch);
     finished("plan");
@@ -34,7 +35,7 @@ void queue_stages(Queue &queue, Launch launch, const Family &family, bool apart,
     run_chain(queue, launch);
     finished("correction");
     pass(Pass::OUTPUTS, "outputs");
-    if (launch.call.inputs[OP_Q].dtype != RECURD_F32) // which never warms up
+    if (launch.warms_up)
         pass(Pass::REPAIR, "repair");
 }
 
@@ -126,9 +127,9 @@ using namespace recurd;
 recurd_status gpu_load_kernels(gpu_device *gpu, error *error)
 {
     gpu->runs_hopper = gpu->base.info.compute_capability == 90 && hopper_is_built();
-    for (const cudaError_t result :
-         {load_chain(gpu->overlaps_launches), load_split(), RECURRENT.load(), PORTABLE.load(),
-          gpu->runs_hopper ? HOPPER.load() : cudaSuccess})
+    gpu->overlaps_launches = kernels_await_each_other();
+    for (const cudaError_t result : {load_chain(), load_split(), RECURRENT.load(), PORTABLE.load(),
+                                     gpu->runs_hopper ? HOPPER.load() : cudaSuccess})
         if (gpu_check(result, "load the kernels", error))
             return error->status;
     return RECURD_OK;

@@ -79,6 +79,69 @@ DEVICE uint32_t shared_address(const void *pointer)
     return uint32_t(__cvta_generic_to_shared(pointer));
 }
 
+template <class Item>
+DEVICE Item &shared_at(uint32_t address)
+{
+    return *static_cast<Item *>(__cvta_shared_to_generic(address));
+}
+
+// A block in shared memory. Lane l has the address of row l % 16, from column l / 16 * 8.
+struct BlockAddress {
+    uint32_t own;
+
+    DEVICE Fragment load() const
+    {
+        Fragment f;
+        asm volatile("ldmatrix.sync.aligned.m8n8.x4.shared.b16 {%0, %1, %2, %3}, [%4];"
+                     : "=r"(f.pairs[0]), "=r"(f.pairs[1]), "=r"(f.pairs[2]), "=r"(f.pairs[3])
+                     : "r"(own)
+                     : "memory");
+        return f;
+    }
+
+    DEVICE Fragment load_transposed() const
+    {
+        Fragment f;
+        asm volatile("ldmatrix.sync.aligned.m8n8.x4.trans.shared.b16 {%0, %2, %1, %3}, [%4];"
+                     : "=r"(f.pairs[0]), "=r"(f.pairs[1]), "=r"(f.pairs[2]), "=r"(f.pairs[3])
+                     : "r"(own)
+                     : "memory");
+        return f;
+    }
+
+    DEVICE void store(const Fragment &f) const
+    {
+#if __CUDA_ARCH__ >= 900
+        asm volatile(
+            "stmatrix.sync.aligned.m8n8.x4.shared.b16 [%4], {%0, %1, %2, %3};" ::"r"(f.pairs[0]),
+            "r"(f.pairs[1]), "r"(f.pairs[2]), "r"(f.pairs[3]), "r"(own)
+            : "memory");
+#else
+#pragma unroll
+        for (int i = 0; i < 4; i++) {
+            const uint32_t row = __shfl_sync(ALL_LANES, own, 8 * i + lane_index() / 4);
+            shared_at<uint32_t>(row + lane_index() % 4 * 4) = f.pairs[i];
+        }
+#endif
+    }
+
+    DEVICE void store_transposed(const Fragment &f) const
+    {
+#if __CUDA_ARCH__ >= 900
+        asm volatile("stmatrix.sync.aligned.m8n8.x4.trans.shared.b16 [%4], {%0, %2, %1, %3};" ::"r"(
+                         f.pairs[0]),
+                     "r"(f.pairs[1]), "r"(f.pairs[2]), "r"(f.pairs[3]), "r"(own)
+                     : "memory");
+#else
+        const auto flip = [](uint32_t quarter) {
+            asm volatile("movmatrix.sync.aligned.m8n8.trans.b16 %0, %0;" : "+r"(quarter));
+            return quarter;
+        };
+        store({flip(f.pairs[0]), flip(f.pairs[2]), flip(f.pairs[1]), flip(f.pairs[3])});
+#endif
+    }
+};
+
 // 64 x 64 elements. A row's eight 16-byte units are permuted by the row's low three bits, which
 // spreads every access over the banks, and is what TMA and wgmma know as the 128-byte swizzle.
 struct alignas(1024) Panel {
@@ -88,76 +151,24 @@ struct alignas(1024) Panel {
 
     DEVICE uint4 &unit(int row, int index)
     {
-        return at<uint4>(address(row, index * 16));
+        return shared_at<uint4>(address(row, index * 16));
     }
 
     // The two elements of a unit that this lane has in a fragment.
     DEVICE uint32_t &own_pair(int row, int unit)
     {
-        return at<uint32_t>(address(row, lane_index() % 4 * 4) ^ unit * 16);
+        return shared_at<uint32_t>(address(row, lane_index() % 4 * 4) ^ unit * 16);
     }
 
     DEVICE uint16_t &element(int row, int column)
     {
-        return at<uint16_t>(address(row, column * 2));
+        return shared_at<uint16_t>(address(row, column * 2));
     }
 
-    DEVICE Fragment load(int block_row, int block_column)
+    DEVICE BlockAddress block(int block_row, int block_column) const
     {
-        Fragment f;
-        asm volatile("ldmatrix.sync.aligned.m8n8.x4.shared.b16 {%0, %1, %2, %3}, [%4];"
-                     : "=r"(f.pairs[0]), "=r"(f.pairs[1]), "=r"(f.pairs[2]), "=r"(f.pairs[3])
-                     : "r"(lane_address(block_row, block_column))
-                     : "memory");
-        return f;
-    }
-
-    DEVICE Fragment load_transposed(int block_row, int block_column)
-    {
-        return load_transposed_at(lane_address(block_row, block_column));
-    }
-
-    // Lane l gives the address of row l % 16 of the block, from column l / 16 * 8.
-    DEVICE static Fragment load_transposed_at(uint32_t address)
-    {
-        Fragment f;
-        asm volatile("ldmatrix.sync.aligned.m8n8.x4.trans.shared.b16 {%0, %2, %1, %3}, [%4];"
-                     : "=r"(f.pairs[0]), "=r"(f.pairs[1]), "=r"(f.pairs[2]), "=r"(f.pairs[3])
-                     : "r"(address)
-                     : "memory");
-        return f;
-    }
-
-    DEVICE void store(int block_row, int block_column, const Fragment &f)
-    {
-#if __CUDA_ARCH__ >= 900
-        asm volatile(
-            "stmatrix.sync.aligned.m8n8.x4.shared.b16 [%4], {%0, %1, %2, %3};" ::"r"(f.pairs[0]),
-            "r"(f.pairs[1]), "r"(f.pairs[2]), "r"(f.pairs[3]),
-            "r"(lane_address(block_row, block_column))
-            : "memory");
-#else
-#pragma unroll
-        for (int i = 0; i < 8; i += 2)
-            own_pair(block_row * BLOCK + fragment_row(i), block_column * 2 + i / 4) =
-                f.pairs[i / 2];
-#endif
-    }
-
-    DEVICE void store_transposed(int block_row, int block_column, const Fragment &f)
-    {
-#if __CUDA_ARCH__ >= 900
-        asm volatile("stmatrix.sync.aligned.m8n8.x4.trans.shared.b16 [%4], {%0, %2, %1, %3};" ::"r"(
-                         f.pairs[0]),
-                     "r"(f.pairs[1]), "r"(f.pairs[2]), "r"(f.pairs[3]),
-                     "r"(lane_address(block_row, block_column))
-                     : "memory");
-#else
-#pragma unroll
-        for (int i = 0; i < 8; i++)
-            element(block_row * BLOCK + fragment_column(i),
-                    block_column * BLOCK + fragment_row(i)) = f.pairs[i / 2] >> (i % 2 * 16);
-#endif
+        const uint32_t lane = lane_index();
+        return {(address(lane % 16, lane / 16 * 16) ^ block_column * 32) + block_row * BLOCK * 128};
     }
 
     // By `threads` threads, of which this is number `thread`.
@@ -168,23 +179,11 @@ struct alignas(1024) Panel {
     }
 
   private:
-    DEVICE uint32_t lane_address(int block_row, int block_column) const
-    {
-        const uint32_t lane = lane_index();
-        return (address(lane % 16, lane / 16 * 16) ^ block_column * 32) + block_row * BLOCK * 128;
-    }
-
     // The panel's alignment lets the permutation come last, so that a loop over the columns keeps
     // one address in a register, and not one for each.
     DEVICE uint32_t address(uint32_t row, uint32_t byte) const
     {
         return (shared_address(this) + row * 128 + row % 8 * 16) ^ byte;
-    }
-
-    template <class Item>
-    DEVICE static Item &at(uint32_t address)
-    {
-        return *static_cast<Item *>(__cvta_shared_to_generic(address));
     }
 };
 

@@ -23,10 +23,15 @@ DEVICE int lane_index()
     return threadIdx.x % WARP;
 }
 
-// The shuffle tells the compiler that the result is the same in every lane.
+// Tells the compiler that x is the same in every lane.
+DEVICE int uniform(int x)
+{
+    return __shfl_sync(ALL_LANES, x, 0);
+}
+
 DEVICE int warp_index()
 {
-    return __shfl_sync(ALL_LANES, threadIdx.x / WARP, 0);
+    return uniform(threadIdx.x / WARP);
 }
 
 // Hides where a value came from. Where registers are scarce, this stops the compiler from computing
