@@ -1,11 +1,11 @@
 add_library(librecurd SHARED advance.c client.c link.c model.c outline.c sequence.c sized.c split.c)
 set_target_properties(librecurd PROPERTIES
   OUTPUT_NAME recurd VERSION ${PROJECT_VERSION} SOVERSION ${PROJECT_VERSION_MAJOR})
-target_include_directories(librecurd PUBLIC include)
+target_include_directories(librecurd PUBLIC "$<BUILD_INTERFACE:${CMAKE_CURRENT_SOURCE_DIR}/include>")
 target_compile_definitions(librecurd PRIVATE RECURD_VERSION="${PROJECT_VERSION}")
 target_link_libraries(librecurd PRIVATE recurd_protocol deps::nng Threads::Threads)
 target_link_options(librecurd PRIVATE LINKER:--exclude-libs,ALL)
-install(TARGETS librecurd)
+install(TARGETS librecurd EXPORT recurd INCLUDES DESTINATION include)
 install(DIRECTORY include/ "${PROJECT_SOURCE_DIR}/protocol/include/" TYPE INCLUDE)
 
 add_executable(example_stream examples/stream.c)
