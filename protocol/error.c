@@ -25,6 +25,9 @@ static const char *const status_names[] = {
     [RECURD_DISCONNECTED] = "disconnected",
     [RECURD_FORKED] = "forked",
     [RECURD_UNKNOWN_FAILURE] = "unknown_failure",
+    [RECURD_LEASED] = "leased",
+    [RECURD_LOST] = "lost",
+    [RECURD_NOT_READY] = "not_ready",
 };
 
 enum {

@@ -23,6 +23,9 @@ typedef enum recurd_status {
     RECURD_DISCONNECTED = 17,    /* the connection broke under a request: the outcome is unknown */
     RECURD_FORKED = 18,          /* librecurd was in use before this process was forked */
     RECURD_UNKNOWN_FAILURE = 19, /* a newer daemon sent a status that this library lacks */
+    RECURD_LEASED = 20,          /* an attached caller holds the sequence */
+    RECURD_LOST = 21,      /* a lease's holder ended; replace the state or delete the sequence */
+    RECURD_NOT_READY = 22, /* the stream did not finish the inputs in time: nothing was done */
 } recurd_status;
 
 typedef enum recurd_dtype {

@@ -1,7 +1,8 @@
 /*
  * librecurd: the C client of the recurd daemon.
  *
- * Connect, define a model, open a sequence, and advance it chunk by chunk.
+ * Connect, define a model, open a sequence, and advance it chunk by chunk. Tensors travel inline,
+ * in the messages; or lie in shared buffers; or stay with a caller that is attached to the pool.
  *
  * A function that can fail returns a status, and recurd_last_error() then gives the cause. Nothing
  * passed in is kept after a function returns, unless its comment says so. A struct that begins with
@@ -30,6 +31,8 @@ typedef struct recurd_client recurd_client;
 typedef struct recurd_model recurd_model;
 typedef struct recurd_sequence recurd_sequence;
 typedef struct recurd_call recurd_call;
+typedef struct recurd_buffer recurd_buffer;
+typedef struct recurd_attachment recurd_attachment;
 
 RECURD_API const char *recurd_version(void);
 
@@ -73,7 +76,7 @@ typedef struct recurd_daemon_info {
     int64_t sequences;
     int64_t max_sequences;
     int64_t max_message_bytes;
-    int64_t budget_bytes;   /* --device-memory: the sum of the next three */
+    int64_t budget_bytes;   /* --device-memory: the next three, and device_buffer_bytes */
     int64_t overhead_bytes; /* the slot table, staging buffers and kernel workspace */
     int64_t slot_bytes;     /* held by sequences */
     int64_t free_bytes;
@@ -81,7 +84,12 @@ typedef struct recurd_daemon_info {
     int64_t failures; /* replies whose status was not ok */
     int64_t launches;
     int64_t launched_rows; /* sequences, summed over launches */
-    int64_t tokens;        /* summed over layers */
+    int64_t tokens;        /* summed over layers; attached callers' are not counted */
+    int64_t leases;
+    int64_t buffers;
+    int64_t device_buffer_bytes;
+    int64_t host_buffer_bytes;
+    bool mps; /* the daemon is a client of NVIDIA's Multi-Process Service */
 } recurd_daemon_info;
 
 RECURD_API recurd_status recurd_info(recurd_client *client, recurd_daemon_info *info);
@@ -90,7 +98,7 @@ RECURD_API recurd_status recurd_info(recurd_client *client, recurd_daemon_info *
 
 #define RECURD_MAX_RANK 4
 
-/* Dense, row-major and in host memory. There is no batch axis: [T, H, D]. */
+/* Row-major, and in host memory unless the path says otherwise. No batch axis: [T, H, D]. */
 typedef struct recurd_tensor {
     size_t size;
     const char *name; /* "q", "k", "v", "g", "beta", "A_log", "dt_bias" */
@@ -98,6 +106,7 @@ typedef struct recurd_tensor {
     int32_t rank;
     int64_t shape[RECURD_MAX_RANK];
     const void *data;
+    int64_t token_stride; /* elements from one token to the next; 0 is dense, as inline must be */
 } recurd_tensor;
 
 typedef struct recurd_option {
@@ -124,6 +133,7 @@ typedef struct recurd_model_definition {
     const char *revision; /* NULL means "" */
     const recurd_layer *layers;
     size_t layer_count;
+    bool deterministic; /* results are bit-equal whatever the batch and the path */
 } recurd_model_definition;
 
 /* Defining the same model again is harmless; a different one under its name is RECURD_CONFLICT. */
@@ -141,6 +151,7 @@ RECURD_API recurd_status recurd_undefine(recurd_client *client, const char *name
 /* The strings last as long as the handle. A layer's parameters are not reported. */
 RECURD_API const char *recurd_model_name(const recurd_model *model);
 RECURD_API const char *recurd_model_revision(const recurd_model *model);
+RECURD_API bool recurd_model_deterministic(const recurd_model *model);
 RECURD_API size_t recurd_model_layer_count(const recurd_model *model);
 RECURD_API recurd_status recurd_model_layer(const recurd_model *model, size_t index,
                                             recurd_layer *layer);
@@ -171,6 +182,7 @@ RECURD_API int64_t recurd_position(const recurd_sequence *sequence, size_t layer
 /*
  * Asks the daemon where the sequence is, once the requests that it has accepted are done. This is
  * the way on from RECURD_TIMEOUT, RECURD_DISCONNECTED, RECURD_STALE and RECURD_ALREADY_APPLIED.
+ * A leased sequence's positions are read from the device, and count the launches that have run.
  */
 RECURD_API recurd_status recurd_refresh(recurd_sequence *sequence);
 
@@ -184,6 +196,8 @@ typedef struct recurd_sequence_info {
     int64_t bytes;
     bool whole; /* every layer is at that position */
     bool poisoned;
+    bool leased;
+    bool lost;
 } recurd_sequence_info;
 
 /* Returns false to stop the listing. `info` and its strings last until it returns. */
@@ -207,7 +221,38 @@ RECURD_API recurd_status recurd_get_state(recurd_sequence *sequence, size_t laye
 RECURD_API recurd_status recurd_set_state(recurd_sequence *sequence, size_t layer, uint32_t flags,
                                           const recurd_tensor *state, int64_t position);
 
+/* Shared buffers: memory that the daemon allocates and this process maps. They need ipc. */
+
+typedef enum recurd_memory {
+    RECURD_MEMORY_HOST = 0,
+    RECURD_MEMORY_DEVICE = 1 /* on the daemon's device; with a CPU daemon, host memory again */
+} recurd_memory;
+
+/* The buffer is all zero, and aligned to a page. It lasts until it is freed or the process ends. */
+RECURD_API recurd_status recurd_buffer_create(recurd_client *client, recurd_memory memory,
+                                              size_t bytes, recurd_buffer **buffer);
+
+/* This process's own work on the buffer must be over. Calls that were submitted still finish. */
+RECURD_API void recurd_buffer_free(recurd_buffer *buffer);
+
+RECURD_API void *recurd_buffer_data(const recurd_buffer *buffer);
+RECURD_API size_t recurd_buffer_bytes(const recurd_buffer *buffer);
+
+/* "cpu", or "cuda:N" as this process numbers its GPUs. The string lasts as long as the buffer. */
+RECURD_API const char *recurd_buffer_device(const recurd_buffer *buffer);
+
 /* Advancing */
+
+typedef enum recurd_path {
+    RECURD_PATH_INLINE = 0,
+
+    /*
+     * The inputs and the output lie in the client's buffers, and belong to the daemon until
+     * recurd_wait(); then any stream may use them. Parameters may be in ordinary host memory
+     * instead, as cu_seqlens always is. No input is scanned: a NaN poisons its sequence.
+     */
+    RECURD_PATH_SHARED = 1
+} recurd_path;
 
 typedef struct recurd_advance_report {
     size_t size;
@@ -233,7 +278,18 @@ typedef struct recurd_advance_args {
     size_t output_bytes;
     recurd_status *statuses;       /* NULL, or receives one for each sequence */
     recurd_advance_report *report; /* may be NULL */
+
+    recurd_path path;
+
+    /*
+     * Shared path: NULL if the inputs are ready, or the CUDA stream that is still writing them. The
+     * call does not wait for that stream, but the daemon launches only when it has got this far.
+     */
+    void *stream;
 } recurd_advance_args;
+
+/* CUDA's default stream, where NULL would mean none. */
+#define RECURD_DEFAULT_STREAM ((void *)1)
 
 /*
  * Advances one layer of the sequences by their packed tokens. A refused call changes nothing. If a
@@ -249,11 +305,105 @@ RECURD_API recurd_status recurd_advance(const recurd_advance_args *args);
  */
 RECURD_API recurd_status recurd_submit(const recurd_advance_args *args, recurd_call **call);
 
+/*
+ * Several advances of one client, such as a model's layers, in one request: all are accepted or
+ * none. They are never split, so inline tensors must fit one message. All that name a stream must
+ * name the same.
+ */
+RECURD_API recurd_status recurd_submit_many(const recurd_advance_args *args, size_t count,
+                                            recurd_call **call);
+
 /* Whether recurd_wait() would return at once. */
 RECURD_API bool recurd_call_done(recurd_call *call);
 
 /* Waits for the call, frees it and returns its status. Every call needs this, in any order. */
 RECURD_API recurd_status recurd_wait(recurd_call *call);
+
+/*
+ * The attached path: this process maps the daemon's pool, leases sequences, and runs the kernels
+ * itself. It needs ipc, and the daemon's user. A `stream` here is a cudaStream_t of the
+ * attachment's device, NULL being the default one. On the CPU it is NULL, and work is done when its
+ * call returns.
+ */
+
+typedef struct recurd_attach_options {
+    size_t size;
+    int64_t workspace_bytes; /* for context parallelism; 0 means enough for any; negative none */
+} recurd_attach_options;
+
+/* `options` may be NULL. All that launches need is allocated here, in this process. */
+RECURD_API recurd_status recurd_attach(recurd_model *model, const recurd_attach_options *options,
+                                       recurd_attachment **attachment);
+
+/*
+ * Waits for `stream`, ends the leases that remain, and frees the attachment whatever it returns.
+ * Graphs that were captured through it must not be replayed afterwards.
+ */
+RECURD_API recurd_status recurd_detach(recurd_attachment *attachment, void *stream);
+
+/* "cpu", or "cuda:N" as this process numbers its GPUs. It lasts as long as the attachment. */
+RECURD_API const char *recurd_attachment_device(const recurd_attachment *attachment);
+
+/*
+ * Takes the sole right to change a sequence, once what was sent for it is done, and gives its slot.
+ * Until the lease ends, the daemon answers RECURD_LEASED to whatever would read or change its
+ * state. If this process ends first, the sequence is RECURD_LOST. Leasing again gives the same
+ * slot.
+ */
+RECURD_API recurd_status recurd_lease(recurd_attachment *attachment, recurd_sequence *sequence,
+                                      int32_t *slot);
+
+/*
+ * Waits for `stream`, which must hold or follow all work on the slot, and gives the sequence back.
+ * The handle then has its positions. RECURD_POISONED ends the lease too.
+ */
+RECURD_API recurd_status recurd_end_lease(recurd_attachment *attachment, recurd_sequence *sequence,
+                                          void *stream);
+
+/* Tensors, slots, cu_seqlens and the workspace are on the attachment's device. */
+typedef struct recurd_launch_args {
+    size_t size;
+    size_t layer;
+
+    /*
+     * [sequence_count], read when the kernel runs. No slot may appear twice. One that is not leased
+     * through this attachment by then, such as -1, is padding, whose outputs are zero.
+     */
+    const int32_t *slots;
+    size_t sequence_count;
+
+    /*
+     * [sequence_count + 1], read when the kernel runs: from 0, never falling, and at most T. NULL
+     * gives each sequence one token.
+     */
+    const int32_t *cu_seqlens;
+    int32_t shortest; /* bounds on the lengths, which help to pick the kernel; 0 if unknown */
+    int32_t longest;
+
+    const recurd_tensor *inputs;
+    size_t input_count;
+    const recurd_option *options;
+    size_t option_count;
+    const char *kernel; /* as in recurd_advance_args, like the next */
+    const char *context_parallel;
+
+    void *output; /* receives [T, value_heads, V], dense and of q's type */
+    size_t output_bytes;
+    void *stream;
+
+    /* NULL takes the attachment's, which serves one stream at a time. Aligned to 256 bytes. */
+    void *workspace;
+    size_t workspace_bytes;
+
+    recurd_advance_report *report; /* may be NULL */
+} recurd_launch_args;
+
+/*
+ * Queues one layer's kernels on the stream. It sends nothing, allocates no device memory, takes no
+ * lock of the client's and does not wait, so it can be captured in a CUDA graph.
+ */
+RECURD_API recurd_status recurd_launch(recurd_attachment *attachment,
+                                       const recurd_launch_args *args);
 
 #ifdef __cplusplus
 }
