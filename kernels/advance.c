@@ -126,7 +126,8 @@ recurd_status advance_plan(const struct device *device, const struct advance *ad
                          "a deterministic advance cannot be context parallel");
     if (check_description(advance, error))
         return error->status;
-    return device->backend->plan(device, advance, choice, plan, error);
+    BACKEND_ENTER(device);
+    return backend->plan(device, advance, choice, plan, error);
 }
 
 recurd_status advance_launch(struct device_stream *stream, const struct advance *advance,
@@ -135,7 +136,8 @@ recurd_status advance_launch(struct device_stream *stream, const struct advance 
     const recurd_status status = check_launch(advance, plan, workspace, error);
     if (status || advance->sequences == 0)
         return status;
-    return stream->device->backend->launch(stream, advance, plan, workspace, error);
+    BACKEND_ENTER(stream->device);
+    return backend->launch(stream, advance, plan, workspace, error);
 }
 
 recurd_status advance_profile(struct device_stream *stream, const struct advance *advance,
@@ -146,6 +148,6 @@ recurd_status advance_profile(struct device_stream *stream, const struct advance
     const recurd_status status = check_launch(advance, plan, workspace, error);
     if (status || advance->sequences == 0)
         return status;
-    return stream->device->backend->profile(stream, advance, plan, workspace, timeout_ms, profile,
-                                            error);
+    BACKEND_ENTER(stream->device);
+    return backend->profile(stream, advance, plan, workspace, timeout_ms, profile, error);
 }

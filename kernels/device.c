@@ -9,12 +9,15 @@
 #include <stdlib.h>
 #include <string.h>
 #include <strings.h>
+#include <unistd.h>
 
-static recurd_status open_cuda(int index, struct device **device, struct error *error)
+static recurd_status open_cuda(const char *uuid, int index, struct device **device,
+                               struct error *error)
 {
 #ifdef RECURD_WITH_CUDA
-    return backend_open_cuda(index, device, error);
+    return backend_open_cuda(uuid, index, device, error);
 #else
+    (void)uuid;
     (void)index;
     (void)device;
     return error_set(error, RECURD_UNSUPPORTED, "this build has no CUDA back end");
@@ -24,7 +27,7 @@ static recurd_status open_cuda(int index, struct device **device, struct error *
 static recurd_status open_auto(struct device **device, struct error *error)
 {
     struct error cause;
-    if (open_cuda(0, device, &cause) == RECURD_OK)
+    if (open_cuda(NULL, 0, device, &cause) == RECURD_OK)
         return RECURD_OK;
     const recurd_status status = backend_open_cpu(device, error);
     if (status == RECURD_OK) {
@@ -56,11 +59,13 @@ recurd_status device_open(const char *spec, struct device **device, struct error
         return open_auto(device, error);
     if (strcasecmp(spec, "cpu") == 0)
         return backend_open_cpu(device, error);
+    if (strncasecmp(spec, "GPU-", strlen("GPU-")) == 0)
+        return open_cuda(spec, 0, device, error);
     const int index = cuda_index(spec);
     if (index < 0)
         return error_set(error, RECURD_INVALID, "unknown device \"%s\": use auto, cpu or cuda:N",
                          spec);
-    return open_cuda(index, device, error);
+    return open_cuda(NULL, index, device, error);
 }
 
 void device_close(struct device *device)
@@ -79,13 +84,40 @@ recurd_status device_alloc(struct device *device, enum device_memory where, size
 {
     *memory = NULL;
     /* An empty tensor still gets an address, since NULL means an absent one. */
-    return device->backend->alloc(device, where, bytes ? bytes : 1, memory, error);
+    BACKEND_ENTER(device);
+    return backend->alloc(device, where, bytes ? bytes : 1, memory, error);
 }
 
 void device_free(struct device *device, enum device_memory where, void *memory)
 {
-    if (memory)
-        device->backend->free(device, where, memory);
+    if (!memory)
+        return;
+    BACKEND_ENTER(device);
+    backend->free(device, where, memory);
+}
+
+recurd_status device_pin(struct device *device, void *memory, size_t bytes, struct error *error)
+{
+    const size_t page_bytes = (size_t)sysconf(_SC_PAGESIZE);
+    if (bytes == 0 || bytes % page_bytes || (uintptr_t)memory % page_bytes)
+        return error_set(error, RECURD_INVALID,
+                         "cannot pin %zu bytes at %p: they are not whole pages", bytes, memory);
+    BACKEND_ENTER(device);
+    return backend->pin(device, memory, bytes, error);
+}
+
+void device_unpin(struct device *device, void *memory)
+{
+    if (!memory)
+        return;
+    BACKEND_ENTER(device);
+    backend->unpin(device, memory);
+}
+
+struct device_place device_locate(const struct device *device, const void *address)
+{
+    BACKEND_ENTER(device);
+    return backend->locate(device, address);
 }
 
 static recurd_status check_blocks(const struct device *device, size_t bytes, struct error *error)
@@ -105,7 +137,8 @@ recurd_status device_arena_create(struct device *device, size_t reserved_bytes,
         return error_set(error, RECURD_INVALID, "an arena must reserve at least one block");
     if (check_blocks(device, reserved_bytes, error))
         return error->status;
-    return device->backend->arena_create(device, reserved_bytes, arena, error);
+    BACKEND_ENTER(device);
+    return backend->arena_create(device, reserved_bytes, arena, error);
 }
 
 recurd_status device_arena_grow(struct device_arena *arena, size_t backed_bytes,
@@ -118,7 +151,10 @@ recurd_status device_arena_grow(struct device_arena *arena, size_t backed_bytes,
                          arena->reserved_bytes, backed_bytes);
     if (backed_bytes <= arena->backed_bytes)
         return RECURD_OK;
-    const recurd_status status = arena->device->backend->arena_grow(arena, backed_bytes, error);
+    if (arena->imported)
+        return error_set(error, RECURD_INVALID, "an arena of imported blocks cannot grow");
+    BACKEND_ENTER(arena->device);
+    const recurd_status status = backend->arena_grow(arena, backed_bytes, error);
     if (status == RECURD_OK)
         arena->backed_bytes = backed_bytes;
     return status;
@@ -129,92 +165,202 @@ void *device_arena_base(const struct device_arena *arena)
     return arena->base;
 }
 
+size_t device_arena_backed_bytes(const struct device_arena *arena)
+{
+    return arena->backed_bytes;
+}
+
+recurd_status device_arena_export(struct device_arena *arena, size_t offset,
+                                  struct device_block *block, struct error *error)
+{
+    *block = (struct device_block){.descriptor = -1, .offset = offset};
+    if (arena->imported)
+        return error_set(error, RECURD_INVALID, "imported blocks cannot be exported");
+    if (offset >= arena->backed_bytes || offset % arena->device->info.block_bytes)
+        return error_set(error, RECURD_INVALID, "no block starts at %zu in an arena of %zu bytes",
+                         offset, arena->backed_bytes);
+    BACKEND_ENTER(arena->device);
+    return backend->arena_export(arena, block, error);
+}
+
+recurd_status device_arena_import(struct device_arena *arena, const struct device_block *block,
+                                  struct error *error)
+{
+    if (arena->backed_bytes > 0 && !arena->imported)
+        return error_set(error, RECURD_INVALID, "an arena that has grown cannot import blocks");
+    if (check_blocks(arena->device, block->bytes, error))
+        return error->status;
+    if (block->offset != arena->backed_bytes || block->bytes == 0 ||
+        block->bytes > arena->reserved_bytes - arena->backed_bytes)
+        return error_set(error, RECURD_INVALID,
+                         "a block of %zu bytes at %zu does not continue an arena that has %zu of "
+                         "its %zu bytes",
+                         block->bytes, block->offset, arena->backed_bytes, arena->reserved_bytes);
+    BACKEND_ENTER(arena->device);
+    const recurd_status status = backend->arena_import(arena, block, error);
+    if (status == RECURD_OK) {
+        arena->backed_bytes += block->bytes;
+        arena->imported = true;
+    }
+    return status;
+}
+
 void device_arena_destroy(struct device_arena *arena)
 {
-    if (arena)
-        arena->device->backend->arena_destroy(arena);
+    if (!arena)
+        return;
+    BACKEND_ENTER(arena->device);
+    backend->arena_destroy(arena);
 }
 
 recurd_status device_stream_create(struct device *device, struct device_stream **stream,
                                    struct error *error)
 {
     *stream = NULL;
-    return device->backend->stream_create(device, stream, error);
+    struct device_stream *self = malloc(sizeof *self);
+    if (!self)
+        return error_set(error, RECURD_NO_MEMORY, "no memory for a stream");
+    *self = (struct device_stream){.device = device};
+    BACKEND_ENTER(device);
+    const recurd_status status = backend->stream_create(self, error);
+    if (status)
+        free(self);
+    else
+        *stream = self;
+    return status;
 }
 
 void device_stream_destroy(struct device_stream *stream)
 {
-    if (stream)
-        stream->device->backend->stream_destroy(stream);
+    if (!stream)
+        return;
+    BACKEND_ENTER(stream->device);
+    backend->stream_destroy(stream);
+    free(stream);
+}
+
+recurd_status device_stream_borrow(struct device *device, void *native,
+                                   struct device_stream *stream, struct error *error)
+{
+    *stream = (struct device_stream){device, native};
+    if (!device->backend->stream_check)
+        return RECURD_OK;
+    BACKEND_ENTER(device);
+    return backend->stream_check(stream, error);
+}
+
+bool device_stream_is_recording(const struct device_stream *stream)
+{
+    BACKEND_ENTER(stream->device);
+    return backend->stream_is_recording(stream);
 }
 
 recurd_status device_copy(struct device_stream *stream, void *to, const void *from, size_t bytes,
                           struct error *error)
 {
-    return bytes ? stream->device->backend->copy(stream, to, from, bytes, error) : RECURD_OK;
+    BACKEND_ENTER(stream->device);
+    return bytes ? backend->copy(stream, to, from, bytes, error) : RECURD_OK;
 }
 
 recurd_status device_fill(struct device_stream *stream, void *to, uint8_t byte, size_t bytes,
                           struct error *error)
 {
-    return bytes ? stream->device->backend->fill(stream, to, byte, bytes, error) : RECURD_OK;
+    BACKEND_ENTER(stream->device);
+    return bytes ? backend->fill(stream, to, byte, bytes, error) : RECURD_OK;
+}
+
+static recurd_status check_flag(const uint32_t *flag, struct error *error)
+{
+    if (!flag || (uintptr_t)flag % sizeof *flag)
+        return error_set(error, RECURD_INVALID, "a flag cannot be at %p", (const void *)flag);
+    return RECURD_OK;
+}
+
+recurd_status device_flag_write(struct device_stream *stream, uint32_t *flag, uint32_t value,
+                                struct error *error)
+{
+    if (check_flag(flag, error))
+        return error->status;
+    BACKEND_ENTER(stream->device);
+    return backend->flag_write(stream, flag, value, error);
+}
+
+recurd_status device_flag_wait(struct device_stream *stream, const uint32_t *flag, uint32_t value,
+                               struct error *error)
+{
+    if (check_flag(flag, error))
+        return error->status;
+    BACKEND_ENTER(stream->device);
+    return backend->flag_wait(stream, flag, value, error);
 }
 
 recurd_status device_event_create(struct device *device, struct device_event **event,
                                   struct error *error)
 {
     *event = NULL;
-    return device->backend->event_create(device, event, error);
+    BACKEND_ENTER(device);
+    return backend->event_create(device, event, error);
 }
 
 void device_event_destroy(struct device_event *event)
 {
-    if (event)
-        event->device->backend->event_destroy(event);
+    if (!event)
+        return;
+    BACKEND_ENTER(event->device);
+    backend->event_destroy(event);
 }
 
 recurd_status device_event_record(struct device_event *event, struct device_stream *stream,
                                   struct error *error)
 {
-    return event->device->backend->event_record(event, stream, error);
+    BACKEND_ENTER(event->device);
+    return backend->event_record(event, stream, error);
 }
 
 recurd_status device_event_poll(struct device_event *event, bool *done, struct error *error)
 {
-    return event->device->backend->event_poll(event, done, error);
+    BACKEND_ENTER(event->device);
+    return backend->event_poll(event, done, error);
 }
 
 recurd_status device_event_wait(struct device_event *event, int timeout_ms, struct error *error)
 {
-    return event->device->backend->event_wait(event, timeout_ms, error);
+    BACKEND_ENTER(event->device);
+    return backend->event_wait(event, timeout_ms, error);
 }
 
 recurd_status device_event_elapsed(struct device_event *start, struct device_event *end,
                                    double *elapsed_us, struct error *error)
 {
-    return start->device->backend->event_elapsed(start, end, elapsed_us, error);
+    BACKEND_ENTER(start->device);
+    return backend->event_elapsed(start, end, elapsed_us, error);
 }
 
 recurd_status device_graph_begin(struct device_stream *stream, struct error *error)
 {
-    return stream->device->backend->graph_begin(stream, error);
+    BACKEND_ENTER(stream->device);
+    return backend->graph_begin(stream, error);
 }
 
 recurd_status device_graph_end(struct device_stream *stream, struct device_graph **graph,
                                struct error *error)
 {
     *graph = NULL;
-    return stream->device->backend->graph_end(stream, graph, error);
+    BACKEND_ENTER(stream->device);
+    return backend->graph_end(stream, graph, error);
 }
 
 recurd_status device_graph_launch(struct device_graph *graph, struct device_stream *stream,
                                   struct error *error)
 {
-    return graph->device->backend->graph_launch(graph, stream, error);
+    BACKEND_ENTER(graph->device);
+    return backend->graph_launch(graph, stream, error);
 }
 
 void device_graph_destroy(struct device_graph *graph)
 {
-    if (graph)
-        graph->device->backend->graph_destroy(graph);
+    if (!graph)
+        return;
+    BACKEND_ENTER(graph->device);
+    backend->graph_destroy(graph);
 }

@@ -1,5 +1,5 @@
 target_sources(recurd_kernels PRIVATE
-  chunk.c cpu.c event.c host.c launch.c memory.c recurrence.c stream.c workers.c)
+  chunk.c cpu.c event.c flag.c host.c launch.c memory.c recurrence.c stream.c workers.c)
 
 # One build of the inner loop for each instruction set; cpu.c chooses among them at run time.
 function(add_sweep name)

@@ -15,15 +15,23 @@ struct cpu_device {
 recurd_status cpu_alloc(struct device *device, enum device_memory where, size_t bytes,
                         void **memory, struct error *error);
 void cpu_free(struct device *device, enum device_memory where, void *memory);
+recurd_status cpu_pin(struct device *device, void *memory, size_t bytes, struct error *error);
+void cpu_unpin(struct device *device, void *memory);
+struct device_place cpu_locate(const struct device *device, const void *address);
 recurd_status cpu_arena_create(struct device *device, size_t reserved_bytes,
                                struct device_arena **arena, struct error *error);
 recurd_status cpu_arena_grow(struct device_arena *arena, size_t backed_bytes, struct error *error);
+recurd_status cpu_arena_export(struct device_arena *arena, struct device_block *block,
+                               struct error *error);
+recurd_status cpu_arena_import(struct device_arena *arena, const struct device_block *block,
+                               struct error *error);
 void cpu_arena_destroy(struct device_arena *arena);
 
 /* stream.c */
-recurd_status cpu_stream_create(struct device *device, struct device_stream **stream,
-                                struct error *error);
+recurd_status cpu_stream_create(struct device_stream *stream, struct error *error);
 void cpu_stream_destroy(struct device_stream *stream);
+recurd_status cpu_stream_check(const struct device_stream *stream, struct error *error);
+bool cpu_stream_is_recording(const struct device_stream *stream);
 recurd_status cpu_copy(struct device_stream *stream, void *to, const void *from, size_t bytes,
                        struct error *error);
 recurd_status cpu_fill(struct device_stream *stream, void *to, uint8_t byte, size_t bytes,
@@ -38,7 +46,12 @@ void cpu_graph_destroy(struct device_graph *graph);
 /* Queues a copy of the job, or adds one to the graph that the stream is recording. */
 recurd_status cpu_stream_submit(struct device_stream *stream, const struct job *job,
                                 struct error *error);
-bool cpu_stream_is_recording(const struct device_stream *stream);
+
+/* flag.c */
+recurd_status cpu_flag_write(struct device_stream *stream, uint32_t *flag, uint32_t value,
+                             struct error *error);
+recurd_status cpu_flag_wait(struct device_stream *stream, const uint32_t *flag, uint32_t value,
+                            struct error *error);
 
 /* event.c */
 recurd_status cpu_event_create(struct device *device, struct device_event **event,

@@ -105,7 +105,8 @@ void recurrence_run(const struct advance *advance, const struct strip *strip,
     const int32_t *bounds = advance->cu_seqlens + strip->sequence;
     struct chunk_reader reader = {advance, strip, sweeper, .next = bounds[0], .end = bounds[1]};
     const int32_t slot = states->slots ? states->slots[strip->sequence] : strip->sequence;
-    if (slot < 0 || slot >= states->slot_count) {
+    if (slot < 0 || slot >= states->slot_count ||
+        (states->slot_offsets && states->slot_offsets[slot] < 0)) {
         chunk_clear_outputs(&reader);
         return;
     }

@@ -7,7 +7,9 @@
 
 enum {
     PIECE_BYTES = 256 << 10, /* of a copy or fill, for one thread at a time */
-    BYTES_PER_NS = 10
+    BYTES_PER_NS = 10,
+    SIGNATURE = 0x72637073,
+    LOWEST_ADDRESS = 4096
 };
 
 struct node {
@@ -20,46 +22,64 @@ struct cpu_graph {
     STAILQ_HEAD(, node) nodes;
 };
 
+/* What a stream's native handle points to. */
 struct cpu_stream {
-    struct device_stream base;
+    uint32_t signature;
     struct workers_queue *queue;
     struct cpu_graph *recording;
 };
 
-recurd_status cpu_stream_create(struct device *device, struct device_stream **stream,
-                                struct error *error)
+static struct workers *workers_of(const struct device_stream *stream)
+{
+    return ((const struct cpu_device *)stream->device)->workers;
+}
+
+recurd_status cpu_stream_create(struct device_stream *stream, struct error *error)
 {
     struct workers_queue *queue;
-    if (workers_queue_create(((struct cpu_device *)device)->workers, &queue, error))
+    if (workers_queue_create(workers_of(stream), &queue, error))
         return error->status;
     struct cpu_stream *self = malloc(sizeof *self);
     if (!self) {
         workers_queue_destroy(queue);
         return error_set(error, RECURD_NO_MEMORY, "no memory for a stream");
     }
-    *self = (struct cpu_stream){.base.device = device, .queue = queue};
-    *stream = &self->base;
+    *self = (struct cpu_stream){.signature = SIGNATURE, .queue = queue};
+    stream->native = self;
     return RECURD_OK;
 }
 
 void cpu_stream_destroy(struct device_stream *stream)
 {
-    struct cpu_stream *self = (struct cpu_stream *)stream;
+    struct cpu_stream *self = stream->native;
     workers_queue_destroy(self->queue);
     if (self->recording)
         cpu_graph_destroy(&self->recording->base);
     free(self);
 }
 
+/* The likely mistake is a CUDA stream, which is a small number or points to something else. */
+recurd_status cpu_stream_check(const struct device_stream *stream, struct error *error)
+{
+    const struct cpu_stream *self = stream->native;
+    if (self && ((uintptr_t)self < LOWEST_ADDRESS || self->signature != SIGNATURE))
+        return error_set(error, RECURD_INVALID,
+                         "the device is the CPU, so the stream must be NULL");
+    return RECURD_OK;
+}
+
 bool cpu_stream_is_recording(const struct device_stream *stream)
 {
-    return ((const struct cpu_stream *)stream)->recording != NULL;
+    const struct cpu_stream *self = stream->native;
+    return self && self->recording;
 }
 
 recurd_status cpu_stream_submit(struct device_stream *stream, const struct job *job,
                                 struct error *error)
 {
-    struct cpu_stream *self = (struct cpu_stream *)stream;
+    struct cpu_stream *self = stream->native;
+    if (!self)
+        return workers_run(workers_of(stream), job, error);
     if (!self->recording)
         return workers_submit(self->queue, job, error);
     struct node *node = malloc(sizeof *node + job->bytes);
@@ -116,7 +136,9 @@ recurd_status cpu_fill(struct device_stream *stream, void *to, uint8_t byte, siz
 
 recurd_status cpu_graph_begin(struct device_stream *stream, struct error *error)
 {
-    struct cpu_stream *self = (struct cpu_stream *)stream;
+    struct cpu_stream *self = stream->native;
+    if (!self)
+        return error_set(error, RECURD_INVALID, "the NULL stream cannot record a graph");
     if (self->recording)
         return error_set(error, RECURD_INVALID, "the stream is already recording a graph");
     self->recording = malloc(sizeof *self->recording);
@@ -130,8 +152,8 @@ recurd_status cpu_graph_begin(struct device_stream *stream, struct error *error)
 recurd_status cpu_graph_end(struct device_stream *stream, struct device_graph **graph,
                             struct error *error)
 {
-    struct cpu_stream *self = (struct cpu_stream *)stream;
-    if (!self->recording)
+    struct cpu_stream *self = stream->native;
+    if (!cpu_stream_is_recording(stream))
         return error_set(error, RECURD_INVALID, "the stream is not recording a graph");
     *graph = &self->recording->base;
     self->recording = NULL;

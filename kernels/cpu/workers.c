@@ -18,10 +18,12 @@
 #include <stdlib.h>
 #include <string.h>
 #include <sys/queue.h>
+#include <time.h>
 
 enum {
     HAND_OFF_NS = 20000, /* the least work for which another thread is worth waking */
     LINGER_NS = 500000,
+    HELD_POLL_NS = 50000,
     MAX_QUEUED_JOBS = 1 << 20
 };
 
@@ -30,6 +32,7 @@ struct entry {
     _Atomic int64_t next_item;
     int joined;
     int wanted;
+    int64_t held_ns; /* when it was first found held; 0 before */
     max_align_t job[];
 };
 
@@ -39,6 +42,7 @@ struct workers_queue {
     STAILQ_HEAD(, entry) entries;
     atomic_int length; /* falls only once a job's writes are done */
     void *scratch;     /* for jobs that the submitter runs */
+    SLIST_ENTRY(workers_queue) spare_link;
 };
 
 struct worker {
@@ -52,6 +56,7 @@ struct workers {
     pthread_cond_t job_ready;
     pthread_cond_t queue_empty;
     TAILQ_HEAD(, workers_queue) queues; /* the one served longest ago comes first */
+    SLIST_HEAD(, workers_queue) spares; /* empty ones that workers_run() lends */
     atomic_uint generation;             /* changes when a job reaches the front of its queue */
     int lingering;
     bool stopping;
@@ -111,6 +116,23 @@ static void retire(struct workers_queue *queue, struct entry *entry)
         atomic_fetch_add(&queue->workers->generation, 1);
 }
 
+static bool is_held(const struct job *job)
+{
+    return job->is_held && job->is_held(job);
+}
+
+/* Nothing signals the end of a hold, which may come from another process, so it is polled. */
+static void bide(struct entry *entry)
+{
+    const int64_t now_ns = host_now_ns();
+    if (!entry->held_ns)
+        entry->held_ns = now_ns;
+    if (now_ns - entry->held_ns < LINGER_NS)
+        sched_yield();
+    else
+        nanosleep(&(struct timespec){.tv_nsec = HELD_POLL_NS}, NULL);
+}
+
 /* Called with the lock. It returns early when another queue may have work, so that none starves. */
 static void serve(struct workers_queue *queue, void *scratch)
 {
@@ -122,6 +144,10 @@ static void serve(struct workers_queue *queue, void *scratch)
     recruit(workers);
     pthread_mutex_unlock(&workers->lock);
     do {
+        if (is_held(job)) {
+            bide(entry);
+            break;
+        }
         const int64_t item = atomic_fetch_add(&entry->next_item, 1);
         if (item >= job->items)
             break;
@@ -212,6 +238,11 @@ recurd_status workers_start(int threads, size_t scratch_bytes, struct workers **
 
 void workers_stop(struct workers *workers)
 {
+    while (!SLIST_EMPTY(&workers->spares)) {
+        struct workers_queue *spare = SLIST_FIRST(&workers->spares);
+        SLIST_REMOVE_HEAD(&workers->spares, spare_link);
+        workers_queue_destroy(spare);
+    }
     pthread_mutex_lock(&workers->lock);
     workers->stopping = true;
     atomic_fetch_add(&workers->generation, 1);
@@ -244,12 +275,18 @@ recurd_status workers_queue_create(struct workers *workers, struct workers_queue
     return RECURD_OK;
 }
 
+/* Called with the lock. */
+static void drain(struct workers_queue *queue)
+{
+    while (!STAILQ_EMPTY(&queue->entries))
+        pthread_cond_wait(&queue->workers->queue_empty, &queue->workers->lock);
+}
+
 void workers_queue_destroy(struct workers_queue *queue)
 {
     struct workers *workers = queue->workers;
     pthread_mutex_lock(&workers->lock);
-    while (!STAILQ_EMPTY(&queue->entries))
-        pthread_cond_wait(&workers->queue_empty, &workers->lock);
+    drain(queue);
     TAILQ_REMOVE(&workers->queues, queue, link);
     pthread_mutex_unlock(&workers->lock);
     free(queue->scratch);
@@ -277,7 +314,7 @@ recurd_status workers_submit(struct workers_queue *queue, const struct job *job,
 {
     struct workers *workers = queue->workers;
     const int length = atomic_load(&queue->length);
-    if (length == 0 && job->cost_ns < HAND_OFF_NS) {
+    if (length == 0 && job->cost_ns < HAND_OFF_NS && !is_held(job)) {
         run_here(job, queue->scratch);
         return RECURD_OK;
     }
@@ -286,6 +323,7 @@ recurd_status workers_submit(struct workers_queue *queue, const struct job *job,
         return error_set(error, RECURD_NO_MEMORY, "no room in a stream that holds %d jobs", length);
     atomic_init(&entry->next_item, 0);
     entry->joined = 0;
+    entry->held_ns = 0;
     entry->wanted = threads_worth(workers, job);
     memcpy(entry->job, job, job->bytes);
 
@@ -297,4 +335,27 @@ recurd_status workers_submit(struct workers_queue *queue, const struct job *job,
     }
     pthread_mutex_unlock(&workers->lock);
     return RECURD_OK;
+}
+
+recurd_status workers_run(struct workers *workers, const struct job *job, struct error *error)
+{
+    pthread_mutex_lock(&workers->lock);
+    struct workers_queue *queue = SLIST_FIRST(&workers->spares);
+    if (queue)
+        SLIST_REMOVE_HEAD(&workers->spares, spare_link);
+    pthread_mutex_unlock(&workers->lock);
+    if (!queue)
+        workers_queue_create(workers, &queue, error);
+    if (!queue)
+        return error->status;
+
+    const recurd_status status = workers_submit(queue, job, error);
+    const int64_t deadline_ns = host_now_ns() + LINGER_NS;
+    while (atomic_load(&queue->length) > 0 && host_now_ns() < deadline_ns)
+        sched_yield();
+    pthread_mutex_lock(&workers->lock);
+    drain(queue);
+    SLIST_INSERT_HEAD(&workers->spares, queue, spare_link);
+    pthread_mutex_unlock(&workers->lock);
+    return status;
 }

@@ -9,6 +9,7 @@
 
 #include "protocol/error.h"
 
+#include <stdbool.h>
 #include <stddef.h>
 #include <stdint.h>
 
@@ -19,6 +20,8 @@ struct workers_queue;
 struct job {
     /* `scratch` is the running thread's own, aligned to a cache line. Denormals count as zero. */
     void (*run)(const struct job *job, int64_t item, void *scratch);
+    /* May be NULL. The job does not start while this is true; other queues go on meanwhile. */
+    bool (*is_held)(const struct job *job);
     size_t bytes;    /* of the whole struct */
     int64_t items;   /* at least 1 */
     int64_t cost_ns; /* roughly, on one thread; it decides who runs the job, never the result */
@@ -26,6 +29,9 @@ struct job {
 
 recurd_status workers_start(int threads, size_t scratch_bytes, struct workers **workers,
                             struct error *error);
+
+/* Runs a job and waits for it. Any number of threads may do so at once. */
+recurd_status workers_run(struct workers *workers, const struct job *job, struct error *error);
 
 /* Every queue must be destroyed first. */
 void workers_stop(struct workers *workers);

@@ -6,11 +6,6 @@
 #include <stdlib.h>
 #include <time.h>
 
-enum {
-    OLDEST_CAPABILITY = 80,
-    DRIVER_API_VERSION = 12000
-};
-
 struct gpu_event {
     struct device_event base;
     cudaEvent_t handle;
@@ -20,11 +15,6 @@ struct gpu_graph {
     struct device_graph base;
     cudaGraphExec_t handle;
 };
-
-static cudaStream_t stream_handle(const struct device_stream *stream)
-{
-    return ((const struct gpu_stream *)stream)->handle;
-}
 
 static cudaEvent_t event_handle(const struct device_event *event)
 {
@@ -51,17 +41,26 @@ recurd_status gpu_check_driver(const struct gpu_device *gpu, CUresult result, co
                      "cannot %s: %s", action, cause ? cause : "unknown driver error");
 }
 
-recurd_status gpu_select(const struct device *device, struct error *error)
+/*
+ * The runtime works in whichever context is current. Unlike cudaSetDevice(), a push and a pop can
+ * also restore a thread that had none. If the push fails, so does the call that follows it.
+ */
+static void enter(const struct device *device)
 {
-    return gpu_check(cudaSetDevice(((const struct gpu_device *)device)->index), "select the GPU",
-                     error);
+    const struct gpu_device *gpu = (const struct gpu_device *)device;
+    gpu->driver.push_context(gpu->context);
+}
+
+static void leave(const struct device *device)
+{
+    CUcontext left;
+    ((const struct gpu_device *)device)->driver.pop_context(&left);
 }
 
 static recurd_status gpu_alloc(struct device *device, enum device_memory where, size_t bytes,
                                void **memory, struct error *error)
 {
-    if (gpu_select(device, error))
-        return error->status;
+    (void)device;
     if (where == DEVICE_MEMORY_LOCAL)
         return gpu_check(cudaMalloc(memory, bytes), "allocate GPU memory", error);
     return gpu_check(cudaHostAlloc(memory, bytes, cudaHostAllocMapped | cudaHostAllocPortable),
@@ -70,53 +69,103 @@ static recurd_status gpu_alloc(struct device *device, enum device_memory where, 
 
 static void gpu_free(struct device *device, enum device_memory where, void *memory)
 {
-    cudaSetDevice(((struct gpu_device *)device)->index);
+    (void)device;
     if (where == DEVICE_MEMORY_LOCAL)
         cudaFree(memory);
     else
         cudaFreeHost(memory);
 }
 
-static recurd_status stream_create(struct device *device, struct device_stream **created,
-                                   struct error *error)
+static recurd_status pin(struct device *device, void *memory, size_t bytes, struct error *error)
 {
-    struct gpu_stream *stream = calloc(1, sizeof *stream);
-    if (!stream)
-        return error_set(error, RECURD_NO_MEMORY, "no memory for a stream");
-    if (gpu_select(device, error) ||
-        gpu_check(cudaStreamCreateWithFlags(&stream->handle, cudaStreamNonBlocking),
-                  "create a stream", error)) {
-        free(stream);
+    if (gpu_check(
+            cudaHostRegister(memory, bytes, cudaHostRegisterMapped | cudaHostRegisterPortable),
+            "pin host memory", error))
         return error->status;
-    }
-    stream->base.device = device;
-    *created = &stream->base;
-    return RECURD_OK;
+    void *on_gpu = NULL;
+    if (cudaHostGetDevicePointer(&on_gpu, memory, 0) == cudaSuccess && on_gpu == memory)
+        return RECURD_OK;
+    cudaHostUnregister(memory);
+    return error_set(error, RECURD_UNSUPPORTED,
+                     "%s cannot reach host memory at the host's addresses", device->info.id);
+}
+
+static void unpin(struct device *device, void *memory)
+{
+    (void)device;
+    cudaHostUnregister(memory);
+}
+
+static struct device_place locate(const struct device *device, const void *address)
+{
+    struct cudaPointerAttributes found;
+    if (cudaPointerGetAttributes(&found, address) != cudaSuccess ||
+        found.type == cudaMemoryTypeUnregistered)
+        return (struct device_place){false, "host memory"};
+    if (found.type == cudaMemoryTypeHost)
+        return (struct device_place){found.devicePointer == address, "pinned host memory"};
+    if (found.type == cudaMemoryTypeManaged)
+        return (struct device_place){true, "managed memory"};
+    struct device_place place = {.reachable =
+                                     found.device == ((const struct gpu_device *)device)->index};
+    snprintf(place.name, sizeof place.name, "cuda:%d", found.device);
+    return place;
+}
+
+static recurd_status stream_create(struct device_stream *stream, struct error *error)
+{
+    cudaStream_t handle = NULL;
+    const cudaError_t result = cudaStreamCreateWithFlags(&handle, cudaStreamNonBlocking);
+    stream->native = handle;
+    return gpu_check(result, "create a stream", error);
 }
 
 static void stream_destroy(struct device_stream *stream)
 {
-    cudaStreamSynchronize(stream_handle(stream));
-    cudaStreamDestroy(stream_handle(stream));
-    free(stream);
+    cudaStreamSynchronize(stream->native);
+    cudaStreamDestroy(stream->native);
+}
+
+/* The legacy stream answers with an error while a stream that it would wait for is recording. */
+static bool stream_is_recording(const struct device_stream *stream)
+{
+    enum cudaStreamCaptureStatus capture = cudaStreamCaptureStatusNone;
+    return cudaStreamIsCapturing(stream->native, &capture) == cudaErrorStreamCaptureImplicit ||
+           capture != cudaStreamCaptureStatusNone;
 }
 
 static recurd_status copy(struct device_stream *stream, void *to, const void *from, size_t bytes,
                           struct error *error)
 {
-    if (gpu_select(stream->device, error))
-        return error->status;
-    return gpu_check(cudaMemcpyAsync(to, from, bytes, cudaMemcpyDefault, stream_handle(stream)),
+    return gpu_check(cudaMemcpyAsync(to, from, bytes, cudaMemcpyDefault, stream->native),
                      "queue a copy", error);
 }
 
 static recurd_status fill(struct device_stream *stream, void *to, uint8_t byte, size_t bytes,
                           struct error *error)
 {
-    if (gpu_select(stream->device, error))
-        return error->status;
-    return gpu_check(cudaMemsetAsync(to, byte, bytes, stream_handle(stream)), "queue a fill",
-                     error);
+    return gpu_check(cudaMemsetAsync(to, byte, bytes, stream->native), "queue a fill", error);
+}
+
+/* By default the write comes after a fence over the whole system. */
+static recurd_status flag_write(struct device_stream *stream, uint32_t *flag, uint32_t value,
+                                struct error *error)
+{
+    const struct gpu_device *gpu = (const struct gpu_device *)stream->device;
+    return gpu_check_driver(gpu,
+                            gpu->driver.write_flag(stream->native, (uintptr_t)flag, value,
+                                                   CU_STREAM_WRITE_VALUE_DEFAULT),
+                            "queue a write to a flag", error);
+}
+
+static recurd_status flag_wait(struct device_stream *stream, const uint32_t *flag, uint32_t value,
+                               struct error *error)
+{
+    const struct gpu_device *gpu = (const struct gpu_device *)stream->device;
+    return gpu_check_driver(
+        gpu,
+        gpu->driver.wait_for_flag(stream->native, (uintptr_t)flag, value, CU_STREAM_WAIT_VALUE_GEQ),
+        "queue a wait for a flag", error);
 }
 
 static recurd_status event_create(struct device *device, struct device_event **created,
@@ -125,8 +174,7 @@ static recurd_status event_create(struct device *device, struct device_event **c
     struct gpu_event *event = calloc(1, sizeof *event);
     if (!event)
         return error_set(error, RECURD_NO_MEMORY, "no memory for an event");
-    if (gpu_select(device, error) ||
-        gpu_check(cudaEventCreate(&event->handle), "create an event", error)) {
+    if (gpu_check(cudaEventCreate(&event->handle), "create an event", error)) {
         free(event);
         return error->status;
     }
@@ -144,7 +192,7 @@ static void event_destroy(struct device_event *event)
 static recurd_status event_record(struct device_event *event, struct device_stream *stream,
                                   struct error *error)
 {
-    return gpu_check(cudaEventRecord(event_handle(event), stream_handle(stream)), "record an event",
+    return gpu_check(cudaEventRecord(event_handle(event), stream->native), "record an event",
                      error);
 }
 
@@ -199,7 +247,7 @@ static recurd_status event_elapsed(struct device_event *start, struct device_eve
 
 static recurd_status graph_begin(struct device_stream *stream, struct error *error)
 {
-    return gpu_check(cudaStreamBeginCapture(stream_handle(stream), cudaStreamCaptureModeRelaxed),
+    return gpu_check(cudaStreamBeginCapture(stream->native, cudaStreamCaptureModeRelaxed),
                      "begin a graph", error);
 }
 
@@ -207,7 +255,7 @@ static recurd_status graph_end(struct device_stream *stream, struct device_graph
                                struct error *error)
 {
     cudaGraph_t recorded = NULL;
-    if (gpu_check(cudaStreamEndCapture(stream_handle(stream), &recorded), "end a graph", error))
+    if (gpu_check(cudaStreamEndCapture(stream->native, &recorded), "end a graph", error))
         return error->status;
     struct gpu_graph *graph = calloc(1, sizeof *graph);
     const cudaError_t result =
@@ -225,7 +273,7 @@ static recurd_status graph_end(struct device_stream *stream, struct device_graph
 static recurd_status graph_launch(struct device_graph *graph, struct device_stream *stream,
                                   struct error *error)
 {
-    return gpu_check(cudaGraphLaunch(((struct gpu_graph *)graph)->handle, stream_handle(stream)),
+    return gpu_check(cudaGraphLaunch(((struct gpu_graph *)graph)->handle, stream->native),
                      "launch a graph", error);
 }
 
@@ -235,22 +283,33 @@ static void graph_destroy(struct device_graph *graph)
     free(graph);
 }
 
+/* The context stays, as it would for the runtime, since other code may have come to rely on it. */
 static void gpu_close(struct device *device)
 {
     free(device);
 }
 
-static const struct backend gpu_backend = {
+const struct backend gpu_backend = {
+    .enter = enter,
+    .leave = leave,
     .close = gpu_close,
     .alloc = gpu_alloc,
     .free = gpu_free,
+    .pin = pin,
+    .unpin = unpin,
+    .locate = locate,
     .arena_create = gpu_arena_create,
     .arena_grow = gpu_arena_grow,
+    .arena_export = gpu_arena_export,
+    .arena_import = gpu_arena_import,
     .arena_destroy = gpu_arena_destroy,
     .stream_create = stream_create,
     .stream_destroy = stream_destroy,
+    .stream_is_recording = stream_is_recording,
     .copy = copy,
     .fill = fill,
+    .flag_write = flag_write,
+    .flag_wait = flag_wait,
     .event_create = event_create,
     .event_destroy = event_destroy,
     .event_record = event_record,
@@ -265,85 +324,3 @@ static const struct backend gpu_backend = {
     .launch = gpu_launch,
     .profile = gpu_profile,
 };
-
-static recurd_status find_driver(struct gpu_driver *driver, struct error *error)
-{
-    const struct {
-        const char *name;
-        void *function;
-    } entries[] = {
-        {"cuGetErrorString", &driver->error_string},
-        {"cuMemGetAllocationGranularity", &driver->granularity},
-        {"cuMemAddressReserve", &driver->reserve},
-        {"cuMemAddressFree", &driver->unreserve},
-        {"cuMemCreate", &driver->create},
-        {"cuMemRelease", &driver->release},
-        {"cuMemMap", &driver->map},
-        {"cuMemUnmap", &driver->unmap},
-        {"cuMemSetAccess", &driver->set_access},
-        {"cuTensorMapEncodeTiled", &driver->encode_tensor_map},
-    };
-    for (size_t i = 0; i < sizeof entries / sizeof *entries; i++) {
-        enum cudaDriverEntryPointQueryResult found = cudaDriverEntryPointSymbolNotFound;
-        cudaGetDriverEntryPointByVersion(entries[i].name, entries[i].function, DRIVER_API_VERSION,
-                                         cudaEnableDefault, &found);
-        if (found != cudaDriverEntryPointSuccess)
-            return error_set(error, RECURD_DEVICE, "the NVIDIA driver has no %s; update it",
-                             entries[i].name);
-    }
-    return RECURD_OK;
-}
-
-static recurd_status find_gpu(int index, struct error *error)
-{
-    int driver_version = 0;
-    cudaDriverGetVersion(&driver_version);
-    if (driver_version == 0)
-        return error_set(error, RECURD_DEVICE, "no NVIDIA driver is installed");
-    int count = 0;
-    if (gpu_check(cudaGetDeviceCount(&count), "find a GPU", error))
-        return error->status;
-    if (index >= count)
-        return error_set(error, RECURD_DEVICE, "there is no cuda:%d; this machine has %d GPU%s",
-                         index, count, count == 1 ? "" : "s");
-    return RECURD_OK;
-}
-
-static recurd_status describe(struct gpu_device *gpu, struct error *error)
-{
-    struct device_info *info = &gpu->base.info;
-    struct cudaDeviceProp card;
-    size_t total_bytes = 0;
-    if (gpu_check(cudaGetDeviceProperties(&card, gpu->index), "query the GPU", error) ||
-        gpu_check(cudaMemGetInfo(&info->free_bytes, &total_bytes), "query GPU memory", error))
-        return error->status;
-    info->kind = DEVICE_CUDA;
-    info->processors = card.multiProcessorCount;
-    info->compute_capability = card.major * 10 + card.minor;
-    snprintf(info->id, sizeof info->id, "cuda:%d", gpu->index);
-    snprintf(info->name, sizeof info->name, "%.*s", (int)sizeof info->name - 1, card.name);
-    if (info->compute_capability < OLDEST_CAPABILITY)
-        return error_set(error, RECURD_UNSUPPORTED,
-                         "%s has compute capability %d.%d, and 8.0 or later is needed", info->name,
-                         card.major, card.minor);
-    return RECURD_OK;
-}
-
-recurd_status backend_open_cuda(int index, struct device **device, struct error *error)
-{
-    if (find_gpu(index, error))
-        return error->status;
-    struct gpu_device *gpu = calloc(1, sizeof *gpu);
-    if (!gpu)
-        return error_set(error, RECURD_NO_MEMORY, "no memory for a device");
-    gpu->base.backend = &gpu_backend;
-    gpu->index = index;
-    if (gpu_select(&gpu->base, error) || describe(gpu, error) || find_driver(&gpu->driver, error) ||
-        gpu_arena_block_bytes(gpu, &gpu->base.info.block_bytes, error) ||
-        gpu_load_kernels(gpu, error)) {
-        free(gpu);
-        return error->status;
-    }
-    *device = &gpu->base;
-    return RECURD_OK;
-}

@@ -14,7 +14,7 @@ class Queue
   public:
     explicit Queue(const device_stream *stream)
         : gpu(*reinterpret_cast<const gpu_device *>(stream->device)),
-          stream(reinterpret_cast<const gpu_stream *>(stream)->handle)
+          stream(static_cast<cudaStream_t>(stream->native))
     {
     }
 

@@ -138,8 +138,6 @@ recurd_status gpu_load_kernels(gpu_device *gpu, error *error)
 recurd_status gpu_launch(device_stream *stream, const advance *call,
                          const struct advance_plan *plan, void *workspace, error *error)
 {
-    if (gpu_select(stream->device, error))
-        return error->status;
     Queue queue(stream);
     queue_stages(queue, prepare_launch(queue.gpu, *call, *plan, workspace), family_of(plan->kernel),
                  false, [](const char *) {});
@@ -150,8 +148,6 @@ recurd_status gpu_profile(device_stream *stream, const advance *call,
                           const struct advance_plan *plan, void *workspace, int timeout_ms,
                           struct advance_profile *profile, error *error)
 {
-    if (gpu_select(stream->device, error))
-        return error->status;
     Queue queue(stream);
     *profile = {};
     return Profiler(queue).run(prepare_launch(queue.gpu, *call, *plan, workspace),

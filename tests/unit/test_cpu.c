@@ -158,7 +158,9 @@ static void call_semaphore(const struct job *job, int64_t item, void *scratch)
 static void submit(struct workers_queue *queue, int (*call)(sem_t *), sem_t *semaphore)
 {
     const struct semaphore_job self = {
-        {call_semaphore, sizeof self, 1, INT32_MAX}, call, semaphore};
+        {.run = call_semaphore, .bytes = sizeof self, .items = 1, .cost_ns = INT32_MAX},
+        call,
+        semaphore};
     assert_int_equal(workers_submit(queue, &self.job, &error), RECURD_OK);
 }
 
