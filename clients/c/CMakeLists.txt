@@ -8,6 +8,10 @@ target_link_options(librecurd PRIVATE LINKER:--exclude-libs,ALL)
 install(TARGETS librecurd EXPORT recurd INCLUDES DESTINATION include)
 install(DIRECTORY include/ "${PROJECT_SOURCE_DIR}/protocol/include/" TYPE INCLUDE)
 
+# The kernels that run in the caller's process.
+target_sources(librecurd PRIVATE devices.c launch.c ops.c)
+target_link_libraries(librecurd PRIVATE recurd_kernels)
+
 add_executable(example_stream examples/stream.c)
 target_link_libraries(example_stream PRIVATE librecurd)
 install(TARGETS example_stream COMPONENT tests EXCLUDE_FROM_ALL)

@@ -78,6 +78,30 @@ static bool advance_tile(const struct chunk_reader *reader, struct sweep_chunk *
     return !last || surely_finite || rows_are_finite(&window, tile.to, tile.to_stride);
 }
 
+/* Leaves a copy of the state before the next token, if the advance asks for one there. */
+static void show_state(const struct chunk_reader *reader, struct window window, const float *tiles)
+{
+    _Static_assert(ADVANCE_CHUNK_TOKENS % SWEEP_TOKENS == 0, "no sweep spans such a place");
+    const struct advance *advance = reader->advance;
+    const struct strip *strip = reader->strip;
+    const int32_t done = reader->next - advance->cu_seqlens[strip->sequence];
+    if (!advance->chunk_states || done % ADVANCE_CHUNK_TOKENS)
+        return;
+    const int64_t chunk = advance->first_chunks[strip->sequence] + done / ADVANCE_CHUNK_TOKENS;
+    const int64_t head = chunk * advance->shape.value_heads + strip->head;
+    float *to = advance->chunk_states + head * window.rows * window.stride + strip->column;
+    if (done == 0) {
+        copy_rows(&window, to, window.stride, window.initial, window.stride);
+        return;
+    }
+    const int32_t width = reader->sweeper->tile_columns;
+    for (int32_t column = 0; column < strip->columns; column += width) {
+        window.columns = strip->columns - column < width ? strip->columns - column : width;
+        copy_rows(&window, to + column, window.stride, tiles + (ptrdiff_t)column * window.rows,
+                  width);
+    }
+}
+
 /* Returns whether the final state is finite. */
 static bool advance_window(struct chunk_reader *reader, const struct window *window,
                            struct recurrence_scratch *scratch)
@@ -89,6 +113,7 @@ static bool advance_window(struct chunk_reader *reader, const struct window *win
     }
     bool finite = true;
     while (reader->next < reader->end) {
+        show_state(reader, *window, scratch->tiles);
         chunk_read(reader, &scratch->chunk);
         for (int32_t column = 0; column < window->columns; column += reader->sweeper->tile_columns)
             finite &= advance_tile(reader, &scratch->chunk, *window, column, scratch->tiles);

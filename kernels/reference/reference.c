@@ -123,6 +123,22 @@ ALSO_FOR_AVX2 static void delta_step(double (*restrict state)[STRIP_COLUMNS], in
     memcpy(read, sum, sizeof sum);
 }
 
+static int64_t chunks_before(const struct advance *advance, int64_t sequence)
+{
+    int64_t chunks = 0;
+    for (const int32_t *bounds = advance->cu_seqlens; sequence > 0; sequence--, bounds++)
+        chunks += (bounds[1] - bounds[0] + ADVANCE_CHUNK_TOKENS - 1) / ADVANCE_CHUNK_TOKENS;
+    return chunks;
+}
+
+static void store(double (*state)[STRIP_COLUMNS], const struct op_shape *shape, struct strip strip,
+                  double *matrices, int64_t index)
+{
+    double *to = matrices + index * shape->key_dim * shape->value_dim + strip.first_column;
+    for (int32_t row = 0; row < shape->key_dim; row++, to += shape->value_dim)
+        memcpy(to, state[row], strip.columns * sizeof(double));
+}
+
 static void run_strip(const void *context, int64_t index)
 {
     const struct job *job = context;
@@ -140,13 +156,17 @@ static void run_strip(const void *context, int64_t index)
     if (strip.columns > STRIP_COLUMNS)
         strip.columns = STRIP_COLUMNS;
 
-    double *stored = result->states + matrix * rows * width + strip.first_column;
+    const double *stored = result->states + matrix * rows * width + strip.first_column;
     _Alignas(64) double state[OP_MAX_HEAD_DIM][STRIP_COLUMNS] = {{0}};
     for (int32_t row = 0; row < rows; row++)
         memcpy(state[row], stored + row * width, strip.columns * sizeof(double));
 
     struct token token = {0};
+    int64_t chunk = result->chunk_states ? chunks_before(advance, sequence) : 0;
     for (int64_t t = advance->cu_seqlens[sequence]; t < advance->cu_seqlens[sequence + 1]; t++) {
+        if (result->chunk_states && (t - advance->cu_seqlens[sequence]) % ADVANCE_CHUNK_TOKENS == 0)
+            store(state, &advance->shape, strip, result->chunk_states,
+                  chunk++ * result->head_count + place);
         double read[STRIP_COLUMNS];
         load_token(advance, t, strip, &token);
         delta_step(state, rows, &token, read);
@@ -154,9 +174,7 @@ static void run_strip(const void *context, int64_t index)
         for (int32_t column = 0; column < strip.columns; column++)
             output[strip.first_column + column] = advance->options.scale * read[column];
     }
-
-    for (int32_t row = 0; row < rows; row++)
-        memcpy(stored + row * width, state[row], strip.columns * sizeof(double));
+    store(state, &advance->shape, strip, result->states, matrix);
 }
 
 void reference_advance(const struct advance *advance, const struct reference_result *result)

@@ -10,6 +10,9 @@ struct reference_result {
     int32_t head_count;
     double *states;  /* [sequences, head_count, key_dim, value_dim]: initial in, final out */
     double *outputs; /* [tokens, head_count, value_dim] */
+
+    /* NULL, or [chunks, head_count, key_dim, value_dim]: as in `struct advance`, without gaps. */
+    double *chunk_states;
 };
 
 /*

@@ -132,8 +132,9 @@ struct sample *sample_make(struct sample_form form)
     if (!form.no_initial_state)
         add_states("initial_state", the.saved_states[0]);
 
-    reference_advance(&the.advance,
-                      &(struct reference_result){NULL, HEADS, the.states, the.outputs});
+    reference_advance(&the.advance, &(struct reference_result){.head_count = HEADS,
+                                                               .states = the.states,
+                                                               .outputs = the.outputs});
     for (int i = 0; i < SAMPLE_TOKENS * ROW; i++)
         the.saved_outputs[i] = (float)the.outputs[i];
     add_tokens(&op->output, RECURD_F32, the.saved_outputs);

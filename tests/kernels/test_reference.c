@@ -29,7 +29,8 @@ static void two_tokens_decay_correct_and_read_in_that_order(void **unused)
         .sequences = 1};
     double state[] = {2, 8};
     double outputs[2];
-    reference_advance(&advance, &(struct reference_result){NULL, 1, state, outputs});
+    reference_advance(
+        &advance, &(struct reference_result){.head_count = 1, .states = state, .outputs = outputs});
 
     /* (2, 8) decays to (1, 4), gains (1, 0) 0.5 (3 - 1), and then (0.5, 0.5) 2 (4 - 3). */
     assert_near(outputs[0], 60, 1e-6);
@@ -53,7 +54,8 @@ static void fused_steps_and_grouped_heads_follow_their_formulas(void **unused)
         .sequences = 1};
     double state = 4;
     double output = 0;
-    reference_advance(&advance, &(struct reference_result){(int32_t[]){2}, 1, &state, &output});
+    reference_advance(&advance,
+                      &(struct reference_result){(int32_t[]){2}, 1, &state, &output, NULL});
 
     /* Value head 2 has key head 1: q = 1/sqrt(2), k = -1, e^g = 1/4 and beta = 3/2. */
     assert_near(state, 1 - 1.5 * (5 + 1), 1e-5);

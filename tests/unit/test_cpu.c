@@ -91,7 +91,8 @@ static void every_instruction_set_matches_the_reference(void **state)
     static struct result result;
     for (int i = 0; i < SEQUENCES * STATE; i++)
         states[i] = initial[i];
-    reference_advance(&batch, &(struct reference_result){NULL, HEADS, states, outputs});
+    reference_advance(&batch, &(struct reference_result){
+                                  .head_count = HEADS, .states = states, .outputs = outputs});
     const char *const isas[] = {"portable", "avx2", "avx512"};
     for (size_t i = 0; i < COUNT(isas); i++) {
         struct device *device;
