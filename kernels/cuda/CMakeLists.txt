@@ -13,8 +13,10 @@ set_target_properties(recurd_cuda PROPERTIES
 target_compile_definitions(recurd_cuda PRIVATE
                            RECURD_WITH_HOPPER=$<BOOL:$<FILTER:${RECURD_CUDA_ARCHITECTURES},INCLUDE,^90a>>)
 target_compile_options(recurd_cuda PRIVATE
-                       $<$<COMPILE_LANGUAGE:CUDA>:-Xptxas=--warn-on-spills
-                       -Xcompiler=-Wall,-fno-exceptions,-fno-threadsafe-statics>)
+                       $<$<COMPILE_LANGUAGE:CUDA>:-Xcompiler=-Wall,-fno-exceptions,-fno-threadsafe-statics>)
+# The portable kernel does spill a little, by choice: it gains more from a further resident block.
+set_source_files_properties(chain.cu hopper.cu recurrent.cu PROPERTIES
+                            COMPILE_OPTIONS -Xptxas=--warn-on-spills)
 target_link_libraries(recurd_cuda PRIVATE recurd_descriptors CUDA::cudart_static)
 
 target_sources(recurd_kernels PRIVATE $<TARGET_OBJECTS:recurd_cuda>)

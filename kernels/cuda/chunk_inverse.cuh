@@ -1,8 +1,8 @@
 // T = (I - N)^-1 in place, for the strictly lower N from store_weighted(), and a verdict on whether
 // the chunk can be trusted to 16-bit operands. Three warps take the block rows 1, 2 and 3.
 //
-// The 8 x 8 blocks on the diagonal come from substitution in fp32. Two of them, D, and the part N'
-// of N between them give a 16 x 16 block, (I + D N') D. The others follow from right to left:
+// The 8 x 8 blocks on the diagonal come from substitution in fp32. With two of them, D_1 and D_2, a
+// 16 x 16 block has D_2 N_21 D_1 in its corner. The other blocks follow from right to left:
 //
 //   T_ij = (sum over j < k <= i of T_ik N_kj) T_jj
 #pragma once
@@ -84,11 +84,10 @@ struct InverseScratch {
     }
 };
 
-// One thread solves for one row of an 8 x 8 block.
-DEVICE void substitute(Panel &n, InverseScratch &scratch, unsigned row)
+// One thread solves for row `row` of T within its 8 x 8 block.
+DEVICE void substitute(float (&x)[8], Panel &n, unsigned row)
 {
     const unsigned block = row / 8;
-    float x[8];
 #pragma unroll
     for (int j = 0; j < 8; j++)
         x[j] = row % 8 == j;
@@ -100,61 +99,55 @@ DEVICE void substitute(Panel &n, InverseScratch &scratch, unsigned row)
         for (int j = 0; j < k; j++)
             x[j] += x[k] * element_of<half>(entries, j);
     }
-    const Fragment packed = pack_floats<half>(x);
-    scratch.unit(row, block % 2) = {packed.pairs[0], packed.pairs[1], packed.pairs[2],
-                                    packed.pairs[3]};
 }
 
-// Adds up the squares of a block's rows, for the margins.
-DEVICE void add_squares(float (&squares)[2], const float *block)
+template <class T>
+DEVICE uint4 pack_unit(const float (&x)[8])
 {
-#pragma unroll
-    for (int i = 0; i < 8; i++)
-        squares[i / 2 % 2] += block[i] * block[i];
+    const Fragment packed = pack_floats<T>(x);
+    return {packed.pairs[0], packed.pairs[1], packed.pairs[2], packed.pairs[3]};
 }
 
-DEVICE void add_block_row(Margins &margins, const ChunkFactors &factors, int block_row,
-                          const float (&squares)[2])
-{
-#pragma unroll
-    for (int i = 0; i < 2; i++)
-        margins.add_squares(factors.strength[block_row * BLOCK + fragment_row(2 * i)], squares[i]);
-}
-
-// One warp inverts two diagonal blocks, `first` and the next.
+// One warp inverts two diagonal blocks, a and b, a row to a lane. Beside wgmma every mma.sync waits
+// its turn, so both corners go through the same two, as the halves of block-diagonal operands.
 template <class T>
 DEVICE void invert_diagonal(Panel &t, InverseScratch &scratch, const ChunkFactors &factors,
-                            int first, Margins &margins)
+                            unsigned first_row, Margins &margins)
 {
-    const int token = opaque(first * BLOCK + lane_index());
-    margins.add_token(factors.strength[token], factors.gate[token]);
-    substitute(t, scratch, token);
+    const unsigned row = opaque(first_row + lane_index()), unit = row / 8, side = unit % 2;
+    const auto quarters_at = [](uint4 &own) { return BlockAddress{shared_address(&own)}; };
+    const float b = factors.strength[row];
+    margins.add_token(b, factors.gate[row]);
+    const Fragment n = quarters_at(t.unit(row, unit - side)).load_transposed(); // N_21' in 2 and 3
+    float x[8], squares = -1;
+    substitute(x, t, row);
+#pragma unroll
+    for (const float entry : x)
+        squares += entry * entry;
+    margins.add_squares(b, squares);
+
+    __syncwarp();
+    scratch.unit(row, side) = pack_unit<half>(x);
+    t.unit(row, unit) = pack_unit<T>(x);
+    if (side == 0)
+        scratch.unit(row, 1) = t.unit(row, unit + 1) = {};
     __syncwarp();
 
-    // Only the two quarters on the diagonal have been written, and of N only one other is wanted.
-    const auto diagonal = [](const Fragment &f) { return Fragment{f.pairs[0], 0, 0, f.pairs[3]}; };
-    float blocks[2][8] = {};
+    const Fragment d = quarters_at(scratch.unit(row, side)).load(); // D_2 in 1 and 3
+    const Fragment flipped =
+        quarters_at(scratch.unit(row, side)).load_transposed(); // D_1' in 0 and 1
+    float left[4] = {}, corners[4] = {};
+    multiply_narrow<half>(left, {d.pairs[1], 0, 0, d.pairs[3]}, n.pairs[2], n.pairs[3]);
+    multiply_narrow<half>(corners,
+                          {pack<half>(left[0], left[1]), 0, 0, pack<half>(left[2], left[3])},
+                          flipped.pairs[0], flipped.pairs[1]);
 #pragma unroll
     for (int i = 0; i < 2; i++) {
-        const BlockAddress d = scratch.block(first + i);
-        const Fragment between{0, 0, t.block(first + i, first + i).load_transposed().pairs[2], 0};
-        float left[8];
-#pragma unroll
-        for (int e = 0; e < 8; e++)
-            left[e] = fragment_row(e) == fragment_column(e);
-        multiply_transposed<half>(left, diagonal(d.load()), between);
-        multiply_transposed<half>(blocks[i], pack_floats<half>(left),
-                                  diagonal(d.load_transposed()));
-    }
-    __syncwarp();
-#pragma unroll
-    for (int i = 0; i < 2; i++) {
-        scratch.block(first + i).store(pack_floats<half>(blocks[i]));
-        t.block(first + i, first + i).store(pack_floats<T>(blocks[i]));
-        const float own_one = lane_index() % 4 == lane_index() / 8;
-        float squares[] = {-own_one, -own_one};
-        add_squares(squares, blocks[i]);
-        add_block_row(margins, factors, first + i, squares);
+        const unsigned corner_row = first_row + i * BLOCK + fragment_row(2);
+        const float first = corners[2 * i], second = corners[2 * i + 1];
+        (&scratch.unit(corner_row, 0).x)[lane_index() % 4] = pack<half>(first, second);
+        t.own_pair(corner_row, first_row / 8 + 2 * i) = pack<T>(first, second);
+        margins.add_squares(factors.strength[corner_row], first * first + second * second);
     }
 }
 
@@ -176,9 +169,13 @@ DEVICE void invert_block_row(Panel &t, InverseScratch &scratch, const ChunkFacto
                                   scratch.block(j).load_transposed());
         blocks[j] = pack_floats<half>(block);
         typed[j] = pack_floats<T>(block);
-        add_squares(squares, block);
+#pragma unroll
+        for (int i = 0; i < 8; i++)
+            squares[i / 2 % 2] += block[i] * block[i];
     }
-    add_block_row(margins, factors, ROW, squares);
+#pragma unroll
+    for (int i = 0; i < 2; i++)
+        margins.add_squares(factors.strength[ROW * BLOCK + fragment_row(2 * i)], squares[i]);
 }
 
 template <class T>
@@ -188,7 +185,7 @@ DEVICE void invert_chunk(Panel &t, InverseScratch &scratch, ChunkFactors &factor
     const NamedBarrier barrier{barrier_number, INVERTING_WARPS * WARP};
     Margins margins;
     if (block_row < 3)
-        invert_diagonal<T>(t, scratch, factors, 2 * (block_row - 1), margins);
+        invert_diagonal<T>(t, scratch, factors, (block_row - 1) * WARP, margins);
     barrier.sync();
 
     Fragment blocks[CHUNK_BLOCKS - 1] = {};

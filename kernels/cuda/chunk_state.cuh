@@ -20,7 +20,8 @@ struct ChunkState {
     DEVICE void load(const Job &job, Extent extent, int first_column)
     {
         const float diagonal = job.kind == Job::TRANSITION ? TRANSITION_SCALE : 0;
-        const int lead = opaque(first_column + fragment_row(0) - fragment_column(0));
+        const int2 first = first_element(first_column);
+        const int lead = first.y - first.x;
 #pragma unroll
         for (int i = 0; i < 8 * BLOCKS; i++)
             s[i] = row_step(i) - column_step(i) == lead ? diagonal : 0;
@@ -94,6 +95,13 @@ struct ChunkState {
     }
 
   private:
+    // The row and column of element 0, in S.
+    DEVICE static int2 first_element(int first_column)
+    {
+        const int lane = opaque(threadIdx.x) & (WARP - 1);
+        return {lane % 4 * 2, first_column + lane / 4};
+    }
+
     // How far element i lies from element 0, in S.
     DEVICE static constexpr int row_step(int i)
     {
@@ -109,8 +117,8 @@ struct ChunkState {
     template <class Visit>
     DEVICE static void for_each_element(Extent extent, int first_column, Visit visit)
     {
-        const int row = fragment_column(0), column = first_column + fragment_row(0);
-        const int first = opaque(row * extent.columns + column);
+        const auto [row, column] = first_element(first_column);
+        const int first = row * extent.columns + column;
 #pragma unroll
         for (int i = 0; i < 8 * BLOCKS; i++)
             if (row + row_step(i) < extent.rows && column + column_step(i) < extent.columns)

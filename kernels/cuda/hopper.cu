@@ -1,5 +1,6 @@
-// The Hopper kernel's entry points and tensor maps. The kernel itself is in hopper_roles.cuh.
-#include "kernels/cuda/hopper_roles.cuh"
+// The Hopper kernel's entry points and tensor maps. hopper_pipeline.cuh explains its roles.
+#include "kernels/cuda/hopper_advance.cuh"
+#include "kernels/cuda/hopper_prepare.cuh"
 #include "kernels/cuda/kernels.cuh"
 
 namespace recurd
@@ -8,6 +9,44 @@ namespace hopper
 {
 namespace
 {
+
+template <class T, bool OUTPUTS>
+DEVICE void run_roles(const Launch &launch, const Maps &maps, Shared &shared)
+{
+    if (threadIdx.x < STAGES) {
+        Notes &notes = shared.notes[threadIdx.x];
+        notes.loaded.init(1);
+        notes.weighed.init(4);
+        notes.ready.init(INVERTING_WARPS);
+        notes.released.init(4 * PANELS);
+    }
+    if (threadIdx.x == WARP)
+        for (const CUtensorMap *map : {&maps.k, &maps.q, &maps.v, &maps.o})
+            prefetch_map(*map);
+    for (Tiles &tiles : shared.tiles) {
+        tiles.t.clear(threadIdx.x, THREADS);
+        tiles.p.clear(threadIdx.x, THREADS);
+    }
+    fence_for_async_reads();
+    __syncthreads();
+    await_earlier_kernels();
+
+    // The four groups share 512 registers a thread.
+    const int group = warp_index() / 4, warp = warp_index() % 4;
+    if (group < PANELS) {
+        wgmma::take_registers<176>();
+        AdvanceRole<T, OUTPUTS>(launch, maps, shared, group, warp).run();
+    } else if (group == PANELS) {
+        wgmma::give_up_registers<96>();
+        weigh_role<T, OUTPUTS>(launch, shared, warp);
+    } else {
+        wgmma::give_up_registers<64>();
+        if (warp == 3) // it shares a scheduler with the warp that has the most to weigh
+            load_role<OUTPUTS>(launch, maps, shared);
+        else
+            invert_role<T>(shared, warp + 1);
+    }
+}
 
 template <class T, bool OUTPUTS>
 __global__ void __launch_bounds__(THREADS, 1)

@@ -50,11 +50,11 @@ struct Window {
             return for_each_element([&](int row, int column, bool inside) {
                 panel.element(row, column) = inside ? first[row * stride + column] : 0;
             });
-        const int unit = threadIdx.x % 8;
+        const unsigned thread = opaque(threadIdx.x), unit = thread % 8;
 #pragma unroll
         for (int step = 0; step < CHUNK; step += ROW_STEP) {
-            const int row = step + threadIdx.x / 8;
-            if (row < rows && unit * 8 < columns)
+            const int row = step + thread / 8;
+            if (row < rows && int(unit) * 8 < columns)
                 copy_async(panel.unit(row, unit), first + row * stride + unit * 8);
             else
                 panel.unit(row, unit) = {};
@@ -68,11 +68,11 @@ struct Window {
                 if (inside)
                     first[row * stride + column] = panel.element(row, column);
             });
-        const int unit = threadIdx.x % 8;
+        const unsigned thread = opaque(threadIdx.x), unit = thread % 8;
 #pragma unroll
         for (int step = 0; step < CHUNK; step += ROW_STEP) {
-            const int row = step + threadIdx.x / 8;
-            if (row < rows && unit * 8 < columns)
+            const int row = step + thread / 8;
+            if (row < rows && int(unit) * 8 < columns)
                 *reinterpret_cast<uint4 *>(first + row * stride + unit * 8) = panel.unit(row, unit);
         }
     }
@@ -88,9 +88,10 @@ struct Window {
     template <class Visit>
     DEVICE void for_each_element(Visit visit) const
     {
-        const int column = threadIdx.x % Panel::SIDE;
+        const unsigned thread = opaque(threadIdx.x);
+        const int column = thread % Panel::SIDE;
 #pragma unroll 8
-        for (int row = threadIdx.x / Panel::SIDE; row < CHUNK; row += THREADS / Panel::SIDE)
+        for (int row = thread / Panel::SIDE; row < CHUNK; row += THREADS / Panel::SIDE)
             visit(row, column, row < rows && column < columns);
     }
 };
@@ -113,17 +114,26 @@ class Worker
     DEVICE void run(const Job &job)
     {
         const advance &call = launch.call;
-        const Extent extent{call.shape.key_dim, launch.columns(job)};
+        const auto extent = [&] {
+            return Extent{opaque(call.shape.key_dim), opaque(launch.columns(job))};
+        };
         const int first_column = blockIdx.y * SLICE + warp * BLOCK;
         const GateReader gates(call, job.head);
         const advance_tensor output{call.output, call.inputs[OP_Q].dtype,
                                     int64_t(call.shape.value_heads) * call.shape.value_dim};
-        state.load(job, extent, first_column);
+        ChunkGates next_gates(gates, job.first_token, inputs(job, 0));
+        state.load(job, extent(), first_column);
         for (int done = 0; done < job.tokens; done += CHUNK) {
             const int token = job.first_token + done, rows = min(CHUNK, job.tokens - done);
             if (outputs)
-                state.show(launch, job, done / CHUNK, extent, first_column);
-            load_chunk(job, gates, token, job.kind == Job::BLANK ? 0 : rows);
+                state.show(launch, job, done / CHUNK, extent(), first_column);
+            load_chunk(job, token, min(CHUNK, inputs(job, done)));
+            if (warp == 0) {
+                next_gates.sum_into(factors, gates);
+                next_gates = ChunkGates(gates, token + CHUNK, inputs(job, done + CHUNK));
+            }
+            await_copies();
+            __syncthreads();
             prepare(outputs ? nullptr : job.warmup);
             if (factors.summary.careful() || !apply()) {
                 state.step_through(shared.keys, shared.v, factors, rows, warp, outputs,
@@ -138,7 +148,7 @@ class Worker
             __syncthreads();
         }
         if (job.to)
-            state.store(job.to, extent, first_column);
+            state.store(job.to, extent(), first_column);
         report_end(launch, job, state.size());
     }
 
@@ -153,12 +163,18 @@ class Worker
                 tensor.token_stride, rows, head_dim - panel * Panel::SIDE};
     }
 
+    // How many tokens there are to read after the first `done`.
+    DEVICE static int inputs(const Job &job, int done)
+    {
+        return job.kind == Job::BLANK ? 0 : job.tokens - done;
+    }
+
     DEVICE KeyPanels &keys_of(int key_block)
     {
         return shared.keys[key_block / Panel::BLOCKS];
     }
 
-    DEVICE void load_chunk(const Job &job, const GateReader &gates, int token, int rows)
+    DEVICE void load_chunk(const Job &job, int token, int rows)
     {
         const advance &call = launch.call;
         const int key_head = launch.key_head(job.head), key_dim = call.shape.key_dim;
@@ -171,10 +187,6 @@ class Worker
         window(call.inputs[OP_V], job.head, call.shape.value_dim, blockIdx.y, token,
                job.kind == Job::STATE ? rows : 0)
             .load(shared.v);
-        if (warp == 0)
-            ChunkGates(gates, token, rows).sum_into(factors, gates);
-        await_copies();
-        __syncthreads();
     }
 
     // P and T.
@@ -208,16 +220,22 @@ class Worker
         __syncthreads();
     }
 
-    // sums += (K S)' or (Q S)'.
-    DEVICE void read_state(float *sums, Panel KeyPanels::*which)
+    // (K S)' and (Q S)', in one pass over the state.
+    DEVICE void read_state(float *ks, float *qs)
     {
 #pragma unroll
         for (int c = 0; c < KEY_BLOCKS; c++) {
             const Fragment s = state.operand(c);
 #pragma unroll
             for (int j = 0; j < CHUNK_BLOCKS; j++)
-                multiply_transposed<T>(sums + 8 * j, s,
-                                       (keys_of(c).*which).block(j, c % Panel::BLOCKS).load());
+                multiply_transposed<T>(ks + 8 * j, s,
+                                       keys_of(c).k.block(j, c % Panel::BLOCKS).load());
+            if (!outputs)
+                continue;
+#pragma unroll
+            for (int j = 0; j < CHUNK_BLOCKS; j++)
+                multiply_transposed<T>(qs + 8 * j, s,
+                                       keys_of(c).q.block(j, c % Panel::BLOCKS).load());
         }
     }
 
@@ -235,8 +253,8 @@ class Worker
     DEVICE bool apply()
     {
         Fragment plain[CHUNK_BLOCKS], written[CHUNK_BLOCKS];
-        float ks[8 * CHUNK_BLOCKS] = {}, u[8 * CHUNK_BLOCKS] = {};
-        read_state(ks, &KeyPanels::k);
+        float ks[8 * CHUNK_BLOCKS] = {}, u[8 * CHUNK_BLOCKS] = {}, o[8 * CHUNK_BLOCKS] = {};
+        read_state(ks, o);
 #pragma unroll
         for (int j = 0; j < CHUNK_BLOCKS; j++)
             plain[j] = residual<T>(shared.v.block(j, warp).load_transposed(),
@@ -252,8 +270,6 @@ class Worker
             return false;
 
         if (outputs) {
-            float o[8 * CHUNK_BLOCKS] = {};
-            read_state(o, &KeyPanels::q);
             scale_columns(o, factors.query_read.row());
             multiply_lower(o, plain, shared.p);
             __syncwarp();

@@ -187,25 +187,29 @@ struct alignas(1024) Panel {
     }
 };
 
-// sums += a b', on tensor cores.
+// d += a b, where b has 16 rows and 8 columns, and comes as the two quarters of its transpose.
 template <class T>
-DEVICE void multiply_transposed(float *sums, const Fragment &a, const Fragment &b)
+DEVICE void multiply_narrow(float *d, const Fragment &a, uint32_t b_upper, uint32_t b_lower)
 {
 #define RECURD_MMA(type)                                                                           \
     asm("mma.sync.aligned.m16n8k16.row.col.f32." type "." type ".f32 {%0, %1, %2, %3}, "           \
         "{%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};"                                            \
         : "+f"(d[0]), "+f"(d[1]), "+f"(d[2]), "+f"(d[3])                                           \
-        : "r"(a.pairs[0]), "r"(a.pairs[1]), "r"(a.pairs[2]), "r"(a.pairs[3]), "r"(b.pairs[side]),  \
-          "r"(b.pairs[side + 2]))
-#pragma unroll
-    for (int side = 0; side < 2; side++) {
-        float *d = sums + 4 * side;
-        if constexpr (IS_HALF<T>)
-            RECURD_MMA("f16");
-        else
-            RECURD_MMA("bf16");
-    }
+        : "r"(a.pairs[0]), "r"(a.pairs[1]), "r"(a.pairs[2]), "r"(a.pairs[3]), "r"(b_upper),        \
+          "r"(b_lower))
+    if constexpr (IS_HALF<T>)
+        RECURD_MMA("f16");
+    else
+        RECURD_MMA("bf16");
 #undef RECURD_MMA
+}
+
+// sums += a b'.
+template <class T>
+DEVICE void multiply_transposed(float *sums, const Fragment &a, const Fragment &b)
+{
+    multiply_narrow<T>(sums, a, b.pairs[0], b.pairs[2]);
+    multiply_narrow<T>(sums + 4, a, b.pairs[1], b.pairs[3]);
 }
 
 } // namespace recurd

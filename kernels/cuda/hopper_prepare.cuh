@@ -1,0 +1,126 @@
+// The roles of the Hopper kernel that run ahead of the state: load, weigh and invert.
+#pragma once
+
+#include "kernels/cuda/chunk_weights.cuh"
+#include "kernels/cuda/hopper_pipeline.cuh"
+#include "kernels/cuda/jobs.cuh"
+
+namespace recurd::hopper
+{
+
+DEVICE wgmma::Operand key_block(const Panel &first, int block)
+{
+    return wgmma::Operand(first)
+        .moved(block / Panel::BLOCKS * sizeof(KeyPanels))
+        .block_column(block % Panel::BLOCKS);
+}
+
+template <bool OUTPUTS>
+DEVICE void load_role(const Launch &launch, const Maps &maps, Shared &shared)
+{
+    Cursor cursor{0, 1}; // the first round of stages is free
+    JobQueue queue(launch);
+    for (Job job; queue.next(job);) {
+        const GateReader reader(launch.call, job.head);
+        const int key_column = uniform(launch.key_head(job.head)) * DIM;
+        const int value_column = uniform(job.head) * DIM;
+        const bool blank = uniform(job.kind == Job::BLANK),
+                   has_values = uniform(job.kind == Job::STATE);
+        if (job.from && lane_index() == 0)
+            prefetch_bytes(job.from, DIM * DIM * sizeof(float));
+
+        int token = uniform(job.first_token), left = uniform(job.tokens);
+        ChunkGates next_gates(reader, token, blank ? 0 : left);
+        do {
+            Tiles &tiles = shared.tiles[cursor.stage];
+            Notes &notes = shared.notes[cursor.stage];
+            const int rows = blank ? 0 : min(CHUNK, left);
+            notes.released.wait(cursor.parity);
+            if (elected()) {
+                notes.loaded.expect_bytes((2 + OUTPUTS) * PANELS * sizeof(Panel));
+#pragma unroll
+                for (int i = 0; i < PANELS; i++) {
+                    const int offset = i * Panel::SIDE;
+                    load_panel(tiles.keys[i].k, maps.k, key_column + offset, {token, rows},
+                               notes.loaded);
+                    if (OUTPUTS)
+                        load_panel(tiles.keys[i].q, maps.q, key_column + offset, {token, rows},
+                                   notes.loaded);
+                    load_panel(tiles.v[i], maps.v, value_column + offset,
+                               {token, has_values ? rows : 0}, notes.loaded);
+                }
+                notes.job = job;
+                notes.finished = false;
+            }
+            next_gates.sum_into(notes.factors, reader);
+            notes.loaded.arrive_as_warp();
+            token += CHUNK;
+            left -= CHUNK;
+            next_gates = ChunkGates(reader, token, blank ? 0 : left);
+            cursor.next();
+        } while (left > 0);
+    }
+    Notes &notes = shared.notes[cursor.stage];
+    notes.released.wait(cursor.parity);
+    if (lane_index() == 0)
+        notes.finished = true;
+    notes.loaded.arrive_as_warp();
+}
+
+template <class T, bool OUTPUTS>
+DEVICE void weigh_role(const Launch &launch, Shared &shared, int warp)
+{
+    const op_options &options = launch.call.options;
+    for (Cursor cursor;; cursor.next()) {
+        Tiles &tiles = shared.tiles[cursor.stage];
+        Notes &notes = shared.notes[cursor.stage];
+        notes.loaded.wait(cursor.parity);
+        if (notes.finished)
+            return notes.weighed.arrive_as_warp();
+
+        const float query_norm =
+            OUTPUTS && options.qk_l2norm ? query_norms<T>(tiles.keys, warp) : 1;
+        const Panel &k = tiles.keys[0].k, &q = tiles.keys[0].q;
+        float kk[8 * CHUNK_BLOCKS], qk[8 * CHUNK_BLOCKS];
+        wgmma::begin();
+#pragma unroll
+        for (int c = 0; c < KEY_BLOCKS; c++)
+            wgmma::multiply_transposed<T>(kk, key_block(k, c), key_block(k, c), c > 0);
+        wgmma::commit();
+        if constexpr (OUTPUTS) {
+#pragma unroll
+            for (int c = 0; c < KEY_BLOCKS; c++)
+                wgmma::multiply_transposed<T>(qk, key_block(q, c), key_block(k, c), c > 0);
+            wgmma::commit();
+        }
+        wgmma::wait<OUTPUTS>();
+        wgmma::pin<32>(kk);
+        scale_tokens<T>(notes.factors, options, warp, kk, query_norm,
+                        OUTPUTS ? nullptr : notes.job.warmup);
+        NamedBarrier{WEIGH_BARRIER, wgmma::GROUP}.sync();
+        if constexpr (OUTPUTS) {
+            wgmma::wait();
+            wgmma::pin<32>(qk);
+        }
+        store_weighted<T>(notes.factors, warp, kk, qk, OUTPUTS, tiles.t, tiles.p);
+        fence_for_async_reads();
+        notes.weighed.arrive_as_warp();
+    }
+}
+
+template <class T>
+DEVICE void invert_role(Shared &shared, int block_row)
+{
+    for (Cursor cursor;; cursor.next()) {
+        Notes &notes = shared.notes[cursor.stage];
+        notes.weighed.wait(cursor.parity);
+        if (notes.finished)
+            return;
+        invert_chunk<T>(shared.tiles[cursor.stage].t, shared.scratch, notes.factors, block_row,
+                        INVERT_BARRIER);
+        fence_for_async_reads();
+        notes.ready.arrive_as_warp();
+    }
+}
+
+} // namespace recurd::hopper
