@@ -1,5 +1,6 @@
 recurd_add_test(test_kernels TIMEOUT 1200
-  SOURCES test_kernels.c cases.c compare.c expectation.c problem.c rig.c trial.c worker.c
+  SOURCES test_kernels.c cases.c compare.c expectation.c pieces.c problem.c rig.c trial.c
+          worker.c
   LIBRARIES recurd_kernels recurd_reference)
 recurd_add_test(test_reference SOURCES test_reference.c LIBRARIES recurd_reference)
 recurd_add_test(test_case_file SOURCES test_case_file.c LIBRARIES recurd_bench_cases)

@@ -1,14 +1,14 @@
 #include "tests/kernels/cases.h"
 
 const struct variant variants[VARIANT_COUNT] = {
-    {"cpu", {ADVANCE_KERNEL_CPU, ADVANCE_SPLIT_AUTO}},
-    {"recurrent", {ADVANCE_KERNEL_RECURRENT, ADVANCE_SPLIT_OFF}},
-    {"recurrent+cp", {ADVANCE_KERNEL_RECURRENT, ADVANCE_SPLIT_ON}},
-    {"portable", {ADVANCE_KERNEL_PORTABLE, ADVANCE_SPLIT_OFF}},
-    {"portable+cp", {ADVANCE_KERNEL_PORTABLE, ADVANCE_SPLIT_ON}},
-    {"hopper", {ADVANCE_KERNEL_HOPPER, ADVANCE_SPLIT_OFF}},
-    {"hopper+cp", {ADVANCE_KERNEL_HOPPER, ADVANCE_SPLIT_ON}},
-    {"auto", {ADVANCE_KERNEL_AUTO, ADVANCE_SPLIT_AUTO}},
+    {"cpu", {.kernel = ADVANCE_KERNEL_CPU, .split = ADVANCE_SPLIT_AUTO}},
+    {"recurrent", {.kernel = ADVANCE_KERNEL_RECURRENT, .split = ADVANCE_SPLIT_OFF}},
+    {"recurrent+cp", {.kernel = ADVANCE_KERNEL_RECURRENT, .split = ADVANCE_SPLIT_ON}},
+    {"portable", {.kernel = ADVANCE_KERNEL_PORTABLE, .split = ADVANCE_SPLIT_OFF}},
+    {"portable+cp", {.kernel = ADVANCE_KERNEL_PORTABLE, .split = ADVANCE_SPLIT_ON}},
+    {"hopper", {.kernel = ADVANCE_KERNEL_HOPPER, .split = ADVANCE_SPLIT_OFF}},
+    {"hopper+cp", {.kernel = ADVANCE_KERNEL_HOPPER, .split = ADVANCE_SPLIT_ON}},
+    {"auto", {.kernel = ADVANCE_KERNEL_AUTO, .split = ADVANCE_SPLIT_AUTO}},
 };
 
 /* A row is a name, types, lengths and head counts, and then whatever is not the default. */
@@ -209,6 +209,38 @@ static const struct kernel_case launches[] = {
          .flags = REPLAY | POOL | IN_PLACE),
 };
 
+static const struct kernel_case chunks[] = {
+    CASE("ragged", ANY_TYPE, "0+1+63+64+65+0+128+7+1100+200", 2, 4, .flags = CHUNK_STATES,
+         .recipe.gates = "unso"),
+    CASE("from_zero", F32 | BF16, "130+1", 1, 2, .flags = CHUNK_STATES | NO_INITIAL | NO_FINAL),
+    CASE("padding", ANY_TYPE, "70+1100+1+0+130+1100+9", 1, 2, .roles = ".-.-+.+",
+         .flags = CHUNK_STATES | POOL | SLOT_TABLE | IN_PLACE, .recipe.gates = "un"),
+    CASE("decode", BF16, "5x1", 1, 2, .roles = "..-", .flags = CHUNK_STATES | POOL | IN_PLACE),
+    CASE("split", HALVES, "4001+3", 1, 2, .flags = CHUNK_STATES | CORRECTS | WARMS_UP,
+         .recipe = LASTING("nu")),
+    CASE("repaired", BF16, "2100", 1, 2, .flags = CHUNK_STATES,
+         .recipe = {.gates = "un", .state_scale = 1e25F}),
+    CASE("100x60", F32 | BF16, "130+1+1030", 1, 2, .dims = {100, 60}, .flags = CHUNK_STATES | BRIEF,
+         .recipe.gates = "un"),
+    CASE("255x129", F16, "200", 1, 1, .dims = {255, 129}, .flags = CHUNK_STATES),
+    CASE("3x5", F32 | BF16, "200+70", 1, 3, .dims = {3, 5}, .flags = CHUNK_STATES),
+};
+
+#define SAME_BITS (DETERMINISTIC | POOL | IN_PLACE)
+
+static const struct kernel_case deterministic[] = {
+    CASE("ragged", ANY_TYPE, "1+11+12+0+64+1100+127+128+200", 2, 4, .flags = SAME_BITS,
+         .recipe.gates = "unso"),
+    CASE("decode", F32 | BF16, "40x1", 4, 8, .flags = SAME_BITS),
+    CASE("worth_a_split", BF16, "6000+1", 1, 2, .flags = SAME_BITS, .recipe.gates = "un"),
+    CASE("fused", HALVES, "1+300+5", 2, 4, .flags = SAME_BITS | STRIDED | NARROW_GATES,
+         .options = EVERYTHING_FUSED),
+    CASE("careful", BF16, "300+1+70", 1, 2, .flags = SAME_BITS | HARD | CAREFUL,
+         .recipe = {.gates = "n", .key_rank = 1, .beta = 0.99F}),
+    CASE("100x60", ANY_TYPE, "3+700+1+65", 1, 2, .dims = {100, 60}, .flags = SAME_BITS,
+         .recipe.gates = "un"),
+};
+
 #define FAMILY(cases, behaviour)                                                                   \
     {                                                                                              \
 #cases, behaviour, cases, sizeof(cases) / sizeof(cases)[0]                                 \
@@ -226,4 +258,6 @@ const struct case_family case_families[CASE_FAMILY_COUNT] = {
     FAMILY(splits, "segments_start_from_the_right_state"),
     FAMILY(hard, "hard_inputs_stay_within_bounds"),
     FAMILY(launches, "repeats_and_replays_give_the_same_bits"),
+    FAMILY(chunks, "the_state_before_each_chunk_is_left"),
+    FAMILY(deterministic, "deterministic_bits_depend_on_neither_batch_nor_cuts"),
 };

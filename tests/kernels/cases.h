@@ -43,7 +43,11 @@ enum case_flag {
     FP32_STATE = 1 << 19,  /* a kernel without tensor cores keeps the state within fp32's bound */
     HARD = 1 << 20,        /* the bounds for hard inputs apply */
 
-    BRIEF = 1 << 21 /* on the short list for sanitizers */
+    BRIEF = 1 << 21, /* on the short list for sanitizers */
+
+    CHUNK_STATES = 1 << 22,
+    DETERMINISTIC =
+        1 << 23 /* each sequence is also run alone and in pieces; needs POOL, IN_PLACE */
 };
 
 /* What a sequence of the batch is. */
@@ -81,7 +85,7 @@ struct variant {
 };
 
 enum {
-    CASE_FAMILY_COUNT = 11,
+    CASE_FAMILY_COUNT = 13,
     VARIANT_COUNT = 8
 };
 

@@ -173,3 +173,36 @@ struct comparison compare_states(const struct problem *problem, const char *pool
     }
     return judge(&tiling, bound);
 }
+
+/* Rows are counted on through a sequence's chunks. A first chunk's state is a plain copy. */
+struct comparison compare_chunk_states(const struct problem *problem, const char *states,
+                                       double bound)
+{
+    const struct op_shape *shape = &problem->advance.shape;
+    const int32_t *first = problem->first_chunks;
+    const int32_t heads = shape->value_heads;
+    const size_t most = (size_t)first[problem->lengths.sequences] * heads;
+    struct tiling tiling = {.row_name = "row",
+                            .dtype = RECURD_F32,
+                            .row_elements = shape->value_dim,
+                            .row_stride = shape->value_dim,
+                            .tiles = rig_malloc(most * sizeof(struct tile))};
+
+    for (int32_t i = 0; i < problem->lengths.sequences; i++) {
+        if (problem_is_padding(problem, i))
+            continue;
+        for (int32_t matrix = first[i] * heads; matrix < first[i + 1] * heads; matrix++) {
+            const size_t offset = (size_t)matrix * shape->key_dim * shape->value_dim;
+            const int32_t chunk = matrix / heads - first[i];
+            tiling.tiles[tiling.count++] =
+                (struct tile){.sequence = i,
+                              .head = matrix % heads,
+                              .first_row = chunk * shape->key_dim,
+                              .rows = shape->key_dim,
+                              .exact = chunk == 0,
+                              .got = states + offset * sizeof(float),
+                              .want = problem->want_chunk_states + offset};
+        }
+    }
+    return judge(&tiling, bound);
+}

@@ -16,5 +16,7 @@ struct comparison {
 
 struct comparison compare_outputs(const struct problem *problem, const char *outputs, double bound);
 struct comparison compare_states(const struct problem *problem, const char *pool, double bound);
+struct comparison compare_chunk_states(const struct problem *problem, const char *states,
+                                       double bound);
 
 #endif

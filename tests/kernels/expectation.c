@@ -61,7 +61,9 @@ const char *expectation_plan_fault(const struct device_info *device, const struc
     if (forced && expectation_is_chunked(kernel) && plan->recurrent_below > 1)
         return "leaves short sequences to another kernel";
     if (plan->context_parallel)
-        return choice.split == ADVANCE_SPLIT_OFF ? "split against the choice" : NULL;
+        return choice.split == ADVANCE_SPLIT_OFF || choice.deterministic
+                   ? "split against the choice"
+                   : NULL;
     if (choice.split == ADVANCE_SPLIT_ON && longest >= PREFILL_TOKENS)
         return "not split";
     if (!forced && device->kind == DEVICE_CUDA && longest >= LONG_TOKENS)

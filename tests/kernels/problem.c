@@ -195,6 +195,19 @@ static void create_states(struct problem *problem, const struct synth *synth)
     free(states);
 }
 
+static void number_chunks(struct problem *problem)
+{
+    const int32_t sequences = problem->lengths.sequences;
+    int32_t *first = problem->first_chunks = rig_malloc((sequences + 1) * sizeof *first);
+    first[0] = 0;
+    for (int32_t i = 0; i < sequences; i++)
+        first[i + 1] = first[i] + (problem_length(problem, i) + ADVANCE_CHUNK_TOKENS - 1) /
+                                      ADVANCE_CHUNK_TOKENS;
+    const size_t elements = first[sequences] * problem->state_elements;
+    problem->chunk_states_bytes = elements * sizeof(float);
+    problem->want_chunk_states = rig_malloc(elements * sizeof(double));
+}
+
 static void solve(struct problem *problem)
 {
     const size_t width = synth_width(&problem->advance.shape, OP_V);
@@ -203,7 +216,8 @@ static void solve(struct problem *problem)
     reference_advance(&problem->advance,
                       &(struct reference_result){.head_count = problem->advance.shape.value_heads,
                                                  .states = problem->want_states,
-                                                 .outputs = problem->want_outputs});
+                                                 .outputs = problem->want_outputs,
+                                                 .chunk_states = problem->want_chunk_states});
     for (int32_t i = 0; i < problem->lengths.sequences; i++)
         if (problem_is_padding(problem, i))
             memset(problem->want_outputs + problem->lengths.cu_seqlens[i] * width, 0,
@@ -236,6 +250,8 @@ void problem_create(struct problem *problem, const struct kernel_case *source, r
         spoil_inputs(problem, synth, i);
     assign_slots(problem);
     create_states(problem, &synth);
+    if (problem_has(problem, CHUNK_STATES))
+        number_chunks(problem);
     solve(problem);
 }
 
@@ -247,6 +263,8 @@ void problem_destroy(struct problem *problem)
     free(problem->slot_offsets);
     free(problem->initial_pool);
     free(problem->final_pool);
+    free(problem->first_chunks);
+    free(problem->want_chunk_states);
     free(problem->want_states);
     free(problem->want_outputs);
     lengths_free(&problem->lengths);

@@ -30,6 +30,10 @@ struct problem {
     char *initial_pool;
     char *final_pool; /* before the launch */
 
+    int32_t *first_chunks;     /* [sequences + 1]; padding has room too, which must stay unused */
+    size_t chunk_states_bytes; /* 0 unless the case asks for them */
+
+    double *want_chunk_states;
     double *want_states;
     double *want_outputs;
 };

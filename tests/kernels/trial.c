@@ -4,6 +4,7 @@
 #include "protocol/dtype.h"
 #include "tests/kernels/compare.h"
 #include "tests/kernels/expectation.h"
+#include "tests/kernels/pieces.h"
 
 #include <stdarg.h>
 #include <stdio.h>
@@ -16,9 +17,23 @@ enum {
     CPU_REPEATS = 20
 };
 
-static const char *const buffer_names[BUFFER_COUNT] = {
-    "q",       "k",     "v",          "g",     "beta",         "A_log", "dt_bias",  "output",
-    "initial", "final", "cu_seqlens", "slots", "slot_offsets", "flags", "workspace"};
+static const char *const buffer_names[BUFFER_COUNT] = {"q",
+                                                       "k",
+                                                       "v",
+                                                       "g",
+                                                       "beta",
+                                                       "A_log",
+                                                       "dt_bias",
+                                                       "output",
+                                                       "initial",
+                                                       "final",
+                                                       "cu_seqlens",
+                                                       "slots",
+                                                       "slot_offsets",
+                                                       "flags",
+                                                       "chunk_states",
+                                                       "first_chunks",
+                                                       "workspace"};
 
 /* Placing the problem. */
 
@@ -99,13 +114,20 @@ static void place_states(struct trial *trial)
         states->slots = place(trial, BUFFER_SLOTS, 0, list_bytes, NULL);
         states->progress = (void *)((char *)states->final + problem->progress_offset);
     }
+    if (problem_has(problem, CHUNK_STATES)) {
+        trial->advance.chunk_states =
+            place(trial, BUFFER_CHUNK_STATES, 0, problem->chunk_states_bytes, NULL);
+        trial->advance.first_chunks =
+            place(trial, BUFFER_FIRST_CHUNKS, 0, list_bytes, problem->first_chunks);
+    }
 }
 
 static struct trial_results allocate_results(const struct problem *problem)
 {
     return (struct trial_results){rig_malloc(problem->output_bytes),
                                   rig_malloc(problem->pool_bytes),
-                                  rig_malloc(problem->lengths.sequences * sizeof(int32_t))};
+                                  rig_malloc(problem->lengths.sequences * sizeof(int32_t)),
+                                  rig_malloc(problem->chunk_states_bytes)};
 }
 
 static void free_results(struct trial_results *results)
@@ -113,6 +135,7 @@ static void free_results(struct trial_results *results)
     free(results->output);
     free(results->pool);
     free(results->flags);
+    free(results->chunk_states);
 }
 
 void trial_create(struct trial *trial, struct rig *rig, const struct kernel_case *source,
@@ -149,6 +172,7 @@ static void *workspace(const struct trial *trial)
 static void reset_results(struct trial *trial)
 {
     buffer_fill_with_nan(trial->rig, &trial->buffers[BUFFER_OUTPUT]);
+    buffer_fill_with_nan(trial->rig, &trial->buffers[BUFFER_CHUNK_STATES]);
     buffer_upload(trial->rig, &trial->buffers[BUFFER_FINAL], trial->problem.final_pool);
     buffer_upload(trial->rig, &trial->buffers[BUFFER_FLAGS], trial->flags);
 }
@@ -165,6 +189,7 @@ static void fetch_results(struct trial *trial, const struct trial_results *resul
     buffer_download(trial->rig, &trial->buffers[BUFFER_OUTPUT], results->output);
     buffer_download(trial->rig, &trial->buffers[BUFFER_FINAL], results->pool);
     buffer_download(trial->rig, &trial->buffers[BUFFER_FLAGS], results->flags);
+    buffer_download(trial->rig, &trial->buffers[BUFFER_CHUNK_STATES], results->chunk_states);
     rig_wait(trial->rig);
 }
 
@@ -242,6 +267,20 @@ static void check_values(const struct trial *trial, const struct advance_plan *p
     remark_comparison(verdict, "o", compare_outputs(problem, trial->first.output, bounds.output));
     if (!problem_has(problem, NO_FINAL))
         remark_comparison(verdict, "S", compare_states(problem, trial->first.pool, bounds.state));
+    if (problem_has(problem, CHUNK_STATES))
+        remark_comparison(verdict, "h",
+                          compare_chunk_states(problem, trial->first.chunk_states, bounds.state));
+}
+
+static bool padding_left_chunk_states(const struct problem *problem, const char *states)
+{
+    const size_t bytes = problem->state_elements * sizeof(float);
+    for (int32_t i = 0; i < problem->lengths.sequences; i++)
+        for (size_t at = problem->first_chunks[i] * bytes;
+             problem_is_padding(problem, i) && at < problem->first_chunks[i + 1] * bytes; at++)
+            if ((unsigned char)states[at] != RIG_NAN_BYTE)
+                return true;
+    return false;
 }
 
 /* Holds the flags, and all of the final pool apart from the states, against what they must be. */
@@ -281,6 +320,9 @@ static void check_surroundings(struct trial *trial, struct trial_verdict *verdic
                               i == BUFFER_FINAL ? first_slot_bytes : 0))
             remark(verdict, true, " [wrote beside %s]", buffer_names[i]);
 
+    if (problem_has(problem, CHUNK_STATES) &&
+        padding_left_chunk_states(problem, trial->first.chunk_states))
+        remark_fault(verdict, "padding left chunk states");
     if (trial->buffers[BUFFER_FINAL].memory)
         remark_fault(verdict, bookkeeping_fault(trial));
     if (trial->buffers[BUFFER_INITIAL].memory) {
@@ -296,7 +338,9 @@ static bool results_agree(const struct trial *trial)
     const struct buffer *buffers = trial->buffers;
     return memcmp(trial->first.output, trial->again.output, buffers[BUFFER_OUTPUT].bytes) == 0 &&
            memcmp(trial->first.pool, trial->again.pool, buffers[BUFFER_FINAL].bytes) == 0 &&
-           memcmp(trial->first.flags, trial->again.flags, buffers[BUFFER_FLAGS].bytes) == 0;
+           memcmp(trial->first.flags, trial->again.flags, buffers[BUFFER_FLAGS].bytes) == 0 &&
+           memcmp(trial->first.chunk_states, trial->again.chunk_states,
+                  buffers[BUFFER_CHUNK_STATES].bytes) == 0;
 }
 
 /* The first launch was profiled. These are plain, and find its leftovers in the workspace. */
@@ -320,8 +364,22 @@ static void check_repeats(struct trial *trial, const struct advance_plan *plan,
     }
 }
 
-static void run_plan(struct trial *trial, const struct advance_plan *plan,
-                     struct trial_verdict *verdict)
+/* Each sequence alone: whole, and then in pieces of several sizes. */
+static void check_pieces(struct trial *trial, struct advance_choice choice,
+                         struct trial_verdict *verdict)
+{
+    const int32_t sizes[] = {trial->advance.tokens, ADVANCE_CHUNK_TOKENS, 7 * ADVANCE_CHUNK_TOKENS};
+    for (size_t i = 0; i < sizeof sizes / sizeof *sizes; i++) {
+        reset_results(trial);
+        pieces_run(trial, choice, sizes[i]);
+        fetch_results(trial, &trial->again);
+        if (!results_agree(trial))
+            remark(verdict, true, " [differs alone, in pieces of up to %d]", sizes[i]);
+    }
+}
+
+static void run_plan(struct trial *trial, struct advance_choice choice,
+                     const struct advance_plan *plan, struct trial_verdict *verdict)
 {
     struct rig *rig = trial->rig;
     place(trial, BUFFER_WORKSPACE, 0, plan->workspace_bytes, NULL);
@@ -341,6 +399,8 @@ static void run_plan(struct trial *trial, const struct advance_plan *plan,
     remark_fault(verdict, expectation_profile_fault(&trial->problem, plan, &profile));
     check_surroundings(trial, verdict);
     check_repeats(trial, plan, verdict);
+    if (choice.deterministic)
+        check_pieces(trial, choice, verdict);
     buffer_destroy(rig, &trial->buffers[BUFFER_WORKSPACE]);
 }
 
@@ -350,6 +410,13 @@ struct trial_verdict trial_run(struct trial *trial, struct advance_choice choice
     struct trial_verdict verdict = {.outcome = TRIAL_SKIPPED};
     struct advance_plan plan;
     struct error error;
+    choice.deterministic = problem_has(&trial->problem, DETERMINISTIC);
+    if (choice.deterministic && choice.split == ADVANCE_SPLIT_ON) {
+        if (advance_plan(trial->rig->device, &trial->advance, choice, &plan, &error) !=
+            RECURD_INVALID)
+            remark_fault(&verdict, "a deterministic split was not refused");
+        return verdict;
+    }
     if (advance_plan(trial->rig->device, &trial->advance, choice, &plan, &error) != RECURD_OK) {
         if (error.status != RECURD_UNSUPPORTED ||
             expectation_must_plan(device, &trial->problem, choice))
@@ -361,6 +428,6 @@ struct trial_verdict trial_run(struct trial *trial, struct advance_choice choice
     if (choice.kernel == ADVANCE_KERNEL_AUTO)
         remark(&verdict, false, " (%s)", advance_plan_name(&plan));
     remark_fault(&verdict, expectation_plan_fault(device, &trial->problem, choice, &plan));
-    run_plan(trial, &plan, &verdict);
+    run_plan(trial, choice, &plan, &verdict);
     return verdict;
 }

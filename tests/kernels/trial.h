@@ -14,6 +14,8 @@ enum trial_buffer {
     BUFFER_SLOTS,
     BUFFER_SLOT_OFFSETS,
     BUFFER_FLAGS,
+    BUFFER_CHUNK_STATES,
+    BUFFER_FIRST_CHUNKS,
     BUFFER_WORKSPACE,
     BUFFER_COUNT
 };
@@ -23,6 +25,7 @@ struct trial_results {
     char *output;
     char *pool;
     int32_t *flags;
+    char *chunk_states;
 };
 
 struct trial {
