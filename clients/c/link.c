@@ -4,9 +4,17 @@
 #include <nng/nng.h>
 #include <nng/protocol/reqrep0/req.h>
 #include <pthread.h>
+#include <sched.h>
 #include <stdatomic.h>
 #include <stdlib.h>
+#include <time.h>
 #include <unistd.h>
+
+/* A decode step is answered in about the time that this thread would take to sleep and wake. */
+enum {
+    STAY_AWAKE_NS = 300000,
+    SPARE_CORE_FROM = 4
+};
 
 struct link_exchange {
     struct link *link;
@@ -25,6 +33,7 @@ struct link {
     nng_aio *dial_timer; /* cancelled when the dial ends */
     int dial_failure;
     atomic_bool broken;
+    bool has_spare_core;
     struct link_exchange *spares;
 };
 
@@ -105,6 +114,12 @@ static int dial_within(struct link *link, int64_t timeout_ms)
     return late ? NNG_ETIMEDOUT : link->dial_failure;
 }
 
+static bool has_spare_core(void)
+{
+    cpu_set_t cores;
+    return sched_getaffinity(0, sizeof cores, &cores) == 0 && CPU_COUNT(&cores) >= SPARE_CORE_FROM;
+}
+
 recurd_status link_open(const struct address *address, int64_t timeout_ms, struct link **link,
                         struct error *error)
 {
@@ -114,6 +129,7 @@ recurd_status link_open(const struct address *address, int64_t timeout_ms, struc
     if (!self)
         return error_set(error, RECURD_NO_MEMORY, "no memory for a connection");
     self->address = *address;
+    self->has_spare_core = has_spare_core();
     int failure = configure(self);
     if (!failure)
         failure = dial_within(self, timeout_ms);
@@ -226,10 +242,25 @@ bool link_is_answered(struct link_exchange *exchange)
     return !nng_aio_busy(exchange->receive);
 }
 
+static int64_t now_ns(void)
+{
+    struct timespec now;
+    clock_gettime(CLOCK_MONOTONIC, &now);
+    return now.tv_sec * 1000000000 + now.tv_nsec;
+}
+
+static void await_reply(struct link_exchange *exchange)
+{
+    const int64_t awake_until_ns = exchange->link->has_spare_core ? now_ns() + STAY_AWAKE_NS : 0;
+    while (!link_is_answered(exchange) && now_ns() < awake_until_ns)
+        sched_yield();
+    nng_aio_wait(exchange->receive);
+}
+
 recurd_status link_receive(struct link_exchange *exchange, const void **reply, size_t *bytes,
                            struct error *error)
 {
-    nng_aio_wait(exchange->receive);
+    await_reply(exchange);
     const int failure = nng_aio_result(exchange->receive);
     if (failure == NNG_ETIMEDOUT)
         return timed_out(exchange, error);
