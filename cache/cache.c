@@ -9,7 +9,7 @@
 #include <sys/random.h>
 #include <xxhash.h>
 
-static recurd_status draw_bits(uint64_t *bits, struct error *error)
+recurd_status cache_draw_bits(uint64_t *bits, struct error *error)
 {
     if (getentropy(bits, sizeof *bits) != 0)
         return error_set(error, RECURD_UNSUPPORTED, "the system gives no random numbers: %s",
@@ -29,7 +29,7 @@ recurd_status cache_init(struct cache *cache, struct device *device, size_t pool
     cache->by_slot = calloc((size_t)cache->pool.slot_count, sizeof(struct sequence *));
     if (!cache->buckets || !cache->by_slot)
         return error_set(error, RECURD_NO_MEMORY, "no memory for the table of sequences");
-    return draw_bits(&cache->hash_seed, error);
+    return cache_draw_bits(&cache->hash_seed, error);
 }
 
 static void free_sequence(struct sequence *sequence)
@@ -77,6 +77,7 @@ recurd_status cache_define(struct cache *cache, struct model *model, struct erro
                            CACHE_MAX_MODELS);
     } else {
         LIST_INSERT_HEAD(&cache->models, model, link);
+        model->instance = ++cache->definitions;
         cache->model_count++;
         return RECURD_OK;
     }
@@ -131,7 +132,7 @@ recurd_status cache_create(struct cache *cache, struct model *model, const char 
     }
     created->id = own_id;
     created->model = model;
-    if (draw_bits(&created->epoch, error) ||
+    if (cache_draw_bits(&created->epoch, error) ||
         pool_reserve(&cache->pool, model->slot_bytes, &created->slot, error)) {
         free_sequence(created);
         return error->status;

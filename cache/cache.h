@@ -20,11 +20,17 @@ struct cache {
     struct receipt_book receipts;
     LIST_HEAD(, model) models;
     int64_t model_count;
+    uint64_t definitions;
     struct sequence_bucket *buckets; /* by id; as many as there are slots */
     uint64_t hash_seed;
     struct sequence **by_slot;
     int64_t sequence_count;
+    LIST_HEAD(, sequence) leased;
+    int64_t lease_count;
 };
+
+/* 64 random bits, never all zero. */
+recurd_status cache_draw_bits(uint64_t *bits, struct error *error);
 
 /* The cache must be destroyed even if this fails. */
 recurd_status cache_init(struct cache *cache, struct device *device, size_t pool_bytes,

@@ -62,6 +62,7 @@ static void lay_out_slot(struct model *model)
 static recurd_status fill(struct model *model, const struct model_definition *definition,
                           struct error *error)
 {
+    model->deterministic = definition->deterministic;
     model->name = strdup(definition->model);
     model->revision = strdup(definition->revision ? definition->revision : "");
     if (!model->name || !model->revision)
@@ -124,6 +125,9 @@ static recurd_status find_difference(const struct model *defined, const struct m
     if (strcmp(defined->revision, offered->revision) != 0)
         return error_set(error, RECURD_CONFLICT, "its revision is \"%.64s\", not \"%.64s\"",
                          defined->revision, offered->revision);
+    if (defined->deterministic != offered->deterministic)
+        return error_set(error, RECURD_CONFLICT, "it is %sdeterministic",
+                         defined->deterministic ? "" : "not ");
     if (defined->layer_count != offered->layer_count)
         return error_set(error, RECURD_CONFLICT, "its layer count is %d, not %d",
                          defined->layer_count, offered->layer_count);
@@ -146,6 +150,27 @@ recurd_status model_check_same(const struct model *defined, const struct model *
     if (find_difference(defined, offered, error))
         return error_wrap(error, "a different model is called \"%.128s\" already", defined->name);
     return RECURD_OK;
+}
+
+recurd_status model_check_revision(const struct model *model, const char *revision,
+                                   struct error *error)
+{
+    if (revision && strcmp(revision, model->revision) != 0)
+        return error_set(error, RECURD_CONFLICT,
+                         "model \"%.128s\" has revision \"%.64s\", not \"%.64s\"", model->name,
+                         model->revision, revision);
+    return RECURD_OK;
+}
+
+struct layer_definition model_describe_layer(const struct model_layer *layer)
+{
+    return (struct layer_definition){
+        .op = op_describe(layer->shape.kind)->name,
+        .key_heads = layer->shape.key_heads,
+        .value_heads = layer->shape.value_heads,
+        .key_dim = layer->shape.key_dim,
+        .value_dim = layer->shape.value_dim,
+    };
 }
 
 recurd_status model_check_layer(const struct model *model, int32_t layer, struct error *error)

@@ -23,6 +23,8 @@ struct model {
     LIST_ENTRY(model) link;
     char *name;
     char *revision;
+    uint64_t instance; /* counts definitions, from 1 */
+    bool deterministic;
     size_t slot_bytes;
     int64_t sequences;
     int64_t requests; /* that point to it while they are checked or run */
@@ -38,6 +40,13 @@ void model_destroy(struct model *model);
 /* RECURD_CONFLICT, with the first difference, unless both are the same. */
 recurd_status model_check_same(const struct model *defined, const struct model *offered,
                                struct error *error);
+
+/* RECURD_CONFLICT if `revision` is neither NULL nor the model's. */
+recurd_status model_check_revision(const struct model *model, const char *revision,
+                                   struct error *error);
+
+/* Without its parameters. */
+struct layer_definition model_describe_layer(const struct model_layer *layer);
 
 recurd_status model_check_layer(const struct model *model, int32_t layer, struct error *error);
 

@@ -14,7 +14,7 @@ recurd_status pool_init(struct pool *pool, struct device *device, size_t bytes, 
 {
     const size_t block_bytes = device_describe(device)->block_bytes;
     const size_t reserved = bytes / block_bytes * block_bytes;
-    *pool = (struct pool){.block_bytes = block_bytes};
+    *pool = (struct pool){.block_bytes = block_bytes, .reserved_bytes = reserved};
     if (reserved == 0)
         return error_set(error, RECURD_INVALID, "%s is left for the pool, which needs at least %s",
                          size_text(bytes).text, size_text(block_bytes).text);
@@ -23,6 +23,7 @@ recurd_status pool_init(struct pool *pool, struct device *device, size_t bytes, 
     const size_t table_bytes = size_round_up(slots * sizeof(int64_t), POOL_ALIGNMENT);
     pool->slot_count = (int32_t)slots;
     pool->capacity_bytes = reserved - table_bytes;
+    pool->reached_bytes = size_round_up(table_bytes, block_bytes);
     pool->free_indices = calloc(slots, sizeof *pool->free_indices);
     if (!pool->free_indices)
         return error_set(error, RECURD_NO_MEMORY, "no memory for %zu slots", slots);
@@ -45,6 +46,20 @@ void pool_destroy(struct pool *pool)
     free(pool->free_indices);
 }
 
+/* Gaps are taken lowest first, so if this one reaches into what was ceded, no other would do. */
+static bool take_extent(struct pool *pool, size_t bytes, struct extent *extent)
+{
+    if (!extents_take(&pool->extents, bytes, extent))
+        return false;
+    const size_t end = size_round_up(extent->offset + bytes, pool->block_bytes);
+    if (end > pool->reserved_bytes - pool->ceded_bytes) {
+        extents_give_back(&pool->extents, *extent);
+        return false;
+    }
+    pool->reached_bytes = end > pool->reached_bytes ? end : pool->reached_bytes;
+    return true;
+}
+
 recurd_status pool_reserve(struct pool *pool, size_t bytes, struct slot *slot, struct error *error)
 {
     assert(bytes % POOL_ALIGNMENT == 0);
@@ -53,14 +68,15 @@ recurd_status pool_reserve(struct pool *pool, size_t bytes, struct slot *slot, s
                          "the pool is full: all %d slots are taken; delete a sequence, or raise "
                          "--max-sequences and --device-memory",
                          pool->slot_count);
-    if (!extents_take(&pool->extents, bytes, &slot->extent))
+    if (!take_extent(pool, bytes, &slot->extent))
         return error_set(
             error, RECURD_FULL,
             "the pool is full: the sequence needs %s, and %s of %s is free%s; delete a "
-            "sequence, or raise --device-memory",
-            size_text(bytes).text, size_text(pool->extents.free_bytes).text,
+            "sequence, %sor raise --device-memory",
+            size_text(bytes).text, size_text(pool_free_bytes(pool)).text,
             size_text(pool->capacity_bytes).text,
-            pool->extents.free_bytes >= bytes ? ", but in smaller pieces" : "");
+            pool_free_bytes(pool) >= bytes ? ", but in smaller pieces" : "",
+            pool->ceded_bytes > 0 ? "free a device buffer, " : "");
     slot->index = pool->free_indices[--pool->free_count];
     return RECURD_OK;
 }
@@ -70,6 +86,24 @@ void pool_release(struct pool *pool, const struct slot *slot)
     assert(pool->free_count < pool->slot_count);
     extents_give_back(&pool->extents, slot->extent);
     pool->free_indices[pool->free_count++] = slot->index;
+}
+
+recurd_status pool_cede(struct pool *pool, size_t bytes, struct error *error)
+{
+    const size_t untouched = pool->reserved_bytes - pool->reached_bytes - pool->ceded_bytes;
+    if (bytes > untouched)
+        return error_set(error, RECURD_FULL,
+                         "the buffer needs %s, but other buffers and the pool, which never "
+                         "shrinks, leave %s; free a buffer, or raise --device-memory",
+                         size_text(bytes).text, size_text(untouched).text);
+    pool->ceded_bytes += bytes;
+    return RECURD_OK;
+}
+
+void pool_regain(struct pool *pool, size_t bytes)
+{
+    assert(bytes <= pool->ceded_bytes);
+    pool->ceded_bytes -= bytes;
 }
 
 recurd_status pool_prepare(struct pool *pool, const struct slot *slot, struct device_stream *stream,

@@ -24,7 +24,10 @@ struct pool {
     struct device_arena *arena;
     char *base; /* a device address, and that of the slot table */
     size_t block_bytes;
+    size_t reserved_bytes;
     size_t capacity_bytes; /* for slots */
+    size_t reached_bytes;  /* the blocks that any slot has ever touched */
+    size_t ceded_bytes;    /* of the rest, given up to shared buffers */
     int32_t slot_count;
 
     struct extents extents;
@@ -44,6 +47,15 @@ recurd_status pool_reserve(struct pool *pool, size_t bytes, struct slot *slot, s
 
 /* Nothing queued on the device may still use the slot. */
 void pool_release(struct pool *pool, const struct slot *slot);
+
+/* Gives up budget that the pool has never used, for a shared buffer; and takes it back. */
+recurd_status pool_cede(struct pool *pool, size_t bytes, struct error *error);
+void pool_regain(struct pool *pool, size_t bytes);
+
+static inline size_t pool_free_bytes(const struct pool *pool)
+{
+    return pool->extents.free_bytes - pool->ceded_bytes;
+}
 
 /*
  * Backs a reserved slot, and queues its clearing and its entry in the table, which is copied from

@@ -13,17 +13,40 @@ recurd_status sequence_check_epoch(const struct sequence *sequence, uint64_t epo
     return RECURD_OK;
 }
 
+recurd_status sequence_check_unleased(const struct sequence *sequence, struct error *error)
+{
+    if (sequence->lease.phase != LEASE_NONE)
+        return error_set(error, RECURD_LEASED,
+                         "sequence \"%.128s\" is leased to an attached caller; end the lease first",
+                         sequence->id);
+    return RECURD_OK;
+}
+
+recurd_status sequence_check_layer_sound(const struct sequence *sequence, int32_t layer,
+                                         struct error *error)
+{
+    const recurd_status fault = sequence->layers[layer].fault;
+    if (fault == RECURD_LOST)
+        return error_set(error, fault,
+                         "sequence \"%.128s\" is lost: the caller that leased it ended without "
+                         "giving it back; set the state of layer %d, or delete the sequence",
+                         sequence->id, layer);
+    if (fault)
+        return error_set(error, fault,
+                         "sequence \"%.128s\" is poisoned: the state of layer %d turned non-finite "
+                         "or was lost; set that state, or delete the sequence",
+                         sequence->id, layer);
+    return RECURD_OK;
+}
+
 recurd_status sequence_check_sound(const struct sequence *sequence, struct error *error)
 {
-    if (sequence->poisoned_layers == 0)
+    if (sequence->faulty_layers == 0)
         return RECURD_OK;
     int32_t layer = 0;
-    while (!sequence->layers[layer].poisoned)
+    while (!sequence->layers[layer].fault)
         layer++;
-    return error_set(error, RECURD_POISONED,
-                     "sequence \"%.128s\" is poisoned: the state of layer %d turned non-finite or "
-                     "was lost; set that state, or delete the sequence",
-                     sequence->id, layer);
+    return sequence_check_layer_sound(sequence, layer, error);
 }
 
 recurd_status sequence_check_claim(const struct sequence *sequence, int32_t layer,
@@ -35,7 +58,8 @@ recurd_status sequence_check_claim(const struct sequence *sequence, int32_t laye
                          "a change to sequence \"%.128s\" needs the epoch and the changes that "
                          "open reported",
                          sequence->id);
-    if (sequence_check_epoch(sequence, claim->epoch, error))
+    if (sequence_check_epoch(sequence, claim->epoch, error) ||
+        sequence_check_unleased(sequence, error))
         return error->status;
 
     if (claim->changes.value != promised->changes)
@@ -88,17 +112,17 @@ uint64_t sequence_take_ticket(struct sequence *sequence, int32_t layer)
     return sequence->layers[layer].next_ticket++;
 }
 
-void sequence_set_poisoned(struct sequence *sequence, int32_t layer, bool poisoned)
+void sequence_set_fault(struct sequence *sequence, int32_t layer, recurd_status fault)
 {
-    sequence->poisoned_layers += (int)poisoned - (int)sequence->layers[layer].poisoned;
-    sequence->layers[layer].poisoned = poisoned;
+    sequence->faulty_layers += (fault != RECURD_OK) - (sequence->layers[layer].fault != RECURD_OK);
+    sequence->layers[layer].fault = fault;
 }
 
 struct standing sequence_standing(const struct sequence *sequence, int32_t layer)
 {
     const struct sequence_layer *track = &sequence->layers[layer];
-    return (struct standing){track->poisoned ? error_status_name(RECURD_POISONED) : NULL,
-                             track->position, track->changes};
+    return (struct standing){track->fault ? error_status_name(track->fault) : NULL, track->position,
+                             track->changes};
 }
 
 struct list_entry sequence_summary(const struct sequence *sequence)
@@ -109,9 +133,11 @@ struct list_entry sequence_summary(const struct sequence *sequence)
         .position = sequence->layers[0].position,
         .bytes = (int64_t)sequence->slot.extent.bytes,
         .whole = true,
-        .poisoned = sequence->poisoned_layers > 0,
+        .leased = sequence->lease.phase != LEASE_NONE,
     };
-    for (int32_t layer = 1; layer < sequence->model->layer_count; layer++) {
+    for (int32_t layer = 0; layer < sequence->model->layer_count; layer++) {
+        entry.poisoned |= sequence->layers[layer].fault == RECURD_POISONED;
+        entry.lost |= sequence->layers[layer].fault == RECURD_LOST;
         const int64_t position = sequence->layers[layer].position;
         entry.whole = entry.whole && position == entry.position;
         entry.position = position < entry.position ? position : entry.position;

@@ -27,13 +27,27 @@ struct promise {
 struct sequence_layer {
     int64_t position;
     int64_t changes;
-    bool poisoned;
+    recurd_status fault; /* RECURD_POISONED or RECURD_LOST if it has no usable state */
 
     struct promise promised;
     uint64_t next_ticket;
     uint64_t serving;
     uint64_t listed_in; /* the latest advance that named it, to notice one that does so twice */
     struct receipt *receipts[SEQUENCE_RECEIPTS];
+};
+
+/* cache/lease.h moves a sequence through these. */
+enum lease_phase {
+    LEASE_NONE,
+    LEASE_ASKED, /* the holder has not been told the slot yet */
+    LEASE_HELD,
+    LEASE_RETURNED /* the holder's work is over, and the positions are being read */
+};
+
+struct lease {
+    LIST_ENTRY(sequence) link;
+    enum lease_phase phase;
+    uint64_t holder;
 };
 
 struct sequence {
@@ -45,7 +59,8 @@ struct sequence {
     bool prepared; /* its slot has been backed and cleared */
     bool deleted;  /* it cannot be found, and goes once its last ticket is returned */
     int64_t tickets_out;
-    int32_t poisoned_layers;
+    int32_t faulty_layers;
+    struct lease lease;
     struct sequence_layer layers[];
 };
 
@@ -53,7 +68,12 @@ struct sequence {
 recurd_status sequence_check_epoch(const struct sequence *sequence, uint64_t epoch,
                                    struct error *error);
 
-/* RECURD_POISONED if any layer is. */
+/* RECURD_LEASED unless the daemon may touch the slot. */
+recurd_status sequence_check_unleased(const struct sequence *sequence, struct error *error);
+
+/* The fault of one layer, and of any. */
+recurd_status sequence_check_layer_sound(const struct sequence *sequence, int32_t layer,
+                                         struct error *error);
 recurd_status sequence_check_sound(const struct sequence *sequence, struct error *error);
 
 /* RECURD_STALE unless the claim matches what has been promised. */
@@ -81,7 +101,7 @@ static inline bool sequence_is_serving(const struct sequence *sequence, int32_t 
     return sequence->layers[layer].serving == ticket;
 }
 
-void sequence_set_poisoned(struct sequence *sequence, int32_t layer, bool poisoned);
+void sequence_set_fault(struct sequence *sequence, int32_t layer, recurd_status fault);
 
 struct standing sequence_standing(const struct sequence *sequence, int32_t layer);
 struct list_entry sequence_summary(const struct sequence *sequence);

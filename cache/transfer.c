@@ -1,6 +1,5 @@
 #include "cache/transfer.h"
 
-#include "kernels/advance.h"
 #include "protocol/dtype.h"
 
 #include <stdlib.h>
@@ -99,6 +98,16 @@ recurd_status transfer_read(struct transfer *transfer, const struct sequence *se
     free(scratch);
     *position = progress.position;
     return status;
+}
+
+recurd_status transfer_read_progress(struct transfer *transfer, const struct slot *slot,
+                                     int32_t layers, struct advance_progress *progress,
+                                     struct error *error)
+{
+    const recurd_status queued =
+        device_copy(transfer->stream, progress, transfer->pool->base + slot->extent.offset,
+                    (size_t)layers * sizeof *progress, error);
+    return transfer_await(transfer->stream, transfer->event, queued, error);
 }
 
 recurd_status transfer_write(struct transfer *transfer, const struct sequence *sequence,

@@ -6,6 +6,7 @@
 #define CACHE_TRANSFER_H
 
 #include "cache/sequence.h"
+#include "kernels/advance.h"
 
 struct transfer {
     struct pool *pool;
@@ -26,6 +27,11 @@ recurd_status transfer_prepare(struct transfer *transfer, const struct sequence 
 recurd_status transfer_read(struct transfer *transfer, const struct sequence *sequence,
                             int32_t layer, bool v_first, void *state, int64_t *position,
                             struct error *error);
+
+/* Every layer's record. It needs no ticket: the pool never shrinks, so any slot stays readable. */
+recurd_status transfer_read_progress(struct transfer *transfer, const struct slot *slot,
+                                     int32_t layers, struct advance_progress *progress,
+                                     struct error *error);
 
 /* `state` has any type, and the shape that transfer_state_shape() gives. */
 recurd_status transfer_write(struct transfer *transfer, const struct sequence *sequence,

@@ -31,3 +31,13 @@ recurd_status choice_read(const char *kernel, const char *context_parallel,
         return error->status;
     return read_kernel(kernel, &choice->kernel, error);
 }
+
+recurd_status choice_check_model(const struct advance_choice *choice, struct error *error)
+{
+    if (choice->deterministic &&
+        (choice->kernel != ADVANCE_KERNEL_AUTO || choice->split == ADVANCE_SPLIT_ON))
+        return error_set(error, RECURD_INVALID,
+                         "the model is deterministic, so neither a kernel nor context parallelism "
+                         "can be forced");
+    return RECURD_OK;
+}

@@ -1,8 +1,8 @@
 add_library(recurd_descriptors STATIC
-  address.c dtype.c error.c op.c op_call.c size.c tensor.c text.c)
+  address.c cut.c dtype.c error.c op.c op_call.c size.c tensor.c text.c)
 target_link_libraries(recurd_descriptors PUBLIC m)
 
-add_library(recurd_protocol STATIC command.c wire_framing.c wire_read.c wire_write.c)
+add_library(recurd_protocol STATIC command.c tether.c wire_framing.c wire_read.c wire_write.c)
 target_link_libraries(recurd_protocol PUBLIC recurd_descriptors PRIVATE deps::msgpack)
 
 add_library(recurd_safetensors STATIC safetensors.c)

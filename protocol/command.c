@@ -35,6 +35,7 @@ static const struct wire_type nothing = {WIRE_RECORD, 1, NULL, no_fields};
 
 /* clang-format off */
 LIST(offsets, WIRE_LIST, wire_int32);
+LIST(extents, WIRE_LIST, wire_int64);
 LIST(tensors, WIRE_LIST, wire_tensor);
 LIST(named_tensors, WIRE_NAMED, wire_tensor);
 LIST(named_numbers, WIRE_NAMED, wire_number);
@@ -76,7 +77,12 @@ RECORD(info_reply,
     MUST(info_reply, failures, wire_int64),
     MUST(info_reply, launches, wire_int64),
     MUST(info_reply, launched_rows, wire_int64),
-    MUST(info_reply, tokens, wire_int64));
+    MUST(info_reply, tokens, wire_int64),
+    MAY(info_reply, leases, wire_int64),
+    MAY(info_reply, buffers, wire_int64),
+    MAY(info_reply, device_buffer_bytes, wire_int64),
+    MAY(info_reply, host_buffer_bytes, wire_int64),
+    MAY(info_reply, mps, wire_bool));
 
 RECORD(layer_definition,
     MUST(layer_definition, op, wire_text),
@@ -90,7 +96,8 @@ LIST(layer_definitions, WIRE_LIST, layer_definition);
 RECORD(model_definition,
     MUST(model_definition, model, wire_text),
     MAY(model_definition, revision, wire_text),
-    MUST(model_definition, layers, layer_definitions));
+    MUST(model_definition, layers, layer_definitions),
+    MAY(model_definition, deterministic, wire_bool));
 
 RECORD(model_request,
     MUST(model_request, model, wire_text));
@@ -122,7 +129,9 @@ RECORD(list_entry,
     MUST(list_entry, position, wire_int64),
     MUST(list_entry, bytes, wire_int64),
     MUST(list_entry, whole, wire_bool),
-    MUST(list_entry, poisoned, wire_bool));
+    MUST(list_entry, poisoned, wire_bool),
+    MAY(list_entry, leased, wire_bool),
+    MAY(list_entry, lost, wire_bool));
 
 LIST(list_entries, WIRE_LIST, list_entry);
 RECORD(list_reply,
@@ -159,20 +168,41 @@ RECORD(set_state_request,
     MAY(set_state_request, state_v_first, wire_bool),
     MAY(set_state_request, position, wire_optional));
 
+RECORD(shared_place,
+    MUST(shared_place, buffer, wire_int64),
+    MAY(shared_place, offset, wire_int64));
+
+RECORD(shared_tensor,
+    MUST(shared_tensor, dtype, wire_text),
+    MUST(shared_tensor, shape, extents),
+    MUST(shared_tensor, buffer, wire_int64),
+    MAY(shared_tensor, offset, wire_int64),
+    MAY(shared_tensor, token_stride, wire_int64));
+
+LIST(shared_tensors, WIRE_NAMED, shared_tensor);
 LIST(claims, WIRE_LIST, claim);
 RECORD(advance_entry,
     MUST(advance_entry, model, wire_text),
     MUST(advance_entry, layer, wire_int32),
     MUST(advance_entry, sequences, claims),
     MAY(advance_entry, cu_seqlens, offsets),
-    MUST(advance_entry, inputs, named_tensors),
+    MAY(advance_entry, inputs, named_tensors),
     MAY(advance_entry, options, named_numbers),
     MAY(advance_entry, kernel, wire_text),
-    MAY(advance_entry, context_parallel, wire_text));
+    MAY(advance_entry, context_parallel, wire_text),
+    MAY(advance_entry, shared_inputs, shared_tensors),
+    MAY(advance_entry, output, shared_place));
+
+RECORD(ready_signal,
+    MUST(ready_signal, index, wire_int64),
+    MUST(ready_signal, value, wire_int64),
+    MAY(ready_signal, timeout_ms, wire_int64));
 
 LIST(advance_entries, WIRE_LIST, advance_entry);
 RECORD(advance_request,
-    MUST(advance_request, advances, advance_entries));
+    MUST(advance_request, advances, advance_entries),
+    MAY(advance_request, tether, wire_bits),
+    MAY(advance_request, ready, ready_signal));
 
 RECORD(advance_result,
     MAY(advance_result, kernel, wire_text),
@@ -183,23 +213,84 @@ RECORD(advance_reply,
     MAY(advance_reply, outputs, tensors),
     MUST(advance_reply, results, advance_results));
 
+RECORD(create_buffer_request,
+    MUST(create_buffer_request, tether, wire_bits),
+    MUST(create_buffer_request, memory, wire_text),
+    MUST(create_buffer_request, bytes, wire_int64));
+
+RECORD(create_buffer_reply,
+    MUST(create_buffer_reply, buffer, wire_int64),
+    MUST(create_buffer_reply, bytes, wire_int64),
+    MUST(create_buffer_reply, device, wire_text),
+    MUST(create_buffer_reply, descriptor, wire_bits));
+
+RECORD(free_buffer_request,
+    MUST(free_buffer_request, tether, wire_bits),
+    MUST(free_buffer_request, buffer, wire_int64));
+
+RECORD(attach_request,
+    MUST(attach_request, tether, wire_bits),
+    MUST(attach_request, model, wire_text),
+    MAY(attach_request, revision, wire_text));
+
+RECORD(layer_layout,
+    MUST(layer_layout, progress_offset, wire_int64),
+    MUST(layer_layout, state_offset, wire_int64),
+    MUST(layer_layout, definition, layer_definition));
+
+LIST(layer_layouts, WIRE_LIST, layer_layout);
+RECORD(attach_reply,
+    MUST(attach_reply, device, wire_text),
+    MUST(attach_reply, layout_version, wire_int32),
+    MUST(attach_reply, pool_bytes, wire_int64),
+    MUST(attach_reply, slot_count, wire_int32),
+    MUST(attach_reply, instance, wire_bits),
+    MUST(attach_reply, layers, layer_layouts),
+    MAY(attach_reply, deterministic, wire_bool));
+
+RECORD(map_pool_request,
+    MUST(map_pool_request, tether, wire_bits),
+    MUST(map_pool_request, offset, wire_int64));
+
+RECORD(map_pool_reply,
+    MUST(map_pool_reply, bytes, wire_int64),
+    MUST(map_pool_reply, descriptor, wire_bits));
+
+RECORD(lease_request,
+    MUST(lease_request, tether, wire_bits),
+    MUST(lease_request, id, wire_text),
+    MAY(lease_request, epoch, wire_bits),
+    MAY(lease_request, instance, wire_bits));
+
+RECORD(lease_reply,
+    MUST(lease_reply, slot, wire_int32),
+    MUST(lease_reply, offset, wire_int64),
+    MUST(lease_reply, bytes, wire_int64),
+    MUST(lease_reply, layers, standings));
+
 static const struct {
     const char *name;
     const struct wire_type *request;
     const struct wire_type *reply;
 } commands[COMMAND_COUNT] = {
-    [COMMAND_HELLO]     = {"hello",     &hello_request,     &hello_reply},
-    [COMMAND_PING]      = {"ping",      &nothing,           &nothing},
-    [COMMAND_INFO]      = {"info",      &nothing,           &info_reply},
-    [COMMAND_DEFINE]    = {"define",    &model_definition,  &nothing},
-    [COMMAND_DESCRIBE]  = {"describe",  &model_request,     &model_definition},
-    [COMMAND_UNDEFINE]  = {"undefine",  &model_request,     &nothing},
-    [COMMAND_OPEN]      = {"open",      &open_request,      &open_reply},
-    [COMMAND_LIST]      = {"list",      &list_request,      &list_reply},
-    [COMMAND_DELETE]    = {"delete",    &delete_request,    &nothing},
-    [COMMAND_GET_STATE] = {"get_state", &get_state_request, &get_state_reply},
-    [COMMAND_SET_STATE] = {"set_state", &set_state_request, &standing},
-    [COMMAND_ADVANCE]   = {"advance",   &advance_request,   &advance_reply},
+    [COMMAND_HELLO]         = {"hello",         &hello_request,         &hello_reply},
+    [COMMAND_PING]          = {"ping",          &nothing,               &nothing},
+    [COMMAND_INFO]          = {"info",          &nothing,               &info_reply},
+    [COMMAND_DEFINE]        = {"define",        &model_definition,      &nothing},
+    [COMMAND_DESCRIBE]      = {"describe",      &model_request,         &model_definition},
+    [COMMAND_UNDEFINE]      = {"undefine",      &model_request,         &nothing},
+    [COMMAND_OPEN]          = {"open",          &open_request,          &open_reply},
+    [COMMAND_LIST]          = {"list",          &list_request,          &list_reply},
+    [COMMAND_DELETE]        = {"delete",        &delete_request,        &nothing},
+    [COMMAND_GET_STATE]     = {"get_state",     &get_state_request,     &get_state_reply},
+    [COMMAND_SET_STATE]     = {"set_state",     &set_state_request,     &standing},
+    [COMMAND_ADVANCE]       = {"advance",       &advance_request,       &advance_reply},
+    [COMMAND_CREATE_BUFFER] = {"create_buffer", &create_buffer_request, &create_buffer_reply},
+    [COMMAND_FREE_BUFFER]   = {"free_buffer",   &free_buffer_request,   &nothing},
+    [COMMAND_ATTACH]        = {"attach",        &attach_request,        &attach_reply},
+    [COMMAND_MAP_POOL]      = {"map_pool",      &map_pool_request,      &map_pool_reply},
+    [COMMAND_LEASE]         = {"lease",         &lease_request,         &lease_reply},
+    [COMMAND_END_LEASE]     = {"end_lease",     &lease_request,         &lease_reply},
 };
 /* clang-format on */
 

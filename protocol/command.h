@@ -18,6 +18,12 @@ enum command {
     COMMAND_GET_STATE,
     COMMAND_SET_STATE,
     COMMAND_ADVANCE,
+    COMMAND_CREATE_BUFFER,
+    COMMAND_FREE_BUFFER,
+    COMMAND_ATTACH,
+    COMMAND_MAP_POOL,
+    COMMAND_LEASE,
+    COMMAND_END_LEASE,
     COMMAND_COUNT
 };
 
@@ -54,6 +60,11 @@ struct info_reply {
     int64_t launches;
     int64_t launched_rows;
     int64_t tokens;
+    int64_t leases;
+    int64_t buffers;
+    int64_t device_buffer_bytes;
+    int64_t host_buffer_bytes;
+    bool mps;
 };
 
 struct layer_definition {
@@ -70,6 +81,7 @@ struct model_definition {
     const char *model;
     const char *revision;
     struct wire_list layers; /* struct layer_definition */
+    bool deterministic;
 };
 
 /* The request of `describe` and of `undefine`. */
@@ -109,6 +121,8 @@ struct list_entry {
     int64_t bytes;
     bool whole;
     bool poisoned;
+    bool leased;
+    bool lost;
 };
 
 struct list_reply {
@@ -152,6 +166,20 @@ struct set_state_request {
     struct wire_optional position;
 };
 
+/* A place in one of the caller's buffers. No buffer has the number 0. */
+struct shared_place {
+    int64_t buffer;
+    int64_t offset;
+};
+
+struct shared_tensor {
+    const char *dtype;
+    struct wire_list shape; /* int64_t */
+    int64_t buffer;
+    int64_t offset;
+    int64_t token_stride;
+};
+
 struct advance_entry {
     const char *model;
     int32_t layer;
@@ -161,10 +189,21 @@ struct advance_entry {
     struct wire_list options;    /* named double */
     const char *kernel;
     const char *context_parallel;
+    struct wire_list shared_inputs; /* named struct shared_tensor */
+    struct shared_place output;     /* if there is one, the advance takes the shared path */
+};
+
+/* The inputs are ready once this one of the tether's signals holds the value, which is not 0. */
+struct ready_signal {
+    int64_t index;
+    int64_t value;
+    int64_t timeout_ms;
 };
 
 struct advance_request {
     struct wire_list advances; /* struct advance_entry */
+    uint64_t tether;
+    struct ready_signal ready;
 };
 
 struct advance_result {
@@ -176,6 +215,72 @@ struct advance_result {
 struct advance_reply {
     struct wire_list outputs; /* struct tensor */
     struct wire_list results; /* struct advance_result */
+};
+
+struct create_buffer_request {
+    uint64_t tether;
+    const char *memory;
+    int64_t bytes;
+};
+
+struct create_buffer_reply {
+    int64_t buffer;
+    int64_t bytes;       /* to map */
+    const char *device;  /* "cpu", or the GPU's UUID; that of the daemon, also for host memory */
+    uint64_t descriptor; /* the number under which it was sent over the tether */
+};
+
+struct free_buffer_request {
+    uint64_t tether;
+    int64_t buffer;
+};
+
+struct attach_request {
+    uint64_t tether;
+    const char *model;
+    const char *revision;
+};
+
+struct layer_layout {
+    int64_t progress_offset;
+    int64_t state_offset;
+    struct layer_definition definition;
+};
+
+struct attach_reply {
+    const char *device;
+    int32_t layout_version;
+    int64_t pool_bytes;
+    int32_t slot_count;
+    uint64_t instance;       /* tells the model from a later one of its name */
+    struct wire_list layers; /* struct layer_layout */
+    bool deterministic;
+};
+
+struct map_pool_request {
+    uint64_t tether;
+    int64_t offset;
+};
+
+struct map_pool_reply {
+    int64_t bytes;
+    uint64_t descriptor;
+};
+
+/* The request of `lease` and of `end_lease`. */
+struct lease_request {
+    uint64_t tether;
+    const char *id;
+    uint64_t epoch;
+    uint64_t instance;
+};
+
+/* Likewise the reply. */
+struct lease_reply {
+    int32_t slot;
+    int64_t offset;
+    int64_t bytes;
+    struct wire_list layers; /* struct standing */
 };
 
 const char *command_name(enum command command);

@@ -4,12 +4,15 @@
 
 enum {
     PROTOCOL_VERSION = 1,
+    POOL_LAYOUT_VERSION = 1, /* of a slot, which an attached caller's kernels must know */
     LIMIT_TEXT_BYTES = 4096, /* any string */
     LIMIT_ID_BYTES = 1024,
     LIMIT_NAME_BYTES = 256, /* a model's name, and its revision */
     LIMIT_LAYERS = 1024,
     LIMIT_ADVANCES = 256, /* in one request */
     LIMIT_ROWS = 4096,    /* entries of `sequences`, summed over one request */
+    LIMIT_BUFFERS = 1024, /* of one tether */
+    LIMIT_READY_TIMEOUT_MS = 600000,
     LIMIT_LIST_PAGE = 256,
     LIMIT_DEPTH = 16,       /* arrays and maps inside each other */
     LIMIT_VALUES = 1 << 17, /* msgpack values in one message */

@@ -28,6 +28,18 @@ recurd_status tensor_check(const struct tensor *tensor, struct error *error)
     return RECURD_OK;
 }
 
+recurd_status tensor_from_names(const char *dtype, const int64_t *shape, size_t rank,
+                                struct tensor *tensor, struct error *error)
+{
+    *tensor = (struct tensor){.rank = (int32_t)rank};
+    if (!dtype_parse(dtype, &tensor->dtype))
+        return error_set(error, RECURD_INVALID, "the type \"%.64s\" is not fp32, fp16 or bf16",
+                         dtype);
+    for (size_t axis = 0; axis < rank && axis < TENSOR_MAX_RANK; axis++)
+        tensor->shape[axis] = shape[axis];
+    return tensor_check(tensor, error);
+}
+
 size_t tensor_row_elements(const struct tensor *tensor)
 {
     size_t elements = 1;
@@ -58,6 +70,27 @@ struct tensor tensor_rows(const struct tensor *tensor, int64_t first, int64_t co
     if (rows.data)
         rows.data = (const char *)tensor->data + (size_t)first * tensor_row_bytes(tensor);
     return rows;
+}
+
+recurd_status tensor_settle_stride(const struct tensor *tensor, int64_t *token_stride,
+                                   struct error *error)
+{
+    const int64_t dense = (int64_t)tensor_row_elements(tensor);
+    if (*token_stride == 0 || tensor->shape[0] <= 1)
+        *token_stride = dense;
+    else if (*token_stride < dense || *token_stride > max_elements / tensor->shape[0])
+        return error_set(error, RECURD_INVALID,
+                         "a tensor of shape %s cannot have a token stride of %" PRId64,
+                         tensor_shape_text(tensor).text, *token_stride);
+    return RECURD_OK;
+}
+
+size_t tensor_span_bytes(const struct tensor *tensor, int64_t token_stride)
+{
+    if (tensor->shape[0] == 0)
+        return 0;
+    return (size_t)((tensor->shape[0] - 1) * token_stride) * dtype_bytes(tensor->dtype) +
+           tensor_row_bytes(tensor);
 }
 
 bool tensor_same_shape(const struct tensor *a, const struct tensor *b)

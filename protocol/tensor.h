@@ -22,6 +22,10 @@ struct tensor {
 /* Checks the type, the rank, and that the size is sane. The functions below rely on that. */
 recurd_status tensor_check(const struct tensor *tensor, struct error *error);
 
+/* A checked tensor without data, from its type's name and its extents. */
+recurd_status tensor_from_names(const char *dtype, const int64_t *shape, size_t rank,
+                                struct tensor *tensor, struct error *error);
+
 size_t tensor_elements(const struct tensor *tensor);
 size_t tensor_bytes(const struct tensor *tensor);
 
@@ -31,6 +35,13 @@ size_t tensor_row_bytes(const struct tensor *tensor);
 
 /* Rows [first, first + count) of the first axis. */
 struct tensor tensor_rows(const struct tensor *tensor, int64_t first, int64_t count);
+
+/* A `token_stride` counts the elements from one row to the next. 0 becomes a dense tensor's. */
+recurd_status tensor_settle_stride(const struct tensor *tensor, int64_t *token_stride,
+                                   struct error *error);
+
+/* From the first element to the end of the last, given a settled stride. */
+size_t tensor_span_bytes(const struct tensor *tensor, int64_t token_stride);
 
 bool tensor_same_shape(const struct tensor *a, const struct tensor *b);
 

@@ -219,13 +219,7 @@ static recurd_status read_tensor(struct reader *reader, const msgpack_object *ob
     struct tensor_fields head = {0};
     if (read_record(reader, object, tensor_head_fields, tensor_data_field, &head))
         return reader->error->status;
-    if (!dtype_parse(head.dtype, &tensor->dtype))
-        return error_set(reader->error, RECURD_INVALID,
-                         "the type \"%.64s\" is not fp32, fp16 or bf16", head.dtype);
-    tensor->rank = (int32_t)head.shape.count;
-    for (size_t axis = 0; axis < head.shape.count && axis < TENSOR_MAX_RANK; axis++)
-        tensor->shape[axis] = ((const int64_t *)head.shape.items)[axis];
-    if (tensor_check(tensor, reader->error))
+    if (tensor_from_names(head.dtype, head.shape.items, head.shape.count, tensor, reader->error))
         return reader->error->status;
     return read_tensor_data(reader, object, tensor);
 }

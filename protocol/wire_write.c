@@ -46,6 +46,12 @@ static void write_tensor(msgpack_packer *packer, const struct tensor *tensor)
     append(writer, tensor->data, tensor_bytes(tensor));
 }
 
+/* A record that may be left out has no padding, so its bytes tell. */
+static bool is_all_zero(const char *record, size_t bytes)
+{
+    return record[0] == 0 && memcmp(record, record + 1, bytes - 1) == 0;
+}
+
 static bool is_sent(const struct wire_field *field, const void *record)
 {
     const void *value = (const char *)record + field->offset;
@@ -73,7 +79,7 @@ static bool is_sent(const struct wire_field *field, const void *record)
     case WIRE_RECORD:
         break;
     }
-    return true;
+    return !is_all_zero(value, field->type->bytes);
 }
 
 static size_t count_fields(struct wire_part part)

@@ -81,8 +81,8 @@ bool batch_can_merge(const struct task *a, const struct task *b)
 {
     if (a == b)
         return true;
-    if (a->model != b->model || a->layer != b->layer || a->choice.kernel != b->choice.kernel ||
-        a->choice.split != b->choice.split ||
+    if (a->shared || b->shared || a->model != b->model || a->layer != b->layer ||
+        a->choice.kernel != b->choice.kernel || a->choice.split != b->choice.split ||
         !op_same_options(a->call.shape.kind, &a->call.options, &b->call.options))
         return false;
 
@@ -143,14 +143,13 @@ static recurd_status plan_within(const struct batch *batch, const struct advance
     return RECURD_OK;
 }
 
-/* What was left to the planner gives way to a small workspace. The reply names what ran. */
-static recurd_status plan_or_yield(const struct batch *batch, const struct advance *advance,
-                                   struct advance_choice choice, struct advance_plan *plan,
-                                   struct error *error)
+recurd_status batch_plan_advance(const struct batch *batch, const struct advance *advance,
+                                 struct advance_choice choice, struct advance_plan *plan,
+                                 struct error *error)
 {
     if (plan_within(batch, advance, choice, plan, error) == RECURD_OK)
         return RECURD_OK;
-    if (choice.split == ADVANCE_SPLIT_ON)
+    if (choice.split == ADVANCE_SPLIT_ON || choice.deterministic)
         return error->status;
     choice.split = ADVANCE_SPLIT_OFF;
     if (plan_within(batch, advance, choice, plan, error) == RECURD_OK)
@@ -172,7 +171,26 @@ recurd_status batch_check_choice(const struct batch *batch, const struct cache *
                               .longest = tokens};
     point_at(&advance, &task->call, &layout, batch->local);
     struct advance_plan plan;
-    return plan_or_yield(batch, &advance, task->choice, &plan, error);
+    return batch_plan_advance(batch, &advance, task->choice, &plan, error);
+}
+
+void batch_measure(struct advance *advance, const struct slice *slices, int32_t count)
+{
+    advance->sequences = count;
+    advance->tokens = 0;
+    advance->shortest = advance->longest = slices[0].tokens;
+    for (int32_t i = 0; i < count; i++) {
+        const int32_t tokens = slices[i].tokens;
+        advance->tokens += tokens;
+        advance->shortest = tokens < advance->shortest ? tokens : advance->shortest;
+        advance->longest = tokens > advance->longest ? tokens : advance->longest;
+    }
+}
+
+bool batch_suits_in_place(const struct advance_plan *plan, size_t bytes)
+{
+    return bytes <= IN_PLACE_BYTES && !plan->context_parallel &&
+           (plan->kernel == ADVANCE_KERNEL_RECURRENT || plan->kernel == ADVANCE_KERNEL_CPU);
 }
 
 static recurd_status plan_slices(struct batch *batch, const struct cache *cache,
@@ -180,19 +198,12 @@ static recurd_status plan_slices(struct batch *batch, const struct cache *cache,
 {
     const struct task *task = batch->slices[0].row->task;
     struct advance *advance = &batch->advance;
-    *advance = (struct advance){.states = cache_states(cache, &task->model->layers[task->layer]),
-                                .sequences = batch->slice_count,
-                                .tokens = batch->tokens,
-                                .shortest = batch->tokens};
-    for (int32_t i = 0; i < batch->slice_count; i++) {
-        const int32_t tokens = batch->slices[i].tokens;
-        advance->shortest = tokens < advance->shortest ? tokens : advance->shortest;
-        advance->longest = tokens > advance->longest ? tokens : advance->longest;
-    }
+    *advance = (struct advance){.states = cache_states(cache, &task->model->layers[task->layer])};
+    batch_measure(advance, batch->slices, batch->slice_count);
     batch->layout = lay_out(&task->call, batch->slice_count, batch->tokens);
     assert(batch->layout.end <= batch->staging_bytes);
     point_at(advance, &task->call, &batch->layout, batch->local);
-    batch->error.status = plan_or_yield(batch, advance, choice, &batch->plan, &batch->error);
+    batch->error.status = batch_plan_advance(batch, advance, choice, &batch->plan, &batch->error);
     return batch->error.status;
 }
 
@@ -207,13 +218,12 @@ recurd_status batch_plan(struct batch *batch, const struct cache *cache)
     /* A forced split was checked on the longest slice. A short remainder may be too short for it.
      */
     if (batch->error.status && task->choice.split == ADVANCE_SPLIT_ON)
-        plan_slices(batch, cache, (struct advance_choice){task->choice.kernel, ADVANCE_SPLIT_OFF});
+        plan_slices(batch, cache,
+                    (struct advance_choice){task->choice.kernel, .split = ADVANCE_SPLIT_OFF});
     if (batch->error.status)
         return batch->error.status;
 
-    const enum advance_kernel kernel = batch->plan.kernel;
-    batch->in_place = batch->layout.end <= IN_PLACE_BYTES && !batch->plan.context_parallel &&
-                      (kernel == ADVANCE_KERNEL_RECURRENT || kernel == ADVANCE_KERNEL_CPU);
+    batch->in_place = batch_suits_in_place(&batch->plan, batch->layout.end);
     if (batch->in_place)
         point_at(&batch->advance, &task->call, &batch->layout, batch->pinned);
     return RECURD_OK;
@@ -237,17 +247,23 @@ static void pack_input(struct batch *batch, const struct op_tensor_spec *spec)
     }
 }
 
-static void pack(struct batch *batch)
+void batch_write_steering(const struct slice *slices, int32_t count, int32_t *cu_seqlens,
+                          int32_t *slots, int32_t *flags)
 {
-    int32_t *cu_seqlens = (int32_t *)batch->pinned;
-    int32_t *slots = (int32_t *)(batch->pinned + batch->layout.slots);
-    int32_t *flags = (int32_t *)(batch->pinned + batch->layout.flags);
     cu_seqlens[0] = 0;
-    for (int32_t i = 0; i < batch->slice_count; i++) {
-        cu_seqlens[i + 1] = cu_seqlens[i] + batch->slices[i].tokens;
-        slots[i] = batch->slices[i].row->sequence->slot.index;
+    for (int32_t i = 0; i < count; i++) {
+        const struct sequence *sequence = slices[i].row->sequence;
+        cu_seqlens[i + 1] = cu_seqlens[i] + slices[i].tokens;
+        slots[i] = sequence ? sequence->slot.index : -1;
         flags[i] = 0;
     }
+}
+
+static void pack(struct batch *batch)
+{
+    batch_write_steering(batch->slices, batch->slice_count, (int32_t *)batch->pinned,
+                         (int32_t *)(batch->pinned + batch->layout.slots),
+                         (int32_t *)(batch->pinned + batch->layout.flags));
     const struct op_descriptor *op = op_describe(batch->advance.shape.kind);
     for (size_t i = 0; i < op->tensor_count; i++)
         pack_input(batch, &op->tensors[i]);

@@ -11,46 +11,10 @@
 #ifndef SERVER_BATCH_H
 #define SERVER_BATCH_H
 
-#include "cache/cache.h"
+#include "server/task.h"
 
 enum {
     BATCH_MAX_SLICES = 1024
-};
-
-struct row;
-
-/* One advance of a request, checked. Its tensors lie in the request's message, or in the model. */
-struct task {
-    struct model *model;
-    int32_t layer;
-    struct op_call call;
-    struct advance_choice choice;
-    void *output; /* in the reply */
-
-    /* Called in the row's turn, which is the last use of it. `failure` is NULL, or says why. */
-    void (*row_ended)(struct row *row, const struct error *failure);
-    void *owner;
-
-    const char *kernel; /* what ran its longest slice so far */
-    int32_t kernel_tokens;
-};
-
-/* One sequence's tokens in a task. */
-struct row {
-    TAILQ_ENTRY(row) link;
-    struct task *task;
-    struct sequence *sequence; /* NULL for padding */
-    uint64_t ticket;
-    int32_t start; /* among the task's tokens */
-    int32_t tokens;
-    int32_t done;
-    bool output_non_finite;
-};
-
-struct slice {
-    struct row *row;
-    int32_t tokens; /* the row's next ones */
-    bool state_non_finite;
 };
 
 struct batch_layout {
@@ -89,9 +53,25 @@ void batch_destroy(struct batch *batch);
 /* How many of the task's tokens the staging buffer holds. */
 int32_t batch_capacity(const struct batch *batch, const struct task *task);
 
+/* Plans within the workspace. What was left to the planner gives way; the plan names what runs. */
+recurd_status batch_plan_advance(const struct batch *batch, const struct advance *advance,
+                                 struct advance_choice choice, struct advance_plan *plan,
+                                 struct error *error);
+
 /* Whether the kernel and the split that a task forces can take `tokens` of it on their own. */
 recurd_status batch_check_choice(const struct batch *batch, const struct cache *cache,
                                  const struct task *task, int32_t tokens, struct error *error);
+
+/* Whether a plan's kernel had better reach this many bytes of pinned memory than have them copied.
+ */
+bool batch_suits_in_place(const struct advance_plan *plan, size_t bytes);
+
+/* Sets an advance's counts and bounds from its slices. */
+void batch_measure(struct advance *advance, const struct slice *slices, int32_t count);
+
+/* Writes cu_seqlens and the slots, and clears the non-finite flags. */
+void batch_write_steering(const struct slice *slices, int32_t count, int32_t *cu_seqlens,
+                          int32_t *slots, int32_t *flags);
 
 bool batch_can_merge(const struct task *a, const struct task *b);
 

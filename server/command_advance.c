@@ -1,7 +1,9 @@
 /* advance: checks every task of a request, promises every row or none, and gathers the results. */
+#include "kernels/choice.h"
 #include "protocol/limits.h"
 #include "server/request.h"
 #include "server/server.h"
+#include "server/task_shared.h"
 
 #include <inttypes.h>
 #include <string.h>
@@ -74,7 +76,8 @@ static void on_row_ended(struct row *row, const struct error *failure)
 {
     struct advancing *self = row->task->owner;
     struct standing *standing = &self->standings[row - self->rows];
-    *standing = sequence_standing(row->sequence, row->task->layer);
+    if (row->sequence)
+        *standing = sequence_standing(row->sequence, row->task->layer);
     if (failure)
         standing->status = error_status_name(failure->status);
 
@@ -82,31 +85,10 @@ static void on_row_ended(struct row *row, const struct error *failure)
     if (failure && first->status == RECURD_OK) {
         *first = *failure;
         error_wrap(first, "layer %d of sequence \"%.128s\", at position %" PRId64, row->task->layer,
-                   row->sequence->id, standing->position);
+                   row->sequence ? row->sequence->id : "", standing->position);
     }
     if (--self->rows_left == 0)
         answer(self);
-}
-
-static recurd_status read_choice(const struct advance_entry *entry, struct advance_choice *choice,
-                                 struct error *error)
-{
-    static const char *const splits[] = {
-        [ADVANCE_SPLIT_AUTO] = "auto", [ADVANCE_SPLIT_OFF] = "off", [ADVANCE_SPLIT_ON] = "on"};
-    *choice = (struct advance_choice){0};
-    while (entry->context_parallel && strcmp(entry->context_parallel, splits[choice->split]) != 0)
-        if (choice->split++ == ADVANCE_SPLIT_ON)
-            return error_set(error, RECURD_INVALID,
-                             "context_parallel is \"%.64s\", but must be auto, on or off",
-                             entry->context_parallel);
-
-    for (; choice->kernel < ADVANCE_KERNEL_COUNT; choice->kernel++)
-        if (!entry->kernel || strcmp(entry->kernel, advance_kernel_name(choice->kernel)) == 0)
-            return RECURD_OK;
-    error_set(error, RECURD_INVALID, "there is no kernel \"%.64s\"", entry->kernel);
-    for (size_t kernel = 0; kernel < ADVANCE_KERNEL_COUNT; kernel++)
-        error_offer(error, kernel, advance_kernel_name((enum advance_kernel)kernel));
-    return RECURD_INVALID;
 }
 
 static recurd_status read_call(const struct advance_entry *entry, const struct model_layer *layer,
@@ -114,7 +96,6 @@ static recurd_status read_call(const struct advance_entry *entry, const struct m
 {
     const struct tensor *inputs = entry->inputs.items;
     const double *options = entry->options.items;
-    op_call_init(call, &layer->shape);
     for (size_t i = 0; i < entry->inputs.count; i++)
         if (op_call_set_tensor(call, entry->inputs.names[i], &inputs[i], error))
             return error->status;
@@ -127,23 +108,39 @@ static recurd_status read_call(const struct advance_entry *entry, const struct m
     return op_call_check(call, 0, error);
 }
 
-/* Returns the tokens of the longest. */
-static int32_t add_rows(struct advancing *self, struct task *task,
-                        const struct advance_entry *entry)
+static recurd_status read_tensors(const struct request *request, struct task *task,
+                                  const struct advance_entry *entry, struct error *error)
+{
+    const struct model_layer *layer = &task->model->layers[task->layer];
+    op_call_init(&task->call, &layer->shape);
+    task->shared = entry->output.buffer != 0;
+    if (!task->shared && entry->shared_inputs.count > 0)
+        return error_set(error, RECURD_INVALID, "shared_inputs need an output in a buffer");
+    if (!task->shared)
+        return read_call(entry, layer, &task->call, error);
+
+    const struct advance_request *body = request->body;
+    const struct tether *tether = tethers_find(&request->server->tethers, body->tether, error);
+    if (!tether || task_share_inputs(task, tether, entry, error) ||
+        read_call(entry, layer, &task->call, error))
+        return error->status;
+    return task_share_output(task, tether, entry, error);
+}
+
+static void add_rows(struct advancing *self, struct task *task, const struct advance_entry *entry)
 {
     const struct claim *claims = entry->sequences.items;
     self->results[task - self->tasks].sequences =
         (struct wire_list){&self->standings[self->row_count], entry->sequences.count, NULL};
-    int32_t longest = 0;
     for (size_t i = 0; i < entry->sequences.count; i++) {
         const int32_t start = command_row_start(entry, task->call.tokens, i);
         const int32_t tokens = command_row_start(entry, task->call.tokens, i + 1) - start;
         self->claims[self->row_count] = &claims[i];
         self->rows[self->row_count++] =
             (struct row){.task = task, .start = start, .tokens = tokens};
-        longest = claims[i].id && tokens > longest ? tokens : longest;
+        if ((claims[i].id || task->shared) && tokens > task->longest)
+            task->longest = tokens;
     }
-    return longest;
 }
 
 static recurd_status wrap_task(struct error *error, const struct task *task)
@@ -159,20 +156,26 @@ static recurd_status check_task(struct advancing *self, struct task *task,
     if (cache_find_model(&server->cache, entry->model, &task->model, error))
         return error->status;
     task->model->requests++;
+    task->choice.deterministic = task->model->deterministic;
     if (model_check_layer(task->model, task->layer, error))
         return error->status;
-    if (read_call(entry, &task->model->layers[task->layer], &task->call, error) ||
-        read_choice(entry, &task->choice, error) ||
-        command_check_lengths(entry, task->call.tokens, error) ||
-        scheduler_check(&server->scheduler, task, add_rows(self, task, entry), error))
+    if (read_tensors(self->request, task, entry, error) ||
+        choice_read(entry->kernel, entry->context_parallel, &task->choice, error) ||
+        choice_check_model(&task->choice, error) ||
+        command_check_lengths(entry, task->call.tokens, error))
         return wrap_task(error, task);
-    self->outputs[task - self->tasks] = task->call.output;
+    add_rows(self, task, entry);
+    if (scheduler_check(&server->scheduler, task, error))
+        return wrap_task(error, task);
+    self->outputs[task - self->tasks] =
+        tensor_rows(&task->call.output, 0, task->shared ? 0 : task->call.tokens);
     return RECURD_OK;
 }
 
 static recurd_status check(struct request *request)
 {
-    const struct wire_list *advances = &((const struct advance_request *)request->body)->advances;
+    const struct advance_request *body = request->body;
+    const struct wire_list *advances = &body->advances;
     const struct advance_entry *entries = advances->items;
     struct error *error = &request->error;
     size_t rows = 0;
@@ -192,17 +195,20 @@ static recurd_status check(struct request *request)
     for (size_t i = 0; i < advances->count; i++)
         if (check_task(self, &self->tasks[i], &entries[i], error))
             return error->status;
-    return RECURD_OK;
+    return gate_expect(request, body->tether, &body->ready);
 }
 
-/* Padding is not looked at: an engine leaves whatever it likes there. */
+/*
+ * Padding is not looked at: an engine leaves whatever it likes there. Nor are shared inputs, which
+ * may not be ready, and which their caller could change afterwards.
+ */
 static recurd_status prepare(struct request *request)
 {
     struct advancing *self = request->state;
     for (size_t i = 0; i < self->row_count; i++) {
         const struct row *row = &self->rows[i];
         const char *id = self->claims[i]->id;
-        if (id &&
+        if (id && !row->task->shared &&
             op_call_check_tokens_finite(&row->task->call, row->start, row->tokens, &request->error))
             return error_wrap(&request->error, "layer %d of sequence \"%.128s\"", row->task->layer,
                               id);
@@ -215,11 +221,12 @@ static recurd_status prepare(struct request *request)
     if (request_make_reply(request, &reply, spare_bytes, self->holes))
         return request->error.status;
     for (size_t i = 0; i < self->task_count; i++)
-        self->tasks[i].output = self->holes[i];
+        if (!self->tasks[i].shared)
+            self->tasks[i].output = self->holes[i];
     for (size_t i = 0; i < self->row_count; i++) {
         const struct row *row = &self->rows[i];
         const size_t token_bytes = tensor_row_bytes(&row->task->call.output);
-        if (!self->claims[i]->id)
+        if (!self->claims[i]->id && !row->task->shared)
             memset((char *)row->task->output + (size_t)row->start * token_bytes, 0,
                    (size_t)row->tokens * token_bytes);
     }
@@ -302,10 +309,11 @@ static recurd_status accept_advance(struct request *request)
 
     for (size_t i = 0; i < self->row_count; i++) {
         struct row *row = &self->rows[i];
-        if (!row->sequence)
+        if (!row->sequence && !row->task->shared)
             continue;
-        sequence_keep_receipt(row->sequence, row->task->layer, self->before[i].changes,
-                              request->receipt);
+        if (row->sequence)
+            sequence_keep_receipt(row->sequence, row->task->layer, self->before[i].changes,
+                                  request->receipt);
         scheduler_add(&server->scheduler, row);
         self->rows_left++;
     }
@@ -317,9 +325,11 @@ static recurd_status accept_advance(struct request *request)
 static void release(struct request *request)
 {
     const struct advancing *self = request->state;
-    for (size_t i = 0; i < self->task_count; i++)
+    for (size_t i = 0; i < self->task_count; i++) {
+        task_release_buffers(&self->tasks[i]);
         if (self->tasks[i].model)
             self->tasks[i].model->requests--;
+    }
 }
 
 const struct handler handle_advance = {.check = check,

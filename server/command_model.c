@@ -24,17 +24,10 @@ static recurd_status accept_describe(struct request *request)
     struct layer_definition *layers = request_allocate(request, count * sizeof *layers);
     if (!layers)
         return request->error.status;
-    for (size_t i = 0; i < count; i++) {
-        const struct op_shape *shape = &model->layers[i].shape;
-        layers[i] = (struct layer_definition){
-            .op = op_describe(shape->kind)->name,
-            .key_heads = shape->key_heads,
-            .value_heads = shape->value_heads,
-            .key_dim = shape->key_dim,
-            .value_dim = shape->value_dim,
-        };
-    }
-    const struct model_definition reply = {model->name, model->revision, {layers, count, NULL}};
+    for (size_t i = 0; i < count; i++)
+        layers[i] = model_describe_layer(&model->layers[i]);
+    const struct model_definition reply = {
+        model->name, model->revision, {layers, count, NULL}, model->deterministic};
     return request_answer(request, &reply);
 }
 

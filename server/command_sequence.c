@@ -1,7 +1,7 @@
-/* open, list and delete. */
-#include "protocol/limits.h"
+/* open and delete. */
 #include "server/request.h"
 #include "server/server.h"
+#include "server/survey.h"
 
 #include <string.h>
 
@@ -14,7 +14,7 @@ static void finish_open(struct job *job)
 {
     struct request *request = job->request;
     struct sequence *sequence = job->sequence;
-    const bool created = job->work != NULL;
+    const bool created = job->work == prepare_slot;
     if (created)
         sequence->prepared = request->error.status == RECURD_OK;
     if (!sequence->prepared) {
@@ -26,12 +26,8 @@ static void finish_open(struct job *job)
         return;
     }
 
-    struct standing *layers = request->state;
-    const int32_t count = sequence->model->layer_count;
-    for (int32_t layer = 0; layer < count; layer++)
-        layers[layer] = sequence_standing(sequence, layer);
-    const struct open_reply reply = {sequence->epoch, created, {layers, (size_t)count, NULL}};
-    request_answer(request, &reply);
+    const struct open_reply reply = {sequence->epoch, created, survey_standings(job)};
+    request_conclude(request, &reply);
 }
 
 /* Leaves `*sequence` NULL if it is to be created. */
@@ -45,10 +41,8 @@ static recurd_status find_to_open(const struct cache *cache, const struct open_r
     if (!existing && !fresh && strcmp(mode, "any") != 0)
         return error_set(error, RECURD_INVALID, "the mode \"%.64s\" is not any, existing or new",
                          mode);
-    if (open->revision && strcmp(open->revision, model->revision) != 0)
-        return error_set(error, RECURD_CONFLICT,
-                         "model \"%.128s\" has revision \"%.64s\", not \"%.64s\"", model->name,
-                         model->revision, open->revision);
+    if (model_check_revision(model, open->revision, error))
+        return error->status;
 
     struct error absent;
     if (cache_find(cache, open->id, sequence, existing ? error : &absent))
@@ -70,46 +64,21 @@ static recurd_status accept_open(struct request *request)
     struct model *model = NULL;
     struct sequence *sequence = NULL;
     if (cache_find_model(cache, open->model, &model, error) ||
-        find_to_open(cache, open, model, &sequence, error) ||
-        !request_allocate(request, (size_t)model->layer_count * sizeof(struct standing)))
+        find_to_open(cache, open, model, &sequence, error))
         return error->status;
 
     const bool create = !sequence;
     if (create && cache_create(cache, model, open->id, &sequence, error))
         return error_wrap(error, "cannot create sequence \"%.128s\"", open->id);
-    struct job *job = jobs_add(&request->server->jobs, request, sequence, JOB_EVERY_LAYER);
+    struct job *job = survey_add(request, sequence, finish_open);
     if (!job) {
         if (create)
             cache_delete(cache, sequence);
         return error->status;
     }
-    job->work = create ? prepare_slot : NULL;
-    job->finish = finish_open;
+    if (create)
+        job->work = prepare_slot;
     return RECURD_OK;
-}
-
-static recurd_status accept_list(struct request *request)
-{
-    const struct list_request *list = request->body;
-    const struct cache *cache = &request->server->cache;
-    struct model *model = NULL;
-    if (list->model && cache_find_model(cache, list->model, &model, &request->error))
-        return request->error.status;
-    struct list_entry *entries = request_allocate(request, LIMIT_LIST_PAGE * sizeof *entries);
-    if (!entries)
-        return request->error.status;
-
-    size_t count = 0;
-    int64_t cursor = list->cursor;
-    while (count < LIMIT_LIST_PAGE) {
-        const struct sequence *sequence = cache_next(cache, &cursor);
-        if (!sequence)
-            break;
-        if (!model || sequence->model == model)
-            entries[count++] = sequence_summary(sequence);
-    }
-    const struct list_reply reply = {{entries, count, NULL}, {count == LIMIT_LIST_PAGE, cursor}};
-    return request_answer(request, &reply);
 }
 
 static void finish_delete(struct job *job)
@@ -124,7 +93,8 @@ static recurd_status accept_delete(struct request *request)
     struct server *server = request->server;
     struct sequence *sequence = NULL;
     if (cache_find(&server->cache, target->id, &sequence, &request->error) ||
-        sequence_check_epoch(sequence, target->epoch, &request->error))
+        sequence_check_epoch(sequence, target->epoch, &request->error) ||
+        sequence_check_unleased(sequence, &request->error))
         return request->error.status;
     struct job *job = jobs_add(&server->jobs, request, sequence, JOB_EVERY_LAYER);
     if (!job)
@@ -135,5 +105,4 @@ static recurd_status accept_delete(struct request *request)
 }
 
 const struct handler handle_open = {.accept = accept_open};
-const struct handler handle_list = {.accept = accept_list};
 const struct handler handle_delete = {.accept = accept_delete};

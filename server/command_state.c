@@ -34,7 +34,9 @@ static recurd_status read_state(struct job *job, struct transfer *transfer)
     if (!sequence->prepared)
         return error_set(&request->error, RECURD_NOT_FOUND,
                          "sequence \"%.128s\" could not be created", sequence->id);
-    if (sequence->layers[job->layer].poisoned)
+    if (sequence->layers[job->layer].fault == RECURD_LOST)
+        return sequence_check_layer_sound(sequence, job->layer, &request->error);
+    if (sequence->layers[job->layer].fault)
         return error_set(&request->error, RECURD_POISONED,
                          "layer %d of sequence \"%.128s\" is poisoned, and has no state to give",
                          job->layer, sequence->id);
@@ -50,17 +52,15 @@ static recurd_status read_state(struct job *job, struct transfer *transfer)
 static void finish_get(struct job *job)
 {
     const struct get_state_reply reply = describe_state(job);
-    if (job->request->error.status)
-        request_refuse(job->request);
-    else
-        request_answer(job->request, &reply);
+    request_conclude(job->request, &reply);
 }
 
 static recurd_status accept_get(struct request *request)
 {
     const struct get_state_request *get = request->body;
     struct sequence *sequence = NULL;
-    if (find_layer(request, get->id, get->epoch, get->layer, &sequence))
+    if (find_layer(request, get->id, get->epoch, get->layer, &sequence) ||
+        sequence_check_unleased(sequence, &request->error))
         return request->error.status;
     const struct tensor state = op_state(&sequence->model->layers[get->layer].shape);
     const size_t max_bytes = (size_t)request->server->options.max_message_bytes;
@@ -99,7 +99,7 @@ static void finish_set(struct job *job)
     layer->changes++;
     if (!failed)
         layer->position = job->position;
-    sequence_set_poisoned(job->sequence, job->layer, failed);
+    sequence_set_fault(job->sequence, job->layer, failed ? RECURD_POISONED : RECURD_OK);
     const struct standing reply = {NULL, layer->position, layer->changes};
     request_answer(job->request, &reply);
 }

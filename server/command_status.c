@@ -46,12 +46,17 @@ static recurd_status accept_info(struct request *request)
         .budget_bytes = (int64_t)server->budget_bytes,
         .overhead_bytes = (int64_t)(server->budget_bytes - pool->capacity_bytes),
         .slot_bytes = (int64_t)(pool->capacity_bytes - pool->extents.free_bytes),
-        .free_bytes = (int64_t)pool->extents.free_bytes,
+        .free_bytes = (int64_t)pool_free_bytes(pool),
         .requests = server->requests,
         .failures = server->failures,
         .launches = server->scheduler.launches,
         .launched_rows = server->scheduler.launched_rows,
         .tokens = server->scheduler.tokens,
+        .leases = server->cache.lease_count,
+        .buffers = server->buffers.count,
+        .device_buffer_bytes = (int64_t)pool->ceded_bytes,
+        .host_buffer_bytes = (int64_t)server->buffers.host_bytes,
+        .mps = device->mps,
     };
     return request_answer(request, &reply);
 }

@@ -51,6 +51,17 @@ struct job *jobs_add(struct jobs *jobs, struct request *request, struct sequence
     return job;
 }
 
+bool jobs_add_chore(struct jobs *jobs, job_work_fn *work, void *subject)
+{
+    struct job *job = calloc(1, sizeof *job);
+    if (!job)
+        return false;
+    job->work = work;
+    job->subject = subject;
+    TAILQ_INSERT_TAIL(&jobs->waiting, job, link);
+    return true;
+}
+
 static void finish_repeat(struct job *job)
 {
     request_answer_again(job->request, job->awaited);
@@ -83,7 +94,8 @@ static bool is_ready(const struct job *job)
 static void finish(struct jobs *jobs, struct job *job)
 {
     const int32_t tickets = ticket_count(job->sequence, job->layer);
-    job->finish(job);
+    if (job->finish)
+        job->finish(job);
     for (int32_t i = 0; i < tickets; i++)
         cache_return_ticket(jobs->cache, job->sequence, ticket_layer(job, i));
     free(job);
@@ -93,7 +105,9 @@ static void work(void *context)
 {
     struct jobs *jobs = context;
     struct job *job = jobs->working;
-    job->request->error.status = job->work(job, &jobs->transfer);
+    const recurd_status status = job->work(job, &jobs->transfer);
+    if (job->request)
+        job->request->error.status = status;
 }
 
 static void on_worked(void *context)

@@ -9,7 +9,10 @@
 #include "cache/transfer.h"
 #include "server/worker.h"
 
+struct job;
 struct request;
+
+typedef recurd_status job_work_fn(struct job *job, struct transfer *transfer);
 
 enum {
     JOB_EVERY_LAYER = -1
@@ -17,16 +20,17 @@ enum {
 
 struct job {
     TAILQ_ENTRY(job) link;
-    struct request *request;
-    struct sequence *sequence; /* NULL for a repeat */
+    struct request *request;   /* NULL for a chore */
+    struct sequence *sequence; /* NULL if the job needs no turn */
     int32_t layer;
 
     /* NULL, or runs on the worker once it is the job's turn. A failure fills the request's error.
      */
-    recurd_status (*work)(struct job *job, struct transfer *transfer);
+    job_work_fn *work;
     /* Runs on the loop, still in the job's turn, and answers the request. */
     void (*finish)(struct job *job);
 
+    void *subject;           /* of a chore */
     int64_t position;        /* for `work` to hand to `finish` */
     struct receipt *awaited; /* a repeat waits for the first request's answer instead of a turn */
     uint64_t tickets[];
@@ -53,6 +57,14 @@ struct job *jobs_add(struct jobs *jobs, struct request *request, struct sequence
 /* Queues the answer to a request that repeats the one that made `receipt`. */
 recurd_status jobs_add_repeat(struct jobs *jobs, struct request *request, struct receipt *receipt,
                               const struct sequence *sequence, int32_t layer);
+
+/* Queues work that no request waits for. Returns false if there is no memory. */
+bool jobs_add_chore(struct jobs *jobs, job_work_fn *work, void *subject);
+
+static inline bool jobs_are_idle(const struct jobs *jobs)
+{
+    return TAILQ_EMPTY(&jobs->waiting) && !worker_is_busy(&jobs->worker);
+}
 
 /* Starts or finishes what can be. Returns whether anything finished. */
 bool jobs_pump(struct jobs *jobs);

@@ -38,6 +38,8 @@ static const struct option table[] = {
      .help = "auto, cpu or cuda:N; auto takes a GPU if there is one"},
     {"--device-memory", "SIZE", OPTION_BUDGET, FIELD(device_memory), .preset = "50%",
      .help = "all that is allocated on the device: 8G, 512MiB, or a share of its free memory"},
+    {"--host-buffer-memory", "SIZE", OPTION_SIZE, FIELD(host_buffer_bytes), "4GiB", "0", "16TiB",
+     "pinned host memory for all callers' shared buffers"},
     {"--max-sequences", "N", OPTION_COUNT, FIELD(max_sequences), "65536", "1", "16777216",
      "sequences that may exist at once"},
     {"--max-message-size", "SIZE", OPTION_SIZE, FIELD(max_message_bytes), "64MiB", "64KiB", "1GiB",

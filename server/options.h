@@ -12,6 +12,7 @@ struct options {
     const char *listen; /* NULL for the default */
     const char *device;
     const char *device_memory; /* may be a share of the device's, so size_parse() waits for that */
+    int64_t host_buffer_bytes;
     int64_t max_sequences;
     int64_t max_message_bytes;
     int64_t max_connections;

@@ -10,12 +10,24 @@
 #include <xxhash.h>
 
 static const struct handler *const handlers[COMMAND_COUNT] = {
-    [COMMAND_HELLO] = &handle_hello,         [COMMAND_PING] = &handle_ping,
-    [COMMAND_INFO] = &handle_info,           [COMMAND_DEFINE] = &handle_define,
-    [COMMAND_DESCRIBE] = &handle_describe,   [COMMAND_UNDEFINE] = &handle_undefine,
-    [COMMAND_OPEN] = &handle_open,           [COMMAND_LIST] = &handle_list,
-    [COMMAND_DELETE] = &handle_delete,       [COMMAND_GET_STATE] = &handle_get_state,
-    [COMMAND_SET_STATE] = &handle_set_state, [COMMAND_ADVANCE] = &handle_advance,
+    [COMMAND_HELLO] = &handle_hello,
+    [COMMAND_PING] = &handle_ping,
+    [COMMAND_INFO] = &handle_info,
+    [COMMAND_DEFINE] = &handle_define,
+    [COMMAND_DESCRIBE] = &handle_describe,
+    [COMMAND_UNDEFINE] = &handle_undefine,
+    [COMMAND_OPEN] = &handle_open,
+    [COMMAND_LIST] = &handle_list,
+    [COMMAND_DELETE] = &handle_delete,
+    [COMMAND_GET_STATE] = &handle_get_state,
+    [COMMAND_SET_STATE] = &handle_set_state,
+    [COMMAND_ADVANCE] = &handle_advance,
+    [COMMAND_CREATE_BUFFER] = &handle_create_buffer,
+    [COMMAND_FREE_BUFFER] = &handle_free_buffer,
+    [COMMAND_ATTACH] = &handle_attach,
+    [COMMAND_MAP_POOL] = &handle_map_pool,
+    [COMMAND_LEASE] = &handle_lease,
+    [COMMAND_END_LEASE] = &handle_end_lease,
 };
 
 struct request *request_create(struct server *server, struct exchange *exchange, uint32_t caller,
@@ -58,14 +70,20 @@ static void decide(struct request *request)
         request_refuse(request);
 }
 
-static void on_prepared(uv_work_t *work, int cancelled)
+void request_resume(struct request *request)
 {
-    (void)cancelled;
-    struct request *request = work->data;
     struct intake *intake = &request->server->intake;
     const uint32_t caller = request->caller;
     decide(request);
     intake_resume(intake, caller);
+}
+
+static void on_prepared(uv_work_t *work, int cancelled)
+{
+    (void)cancelled;
+    struct request *request = work->data;
+    if (!gate_holds(&request->server->gate, request))
+        request_resume(request);
 }
 
 static recurd_status decode_and_check(struct request *request)
@@ -89,6 +107,8 @@ bool request_start(struct request *request)
         return false;
     }
     prepare(&request->work);
+    if (gate_holds(&request->server->gate, request))
+        return false;
     decide(request);
     return true;
 }
@@ -203,6 +223,14 @@ recurd_status request_answer_change(struct request *request, const void *body, c
 recurd_status request_answer(struct request *request, const void *body)
 {
     return request_answer_change(request, body, body);
+}
+
+void request_conclude(struct request *request, const void *body)
+{
+    if (request->error.status)
+        request_refuse(request);
+    else
+        request_answer(request, body);
 }
 
 /* Answers with a message of its own, leaving any early reply to be freed with the request. */

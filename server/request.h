@@ -4,6 +4,7 @@
  *   decode    the codec                                              on the loop
  *   check     names and shapes                                       on the loop
  *   prepare   whatever takes time in proportion to the tensors       off the loop, if it is large
+ *   gate      a shared advance waits until its inputs are ready
  *   accept    positions and room; then it is answered or queued      on the loop
  *
  * A failure at any of these refuses the request, and nothing has changed.
@@ -13,6 +14,7 @@
 
 #include "cache/sequence.h"
 #include "protocol/command.h"
+#include "server/gate.h"
 #include "server/transport.h"
 
 #include <sys/queue.h>
@@ -24,7 +26,7 @@ enum {
 };
 
 struct request {
-    STAILQ_ENTRY(request) waiting;
+    STAILQ_ENTRY(request) waiting; /* in the intake, or at the gate */
     struct server *server;
     struct exchange *exchange;
     uint32_t caller;
@@ -34,6 +36,7 @@ struct request {
     const void *body; /* the command's request struct */
     void *state;      /* the handler's own; freed with the request */
 
+    struct gate_pass pass;
     uint64_t digest;         /* of a change's bytes */
     struct receipt *receipt; /* of an accepted change */
     struct message *reply;   /* made early, if there are tensors to put straight into it */
@@ -52,7 +55,8 @@ struct handler {
 
 extern const struct handler handle_hello, handle_ping, handle_info, handle_define, handle_describe,
     handle_undefine, handle_open, handle_list, handle_delete, handle_get_state, handle_set_state,
-    handle_advance;
+    handle_advance, handle_create_buffer, handle_free_buffer, handle_attach, handle_map_pool,
+    handle_lease, handle_end_lease;
 
 /* Takes the message, unless it returns NULL for lack of memory. */
 struct request *request_create(struct server *server, struct exchange *exchange, uint32_t caller,
@@ -60,6 +64,9 @@ struct request *request_create(struct server *server, struct exchange *exchange,
 
 /* Returns false if the verdict comes later, through intake_resume(). */
 bool request_start(struct request *request);
+
+/* Gives that verdict, once nothing is left to wait for. */
+void request_resume(struct request *request);
 
 /* Returns `bytes` of zeros as `request->state`, or NULL with the error set. */
 void *request_allocate(struct request *request, size_t bytes);
@@ -79,7 +86,10 @@ recurd_status request_issue_receipt(struct request *request);
 /* With the status in `request->error`, if any. `body` is the command's reply struct, or NULL. */
 recurd_status request_answer(struct request *request, const void *body);
 
-/* The same, but if the reply is too large to keep, a repeat will get `brief`. */
+/* With `body` unless the request has failed, and then without. */
+void request_conclude(struct request *request, const void *body);
+
+/* Like request_answer(), but if the reply is too large to keep, a repeat will get `brief`. */
 recurd_status request_answer_change(struct request *request, const void *body, const void *brief);
 
 /* As the first request with this receipt was answered. If that has no reply kept, with the error.

@@ -2,14 +2,12 @@
  * Turns accepted rows into launches.
  *
  * Short rows and long rows have a lane each, with its own stream and buffers, so that a decode step
- * never queues behind a prefill's copies. A lane runs one batch at a time; rows that arrive
- * meanwhile are merged into the next. A long row runs in slices, and goes to the back between them.
+ * never queues behind a prefill's copies.
  */
 #ifndef SERVER_SCHEDULER_H
 #define SERVER_SCHEDULER_H
 
-#include "server/batch.h"
-#include "server/worker.h"
+#include "server/lane.h"
 
 enum lane_kind {
     LANE_STEPS,
@@ -17,21 +15,11 @@ enum lane_kind {
     LANE_COUNT
 };
 
-struct lane {
-    struct scheduler *scheduler;
-    TAILQ_HEAD(, row) waiting;
-    struct batch batch;
-    bool busy;
-    uint64_t awake_until_ns;
-    uv_idle_t poller;     /* awaits a small batch, which the loop packs and launches itself */
-    struct worker worker; /* runs a large one */
-};
-
 struct scheduler {
     const struct device_info *device;
     struct cache *cache;
     struct lane lanes[LANE_COUNT];
-    uint64_t stay_awake_ns;
+    bool may_spin; /* the device is a GPU, and the host has a core to spare */
     int64_t launches;
     int64_t launched_rows;
     int64_t tokens;
@@ -43,14 +31,14 @@ recurd_status scheduler_init(struct scheduler *scheduler, uv_loop_t *loop, struc
 void scheduler_destroy(struct scheduler *scheduler);
 size_t scheduler_device_bytes(const struct scheduler *scheduler);
 
-/* Whether a task whose longest row has this many tokens can run. */
-recurd_status scheduler_check(const struct scheduler *scheduler, const struct task *task,
-                              int32_t longest, struct error *error);
+/* Whether a task can run. */
+recurd_status scheduler_check(const struct scheduler *scheduler, struct task *task,
+                              struct error *error);
 
-/* Queues a row whose change has been promised, and takes its ticket. */
+/* Queues a row whose change has been promised, and takes its ticket; or shared padding. */
 void scheduler_add(struct scheduler *scheduler, struct row *row);
 
-/* Starts a batch on each idle lane. Returns whether any row ended. */
+/* Starts what each lane has room for. Returns whether any row ended. */
 bool scheduler_pump(struct scheduler *scheduler);
 
 #endif

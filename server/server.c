@@ -25,6 +25,7 @@ static void on_before_sleep(uv_prepare_t *handle)
     struct server *server = handle->data;
     for (bool moved = true; moved;) {
         moved = jobs_pump(&server->jobs);
+        moved |= jobs_pump(&server->buffers.jobs);
         moved |= scheduler_pump(&server->scheduler);
     }
     if (server->stopping && server->open_requests == 0 && server->linger_until_ms == 0) {
@@ -73,6 +74,7 @@ static recurd_status open_loop(struct server *server, struct error *error)
     server->linger.data = server;
     server->before_sleep.data = server;
     uv_prepare_start(&server->before_sleep, on_before_sleep);
+    gate_init(&server->gate, server);
     server->started_at_ms = uv_now(&server->loop);
     return RECURD_OK;
 }
@@ -109,7 +111,27 @@ static recurd_status open_device(struct server *server, struct error *error)
              size_text(server->budget_bytes).text);
     if (info->fallback_cause[0])
         log_line(LOG_LEVEL_INFO, "no GPU is used: %s", info->fallback_cause);
-    return jobs_init(&server->jobs, &server->loop, server->device, &server->cache, error);
+    if (info->kind == DEVICE_CUDA)
+        log_line(LOG_LEVEL_INFO, "%s",
+                 info->mps ? "MPS is on: callers on this GPU run alongside, and share its faults"
+                           : "MPS is off: callers on this GPU take turns with the daemon, unless "
+                             "they attach");
+    if (jobs_init(&server->jobs, &server->loop, server->device, &server->cache, error))
+        return error->status;
+    return buffers_init(&server->buffers, &server->loop, server->device, &server->cache,
+                        (size_t)server->options.host_buffer_bytes, error);
+}
+
+static recurd_status open_tethers(struct server *server, struct error *error)
+{
+    const recurd_status status =
+        tethers_open(&server->tethers, &server->loop, &server->address, &server->cache,
+                     server->options.max_connections, error);
+    if (status != RECURD_UNSUPPORTED)
+        return status;
+    if (address_path(&server->address))
+        log_line(LOG_LEVEL_WARNING, "%s", error->message);
+    return RECURD_OK;
 }
 
 recurd_status server_open(struct server *server, const struct options *options, struct error *error)
@@ -119,7 +141,7 @@ recurd_status server_open(struct server *server, const struct options *options, 
         return error_wrap(error, "--listen");
     if (socket_path_claim(&server->socket_path, &server->address, error))
         return error_wrap(error, "cannot listen on %s", server->address.url);
-    if (open_loop(server, error) || open_device(server, error))
+    if (open_loop(server, error) || open_device(server, error) || open_tethers(server, error))
         return error->status;
 
     const struct transport_config config = intake_init(&server->intake, server);
@@ -149,7 +171,11 @@ static void close_handle(uv_handle_t *handle, void *context)
 
 void server_close(struct server *server)
 {
+    tethers_close(&server->tethers);
     transport_close(server->transport);
+    while (!jobs_are_idle(&server->buffers.jobs))
+        uv_run(&server->loop, UV_RUN_ONCE);
+    buffers_destroy(&server->buffers);
     scheduler_destroy(&server->scheduler);
     jobs_destroy(&server->jobs);
     if (server->has_loop) {

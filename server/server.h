@@ -3,11 +3,13 @@
 #define SERVER_SERVER_H
 
 #include "cache/cache.h"
+#include "server/gate.h"
 #include "server/intake.h"
 #include "server/job.h"
 #include "server/options.h"
 #include "server/scheduler.h"
 #include "server/socket_path.h"
+#include "server/tethers.h"
 #include "server/transport.h"
 
 #include <uv.h>
@@ -30,7 +32,10 @@ struct server {
 
     struct transport *transport;
     struct intake intake;
+    struct tethers tethers;
+    struct gate gate;
     struct cache cache;
+    struct buffers buffers;
     struct jobs jobs;
     struct scheduler scheduler;
 

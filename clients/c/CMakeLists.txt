@@ -1,4 +1,5 @@
-add_library(librecurd SHARED advance.c client.c link.c model.c outline.c sequence.c sized.c split.c)
+add_library(librecurd SHARED
+  advance.c buffer.c call.c client.c link.c model.c outline.c sequence.c sized.c split.c tether.c)
 set_target_properties(librecurd PROPERTIES
   OUTPUT_NAME recurd VERSION ${PROJECT_VERSION} SOVERSION ${PROJECT_VERSION_MAJOR})
 target_include_directories(librecurd PUBLIC "$<BUILD_INTERFACE:${CMAKE_CURRENT_SOURCE_DIR}/include>")
@@ -9,7 +10,7 @@ install(TARGETS librecurd EXPORT recurd INCLUDES DESTINATION include)
 install(DIRECTORY include/ "${PROJECT_SOURCE_DIR}/protocol/include/" TYPE INCLUDE)
 
 # The kernels that run in the caller's process.
-target_sources(librecurd PRIVATE devices.c launch.c ops.c)
+target_sources(librecurd PRIVATE attached_launch.c attachment.c devices.c launch.c lease.c ops.c)
 target_link_libraries(librecurd PRIVATE recurd_kernels)
 
 add_executable(example_stream examples/stream.c)

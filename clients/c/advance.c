@@ -1,275 +1,222 @@
-/*
- * Sends an advance in as many pieces as the daemon's messages need, and gathers their replies.
- *
- * A handle counts a change as soon as it is sent, so that the next can follow at once. If it turns
- * out not to have been applied, or may not have been, the count goes back when the user learns of
- * that, in recurd_wait(), and not before: until then, later calls must be refused too.
- */
-#include "clients/c/outline.h"
+/* Checks advances, and sends them: one in as many pieces as it needs, or several together. */
+#include "clients/c/call.h"
+#include "clients/c/devices.h"
+#include "protocol/limits.h"
 
-#include <stdio.h>
 #include <stdlib.h>
-#include <string.h>
 
-struct call_row {
-    recurd_sequence *sequence; /* NULL for padding */
-    int64_t first_changes;     /* what its first piece follows */
+/* What is needed only until the last request has been sent. Each array has `count` elements. */
+struct submission {
+    size_t count;
+    bool may_split;
+    recurd_advance_args *args;
+    struct outline *outlines;
+    struct advance_entry *entries;
+
+    struct advance_request request;
+    const recurd_buffer *buffer; /* any that it uses, or NULL */
+    void *stream;
 };
 
-struct call_piece {
-    struct piece piece;
-    struct pending pending;
-    recurd_call *call;
-    bool confirmed; /* the daemon said where each of its rows stands */
-};
-
-struct recurd_call {
-    recurd_client *client;
-    uint64_t number;
-    recurd_advance_args args; /* only its results may be used after the submit */
-    struct tensor output;
-    recurd_advance_report report;
-    int32_t kernel_tokens;
-    bool unconfirmed; /* in any piece: then every row goes back, so that all can be sent again */
-    struct call_piece *pieces;
-    size_t piece_count;
-    struct call_row rows[];
-};
-
-static recurd_status take_output(const struct call_piece *part, const struct wire_list *outputs,
-                                 struct error *error)
+static struct advance_entry claim_piece(const struct call_advance *advance, struct outline *outline,
+                                        struct piece piece)
 {
-    const struct tensor *whole = &part->call->output;
-    const struct tensor expected = tensor_rows(whole, 0, part->piece.tokens);
-    const struct tensor *got = outputs->items;
-    if (got->dtype != expected.dtype || !tensor_same_shape(got, &expected))
-        return error_set(error, RECURD_MALFORMED, "the daemon sent an output of shape %s, not %s",
-                         tensor_shape_text(got).text, tensor_shape_text(&expected).text);
-    if (part->piece.tokens > 0)
-        memcpy((char *)part->call->args.output +
-                   (size_t)part->piece.first_token * tensor_row_bytes(whole),
-               got->data, tensor_bytes(got));
-    return RECURD_OK;
-}
-
-static void note_status(recurd_call *call, size_t row, recurd_status status)
-{
-    if (call->args.statuses && call->args.statuses[row] == RECURD_OK)
-        call->args.statuses[row] = status;
-}
-
-static recurd_status on_advanced(void *context, const void *body, struct error *error)
-{
-    struct call_piece *part = context;
-    recurd_call *call = part->call;
-    const struct advance_reply *reply = body;
-    const struct advance_result *result = reply->results.items;
-    const bool repeat = error->status == RECURD_ALREADY_APPLIED;
-    if (reply->results.count != 1 || result->sequences.count != part->piece.rows ||
-        reply->outputs.count != (repeat ? 0 : 1))
-        return error_set(error, RECURD_MALFORMED, "the daemon's reply does not match the request");
-    if (!repeat && take_output(part, &reply->outputs, error))
-        return error->status;
-
-    const struct standing *standings = result->sequences.items;
-    for (size_t i = 0; i < part->piece.rows; i++) {
-        const size_t row = part->piece.first_row + i;
-        if (call->rows[row].sequence)
-            sequence_hear(call->rows[row].sequence, call->args.layer, &standings[i]);
-        if (standings[i].status)
-            note_status(call, row, error_status_named(standings[i].status));
-        if (repeat)
-            note_status(call, row, RECURD_ALREADY_APPLIED);
-    }
-    if (result->kernel && part->piece.tokens > call->kernel_tokens) {
-        snprintf(call->report.kernel, sizeof call->report.kernel, "%s", result->kernel);
-        call->kernel_tokens = part->piece.tokens;
-    }
-    part->confirmed = true;
-    return RECURD_OK;
-}
-
-static void send_piece(struct call_piece *part, struct outline *outline)
-{
-    const struct piece *piece = &part->piece;
-    recurd_call *call = part->call;
     struct advance_entry entry = outline->whole;
-    entry.sequences = (struct wire_list){outline->claims + piece->first_row, piece->rows, NULL};
+    entry.sequences = (struct wire_list){outline->claims + piece.first_row, piece.rows, NULL};
     entry.cu_seqlens =
-        (struct wire_list){outline->cu_seqlens, piece->rows > 1 ? piece->rows + 1 : 0, NULL};
-    for (size_t i = 0; i < piece->rows; i++) {
-        const size_t row = piece->first_row + i;
-        recurd_sequence *sequence = call->rows[row].sequence;
+        (struct wire_list){outline->cu_seqlens, piece.rows > 1 ? piece.rows + 1 : 0, NULL};
+    for (size_t i = 0; i < piece.rows; i++) {
+        const size_t row = piece.first_row + i;
+        recurd_sequence *sequence = advance->rows[row].sequence;
         outline->cu_seqlens[i + 1] =
-            command_row_start(&outline->whole, outline->op.tokens, row + 1) - piece->first_token;
+            command_row_start(&outline->whole, outline->op.tokens, row + 1) - piece.first_token;
         if (sequence) {
-            outline->claims[row] = sequence_claim(sequence, call->args.layer);
-            sequence->layers[call->args.layer].next_changes++;
+            outline->claims[row] = sequence_claim(sequence, advance->args.layer);
+            sequence->layers[advance->args.layer].next_changes++;
         }
     }
-    outline_list_arguments(outline, &entry, piece->first_token, piece->tokens);
-    part->pending =
-        (struct pending){.command = COMMAND_ADVANCE, .on_reply = on_advanced, .context = part};
-    client_send(call->client, &part->pending, &(struct advance_request){{&entry, 1, NULL}});
+    outline_list_arguments(outline, &entry, piece.first_token, piece.tokens);
+    return entry;
 }
 
-static void send_pieces(recurd_call *call, struct outline *outline, const struct split *split)
+static void send_requests(recurd_call *call, struct submission *self, const struct split *split)
 {
     struct piece piece = {0};
     const struct error *unsent = NULL;
-    for (struct call_piece *part = call->pieces; split_next(split, &piece); part++) {
-        part->piece = piece;
-        part->call = call;
+    self->request.advances = (struct wire_list){self->entries, self->count, NULL};
+    for (size_t r = 0; r < call->request_count; r++) {
+        struct call_request *request = &call->requests[r];
+        if (call->request_count > 1)
+            split_next(split, &piece);
+        request->piece = piece;
+        request->call = call;
         if (unsent) {
-            part->pending.error = *unsent;
+            request->pending.error = *unsent;
             continue;
         }
-        send_piece(part, outline);
-        if (!part->pending.exchange)
-            unsent = &part->pending.error;
+        for (size_t i = 0; i < self->count; i++)
+            self->entries[i] =
+                claim_piece(&call->advances[i], &self->outlines[i], call_piece(request, i));
+        request->pending = (struct pending){
+            .command = COMMAND_ADVANCE, .on_reply = call_take_reply, .context = request};
+        if (client_send(call->client, &request->pending, &self->request))
+            unsent = &request->pending.error;
     }
 }
 
-static recurd_status start_call(recurd_client *client, const recurd_advance_args *args,
-                                struct outline *outline, recurd_call **started, struct error *error)
+static recurd_status check_all(struct submission *self, struct error *error)
 {
-    if (outline_check(args, outline, error) || client_ensure_link(client, error))
-        return error->status;
-    const struct split split = outline_plan_split(client, outline);
-    size_t piece_count = 1;
-    struct piece piece = {0};
-    for (split_next(&split, &piece); split_next(&split, &piece);)
-        piece_count++;
-    if (piece_count > 1 && outline_check_finite(outline, error))
-        return error->status;
+    for (size_t i = 0; i < self->count; i++) {
+        const struct outline *outline = &self->outlines[i];
+        void *stream = self->args[i].stream;
+        if (outline_check(&self->args[i], &self->outlines[i], error))
+            return error->status;
+        if (stream && self->stream && stream != self->stream)
+            return error_set(error, RECURD_INVALID, "the advances name different streams");
+        if (outline->buffer && self->buffer && outline->buffer->tether != self->buffer->tether)
+            return error_set(error, RECURD_INVALID,
+                             "the buffers are from before and after a restart of the daemon");
+        self->stream = stream ? stream : self->stream;
+        self->buffer = outline->buffer ? outline->buffer : self->buffer;
+    }
+    return RECURD_OK;
+}
 
-    recurd_call *call = calloc(1, sizeof *call + args->sequence_count * sizeof call->rows[0]);
-    struct call_piece *pieces = calloc(piece_count, sizeof *pieces);
-    if (!call || !pieces) {
-        free(call);
-        free(pieces);
+static recurd_status plan_split(const recurd_client *client, struct outline *outline,
+                                struct split *split, size_t *pieces, struct error *error)
+{
+    *split = outline_plan_split(client, outline);
+    struct piece piece = {0};
+    for (split_next(split, &piece); split_next(split, &piece);)
+        ++*pieces;
+    if (*pieces == 1)
+        return RECURD_OK;
+    if (outline->model->deterministic && split_check_deterministic(split, error))
+        return error->status;
+    return outline_check_finite(outline, error);
+}
+
+/* The daemon gives up first, so that the caller learns that nothing was done. */
+static recurd_status signal_readiness(const recurd_client *client, struct submission *self,
+                                      struct error *error)
+{
+    struct device *device = NULL;
+    if (!self->buffer)
+        return RECURD_OK;
+    self->request.tether = self->buffer->tether->token;
+    if (!self->stream)
+        return RECURD_OK;
+    self->request.ready.timeout_ms =
+        client->timeout_ms < 0 ? LIMIT_READY_TIMEOUT_MS : client->timeout_ms / 2 + 1;
+    if (devices_get(self->buffer->daemon_device, &device, error))
+        return error_wrap(error, "this process cannot use the daemon's device");
+    if (device_describe(device)->kind == DEVICE_CPU && self->stream == RECURD_DEFAULT_STREAM)
+        return error_set(error, RECURD_INVALID,
+                         "the stream is CUDA's, but the daemon is on the CPU; wait for the stream, "
+                         "and name none");
+    return tether_signal(self->buffer->tether, device, self->stream, &self->request.ready, error);
+}
+
+static recurd_status start_call(recurd_client *client, struct submission *self,
+                                recurd_call **started, struct error *error)
+{
+    struct split split = {0};
+    size_t request_count = 1;
+    if (check_all(self, error) || client_ensure_link(client, error) ||
+        (self->may_split && plan_split(client, self->outlines, &split, &request_count, error)) ||
+        signal_readiness(client, self, error))
+        return error->status;
+    recurd_call *call = call_create(self->args, self->outlines, self->count, request_count);
+    if (!call)
         return error_set(error, RECURD_NO_MEMORY, "no memory for a call");
+    if (self->buffer && self->stream) {
+        call->signalled = self->buffer->tether;
+        call->signalled->references++;
     }
-    *call = (recurd_call){client,
-                          client->calls++,
-                          *args,
-                          outline->op.output,
-                          .report.requests = (int64_t)piece_count,
-                          .pieces = pieces,
-                          .piece_count = piece_count};
-    for (size_t i = 0; i < args->sequence_count; i++) {
-        recurd_sequence *sequence = args->sequences[i];
-        if (args->statuses)
-            args->statuses[i] = RECURD_OK;
-        if (sequence) {
-            sequence->references++;
-            call->rows[i] = (struct call_row){sequence, sequence->layers[args->layer].next_changes};
-        }
-    }
-    send_pieces(call, outline, &split);
+    send_requests(call, self, &split);
     *started = call;
     return RECURD_OK;
 }
 
-static recurd_status submit(const recurd_advance_args *args, recurd_call **call)
+/* Returns NULL, with the error set, unless the advances have one client. It needs no lock. */
+static recurd_client *read_all(struct submission *self, const recurd_advance_args *given,
+                               struct error *error)
+{
+    recurd_client *client = NULL;
+    for (size_t i = 0; i < self->count; i++)
+        if (sized_read_element(&self->args[i], sizeof self->args[i], given, i,
+                               "recurd_advance_args", error))
+            return NULL;
+    for (size_t i = 0; i < self->count; i++) {
+        const recurd_advance_args *args = &self->args[i];
+        if (outline_find_model(args, &self->outlines[i].model, error) ||
+            (args->report &&
+             sized_write(args->report, &(recurd_advance_report){0}, sizeof(recurd_advance_report),
+                         "recurd_advance_report", error)))
+            return NULL;
+        if (client && client != self->outlines[i].model->client) {
+            error_set(error, RECURD_INVALID, "the advances belong to different clients");
+            return NULL;
+        }
+        client = self->outlines[i].model->client;
+    }
+    return client;
+}
+
+static recurd_status read_and_start(struct submission *self, const recurd_advance_args *given,
+                                    recurd_call **call)
 {
     struct error error;
-    struct outline outline = {0};
-    if (outline_find_model(args, &outline.model, &error) ||
-        (args->report &&
-         sized_write(args->report, &(recurd_advance_report){0}, sizeof(recurd_advance_report),
-                     "recurd_advance_report", &error)))
-        return client_fail(&error);
-    recurd_client *client = outline.model->client;
-    recurd_status status = client_enter(client);
-    if (status)
-        return status;
-
-    outline.claims = calloc(args->sequence_count, sizeof *outline.claims);
-    outline.cu_seqlens = calloc(args->sequence_count + 1, sizeof *outline.cu_seqlens);
-    status = outline.claims && outline.cu_seqlens
-                 ? start_call(client, args, &outline, call, &error)
-                 : error_set(&error, RECURD_NO_MEMORY, "no memory for a call");
-    free(outline.claims);
-    free(outline.cu_seqlens);
-    return client_leave(client, status, &error);
+    recurd_client *client = read_all(self, given, &error);
+    recurd_status status = client ? client_enter(client) : client_fail(&error);
+    if (client && status == RECURD_OK)
+        status = client_leave(client, start_call(client, self, call, &error), &error);
+    for (size_t i = 0; i < self->count; i++) {
+        const recurd_advance_args *args = &self->args[i];
+        outline_release(&self->outlines[i]);
+        for (size_t row = 0; status && args->statuses && row < args->sequence_count; row++)
+            args->statuses[row] = status;
+    }
+    return status;
 }
 
 recurd_status recurd_submit(const recurd_advance_args *args, recurd_call **call)
 {
-    struct error error;
-    recurd_advance_args own;
+    recurd_advance_args own = {0};
+    struct outline outline = {0};
+    struct advance_entry entry;
+    struct submission submission = {
+        .count = 1, .may_split = true, .args = &own, .outlines = &outline, .entries = &entry};
     *call = NULL;
-    if (sized_read(&own, sizeof own, args, "recurd_advance_args", &error))
-        return client_fail(&error);
-    const recurd_status status = submit(&own, call);
-    for (size_t i = 0; status && own.statuses && i < own.sequence_count; i++)
-        own.statuses[i] = status;
-    return status;
+    return read_and_start(&submission, args, call);
 }
 
-bool recurd_call_done(recurd_call *call)
+recurd_status recurd_submit_many(const recurd_advance_args *args, size_t count, recurd_call **call)
 {
-    if (!call || client_enter(call->client))
-        return true;
-    bool done = true;
-    for (size_t i = 0; done && i < call->piece_count; i++) {
-        struct link_exchange *exchange = call->pieces[i].pending.exchange;
-        done = !exchange || link_is_answered(exchange);
-    }
-    client_leave(call->client, RECURD_OK, NULL);
-    return done;
-}
-
-static void take_back(const recurd_call *call, const struct call_row *row)
-{
-    struct cursor *cursor = &row->sequence->layers[call->args.layer];
-    if (call->number < cursor->rewound_at_call && row->first_changes >= cursor->rewound_to)
-        return;
-    cursor->next_changes = row->first_changes;
-    cursor->rewound_to = row->first_changes;
-    cursor->rewound_at_call = call->client->calls;
-}
-
-static recurd_status settle_call(recurd_call *call, struct error *error)
-{
-    error->status = RECURD_OK;
-    for (size_t i = 0; i < call->piece_count; i++) {
-        struct call_piece *part = &call->pieces[i];
-        const recurd_status status = client_settle(call->client, &part->pending);
-        if (status && error->status == RECURD_OK)
-            *error = part->pending.error;
-        for (size_t row = 0; !part->confirmed && row < part->piece.rows; row++)
-            note_status(call, part->piece.first_row + row, status);
-        call->unconfirmed |= !part->confirmed;
-    }
-    return error->status;
-}
-
-recurd_status recurd_wait(recurd_call *call)
-{
-    if (!call)
-        return client_refuse_null();
-    recurd_client *client = call->client;
-    recurd_status status = client_enter(client);
-    if (status)
-        return status;
-
     struct error error;
-    status = settle_call(call, &error);
-    for (size_t i = 0; i < call->args.sequence_count; i++) {
-        const struct call_row *row = &call->rows[i];
-        if (row->sequence && call->unconfirmed)
-            take_back(call, row);
-        if (row->sequence)
-            sequence_drop(row->sequence);
+    *call = NULL;
+    if (count == 0 || count > LIMIT_ADVANCES) {
+        error_set(&error, RECURD_INVALID, "a request has 1 to %d advances, not %zu", LIMIT_ADVANCES,
+                  count);
+        return client_fail(&error);
     }
-    if (call->args.report && sized_write(call->args.report, &call->report, sizeof call->report,
-                                         "recurd_advance_report", &error))
-        status = error.status;
-    free(call->pieces);
-    free(call);
-    return client_leave(client, status, &error);
+    struct submission submission = {
+        .count = count,
+        .args = calloc(count, sizeof *submission.args),
+        .outlines = calloc(count, sizeof *submission.outlines),
+        .entries = calloc(count, sizeof *submission.entries),
+    };
+    recurd_status status = RECURD_OK;
+    if (submission.args && submission.outlines && submission.entries) {
+        status = read_and_start(&submission, args, call);
+    } else {
+        error_set(&error, RECURD_NO_MEMORY, "no memory for a call");
+        status = client_fail(&error);
+    }
+    free(submission.args);
+    free(submission.outlines);
+    free(submission.entries);
+    return status;
 }
 
 recurd_status recurd_advance(const recurd_advance_args *args)

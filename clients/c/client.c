@@ -58,6 +58,7 @@ recurd_status client_leave(recurd_client *client, recurd_status status, const st
     if (unused) {
         if (client->link)
             link_close(client->link);
+        tether_drop(client->tether);
         pthread_mutex_destroy(&client->lock);
         free(client);
     }
@@ -299,6 +300,11 @@ static recurd_status on_info(void *context, const void *body, struct error *erro
         .launches = reply->launches,
         .launched_rows = reply->launched_rows,
         .tokens = reply->tokens,
+        .leases = reply->leases,
+        .buffers = reply->buffers,
+        .device_buffer_bytes = reply->device_buffer_bytes,
+        .host_buffer_bytes = reply->host_buffer_bytes,
+        .mps = reply->mps,
     };
     snprintf(info.version, sizeof info.version, "%s", reply->version);
     snprintf(info.device, sizeof info.device, "%s", reply->device);

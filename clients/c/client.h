@@ -7,6 +7,7 @@
 
 #include "clients/c/link.h"
 #include "clients/c/sized.h"
+#include "clients/c/tether.h"
 #include "protocol/command.h"
 #include "protocol/op.h"
 
@@ -38,7 +39,9 @@ struct recurd_client {
     TAILQ_HEAD(, pending) in_flight;
     int64_t in_flight_count;
     size_t in_flight_bytes;
-    uint64_t calls; /* numbers them */
+    uint64_t calls;        /* numbers them */
+    struct tether *tether; /* for new buffers; may be NULL */
+    LIST_HEAD(, recurd_buffer) buffers;
 };
 
 struct recurd_model {
@@ -46,6 +49,7 @@ struct recurd_model {
     int64_t references;
     char *name;
     char *revision;
+    bool deterministic;
     size_t layer_count;
     struct op_shape layers[];
 };
@@ -105,6 +109,10 @@ void sequence_drop(recurd_sequence *sequence);
 
 /* The claim for the next change to a layer. */
 struct claim sequence_claim(const recurd_sequence *sequence, size_t layer);
+
+/* Starts afresh from where the daemon says that every layer stands. Nothing may be in flight. */
+recurd_status sequence_adopt(recurd_sequence *sequence, const struct wire_list *standings,
+                             struct error *error);
 
 /* Notes where the daemon says that a layer stands. Replies may be read in any order. */
 void sequence_hear(recurd_sequence *sequence, size_t layer, const struct standing *standing);

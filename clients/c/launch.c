@@ -31,15 +31,12 @@ static recurd_status read_input(struct launch *launch, const recurd_tensor *inpu
     const char *name = NULL;
     const struct op_tensor_spec *spec = NULL;
     struct tensor tensor;
-    recurd_tensor given;
-    if (sized_read_element(&given, sizeof given, inputs, index, "recurd_tensor", error) ||
-        sized_read_tensor(inputs, index, &name, &tensor, error) ||
+    int64_t stride = 0;
+    if (sized_read_tensor(inputs, index, &name, &tensor, &stride, error) ||
         op_find_tensor(call->shape.kind, name, &spec, error) ||
         op_call_set_tensor(call, name, &tensor, error))
         return error->status;
-    const int64_t dense = (int64_t)tensor_row_elements(&tensor);
-    const int64_t stride = given.token_stride && tensor.shape[0] > 1 ? given.token_stride : dense;
-    if (op_is_parameter(spec) && stride != dense)
+    if (op_is_parameter(spec) && stride != (int64_t)tensor_row_elements(&tensor))
         return error_set(error, RECURD_INVALID, "%s must be dense, but has a stride of %" PRId64,
                          name, stride);
     launch->advance.inputs[spec->input] =

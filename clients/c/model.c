@@ -37,6 +37,7 @@ static recurd_status make_handle(void *context, const void *body, struct error *
     model->client = call->client;
     model->client->references++;
     model->references = 1;
+    model->deterministic = definition->deterministic;
     model->layer_count = count;
     model->name = strdup(definition->model);
     model->revision = strdup(definition->revision ? definition->revision : "");
@@ -74,7 +75,7 @@ static recurd_status read_layer(const recurd_layer *array, size_t index,
                          given.parameter_count);
     for (size_t i = 0; i < given.parameter_count; i++)
         if (sized_read_tensor(given.parameters, i, &parameters->names[i], &parameters->tensors[i],
-                              error))
+                              NULL, error))
             return error->status;
     struct op_shape shape;
     return command_layer_shape(layer, &shape, error);
@@ -99,8 +100,10 @@ static recurd_status define(struct model_call *call, const recurd_model_definiti
     for (size_t i = 0; i < count && status == RECURD_OK; i++)
         if (read_layer(given->layers, i, &layers[i], &parameters[i], error))
             status = error_wrap(error, "layer %zu", i);
-    const struct model_definition definition = {
-        given->name ? given->name : "", given->revision, {layers, count, NULL}};
+    const struct model_definition definition = {given->name ? given->name : "",
+                                                given->revision,
+                                                {layers, count, NULL},
+                                                given->deterministic};
     if (status == RECURD_OK)
         status = client_ask(call->client, COMMAND_DEFINE, &definition, NULL, NULL, error);
     if (status == RECURD_OK)
@@ -145,6 +148,11 @@ const char *recurd_model_name(const recurd_model *model)
 const char *recurd_model_revision(const recurd_model *model)
 {
     return model->revision;
+}
+
+bool recurd_model_deterministic(const recurd_model *model)
+{
+    return model->deterministic;
 }
 
 size_t recurd_model_layer_count(const recurd_model *model)

@@ -1,7 +1,9 @@
 #include "clients/c/outline.h"
 
+#include "protocol/dtype.h"
 #include "protocol/size.h"
 
+#include <stdlib.h>
 #include <string.h>
 
 recurd_status outline_find_model(const recurd_advance_args *args, const recurd_model **model,
@@ -23,16 +25,93 @@ recurd_status outline_find_model(const recurd_advance_args *args, const recurd_m
                   : error_set(error, RECURD_INVALID, "an advance needs at least one sequence");
 }
 
+static recurd_status check_inline(const recurd_client *client, const char *name, const void *data,
+                                  struct error *error)
+{
+    const recurd_buffer *buffer = buffer_find(client, data);
+    if (buffer && buffer_is_on_gpu(buffer))
+        return error_set(error, RECURD_INVALID,
+                         "%s is on %s, but the inline path takes host memory; set the path", name,
+                         recurd_buffer_device(buffer));
+    return RECURD_OK;
+}
+
+static recurd_status find_place(struct outline *outline, const char *name, const void *data,
+                                size_t bytes, struct shared_place *place, struct error *error)
+{
+    const recurd_buffer *buffer = buffer_find(outline->model->client, data);
+    if (!buffer)
+        return error_set(error, RECURD_INVALID,
+                         "%s is in none of this client's buffers, as the shared path needs", name);
+    const size_t offset = (size_t)((const char *)data - buffer->data);
+    if (offset > buffer->bytes || bytes > buffer->bytes - offset)
+        return error_set(error, RECURD_INVALID,
+                         "%s takes %zu bytes from offset %zu, but its buffer has %zu", name, bytes,
+                         offset, buffer->bytes);
+    if (!outline->buffer)
+        outline->buffer = buffer;
+    if (buffer->tether != outline->buffer->tether)
+        return error_set(error, RECURD_INVALID,
+                         "%s and the output are in buffers from before and after a restart of the "
+                         "daemon",
+                         name);
+    *place = (struct shared_place){buffer->number, (int64_t)offset};
+    return RECURD_OK;
+}
+
+static recurd_status place_input(struct outline *outline, const struct op_tensor_spec *spec,
+                                 struct error *error)
+{
+    const recurd_client *client = outline->model->client;
+    const struct tensor *input = &outline->op.inputs[spec->input];
+    const int64_t stride = outline->token_strides[spec->input];
+    if (outline->buffer && (!op_is_parameter(spec) || buffer_find(client, input->data)))
+        return find_place(outline, spec->name, input->data, tensor_span_bytes(input, stride),
+                          &outline->places[spec->input], error);
+    if (stride != (int64_t)tensor_row_elements(input))
+        return error_set(error, RECURD_INVALID,
+                         "%s has a token stride, but must be dense to travel inline", spec->name);
+    return check_inline(client, spec->name, input->data, error);
+}
+
+static recurd_status place_tensors(const recurd_advance_args *args, struct outline *outline,
+                                   struct error *error)
+{
+    const size_t output_bytes = tensor_bytes(&outline->op.output);
+    if (output_bytes > (args->output ? args->output_bytes : 0))
+        return error_set(error, RECURD_INVALID, "the output takes %zu bytes, but has room for %zu",
+                         output_bytes, args->output ? args->output_bytes : 0);
+    if (args->path != RECURD_PATH_INLINE && args->path != RECURD_PATH_SHARED)
+        return error_set(error, RECURD_INVALID, "there is no path %d", (int)args->path);
+    if (args->path == RECURD_PATH_INLINE && args->stream)
+        return error_set(error, RECURD_INVALID, "only the shared path takes a stream");
+    if (args->path == RECURD_PATH_SHARED
+            ? find_place(outline, "the output", args->output, output_bytes, &outline->output, error)
+            : check_inline(outline->model->client, "the output", args->output, error))
+        return error->status;
+
+    const struct op_descriptor *op = op_describe(outline->op.shape.kind);
+    for (size_t i = 0; i < op->tensor_count; i++)
+        if (outline->op.inputs[op->tensors[i].input].rank > 0 &&
+            place_input(outline, &op->tensors[i], error))
+            return error->status;
+    return RECURD_OK;
+}
+
 static recurd_status read_arguments(const recurd_advance_args *args, struct outline *outline,
                                     struct error *error)
 {
     op_call_init(&outline->op, &outline->model->layers[args->layer]);
     for (size_t i = 0; i < args->input_count; i++) {
         const char *name = NULL;
+        const struct op_tensor_spec *spec = NULL;
         struct tensor tensor;
-        if (sized_read_tensor(args->inputs, i, &name, &tensor, error) ||
+        int64_t stride = 0;
+        if (sized_read_tensor(args->inputs, i, &name, &tensor, &stride, error) ||
+            op_find_tensor(outline->op.shape.kind, name, &spec, error) ||
             op_call_set_tensor(&outline->op, name, &tensor, error))
             return error->status;
+        outline->token_strides[spec->input] = stride;
     }
     for (size_t i = 0; i < args->option_count; i++) {
         const recurd_option *option = &args->options[i];
@@ -43,12 +122,32 @@ static recurd_status read_arguments(const recurd_advance_args *args, struct outl
     /* Which parameters the model holds is for the daemon to check. */
     if (op_call_check(&outline->op, op_parameter_inputs(outline->op.shape.kind), error))
         return error->status;
+    return place_tensors(args, outline, error);
+}
 
-    const size_t output_bytes = tensor_bytes(&outline->op.output);
-    if (output_bytes > (args->output ? args->output_bytes : 0))
-        return error_set(error, RECURD_INVALID, "the output takes %zu bytes, but has room for %zu",
-                         output_bytes, args->output ? args->output_bytes : 0);
-    return RECURD_OK;
+static void list_input(struct outline *outline, struct advance_entry *entry,
+                       const struct op_tensor_spec *spec, int32_t first_token, int32_t tokens)
+{
+    const struct tensor *whole = &outline->op.inputs[spec->input];
+    const struct shared_place place = outline->places[spec->input];
+    const int64_t stride = outline->token_strides[spec->input];
+    const int64_t first = op_is_parameter(spec) ? 0 : first_token;
+    const struct tensor part = op_is_parameter(spec) ? *whole : tensor_rows(whole, first, tokens);
+    if (place.buffer == 0) {
+        outline->input_names[entry->inputs.count] = spec->name;
+        outline->inputs[entry->inputs.count++] = part;
+        return;
+    }
+    const size_t index = entry->shared_inputs.count++;
+    outline->shared_names[index] = spec->name;
+    outline->shared_shapes[index] = part;
+    outline->shared_inputs[index] = (struct shared_tensor){
+        .dtype = dtype_name(part.dtype),
+        .shape = {outline->shared_shapes[index].shape, (size_t)part.rank, NULL},
+        .buffer = place.buffer,
+        .offset = place.offset + first * stride * (int64_t)dtype_bytes(part.dtype),
+        .token_stride = stride,
+    };
 }
 
 void outline_list_arguments(struct outline *outline, struct advance_entry *entry,
@@ -56,14 +155,13 @@ void outline_list_arguments(struct outline *outline, struct advance_entry *entry
 {
     const struct op_descriptor *op = op_describe(outline->op.shape.kind);
     entry->inputs = (struct wire_list){outline->inputs, 0, outline->input_names};
-    for (size_t i = 0; i < op->tensor_count; i++) {
-        const struct tensor *given = &outline->op.inputs[op->tensors[i].input];
-        if (given->rank == 0)
-            continue;
-        outline->input_names[entry->inputs.count] = op->tensors[i].name;
-        outline->inputs[entry->inputs.count++] =
-            op_is_parameter(&op->tensors[i]) ? *given : tensor_rows(given, first_token, tokens);
-    }
+    entry->shared_inputs = (struct wire_list){outline->shared_inputs, 0, outline->shared_names};
+    for (size_t i = 0; i < op->tensor_count; i++)
+        if (outline->op.inputs[op->tensors[i].input].rank > 0)
+            list_input(outline, entry, &op->tensors[i], first_token, tokens);
+    entry->output = outline->output;
+    if (outline->buffer)
+        entry->output.offset += first_token * (int64_t)tensor_row_bytes(&outline->op.output);
 
     const struct op_options defaults = op_default_options(&outline->op.shape);
     entry->options = (struct wire_list){outline->options, 0, outline->option_names};
@@ -80,6 +178,10 @@ recurd_status outline_check(const recurd_advance_args *args, struct outline *out
                             struct error *error)
 {
     const size_t rows = args->sequence_count;
+    outline->claims = calloc(rows, sizeof *outline->claims);
+    outline->cu_seqlens = calloc(rows + 1, sizeof *outline->cu_seqlens);
+    if (!outline->claims || !outline->cu_seqlens)
+        return error_set(error, RECURD_NO_MEMORY, "no memory for a call");
     outline->whole = (struct advance_entry){
         .model = outline->model->name,
         .layer = (int32_t)args->layer,
@@ -97,6 +199,12 @@ recurd_status outline_check(const recurd_advance_args *args, struct outline *out
     return RECURD_OK;
 }
 
+void outline_release(struct outline *outline)
+{
+    free(outline->claims);
+    free(outline->cu_seqlens);
+}
+
 struct split outline_plan_split(const recurd_client *client, struct outline *outline)
 {
     enum {
@@ -107,13 +215,14 @@ struct split outline_plan_split(const recurd_client *client, struct outline *out
     bare.cu_seqlens.count = 0;
     outline_list_arguments(outline, &bare, 0, 0);
     struct wire_writer writer = {0};
-    command_write_request(&writer, COMMAND_ADVANCE, &(struct advance_request){{&bare, 1, NULL}});
+    command_write_request(&writer, COMMAND_ADVANCE,
+                          &(struct advance_request){.advances = {&bare, 1, NULL}});
 
     const size_t max_bytes = (size_t)client->limits.max_message_bytes;
     return (struct split){
         .whole = &outline->whole,
         .tokens = (int32_t)outline->op.tokens,
-        .token_bytes = op_call_token_bytes(&outline->op),
+        .token_bytes = outline->buffer ? 0 : op_call_token_bytes(&outline->op),
         .room_bytes = max_bytes - size_min(max_bytes, writer.length + SLACK_BYTES),
         .max_rows = (size_t)client->limits.max_rows,
     };
@@ -122,7 +231,7 @@ struct split outline_plan_split(const recurd_client *client, struct outline *out
 recurd_status outline_check_finite(const struct outline *outline, struct error *error)
 {
     const struct advance_entry *whole = &outline->whole;
-    for (size_t i = 0; i < whole->sequences.count; i++) {
+    for (size_t i = 0; !outline->buffer && i < whole->sequences.count; i++) {
         const int32_t start = command_row_start(whole, outline->op.tokens, i);
         const int32_t tokens = command_row_start(whole, outline->op.tokens, i + 1) - start;
         if (outline->claims[i].id &&

@@ -42,21 +42,29 @@ void sequence_hear(recurd_sequence *sequence, size_t layer, const struct standin
     }
 }
 
-static recurd_status on_opened(void *context, const void *body, struct error *error)
+recurd_status sequence_adopt(recurd_sequence *sequence, const struct wire_list *standings,
+                             struct error *error)
 {
-    recurd_sequence *sequence = context;
-    const struct open_reply *reply = body;
-    const struct standing *layers = reply->layers.items;
-    if (reply->layers.count != sequence->model->layer_count)
+    const struct standing *layers = standings->items;
+    if (standings->count != sequence->model->layer_count)
         return error_set(error, RECURD_CONFLICT,
                          "model \"%.128s\" was defined anew, with %zu layers; find it again",
-                         sequence->model->name, reply->layers.count);
-    sequence->epoch = reply->epoch;
-    for (size_t i = 0; i < reply->layers.count; i++)
+                         sequence->model->name, standings->count);
+    for (size_t i = 0; i < standings->count; i++)
         sequence->layers[i] = (struct cursor){.position = layers[i].position,
                                               .changes = layers[i].changes,
                                               .next_changes = layers[i].changes,
                                               .rewound_at_call = client_of(sequence)->calls};
+    return RECURD_OK;
+}
+
+static recurd_status on_opened(void *context, const void *body, struct error *error)
+{
+    recurd_sequence *sequence = context;
+    const struct open_reply *reply = body;
+    if (sequence_adopt(sequence, &reply->layers, error))
+        return error->status;
+    sequence->epoch = reply->epoch;
     return RECURD_OK;
 }
 
@@ -176,7 +184,8 @@ static recurd_status copy_page(void *context, const void *body, struct error *er
         char *model = stpcpy(text, entries[i].id) + 1;
         page->entries[i] = RECURD_INIT(recurd_sequence_info, .id = text, .model = model,
                                        .position = entries[i].position, .bytes = entries[i].bytes,
-                                       .whole = entries[i].whole, .poisoned = entries[i].poisoned);
+                                       .whole = entries[i].whole, .poisoned = entries[i].poisoned,
+                                       .leased = entries[i].leased, .lost = entries[i].lost);
         text = stpcpy(model, entries[i].model) + 1;
     }
     page->count = count;
@@ -279,7 +288,7 @@ static recurd_status set_state(struct state_call *call, uint32_t flags, const re
                                         .state_v_first = flags & RECURD_STATE_V_FIRST,
                                         .position = {position >= 0, position}};
     if (check_state_call(call, flags, error) ||
-        sized_read_tensor(state, 0, &name, &request.state, error))
+        sized_read_tensor(state, 0, &name, &request.state, NULL, error))
         return error->status;
     request.sequence = sequence_claim(call->sequence, call->layer);
     return client_ask(client_of(call->sequence), COMMAND_SET_STATE, &request, on_state_set, call,

@@ -58,7 +58,7 @@ recurd_status sized_write(void *given, const void *own, size_t own_size, const c
 }
 
 recurd_status sized_read_tensor(const recurd_tensor *array, size_t index, const char **name,
-                                struct tensor *tensor, struct error *error)
+                                struct tensor *tensor, int64_t *token_stride, struct error *error)
 {
     _Static_assert(RECURD_MAX_RANK == TENSOR_MAX_RANK, "shapes are copied whole");
     recurd_tensor given;
@@ -67,10 +67,14 @@ recurd_status sized_read_tensor(const recurd_tensor *array, size_t index, const 
     *name = given.name ? given.name : "";
     *tensor = (struct tensor){.dtype = given.dtype, .rank = given.rank, .data = given.data};
     memcpy(tensor->shape, given.shape, sizeof tensor->shape);
-    if (tensor_check(tensor, error))
-        return error_wrap(error, "%.64s", given.name ? given.name : "a tensor");
+    const char *subject = given.name ? given.name : "a tensor";
+    if (tensor_check(tensor, error) || tensor_settle_stride(tensor, &given.token_stride, error))
+        return error_wrap(error, "%.64s", subject);
     if (!tensor->data && tensor_elements(tensor) > 0)
-        return error_set(error, RECURD_INVALID, "%.64s has no data",
-                         given.name ? given.name : "a tensor");
+        return error_set(error, RECURD_INVALID, "%.64s has no data", subject);
+    if (token_stride)
+        *token_stride = given.token_stride;
+    else if (given.token_stride != (int64_t)tensor_row_elements(tensor))
+        return error_set(error, RECURD_INVALID, "%.64s must be dense", subject);
     return RECURD_OK;
 }

@@ -18,7 +18,8 @@ recurd_status sized_read_element(void *own, size_t own_size, const void *array, 
 recurd_status sized_write(void *given, const void *own, size_t own_size, const char *type,
                           struct error *error);
 
+/* The stride is settled. If `token_stride` is NULL, the tensor must be dense. */
 recurd_status sized_read_tensor(const recurd_tensor *array, size_t index, const char **name,
-                                struct tensor *tensor, struct error *error);
+                                struct tensor *tensor, int64_t *token_stride, struct error *error);
 
 #endif

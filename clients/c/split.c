@@ -1,12 +1,12 @@
 #include "clients/c/split.h"
 
+#include "protocol/cut.h"
 #include "protocol/size.h"
 
 #include <string.h>
 
 enum {
-    ROW_BYTES = 80,   /* a claim and its entry in cu_seqlens, apart from the id */
-    CHUNK_TOKENS = 64 /* cuts fall where the chunked kernels' chunks end */
+    ROW_BYTES = 80 /* a claim and its entry in cu_seqlens, apart from the id */
 };
 
 static int32_t row_start(const struct split *split, size_t row)
@@ -20,16 +20,28 @@ static size_t row_bytes(const struct split *split, size_t row)
     return ROW_BYTES + (id ? strlen(id) : 0);
 }
 
-/* Equal parts, of at least one token: if that is too much, the send says so. */
-static int32_t part_of_row(const struct split *split, size_t row, size_t left)
+/* At least one token: if that is too much, the send says so. */
+static int32_t most_of_row(const struct split *split, size_t row)
 {
     const size_t room = split->room_bytes - size_min(split->room_bytes, row_bytes(split, row));
-    size_t most = room > split->token_bytes ? room / split->token_bytes : 1;
-    if (most > CHUNK_TOKENS && left > most)
-        most -= most % CHUNK_TOKENS;
-    const size_t parts = left > most ? (left + most - 1) / most : 1;
-    const size_t even = size_round_up((left + parts - 1) / parts, CHUNK_TOKENS);
-    return (int32_t)size_min(left, size_min(even, most));
+    if (split->token_bytes == 0)
+        return INT32_MAX;
+    return room > split->token_bytes ? (int32_t)size_min(room / split->token_bytes, INT32_MAX) : 1;
+}
+
+recurd_status split_check_deterministic(const struct split *split, struct error *error)
+{
+    for (size_t row = 0; row < split->whole->sequences.count; row++) {
+        const int32_t most = most_of_row(split, row);
+        if (row_start(split, row + 1) - row_start(split, row) > most &&
+            most < CUT_DETERMINISTIC_TOKENS)
+            return error_set(error, RECURD_TOO_LARGE,
+                             "a deterministic model's chunk is split into pieces of at least %d "
+                             "tokens, but a message holds %d; raise the daemon's "
+                             "--max-message-size, or use shared buffers",
+                             CUT_DETERMINISTIC_TOKENS, most);
+    }
+    return RECURD_OK;
 }
 
 bool split_next(const struct split *split, struct piece *piece)
@@ -53,7 +65,7 @@ bool split_next(const struct split *split, struct piece *piece)
     }
     if (piece->rows == 0) {
         piece->rows = 1;
-        piece->tokens = part_of_row(split, row, (size_t)(row_start(split, row + 1) - token));
+        piece->tokens = cut_next(row_start(split, row + 1) - token, most_of_row(split, row));
     }
     return true;
 }

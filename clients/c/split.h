@@ -17,10 +17,13 @@ struct piece {
 struct split {
     const struct advance_entry *whole; /* its lengths have been checked */
     int32_t tokens;
-    size_t token_bytes;
-    size_t room_bytes; /* of a message, for rows and their tokens */
+    size_t token_bytes; /* 0 on the shared path */
+    size_t room_bytes;  /* of a message, for rows and their tokens */
     size_t max_rows;
 };
+
+/* Whether messages are large enough for cuts that leave every bit of the results as it is. */
+recurd_status split_check_deterministic(const struct split *split, struct error *error);
 
 /* Moves `piece`, which starts as all zero, to the next. Returns false after the last. */
 bool split_next(const struct split *split, struct piece *piece);

@@ -5,7 +5,7 @@ recurd_add_test(test_cli SOURCES test_cli.c sample.c ../../clients/cli/file.c
                 LIBRARIES recurd_test_tool librecurd recurd_reference recurd_safetensors)
 recurd_add_test(test_load SOURCES test_load.c LIBRARIES recurd_test_tool recurd_bench_load)
 
-foreach(topic advance callers library lifecycle refusals repeats sequences)
+foreach(topic advance callers library lifecycle paths refusals repeats sequences)
   recurd_add_test(test_${topic} SOURCES test_${topic}.c LIBRARIES recurd_test_callers)
 endforeach()
 add_dependencies(test_library example_stream)

@@ -185,10 +185,10 @@ static void test_the_sigmoid_of_beta_is_taken_in_fp32(void **state)
     const uint16_t one = 0x3f80;
     const uint16_t half = 0x3f00;
     const recurd_tensor inputs[] = {
-        {sizeof(recurd_tensor), "q", RECURD_BF16, 3, {1, 1, 1}, &one},
-        {sizeof(recurd_tensor), "k", RECURD_BF16, 3, {1, 1, 1}, &one},
-        {sizeof(recurd_tensor), "v", RECURD_BF16, 3, {1, 1, 1}, &one},
-        {sizeof(recurd_tensor), "beta", RECURD_BF16, 2, {1, 1}, &half},
+        {sizeof(recurd_tensor), "q", RECURD_BF16, 3, {1, 1, 1}, .data = &one},
+        {sizeof(recurd_tensor), "k", RECURD_BF16, 3, {1, 1, 1}, .data = &one},
+        {sizeof(recurd_tensor), "v", RECURD_BF16, 3, {1, 1, 1}, .data = &one},
+        {sizeof(recurd_tensor), "beta", RECURD_BF16, 2, {1, 1}, .data = &half},
     };
     uint16_t output = 0;
     assert_ok(recurd_advance(&RECURD_INIT(
@@ -296,7 +296,7 @@ static void test_an_overflow_poisons_its_sequence_alone(void **state)
                  "runaway");
     assert_fails(chunk_advance(&chunk, sequences[0], second), RECURD_POISONED, "layer 1");
 
-    const recurd_tensor cure = {sizeof cure, NULL, RECURD_F32, 3, {2, 32, 16}, zeros};
+    const recurd_tensor cure = {sizeof cure, NULL, RECURD_F32, 3, {2, 32, 16}, .data = zeros};
     assert_ok(recurd_set_state(sequences[0], 1, 0, &cure, 0));
     chunk_prepare(&call, &chunk, sequences[0], second);
     call.args.layer = 1;

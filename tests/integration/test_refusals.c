@@ -119,7 +119,7 @@ static void test_unknown_names(void **state)
     assert_spoilt(scene, bad->entry.context_parallel = "yes", RECURD_INVALID, "auto, on or off");
 
     const struct layer_definition layer = {"attention", 1, 1, 8, 8, {0}};
-    const struct model_definition definition = {"new", NULL, {&layer, 1, NULL}};
+    const struct model_definition definition = {"new", NULL, .layers = {&layer, 1, NULL}};
     assert_refused(&scene->peer, peer_ask(&scene->peer, COMMAND_DEFINE, &definition),
                    RECURD_INVALID, "layer 0: there is no operator \"attention\"");
     assert_refused(&scene->peer, peer_ask(&scene->peer, COMMAND_HELLO, &(struct hello_request){0}),
@@ -184,7 +184,7 @@ static void test_non_finite_inputs(void **state)
     assert_spoilt(scene, bad->inputs[OP_G].data = gates, RECURD_NON_FINITE, "g[3, 1] is infinite");
     assert_spoilt(scene, bad->entry.options = scale, RECURD_INVALID, "scale is 1e+300");
 
-    const recurd_tensor given = {sizeof given, NULL, RECURD_F32, 3, {2, 32, 16}, values};
+    const recurd_tensor given = {sizeof given, NULL, RECURD_F32, 3, {2, 32, 16}, .data = values};
     assert_fails(recurd_set_state(scene->sequences[0], 0, 0, &given, 0), RECURD_NON_FINITE,
                  "state[0, 3, 5] is NaN");
 }
@@ -243,7 +243,7 @@ static void test_a_token_or_a_state_too_large_for_the_limits(void **state)
     const struct op_shape vast = {OP_GATED_DELTA_RULE, 8, 8, 256, 256};
     recurd_sequence *sequence = session_open(shared, &vast, 1, NULL);
     float *values = test_calloc(1, session_state_bytes(&vast));
-    const recurd_tensor given = {sizeof given, NULL, RECURD_F32, 3, {8, 256, 256}, values};
+    const recurd_tensor given = {sizeof given, NULL, RECURD_F32, 3, {8, 256, 256}, .data = values};
     assert_fails(recurd_get_state(sequence, 0, 0, values, SIZE_MAX), RECURD_TOO_LARGE,
                  "--max-message-size");
     assert_fails(recurd_set_state(sequence, 0, 0, &given, 0), RECURD_TOO_LARGE,

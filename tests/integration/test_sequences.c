@@ -12,7 +12,7 @@ static const struct op_shape *const small = &session_small_shape;
 static recurd_status define(recurd_client *client, const char *revision, int32_t value_dim,
                             float a_log)
 {
-    const recurd_tensor parameter = {sizeof parameter, "A_log", RECURD_F32, 1, {1}, &a_log};
+    const recurd_tensor parameter = {sizeof parameter, "A_log", RECURD_F32, 1, {1}, .data = &a_log};
     const recurd_layer layer = RECURD_INIT(recurd_layer, .op = "gated_delta_rule", .key_heads = 1,
                                            .value_heads = 1, .key_dim = 8, .value_dim = value_dim,
                                            .parameters = &parameter, .parameter_count = 1);
@@ -165,13 +165,15 @@ static void verify_layouts(struct session *session, int32_t key_dim, int32_t val
         v_first[(head * value_dim + i % value_dim) * key_dim + i / value_dim % key_dim] = (float)i;
     }
 
-    recurd_tensor given = {sizeof given, NULL, RECURD_F32, 3, {2, key_dim, value_dim}, k_first};
+    recurd_tensor given = {sizeof given,   NULL, RECURD_F32, 3, {2, key_dim, value_dim},
+                           .data = k_first};
     assert_ok(recurd_set_state(sequence, 0, 0, &given, 479));
     assert_ok(recurd_get_state(sequence, 0, RECURD_STATE_V_FIRST, got, count));
     assert_memory_equal(got, v_first, count * sizeof(float));
 
     dtype_from_f32(RECURD_BF16, v_first, halves, count);
-    given = (recurd_tensor){sizeof given, NULL, RECURD_BF16, 3, {2, value_dim, key_dim}, halves};
+    given = (recurd_tensor){sizeof given,  NULL, RECURD_BF16, 3, {2, value_dim, key_dim},
+                            .data = halves};
     assert_ok(recurd_set_state(sequence, 0, RECURD_STATE_V_FIRST, &given, -1));
     assert_ok(recurd_get_state(sequence, 0, 0, got, count));
     assert_memory_equal(got, k_first, count * sizeof(float));
@@ -194,7 +196,7 @@ static void test_a_state_moves_to_another_daemon_and_goes_on(void **state)
     recurd_sequence *there = session_open(other, small, 1, NULL);
     assert_ok(chunk_advance(&chunk, here, (struct span){0, 100}));
     float *moved = session_state(here, small, 0);
-    const recurd_tensor given = {sizeof given, NULL, RECURD_F32, 3, {2, 32, 16}, moved};
+    const recurd_tensor given = {sizeof given, NULL, RECURD_F32, 3, {2, 32, 16}, .data = moved};
     assert_ok(recurd_set_state(there, 0, 0, &given, recurd_position(here, 0)));
     free(moved);
 

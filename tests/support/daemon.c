@@ -61,6 +61,7 @@ void daemon_stop(struct daemon *daemon)
         status = process_wait(&daemon->process);
     }
     remove_file(daemon, "socket");
+    remove_file(daemon, "socket.fds");
     remove_file(daemon, "socket.lock");
     rmdir(daemon->folder);
     if (status != 0)

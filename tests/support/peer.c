@@ -91,7 +91,8 @@ struct bytes peer_encode(enum command command, const void *body)
 
 struct bytes peer_encode_advance(const struct advance_entry *entries, size_t count)
 {
-    return peer_encode(COMMAND_ADVANCE, &(struct advance_request){{entries, count, NULL}});
+    return peer_encode(COMMAND_ADVANCE,
+                       &(struct advance_request){.advances = {entries, count, NULL}});
 }
 
 bool peer_send_part(const struct peer *peer, struct bytes request, size_t length)
@@ -136,7 +137,8 @@ recurd_status peer_ask(struct peer *peer, enum command command, const void *body
 
 recurd_status peer_ask_advance(struct peer *peer, const struct advance_entry *entries, size_t count)
 {
-    return peer_ask(peer, COMMAND_ADVANCE, &(struct advance_request){{entries, count, NULL}});
+    return peer_ask(peer, COMMAND_ADVANCE,
+                    &(struct advance_request){.advances = {entries, count, NULL}});
 }
 
 void peer_prepare(struct peer_advance *advance, struct peer *peer, const recurd_model *model,

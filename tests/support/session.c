@@ -44,36 +44,54 @@ int session_tear_down(void **state)
     return 0;
 }
 
-recurd_model *session_define(recurd_client *client, const struct op_shape *shape, size_t layers)
+static recurd_model *define(recurd_client *client, const struct op_shape *shape, size_t layers,
+                            bool deterministic)
 {
     char name[64];
-    snprintf(name, sizeof name, "%zux%d/%dx%dx%d", layers, shape->key_heads, shape->value_heads,
-             shape->key_dim, shape->value_dim);
+    snprintf(name, sizeof name, "%zux%d/%dx%dx%d%s", layers, shape->key_heads, shape->value_heads,
+             shape->key_dim, shape->value_dim, deterministic ? " deterministic" : "");
     recurd_layer *list = test_calloc(layers, sizeof *list);
     for (size_t i = 0; i < layers; i++)
         list[i] = RECURD_INIT(recurd_layer, .op = op_describe(shape->kind)->name,
                               .key_heads = shape->key_heads, .value_heads = shape->value_heads,
                               .key_dim = shape->key_dim, .value_dim = shape->value_dim);
     recurd_model *model = NULL;
-    assert_ok(recurd_define(
-        client,
-        &RECURD_INIT(recurd_model_definition, .name = name, .layers = list, .layer_count = layers),
-        &model));
+    assert_ok(recurd_define(client,
+                            &RECURD_INIT(recurd_model_definition, .name = name, .layers = list,
+                                         .layer_count = layers, .deterministic = deterministic),
+                            &model));
     test_free(list);
     return model;
 }
 
-recurd_sequence *session_open(struct session *session, const struct op_shape *shape, size_t layers,
-                              const char *id)
+recurd_model *session_define(recurd_client *client, const struct op_shape *shape, size_t layers)
+{
+    return define(client, shape, layers, false);
+}
+
+recurd_model *session_define_deterministic(recurd_client *client, const struct op_shape *shape,
+                                           size_t layers)
+{
+    return define(client, shape, layers, true);
+}
+
+recurd_sequence *session_open_in(struct session *session, recurd_model *model, const char *id)
 {
     char made_up[32];
     snprintf(made_up, sizeof made_up, "sequence-%zu", session->handle_count);
     assert_true(session->handle_count < COUNT(session->handles));
     recurd_sequence **handle = &session->handles[session->handle_count++];
-    recurd_model *model = session_define(session->client, shape, layers);
     assert_ok(recurd_open(model, id ? id : made_up, 0, handle));
-    recurd_model_release(model);
     return *handle;
+}
+
+recurd_sequence *session_open(struct session *session, const struct op_shape *shape, size_t layers,
+                              const char *id)
+{
+    recurd_model *model = session_define(session->client, shape, layers);
+    recurd_sequence *sequence = session_open_in(session, model, id);
+    recurd_model_release(model);
+    return sequence;
 }
 
 recurd_daemon_info session_info(struct session *session)

@@ -32,10 +32,13 @@ int session_tear_down(void **state);
 
 /* Defines a model of equal layers, named after its shape. The caller releases the handle. */
 recurd_model *session_define(recurd_client *client, const struct op_shape *shape, size_t layers);
+recurd_model *session_define_deterministic(recurd_client *client, const struct op_shape *shape,
+                                           size_t layers);
 
 /* Opens a sequence of such a model. The session keeps the handle. A NULL id makes one up. */
 recurd_sequence *session_open(struct session *session, const struct op_shape *shape, size_t layers,
                               const char *id);
+recurd_sequence *session_open_in(struct session *session, recurd_model *model, const char *id);
 
 recurd_daemon_info session_info(struct session *session);
 bool session_on_gpu(struct session *session);

@@ -82,7 +82,8 @@ static void test_a_deleted_sequence_keeps_its_slot_until_its_work_is_done(void *
     assert_int_equal(device_open("cpu", &device, &error), RECURD_OK);
     assert_int_equal(cache_init(&cache, device, 4 << 20, 1, &error), RECURD_OK);
     assert_int_equal(
-        model_create(&(struct model_definition){"m", NULL, {&layer, 1, NULL}}, &model, &error),
+        model_create(&(struct model_definition){"m", NULL, .layers = {&layer, 1, NULL}}, &model,
+                     &error),
         RECURD_OK);
     assert_int_equal(cache_define(&cache, model, &error), RECURD_OK);
     assert_int_equal(cache_create(&cache, model, "a", &old, &error), RECURD_OK);

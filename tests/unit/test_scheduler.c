@@ -88,7 +88,7 @@ static void build(size_t budget_bytes)
         scheduler_init(&rig.scheduler, &rig.loop, rig.device, &rig.cache, budget_bytes, &error) ||
         cache_init(&rig.cache, rig.device, 4 << 20, MAX_ROWS, &error) ||
         transfer_init(&rig.transfer, rig.device, &rig.cache.pool, &error) ||
-        model_create(&(struct model_definition){"m", NULL, {layers, 2, NULL}}, &rig.model,
+        model_create(&(struct model_definition){"m", NULL, .layers = {layers, 2, NULL}}, &rig.model,
                      &error) ||
         cache_define(&rig.cache, rig.model, &error));
 }
@@ -239,7 +239,8 @@ static void test_a_small_budget_turns_the_split_off_unless_it_is_forced(void **s
 
     struct error error;
     task->choice.split = ADVANCE_SPLIT_ON;
-    assert_int_equal(scheduler_check(&rig.scheduler, task, 2000, &error), RECURD_UNSUPPORTED);
+    task->longest = 2000;
+    assert_int_equal(scheduler_check(&rig.scheduler, task, &error), RECURD_UNSUPPORTED);
     assert_contains(error.message, "needs 20 MiB of workspace, but has 8 MiB");
 }
 

@@ -100,7 +100,8 @@ static size_t write_advance(char *buffer, size_t capacity)
         .options = {&(double){0.5}, 1, (const char *const[]){"scale"}},
     };
     struct wire_writer writer = {buffer, .capacity = capacity};
-    command_write_request(&writer, COMMAND_ADVANCE, &(struct advance_request){{&entry, 1, NULL}});
+    command_write_request(&writer, COMMAND_ADVANCE,
+                          &(struct advance_request){.advances = {&entry, 1, NULL}});
     return writer.length;
 }
 

@@ -1,0 +1,78 @@
+/* recurd_launch(): one layer's kernels, on the caller's stream and the daemon's pool. */
+#include "clients/c/attachment.h"
+#include "clients/c/devices.h"
+#include "clients/c/launch.h"
+#include "kernels/choice.h"
+
+#include <string.h>
+
+static recurd_status fill_defaults(const recurd_attachment *attachment, recurd_launch_args *args,
+                                   struct error *error)
+{
+    if (!args->slots && args->sequence_count > 0)
+        return error_set(error, RECURD_INVALID, "slots is missing");
+    if (!args->workspace) {
+        args->workspace = attachment->workspace;
+        args->workspace_bytes = attachment->workspace_bytes;
+    }
+    if (args->cu_seqlens)
+        return RECURD_OK;
+    if (args->sequence_count > ATTACHMENT_MAX_STEPS)
+        return error_set(error, RECURD_TOO_LARGE, "more than %d sequences need cu_seqlens",
+                         ATTACHMENT_MAX_STEPS);
+    args->cu_seqlens = attachment->steps;
+    args->shortest = 1;
+    args->longest = 1;
+    return RECURD_OK;
+}
+
+/* A split that was left to the planner gives way to a small workspace. */
+static recurd_status plan(const recurd_attachment *attachment, const recurd_launch_args *args,
+                          struct launch *launch, struct error *error)
+{
+    const struct attached_layer *layer = &attachment->layers[args->layer];
+    *launch = (struct launch){.device = attachment->device,
+                              .advance = {.shape = layer->shape, .states = layer->states},
+                              .choice.deterministic = attachment->deterministic};
+    memcpy(launch->advance.inputs, layer->parameters, sizeof layer->parameters);
+    if (launch_plan(launch, args, error) || choice_check_model(&launch->choice, error))
+        return error->status;
+    if (launch->plan.workspace_bytes <= args->workspace_bytes ||
+        launch->choice.split != ADVANCE_SPLIT_AUTO)
+        return RECURD_OK;
+    launch->choice.split = ADVANCE_SPLIT_OFF;
+    return advance_plan(launch->device, &launch->advance, launch->choice, &launch->plan, error);
+}
+
+static recurd_status run(const recurd_attachment *attachment, recurd_launch_args *args,
+                         struct error *error)
+{
+    struct launch launch;
+    const bool steps = !args->cu_seqlens;
+    if (fill_defaults(attachment, args, error) || plan(attachment, args, &launch, error) ||
+        launch_check_address(&launch, "slots", args->slots, sizeof *args->slots, error))
+        return error->status;
+    if (steps && launch.advance.tokens != launch.advance.sequences)
+        return error_set(error, RECURD_INVALID,
+                         "without cu_seqlens each of the %d sequences has one token, but the "
+                         "inputs have %d",
+                         launch.advance.sequences, launch.advance.tokens);
+    launch.advance.states.slots = args->slots;
+    return launch_queue(&launch, args, error);
+}
+
+recurd_status recurd_launch(recurd_attachment *attachment, const recurd_launch_args *args)
+{
+    struct error error;
+    recurd_launch_args own;
+    if (!attachment)
+        return client_refuse_null();
+    if (devices_check_process(&error) ||
+        sized_read(&own, sizeof own, args, "recurd_launch_args", &error) ||
+        model_check_index(attachment->model, own.layer, &error))
+        return client_fail(&error);
+    if (run(attachment, &own, &error) == RECURD_OK)
+        return RECURD_OK;
+    error_wrap(&error, "layer %zu of model \"%.128s\"", own.layer, attachment->model->name);
+    return client_fail(&error);
+}

@@ -1,0 +1,45 @@
+#include "server/survey.h"
+
+#include "cache/lease.h"
+#include "server/request.h"
+#include "server/server.h"
+
+/* The request's state is each layer's progress, and then each layer's standing. */
+static recurd_status read_progress(struct job *job, struct transfer *transfer)
+{
+    return transfer_read_progress(transfer, &job->sequence->slot, job->sequence->model->layer_count,
+                                  job->request->state, &job->request->error);
+}
+
+struct job *survey_add(struct request *request, struct sequence *sequence,
+                       void (*finish)(struct job *job))
+{
+    const size_t layer_bytes = sizeof(struct advance_progress) + sizeof(struct standing);
+    if (!request_allocate(request, (size_t)sequence->model->layer_count * layer_bytes))
+        return NULL;
+    struct job *job = jobs_add(&request->server->jobs, request, sequence, JOB_EVERY_LAYER);
+    if (job) {
+        job->work = sequence->lease.phase == LEASE_HELD ? read_progress : NULL;
+        job->finish = finish;
+    }
+    return job;
+}
+
+const struct advance_progress *survey_progress(const struct job *job)
+{
+    const bool read = job->work == read_progress && job->request->error.status == RECURD_OK;
+    return read ? job->request->state : NULL;
+}
+
+struct wire_list survey_standings(const struct job *job)
+{
+    struct sequence *sequence = job->sequence;
+    const int32_t count = sequence->model->layer_count;
+    if (survey_progress(job) && sequence->lease.phase == LEASE_HELD)
+        lease_observe(sequence, survey_progress(job));
+    struct standing *layers =
+        (struct standing *)((struct advance_progress *)job->request->state + count);
+    for (int32_t layer = 0; layer < count; layer++)
+        layers[layer] = sequence_standing(sequence, layer);
+    return (struct wire_list){layers, (size_t)count, NULL};
+}
