@@ -5,7 +5,8 @@ set(RECURD_CUDA_ARCHITECTURES "80-real;90a-real;90-virtual" CACHE STRING
 find_package(CUDAToolkit 12.5 REQUIRED)
 
 add_library(recurd_cuda OBJECT
-            arena.c device.c chain.cu hopper.cu plan.cu portable.cu recurrent.cu split.cu stages.cu)
+            arena.c device.c open.c
+            chain.cu hopper.cu plan.cu portable.cu recurrent.cu split.cu stages.cu)
 set_target_properties(recurd_cuda PROPERTIES
                       CUDA_ARCHITECTURES "${RECURD_CUDA_ARCHITECTURES}"
                       CUDA_STANDARD 17
