@@ -1,0 +1,80 @@
+"""The client of recurd, a daemon that keeps the recurrent state of linear-attention models.
+
+    client = recurd.connect()  # or recurd.serve(), for a private daemon
+    layer = recurd.Layer("gated_delta_rule", key_heads=2, value_heads=4, key_dim=64, value_dim=64)
+    sequence = client.define("demo", [layer]).open("chat-17")
+    o = sequence.advance(0, q=q, k=k, v=v, g=g, beta=beta)
+
+`recurd.aio` is the same for asyncio. `recurd.ops` has the kernels alone, and needs PyTorch.
+"""
+
+import importlib
+from typing import TYPE_CHECKING
+
+from recurd._advance import Advance, Call
+from recurd._attachment import Attachment, Lease
+from recurd._buffer import Buffer
+from recurd._client import Client, DaemonInfo, SequenceInfo, connect, serve
+from recurd._daemon import Daemon
+from recurd._errors import (
+    ConflictError,
+    Error,
+    ForkedError,
+    FullError,
+    InvalidError,
+    LeasedError,
+    LostError,
+    NonFiniteError,
+    NotFoundError,
+    OutcomeUnknownError,
+    PoisonedError,
+    StaleError,
+    UnavailableError,
+    UnsupportedError,
+)
+from recurd._layer import Layer
+from recurd._library import librecurd as _librecurd
+from recurd._model import Model, Sequence
+
+__version__: str = _librecurd.recurd_version().decode()
+
+__all__ = [
+    "Advance",
+    "Attachment",
+    "Buffer",
+    "Call",
+    "Client",
+    "ConflictError",
+    "Daemon",
+    "DaemonInfo",
+    "Error",
+    "ForkedError",
+    "FullError",
+    "InvalidError",
+    "Layer",
+    "Lease",
+    "LeasedError",
+    "LostError",
+    "Model",
+    "NonFiniteError",
+    "NotFoundError",
+    "OutcomeUnknownError",
+    "PoisonedError",
+    "Sequence",
+    "SequenceInfo",
+    "StaleError",
+    "UnavailableError",
+    "UnsupportedError",
+    "connect",
+    "serve",
+]
+
+if TYPE_CHECKING:
+    from recurd import aio as aio
+    from recurd import ops as ops
+else:
+    # Importing asyncio or PyTorch takes time that most programs need not spend.
+    def __getattr__(name: str) -> object:
+        if name in ("aio", "ops"):
+            return importlib.import_module(f"recurd.{name}")
+        raise AttributeError(f"module 'recurd' has no attribute {name!r}")

@@ -1,0 +1,269 @@
+"""Advances that the daemon runs, on the inline and shared paths, and the calls that carry them."""
+
+from __future__ import annotations
+
+import ctypes
+import os
+import sys
+import threading
+import time
+import warnings
+from collections import deque
+from collections.abc import Callable, Iterable
+from typing import TYPE_CHECKING, Any, Generic, Literal, TypeVar
+
+from recurd import _arrays, _checks, _operands, _structs
+from recurd._arrays import View
+from recurd._errors import Error, InvalidError
+from recurd._library import check, decode, last_error, librecurd, status_name
+
+if TYPE_CHECKING:
+    from recurd._model import Model, Sequence
+
+T = TypeVar("T")
+Path = Literal["inline", "shared"]
+
+_PATHS = {"inline": 0, "shared": 1}
+_DEFAULT_STREAM = 1
+_SPIN_S = 0.0005
+
+
+def _place_shared(name: str, array: Any, given: View) -> View:
+    if name in _operands.PARAMETERS:
+        return _arrays.dense_on_host(name, array, given)
+    if given.token_stride is None:
+        raise InvalidError(f"{name} has gaps within a token, which the shared path cannot take")
+    return given
+
+
+@_checks.signatures
+class Advance:
+    """The arguments of one `Model.advance`, checked and ready for `Client.advance_many`."""
+
+    def __init__(
+        self,
+        model: Model,
+        layer: int,
+        sequences: Iterable[Sequence | None],
+        *,
+        cu_seqlens: _arrays.Array | Iterable[int] | None = None,
+        path: Path = "inline",
+        out: _arrays.Array | None = None,
+        kernel: str | None = None,
+        context_parallel: bool | str | None = None,
+        **operands: _arrays.Array | float | None,
+    ) -> None:
+        if not hasattr(model, "_check_members"):
+            raise _checks.wrong_type("model", model, "a recurd.Model")
+        self._client = model.client
+        self._sequences = model._check_members(sequences)
+        count = len(self._sequences)
+        self._handles = (ctypes.c_void_p * count)(
+            *(each._handle.pointer if each else ctypes.c_void_p() for each in self._sequences)
+        )
+        self._statuses = (ctypes.c_int * count)()
+        self._report = _structs.sized(_structs.AdvanceReport)
+        self._args = args = _structs.sized(
+            _structs.AdvanceArgs,
+            layer=model._check_layer(layer),
+            sequences=ctypes.addressof(self._handles),
+            sequence_count=count,
+            kernel=_checks.optional_text("kernel", kernel),
+            context_parallel=_operands.context_parallel(context_parallel),
+            statuses=ctypes.addressof(self._statuses),
+            report=ctypes.addressof(self._report),
+            path=_checks.choice("path", path, _PATHS),
+        )
+        place = _place_shared if path == "shared" else _arrays.dense_on_host
+        self._operands = _operands.Operands(operands, place)
+        self._operands.fill(args)
+        if cu_seqlens is not None:
+            self._set_lengths(cu_seqlens)
+        self._set_output(out, model, shared=path == "shared")
+
+    def _set_lengths(self, cu_seqlens: Any) -> None:
+        self._cu_seqlens = _operands.host_integers("cu_seqlens", cu_seqlens)
+        entries, count = len(self._cu_seqlens), len(self._sequences)
+        if entries != count + 1:
+            raise InvalidError(
+                f"cu_seqlens has {entries} entries, but {count} sequences need {count + 1}"
+            )
+        self._args.cu_seqlens = ctypes.addressof(self._cu_seqlens)
+
+    def _set_output(self, out: Any, model: Model, *, shared: bool) -> None:
+        operands, layer = self._operands, model.layers[self._args.layer]
+        self._out_is_callers = out is not None
+        if out is None and shared:
+            raise InvalidError("the shared path needs out, an array from one of Client.buffer()")
+        if out is None:
+            out = _arrays.empty(operands.lead, operands.output_shape(layer), on_host=True)
+        self._out, self._out_view = out, operands.view_output(out, layer)
+        self._args.output, self._args.output_bytes = self._out_view.address, self._out_view.nbytes
+
+        if not shared and self._out_view.device != "cpu":
+            raise InvalidError(f"out is on {self._out_view.device}, but inline it must be on cpu")
+        gpus = [view.device for view in (*operands.views, self._out_view) if view.device != "cpu"]
+        if gpus and not gpus[0].startswith("cuda"):
+            raise InvalidError(f"a tensor is on {gpus[0]}, but must be in one of Client.buffer()")
+        if gpus:
+            self._args.stream = _arrays.current_stream(gpus[0]) or _DEFAULT_STREAM
+
+    def _output(self) -> Any:
+        return self._out if self._out_is_callers else _arrays.like(self._operands.lead, self._out)
+
+
+def pause_s(waited_s: float) -> float:
+    """How long to leave a call alone: not at all at first, then a small share of its age."""
+    return 0 if waited_s < _SPIN_S else min(waited_s / 32, 0.005)
+
+
+class _Flight:
+    """A recurd_call, and everything that librecurd may touch until that has been waited for."""
+
+    def __init__(self, advances: list[Advance]) -> None:
+        self.pointer = ctypes.c_void_p()
+        self.advances = advances
+        self.error: Error | None = None
+        self._lock = threading.Lock()
+
+    def poll(self) -> bool:
+        """Ends the call if that takes no waiting, and says whether it has ended."""
+        with self._lock:
+            if self.pointer and librecurd.recurd_call_done(self.pointer):
+                pointer, self.pointer = self.pointer, ctypes.c_void_p()
+                status = librecurd.recurd_wait(pointer)
+                self.error = last_error(status) if status else None
+            return not self.pointer
+
+    def wait(self) -> None:
+        """Polls, because a wait inside librecurd would hold up Ctrl-C and the client's lock."""
+        start = time.monotonic()
+        while not self.answered():
+            if pause := pause_s(time.monotonic() - start):
+                time.sleep(pause)
+            else:
+                os.sched_yield()
+        self.poll()
+
+    def answered(self) -> bool:
+        with self._lock:
+            return not self.pointer or bool(librecurd.recurd_call_done(self.pointer))
+
+    def __del__(self) -> None:
+        pointer, self.pointer = self.pointer, ctypes.c_void_p()
+        if pointer and not sys.is_finalizing():
+            librecurd.recurd_wait(pointer)
+
+
+class Abandoned:
+    """The calls that nobody will wait for, after an interrupt or for want of a reference."""
+
+    def __init__(self) -> None:
+        self._flights: deque[_Flight] = deque()
+
+    def add(self, flight: _Flight) -> None:
+        self._flights.append(flight)
+
+    def collect(self, *, wait: bool = False) -> None:
+        for _ in range(len(self._flights)):
+            try:
+                flight = self._flights.popleft()
+            except IndexError:  # another thread is collecting too
+                return
+            try:
+                if wait:
+                    flight.wait()
+                flight.poll()
+            finally:
+                if flight.pointer:
+                    self.add(flight)
+            if flight.error:
+                message = f"an advance that nobody waited for failed: {flight.error}"
+                warnings.warn(message, RuntimeWarning, stacklevel=2)
+
+
+@_checks.signatures
+class Call(Generic[T]):
+    """Advances that have been sent. Those on one sequence and layer run in the order sent."""
+
+    def __init__(self, advances: list[Advance], gather: Callable[[list[Any]], T]) -> None:
+        self._flight = _Flight(advances)
+        self._abandoned = advances[0]._client._abandoned
+        self._gather = gather
+        self._outputs: list[Any] | None = None
+        self._wanted = True
+
+    def _send(self) -> Call[T]:
+        self._abandoned.collect()
+        advances, receiver = self._flight.advances, ctypes.byref(self._flight.pointer)
+        if len(advances) == 1:
+            check(librecurd.recurd_submit(ctypes.byref(advances[0]._args), receiver))
+        else:
+            args = (_structs.AdvanceArgs * len(advances))(*(each._args for each in advances))
+            check(librecurd.recurd_submit_many(args, len(args), receiver))
+        return self
+
+    def _run(self) -> T:
+        try:
+            return self._send().result()
+        finally:
+            self._abandon()
+
+    def done(self) -> bool:
+        """Whether `result` would return at once."""
+        return self._flight.answered()
+
+    def result(self) -> T:
+        """Waits, and returns the output or raises the failure. It may be asked again."""
+        self._flight.wait()
+        advances = self._flight.advances
+        if self._flight.error is None:
+            return self._gather_outputs()
+        error = type(self._flight.error)(*self._flight.error.args)
+        error.status = self._flight.error.status
+        error.statuses = tuple(status_name(code) for each in advances for code in each._statuses)
+        rows = [row for each in advances for row in each._sequences]
+        if any(row and status == "ok" for row, status in zip(rows, error.statuses, strict=True)):
+            error.output = self._gather_outputs()
+        try:
+            raise error
+        finally:
+            del error  # or its traceback would keep this frame, and the handles, in a cycle
+
+    def _gather_outputs(self) -> T:
+        if self._outputs is None:
+            self._outputs = [each._output() for each in self._flight.advances]
+        return self._gather(self._outputs)
+
+    @property
+    def kernel(self) -> str:
+        """What ran the first advance, such as "hopper+cp". Empty until `result` has returned."""
+        return decode(self._flight.advances[0]._report.kernel)
+
+    def _abandon(self) -> None:
+        if self._wanted and self._flight.pointer:
+            self._wanted = False
+            self._abandoned.add(self._flight)
+
+    def __del__(self) -> None:
+        self._abandon()
+
+
+def _only(outputs: list[Any]) -> Any:
+    return outputs[0]
+
+
+def one(advance: Advance) -> Call[Any]:
+    return Call([advance], _only)
+
+
+def many(client: object, advances: Iterable[Advance]) -> Call[list[Any]]:
+    listed = _checks.items("advances", advances, "a list of recurd.Advance")
+    if not listed:
+        raise InvalidError("advances is empty")
+    for each in listed:
+        if not isinstance(each, Advance):
+            raise _checks.wrong_type("an entry of advances", each, "a recurd.Advance")
+        if each._client is not client:
+            raise InvalidError("an advance belongs to another client")
+    return Call(listed, list)

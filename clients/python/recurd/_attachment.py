@@ -1,0 +1,216 @@
+"""The attached path: this process runs the kernels, on slots leased from the daemon's pool."""
+
+from __future__ import annotations
+
+import atexit
+import contextlib
+import ctypes
+import os
+import sys
+import threading
+from collections.abc import Iterable
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from recurd import _arrays, _checks, _operands, _structs
+from recurd._arrays import Array, ArrayT, View
+from recurd._errors import Error, InvalidError
+from recurd._library import check, decode, librecurd
+
+if TYPE_CHECKING:
+    from recurd._model import Model, Sequence
+
+# A CUDA graph holds no reference to the attachment that it needs, so none is ever collected.
+_open: set[Attachment] = set()
+os.register_at_fork(after_in_child=_open.clear)
+
+
+@_checks.signatures
+class Attachment:
+    """From `Model.attach`. It lasts until `close`, or the end of the program."""
+
+    def __init__(self, model: Model, workspace_bytes: int | None) -> None:
+        options = _structs.sized(_structs.AttachOptions)
+        if workspace_bytes is not None:
+            size = _checks.integer("workspace_bytes", workspace_bytes, 0, _checks.INT64_MAX)
+            options.workspace_bytes = size or -1
+        self.model = model
+        self._pointer = ctypes.c_void_p()
+        receiver = ctypes.byref(self._pointer)
+        check(librecurd.recurd_attach(model._handle, ctypes.byref(options), receiver))
+        self.device = decode(librecurd.recurd_attachment_device(self._pointer))
+        """Where its tensors must be: "cpu", or "cuda:N" as this process numbers its GPUs."""
+
+        # Both keep close() away. They are two so that launches never wait for the daemon.
+        self._launching = threading.Lock()
+        self._leasing = threading.Lock()
+        self._leases: dict[str, Lease] = {}
+        _open.add(self)
+        atexit.unregister(_close_all)
+        atexit.register(_close_all)  # last in, first out: before a private daemon stops
+
+    def __repr__(self) -> str:
+        return f"<recurd.Attachment to model {self.model.name!r} on {self.device}>"
+
+    def __enter__(self) -> Attachment:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.close()
+
+    def close(self) -> None:
+        """Waits for the GPU and ends the leases. Its graphs must not be replayed afterwards."""
+        with self._leasing, self._launching:
+            if not self._pointer:
+                return
+            _arrays.synchronize(self.device)
+            pointer, self._pointer = self._pointer, ctypes.c_void_p()
+            _open.discard(self)
+            self._leases.clear()
+            check(librecurd.recurd_detach(pointer, _arrays.current_stream(self.device)))
+
+    def _open_pointer(self) -> ctypes.c_void_p:
+        if not self._pointer:
+            raise InvalidError("the attachment is closed")
+        return self._pointer
+
+    def lease(self, sequence: Sequence) -> Lease:
+        """Takes the sole right to change a sequence. Leasing it again gives the same lease."""
+        self.model._check_member(sequence)
+        self.model.client._abandoned.collect(wait=True)
+        slot = ctypes.c_int32()
+        with self._leasing:
+            pointer = self._open_pointer()
+            check(librecurd.recurd_lease(pointer, sequence._handle, ctypes.byref(slot)))
+            return self._leases.setdefault(sequence.id, Lease(self, sequence, slot.value))
+
+    def _end(self, lease: Lease) -> None:
+        with self._leasing:
+            if self._leases.get(lease.sequence.id) is not lease:
+                return
+            stream = _arrays.current_stream(self.device)
+            try:
+                check(librecurd.recurd_end_lease(self._pointer, lease.sequence._handle, stream))
+            finally:
+                del self._leases[lease.sequence.id]
+
+    def advance(
+        self,
+        layer: int,
+        slots: Array | Iterable[int],
+        *,
+        q: ArrayT,
+        cu_seqlens: Array | Iterable[int] | None = None,
+        shortest: int = 0,
+        longest: int = 0,
+        out: ArrayT | None = None,
+        kernel: str | None = None,
+        context_parallel: bool | str | None = None,
+        **keywords: Array | float | None,
+    ) -> ArrayT:
+        """Queues one layer's kernels on the current stream, and returns the output.
+
+        `slots` and `cu_seqlens` are read when the kernels run, so a graph can be replayed with
+        others. A slot of -1 is padding. Without `cu_seqlens` each slot takes one token. `shortest`
+        and `longest`, if known, bound the lengths and help to pick the kernel.
+        """
+        index = self.model._check_layer(layer)
+        operands = _operands.Operands({"q": q, **keywords}, self._place)
+        rows = self._indices("slots", slots)
+        starts = None if cu_seqlens is None else self._indices("cu_seqlens", cu_seqlens)
+        if starts and starts.shape[0] != rows.shape[0] + 1:
+            raise InvalidError(
+                f"cu_seqlens has {starts.shape[0]} entries, but {rows.shape[0]} slots need one more"
+            )
+        shape = self.model.layers[index]
+        result: Any = out
+        if out is None:
+            result = _arrays.empty(q, operands.output_shape(shape), on_host=False)
+        output = self._check_device("out", operands.view_output(result, shape))
+
+        args = _structs.sized(
+            _structs.LaunchArgs,
+            layer=index,
+            slots=rows.address,
+            sequence_count=rows.shape[0],
+            cu_seqlens=starts and starts.address,
+            shortest=_checks.integer("shortest", shortest),
+            longest=_checks.integer("longest", longest),
+            kernel=_checks.optional_text("kernel", kernel),
+            context_parallel=_operands.context_parallel(context_parallel),
+            output=output.address,
+            output_bytes=output.nbytes,
+            stream=_arrays.current_stream(self.device),
+        )
+        operands.fill(args)
+        with self._launching:
+            check(librecurd.recurd_launch(self._open_pointer(), ctypes.byref(args)))
+        if out is None and not _arrays.is_torch(q):
+            result = _arrays.like(q, result)
+        return result  # type: ignore[no-any-return]
+
+    def _check_device(self, name: str, given: View) -> View:
+        if given.device != self.device:
+            raise InvalidError(f"{name} is on {given.device}, but the pool is on {self.device}")
+        return given
+
+    def _place(self, name: str, array: Any, given: View) -> View:
+        if self._check_device(name, given).token_stride is None:
+            return _arrays.dense_copy(name, array, on_host=False)
+        return given
+
+    def _indices(self, name: str, values: Any) -> View:
+        """int32 on the device. An int64 tensor is converted there, which a graph can record."""
+        if not hasattr(values, "__dlpack__"):
+            return _arrays.view(name, self._upload(name, values))
+        given = self._check_device(name, _arrays.view(name, values))
+        if given.dtype not in ("int32", "int64") or len(given.shape) != 1:
+            raise InvalidError(
+                f"{name} is {given.dtype} {list(given.shape)}, but must be 1-D int32 or int64"
+            )
+        if given.dtype == "int32" and given.token_stride == 0:
+            return given
+        if given.device == "cpu":
+            return _arrays.view(name, self._upload(name, values))
+        return _arrays.view(name, _arrays.native(name, values).int().contiguous())
+
+    def _upload(self, name: str, values: Any) -> Any:
+        on_host = np.array(_operands.host_integers(name, values), np.int32)
+        if self.device == "cpu":
+            return on_host
+        torch = sys.modules.get("torch")
+        if torch is None or torch.cuda.is_current_stream_capturing():
+            raise _checks.wrong_type(name, values, f"an array on {self.device}")
+        return torch.from_numpy(on_host).to(self.device)
+
+
+@_checks.signatures
+class Lease:
+    """From `Attachment.lease`. It lasts until `release`, or until the attachment is closed."""
+
+    def __init__(self, attachment: Attachment, sequence: Sequence, slot: int) -> None:
+        self.attachment = attachment
+        self.sequence = sequence
+        self.slot = slot
+        """What stands for the sequence in the `slots` of `Attachment.advance`."""
+
+    def __repr__(self) -> str:
+        return f"<recurd.Lease of {self.sequence.id!r} in slot {self.slot}>"
+
+    def __enter__(self) -> Lease:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.release()
+
+    def release(self) -> None:
+        """Waits for the current stream, which must follow all work on the slot, and ends."""
+        self.attachment._end(self)
+
+
+def _close_all() -> None:
+    """A program that ends in good order gives its sequences back, rather than losing them."""
+    for attachment in list(_open):
+        with contextlib.suppress(Error, RuntimeError):
+            attachment.close()

@@ -1,0 +1,230 @@
+"""The connection to a daemon, and the calls that concern the daemon as a whole."""
+
+from __future__ import annotations
+
+import ctypes
+import dataclasses
+import os
+from collections.abc import Iterable
+from dataclasses import dataclass
+from typing import Any, TypeVar
+
+from recurd import _advance, _checks, _layer, _structs
+from recurd._advance import Advance, Call
+from recurd._buffer import Buffer, Memory
+from recurd._daemon import Daemon
+from recurd._errors import InvalidError
+from recurd._layer import Layer
+from recurd._library import Handle, ListVisitor, check, decode, librecurd
+from recurd._model import Model
+
+Url = str | os.PathLike[str]
+
+
+@dataclass(frozen=True)
+class DaemonInfo:
+    """What `recurd-cli info` shows. The counts from `requests` to `tokens` run from the start."""
+
+    version: str
+    device: str
+    device_name: str
+    fallback_cause: str
+    mps: bool
+    uptime_ms: int
+    connections: int
+    models: int
+    sequences: int
+    leases: int
+    buffers: int
+    max_sequences: int
+    max_message_bytes: int
+    budget_bytes: int
+    overhead_bytes: int
+    slot_bytes: int
+    device_buffer_bytes: int
+    free_bytes: int
+    host_buffer_bytes: int
+    requests: int
+    failures: int
+    launches: int
+    launched_rows: int
+    tokens: int
+
+
+@dataclass(frozen=True)
+class SequenceInfo:
+    """`position` is that of the layer furthest behind. `whole` says that all layers are there."""
+
+    id: str
+    model: str
+    position: int
+    bytes: int
+    whole: bool
+    poisoned: bool
+    leased: bool
+    lost: bool
+
+
+Record = TypeVar("Record", DaemonInfo, SequenceInfo)
+
+
+def _copy(kind: type[Record], struct: ctypes.Structure) -> Record:
+    values = (getattr(struct, field.name) for field in dataclasses.fields(kind))
+    plain: list[Any] = [decode(value) if isinstance(value, bytes) else value for value in values]
+    return kind(*plain)
+
+
+@_checks.signatures
+class Client:
+    """From `connect` or `serve`. Threads may share one. Its handles keep it alive."""
+
+    def __init__(self, url: Url | None, timeout: float | None, daemon: Daemon | None) -> None:
+        if not isinstance(url, str | os.PathLike | None):
+            raise _checks.wrong_type("url", url, "a str or a path")
+        address = None if url is None else os.fsencode(url)
+        if address and b"\0" in address:
+            raise InvalidError("url holds a NUL character")
+        options = _structs.sized(_structs.ConnectOptions, timeout_ms=_checks.timeout_ms(timeout))
+        handle = Handle(librecurd.recurd_close)
+        check(librecurd.recurd_connect(address, ctypes.byref(options), handle.receiver))
+
+        self.url = os.fsdecode(librecurd.recurd_url(handle))
+        self.daemon = daemon
+        """The private daemon, if `serve` made this client."""
+        self._open_handle: Handle | None = handle
+        self._timeout = timeout
+        self._abandoned = _advance.Abandoned()
+
+    def __repr__(self) -> str:
+        return f"<recurd.Client {self.url}>"
+
+    def __enter__(self) -> Client:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.close()
+
+    def close(self) -> None:
+        """Stops the private daemon, if any. The connection closes when the last handle has gone."""
+        self._open_handle = None
+        if self.daemon:
+            self.daemon.stop()
+        self._abandoned.collect()
+
+    @property
+    def _handle(self) -> Handle:
+        handle = self._open_handle
+        if handle is None:
+            raise InvalidError("the client is closed")
+        return handle
+
+    @property
+    def timeout(self) -> float | None:
+        """The seconds that each request may take, or None for no limit."""
+        return self._timeout
+
+    @timeout.setter
+    def timeout(self, seconds: float | None) -> None:
+        librecurd.recurd_set_timeout(self._handle, _checks.timeout_ms(seconds))
+        self._timeout = seconds
+
+    def ping(self) -> None:
+        check(librecurd.recurd_ping(self._handle))
+
+    def info(self) -> DaemonInfo:
+        struct = _structs.sized(_structs.DaemonInfo)
+        check(librecurd.recurd_info(self._handle, ctypes.byref(struct)))
+        return _copy(DaemonInfo, struct)
+
+    def define(
+        self, name: str, layers: Iterable[Layer], *, revision: str = "", deterministic: bool = False
+    ) -> Model:
+        """Defines a model. Doing so again is harmless, unless the definitions differ.
+
+        A `deterministic` model's results are bit-equal whatever the batch and the path.
+        """
+        keep: list[object] = []
+        listed = _checks.items("layers", layers, "a list of recurd.Layer")
+        structs = (_structs.Layer * len(listed))(*(_layer.to_struct(each, keep) for each in listed))
+        definition = _structs.sized(
+            _structs.ModelDefinition,
+            name=_checks.text("name", name),
+            revision=_checks.text("revision", revision),
+            layers=ctypes.addressof(structs),
+            layer_count=len(structs),
+            deterministic=_checks.flag("deterministic", deterministic),
+        )
+        handle = Handle(librecurd.recurd_model_release)
+        check(librecurd.recurd_define(self._handle, ctypes.byref(definition), handle.receiver))
+        return Model(self, handle)
+
+    def model(self, name: str) -> Model:
+        """A model that is defined already."""
+        handle = Handle(librecurd.recurd_model_release)
+        check(
+            librecurd.recurd_find_model(self._handle, _checks.text("name", name), handle.receiver)
+        )
+        return Model(self, handle)
+
+    def undefine(self, name: str) -> None:
+        """Makes the daemon forget a model that has no sequences."""
+        check(librecurd.recurd_undefine(self._handle, _checks.text("name", name)))
+
+    def sequences(self, model: str | Model | None = None) -> list[SequenceInfo]:
+        """The sequences of one model or of all, by id."""
+        name = _checks.optional_text("model", model.name if isinstance(model, Model) else model)
+        found: list[SequenceInfo] = []
+        interrupts: list[BaseException] = []
+
+        def visit(_context: int, entry: Any) -> bool:
+            try:
+                found.append(_copy(SequenceInfo, entry.contents))
+            except BaseException as interrupt:  # it cannot pass through C
+                interrupts.append(interrupt)
+            return not interrupts
+
+        check(librecurd.recurd_list(self._handle, name, ListVisitor(visit), None))
+        if interrupts:
+            raise interrupts.pop()
+        return sorted(found, key=lambda entry: entry.id)
+
+    def delete(self, id: str) -> None:
+        """Deletes a sequence."""
+        check(librecurd.recurd_delete(self._handle, _checks.text("id", id)))
+
+    def buffer(self, nbytes: int, *, memory: Memory = "host") -> Buffer:
+        """Zeroed memory for the shared path, on the host or on the daemon's device."""
+        return Buffer(self, nbytes, memory)
+
+    def advance_many(self, advances: Iterable[Advance]) -> list[Any]:
+        """Runs several advances in one request, which is accepted whole or not at all."""
+        return _advance.many(self, advances)._run()
+
+    def submit_many(self, advances: Iterable[Advance]) -> Call[list[Any]]:
+        """Like `advance_many`, but returns once the request has been sent."""
+        return _advance.many(self, advances)._send()
+
+
+@_checks.signature
+def connect(url: Url | None = None, *, timeout: float | None = 30) -> Client:
+    """Connects to "ipc://PATH" or "tcp://HOST:PORT"; by default to RECURD_URL or the usual socket.
+
+    `timeout` is in seconds, for connecting and for each request.
+    """
+    return Client(url, timeout, None)
+
+
+@_checks.signature
+def serve(*, timeout: float | None = 30, **options: Url | float | None) -> Client:
+    """Starts a private daemon and connects to it. Keywords are its options: `device_memory="8G"`.
+
+    The daemon stops when the client is closed, when the client and its handles have gone, or when
+    this process ends in any way.
+    """
+    _checks.timeout_ms(timeout)
+    daemon = Daemon(options)
+    try:
+        return Client(daemon.url, timeout, daemon)
+    except BaseException:
+        daemon.stop()
+        raise

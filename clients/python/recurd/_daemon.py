@@ -1,0 +1,99 @@
+"""The private daemon behind `recurd.serve`."""
+
+import os
+import selectors
+import shutil
+import subprocess
+import sys
+import tempfile
+import time
+import weakref
+from collections.abc import Mapping
+from pathlib import Path
+from typing import IO
+
+from _recurd_programs import prefix
+from recurd import _checks
+from recurd._errors import Error, InvalidError, UnavailableError
+
+_START_S = 120
+_READY = b"listening on "
+_EXIT_USAGE = 2
+_MAX_FOLDER_BYTES = 64  # a socket's whole path must fit about 100
+
+
+class Daemon:
+    """A daemon that this process owns. It has a session of its own, so Ctrl-C does not reach it."""
+
+    url: str
+    pid: int
+
+    def __init__(self, options: Mapping[str, object]) -> None:
+        flags = [_flag(name, value) for name, value in options.items() if value is not None]
+        short = len(os.fsencode(tempfile.gettempdir())) <= _MAX_FOLDER_BYTES
+        folder = tempfile.mkdtemp(prefix="recurd-", dir=None if short else "/tmp")
+        program = [str(prefix() / "bin/recurd"), f"--listen=ipc://{folder}/recurd.sock", *flags]
+        keeper = [sys.executable, "-I", "-S", str(Path(__file__).with_name("_keeper.py"))]
+
+        self._log = tempfile.TemporaryFile()  # noqa: SIM115 - it outlives this call
+        weakref.finalize(self, self._log.close)
+        self._keeper = subprocess.Popen(
+            [*keeper, str(os.getpid()), folder, *program],
+            stdin=subprocess.DEVNULL,
+            stdout=subprocess.PIPE,
+            stderr=self._log,
+            start_new_session=True,
+        )
+        self._finalizer = weakref.finalize(self, _stop, self._keeper, folder, os.getpid())
+        try:
+            assert self._keeper.stdout
+            self._await_ready(self._keeper.stdout)
+        except BaseException:
+            self.stop()
+            raise
+
+    def _await_ready(self, stdout: IO[bytes]) -> None:
+        """Reads two lines: the daemon's process id, and its address."""
+        deadline, output = time.monotonic() + _START_S, b""
+        with selectors.PollSelector() as selector:
+            selector.register(stdout, selectors.EVENT_READ)
+            while output.count(b"\n") < 2:
+                if not selector.select(deadline - time.monotonic()):
+                    raise UnavailableError(f"the daemon was not ready within {_START_S} s")
+                if not (more := os.read(stdout.fileno(), 4096)):
+                    raise self._start_failure()
+                output += more
+        pid, ready, _ = output.split(b"\n", 2)
+        self.pid, self.url = int(pid), os.fsdecode(ready.removeprefix(_READY))
+
+    def _start_failure(self) -> Error:
+        status = self._keeper.wait()
+        kind = InvalidError if status == _EXIT_USAGE else UnavailableError
+        cause = self.log().strip() or f"its exit status was {status}"
+        return kind(f"the daemon did not start: {cause}")
+
+    def log(self) -> str:
+        """What the daemon has logged so far."""
+        descriptor = self._log.fileno()
+        return os.pread(descriptor, os.fstat(descriptor).st_size, 0).decode(errors="replace")
+
+    def stop(self) -> None:
+        """Stops the daemon and waits until it has gone. Its sequences go with it."""
+        self._finalizer()
+
+
+def _flag(name: str, value: object) -> str:
+    if isinstance(value, bool) or not isinstance(value, str | int | float | os.PathLike):
+        raise _checks.wrong_type(name, value, "a str, a number or a path")
+    text = os.fspath(value) if isinstance(value, os.PathLike) else str(value)
+    if "\0" in text:
+        raise InvalidError(f"{name} holds a NUL character")
+    return f"--{name.replace('_', '-')}={text}"
+
+
+def _stop(keeper: "subprocess.Popen[bytes]", folder: str, owner: int) -> None:
+    if os.getpid() != owner:
+        return  # a forked child must leave its parent's daemon alone
+    with keeper:
+        keeper.terminate()
+    shutil.rmtree(folder, ignore_errors=True)

@@ -1,0 +1,176 @@
+"""The client for asyncio: the same calls, awaited.
+
+    async with await recurd.aio.connect() as client:
+        sequence = await (await client.model("qwen")).open("chat-17")
+        o = await sequence.advance(0, q=q, k=k, v=v, g=g, beta=beta)
+
+Calls are sent in the order in which they start, and the advances of many tasks are in flight at
+once. Cancelling a task does not take back an advance that has been sent. Each object's `sync` is
+its blocking counterpart.
+"""
+
+from __future__ import annotations
+
+import asyncio
+from collections.abc import Iterable
+from typing import Any, overload
+
+import numpy as np
+import numpy.typing as npt
+
+import recurd
+from recurd import _advance, _arrays, _checks
+from recurd._arrays import Array, ArrayT
+from recurd._buffer import Memory
+from recurd._client import Url
+from recurd._courier import Courier
+from recurd._model import OpenMode
+
+__all__ = ["Client", "Model", "Sequence", "connect", "serve"]
+
+
+@_checks.signature
+async def connect(url: Url | None = None, *, timeout: float | None = 30) -> Client:
+    """See `recurd.connect`."""
+    return Client(await asyncio.to_thread(recurd.connect, url, timeout=timeout))
+
+
+@_checks.signature
+async def serve(*, timeout: float | None = 30, **options: Url | float | None) -> Client:
+    """See `recurd.serve`."""
+    return Client(await asyncio.to_thread(recurd.serve, timeout=timeout, **options))
+
+
+@_checks.signatures
+class Client:
+    """See `recurd.Client`."""
+
+    def __init__(self, sync: recurd.Client) -> None:
+        self.sync = sync
+        self.url = sync.url
+        self._courier = Courier()
+
+    async def __aenter__(self) -> Client:
+        return self
+
+    async def __aexit__(self, *exception: object) -> None:
+        await self.close()
+
+    async def close(self) -> None:
+        await self._courier.run(self.sync.close)
+
+    async def ping(self) -> None:
+        await self._courier.run(self.sync.ping)
+
+    async def info(self) -> recurd.DaemonInfo:
+        return await self._courier.run(self.sync.info)
+
+    async def define(
+        self,
+        name: str,
+        layers: Iterable[recurd.Layer],
+        *,
+        revision: str = "",
+        deterministic: bool = False,
+    ) -> Model:
+        model = await self._courier.run(
+            self.sync.define, name, layers, revision=revision, deterministic=deterministic
+        )
+        return Model(self, model)
+
+    async def model(self, name: str) -> Model:
+        return Model(self, await self._courier.run(self.sync.model, name))
+
+    async def undefine(self, name: str) -> None:
+        await self._courier.run(self.sync.undefine, name)
+
+    async def sequences(self, model: str | Model | None = None) -> list[recurd.SequenceInfo]:
+        name = model.name if isinstance(model, Model) else model
+        return await self._courier.run(self.sync.sequences, name)
+
+    async def delete(self, id: str) -> None:
+        await self._courier.run(self.sync.delete, id)
+
+    async def buffer(self, nbytes: int, *, memory: Memory = "host") -> recurd.Buffer:
+        return await self._courier.run(self.sync.buffer, nbytes, memory=memory)
+
+    async def advance_many(self, advances: Iterable[recurd.Advance]) -> list[Any]:
+        return await self._courier.carry(_advance.many(self.sync, advances))
+
+
+@_checks.signatures
+class Model:
+    """See `recurd.Model`."""
+
+    def __init__(self, client: Client, sync: recurd.Model) -> None:
+        self.client = client
+        self.sync = sync
+        self.name = sync.name
+        self.revision = sync.revision
+        self.deterministic = sync.deterministic
+        self.layers = sync.layers
+
+    async def open(self, id: str, *, mode: OpenMode = "any") -> Sequence:
+        return Sequence(self, await self.client._courier.run(self.sync.open, id, mode=mode))
+
+    async def advance(
+        self, layer: int, sequences: Iterable[Sequence | None], *, q: ArrayT, **keywords: Any
+    ) -> ArrayT:
+        listed = _checks.items("sequences", sequences, "a list of sequences")
+        rows = [each.sync if isinstance(each, Sequence) else each for each in listed]
+        advance = recurd.Advance(self.sync, layer, rows, q=q, **keywords)
+        call: recurd.Call[ArrayT] = _advance.one(advance)
+        return await self.client._courier.carry(call)
+
+
+@_checks.signatures
+class Sequence:
+    """See `recurd.Sequence`."""
+
+    def __init__(self, model: Model, sync: recurd.Sequence) -> None:
+        self.model = model
+        self.sync = sync
+        self.id = sync.id
+        self._courier = model.client._courier
+
+    @property
+    def positions(self) -> tuple[int, ...]:
+        return self.sync.positions
+
+    @property
+    def position(self) -> int:
+        return self.sync.position
+
+    async def refresh(self) -> None:
+        await self._courier.run(self.sync.refresh)
+
+    async def advance(self, layer: int, *, q: ArrayT, **keywords: Any) -> ArrayT:
+        return await self.model.advance(layer, [self], q=q, **keywords)
+
+    @overload
+    async def get_state(
+        self, layer: int, *, state_v_first: bool = ...
+    ) -> npt.NDArray[np.float32]: ...
+
+    @overload
+    async def get_state(self, layer: int, *, state_v_first: bool = ..., like: ArrayT) -> ArrayT: ...
+
+    async def get_state(self, layer: int, *, state_v_first: bool = False, like: Any = None) -> Any:
+        if like is not None and not hasattr(like, "__dlpack__"):
+            raise _checks.wrong_type("like", like, "an array")
+        state = await self._courier.run(
+            lambda: self.sync.get_state(layer, state_v_first=state_v_first)
+        )
+        return state if like is None else _arrays.like(like, state)
+
+    async def set_state(
+        self, layer: int, state: Array, *, state_v_first: bool = False, position: int | None = None
+    ) -> None:
+        if _arrays.is_torch(state) and _arrays.native("state", state).is_cuda:
+            state = _arrays.native("state", state).cpu()  # here, behind this thread's stream
+        await self._courier.run(
+            self.sync.set_state, layer, state, state_v_first=state_v_first, position=position
+        )
+
+    async def delete(self) -> None:
+        await self._courier.run(self.sync.delete)

@@ -1,0 +1,123 @@
+"""What follows from a call's shapes, strides and options. It is checked once and then remembered,
+because a model makes the same call in every layer, for every token."""
+
+import ctypes
+import functools
+import math
+from typing import NamedTuple
+
+import torch
+
+from recurd import _arrays, _operands, _structs
+from recurd._errors import InvalidError
+from recurd._library import check, librecurd
+
+ALIGNMENT = 16
+
+Layout = tuple[torch.Size, tuple[int, ...], torch.dtype, torch.device, int]
+"""A tensor's shape, strides, type and device, and its address modulo ALIGNMENT, on which the
+choice of a kernel depends."""
+
+
+class Settings(NamedTuple):
+    """All of a call but its tensors."""
+
+    op: str
+    names: tuple[str, ...]  # of the inputs, beginning with q, k and v
+    options: tuple[tuple[str, float], ...]
+    recurrent: bool
+    auto_cp: bool
+    state_v_first: bool
+    output_final_state: bool
+    output_h: bool
+
+
+class Plan:
+    """librecurd's arguments for a call, complete but for the addresses."""
+
+    def __init__(
+        self,
+        settings: Settings,
+        layouts: tuple[Layout | None, ...],
+        sequences: int | None,
+        bounds: tuple[int, int],
+    ) -> None:
+        given = {name: each for name, each in zip(settings.names, layouts, strict=True) if each}
+        check_ranks(given["q"][0], given["v"][0])
+        self.batch, self.length, _, key_dim = given["q"][0]
+        self.device = given["q"][3]
+        if self.device.type not in ("cpu", "cuda"):
+            raise InvalidError(f"q is on {self.device}, but must be on the CPU or a CUDA GPU")
+        if sequences is not None and self.batch != 1:
+            raise InvalidError(f"with cu_seqlens the batch size must be 1, but it is {self.batch}")
+        self.sequences = self.batch if sequences is None else sequences
+        self.output_shape = tuple(given["v"][0])
+        self.state_shape = (self.sequences, self.output_shape[2], key_dim, self.output_shape[3])
+
+        views = {name: self._flatten(name, layout) for name, layout in given.items()}
+        self.needs_copy = {name for name, view in views.items() if view.token_stride is None}
+        if not self.needs_copy:
+            bounds = (self.length, self.length) if sequences is None else bounds
+            self._prepare(settings, views, bounds)
+
+    def _flatten(self, name: str, layout: Layout) -> _arrays.View:
+        """Folds the batch into the tokens."""
+        size, strides, dtype, device, _ = layout
+        shape, foldable = tuple(size), True
+        if device != self.device:
+            raise InvalidError(f"{name} is on {device}, but q is on {self.device}")
+        if name not in _operands.PARAMETERS:
+            if shape[:2] != (self.batch, self.length):
+                raise InvalidError(
+                    f"{name} has the shape {list(shape)}, but must begin like q, with the batch "
+                    f"size {self.batch} and the length {self.length}"
+                )
+            foldable = min(shape[:2]) <= 1 or strides[0] == self.length * strides[1]
+            strides = (strides[0 if self.length == 1 else 1], *strides[2:])
+            shape = (self.batch * self.length, *shape[2:])
+        view = _arrays.View(None, 0, str(device), _arrays.torch_name(dtype), shape, strides)
+        if not foldable:
+            view.token_stride = None
+        return view
+
+    def _prepare(
+        self, settings: Settings, views: dict[str, _arrays.View], bounds: tuple[int, int]
+    ) -> None:
+        self._tensors = [view.tensor(name) for name, view in views.items()]  # they own the names
+        self.inputs = (_structs.Tensor * len(views))(*self._tensors)
+        self._options = (_structs.Option * len(settings.options))(
+            *(_structs.Option(name.encode(), value) for name, value in settings.options)
+        )
+        self.args = _structs.sized(
+            _structs.OpsArgs,
+            op=settings.op.encode(),
+            device=str(self.device).encode(),
+            inputs=ctypes.addressof(self.inputs),
+            input_count=len(self.inputs),
+            options=ctypes.addressof(self._options),
+            option_count=len(self._options),
+            sequence_count=self.sequences,
+            shortest=bounds[0],
+            longest=bounds[1],
+            output_bytes=math.prod(self.output_shape) * _arrays.ITEM_BYTES[views["q"].dtype],
+            kernel=b"recurrent" if settings.recurrent and self.device.type == "cuda" else None,
+            context_parallel=None if settings.auto_cp else b"off",
+        )
+        self._workspace_bytes: int | None = None
+
+    def workspace_bytes(self, args: _structs.OpsArgs) -> int:
+        """Asks librecurd the first time, which also checks the inputs that `args` points to."""
+        if self._workspace_bytes is None:
+            size = ctypes.c_size_t()
+            check(librecurd.recurd_ops_workspace_bytes(ctypes.byref(args), ctypes.byref(size)))
+            self._workspace_bytes = size.value
+        return self._workspace_bytes
+
+
+def check_ranks(q: torch.Size, v: torch.Size) -> None:
+    for name, shape in (("q", q), ("v", v)):
+        if len(shape) != 4:
+            raise InvalidError(f"{name} has the shape {list(shape)}, but must be [B, T, H, D]")
+
+
+find = functools.lru_cache(maxsize=1024)(Plan)
