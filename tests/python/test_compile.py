@@ -23,7 +23,7 @@ def arguments(tokens: int, device: str, batch: int = 1) -> dict[str, Any]:
 
 def prefill_and_step(x: dict[str, Any], cu_seqlens: Any = None) -> tuple[Any, ...]:
     o, state, h = recurd.ops.chunk_gated_delta_rule(
-        **x | {"v": 2 * x["v"]},
+        **{**x, "v": 2 * x["v"]},
         scale=0.25,
         cu_seqlens=cu_seqlens,
         output_final_state=True,

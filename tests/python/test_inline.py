@@ -191,6 +191,7 @@ def test_a_dropped_call_that_fails_is_reported(sequence: recurd.Sequence) -> Non
 def test_many_advances_are_one_request(model: recurd.Model, sequence: recurd.Sequence) -> None:
     inputs = [make_inputs(6, layer, seed) for seed, layer in enumerate(model.layers)]
     advances = [recurd.Advance(model, i, [sequence], **each) for i, each in enumerate(inputs)]
+    gc.collect()  # freeing another test's buffer would be a request too
     before = model.client.info().requests
     outputs = model.client.advance_many(advances)
     assert model.client.info().requests == before + 2
