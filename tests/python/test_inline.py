@@ -197,6 +197,8 @@ def test_many_advances_are_one_request(model: recurd.Model, sequence: recurd.Seq
     assert model.client.info().requests == before + 2
     for o, each in zip(outputs, inputs, strict=True):
         assert_close(o, reference(each)[0])
+    with pytest.raises(recurd.InvalidError, match="serves once"):
+        model.client.advance_many(advances)
     assert sequence.position == 6
 
 

@@ -14,7 +14,7 @@ from typing import TYPE_CHECKING, Any, Generic, Literal, TypeVar
 
 from recurd import _arrays, _checks, _operands, _structs
 from recurd._arrays import View
-from recurd._errors import Error, InvalidError
+from recurd._errors import Error, InvalidError, OutcomeUnknownError
 from recurd._library import check, decode, last_error, librecurd, status_name
 
 if TYPE_CHECKING:
@@ -26,6 +26,7 @@ Path = Literal["inline", "shared"]
 _PATHS = {"inline": 0, "shared": 1}
 _DEFAULT_STREAM = 1
 _SPIN_S = 0.0005
+_INTERRUPTED = OutcomeUnknownError("an interrupt came just as the reply was read")
 
 
 def _place_shared(name: str, array: Any, given: View) -> View:
@@ -38,7 +39,7 @@ def _place_shared(name: str, array: Any, given: View) -> View:
 
 @_checks.signatures
 class Advance:
-    """The arguments of one `Model.advance`, checked and ready for `Client.advance_many`."""
+    """The arguments of one `Model.advance`, checked and ready for one `Client.advance_many`."""
 
     def __init__(
         self,
@@ -56,6 +57,7 @@ class Advance:
         if not hasattr(model, "_check_members"):
             raise _checks.wrong_type("model", model, "a recurd.Model")
         self._client = model.client
+        self._used = False
         self._sequences = model._check_members(sequences)
         count = len(self._sequences)
         self._handles = (ctypes.c_void_p * count)(
@@ -130,6 +132,7 @@ class _Flight:
         """Ends the call if that takes no waiting, and says whether it has ended."""
         with self._lock:
             if self.pointer and librecurd.recurd_call_done(self.pointer):
+                self.error = _INTERRUPTED
                 pointer, self.pointer = self.pointer, ctypes.c_void_p()
                 status = librecurd.recurd_wait(pointer)
                 self.error = last_error(status) if status else None
@@ -216,6 +219,7 @@ class Call(Generic[T]):
     def result(self) -> T:
         """Waits, and returns the output or raises the failure. It may be asked again."""
         self._flight.wait()
+        self._wanted = False
         advances = self._flight.advances
         if self._flight.error is None:
             return self._gather_outputs()
@@ -241,7 +245,7 @@ class Call(Generic[T]):
         return decode(self._flight.advances[0]._report.kernel)
 
     def _abandon(self) -> None:
-        if self._wanted and self._flight.pointer:
+        if self._wanted and (self._flight.pointer or self._flight.error):
             self._wanted = False
             self._abandoned.add(self._flight)
 
@@ -266,4 +270,8 @@ def many(client: object, advances: Iterable[Advance]) -> Call[list[Any]]:
             raise _checks.wrong_type("an entry of advances", each, "a recurd.Advance")
         if each._client is not client:
             raise InvalidError("an advance belongs to another client")
+    if len(set(listed)) < len(listed) or any(each._used for each in listed):
+        raise InvalidError("an Advance serves once, because it holds its output; make another")
+    for each in listed:
+        each._used = True
     return Call(listed, list)
