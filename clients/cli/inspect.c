@@ -20,10 +20,18 @@ static recurd_status ping(struct invocation *invocation, struct error *error)
     return RECURD_OK;
 }
 
+static bool count_lost(void *count, const recurd_sequence_info *info)
+{
+    *(json_int_t *)count += info->lost;
+    return true;
+}
+
 static recurd_status info(struct invocation *invocation, struct error *error)
 {
     recurd_daemon_info daemon = {.size = sizeof daemon};
-    if (command_check(recurd_info(invocation->client, &daemon), error))
+    json_int_t lost = 0;
+    if (command_check(recurd_info(invocation->client, &daemon), error) ||
+        command_check(recurd_list(invocation->client, NULL, count_lost, &lost), error))
         return error->status;
     json_t *result = json_object();
 #define TEXT(field) json_object_set_new(result, #field, print_string(daemon.field))
@@ -47,6 +55,12 @@ static recurd_status info(struct invocation *invocation, struct error *error)
     NUMBER(launches);
     NUMBER(launched_rows);
     NUMBER(tokens);
+    NUMBER(leases);
+    json_object_set_new(result, "lost_sequences", json_integer(lost));
+    NUMBER(buffers);
+    NUMBER(device_buffer_bytes);
+    NUMBER(host_buffer_bytes);
+    json_object_set_new(result, "mps", json_boolean(daemon.mps));
     invocation->result = result;
     return RECURD_OK;
 }

@@ -24,9 +24,10 @@ static bool add_row(void *context, const recurd_sequence_info *info)
         listing->rows = rows;
     }
     json_t *row =
-        json_pack("{s:o, s:o, s:I, s:I, s:b, s:b}", "id", print_string(info->id), "model",
+        json_pack("{s:o, s:o, s:I, s:I, s:b, s:b, s:b, s:b}", "id", print_string(info->id), "model",
                   print_string(info->model), "position", (json_int_t)info->position, "bytes",
-                  (json_int_t)info->bytes, "whole", info->whole, "poisoned", info->poisoned);
+                  (json_int_t)info->bytes, "whole", info->whole, "poisoned", info->poisoned,
+                  "leased", info->leased, "lost", info->lost);
     listing->rows[listing->count++] = row;
     listing->incomplete = !row;
     return row;
@@ -36,6 +37,29 @@ static int by_id(const void *left, const void *right)
 {
     return strcmp(json_string_value(json_object_get(*(json_t *const *)left, "id")),
                   json_string_value(json_object_get(*(json_t *const *)right, "id")));
+}
+
+/* Asks once for each model. One that has been undefined since the listing is left as null. */
+static recurd_status mark_deterministic(recurd_client *client, json_t *rows, struct error *error)
+{
+    json_t *known = json_object();
+    recurd_status status = RECURD_OK;
+    for (size_t i = 0; i < json_array_size(rows) && !status; i++) {
+        json_t *row = json_array_get(rows, i);
+        const char *name = json_string_value(json_object_get(row, "model"));
+        json_t *answer = json_object_get(known, name);
+        if (!answer) {
+            recurd_model *model = NULL;
+            const recurd_status found = recurd_find_model(client, name, &model);
+            status = found == RECURD_NOT_FOUND ? RECURD_OK : command_check(found, error);
+            answer = found ? json_null() : json_boolean(recurd_model_deterministic(model));
+            json_object_set(known, name, answer);
+            recurd_model_release(model);
+        }
+        json_object_set(row, "deterministic", answer);
+    }
+    json_decref(known);
+    return status;
 }
 
 static recurd_status ls(struct invocation *invocation, struct error *error)
@@ -52,7 +76,7 @@ static recurd_status ls(struct invocation *invocation, struct error *error)
     for (size_t i = 0; i < listing.count; i++)
         json_array_append_new(invocation->result, listing.rows[i]);
     free(listing.rows);
-    return status;
+    return status ? status : mark_deterministic(invocation->client, invocation->result, error);
 }
 
 /* Like rm(1), it goes on past a failure. The last one is its result; earlier ones are printed. */

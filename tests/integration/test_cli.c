@@ -158,6 +158,55 @@ static void a_sequence_of_another_program_is_advanced_in_its_own_model(void **st
     recurd_close(client);
 }
 
+/* A lease's holder is a program of its own, since this one cannot use librecurd after a fork. */
+static void lease_and_vanish(void)
+{
+    recurd_client *client;
+    recurd_model *model;
+    recurd_sequence *sequence;
+    recurd_attachment *attachment;
+    int32_t slot;
+    _exit(recurd_connect(NULL, NULL, &client) || recurd_find_model(client, "exact", &model) ||
+          recurd_open(model, "orphan", 0, &sequence) || recurd_attach(model, NULL, &attachment) ||
+          recurd_lease(attachment, sequence, &slot));
+}
+
+static void leases_losses_and_deterministic_models_are_shown(void **state)
+{
+    (void)state;
+    const recurd_layer layer = RECURD_INIT(recurd_layer, .op = "gated_delta_rule", .key_heads = 1,
+                                           .value_heads = 1, .key_dim = 4, .value_dim = 4);
+    const recurd_model_definition definition =
+        RECURD_INIT(recurd_model_definition, .name = "exact", .layers = &layer, .layer_count = 1,
+                    .deterministic = true);
+    recurd_client *client;
+    recurd_model *model;
+    recurd_sequence *sequence;
+    recurd_attachment *attachment;
+    int32_t slot;
+    assert_int_equal(recurd_connect(NULL, NULL, &client), RECURD_OK);
+    assert_int_equal(recurd_define(client, &definition, &model), RECURD_OK);
+    assert_int_equal(recurd_open(model, "held", 0, &sequence), RECURD_OK);
+    assert_int_equal(recurd_attach(model, NULL, &attachment), RECURD_OK);
+    assert_int_equal(recurd_lease(attachment, sequence, &slot), RECURD_OK);
+    assert_int_equal(tool_daemon_figure("lost_sequences"), 0);
+    tool_output(tool_run(false, (const char *const[]){"test_cli", "--lease-and-vanish", NULL}));
+    for (int asked = 0; tool_daemon_figure("lost_sequences") != 1; asked++)
+        assert_in_range(asked, 0, 2000);
+
+    assert_int_equal(tool_daemon_figure("leases"), 1);
+    assert_true(json_is_boolean(json_object_get(tool_json(CLI("info", "--json")), "mps")));
+    assert_contains(tool_output(CLI("ls")), "\ttrue\tfalse\ttrue\norphan\t");
+    const json_t *orphan = json_array_get(tool_json(CLI("ls", "--json")), 1);
+    assert_true(json_is_false(json_object_get(orphan, "leased")));
+    assert_true(json_is_true(json_object_get(orphan, "lost")));
+    assert_int_equal(recurd_detach(attachment, NULL), RECURD_OK);
+    tool_output(CLI("rm", "held", "orphan"));
+    recurd_sequence_release(sequence);
+    recurd_model_release(model);
+    recurd_close(client);
+}
+
 static void ids_are_listed_as_text_and_removed_one_by_one(void **state)
 {
     (void)state;
@@ -175,6 +224,7 @@ static void ids_are_listed_as_text_and_removed_one_by_one(void **state)
     assert_true(strstr(table, "POSITION") && strstr(table, "KiB") && !strpbrk(table, "\t\033"));
     const json_t *first = json_array_get(tool_json(CLI("ls", "--json")), 0);
     assert_string_equal(json_string_value(json_object_get(first, "id")), odd);
+    assert_true(json_is_false(json_object_get(first, "deterministic")));
 
     tool_assert_failed(CLI("rm", "b", "missing", "--", odd), 1, "missing");
     assert_string_equal(tool_output(CLI("rm", "--force", "b", "zo\xc3\xab")), "zo\xc3\xab\n");
@@ -237,8 +287,10 @@ static void a_damaged_file_or_a_bad_path_is_refused_with_its_cause(void **state)
     assert_refused(NULL, "cannot read in: No such file");
 }
 
-int main(void)
+int main(int argc, char **argv)
 {
+    if (argc == 2 && strcmp(argv[1], "--lease-and-vanish") == 0)
+        lease_and_vanish();
     const struct CMUnitTest tests[] = {
         cmocka_unit_test(ping_and_info_answer_plainly_and_in_json),
         cmocka_unit_test(an_absent_daemon_is_named),
@@ -248,6 +300,7 @@ int main(void)
         cmocka_unit_test(flags_override_the_metadata),
         cmocka_unit_test(a_named_sequence_goes_on_until_it_is_restarted),
         cmocka_unit_test(a_sequence_of_another_program_is_advanced_in_its_own_model),
+        cmocka_unit_test(leases_losses_and_deterministic_models_are_shown),
         cmocka_unit_test(ids_are_listed_as_text_and_removed_one_by_one),
         cmocka_unit_test(a_file_with_wrong_contents_is_refused_with_its_cause),
         cmocka_unit_test(a_damaged_file_or_a_bad_path_is_refused_with_its_cause),
