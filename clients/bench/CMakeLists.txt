@@ -2,14 +2,15 @@ add_library(recurd_bench_cases STATIC kernels/case_file.c kernels/csv.c)
 target_link_libraries(recurd_bench_cases PUBLIC recurd_reference)
 
 add_library(recurd_bench_load STATIC
-  load/caller.c load/echo.c load/latency.c load/overhead.c load/solo.c load/traffic.c)
+  visit.c load/caller.c load/echo.c load/latency.c load/overhead.c load/solo.c load/traffic.c)
 target_link_libraries(recurd_bench_load
   PUBLIC librecurd recurd_kernels recurd_reference deps::hdr_histogram deps::jansson
   PRIVATE deps::nng)
 
 add_executable(recurd-bench flag.c main.c load/command.c
   kernels/check.c kernels/command.c kernels/measure.c kernels/report.c kernels/settings.c
-  kernels/timing.c kernels/workbench.c)
+  kernels/timing.c kernels/workbench.c
+  paths/command.c paths/own_daemon.c paths/routes.c paths/run.c paths/stage.c paths/survey.c)
 target_link_libraries(recurd-bench PRIVATE recurd_bench_cases recurd_bench_load)
 install(TARGETS recurd-bench)
 install(FILES prefill.csv compare_fla.py compare_transformers.py fla_peer.py

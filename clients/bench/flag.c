@@ -1,5 +1,7 @@
 #include "clients/bench/flag.h"
 
+#include "protocol/dtype.h"
+
 #include <stdlib.h>
 #include <string.h>
 
@@ -34,4 +36,30 @@ recurd_status flag_refuse(const char *word, bool lacks_value, struct error *erro
 {
     return error_set(error, RECURD_INVALID, "%.64s %s; see --help", word,
                      lacks_value ? "needs a value" : "is not an option");
+}
+
+recurd_status flag_parse(int argc, char **argv, const struct option *options, flag_apply_fn *apply,
+                         void *context, struct error *error)
+{
+    int index = 0;
+    for (int option; (option = getopt_long(argc, argv, ":h", options, &index)) != -1;) {
+        if (option == '?' || option == ':')
+            return flag_refuse(argv[optind - 1], option == ':', error);
+        if (apply(option, optarg, context, error))
+            return error_wrap(error, "--%s", options[index].name);
+    }
+    return optind < argc ? flag_refuse(argv[optind], false, error) : RECURD_OK;
+}
+
+recurd_status flag_model(int option, const char *value, struct op_shape *shape, recurd_dtype *dtype,
+                         struct error *error)
+{
+    if (option == 'H')
+        return flag_heads(value, shape, error);
+    if (option != 't')
+        return flag_integer(value, 1, OP_MAX_HEAD_DIM,
+                            option == 'K' ? &shape->key_dim : &shape->value_dim, error);
+    if (!dtype_parse(value, dtype))
+        return error_set(error, RECURD_INVALID, "\"%.40s\" is not bf16, fp16 or fp32", value);
+    return RECURD_OK;
 }

@@ -1,4 +1,5 @@
 #include "clients/bench/commands.h"
+#include "protocol/text.h"
 
 #include <stdio.h>
 #include <stdlib.h>
@@ -10,6 +11,7 @@ static const struct command {
     int (*run)(int argc, char **argv);
 } commands[] = {
     {"load", "drive a daemon, and time its replies", bench_load},
+    {"paths", "compare the inline, shared and attached paths", bench_paths},
     {"kernels", "time the kernels alone, and check them against float64", bench_kernels},
 };
 
@@ -23,6 +25,13 @@ static void print_usage(FILE *to)
     for (int i = 0; i < COMMAND_COUNT; i++)
         fprintf(to, "  %-9s %s\n", commands[i].name, commands[i].summary);
     fputs("\n`recurd-bench COMMAND --help` lists a command's options.\n", to);
+}
+
+int bench_complain(const char *command, struct error *error, int exit_status)
+{
+    text_make_printable(error->message);
+    fprintf(stderr, "recurd-bench %s: %s\n", command, error->message);
+    return exit_status;
 }
 
 int main(int argc, char **argv)

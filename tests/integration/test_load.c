@@ -15,9 +15,9 @@ static void assert_nothing_is_left(void)
 
 static void assert_ordered(const json_t *latency)
 {
-    assert_true(load_figure(latency, "p50") > 0);
-    assert_true(load_figure(latency, "p50") <= load_figure(latency, "p99"));
-    assert_true(load_figure(latency, "p99") <= load_figure(latency, "max"));
+    assert_true(visit_figure(latency, "p50") > 0);
+    assert_true(visit_figure(latency, "p50") <= visit_figure(latency, "p99"));
+    assert_true(visit_figure(latency, "p99") <= visit_figure(latency, "max"));
 }
 
 static void streams_are_verified_and_counted(void **state)
@@ -30,16 +30,16 @@ static void streams_are_verified_and_counted(void **state)
     const json_t *decode = json_object_get(report, "decode");
     const json_t *prefill = json_object_get(report, "prefill");
     const json_t *verified = json_object_get(report, "verified");
-    assert_true(load_figure(decode, "requests") == 3 * 20);
-    assert_true(load_figure(decode, "tokens") == 3 * 20 * 2);
-    assert_true(load_figure(prefill, "tokens") == 2 * 20 * 100);
+    assert_true(visit_figure(decode, "requests") == 3 * 20);
+    assert_true(visit_figure(decode, "tokens") == 3 * 20 * 2);
+    assert_true(visit_figure(prefill, "tokens") == 2 * 20 * 100);
     assert_ordered(json_object_get(decode, "latency_us"));
     assert_ordered(json_object_get(prefill, "latency_us"));
-    assert_true(load_figure(verified, "output_error") > 0);
-    assert_true(load_figure(verified, "output_error") <= load_figure(verified, "output_bound"));
+    assert_true(visit_figure(verified, "output_error") > 0);
+    assert_true(visit_figure(verified, "output_error") <= visit_figure(verified, "output_bound"));
 
-    const double reported = load_figure(decode, "tokens") + load_figure(prefill, "tokens") +
-                            load_figure(verified, "outputs") / (4 * 48);
+    const double reported = visit_figure(decode, "tokens") + visit_figure(prefill, "tokens") +
+                            visit_figure(verified, "outputs") / (4 * 48);
     assert_int_equal(tool_daemon_figure("tokens") - tokens_before, (int64_t)reported);
     assert_nothing_is_left();
 }
@@ -57,13 +57,13 @@ static void overhead_is_measured_with_the_bytes_of_a_real_request(void **state)
     const json_t *report =
         tool_json(LOAD(SMALL, "--json", "--overhead", "--requests", "150", "--seconds", "0.05"));
     const double tensor_bytes = 2 * (2 * 2 * 32 + 4 * 48);
-    assert_true(load_figure(report, "samples") == 150);
-    assert_in_range(load_figure(report, "request_bytes"), tensor_bytes, tensor_bytes + 1024);
-    assert_in_range(load_figure(report, "reply_bytes"), 2 * 4 * 48, tensor_bytes);
+    assert_true(visit_figure(report, "samples") == 150);
+    assert_in_range(visit_figure(report, "request_bytes"), tensor_bytes, tensor_bytes + 1024);
+    assert_in_range(visit_figure(report, "reply_bytes"), 2 * 4 * 48, tensor_bytes);
     assert_ordered(json_object_get(report, "request_us"));
     assert_ordered(json_object_get(report, "echo_us"));
     assert_ordered(json_object_get(report, "kernel_us"));
-    assert_true(load_figure(report, "ratio") > 0);
+    assert_true(visit_figure(report, "ratio") > 0);
     assert_true(json_is_real(json_object_get(report, "idle_cpu_percent")));
     assert_nothing_is_left();
 }

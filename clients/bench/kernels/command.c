@@ -9,12 +9,6 @@
 #include <stdlib.h>
 #include <unistd.h>
 
-static int complain(const struct error *error, int exit_status)
-{
-    fprintf(stderr, "recurd-bench kernels: %s\n", error->message);
-    return exit_status;
-}
-
 static int run_cases(struct workbench *bench)
 {
     const struct case_list *list = &bench->settings->list;
@@ -22,7 +16,7 @@ static int run_cases(struct workbench *bench)
     double copy_gb_per_s = 0;
     if (list->cases[list->count - 1].decode_layers > 0 &&
         timing_copy_rate(bench, &copy_gb_per_s, &error) != RECURD_OK)
-        return complain(&error, EXIT_FAILURE);
+        return bench_complain("kernels", &error, EXIT_FAILURE);
 
     struct report report;
     report_begin(&report, bench->settings, device_describe(bench->device), copy_gb_per_s);
@@ -57,7 +51,7 @@ static int run(const struct kernel_settings *settings)
     struct error error;
     const int exit_status = workbench_open(&bench, settings, &error) == RECURD_OK
                                 ? run_cases(&bench)
-                                : complain(&error, EXIT_FAILURE);
+                                : bench_complain("kernels", &error, EXIT_FAILURE);
     workbench_close(&bench);
     return exit_status;
 }
@@ -68,7 +62,7 @@ int bench_kernels(int argc, char **argv)
     struct error error;
     int exit_status = EXIT_SUCCESS;
     if (kernel_settings_parse(argc, argv, &settings, &error) != RECURD_OK)
-        exit_status = complain(&error, BENCH_EXIT_USAGE);
+        exit_status = bench_complain("kernels", &error, BENCH_EXIT_USAGE);
     else if (settings.help)
         fputs(kernel_settings_help, stdout);
     else if (settings.list_only)

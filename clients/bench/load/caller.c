@@ -58,13 +58,13 @@ recurd_status caller_open(struct caller *caller, const struct load *load, const 
     caller->cu_seqlens = calloc((size_t)count + 1, sizeof *caller->cu_seqlens);
     if (!caller->sequences || !caller->cu_seqlens)
         return no_memory(error);
-    if (load_check(recurd_connect(url, NULL, &caller->client), error) ||
-        load_check(recurd_find_model(caller->client, load->model, &caller->model), error))
+    if (visit_check(recurd_connect(url, NULL, &caller->client), error) ||
+        visit_check(recurd_find_model(caller->client, load->model, &caller->model), error))
         return error->status;
     for (; caller->count < count; caller->count++) {
         char id[sizeof load->model + 32];
         snprintf(id, sizeof id, "%s/%d/%d", load->model, number, caller->count);
-        if (load_check(
+        if (visit_check(
                 recurd_open(caller->model, id, RECURD_OPEN_NEW, &caller->sequences[caller->count]),
                 error))
             return error->status;
@@ -152,7 +152,7 @@ recurd_status caller_advance(struct caller *caller, int32_t layer, int32_t lengt
         .output = advance->output,
         .output_bytes = output_elements(advance) * dtype_bytes(caller->load->dtype),
     };
-    return load_check(recurd_advance(&args), error);
+    return visit_check(recurd_advance(&args), error);
 }
 
 static size_t state_elements(const struct caller *caller)
@@ -208,7 +208,7 @@ recurd_status caller_check_states(struct caller *caller, struct error *error)
     for (size_t i = 0; !status && i < (size_t)caller->load->layers * (size_t)caller->count; i++) {
         const size_t layer = i / (size_t)caller->count;
         recurd_sequence *sequence = caller->sequences[i % (size_t)caller->count];
-        status = load_check(recurd_get_state(sequence, layer, 0, state, elements), error);
+        status = visit_check(recurd_get_state(sequence, layer, 0, state, elements), error);
         if (status)
             break;
         struct accuracy accuracy = {0};

@@ -2,11 +2,7 @@
 #ifndef CLIENTS_BENCH_LOAD_LOAD_H
 #define CLIENTS_BENCH_LOAD_LOAD_H
 
-#include "protocol/op.h"
-
-#include <jansson.h>
-#include <recurd/recurd.h>
-#include <stdatomic.h>
+#include "clients/bench/visit.h"
 
 struct load {
     const char *url; /* NULL for the default */
@@ -25,11 +21,9 @@ struct load {
     bool overhead;
     bool json;
     bool help;
-    char model[64]; /* a name of this run's own, and the prefix of its sequences' ids */
+    char model[VISIT_NAME_BYTES]; /* a name of this run's own, and the prefix of its sequences' ids
+                                   */
 };
-
-/* Set by a signal or a failure. Measuring then ends early, and cleans up as usual. */
-extern atomic_bool load_stopping;
 
 /* Each adds its figures to `report`. The model is defined. */
 recurd_status load_traffic(const struct load *load, json_t *report, struct error *error);
@@ -39,16 +33,5 @@ struct echo;
 recurd_status load_overhead(const struct load *load, struct echo *echo, json_t *report,
                             struct error *error);
 void load_print_overhead(const json_t *report);
-
-/* Passes on a status of librecurd's, with its message. */
-static inline recurd_status load_check(recurd_status status, struct error *error)
-{
-    return status ? error_set(error, status, "%s", recurd_last_error()) : RECURD_OK;
-}
-
-static inline double load_figure(const json_t *object, const char *key)
-{
-    return json_number_value(json_object_get(object, key));
-}
 
 #endif

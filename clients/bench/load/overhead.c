@@ -87,7 +87,7 @@ static recurd_status take_turns(struct contest *contest, struct error *error)
             }
         }
         left -= BURST;
-    } while (!load_stopping && (load->requests ? left > 0 : latency_now_ns() < deadline_ns));
+    } while (!visit_stopping && (load->requests ? left > 0 : latency_now_ns() < deadline_ns));
     return RECURD_OK;
 }
 
@@ -123,7 +123,7 @@ static json_t *idle_percent(const char *url, double seconds)
     clockid_t clock;
     struct timespec before;
     struct timespec after;
-    if (daemon <= 0 || load_stopping || clock_getcpuclockid(daemon, &clock) != 0)
+    if (daemon <= 0 || visit_stopping || clock_getcpuclockid(daemon, &clock) != 0)
         return json_null();
     rest(SETTLE_NS);
     const int64_t start_ns = latency_now_ns();
@@ -184,18 +184,18 @@ recurd_status load_overhead(const struct load *load, struct echo *echo, json_t *
 void load_print_overhead(const json_t *report)
 {
     printf("%.0f samples of each; a request has %.0f bytes and its reply %.0f\n\n%-12s",
-           load_figure(report, "samples"), load_figure(report, "request_bytes"),
-           load_figure(report, "reply_bytes"), "");
+           visit_figure(report, "samples"), visit_figure(report, "request_bytes"),
+           visit_figure(report, "reply_bytes"), "");
     latency_print_headings();
     for (int subject = 0; subject < SUBJECT_COUNT; subject++) {
         printf("%-12s", labels[subject]);
         latency_print(json_object_get(report, keys[subject]));
     }
     printf("\nrequest / (echo + kernel)  %.2f\n(request - kernel) / echo  %.2f\n",
-           load_figure(report, "ratio"), load_figure(report, "ratio_without_kernel"));
+           visit_figure(report, "ratio"), visit_figure(report, "ratio_without_kernel"));
     if (json_is_null(json_object_get(report, "idle_cpu_percent")))
         puts("idle daemon                not measured: that needs an ipc:// address");
     else
         printf("idle daemon                %.3f%% of a core\n",
-               load_figure(report, "idle_cpu_percent"));
+               visit_figure(report, "idle_cpu_percent"));
 }

@@ -32,14 +32,14 @@ static int32_t request_length(const struct stream *stream)
 static void *finish(recurd_status status)
 {
     if (status)
-        load_stopping = true;
+        visit_stopping = true;
     return NULL;
 }
 
 static recurd_status pass_layers(struct stream *stream, int32_t length)
 {
     struct caller *caller = &stream->caller;
-    for (int32_t layer = 0; layer < caller->load->layers && !load_stopping; layer++)
+    for (int32_t layer = 0; layer < caller->load->layers && !visit_stopping; layer++)
         if (caller_advance(caller, layer, length, &stream->error) ||
             (caller->load->verify && caller_check_outputs(caller, &stream->error)))
             return stream->error.status;
@@ -56,7 +56,7 @@ static void *warm_up(void *argument)
         status = pass_layers(stream, load->prompt_tokens);
     for (int step = 0; step < steps && !status; step++)
         status = pass_layers(stream, request_length(stream));
-    if (!status && load->verify && !load_stopping)
+    if (!status && load->verify && !visit_stopping)
         status = caller_check_states(&stream->caller, &stream->error);
     return finish(status);
 }
@@ -65,7 +65,7 @@ static void *measure(void *argument)
 {
     struct stream *stream = argument;
     const struct load *load = stream->caller.load;
-    for (int64_t sent = 0; !load_stopping; sent++) {
+    for (int64_t sent = 0; !visit_stopping; sent++) {
         const int64_t start_ns = latency_now_ns();
         if (load->requests ? sent == load->requests : sent > 0 && start_ns >= stream->deadline_ns)
             break;
@@ -86,7 +86,7 @@ static recurd_status run_together(struct stream *streams, int32_t count, void *(
            !(failure = pthread_create(&streams[started].thread, NULL, phase, &streams[started])))
         started++;
     if (failure)
-        load_stopping = true;
+        visit_stopping = true;
     for (int32_t i = 0; i < started; i++)
         pthread_join(streams[i].thread, NULL);
     if (failure)
@@ -183,8 +183,8 @@ void load_print_traffic(const json_t *report)
     if (verified)
         printf(
             "verified against float64: output error %.2g (bound %g), state error %.2g (bound %g)\n",
-            load_figure(verified, "output_error"), load_figure(verified, "output_bound"),
-            load_figure(verified, "state_error"), load_figure(verified, "state_bound"));
+            visit_figure(verified, "output_error"), visit_figure(verified, "output_bound"),
+            visit_figure(verified, "state_error"), visit_figure(verified, "state_bound"));
     printf("\n%-8s %7s %11s %11s", "", "streams", "requests/s", "tokens/s");
     latency_print_headings();
     const char *const kinds[] = {"decode", "prefill"};
@@ -192,8 +192,8 @@ void load_print_traffic(const json_t *report)
         const json_t *kind = json_object_get(report, kinds[i]);
         if (json_is_null(kind))
             continue;
-        printf("%-8s %7.0f %11.1f %11.0f", kinds[i], load_figure(kind, "streams"),
-               load_figure(kind, "requests_per_s"), load_figure(kind, "tokens_per_s"));
+        printf("%-8s %7.0f %11.1f %11.0f", kinds[i], visit_figure(kind, "streams"),
+               visit_figure(kind, "requests_per_s"), visit_figure(kind, "tokens_per_s"));
         latency_print(json_object_get(kind, "latency_us"));
     }
 }
