@@ -13,5 +13,5 @@ add_executable(recurd-bench flag.c main.c load/command.c
   paths/command.c paths/own_daemon.c paths/routes.c paths/run.c paths/stage.c paths/survey.c)
 target_link_libraries(recurd-bench PRIVATE recurd_bench_cases recurd_bench_load)
 install(TARGETS recurd-bench)
-install(FILES prefill.csv compare_fla.py compare_transformers.py fla_peer.py
+install(FILES prefill.csv compare_fla.py compare_transformers.py fla_peer.py prefill_chart.py
         DESTINATION share/recurd)

@@ -10,7 +10,6 @@ from __future__ import annotations
 
 import argparse
 import contextlib
-import itertools
 import json
 import math
 import os
@@ -25,6 +24,8 @@ from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
+
+import prefill_chart
 
 Case = dict[str, Any]
 
@@ -55,7 +56,10 @@ def parse_arguments() -> argparse.Namespace:
         help="processes that compile FLA beforehand; 0 if Triton's cache is warm",
     )
     add("--json", type=Path, help="also write every figure to this file")
+    add("--chart", type=Path, help="also draw the first kernel's prefills in this SVG file")
     arguments = parser.parse_args()
+    if arguments.chart and arguments.cases == "none":
+        parser.error("a chart needs prefill cases")
     if arguments.cases == arguments.batches == "none":
         parser.error("with no cases and no batches there is nothing to time")
     return arguments
@@ -144,8 +148,7 @@ class Comparison:
 
 
 def label(case: Case) -> str:
-    runs = [(len(list(run)), length) for length, run in itertools.groupby(case["lengths"])]
-    lengths = "+".join(f"{count}x{length}" if count > 1 else str(length) for count, length in runs)
+    lengths = prefill_chart.lengths_label(case["lengths"])
     return f"{case['key_heads']}/{case['value_heads']} {lengths}"
 
 
@@ -251,6 +254,10 @@ def main() -> int:
             sys.exit(f"compare_fla.py: {error}")
     if arguments.json:
         arguments.json.write_text(json.dumps({"cases": cases}) + "\n")
+    if arguments.chart:
+        with comparison.part("drawing the chart"):
+            chart = prefill_chart.draw(cases, arguments.kernels.split(",")[0])
+            arguments.chart.write_text(chart, encoding="utf-8")
     comparison.progress(f"failed: {comparison.failures[:5]}" if comparison.failures else "done")
     return 1 if comparison.failures else 0
 

@@ -89,6 +89,22 @@ static void the_table_has_a_row_per_case_and_the_mean(void **unused)
     assert_contains(bench.output, "geometric mean speedup");
 }
 
+static void a_floor_is_the_longer_of_the_traffic_and_the_products(void **unused)
+{
+    (void)unused;
+    assert_int_equal(RUN("--heads=1/2", "--lengths=65+1", "--batches=1", "--layers=1",
+                         "--check-heads=0", "--tflops=0.001", "--json"),
+                     0);
+    json_t *report = json_loads(bench.output, 0, NULL);
+    const json_t *prefill = json_array_get(json_object_get(report, "cases"), 0);
+    const json_t *decode = json_array_get(json_object_get(report, "cases"), 1);
+    const double operations = 3 * 2 * 20.0 * 64 * 64 * 64 * 2; /* 3 chunks of 2 heads */
+    assert_true(fabs(number(prefill, "floor_us") / (operations * 1e-3) - 1) < 1e-5);
+    const double share = number(decode, "gb_per_s") / number(report, "copy_gb_per_s");
+    assert_true(fabs(number(decode, "floor_us") / number(decode, "time_us") / share - 1) < 1e-5);
+    json_decref(report);
+}
+
 static void read_dumped(const char *tensor, void *to, size_t bytes)
 {
     char path[sizeof folder + 32];
@@ -133,11 +149,9 @@ static void a_bad_option_is_named(void **unused)
 {
     (void)unused;
     static const char *const options[][2] = {
-        {"--forgetting=3", "--forgetting: \"3\""},
-        {"--kernel=fast", "--kernel: \"fast\""},
-        {"--batches=1,x", "--batches: \"x\""},
-        {"--lengths=8k", "lengths \"8k\""},
-        {"--colour", "--colour"},
+        {"--forgetting=3", "--forgetting: \"3\""}, {"--tflops=0", "--tflops: \"0\""},
+        {"--kernel=fast", "--kernel: \"fast\""},   {"--batches=1,x", "--batches: \"x\""},
+        {"--lengths=8k", "lengths \"8k\""},        {"--colour", "--colour"},
         {"--cases=/", "/: Is a directory"},
     };
     for (size_t i = 0; i < COUNT(options); i++) {
@@ -151,6 +165,7 @@ int main(void)
     const struct CMUnitTest tests[] = {
         cmocka_unit_test(every_case_is_timed_checked_and_held_against_its_peers),
         cmocka_unit_test(the_table_has_a_row_per_case_and_the_mean),
+        cmocka_unit_test(a_floor_is_the_longer_of_the_traffic_and_the_products),
         cmocka_unit_test(a_dump_holds_a_head_of_each_kind_with_its_results),
         cmocka_unit_test(a_kernel_that_cannot_take_a_case_fails_that_row),
         cmocka_unit_test(a_bad_option_is_named),

@@ -14,7 +14,7 @@ static int run_cases(struct workbench *bench)
     const struct case_list *list = &bench->settings->list;
     struct error error;
     double copy_gb_per_s = 0;
-    if (list->cases[list->count - 1].decode_layers > 0 &&
+    if ((list->cases[list->count - 1].decode_layers > 0 || bench->settings->tflops > 0) &&
         timing_copy_rate(bench, &copy_gb_per_s, &error) != RECURD_OK)
         return bench_complain("kernels", &error, EXIT_FAILURE);
 

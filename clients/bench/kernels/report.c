@@ -8,7 +8,8 @@
 
 enum {
     LABEL_BYTES = 64,
-    LEADING_COLUMNS = 67 /* the width of a table up to the peers */
+    LEADING_COLUMNS = 67, /* the width of a table up to the floors */
+    FLOOR_COLUMNS = 9
 };
 
 static int32_t length_of(const struct lengths *lengths, int32_t sequence)
@@ -21,7 +22,30 @@ static double geometric_mean(const struct speedups *speedups)
     return exp(speedups->log_sum / speedups->count);
 }
 
+/* A chunk has three products with the state, two with its keys and two with its values. */
+static double floor_us(const struct report *report, const struct bench_case *measured,
+                       const struct measurement *measurement)
+{
+    const double moving_us = measurement->time_us * measurement->gb_per_s / report->copy_gb_per_s;
+    if (measured->decode_layers > 0)
+        return moving_us;
+    const double chunk = ADVANCE_CHUNK_TOKENS;
+    const double k = measured->shape.key_dim;
+    const double v = measured->shape.value_dim;
+    double chunks = 0;
+    for (int32_t i = 0; i < measured->lengths.sequences; i++)
+        chunks += ceil(length_of(&measured->lengths, i) / chunk);
+    const double multiply_adds =
+        chunks * measured->shape.value_heads * chunk * (3 * k * v + 2 * chunk * (k + v));
+    return fmax(moving_us, 2e-6 * multiply_adds / report->settings->tflops);
+}
+
 /* Tables. */
+
+static int floor_width(const struct report *report)
+{
+    return report->settings->tflops > 0 ? FLOOR_COLUMNS : 0;
+}
 
 static int peer_width(const struct report *report, int peer)
 {
@@ -31,7 +55,8 @@ static int peer_width(const struct report *report, int peer)
 
 static void print_summary_row(const struct report *report, bool least)
 {
-    printf("%*s", LEADING_COLUMNS, least ? "least speedup" : "geometric mean speedup");
+    printf("%*s", LEADING_COLUMNS + floor_width(report),
+           least ? "least speedup" : "geometric mean speedup");
     for (int peer = 0; peer < report->settings->list.peer_count; peer++) {
         const struct speedups *speedups = &report->peers[peer];
         if (speedups->count == 0)
@@ -62,10 +87,15 @@ static void enter_table(struct report *report, const struct bench_case *next)
     if (decode)
         printf("\ndecode, per layer of %d; a copy moves %.0f GB/s\n", next->decode_layers,
                report->copy_gb_per_s);
+    else if (floor_width(report))
+        printf("\nprefill; floors at %.0f GB/s and %g TFLOPS\n", report->copy_gb_per_s,
+               report->settings->tflops);
     else
         puts("\nprefill");
     printf("%-7s %-18s %-12s %9s %8s %8s", "heads", decode ? "batch" : "lengths", "kernel", "us",
            "o error", "S error");
+    if (floor_width(report))
+        printf("%*s", FLOOR_COLUMNS, "of floor");
     if (decode)
         printf(" %7s %8s", "GB/s", "of copy");
     for (int peer = 0; !decode && peer < report->settings->list.peer_count; peer++)
@@ -126,6 +156,9 @@ static void print_row(struct report *report, const struct bench_case *measured,
     else
         printf(" %8s %8s", "-", "-");
 
+    if (floor_width(report))
+        printf("%*.1f%%", FLOOR_COLUMNS - 1,
+               100 * floor_us(report, measured, measurement) / measurement->time_us);
     if (report->table == TABLE_DECODE)
         printf(" %7.0f %7.1f%%", measurement->gb_per_s,
                100 * measurement->gb_per_s / report->copy_gb_per_s);
@@ -200,6 +233,9 @@ static void append_row(const struct report *report, const struct bench_case *mea
     json_object_set_new(row, "kernel", json_string(measurement->kernel));
     json_object_set_new(row, "time_us", number_or_null(measurement->time_us));
     json_object_set_new(row, "gb_per_s", number_or_null(measurement->gb_per_s));
+    if (report->settings->tflops > 0)
+        json_object_set_new(row, "floor_us",
+                            number_or_null(floor_us(report, measured, measurement)));
     if (measurement->check.head_count > 0)
         json_object_set_new(row, "check", describe_check(&measurement->check));
     if (report->settings->stages)

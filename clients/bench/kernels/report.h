@@ -25,7 +25,7 @@ struct report {
     struct speedups peers[CASE_MAX_PEERS];
 };
 
-/* `copy_gb_per_s` is 0 if there is no decode to hold against it. */
+/* `copy_gb_per_s` is 0 if there is no decode or floor to hold against it. */
 void report_begin(struct report *report, const struct kernel_settings *settings,
                   const struct device_info *device, double copy_gb_per_s);
 void report_case(struct report *report, const struct bench_case *measured,

@@ -5,6 +5,7 @@
 #include "protocol/dtype.h"
 
 #include <getopt.h>
+#include <math.h>
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
@@ -40,6 +41,7 @@ const char kernel_settings_help[] =
     "\n"
     "Output:\n"
     "  --stages         also each stage's time, and the counts of warmups and corrections\n"
+    "  --tflops F       the device's tensor rate; also the share of its floor that a row reaches\n"
     "  --json           one JSON object instead of tables\n"
     "  --list           run nothing, and print the cases as JSON\n"
     "  --dump FOLDER    write the checked heads' tensors as raw files, named CASE.TENSOR\n"
@@ -64,6 +66,7 @@ static const struct option options[] = {{"cases", required_argument, NULL, 'c'},
                                         {"samples", required_argument, NULL, 's'},
                                         {"check-heads", required_argument, NULL, 'C'},
                                         {"stages", no_argument, NULL, 'S'},
+                                        {"tflops", required_argument, NULL, 'F'},
                                         {"json", no_argument, NULL, 'j'},
                                         {"list", no_argument, NULL, 'i'},
                                         {"dump", required_argument, NULL, 'o'},
@@ -90,6 +93,15 @@ static recurd_status parse_share(const char *text, double *share, struct error *
     if (!is_number || (*end && strcmp(end, "%") != 0) || !(*share >= 0 && *share <= 1))
         return error_set(error, RECURD_INVALID, "\"%.40s\" is not a share such as 0.75 or 75%%",
                          text);
+    return RECURD_OK;
+}
+
+static recurd_status parse_rate(const char *text, double *rate, struct error *error)
+{
+    char *end = NULL;
+    *rate = strtod(text, &end);
+    if (*end || !(*rate > 0) || isinf(*rate))
+        return error_set(error, RECURD_INVALID, "\"%.40s\" is not a rate such as 660", text);
     return RECURD_OK;
 }
 
@@ -145,6 +157,8 @@ static recurd_status apply(int option, const char *value, struct kernel_settings
         break;
     case 'f':
         return parse_share(value, &settings->forgetting, error);
+    case 'F':
+        return parse_rate(value, &settings->tflops, error);
     case 'n':
         settings->l2norm = true;
         break;

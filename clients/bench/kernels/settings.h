@@ -12,6 +12,7 @@ struct kernel_settings {
     struct advance_choice choice;
     recurd_dtype dtype;
     double forgetting; /* the share of value heads whose gate is not 0 */
+    double tflops;     /* 0 if no floors are wanted */
     bool l2norm;
     int32_t seed;
     int32_t samples; /* 0 leaves it to the time that a run takes */
