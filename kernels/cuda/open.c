@@ -80,8 +80,11 @@ static recurd_status find_gpu(struct gpu_device *gpu, const char *uuid, int inde
                               struct error *error)
 {
     int count = 0;
-    if (count_gpus(&count, error) || find_driver(&gpu->driver, error))
-        return error->status;
+    recurd_status status = count_gpus(&count, error);
+    if (status == RECURD_OK)
+        status = find_driver(&gpu->driver, error);
+    if (status)
+        return status;
     if (!uuid && index >= count)
         return error_set(error, RECURD_DEVICE, "there is no cuda:%d; this machine has %d GPU%s",
                          index, count, count == 1 ? "" : "s");
@@ -127,8 +130,11 @@ static recurd_status describe(struct gpu_device *gpu, struct error *error)
 }
 
 /* The first use of a GPU may come during a capture, whose strict modes forbid loading kernels. */
-static recurd_status prepare(struct gpu_device *gpu, struct error *error)
+static recurd_status prepare(struct gpu_device *gpu, CUdevice card, struct error *error)
 {
+    if (gpu_check_driver(gpu, gpu->driver.retain_context(&gpu->context, card), "open the GPU",
+                         error))
+        return error->status;
     BACKEND_ENTER(&gpu->base);
     (void)backend;
     enum cudaStreamCaptureMode mode = cudaStreamCaptureModeRelaxed;
@@ -148,12 +154,12 @@ recurd_status backend_open_cuda(const char *uuid, int index, struct device **dev
         return error_set(error, RECURD_NO_MEMORY, "no memory for a device");
     gpu->base.backend = &gpu_backend;
     CUdevice card = 0;
-    if (find_gpu(gpu, uuid, index, &card, error) ||
-        gpu_check_driver(gpu, gpu->driver.retain_context(&gpu->context, card), "open the GPU",
-                         error) ||
-        prepare(gpu, error)) {
+    recurd_status status = find_gpu(gpu, uuid, index, &card, error);
+    if (status == RECURD_OK)
+        status = prepare(gpu, card, error);
+    if (status) {
         free(gpu);
-        return error->status;
+        return status;
     }
     gpu->base.info.mps = uses_mps(gpu, card);
     *device = &gpu->base;

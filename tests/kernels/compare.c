@@ -147,15 +147,19 @@ struct comparison compare_outputs(const struct problem *problem, const char *out
     return judge(&tiling, bound);
 }
 
+static struct tiling state_tiling(const struct op_shape *shape, size_t states)
+{
+    return (struct tiling){.row_name = "row",
+                           .dtype = RECURD_F32,
+                           .row_elements = shape->value_dim,
+                           .row_stride = shape->value_dim,
+                           .tiles = rig_malloc(states * shape->value_heads * sizeof(struct tile))};
+}
+
 struct comparison compare_states(const struct problem *problem, const char *pool, double bound)
 {
     const struct op_shape *shape = &problem->advance.shape;
-    const size_t most = (size_t)problem->lengths.sequences * shape->value_heads;
-    struct tiling tiling = {.row_name = "row",
-                            .dtype = RECURD_F32,
-                            .row_elements = shape->value_dim,
-                            .row_stride = shape->value_dim,
-                            .tiles = rig_malloc(most * sizeof(struct tile))};
+    struct tiling tiling = state_tiling(shape, problem->lengths.sequences);
 
     for (int32_t i = 0; i < problem->lengths.sequences; i++) {
         if (problem_is_padding(problem, i) || problem_turns_non_finite(problem, i))
@@ -181,12 +185,7 @@ struct comparison compare_chunk_states(const struct problem *problem, const char
     const struct op_shape *shape = &problem->advance.shape;
     const int32_t *first = problem->first_chunks;
     const int32_t heads = shape->value_heads;
-    const size_t most = (size_t)first[problem->lengths.sequences] * heads;
-    struct tiling tiling = {.row_name = "row",
-                            .dtype = RECURD_F32,
-                            .row_elements = shape->value_dim,
-                            .row_stride = shape->value_dim,
-                            .tiles = rig_malloc(most * sizeof(struct tile))};
+    struct tiling tiling = state_tiling(shape, first[problem->lengths.sequences]);
 
     for (int32_t i = 0; i < problem->lengths.sequences; i++) {
         if (problem_is_padding(problem, i))
