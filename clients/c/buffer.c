@@ -50,6 +50,9 @@ static recurd_status map_on_device(recurd_buffer *buffer, int descriptor, struct
         device_arena_import(buffer->arena, &block, error))
         return error->status;
     buffer->data = device_arena_base(buffer->arena);
+    /* Now, so that no advance has to. If this fails, one that names a stream will say why. */
+    struct error later;
+    tether_pin(buffer->tether, buffer->device, &later);
     return RECURD_OK;
 }
 

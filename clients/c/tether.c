@@ -116,6 +116,14 @@ recurd_status tether_take(struct tether *tether, uint64_t number, int *descripto
     return RECURD_OK;
 }
 
+recurd_status tether_pin(struct tether *tether, struct device *device, struct error *error)
+{
+    if (!tether->pinned_by && device_pin(device, tether->signals, TETHER_SIGNAL_BYTES, error))
+        return error->status;
+    tether->pinned_by = device;
+    return RECURD_OK;
+}
+
 /* Each call has a word of its own, since streams finish in any order. */
 recurd_status tether_signal(struct tether *tether, struct device *device, void *native_stream,
                             struct ready_signal *signal, struct error *error)
@@ -126,9 +134,8 @@ recurd_status tether_signal(struct tether *tether, struct device *device, void *
     if (device_stream_is_recording(&stream))
         return error_set(error, RECURD_INVALID,
                          "the stream is capturing a graph, which only the attached path can join");
-    if (!tether->pinned_by && device_pin(device, tether->signals, TETHER_SIGNAL_BYTES, error))
+    if (tether_pin(tether, device, error))
         return error->status;
-    tether->pinned_by = device;
 
     const uint32_t index = tether->signals_queued % TETHER_SIGNALS;
     const uint32_t value = tether->signals_queued++ / TETHER_SIGNALS + 1;

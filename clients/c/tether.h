@@ -12,7 +12,7 @@ struct tether {
     uint64_t token;
 
     uint32_t *signals;
-    struct device *pinned_by; /* NULL until a stream first signals */
+    struct device *pinned_by; /* may be NULL */
     uint32_t signals_queued;
     int64_t signals_unseen; /* that the daemon has not confirmed, and a stream may yet write */
 };
@@ -28,6 +28,9 @@ bool tether_is_cut(const struct tether *tether);
 /* Takes the descriptor that a reply has named. The caller closes it. */
 recurd_status tether_take(struct tether *tether, uint64_t number, int *descriptor,
                           struct error *error);
+
+/* Lets the device's streams reach the signals. The first call may wait for the device. */
+recurd_status tether_pin(struct tether *tether, struct device *device, struct error *error);
 
 /* Queues a signal on the caller's stream, and fills in which. */
 recurd_status tether_signal(struct tether *tether, struct device *device, void *native_stream,

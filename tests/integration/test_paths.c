@@ -53,7 +53,7 @@ static void check_mixed_batch(struct session *session, struct route *route, recu
     chunk_free(&chunk);
 }
 
-static void every_path_is_within_bounds(void **state)
+static void test_every_path_is_within_bounds(void **state)
 {
     struct session *session = *state;
     recurd_model *model = session_define(session->client, &wide, 2);
@@ -67,7 +67,7 @@ static void every_path_is_within_bounds(void **state)
     recurd_model_release(model);
 }
 
-static void one_sequence_moves_between_the_paths(void **state)
+static void test_one_sequence_moves_between_the_paths(void **state)
 {
     static const int32_t lengths[] = {1, 200, 1, 7};
     struct session *session = *state;
@@ -110,19 +110,9 @@ static size_t own_bytes(const struct trial *trial)
     return (size_t)trial->own.count * tensor_row_bytes(&trial->chunk.call.output);
 }
 
-static void clear(recurd_sequence *sequence, const struct op_shape *shape)
-{
-    void *zeros = calloc(1, session_state_bytes(shape));
-    const recurd_tensor state =
-        RECURD_INIT(recurd_tensor, .rank = 3,
-                    .shape = {shape->value_heads, shape->key_dim, shape->value_dim}, .data = zeros);
-    assert_ok(recurd_set_state(sequence, 0, 0, &state, 0));
-    free(zeros);
-}
-
 static void record(struct trial *trial, recurd_sequence *sequence)
 {
-    clear(sequence, trial->shape);
+    session_clear(sequence, trial->shape, 0);
     assert_ok(chunk_advance(&trial->chunk, sequence, trial->own));
     chunk_verify(&trial->chunk, trial->own, sequence, 0);
     trial->outputs = memcpy(malloc(own_bytes(trial)), own_outputs(trial), own_bytes(trial));
@@ -164,7 +154,7 @@ static void run_among(struct trial *trial, struct route *route, recurd_sequence 
     call.args.sequences = sequences + first;
     call.args.sequence_count = (size_t)others + 1;
     call.args.cu_seqlens = cu_seqlens;
-    clear(sequences[MAX_OTHERS / 2], trial->shape);
+    session_clear(sequences[MAX_OTHERS / 2], trial->shape, 0);
     assert_ok(route_advance(route, &call));
     compare(trial, sequences[MAX_OTHERS / 2], route_name(route->kind), others);
 }
@@ -202,7 +192,7 @@ static void check_bit_equality(struct session *session, const struct op_shape *s
     recurd_model_release(model);
 }
 
-static void a_deterministic_model_gives_the_same_bits_in_any_batch(void **state)
+static void test_a_deterministic_model_gives_the_same_bits_in_any_batch(void **state)
 {
     check_bit_equality(*state, &wide);
     check_bit_equality(*state, &session_small_shape);
@@ -227,7 +217,7 @@ static void check_cut(struct session *tight, struct trial *trial, enum route_kin
 }
 
 /* Even cuts of these lengths would leave a last piece short enough for another kernel. */
-static void cuts_do_not_change_a_deterministic_models_bits(void **state)
+static void test_cuts_do_not_change_a_deterministic_models_bits(void **state)
 {
     static const int32_t lengths[] = {1153, 1283, 2049};
     struct session *roomy = *state;
@@ -247,7 +237,7 @@ static void cuts_do_not_change_a_deterministic_models_bits(void **state)
     session_stop(tight);
 }
 
-static void a_deterministic_model_refuses_what_would_change_its_bits(void **state)
+static void test_a_deterministic_model_refuses_what_would_change_its_bits(void **state)
 {
     (void)state;
     struct session *session = session_start(OPTIONS(ON_CPU, "--max-message-size", "64K"));
@@ -319,7 +309,7 @@ static recurd_model *define_with_parameters(struct session *session, const struc
     return model;
 }
 
-static void strided_tensors_and_a_models_parameters_work_off_the_inline_path(void **state)
+static void test_strided_tensors_and_a_models_parameters_work_off_the_inline_path(void **state)
 {
     static const int32_t lengths[] = {3, 700};
     struct session *session = *state;
@@ -377,7 +367,7 @@ static void check_refusals(struct route *route, struct chunk_call *call)
 }
 
 /* The one good call afterwards must find the state still zero. */
-static void mistakes_are_named_and_change_nothing(void **state)
+static void test_mistakes_are_named_and_change_nothing(void **state)
 {
     struct session *session = *state;
     recurd_model *model = session_define(session->client, &wide, 2);
@@ -407,7 +397,7 @@ static void mistakes_are_named_and_change_nothing(void **state)
     recurd_model_release(model);
 }
 
-static void a_nan_that_is_not_scanned_for_poisons_its_sequence_alone(void **state)
+static void test_a_nan_that_is_not_scanned_for_poisons_its_sequence_alone(void **state)
 {
     static const int32_t cu_seqlens[] = {0, 3, 6};
     struct session *session = *state;
@@ -437,14 +427,14 @@ static void a_nan_that_is_not_scanned_for_poisons_its_sequence_alone(void **stat
 int main(void)
 {
     const struct CMUnitTest tests[] = {
-        cmocka_unit_test(every_path_is_within_bounds),
-        cmocka_unit_test(one_sequence_moves_between_the_paths),
-        cmocka_unit_test(a_deterministic_model_gives_the_same_bits_in_any_batch),
-        cmocka_unit_test(cuts_do_not_change_a_deterministic_models_bits),
-        cmocka_unit_test(a_deterministic_model_refuses_what_would_change_its_bits),
-        cmocka_unit_test(strided_tensors_and_a_models_parameters_work_off_the_inline_path),
-        cmocka_unit_test(mistakes_are_named_and_change_nothing),
-        cmocka_unit_test(a_nan_that_is_not_scanned_for_poisons_its_sequence_alone),
+        cmocka_unit_test(test_every_path_is_within_bounds),
+        cmocka_unit_test(test_one_sequence_moves_between_the_paths),
+        cmocka_unit_test(test_a_deterministic_model_gives_the_same_bits_in_any_batch),
+        cmocka_unit_test(test_cuts_do_not_change_a_deterministic_models_bits),
+        cmocka_unit_test(test_a_deterministic_model_refuses_what_would_change_its_bits),
+        cmocka_unit_test(test_strided_tensors_and_a_models_parameters_work_off_the_inline_path),
+        cmocka_unit_test(test_mistakes_are_named_and_change_nothing),
+        cmocka_unit_test(test_a_nan_that_is_not_scanned_for_poisons_its_sequence_alone),
     };
     return cmocka_run_group_tests(tests, session_set_up, session_tear_down);
 }

@@ -9,12 +9,6 @@ enum {
     MAX_SEQUENCES = 128
 };
 
-#define assert_device(call, error)                                                                 \
-    do {                                                                                           \
-        if (call)                                                                                  \
-            fail_msg("%s: %s", #call, (error).message);                                            \
-    } while (0)
-
 const char *route_name(enum route_kind kind)
 {
     static const char *const names[] = {"inline", "host buffer", "device buffer", "attached"};

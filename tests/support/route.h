@@ -4,6 +4,7 @@
 
 #include "kernels/device.h"
 #include "tests/support/chunk.h"
+#include "tests/support/testing.h"
 
 enum route_kind {
     ROUTE_INLINE,
@@ -25,6 +26,12 @@ struct route {
     size_t bytes;
     size_t used;
 };
+
+#define assert_device(call, error)                                                                 \
+    do {                                                                                           \
+        if (call)                                                                                  \
+            fail_msg("%s: %s", #call, (error).message);                                            \
+    } while (0)
 
 const char *route_name(enum route_kind kind);
 

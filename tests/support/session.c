@@ -2,6 +2,7 @@
 
 #include <stdio.h>
 #include <stdlib.h>
+#include <time.h>
 
 const struct op_shape session_small_shape = {OP_GATED_DELTA_RULE, 1, 2, 32, 16};
 
@@ -105,6 +106,45 @@ bool session_on_gpu(struct session *session)
 {
     const recurd_daemon_info info = session_info(session);
     return strcmp(info.device, "cpu") != 0;
+}
+
+void session_await(struct session *session, bool (*holds)(struct session *session),
+                   const char *what)
+{
+    const time_t deadline = time(NULL) + 20;
+    while (!holds(session)) {
+        if (time(NULL) > deadline)
+            fail_msg("waited in vain for %s", what);
+        assert_ok(recurd_ping(session->client));
+    }
+}
+
+static bool take_entry(void *context, const recurd_sequence_info *info)
+{
+    recurd_sequence_info *wanted = context;
+    if (strcmp(info->id, wanted->id) != 0)
+        return true;
+    *wanted = *info;
+    wanted->id = wanted->model = NULL;
+    return false;
+}
+
+recurd_sequence_info session_listed(struct session *session, const char *id)
+{
+    recurd_sequence_info entry = {.id = id};
+    assert_ok(recurd_list(session->client, NULL, take_entry, &entry));
+    assert_null(entry.id);
+    return entry;
+}
+
+void session_clear(recurd_sequence *sequence, const struct op_shape *shape, size_t layer)
+{
+    void *zeros = calloc(1, session_state_bytes(shape));
+    const recurd_tensor state =
+        RECURD_INIT(recurd_tensor, .rank = 3,
+                    .shape = {shape->value_heads, shape->key_dim, shape->value_dim}, .data = zeros);
+    assert_ok(recurd_set_state(sequence, layer, 0, &state, 0));
+    free(zeros);
 }
 
 int64_t session_position(recurd_sequence *sequence, size_t layer)

@@ -43,6 +43,17 @@ recurd_sequence *session_open_in(struct session *session, recurd_model *model, c
 recurd_daemon_info session_info(struct session *session);
 bool session_on_gpu(struct session *session);
 
+/* Asks until `holds` is true of the daemon. If that takes 20 s, the test fails for lack of `what`.
+ */
+void session_await(struct session *session, bool (*holds)(struct session *session),
+                   const char *what);
+
+/* The daemon's listing of one sequence, without its strings. */
+recurd_sequence_info session_listed(struct session *session, const char *id);
+
+/* Gives a layer a zero state at position 0. */
+void session_clear(recurd_sequence *sequence, const struct op_shape *shape, size_t layer);
+
 /* Asks the daemon, rather than the handle. */
 int64_t session_position(recurd_sequence *sequence, size_t layer);
 

@@ -4,6 +4,8 @@
  */
 #include "cache/transfer.h"
 #include "kernels/backend.h"
+#include "protocol/cut.h"
+#include "server/buffers.h"
 #include "server/scheduler.h"
 #include "tests/support/testing.h"
 
@@ -269,6 +271,57 @@ static void test_a_failed_launch_poisons_its_rows_and_stops_those_behind(void **
     assert_int_equal(rig.rows[1].sequence->layers[0].promised.position, 0);
 }
 
+static void add_shared(const char *id, int32_t tokens)
+{
+    static struct buffer on_device = {.memory.on_device = true};
+    struct task *task = add(id, 0, tokens);
+    task->shared = true;
+    task->output_residence = (struct residence){&on_device, DIM};
+    for (size_t input = OP_Q; input <= OP_V; input++)
+        task->residences[input] = task->output_residence;
+}
+
+static void test_shared_prefills_are_queued_ahead_but_not_past_an_inline_one(void **state)
+{
+    (void)state;
+    const struct lane *lane = &rig.scheduler.lanes[LANE_PREFILLS];
+    for (size_t i = 0; i < 4; i++)
+        add_shared((const char *const[]){"a", "b", "c", "d"}[i], SLICE_TOKENS / 2);
+    add("inline", 0, 100);
+    add_shared("e", 100);
+    scheduler_pump(&rig.scheduler);
+    assert_int_equal(lane->flights_in_air, 2);
+    assert_int_equal(lane->flights[1].launch_count, 2);
+    assert_ptr_equal(lane->flights[1].launches[1].advance.inputs[OP_Q].data, zeros);
+    run();
+    for (size_t i = 0; i < rig.row_count; i++)
+        assert_int_equal(rig.ended_after[i], i + 1);
+}
+
+static void test_a_failed_shared_launch_poisons_its_rows(void **state)
+{
+    (void)state;
+    rig.failing = true;
+    add_shared("a", 900);
+    add_shared("a", 900);
+    run();
+    assert_int_equal(rig.statuses[0], RECURD_DEVICE);
+    assert_int_equal(rig.statuses[1], RECURD_POISONED);
+}
+
+static void test_cuts_fall_on_chunks_and_leave_at_least_one(void **state)
+{
+    (void)state;
+    for (int32_t most = CUT_DETERMINISTIC_TOKENS; most < 400; most++) {
+        for (int32_t left = most + 1; left < 1500; left++) {
+            const int32_t piece = cut_next(left, most);
+            if (piece <= 0 || piece > most || piece % ADVANCE_CHUNK_TOKENS != 0 ||
+                left - piece < ADVANCE_CHUNK_TOKENS)
+                fail_msg("%d of %d tokens are taken, with room for %d", piece, left, most);
+        }
+    }
+}
+
 #define on_rig(test) cmocka_unit_test_setup_teardown(test, set_up, tear_down)
 
 int main(void)
@@ -282,6 +335,9 @@ int main(void)
                                         set_up_small, tear_down),
         on_rig(test_a_forced_split_spares_a_row_too_short_for_it),
         on_rig(test_a_failed_launch_poisons_its_rows_and_stops_those_behind),
+        on_rig(test_shared_prefills_are_queued_ahead_but_not_past_an_inline_one),
+        on_rig(test_a_failed_shared_launch_poisons_its_rows),
+        cmocka_unit_test(test_cuts_fall_on_chunks_and_leave_at_least_one),
     };
     return cmocka_run_group_tests(tests, NULL, NULL);
 }

@@ -336,7 +336,8 @@ RECURD_API recurd_status recurd_attach(recurd_model *model, const recurd_attach_
                                        recurd_attachment **attachment);
 
 /*
- * Waits for `stream`, ends the leases that remain, and frees the attachment whatever it returns.
+ * Waits for `stream`, ends the leases that remain, and frees the handle whatever it returns.
+ * If the stream cannot be waited for, the leases and the mapping last until the process ends.
  * Graphs that were captured through it must not be replayed afterwards.
  */
 RECURD_API recurd_status recurd_detach(recurd_attachment *attachment, void *stream);
