@@ -150,13 +150,13 @@ template <int TILES>
 struct Operands {
     Tile m;
     float n[4];
-    float *result;
+    Link link;
 
-    DEVICE void load(const Workspace &workspace, const Strip &strip, int link, int tile)
+    DEVICE void load(const Workspace &workspace, const Strip &strip, int index, int tile)
     {
-        result = workspace.agenda->link_results[link];
-        strip.load(n, workspace.offsets[link], tile / TILES);
-        m.load(workspace.transitions[link], strip.extent.rows, tile / TILES, tile % TILES);
+        link = workspace.agenda->links[index];
+        strip.load(n, workspace.offsets[index], tile / TILES);
+        m.load(workspace.transitions[index], strip.extent.rows, tile / TILES, tile % TILES);
     }
 };
 
@@ -173,10 +173,12 @@ DEVICE void follow(const Workspace &workspace, const Chain chain, const Strip st
         strip.store(sums, h[0], nullptr, tile_row);
     }
 
-    const int steps = chain.links * PER_LINK;
+    // A wait for one load is a wait for all that are in flight. So whether to start the next step's
+    // is read from memory with this step's, which puts that wait first.
     const auto take_step = [&](int step, const Operands<TILES> &now, Operands<TILES> &next) {
         const int link = step / PER_LINK, tile = step % PER_LINK;
-        if (step + 1 < steps)
+        const bool goes_on = !now.link.last || tile + 1 < PER_LINK;
+        if (goes_on)
             next.load(workspace, strip, chain.first_link + (step + 1) / PER_LINK,
                       (step + 1) % PER_LINK);
         if (tile == 0)
@@ -184,18 +186,16 @@ DEVICE void follow(const Workspace &workspace, const Chain chain, const Strip st
         if (tile % TILES == 0)
             sums[0] = sums[1] = sums[2] = sums[3] = 0;
         Product::add(sums, now.m, h[link % 2], tile % TILES);
-        if (tile % TILES < TILES - 1)
-            return;
+        if (tile % TILES == TILES - 1) {
 #pragma unroll
-        for (int i = 0; i < 4; i++)
-            sums[i] = fmaf(sums[i], 1 / TRANSITION_SCALE, now.n[i]);
-        strip.store(sums, h[(link + 1) % 2], now.result, tile / TILES);
+            for (int i = 0; i < 4; i++)
+                sums[i] = fmaf(sums[i], 1 / TRANSITION_SCALE, now.n[i]);
+            strip.store(sums, h[(link + 1) % 2], now.link.result, tile / TILES);
+        }
+        return goes_on;
     };
-    for (int step = 0; step < steps; step += 2) {
-        take_step(step, even, odd);
-        if (step + 1 < steps)
-            take_step(step + 1, odd, even);
-    }
+    for (int step = 0; take_step(step, even, odd) && take_step(step + 1, odd, even);)
+        step += 2;
     __syncthreads();
 }
 

@@ -62,18 +62,22 @@ struct Job {
     bool ends_run;
 };
 
-// Summaries that follow one another in a run. Link i is matrices i of `transitions` and `offsets`.
+// The summary of a piece of a run. Link i has matrices i of `transitions` and `offsets`.
+struct Link {
+    float *result; // where the state after it goes; null in the middle of a segment
+    int last;      // of its chain; otherwise link i + 1 follows
+};
+
 struct Chain {
-    const float *root;
+    const float *root; // the state before the first link
     int first_link;
-    int links;
 };
 
 struct Agenda {
     Cut cuts[MAX_WORKERS];
     Job jobs[3 * MAX_WORKERS]; // the summaries, then the warmups
     Chain chains[MAX_WORKERS];
-    float *link_results[MAX_WORKERS]; // null in the middle of a segment
+    Link links[MAX_WORKERS];
     int summaries;
     int warmups;
     int chain_count;

@@ -162,8 +162,8 @@ DEVICE void list_summaries(const Launch &launch, int worker, const Cut &cut, con
             continue;
         }
         const int link = first_link + piece - pieces.roots;
-        workspace.agenda->link_results[link] =
-            end == cut.chunk ? workspace.starts[worker] : nullptr;
+        workspace.agenda->links[link] = {end == cut.chunk ? workspace.starts[worker] : nullptr,
+                                         false};
         job.to = workspace.offsets[link];
         *jobs++ = job;
         job.to = workspace.transitions[link];
@@ -185,12 +185,11 @@ DEVICE void list_chains(const Launch &launch, int worker, const Cut &cut, int li
     const BlockSum chains = block_sum(leads);
 
     Agenda &agenda = *launch.workspace.agenda;
-    if (leads) {
-        for (int next = self + 1; next < MAX_WORKERS && continues[next]; next++)
-            links += links_at[next];
-        const float *root = launch.workspace.starts[cut.previous ? worker - launch.crew : worker];
-        agenda.chains[chains.before] = {root, first_link, links};
-    }
+    if (leads)
+        agenda.chains[chains.before] = {
+            launch.workspace.starts[cut.previous ? worker - launch.crew : worker], first_link};
+    if (links > 0 && (self + 1 == MAX_WORKERS || !continues[self + 1]))
+        agenda.links[first_link + links - 1].last = true;
     if (self == 0)
         agenda.chain_count = chains.total;
 }
