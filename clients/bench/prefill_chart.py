@@ -78,7 +78,7 @@ def draw_group(bars: list[Bar], left: float, top: float, scale: float) -> list[s
 
 
 def draw(cases: list[dict[str, Any]], kernel: str) -> str:
-    prefills = [case for case in cases if case["mode"] == "prefill"]
+    prefills = [case for case in cases if case["mode"] != "decode"]
     bars = [read_bar(case, kernel) for case in prefills]
     speedups = [bar.speedup for bar in bars if not math.isnan(bar.speedup)]
     if not speedups:
