@@ -16,10 +16,13 @@ import numpy as np
 from recurd import _arrays, _checks, _operands, _structs
 from recurd._arrays import Array, ArrayT, View
 from recurd._errors import Error, InvalidError
-from recurd._library import check, decode, librecurd
+from recurd._library import check, decode, librecurd, status_name
 
 if TYPE_CHECKING:
     from recurd._model import Model, Sequence
+
+# The stream was capturing or did not finish, so the release can be tried again.
+_STILL_LEASED = ("invalid", "timeout")
 
 # A CUDA graph holds no reference to the attachment that it needs, so none is ever collected.
 _open: set[Attachment] = set()
@@ -90,10 +93,10 @@ class Attachment:
             if self._leases.get(lease.sequence.id) is not lease:
                 return
             stream = _arrays.current_stream(self.device)
-            try:
-                check(librecurd.recurd_end_lease(self._pointer, lease.sequence._handle, stream))
-            finally:
+            status = librecurd.recurd_end_lease(self._pointer, lease.sequence._handle, stream)
+            if status_name(status) not in _STILL_LEASED:
                 del self._leases[lease.sequence.id]
+            check(status)
 
     def advance(
         self,
