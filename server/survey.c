@@ -25,20 +25,24 @@ struct job *survey_add(struct request *request, struct sequence *sequence,
     return job;
 }
 
+static bool has_read(const struct job *job)
+{
+    return job->work == read_progress && job->request->error.status == RECURD_OK;
+}
+
 const struct advance_progress *survey_progress(const struct job *job)
 {
-    const bool read = job->work == read_progress && job->request->error.status == RECURD_OK;
-    return read ? job->request->state : NULL;
+    return has_read(job) ? job->request->state : NULL;
 }
 
 struct wire_list survey_standings(const struct job *job)
 {
     struct sequence *sequence = job->sequence;
     const int32_t count = sequence->model->layer_count;
-    if (survey_progress(job) && sequence->lease.phase == LEASE_HELD)
-        lease_observe(sequence, survey_progress(job));
-    struct standing *layers =
-        (struct standing *)((struct advance_progress *)job->request->state + count);
+    struct advance_progress *progress = job->request->state;
+    struct standing *layers = (struct standing *)(progress + count);
+    if (has_read(job) && sequence->lease.phase == LEASE_HELD)
+        lease_observe(sequence, progress);
     for (int32_t layer = 0; layer < count; layer++)
         layers[layer] = sequence_standing(sequence, layer);
     return (struct wire_list){layers, (size_t)count, NULL};

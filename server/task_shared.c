@@ -4,7 +4,7 @@
 
 #include <inttypes.h>
 
-/* Points `tensor` into the buffer. The residence comes with its stride. */
+/* Points `tensor` into the buffer. The residence comes with its stride, and takes a reference. */
 static recurd_status locate(const struct tether *tether, struct shared_place place,
                             struct tensor *tensor, struct residence *residence, struct error *error)
 {
@@ -22,6 +22,7 @@ static recurd_status locate(const struct tether *tether, struct shared_place pla
                          dtype_name(tensor->dtype));
     tensor->data = buffer->memory.data + offset;
     residence->buffer = buffer;
+    buffer->references++;
     return RECURD_OK;
 }
 
@@ -30,20 +31,19 @@ static recurd_status share_input(struct task *task, const struct tether *tether,
 {
     const struct op_tensor_spec *spec = NULL;
     struct tensor tensor;
-    struct residence residence = {.token_stride = given->token_stride};
     if (op_find_tensor(task->call.shape.kind, name, &spec, error))
         return error->status;
+    struct residence *residence = &task->residences[spec->input];
+    if (residence->buffer)
+        return error_set(error, RECURD_INVALID, "%s is given twice", name);
+    residence->token_stride = given->token_stride;
     if (tensor_from_names(given->dtype, given->shape.items, given->shape.count, &tensor, error) ||
-        locate(tether, (struct shared_place){given->buffer, given->offset}, &tensor, &residence,
+        locate(tether, (struct shared_place){given->buffer, given->offset}, &tensor, residence,
                error))
         return error_wrap(error, "%s", name);
-    if (op_is_parameter(spec) && residence.token_stride != (int64_t)tensor_row_elements(&tensor))
+    if (op_is_parameter(spec) && residence->token_stride != (int64_t)tensor_row_elements(&tensor))
         return error_set(error, RECURD_INVALID, "%s has no tokens, and must be dense", name);
-    if (op_call_set_tensor(&task->call, name, &tensor, error))
-        return error->status;
-    residence.buffer->references++;
-    task->residences[spec->input] = residence;
-    return RECURD_OK;
+    return op_call_set_tensor(&task->call, name, &tensor, error);
 }
 
 recurd_status task_share_inputs(struct task *task, const struct tether *tether,
@@ -81,7 +81,6 @@ recurd_status task_share_output(struct task *task, const struct tether *tether,
     struct tensor output = task->call.output;
     if (locate(tether, entry->output, &output, &task->output_residence, error))
         return error_wrap(error, "the output");
-    task->output_residence.buffer->references++;
     task->output = (void *)output.data;
 
     const struct op_descriptor *op = op_describe(task->call.shape.kind);

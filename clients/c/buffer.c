@@ -18,16 +18,17 @@ const recurd_buffer *buffer_find(const recurd_client *client, const void *addres
     return buffer;
 }
 
-/* A client's buffers share one tether, for as long as that daemon lives. */
-static recurd_status ensure_tether(recurd_client *client, struct error *error)
+/* A client's buffers share one tether, for as long as that daemon lives. NULL is a failure. */
+static struct tether *obtain_tether(recurd_client *client, struct error *error)
 {
     if (client_ensure_link(client, error))
-        return error->status;
-    if (client->tether && !tether_is_cut(client->tether))
-        return RECURD_OK;
-    tether_drop(client->tether);
-    client->tether = NULL;
-    return tether_connect(&client->address, client->timeout_ms, &client->tether, error);
+        return NULL;
+    if (!client->tether || tether_is_cut(client->tether)) {
+        tether_drop(client->tether);
+        client->tether = NULL;
+        tether_connect(&client->address, client->timeout_ms, &client->tether, error);
+    }
+    return client->tether;
 }
 
 static recurd_status map_on_host(recurd_buffer *buffer, int descriptor, struct error *error)
@@ -106,12 +107,13 @@ static recurd_status create(recurd_client *client, recurd_memory memory, size_t 
                          (int)memory);
     if (bytes == 0 || bytes > INT64_MAX)
         return error_set(error, RECURD_INVALID, "a buffer cannot have %zu bytes", bytes);
-    if (ensure_tether(client, error))
+    struct tether *tether = obtain_tether(client, error);
+    if (!tether)
         return error->status;
     recurd_buffer *self = malloc(sizeof *self);
     if (!self)
         return error_set(error, RECURD_NO_MEMORY, "no memory for a buffer's handle");
-    *self = (recurd_buffer){.client = client, .tether = client->tether, .bytes = bytes};
+    *self = (recurd_buffer){.client = client, .tether = tether, .bytes = bytes};
     client->references++;
     self->tether->references++;
 

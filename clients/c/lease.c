@@ -152,8 +152,6 @@ void lease_forget_all(recurd_attachment *attachment)
 static recurd_status enter(const recurd_attachment *attachment, const recurd_sequence *sequence)
 {
     struct error error;
-    if (!attachment || !sequence)
-        return client_refuse_null();
     if (sequence->model->client == attachment->model->client)
         return client_enter(attachment->model->client);
     error_set(&error, RECURD_INVALID,
@@ -165,6 +163,8 @@ recurd_status recurd_lease(recurd_attachment *attachment, recurd_sequence *seque
 {
     struct error error;
     *slot = -1;
+    if (!attachment || !sequence)
+        return client_refuse_null();
     const recurd_status status = enter(attachment, sequence);
     if (status)
         return status;
@@ -176,6 +176,8 @@ recurd_status recurd_end_lease(recurd_attachment *attachment, recurd_sequence *s
                                void *stream)
 {
     struct error error;
+    if (!attachment || !sequence)
+        return client_refuse_null();
     const recurd_status status = enter(attachment, sequence);
     if (status)
         return status;
