@@ -23,7 +23,7 @@ Placement = Callable[[str, Any, View], View]
 class Operands:
     """The C arrays of an advance's inputs and options, and what they point to."""
 
-    __slots__ = ("device", "dtype", "inputs", "lead", "options", "tokens", "views")
+    __slots__ = ("dtype", "inputs", "lead", "options", "tokens", "views")
 
     def __init__(self, keywords: Mapping[str, Any], place: Placement) -> None:
         lead = "q"  # which gives the output its type and length
@@ -31,7 +31,7 @@ class Operands:
             raise InvalidError(f"an advance needs {lead}, but was given {_list(keywords)}")
         self.lead = keywords[lead]
         first = _arrays.view(lead, self.lead)
-        self.device, self.dtype = first.device, first.dtype
+        self.dtype = first.dtype
 
         self.views: list[View] = []
         tensors, options = [], []
@@ -39,10 +39,10 @@ class Operands:
             if value is None:
                 if name not in _MAY_BE_NONE:
                     raise InvalidError(f"{name} is None, but is not an optional tensor or scale")
-            elif isinstance(value, _NUMBERS):
+            elif not hasattr(value, "__dlpack__"):
                 options.append(_option(name, value))
             else:
-                given = first if name == lead else _view(name, value)
+                given = first if name == lead else _arrays.view(name, value)
                 if given.device != first.device and name not in PARAMETERS:
                     raise InvalidError(
                         f"{name} is on {given.device}, but {lead} is on {first.device}"
@@ -78,13 +78,9 @@ def _list(keywords: Mapping[str, Any]) -> str:
     return ", ".join(name for name, value in keywords.items() if value is not None) or "nothing"
 
 
-def _view(name: str, value: Any) -> View:
-    if not hasattr(value, "__dlpack__"):
-        raise _checks.wrong_type(name, value, "an array, a number or a flag")
-    return _arrays.view(name, value)
-
-
 def _option(name: str, value: Any) -> _structs.Option:
+    if not isinstance(value, _NUMBERS):
+        raise _checks.wrong_type(name, value, "an array, a number or a flag")
     try:
         return _structs.Option(_checks.text("an option's name", name), float(value))
     except OverflowError:
