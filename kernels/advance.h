@@ -41,7 +41,8 @@ struct advance_states {
 };
 
 enum {
-    ADVANCE_CHUNK_TOKENS = 64
+    ADVANCE_CHUNK_TOKENS = 64,
+    ADVANCE_CARRIED_ROWS = 16
 };
 
 struct advance {
@@ -57,6 +58,13 @@ struct advance {
     int32_t tokens;   /* rows in each tensor: at least cu_seqlens[sequences] */
     int32_t shortest; /* no sequence is shorter; 0 if unknown */
     int32_t longest;  /* no sequence is longer; `tokens` if unknown */
+
+    /*
+     * cu_seqlens and the slots are in pinned memory, and hold their values already. A launch of up
+     * to ADVANCE_CARRIED_ROWS sequences then carries them along, and reads nothing of them across
+     * the bus.
+     */
+    bool steered_from_host;
 
     /* [sequences] or NULL. An entry is set to 1 if that final state is not finite, else left alone.
      */

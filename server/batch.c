@@ -224,6 +224,7 @@ recurd_status batch_plan(struct batch *batch, const struct cache *cache)
         return batch->error.status;
 
     batch->in_place = batch_suits_in_place(&batch->plan, batch->layout.end);
+    batch->advance.steered_from_host = batch->in_place;
     if (batch->in_place)
         point_at(&batch->advance, &task->call, &batch->layout, batch->pinned);
     return RECURD_OK;

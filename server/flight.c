@@ -10,8 +10,7 @@ enum {
     ALIGNMENT = 256,
     CONTROL_ALIGNMENT = 16,
     MIN_CONTROL_BYTES = 32 << 10,
-    CONTROL_DIVISOR = 64, /* of the staging buffer */
-    IN_PLACE_ROWS = 16    /* up to here, a step reads its control area across the bus */
+    CONTROL_DIVISOR = 64 /* of the staging buffer */
 };
 
 /* Offsets from the start of a launch's part of the control area. cu_seqlens comes first. */
@@ -212,13 +211,19 @@ static bool plan(struct launch *launch, const struct batch *batch, const struct 
         choice.split = ADVANCE_SPLIT_OFF;
         error->status = batch_plan_advance(batch, &launch->advance, choice, &launch->plan, error);
     }
+    if (error->status)
+        return false;
     const size_t staged_bytes = (size_t)launch->tokens * staged_token_bytes(launch->task);
-    if (error->status || !batch_suits_in_place(&launch->plan, staged_bytes))
-        return true;
-    const bool many_rows = launch->slice_count > IN_PLACE_ROWS;
-    launch->staged = false;
-    point(launch, batch, many_rows ? batch->local : batch->pinned);
-    return many_rows;
+    launch->staged = !batch_suits_in_place(&launch->plan, staged_bytes);
+
+    /* A copy between two launches idles the GPU. Only a step reads parameters across the bus. */
+    const struct control_layout layout = lay_out_control(launch->task, launch->slice_count);
+    const bool has_parameters = layout.end > layout.parameters[0];
+    const bool copied =
+        launch->slice_count > ADVANCE_CARRIED_ROWS || (launch->staged && has_parameters);
+    launch->advance.steered_from_host = !copied;
+    point(launch, batch, copied ? batch->local : batch->pinned);
+    return copied;
 }
 
 static void write_control(const struct launch *launch, char *pinned)

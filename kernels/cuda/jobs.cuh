@@ -10,9 +10,10 @@ namespace recurd
 constexpr int64_t PADDING = -1;
 
 // In bytes, or PADDING.
-DEVICE int64_t slot_offset(const advance_states &states, int sequence)
+DEVICE int64_t slot_offset(const Launch &launch, int sequence)
 {
-    const int slot = states.slots ? states.slots[sequence] : sequence;
+    const advance_states &states = launch.call.states;
+    const int slot = launch.slot(sequence);
     if (slot < 0 || slot >= states.slot_count)
         return PADDING;
     return states.slot_offsets ? states.slot_offsets[slot] : slot * states.slot_bytes;
@@ -28,11 +29,11 @@ DEVICE Job whole_run(const Launch &launch, int sequence, int head)
 {
     const advance &call = launch.call;
     Job job{};
-    job.first_token = call.cu_seqlens[sequence];
-    job.tokens = call.cu_seqlens[sequence + 1] - job.first_token;
+    job.first_token = launch.first_token(sequence);
+    job.tokens = launch.length(sequence);
     job.head = head;
     job.sequence = sequence;
-    const int64_t slot = slot_offset(call.states, sequence);
+    const int64_t slot = slot_offset(launch, sequence);
     const int64_t within = int64_t(head) * call.shape.key_dim * call.shape.value_dim;
     job.kind = slot == PADDING ? Job::BLANK : Job::STATE;
     job.ends_run = slot != PADDING;
@@ -63,12 +64,12 @@ DEVICE bool overwrites_origin(const Job &run)
 }
 
 // One thread of the grid calls this for each run that is advanced.
-DEVICE void count_tokens(const advance &call, const Job &run)
+DEVICE void count_tokens(const Launch &launch, const Job &run)
 {
+    const advance &call = launch.call;
     if (run.head > 0 || run.kind == Job::BLANK || !call.states.progress)
         return;
-    advance_progress *progress =
-        in_slot(call.states.progress, slot_offset(call.states, run.sequence));
+    advance_progress *progress = in_slot(call.states.progress, slot_offset(launch, run.sequence));
     // Atomic only because that needs no answer from memory.
     atomicAdd(reinterpret_cast<unsigned long long *>(&progress->position), run.tokens);
 }
@@ -91,7 +92,7 @@ DEVICE void report_end(const Launch &launch, const Job &job, float size)
     if (call.non_finite)
         call.non_finite[job.sequence] = 1;
     if (call.states.progress)
-        in_slot(call.states.progress, slot_offset(call.states, job.sequence))->non_finite = 1;
+        in_slot(call.states.progress, slot_offset(launch, job.sequence))->non_finite = 1;
 }
 
 // A warmup drops the earlier state, which its tokens would have multiplied by their gates and by
@@ -140,7 +141,7 @@ class JobQueue
             if (job.tokens < launch.short_below)
                 continue;
             if (at.chunk == 0 && blockIdx.y == 0 && lane_index() == 0)
-                count_tokens(launch.call, job);
+                count_tokens(launch, job);
             if (at.same_run(end))
                 stop_at_cut(job);
             if (at.chunk > 0)

@@ -129,6 +129,30 @@ struct Launch {
     Workspace workspace;
     Tally *tally; // may be null
 
+    // Stands in for cu_seqlens and the slots, if those were known to the host.
+    struct {
+        bool present;
+        int32_t cu_seqlens[ADVANCE_CARRIED_ROWS + 1];
+        int32_t slots[ADVANCE_CARRIED_ROWS];
+    } carried;
+
+    DEVICE int first_token(int sequence) const
+    {
+        return carried.present ? carried.cu_seqlens[sequence] : call.cu_seqlens[sequence];
+    }
+
+    DEVICE int length(int sequence) const
+    {
+        return first_token(sequence + 1) - first_token(sequence);
+    }
+
+    DEVICE int slot(int sequence) const
+    {
+        return !call.states.slots ? sequence
+               : carried.present  ? carried.slots[sequence]
+                                  : call.states.slots[sequence];
+    }
+
     HOST_DEVICE bool has_outputs() const
     {
         return pass <= Pass::REPAIR;

@@ -106,7 +106,7 @@ class Partition
   private:
     DEVICE int cost(int sequence) const
     {
-        const int tokens = launch.call.cu_seqlens[sequence + 1] - launch.call.cu_seqlens[sequence];
+        const int tokens = launch.length(sequence);
         return tokens < launch.short_below ? 0 : chunks_in(tokens) + RUN_COST;
     }
 

@@ -222,7 +222,7 @@ __global__ void __launch_bounds__(WARPS *WARP, K <= 128 ? 4 : 2)
     if (launch.short_below > 0 && job.tokens >= launch.short_below)
         return;
     if (slice == 0 && threadIdx.x == 0)
-        count_tokens(launch.call, job);
+        count_tokens(launch, job);
     run_job<K>(launch, job, slice);
 }
 

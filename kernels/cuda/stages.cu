@@ -1,10 +1,23 @@
 // Queueing the stages of a plan, and timing them.
 #include "kernels/cuda/kernels.cuh"
 
+#include <algorithm>
+
 namespace recurd
 {
 namespace
 {
+
+void carry_steering(Launch &launch)
+{
+    const advance &call = launch.call;
+    launch.carried.present = call.steered_from_host && call.sequences <= ADVANCE_CARRIED_ROWS;
+    if (!launch.carried.present)
+        return;
+    std::copy_n(call.cu_seqlens, call.sequences + 1, launch.carried.cu_seqlens);
+    if (call.states.slots)
+        std::copy_n(call.states.slots, call.sequences, launch.carried.slots);
+}
 
 // Calls finished(name) after queueing each stage. `apart` keeps warmups and summaries separate.
 template <class Finished>
@@ -15,6 +28,7 @@ void queue_stages(Queue &queue, Launch launch, const Family &family, bool apart,
         family.run(queue, launch);
         finished(name);
     };
+    carry_steering(launch);
     if (launch.short_below > 0) {
         run_steps(queue, launch);
         finished("short");
