@@ -4,7 +4,8 @@
 #   2. conda-forge, installed under RECURD_DEPS_DIR by micromamba, mamba or conda;
 #   3. the pinned upstream release, built and installed in the build folder.
 #
-# RECURD_DEP_FILES lists the libraries' files, for the install tree.
+# RECURD_DEP_FILES lists the libraries' files, for the install tree, and RECURD_DEP_SOURCES has
+# NAME=FOLDER for those that were built here.
 
 include(FetchContent)
 set(upstream_prefix "${PROJECT_BINARY_DIR}/upstream")
@@ -137,6 +138,8 @@ function(build_from_upstream name)
   run_cmake_quietly(-S "${${name}_SOURCE_DIR}/${dep_${name}_SUBDIR}" -B "${${name}_BINARY_DIR}"
                     -G "${CMAKE_GENERATOR}" ${options})
   run_cmake_quietly(--build "${${name}_BINARY_DIR}" --parallel ${cores} --target install)
+  # Cached, since later runs find the library and do not come here.
+  set(RECURD_DEP_SOURCES ${RECURD_DEP_SOURCES} "${name}=${${name}_SOURCE_DIR}" CACHE INTERNAL "")
 endfunction()
 
 find_dependencies()

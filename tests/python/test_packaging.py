@@ -89,6 +89,13 @@ def test_the_wheel_serves_every_python_and_holds_nothing_twice(wheel: Path) -> N
     assert [name for name in names if "librecurd" in name] == ["recurd/_native/lib/librecurd.so.0"]
 
 
+def test_the_wheel_has_the_licence_of_each_library_in_it(wheel: Path) -> None:
+    names = "\n".join(zipfile.ZipFile(wheel).namelist())
+    libraries = set(re.findall(r"/lib/recurd/([^/\n]+)\.so", names))
+    assert "libnng" in libraries
+    assert set(re.findall(r"/lib/recurd/licenses/([^/\n]+)/.", names)) == libraries
+
+
 def test_pip_installs_the_wheel(wheel: Path, tmp_path: Path) -> None:
     check_installation(install(tmp_path, wheel), tmp_path)
 
