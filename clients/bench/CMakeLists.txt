@@ -2,7 +2,8 @@ add_library(recurd_bench_cases STATIC kernels/case_file.c kernels/csv.c)
 target_link_libraries(recurd_bench_cases PUBLIC recurd_reference)
 
 add_library(recurd_bench_load STATIC
-  visit.c load/caller.c load/echo.c load/latency.c load/overhead.c load/solo.c load/traffic.c)
+  socket_folder.c visit.c
+  load/caller.c load/echo.c load/latency.c load/overhead.c load/solo.c load/traffic.c)
 target_link_libraries(recurd_bench_load
   PUBLIC librecurd recurd_kernels recurd_reference deps::hdr_histogram deps::jansson
   PRIVATE deps::nng)

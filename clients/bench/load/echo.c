@@ -1,5 +1,6 @@
 #include "clients/bench/load/echo.h"
 
+#include "clients/bench/socket_folder.h"
 #include "protocol/address.h"
 
 #include <errno.h>
@@ -28,7 +29,7 @@ struct addresses {
 struct echo {
     pid_t child;
     int control;
-    char folder[32]; /* of the socket, if it is ipc */
+    struct socket_folder folder; /* for ipc only */
     struct addresses addresses;
     nng_socket socket;
     nng_msg *request;
@@ -130,10 +131,7 @@ void echo_stop(struct echo *echo)
         nng_close(echo->socket);
     kill(echo->child, SIGKILL);
     waitpid(echo->child, NULL, 0);
-    if (echo->folder[0]) {
-        unlink(echo->addresses.echo + strlen("ipc://"));
-        rmdir(echo->folder);
-    }
+    socket_folder_remove(&echo->folder);
     close(echo->control);
     nng_msg_free(echo->request);
     free(echo);
@@ -146,12 +144,9 @@ recurd_status echo_relay(struct echo *echo, const char *daemon_url, const char *
     *addresses = (struct addresses){.echo = "tcp://127.0.0.1:0"};
     snprintf(addresses->daemon, sizeof addresses->daemon, "%s", daemon_url);
     if (strncmp(daemon_url, "ipc://", strlen("ipc://")) == 0) {
-        char folder[sizeof echo->folder] = "/tmp/recurd-bench-XXXXXX";
-        if (!mkdtemp(folder))
-            return error_set(error, RECURD_UNAVAILABLE, "cannot make a folder in /tmp: %s",
-                             strerror(errno));
-        memcpy(echo->folder, folder, sizeof folder);
-        snprintf(addresses->echo, sizeof addresses->echo, "ipc://%s/echo", folder);
+        if (socket_folder_create(&echo->folder, error))
+            return error->status;
+        snprintf(addresses->echo, sizeof addresses->echo, "ipc://%s/echo", echo->folder.path);
     }
     if (send(echo->control, addresses, sizeof *addresses, MSG_NOSIGNAL) != sizeof *addresses ||
         read(echo->control, addresses, sizeof *addresses) != sizeof *addresses)

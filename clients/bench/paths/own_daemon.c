@@ -1,6 +1,5 @@
 #include "clients/bench/paths/own_daemon.h"
 
-#include <dirent.h>
 #include <errno.h>
 #include <fcntl.h>
 #include <limits.h>
@@ -47,13 +46,9 @@ static recurd_status await_line(int input, struct error *error)
 
 recurd_status own_daemon_start(struct own_daemon *daemon, const char *device, struct error *error)
 {
-    /* Not under TMPDIR, which may be too long for a socket's path. */
-    char folder[sizeof daemon->folder] = "/tmp/recurd-bench-XXXXXX";
-    if (!mkdtemp(folder))
-        return error_set(error, RECURD_UNAVAILABLE, "cannot make a folder in /tmp: %s",
-                         strerror(errno));
-    memcpy(daemon->folder, folder, sizeof folder);
-    snprintf(daemon->url, sizeof daemon->url, "ipc://%s/socket", folder);
+    if (socket_folder_create(&daemon->folder, error))
+        return error->status;
+    snprintf(daemon->url, sizeof daemon->url, "ipc://%s/socket", daemon->folder.path);
     int ends[2];
     if (pipe2(ends, O_CLOEXEC) != 0)
         return error_set(error, RECURD_NO_MEMORY, "cannot make a pipe: %s", strerror(errno));
@@ -73,11 +68,5 @@ void own_daemon_stop(struct own_daemon *daemon)
         kill(daemon->pid, SIGKILL);
         waitpid(daemon->pid, NULL, 0);
     }
-    DIR *folder = opendir(daemon->folder);
-    if (!folder)
-        return;
-    for (const struct dirent *entry; (entry = readdir(folder));)
-        unlinkat(dirfd(folder), entry->d_name, 0);
-    closedir(folder);
-    rmdir(daemon->folder);
+    socket_folder_remove(&daemon->folder);
 }

@@ -2,13 +2,14 @@
 #ifndef CLIENTS_BENCH_PATHS_OWN_DAEMON_H
 #define CLIENTS_BENCH_PATHS_OWN_DAEMON_H
 
+#include "clients/bench/socket_folder.h"
 #include "protocol/error.h"
 
 #include <sys/types.h>
 
 struct own_daemon {
     pid_t pid;
-    char folder[32];
+    struct socket_folder folder;
     char url[64];
 };
 
