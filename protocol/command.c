@@ -380,6 +380,11 @@ recurd_status command_check_lengths(const struct advance_entry *advance, int64_t
     if (rows == 1 && advance->cu_seqlens.count == 0)
         return RECURD_OK;
 
+    if (advance->cu_seqlens.count == 0)
+        return error_set(error, RECURD_INVALID,
+                         "%zu sequences need cu_seqlens: where each one's tokens start, and then "
+                         "their total",
+                         rows);
     if (advance->cu_seqlens.count != rows + 1)
         return error_set(error, RECURD_INVALID,
                          "cu_seqlens has %zu entries, but needs %zu: one more than the sequences",

@@ -61,16 +61,21 @@ recurd_status op_find(const char *name, enum op_kind *kind, struct error *error)
     return RECURD_INVALID;
 }
 
+static const struct op_tensor_spec *tensor_named(const struct op_descriptor *op, const char *name)
+{
+    for (size_t i = 0; i < op->tensor_count; i++)
+        if (strcmp(name, op->tensors[i].name) == 0)
+            return &op->tensors[i];
+    return NULL;
+}
+
 recurd_status op_find_tensor(enum op_kind kind, const char *name,
                              const struct op_tensor_spec **spec, struct error *error)
 {
     const struct op_descriptor *op = op_describe(kind);
-    for (size_t i = 0; i < op->tensor_count; i++) {
-        if (strcmp(name, op->tensors[i].name) == 0) {
-            *spec = &op->tensors[i];
-            return RECURD_OK;
-        }
-    }
+    *spec = tensor_named(op, name);
+    if (*spec)
+        return RECURD_OK;
     error_set(error, RECURD_INVALID, "%s has no tensor \"%.64s\"", op->name, name);
     for (size_t i = 0; i < op->tensor_count; i++)
         error_offer(error, i, op->tensors[i].name);
@@ -87,6 +92,9 @@ recurd_status op_find_option(enum op_kind kind, const char *name,
             return RECURD_OK;
         }
     }
+    if (tensor_named(op, name))
+        return error_set(error, RECURD_INVALID, "%s must be a tensor, not a number or a flag",
+                         name);
     error_set(error, RECURD_INVALID, "%s has no option \"%.64s\"", op->name, name);
     for (size_t i = 0; i < op->option_count; i++)
         error_offer(error, i, op->options[i].name);

@@ -142,7 +142,7 @@ static void test_lengths_that_do_not_add_up(void **state)
     const struct claim twice[] = {good->claim, good->claim};
     good->entry.sequences = (struct wire_list){twice, 2, NULL};
     assert_spoilt(scene, bad->entry.sequences.count = 0, RECURD_INVALID, "at least one sequence");
-    assert_refused(&scene->peer, ask(scene), RECURD_INVALID, "cu_seqlens has 0 entries");
+    assert_refused(&scene->peer, ask(scene), RECURD_INVALID, "2 sequences need cu_seqlens");
 
     static const struct {
         int32_t cu_seqlens[3];

@@ -1,6 +1,8 @@
 """On every path, a wrong argument raises recurd.Error with the cause and changes nothing."""
 
 import contextlib
+import copy
+import pickle
 from collections.abc import Callable, Iterator
 from dataclasses import replace
 from pathlib import Path
@@ -26,6 +28,7 @@ MISTAKES: dict[str, tuple[Change, str]] = {
     "big_endian": (lambda x: {"g": np.zeros((3, 4), ">f4")}, "g is byte-swapped float32"),
     "mixed_types": (lambda x: {"k": x["k"].view("f2")[..., :32]}, "k is fp16|k has gaps"),
     "list": (lambda x: {"beta": [[1.0] * 4] * 3}, "beta is of type list"),
+    "number": (lambda x: {"beta": 0.5}, "beta must be a tensor"),
     "no_q": (lambda x: {"q": None}, "needs q"),
     "no_v": (lambda x: {"v": None}, "v is None"),
     "layer_past_end": (lambda x: {"layer": 3}, "no layer 3"),
@@ -142,6 +145,12 @@ MISUSES: dict[str, tuple[Misuse, str]] = {
     "id_for_sequence": (lambda c, m, s: m.advance(0, [s.id], **make_inputs(1)), "Model.open"),
     "bare_sequence": (lambda c, m, s: m.advance(0, s, **make_inputs(1)), "list of sequences"),
     "no_sequences": (lambda c, m, s: m.advance(0, [], **make_inputs(1)), "at least one"),
+    "no_lengths": (
+        lambda c, m, s: m.advance(0, [s, None], **make_inputs(2)),
+        "2 sequences need cu_seqlens",
+    ),
+    "pickle": (lambda c, m, s: pickle.dumps(s), "cannot be pickled"),
+    "deep_copy": (lambda c, m, s: copy.deepcopy(m), "deep-copied"),
     "twice": (
         lambda c, m, s: m.advance(0, [s, s], cu_seqlens=[0, 1, 2], **make_inputs(2)),
         "twice",

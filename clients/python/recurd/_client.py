@@ -7,13 +7,13 @@ import dataclasses
 import os
 from collections.abc import Iterable
 from dataclasses import dataclass
-from typing import Any, TypeVar
+from typing import Any, NoReturn, TypeVar
 
 from recurd import _advance, _checks, _layer, _structs
 from recurd._advance import Advance, Call
 from recurd._buffer import Buffer, Memory
 from recurd._daemon import Daemon
-from recurd._errors import InvalidError
+from recurd._errors import InvalidError, UnsupportedError
 from recurd._layer import Layer
 from recurd._library import Handle, ListVisitor, check, decode, librecurd
 from recurd._model import Model
@@ -97,6 +97,13 @@ class Client:
 
     def __repr__(self) -> str:
         return f"<recurd.Client {self.url}>"
+
+    def __reduce__(self) -> NoReturn:
+        """Models and sequences come here too, since they hold their client."""
+        raise UnsupportedError(
+            "a client and its handles cannot be pickled or deep-copied; pass on the client's url "
+            "and the sequence's id, and connect and open again"
+        )
 
     def __enter__(self) -> Client:
         return self
