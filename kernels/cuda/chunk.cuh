@@ -74,7 +74,7 @@ class alignas(16) PerToken
 
 // Logarithms are to base 2. r is a token's L2 norm factor, or 1.
 struct ChunkFactors {
-    // From ChunkGates.
+    // From SummedGates.
     float gate[CHUNK];
     float gate_sum[CHUNK];
     float beta[CHUNK];
@@ -104,7 +104,21 @@ struct ChunkFactors {
 // A thread's share of a margin counts up to a limit, so one that is at least this far down decides.
 constexpr float MARGIN_UNIT = 2048, MOST_MARGIN = 32, LEAST_MARGIN = -8192;
 
-// One warp reads a chunk's gates, two tokens to a lane.
+// One warp reads and sums a chunk's gates, two tokens to a lane.
+struct SummedGates {
+    float2 log, sum, beta;
+
+    DEVICE void store(ChunkFactors &factors) const
+    {
+        const int lane = lane_index();
+        reinterpret_cast<float2 *>(factors.gate)[lane] = log;
+        reinterpret_cast<float2 *>(factors.gate_sum)[lane] = sum;
+        reinterpret_cast<float2 *>(factors.beta)[lane] = beta;
+        if (lane == 0)
+            factors.summary = {};
+    }
+};
+
 class ChunkGates
 {
   public:
@@ -118,7 +132,7 @@ class ChunkGates
                 i < present ? reader.fetch(first_token + 2 * lane_index() + i) : GateReader::Raw{};
     }
 
-    DEVICE void sum_into(ChunkFactors &factors, const GateReader &reader) const
+    DEVICE SummedGates summed(const GateReader &reader) const
     {
         // Already this gives zero in fp32, and anything lower would cost the sums their precision.
         constexpr float LOWEST_LOG = -150;
@@ -131,12 +145,7 @@ class ChunkGates
             beta[i] = gate.beta;
         }
         const float sum = running_sum(log[0] + log[1]);
-        const int lane = lane_index();
-        reinterpret_cast<float2 *>(factors.gate)[lane] = {log[0], log[1]};
-        reinterpret_cast<float2 *>(factors.gate_sum)[lane] = {sum - log[1], sum};
-        reinterpret_cast<float2 *>(factors.beta)[lane] = {beta[0], beta[1]};
-        if (lane == 0)
-            factors.summary = {};
+        return {{log[0], log[1]}, {sum - log[1], sum}, {beta[0], beta[1]}};
     }
 
   private:

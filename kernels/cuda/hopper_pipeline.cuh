@@ -53,7 +53,7 @@ struct Notes {
 struct Shared {
     Tiles tiles[STAGES];
     Panel o[PANELS];
-    InverseScratch scratch;
+    InverseScratch scratch[STAGES];
     Notes notes[STAGES];
 };
 

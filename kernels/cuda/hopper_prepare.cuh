@@ -35,6 +35,8 @@ DEVICE void load_role(const Launch &launch, const Maps &maps, Shared &shared)
             Tiles &tiles = shared.tiles[cursor.stage];
             Notes &notes = shared.notes[cursor.stage];
             const int rows = blank ? 0 : min(CHUNK, left);
+            const SummedGates gates = next_gates.summed(reader);
+            next_gates = ChunkGates(reader, token + CHUNK, blank ? 0 : left - CHUNK);
             notes.released.wait(cursor.parity);
             if (elected()) {
                 notes.loaded.expect_bytes((2 + OUTPUTS) * PANELS * sizeof(Panel));
@@ -52,11 +54,10 @@ DEVICE void load_role(const Launch &launch, const Maps &maps, Shared &shared)
                 notes.job = job;
                 notes.finished = false;
             }
-            next_gates.sum_into(notes.factors, reader);
+            gates.store(notes.factors);
             notes.loaded.arrive_as_warp();
             token += CHUNK;
             left -= CHUNK;
-            next_gates = ChunkGates(reader, token, blank ? 0 : left);
             cursor.next();
         } while (left > 0);
     }
@@ -116,8 +117,8 @@ DEVICE void invert_role(Shared &shared, int block_row)
         notes.weighed.wait(cursor.parity);
         if (notes.finished)
             return;
-        invert_chunk<T>(shared.tiles[cursor.stage].t, shared.scratch, notes.factors, block_row,
-                        INVERT_BARRIER);
+        invert_chunk<T>(shared.tiles[cursor.stage].t, shared.scratch[cursor.stage], notes.factors,
+                        block_row, INVERT_BARRIER);
         fence_for_async_reads();
         notes.ready.arrive_as_warp();
     }

@@ -129,7 +129,7 @@ class Worker
                 state.show(launch, job, done / CHUNK, extent(), first_column);
             load_chunk(job, token, min(CHUNK, inputs(job, done)));
             if (warp == 0) {
-                next_gates.sum_into(factors, gates);
+                next_gates.summed(gates).store(factors);
                 next_gates = ChunkGates(gates, token + CHUNK, inputs(job, done + CHUNK));
             }
             await_copies();
