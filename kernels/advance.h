@@ -27,8 +27,8 @@ struct advance_progress {
 /*
  * Where the states are: fp32 [value_heads, key_dim, value_dim] each, aligned to 16 bytes if their
  * rows are. Sequence i has slot `slots[i]`, and its data lies that slot's offset in bytes past each
- * of the three bases. A slot outside [0, slot_count) marks padding: no state changes and the
- * outputs are zero. No slot may appear twice in one advance.
+ * of the three bases. A slot outside [0, slot_count) marks padding, as does a negative
+ * offset: no state changes and the outputs are zero. No slot may appear twice in one advance.
  */
 struct advance_states {
     const float *initial;              /* NULL starts from zero */
@@ -60,14 +60,12 @@ struct advance {
     int32_t longest;  /* no sequence is longer; `tokens` if unknown */
 
     /*
-     * cu_seqlens and the slots are in pinned memory, and hold their values already. A launch of up
-     * to ADVANCE_CARRIED_ROWS sequences then carries them along, and reads nothing of them across
-     * the bus.
+     * cu_seqlens and the slots are in pinned memory, and hold their values already. Those of up to
+     * ADVANCE_CARRIED_ROWS sequences then travel with the launch, and are not read across the bus.
      */
     bool steered_from_host;
 
-    /* [sequences] or NULL. An entry is set to 1 if that final state is not finite, else left alone.
-     */
+    /* [sequences] or NULL. An entry becomes 1 if that final state is not finite. */
     int32_t *non_finite;
 
     /*
@@ -100,10 +98,9 @@ struct advance_choice {
     enum advance_split split;
 
     /*
-     * A sequence's results depend on nothing but its own tokens and state: nothing is split, and
-     * its own length picks its kernel. They also stay the same if its tokens are given in several
-     * advances, each but the last a multiple of ADVANCE_CHUNK_TOKENS long, and the last at least
-     * that.
+     * A sequence's results depend only on its own tokens and state: nothing is split, and its own
+     * length picks its kernel. They also stay the same if its tokens come in several advances, each
+     * but the last a multiple of ADVANCE_CHUNK_TOKENS long, and the last at least that.
      */
     bool deterministic;
 };

@@ -11,9 +11,8 @@
 //   S    = e^(G_63) S + K' diag(W_63j) U
 //
 // The first three do not involve S, so they can run ahead. Beta sits in W's columns, which leaves T
-// an exact unit diagonal. Q and K stay as they came: an L2 norm is a factor per token, and goes
-// into W and the other factors in fp32. Rows past the end of a sequence are zero, with g = beta =
-// 0.
+// an exact unit diagonal. Q and K stay as they came: an L2 norm is a factor per token, applied in
+// fp32 through W and the other factors. Rows past a sequence's end are zero, with g = beta = 0.
 #pragma once
 
 #include "kernels/cuda/gates.cuh"

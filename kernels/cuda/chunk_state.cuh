@@ -1,6 +1,5 @@
 // The state of a chunked kernel: S', in accumulators. A warp has 16 value columns of S as the rows
-// of its blocks, so they can be the left operand of every product, and never pass through shared
-// memory.
+// of its blocks, so they are the left operand of every product, and never enter shared memory.
 #pragma once
 
 #include "kernels/cuda/chunk.cuh"

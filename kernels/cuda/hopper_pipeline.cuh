@@ -1,6 +1,5 @@
 // The chunked kernel for Hopper, for K = V = 128: one block per multiprocessor, in which the steps
-// of chunk.cuh form a pipeline. Chunks move through three stages of shared memory, from role to
-// role:
+// of chunk.cuh form a pipeline. Chunks pass from role to role in three stages of shared memory:
 //
 //   role      warps   waits for   does                                      signals
 //   load      1       released    walks the jobs; TMA; sums the gates       loaded

@@ -1,5 +1,4 @@
-// wgmma: four warps multiply 64 rows by a matrix in shared memory, asynchronously, 16 terms at a
-// time.
+// wgmma: four warps multiply 64 rows by a matrix in shared memory, asynchronously.
 #pragma once
 
 #include "kernels/cuda/tiles.cuh"

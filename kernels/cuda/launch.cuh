@@ -19,9 +19,9 @@
 namespace recurd
 {
 
-constexpr int CHUNK = ADVANCE_CHUNK_TOKENS; // tokens
-constexpr int SLICE = 64;                   // state columns that four warps hold
-constexpr int MAX_WORKERS = 256;            // of a split advance
+constexpr int CHUNK = ADVANCE_CHUNK_TOKENS;
+constexpr int SLICE = 64;        // state columns that four warps hold
+constexpr int MAX_WORKERS = 256; // of a split advance
 constexpr int MAX_SLICES = OP_MAX_HEAD_DIM / SLICE;
 
 // M starts as this multiple of the identity, so that it can shrink far in fp16 operands.
@@ -52,8 +52,8 @@ struct Job {
     const float *from;   // or zero, if null
     float *to;           // may be null
     float *chunk_states; // where the state before the first chunk goes, or null
-    Cut *warmup;      // the cut whose warmup this job performs, or measures the past for; or null
-    int warmup_chunk; // counted from the job's start: before which chunk to measure
+    Cut *warmup;         // the cut whose warmup this job performs or measures, or null
+    int warmup_chunk;    // counted from the job's start: before which chunk to measure
     int first_token;
     int tokens;
     int head;
@@ -97,8 +97,8 @@ struct Matrices {
 // Each array has room for one matrix per worker.
 struct Workspace {
     Agenda *agenda;
-    Matrices starts;  // the state at each cut
-    Matrices origins; // at a run's first cut, its initial state, if the final one overwrites that
+    Matrices starts;      // the state at each cut
+    Matrices origins;     // at a run's first cut, its initial state, if that is overwritten
     Matrices transitions; // M
     Matrices offsets;     // N
 };

@@ -1,5 +1,4 @@
-// Sharing the runs out among workers, from cu_seqlens alone, so that a graph can replay any
-// lengths.
+// Sharing the runs out among workers, on the device, so that a graph can replay any lengths.
 //
 // Workers go in crews, one per value head of a team of neighbouring heads. The (sequence, team)
 // pairs are laid end to end, and crew c starts c / crews of the way along. Costs are in chunks.

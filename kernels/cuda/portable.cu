@@ -27,8 +27,7 @@ struct Shared {
     Job job;
 };
 
-// The part of a tensor that a panel shows: `rows` tokens, and `columns` channels if that is
-// under 64.
+// The part of a tensor that a panel shows: `rows` tokens, and up to 64 of `columns` channels.
 struct Window {
     uint16_t *first;
     int64_t stride;
