@@ -151,32 +151,24 @@ DEVICE void invert_diagonal(Panel &t, InverseScratch &scratch, const ChunkFactor
     }
 }
 
-// The blocks left of the diagonal in block row ROW. All of N that they need is loaded before the
-// barrier, so that after it each warp may overwrite its row, and go on without the others.
+// The blocks left of the diagonal in block row ROW.
 template <class T, int ROW>
 DEVICE void invert_block_row(Panel &t, InverseScratch &scratch, const ChunkFactors &factors,
-                             NamedBarrier diagonal_done, Margins &margins)
+                             Fragment (&typed)[CHUNK_BLOCKS - 1], Margins &margins)
 {
-    Fragment n[ROW + 1][ROW], blocks[ROW + 1];
-#pragma unroll
-    for (int k = 1; k <= ROW; k++)
-#pragma unroll
-        for (int j = 0; j < k; j++)
-            n[k][j] = t.block(k, j).load_transposed();
-    diagonal_done.sync();
-
+    Fragment blocks[ROW + 1];
     blocks[ROW] = scratch.block(ROW).load();
     float squares[2] = {};
 #pragma unroll
     for (int j = ROW - 1; j >= 0; j--) {
-        const Fragment diagonal = scratch.block(j).load_transposed();
         float sum[8] = {}, block[8] = {};
 #pragma unroll
         for (int k = ROW; k > j; k--)
-            multiply_transposed<half>(sum, blocks[k], n[k][j]);
-        multiply_transposed<half>(block, pack_floats<half>(sum), diagonal);
+            multiply_transposed<half>(sum, blocks[k], t.block(k, j).load_transposed());
+        multiply_transposed<half>(block, pack_floats<half>(sum),
+                                  scratch.block(j).load_transposed());
         blocks[j] = pack_floats<half>(block);
-        t.block(ROW, j).store(pack_floats<T>(block));
+        typed[j] = pack_floats<T>(block);
 #pragma unroll
         for (int i = 0; i < 8; i++)
             squares[i / 2 % 2] += block[i] * block[i];
@@ -192,15 +184,23 @@ DEVICE void invert_chunk(Panel &t, InverseScratch &scratch, ChunkFactors &factor
 {
     const NamedBarrier barrier{barrier_number, INVERTING_WARPS * WARP};
     Margins margins;
-    if (block_row == 3) {
-        invert_block_row<T, 3>(t, scratch, factors, barrier, margins);
-    } else {
+    if (block_row < 3)
         invert_diagonal<T>(t, scratch, factors, (block_row - 1) * WARP, margins);
-        if (block_row == 2)
-            invert_block_row<T, 2>(t, scratch, factors, barrier, margins);
-        else
-            invert_block_row<T, 1>(t, scratch, factors, barrier, margins);
-    }
+    barrier.sync();
+
+    Fragment blocks[CHUNK_BLOCKS - 1] = {};
+    if (block_row == 3)
+        invert_block_row<T, 3>(t, scratch, factors, blocks, margins);
+    else if (block_row == 2)
+        invert_block_row<T, 2>(t, scratch, factors, blocks, margins);
+    else
+        invert_block_row<T, 1>(t, scratch, factors, blocks, margins);
+    barrier.sync();
+
+#pragma unroll
+    for (int j = 0; j < CHUNK_BLOCKS - 1; j++)
+        if (j < block_row)
+            t.block(block_row, j).store(blocks[j]);
     margins.add_to(factors.summary.margins);
 }
 

@@ -44,7 +44,7 @@ DEVICE void scale_tokens(ChunkFactors &factors, const op_options &options, int w
     if (lane_index() % 4 >= 2)
         return;
 
-    const int token = opaque(warp * BLOCK + lane_index() / 4 + lane_index() % 2 * 8);
+    const int token = warp * BLOCK + lane_index() / 4 + lane_index() % 2 * 8;
     const float sum = factors.gate_sum[token], total = factors.gate_sum[CHUNK - 1];
     const float beta = factors.beta[token];
     float key_scale = 1, query_scale = 1, key_log = 0;

@@ -10,8 +10,6 @@ namespace hopper
 namespace
 {
 
-static_assert(sizeof(Shared) <= 227 << 10, "more shared memory than a block can have");
-
 template <class T, bool OUTPUTS>
 DEVICE void run_roles(const Launch &launch, const Maps &maps, Shared &shared)
 {

@@ -186,6 +186,8 @@ class AdvanceRole
             wgmma::pin<32>(o);
         }
         const PerToken::Row write = factors.write.row();
+        if constexpr (OUTPUTS)
+            output.claim();
         wgmma::wait();
         wgmma::pin<32>(u);
 
@@ -206,7 +208,6 @@ class AdvanceRole
             multiply_by(o, plain, tiles().p, true);
         write_state(written);
         if constexpr (OUTPUTS) {
-            output.claim();
             wgmma::wait<1>();
             wgmma::pin<32>(o);
             store_outputs<T>(output.panel, warp, o, launch.call.options.scale);

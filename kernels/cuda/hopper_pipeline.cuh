@@ -52,7 +52,7 @@ struct Notes {
 struct Shared {
     Tiles tiles[STAGES];
     Panel o[PANELS];
-    InverseScratch scratch[STAGES];
+    InverseScratch scratch;
     Notes notes[STAGES];
 };
 

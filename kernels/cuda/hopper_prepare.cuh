@@ -117,8 +117,8 @@ DEVICE void invert_role(Shared &shared, int block_row)
         notes.weighed.wait(cursor.parity);
         if (notes.finished)
             return;
-        invert_chunk<T>(shared.tiles[cursor.stage].t, shared.scratch[cursor.stage], notes.factors,
-                        block_row, INVERT_BARRIER);
+        invert_chunk<T>(shared.tiles[cursor.stage].t, shared.scratch, notes.factors, block_row,
+                        INVERT_BARRIER);
         fence_for_async_reads();
         notes.ready.arrive_as_warp();
     }
