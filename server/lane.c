@@ -15,6 +15,9 @@ enum {
     FLIGHT_WAIT_MS = 60000
 };
 
+_Static_assert((int)CUT_CHUNK_TOKENS == (int)ADVANCE_CHUNK_TOKENS,
+               "cuts must fall where the kernels' chunks end");
+
 recurd_status lane_init(struct lane *lane, uv_loop_t *loop, struct device *device,
                         size_t staging_bytes, size_t workspace_bytes, struct error *error)
 {

@@ -1,6 +1,6 @@
 #include "clients/bench/visit.h"
 
-#include "clients/bench/load/latency.h"
+#include "protocol/clock.h"
 #include "protocol/dtype.h"
 #include "protocol/text.h"
 
@@ -23,7 +23,7 @@ void visit_begin(char name[VISIT_NAME_BYTES])
     sigaction(SIGINT, &once, NULL);
     sigaction(SIGTERM, &once, NULL);
     snprintf(name, VISIT_NAME_BYTES, "recurd-bench-%d-%" PRIx64, (int)getpid(),
-             (uint64_t)latency_now_ns());
+             (uint64_t)clock_now_ns());
 }
 
 recurd_status visit_define(recurd_client *client, const char *name, const struct op_shape *shape,

@@ -1,5 +1,7 @@
 #include "clients/c/link.h"
 
+#include "protocol/clock.h"
+
 #include <inttypes.h>
 #include <nng/nng.h>
 #include <nng/protocol/reqrep0/req.h>
@@ -7,7 +9,6 @@
 #include <sched.h>
 #include <stdatomic.h>
 #include <stdlib.h>
-#include <time.h>
 #include <unistd.h>
 
 /* A decode step is answered in about the time that this thread would take to sleep and wake. */
@@ -242,17 +243,11 @@ bool link_is_answered(struct link_exchange *exchange)
     return !nng_aio_busy(exchange->receive);
 }
 
-static int64_t now_ns(void)
-{
-    struct timespec now;
-    clock_gettime(CLOCK_MONOTONIC, &now);
-    return now.tv_sec * 1000000000 + now.tv_nsec;
-}
-
 static void await_reply(struct link_exchange *exchange)
 {
-    const int64_t awake_until_ns = exchange->link->has_spare_core ? now_ns() + STAY_AWAKE_NS : 0;
-    while (!link_is_answered(exchange) && now_ns() < awake_until_ns)
+    const int64_t awake_until_ns =
+        exchange->link->has_spare_core ? clock_now_ns() + STAY_AWAKE_NS : 0;
+    while (!link_is_answered(exchange) && clock_now_ns() < awake_until_ns)
         sched_yield();
     nng_aio_wait(exchange->receive);
 }

@@ -1,19 +1,14 @@
 /* The commands that ask about the daemon: ping and info. */
 #include "clients/cli/command.h"
 #include "clients/cli/print.h"
-
-#include <time.h>
+#include "protocol/clock.h"
 
 static recurd_status ping(struct invocation *invocation, struct error *error)
 {
-    struct timespec start;
-    struct timespec end;
-    clock_gettime(CLOCK_MONOTONIC, &start);
+    const int64_t start_ns = clock_now_ns();
     if (command_check(recurd_ping(invocation->client), error))
         return error->status;
-    clock_gettime(CLOCK_MONOTONIC, &end);
-    const json_int_t elapsed_us =
-        (end.tv_sec - start.tv_sec) * 1000000 + (end.tv_nsec - start.tv_nsec) / 1000;
+    const json_int_t elapsed_us = (clock_now_ns() - start_ns) / 1000;
     invocation->result =
         json_pack("{s:s, s:o, s:I}", "status", "ok", "url",
                   print_string(recurd_url(invocation->client)), "round_trip_us", elapsed_us);

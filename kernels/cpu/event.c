@@ -1,6 +1,6 @@
 /* Recording an event queues a job that notes the time and wakes whoever waits. */
 #include "kernels/cpu/cpu.h"
-#include "kernels/cpu/host.h"
+#include "protocol/clock.h"
 
 #include <pthread.h>
 #include <sched.h>
@@ -74,7 +74,7 @@ static void reach(const struct job *job, int64_t item, void *scratch)
     (void)scratch;
     struct cpu_event *event = ((const struct event_job *)job)->event;
     pthread_mutex_lock(&event->lock);
-    event->reached_ns = host_now_ns();
+    event->reached_ns = clock_now_ns();
     atomic_fetch_sub(&event->pending, 1);
     pthread_cond_broadcast(&event->reached);
     unlock_or_free(event);
@@ -108,8 +108,8 @@ recurd_status cpu_event_poll(struct device_event *event, bool *done, struct erro
 recurd_status cpu_event_wait(struct device_event *event, int timeout_ms, struct error *error)
 {
     struct cpu_event *self = (struct cpu_event *)event;
-    const int64_t start_ns = host_now_ns();
-    while (timeout_ms > 0 && !is_done(self) && host_now_ns() - start_ns < SPIN_NS)
+    const int64_t start_ns = clock_now_ns();
+    while (timeout_ms > 0 && !is_done(self) && clock_now_ns() - start_ns < SPIN_NS)
         sched_yield();
 
     const int64_t deadline_ns = start_ns + (int64_t)timeout_ms * 1000000;

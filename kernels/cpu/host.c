@@ -6,7 +6,6 @@
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
-#include <time.h>
 #include <unistd.h>
 
 /* Copies what follows `prefix` on the first line that starts with it; "" if there is none. */
@@ -76,11 +75,4 @@ size_t host_free_bytes(void)
         bytes = (double)sysconf(_SC_AVPHYS_PAGES) * (double)sysconf(_SC_PAGESIZE);
     bytes = fmin(bytes, inherited_limit("memory.max"));
     return (size_t)fmin(bytes, read_limit("/memory", "memory.limit_in_bytes"));
-}
-
-int64_t host_now_ns(void)
-{
-    struct timespec now;
-    clock_gettime(CLOCK_MONOTONIC, &now);
-    return (int64_t)now.tv_sec * 1000000000 + now.tv_nsec;
 }

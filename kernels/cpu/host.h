@@ -14,7 +14,4 @@ int host_processors(void);
 
 size_t host_free_bytes(void);
 
-/* The monotonic clock. */
-int64_t host_now_ns(void);
-
 #endif

@@ -8,6 +8,7 @@
 
 #include "kernels/cpu/denormals.h"
 #include "kernels/cpu/host.h"
+#include "protocol/clock.h"
 
 #include <pthread.h>
 #include <sched.h>
@@ -124,7 +125,7 @@ static bool is_held(const struct job *job)
 /* Nothing signals the end of a hold, which may come from another process, so it is polled. */
 static void bide(struct entry *entry)
 {
-    const int64_t now_ns = host_now_ns();
+    const int64_t now_ns = clock_now_ns();
     if (!entry->held_ns)
         entry->held_ns = now_ns;
     if (now_ns - entry->held_ns < LINGER_NS)
@@ -162,10 +163,10 @@ static void serve(struct workers_queue *queue, void *scratch)
 static void await_work(struct workers *workers)
 {
     const unsigned generation = atomic_load(&workers->generation);
-    const int64_t deadline_ns = host_now_ns() + LINGER_NS;
+    const int64_t deadline_ns = clock_now_ns() + LINGER_NS;
     workers->lingering++;
     pthread_mutex_unlock(&workers->lock);
-    while (atomic_load(&workers->generation) == generation && host_now_ns() < deadline_ns)
+    while (atomic_load(&workers->generation) == generation && clock_now_ns() < deadline_ns)
         sched_yield();
     pthread_mutex_lock(&workers->lock);
     workers->lingering--;
@@ -350,8 +351,8 @@ recurd_status workers_run(struct workers *workers, const struct job *job, struct
         return error->status;
 
     const recurd_status status = workers_submit(queue, job, error);
-    const int64_t deadline_ns = host_now_ns() + LINGER_NS;
-    while (atomic_load(&queue->length) > 0 && host_now_ns() < deadline_ns)
+    const int64_t deadline_ns = clock_now_ns() + LINGER_NS;
+    while (atomic_load(&queue->length) > 0 && clock_now_ns() < deadline_ns)
         sched_yield();
     pthread_mutex_lock(&workers->lock);
     drain(queue);

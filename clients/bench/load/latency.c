@@ -1,7 +1,5 @@
 #include "clients/bench/load/latency.h"
 
-#include <time.h>
-
 static const int64_t longest_ns = INT64_C(3600) * 1000000000;
 
 static const struct {
@@ -12,13 +10,6 @@ static const struct {
 enum {
     COLUMN_COUNT = sizeof columns / sizeof *columns
 };
-
-int64_t latency_now_ns(void)
-{
-    struct timespec now;
-    clock_gettime(CLOCK_MONOTONIC, &now);
-    return (int64_t)now.tv_sec * 1000000000 + now.tv_nsec;
-}
 
 recurd_status latency_create(struct hdr_histogram **histogram, struct error *error)
 {

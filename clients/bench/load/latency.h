@@ -7,8 +7,6 @@
 #include <hdr/hdr_histogram.h>
 #include <jansson.h>
 
-int64_t latency_now_ns(void);
-
 /* A histogram of nanoseconds, to be freed with hdr_close(). */
 recurd_status latency_create(struct hdr_histogram **histogram, struct error *error);
 

@@ -9,6 +9,7 @@
 #include "clients/bench/load/latency.h"
 #include "clients/bench/load/solo.h"
 #include "protocol/address.h"
+#include "protocol/clock.h"
 
 #include <sys/socket.h>
 #include <sys/un.h>
@@ -58,7 +59,7 @@ static recurd_status teach_echo(struct contest *contest, const char *daemon_url,
 static recurd_status take_sample(struct contest *contest, enum subject subject, int64_t *elapsed_ns,
                                  struct error *error)
 {
-    const int64_t start_ns = latency_now_ns();
+    const int64_t start_ns = clock_now_ns();
     double device_us = 0;
     recurd_status status;
     if (subject == REQUEST)
@@ -67,14 +68,14 @@ static recurd_status take_sample(struct contest *contest, enum subject subject, 
         status = echo_round_trip(contest->echo, &contest->reply_bytes, error);
     else
         status = solo_run(&contest->solo, &device_us, error);
-    *elapsed_ns = subject == KERNEL ? (int64_t)(device_us * 1e3) : latency_now_ns() - start_ns;
+    *elapsed_ns = subject == KERNEL ? (int64_t)(device_us * 1e3) : clock_now_ns() - start_ns;
     return status;
 }
 
 static recurd_status take_turns(struct contest *contest, struct error *error)
 {
     const struct load *load = contest->caller.load;
-    const int64_t deadline_ns = latency_now_ns() + (int64_t)(load->seconds * 1e9);
+    const int64_t deadline_ns = clock_now_ns() + (int64_t)(load->seconds * 1e9);
     int64_t left = load->requests ? load->requests : INT64_MAX;
     do {
         for (int subject = 0; subject < SUBJECT_COUNT; subject++) {
@@ -87,7 +88,7 @@ static recurd_status take_turns(struct contest *contest, struct error *error)
             }
         }
         left -= BURST;
-    } while (!visit_stopping && (load->requests ? left > 0 : latency_now_ns() < deadline_ns));
+    } while (!visit_stopping && (load->requests ? left > 0 : clock_now_ns() < deadline_ns));
     return RECURD_OK;
 }
 
@@ -126,7 +127,7 @@ static json_t *idle_percent(const char *url, double seconds)
     if (daemon <= 0 || visit_stopping || clock_getcpuclockid(daemon, &clock) != 0)
         return json_null();
     rest(SETTLE_NS);
-    const int64_t start_ns = latency_now_ns();
+    const int64_t start_ns = clock_now_ns();
     if (clock_gettime(clock, &before) != 0)
         return json_null();
     rest((int64_t)(seconds * 1e9));
@@ -134,7 +135,7 @@ static json_t *idle_percent(const char *url, double seconds)
         return json_null();
     const int64_t used_ns =
         (after.tv_sec - before.tv_sec) * 1000000000 + after.tv_nsec - before.tv_nsec;
-    return json_real(100 * (double)used_ns / (double)(latency_now_ns() - start_ns));
+    return json_real(100 * (double)used_ns / (double)(clock_now_ns() - start_ns));
 }
 
 static recurd_status run(const struct load *load, struct contest *contest, json_t *report,

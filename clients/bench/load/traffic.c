@@ -5,6 +5,7 @@
  */
 #include "clients/bench/load/caller.h"
 #include "clients/bench/load/latency.h"
+#include "protocol/clock.h"
 
 #include <pthread.h>
 #include <stdlib.h>
@@ -66,13 +67,13 @@ static void *measure(void *argument)
     struct stream *stream = argument;
     const struct load *load = stream->caller.load;
     for (int64_t sent = 0; !visit_stopping; sent++) {
-        const int64_t start_ns = latency_now_ns();
+        const int64_t start_ns = clock_now_ns();
         if (load->requests ? sent == load->requests : sent > 0 && start_ns >= stream->deadline_ns)
             break;
         if (caller_advance(&stream->caller, (int32_t)(sent % load->layers), request_length(stream),
                            &stream->error))
             return finish(stream->error.status);
-        hdr_record_value(stream->latency, latency_now_ns() - start_ns);
+        hdr_record_value(stream->latency, clock_now_ns() - start_ns);
     }
     return NULL;
 }
@@ -145,12 +146,12 @@ static recurd_status run(const struct load *load, struct stream *streams, int32_
     if (run_together(streams, count, warm_up, error))
         return error->status;
 
-    const int64_t start_ns = latency_now_ns();
+    const int64_t start_ns = clock_now_ns();
     for (int32_t i = 0; i < count; i++)
         streams[i].deadline_ns = start_ns + (int64_t)(load->seconds * 1e9);
     if (run_together(streams, count, measure, error))
         return error->status;
-    const double seconds = (double)(latency_now_ns() - start_ns) / 1e9;
+    const double seconds = (double)(clock_now_ns() - start_ns) / 1e9;
 
     json_object_set_new(report, "seconds", json_real(seconds));
     json_object_set_new(report, "decode", summarise(streams, load->decode_streams, seconds));

@@ -1,7 +1,7 @@
 #include "clients/bench/paths/run.h"
 
 #include "clients/bench/kernels/timing.h"
-#include "clients/bench/load/latency.h"
+#include "protocol/clock.h"
 #include "protocol/size.h"
 
 #include <inttypes.h>
@@ -138,7 +138,7 @@ static recurd_status record(struct run *run, struct error *error)
 static recurd_status take_steps(struct run *run, int32_t count, double *step_us,
                                 struct error *error)
 {
-    const int64_t start_ns = latency_now_ns();
+    const int64_t start_ns = clock_now_ns();
     for (int32_t i = 0; i < count; i++, run->steps++) {
         if (visit_stopping)
             return error_set(error, RECURD_UNAVAILABLE, "interrupted");
@@ -149,7 +149,7 @@ static recurd_status take_steps(struct run *run, int32_t count, double *step_us,
     /* The daemon's reply is the end of a served step, and an event would give the GPU a turn. */
     if (run->route->states != RUN_SERVED && stage_wait(run->stage, error))
         return error->status;
-    *step_us = 1e-3 * (double)(latency_now_ns() - start_ns) / fmax(count, 1);
+    *step_us = 1e-3 * (double)(clock_now_ns() - start_ns) / fmax(count, 1);
     return RECURD_OK;
 }
 
