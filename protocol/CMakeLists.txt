@@ -1,5 +1,5 @@
 add_library(recurd_descriptors STATIC
-  address.c cut.c dtype.c error.c op.c op_call.c size.c tensor.c text.c)
+  address.c cut.c dtype.c error.c op.c op_call.c size.c spelling.c tensor.c text.c text_file.c)
 target_link_libraries(recurd_descriptors PUBLIC m)
 
 add_library(recurd_protocol STATIC command.c tether.c wire_framing.c wire_read.c wire_write.c)

@@ -1,9 +1,14 @@
+add_library(recurd_options STATIC
+  config_line.c log.c option_pages.c option_table.c option_value.c options.c)
+target_link_libraries(recurd_options PUBLIC recurd_descriptors)
+
 add_library(recurd_server STATIC
   batch.c buffers.c command_advance.c command_attach.c command_buffer.c command_lease.c
   command_list.c command_model.c command_sequence.c command_state.c command_status.c flight.c
-  gate.c intake.c job.c lane.c log.c options.c request.c scheduler.c server.c socket_path.c
+  gate.c intake.c job.c lane.c request.c scheduler.c server.c socket_path.c
   survey.c task_shared.c tethers.c transport.c worker.c)
-target_link_libraries(recurd_server PUBLIC recurd_cache deps::uv PRIVATE deps::nng deps::xxhash)
+target_link_libraries(recurd_server PUBLIC recurd_cache recurd_options deps::uv
+                      PRIVATE deps::nng deps::xxhash)
 target_compile_definitions(recurd_server PUBLIC RECURD_VERSION="${PROJECT_VERSION}")
 
 add_executable(recurd main.c)

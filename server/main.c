@@ -5,6 +5,7 @@
 #include <signal.h>
 #include <stdlib.h>
 #include <sys/resource.h>
+#include <unistd.h>
 
 enum {
     EXIT_USAGE = 2
@@ -31,6 +32,7 @@ static int serve(const struct options *options)
 {
     static struct server server;
     struct error error;
+    prepare_process();
     if (server_open(&server, options, &error)) {
         log_line(LOG_LEVEL_ERROR, "%s", error.message);
         server_close(&server);
@@ -47,22 +49,31 @@ static int serve(const struct options *options)
     return EXIT_SUCCESS;
 }
 
+static int run(const struct options *options)
+{
+    if (options->help)
+        options_print_help(stdout);
+    else if (options->version)
+        puts("recurd " RECURD_VERSION);
+    else if (options->reference)
+        options_print_reference(stdout);
+    else if (options->print_config)
+        options_print_config(options, stdout);
+    else
+        return serve(options);
+    return EXIT_SUCCESS;
+}
+
 int main(int argc, char **argv)
 {
     struct options options;
     struct error error;
-    if (options_parse(argc - 1, (const char *const *)argv + 1, &options, &error)) {
+    int status = EXIT_USAGE;
+    if (options_parse(argc - 1, (const char *const *)argv + 1, (const char *const *)environ,
+                      &options, &error))
         log_line(LOG_LEVEL_ERROR, "%s", error.message);
-        return EXIT_USAGE;
-    }
-    if (options.help) {
-        options_print_help(stdout);
-        return EXIT_SUCCESS;
-    }
-    if (options.version) {
-        puts("recurd " RECURD_VERSION);
-        return EXIT_SUCCESS;
-    }
-    prepare_process();
-    return serve(&options);
+    else
+        status = run(&options);
+    options_destroy(&options);
+    return status;
 }

@@ -1,198 +1,213 @@
 #include "server/options.h"
 
 #include "protocol/size.h"
+#include "protocol/spelling.h"
+#include "protocol/text_file.h"
+#include "server/config_line.h"
+#include "server/log.h"
+#include "server/option_table.h"
 
-#include <ctype.h>
-#include <errno.h>
 #include <stdlib.h>
 #include <string.h>
 #include <strings.h>
 
-enum option_kind {
-    OPTION_SWITCH,  /* bool */
-    OPTION_TEXT,    /* const char * */
-    OPTION_BUDGET,  /* const char *: a size or a share */
-    OPTION_SIZE,    /* int64_t bytes */
-    OPTION_COUNT,   /* int64_t */
-    OPTION_DURATION /* int64_t milliseconds */
-};
-
-/* Numbers are written as they would be typed, so that the help and the messages can show them. */
-struct option {
-    const char *name;
-    const char *placeholder;
-    enum option_kind kind;
-    size_t offset;
-    const char *preset;
-    const char *least;
-    const char *most;
-    const char *help;
-};
-
-#define FIELD(name) offsetof(struct options, name)
-
-static const struct option table[] = {
-    {"--listen", "URL", OPTION_TEXT, FIELD(listen),
-     .help = "ipc://PATH or tcp://HOST:PORT; by default a socket private to this user"},
-    {"--device", "DEVICE", OPTION_TEXT, FIELD(device), .preset = "auto",
-     .help = "auto, cpu or cuda:N; auto takes a GPU if there is one"},
-    {"--device-memory", "SIZE", OPTION_BUDGET, FIELD(device_memory), .preset = "50%",
-     .help = "all that is allocated on the device: 8G, 512MiB, or a share of its free memory"},
-    {"--host-buffer-memory", "SIZE", OPTION_SIZE, FIELD(host_buffer_bytes), "4GiB", "0", "16TiB",
-     "pinned host memory for all callers' shared buffers"},
-    {"--max-sequences", "N", OPTION_COUNT, FIELD(max_sequences), "65536", "1", "16777216",
-     "sequences that may exist at once"},
-    {"--max-message-size", "SIZE", OPTION_SIZE, FIELD(max_message_bytes), "64MiB", "64KiB", "1GiB",
-     "the largest request; clients split longer chunks"},
-    {"--max-connections", "N", OPTION_COUNT, FIELD(max_connections), "4096", "1", "1048576",
-     "callers that may be connected at once"},
-    {"--max-in-flight", "N", OPTION_COUNT, FIELD(max_in_flight), "64", "1", "4096",
-     "requests that one caller may have unanswered"},
-    {"--reply-timeout", "TIME", OPTION_DURATION, FIELD(reply_timeout_ms), "30s", "1ms", "24h",
-     "a caller that leaves replies waiting this long is disconnected"},
-    {"--stop-timeout", "TIME", OPTION_DURATION, FIELD(stop_timeout_ms), "30s", "1ms", "24h",
-     "how long accepted requests may take to finish after SIGTERM or SIGINT"},
-    {"--help", "", OPTION_SWITCH, FIELD(help), .help = "print this and exit"},
-    {"--version", "", OPTION_SWITCH, FIELD(version), .help = "print the version and exit"},
-};
-
 enum {
-    TABLE_LENGTH = sizeof table / sizeof table[0]
+    PREFIX_LENGTH = sizeof OPTION_VARIABLE_PREFIX - 1,
+    MAX_CONFIG_BYTES = 1 << 20
 };
 
-static recurd_status parse_count(const char *text, int64_t *count, struct error *error)
+static const struct option *find(const char *name, size_t length, struct spelling_guess *guess)
 {
-    char *end = NULL;
-    errno = 0;
-    *count = strtoll(text, &end, 10);
-    if (end == text || errno != 0 || end[strspn(end, " \t")] != '\0')
-        return error_set(error, RECURD_INVALID, "\"%.64s\" is not a whole number", text);
-    return RECURD_OK;
-}
-
-static recurd_status parse_duration(const char *text, int64_t *ms, struct error *error)
-{
-    static const struct {
-        const char *name;
-        double ms;
-    } units[] = {{"", 1e3},  {"ms", 1},    {"s", 1e3},  {"sec", 1e3},
-                 {"m", 6e4}, {"min", 6e4}, {"h", 3.6e6}};
-    char *unit = NULL;
-    const double value = strtod(text, &unit);
-    const bool numeric = unit != text && value >= 0 && value < 1e9;
-    while (isspace((unsigned char)*unit))
-        unit++;
-    for (size_t i = 0; numeric && i < sizeof units / sizeof units[0]; i++) {
-        if (strcasecmp(unit, units[i].name) == 0) {
-            *ms = (int64_t)(value * units[i].ms);
-            return RECURD_OK;
-        }
-    }
-    return error_set(error, RECURD_INVALID, "\"%.64s\" is not a time such as 500ms, 30s or 2m",
-                     text);
-}
-
-static recurd_status parse_number(enum option_kind kind, const char *text, int64_t *number,
-                                  struct error *error)
-{
-    if (kind == OPTION_COUNT)
-        return parse_count(text, number, error);
-    if (kind == OPTION_DURATION)
-        return parse_duration(text, number, error);
-    size_t bytes = 0;
-    const recurd_status status = size_parse(text, 0, &bytes, error);
-    *number = (int64_t)bytes;
-    return status;
-}
-
-static recurd_status set_number(const struct option *option, const char *text, int64_t *number,
-                                struct error *error)
-{
-    int64_t least = 0;
-    int64_t most = 0;
-    if (parse_number(option->kind, text, number, error) ||
-        parse_number(option->kind, option->least, &least, error) ||
-        parse_number(option->kind, option->most, &most, error))
-        return error->status;
-    if (*number < least || *number > most)
-        return error_set(error, RECURD_INVALID, "%.64s is not between %s and %s", text,
-                         option->least, option->most);
-    return RECURD_OK;
-}
-
-static recurd_status set(struct options *options, const struct option *option, const char *text,
-                         struct error *error)
-{
-    void *field = (char *)options + option->offset;
-    size_t bytes = 0;
-    switch (option->kind) {
-    case OPTION_SWITCH:
-        *(bool *)field = true;
-        return text ? error_set(error, RECURD_INVALID, "it takes no value") : RECURD_OK;
-    case OPTION_TEXT:
-        *(const char **)field = text;
-        return RECURD_OK;
-    case OPTION_BUDGET:
-        *(const char **)field = text;
-        return size_parse(text, 1, &bytes, error);
-    default:
-        return set_number(option, text, field, error);
-    }
-}
-
-static const struct option *find(const char *name, size_t length, struct error *error)
-{
-    for (size_t i = 0; i < TABLE_LENGTH; i++)
-        if (strlen(table[i].name) == length && strncmp(table[i].name, name, length) == 0)
-            return &table[i];
-    error_set(error, RECURD_INVALID, "there is no option \"%.*s\"", (int)size_min(length, 64),
-              name);
-    for (size_t i = 0; i < TABLE_LENGTH; i++)
-        error_offer(error, i, table[i].name);
+    *guess = (struct spelling_guess){.typed = name, .length = length};
+    for (size_t i = 0; i < option_table_length; i++)
+        if (spelling_is_same(name, length, option_table[i].name))
+            return &option_table[i];
+    for (size_t i = 0; i < option_table_length; i++)
+        spelling_consider(guess, option_table[i].name);
     return NULL;
 }
 
-recurd_status options_parse(int count, const char *const *arguments, struct options *options,
-                            struct error *error)
+static recurd_status refuse_name(const char *dashes, const struct spelling_guess *guess,
+                                 struct error *error)
 {
-    *options = (struct options){0};
-    for (size_t i = 0; i < TABLE_LENGTH; i++)
-        if (table[i].preset && set(options, &table[i], table[i].preset, error))
-            return error->status;
+    const int length = (int)size_min(guess->length, 64);
+    if (guess->best)
+        return error_set(error, RECURD_INVALID, "there is no option \"%s%.*s\"; did you mean %s%s?",
+                         dashes, length, guess->typed, dashes, guess->best);
+    return error_set(error, RECURD_INVALID,
+                     "there is no option \"%s%.*s\"; recurd --help lists them", dashes, length,
+                     guess->typed);
+}
 
+static struct option_setting *setting_of(struct options *options, const struct option *option)
+{
+    return &options->settings[option - option_table];
+}
+
+/* `beside` is the file that the text is from, or NULL. */
+static char *copy_value(const struct option *option, const char *text, const char *beside)
+{
+    const char *home = getenv("HOME");
+    const char *slash = beside ? strrchr(beside, '/') : NULL;
+    char *copy = NULL;
+    int length = 0;
+    if (option->kind == OPTION_PATH && home && text[0] == '~' && (!text[1] || text[1] == '/'))
+        length = asprintf(&copy, "%s%s", home, text + 1);
+    else if (option->kind == OPTION_PATH && slash && text[0] && text[0] != '/')
+        length = asprintf(&copy, "%.*s/%s", (int)(slash - beside), beside, text);
+    else
+        copy = strdup(text);
+    if (length < 0 || !copy)
+        return NULL;
+    if (option->kind != OPTION_PATH) {
+        const char *trimmed = text_file_trim(copy);
+        memmove(copy, trimmed, strlen(trimmed) + 1);
+    }
+    return copy;
+}
+
+/* A value that is overridden is still checked, so that a mistake shows before it matters. */
+static recurd_status set(struct options *options, const struct option *option, const char *text,
+                         enum option_source source, const char *beside, struct error *error)
+{
+    struct option_setting *setting = setting_of(options, option);
+    struct options unused;
+    const bool wins = source >= setting->source;
+    char *copy = copy_value(option, text, beside);
+    if (!copy)
+        return error_set(error, RECURD_NO_MEMORY, "no memory for its value");
+    const recurd_status status = option_value_set(option, copy, wins ? options : &unused, error);
+    free(wins ? setting->text : copy);
+    if (wins) {
+        setting->text = copy;
+        setting->source = source;
+    }
+    return status;
+}
+
+static recurd_status read_flags(struct options *options, int count, const char *const *arguments,
+                                struct error *error)
+{
     for (int i = 0; i < count; i++) {
         const char *argument = strcmp(arguments[i], "-h") == 0 ? "--help" : arguments[i];
-        const size_t length = strcspn(argument, "=");
-        const struct option *option = find(argument, length, error);
+        if (argument[0] != '-')
+            return error_set(error, RECURD_INVALID,
+                             "\"%.64s\" belongs to no option; quote a value that has spaces, and "
+                             "give a file as --config FILE",
+                             argument);
+        const char *name = argument + 1 + (argument[1] == '-');
+        const size_t length = strcspn(name, "=");
+        struct spelling_guess guess;
+        const struct option *option = find(name, length, &guess);
         if (!option)
-            return error->status;
+            return refuse_name("--", &guess, error);
 
-        const char *value = argument[length] == '=' ? argument + length + 1 : NULL;
-        if (!value && option->kind != OPTION_SWITCH) {
+        const char *value = name[length] == '=' ? name + length + 1 : NULL;
+        if (value && option->kind == OPTION_ACTION)
+            return error_set(error, RECURD_INVALID, "--%s takes no value", option->name);
+        if (!value && option->kind != OPTION_ACTION && option->kind != OPTION_SWITCH) {
             if (i + 1 == count || strncmp(arguments[i + 1], "--", 2) == 0)
-                return error_set(error, RECURD_INVALID, "%s needs a value: %s", option->name,
+                return error_set(error, RECURD_INVALID, "--%s needs a value: %s", option->name,
                                  option->help);
             value = arguments[++i];
         }
-        if (set(options, option, value, error))
-            return error_wrap(error, "%s", option->name);
+        if (set(options, option, value ? value : "yes", OPTION_FROM_FLAG, NULL, error))
+            return error_wrap(error, "--%s", option->name);
     }
     return RECURD_OK;
 }
 
-void options_print_help(FILE *out)
+/* Clients, and Kubernetes, set other RECURD_* variables, so an unknown one is no error. */
+static recurd_status read_variable(struct options *options, const char *entry, struct error *error)
 {
-    fputs(
-        "Usage: recurd [OPTION]...\n"
-        "Keeps the recurrent states of linear-attention models in GPU memory, and advances them.\n"
-        "\n",
-        out);
-    for (size_t i = 0; i < TABLE_LENGTH; i++) {
-        const struct option *option = &table[i];
-        fprintf(out, "  %s%s%s", option->name, option->placeholder[0] ? " " : "",
-                option->placeholder);
-        if (option->preset)
-            fprintf(out, "  (default %s)", option->preset);
-        fprintf(out, "\n      %s\n", option->help);
+    const char *value = strchr(entry, '=');
+    if (strncmp(entry, OPTION_VARIABLE_PREFIX, PREFIX_LENGTH) != 0 || !value || value[1] == '\0')
+        return RECURD_OK;
+    const int length = (int)(value - entry);
+    struct spelling_guess guess;
+    const struct option *option = find(entry + PREFIX_LENGTH, length - PREFIX_LENGTH, &guess);
+    if (!option && guess.is_slip)
+        log_line(LOG_LEVEL_WARNING, "%.*s is ignored; did you mean %s?", length, entry,
+                 option_variable(guess.best).text);
+    if (option && option->kind != OPTION_ACTION &&
+        set(options, option, value + 1, OPTION_FROM_VARIABLE, NULL, error))
+        return error_wrap(error, "%.*s", length, entry);
+    return RECURD_OK;
+}
+
+static recurd_status apply_line(struct options *options, const char *path, int number,
+                                const struct config_line *line, struct error *error)
+{
+    const char *name = line->name + strspn(line->name, "-");
+    if (strncasecmp(name, OPTION_VARIABLE_PREFIX, PREFIX_LENGTH) == 0)
+        name += PREFIX_LENGTH;
+    struct spelling_guess guess;
+    const struct option *option = find(name, strlen(name), &guess);
+    if (!option)
+        return refuse_name("", &guess, error);
+    if (option->kind == OPTION_ACTION || option->offset == offsetof(struct options, config))
+        return error_set(error, RECURD_INVALID, "%s cannot be set in a file", option->name);
+
+    struct option_setting *setting = setting_of(options, option);
+    if (setting->line)
+        return error_set(error, RECURD_INVALID, "%s is already set on line %d; keep one of the two",
+                         option->name, setting->line);
+    setting->line = number;
+    if (!line->value && option->kind != OPTION_SWITCH)
+        return error_set(error, RECURD_INVALID, "%s needs a value: %s", option->name, option->help);
+    const char *value = line->value ? line->value : "yes";
+    if (value[0] && set(options, option, value, OPTION_FROM_FILE, path, error))
+        return error_wrap(error, "%s", option->name);
+    return RECURD_OK;
+}
+
+recurd_status options_apply_config(struct options *options, const char *path, char *text,
+                                   struct error *error)
+{
+    int number = 1;
+    for (char *each; (each = text_file_next_line(&text)); number++) {
+        struct config_line line;
+        if (config_line_parse(each, &line, error) ||
+            (line.name && apply_line(options, path, number, &line, error)))
+            return error_wrap(error, "%s, line %d", path, number);
     }
+    return RECURD_OK;
+}
+
+static recurd_status read_config(struct options *options, struct error *error)
+{
+    char *text = NULL;
+    if (text_file_read(options->config, MAX_CONFIG_BYTES, &text, error))
+        return error_wrap(error, "cannot read the config file %s", options->config);
+    const recurd_status status = options_apply_config(options, options->config, text, error);
+    free(text);
+    return status;
+}
+
+recurd_status options_parse(int count, const char *const *arguments, const char *const *environment,
+                            struct options *options, struct error *error)
+{
+    *options = (struct options){.settings = calloc(option_table_length, sizeof *options->settings)};
+    if (!options->settings)
+        return error_set(error, RECURD_NO_MEMORY, "no memory for the options");
+    for (const struct option *row = option_table; row < option_table + option_table_length; row++)
+        if (row->preset && set(options, row, row->preset, OPTION_FROM_DEFAULT, NULL, error))
+            return error_wrap(error, "the default of --%s", row->name);
+
+    if (read_flags(options, count, arguments, error))
+        return error->status;
+    if (options->help || options->version || options->reference)
+        return RECURD_OK;
+    for (; environment && *environment; environment++)
+        if (read_variable(options, *environment, error))
+            return error->status;
+    return options->config ? read_config(options, error) : RECURD_OK;
+}
+
+void options_destroy(struct options *options)
+{
+    for (size_t i = 0; options->settings && i < option_table_length; i++)
+        free(options->settings[i].text);
+    free(options->settings);
+    *options = (struct options){0};
 }

@@ -1,4 +1,7 @@
-/* The daemon's options. Parsing, defaults and --help all come from one table. */
+/*
+ * The daemon's options. Flags, RECURD_* variables, the config file, --help and docs/options.md all
+ * come from the table in option_table.c.
+ */
 #ifndef SERVER_OPTIONS_H
 #define SERVER_OPTIONS_H
 
@@ -8,25 +11,46 @@
 #include <stdint.h>
 #include <stdio.h>
 
+/* A text that has no default, and was not given, is NULL. */
 struct options {
-    const char *listen; /* NULL for the default */
+    const char *listen;
     const char *device;
+    int64_t stop_timeout_ms;
+
     const char *device_memory; /* may be a share of the device's, so size_parse() waits for that */
     int64_t host_buffer_bytes;
+
     int64_t max_sequences;
     int64_t max_message_bytes;
     int64_t max_connections;
     int64_t max_in_flight;
     int64_t reply_timeout_ms;
-    int64_t stop_timeout_ms;
+
+    const char *config;
+    bool print_config;
+    bool reference;
     bool help;
     bool version;
+
+    struct option_setting *settings; /* one for each row of the table; owns the texts above */
 };
 
-/* The strings in `options` are static, or point into `arguments`. */
-recurd_status options_parse(int count, const char *const *arguments, struct options *options,
-                            struct error *error);
+/*
+ * A flag overrides a variable, which overrides the config file. `environment` ends with NULL, and
+ * may be NULL. The options must be destroyed even if this fails.
+ */
+recurd_status options_parse(int count, const char *const *arguments, const char *const *environment,
+                            struct options *options, struct error *error);
+void options_destroy(struct options *options);
+
+/* Takes from a decoded config file what is not set yet. Relative paths start at its folder. */
+recurd_status options_apply_config(struct options *options, const char *path, char *text,
+                                   struct error *error);
 
 void options_print_help(FILE *out);
+void options_print_reference(FILE *out);
+
+/* As a config file, with the source of each value. */
+void options_print_config(const struct options *options, FILE *out);
 
 #endif

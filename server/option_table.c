@@ -1,0 +1,40 @@
+/* After a change here, run: build/bin/recurd --reference >docs/options.md */
+#include "server/option_table.h"
+
+#define FIELD(name) offsetof(struct options, name)
+
+const struct option option_table[] = {
+    {"listen", "URL", OPTION_TEXT, FIELD(listen), .heading = "Serving",
+     .help = "ipc://PATH or tcp://HOST:PORT; by default a socket private to this user"},
+    {"device", "DEVICE", OPTION_TEXT, FIELD(device), "auto",
+     .help = "auto, cpu or cuda:N; only auto falls back to the CPU"},
+    {"stop-timeout", "TIME", OPTION_DURATION, FIELD(stop_timeout_ms), "30s", "1ms", "24h",
+     .help = "how long accepted requests may take to finish after SIGTERM or SIGINT"},
+
+    {"device-memory", "SIZE", OPTION_BUDGET, FIELD(device_memory), "50%", .heading = "Memory",
+     .help = "all that is allocated on the device: a size, or a share of its free memory"},
+    {"host-buffer-memory", "SIZE", OPTION_SIZE, FIELD(host_buffer_bytes), "4GiB", "0", "16TiB",
+     .help = "pinned host memory for all callers' shared buffers"},
+
+    {"max-sequences", "N", OPTION_COUNT, FIELD(max_sequences), "65536", "1", "16777216",
+     .heading = "Limits", .help = "sequences that may exist at once"},
+    {"max-message-size", "SIZE", OPTION_SIZE, FIELD(max_message_bytes), "64MiB", "64KiB", "1GiB",
+     .help = "the largest request; clients split longer chunks"},
+    {"max-connections", "N", OPTION_COUNT, FIELD(max_connections), "4096", "1", "1048576",
+     .help = "callers that may be connected at once"},
+    {"max-in-flight", "N", OPTION_COUNT, FIELD(max_in_flight), "64", "1", "4096",
+     .help = "requests that one caller may have unanswered"},
+    {"reply-timeout", "TIME", OPTION_DURATION, FIELD(reply_timeout_ms), "30s", "1ms", "24h",
+     .help = "a caller that leaves replies waiting this long is disconnected"},
+
+    {"config", "FILE", OPTION_PATH, FIELD(config), .heading = "The program",
+     .help = "read options from this file"},
+    {"print-config", "", OPTION_ACTION, FIELD(print_config),
+     .help = "check the options, print each with its source, and exit"},
+    {"reference", "", OPTION_ACTION, FIELD(reference),
+     .help = "print this reference as Markdown, and exit"},
+    {"help", "", OPTION_ACTION, FIELD(help), .help = "print the options and exit"},
+    {"version", "", OPTION_ACTION, FIELD(version), .help = "print the version and exit"},
+};
+
+const size_t option_table_length = sizeof option_table / sizeof option_table[0];
