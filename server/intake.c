@@ -131,6 +131,7 @@ static void on_received(void *context, struct exchange *exchange, uint32_t id,
     } else if (check_limits(server, caller, message_bytes(message), &request->error)) {
         request_refuse(request);
     } else {
+        request->tenant = "";
         STAILQ_INSERT_TAIL(&caller->waiting, request, waiting);
         if (!caller->entering)
             let_in(caller);

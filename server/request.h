@@ -30,6 +30,7 @@ struct request {
     struct server *server;
     struct exchange *exchange;
     uint32_t caller;
+    const char *tenant; /* whose sequences and models it sees: "" by default; outlives everything */
     struct message *message;
     struct wire_document *document;
     enum command command;
