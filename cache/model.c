@@ -51,10 +51,9 @@ static void lay_out_slot(struct model *model)
     size_t offset = size_round_up((size_t)model->layer_count * record_bytes, POOL_ALIGNMENT);
     for (int32_t i = 0; i < model->layer_count; i++) {
         struct model_layer *layer = &model->layers[i];
-        const struct tensor state = op_state(&layer->shape);
         layer->progress_offset = (size_t)i * record_bytes;
         layer->state_offset = offset;
-        offset += size_round_up(tensor_bytes(&state), POOL_ALIGNMENT);
+        offset += size_round_up(op_layout(&layer->shape).bytes, POOL_ALIGNMENT);
     }
     model->slot_bytes = offset;
 }
@@ -135,9 +134,12 @@ static recurd_status find_difference(const struct model *defined, const struct m
         const struct op_shape *shape = &defined->layers[i].shape;
         if (!op_same_shape(shape, &offered->layers[i].shape))
             return error_set(error, RECURD_CONFLICT,
-                             "its layer %d is %s with %d/%d heads of %d x %d", i,
-                             op_describe(shape->kind)->name, shape->key_heads, shape->value_heads,
-                             shape->key_dim, shape->value_dim);
+                             "its layer %d is %s with %d/%d heads of %d x %d, conv_width %d, "
+                             "spare_bytes %d, num_householder %d and a %s state",
+                             i, op_describe(shape->kind)->name, shape->key_heads,
+                             shape->value_heads, shape->key_dim, shape->value_dim,
+                             shape->conv_width, shape->spare_bytes, shape->householders,
+                             dtype_name(shape->state_type));
         if (!same_parameters(&defined->layers[i], &offered->layers[i]))
             return error_set(error, RECURD_CONFLICT, "its layer %d has other parameters", i);
     }
@@ -164,13 +166,7 @@ recurd_status model_check_revision(const struct model *model, const char *revisi
 
 struct layer_definition model_describe_layer(const struct model_layer *layer)
 {
-    return (struct layer_definition){
-        .op = op_describe(layer->shape.kind)->name,
-        .key_heads = layer->shape.key_heads,
-        .value_heads = layer->shape.value_heads,
-        .key_dim = layer->shape.key_dim,
-        .value_dim = layer->shape.value_dim,
-    };
+    return command_describe_layer(&layer->shape);
 }
 
 recurd_status model_check_layer(const struct model *model, int32_t layer, struct error *error)

@@ -1,7 +1,7 @@
 /*
  * A model: its layers, their learned parameters, and the layout of its sequences' slots. A slot
- * holds every layer's `struct advance_progress`, then every layer's state. Apart from the counts
- * and the link, a model never changes, so any thread may read it.
+ * holds every layer's `struct advance_progress`, then every layer's `struct op_layout` block. Apart
+ * from the counts and the link, a model never changes, so any thread may read it.
  */
 #ifndef CACHE_MODEL_H
 #define CACHE_MODEL_H
@@ -16,7 +16,7 @@ struct model_layer {
     struct tensor parameters[OP_INPUT_COUNT]; /* fp32, owned; the rank is 0 if absent */
     unsigned held;                            /* 1 << op_input for each that is present */
     size_t progress_offset;                   /* within a slot */
-    size_t state_offset;
+    size_t state_offset;                      /* of the block, which starts with the state */
 };
 
 struct model {

@@ -17,6 +17,7 @@ set(c_options
     -UNDEBUG # a broken invariant stops a release build too
     -Wall -Wextra -Wpedantic -Wshadow -Wundef -Wvla -Wformat=2 -Wwrite-strings -Wpointer-arith
     -Wstrict-prototypes -Wmissing-prototypes -Wconversion -Wno-sign-conversion
+    -Wno-missing-field-initializers # a field that is left out has its default, zero
     -Werror=implicit-function-declaration)
 if(CMAKE_C_COMPILER_ID STREQUAL "GNU")
   list(APPEND c_options -Wno-format-truncation) # messages are cut to their buffers on purpose

@@ -5,7 +5,6 @@
 #include "protocol/dtype.h"
 
 #include <inttypes.h>
-#include <math.h>
 
 static const struct {
     const char *plain;
@@ -30,14 +29,37 @@ const char *advance_plan_name(const struct advance_plan *plan)
     return advance_kernel_name(plan->kernel);
 }
 
-/* Each 1 << op_input that an option in force depends on. */
-static unsigned needed_by_options(const struct op_descriptor *op, const struct op_options *options)
+void advance_point_at_block(struct advance_states *states, const struct op_shape *shape,
+                            void *block)
 {
-    unsigned inputs = 0;
-    for (size_t i = 0; i < op->option_count; i++)
-        if (op_option_value(&op->options[i], options) != 0)
-            inputs |= op->options[i].needs_inputs;
-    return inputs;
+    const struct op_layout layout = op_layout(shape);
+    char *base = block;
+    states->initial = states->final = base;
+    states->initial_window = states->final_window =
+        layout.window.bytes ? (float *)(base + layout.window.offset) : NULL;
+    states->spare = layout.spare.bytes ? base + layout.spare.offset : NULL;
+    states->arrivals = layout.arrivals.bytes ? (int32_t *)(base + layout.arrivals.offset) : NULL;
+}
+
+void advance_make_draft(struct advance_states *states)
+{
+    states->final = NULL;
+    states->final_window = NULL;
+    states->spare = NULL;
+    states->progress = NULL;
+}
+
+void advance_unpack(struct advance *advance)
+{
+    const struct advance_tensor packed = advance->inputs[OP_PACKED];
+    if (!packed.data)
+        return;
+    for (enum op_input input = OP_Q; input <= OP_V; input++) {
+        const size_t first = (size_t)op_conv_offset(&advance->shape, &advance->options, input);
+        advance->inputs[input] = packed;
+        advance->inputs[input].data = (const char *)packed.data + first * dtype_bytes(packed.dtype);
+    }
+    advance->inputs[OP_PACKED] = (struct advance_tensor){0};
 }
 
 static recurd_status check_input(const struct advance *advance, const struct op_tensor_spec *spec,
@@ -46,13 +68,8 @@ static recurd_status check_input(const struct advance *advance, const struct op_
     const struct op_descriptor *op = op_describe(advance->shape.kind);
     const struct advance_tensor *tensor = &advance->inputs[spec->input];
     const recurd_dtype main_type = advance->inputs[op->tensors[0].input].dtype;
-    if (!tensor->data) {
-        const bool needed =
-            spec->required || needed_by_options(op, &advance->options) & 1U << spec->input;
-        if (needed && advance->tokens > 0)
-            return error_set(error, RECURD_INVALID, "%s is missing", spec->name);
-        return RECURD_OK;
-    }
+    if (spec->input == OP_PACKED)
+        return error_set(error, RECURD_INVALID, "%s has not been unpacked", spec->name);
     if ((unsigned)tensor->dtype > RECURD_BF16)
         return error_set(error, RECURD_INVALID, "%s has the unknown type %d", spec->name,
                          (int)tensor->dtype);
@@ -84,13 +101,27 @@ static recurd_status check_description(const struct advance *advance, struct err
     if (advance->shortest < 0 || advance->shortest > advance->longest)
         return error_set(error, RECURD_INVALID, "sequences cannot be from %d to %d tokens long",
                          advance->shortest, advance->longest);
-    if (!isfinite(advance->options.scale))
-        return error_set(error, RECURD_INVALID, "scale is not finite");
-    const struct op_descriptor *op = op_describe(advance->shape.kind);
-    for (size_t i = 0; i < op->tensor_count; i++)
-        if (check_input(advance, &op->tensors[i], error))
+    if (advance->kept && advance->longest > ADVANCE_MAX_DRAFT)
+        return error_set(error, RECURD_INVALID, "a draft has at most %d tokens, not %d",
+                         ADVANCE_MAX_DRAFT, advance->longest);
+    if (op_check_options(&advance->shape, &advance->options, error))
+        return error->status;
+
+    unsigned given = 0;
+    for (enum op_input input = 0; input < OP_INPUT_COUNT; input++) {
+        if (!advance->inputs[input].data)
+            continue;
+        const struct op_tensor_spec *spec = op_tensor(advance->shape.kind, input);
+        if (!spec)
+            return error_set(error, RECURD_INVALID, "%s has no tensor in role %d",
+                             op_describe(advance->shape.kind)->name, (int)input);
+        if (check_input(advance, spec, error))
             return error->status;
-    return RECURD_OK;
+        given |= 1U << input;
+    }
+    if (advance->tokens == 0)
+        return RECURD_OK;
+    return op_check_presence(&advance->shape, &advance->options, given, 0, error);
 }
 
 static recurd_status check_launch(const struct advance *advance, const struct advance_plan *plan,
@@ -102,7 +133,7 @@ static recurd_status check_launch(const struct advance *advance, const struct ad
         return RECURD_OK;
     if (!advance->cu_seqlens)
         return error_set(error, RECURD_INVALID, "cu_seqlens is missing");
-    if (!advance->output && advance->tokens > 0)
+    if (!advance->output && !advance->kept && advance->tokens > 0)
         return error_set(error, RECURD_INVALID, "the output is missing");
     if (advance->chunk_states && !advance->first_chunks)
         return error_set(error, RECURD_INVALID, "chunk states need each sequence's first chunk");

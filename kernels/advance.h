@@ -11,10 +11,14 @@
 #include "kernels/device.h"
 #include "protocol/op.h"
 
+/*
+ * `token_stride` counts the elements from one token to the next; a token's steps and heads are
+ * dense. A parameter's is 0, unless it has its wide form: then it counts those of one row.
+ */
 struct advance_tensor {
     const void *data; /* NULL if absent; aligned to its element, and faster at 16 bytes */
     recurd_dtype dtype;
-    int64_t token_stride; /* elements from one token to the next; a token's heads are dense */
+    int64_t token_stride;
 };
 
 /* What a slot records about a layer. Kernels keep it, so that replays of a graph count. */
@@ -25,31 +29,45 @@ struct advance_progress {
 };
 
 /*
- * Where the states are: fp32 [value_heads, key_dim, value_dim] each, aligned to 16 bytes if their
- * rows are. Sequence i has slot `slots[i]`, and its data lies that slot's offset in bytes past each
- * of the three bases. A slot outside [0, slot_count) marks padding, as does a negative
- * offset: no state changes and the outputs are zero. No slot may appear twice in one advance.
+ * Where the parts of `struct op_layout` are. States are aligned to 16 bytes if their rows are; a
+ * bf16 one is widened when it is loaded and rounded to nearest even when it is stored, once per
+ * advance. Sequence i has slot `slots[i]`, and its data lies that slot's offset in bytes past each
+ * of the bases. A slot outside [0, slot_count) marks padding, as does a negative offset: no state
+ * changes and the outputs are zero. No slot may appear twice in one advance.
  */
 struct advance_states {
-    const float *initial;              /* NULL starts from zero */
-    float *final;                      /* NULL discards; may equal `initial` */
+    const void *initial;               /* NULL starts from zero */
+    void *final;                       /* NULL discards; may equal `initial` */
     struct advance_progress *progress; /* may be NULL */
     const int32_t *slots;              /* NULL gives sequence i slot i */
     const int64_t *slot_offsets;       /* the slot table; NULL places slots `slot_bytes` apart */
     int64_t slot_bytes;
     int32_t slot_count;
+
+    const float *initial_window; /* the convolution's raw inputs; NULL as for the state */
+    float *final_window;
+    void *spare;       /* NULL, or written if OP_SPARE is given and the sequence takes a token */
+    int32_t *arrivals; /* may be NULL; lets a GPU fuse the convolution with a step */
 };
+
+/* Points every base but `progress` into slot 0's block, for an advance in place. */
+void advance_point_at_block(struct advance_states *states, const struct op_shape *shape,
+                            void *block);
+
+/* Makes an advance a draft: it gives outputs, and changes nothing in any slot. */
+void advance_make_draft(struct advance_states *states);
 
 enum {
     ADVANCE_CHUNK_TOKENS = 64,
-    ADVANCE_CARRIED_ROWS = 16
+    ADVANCE_CARRIED_ROWS = 16,
+    ADVANCE_MAX_DRAFT = 16
 };
 
 struct advance {
     struct op_shape shape;
     struct op_options options;
     struct advance_tensor inputs[OP_INPUT_COUNT];
-    void *output; /* dense [tokens, value_heads, value_dim], of q's type */
+    void *output; /* dense [tokens, value_heads, value_dim], of q's type; may be NULL with `kept` */
     struct advance_states states;
 
     /* [sequences + 1], from 0 and never falling. An empty sequence's final state is its initial. */
@@ -65,16 +83,25 @@ struct advance {
      */
     bool steered_from_host;
 
+    /*
+     * [sequences] or NULL. Sequence i takes only its first min(kept[i], length) tokens, which
+     * commits that much of a draft. `longest` must be at most ADVANCE_MAX_DRAFT.
+     */
+    const int32_t *kept;
+
     /* [sequences] or NULL. An entry becomes 1 if that final state is not finite. */
     int32_t *non_finite;
 
     /*
-     * NULL, or room for dense states. Each sequence leaves the one before its tokens 0, 64, 128 and
-     * so on there, from number `first_chunks[i]`. Empty sequences and padding leave none.
+     * NULL, or room for dense fp32 states. Each sequence leaves the one before its tokens 0, 64,
+     * 128 and so on there, from number `first_chunks[i]`. Empty sequences and padding leave none.
      */
     float *chunk_states;
     const int32_t *first_chunks;
 };
+
+/* Replaces OP_PACKED, if it is among the inputs, by strided views of q, k and v. */
+void advance_unpack(struct advance *advance);
 
 enum advance_kernel {
     ADVANCE_KERNEL_AUTO,

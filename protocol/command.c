@@ -1,5 +1,6 @@
 #include "protocol/command.h"
 
+#include "protocol/dtype.h"
 #include "protocol/text.h"
 
 #include <inttypes.h>
@@ -90,7 +91,11 @@ RECORD(layer_definition,
     MUST(layer_definition, value_heads, wire_int32),
     MUST(layer_definition, key_dim, wire_int32),
     MUST(layer_definition, value_dim, wire_int32),
-    MAY(layer_definition, parameters, named_tensors));
+    MAY(layer_definition, parameters, named_tensors),
+    MAY(layer_definition, num_householder, wire_int32),
+    MAY(layer_definition, conv_width, wire_int32),
+    MAY(layer_definition, spare_bytes, wire_int32),
+    MAY(layer_definition, state_type, wire_text));
 
 LIST(layer_definitions, WIRE_LIST, layer_definition);
 RECORD(model_definition,
@@ -366,8 +371,30 @@ recurd_status command_layer_shape(const struct layer_definition *layer, struct o
     *shape = (struct op_shape){.key_heads = layer->key_heads,
                                .value_heads = layer->value_heads,
                                .key_dim = layer->key_dim,
-                               .value_dim = layer->value_dim};
+                               .value_dim = layer->value_dim,
+                               .householders = layer->num_householder,
+                               .conv_width = layer->conv_width,
+                               .spare_bytes = layer->spare_bytes};
+    shape->conv_channels = shape->conv_width ? op_channels(shape) : 0;
+    if (layer->state_type && !dtype_parse(layer->state_type, &shape->state_type))
+        return error_set(error, RECURD_INVALID, "state_type is \"%.64s\", but must be fp32 or bf16",
+                         layer->state_type);
     return op_find(layer->op, &shape->kind, error) ? error->status : op_check_shape(shape, error);
+}
+
+struct layer_definition command_describe_layer(const struct op_shape *shape)
+{
+    return (struct layer_definition){
+        .op = op_describe(shape->kind)->name,
+        .key_heads = shape->key_heads,
+        .value_heads = shape->value_heads,
+        .key_dim = shape->key_dim,
+        .value_dim = shape->value_dim,
+        .num_householder = shape->householders,
+        .conv_width = shape->conv_width,
+        .spare_bytes = shape->spare_bytes,
+        .state_type = shape->state_type == RECURD_F32 ? NULL : dtype_name(shape->state_type),
+    };
 }
 
 recurd_status command_check_lengths(const struct advance_entry *advance, int64_t tokens,

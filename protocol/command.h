@@ -74,6 +74,10 @@ struct layer_definition {
     int32_t key_dim;
     int32_t value_dim;
     struct wire_list parameters; /* named struct tensor */
+    int32_t num_householder;
+    int32_t conv_width;
+    int32_t spare_bytes;
+    const char *state_type; /* NULL is fp32 */
 };
 
 /* The request of `define`, and the reply of `describe`. */
@@ -303,6 +307,9 @@ recurd_status command_read_reply(struct wire_document *document, enum command co
 /* Finds the layer's operator, and checks its sizes. */
 recurd_status command_layer_shape(const struct layer_definition *layer, struct op_shape *shape,
                                   struct error *error);
+
+/* The other way, without parameters. Its strings are static. */
+struct layer_definition command_describe_layer(const struct op_shape *shape);
 
 /* Checks that cu_seqlens, or its absence, divides `tokens` among the advance's sequences. */
 recurd_status command_check_lengths(const struct advance_entry *advance, int64_t tokens,

@@ -1,5 +1,6 @@
 #include "clients/c/client.h"
 
+#include "protocol/dtype.h"
 #include "protocol/limits.h"
 
 #include <stdlib.h>
@@ -69,7 +70,13 @@ static recurd_status read_layer(const recurd_layer *array, size_t index,
         .key_dim = given.key_dim,
         .value_dim = given.value_dim,
         .parameters = {parameters->tensors, given.parameter_count, parameters->names},
+        .num_householder = given.num_householder,
+        .conv_width = given.conv_width,
+        .spare_bytes = given.spare_bytes,
+        .state_type = given.state_type == RECURD_BF16 ? dtype_name(RECURD_BF16) : NULL,
     };
+    if (given.state_type != RECURD_F32 && given.state_type != RECURD_BF16)
+        return error_set(error, RECURD_INVALID, "state_type must be fp32 or bf16");
     if (given.parameter_count > OP_INPUT_COUNT)
         return error_set(error, RECURD_INVALID, "no operator has %zu parameters",
                          given.parameter_count);
@@ -181,6 +188,10 @@ recurd_status recurd_model_layer(const recurd_model *model, size_t index, recurd
         .value_heads = shape->value_heads,
         .key_dim = shape->key_dim,
         .value_dim = shape->value_dim,
+        .num_householder = shape->householders,
+        .conv_width = shape->conv_width,
+        .spare_bytes = shape->spare_bytes,
+        .state_type = shape->state_type,
     };
     return sized_write(layer, &own, sizeof own, "recurd_layer", &error) ? client_fail(&error)
                                                                         : RECURD_OK;

@@ -36,7 +36,7 @@ static bool is_named(const char *name, const char *typed, size_t length)
 
 static struct flag flag_of(const struct op_option_spec *option)
 {
-    return (struct flag){option->name, option->type == OP_OPTION_NUMBER ? "NUMBER" : NULL,
+    return (struct flag){option->name, option->type == OP_OPTION_FLAG ? NULL : "NUMBER",
                          .help = ""};
 }
 

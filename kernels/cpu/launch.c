@@ -55,7 +55,10 @@ recurd_status cpu_plan(const struct device *device, const struct advance *advanc
                        struct advance_choice choice, struct advance_plan *plan, struct error *error)
 {
     (void)device;
-    (void)advance;
+    const struct op_shape *shape = &advance->shape;
+    if (shape->kind != OP_GATED_DELTA_RULE || shape->conv_width || shape->spare_bytes ||
+        shape->state_type != RECURD_F32 || advance->kept)
+        return error_set(error, RECURD_UNSUPPORTED, "the CPU runs only the plain gated delta rule");
     if (choice.kernel != ADVANCE_KERNEL_AUTO && choice.kernel != ADVANCE_KERNEL_CPU)
         return error_set(error, RECURD_UNSUPPORTED, "the %s kernel needs a GPU",
                          advance_kernel_name(choice.kernel));

@@ -60,6 +60,7 @@ static struct synth describe(const struct kernel_case *source)
                                     .value_dim = source->dims[1] ? source->dims[1] : 128},
                           .options = source->options,
                           .recipe = source->recipe};
+    synth.options.householders = 1;
     if (synth.options.scale == 0)
         synth.options.scale = op_default_options(&synth.shape).scale;
     for (const char *letter = source->name; *letter; letter++)
@@ -80,7 +81,7 @@ static bool is_present(const struct problem *problem, enum op_input input)
     case OP_DT_BIAS:
         return has_parameters && !problem_has(problem, NO_DT_BIAS);
     default:
-        return true;
+        return input <= OP_V;
     }
 }
 

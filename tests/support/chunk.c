@@ -13,11 +13,12 @@ struct chunk chunk_make(const struct op_shape *shape, recurd_dtype dtype, int32_
     op_call_init(&chunk.call, shape);
     if (options)
         chunk.call.options = *options;
+    chunk.call.options.householders = op_default_options(shape).householders;
     const struct synth synth = {*shape, chunk.call.options, *recipe};
 
     for (size_t i = 0; i < op->tensor_count; i++) {
         const struct op_tensor_spec *spec = &op->tensors[i];
-        if (op_is_parameter(spec) && !chunk.call.options.gate_in_kernel)
+        if (!op_is_own(spec) || (op_is_parameter(spec) && !chunk.call.options.gate_in_kernel))
             continue;
         struct tensor *input = &chunk.call.inputs[spec->input];
         *input = op_expect(spec, shape, tokens);

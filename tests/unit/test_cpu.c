@@ -27,7 +27,7 @@ static float inputs[OP_BETA + 1][TOKENS * ROW];
 static float initial[SEQUENCES * STATE];
 static struct advance batch = {
     .shape = {OP_GATED_DELTA_RULE, HEADS / 2, HEADS, KEY_DIM, VALUE_DIM},
-    .options = {.scale = 0.2F, .qk_l2norm = true},
+    .options = {.scale = 0.2F, .qk_l2norm = true, .householders = 1},
     .states = {.initial = initial, .slot_bytes = STATE * sizeof(float), .slot_count = SEQUENCES},
     .cu_seqlens = cu_seqlens,
     .sequences = SEQUENCES,

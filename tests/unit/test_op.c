@@ -84,7 +84,7 @@ static void test_a_flag_that_would_do_nothing_is_refused(void **state)
 static void test_only_parameters_can_be_held_and_only_sane_layers_defined(void **state)
 {
     (void)state;
-    const struct op_call call = call_with_required_tensors();
+    struct op_call call = call_with_required_tensors();
     struct error error;
     assert_int_equal(op_call_check_parameters(&call, &error), RECURD_INVALID);
     assert_contains(error.message, "q is not a parameter");

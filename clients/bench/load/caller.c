@@ -30,7 +30,7 @@ static recurd_status make_inputs(struct caller *caller, int32_t number, struct e
                                 {.seed = synth_bits((uint64_t)load->seed, (uint64_t)number)}};
     for (const struct op_tensor_spec *spec = op->tensors; spec < op->tensors + op->tensor_count;
          spec++) {
-        if (op_is_parameter(spec))
+        if (op_is_parameter(spec) || !op_is_own(spec))
             continue;
         const recurd_dtype dtype = spec->main_type ? load->dtype : RECURD_F32;
         const int64_t width = synth_width(&load->shape, spec->input);

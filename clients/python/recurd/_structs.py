@@ -85,6 +85,10 @@ class Layer(Structure):
         ("value_dim", c_int32),
         ("parameters", c_void_p),
         ("parameter_count", c_size_t),
+        ("num_householder", c_int32),
+        ("conv_width", c_int32),
+        ("spare_bytes", c_int32),
+        ("state_type", c_int),
     )
 
 

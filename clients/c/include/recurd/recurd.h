@@ -118,13 +118,17 @@ typedef struct recurd_option {
 
 typedef struct recurd_layer {
     size_t size;
-    const char *op; /* "gated_delta_rule" */
+    const char *op; /* "gated_delta_rule", "kda", "mamba2", "rwkv7", ... */
     int32_t key_heads;
     int32_t value_heads;
     int32_t key_dim;
     int32_t value_dim;
     const recurd_tensor *parameters; /* learned tensors, used where an advance sends none */
     size_t parameter_count;
+    int32_t num_householder; /* of gated_delta_product; 0 leaves it to each advance */
+    int32_t conv_width;      /* 0, or 2 to 4: a causal convolution with SiLU over q, k and v */
+    int32_t spare_bytes;     /* kept with the state, as for RWKV's token shift; a multiple of 4 */
+    recurd_dtype state_type; /* RECURD_F32, or RECURD_BF16 for half the memory and some drift */
 } recurd_layer;
 
 typedef struct recurd_model_definition {
