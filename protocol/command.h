@@ -24,6 +24,23 @@ enum command {
     COMMAND_MAP_POOL,
     COMMAND_LEASE,
     COMMAND_END_LEASE,
+    COMMAND_UPLOAD,
+    COMMAND_DOWNLOAD,
+    COMMAND_DISCARD,
+    COMMAND_CHECKPOINT,
+    COMMAND_SAVE,
+    COMMAND_CHECKPOINTS,
+    COMMAND_GET_CARGO,
+    COMMAND_FORK,
+    COMMAND_REWIND,
+    COMMAND_LOOKUP,
+    COMMAND_PIN,
+    COMMAND_PREFETCH,
+    COMMAND_OFFLOAD,
+    COMMAND_EXPORT,
+    COMMAND_IMPORT,
+    COMMAND_COMMIT,
+    COMMAND_STATS,
     COMMAND_COUNT
 };
 
@@ -105,12 +122,14 @@ struct standing {
     const char *status;
     int64_t position;
     int64_t changes;
+    int32_t drafted; /* tokens that wait for a commit */
 };
 
 struct open_reply {
     uint64_t epoch;
     bool created;
     struct wire_list layers; /* struct standing */
+    const char *tier;        /* where it lay */
 };
 
 struct list_request {
@@ -127,6 +146,11 @@ struct list_entry {
     bool poisoned;
     bool leased;
     bool lost;
+    const char *tier; /* the fastest that holds it: "device", "host", "disk" or "store" */
+    bool pinned;
+    int32_t drafted; /* the most of any layer */
+    int64_t checkpoints;
+    struct wire_optional saved; /* the position of its latest save */
 };
 
 struct list_reply {
@@ -195,6 +219,7 @@ struct advance_entry {
     const char *context_parallel;
     struct wire_list shared_inputs; /* named struct shared_tensor */
     struct shared_place output;     /* if there is one, the advance takes the shared path */
+    bool draft;                     /* the states stay as they are until a commit */
 };
 
 /* The inputs are ready once this one of the tether's signals holds the value, which is not 0. */
@@ -286,6 +311,8 @@ struct lease_reply {
     int64_t bytes;
     struct wire_list layers; /* struct standing */
 };
+
+#include "protocol/command_cache.h"
 
 const char *command_name(enum command command);
 

@@ -28,6 +28,9 @@ static const char *const status_names[] = {
     [RECURD_LEASED] = "leased",
     [RECURD_LOST] = "lost",
     [RECURD_NOT_READY] = "not_ready",
+    [RECURD_NOT_WHOLE] = "not_whole",
+    [RECURD_STORAGE] = "storage",
+    [RECURD_DAMAGED] = "damaged",
 };
 
 enum {

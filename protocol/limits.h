@@ -9,9 +9,11 @@ enum {
     LIMIT_ID_BYTES = 1024,
     LIMIT_NAME_BYTES = 256, /* a model's name, and its revision */
     LIMIT_LAYERS = 1024,
-    LIMIT_ADVANCES = 256, /* in one request */
-    LIMIT_ROWS = 4096,    /* entries of `sequences`, summed over one request */
-    LIMIT_BUFFERS = 1024, /* of one tether */
+    LIMIT_ADVANCES = 256,     /* in one request */
+    LIMIT_ROWS = 4096,        /* entries of `sequences`, summed over one request */
+    LIMIT_BUFFERS = 1024,     /* of one tether */
+    LIMIT_ATTACHMENTS = 1024, /* of one checkpoint */
+    LIMIT_DRAFT_TOKENS = 16,
     LIMIT_READY_TIMEOUT_MS = 600000,
     LIMIT_LIST_PAGE = 256,
     LIMIT_DEPTH = 16,       /* arrays and maps inside each other */

@@ -1,5 +1,7 @@
 #include "protocol/safetensors.h"
 
+#include "protocol/size.h"
+
 #include <endian.h>
 #include <inttypes.h>
 #include <stdbool.h>
@@ -7,7 +9,7 @@
 #include <string.h>
 
 enum {
-    LENGTH_BYTES = 8,
+    LENGTH_BYTES = SAFETENSORS_LENGTH_BYTES,
     MAX_HEADER_BYTES = 100000000 /* the format's own limit */
 };
 
@@ -20,9 +22,9 @@ static size_t element_bytes(const char *type)
         const char *type;
         size_t bytes;
     } types[] = {
-        {"BOOL", 1}, {"U8", 1},  {"I8", 1},  {"F8_E4M3", 1}, {"F8_E5M2", 1},
-        {"U16", 2},  {"I16", 2}, {"F16", 2}, {"BF16", 2},    {"U32", 4},
-        {"I32", 4},  {"F32", 4}, {"U64", 8}, {"I64", 8},     {"F64", 8},
+        {"BOOL", 1}, {"F8_E8M0", 1}, {"U8", 1},  {"I8", 1},   {"F8_E4M3", 1}, {"F8_E5M2", 1},
+        {"U16", 2},  {"I16", 2},     {"F16", 2}, {"BF16", 2}, {"U32", 4},     {"I32", 4},
+        {"F32", 4},  {"U64", 8},     {"I64", 8}, {"F64", 8},
     };
     for (size_t i = 0; i < sizeof types / sizeof *types; i++)
         if (strcmp(type, types[i].type) == 0)
@@ -57,8 +59,8 @@ static const char *lookalike(const char *bytes, size_t size)
     return ": it does not begin with a length and a JSON header";
 }
 
-static recurd_status parse_header(const char *bytes, size_t size, json_t **header,
-                                  size_t *data_start, struct error *error)
+recurd_status safetensors_header_bytes(const void *bytes, size_t available, size_t size,
+                                       size_t *header_bytes, struct error *error)
 {
     if (size == 0)
         return error_set(error, RECURD_INVALID, "the file is empty");
@@ -68,18 +70,27 @@ static recurd_status parse_header(const char *bytes, size_t size, json_t **heade
     uint64_t length;
     memcpy(&length, bytes, sizeof length);
     length = le64toh(length);
-    if (length > MAX_HEADER_BYTES || bytes[LENGTH_BYTES] != '{')
-        return error_set(error, RECURD_INVALID, "not a safetensors file%s", lookalike(bytes, size));
+    if (length > MAX_HEADER_BYTES ||
+        (available > LENGTH_BYTES && ((const char *)bytes)[LENGTH_BYTES] != '{'))
+        return error_set(error, RECURD_INVALID, "not a safetensors file%s",
+                         lookalike(bytes, available));
     if (length > size - LENGTH_BYTES)
         return error_set(error, RECURD_INVALID,
                          "the file is truncated: it has %zu bytes, and its header alone %" PRIu64,
                          size, length);
+    *header_bytes = LENGTH_BYTES + length;
+    return RECURD_OK;
+}
+
+static recurd_status parse_json(const char *bytes, size_t header_bytes, json_t **header,
+                                struct error *error)
+{
     json_error_t cause;
-    *header = json_loadb(bytes + LENGTH_BYTES, length, JSON_REJECT_DUPLICATES, &cause);
+    *header = json_loadb(bytes + LENGTH_BYTES, header_bytes - LENGTH_BYTES, JSON_REJECT_DUPLICATES,
+                         &cause);
     if (!*header)
         return error_set(error, RECURD_INVALID, "the header is not valid JSON at byte %d: %s",
                          LENGTH_BYTES + cause.position, cause.text);
-    *data_start = LENGTH_BYTES + length;
     return RECURD_OK;
 }
 
@@ -96,6 +107,19 @@ static recurd_status check_metadata(json_t *metadata, struct error *error)
     return RECURD_OK;
 }
 
+recurd_status safetensors_measure(struct safetensors_entry *entry, struct error *error)
+{
+    entry->bytes = element_bytes(entry->type);
+    if (entry->bytes == 0)
+        return error_set(error, RECURD_INVALID, "its type \"%.32s\" is unknown", entry->type);
+    for (int32_t axis = 0; axis < entry->rank; axis++)
+        if (entry->shape[axis] < 0 ||
+            __builtin_mul_overflow(entry->bytes, entry->shape[axis], &entry->bytes))
+            return error_set(error, RECURD_INVALID, "axis %d of its shape is not a possible size",
+                             axis);
+    return RECURD_OK;
+}
+
 /* Sets the rank, the shape and the bytes that they call for. */
 static recurd_status parse_shape(const json_t *shape, struct safetensors_entry *entry,
                                  struct error *error)
@@ -103,23 +127,16 @@ static recurd_status parse_shape(const json_t *shape, struct safetensors_entry *
     if (!json_is_array(shape) || json_array_size(shape) > SAFETENSORS_MAX_RANK)
         return error_set(error, RECURD_INVALID, "its shape is not a list of at most %d sizes",
                          SAFETENSORS_MAX_RANK);
-    entry->bytes = element_bytes(entry->type);
-    if (entry->bytes == 0)
-        return error_set(error, RECURD_INVALID, "its type \"%.32s\" is unknown", entry->type);
     entry->rank = (int32_t)json_array_size(shape);
     for (int32_t axis = 0; axis < entry->rank; axis++) {
         const json_t *extent = json_array_get(shape, (size_t)axis);
         entry->shape[axis] = json_is_integer(extent) ? json_integer_value(extent) : -1;
-        if (entry->shape[axis] < 0 ||
-            __builtin_mul_overflow(entry->bytes, entry->shape[axis], &entry->bytes))
-            return error_set(error, RECURD_INVALID, "axis %d of its shape is not a possible size",
-                             axis);
     }
-    return RECURD_OK;
+    return safetensors_measure(entry, error);
 }
 
-static recurd_status parse_entry(json_t *description, const char *data, size_t size,
-                                 struct safetensors_entry *entry, struct error *error)
+static recurd_status parse_entry(json_t *description, size_t size, struct safetensors_entry *entry,
+                                 struct error *error)
 {
     json_t *shape;
     json_int_t begin;
@@ -139,7 +156,7 @@ static recurd_status parse_entry(json_t *description, const char *data, size_t s
         return error_set(error, RECURD_INVALID,
                          "the file is truncated, %" PRIu64 " bytes before its end",
                          (uint64_t)end - size);
-    entry->data = data + begin;
+    entry->offset = (size_t)begin;
     return RECURD_OK;
 }
 
@@ -147,33 +164,30 @@ static int by_place(const void *left, const void *right)
 {
     const struct safetensors_entry *a = left;
     const struct safetensors_entry *b = right;
-    if (a->data != b->data)
-        return (const char *)a->data < (const char *)b->data ? -1 : 1;
+    if (a->offset != b->offset)
+        return a->offset < b->offset ? -1 : 1;
     return (a->bytes > b->bytes) - (a->bytes < b->bytes);
 }
 
 /* The format has no checksum, but demands that the tensors cover the data exactly. */
-static recurd_status check_coverage(struct safetensors *file, const char *data, size_t size,
-                                    struct error *error)
+static recurd_status check_coverage(struct safetensors *file, size_t size, struct error *error)
 {
     qsort(file->entries, file->count, sizeof *file->entries, by_place);
-    const char *end = data;
+    size_t end = 0;
     for (size_t i = 0; i < file->count; i++) {
         const struct safetensors_entry *entry = &file->entries[i];
-        if (entry->data != end)
+        if (entry->offset != end)
             return error_set(error, RECURD_INVALID, "tensor \"%.64s\" %s the data before it",
-                             entry->name,
-                             (const char *)entry->data < end ? "overlaps" : "leaves a gap after");
+                             entry->name, entry->offset < end ? "overlaps" : "leaves a gap after");
         end += entry->bytes;
     }
-    if (end != data + size)
-        return error_set(error, RECURD_INVALID, "%td bytes after the last tensor belong to none",
-                         data + size - end);
+    if (end != size)
+        return error_set(error, RECURD_INVALID, "%zu bytes after the last tensor belong to none",
+                         size - end);
     return RECURD_OK;
 }
 
-static recurd_status parse_entries(struct safetensors *file, const char *data, size_t size,
-                                   struct error *error)
+static recurd_status parse_entries(struct safetensors *file, size_t size, struct error *error)
 {
     file->entries = calloc(json_object_size(file->header) + 1, sizeof *file->entries);
     if (!file->entries)
@@ -185,10 +199,23 @@ static recurd_status parse_entries(struct safetensors *file, const char *data, s
             continue;
         struct safetensors_entry *entry = &file->entries[file->count++];
         entry->name = name;
-        if (parse_entry(description, data, size, entry, error))
+        if (parse_entry(description, size, entry, error))
             return error_wrap(error, "tensor \"%.64s\"", name);
     }
-    return check_coverage(file, data, size, error);
+    return check_coverage(file, size, error);
+}
+
+recurd_status safetensors_parse_header(const void *bytes, size_t header_bytes, size_t size,
+                                       struct safetensors *file, struct error *error)
+{
+    *file = (struct safetensors){0};
+    if (parse_json(bytes, header_bytes, &file->header, error) ||
+        check_metadata(json_object_get(file->header, metadata_key), error) ||
+        parse_entries(file, size - header_bytes, error)) {
+        safetensors_free(file);
+        return error->status;
+    }
+    return RECURD_OK;
 }
 
 recurd_status safetensors_parse(const void *bytes, size_t size, struct safetensors *file,
@@ -196,12 +223,11 @@ recurd_status safetensors_parse(const void *bytes, size_t size, struct safetenso
 {
     *file = (struct safetensors){0};
     size_t start = 0;
-    if (parse_header(bytes, size, &file->header, &start, error) ||
-        check_metadata(json_object_get(file->header, metadata_key), error) ||
-        parse_entries(file, (const char *)bytes + start, size - start, error)) {
-        safetensors_free(file);
+    if (safetensors_header_bytes(bytes, size, size, &start, error) ||
+        safetensors_parse_header(bytes, start, size, file, error))
         return error->status;
-    }
+    for (size_t i = 0; i < file->count; i++)
+        file->entries[i].data = (const char *)bytes + start + file->entries[i].offset;
     return RECURD_OK;
 }
 
@@ -263,4 +289,19 @@ recurd_status safetensors_prefix(const struct safetensors_entry *entries, size_t
     *prefix = out;
     *bytes = LENGTH_BYTES + padded;
     return out ? RECURD_OK : error_set(error, RECURD_NO_MEMORY, "no memory for a file's header");
+}
+
+recurd_status safetensors_align(void **prefix, size_t *bytes, size_t alignment, struct error *error)
+{
+    const size_t padded = size_round_up(*bytes, alignment);
+    char *out = aligned_alloc(alignment, padded);
+    if (!out)
+        return error_set(error, RECURD_NO_MEMORY, "no memory for a file's header");
+    memset(mempcpy(out, *prefix, *bytes), ' ', padded - *bytes);
+    const uint64_t declared = htole64(padded - LENGTH_BYTES);
+    memcpy(out, &declared, LENGTH_BYTES);
+    free(*prefix);
+    *prefix = out;
+    *bytes = padded;
+    return RECURD_OK;
 }

@@ -20,6 +20,7 @@ enum wire_kind {
     WIRE_BITS,     /* uint64_t; a negative number stands for its two's complement */
     WIRE_NUMBER,   /* double; an integer or a boolean is taken too */
     WIRE_TEXT,     /* const char *: UTF-8 without a NUL */
+    WIRE_BYTES,    /* struct wire_bytes: a bin */
     WIRE_TENSOR,   /* struct tensor */
     WIRE_LIST,     /* struct wire_list: an array */
     WIRE_NAMED,    /* struct wire_list with names: a map whose keys the sender chooses */
@@ -29,6 +30,11 @@ enum wire_kind {
 struct wire_optional {
     bool present;
     int64_t value;
+};
+
+struct wire_bytes {
+    const void *data; /* not aligned; NULL leaves a hole, as in a tensor */
+    size_t length;
 };
 
 struct wire_list {
@@ -53,7 +59,7 @@ struct wire_field {
 };
 
 extern const struct wire_type wire_bool, wire_int32, wire_int64, wire_optional, wire_bits,
-    wire_number, wire_text, wire_tensor;
+    wire_number, wire_text, wire_bytes, wire_tensor;
 
 /* Writing */
 

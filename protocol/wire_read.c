@@ -23,7 +23,7 @@ struct reader {
     struct error *error;
 };
 
-/* A tensor as it is sent. Its data is the one bin in the protocol, so it has no kind of its own. */
+/* A tensor as it is sent. Its data is read apart, once its size is known. */
 struct tensor_fields {
     const char *dtype;
     struct wire_list shape;
@@ -296,6 +296,12 @@ static recurd_status read_value(struct reader *reader, const msgpack_object *obj
         return read_number(reader, object, value);
     case WIRE_TEXT:
         return read_text(reader, object, value);
+    case WIRE_BYTES:
+        if (object->type != MSGPACK_OBJECT_BIN)
+            return mismatch(reader, object, "bin");
+        *(struct wire_bytes *)value =
+            (struct wire_bytes){object->via.bin.ptr, object->via.bin.size};
+        return RECURD_OK;
     case WIRE_TENSOR:
         return read_tensor(reader, object, value);
     case WIRE_LIST:

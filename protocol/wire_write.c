@@ -11,6 +11,7 @@ const struct wire_type wire_optional = {WIRE_OPTIONAL, .bytes = sizeof(struct wi
 const struct wire_type wire_bits = {WIRE_BITS, .bytes = sizeof(uint64_t)};
 const struct wire_type wire_number = {WIRE_NUMBER, .bytes = sizeof(double)};
 const struct wire_type wire_text = {WIRE_TEXT, .bytes = sizeof(const char *)};
+const struct wire_type wire_bytes = {WIRE_BYTES, .bytes = sizeof(struct wire_bytes)};
 const struct wire_type wire_tensor = {WIRE_TENSOR, .bytes = sizeof(struct tensor)};
 
 static int append(void *context, const char *bytes, size_t length)
@@ -29,9 +30,17 @@ static void write_text(msgpack_packer *packer, const char *text)
     append(packer->data, text, length);
 }
 
-static void write_tensor(msgpack_packer *packer, const struct tensor *tensor)
+static void write_bytes(msgpack_packer *packer, struct wire_bytes bytes)
 {
     struct wire_writer *writer = packer->data;
+    msgpack_pack_bin(packer, bytes.length);
+    if (!bytes.data && writer->holes)
+        writer->holes[writer->hole_count++] = writer->buffer + writer->length;
+    append(writer, bytes.data, bytes.length);
+}
+
+static void write_tensor(msgpack_packer *packer, const struct tensor *tensor)
+{
     msgpack_pack_map(packer, 3);
     write_text(packer, "dtype");
     write_text(packer, dtype_name(tensor->dtype));
@@ -40,24 +49,13 @@ static void write_tensor(msgpack_packer *packer, const struct tensor *tensor)
     for (int32_t axis = 0; axis < tensor->rank; axis++)
         msgpack_pack_int64(packer, tensor->shape[axis]);
     write_text(packer, "data");
-    msgpack_pack_bin(packer, tensor_bytes(tensor));
-    if (!tensor->data && writer->holes)
-        writer->holes[writer->hole_count++] = writer->buffer + writer->length;
-    append(writer, tensor->data, tensor_bytes(tensor));
+    write_bytes(packer, (struct wire_bytes){tensor->data, tensor_bytes(tensor)});
 }
 
-/* A record that may be left out has no padding, so its bytes tell. */
-static bool is_all_zero(const char *record, size_t bytes)
+/* NOLINTNEXTLINE(misc-no-recursion): no deeper than the message's type */
+static bool is_set(const struct wire_type *type, const void *value)
 {
-    return record[0] == 0 && memcmp(record, record + 1, bytes - 1) == 0;
-}
-
-static bool is_sent(const struct wire_field *field, const void *record)
-{
-    const void *value = (const char *)record + field->offset;
-    if (field->required)
-        return true;
-    switch (field->type->kind) {
+    switch (type->kind) {
     case WIRE_BOOL:
         return *(const bool *)value;
     case WIRE_INT32:
@@ -71,6 +69,8 @@ static bool is_sent(const struct wire_field *field, const void *record)
         return *(const double *)value != 0;
     case WIRE_TEXT:
         return *(const char *const *)value != NULL;
+    case WIRE_BYTES:
+        return ((const struct wire_bytes *)value)->length > 0;
     case WIRE_TENSOR:
         return ((const struct tensor *)value)->rank > 0;
     case WIRE_LIST:
@@ -79,7 +79,15 @@ static bool is_sent(const struct wire_field *field, const void *record)
     case WIRE_RECORD:
         break;
     }
-    return !is_all_zero(value, field->type->bytes);
+    for (const struct wire_field *field = type->fields; field->name; field++)
+        if (is_set(field->type, (const char *)value + field->offset))
+            return true;
+    return false;
+}
+
+static bool is_sent(const struct wire_field *field, const void *record)
+{
+    return field->required || is_set(field->type, (const char *)record + field->offset);
 }
 
 static size_t count_fields(struct wire_part part)
@@ -143,6 +151,9 @@ static void write_value(msgpack_packer *packer, const struct wire_type *type, co
         break;
     case WIRE_TEXT:
         write_text(packer, *(const char *const *)value);
+        break;
+    case WIRE_BYTES:
+        write_bytes(packer, *(const struct wire_bytes *)value);
         break;
     case WIRE_TENSOR:
         write_tensor(packer, value);

@@ -93,6 +93,9 @@ static recurd_status decode_and_check(struct request *request)
         command_read_request(request->document, &request->command, &request->body, &request->error))
         return request->error.status;
     const struct handler *handler = handlers[request->command];
+    if (!handler)
+        return error_set(&request->error, RECURD_UNSUPPORTED, "this daemon cannot %s",
+                         command_name(request->command));
     return handler->check ? handler->check(request) : RECURD_OK;
 }
 
@@ -161,7 +164,7 @@ static void send_and_free(struct request *request, struct message *reply)
         log_line(LOG_LEVEL_ERROR, "%s: %s", command_name(request->command), request->error.message);
     transport_reply(server->transport, request->exchange, reply);
 
-    if (handlers[request->command]->release && request->state)
+    if (request->state && handlers[request->command]->release)
         handlers[request->command]->release(request);
     receipt_release(request->receipt);
     wire_free(request->document);

@@ -26,6 +26,9 @@ typedef enum recurd_status {
     RECURD_LEASED = 20,          /* an attached caller holds the sequence */
     RECURD_LOST = 21,      /* a lease's holder ended; replace the state or delete the sequence */
     RECURD_NOT_READY = 22, /* the stream did not finish the inputs in time: nothing was done */
+    RECURD_NOT_WHOLE = 23, /* the layers' positions differ, or a draft is pending */
+    RECURD_STORAGE = 24,   /* the disk or the store failed, or the daemon has none */
+    RECURD_DAMAGED = 25,   /* a state file is cut short, or does not match its checksums */
 } recurd_status;
 
 typedef enum recurd_dtype {

@@ -1,0 +1,26 @@
+/* What each command's messages are made of. */
+#ifndef PROTOCOL_COMMAND_TABLE_H
+#define PROTOCOL_COMMAND_TABLE_H
+
+#include "protocol/command.h"
+
+struct request_head {
+    const char *command;
+};
+
+struct reply_head {
+    const char *status;
+    const char *message;
+};
+
+struct command_spec {
+    const char *name;
+    const struct wire_type *request;
+    const struct wire_type *reply;
+};
+
+extern const struct command_spec command_table[COMMAND_COUNT];
+extern const struct wire_type *const command_request_head, *const command_reply_head,
+                                                               *const command_advance_entry;
+
+#endif
