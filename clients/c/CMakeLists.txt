@@ -9,6 +9,12 @@ target_link_options(librecurd PRIVATE LINKER:--exclude-libs,ALL)
 install(TARGETS librecurd EXPORT recurd INCLUDES DESTINATION include)
 install(DIRECTORY include/ "${PROJECT_SOURCE_DIR}/protocol/include/" TYPE INCLUDE)
 
+# Models by name. The benchmarks use the library too.
+add_library(recurd_presets STATIC ../../protocol/preset.c ../../protocol/preset_config.c)
+target_link_libraries(recurd_presets PUBLIC recurd_descriptors deps::jansson)
+target_sources(librecurd PRIVATE preset.c)
+target_link_libraries(librecurd PRIVATE recurd_presets)
+
 # The kernels that run in the caller's process.
 target_sources(librecurd PRIVATE attached_launch.c attachment.c devices.c launch.c lease.c ops.c)
 target_link_libraries(librecurd PRIVATE recurd_kernels)

@@ -104,6 +104,8 @@ recurd_status client_run(recurd_client *client, enum command command, const void
 
 void model_drop(recurd_model *model);
 recurd_status model_check_index(const recurd_model *model, size_t layer, struct error *error);
+recurd_status model_report_layer(const struct op_shape *shape, recurd_layer *layer,
+                                 struct error *error);
 
 void sequence_drop(recurd_sequence *sequence);
 

@@ -176,12 +176,9 @@ recurd_status model_check_index(const recurd_model *model, size_t layer, struct 
     return RECURD_OK;
 }
 
-recurd_status recurd_model_layer(const recurd_model *model, size_t index, recurd_layer *layer)
+recurd_status model_report_layer(const struct op_shape *shape, recurd_layer *layer,
+                                 struct error *error)
 {
-    struct error error;
-    if (model_check_index(model, index, &error))
-        return client_fail(&error);
-    const struct op_shape *shape = &model->layers[index];
     const recurd_layer own = {
         .op = op_describe(shape->kind)->name,
         .key_heads = shape->key_heads,
@@ -193,8 +190,16 @@ recurd_status recurd_model_layer(const recurd_model *model, size_t index, recurd
         .spare_bytes = shape->spare_bytes,
         .state_type = shape->state_type,
     };
-    return sized_write(layer, &own, sizeof own, "recurd_layer", &error) ? client_fail(&error)
-                                                                        : RECURD_OK;
+    return sized_write(layer, &own, sizeof own, "recurd_layer", error);
+}
+
+recurd_status recurd_model_layer(const recurd_model *model, size_t index, recurd_layer *layer)
+{
+    struct error error;
+    if (model_check_index(model, index, &error) ||
+        model_report_layer(&model->layers[index], layer, &error))
+        return client_fail(&error);
+    return RECURD_OK;
 }
 
 void recurd_model_release(recurd_model *model)

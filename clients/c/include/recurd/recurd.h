@@ -140,6 +140,22 @@ typedef struct recurd_model_definition {
     bool deterministic; /* results are bit-equal whatever the batch and the path */
 } recurd_model_definition;
 
+enum {
+    RECURD_PRESET_BARE = 1 /* the recurrence alone: no convolution and no spare bytes */
+};
+
+/*
+ * Describes a model's recurrent layers, `*count` alike, without asking a daemon. `source` is a
+ * known model, such as "qwen3.5-9b"; or the path of a Hugging Face config.json or of its folder;
+ * or, if it begins with '{', that file's text. The layer has no parameters, and its strings last
+ * for good.
+ */
+RECURD_API recurd_status recurd_preset(const char *source, uint32_t flags, recurd_layer *layer,
+                                       size_t *count);
+
+/* The names of the known models, from index 0, and then NULL. */
+RECURD_API const char *recurd_preset_name(size_t index);
+
 /* Defining the same model again is harmless; a different one under its name is RECURD_CONFLICT. */
 RECURD_API recurd_status recurd_define(recurd_client *client,
                                        const recurd_model_definition *definition,
