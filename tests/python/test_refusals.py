@@ -140,7 +140,7 @@ MISUSES: dict[str, tuple[Misuse, str]] = {
     "state_keyword": (lambda c, m, s: s.get_state(0, v_first=True), "v_first"),
     "state_flag": (lambda c, m, s: s.get_state(0, state_v_first="no"), "True or False"),
     "position": (lambda c, m, s: s.set_state(0, make_state(), position=-2), "position is -2"),
-    "missing_q": (lambda c, m, s: s.advance(0), "'q'"),
+    "missing_q": (lambda c, m, s: s.advance(0), "needs q"),
     "path": (lambda c, m, s: s.advance(0, path="fast", **make_inputs(1)), "path is 'fast'"),
     "id_for_sequence": (lambda c, m, s: m.advance(0, [s.id], **make_inputs(1)), "Model.open"),
     "bare_sequence": (lambda c, m, s: m.advance(0, s, **make_inputs(1)), "list of sequences"),

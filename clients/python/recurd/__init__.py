@@ -32,7 +32,7 @@ from recurd._errors import (
     UnavailableError,
     UnsupportedError,
 )
-from recurd._layer import Layer
+from recurd._layer import Layer, preset, presets
 from recurd._library import librecurd as _librecurd
 from recurd._model import Model, Sequence
 
@@ -66,6 +66,8 @@ __all__ = [
     "UnavailableError",
     "UnsupportedError",
     "connect",
+    "preset",
+    "presets",
     "serve",
 ]
 

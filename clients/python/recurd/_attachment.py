@@ -14,7 +14,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from recurd import _arrays, _checks, _operands, _structs
-from recurd._arrays import Array, ArrayT, View
+from recurd._arrays import Array, View
 from recurd._errors import Error, InvalidError
 from recurd._library import check, decode, librecurd, status_name
 
@@ -103,15 +103,14 @@ class Attachment:
         layer: int,
         slots: Array | Iterable[int],
         *,
-        q: ArrayT,
         cu_seqlens: Array | Iterable[int] | None = None,
         shortest: int = 0,
         longest: int = 0,
-        out: ArrayT | None = None,
+        out: Array | None = None,
         kernel: str | None = None,
         context_parallel: bool | str | None = None,
         **keywords: Array | float | None,
-    ) -> ArrayT:
+    ) -> Any:
         """Queues one layer's kernels on the current stream, and returns the output.
 
         `slots` and `cu_seqlens` are read when the kernels run, so a graph can be replayed with
@@ -119,7 +118,7 @@ class Attachment:
         and `longest`, if known, bound the lengths and help to pick the kernel.
         """
         index = self.model._check_layer(layer)
-        operands = _operands.Operands({"q": q, **keywords}, self._place)
+        operands = _operands.Operands(keywords, self._place)
         rows = self._indices("slots", slots)
         starts = None if cu_seqlens is None else self._indices("cu_seqlens", cu_seqlens)
         if starts and starts.shape[0] != rows.shape[0] + 1:
@@ -129,7 +128,7 @@ class Attachment:
         shape = self.model.layers[index]
         result: Any = out
         if out is None:
-            result = _arrays.empty(q, operands.output_shape(shape), on_host=False)
+            result = _arrays.empty(operands.lead, operands.output_shape(shape), on_host=False)
         output = self._check_device("out", operands.view_output(result, shape))
 
         args = _structs.sized(
@@ -149,9 +148,9 @@ class Attachment:
         operands.fill(args)
         with self._launching:
             check(librecurd.recurd_launch(self._open_pointer(), ctypes.byref(args)))
-        if out is None and not _arrays.is_torch(q):
-            result = _arrays.like(q, result)
-        return result  # type: ignore[no-any-return]
+        if out is None and not _arrays.is_torch(operands.lead):
+            result = _arrays.like(operands.lead, result)
+        return result
 
     def _check_device(self, name: str, given: View) -> View:
         if given.device != self.device:

@@ -144,14 +144,20 @@ class Client:
         return _copy(DaemonInfo, struct)
 
     def define(
-        self, name: str, layers: Iterable[Layer], *, revision: str = "", deterministic: bool = False
+        self,
+        name: str,
+        layers: Iterable[Layer] | _layer.Source,
+        *,
+        revision: str = "",
+        deterministic: bool = False,
     ) -> Model:
         """Defines a model. Doing so again is harmless, unless the definitions differ.
 
+        `layers` may be whatever `preset` takes, such as "qwen3.5-9b" or a folder.
         A `deterministic` model's results are bit-equal whatever the batch and the path.
         """
         keep: list[object] = []
-        listed = _checks.items("layers", layers, "a list of recurd.Layer")
+        listed = _layer.listed(layers)
         structs = (_structs.Layer * len(listed))(*(_layer.to_struct(each, keep) for each in listed))
         definition = _structs.sized(
             _structs.ModelDefinition,

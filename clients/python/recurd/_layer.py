@@ -1,14 +1,25 @@
 """What a model is made of."""
 
 import ctypes
+import dataclasses
+import itertools
+import json
+import os
 from collections.abc import Mapping
 from dataclasses import KW_ONLY, dataclass, field
 from typing import Any
 
 from recurd import _arrays, _checks, _structs
-from recurd._library import decode
+from recurd._errors import InvalidError
+from recurd._library import check, decode, librecurd
+
+Source = str | os.PathLike[str] | Mapping[str, Any]
+"""A known model's name, the path of a config.json or of its folder, or that file's contents."""
 
 _SIZES = ("key_heads", "value_heads", "key_dim", "value_dim")
+_EXTRAS = ("num_householder", "conv_width", "spare_bytes")
+_STATE_TYPES = {name: _arrays.DTYPES[name] for name in ("float32", "bfloat16")}
+_SHORT_NAMES = {"fp32": "float32", "f32": "float32", "bf16": "bfloat16"}
 
 
 @_checks.signatures
@@ -16,8 +27,10 @@ _SIZES = ("key_heads", "value_heads", "key_dim", "value_dim")
 class Layer:
     """One recurrent layer. Its state is [value_heads, key_dim, value_dim].
 
-    `parameters` holds learned tensors, such as `A_log` and `dt_bias`, for the advances that do not
-    bring their own.
+    `parameters` holds learned tensors, such as `A_log` and `conv_weight`, for the advances that do
+    not bring their own. A `conv_width` from 2 to 4 puts a causal convolution with SiLU before the
+    recurrence. `spare_bytes` are kept for the caller, as for RWKV's token shift. `state_type` is
+    "float32" or "bfloat16", by name or as a dtype. `num_householder` 0 leaves it to each advance.
     """
 
     op: str
@@ -26,7 +39,49 @@ class Layer:
     value_heads: int
     key_dim: int
     value_dim: int
+    num_householder: int = 0
+    conv_width: int = 0
+    spare_bytes: int = 0
+    state_type: Any = "float32"
     parameters: Mapping[str, _arrays.Array] = field(default_factory=dict, compare=False, repr=False)
+
+    def __post_init__(self) -> None:
+        name = getattr(self.state_type, "__name__", str(self.state_type)).removeprefix("torch.")
+        object.__setattr__(self, "state_type", _SHORT_NAMES.get(name, name))
+
+
+@_checks.signature
+def preset(source: Source, *, bare: bool = False, state_type: Any = "float32") -> list[Layer]:
+    """The recurrent layers of a known model, or of a Hugging Face config, without parameters.
+
+    `source` may also be a transformers config. `bare` leaves out the convolution and spare bytes.
+    """
+    if hasattr(source, "to_dict"):
+        source = source.to_dict()
+    if isinstance(source, Mapping):
+        source = json.dumps(dict(source), default=str, skipkeys=True)
+    if not isinstance(source, str | os.PathLike):
+        raise _checks.wrong_type("source", source, "a name, a path or a config")
+    text = os.fsencode(source)
+    if b"\0" in text:
+        raise InvalidError("source holds a NUL character")
+    struct, count = _structs.sized(_structs.Layer), ctypes.c_size_t()
+    flags = _checks.flag("bare", bare)
+    check(librecurd.recurd_preset(text, flags, ctypes.byref(struct), ctypes.byref(count)))
+    return [dataclasses.replace(from_struct(struct), state_type=state_type)] * count.value
+
+
+def presets() -> list[str]:
+    """The names of the known models."""
+    names = map(librecurd.recurd_preset_name, itertools.count())
+    return [decode(name) for name in itertools.takewhile(bool, names)]
+
+
+def listed(layers: Any) -> list[Layer]:
+    """What `Client.define` takes: layers, or a source of them."""
+    if isinstance(layers, str | os.PathLike | Mapping) or hasattr(layers, "to_dict"):
+        return preset(layers)
+    return _checks.items("layers", layers, "a list of recurd.Layer, or a model's name or config")
 
 
 def to_struct(layer: Layer, keep: list[object]) -> _structs.Layer:
@@ -44,11 +99,15 @@ def to_struct(layer: Layer, keep: list[object]) -> _structs.Layer:
         parameters=ctypes.addressof(tensors),
         parameter_count=len(tensors),
         **{name: _checks.integer(name, getattr(layer, name), least=1) for name in _SIZES},
+        **{name: _checks.integer(name, getattr(layer, name)) for name in _EXTRAS},
+        state_type=_checks.choice("state_type", layer.state_type, _STATE_TYPES),
     )
 
 
 def from_struct(struct: _structs.Layer) -> Layer:
-    return Layer(decode(struct.op), **{name: getattr(struct, name) for name in _SIZES})
+    state_type = next(name for name, code in _STATE_TYPES.items() if code == struct.state_type)
+    sizes = {name: getattr(struct, name) for name in (*_SIZES, *_EXTRAS)}
+    return Layer(decode(struct.op), state_type=state_type, **sizes)
 
 
 def stored(name: str, array: Any) -> _arrays.View:

@@ -25,6 +25,8 @@ _PROTOTYPES: dict[str, tuple[Any, ...]] = {
     "recurd_ping": (_status, _pointer),
     "recurd_info": (_status, _pointer, _pointer),
     "recurd_define": (_status, _pointer, _pointer, _pointer),
+    "recurd_preset": (_status, _text, c_uint32, _pointer, _pointer),
+    "recurd_preset_name": (_text, c_size_t),
     "recurd_find_model": (_status, _pointer, _text, _pointer),
     "recurd_undefine": (_status, _pointer, _text),
     "recurd_model_name": (_text, _pointer),

@@ -56,23 +56,21 @@ class Model:
         self,
         layer: int,
         sequences: Iterable[Sequence | None],
-        *,
-        q: ArrayT,
         **keywords: Any,
-    ) -> ArrayT:
+    ) -> Any:
         """Advances one layer of the sequences by their packed tokens, and returns the output.
 
         The operator's tensors and options are keywords. So are `cu_seqlens`, `path`, `out`,
         `kernel` and `context_parallel`. None among the sequences is padding.
         """
-        call: Call[ArrayT] = _advance.one(Advance(self, layer, sequences, q=q, **keywords))
+        call = _advance.one(Advance(self, layer, sequences, **keywords))
         return call._run()
 
     def submit(
-        self, layer: int, sequences: Iterable[Sequence | None], *, q: ArrayT, **keywords: Any
-    ) -> Call[ArrayT]:
+        self, layer: int, sequences: Iterable[Sequence | None], **keywords: Any
+    ) -> Call[Any]:
         """Like `advance`, but returns once the request has been sent."""
-        return _advance.one(Advance(self, layer, sequences, q=q, **keywords))._send()
+        return _advance.one(Advance(self, layer, sequences, **keywords))._send()
 
     def attach(self, *, workspace_bytes: int | None = None) -> Attachment:
         """Maps the daemon's pool, so that this process can run the kernels on leased sequences.
@@ -140,20 +138,20 @@ class Sequence:
         self.model.client._abandoned.collect(wait=True)
         check(librecurd.recurd_refresh(self._handle))
 
-    def advance(self, layer: int, *, q: ArrayT, **keywords: Any) -> ArrayT:
+    def advance(self, layer: int, **keywords: Any) -> Any:
         """Advances one layer by tensors of [T, H, D], and returns the output.
 
         The keywords are those of `Model.advance`.
         """
-        call: Call[ArrayT] = _advance.one(self._prepare(layer, q, keywords))
+        call = _advance.one(self._prepare(layer, keywords))
         return call._run()
 
-    def submit(self, layer: int, *, q: ArrayT, **keywords: Any) -> Call[ArrayT]:
+    def submit(self, layer: int, **keywords: Any) -> Call[Any]:
         """Like `advance`, but returns once the request has been sent."""
-        return _advance.one(self._prepare(layer, q, keywords))._send()
+        return _advance.one(self._prepare(layer, keywords))._send()
 
-    def _prepare(self, layer: int, q: Array, keywords: dict[str, Any]) -> Advance:
-        return Advance(self.model, layer, [self], q=q, **keywords)
+    def _prepare(self, layer: int, keywords: dict[str, Any]) -> Advance:
+        return Advance(self.model, layer, [self], **keywords)
 
     @overload
     def get_state(self, layer: int, *, state_v_first: bool = ...) -> npt.NDArray[np.float32]: ...

@@ -11,10 +11,13 @@ from recurd._arrays import View
 from recurd._errors import InvalidError
 from recurd._layer import Layer
 
+PARAMETERS = frozenset(
+    {"A_log", "dt_bias", "g_gamma", "A", "D", "u", "ka", "conv_weight", "conv_bias"}
+)
 # librecurd never hears of a keyword that is None, so it could not refuse a misspelt one.
-_MAY_BE_NONE = frozenset({"g", "beta", "A_log", "dt_bias", "scale"})
+_MAY_BE_NONE = PARAMETERS | {"g", "beta", "b", "kk", "z", "spare", "scale", "lower_bound"}
+_LEADS = ("q", "r", "x", "mixed_qkv", "xBC")  # one of these gives the output its type and length
 _NUMBERS = (int, float, np.bool_, np.integer, np.floating)
-PARAMETERS = frozenset({"A_log", "dt_bias"})
 
 Placement = Callable[[str, Any, View], View]
 """Takes a tensor's name, the array and its view. Gives a view that suits the path, or raises."""
@@ -26,9 +29,13 @@ class Operands:
     __slots__ = ("dtype", "inputs", "lead", "options", "tokens", "views")
 
     def __init__(self, keywords: Mapping[str, Any], place: Placement) -> None:
-        lead = "q"  # which gives the output its type and length
-        if keywords.get(lead) is None:
-            raise InvalidError(f"an advance needs {lead}, but was given {_list(keywords)}")
+        for lead in _LEADS:
+            if keywords.get(lead) is not None:
+                break
+        else:
+            raise InvalidError(
+                f"an advance needs q (or {', '.join(_LEADS[1:])}), but was given {_list(keywords)}"
+            )
         self.lead = keywords[lead]
         first = _arrays.view(lead, self.lead)
         self.dtype = first.dtype

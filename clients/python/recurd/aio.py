@@ -24,6 +24,7 @@ from recurd._arrays import Array, ArrayT
 from recurd._buffer import Memory
 from recurd._client import Url
 from recurd._courier import Courier
+from recurd._layer import Source
 from recurd._model import OpenMode
 
 __all__ = ["Client", "Model", "Sequence", "connect", "serve"]
@@ -68,7 +69,7 @@ class Client:
     async def define(
         self,
         name: str,
-        layers: Iterable[recurd.Layer],
+        layers: Iterable[recurd.Layer] | Source,
         *,
         revision: str = "",
         deterministic: bool = False,
@@ -114,11 +115,11 @@ class Model:
         return Sequence(self, await self.client._courier.run(self.sync.open, id, mode=mode))
 
     async def advance(
-        self, layer: int, sequences: Iterable[Sequence | None], *, q: ArrayT, **keywords: Any
-    ) -> ArrayT:
+        self, layer: int, sequences: Iterable[Sequence | None], **keywords: Any
+    ) -> Any:
         listed = _checks.items("sequences", sequences, "a list of sequences")
         rows = [each.sync if isinstance(each, Sequence) else each for each in listed]
-        advance = recurd.Advance(self.sync, layer, rows, q=q, **keywords)
+        advance = recurd.Advance(self.sync, layer, rows, **keywords)
         call: recurd.Call[ArrayT] = _advance.one(advance)
         return await self.client._courier.carry(call)
 
@@ -144,8 +145,8 @@ class Sequence:
     async def refresh(self) -> None:
         await self._courier.run(self.sync.refresh)
 
-    async def advance(self, layer: int, *, q: ArrayT, **keywords: Any) -> ArrayT:
-        return await self.model.advance(layer, [self], q=q, **keywords)
+    async def advance(self, layer: int, **keywords: Any) -> Any:
+        return await self.model.advance(layer, [self], **keywords)
 
     @overload
     async def get_state(
