@@ -214,7 +214,7 @@ MISTAKES: dict[str, tuple[Mistake, str]] = {
     "gk": (lambda x: {"gk": x["q"]}, "gk"),
     "beta_for_channels": (lambda x: {"beta": x["v"]}, "beta"),
     "cp_context": (lambda x: {"cp_context": object()}, "cp_context"),
-    "chunk_size": (lambda x: {"chunk_size": 32}, "chunk_size"),
+    "chunk_size": (lambda x: {"chunk_size": 48}, "chunk_size"),
 }
 
 

@@ -10,16 +10,56 @@ except ModuleNotFoundError as error:
         "recurd.ops needs PyTorch: pip install torch", name="torch"
     ) from error
 
+from recurd.ops.gated_delta_product import (
+    chunk_gated_delta_product,
+    fused_recurrent_gated_delta_product,
+)
 from recurd.ops.gated_delta_rule import (
     chunk_gated_delta_rule,
     chunk_gdn,
     fused_recurrent_gated_delta_rule,
     fused_recurrent_gdn,
 )
+from recurd.ops.gla import chunk_gla, fused_chunk_gla, fused_recurrent_gla
+from recurd.ops.kda import chunk_kda, fused_recurrent_kda
+from recurd.ops.mamba2 import chunk_mamba2, fused_recurrent_mamba2, mamba_chunk_scan_combined
+from recurd.ops.rwkv6 import chunk_rwkv6, fused_recurrent_rwkv6
+from recurd.ops.rwkv7 import (
+    chunk_rwkv7,
+    fused_k_rwkv7,
+    fused_mul_recurrent_rwkv7,
+    fused_recurrent_rwkv7,
+)
+from recurd.ops.simple_gla import (
+    chunk_simple_gla,
+    fused_chunk_simple_gla,
+    fused_recurrent_simple_gla,
+    parallel_simple_gla,
+)
 
 __all__ = [
+    "chunk_gated_delta_product",
     "chunk_gated_delta_rule",
     "chunk_gdn",
+    "chunk_gla",
+    "chunk_kda",
+    "chunk_mamba2",
+    "chunk_rwkv6",
+    "chunk_rwkv7",
+    "chunk_simple_gla",
+    "fused_chunk_gla",
+    "fused_chunk_simple_gla",
+    "fused_k_rwkv7",
+    "fused_mul_recurrent_rwkv7",
+    "fused_recurrent_gated_delta_product",
     "fused_recurrent_gated_delta_rule",
     "fused_recurrent_gdn",
+    "fused_recurrent_gla",
+    "fused_recurrent_kda",
+    "fused_recurrent_mamba2",
+    "fused_recurrent_rwkv6",
+    "fused_recurrent_rwkv7",
+    "fused_recurrent_simple_gla",
+    "mamba_chunk_scan_combined",
+    "parallel_simple_gla",
 ]

@@ -141,7 +141,9 @@ def _kernel_layout(state: Tensor, plan: Plan, v_first: bool) -> Tensor:
             f"{list(shape)}"
         )
     if state.device != plan.device:
-        raise InvalidError(f"initial_state is on {state.device}, but q is on {plan.device}")
+        raise InvalidError(
+            f"initial_state is on {state.device}, but {plan.lead} is on {plan.device}"
+        )
     if state.dtype not in FLOAT_TYPES:
         raise InvalidError(
             f"initial_state is {state.dtype}, but must be float32, float16 or bfloat16"
@@ -173,16 +175,16 @@ def fake(
 ) -> list[Tensor]:
     q, _, v, *_ = inputs
     assert q is not None and v is not None
-    _plan.check_ranks(q.shape, v.shape)
+    _plan.check_ranks(settings, q.shape, v.shape)
     names = (*settings.names, "initial_state", "cu_seqlens")
     for name, tensor in zip(names, (*inputs, initial_state, cu_seqlens), strict=True):
         if tensor is not None and tensor.device != q.device:
-            raise InvalidError(f"{name} is on {tensor.device}, but q is on {q.device}")
-    batch, length, heads, value_dim = v.shape
+            raise InvalidError(f"{name} is on {tensor.device}, but {names[0]} is on {q.device}")
+    (batch, length), (heads, value_dim) = q.shape[:2], v.shape[2:]
     sides = (value_dim, q.shape[3]) if settings.state_v_first else (q.shape[3], value_dim)
     sequences = batch if cu_seqlens is None else cu_seqlens.shape[0] - 1
 
-    results = [q.new_empty(v.shape)]
+    results = [q.new_empty((batch, length, heads, value_dim))]
     if settings.output_final_state:
         results.append(q.new_empty((sequences, heads, *sides), dtype=torch.float32))
     if settings.output_h:

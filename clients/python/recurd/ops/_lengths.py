@@ -2,10 +2,12 @@
 
 import functools
 import itertools
+from collections.abc import Sequence
 
 import torch
 
 from recurd._errors import InvalidError
+from recurd._operands import PARAMETERS
 
 CHUNK_TOKENS = 64
 
@@ -78,3 +80,30 @@ def most_chunks(tokens: int, sequences: int) -> int:
 def first_chunks(cu_seqlens: torch.Tensor) -> torch.Tensor:
     counts = (cu_seqlens.diff() + (CHUNK_TOKENS - 1)) // CHUNK_TOKENS
     return counts.cumsum(0, dtype=torch.int32) - counts
+
+
+def reverse_inputs(
+    names: Sequence[str], inputs: Sequence[torch.Tensor | None], cu_seqlens: torch.Tensor | None
+) -> tuple[torch.Tensor | None, ...]:
+    """Turns each sequence's tokens around. Tokens past the last sequence stay where they are."""
+    lead = inputs[0]
+    if lead is None or any(
+        each is not None
+        and name not in PARAMETERS
+        and (each.dim() < 3 or each.shape[1] != lead.shape[1])
+        for name, each in zip(names, inputs, strict=True)
+    ):
+        return tuple(inputs)  # which the call will refuse, naming the cause
+    tokens = torch.arange(lead.shape[1], device=lead.device)
+    if cu_seqlens is None:
+        order = tokens.flip(0)
+    else:
+        check_vector("cu_seqlens", cu_seqlens, lead.device)
+        starts = cu_seqlens.long().contiguous()
+        after = torch.searchsorted(starts, tokens, right=True).clamp(max=starts.shape[0] - 1)
+        mirrored = starts[after - 1] + starts[after] - 1 - tokens
+        order = torch.where(tokens < starts[-1], mirrored, tokens).clamp(0, lead.shape[1] - 1)
+    return tuple(
+        each if each is None or name in PARAMETERS else each.index_select(1, order.to(each.device))
+        for name, each in zip(names, inputs, strict=True)
+    )

@@ -13,6 +13,7 @@ from recurd._errors import InvalidError
 from recurd._library import check, librecurd
 
 ALIGNMENT = 16
+_PER_STEP = ("k", "v", "beta")  # the delta product has num_householder rows of these per token
 
 Layout = tuple[torch.Size, tuple[int, ...], torch.dtype, torch.device, int]
 """A tensor's shape, strides, type and device, and its address modulo ALIGNMENT, on which the
@@ -23,7 +24,7 @@ class Settings(NamedTuple):
     """All of a call but its tensors."""
 
     op: str
-    names: tuple[str, ...]  # of the inputs, beginning with q, k and v
+    names: tuple[str, ...]  # of the inputs, beginning with the query, the key and the value
     options: tuple[tuple[str, float], ...]
     recurrent: bool
     auto_cp: bool
@@ -43,40 +44,51 @@ class Plan:
         bounds: tuple[int, int],
     ) -> None:
         given = {name: each for name, each in zip(settings.names, layouts, strict=True) if each}
-        check_ranks(given["q"][0], given["v"][0])
-        self.batch, self.length, _, key_dim = given["q"][0]
-        self.device = given["q"][3]
+        self.lead = settings.names[0]
+        q, v = given[self.lead], given[settings.names[2]]
+        check_ranks(settings, q[0], v[0])
+        self.batch, self.length, _, key_dim = q[0]
+        self.device = q[3]
         if self.device.type not in ("cpu", "cuda"):
-            raise InvalidError(f"q is on {self.device}, but must be on the CPU or a CUDA GPU")
+            raise InvalidError(
+                f"{self.lead} is on {self.device}, but must be on the CPU or a CUDA GPU"
+            )
         if sequences is not None and self.batch != 1:
             raise InvalidError(f"with cu_seqlens the batch size must be 1, but it is {self.batch}")
         self.sequences = self.batch if sequences is None else sequences
-        self.output_shape = tuple(given["v"][0])
+        self.output_shape = (self.batch, self.length, *v[0][2:])
         self.state_shape = (self.sequences, self.output_shape[2], key_dim, self.output_shape[3])
 
-        views = {name: self._flatten(name, layout) for name, layout in given.items()}
+        steps = max(int(dict(settings.options).get("num_householder", 1)), 1)
+        views = {
+            name: self._flatten(name, layout, steps if name in _PER_STEP else 1)
+            for name, layout in given.items()
+        }
         self.needs_copy = {name for name, view in views.items() if view.token_stride is None}
         if not self.needs_copy:
             bounds = (self.length, self.length) if sequences is None else bounds
             self._prepare(settings, views, bounds)
 
-    def _flatten(self, name: str, layout: Layout) -> _arrays.View:
-        """Folds the batch into the tokens."""
+    def _flatten(self, name: str, layout: Layout, rows: int) -> _arrays.View:
+        """Folds the batch into the tokens, each of which has so many rows."""
         size, strides, dtype, device, _ = layout
         shape, foldable = tuple(size), True
         if device != self.device:
-            raise InvalidError(f"{name} is on {device}, but q is on {self.device}")
+            raise InvalidError(f"{name} is on {device}, but {self.lead} is on {self.device}")
         if name not in _operands.PARAMETERS:
-            if shape[:2] != (self.batch, self.length):
+            length = self.length * rows
+            if shape[:2] != (self.batch, length):
                 raise InvalidError(
-                    f"{name} has the shape {list(shape)}, but must begin like q, with the batch "
-                    f"size {self.batch} and the length {self.length}"
+                    f"{name} has the shape {list(shape)}, but must begin like {self.lead}, with "
+                    f"the batch size {self.batch} and the length {self.length}"
+                    + f" times num_householder, {rows}"
+                    * (rows > 1)
                 )
-            foldable = min(shape[:2]) <= 1 or strides[0] == self.length * strides[1]
-            strides = (strides[0 if self.length == 1 else 1], *strides[2:])
-            shape = (self.batch * self.length, *shape[2:])
+            foldable = min(shape[:2]) <= 1 or strides[0] == length * strides[1]
+            strides = (strides[0 if length == 1 else 1], *strides[2:])
+            shape = (self.batch * length, *shape[2:])
         view = _arrays.View(None, 0, str(device), _arrays.torch_name(dtype), shape, strides)
-        if not foldable:
+        if not foldable or (view.token_stride and (rows > 1 or name in _operands.PARAMETERS)):
             view.token_stride = None
         return view
 
@@ -99,7 +111,7 @@ class Plan:
             sequence_count=self.sequences,
             shortest=bounds[0],
             longest=bounds[1],
-            output_bytes=math.prod(self.output_shape) * _arrays.ITEM_BYTES[views["q"].dtype],
+            output_bytes=math.prod(self.output_shape) * _arrays.ITEM_BYTES[views[self.lead].dtype],
             kernel=b"recurrent" if settings.recurrent and self.device.type == "cuda" else None,
             context_parallel=None if settings.auto_cp else b"off",
         )
@@ -114,8 +126,8 @@ class Plan:
         return self._workspace_bytes
 
 
-def check_ranks(q: torch.Size, v: torch.Size) -> None:
-    for name, shape in (("q", q), ("v", v)):
+def check_ranks(settings: Settings, q: torch.Size, v: torch.Size) -> None:
+    for name, shape in ((settings.names[0], q), (settings.names[2], v)):
         if len(shape) != 4:
             raise InvalidError(f"{name} has the shape {list(shape)}, but must be [B, T, H, D]")
 

@@ -1,0 +1,187 @@
+"""What the operators' functions share: one PyTorch operator each, and one way to call it."""
+
+import warnings
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from recurd._errors import InvalidError, UnsupportedError
+from recurd.ops import _launch, _lengths
+from recurd.ops._plan import Settings
+
+Results = tuple[Tensor, Tensor | None]
+"""The output, and the final state if it was asked for."""
+
+_STATE_TENSORS = ("initial_state", "cu_seqlens", "cu_seqlens_cpu")
+_CHOICES = ("recurrent", "auto_cp", "state_v_first", "output_final_state", "output_h")
+_SCHEMA_TYPES = {float: "float?", int: "int", bool: "bool"}
+
+
+class Operator:
+    """Registers `torch.ops.recurd.NAME`, through which tracers see a call.
+
+    `inputs` begins with the query, the key and the value. Each option is a float, an int or a bool.
+    """
+
+    def __init__(self, name: str, inputs: tuple[str, ...], **options: type) -> None:
+        self._name = name
+        self._inputs = inputs
+        self._tensors = (*inputs, *_STATE_TENSORS)
+        self._options = tuple(options)
+        self._option_types = tuple(options.values())
+        schema = [
+            *(f"Tensor{'?' * (i >= 3)} {each}" for i, each in enumerate(self._tensors)),
+            *(f"{_SCHEMA_TYPES[kind]} {each}" for each, kind in options.items()),
+            *(f"bool {each}" for each in _CHOICES),
+        ]
+        full_name, tags = f"recurd::{name}", (torch.Tag.pt2_compliant_tag,)
+        torch.library.define(full_name, f"({', '.join(schema)}) -> Tensor[]", tags=tags)
+        torch.library.impl(
+            full_name, ("cpu", "cuda"), lambda *each: _launch.run(*self._unpack(each), direct=False)
+        )
+        torch.library.register_fake(full_name, lambda *each: _launch.fake(*self._unpack(each)))
+        self._traced = getattr(torch.ops.recurd, name).default
+
+    def _unpack(
+        self, arguments: tuple[Any, ...]
+    ) -> tuple[Settings, tuple[Tensor | None, ...], Tensor | None, Tensor | None, Tensor | None]:
+        count, choices = len(self._inputs), -len(_CHOICES)
+        state, cu_seqlens, cu_seqlens_cpu = arguments[count : count + 3]
+        named = zip(self._options, arguments[count + 3 : choices], strict=True)
+        options = tuple([option for option in named if option[1] is not None])
+        settings = Settings(self._name, self._inputs, options, *arguments[choices:])
+        return settings, arguments[:count], state, cu_seqlens, cu_seqlens_cpu
+
+    def _run(
+        self,
+        tensors: tuple[Tensor | None, ...],
+        options: tuple[object, ...],
+        choices: tuple[object, ...],
+    ) -> list[Tensor]:
+        """The arguments are in the schema's order."""
+        direct = _launch.screen(self._tensors, tensors)
+        if tensors[0] is None or tensors[1] is None or tensors[2] is None:
+            raise InvalidError(f"{', '.join(self._inputs[:3])} must be tensors, but one is None")
+        typed = zip(self._options, self._option_types, options, strict=True)
+        arguments = (*tensors, *[_convert(*each) for each in typed], *[bool(on) for on in choices])
+        if direct:
+            return _launch.run(*self._unpack(arguments), direct=True)
+        results: list[Tensor] = self._traced(*arguments)
+        return results
+
+    def chunk(
+        self,
+        inputs: tuple[Tensor | None, ...],
+        options: tuple[object, ...],
+        initial_state: Tensor | None,
+        output_final_state: bool,
+        cu_seqlens: Tensor | None,
+        cu_seqlens_cpu: Tensor | None,
+        keywords: dict[str, Any],
+    ) -> Any:
+        """Runs whichever kernel suits the lengths. With `output_h` there is a third result.
+
+        `keywords` are those that every chunk_ function takes, whether or not it names them.
+        """
+        keywords = dict(keywords)
+        output_h, auto_cp = keywords.pop("output_h", False), keywords.pop("auto_cp", True)
+        _check_chunk_size(keywords.pop("chunk_size", None), output_h)
+        if keywords.pop("cp_context", None) is not None:
+            raise UnsupportedError("cp_context is not supported: a sequence cannot span devices")
+        if cu_seqlens is None and cu_seqlens_cpu is not None:
+            raise InvalidError("cu_seqlens_cpu has no effect without cu_seqlens")
+        results = self._run(
+            (*inputs, initial_state, cu_seqlens, cu_seqlens_cpu),
+            options,
+            (False, auto_cp, _read_layout(keywords), output_final_state, output_h),
+        )
+        final_state = results[1] if output_final_state else None
+        return (results[0], final_state, results[-1]) if output_h else (results[0], final_state)
+
+    def recurrent(
+        self,
+        inputs: tuple[Tensor | None, ...],
+        options: tuple[object, ...],
+        initial_state: Tensor | None,
+        output_final_state: bool,
+        cu_seqlens: Tensor | None,
+        keywords: dict[str, Any],
+        *,
+        reverse: bool = False,
+        main: int = 3,
+    ) -> Results:
+        """Goes token by token. The first `main` inputs may differ in type; the output takes v's."""
+        v, v_first = inputs[2], _read_layout(keywords)
+        mixed = _are_mixed(inputs[:main])
+        if mixed:
+            inputs = (
+                *[each if each is None else each.float() for each in inputs[:main]],
+                *inputs[main:],
+            )
+        if reverse:
+            _launch.screen(self._tensors, (*inputs, initial_state, cu_seqlens, None))
+            inputs = _lengths.reverse_inputs(self._inputs, inputs, cu_seqlens)
+        results = self._run(
+            (*inputs, initial_state, cu_seqlens, None),
+            options,
+            (True, False, v_first, output_final_state, False),
+        )
+        o = _lengths.reverse_inputs(("o",), results[:1], cu_seqlens)[0] if reverse else results[0]
+        assert o is not None and v is not None
+        return o.to(v.dtype) if mixed else o, results[1] if output_final_state else None
+
+
+def _convert(name: str, kind: type, value: object) -> float | None:
+    if kind is bool:
+        return bool(value)
+    if value is None and kind is float:
+        return None
+    if kind is int and isinstance(value, (int, np.integer)):
+        return int(value)
+    if kind is float and isinstance(value, (int, float, np.floating)):
+        return float(value)
+    wanted = "an integer" if kind is int else "a number"
+    raise InvalidError(f"{name} is of type {type(value).__name__}, but must be {wanted}")
+
+
+def _check_chunk_size(size: object, output_h: bool) -> None:
+    """It only tunes flash-linear-attention's kernels, unless the chunks' states are asked for."""
+    if size is None or size == _lengths.CHUNK_TOKENS:
+        return
+    if not isinstance(size, int) or size < 1 or size & (size - 1):
+        raise InvalidError(f"chunk_size is {size!r}, but must be a power of 2")
+    if output_h:
+        raise UnsupportedError(f"chunk_size is {size}, but states are given only every 64 tokens")
+
+
+def _read_layout(keywords: dict[str, Any]) -> bool:
+    """Returns `state_v_first`, which once had another name. Refuses any unknown keyword."""
+    v_first = keywords.get("state_v_first", False)
+    for name, value in keywords.items():
+        if name == "transpose_state_layout":
+            if v_first:
+                raise InvalidError("give state_v_first or transpose_state_layout, but not both")
+            if not torch.compiler.is_compiling():
+                message = "transpose_state_layout is now called state_v_first"
+                warnings.warn(message, DeprecationWarning, stacklevel=4)
+            v_first = value
+        elif name not in ("head_first", "state_v_first"):
+            raise InvalidError(f"there is no keyword {name!r}")
+        elif name == "head_first" and value:
+            raise UnsupportedError("head_first is not supported: tensors must be [B, T, H, D]")
+    return bool(v_first)
+
+
+def _are_mixed(tensors: tuple[object, ...]) -> bool:
+    """Whether their types differ, but float32 holds them all. Any other mix gets refused."""
+    types = [getattr(each, "dtype", None) for each in tensors if each is not None]
+    if not types or types.count(types[0]) == len(types):
+        return False
+    return all(each in _launch.FLOAT_TYPES for each in types)
+
+
+def check_gate(use_gate_in_kernel: bool, A_log: object, dt_bias: object) -> None:
+    if not use_gate_in_kernel and (A_log is not None or dt_bias is not None):
+        raise InvalidError("A_log and dt_bias have no effect without use_gate_in_kernel=True")

@@ -1,0 +1,110 @@
+"""Kimi delta attention: the gated delta rule with a gate for each key channel, [B, T, Hv, K].
+
+With `use_gate_in_kernel`, g becomes -exp(A_log) softplus(g + dt_bias), or with a `lower_bound`,
+lower_bound sigmoid(exp(A_log) (g + dt_bias)).
+"""
+
+from typing import Any
+
+from torch import Tensor
+
+from recurd._errors import InvalidError
+from recurd.ops._operator import Operator, Results, check_gate
+
+__all__ = ["chunk_kda", "fused_recurrent_kda"]
+
+_OPERATOR = Operator(
+    "kda",
+    ("q", "k", "v", "g", "beta", "A_log", "dt_bias"),
+    scale=float,
+    use_qk_l2norm_in_kernel=bool,
+    use_gate_in_kernel=bool,
+    use_beta_sigmoid_in_kernel=bool,
+    allow_neg_eigval=bool,
+    lower_bound=float,
+)
+
+
+def _gate(
+    in_kernel: bool, A_log: Tensor | None, dt_bias: Tensor | None, lower_bound: float | None
+) -> tuple[Tensor | None, Tensor | None, float | None]:
+    """Kimi's checkpoints keep A_log as [1, 1, Hv, 1]. Only a raw gate needs a bound."""
+    check_gate(in_kernel, A_log, dt_bias)
+    A_log, dt_bias = [
+        each.flatten() if isinstance(each, Tensor) else each for each in (A_log, dt_bias)
+    ]
+    return A_log, dt_bias, lower_bound if in_kernel else None
+
+
+def chunk_kda(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    g: Tensor | None,
+    beta: Tensor | None,
+    scale: float | None = None,
+    initial_state: Tensor | None = None,
+    output_final_state: bool = False,
+    use_qk_l2norm_in_kernel: bool = False,
+    use_gate_in_kernel: bool = False,
+    use_beta_sigmoid_in_kernel: bool = False,
+    allow_neg_eigval: bool = False,
+    safe_gate: bool = False,
+    lower_bound: float | None = None,
+    disable_recompute: bool = False,
+    return_intermediate_states: bool = False,
+    state_v_first: bool = False,
+    cu_seqlens: Tensor | None = None,
+    cu_seqlens_cpu: Tensor | None = None,
+    cp_context: None = None,
+    *,
+    A_log: Tensor | None = None,
+    dt_bias: Tensor | None = None,
+    **kwargs: Any,
+) -> Any:
+    """Advances sequences with whichever kernel suits their lengths. Any gate is safe.
+
+    `return_intermediate_states` is `output_h`, with the states in the type of k.
+    """
+    if safe_gate and use_gate_in_kernel and lower_bound is None:
+        raise InvalidError("safe_gate with use_gate_in_kernel needs a lower_bound")
+    A_log, dt_bias, bound = _gate(use_gate_in_kernel, A_log, dt_bias, lower_bound)
+    flags = (use_qk_l2norm_in_kernel, use_gate_in_kernel, use_beta_sigmoid_in_kernel)
+    inputs, options = (q, k, v, g, beta, A_log, dt_bias), (scale, *flags, allow_neg_eigval, bound)
+    kwargs.update(state_v_first=state_v_first, cp_context=cp_context)
+    if return_intermediate_states:
+        kwargs["output_h"] = True
+    results = _OPERATOR.chunk(
+        inputs, options, initial_state, output_final_state, cu_seqlens, cu_seqlens_cpu, kwargs
+    )
+    return (*results[:2], results[2].to(k.dtype)) if return_intermediate_states else results
+
+
+def fused_recurrent_kda(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    g: Tensor | None,
+    beta: Tensor | None,
+    A_log: Tensor | None = None,
+    dt_bias: Tensor | None = None,
+    scale: float | None = None,
+    initial_state: Tensor | None = None,
+    output_final_state: bool = False,
+    use_qk_l2norm_in_kernel: bool = False,
+    use_gate_in_kernel: bool = False,
+    use_beta_sigmoid_in_kernel: bool = False,
+    allow_neg_eigval: bool = False,
+    lower_bound: float | None = None,
+    state_v_first: bool = False,
+    cu_seqlens: Tensor | None = None,
+    **kwargs: Any,
+) -> Results:
+    """Advances sequences token by token in float32."""
+    A_log, dt_bias, bound = _gate(use_gate_in_kernel, A_log, dt_bias, lower_bound)
+    flags = (use_qk_l2norm_in_kernel, use_gate_in_kernel, use_beta_sigmoid_in_kernel)
+    inputs, options = (q, k, v, g, beta, A_log, dt_bias), (scale, *flags, allow_neg_eigval, bound)
+    kwargs["state_v_first"] = state_v_first
+    return _OPERATOR.recurrent(
+        inputs, options, initial_state, output_final_state, cu_seqlens, kwargs
+    )

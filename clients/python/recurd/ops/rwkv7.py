@@ -1,0 +1,134 @@
+"""RWKV-7. w is the logarithm of the decay. Both terms take the old S:
+
+S <- diag(exp(w)) S + b (a'S) + k v',    o = scale S'r
+
+As in flash-linear-attention, the functions' default scales differ. None stands for K ** -0.5.
+"""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from recurd._errors import InvalidError
+from recurd.ops import _launch
+from recurd.ops._operator import Operator, Results
+
+__all__ = ["chunk_rwkv7", "fused_k_rwkv7", "fused_mul_recurrent_rwkv7", "fused_recurrent_rwkv7"]
+
+_OPERATOR = Operator("rwkv7", ("r", "k", "v", "a", "b", "kk", "w", "ka"), scale=float)
+_MAIN = 6
+
+
+def chunk_rwkv7(
+    r: Tensor,
+    w: Tensor,
+    k: Tensor,
+    v: Tensor,
+    a: Tensor,
+    b: Tensor | None,
+    scale: float | None = 1.0,
+    initial_state: Tensor | None = None,
+    output_final_state: bool = False,
+    cu_seqlens: Tensor | None = None,
+    cu_seqlens_cpu: Tensor | None = None,
+    safe_gate: bool = False,
+    chunk_size: int | None = None,
+    disable_recompute: bool = False,
+    cp_context: None = None,
+    *,
+    kk: Tensor | None = None,
+    ka: Tensor | None = None,
+    **kwargs: Any,
+) -> Any:
+    """Advances sequences with whichever kernel suits their lengths. Any gate is safe.
+
+    With `kk` in place of `b`, the arguments are those of `fused_mul_recurrent_rwkv7`.
+    """
+    inputs = (r, k, v, a, b, kk, w, _flat(ka))
+    kwargs.update(chunk_size=chunk_size, cp_context=cp_context)
+    return _OPERATOR.chunk(
+        inputs, (scale,), initial_state, output_final_state, cu_seqlens, cu_seqlens_cpu, kwargs
+    )
+
+
+def fused_recurrent_rwkv7(
+    r: Tensor,
+    w: Tensor,
+    k: Tensor,
+    v: Tensor,
+    a: Tensor,
+    b: Tensor,
+    scale: float | None = None,
+    initial_state: Tensor | None = None,
+    output_final_state: bool = True,
+    cu_seqlens: Tensor | None = None,
+    **kwargs: Any,
+) -> Results:
+    """Advances sequences token by token in float32."""
+    inputs = (r, k, v, a, b, None, w, None)
+    return _OPERATOR.recurrent(
+        inputs, (scale,), initial_state, output_final_state, cu_seqlens, kwargs, main=_MAIN
+    )
+
+
+def fused_mul_recurrent_rwkv7(
+    r: Tensor,
+    w: Tensor,
+    k: Tensor,
+    v: Tensor,
+    kk: Tensor,
+    a: Tensor,
+    scale: float | None = 1.0,
+    initial_state: Tensor | None = None,
+    output_final_state: bool = False,
+    reverse: bool = False,
+    cu_seqlens: Tensor | None = None,
+    *,
+    ka: Tensor | None = None,
+    **kwargs: Any,
+) -> Results:
+    """Takes the unit key `kk` and the in-context rate `a`: the recurrence has -kk and kk a.
+
+    Given `ka`, the kernel also does what `fused_k_rwkv7` does.
+    """
+    inputs = (r, k, v, a, None, kk, w, _flat(ka))
+    return _OPERATOR.recurrent(
+        inputs,
+        (scale,),
+        initial_state,
+        output_final_state,
+        cu_seqlens,
+        kwargs,
+        reverse=reverse,
+        main=_MAIN,
+    )
+
+
+def fused_k_rwkv7(
+    k: Tensor,
+    a: Tensor,
+    ka: Tensor,
+    cu_seqlens: Tensor | None = None,
+    cu_seqlens_cpu: Tensor | None = None,
+) -> Tensor:
+    """k (1 + (a - 1) ka), computed in float32. k and a are [B, T, H * K] or [B, T, H, K].
+
+    Each token stands alone, so packed sequences need no lengths.
+    """
+    _launch.screen(("k", "a", "ka"), (k, a, ka))
+    if k is None or a is None or ka is None:
+        raise InvalidError("k, a and ka must be tensors, but one is None")
+    if k.dim() < 3 or a.shape != k.shape or ka.numel() != k.shape[2:].numel():
+        raise InvalidError(
+            f"k, a and ka are {list(k.shape)}, {list(a.shape)} and {list(ka.shape)}, but k and a "
+            "must be alike, with one element of ka for each channel of a token"
+        )
+    if not k.device == a.device == ka.device:
+        raise InvalidError(f"k, a and ka are on {k.device}, {a.device} and {ka.device}")
+    weight = ka.float().reshape(k.shape[2:])
+    return (k * torch.addcmul(1 - weight, a, weight)).to(k.dtype)
+
+
+def _flat(ka: Tensor | None) -> Tensor | None:
+    return ka.flatten() if isinstance(ka, Tensor) else ka
