@@ -8,6 +8,8 @@
 #include <sys/un.h>
 #include <unistd.h>
 
+#define TLS_SCHEME "tls+tcp://"
+
 enum {
     SCHEME_BYTES = sizeof "ipc://" - 1,
     MAX_PATH_BYTES = sizeof(((struct sockaddr_un *)0)->sun_path) - 1
@@ -34,9 +36,10 @@ static recurd_status set_path(struct address *address, const char *path, struct 
     return RECURD_OK;
 }
 
-static recurd_status set_host(struct address *address, const char *host, struct error *error)
+static recurd_status set_host(struct address *address, const char *scheme, const char *host,
+                              struct error *error)
 {
-    char trimmed[ADDRESS_BYTES - SCHEME_BYTES];
+    char trimmed[ADDRESS_BYTES - sizeof TLS_SCHEME];
     const size_t length = (size_t)snprintf(trimmed, sizeof trimmed, "%s", host);
     if (length > 0 && length < sizeof trimmed && trimmed[length - 1] == '/')
         trimmed[length - 1] = '\0';
@@ -45,7 +48,7 @@ static recurd_status set_host(struct address *address, const char *host, struct 
         return error_set(error, RECURD_INVALID,
                          "\"%s\" is not HOST:PORT with a port up to 65535, such as 127.0.0.1:7411",
                          host);
-    snprintf(address->url, sizeof address->url, "tcp://%s", trimmed);
+    snprintf(address->url, sizeof address->url, "%s%s", scheme, trimmed);
     return RECURD_OK;
 }
 
@@ -71,16 +74,33 @@ recurd_status address_parse(const char *text, struct address *address, struct er
     if (strncasecmp(text, "ipc://", SCHEME_BYTES) == 0)
         return set_path(address, text + SCHEME_BYTES, error);
     if (strncasecmp(text, "tcp://", SCHEME_BYTES) == 0)
-        return set_host(address, text + SCHEME_BYTES, error);
+        return set_host(address, "tcp://", text + SCHEME_BYTES, error);
+    if (strncasecmp(text, "tls://", SCHEME_BYTES) == 0 ||
+        strncasecmp(text, TLS_SCHEME, strlen(TLS_SCHEME)) == 0)
+        return set_host(address, TLS_SCHEME, strstr(text, "//") + 2, error);
     if (strstr(text, "://"))
-        return error_set(error, RECURD_INVALID, "\"%s\" is neither ipc://PATH nor tcp://HOST:PORT",
-                         text);
-    return is_host_and_port(text) ? set_host(address, text, error) : set_path(address, text, error);
+        return error_set(error, RECURD_INVALID,
+                         "\"%s\" is neither ipc://PATH, tcp://HOST:PORT nor tls://HOST:PORT", text);
+    return is_host_and_port(text) ? set_host(address, "tcp://", text, error)
+                                  : set_path(address, text, error);
 }
 
 const char *address_path(const struct address *address)
 {
     return strncmp(address->url, "ipc://", SCHEME_BYTES) == 0 ? address->url + SCHEME_BYTES : NULL;
+}
+
+bool address_is_tls(const struct address *address)
+{
+    return strncmp(address->url, TLS_SCHEME, strlen(TLS_SCHEME)) == 0;
+}
+
+void address_host(const struct address *address, char host[ADDRESS_BYTES])
+{
+    const char *start = strstr(address->url, "//") + 2;
+    const char *end = strrchr(start, ':');
+    const bool bracketed = *start == '[' && end[-1] == ']';
+    snprintf(host, ADDRESS_BYTES, "%.*s", (int)(end - start) - 2 * bracketed, start + bracketed);
 }
 
 void address_folder(const struct address *address, char folder[ADDRESS_BYTES])

@@ -11,7 +11,7 @@ enum {
 };
 
 struct address {
-    char url[ADDRESS_BYTES]; /* "ipc://PATH" or "tcp://HOST:PORT" */
+    char url[ADDRESS_BYTES]; /* "ipc://PATH", "tcp://HOST:PORT" or "tls+tcp://HOST:PORT" */
     bool is_default;         /* then its folder must be private to this user */
 };
 
@@ -20,6 +20,11 @@ recurd_status address_parse(const char *text, struct address *address, struct er
 
 /* The socket's path, or NULL if the address is not ipc. */
 const char *address_path(const struct address *address);
+
+bool address_is_tls(const struct address *address);
+
+/* The host of an address that is not ipc, without the brackets around an IPv6 one. */
+void address_host(const struct address *address, char host[ADDRESS_BYTES]);
 
 /* The folder that holds the socket. */
 void address_folder(const struct address *address, char folder[ADDRESS_BYTES]);

@@ -14,7 +14,13 @@ const char *command_name(enum command command)
 
 void command_write_request(struct wire_writer *writer, enum command command, const void *body)
 {
-    const struct request_head head = {command_table[command].name};
+    command_write_timed_request(writer, command, body, 0);
+}
+
+void command_write_timed_request(struct wire_writer *writer, enum command command, const void *body,
+                                 int64_t deadline_ms)
+{
+    const struct request_head head = {command_table[command].name, deadline_ms};
     wire_write(writer, (struct wire_part){command_request_head, &head},
                (struct wire_part){command_table[command].request, body});
 }
@@ -34,12 +40,13 @@ void command_write_reply(struct wire_writer *writer, enum command command, const
 }
 
 recurd_status command_read_request(struct wire_document *document, enum command *command,
-                                   const void **body, struct error *error)
+                                   const void **body, int64_t *deadline_ms, struct error *error)
 {
     const void *head = NULL;
     if (wire_read(document, command_request_head, NULL, &head, error))
         return error->status;
     const char *name = ((const struct request_head *)head)->command;
+    *deadline_ms = ((const struct request_head *)head)->deadline_ms;
 
     for (size_t i = 0; i < COMMAND_COUNT; i++) {
         if (strcmp(name, command_table[i].name) != 0)

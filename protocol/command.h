@@ -46,6 +46,7 @@ enum command {
 
 struct hello_request {
     int32_t version;
+    const char *token;
 };
 
 struct hello_reply {
@@ -56,6 +57,7 @@ struct hello_reply {
     int64_t max_advances;
     int64_t max_rows;
     int64_t max_id_bytes;
+    const char *tenant;
 };
 
 struct info_reply {
@@ -319,13 +321,17 @@ const char *command_name(enum command command);
 /* `body` is the command's request or reply struct, or NULL for none. */
 void command_write_request(struct wire_writer *writer, enum command command, const void *body);
 
+/* The same, to be refused unless it can start within `deadline_ms` of arriving. 0 is none. */
+void command_write_timed_request(struct wire_writer *writer, enum command command, const void *body,
+                                 int64_t deadline_ms);
+
 /* `failure` is NULL for success. */
 void command_write_reply(struct wire_writer *writer, enum command command, const void *body,
                          const struct error *failure);
 
 /* A request may hold nothing unknown. `*body` belongs to the document. */
 recurd_status command_read_request(struct wire_document *document, enum command *command,
-                                   const void **body, struct error *error);
+                                   const void **body, int64_t *deadline_ms, struct error *error);
 
 /* Returns the reply's status. `*body` is NULL if a failure came without one. */
 recurd_status command_read_reply(struct wire_document *document, enum command command,

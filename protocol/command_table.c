@@ -27,14 +27,16 @@ LIST(named_tensors, WIRE_NAMED, wire_tensor);
 LIST(named_numbers, WIRE_NAMED, wire_number);
 
 RECORD(request_head,
-    MUST(request_head, command, wire_text));
+    MUST(request_head, command, wire_text),
+    MAY(request_head, deadline_ms, wire_int64));
 
 RECORD(reply_head,
     MUST(reply_head, status, wire_text),
     MAY(reply_head, message, wire_text));
 
 RECORD(hello_request,
-    MUST(hello_request, version, wire_int32));
+    MUST(hello_request, version, wire_int32),
+    MAY(hello_request, token, wire_text));
 
 RECORD(hello_reply,
     MUST(hello_reply, version, wire_int32),
@@ -43,7 +45,8 @@ RECORD(hello_reply,
     MUST(hello_reply, max_in_flight_bytes, wire_int64),
     MUST(hello_reply, max_advances, wire_int64),
     MUST(hello_reply, max_rows, wire_int64),
-    MUST(hello_reply, max_id_bytes, wire_int64));
+    MUST(hello_reply, max_id_bytes, wire_int64),
+    MAY(hello_reply, tenant, wire_text));
 
 RECORD(info_reply,
     MUST(info_reply, version, wire_text),

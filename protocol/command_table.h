@@ -6,6 +6,7 @@
 
 struct request_head {
     const char *command;
+    int64_t deadline_ms;
 };
 
 struct reply_head {

@@ -31,6 +31,8 @@ static const char *const status_names[] = {
     [RECURD_NOT_WHOLE] = "not_whole",
     [RECURD_STORAGE] = "storage",
     [RECURD_DAMAGED] = "damaged",
+    [RECURD_DENIED] = "denied",
+    [RECURD_EXPIRED] = "expired",
 };
 
 enum {

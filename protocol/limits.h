@@ -8,6 +8,9 @@ enum {
     LIMIT_TEXT_BYTES = 4096, /* any string */
     LIMIT_ID_BYTES = 1024,
     LIMIT_NAME_BYTES = 256, /* a model's name, and its revision */
+    LIMIT_TOKEN_BYTES = 1024,
+    LIMIT_TENANT_BYTES = 64,
+    LIMIT_GREETING_BYTES = 4096, /* of any message before a token is accepted */
     LIMIT_LAYERS = 1024,
     LIMIT_ADVANCES = 256,     /* in one request */
     LIMIT_ROWS = 4096,        /* entries of `sequences`, summed over one request */

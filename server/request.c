@@ -90,7 +90,8 @@ static recurd_status decode_and_check(struct request *request)
 {
     if (wire_parse(message_data(request->message), message_bytes(request->message),
                    &request->document, &request->error) ||
-        command_read_request(request->document, &request->command, &request->body, &request->error))
+        command_read_request(request->document, &request->command, &request->body, &(int64_t){0},
+                             &request->error))
         return request->error.status;
     const struct handler *handler = handlers[request->command];
     if (!handler)

@@ -46,6 +46,7 @@ static void test_addresses_with_and_without_a_scheme(void **state)
         {"./a:1", "ipc://./a:1"},
         {"localhost:7411", "tcp://localhost:7411"},
         {"TCP://[::1]:7411/", "tcp://[::1]:7411"},
+        {"TLS://localhost:7411", "tls+tcp://localhost:7411"},
     };
     char too_long[200] = {0};
     memset(too_long, 'x', sizeof too_long - 1);

@@ -24,7 +24,7 @@ static recurd_status decode(const char *bytes, size_t length, struct error *erro
     const void *body = NULL;
     recurd_status status = wire_parse(copy, length, &document, error);
     if (status == RECURD_OK)
-        status = command_read_request(document, &command, &body, error);
+        status = command_read_request(document, &command, &body, &(int64_t){0}, error);
     wire_free(document);
     free(copy);
     return status;
@@ -118,7 +118,8 @@ static void test_a_request_survives_the_trip_at_any_alignment(void **state)
         enum command command = COMMAND_COUNT;
         const void *body = NULL;
         assert_int_equal(wire_parse(buffer + shift, length, &document, &error), RECURD_OK);
-        assert_int_equal(command_read_request(document, &command, &body, &error), RECURD_OK);
+        assert_int_equal(command_read_request(document, &command, &body, &(int64_t){0}, &error),
+                         RECURD_OK);
         assert_int_equal(command, COMMAND_ADVANCE);
 
         const struct advance_entry *entry = ((const struct advance_request *)body)->advances.items;

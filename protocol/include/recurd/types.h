@@ -18,7 +18,7 @@ typedef enum recurd_status {
     RECURD_POISONED = 12,        /* a state turned non-finite; replace it or delete the sequence */
     RECURD_TOO_LARGE = 13,       /* past one of the announced limits */
     RECURD_MALFORMED = 14,       /* the bytes are not a message of this protocol */
-    RECURD_BUSY = 15,            /* too many of this caller's requests are in flight */
+    RECURD_BUSY = 15,            /* overloaded, or too much in flight: nothing was done */
     RECURD_UNAVAILABLE = 16,     /* no daemon is listening, or it is stopping: nothing was done */
     RECURD_DISCONNECTED = 17,    /* the connection broke under a request: the outcome is unknown */
     RECURD_FORKED = 18,          /* librecurd was in use before this process was forked */
@@ -29,6 +29,8 @@ typedef enum recurd_status {
     RECURD_NOT_WHOLE = 23, /* the layers' positions differ, or a draft is pending */
     RECURD_STORAGE = 24,   /* the disk or the store failed, or the daemon has none */
     RECURD_DAMAGED = 25,   /* a state file is cut short, or does not match its checksums */
+    RECURD_DENIED = 26,    /* the token is missing or wrong, or the caller lacks the right */
+    RECURD_EXPIRED = 27,   /* the request's deadline passed before its turn: nothing was done */
 } recurd_status;
 
 typedef enum recurd_dtype {
