@@ -8,5 +8,6 @@ target_link_libraries(recurd_protocol PUBLIC recurd_descriptors PRIVATE deps::ms
 add_library(recurd_safetensors STATIC safetensors.c)
 target_link_libraries(recurd_safetensors PUBLIC recurd_descriptors deps::jansson)
 
-add_library(recurd_state_file STATIC state_format.c state_image.c state_read.c state_write.c)
+add_library(recurd_state_file STATIC
+  cargo.c state_format.c state_image.c state_read.c state_write.c)
 target_link_libraries(recurd_state_file PUBLIC recurd_safetensors PRIVATE deps::xxhash)

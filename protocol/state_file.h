@@ -2,7 +2,7 @@
  * A state file: one sequence at rest, as safetensors. docs/cache.md gives the format. This module
  * works on memory, and any thread may call it; reading and writing files is its callers' business.
  *
- *   header | the slot's image | token ids | attachments | drafts
+ *   header | the slot's image | attachments | token ids | drafts
  *
  * A stored file's header ends on a multiple of STATE_FILE_ALIGNMENT, and its data begins with the
  * slot byte for byte, so that it can be read straight into pinned memory. An exported file has only
@@ -45,8 +45,8 @@ struct state_slot {
 
 struct state_contents {
     struct state_slot slot;
-    const void *image;
-    const char *id; /* may be NULL, like the salt and the notes */
+    const void *image; /* like all data here, it is read only by an export */
+    const char *id;    /* may be NULL, like the salt and the notes */
     const char *salt;
     const void *tokens; /* little-endian int32_t */
     size_t token_count;
@@ -58,22 +58,20 @@ struct state_contents {
 
 /* Writing */
 
-struct state_piece {
-    const void *data;
-    size_t bytes;
-};
+/* Makes the header of a stored file from data that passes by in pieces. */
+struct state_writer;
 
-/* A file, as pieces to write in order. The first is the header, and the second the image. */
-struct state_encoding {
-    struct state_piece *pieces;
-    size_t piece_count;
-    size_t bytes;
-};
+/* Says how long the header and the data will be. The contents are not needed afterwards. */
+recurd_status state_writer_begin(const struct state_contents *contents,
+                                 struct state_writer **writer, size_t *header_bytes,
+                                 size_t *data_bytes, struct error *error);
 
-/* Reads all of the contents, for the checksums. The pieces point into them, but for the header. */
-recurd_status state_file_encode(const struct state_contents *contents,
-                                struct state_encoding *encoding, struct error *error);
-void state_encoding_free(struct state_encoding *encoding);
+/* Takes the data's next bytes, in the order above. */
+void state_writer_feed(struct state_writer *writer, const void *data, size_t bytes);
+
+/* Fills in `header_bytes`, once all of the data has been fed. */
+recurd_status state_writer_finish(struct state_writer *writer, void *header, struct error *error);
+void state_writer_free(struct state_writer *writer);
 
 /* A whole file for the caller to free(). `dtype` is NULL to keep each state's own type. */
 recurd_status state_file_export(const struct state_contents *contents, bool v_first,
@@ -114,14 +112,23 @@ recurd_status state_file_open(const void *header, size_t header_bytes, size_t fi
                               struct state_file *file, struct error *error);
 void state_file_close(struct state_file *file);
 
-/*
- * Checks the tensors that end within (`from`, `to`] of the data, so that a reader can check each
- * part as it arrives. `data` holds the data from `data_offset` on, which must cover those tensors.
- */
-recurd_status state_file_verify(const struct state_file *file, const void *data, size_t data_offset,
-                                size_t from, size_t to, struct error *error);
+/* Checks one of the file's tensors, whose bytes are at `data`. */
+recurd_status state_file_verify(const struct state_file *file,
+                                const struct safetensors_entry *entry, const void *data,
+                                struct error *error);
 
-/* Opens a file that is all in memory, and checks all of it. `*data` is where its data starts. */
+/* Checks each tensor as the last of its bytes passes by. The file must outlive it. */
+struct state_reader;
+
+recurd_status state_reader_begin(const struct state_file *file, struct state_reader **reader,
+                                 struct error *error);
+
+/* Takes the data's next bytes, from its start. */
+recurd_status state_reader_feed(struct state_reader *reader, const void *data, size_t bytes,
+                                struct error *error);
+void state_reader_free(struct state_reader *reader);
+
+/* Opens a file that is all in memory, and checks all of it. Its entries then have their data. */
 recurd_status state_file_parse(const void *bytes, size_t size, struct state_file *file,
                                const void **data, struct error *error);
 

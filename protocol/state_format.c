@@ -1,6 +1,7 @@
 #include "protocol/state_format.h"
 
 #include "protocol/dtype.h"
+#include "protocol/size.h"
 
 #include <endian.h>
 #include <inttypes.h>
@@ -49,14 +50,53 @@ static uint64_t sum_text(const char *text, uint64_t seed)
     return XXH3_64bits_withSeed(text, strlen(text), seed);
 }
 
-struct state_text state_format_sum_tensor(const struct safetensors_entry *entry, const void *data)
+static uint64_t seed_of(const struct safetensors_entry *entry)
 {
     uint64_t shape[SAFETENSORS_MAX_RANK];
     for (int32_t axis = 0; axis < entry->rank; axis++)
         shape[axis] = htole64((uint64_t)entry->shape[axis]);
-    const uint64_t seed = XXH3_64bits_withSeed(shape, (size_t)entry->rank * sizeof *shape,
-                                               sum_text(entry->type, sum_text(entry->name, 0)));
-    return spell(XXH3_64bits_withSeed(data, entry->bytes, seed));
+    return XXH3_64bits_withSeed(shape, (size_t)entry->rank * sizeof *shape,
+                                sum_text(entry->type, sum_text(entry->name, 0)));
+}
+
+struct state_text state_format_sum_tensor(const struct safetensors_entry *entry, const void *data)
+{
+    return spell(XXH3_64bits_withSeed(data, entry->bytes, seed_of(entry)));
+}
+
+recurd_status state_summer_begin(struct state_summer *summer,
+                                 const struct safetensors_entry *entries, size_t count,
+                                 struct error *error)
+{
+    *summer = (struct state_summer){entries, entries + count, 0, XXH3_createState()};
+    return summer->hash ? RECURD_OK
+                        : error_set(error, RECURD_NO_MEMORY, "no memory for a checksum");
+}
+
+void state_summer_end(struct state_summer *summer)
+{
+    XXH3_freeState(summer->hash);
+}
+
+const struct safetensors_entry *state_summer_next(struct state_summer *summer, const char **data,
+                                                  size_t *bytes, struct state_text *sum)
+{
+    if (summer->entry == summer->end)
+        return NULL;
+    if (summer->fed == 0)
+        XXH3_64bits_reset_withSeed(summer->hash, seed_of(summer->entry));
+    const size_t taken = size_min(*bytes, summer->entry->bytes - summer->fed);
+    if (taken > 0) {
+        XXH3_64bits_update(summer->hash, *data, taken);
+        *data += taken;
+        *bytes -= taken;
+        summer->fed += taken;
+    }
+    if (summer->fed < summer->entry->bytes)
+        return NULL;
+    *sum = spell(XXH3_64bits_digest(summer->hash));
+    summer->fed = 0;
+    return summer->entry++;
 }
 
 struct state_text state_format_sum_metadata(json_t *metadata, size_t tensor_count)

@@ -37,6 +37,24 @@ struct state_part state_format_part(const struct state_slot *slot, size_t layer,
 /* Of a tensor's name, type, shape and `data`. */
 struct state_text state_format_sum_tensor(const struct safetensors_entry *entry, const void *data);
 
+/* Sums tensors whose bytes come one after another, in pieces of any size. */
+struct state_summer {
+    const struct safetensors_entry *entry; /* the one in progress */
+    const struct safetensors_entry *end;
+    size_t fed;
+    void *hash;
+};
+
+/* The summer must be ended even if this fails. */
+recurd_status state_summer_begin(struct state_summer *summer,
+                                 const struct safetensors_entry *entries, size_t count,
+                                 struct error *error);
+void state_summer_end(struct state_summer *summer);
+
+/* Uses up data until a tensor is complete, and returns that with its `sum`; or NULL if none is. */
+const struct safetensors_entry *state_summer_next(struct state_summer *summer, const char **data,
+                                                  size_t *bytes, struct state_text *sum);
+
 /* Of all keys but the checksums, in any order, and of how many tensors there are. */
 struct state_text state_format_sum_metadata(json_t *metadata, size_t tensor_count);
 

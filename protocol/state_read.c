@@ -191,19 +191,52 @@ void state_file_close(struct state_file *file)
     *file = (struct state_file){0};
 }
 
-recurd_status state_file_verify(const struct state_file *file, const void *data, size_t data_offset,
-                                size_t from, size_t to, struct error *error)
+recurd_status state_file_verify(const struct state_file *file,
+                                const struct safetensors_entry *entry, const void *data,
+                                struct error *error)
 {
-    for (size_t i = 0; file->checksums && i < file->tensors.count; i++) {
-        const struct safetensors_entry *entry = &file->tensors.entries[i];
-        const size_t end = entry->offset + entry->bytes;
-        if (end <= from || end > to)
-            continue;
-        const char *bytes = (const char *)data + (entry->offset - data_offset);
-        if (compare_sum(file, entry->name, state_format_sum_tensor(entry, bytes), error))
+    return file->checksums
+               ? compare_sum(file, entry->name, state_format_sum_tensor(entry, data), error)
+               : RECURD_OK;
+}
+
+struct state_reader {
+    const struct state_file *file;
+    struct state_summer summer;
+};
+
+recurd_status state_reader_begin(const struct state_file *file, struct state_reader **reader,
+                                 struct error *error)
+{
+    *reader = malloc(sizeof **reader);
+    if (!*reader)
+        return error_set(error, RECURD_NO_MEMORY, "no memory to read a state file");
+    (*reader)->file = file;
+    if (state_summer_begin(&(*reader)->summer, file->tensors.entries,
+                           file->checksums ? file->tensors.count : 0, error) == RECURD_OK)
+        return RECURD_OK;
+    state_reader_free(*reader);
+    *reader = NULL;
+    return error->status;
+}
+
+recurd_status state_reader_feed(struct state_reader *reader, const void *data, size_t bytes,
+                                struct error *error)
+{
+    const char *next = data;
+    struct state_text sum;
+    for (const struct safetensors_entry *entry;
+         (entry = state_summer_next(&reader->summer, &next, &bytes, &sum));)
+        if (compare_sum(reader->file, entry->name, sum, error))
             return error->status;
-    }
     return RECURD_OK;
+}
+
+void state_reader_free(struct state_reader *reader)
+{
+    if (reader)
+        state_summer_end(&reader->summer);
+    free(reader);
 }
 
 recurd_status state_file_parse(const void *bytes, size_t size, struct state_file *file,
@@ -216,9 +249,13 @@ recurd_status state_file_parse(const void *bytes, size_t size, struct state_file
     if (state_file_open(bytes, header_bytes, size, file, error))
         return error->status;
     *data = (const char *)bytes + header_bytes;
-    if (state_file_verify(file, *data, 0, 0, file->data_bytes, error)) {
-        state_file_close(file);
-        return error->status;
+    for (size_t i = 0; i < file->tensors.count; i++) {
+        struct safetensors_entry *entry = &file->tensors.entries[i];
+        entry->data = (const char *)*data + entry->offset;
+        if (state_file_verify(file, entry, entry->data, error)) {
+            state_file_close(file);
+            return error->status;
+        }
     }
     return RECURD_OK;
 }

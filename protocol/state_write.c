@@ -7,18 +7,26 @@
 #include <string.h>
 
 enum {
+    EXPORT_ALIGNMENT = 64,
     TENSORS_PER_LAYER = 2 * STATE_PART_COUNT + 1 /* each part, the gap before it, and a draft */
 };
 
-/* The tensors of a file, in order. The names, and states that were converted, belong to it. */
+/* The tensors of a file, in order. Their texts, and states that were converted, belong to it. */
 struct listing {
-    const struct state_contents *contents;
+    const struct state_contents *contents; /* until the metadata has been made */
     bool v_first;
     struct safetensors_entry *entries;
     void **converted;
     size_t count;
-    size_t image_count; /* of those at the start, which cover the image */
-    bool failed;        /* for lack of memory */
+    json_t *metadata;
+    json_t *sums;
+    bool failed; /* for lack of memory */
+};
+
+struct state_writer {
+    struct listing listing;
+    struct state_summer summer;
+    size_t header_bytes;
 };
 
 static recurd_status no_memory(struct error *error)
@@ -43,17 +51,20 @@ static void end(struct listing *listing)
     }
     free(listing->entries);
     free((void *)listing->converted);
+    json_decref(listing->metadata);
+    json_decref(listing->sums);
 }
 
 static void add(struct listing *listing, const char *prefix, const char *name,
                 struct safetensors_entry entry)
 {
     char *joined = NULL;
-    if (asprintf(&joined, "%s%s", prefix, name) < 0) {
+    if (asprintf(&joined, "%s%s%c%s", prefix, name, 0, entry.type) < 0) {
         listing->failed = true;
         return;
     }
     entry.name = joined;
+    entry.type = joined + strlen(joined) + 1;
     listing->entries[listing->count++] = entry;
 }
 
@@ -70,10 +81,10 @@ static void add_padding(struct listing *listing, size_t from, size_t to)
     assert(from <= to);
     snprintf(number.text, sizeof number.text, "%zu", from);
     if (from < to)
-        add(listing, "padding.", number.text,
-            plain_bytes((const char *)listing->contents->image + from, to - from));
+        add(listing, "padding.", number.text, plain_bytes(NULL, to - from));
 }
 
+/* A stored file is padded, and its data is not at hand. */
 static void add_layers(struct listing *listing, bool padded)
 {
     const struct state_slot *slot = &listing->contents->slot;
@@ -85,19 +96,22 @@ static void add_layers(struct listing *listing, bool padded)
                 continue;
             if (padded)
                 add_padding(listing, covered, part.entry.offset);
-            part.entry.data = (const char *)listing->contents->image + part.entry.offset;
+            else
+                part.entry.data = (const char *)listing->contents->image + part.entry.offset;
             add(listing, "", part.name.text, part.entry);
             covered = part.entry.offset + part.entry.bytes;
         }
     }
     if (padded)
         add_padding(listing, covered, slot->bytes);
-    listing->image_count = listing->count;
 }
 
 static void add_extras(struct listing *listing)
 {
     const struct state_contents *contents = listing->contents;
+    for (size_t i = 0; i < contents->attachment_count; i++)
+        add(listing, STATE_ATTACHMENT_PREFIX, contents->attachments[i].name,
+            contents->attachments[i]);
     if (contents->token_count > 0)
         add(listing, "", STATE_TOKENS,
             (struct safetensors_entry){.type = "I32",
@@ -105,9 +119,6 @@ static void add_extras(struct listing *listing)
                                        .shape = {(int64_t)contents->token_count},
                                        .data = contents->tokens,
                                        .bytes = contents->token_count * sizeof(int32_t)});
-    for (size_t i = 0; i < contents->attachment_count; i++)
-        add(listing, STATE_ATTACHMENT_PREFIX, contents->attachments[i].name,
-            contents->attachments[i]);
     for (size_t layer = 0; layer < contents->slot.layer_count; layer++) {
         const struct state_draft *draft = &contents->slot.layers[layer].draft;
         if (draft->tokens > 0)
@@ -144,88 +155,122 @@ static bool describe_layers(json_t *metadata, const struct state_slot *slot)
     return made;
 }
 
-static bool add_checksums(json_t *metadata, const struct listing *listing)
+static void note_sum(struct listing *listing, const char *name, struct state_text sum)
 {
-    json_t *sums = json_pack("{s:s}", STATE_METADATA,
-                             state_format_sum_metadata(metadata, listing->count).text);
-    bool made = true;
-    for (size_t i = 0; made && i < listing->count; i++) {
-        const struct safetensors_entry *entry = &listing->entries[i];
-        made = !json_object_set_new(sums, entry->name,
-                                    json_string(state_format_sum_tensor(entry, entry->data).text));
-    }
-    return set_json(metadata, STATE_CHECKSUMS, sums) && made;
+    listing->failed |= json_object_set_new(listing->sums, name, json_string(sum.text)) != 0;
 }
 
-static recurd_status make_header(const struct listing *listing, size_t image_bytes, void **header,
-                                 size_t *bytes, struct error *error)
+static void make_metadata(struct listing *listing, size_t image_bytes)
 {
     const struct state_contents *contents = listing->contents;
     json_t *metadata =
         json_pack("{s:s, s:s, s:s, s:s*, s:s*, s:s}", "format", STATE_FORMAT, "model",
                   contents->slot.model, "revision", contents->slot.revision, "id", contents->id,
                   "salt", contents->salt, "layout", listing->v_first ? "HVK" : "HKV");
-    const bool made =
-        metadata && !listing->failed &&
-        set_json(metadata, "format_version", json_integer(STATE_FILE_VERSION)) &&
-        describe_layers(metadata, &contents->slot) &&
-        (!image_bytes ||
-         set_json(metadata, "image_bytes", json_integer((json_int_t)image_bytes))) &&
-        (!contents->notes || json_object_update_missing(metadata, contents->notes) == 0) &&
-        add_checksums(metadata, listing);
-    const recurd_status status =
-        made ? safetensors_prefix(listing->entries, listing->count, metadata, header, bytes, error)
-             : no_memory(error);
-    json_decref(metadata);
-    return status;
+    listing->failed |=
+        !metadata || !set_json(metadata, "format_version", json_integer(STATE_FILE_VERSION)) ||
+        !describe_layers(metadata, &contents->slot) ||
+        (image_bytes &&
+         !set_json(metadata, "image_bytes", json_integer((json_int_t)image_bytes))) ||
+        (contents->notes && json_object_update_missing(metadata, contents->notes) != 0);
+    listing->metadata = metadata;
+    listing->sums = json_object();
+    listing->contents = NULL;
+    note_sum(listing, STATE_METADATA, state_format_sum_metadata(metadata, listing->count));
 }
 
-static recurd_status encode(struct listing *listing, struct state_encoding *encoding,
-                            struct error *error)
+static recurd_status make_header(const struct listing *listing, size_t alignment, void **header,
+                                 size_t *bytes, struct error *error)
 {
-    const struct state_contents *contents = listing->contents;
-    add_layers(listing, true);
-    add_extras(listing);
-    struct state_piece *pieces = calloc(2 + listing->count - listing->image_count, sizeof *pieces);
-    if (!pieces)
+    *header = NULL;
+    if (listing->failed ||
+        !set_json(listing->metadata, STATE_CHECKSUMS, json_incref(listing->sums)))
         return no_memory(error);
-    void *header = NULL;
-    size_t count = 2;
-    if (make_header(listing, contents->slot.bytes, &header, &pieces[0].bytes, error) ||
-        safetensors_align(&header, &pieces[0].bytes, STATE_FILE_ALIGNMENT, error)) {
-        free(header);
-        free(pieces);
+    if (safetensors_prefix(listing->entries, listing->count, listing->metadata, header, bytes,
+                           error) ||
+        safetensors_align(header, bytes, alignment, error)) {
+        free(*header);
+        *header = NULL;
         return error->status;
     }
-    pieces[0].data = header;
-    pieces[1] = (struct state_piece){contents->image, contents->slot.bytes};
-    for (size_t i = listing->image_count; i < listing->count; i++)
-        if (listing->entries[i].bytes > 0)
-            pieces[count++] =
-                (struct state_piece){listing->entries[i].data, listing->entries[i].bytes};
-    *encoding = (struct state_encoding){pieces, count, 0};
-    for (size_t i = 0; i < count; i++)
-        encoding->bytes += pieces[i].bytes;
     return RECURD_OK;
 }
 
-recurd_status state_file_encode(const struct state_contents *contents,
-                                struct state_encoding *encoding, struct error *error)
+static size_t count_bytes(const struct listing *listing)
 {
-    struct listing listing;
-    *encoding = (struct state_encoding){0};
-    const recurd_status status =
-        begin(&listing, contents, false) ? encode(&listing, encoding, error) : no_memory(error);
-    end(&listing);
-    return status;
+    size_t bytes = 0;
+    for (size_t i = 0; i < listing->count; i++)
+        bytes += listing->entries[i].bytes;
+    return bytes;
 }
 
-void state_encoding_free(struct state_encoding *encoding)
+/* Checksums have a fixed width, so a header with wrong ones has the right length. */
+static recurd_status measure(struct state_writer *self, const struct state_contents *contents,
+                             struct error *error)
 {
-    if (encoding->pieces)
-        free((void *)encoding->pieces[0].data);
-    free(encoding->pieces);
-    *encoding = (struct state_encoding){0};
+    struct listing *listing = &self->listing;
+    if (!begin(listing, contents, false))
+        return no_memory(error);
+    add_layers(listing, true);
+    add_extras(listing);
+    make_metadata(listing, contents->slot.bytes);
+    for (size_t i = 0; i < listing->count; i++)
+        note_sum(listing, listing->entries[i].name, (struct state_text){"0000000000000000"});
+    void *header = NULL;
+    if (make_header(listing, STATE_FILE_ALIGNMENT, &header, &self->header_bytes, error))
+        return error->status;
+    free(header);
+    return state_summer_begin(&self->summer, listing->entries, listing->count, error);
+}
+
+recurd_status state_writer_begin(const struct state_contents *contents,
+                                 struct state_writer **writer, size_t *header_bytes,
+                                 size_t *data_bytes, struct error *error)
+{
+    struct state_writer *self = calloc(1, sizeof *self);
+    *writer = NULL;
+    if (!self)
+        return no_memory(error);
+    if (measure(self, contents, error)) {
+        state_writer_free(self);
+        return error->status;
+    }
+    *writer = self;
+    *header_bytes = self->header_bytes;
+    *data_bytes = count_bytes(&self->listing);
+    return RECURD_OK;
+}
+
+void state_writer_feed(struct state_writer *writer, const void *data, size_t bytes)
+{
+    const char *next = data;
+    struct state_text sum;
+    for (const struct safetensors_entry *entry;
+         (entry = state_summer_next(&writer->summer, &next, &bytes, &sum));)
+        note_sum(&writer->listing, entry->name, sum);
+    assert(bytes == 0);
+}
+
+recurd_status state_writer_finish(struct state_writer *writer, void *header, struct error *error)
+{
+    void *made = NULL;
+    size_t bytes = 0;
+    assert(writer->summer.entry == writer->summer.end);
+    if (make_header(&writer->listing, STATE_FILE_ALIGNMENT, &made, &bytes, error))
+        return error->status;
+    assert(bytes == writer->header_bytes);
+    memcpy(header, made, bytes);
+    free(made);
+    return RECURD_OK;
+}
+
+void state_writer_free(struct state_writer *writer)
+{
+    if (!writer)
+        return;
+    end(&writer->listing);
+    state_summer_end(&writer->summer);
+    free(writer);
 }
 
 /* Until the extras are added, the states are the only tensors of rank 3. */
@@ -262,14 +307,16 @@ static recurd_status export(struct listing *listing, const recurd_dtype *dtype, 
     if (convert_states(listing, dtype, error))
         return error->status;
     add_extras(listing);
+    make_metadata(listing, 0);
+    for (const struct safetensors_entry *entry = listing->entries;
+         entry < listing->entries + listing->count; entry++)
+        note_sum(listing, entry->name, state_format_sum_tensor(entry, entry->data));
     void *header = NULL;
     size_t header_bytes = 0;
-    if (make_header(listing, 0, &header, &header_bytes, error))
+    if (make_header(listing, EXPORT_ALIGNMENT, &header, &header_bytes, error))
         return error->status;
 
-    *bytes = header_bytes;
-    for (size_t i = 0; i < listing->count; i++)
-        *bytes += listing->entries[i].bytes;
+    *bytes = header_bytes + count_bytes(listing);
     *file = realloc(header, *bytes);
     if (!*file) {
         free(header);

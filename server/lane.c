@@ -96,7 +96,7 @@ static void end_slice(struct lane *lane, const struct slice *slice, const struct
     struct row *row = slice->row;
     row->done += slice->tokens;
     if (row->sequence) {
-        row->sequence->layers[row->task->layer].position += slice->tokens;
+        row->sequence->layers[row->task->layer].position += row->task->draft ? 0 : slice->tokens;
         scheduler->launched_rows++;
         scheduler->tokens += slice->tokens;
     }

@@ -19,7 +19,8 @@ struct task {
     int32_t layer;
     struct op_call call;
     struct advance_choice choice;
-    void *output;    /* in the reply, or in a buffer */
+    void *output;    /* in the reply, or in a buffer; NULL for a commit, which has none */
+    bool draft;      /* it gives outputs, but moves no state and no position */
     int32_t longest; /* of its rows */
 
     bool shared; /* the output, and every input with tokens, is in a buffer */
