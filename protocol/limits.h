@@ -12,10 +12,11 @@ enum {
     LIMIT_TENANT_BYTES = 64,
     LIMIT_GREETING_BYTES = 4096, /* of any message before a token is accepted */
     LIMIT_LAYERS = 1024,
-    LIMIT_ADVANCES = 256,     /* in one request */
-    LIMIT_ROWS = 4096,        /* entries of `sequences`, summed over one request */
-    LIMIT_BUFFERS = 1024,     /* of one tether */
-    LIMIT_ATTACHMENTS = 1024, /* of one checkpoint */
+    LIMIT_ADVANCES = 256,          /* in one request */
+    LIMIT_ROWS = 4096,             /* entries of `sequences`, summed over one request */
+    LIMIT_BUFFERS = 1024,          /* of one tether */
+    LIMIT_ATTACHMENTS = 1024,      /* of one checkpoint */
+    LIMIT_PIECE_BYTES = 192 << 10, /* of a parcel, and of a payload without one */
     LIMIT_DRAFT_TOKENS = 16,
     LIMIT_READY_TIMEOUT_MS = 600000,
     LIMIT_LIST_PAGE = 256,

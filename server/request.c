@@ -28,6 +28,9 @@ static const struct handler *const handlers[COMMAND_COUNT] = {
     [COMMAND_MAP_POOL] = &handle_map_pool,
     [COMMAND_LEASE] = &handle_lease,
     [COMMAND_END_LEASE] = &handle_end_lease,
+    [COMMAND_UPLOAD] = &handle_upload,
+    [COMMAND_DOWNLOAD] = &handle_download,
+    [COMMAND_DISCARD] = &handle_discard,
 };
 
 struct request *request_create(struct server *server, struct exchange *exchange, uint32_t caller,
@@ -70,8 +73,19 @@ static void decide(struct request *request)
         request_refuse(request);
 }
 
+static bool is_fetching(struct request *request)
+{
+    const struct handler *handler = handlers[request->command];
+    if (!handler->fetch || request->fetched || request->error.status)
+        return false;
+    request->fetched = true;
+    return handler->fetch(request);
+}
+
 void request_resume(struct request *request)
 {
+    if (is_fetching(request))
+        return;
     struct intake *intake = &request->server->intake;
     const uint32_t caller = request->caller;
     decide(request);
@@ -111,7 +125,7 @@ bool request_start(struct request *request)
         return false;
     }
     prepare(&request->work);
-    if (gate_holds(&request->server->gate, request))
+    if (gate_holds(&request->server->gate, request) || is_fetching(request))
         return false;
     decide(request);
     return true;
@@ -170,6 +184,7 @@ static void send_and_free(struct request *request, struct message *reply)
     receipt_release(request->receipt);
     wire_free(request->document);
     free(request->state);
+    free(request->payload);
     /* Unmapping a large message takes milliseconds. */
     if (message_bytes(request->message) > REQUEST_SMALL_BYTES) {
         uv_queue_work(&server->loop, &request->work, free_messages, free_request);

@@ -5,6 +5,7 @@
  *   check     names and shapes                                       on the loop
  *   prepare   whatever takes time in proportion to the tensors       off the loop, if it is large
  *   gate      a shared advance waits until its inputs are ready
+ *   fetch     a shared draft copies its inputs                       on a worker
  *   accept    positions and room; then it is answered or queued      on the loop
  *
  * A failure at any of these refuses the request, and nothing has changed.
@@ -38,9 +39,11 @@ struct request {
     void *state;      /* the handler's own; freed with the request */
 
     struct gate_pass pass;
+    bool fetched;
     uint64_t digest;         /* of a change's bytes */
     struct receipt *receipt; /* of an accepted change */
     struct message *reply;   /* made early, if there are tensors to put straight into it */
+    void *payload;           /* what the reply carries without a parcel; freed with the request */
     struct error error;
     uv_work_t work;
 };
@@ -49,6 +52,7 @@ struct request {
 struct handler {
     recurd_status (*check)(struct request *request);   /* may be NULL */
     recurd_status (*prepare)(struct request *request); /* may be NULL; must not touch the cache */
+    bool (*fetch)(struct request *request); /* may be NULL; true if request_resume() will follow */
     recurd_status (*accept)(struct request *request);
     void (*release)(struct request *request); /* may be NULL; lets go of what `state` refers to */
     bool changes_state;                       /* and so must be applied at most once */
@@ -57,7 +61,7 @@ struct handler {
 extern const struct handler handle_hello, handle_ping, handle_info, handle_define, handle_describe,
     handle_undefine, handle_open, handle_list, handle_delete, handle_get_state, handle_set_state,
     handle_advance, handle_create_buffer, handle_free_buffer, handle_attach, handle_map_pool,
-    handle_lease, handle_end_lease;
+    handle_lease, handle_end_lease, handle_upload, handle_download, handle_discard;
 
 /* Takes the message, unless it returns NULL for lack of memory. */
 struct request *request_create(struct server *server, struct exchange *exchange, uint32_t caller,

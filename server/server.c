@@ -74,6 +74,7 @@ static recurd_status open_loop(struct server *server, struct error *error)
     server->linger.data = server;
     server->before_sleep.data = server;
     uv_prepare_start(&server->before_sleep, on_before_sleep);
+    parcels_init(&server->parcels, &server->loop);
     gate_init(&server->gate, server);
     server->started_at_ms = uv_now(&server->loop);
     return RECURD_OK;
@@ -175,6 +176,7 @@ void server_close(struct server *server)
     transport_close(server->transport);
     while (!jobs_are_idle(&server->buffers.jobs))
         uv_run(&server->loop, UV_RUN_ONCE);
+    parcels_destroy(&server->parcels);
     buffers_destroy(&server->buffers);
     scheduler_destroy(&server->scheduler);
     jobs_destroy(&server->jobs);

@@ -7,6 +7,7 @@
 #include "server/intake.h"
 #include "server/job.h"
 #include "server/options.h"
+#include "server/parcels.h"
 #include "server/scheduler.h"
 #include "server/socket_path.h"
 #include "server/tethers.h"
@@ -36,6 +37,7 @@ struct server {
     struct gate gate;
     struct cache cache;
     struct buffers buffers;
+    struct parcels parcels;
     struct jobs jobs;
     struct scheduler scheduler;
 
