@@ -9,6 +9,7 @@ set(RECURD_DEPS_DIR "${PROJECT_SOURCE_DIR}/.deps/libraries" CACHE PATH
     "Where dependencies that the system lacks are installed")
 option(RECURD_WERROR "Treat warnings in the C code as errors" OFF)
 option(RECURD_TESTS "Build the tests" ON)
+option(RECURD_EMULATOR "Run the CUDA kernels on the CPU, for tests" OFF)
 
 list(APPEND CMAKE_MODULE_PATH "${PROJECT_SOURCE_DIR}/cmake")
 include(Toolchain)
@@ -17,6 +18,9 @@ include(Conventions)
 include(Bundle)
 if(RECURD_TESTS)
   include(Testing)
+endif()
+if(RECURD_EMULATOR)
+  add_subdirectory(tests/emulator)
 endif()
 
 add_subdirectory(protocol)

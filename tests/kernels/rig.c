@@ -2,6 +2,7 @@
 
 #include <stdio.h>
 #include <stdlib.h>
+#include <string.h>
 #include <unistd.h>
 
 enum {
@@ -24,7 +25,8 @@ void rig_open(struct rig *rig, const char *device, bool guards)
     rig_require(rig, device_open(device, &rig->device, &rig->error));
     rig_require(rig, device_stream_create(rig->device, &rig->stream, &rig->error));
     rig_require(rig, device_event_create(rig->device, &rig->event, &rig->error));
-    const bool fast = guards && device_describe(rig->device)->kind == DEVICE_CUDA;
+    const struct device_info *info = device_describe(rig->device);
+    const bool fast = guards && info->kind == DEVICE_CUDA && strcmp(info->name, "emulator") != 0;
     rig->timeout_ms = fast ? GPU_TIMEOUT_MS : SLOW_TIMEOUT_MS;
     rig->guard_bytes = guards ? GUARD_BYTES : 0;
 }

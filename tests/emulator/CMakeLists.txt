@@ -1,0 +1,21 @@
+# A library that takes the place of the CUDA runtime, and interprets the kernels' PTX on the CPU.
+if(NOT RECURD_WITH_CUDA OR NOT CMAKE_SYSTEM_PROCESSOR STREQUAL "x86_64")
+  message(FATAL_ERROR "RECURD_EMULATOR needs nvcc and an x86-64 machine")
+endif()
+
+add_library(recurd_emulator SHARED
+            allocations.c arithmetic.c block.c card.c collectives.c decode.c memory.c parse.c
+            streams.c tokens.c)
+set_target_properties(recurd_emulator PROPERTIES C_VISIBILITY_PRESET default)
+target_include_directories(recurd_emulator SYSTEM PUBLIC ${CMAKE_CUDA_TOOLKIT_INCLUDE_DIRECTORIES})
+target_compile_options(recurd_emulator PRIVATE -O3 -march=x86-64-v3 -fno-strict-aliasing -fwrapv
+                       -fno-math-errno -fno-trapping-math -fno-semantic-interposition)
+target_link_options(recurd_emulator PRIVATE LINKER:-Bsymbolic)
+target_link_libraries(recurd_emulator PRIVATE Threads::Threads m)
+
+# FindCUDAToolkit leaves a target alone if it exists already.
+add_library(CUDA::cudart_static INTERFACE IMPORTED GLOBAL)
+target_link_libraries(CUDA::cudart_static INTERFACE recurd_emulator)
+set(CMAKE_CUDA_RUNTIME_LIBRARY None PARENT_SCOPE)
+set(CMAKE_CUDA_FLAGS "${CMAKE_CUDA_FLAGS} --no-compress -lineinfo" PARENT_SCOPE)
+set(RECURD_CUDA_ARCHITECTURES 80-virtual CACHE STRING "The emulator reads PTX for 8.0" FORCE)
