@@ -1,4 +1,4 @@
 add_executable(recurd-cli
-  advance.c arguments.c batch.c file.c inspect.c main.c print.c sequences.c target.c)
+  advance.c arguments.c batch.c file.c inspect.c main.c models.c print.c sequences.c target.c)
 target_link_libraries(recurd-cli PRIVATE librecurd recurd_safetensors)
 install(TARGETS recurd-cli)

@@ -9,7 +9,8 @@
 #include <strings.h>
 
 static const struct command *const commands[] = {
-    &command_ping, &command_info, &command_ls, &command_rm, &command_advance, NULL,
+    &command_ping,    &command_info,   &command_ls,       &command_rm, &command_advance,
+    &command_presets, &command_define, &command_undefine, NULL,
 };
 
 static const struct flag global_flags[] = {

@@ -36,6 +36,7 @@ struct command {
     const char *summary;
     const struct flag *flags;
     bool takes_op_options; /* every operator's options are flags too */
+    bool offline;          /* it needs no daemon, and gets no client */
     recurd_status (*run)(struct invocation *invocation, struct error *error);
 };
 
@@ -44,6 +45,9 @@ extern const struct command command_info;
 extern const struct command command_ls;
 extern const struct command command_rm;
 extern const struct command command_advance;
+extern const struct command command_presets;
+extern const struct command command_define;
+extern const struct command command_undefine;
 
 /* Passes on a status of librecurd's, with its message. */
 static inline recurd_status command_check(recurd_status status, struct error *error)

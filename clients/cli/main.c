@@ -29,8 +29,10 @@ static int run(struct invocation *invocation, const recurd_connect_options *opti
     const bool json = arguments_switch(invocation, "json");
     const char *url = arguments_value(invocation, "url");
     struct error error;
-    const bool failed = command_check(recurd_connect(url, options, &invocation->client), &error) ||
-                        invocation->command->run(invocation, &error);
+    const bool failed =
+        (!invocation->command->offline &&
+         command_check(recurd_connect(url, options, &invocation->client), &error)) ||
+        invocation->command->run(invocation, &error);
     if (failed)
         print_error(&error, json);
     else
