@@ -5,13 +5,14 @@ endif()
 
 add_library(recurd_emulator SHARED
             allocations.c arithmetic.c block.c card.c collectives.c decode.c memory.c parse.c
-            streams.c tokens.c)
+            races.c streams.c tokens.c)
 set_target_properties(recurd_emulator PROPERTIES C_VISIBILITY_PRESET default)
 target_include_directories(recurd_emulator SYSTEM PUBLIC ${CMAKE_CUDA_TOOLKIT_INCLUDE_DIRECTORIES})
 target_compile_options(recurd_emulator PRIVATE -O3 -march=x86-64-v3 -fno-strict-aliasing -fwrapv
                        -fno-math-errno -fno-trapping-math -fno-semantic-interposition)
 target_link_options(recurd_emulator PRIVATE LINKER:-Bsymbolic)
 target_link_libraries(recurd_emulator PRIVATE Threads::Threads m)
+recurd_add_test(test_emulator SOURCES test_emulator.c LIBRARIES recurd_emulator)
 
 # FindCUDAToolkit leaves a target alone if it exists already.
 add_library(CUDA::cudart_static INTERFACE IMPORTED GLOBAL)

@@ -155,7 +155,8 @@ WIDENING(s16, s32) WIDENING(u16, u32) WIDENING(s32, s64) WIDENING(u32, u64)
 #define SET(name, T, formula)                                                                      \
     MIXED("set." name ".u32." #T, u32, T, T, T, -(formula))                                        \
     MIXED("set." name ".f32." #T, f32, T, T, T, formula)
-#define SET_PAIR(name, T, formula)                                                                 \
+#define SET_HALF(name, T, formula)                                                                 \
+    UNIFORM("set." name "." #T, T, formula)                                                        \
     PAIRED("set." name ".u32." #T "x2", T, (formula) ? 0xffff : 0)                                 \
     PAIRED("set." name "." #T "x2." #T "x2", T, put_##T((T)(formula)))
 #define REAL(X, T, fused)                                                                          \
@@ -174,7 +175,7 @@ WIDENING(s16, s32) WIDENING(u16, u32) WIDENING(s32, s64) WIDENING(u32, u64)
     MIXED("testp.finite." #T, pred, T, T, T, isfinite(a) != 0)                                     \
     MIXED("testp.infinite." #T, pred, T, T, T, isinf(a) != 0)
 FULL(f32, b32, f) FULL(f64, b64, ) COMPARISONS(SET, f32)
-REAL(HALVES, f16, fmaf) REAL(HALVES, bf16, fmaf) COMPARISONS(SET_PAIR, f16)
+REAL(HALVES, f16, fmaf) REAL(HALVES, bf16, fmaf) COMPARISONS(SET_HALF, f16)
 UNIFORM("ex2", f32, exp2f(a)) UNIFORM("lg2", f32, log2f(a)) UNIFORM("tanh", f32, coarse(tanhf(a)))
 UNIFORM("sin", f32, sinf(a)) UNIFORM("cos", f32, cosf(a))
 HALVES("ex2", f16, exp2f(a)) HALVES("tanh", f16, tanhf(a))

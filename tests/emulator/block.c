@@ -130,6 +130,7 @@ static void run_lanes(struct warp *warp, uint32_t lanes, int at, int until, int 
             break;
         } else {
             execute(warp, in);
+            warp->clocks[warp->index]++;
         }
     }
     move_lanes(warp, lanes, at);
@@ -223,6 +224,8 @@ static void create_warp(struct block *block, int index)
 static void start_block(struct block *block, size_t index, int threads)
 {
     memset(block->shared, POISON, block->shared_end);
+    if (block->histories)
+        memset(block->histories, 0, block->shared_end * sizeof *block->histories);
     memset(block->barriers, 0, sizeof block->barriers);
     for (int i = 0; i < block->warp_count; i++, threads -= LANES) {
         struct warp *warp = &block->warps[i];
@@ -235,16 +238,23 @@ static void start_block(struct block *block, size_t index, int threads)
     }
 }
 
+static bool is_set(const char *variable)
+{
+    const char *value = getenv(variable);
+    return value && *value && *value != '0';
+}
+
 void grid_run(const struct grid *grid)
 {
-    const char *reverse = getenv("RECURD_EMULATOR_REVERSE");
-    const bool reversed = reverse && *reverse && *reverse != '0';
+    const bool reversed = is_set("RECURD_EMULATOR_REVERSE");
     const int threads = (int)(grid->threads[0] * grid->threads[1] * grid->threads[2]);
     const size_t blocks = (size_t)grid->blocks[0] * grid->blocks[1] * grid->blocks[2];
     struct block block = {.grid = grid,
                           .warp_count = (threads + LANES - 1) / LANES,
                           .shared_end = grid->program->shared_end + grid->dynamic_shared_bytes};
     block.shared = poisoned(block.shared_end);
+    if (is_set("RECURD_EMULATOR_RACES"))
+        block.histories = malloc(block.shared_end * sizeof *block.histories);
     for (int i = 0; i < block.warp_count; i++)
         create_warp(&block, i);
     _mm_setcsr(_MM_MASK_MASK);
@@ -258,4 +268,5 @@ void grid_run(const struct grid *grid)
         free(block.warps[i].transfers);
     }
     free(block.shared);
+    free(block.histories);
 }

@@ -55,13 +55,24 @@ struct warp {
     char *local;
     struct transfer *transfers;
     int transfer_count;
-    row groups; /* of transfers, committed so far */
+    row groups;                 /* of transfers, committed so far */
+    uint32_t clocks[MAX_WARPS]; /* see races.c */
 };
 
 struct barrier {
     uint32_t arrived, waiting; /* sets of warps */
     uint32_t expected;         /* threads, or 0 for all */
     uint32_t voters, votes;
+    uint32_t clocks[MAX_WARPS];
+};
+
+/* Of a byte of shared memory. */
+struct history {
+    struct access {
+        const struct instruction *instruction;
+        uint32_t clock;
+        uint8_t warp, lane;
+    } write, reads[2]; /* the last read, and the last by another warp */
 };
 
 struct block {
@@ -72,6 +83,7 @@ struct block {
     struct barrier barriers[BARRIERS];
     char *shared;
     size_t shared_end;
+    struct history *histories;        /* null unless races are looked for */
     struct range known[KNOWN_RANGES]; /* allocations that the grid has used */
     unsigned known_count;
 };
@@ -137,5 +149,9 @@ static inline void write_row(const struct warp *warp, int index, const uint32_t 
 /* Where the active lanes' addresses are on the host, once they are checked. */
 void memory_locate(struct warp *warp, const uint32_t *base, int offset, enum space space,
                    size_t bytes, bool writes, char **places);
+
+/* Notes an access, which need not be to shared memory, and faults if it races with another. */
+void races_check(const struct warp *warp, int lane, const char *place, size_t bytes, bool writes);
+void races_merge(uint32_t *clocks, const uint32_t *others);
 
 #endif

@@ -169,6 +169,7 @@ void barrier_check(struct block *block, struct barrier *barrier)
         if (warp->vote != VOTE_NONE)
             broadcast(warp, warp->current->operands[0], results[warp->vote]);
         warp->at_barrier = false;
+        races_merge(warp->clocks, barrier->clocks);
     }
     *barrier = (struct barrier){0};
 }
@@ -191,6 +192,8 @@ static void arrive(struct warp *warp, const struct instruction *in, bool waits, 
     barrier->waiting |= waits ? self : 0;
     barrier->voters += __builtin_popcount(warp->active);
     barrier->votes += __builtin_popcount(warp->active & true_lanes(OPERAND(in->count - 1)));
+    warp->clocks[warp->index]++;
+    races_merge(barrier->clocks, warp->clocks);
     warp->at_barrier = waits;
     warp->vote = vote;
     barrier_check(warp->block, barrier);

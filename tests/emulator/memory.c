@@ -69,6 +69,9 @@ void memory_locate(struct warp *warp, const uint32_t *base, int offset, enum spa
                 places[lane] = range.host + (addresses[lane] - range.start) + lane * stride;
         left &= ~(uint32_t)found;
     }
+    if (warp->block->histories)
+        EACH_OF (lane, warp->active)
+            races_check(warp, (int)lane, places[lane], bytes, writes);
 }
 
 static inline __attribute__((always_inline)) void
@@ -114,7 +117,8 @@ static void update(struct warp *warp, const struct instruction *in, int first, s
 {
     char *places[LANES];
     row old[2] = {0};
-    memory_locate(warp, OPERAND(first), in->offsets[0], in->space, bytes, true, places);
+    /* As with reads, any number may come at once. */
+    memory_locate(warp, OPERAND(first), in->offsets[0], in->space, bytes, false, places);
     pthread_mutex_lock(&atomics);
     EACH_OF (lane, warp->active) {
         uint64_t value = 0;
@@ -200,10 +204,12 @@ static void await_transfers(struct warp *warp, uint32_t groups_left)
     for (int i = 0; i < warp->transfer_count; i++) {
         const struct transfer transfer = warp->transfers[i];
         if (warp->active >> transfer.lane & 1 &&
-            warp->groups[transfer.lane] - transfer.group > groups_left)
+            warp->groups[transfer.lane] - transfer.group > groups_left) {
+            races_check(warp, transfer.lane, transfer.to, transfer.bytes, true);
             memcpy(transfer.to, transfer.data, transfer.bytes);
-        else
+        } else {
             warp->transfers[kept++] = transfer;
+        }
     }
     warp->transfer_count = kept;
 }
