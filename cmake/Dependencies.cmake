@@ -11,6 +11,7 @@ include(FetchContent)
 set(upstream_prefix "${PROJECT_BINARY_DIR}/upstream")
 
 # ACCEPT is a preprocessor condition on HEADER. The rest, from GIT on, is for the upstream build.
+# A library without GIT is optional: if the first two sources lack it, there is no deps::NAME.
 macro(declare_dependency name)
   cmake_parse_arguments(dep_${name} "" "HEADER;ACCEPT;CONDA;GIT;COMMIT;SUBDIR"
                         "LIBRARY;OPTIONS" ${ARGN})
@@ -22,7 +23,7 @@ declare_dependency(nng HEADER nng/nng.h LIBRARY nng
   ACCEPT "NNG_MAJOR_VERSION == 1 && NNG_MINOR_VERSION >= 6" CONDA "nng=1.11"
   GIT https://github.com/nanomsg/nng.git
   COMMIT 84aa701f42968bf536141a24e826da66963b571a # 1.11
-  OPTIONS NNG_TESTS=OFF NNG_TOOLS=OFF NNG_ENABLE_NNGCAT=OFF)
+  OPTIONS NNG_TESTS=OFF NNG_TOOLS=OFF NNG_ENABLE_NNGCAT=OFF NNG_ENABLE_TLS=ON NNG_TLS_ENGINE=none)
 declare_dependency(uv HEADER uv/version.h LIBRARY uv
   ACCEPT "UV_VERSION_MAJOR == 1 && UV_VERSION_MINOR >= 44" CONDA "libuv>=1.44,<2"
   GIT https://github.com/libuv/libuv.git
@@ -50,6 +51,17 @@ declare_dependency(hdr_histogram HEADER hdr/hdr_histogram.h LIBRARY hdr_histogra
   COMMIT be60a9987ee48d0abf0d7b6a175bad8d6c1585d1 # 0.11.9
   OPTIONS HDR_HISTOGRAM_BUILD_PROGRAMS=OFF HDR_HISTOGRAM_BUILD_STATIC=OFF HDR_HISTOGRAM_INSTALL_STATIC=OFF
           HDR_LOG_REQUIRED=DISABLED)
+declare_dependency(event HEADER event2/http.h LIBRARY event
+  ACCEPT "EVENT__NUMERIC_VERSION >= 0x02010800" CONDA "libevent=2.1"
+  GIT https://github.com/libevent/libevent.git
+  COMMIT 5df3037d10556bfcb675bc73e516978b75fc7bc7 # 2.1.12
+  OPTIONS EVENT__DISABLE_OPENSSL=ON EVENT__DISABLE_TESTS=ON EVENT__DISABLE_REGRESS=ON
+          EVENT__DISABLE_SAMPLES=ON EVENT__DISABLE_BENCHMARK=ON EVENT__LIBRARY_TYPE=SHARED)
+# For serving TLS.
+foreach(part ssl crypto)
+  declare_dependency(${part} HEADER openssl/ssl.h LIBRARY ${part}
+    ACCEPT "OPENSSL_VERSION_MAJOR >= 3" CONDA "openssl=3")
+endforeach()
 if(RECURD_TESTS)
   declare_dependency(cmocka HEADER cmocka.h LIBRARY cmocka
     ACCEPT 1 CONDA "cmocka>=1.1.5"
@@ -150,7 +162,12 @@ if(dependencies AND RECURD_CONDA)
   find_dependencies()
 endif()
 foreach(name ${dependencies})
-  build_from_upstream(${name})
+  if(dep_${name}_GIT)
+    build_from_upstream(${name})
+  else()
+    message(STATUS "${name}: not found; building without it")
+    list(REMOVE_ITEM dependencies ${name})
+  endif()
 endforeach()
 find_dependencies()
 if(dependencies)

@@ -1,5 +1,5 @@
 add_library(recurd_options STATIC
-  config_line.c log.c option_pages.c option_table.c option_value.c options.c)
+  config_line.c log.c option_pages.c option_table.c option_value.c options.c tokens.c)
 target_link_libraries(recurd_options PUBLIC recurd_descriptors)
 
 add_library(recurd_server STATIC
@@ -10,6 +10,13 @@ add_library(recurd_server STATIC
 target_link_libraries(recurd_server PUBLIC recurd_cache recurd_options deps::uv
                       PRIVATE deps::nng deps::xxhash)
 target_compile_definitions(recurd_server PUBLIC RECURD_VERSION="${PROJECT_VERSION}")
+
+# Access, limits and supervision.
+target_sources(recurd_server PRIVATE access.c admission.c health.c listener.c supervisor.c tls.c)
+if(TARGET deps::ssl AND TARGET deps::crypto)
+  target_link_libraries(recurd_server PRIVATE deps::ssl deps::crypto)
+  target_compile_definitions(recurd_server PUBLIC RECURD_WITH_OPENSSL)
+endif()
 
 add_executable(recurd main.c)
 target_link_libraries(recurd PRIVATE recurd_server)

@@ -19,6 +19,7 @@ static recurd_status accept_hello(struct request *request)
         .max_advances = LIMIT_ADVANCES,
         .max_rows = LIMIT_ROWS,
         .max_id_bytes = LIMIT_ID_BYTES,
+        .tenant = request->tenant[0] ? request->tenant : NULL,
     };
     return request_answer(request, &reply);
 }

@@ -54,6 +54,8 @@ static bool must_wait(const struct server *server, struct request *request)
                   "the caller's stream did not signal within %" PRId64
                   " ms that the inputs are ready; nothing was done",
                   pass->signal.timeout_ms);
+    else
+        admission_check_deadline(request);
     return request->error.status == RECURD_OK;
 }
 
@@ -95,6 +97,7 @@ bool gate_holds(struct gate *gate, struct request *request)
     if (!must_wait(gate->server, request))
         return false;
 
+    admission_leave(&gate->server->admission, request); /* a late stream must keep nobody out */
     STAILQ_INSERT_TAIL(&gate->held, request, waiting);
     if (!uv_is_active((uv_handle_t *)&gate->ticker))
         uv_timer_start(&gate->ticker, on_tick, TICK_MS, TICK_MS);

@@ -17,9 +17,19 @@ enum {
     INTAKE_MESSAGES_IN_FLIGHT = 2 /* a caller's bytes in flight, in messages of the largest size */
 };
 
+/* Requests that were received, and whose replies are not yet on their way. */
+struct intake_load {
+    int64_t requests;
+    int64_t bytes;
+};
+
 struct intake {
     struct server *server;
-    LIST_HEAD(caller_bucket, caller) callers[INTAKE_BUCKETS]; /* those with a request open */
+    LIST_HEAD(caller_bucket, caller)
+    callers[INTAKE_BUCKETS]; /* connected, or with a request open */
+    struct intake_load load;
+    int64_t loaded_callers;
+    uv_timer_t doorman; /* disconnects callers without a valid token */
 };
 
 /* Returns what a transport needs to feed the intake. */

@@ -8,7 +8,8 @@
 #include <unistd.h>
 
 enum {
-    EXIT_USAGE = 2
+    EXIT_USAGE = 2,
+    EXIT_DEVICE_LOST = 3
 };
 
 static void prepare_process(void)
@@ -32,6 +33,7 @@ static int serve(const struct options *options)
 {
     static struct server server;
     struct error error;
+    log_configure(options->log_format, options->log_level);
     prepare_process();
     if (server_open(&server, options, &error)) {
         log_line(LOG_LEVEL_ERROR, "%s", error.message);
@@ -43,7 +45,8 @@ static int serve(const struct options *options)
 
     if (server_run(&server, &error)) {
         log_line(LOG_LEVEL_ERROR, "%s", error.message);
-        _Exit(EXIT_FAILURE); /* exit handlers could wait for a device that hangs */
+        /* Exit handlers could wait for a device that hangs. */
+        _Exit(error.status == RECURD_DEVICE ? EXIT_DEVICE_LOST : EXIT_FAILURE);
     }
     server_close(&server);
     return EXIT_SUCCESS;

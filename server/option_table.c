@@ -5,7 +5,8 @@
 
 const struct option option_table[] = {
     {"listen", "URL", OPTION_TEXT, FIELD(listen), .heading = "Serving",
-     .help = "ipc://PATH or tcp://HOST:PORT; by default a socket private to this user"},
+     .help = "ipc://PATH, tcp://HOST:PORT or tls://HOST:PORT; by default a socket private to this "
+             "user"},
     {"device", "DEVICE", OPTION_TEXT, FIELD(device), "auto",
      .help = "auto, cpu or cuda:N; only auto falls back to the CPU"},
     {"stop-timeout", "TIME", OPTION_DURATION, FIELD(stop_timeout_ms), "30s", "1ms", "24h",
@@ -24,8 +25,36 @@ const struct option option_table[] = {
      .help = "callers that may be connected at once"},
     {"max-in-flight", "N", OPTION_COUNT, FIELD(max_in_flight), "64", "1", "4096",
      .help = "requests that one caller may have unanswered"},
+    {"max-queued-requests", "N", OPTION_COUNT, FIELD(max_queued_requests), "16384", "1", "16777216",
+     .help = "unanswered requests of all callers; past it, those with more than an equal share get "
+             "busy"},
+    {"max-queued-size", "SIZE", OPTION_SIZE, FIELD(max_queued_bytes), "4GiB", "64KiB", "16TiB",
+     .help = "the same for the requests' bytes"},
+    {"max-queue-time", "TIME", OPTION_DURATION, FIELD(max_queue_ms), "20s", "1ms", "24h",
+     .help = "an advance that has waited this long for room on the device gets busy"},
     {"reply-timeout", "TIME", OPTION_DURATION, FIELD(reply_timeout_ms), "30s", "1ms", "24h",
      .help = "a caller that leaves replies waiting this long is disconnected"},
+
+    {"allow-users", "LIST", OPTION_TEXT, FIELD(allow_users), .heading = "Access",
+     .help = "names or ids of further users who may connect to the Unix socket"},
+    {"attach-users", "LIST", OPTION_TEXT, FIELD(attach_users),
+     .help = "further users who may also attach, and so read and write every sequence"},
+    {"token-file", "FILE", OPTION_PATH, FIELD(token_file),
+     .help =
+         "demand one of this file's tokens of every caller; a line is TOKEN, or TENANT = TOKEN"},
+    {"attach-tenants", "LIST", OPTION_TEXT, FIELD(attach_tenants),
+     .help = "named tenants that may attach, and so read and write every tenant's sequences"},
+    {"tls-cert", "FILE", OPTION_PATH, FIELD(tls_cert),
+     .help = "the certificate chain for tls://, in PEM form"},
+    {"tls-key", "FILE", OPTION_PATH, FIELD(tls_key),
+     .help = "its private key, unless that is in the same file"},
+    {"insecure", "", OPTION_SWITCH, FIELD(insecure), "no",
+     .help = "listen beyond loopback even without a token and TLS"},
+
+    {"log-format", "text|json", OPTION_CHOICE, FIELD(log_format), "text", .heading = "Monitoring",
+     .help = "of the lines on standard error"},
+    {"log-level", "info|warning|error", OPTION_CHOICE, FIELD(log_level), "info",
+     .help = "the least that is logged"},
 
     {"config", "FILE", OPTION_PATH, FIELD(config), .heading = "The program",
      .help = "read options from this file"},

@@ -24,7 +24,23 @@ struct options {
     int64_t max_message_bytes;
     int64_t max_connections;
     int64_t max_in_flight;
+    int64_t max_queued_requests;
+    int64_t max_queued_bytes;
+    int64_t max_queue_ms;
     int64_t reply_timeout_ms;
+
+    const char *allow_users;
+    const char *attach_users;
+    const char *token_file;
+    const char *attach_tenants;
+    const char *tls_cert;
+    const char *tls_key;
+    bool insecure;
+
+    const char *metrics;
+    int log_format; /* enum log_format */
+    int log_level;  /* enum log_level */
+    int64_t slow_request_ms;
 
     const char *config;
     bool print_config;

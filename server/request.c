@@ -39,8 +39,12 @@ struct request *request_create(struct server *server, struct exchange *exchange,
     struct request *request = malloc(sizeof *request);
     if (!request)
         return NULL;
-    *request = (struct request){
-        .server = server, .exchange = exchange, .caller = caller, .message = message};
+    *request = (struct request){.server = server,
+                                .exchange = exchange,
+                                .caller = caller,
+                                .message = message,
+                                .tenant = "",
+                                .arrived_ns = exchange_arrival_ns(exchange)};
     request->work.data = request;
     server->open_requests++;
     server->requests++;
@@ -69,7 +73,9 @@ static void prepare(uv_work_t *work)
 
 static void decide(struct request *request)
 {
-    if (request->error.status || handlers[request->command]->accept(request))
+    admission_enter(&request->server->admission, request);
+    if (request->error.status || admission_check_deadline(request) ||
+        handlers[request->command]->accept(request))
         request_refuse(request);
 }
 
@@ -104,9 +110,13 @@ static recurd_status decode_and_check(struct request *request)
 {
     if (wire_parse(message_data(request->message), message_bytes(request->message),
                    &request->document, &request->error) ||
-        command_read_request(request->document, &request->command, &request->body, &(int64_t){0},
-                             &request->error))
+        command_read_request(request->document, &request->command, &request->body,
+                             &request->deadline_ms, &request->error))
         return request->error.status;
+    if (access_check(&request->server->access, request->badge, request->command, request->body,
+                     &request->error))
+        return request->error.status;
+    request->tenant = access_tenant(request->badge);
     const struct handler *handler = handlers[request->command];
     if (!handler)
         return error_set(&request->error, RECURD_UNSUPPORTED, "this daemon cannot %s",
@@ -114,9 +124,10 @@ static recurd_status decode_and_check(struct request *request)
     return handler->check ? handler->check(request) : RECURD_OK;
 }
 
-bool request_start(struct request *request)
+/* Returns whether the verdict has been given. */
+static bool proceed(struct request *request)
 {
-    if (decode_and_check(request)) {
+    if (request->error.status) {
         request_refuse(request);
         return true;
     }
@@ -129,6 +140,22 @@ bool request_start(struct request *request)
         return false;
     decide(request);
     return true;
+}
+
+bool request_start(struct request *request)
+{
+    request->error.status = decode_and_check(request);
+    if (!request->error.status && admission_holds(&request->server->admission, request))
+        return false;
+    return proceed(request);
+}
+
+void request_admit(struct request *request)
+{
+    struct intake *intake = &request->server->intake;
+    const uint32_t caller = request->caller;
+    if (proceed(request))
+        intake_resume(intake, caller);
 }
 
 recurd_status request_make_reply(struct request *request, const void *body, size_t spare_bytes,
@@ -175,8 +202,11 @@ static void send_and_free(struct request *request, struct message *reply)
     struct server *server = request->server;
     server->open_requests--;
     server->failures += request->error.status != RECURD_OK;
-    if (request->error.status == RECURD_DEVICE)
+    if (request->error.status == RECURD_DEVICE) {
         log_line(LOG_LEVEL_ERROR, "%s: %s", command_name(request->command), request->error.message);
+        health_suspect(&server->health);
+    }
+    admission_leave(&server->admission, request);
     transport_reply(server->transport, request->exchange, reply);
 
     if (request->state && handlers[request->command]->release)

@@ -3,6 +3,7 @@
  *
  *   decode    the codec                                              on the loop
  *   check     names and shapes                                       on the loop
+ *   admission an advance waits until its lane has room
  *   prepare   whatever takes time in proportion to the tensors       off the loop, if it is large
  *   gate      a shared advance waits until its inputs are ready
  *   fetch     a shared draft copies its inputs                       on a worker
@@ -15,6 +16,8 @@
 
 #include "cache/sequence.h"
 #include "protocol/command.h"
+#include "server/access.h"
+#include "server/admission.h"
 #include "server/gate.h"
 #include "server/transport.h"
 
@@ -32,12 +35,16 @@ struct request {
     struct exchange *exchange;
     uint32_t caller;
     const char *tenant; /* whose sequences and models it sees: "" by default; outlives everything */
+    struct access_badge *badge;
+    int64_t arrived_ns;
+    int64_t deadline_ms; /* from then; 0 is none */
     struct message *message;
     struct wire_document *document;
     enum command command;
     const void *body; /* the command's request struct */
     void *state;      /* the handler's own; freed with the request */
 
+    struct admission_pass admission;
     struct gate_pass pass;
     bool fetched;
     uint64_t digest;         /* of a change's bytes */
@@ -69,6 +76,9 @@ struct request *request_create(struct server *server, struct exchange *exchange,
 
 /* Returns false if the verdict comes later, through intake_resume(). */
 bool request_start(struct request *request);
+
+/* Goes on with a request that the admission held. */
+void request_admit(struct request *request);
 
 /* Gives that verdict, once nothing is left to wait for. */
 void request_resume(struct request *request);

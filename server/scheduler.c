@@ -61,6 +61,14 @@ recurd_status scheduler_check(const struct scheduler *scheduler, struct task *ta
                         : batch_check_choice(&lane->batch, scheduler->cache, task, tokens, error);
 }
 
+int64_t scheduler_weigh(const struct scheduler *scheduler, const struct task *task,
+                        enum lane_kind *lane)
+{
+    *lane = lane_for(scheduler, task, task->longest);
+    return task->call.tokens * SCHEDULER_LAUNCH_WORK /
+           lane_launch_tokens(&scheduler->lanes[*lane], task);
+}
+
 /* A shared task's rows stay together, since neighbours make one launch. */
 void scheduler_add(struct scheduler *scheduler, struct row *row)
 {

@@ -15,6 +15,10 @@ enum lane_kind {
     LANE_COUNT
 };
 
+enum {
+    SCHEDULER_LAUNCH_WORK = 1 << 16
+};
+
 struct scheduler {
     const struct device_info *device;
     struct cache *cache;
@@ -34,6 +38,10 @@ size_t scheduler_device_bytes(const struct scheduler *scheduler);
 /* Whether a task can run. */
 recurd_status scheduler_check(const struct scheduler *scheduler, struct task *task,
                               struct error *error);
+
+/* The work of a task that can run, in SCHEDULER_LAUNCH_WORK for each full launch, and its lane. */
+int64_t scheduler_weigh(const struct scheduler *scheduler, const struct task *task,
+                        enum lane_kind *lane);
 
 /* Queues a row whose change has been promised, and takes its ticket; or shared padding. */
 void scheduler_add(struct scheduler *scheduler, struct row *row);

@@ -2,13 +2,18 @@
 
 #include "protocol/size.h"
 #include "server/log.h"
+#include "server/supervisor.h"
+#include "server/tls.h"
 
 #include <inttypes.h>
 #include <signal.h>
+#include <sys/resource.h>
 
 enum {
     MIN_BUDGET_BYTES = 4 << 20,
-    LINGER_CHECK_MS = 5
+    LINGER_CHECK_MS = 5,
+    FAILED_STOP_MS = 2000, /* for open requests to hear that the device is lost */
+    OWN_DESCRIPTORS = 128  /* for the driver, state files, the store and the metrics */
 };
 
 static void on_linger(uv_timer_t *timer)
@@ -27,6 +32,7 @@ static void on_before_sleep(uv_prepare_t *handle)
         moved = jobs_pump(&server->jobs);
         moved |= jobs_pump(&server->buffers.jobs);
         moved |= scheduler_pump(&server->scheduler);
+        moved |= admission_pump(&server->admission);
     }
     if (server->stopping && server->open_requests == 0 && server->linger_until_ms == 0) {
         server->linger_until_ms = uv_now(&server->loop) + transport_linger_ms(server->transport);
@@ -39,30 +45,53 @@ static void on_stop_deadline(uv_timer_t *timer)
     uv_stop(timer->loop);
 }
 
+static void begin_stop(struct server *server, int64_t timeout_ms)
+{
+    server->stopping = true;
+    supervisor_tell("STOPPING=1");
+    uv_timer_start(&server->stop_deadline, on_stop_deadline, (uint64_t)timeout_ms, 0);
+}
+
+static void on_device_lost(void *server)
+{
+    begin_stop(server, FAILED_STOP_MS);
+}
+
+static void reload_secrets(struct server *server)
+{
+    const struct options *options = &server->options;
+    struct error error;
+    if (options->tls_cert && tls_load(options->tls_cert, options->tls_key, &error))
+        log_line(LOG_LEVEL_ERROR, "%s; the certificate stays as it was", error.message);
+    else if (options->tls_cert)
+        log_line(LOG_LEVEL_INFO, "read %s again", options->tls_cert);
+    access_reload(&server->access);
+}
+
 static void on_signal(uv_signal_t *handle, int number)
 {
     struct server *server = handle->data;
-    if (server->stopping) {
+    if (number == SIGHUP) {
+        reload_secrets(server);
+    } else if (server->stopping) {
         uv_stop(&server->loop);
-        return;
+    } else {
+        log_line(LOG_LEVEL_INFO, "%s: stopping; requests to finish: %" PRId64,
+                 number == SIGTERM ? "SIGTERM" : "SIGINT", server->open_requests);
+        begin_stop(server, server->options.stop_timeout_ms);
     }
-    server->stopping = true;
-    log_line(LOG_LEVEL_INFO, "%s: stopping; requests to finish: %" PRId64,
-             number == SIGTERM ? "SIGTERM" : "SIGINT", server->open_requests);
-    uv_timer_start(&server->stop_deadline, on_stop_deadline,
-                   (uint64_t)server->options.stop_timeout_ms, 0);
 }
 
 static recurd_status open_loop(struct server *server, struct error *error)
 {
-    static const int stop_signals[] = {SIGTERM, SIGINT};
+    static const int signals[] = {SIGTERM, SIGINT, SIGHUP};
     int failure = uv_loop_init(&server->loop);
     server->has_loop = !failure;
-    for (size_t i = 0; !failure && i < sizeof stop_signals / sizeof stop_signals[0]; i++) {
+    for (size_t i = 0; !failure && i < sizeof signals / sizeof signals[0]; i++) {
         server->signals[i].data = server;
         failure = uv_signal_init(&server->loop, &server->signals[i]);
         if (!failure)
-            failure = uv_signal_start(&server->signals[i], on_signal, stop_signals[i]);
+            failure = uv_signal_start(&server->signals[i], on_signal, signals[i]);
     }
     if (failure)
         return error_set(error, RECURD_NO_MEMORY, "cannot start the loop: %s",
@@ -75,6 +104,7 @@ static recurd_status open_loop(struct server *server, struct error *error)
     server->before_sleep.data = server;
     uv_prepare_start(&server->before_sleep, on_before_sleep);
     parcels_init(&server->parcels, &server->loop);
+    admission_init(&server->admission, server);
     gate_init(&server->gate, server);
     server->started_at_ms = uv_now(&server->loop);
     return RECURD_OK;
@@ -117,7 +147,9 @@ static recurd_status open_device(struct server *server, struct error *error)
                  info->mps ? "MPS is on: callers on this GPU run alongside, and share its faults"
                            : "MPS is off: callers on this GPU take turns with the daemon, unless "
                              "they attach");
-    if (jobs_init(&server->jobs, &server->loop, server->device, &server->cache, error))
+    if (health_init(&server->health, &server->loop, server->device, on_device_lost, server,
+                    error) ||
+        jobs_init(&server->jobs, &server->loop, server->device, &server->cache, error))
         return error->status;
     return buffers_init(&server->buffers, &server->loop, server->device, &server->cache,
                         (size_t)server->options.host_buffer_bytes, error);
@@ -126,8 +158,8 @@ static recurd_status open_device(struct server *server, struct error *error)
 static recurd_status open_tethers(struct server *server, struct error *error)
 {
     const recurd_status status =
-        tethers_open(&server->tethers, &server->loop, &server->address, &server->cache,
-                     server->options.max_connections, error);
+        tethers_open(&server->tethers, &server->loop, &server->address, &server->access,
+                     &server->cache, server->options.max_connections, error);
     if (status != RECURD_UNSUPPORTED)
         return status;
     if (address_path(&server->address))
@@ -135,12 +167,33 @@ static recurd_status open_tethers(struct server *server, struct error *error)
     return RECURD_OK;
 }
 
+/* Connections must never take the descriptors that a save needs. */
+static void fit_connections(struct options *options)
+{
+    struct rlimit files;
+    if (getrlimit(RLIMIT_NOFILE, &files) != 0 ||
+        files.rlim_cur >= (rlim_t)options->max_connections + OWN_DESCRIPTORS)
+        return;
+    const int64_t limit = (int64_t)files.rlim_cur;
+    options->max_connections = limit > 2 * OWN_DESCRIPTORS ? limit - OWN_DESCRIPTORS : limit / 2;
+    log_line(LOG_LEVEL_WARNING,
+             "this process may open %" PRId64 " files, so --max-connections is lowered to %" PRId64
+             "; raise ulimit -Hn, or LimitNOFILE",
+             limit, options->max_connections);
+}
+
 recurd_status server_open(struct server *server, const struct options *options, struct error *error)
 {
     *server = (struct server){.options = *options};
     if (address_parse(options->listen, &server->address, error))
         return error_wrap(error, "--listen");
-    if (socket_path_claim(&server->socket_path, &server->address, error))
+    if (access_open(&server->access, &server->options, &server->address, error))
+        return error->status;
+    if (options->tls_cert && tls_load(options->tls_cert, options->tls_key, error))
+        return error_wrap(error, "cannot use TLS");
+    fit_connections(&server->options);
+    if (socket_path_claim(&server->socket_path, &server->address,
+                          access_socket_mode(&server->access), error))
         return error_wrap(error, "cannot listen on %s", server->address.url);
     if (open_loop(server, error) || open_device(server, error) || open_tethers(server, error))
         return error->status;
@@ -148,15 +201,18 @@ recurd_status server_open(struct server *server, const struct options *options, 
     const struct transport_config config = intake_init(&server->intake, server);
     if (transport_open(&server->loop, &server->address, &config, &server->transport, error))
         return error_wrap(error, "cannot listen on %s", server->address.url);
-    if (!transport_is_local(server->transport))
-        log_line(LOG_LEVEL_WARNING, "whoever can reach %s can read and change every sequence",
-                 server->address.url);
     return RECURD_OK;
 }
 
 recurd_status server_run(struct server *server, struct error *error)
 {
+    supervisor_tell("READY=1");
     uv_run(&server->loop, UV_RUN_DEFAULT);
+    if (server->health.failed)
+        return error_set(
+            error, RECURD_DEVICE,
+            "the device is lost (%s); after a restart, each sequence is at its last save",
+            server->health.cause.message);
     if (server->open_requests > 0)
         return error_set(error, RECURD_TIMEOUT, "stopped with %" PRId64 " requests unfinished",
                          server->open_requests);
@@ -188,7 +244,10 @@ void server_close(struct server *server)
     transport_free(server->transport);
     intake_destroy(&server->intake);
     cache_destroy(&server->cache);
+    health_destroy(&server->health);
     if (server->device)
         device_close(server->device);
     socket_path_release(&server->socket_path);
+    access_close(&server->access);
+    tls_unload();
 }

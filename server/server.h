@@ -3,7 +3,10 @@
 #define SERVER_SERVER_H
 
 #include "cache/cache.h"
+#include "server/access.h"
+#include "server/admission.h"
 #include "server/gate.h"
+#include "server/health.h"
 #include "server/intake.h"
 #include "server/job.h"
 #include "server/options.h"
@@ -25,14 +28,17 @@ struct server {
     uv_loop_t loop;
     bool has_loop;
     uv_prepare_t before_sleep;
-    uv_signal_t signals[2];
+    uv_signal_t signals[3];
     uv_timer_t stop_deadline;
     uv_timer_t linger;
     uint64_t linger_until_ms;
     bool stopping; /* new requests are refused */
 
+    struct health health;
+    struct access access;
     struct transport *transport;
     struct intake intake;
+    struct admission admission;
     struct tethers tethers;
     struct gate gate;
     struct cache cache;
@@ -54,7 +60,8 @@ recurd_status server_open(struct server *server, const struct options *options,
 
 /*
  * Serves until SIGTERM or SIGINT, and then finishes what was accepted. If that fails, because it
- * took too long or a second signal came, work is still running and the server must not be closed.
+ * took too long or a second signal came, or if the device is lost, work may still be running and
+ * the server must not be closed.
  */
 recurd_status server_run(struct server *server, struct error *error);
 

@@ -12,7 +12,7 @@ enum {
     LOCK_ATTEMPTS = 8
 };
 
-static recurd_status make_folders(const struct address *address, struct error *error)
+static recurd_status make_folders(const struct address *address, mode_t mode, struct error *error)
 {
     char folder[ADDRESS_BYTES];
     address_folder(address, folder);
@@ -22,7 +22,9 @@ static recurd_status make_folders(const struct address *address, struct error *e
         if (kept != '/' && kept != '\0')
             continue;
         folder[end] = '\0';
-        if (access(folder, F_OK) != 0 && mkdir(folder, 0700) != 0 && errno != EEXIST)
+        /* chmod(), unlike mkdir(), is not subject to the umask. */
+        if (access(folder, F_OK) != 0 && (mkdir(folder, 0700) != 0 || chmod(folder, mode) != 0) &&
+            errno != EEXIST)
             return error_set(error, RECURD_UNAVAILABLE, "cannot create the folder %s: %s", folder,
                              strerror(errno));
         folder[end] = kept;
@@ -62,7 +64,7 @@ static recurd_status lock(struct socket_path *claim, struct error *error)
 }
 
 recurd_status socket_path_claim(struct socket_path *claim, const struct address *address,
-                                struct error *error)
+                                mode_t mode, struct error *error)
 {
     *claim = (struct socket_path){0};
     const char *path = address_path(address);
@@ -75,7 +77,8 @@ recurd_status socket_path_claim(struct socket_path *claim, const struct address 
                          "something that is not a socket is there; move it, or give another "
                          "--listen");
     snprintf(claim->lock_path, sizeof claim->lock_path, "%s.lock", path);
-    return make_folders(address, error) ? error->status : lock(claim, error);
+    return make_folders(address, mode & S_IWOTH ? 0711 : 0700, error) ? error->status
+                                                                      : lock(claim, error);
 }
 
 void socket_path_release(struct socket_path *claim)

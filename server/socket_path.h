@@ -7,15 +7,17 @@
 
 #include "protocol/address.h"
 
+#include <sys/types.h>
+
 struct socket_path {
     bool held;
     int lock_fd;
     char lock_path[ADDRESS_BYTES + sizeof ".lock"];
 };
 
-/* Creates missing folders, private to this user, and locks the path. Does nothing for tcp. */
+/* Creates missing folders, for a socket of this mode, and locks the path. Does nothing for tcp. */
 recurd_status socket_path_claim(struct socket_path *claim, const struct address *address,
-                                struct error *error);
+                                mode_t mode, struct error *error);
 void socket_path_release(struct socket_path *claim);
 
 #endif

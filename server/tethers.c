@@ -172,18 +172,18 @@ static void on_readable(uv_poll_t *watch, int failure, int events)
         uv_timer_start(&tether->grace, on_grace_over, GRACE_MS, 0);
 }
 
-/* Whoever maps the pool can write every sequence in it. */
-static bool is_trusted(int socket)
+static bool is_allowed(const struct tethers *tethers, int socket)
 {
     struct ucred peer;
     socklen_t bytes = sizeof peer;
-    return getsockopt(socket, SOL_SOCKET, SO_PEERCRED, &peer, &bytes) == 0 && peer.uid == geteuid();
+    return getsockopt(socket, SOL_SOCKET, SO_PEERCRED, &peer, &bytes) == 0 &&
+           access_admits(tethers->access, peer.uid);
 }
 
 static void admit(struct tethers *tethers, int socket)
 {
     uv_loop_t *loop = tethers->pause.loop;
-    const bool welcome = tethers->count < tethers->max_count && is_trusted(socket);
+    const bool welcome = tethers->count < tethers->max_count && is_allowed(tethers, socket);
     struct tether *tether = welcome ? calloc(1, sizeof *tether) : NULL;
     if (!tether || uv_poll_init(loop, &tether->socket_watch, socket) != 0) {
         free(tether);
@@ -225,7 +225,7 @@ static void on_connection(uv_poll_t *watch, int failure, int events)
 }
 
 /* What a killed daemon left there is removed. Anything else is somebody's. */
-static int take_path(int listener, const struct sockaddr_un *address)
+static int take_path(int listener, const struct sockaddr_un *address, mode_t mode)
 {
     const struct sockaddr *name = (const struct sockaddr *)address;
     struct stat status;
@@ -237,20 +237,22 @@ static int take_path(int listener, const struct sockaddr_un *address)
             unlink(address->sun_path);
         close(probe);
     }
-    if (bind(listener, name, sizeof *address) != 0 || chmod(address->sun_path, 0600) != 0 ||
+    if (bind(listener, name, sizeof *address) != 0 || chmod(address->sun_path, mode) != 0 ||
         listen(listener, SOMAXCONN) != 0)
         return errno;
     return 0;
 }
 
 recurd_status tethers_open(struct tethers *tethers, uv_loop_t *loop, const struct address *address,
-                           struct cache *cache, int64_t max_count, struct error *error)
+                           const struct access *access, struct cache *cache, int64_t max_count,
+                           struct error *error)
 {
-    *tethers = (struct tethers){.cache = cache, .max_count = max_count};
+    *tethers = (struct tethers){.access = access, .cache = cache, .max_count = max_count};
     if (tether_address(address, &tethers->address, error))
         return error->status;
     const int listener = socket(AF_UNIX, SOCK_SEQPACKET | SOCK_CLOEXEC | SOCK_NONBLOCK, 0);
-    int failure = listener < 0 ? errno : take_path(listener, &tethers->address);
+    int failure =
+        listener < 0 ? errno : take_path(listener, &tethers->address, access_socket_mode(access));
     if (!failure)
         failure = -uv_poll_init(loop, &tethers->listener_watch, listener);
     if (failure) {

@@ -6,15 +6,12 @@
  */
 #include "server/transport.h"
 
+#include "protocol/clock.h"
+#include "server/listener.h"
 #include "server/log.h"
 
-#include <arpa/inet.h>
-#include <nng/nng.h>
 #include <nng/protocol/reqrep0/rep.h>
-#include <stdatomic.h>
 #include <stdlib.h>
-#include <string.h>
-#include <sys/queue.h>
 
 enum {
     MAX_SPARE_EXCHANGES = 256,
@@ -31,6 +28,7 @@ struct exchange {
     nng_pipe pipe;
     nng_msg *request; /* while in the inbox */
     size_t request_bytes;
+    int64_t arrival_ns;
 };
 
 TAILQ_HEAD(exchanges, exchange);
@@ -38,8 +36,7 @@ TAILQ_HEAD(exchanges, exchange);
 struct transport {
     struct transport_config config;
     nng_socket socket;
-    bool local;
-    atomic_llong connections;
+    struct listener listener;
 
     nng_aio *receive;
     struct exchange *receiving; /* belongs to the receive's callback */
@@ -147,6 +144,7 @@ static void on_receive(void *argument)
     if (next) {
         full->request = message;
         full->request_bytes = nng_msg_len(message);
+        full->arrival_ns = clock_now_ns();
         full->pipe = nng_msg_get_pipe(message);
         transport->receiving = next;
         uv_mutex_lock(&transport->lock);
@@ -160,6 +158,7 @@ static void on_receive(void *argument)
     nng_ctx_recv(transport->receiving->context, transport->receive);
 }
 
+/* A caller is announced before its first message, and where possible its end after its last. */
 static void on_inbox(uv_async_t *handle)
 {
     struct transport *transport = handle->data;
@@ -168,6 +167,8 @@ static void on_inbox(uv_async_t *handle)
     TAILQ_CONCAT(&arrived, &transport->inbox, link);
     uv_mutex_unlock(&transport->lock);
 
+    struct listener_notes closed = STAILQ_HEAD_INITIALIZER(closed);
+    listener_report_opened(&transport->listener, &closed);
     for (struct exchange *exchange = TAILQ_FIRST(&arrived), *next; exchange; exchange = next) {
         next = TAILQ_NEXT(exchange, link);
         struct message *message = (struct message *)exchange->request;
@@ -175,6 +176,7 @@ static void on_inbox(uv_async_t *handle)
         transport->config.received(transport->config.context, exchange,
                                    (uint32_t)nng_pipe_id(exchange->pipe), message);
     }
+    listener_report_closed(&transport->listener, &closed);
 }
 
 static void end_send(struct transport *transport, struct exchange *exchange)
@@ -239,54 +241,24 @@ uint64_t transport_linger_ms(struct transport *transport)
     return transport->flushed_at_ms > now_ms ? transport->flushed_at_ms - now_ms : 0;
 }
 
-/* Runs on one of nng's threads. A pipe that is turned away is reported as removed too. */
-static void on_pipe(nng_pipe pipe, nng_pipe_ev event, void *argument)
-{
-    struct transport *transport = argument;
-    if (event == NNG_PIPE_EV_REM_POST)
-        atomic_fetch_sub(&transport->connections, 1);
-    else if (atomic_fetch_add(&transport->connections, 1) >= transport->config.max_connections)
-        nng_pipe_close(pipe);
-}
-
 int64_t transport_connections(const struct transport *transport)
 {
-    return atomic_load(&transport->connections);
+    return atomic_load(&transport->listener.connections);
 }
 
-bool transport_is_local(const struct transport *transport)
+int64_t transport_turned_away(const struct transport *transport)
 {
-    return transport->local;
+    return atomic_load(&transport->listener.turned_away);
 }
 
-static int learn_tcp_address(struct transport *transport, nng_listener listener,
-                             struct address *address)
+void transport_disconnect(uint32_t caller)
 {
-    nng_sockaddr bound;
-    const int failure = nng_listener_get_addr(listener, NNG_OPT_LOCADDR, &bound);
-    if (failure)
-        return failure;
-    const bool v4 = bound.s_family == NNG_AF_INET;
-    transport->local = v4 ? ntohl(bound.s_in.sa_addr) >> IN_CLASSA_NSHIFT == IN_LOOPBACKNET
-                          : memcmp(bound.s_in6.sa_addr, &in6addr_loopback, 16) == 0;
-    char *port = strrchr(address->url, ':') + 1;
-    snprintf(port, sizeof address->url - (size_t)(port - address->url), "%u",
-             ntohs(v4 ? bound.s_in.sa_port : bound.s_in6.sa_port));
-    return 0;
+    nng_pipe_close((nng_pipe){caller});
 }
 
-static int start_listener(struct transport *transport, struct address *address)
+int64_t exchange_arrival_ns(const struct exchange *exchange)
 {
-    nng_listener listener;
-    transport->local = address_path(address) != NULL;
-    int failure = nng_listener_create(&listener, transport->socket, address->url);
-    if (!failure && transport->local)
-        failure = nng_listener_set_int(listener, NNG_OPT_IPC_PERMISSIONS, 0600);
-    if (!failure)
-        failure = nng_listener_start(listener, 0);
-    if (!failure && !transport->local)
-        failure = learn_tcp_address(transport, listener, address);
-    return failure;
+    return exchange->arrival_ns;
 }
 
 static int start_socket(struct transport *transport)
@@ -295,10 +267,6 @@ static int start_socket(struct transport *transport)
     if (!failure)
         failure = nng_socket_set_size(transport->socket, NNG_OPT_RECVMAXSZ,
                                       transport->config.drop_above_bytes);
-    if (!failure)
-        failure = nng_pipe_notify(transport->socket, NNG_PIPE_EV_ADD_PRE, on_pipe, transport);
-    if (!failure)
-        failure = nng_pipe_notify(transport->socket, NNG_PIPE_EV_REM_POST, on_pipe, transport);
     if (!failure)
         failure = nng_aio_alloc(&transport->receive, on_receive, transport);
     if (failure)
@@ -324,6 +292,7 @@ recurd_status transport_open(uv_loop_t *loop, struct address *address,
     TAILQ_INIT(&self->spares);
     TAILQ_INIT(&self->sending);
     uv_mutex_init(&self->lock);
+    listener_init(&self->listener, &self->config, &self->wake_loop);
     uv_timer_init(loop, &self->collector);
     self->collector.data = self;
     self->wake_loop.data = self;
@@ -332,11 +301,9 @@ recurd_status transport_open(uv_loop_t *loop, struct address *address,
         return error_set(error, RECURD_NO_MEMORY, "%s", uv_strerror(failure));
 
     failure = start_socket(self);
-    if (!failure)
-        failure = start_listener(self, address);
     if (failure)
         return error_set(error, RECURD_UNAVAILABLE, "%s", nng_strerror(failure));
-    return RECURD_OK;
+    return listener_start(&self->listener, self->socket, address, error);
 }
 
 void transport_close(struct transport *transport)
@@ -362,6 +329,7 @@ void transport_free(struct transport *transport)
         next = TAILQ_NEXT(exchange, link);
         destroy_exchange(exchange);
     }
+    listener_destroy(&transport->listener);
     uv_mutex_destroy(&transport->lock);
     free(transport);
 }

@@ -26,8 +26,14 @@ struct transport_config {
     size_t drop_above_bytes; /* a larger message costs its sender the connection */
     int64_t max_connections;
     int64_t reply_timeout_ms;
+    mode_t socket_mode;
 
     void *context;
+    /* Whether a user may connect to a Unix socket. This one alone is called off the loop. */
+    bool (*admits)(void *context, uid_t user);
+    /* Over a network, the user is -1. A caller that was turned away is only reported closed. */
+    void (*opened)(void *context, uint32_t caller, uid_t user);
+    void (*closed)(void *context, uint32_t caller);
     /* The callee owns the message, and ends the exchange with transport_reply(). */
     void (*received)(void *context, struct exchange *exchange, uint32_t caller,
                      struct message *message);
@@ -55,9 +61,11 @@ void transport_reply(struct transport *transport, struct exchange *exchange, str
 void transport_collect(struct transport *transport);
 
 int64_t transport_connections(const struct transport *transport);
+int64_t transport_turned_away(const struct transport *transport);
+void transport_disconnect(uint32_t caller);
 
-/* Whether the callers are on this host: ipc, or tcp on a loopback address. */
-bool transport_is_local(const struct transport *transport);
+/* When the request's last byte came, by clock_now_ns(). */
+int64_t exchange_arrival_ns(const struct exchange *exchange);
 
 /* How long replies may still need to get out. nng does not say when one has been written. */
 uint64_t transport_linger_ms(struct transport *transport);
