@@ -15,6 +15,11 @@ target_link_libraries(recurd_presets PUBLIC recurd_descriptors deps::jansson)
 target_sources(librecurd PRIVATE preset.c)
 target_link_libraries(librecurd PRIVATE recurd_presets)
 
+# The calls on whole sequences.
+target_sources(librecurd PRIVATE
+  cargo.c checkpoint.c commit.c epoch.c export.c parcel.c tier.c whole.c)
+target_link_libraries(librecurd PRIVATE recurd_state_file)
+
 # The kernels that run in the caller's process.
 target_sources(librecurd PRIVATE attached_launch.c attachment.c devices.c launch.c lease.c ops.c)
 target_link_libraries(librecurd PRIVATE recurd_kernels)

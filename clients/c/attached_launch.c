@@ -6,6 +6,20 @@
 
 #include <string.h>
 
+static recurd_status bound_draft(recurd_launch_args *args, struct error *error)
+{
+    if (args->draft && args->kept)
+        return error_set(error, RECURD_INVALID, "a launch is a draft or its commit, not both");
+    if (!args->draft && !args->kept)
+        return RECURD_OK;
+    if (args->longest > ADVANCE_MAX_DRAFT)
+        return error_set(error, RECURD_TOO_LARGE,
+                         "a draft has at most %d tokens for each sequence, not %d",
+                         ADVANCE_MAX_DRAFT, args->longest);
+    args->longest = args->longest ? args->longest : ADVANCE_MAX_DRAFT;
+    return RECURD_OK;
+}
+
 static recurd_status fill_defaults(const recurd_attachment *attachment, recurd_launch_args *args,
                                    struct error *error)
 {
@@ -31,9 +45,12 @@ static recurd_status plan(const recurd_attachment *attachment, const recurd_laun
                           struct launch *launch, struct error *error)
 {
     const struct attached_layer *layer = &attachment->layers[args->layer];
-    *launch = (struct launch){.device = attachment->device,
-                              .advance = {.shape = layer->shape, .states = layer->states},
-                              .choice.deterministic = attachment->deterministic};
+    *launch = (struct launch){
+        .device = attachment->device,
+        .advance = {.shape = layer->shape, .states = layer->states, .kept = args->kept},
+        .choice.deterministic = attachment->deterministic};
+    if (args->draft)
+        advance_make_draft(&launch->advance.states);
     memcpy(launch->advance.inputs, layer->parameters, sizeof layer->parameters);
     if (launch_plan(launch, args, error) || choice_check_model(&launch->choice, error))
         return error->status;
@@ -49,14 +66,18 @@ static recurd_status run(const recurd_attachment *attachment, recurd_launch_args
 {
     struct launch launch;
     const bool steps = !args->cu_seqlens;
-    if (fill_defaults(attachment, args, error) || plan(attachment, args, &launch, error) ||
-        launch_check_address(&launch, "slots", args->slots, sizeof *args->slots, error))
+    if (fill_defaults(attachment, args, error) || bound_draft(args, error) ||
+        plan(attachment, args, &launch, error) ||
+        launch_check_address(&launch, "slots", args->slots, sizeof *args->slots, error) ||
+        launch_check_address(&launch, "kept", args->kept, sizeof *args->kept, error))
         return error->status;
     if (steps && launch.advance.tokens != launch.advance.sequences)
         return error_set(error, RECURD_INVALID,
                          "without cu_seqlens each of the %d sequences has one token, but the "
                          "inputs have %d",
                          launch.advance.sequences, launch.advance.tokens);
+    if (args->kept && !args->output)
+        launch.output_bytes = 0;
     launch.advance.states.slots = args->slots;
     return launch_queue(&launch, args, error);
 }

@@ -23,6 +23,15 @@ static recurd_status await(recurd_attachment *self, struct device_stream *stream
         self->event, timeout_ms < 0 || timeout_ms > INT32_MAX ? INT32_MAX : (int)timeout_ms, error);
 }
 
+recurd_status attachment_check_daemon(const recurd_attachment *attachment, struct error *error)
+{
+    if (tether_is_cut(attachment->tether))
+        return error_set(error, RECURD_UNAVAILABLE,
+                         "the daemon that gave this attachment has stopped, and its leases are "
+                         "gone; detach");
+    return RECURD_OK;
+}
+
 recurd_status attachment_await(recurd_attachment *attachment, void *native_stream,
                                struct error *error)
 {
@@ -33,7 +42,7 @@ recurd_status attachment_await(recurd_attachment *attachment, void *native_strea
         return error_set(error, RECURD_INVALID,
                          "the stream is capturing a graph, and cannot be waited for");
     if (await(attachment, &stream, error))
-        return error_wrap(error, "the stream has not finished, so no lease was ended");
+        return error_wrap(error, "the stream has not finished, so the daemon was not asked");
     return RECURD_OK;
 }
 

@@ -47,6 +47,9 @@ struct recurd_attachment {
     LIST_HEAD(, held_lease) leases;
 };
 
+/* RECURD_UNAVAILABLE if the daemon that gave it has gone. */
+recurd_status attachment_check_daemon(const recurd_attachment *attachment, struct error *error);
+
 /* Waits, within the client's time-out, for what a caller's stream holds now. */
 recurd_status attachment_await(recurd_attachment *attachment, void *native_stream,
                                struct error *error);

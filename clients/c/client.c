@@ -41,6 +41,14 @@ recurd_status client_refuse_null(void)
     return RECURD_INVALID;
 }
 
+recurd_status client_check_flags(uint32_t flags, uint32_t known, struct error *error)
+{
+    if (flags & ~known)
+        return error_set(error, RECURD_INVALID, "the flags are %u, but this call knows only %u",
+                         flags, known);
+    return RECURD_OK;
+}
+
 recurd_status client_enter(recurd_client *client)
 {
     if (!client)

@@ -40,6 +40,7 @@ struct recurd_client {
     int64_t in_flight_count;
     size_t in_flight_bytes;
     uint64_t calls;        /* numbers them */
+    uint64_t parcels;      /* likewise */
     struct tether *tether; /* for new buffers; may be NULL */
     LIST_HEAD(, recurd_buffer) buffers;
 };
@@ -56,8 +57,9 @@ struct recurd_model {
 
 /* What a handle knows of one layer. */
 struct cursor {
-    int64_t position; /* as the daemon last reported it, like the next */
+    int64_t position; /* as the daemon last reported it, like the next two */
     int64_t changes;
+    int32_t drafted;
     int64_t next_changes; /* what the next request follows: ahead while some are in flight */
 
     /* Calls made before the latest rewind of `next_changes` must not undo what came after it. */
@@ -71,12 +73,21 @@ struct recurd_sequence {
     char *id;
     uint64_t epoch;
     uint64_t tag; /* random, so that another handle's request is never taken for a repeat */
+    char tier[16];
+    recurd_attachment *holder; /* through which this handle has its lease, or NULL */
     struct cursor layers[];
 };
 
 /* Records `error` as this thread's last, and returns its status. It needs no lock. */
 recurd_status client_fail(const struct error *error);
 recurd_status client_refuse_null(void);
+
+recurd_status client_check_flags(uint32_t flags, uint32_t known, struct error *error);
+
+static inline bool client_outcome_is_unknown(recurd_status status)
+{
+    return status == RECURD_TIMEOUT || status == RECURD_DISCONNECTED;
+}
 
 /* Fails, having recorded why, for a NULL client and in a forked child. */
 recurd_status client_enter(recurd_client *client);
@@ -107,6 +118,15 @@ recurd_status model_check_index(const recurd_model *model, size_t layer, struct 
 recurd_status model_report_layer(const struct op_shape *shape, recurd_layer *layer,
                                  struct error *error);
 
+static inline recurd_client *sequence_client(const recurd_sequence *sequence)
+{
+    return sequence ? sequence->model->client : NULL;
+}
+
+/* A handle that has heard nothing yet. */
+recurd_status sequence_create(recurd_model *model, const char *id, recurd_sequence **sequence,
+                              struct error *error);
+recurd_status sequence_open(recurd_sequence *sequence, const char *mode, struct error *error);
 void sequence_drop(recurd_sequence *sequence);
 
 /* The claim for the next change to a layer. */
@@ -116,7 +136,34 @@ struct claim sequence_claim(const recurd_sequence *sequence, size_t layer);
 recurd_status sequence_adopt(recurd_sequence *sequence, const struct wire_list *standings,
                              struct error *error);
 
+/* The same with the epoch, and the tier, which may be NULL. */
+recurd_status sequence_begin_epoch(recurd_sequence *sequence, uint64_t epoch,
+                                   const struct wire_list *standings, const char *tier,
+                                   struct error *error);
+
 /* Notes where the daemon says that a layer stands. Replies may be read in any order. */
 void sequence_hear(recurd_sequence *sequence, size_t layer, const struct standing *standing);
+
+/* Calls on a whole sequence */
+
+/* The claim on every layer at once. Nothing may be in flight. */
+struct claim sequence_claim_whole(const recurd_sequence *sequence);
+
+/* Makes that claim once the sequence is at rest. A lease's holder gives its tether too. */
+recurd_status sequence_hold(recurd_sequence *sequence, void *stream, struct claim *claim,
+                            uint64_t *tether, struct error *error);
+
+/* Every layer is at this position, which is news if the sequence is leased. */
+void sequence_hear_position(recurd_sequence *sequence, int64_t position);
+
+/* Like client_run(), for a request whose `id` and `epoch` are filled in under the lock. */
+recurd_status sequence_run(recurd_sequence *sequence, enum command command, const void *body,
+                           const char **id, uint64_t *epoch, client_reply_fn *on_reply,
+                           void *context);
+
+recurd_status sequence_read_position(const int64_t *given, struct wire_optional *position,
+                                     struct error *error);
+recurd_status sequence_read_tokens(const int32_t *given, size_t count, struct wire_bytes *tokens,
+                                   struct error *error);
 
 #endif

@@ -23,19 +23,12 @@ static recurd_status ask(struct lease_call *call, enum command command, struct e
 {
     const recurd_attachment *attachment = call->attachment;
     recurd_client *client = attachment->model->client;
-    if (tether_is_cut(attachment->tether))
-        return error_set(error, RECURD_UNAVAILABLE,
-                         "the daemon that gave this attachment has stopped, and its leases are "
-                         "gone; detach");
+    if (attachment_check_daemon(attachment, error))
+        return error->status;
     const struct lease_request request = {attachment->tether->token, call->sequence->id,
                                           call->sequence->epoch, attachment->instance};
     client_settle_all(client);
     return client_ask(client, command, &request, on_answer, call, error);
-}
-
-static bool is_unknown_outcome(recurd_status status)
-{
-    return status == RECURD_TIMEOUT || status == RECURD_DISCONNECTED;
 }
 
 static struct held_lease *find(const recurd_attachment *attachment, const recurd_sequence *sequence)
@@ -49,6 +42,7 @@ static struct held_lease *find(const recurd_attachment *attachment, const recurd
 static void forget(struct held_lease *lease)
 {
     LIST_REMOVE(lease, link);
+    lease->sequence->holder = NULL;
     sequence_drop(lease->sequence);
     free(lease);
 }
@@ -103,12 +97,13 @@ static recurd_status take(recurd_attachment *attachment, recurd_sequence *sequen
     if (ask(&call, COMMAND_LEASE, error) == RECURD_OK &&
         open_slot(attachment, lease, &call.reply, error) == RECURD_OK) {
         *slot = lease->slot;
+        lease->sequence->holder = attachment;
         return RECURD_OK;
     }
     struct error later;
     if (fresh && call.answered)
         end(attachment, lease, sequence, &later);
-    else if (fresh && !is_unknown_outcome(error->status))
+    else if (fresh && !client_outcome_is_unknown(error->status))
         forget(lease);
     return error->status;
 }

@@ -189,6 +189,7 @@ recurd_status outline_check(const recurd_advance_args *args, struct outline *out
         .cu_seqlens = {args->cu_seqlens, args->cu_seqlens ? rows + 1 : 0, NULL},
         .kernel = args->kernel,
         .context_parallel = args->context_parallel,
+        .draft = args->draft,
     };
     for (size_t i = 0; i < rows; i++)
         outline->claims[i].id = args->sequences[i] ? args->sequences[i]->id : NULL;

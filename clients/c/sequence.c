@@ -3,13 +3,30 @@
 
 #include "protocol/dtype.h"
 
+#include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
 #include <sys/random.h>
 
-static recurd_client *client_of(const recurd_sequence *sequence)
+recurd_status sequence_create(recurd_model *model, const char *id, recurd_sequence **sequence,
+                              struct error *error)
 {
-    return sequence ? sequence->model->client : NULL;
+    recurd_sequence *self = calloc(1, sizeof *self + model->layer_count * sizeof self->layers[0]);
+    char *own_id = strdup(id ? id : "");
+    if (!self || !own_id) {
+        free(self);
+        free(own_id);
+        error_set(error, RECURD_NO_MEMORY, "no memory for a sequence's handle");
+        return RECURD_NO_MEMORY;
+    }
+    self->model = model;
+    model->references++;
+    self->references = 1;
+    self->id = own_id;
+    if (getentropy(&self->tag, sizeof self->tag) != 0)
+        self->tag = (uintptr_t)self;
+    *sequence = self;
+    return RECURD_OK;
 }
 
 void sequence_drop(recurd_sequence *sequence)
@@ -39,6 +56,7 @@ void sequence_hear(recurd_sequence *sequence, size_t layer, const struct standin
     if (standing->changes > cursor->changes) {
         cursor->changes = standing->changes;
         cursor->position = standing->position;
+        cursor->drafted = standing->drafted;
     }
 }
 
@@ -53,22 +71,30 @@ recurd_status sequence_adopt(recurd_sequence *sequence, const struct wire_list *
     for (size_t i = 0; i < standings->count; i++)
         sequence->layers[i] = (struct cursor){.position = layers[i].position,
                                               .changes = layers[i].changes,
+                                              .drafted = layers[i].drafted,
                                               .next_changes = layers[i].changes,
-                                              .rewound_at_call = client_of(sequence)->calls};
+                                              .rewound_at_call = sequence_client(sequence)->calls};
+    return RECURD_OK;
+}
+
+recurd_status sequence_begin_epoch(recurd_sequence *sequence, uint64_t epoch,
+                                   const struct wire_list *standings, const char *tier,
+                                   struct error *error)
+{
+    if (sequence_adopt(sequence, standings, error))
+        return error->status;
+    sequence->epoch = epoch;
+    snprintf(sequence->tier, sizeof sequence->tier, "%s", tier ? tier : "");
     return RECURD_OK;
 }
 
 static recurd_status on_opened(void *context, const void *body, struct error *error)
 {
-    recurd_sequence *sequence = context;
     const struct open_reply *reply = body;
-    if (sequence_adopt(sequence, &reply->layers, error))
-        return error->status;
-    sequence->epoch = reply->epoch;
-    return RECURD_OK;
+    return sequence_begin_epoch(context, reply->epoch, &reply->layers, reply->tier, error);
 }
 
-static recurd_status ask_to_open(recurd_sequence *sequence, const char *mode, struct error *error)
+recurd_status sequence_open(recurd_sequence *sequence, const char *mode, struct error *error)
 {
     const recurd_model *model = sequence->model;
     const struct open_request request = {model->name, model->revision, sequence->id, mode};
@@ -84,18 +110,10 @@ static recurd_status open_handle(recurd_model *model, const char *id, uint32_t f
         return error_set(error, RECURD_INVALID,
                          "the flags are %u, but must be 0, RECURD_OPEN_EXISTING or RECURD_OPEN_NEW",
                          flags);
-    recurd_sequence *self = calloc(1, sizeof *self + model->layer_count * sizeof self->layers[0]);
-    if (!self)
-        return error_set(error, RECURD_NO_MEMORY, "no memory for a sequence's handle");
-    self->model = model;
-    model->references++;
-    self->references = 1;
-    if (getentropy(&self->tag, sizeof self->tag) != 0)
-        self->tag = (uintptr_t)self;
-    self->id = strdup(id ? id : "");
-    const recurd_status status =
-        self->id ? ask_to_open(self, modes[flags], error)
-                 : error_set(error, RECURD_NO_MEMORY, "no memory for a sequence's handle");
+    recurd_sequence *self = NULL;
+    if (sequence_create(model, id, &self, error))
+        return error->status;
+    const recurd_status status = sequence_open(self, modes[flags], error);
     if (status)
         sequence_drop(self);
     else
@@ -120,17 +138,17 @@ recurd_status recurd_open(recurd_model *model, const char *id, uint32_t flags,
 recurd_status recurd_refresh(recurd_sequence *sequence)
 {
     struct error error;
-    recurd_client *client = client_of(sequence);
+    recurd_client *client = sequence_client(sequence);
     const recurd_status status = client_enter(client);
     if (status)
         return status;
     client_settle_all(client);
-    return client_leave(client, ask_to_open(sequence, "existing", &error), &error);
+    return client_leave(client, sequence_open(sequence, "existing", &error), &error);
 }
 
 void recurd_sequence_release(recurd_sequence *sequence)
 {
-    recurd_client *client = client_of(sequence);
+    recurd_client *client = sequence_client(sequence);
     if (!sequence || client_enter(client))
         return;
     sequence_drop(sequence);
@@ -144,7 +162,7 @@ const char *recurd_sequence_id(const recurd_sequence *sequence)
 
 int64_t recurd_position(const recurd_sequence *sequence, size_t layer)
 {
-    recurd_client *client = client_of(sequence);
+    recurd_client *client = sequence_client(sequence);
     if (client_enter(client))
         return -1;
     const int64_t position =
@@ -182,10 +200,14 @@ static recurd_status copy_page(void *context, const void *body, struct error *er
     char *text = (char *)(page->entries + count);
     for (size_t i = 0; i < count; i++) {
         char *model = stpcpy(text, entries[i].id) + 1;
-        page->entries[i] = RECURD_INIT(recurd_sequence_info, .id = text, .model = model,
-                                       .position = entries[i].position, .bytes = entries[i].bytes,
-                                       .whole = entries[i].whole, .poisoned = entries[i].poisoned,
-                                       .leased = entries[i].leased, .lost = entries[i].lost);
+        page->entries[i] = RECURD_INIT(
+            recurd_sequence_info, .id = text, .model = model, .position = entries[i].position,
+            .bytes = entries[i].bytes, .whole = entries[i].whole, .poisoned = entries[i].poisoned,
+            .leased = entries[i].leased, .lost = entries[i].lost, .pinned = entries[i].pinned,
+            .drafted = entries[i].drafted, .checkpoints = entries[i].checkpoints,
+            .saved = entries[i].saved.present ? entries[i].saved.value : -1);
+        snprintf(page->entries[i].tier, sizeof page->entries[i].tier, "%s",
+                 entries[i].tier ? entries[i].tier : "");
         text = stpcpy(model, entries[i].model) + 1;
     }
     page->count = count;
@@ -257,7 +279,8 @@ static recurd_status get_state(struct state_call *call, uint32_t flags, size_t c
                          state_elements(call), call->state ? capacity : 0);
     const struct get_state_request request = {sequence->id, sequence->epoch, (int32_t)call->layer,
                                               flags & RECURD_STATE_V_FIRST};
-    return client_ask(client_of(sequence), COMMAND_GET_STATE, &request, on_state, call, error);
+    return client_ask(sequence_client(sequence), COMMAND_GET_STATE, &request, on_state, call,
+                      error);
 }
 
 recurd_status recurd_get_state(recurd_sequence *sequence, size_t layer, uint32_t flags,
@@ -265,10 +288,11 @@ recurd_status recurd_get_state(recurd_sequence *sequence, size_t layer, uint32_t
 {
     struct error error;
     struct state_call call = {sequence, layer, state};
-    const recurd_status status = client_enter(client_of(sequence));
+    const recurd_status status = client_enter(sequence_client(sequence));
     if (status)
         return status;
-    return client_leave(client_of(sequence), get_state(&call, flags, capacity, &error), &error);
+    return client_leave(sequence_client(sequence), get_state(&call, flags, capacity, &error),
+                        &error);
 }
 
 static recurd_status on_state_set(void *context, const void *body, struct error *error)
@@ -291,8 +315,8 @@ static recurd_status set_state(struct state_call *call, uint32_t flags, const re
         sized_read_tensor(state, 0, &name, &request.state, NULL, error))
         return error->status;
     request.sequence = sequence_claim(call->sequence, call->layer);
-    return client_ask(client_of(call->sequence), COMMAND_SET_STATE, &request, on_state_set, call,
-                      error);
+    return client_ask(sequence_client(call->sequence), COMMAND_SET_STATE, &request, on_state_set,
+                      call, error);
 }
 
 recurd_status recurd_set_state(recurd_sequence *sequence, size_t layer, uint32_t flags,
@@ -300,9 +324,9 @@ recurd_status recurd_set_state(recurd_sequence *sequence, size_t layer, uint32_t
 {
     struct error error;
     struct state_call call = {sequence, layer, NULL};
-    const recurd_status status = client_enter(client_of(sequence));
+    const recurd_status status = client_enter(sequence_client(sequence));
     if (status)
         return status;
-    return client_leave(client_of(sequence), set_state(&call, flags, state, position, &error),
+    return client_leave(sequence_client(sequence), set_state(&call, flags, state, position, &error),
                         &error);
 }

@@ -218,6 +218,11 @@ typedef struct recurd_sequence_info {
     bool poisoned;
     bool leased;
     bool lost;
+    bool pinned;
+    int32_t drafted;     /* the most tokens that wait for a commit in any layer */
+    int64_t checkpoints; /* that a rewind can reach */
+    int64_t saved;       /* the position of its latest save, or -1 */
+    char tier[16];       /* the fastest that holds it: "device", "host", "disk" or "store" */
 } recurd_sequence_info;
 
 /* Returns false to stop the listing. `info` and its strings last until it returns. */
@@ -306,6 +311,12 @@ typedef struct recurd_advance_args {
      * call does not wait for that stream, but the daemon launches only when it has got this far.
      */
     void *stream;
+
+    /*
+     * Gives the outputs of up to 16 tokens for each sequence, but leaves the states and positions
+     * as they are. The layer then takes nothing more until recurd_commit().
+     */
+    bool draft;
 } recurd_advance_args;
 
 /* CUDA's default stream, where NULL would mean none. */
@@ -368,8 +379,9 @@ RECURD_API const char *recurd_attachment_device(const recurd_attachment *attachm
 /*
  * Takes the sole right to change a sequence, once what was sent for it is done, and gives its slot.
  * Until the lease ends, the daemon answers RECURD_LEASED to whatever would read or change its
- * state. If this process ends first, the sequence is RECURD_LOST. Leasing again gives the same
- * slot.
+ * state, but for this handle's checkpoints, saves, forks and exports. If this process ends first,
+ * the sequence falls back to its last checkpoint, or else is RECURD_LOST. Leasing again gives the
+ * same slot.
  */
 RECURD_API recurd_status recurd_lease(recurd_attachment *attachment, recurd_sequence *sequence,
                                       int32_t *slot);
@@ -417,6 +429,15 @@ typedef struct recurd_launch_args {
     size_t workspace_bytes;
 
     recurd_advance_report *report; /* may be NULL */
+
+    /*
+     * A draft gives the outputs of up to 16 tokens for each sequence, and changes no slot. To
+     * commit it, launch the same inputs again with `kept`: [sequence_count] on the device, read
+     * when the kernel runs. Each sequence then takes that many of its tokens, and `output` may be
+     * NULL.
+     */
+    bool draft;
+    const int32_t *kept;
 } recurd_launch_args;
 
 /*
@@ -429,5 +450,7 @@ RECURD_API recurd_status recurd_launch(recurd_attachment *attachment,
 #ifdef __cplusplus
 }
 #endif
+
+#include <recurd/cache.h>
 
 #endif

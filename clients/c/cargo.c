@@ -1,0 +1,117 @@
+/* Reading back a checkpoint's token ids and attachments. */
+#include "protocol/cargo.h"
+
+#include "clients/c/parcel.h"
+#include "protocol/size.h"
+
+#include <stdlib.h>
+#include <string.h>
+
+enum {
+    ALIGNMENT = 64
+};
+
+struct held_cargo {
+    recurd_cargo cargo; /* first, so that one's address is the other's */
+    struct payload payload;
+    struct safetensors_entry *entries; /* owns the names */
+    int32_t *tokens;
+    recurd_blob *blobs;
+    const recurd_blob **pointers;
+    struct span *spans;
+    char *data;
+};
+
+void recurd_cargo_free(recurd_cargo *cargo)
+{
+    struct held_cargo *self = (struct held_cargo *)cargo;
+    if (!self)
+        return;
+    free(self->entries);
+    free(self->tokens);
+    free(self->blobs);
+    free((void *)self->pointers);
+    free(self->spans);
+    free(self->data);
+    free(self);
+}
+
+static void place_blobs(struct held_cargo *self)
+{
+    char *next = self->data;
+    for (size_t i = 0; i < self->cargo.attachment_count; i++) {
+        const struct safetensors_entry *entry = &self->entries[i];
+        self->blobs[i] = RECURD_INIT(recurd_blob, .name = entry->name, .dtype = entry->type,
+                                     .rank = entry->rank, .data = next, .bytes = entry->bytes);
+        memcpy(self->blobs[i].shape, entry->shape, sizeof entry->shape);
+        self->pointers[i] = &self->blobs[i];
+        self->spans[i] = (struct span){next, entry->bytes};
+        next += size_round_up(entry->bytes, ALIGNMENT);
+    }
+}
+
+static recurd_status on_cargo(void *context, const void *body, struct error *error)
+{
+    struct held_cargo *self = context;
+    const struct cargo_reply *reply = body;
+    const struct wire_bytes tokens = reply->cargo.tokens;
+    const size_t count = reply->cargo.attachments.count;
+    const size_t bytes = parcel_bytes(&reply->cargo.payload);
+    if (parcel_keep(&reply->cargo.payload, &self->payload, error) ||
+        cargo_check_tokens(tokens, -1, error) ||
+        cargo_read_specs(&reply->cargo.attachments, NULL, bytes, &self->entries, error))
+        return error->status;
+
+    self->tokens = malloc(tokens.length + 1);
+    self->blobs = calloc(count + 1, sizeof *self->blobs);
+    self->pointers = (const recurd_blob **)calloc(count + 1, sizeof *self->pointers);
+    self->spans = calloc(count + 1, sizeof *self->spans);
+    self->data =
+        aligned_alloc(ALIGNMENT, size_round_up(bytes, ALIGNMENT) + (count + 1) * ALIGNMENT);
+    if (!self->tokens || !self->blobs || !self->pointers || !self->spans || !self->data)
+        return error_set(error, RECURD_NO_MEMORY, "no memory for %s of attachments",
+                         size_text(bytes).text);
+    if (tokens.length > 0)
+        memcpy(self->tokens, tokens.data, tokens.length);
+    self->cargo = (recurd_cargo){reply->position, tokens.length > 0 ? self->tokens : NULL,
+                                 tokens.length / sizeof(int32_t), self->pointers, count};
+    place_blobs(self);
+    return RECURD_OK;
+}
+
+static recurd_status fetch(recurd_sequence *sequence, int64_t position, uint32_t flags,
+                           recurd_cargo **cargo, struct error *error)
+{
+    recurd_client *client = sequence->model->client;
+    if (client_check_flags(flags, RECURD_CARGO_TOKENS_ONLY, error))
+        return error->status;
+    struct held_cargo *self = calloc(1, sizeof *self);
+    if (!self)
+        return error_set(error, RECURD_NO_MEMORY, "no memory for a checkpoint's cargo");
+    const struct cargo_request request = {
+        sequence->id, sequence->epoch, {position >= 0, position}, flags != 0};
+    client_settle_all(client);
+    const recurd_status status =
+        client_ask(client, COMMAND_GET_CARGO, &request, on_cargo, self, error)
+            ? error->status
+            : parcel_receive(client, &self->payload, self->spans, self->cargo.attachment_count,
+                             error);
+    parcel_end(client, &self->payload, status);
+    if (status)
+        recurd_cargo_free(&self->cargo);
+    else
+        *cargo = &self->cargo;
+    return status;
+}
+
+recurd_status recurd_get_cargo(recurd_sequence *sequence, int64_t position, uint32_t flags,
+                               recurd_cargo **cargo)
+{
+    struct error error;
+    *cargo = NULL;
+    const recurd_status status = client_enter(sequence_client(sequence));
+    if (status)
+        return status;
+    return client_leave(sequence_client(sequence), fetch(sequence, position, flags, cargo, &error),
+                        &error);
+}
