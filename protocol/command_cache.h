@@ -63,6 +63,7 @@ struct checkpoint_request {
     struct wire_optional at;
     struct cargo cargo;
     const char *durability; /* of a save: "disk", the default, or "store" */
+    bool publish; /* a save with tokens goes to the store, as a prefix for other daemons */
 };
 
 struct checkpoint_reply {

@@ -308,7 +308,8 @@ RECORD(checkpoint_request,
     MAY(checkpoint_request, tether, wire_bits),
     MAY(checkpoint_request, at, wire_optional),
     MAY(checkpoint_request, cargo, cargo),
-    MAY(checkpoint_request, durability, wire_text));
+    MAY(checkpoint_request, durability, wire_text),
+    MAY(checkpoint_request, publish, wire_bool));
 
 RECORD(checkpoint_reply,
     MUST(checkpoint_reply, position, wire_int64),

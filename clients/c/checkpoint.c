@@ -78,6 +78,7 @@ static recurd_status ask(recurd_sequence *sequence, enum command command,
     struct checkpoint_request request = {
         .cargo = {.salt = options->salt, .attachments = {freight->specs, freight->count}},
         .durability = options->durability,
+        .publish = options->publish,
     };
     if (sequence_read_position(options->at, &request.at, error) ||
         sequence_read_tokens(options->tokens, options->token_count, &request.cargo.tokens, error) ||

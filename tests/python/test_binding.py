@@ -48,9 +48,8 @@ def test_the_functions_take_what_the_headers_say() -> None:
     def ctype(declaration: str) -> object:
         if "*" not in declaration:
             return plain.get(declaration.split()[0], ctypes.c_int)
-        if "recurd_list_fn" in declaration:
-            return _library.ListVisitor
-        return ctypes.c_char_p if "char" in declaration.split() else ctypes.c_void_p
+        is_text = "char" in declaration.split() and declaration.count("*") == 1
+        return ctypes.c_char_p if is_text else ctypes.c_void_p
 
     want = {
         name: (ctype(result), *(ctype(each) for each in arguments.split(",") if each != "void"))

@@ -37,7 +37,7 @@ MISTAKES: dict[str, tuple[Change, str]] = {
     "layer_text": (lambda x: {"layer": "0"}, "layer is of type str"),
     "unknown_tensor": (lambda x: {"gate": x["g"]}, "gate"),
     "unknown_option": (lambda x: {"use_l2norm": True}, "use_l2norm"),
-    "unknown_false": (lambda x: {"draft": False}, "draft"),
+    "unknown_false": (lambda x: {"sketch": False}, "sketch"),
     "unknown_none": (lambda x: {"betta": None}, "betta"),
     "unknown_text": (lambda x: {"mode": "fast"}, "mode"),
     "flag_value": (lambda x: {"use_qk_l2norm_in_kernel": 2}, "true or false"),

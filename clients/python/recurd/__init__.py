@@ -18,6 +18,7 @@ from recurd._client import Client, DaemonInfo, SequenceInfo, connect, serve
 from recurd._daemon import Daemon
 from recurd._errors import (
     ConflictError,
+    DamagedError,
     Error,
     ForkedError,
     FullError,
@@ -26,15 +27,18 @@ from recurd._errors import (
     LostError,
     NonFiniteError,
     NotFoundError,
+    NotWholeError,
     OutcomeUnknownError,
     PoisonedError,
     StaleError,
+    StorageError,
     UnavailableError,
     UnsupportedError,
 )
 from recurd._layer import Layer, preset, presets
 from recurd._library import librecurd as _librecurd
-from recurd._model import Model, Sequence
+from recurd._model import Model
+from recurd._sequence import CheckpointInfo, Sequence
 
 __version__: str = _librecurd.recurd_version().decode()
 
@@ -43,10 +47,12 @@ __all__ = [
     "Attachment",
     "Buffer",
     "Call",
+    "CheckpointInfo",
     "Client",
     "ConflictError",
     "Daemon",
     "DaemonInfo",
+    "DamagedError",
     "Error",
     "ForkedError",
     "FullError",
@@ -58,11 +64,13 @@ __all__ = [
     "Model",
     "NonFiniteError",
     "NotFoundError",
+    "NotWholeError",
     "OutcomeUnknownError",
     "PoisonedError",
     "Sequence",
     "SequenceInfo",
     "StaleError",
+    "StorageError",
     "UnavailableError",
     "UnsupportedError",
     "connect",

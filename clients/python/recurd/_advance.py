@@ -18,7 +18,8 @@ from recurd._errors import Error, InvalidError, OutcomeUnknownError
 from recurd._library import check, decode, last_error, librecurd, status_name
 
 if TYPE_CHECKING:
-    from recurd._model import Model, Sequence
+    from recurd._model import Model
+    from recurd._sequence import Sequence
 
 T = TypeVar("T")
 Path = Literal["inline", "shared"]
@@ -52,6 +53,7 @@ class Advance:
         out: _arrays.Array | None = None,
         kernel: str | None = None,
         context_parallel: bool | str | None = None,
+        draft: bool = False,
         **operands: _arrays.Array | float | None,
     ) -> None:
         if not hasattr(model, "_check_members"):
@@ -75,6 +77,7 @@ class Advance:
             statuses=ctypes.addressof(self._statuses),
             report=ctypes.addressof(self._report),
             path=_checks.choice("path", path, _PATHS),
+            draft=_checks.flag("draft", draft),
         )
         place = _place_shared if path == "shared" else _arrays.dense_on_host
         self._operands = _operands.Operands(operands, place)

@@ -13,13 +13,14 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from recurd import _arrays, _checks, _operands, _structs
+from recurd import _arrays, _checks, _drafts, _operands, _structs
 from recurd._arrays import Array, View
-from recurd._errors import Error, InvalidError
+from recurd._errors import Error, InvalidError, NotWholeError
 from recurd._library import check, decode, librecurd, status_name
 
 if TYPE_CHECKING:
-    from recurd._model import Model, Sequence
+    from recurd._model import Model
+    from recurd._sequence import Sequence
 
 # The stream was capturing or did not finish, so the release can be tried again.
 _STILL_LEASED = ("invalid", "timeout")
@@ -49,6 +50,8 @@ class Attachment:
         self._launching = threading.Lock()
         self._leasing = threading.Lock()
         self._leases: dict[str, Lease] = {}
+        self._drafts: dict[int, _drafts.Draft] = {}
+        self._captured: list[_drafts.Draft] = []  # graphs go on using their tensors
         _open.add(self)
         atexit.unregister(_close_all)
         atexit.register(_close_all)  # last in, first out: before a private daemon stops
@@ -71,6 +74,8 @@ class Attachment:
             pointer, self._pointer = self._pointer, ctypes.c_void_p()
             _open.discard(self)
             self._leases.clear()
+            self._drafts.clear()
+            self._captured.clear()
             check(librecurd.recurd_detach(pointer, _arrays.current_stream(self.device)))
 
     def _open_pointer(self) -> ctypes.c_void_p:
@@ -86,6 +91,7 @@ class Attachment:
         with self._leasing:
             pointer = self._open_pointer()
             check(librecurd.recurd_lease(pointer, sequence._handle, ctypes.byref(slot)))
+            sequence._leased_on = self.device
             return self._leases.setdefault(sequence.id, Lease(self, sequence, slot.value))
 
     def _end(self, lease: Lease) -> None:
@@ -96,6 +102,8 @@ class Attachment:
             status = librecurd.recurd_end_lease(self._pointer, lease.sequence._handle, stream)
             if status_name(status) not in _STILL_LEASED:
                 del self._leases[lease.sequence.id]
+                for draft in self._drafts.values():
+                    draft.forget_slot(lease.slot)
             check(status)
 
     def advance(
@@ -109,15 +117,25 @@ class Attachment:
         out: Array | None = None,
         kernel: str | None = None,
         context_parallel: bool | str | None = None,
+        draft: bool = False,
         **keywords: Array | float | None,
     ) -> Any:
         """Queues one layer's kernels on the current stream, and returns the output.
 
         `slots` and `cu_seqlens` are read when the kernels run, so a graph can be replayed with
         others. A slot of -1 is padding. Without `cu_seqlens` each slot takes one token. `shortest`
-        and `longest`, if known, bound the lengths and help to pick the kernel.
+        and `longest`, if known, bound the lengths and help to pick the kernel. A `draft` of up
+        to 16 tokens for each slot changes no state until `commit`.
         """
         index = self.model._check_layer(layer)
+        if index in self._drafts:
+            raise NotWholeError(f"layer {index} has a draft; commit it first")
+        if _checks.flag("draft", draft):
+            keywords = _drafts.snapshot_inputs(keywords)
+            slots, cu_seqlens = (
+                _drafts.snapshot("slots", slots),
+                _drafts.snapshot("cu_seqlens", cu_seqlens),
+            )
         operands = _operands.Operands(keywords, self._place)
         rows = self._indices("slots", slots)
         starts = None if cu_seqlens is None else self._indices("cu_seqlens", cu_seqlens)
@@ -131,26 +149,60 @@ class Attachment:
             result = _arrays.empty(operands.lead, operands.output_shape(shape), on_host=False)
         output = self._check_device("out", operands.view_output(result, shape))
 
+        steering = {
+            "layer": index,
+            "shortest": _checks.integer("shortest", shortest),
+            "longest": _checks.integer("longest", longest),
+            "kernel": _checks.optional_text("kernel", kernel),
+            "context_parallel": _operands.context_parallel(context_parallel),
+        }
+        written = {"output": output.address, "output_bytes": output.nbytes, "draft": draft}
+        self._launch(operands, rows, starts, **steering, **written)
+        if draft:
+            self._keep_draft(index, _drafts.Draft(rows, starts, operands, steering))
+        if out is None and not _arrays.is_torch(operands.lead):
+            result = _arrays.like(operands.lead, result)
+        return result
+
+    def commit(self, counts: Array | Iterable[int]) -> None:
+        """Ends the drafts of all layers: row i of each keeps its first `counts[i]` tokens.
+
+        `counts` is read when the kernels run, so a graph can draft, verify and commit.
+        """
+        kept = self._indices("counts", counts)
+        if not self._drafts:
+            raise InvalidError("there is no draft to commit")
+        for draft in self._drafts.values():
+            if draft.rows.shape[0] != kept.shape[0]:
+                raise InvalidError(
+                    f"the draft has {draft.rows.shape[0]} slots, but counts has {kept.shape[0]}"
+                )
+        for index, draft in list(self._drafts.items()):
+            self._launch(
+                draft.operands, draft.rows, draft.starts, **draft.steering, kept=kept.address
+            )
+            del self._drafts[index]
+
+    def _keep_draft(self, layer: int, draft: _drafts.Draft) -> None:
+        self._drafts[layer] = draft
+        torch = sys.modules.get("torch")
+        if self.device != "cpu" and torch and torch.cuda.is_current_stream_capturing():
+            self._captured.append(draft)
+
+    def _launch(
+        self, operands: _operands.Operands, rows: View, starts: View | None, **fields: Any
+    ) -> None:
         args = _structs.sized(
             _structs.LaunchArgs,
-            layer=index,
             slots=rows.address,
             sequence_count=rows.shape[0],
             cu_seqlens=starts and starts.address,
-            shortest=_checks.integer("shortest", shortest),
-            longest=_checks.integer("longest", longest),
-            kernel=_checks.optional_text("kernel", kernel),
-            context_parallel=_operands.context_parallel(context_parallel),
-            output=output.address,
-            output_bytes=output.nbytes,
             stream=_arrays.current_stream(self.device),
+            **fields,
         )
         operands.fill(args)
         with self._launching:
             check(librecurd.recurd_launch(self._open_pointer(), ctypes.byref(args)))
-        if out is None and not _arrays.is_torch(operands.lead):
-            result = _arrays.like(operands.lead, result)
-        return result
 
     def _check_device(self, name: str, given: View) -> View:
         if given.device != self.device:

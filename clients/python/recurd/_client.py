@@ -7,18 +7,20 @@ import dataclasses
 import os
 from collections.abc import Iterable
 from dataclasses import dataclass
-from typing import Any, NoReturn, TypeVar
+from typing import Any, NoReturn
 
-from recurd import _advance, _checks, _layer, _structs
+from recurd import _advance, _checks, _layer, _records, _structs
 from recurd._advance import Advance, Call
 from recurd._buffer import Buffer, Memory
 from recurd._daemon import Daemon
 from recurd._errors import InvalidError, UnsupportedError
 from recurd._layer import Layer
-from recurd._library import Handle, ListVisitor, check, decode, librecurd
+from recurd._library import Handle, check, decode, librecurd
 from recurd._model import Model
 
 Url = str | os.PathLike[str]
+
+_CounterVisitor = ctypes.CFUNCTYPE(None, ctypes.c_void_p, ctypes.c_char_p, ctypes.c_int64)
 
 
 @dataclass(frozen=True)
@@ -63,15 +65,13 @@ class SequenceInfo:
     poisoned: bool
     leased: bool
     lost: bool
-
-
-Record = TypeVar("Record", DaemonInfo, SequenceInfo)
-
-
-def _copy(kind: type[Record], struct: ctypes.Structure) -> Record:
-    values = (getattr(struct, field.name) for field in dataclasses.fields(kind))
-    plain: list[Any] = [decode(value) if isinstance(value, bytes) else value for value in values]
-    return kind(*plain)
+    pinned: bool
+    drafted: int
+    checkpoints: int
+    saved: int | None
+    """The position of its latest save."""
+    tier: str
+    """The fastest that holds it: "device", "host", "disk" or "store"."""
 
 
 @_checks.signatures
@@ -141,7 +141,7 @@ class Client:
     def info(self) -> DaemonInfo:
         struct = _structs.sized(_structs.DaemonInfo)
         check(librecurd.recurd_info(self._handle, ctypes.byref(struct)))
-        return _copy(DaemonInfo, struct)
+        return _records.copy(DaemonInfo, struct)
 
     def define(
         self,
@@ -186,20 +186,30 @@ class Client:
     def sequences(self, model: str | Model | None = None) -> list[SequenceInfo]:
         """The sequences of one model or of all, by id."""
         name = _checks.optional_text("model", model.name if isinstance(model, Model) else model)
-        found: list[SequenceInfo] = []
-        interrupts: list[BaseException] = []
-
-        def visit(_context: int, entry: Any) -> bool:
-            try:
-                found.append(_copy(SequenceInfo, entry.contents))
-            except BaseException as interrupt:  # it cannot pass through C
-                interrupts.append(interrupt)
-            return not interrupts
-
-        check(librecurd.recurd_list(self._handle, name, ListVisitor(visit), None))
-        if interrupts:
-            raise interrupts.pop()
+        found = _records.collect(
+            SequenceInfo,
+            _structs.SequenceInfo,
+            lambda visit: librecurd.recurd_list(self._handle, name, visit, None),
+        )
+        found = [
+            dataclasses.replace(each, saved=None) if each.saved == -1 else each for each in found
+        ]
         return sorted(found, key=lambda entry: entry.id)
+
+    def stats(self) -> dict[str, int]:
+        """The cache's counters, such as "host_used_bytes"."""
+        found: dict[str, int] = {}
+        visit = _CounterVisitor(lambda _context, name, value: found.update({decode(name): value}))
+        check(librecurd.recurd_stats(self._handle, visit, None))
+        return found
+
+    def prefetch(self, ids: Iterable[str], *, wait: bool = False) -> None:
+        """Starts to bring sequences to the device, ahead of their next advance."""
+        texts = [_checks.text("an id", id) for id in _checks.items("ids", ids, "a list of ids")]
+        array = (ctypes.c_char_p * len(texts))(*texts)
+        check(
+            librecurd.recurd_prefetch(self._handle, array, len(texts), _checks.flag("wait", wait))
+        )
 
     def delete(self, id: str) -> None:
         """Deletes a sequence."""

@@ -78,7 +78,7 @@ class Daemon:
         return os.pread(descriptor, os.fstat(descriptor).st_size, 0).decode(errors="replace")
 
     def stop(self) -> None:
-        """Stops the daemon and waits until it has gone. Its sequences go with it."""
+        """Stops the daemon and waits until it has gone. Only a `state_dir` keeps its sequences."""
         self._finalizer()
 
 

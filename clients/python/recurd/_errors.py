@@ -61,7 +61,7 @@ class NonFiniteError(Error):
 
 
 class PoisonedError(Error):
-    """A state turned non-finite. Set it again, or delete the sequence."""
+    """A state turned non-finite. Rewind, set it again, or delete the sequence."""
 
     status = "poisoned"
 
@@ -73,9 +73,27 @@ class LeasedError(Error):
 
 
 class LostError(Error):
-    """A process ended while it held the sequence. Set its states again, or delete it."""
+    """A process ended while it held the sequence. Rewind it, set its states, or delete it."""
 
     status = "lost"
+
+
+class NotWholeError(Error):
+    """The layers of a sequence are at different positions, or a draft waits for its commit."""
+
+    status = "not_whole"
+
+
+class StorageError(Error):
+    """The disk or the store failed, or the daemon has none."""
+
+    status = "storage"
+
+
+class DamagedError(Error):
+    """A state file is cut short, does not match its checksums, or is no state file."""
+
+    status = "damaged"
 
 
 class UnavailableError(Error, ConnectionError):

@@ -18,6 +18,7 @@ _STOP_SIGNALS = {signal.SIGTERM, signal.SIGINT, signal.SIGHUP}
 _WATCHED = {*_STOP_SIGNALS, signal.SIGCHLD}
 _OWNER_CHECK_S = 0.2
 _GRACE_S = 5
+_SAVING_GRACE_S = 600  # with a state folder, a stop first saves every sequence
 
 
 def _tie_to_keeper() -> None:
@@ -35,8 +36,9 @@ def _keep(owner: int, command: list[str]) -> int:
             break
     daemon.terminate()
     daemon.send_signal(signal.SIGCONT)
+    saves = any(word.startswith(("--state-dir=", "--store=", "--config=")) for word in command)
     try:
-        return daemon.wait(_GRACE_S)
+        return daemon.wait(_SAVING_GRACE_S if saves else _GRACE_S)
     except subprocess.TimeoutExpired:
         daemon.kill()
         return daemon.wait()

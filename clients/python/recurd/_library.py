@@ -6,10 +6,7 @@ from ctypes import c_bool, c_char_p, c_int, c_int64, c_size_t, c_uint32, c_void_
 from typing import Any
 
 from _recurd_programs import prefix
-from recurd import _structs
 from recurd._errors import Error, from_status
-
-ListVisitor = ctypes.CFUNCTYPE(c_bool, c_void_p, ctypes.POINTER(_structs.SequenceInfo))
 
 _status, _pointer, _text = c_int, c_void_p, c_char_p
 
@@ -40,7 +37,7 @@ _PROTOTYPES: dict[str, tuple[Any, ...]] = {
     "recurd_position": (c_int64, _pointer, c_size_t),
     "recurd_refresh": (_status, _pointer),
     "recurd_delete": (_status, _pointer, _text),
-    "recurd_list": (_status, _pointer, _text, ListVisitor, _pointer),
+    "recurd_list": (_status, _pointer, _text, _pointer, _pointer),
     "recurd_get_state": (_status, _pointer, c_size_t, c_uint32, _pointer, c_size_t),
     "recurd_set_state": (_status, _pointer, c_size_t, c_uint32, _pointer, c_int64),
     "recurd_buffer_create": (_status, _pointer, c_int, c_size_t, _pointer),
@@ -57,6 +54,24 @@ _PROTOTYPES: dict[str, tuple[Any, ...]] = {
     "recurd_lease": (_status, _pointer, _pointer, _pointer),
     "recurd_end_lease": (_status, _pointer, _pointer, _pointer),
     "recurd_launch": (_status, _pointer, _pointer),
+    "recurd_checkpoint": (_status, _pointer, _pointer, _pointer),
+    "recurd_save": (_status, _pointer, _pointer, _pointer),
+    "recurd_list_checkpoints": (_status, _pointer, _pointer, _pointer),
+    "recurd_get_cargo": (_status, _pointer, c_int64, c_uint32, _pointer),
+    "recurd_cargo_free": (None, _pointer),
+    "recurd_fork": (_status, _pointer, _text, _pointer, _pointer),
+    "recurd_rewind": (_status, _pointer, c_int64, _pointer),
+    "recurd_lookup": (_status, _pointer, _text, _pointer, c_uint32, _pointer, _pointer),
+    "recurd_sequence_tier": (_text, _pointer),
+    "recurd_pin": (_status, _pointer, c_bool),
+    "recurd_prefetch": (_status, _pointer, _pointer, c_size_t, c_uint32),
+    "recurd_offload": (_status, _pointer, _text),
+    "recurd_stats": (_status, _pointer, _pointer, _pointer),
+    "recurd_export": (_status, _pointer, _pointer, _pointer, _pointer),
+    "recurd_file_free": (None, _pointer),
+    "recurd_import": (_status, _pointer, _text, _pointer, c_size_t, c_uint32, _pointer),
+    "recurd_commit": (_status, _pointer, _pointer, c_size_t),
+    "recurd_drafted": (c_int, _pointer, c_size_t),
     "recurd_ops_workspace_bytes": (_status, _pointer, _pointer),
     "recurd_ops_advance": (_status, _pointer),
 }

@@ -1,21 +1,18 @@
-"""Handles to a model and to its sequences. Dropping one never deletes anything in the daemon."""
+"""A handle to a model. Dropping one never deletes anything in the daemon."""
 
 from __future__ import annotations
 
 import ctypes
 from collections.abc import Iterable
-from typing import TYPE_CHECKING, Any, Literal, overload
+from typing import TYPE_CHECKING, Any, Literal
 
-import numpy as np
-import numpy.typing as npt
-
-from recurd import _advance, _arrays, _checks, _layer, _structs
+from recurd import _advance, _cargo, _checks, _files, _layer, _operands, _structs
 from recurd._advance import Advance, Call
-from recurd._arrays import Array, ArrayT
 from recurd._attachment import Attachment
 from recurd._errors import InvalidError
 from recurd._layer import Layer
 from recurd._library import Handle, check, decode, librecurd
+from recurd._sequence import Sequence
 
 if TYPE_CHECKING:
     from recurd._client import Client
@@ -52,6 +49,64 @@ class Model:
         check(librecurd.recurd_open(self._handle, _checks.text("id", id), flags, handle.receiver))
         return Sequence(self, id, handle)
 
+    def lookup(
+        self, id: str, tokens: _cargo.Tokens, *, salt: str | None = None, replace: bool = False
+    ) -> Sequence:
+        """Creates a sequence at the longest checkpoint whose token ids `tokens` begins with.
+
+        Its `position` says how many of them that covers, and is 0 if no checkpoint matches. With
+        `replace`, a sequence of that id gives way.
+        """
+        handle = Handle(librecurd.recurd_sequence_release)
+        flags = _checks.flag("replace", replace)
+        self._look(_checks.text("id", id), tokens, salt, flags, handle.receiver)
+        return Sequence(self, id, handle)
+
+    def match(self, tokens: _cargo.Tokens, *, salt: str | None = None) -> int:
+        """How many of the tokens `lookup` would cover."""
+        return self._look(None, tokens, salt, 0, None)
+
+    def _look(
+        self, id: bytes | None, tokens: Any, salt: str | None, flags: int, receiver: int | None
+    ) -> int:
+        ids, matched = _cargo.token_ids(tokens), ctypes.c_int64()
+        prefix = _structs.sized(
+            _structs.Prefix,
+            tokens=ids.ctypes.data,
+            token_count=len(ids),
+            salt=_checks.optional_text("salt", salt),
+        )
+        check(
+            librecurd.recurd_lookup(
+                self._handle, id, ctypes.byref(prefix), flags, receiver, ctypes.byref(matched)
+            )
+        )
+        return matched.value
+
+    def import_state(
+        self,
+        id: str,
+        source: _files.Place | bytes | bytearray | memoryview,
+        *,
+        replace: bool = False,
+    ) -> Sequence:
+        """Creates a sequence from what `Sequence.export` gave: a file's path, or its bytes."""
+        name, flags = _checks.text("id", id), _checks.flag("replace", replace)
+        data, handle = _files.read(source), Handle(librecurd.recurd_sequence_release)
+        check(librecurd.recurd_import(self._handle, name, data, len(data), flags, handle.receiver))
+        return Sequence(self, id, handle)
+
+    def commit(self, sequences: Iterable[Sequence | None], counts: _cargo.Tokens) -> None:
+        """Each sequence keeps the first `counts[i]` of its drafted tokens, and drops the rest."""
+        rows, kept = self._check_members(sequences), _operands.host_integers("counts", counts)
+        if len(kept) != len(rows):
+            raise InvalidError(f"there are {len(rows)} sequences, but {len(kept)} counts")
+        pairs = [(row._handle.pointer, count) for row, count in zip(rows, kept, strict=True) if row]
+        handles = (ctypes.c_void_p * len(pairs))(*(handle for handle, _ in pairs))
+        numbers = (ctypes.c_int32 * len(pairs))(*(count for _, count in pairs))
+        self.client._abandoned.collect(wait=True)
+        check(librecurd.recurd_commit(handles, numbers, len(pairs)))
+
     def advance(
         self,
         layer: int,
@@ -61,7 +116,7 @@ class Model:
         """Advances one layer of the sequences by their packed tokens, and returns the output.
 
         The operator's tensors and options are keywords. So are `cu_seqlens`, `path`, `out`,
-        `kernel` and `context_parallel`. None among the sequences is padding.
+        `kernel`, `context_parallel` and `draft`. None among the sequences is padding.
         """
         call = _advance.one(Advance(self, layer, sequences, **keywords))
         return call._run()
@@ -104,94 +159,3 @@ class Model:
             if sequence is not None:
                 self._check_member(sequence)
         return rows
-
-
-@_checks.signatures
-class Sequence:
-    """From `Model.open`."""
-
-    def __init__(self, model: Model, id: str, handle: Handle) -> None:
-        self.model = model
-        self.id = id
-        self._handle = handle
-
-    def __repr__(self) -> str:
-        return f"<recurd.Sequence {self.id!r} of model {self.model.name!r}>"
-
-    @property
-    def positions(self) -> tuple[int, ...]:
-        """The tokens that each layer had taken in when this handle last heard from the daemon."""
-        self.model.client._abandoned.collect()
-        layers = range(len(self.model.layers))
-        positions = tuple(librecurd.recurd_position(self._handle, layer) for layer in layers)
-        if positions[0] < 0:
-            self.refresh()  # which raises the cause
-        return positions
-
-    @property
-    def position(self) -> int:
-        """The position of the layer that is furthest behind."""
-        return min(self.positions)
-
-    def refresh(self) -> None:
-        """Learns where the sequence is, once the requests that the daemon has accepted are done."""
-        self.model.client._abandoned.collect(wait=True)
-        check(librecurd.recurd_refresh(self._handle))
-
-    def advance(self, layer: int, **keywords: Any) -> Any:
-        """Advances one layer by tensors of [T, H, D], and returns the output.
-
-        The keywords are those of `Model.advance`.
-        """
-        call = _advance.one(self._prepare(layer, keywords))
-        return call._run()
-
-    def submit(self, layer: int, **keywords: Any) -> Call[Any]:
-        """Like `advance`, but returns once the request has been sent."""
-        return _advance.one(self._prepare(layer, keywords))._send()
-
-    def _prepare(self, layer: int, keywords: dict[str, Any]) -> Advance:
-        return Advance(self.model, layer, [self], **keywords)
-
-    @overload
-    def get_state(self, layer: int, *, state_v_first: bool = ...) -> npt.NDArray[np.float32]: ...
-
-    @overload
-    def get_state(self, layer: int, *, state_v_first: bool = ..., like: ArrayT) -> ArrayT: ...
-
-    def get_state(self, layer: int, *, state_v_first: bool = False, like: Any = None) -> Any:
-        """A float32 copy of a layer's state: [Hv, K, V], or [Hv, V, K] with `state_v_first`.
-
-        It is a NumPy array, or else the same kind of array as `like`, on the same device.
-        """
-        if like is not None and not hasattr(like, "__dlpack__"):
-            raise _checks.wrong_type("like", like, "an array")
-        index, v_first = (
-            self.model._check_layer(layer),
-            _checks.flag("state_v_first", state_v_first),
-        )
-        shape = self.model.layers[index]
-        sides = (shape.value_dim, shape.key_dim) if v_first else (shape.key_dim, shape.value_dim)
-        state = np.empty((shape.value_heads, *sides), np.float32)
-        check(
-            librecurd.recurd_get_state(self._handle, index, v_first, state.ctypes.data, state.size)
-        )
-        return state if like is None else _arrays.like(like, state)
-
-    def set_state(
-        self, layer: int, state: Array, *, state_v_first: bool = False, position: int | None = None
-    ) -> None:
-        """Replaces a layer's state, and its position if one is given."""
-        index, v_first = (
-            self.model._check_layer(layer),
-            _checks.flag("state_v_first", state_v_first),
-        )
-        at = -1 if position is None else _checks.integer("position", position, 0, _checks.INT64_MAX)
-        view = _layer.stored("state", state)
-        tensor = view.tensor("state")
-        self.model.client._abandoned.collect(wait=True)
-        check(librecurd.recurd_set_state(self._handle, index, v_first, ctypes.byref(tensor), at))
-
-    def delete(self) -> None:
-        """Deletes the sequence in the daemon."""
-        self.model.client.delete(self.id)

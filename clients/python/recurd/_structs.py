@@ -16,6 +16,7 @@ from ctypes import (
 from typing import Any, TypeVar
 
 MAX_RANK = 4
+BLOB_MAX_RANK = 8
 
 S = TypeVar("S", bound=Structure)
 
@@ -114,6 +115,11 @@ class SequenceInfo(Structure):
         ("poisoned", c_bool),
         ("leased", c_bool),
         ("lost", c_bool),
+        ("pinned", c_bool),
+        ("drafted", c_int32),
+        ("checkpoints", c_int64),
+        ("saved", c_int64),
+        ("tier", c_char * 16),
     )
 
 
@@ -140,6 +146,7 @@ class AdvanceArgs(Structure):
         ("report", c_void_p),
         ("path", c_int),
         ("stream", c_void_p),
+        ("draft", c_bool),
     )
 
 
@@ -168,6 +175,8 @@ class LaunchArgs(Structure):
         ("workspace", c_void_p),
         ("workspace_bytes", c_size_t),
         ("report", c_void_p),
+        ("draft", c_bool),
+        ("kept", c_void_p),
     )
 
 
@@ -199,4 +208,76 @@ class OpsArgs(Structure):
         ("workspace", c_void_p),
         ("workspace_bytes", c_size_t),
         ("report", c_void_p),
+    )
+
+
+class Blob(Structure):
+    _fields_ = (
+        ("size", c_size_t),
+        ("name", c_char_p),
+        ("dtype", c_char_p),
+        ("rank", c_int32),
+        ("shape", c_int64 * BLOB_MAX_RANK),
+        ("data", c_void_p),
+        ("bytes", c_size_t),
+    )
+
+
+class CheckpointOptions(Structure):
+    _fields_ = (
+        ("size", c_size_t),
+        ("at", c_void_p),
+        ("tokens", c_void_p),
+        ("token_count", c_size_t),
+        ("salt", c_char_p),
+        ("attachments", c_void_p),
+        ("attachment_count", c_size_t),
+        ("durability", c_char_p),
+        ("stream", c_void_p),
+        ("publish", c_bool),
+    )
+
+
+class CheckpointInfo(Structure):
+    _fields_ = (
+        ("size", c_size_t),
+        ("position", c_int64),
+        ("tier", c_char * 16),
+        ("saved", c_bool),
+        ("declared", c_bool),
+        ("has_tokens", c_bool),
+        ("attachment_bytes", c_int64),
+    )
+
+
+class Cargo(Structure):
+    _fields_ = (
+        ("position", c_int64),
+        ("tokens", c_void_p),
+        ("token_count", c_size_t),
+        ("attachments", c_void_p),
+        ("attachment_count", c_size_t),
+    )
+
+
+class ForkOptions(Structure):
+    _fields_ = (("size", c_size_t), ("at", c_void_p), ("stream", c_void_p))
+
+
+class Prefix(Structure):
+    _fields_ = (
+        ("size", c_size_t),
+        ("tokens", c_void_p),
+        ("token_count", c_size_t),
+        ("salt", c_char_p),
+    )
+
+
+class ExportOptions(Structure):
+    _fields_ = (
+        ("size", c_size_t),
+        ("at", c_void_p),
+        ("state_v_first", c_bool),
+        ("dtype", c_char_p),
+        ("stream", c_void_p),
     )

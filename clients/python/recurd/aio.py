@@ -12,22 +12,36 @@ its blocking counterpart.
 from __future__ import annotations
 
 import asyncio
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from typing import Any, overload
 
 import numpy as np
 import numpy.typing as npt
 
 import recurd
-from recurd import _advance, _arrays, _checks
+from recurd import _advance, _arrays, _checks, _files
 from recurd._arrays import Array, ArrayT
 from recurd._buffer import Memory
+from recurd._cargo import Attachments, Framework, Tokens
 from recurd._client import Url
 from recurd._courier import Courier
 from recurd._layer import Source
 from recurd._model import OpenMode
+from recurd._sequence import Durability, Tier
 
 __all__ = ["Client", "Model", "Sequence", "connect", "serve"]
+
+
+def _on_host(value: Any) -> Any:
+    """A GPU's tensor is copied here, behind this thread's stream, and not on the courier's."""
+    if isinstance(value, Mapping):
+        return {name: _on_host(each) for name, each in value.items()}
+    return value.cpu() if _arrays.is_torch(value) and value.is_cuda else value
+
+
+def _blocking(sequences: Iterable[Sequence | None]) -> list[recurd.Sequence | None]:
+    listed = _checks.items("sequences", sequences, "a list of sequences")
+    return [each.sync if isinstance(each, Sequence) else each for each in listed]
 
 
 @_checks.signature
@@ -92,6 +106,12 @@ class Client:
     async def delete(self, id: str) -> None:
         await self._courier.run(self.sync.delete, id)
 
+    async def stats(self) -> dict[str, int]:
+        return await self._courier.run(self.sync.stats)
+
+    async def prefetch(self, ids: Iterable[str], *, wait: bool = False) -> None:
+        await self._courier.run(self.sync.prefetch, ids, wait=wait)
+
     async def buffer(self, nbytes: int, *, memory: Memory = "host") -> recurd.Buffer:
         return await self._courier.run(self.sync.buffer, nbytes, memory=memory)
 
@@ -114,12 +134,34 @@ class Model:
     async def open(self, id: str, *, mode: OpenMode = "any") -> Sequence:
         return Sequence(self, await self.client._courier.run(self.sync.open, id, mode=mode))
 
+    async def lookup(
+        self, id: str, tokens: Tokens, *, salt: str | None = None, replace: bool = False
+    ) -> Sequence:
+        run = self.client._courier.run
+        return Sequence(
+            self, await run(self.sync.lookup, id, _on_host(tokens), salt=salt, replace=replace)
+        )
+
+    async def match(self, tokens: Tokens, *, salt: str | None = None) -> int:
+        return await self.client._courier.run(self.sync.match, _on_host(tokens), salt=salt)
+
+    async def import_state(
+        self,
+        id: str,
+        source: _files.Place | bytes | bytearray | memoryview,
+        *,
+        replace: bool = False,
+    ) -> Sequence:
+        run = self.client._courier.run
+        return Sequence(self, await run(self.sync.import_state, id, source, replace=replace))
+
+    async def commit(self, sequences: Iterable[Sequence | None], counts: Tokens) -> None:
+        await self.client._courier.run(self.sync.commit, _blocking(sequences), _on_host(counts))
+
     async def advance(
         self, layer: int, sequences: Iterable[Sequence | None], **keywords: Any
     ) -> Any:
-        listed = _checks.items("sequences", sequences, "a list of sequences")
-        rows = [each.sync if isinstance(each, Sequence) else each for each in listed]
-        advance = recurd.Advance(self.sync, layer, rows, **keywords)
+        advance = recurd.Advance(self.sync, layer, _blocking(sequences), **keywords)
         call: recurd.Call[ArrayT] = _advance.one(advance)
         return await self.client._courier.carry(call)
 
@@ -141,6 +183,14 @@ class Sequence:
     @property
     def position(self) -> int:
         return self.sync.position
+
+    @property
+    def drafted(self) -> int:
+        return self.sync.drafted
+
+    @property
+    def found_in(self) -> str | None:
+        return self.sync.found_in
 
     async def refresh(self) -> None:
         await self._courier.run(self.sync.refresh)
@@ -167,11 +217,83 @@ class Sequence:
     async def set_state(
         self, layer: int, state: Array, *, state_v_first: bool = False, position: int | None = None
     ) -> None:
-        if _arrays.is_torch(state) and _arrays.native("state", state).is_cuda:
-            state = _arrays.native("state", state).cpu()  # here, behind this thread's stream
         await self._courier.run(
-            self.sync.set_state, layer, state, state_v_first=state_v_first, position=position
+            self.sync.set_state,
+            layer,
+            _on_host(state),
+            state_v_first=state_v_first,
+            position=position,
         )
+
+    async def commit(self, count: int) -> None:
+        await self._courier.run(self.sync.commit, count)
+
+    async def checkpoint(
+        self,
+        at: int | None = None,
+        *,
+        tokens: Tokens | None = None,
+        salt: str | None = None,
+        attachments: Attachments | None = None,
+    ) -> int:
+        cargo = _on_host({"tokens": tokens, "salt": salt, "attachments": attachments})
+        return await self._courier.run(self.sync.checkpoint, at, **cargo)
+
+    async def save(
+        self,
+        at: int | None = None,
+        *,
+        tokens: Tokens | None = None,
+        salt: str | None = None,
+        attachments: Attachments | None = None,
+        durability: Durability = "disk",
+        publish: bool = False,
+    ) -> int:
+        cargo = _on_host({"tokens": tokens, "salt": salt, "attachments": attachments})
+        return await self._courier.run(
+            self.sync.save, at, durability=durability, publish=publish, **cargo
+        )
+
+    async def checkpoints(self) -> list[recurd.CheckpointInfo]:
+        return await self._courier.run(self.sync.checkpoints)
+
+    async def tokens(self, at: int | None = None) -> list[int] | None:
+        return await self._courier.run(self.sync.tokens, at)
+
+    async def attachments(
+        self, at: int | None = None, *, framework: Framework = "numpy"
+    ) -> dict[str, Any]:
+        return await self._courier.run(self.sync.attachments, at, framework=framework)
+
+    async def fork(self, id: str, *, at: int | None = None) -> Sequence:
+        return Sequence(self.model, await self._courier.run(self.sync.fork, id, at=at))
+
+    async def rewind(self, position: int) -> int:
+        return await self._courier.run(self.sync.rewind, position)
+
+    async def export(
+        self,
+        path: _files.Place | None = None,
+        *,
+        at: int | None = None,
+        state_v_first: bool = False,
+        dtype: Any = None,
+    ) -> bytes | None:
+        return await self._courier.run(
+            lambda: self.sync.export(path, at=at, state_v_first=state_v_first, dtype=dtype)
+        )
+
+    async def pin(self) -> None:
+        await self._courier.run(self.sync.pin)
+
+    async def unpin(self) -> None:
+        await self._courier.run(self.sync.unpin)
+
+    async def prefetch(self, *, wait: bool = False) -> None:
+        await self._courier.run(self.sync.prefetch, wait=wait)
+
+    async def offload(self, tier: Tier = "host") -> None:
+        await self._courier.run(self.sync.offload, tier)
 
     async def delete(self) -> None:
         await self._courier.run(self.sync.delete)

@@ -44,6 +44,7 @@ typedef struct recurd_checkpoint_options {
     size_t attachment_count;
     const char *durability; /* of a save: "disk", the default, or "store" */
     void *stream; /* if this handle holds a lease: waited for first, as by recurd_end_lease() */
+    bool publish; /* a save with tokens goes to the store, as a prefix for other daemons */
 } recurd_checkpoint_options;
 
 /* Makes an immutable copy. RECURD_NOT_WHOLE while the layers disagree or a draft is pending. */

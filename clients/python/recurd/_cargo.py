@@ -1,0 +1,150 @@
+"""What a checkpoint carries besides the state, token ids and attachments, to and from C."""
+
+import ctypes
+import importlib
+import sys
+from collections.abc import Iterable, Mapping
+from typing import Any, Literal
+
+import numpy as np
+import numpy.typing as npt
+
+from recurd import _arrays, _checks, _structs
+from recurd._errors import InvalidError, UnsupportedError
+from recurd._library import Handle, check, decode, librecurd
+
+Tokens = _arrays.Array | Iterable[int]
+Attachments = Mapping[str, _arrays.Array | bytes | bytearray | memoryview]
+Framework = Literal["numpy", "torch"]
+
+_TOKENS_ONLY = 1
+_TYPES = {
+    "bool": "BOOL",
+    "bfloat16": "BF16",
+    "float8_e4m3fn": "F8_E4M3",
+    "float8_e5m2": "F8_E5M2",
+    **{f"float{bits}": f"F{bits}" for bits in (16, 32, 64)},
+    **{f"int{bits}": f"I{bits}" for bits in (8, 16, 32, 64)},
+    **{f"uint{bits}": f"U{bits}" for bits in (8, 16, 32, 64)},
+}
+_NAMES = {code: name for name, code in _TYPES.items()}
+
+
+def token_ids(tokens: Any) -> npt.NDArray[np.int32]:
+    """A list or an array of ids. A batch of one, as a tokenizer gives, will do."""
+    if hasattr(tokens, "__dlpack__"):
+        tokens = _arrays.native("tokens", tokens)
+        tokens = tokens.tolist() if _arrays.is_torch(tokens) else tokens
+    else:
+        tokens = _checks.items("tokens", tokens, "a list or an array of integers")
+    try:
+        ids = np.asarray(tokens)
+    except ValueError:
+        raise InvalidError("tokens must be one list of integers") from None
+    ids = ids[0] if ids.ndim == 2 and len(ids) == 1 else ids
+    if ids.ndim != 1 or (ids.size and ids.dtype.kind not in "iu"):
+        raise InvalidError(f"tokens is {ids.dtype} {list(ids.shape)}, but must be 1-D integers")
+    narrow = np.ascontiguousarray(ids, np.int32)
+    if not np.array_equal(narrow, ids):
+        raise InvalidError("a token id does not fit 32 bits")
+    return narrow
+
+
+def position(at: object, keep: list[object]) -> int | None:
+    """The address of an `at`, or None. Adds to `keep` what it points to."""
+    if at is None:
+        return None
+    value = ctypes.c_int64(_checks.integer("at", at, 0, _checks.INT64_MAX))
+    keep.append(value)
+    return ctypes.addressof(value)
+
+
+def _blob(name: str, value: Any, keep: list[object]) -> _structs.Blob:
+    subject = f"attachment {name!r}"
+    if isinstance(value, bytes | bytearray | memoryview):
+        value = np.frombuffer(value.tobytes() if isinstance(value, memoryview) else value, np.uint8)
+    value = value.detach() if _arrays.is_torch(value) else value
+    view = _arrays.view(subject, value)
+    if view.device != "cpu" or view.token_stride != 0:
+        view = _arrays.dense_on_host(subject, value, view)
+    if view.dtype not in _TYPES or len(view.shape) > _structs.BLOB_MAX_RANK:
+        raise InvalidError(f"{subject} is {view.dtype} {list(view.shape)}, which no file can hold")
+    keep.append(view)
+    return _structs.sized(
+        _structs.Blob,
+        name=_checks.text("an attachment's name", name),
+        dtype=_TYPES[view.dtype].encode(),
+        rank=len(view.shape),
+        shape=view.shape,
+        data=view.address,
+        bytes=_arrays.native(subject, value).nbytes,
+    )
+
+
+def options(
+    at: int | None,
+    tokens: Tokens | None,
+    salt: str | None,
+    attachments: Attachments | None,
+    keep: list[object],
+) -> _structs.CheckpointOptions:
+    """Adds to `keep` what the struct points to."""
+    if not isinstance(attachments, Mapping | None):
+        raise _checks.wrong_type("attachments", attachments, "a dict of arrays or bytes")
+    ids = token_ids(() if tokens is None else tokens)
+    listed = [_blob(name, value, keep) for name, value in (attachments or {}).items()]
+    blobs = (_structs.Blob * len(listed))(*listed)
+    keep += [ids, blobs]
+    return _structs.sized(
+        _structs.CheckpointOptions,
+        at=position(at, keep),
+        tokens=ids.ctypes.data,
+        token_count=len(ids),
+        salt=_checks.optional_text("salt", salt),
+        attachments=ctypes.addressof(blobs),
+        attachment_count=len(blobs),
+    )
+
+
+def _fetch(sequence: Handle, at: int | None, flags: int) -> tuple[Handle, _structs.Cargo]:
+    handle = Handle(librecurd.recurd_cargo_free)
+    where = -1 if at is None else _checks.integer("at", at, 0, _checks.INT64_MAX)
+    check(librecurd.recurd_get_cargo(sequence, where, flags, handle.receiver))
+    return handle, _structs.Cargo.from_address(handle.pointer.value or 0)
+
+
+def fetch_tokens(sequence: Handle, at: int | None) -> list[int] | None:
+    _handle, cargo = _fetch(sequence, at, _TOKENS_ONLY)
+    if not cargo.tokens:
+        return None
+    return list((ctypes.c_int32 * cargo.token_count).from_address(cargo.tokens))
+
+
+def _as_torch(memory: Any, dtype: str, shape: tuple[int, ...], name: str) -> Any:
+    try:
+        torch = sys.modules.get("torch") or importlib.import_module("torch")
+    except ImportError:
+        raise UnsupportedError(f"attachment {name!r} is {dtype}, which needs PyTorch") from None
+    if len(memory) == 0:
+        return torch.empty(shape, dtype=getattr(torch, dtype))
+    return torch.frombuffer(memory, dtype=getattr(torch, dtype)).view(shape)
+
+
+def _unpack(blob: _structs.Blob, owner: Handle, as_torch: bool) -> Any:
+    """The arrays share the library's memory, and keep it."""
+    memory: Any = (ctypes.c_char * blob.bytes).from_address(blob.data)
+    memory.owner = owner
+    dtype, shape = _NAMES.get(decode(blob.dtype), "uint8"), tuple(blob.shape[: blob.rank])
+    if as_torch or not hasattr(np, dtype):
+        return _as_torch(memory, dtype, shape, decode(blob.name))
+    if dtype == "uint8" and len(shape) == 1:
+        return bytes(memory)
+    return np.frombuffer(memory, dtype).reshape(shape)
+
+
+def fetch_attachments(sequence: Handle, at: int | None, framework: Framework) -> dict[str, Any]:
+    as_torch = _checks.choice("framework", framework, {"numpy": False, "torch": True})
+    handle, cargo = _fetch(sequence, at, 0)
+    pointers = (ctypes.c_void_p * cargo.attachment_count).from_address(cargo.attachments)
+    blobs = (_structs.Blob.from_address(pointer) for pointer in pointers)
+    return {decode(blob.name): _unpack(blob, handle, as_torch) for blob in blobs}

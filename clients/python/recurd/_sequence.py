@@ -1,0 +1,294 @@
+"""A handle to a sequence. Dropping one never deletes anything in the daemon."""
+
+from __future__ import annotations
+
+import ctypes
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any, Literal, overload
+
+import numpy as np
+import numpy.typing as npt
+
+from recurd import _advance, _arrays, _cargo, _checks, _files, _layer, _records, _structs
+from recurd._advance import Advance, Call
+from recurd._arrays import Array, ArrayT
+from recurd._cargo import Attachments, Framework, Tokens
+from recurd._library import Handle, check, decode, librecurd
+
+if TYPE_CHECKING:
+    from recurd._model import Model
+
+Durability = Literal["disk", "store"]
+Tier = Literal["host", "disk"]
+
+
+@dataclass(frozen=True)
+class CheckpointInfo:
+    """`tier` is the fastest that holds it. It is `declared` until every layer has passed it."""
+
+    position: int
+    tier: str
+    saved: bool
+    declared: bool
+    has_tokens: bool
+    attachment_bytes: int
+
+
+@_checks.signatures
+class Sequence:
+    """From `Model.open`, `Model.lookup`, `Model.import_state` or `Sequence.fork`."""
+
+    def __init__(self, model: Model, id: str, handle: Handle) -> None:
+        self.model = model
+        self.id = id
+        self._handle = handle
+        self._leased_on = "cpu"  # the device whose current stream a checkpoint must wait for
+
+    def __repr__(self) -> str:
+        return f"<recurd.Sequence {self.id!r} of model {self.model.name!r}>"
+
+    @property
+    def positions(self) -> tuple[int, ...]:
+        """The tokens that each layer had taken in when this handle last heard from the daemon."""
+        self.model.client._abandoned.collect()
+        layers = range(len(self.model.layers))
+        positions = tuple(librecurd.recurd_position(self._handle, layer) for layer in layers)
+        if positions[0] < 0:
+            self.refresh()  # which raises the cause
+        return positions
+
+    @property
+    def position(self) -> int:
+        """The position of the layer that is furthest behind."""
+        return min(self.positions)
+
+    @property
+    def drafted(self) -> int:
+        """The most tokens that wait for a `commit` in any layer."""
+        self.model.client._abandoned.collect()
+        layers = range(len(self.model.layers))
+        return max(int(librecurd.recurd_drafted(self._handle, layer)) for layer in layers)
+
+    @property
+    def found_in(self) -> str | None:
+        """The tier that held its state when it was opened, looked up or refreshed, if any did."""
+        return decode(librecurd.recurd_sequence_tier(self._handle)) or None
+
+    def refresh(self) -> None:
+        """Learns where the sequence is, once the requests that the daemon has accepted are done."""
+        self.model.client._abandoned.collect(wait=True)
+        check(librecurd.recurd_refresh(self._handle))
+
+    def advance(self, layer: int, **keywords: Any) -> Any:
+        """Advances one layer by tensors of [T, H, D], and returns the output.
+
+        The keywords are those of `Model.advance`.
+        """
+        call = _advance.one(self._prepare(layer, keywords))
+        return call._run()
+
+    def submit(self, layer: int, **keywords: Any) -> Call[Any]:
+        """Like `advance`, but returns once the request has been sent."""
+        return _advance.one(self._prepare(layer, keywords))._send()
+
+    def _prepare(self, layer: int, keywords: dict[str, Any]) -> Advance:
+        return Advance(self.model, layer, [self], **keywords)
+
+    @overload
+    def get_state(self, layer: int, *, state_v_first: bool = ...) -> npt.NDArray[np.float32]: ...
+
+    @overload
+    def get_state(self, layer: int, *, state_v_first: bool = ..., like: ArrayT) -> ArrayT: ...
+
+    def get_state(self, layer: int, *, state_v_first: bool = False, like: Any = None) -> Any:
+        """A float32 copy of a layer's state: [Hv, K, V], or [Hv, V, K] with `state_v_first`.
+
+        It is a NumPy array, or else the same kind of array as `like`, on the same device.
+        """
+        if like is not None and not hasattr(like, "__dlpack__"):
+            raise _checks.wrong_type("like", like, "an array")
+        index, v_first = (
+            self.model._check_layer(layer),
+            _checks.flag("state_v_first", state_v_first),
+        )
+        shape = self.model.layers[index]
+        sides = (shape.value_dim, shape.key_dim) if v_first else (shape.key_dim, shape.value_dim)
+        state = np.empty((shape.value_heads, *sides), np.float32)
+        check(
+            librecurd.recurd_get_state(self._handle, index, v_first, state.ctypes.data, state.size)
+        )
+        return state if like is None else _arrays.like(like, state)
+
+    def set_state(
+        self, layer: int, state: Array, *, state_v_first: bool = False, position: int | None = None
+    ) -> None:
+        """Replaces a layer's state, and its position if one is given."""
+        index, v_first = (
+            self.model._check_layer(layer),
+            _checks.flag("state_v_first", state_v_first),
+        )
+        at = -1 if position is None else _checks.integer("position", position, 0, _checks.INT64_MAX)
+        view = _layer.stored("state", state)
+        tensor = view.tensor("state")
+        self.model.client._abandoned.collect(wait=True)
+        check(librecurd.recurd_set_state(self._handle, index, v_first, ctypes.byref(tensor), at))
+
+    def commit(self, count: int) -> None:
+        """Keeps the first `count` tokens of each layer's draft, and drops the rest."""
+        self.model.commit([self], [_checks.integer("count", count)])
+
+    def _at_rest(self) -> int:
+        """Returns the stream that librecurd is to wait for, if this handle holds a lease."""
+        self.model.client._abandoned.collect(wait=True)
+        return _arrays.current_stream(self._leased_on)
+
+    def _keep(self, function: Any, options: _structs.CheckpointOptions) -> int:
+        options.stream, position = self._at_rest(), ctypes.c_int64()
+        check(function(self._handle, ctypes.byref(options), ctypes.byref(position)))
+        return position.value
+
+    def checkpoint(
+        self,
+        at: int | None = None,
+        *,
+        tokens: Tokens | None = None,
+        salt: str | None = None,
+        attachments: Attachments | None = None,
+    ) -> int:
+        """Makes an immutable copy of the sequence, and returns its position.
+
+        An `at` ahead declares the checkpoint, and each layer fills its part as it passes. An `at`
+        that names a checkpoint adds to it. `tokens`, all the ids up to it, let `Model.lookup` find
+        it under the same `salt`. `attachments` are arrays or bytes that travel with it.
+        """
+        keep: list[object] = []
+        options = _cargo.options(at, tokens, salt, attachments, keep)
+        return self._keep(librecurd.recurd_checkpoint, options)
+
+    def save(
+        self,
+        at: int | None = None,
+        *,
+        tokens: Tokens | None = None,
+        salt: str | None = None,
+        attachments: Attachments | None = None,
+        durability: Durability = "disk",
+        publish: bool = False,
+    ) -> int:
+        """A checkpoint that survives a kill or a power cut once this returns.
+
+        `publish` puts it in the store as a prefix for other daemons, and needs `tokens`.
+        """
+        keep: list[object] = []
+        options = _cargo.options(at, tokens, salt, attachments, keep)
+        options.durability = _checks.text("durability", durability)
+        options.publish = _checks.flag("publish", publish)
+        return self._keep(librecurd.recurd_save, options)
+
+    def checkpoints(self) -> list[CheckpointInfo]:
+        """Those that `rewind` can reach, by position."""
+        return _records.collect(
+            CheckpointInfo,
+            _structs.CheckpointInfo,
+            lambda visit: librecurd.recurd_list_checkpoints(self._handle, visit, None),
+        )
+
+    def tokens(self, at: int | None = None) -> list[int] | None:
+        """The token ids of the checkpoint at a position, or of the latest, if it has any."""
+        return _cargo.fetch_tokens(self._handle, at)
+
+    def attachments(
+        self, at: int | None = None, *, framework: Framework = "numpy"
+    ) -> dict[str, Any]:
+        """Likewise its attachments, in host memory.
+
+        With "numpy", 1-D uint8 comes as bytes, and a type that NumPy lacks as a PyTorch tensor.
+        """
+        return _cargo.fetch_attachments(self._handle, at, framework)
+
+    def fork(self, id: str, *, at: int | None = None) -> Sequence:
+        """Creates a branch from where the sequence is, or from its checkpoint `at` a position."""
+        keep: list[object] = []
+        name, handle = _checks.text("id", id), Handle(librecurd.recurd_sequence_release)
+        options = _structs.sized(
+            _structs.ForkOptions, at=_cargo.position(at, keep), stream=self._at_rest()
+        )
+        check(librecurd.recurd_fork(self._handle, name, ctypes.byref(options), handle.receiver))
+        return Sequence(self.model, id, handle)
+
+    def rewind(self, position: int) -> int:
+        """Goes back to the latest checkpoint at or before `position`, or to 0, and says which."""
+        wanted, reached = (
+            _checks.integer("position", position, 0, _checks.INT64_MAX),
+            ctypes.c_int64(),
+        )
+        self._at_rest()
+        check(librecurd.recurd_rewind(self._handle, wanted, ctypes.byref(reached)))
+        return reached.value
+
+    @overload
+    def export(
+        self, path: None = ..., *, at: int | None = ..., state_v_first: bool = ..., dtype: Any = ...
+    ) -> bytes: ...
+
+    @overload
+    def export(
+        self,
+        path: _files.Place,
+        *,
+        at: int | None = ...,
+        state_v_first: bool = ...,
+        dtype: Any = ...,
+    ) -> None: ...
+
+    def export(
+        self,
+        path: _files.Place | None = None,
+        *,
+        at: int | None = None,
+        state_v_first: bool = False,
+        dtype: Any = None,
+    ) -> bytes | None:
+        """Writes the sequence, or a checkpoint, as safetensors; without a path, returns the bytes.
+
+        `dtype`, by name or as a dtype, converts the states. By default they keep every bit.
+        """
+        keep: list[object] = []
+        name = getattr(dtype, "__name__", str(dtype)).removeprefix("torch.")
+        options = _structs.sized(
+            _structs.ExportOptions,
+            at=_cargo.position(at, keep),
+            state_v_first=_checks.flag("state_v_first", state_v_first),
+            dtype=None if dtype is None else _checks.text("dtype", name),
+            stream=self._at_rest(),
+        )
+        file, size = Handle(librecurd.recurd_file_free), ctypes.c_size_t()
+        check(
+            librecurd.recurd_export(
+                self._handle, ctypes.byref(options), file.receiver, ctypes.byref(size)
+            )
+        )
+        data = (ctypes.c_char * size.value).from_address(file.pointer.value or 0)
+        if path is None:
+            return bytes(data)
+        _files.write(path, data)
+        return None
+
+    def pin(self) -> None:
+        """Keeps the sequence on the device."""
+        check(librecurd.recurd_pin(self._handle, True))
+
+    def unpin(self) -> None:
+        check(librecurd.recurd_pin(self._handle, False))
+
+    def prefetch(self, *, wait: bool = False) -> None:
+        """Starts to bring the sequence to the device, ahead of its next advance."""
+        self.model.client.prefetch([self.id], wait=wait)
+
+    def offload(self, tier: Tier = "host") -> None:
+        """Moves the sequence down now, rather than when its room is needed."""
+        check(librecurd.recurd_offload(self._handle, _checks.text("tier", tier)))
+
+    def delete(self) -> None:
+        """Deletes the sequence in the daemon."""
+        self.model.client.delete(self.id)
