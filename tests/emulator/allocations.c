@@ -178,7 +178,7 @@ CUresult cuMemCreate(CUmemGenericAllocationHandle *handle, size_t bytes,
 {
     if (bytes % GRANULE)
         return CUDA_ERROR_INVALID_VALUE;
-    const int file = memfd_create("emulated GPU memory", MFD_CLOEXEC);
+    const int file = memfd_create("emulated GPU memory", MFD_CLOEXEC | MFD_ALLOW_SEALING);
     char poison[1 << 16];
     memset(poison, POISON, sizeof poison);
     for (size_t done = 0; done < bytes; done += sizeof poison)
@@ -186,6 +186,7 @@ CUresult cuMemCreate(CUmemGenericAllocationHandle *handle, size_t bytes,
             close(file);
             return CUDA_ERROR_OUT_OF_MEMORY;
         }
+    fcntl(file, F_ADD_SEALS, F_SEAL_SHRINK);
     *handle = file;
     return CUDA_SUCCESS;
 }
@@ -229,6 +230,8 @@ CUresult cuMemExportToShareableHandle(void *descriptor, CUmemGenericAllocationHa
 CUresult cuMemImportFromShareableHandle(CUmemGenericAllocationHandle *handle, void *descriptor,
                                         CUmemAllocationHandleType type)
 {
+    if (fcntl((int)(intptr_t)descriptor, F_GET_SEALS) != F_SEAL_SHRINK)
+        return CUDA_ERROR_INVALID_VALUE;
     const int file = fcntl((int)(intptr_t)descriptor, F_DUPFD_CLOEXEC, 0);
     *handle = file;
     return file < 0 ? CUDA_ERROR_INVALID_VALUE : CUDA_SUCCESS;

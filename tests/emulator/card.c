@@ -205,6 +205,7 @@ void __cudaRegisterFunction(struct image *image, const void *stub, const char *n
 int __cudaRegisterFatBinaryEnd(void) ANSWER()
 int __cudaUnregisterFatBinary(void) ANSWER()
 int __cudaRegisterVar(void) ANSWER()
+int __cudaInitModule(void) ANSWER()
 #define REFUSE(name) void name(void) { die("launch kernels through cudaLaunchKernelEx"); }
 REFUSE(__cudaGetKernel) REFUSE(__cudaLaunchKernel) REFUSE(__cudaPopCallConfiguration)
     /* clang-format on */

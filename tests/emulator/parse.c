@@ -84,7 +84,7 @@ static struct symbol read_variable(const char **at)
 
 static size_t place(size_t *used, const struct symbol *symbol)
 {
-    const size_t offset = (*used + symbol->alignment - 1) / symbol->alignment * symbol->alignment;
+    const size_t offset = (*used + symbol->alignment - 1) & -symbol->alignment;
     *used = offset + symbol->bytes;
     return offset;
 }

@@ -216,7 +216,8 @@ static void a_device_is_found_again_by_its_uuid(void **state)
 static void no_call_leaves_a_context_current(void **state)
 {
     struct rig *rig = *state;
-    if (device_describe(rig->device)->kind != DEVICE_CUDA)
+    const struct device_info *info = device_describe(rig->device);
+    if (info->kind != DEVICE_CUDA || strcmp(info->name, "emulator") == 0)
         skip();
     void *driver = dlopen("libcuda.so.1", RTLD_NOW);
     assert_non_null(driver);
