@@ -41,6 +41,7 @@ enum command {
     COMMAND_IMPORT,
     COMMAND_COMMIT,
     COMMAND_STATS,
+    COMMAND_METRICS,
     COMMAND_COUNT
 };
 
@@ -84,6 +85,10 @@ struct info_reply {
     int64_t device_buffer_bytes;
     int64_t host_buffer_bytes;
     bool mps;
+};
+
+struct metrics_reply {
+    struct wire_list samples; /* named double */
 };
 
 struct layer_definition {

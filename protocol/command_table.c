@@ -408,6 +408,9 @@ LIST(named_counts, WIRE_NAMED, wire_int64);
 RECORD(stats_reply,
     MUST(stats_reply, counters, named_counts));
 
+RECORD(metrics_reply,
+    MUST(metrics_reply, samples, named_numbers));
+
 const struct command_spec command_table[COMMAND_COUNT] = {
     [COMMAND_HELLO]         = {"hello",         &hello_request,         &hello_reply},
     [COMMAND_PING]          = {"ping",          &nothing,               &nothing},
@@ -444,6 +447,7 @@ const struct command_spec command_table[COMMAND_COUNT] = {
     [COMMAND_IMPORT]        = {"import",        &import_request,        &epoch_reply},
     [COMMAND_COMMIT]        = {"commit",        &commit_request,        &advance_reply},
     [COMMAND_STATS]         = {"stats",         &nothing,               &stats_reply},
+    [COMMAND_METRICS]       = {"metrics",       &nothing,               &metrics_reply},
 };
 /* clang-format on */
 

@@ -11,8 +11,10 @@ target_link_libraries(recurd_server PUBLIC recurd_cache recurd_options deps::uv
                       PRIVATE deps::nng deps::xxhash)
 target_compile_definitions(recurd_server PUBLIC RECURD_VERSION="${PROJECT_VERSION}")
 
-# Access, limits and supervision.
+# Access, limits, supervision and metrics.
 target_sources(recurd_server PRIVATE access.c admission.c health.c listener.c supervisor.c tls.c)
+target_sources(recurd_server PRIVATE exposition.c metrics.c monitor.c tally.c)
+target_link_libraries(recurd_server PRIVATE deps::event)
 if(TARGET deps::ssl AND TARGET deps::crypto)
   target_link_libraries(recurd_server PRIVATE deps::ssl deps::crypto)
   target_compile_definitions(recurd_server PUBLIC RECURD_WITH_OPENSSL)

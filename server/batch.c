@@ -1,5 +1,6 @@
 #include "server/batch.h"
 
+#include "protocol/clock.h"
 #include "protocol/dtype.h"
 #include "protocol/size.h"
 
@@ -24,7 +25,9 @@ recurd_status batch_init(struct batch *batch, struct device *device, size_t stag
         device_alloc(device, DEVICE_MEMORY_PINNED, staging_bytes, &pinned, error) ||
         device_alloc(device, DEVICE_MEMORY_LOCAL, staging_bytes + workspace_bytes, &local, error) ||
         device_stream_create(device, &batch->stream, error) ||
-        device_event_create(device, &batch->event, error);
+        device_event_create(device, &batch->event, error) ||
+        device_event_create(device, &batch->kernel_events[0], error) ||
+        device_event_create(device, &batch->kernel_events[1], error);
     batch->pinned = pinned;
     batch->local = local;
     return failed ? error->status : RECURD_OK;
@@ -36,6 +39,9 @@ void batch_destroy(struct batch *batch)
         device_stream_destroy(batch->stream);
     if (batch->event)
         device_event_destroy(batch->event);
+    for (size_t i = 0; i < 2; i++)
+        if (batch->kernel_events[i])
+            device_event_destroy(batch->kernel_events[i]);
     if (batch->pinned)
         device_free(batch->device, DEVICE_MEMORY_PINNED, batch->pinned);
     if (batch->local)
@@ -274,21 +280,38 @@ recurd_status batch_launch(struct batch *batch)
 {
     const struct batch_layout *layout = &batch->layout;
     struct error *error = &batch->error;
+    batch->started_ns = clock_now_ns();
     pack(batch);
+    batch->packed_ns = clock_now_ns();
     if (!batch->in_place &&
-        device_copy(batch->stream, batch->local, batch->pinned, layout->output, error))
+        (device_copy(batch->stream, batch->local, batch->pinned, layout->output, error) ||
+         device_event_record(batch->kernel_events[0], batch->stream, error)))
         return error->status;
     if (advance_launch(batch->stream, &batch->advance, &batch->plan,
                        batch->local + batch->staging_bytes, error))
         return error->status;
     if (batch->in_place)
         return RECURD_OK;
+    if (device_event_record(batch->kernel_events[1], batch->stream, error))
+        return error->status;
     return device_copy(batch->stream, batch->pinned + layout->flags, batch->local + layout->flags,
                        layout->end - layout->flags, error);
 }
 
+/* In place there are no copies, so the host's clock will do, and a step is spared two events. */
+static int64_t measure_kernel(const struct batch *batch)
+{
+    struct error ignored;
+    double elapsed_us = 0;
+    if (batch->in_place || device_event_elapsed(batch->kernel_events[0], batch->kernel_events[1],
+                                                &elapsed_us, &ignored))
+        return clock_now_ns() - batch->packed_ns;
+    return (int64_t)(elapsed_us * 1000);
+}
+
 void batch_unpack(struct batch *batch)
 {
+    batch->kernel_ns = measure_kernel(batch);
     const int32_t *flags = (const int32_t *)(batch->pinned + batch->layout.flags);
     const char *from = batch->pinned + batch->layout.output;
     for (int32_t i = 0; i < batch->slice_count; i++) {
@@ -303,4 +326,6 @@ void batch_unpack(struct batch *batch)
         row->output_non_finite |= dtype_find_non_finite(output->dtype, from, elements) < elements;
         from += (size_t)slice->tokens * token_bytes;
     }
+    const int64_t elapsed_ns = clock_now_ns() - batch->started_ns;
+    batch->transfer_ns = elapsed_ns > batch->kernel_ns ? elapsed_ns - batch->kernel_ns : 0;
 }

@@ -29,6 +29,7 @@ struct batch {
     struct device *device;
     struct device_stream *stream;
     struct device_event *event;
+    struct device_event *kernel_events[2]; /* around the kernels of a batch that is copied */
     size_t staging_bytes;
     size_t workspace_bytes;
     char *pinned;
@@ -42,6 +43,10 @@ struct batch {
     struct advance advance;
     struct advance_plan plan;
     bool in_place;
+    int64_t started_ns;
+    int64_t packed_ns;
+    int64_t kernel_ns; /* this and the next are known once it is unpacked */
+    int64_t transfer_ns;
     struct error error; /* its status is RECURD_OK unless the batch has failed */
 };
 

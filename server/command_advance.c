@@ -167,6 +167,7 @@ static recurd_status check_task(struct advancing *self, struct task *task,
     add_rows(self, task, entry);
     if (scheduler_check(&server->scheduler, task, error))
         return wrap_task(error, task);
+    task->started_ns = &self->request->started_ns;
     admission_weigh(self->request, task);
     self->outputs[task - self->tasks] =
         tensor_rows(&task->call.output, 0, task->shared ? 0 : task->call.tokens);

@@ -47,6 +47,7 @@ struct flight {
     int32_t slice_count;
     struct launch launches[FLIGHT_MAX_LAUNCHES];
     int32_t launch_count;
+    int64_t queued_ns;
     struct error error; /* of the flight as a whole */
 };
 

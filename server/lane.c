@@ -1,6 +1,7 @@
 #include "server/lane.h"
 
 #include "cache/transfer.h"
+#include "protocol/clock.h"
 #include "protocol/cut.h"
 #include "protocol/size.h"
 #include "server/request.h"
@@ -122,6 +123,20 @@ static void end_slice(struct lane *lane, const struct slice *slice, const struct
     }
 }
 
+static void count_launch(struct lane *lane, const struct slice *slices, int32_t count,
+                         int64_t started_ns)
+{
+    int64_t tokens = 0;
+    for (int32_t i = 0; i < count; i++) {
+        int64_t *first_ns = slices[i].row->task->started_ns;
+        if (first_ns && *first_ns == 0)
+            *first_ns = started_ns;
+        tokens += slices[i].tokens;
+    }
+    histogram_add(&lane->launch_rows, count, 1);
+    histogram_add(&lane->launch_tokens, tokens, 1);
+}
+
 static void end_launch(struct lane *lane, const struct slice *slices, int32_t count,
                        const struct advance_plan *plan, const struct error *outcome)
 {
@@ -138,14 +153,25 @@ static void end_batch(void *context)
 {
     struct lane *lane = context;
     const struct batch *batch = &lane->batch;
+    if (batch->error.status == RECURD_OK) {
+        count_launch(lane, batch->slices, batch->slice_count, batch->started_ns);
+        histogram_add_time(&lane->kernel_time, batch->kernel_ns);
+        histogram_add_time(&lane->transfer_time, batch->transfer_ns);
+    }
     end_launch(lane, batch->slices, batch->slice_count, &batch->plan, &batch->error);
     lane->busy = false;
 }
 
 static void end_flight(struct lane *lane, const struct flight *flight)
 {
+    /* A flight runs from when it was queued, or from when the one before it ended. */
+    const int64_t started_ns =
+        flight->queued_ns > lane->landed_ns ? flight->queued_ns : lane->landed_ns;
+    lane->landed_ns = clock_now_ns();
+    histogram_add_time(&lane->kernel_time, lane->landed_ns - started_ns);
     for (int32_t i = 0; i < flight->launch_count; i++) {
         const struct launch *launch = &flight->launches[i];
+        count_launch(lane, launch->slices, launch->slice_count, started_ns);
         for (int32_t row = 0; row < launch->slice_count; row++)
             launch->slices[row].state_non_finite = launch->non_finite[row] != 0;
         end_launch(lane, launch->slices, launch->slice_count, &launch->plan,
@@ -329,6 +355,7 @@ static bool pump_flights(struct lane *lane)
         ended |= form_flight(lane, flight);
         if (flight->launch_count == 0)
             break;
+        flight->queued_ns = clock_now_ns();
         if (flight_take_off(flight, lane->scheduler->cache) == RECURD_OK) {
             lane->flights_in_air++;
         } else {

@@ -10,6 +10,7 @@
 #define SERVER_LANE_H
 
 #include "server/flight.h"
+#include "server/histogram.h"
 #include "server/worker.h"
 
 struct scheduler;
@@ -24,6 +25,12 @@ struct lane {
     size_t oldest_flight;
     size_t flights_in_air;
     bool polls_flights;
+
+    struct histogram kernel_time;
+    struct histogram transfer_time;
+    struct histogram launch_rows;
+    struct histogram launch_tokens;
+    int64_t landed_ns; /* the latest flight */
 
     uint64_t awake_until_ns;
     uv_idle_t poller;     /* awaits a small batch, which the loop packs and launches itself */

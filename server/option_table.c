@@ -51,7 +51,12 @@ const struct option option_table[] = {
     {"insecure", "", OPTION_SWITCH, FIELD(insecure), "no",
      .help = "listen beyond loopback even without a token and TLS"},
 
-    {"log-format", "text|json", OPTION_CHOICE, FIELD(log_format), "text", .heading = "Monitoring",
+    {"metrics", "HOST:PORT", OPTION_TEXT, FIELD(metrics), .heading = "Monitoring",
+     .help = "serve /metrics, /healthz and /readyz over HTTP; PORT alone is loopback, and :PORT "
+             "every interface"},
+    {"slow-request", "TIME", OPTION_DURATION, FIELD(slow_request_ms), "1s", "0", "24h",
+     .help = "log requests that take this long, up to 10 in a second"},
+    {"log-format", "text|json", OPTION_CHOICE, FIELD(log_format), "text",
      .help = "of the lines on standard error"},
     {"log-level", "info|warning|error", OPTION_CHOICE, FIELD(log_level), "info",
      .help = "the least that is logged"},

@@ -13,6 +13,7 @@ static const struct handler *const handlers[COMMAND_COUNT] = {
     [COMMAND_HELLO] = &handle_hello,
     [COMMAND_PING] = &handle_ping,
     [COMMAND_INFO] = &handle_info,
+    [COMMAND_METRICS] = &handle_metrics,
     [COMMAND_DEFINE] = &handle_define,
     [COMMAND_DESCRIBE] = &handle_describe,
     [COMMAND_UNDEFINE] = &handle_undefine,
@@ -207,6 +208,7 @@ static void send_and_free(struct request *request, struct message *reply)
         health_suspect(&server->health);
     }
     admission_leave(&server->admission, request);
+    tally_request(&server->tally, request, reply ? message_bytes(reply) : 0);
     transport_reply(server->transport, request->exchange, reply);
 
     if (request->state && handlers[request->command]->release)

@@ -37,7 +37,8 @@ struct request {
     const char *tenant; /* whose sequences and models it sees: "" by default; outlives everything */
     struct access_badge *badge;
     int64_t arrived_ns;
-    int64_t deadline_ms; /* from then; 0 is none */
+    int64_t started_ns;  /* of its first launch, if any */
+    int64_t deadline_ms; /* from its arrival; 0 is none */
     struct message *message;
     struct wire_document *document;
     enum command command;
@@ -65,10 +66,10 @@ struct handler {
     bool changes_state;                       /* and so must be applied at most once */
 };
 
-extern const struct handler handle_hello, handle_ping, handle_info, handle_define, handle_describe,
-    handle_undefine, handle_open, handle_list, handle_delete, handle_get_state, handle_set_state,
-    handle_advance, handle_create_buffer, handle_free_buffer, handle_attach, handle_map_pool,
-    handle_lease, handle_end_lease, handle_upload, handle_download, handle_discard;
+extern const struct handler handle_hello, handle_ping, handle_info, handle_metrics, handle_define,
+    handle_describe, handle_undefine, handle_open, handle_list, handle_delete, handle_get_state,
+    handle_set_state, handle_advance, handle_create_buffer, handle_free_buffer, handle_attach,
+    handle_map_pool, handle_lease, handle_end_lease, handle_upload, handle_download, handle_discard;
 
 /* Takes the message, unless it returns NULL for lack of memory. */
 struct request *request_create(struct server *server, struct exchange *exchange, uint32_t caller,

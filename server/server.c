@@ -48,6 +48,7 @@ static void on_stop_deadline(uv_timer_t *timer)
 static void begin_stop(struct server *server, int64_t timeout_ms)
 {
     server->stopping = true;
+    monitor_enter(server->monitor, server->health.failed ? MONITOR_FAILED : MONITOR_DRAINING);
     supervisor_tell("STOPPING=1");
     uv_timer_start(&server->stop_deadline, on_stop_deadline, (uint64_t)timeout_ms, 0);
 }
@@ -195,7 +196,11 @@ recurd_status server_open(struct server *server, const struct options *options, 
     if (socket_path_claim(&server->socket_path, &server->address,
                           access_socket_mode(&server->access), error))
         return error_wrap(error, "cannot listen on %s", server->address.url);
-    if (open_loop(server, error) || open_device(server, error) || open_tethers(server, error))
+    if (open_loop(server, error))
+        return error->status;
+    if (options->metrics && monitor_open(server, options->metrics, &server->monitor, error))
+        return error_wrap(error, "--metrics");
+    if (open_device(server, error) || open_tethers(server, error))
         return error->status;
 
     const struct transport_config config = intake_init(&server->intake, server);
@@ -206,8 +211,10 @@ recurd_status server_open(struct server *server, const struct options *options, 
 
 recurd_status server_run(struct server *server, struct error *error)
 {
+    monitor_enter(server->monitor, MONITOR_SERVING);
     supervisor_tell("READY=1");
     uv_run(&server->loop, UV_RUN_DEFAULT);
+    monitor_enter(server->monitor, MONITOR_CLOSING);
     if (server->health.failed)
         return error_set(
             error, RECURD_DEVICE,
@@ -241,6 +248,7 @@ void server_close(struct server *server)
         uv_run(&server->loop, UV_RUN_DEFAULT);
         uv_loop_close(&server->loop);
     }
+    monitor_close(server->monitor);
     transport_free(server->transport);
     intake_destroy(&server->intake);
     cache_destroy(&server->cache);

@@ -9,10 +9,12 @@
 #include "server/health.h"
 #include "server/intake.h"
 #include "server/job.h"
+#include "server/monitor.h"
 #include "server/options.h"
 #include "server/parcels.h"
 #include "server/scheduler.h"
 #include "server/socket_path.h"
+#include "server/tally.h"
 #include "server/tethers.h"
 #include "server/transport.h"
 
@@ -47,6 +49,8 @@ struct server {
     struct jobs jobs;
     struct scheduler scheduler;
 
+    struct monitor *monitor; /* NULL without --metrics */
+    struct tally tally;
     uint64_t started_at_ms;
     int64_t open_requests;
     int64_t requests;

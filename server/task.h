@@ -30,6 +30,7 @@ struct task {
     /* Called in the row's turn, which is the last use of it. `failure` is NULL, or says why. */
     void (*row_ended)(struct row *row, const struct error *failure);
     void *owner;
+    int64_t *started_ns; /* NULL, or receives the time of the first launch while it is 0 */
 
     const char *kernel; /* what ran its longest slice so far */
     int32_t kernel_tokens;

@@ -24,6 +24,8 @@ target_link_libraries(librecurd PRIVATE recurd_state_file)
 target_sources(librecurd PRIVATE attached_launch.c attachment.c devices.c launch.c lease.c ops.c)
 target_link_libraries(librecurd PRIVATE recurd_kernels)
 
+target_sources(librecurd PRIVATE credentials.c metrics.c)
+
 add_executable(example_stream examples/stream.c)
 target_link_libraries(example_stream PRIVATE librecurd)
 install(TARGETS example_stream COMPONENT tests EXCLUDE_FROM_ALL)

@@ -8,8 +8,7 @@
 #include <stdlib.h>
 
 enum {
-    DEFAULT_TIMEOUT_MS = 30000,
-    GREETING_BYTES = 4096
+    DEFAULT_TIMEOUT_MS = 30000
 };
 
 static _Thread_local struct error last_error;
@@ -124,8 +123,9 @@ static void make_room(recurd_client *client, size_t bytes)
 
 recurd_status client_send(recurd_client *client, struct pending *pending, const void *body)
 {
+    const int64_t deadline_ms = pending->command == COMMAND_ADVANCE ? client->deadline_ms : 0;
     struct wire_writer writer = {0};
-    command_write_request(&writer, pending->command, body);
+    command_write_timed_request(&writer, pending->command, body, deadline_ms);
     pending->bytes = writer.length;
     if (pending->bytes > (size_t)client->limits.max_message_bytes)
         return error_set(&pending->error, RECURD_TOO_LARGE,
@@ -139,7 +139,7 @@ recurd_status client_send(recurd_client *client, struct pending *pending, const 
     writer = (struct wire_writer){.capacity = pending->bytes};
     if (link_begin(client->link, pending->bytes, &exchange, &writer.buffer, &pending->error))
         return pending->error.status;
-    command_write_request(&writer, pending->command, body);
+    command_write_timed_request(&writer, pending->command, body, deadline_ms);
     if (link_send(exchange, client->timeout_ms, &pending->error)) {
         link_end(exchange);
         return pending->error.status;
@@ -166,7 +166,9 @@ static recurd_status on_greeting(void *context, const void *body, struct error *
         return error_set(error, RECURD_UNSUPPORTED,
                          "the daemon speaks protocol version %d, but this library speaks %d",
                          greeting->version, PROTOCOL_VERSION);
-    ((recurd_client *)context)->limits = *greeting;
+    recurd_client *client = context;
+    client->limits = *greeting;
+    client->limits.tenant = NULL; /* it belongs to the reply */
     return RECURD_OK;
 }
 
@@ -178,17 +180,20 @@ recurd_status client_ensure_link(recurd_client *client, struct error *error)
     if (client->link)
         link_close(client->link);
     client->link = NULL;
-    if (link_open(&client->address, client->timeout_ms, &client->link, error))
+    if (link_open(&client->address, client->credentials.ca_file, client->timeout_ms, &client->link,
+                  error))
         return error->status;
 
-    client->limits = (struct hello_reply){.max_message_bytes = GREETING_BYTES};
+    client->limits = (struct hello_reply){.max_message_bytes = LIMIT_GREETING_BYTES};
     struct pending hello = {.command = COMMAND_HELLO, .on_reply = on_greeting, .context = client};
-    if (round_trip(client, &hello, &(struct hello_request){PROTOCOL_VERSION}, error) == RECURD_OK)
+    const char *token = client->credentials.token;
+    const struct hello_request greeting = {PROTOCOL_VERSION, token[0] ? token : NULL};
+    if (round_trip(client, &hello, &greeting, error) == RECURD_OK)
         return RECURD_OK;
     if (link_is_broken(client->link))
         error_set(error, RECURD_UNAVAILABLE,
-                  "%s closed the connection at once; the daemon is stopping, or has reached its "
-                  "--max-connections",
+                  "%s closed the connection at once; the daemon is stopping, has reached its "
+                  "--max-connections, or lacks this user in its --allow-users",
                   client->address.url);
     link_close(client->link);
     client->link = NULL;
@@ -212,8 +217,10 @@ static recurd_status create(const char *url, const recurd_connect_options *given
         url = from_environment;
     recurd_connect_options options = {0};
     struct address address;
+    struct credentials credentials;
     if (link_check_process(error) || address_parse(url, &address, error) ||
-        (given && sized_read(&options, sizeof options, given, "recurd_connect_options", error)))
+        (given && sized_read(&options, sizeof options, given, "recurd_connect_options", error)) ||
+        credentials_find(&options, &address, &credentials, error))
         return error->status;
 
     recurd_client *self = calloc(1, sizeof *self);
@@ -222,6 +229,8 @@ static recurd_status create(const char *url, const recurd_connect_options *given
     pthread_mutex_init(&self->lock, NULL);
     TAILQ_INIT(&self->in_flight);
     self->address = address;
+    self->credentials = credentials;
+    self->deadline_ms = options.deadline_ms > 0 ? options.deadline_ms : 0;
     self->timeout_ms = options.timeout_ms ? options.timeout_ms : DEFAULT_TIMEOUT_MS;
     *client = self;
     return RECURD_OK;
@@ -259,6 +268,14 @@ void recurd_set_timeout(recurd_client *client, int64_t timeout_ms)
     if (client_enter(client))
         return;
     client->timeout_ms = timeout_ms ? timeout_ms : DEFAULT_TIMEOUT_MS;
+    client_leave(client, RECURD_OK, NULL);
+}
+
+void recurd_set_deadline(recurd_client *client, int64_t deadline_ms)
+{
+    if (client_enter(client))
+        return;
+    client->deadline_ms = deadline_ms > 0 ? deadline_ms : 0;
     client_leave(client, RECURD_OK, NULL);
 }
 

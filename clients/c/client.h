@@ -5,6 +5,7 @@
 #ifndef CLIENTS_C_CLIENT_H
 #define CLIENTS_C_CLIENT_H
 
+#include "clients/c/credentials.h"
 #include "clients/c/link.h"
 #include "clients/c/sized.h"
 #include "clients/c/tether.h"
@@ -33,8 +34,10 @@ struct recurd_client {
     pthread_mutex_t lock;
     int64_t references; /* the user's, and one for each handle */
     struct address address;
+    struct credentials credentials;
     int64_t timeout_ms;
-    struct link *link; /* may be NULL */
+    int64_t deadline_ms; /* of advances; 0 is none */
+    struct link *link;   /* may be NULL */
     struct hello_reply limits;
     TAILQ_HEAD(, pending) in_flight;
     int64_t in_flight_count;

@@ -5,6 +5,7 @@
 #include <inttypes.h>
 #include <nng/nng.h>
 #include <nng/protocol/reqrep0/req.h>
+#include <nng/supplemental/tls/tls.h>
 #include <pthread.h>
 #include <sched.h>
 #include <stdatomic.h>
@@ -92,6 +93,56 @@ static int configure(struct link *link)
     return failure;
 }
 
+/*
+ * nng's Mbed TLS is commonly built without locks. Its TLS 1.3 shares state between connections, but
+ * TLS 1.2 with a configuration of its own shares none.
+ */
+static int secure(struct link *link, const char *ca_file)
+{
+    char host[ADDRESS_BYTES];
+    nng_tls_config *config = NULL;
+    address_host(&link->address, host);
+    int failure = nng_tls_config_alloc(&config, NNG_TLS_MODE_CLIENT);
+    if (failure)
+        return failure;
+    failure = nng_tls_config_version(config, NNG_TLS_1_2, NNG_TLS_1_2);
+    if (!failure)
+        failure = nng_tls_config_auth_mode(config, NNG_TLS_AUTH_MODE_REQUIRED);
+    if (!failure)
+        failure = nng_tls_config_server_name(config, host);
+    if (!failure)
+        failure = nng_tls_config_ca_file(config, ca_file);
+    if (!failure)
+        failure = nng_dialer_set_ptr(link->dialer, NNG_OPT_TLS_CONFIG, config);
+    nng_tls_config_free(config);
+    return failure;
+}
+
+static const char *likely_cause(const struct address *address, int failure)
+{
+    const bool tls = address_is_tls(address);
+    switch (failure) {
+    case NNG_ECONNREFUSED:
+        return "; is recurd running?";
+    case NNG_EPERM:
+        return "; the daemon admits only its own user and its --allow-users";
+    case NNG_ENOFILES:
+        return "; raise ulimit -n";
+    case NNG_ENOTSUP:
+        return tls ? "; this librecurd's nng was built without a TLS engine" : "";
+    case NNG_ECRYPTO:
+    case NNG_EPEERAUTH:
+        return "; its certificate must be valid now, for this host, and from an authority in "
+               "RECURD_TLS_CA, and it must listen on tls://";
+    case NNG_EPROTO:
+    case NNG_ECONNSHUT:
+    case NNG_ECONNRESET:
+        return address_path(address) ? "" : "; do both sides agree on tcp:// or tls://?";
+    default:
+        return "";
+    }
+}
+
 static void *dial(void *argument)
 {
     struct link *link = argument;
@@ -121,8 +172,8 @@ static bool has_spare_core(void)
     return sched_getaffinity(0, sizeof cores, &cores) == 0 && CPU_COUNT(&cores) >= SPARE_CORE_FROM;
 }
 
-recurd_status link_open(const struct address *address, int64_t timeout_ms, struct link **link,
-                        struct error *error)
+recurd_status link_open(const struct address *address, const char *ca_file, int64_t timeout_ms,
+                        struct link **link, struct error *error)
 {
     if (link_check_process(error) || address_check_private(address, error))
         return error->status;
@@ -132,6 +183,11 @@ recurd_status link_open(const struct address *address, int64_t timeout_ms, struc
     self->address = *address;
     self->has_spare_core = has_spare_core();
     int failure = configure(self);
+    if (!failure && address_is_tls(address) && secure(self, ca_file) != 0) {
+        link_close(self);
+        return error_set(error, RECURD_INVALID, "%s does not hold certificates in PEM form",
+                         ca_file);
+    }
     if (!failure)
         failure = dial_within(self, timeout_ms);
     if (!failure) {
@@ -141,7 +197,7 @@ recurd_status link_open(const struct address *address, int64_t timeout_ms, struc
     link_close(self);
     return error_set(error, failure == NNG_ETIMEDOUT ? RECURD_TIMEOUT : RECURD_UNAVAILABLE,
                      "cannot connect to %s: %s%s", address->url, nng_strerror(failure),
-                     failure == NNG_ECONNREFUSED ? "; is recurd running?" : "");
+                     likely_cause(address, failure));
 }
 
 static void destroy_exchange(struct link_exchange *exchange)

@@ -16,8 +16,9 @@ struct link_exchange; /* one request and its reply */
 /* RECURD_FORKED in the child of a process that had used nng, which would abort there. */
 recurd_status link_check_process(struct error *error);
 
-recurd_status link_open(const struct address *address, int64_t timeout_ms, struct link **link,
-                        struct error *error);
+/* With TLS, the daemon's certificate must be for its host, from an authority in `ca_file`. */
+recurd_status link_open(const struct address *address, const char *ca_file, int64_t timeout_ms,
+                        struct link **link, struct error *error);
 
 /* Every exchange must have ended. */
 void link_close(struct link *link);

@@ -15,6 +15,8 @@ static const struct command *const commands[] = {
 
 static const struct flag global_flags[] = {
     {"url", "URL", .help = "the daemon's address (default: RECURD_URL, or the daemon's default)"},
+    {"token-file", "FILE", .help = "holds the token (default: RECURD_TOKEN or RECURD_TOKEN_FILE)"},
+    {"tls-ca", "FILE", .help = "the authorities that tls:// trusts (default: RECURD_TLS_CA)"},
     {"json", NULL, .help = "print the result, or the error, as JSON"},
     {"timeout", "SECONDS", .help = "how long to wait for each reply (default: 30)"},
     {"help", NULL, .help = "describe the program, or a command"},

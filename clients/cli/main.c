@@ -61,6 +61,8 @@ int main(int argc, char **argv)
     } else if (arguments_switch(&invocation, "version")) {
         printf("recurd-cli %s\n", recurd_version());
     } else {
+        options.token_file = arguments_value(&invocation, "token-file");
+        options.tls_ca = arguments_value(&invocation, "tls-ca");
         code = run(&invocation, &options);
     }
     free(invocation.arguments);

@@ -213,9 +213,9 @@ static void test_truncated_and_malformed_messages(void **state)
                              "\x81\xa7"
                              "command"
                              "\xa4"
-                             "fork",
+                             "frob",
                              14),
-                   RECURD_UNSUPPORTED, "no command \"fork\"");
+                   RECURD_UNSUPPORTED, "no command \"frob\"");
     test_free(longer);
     free(request.data);
 }

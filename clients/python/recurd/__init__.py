@@ -17,9 +17,12 @@ from recurd._buffer import Buffer
 from recurd._client import Client, DaemonInfo, SequenceInfo, connect, serve
 from recurd._daemon import Daemon
 from recurd._errors import (
+    BusyError,
     ConflictError,
     DamagedError,
+    DeniedError,
     Error,
+    ExpiredError,
     ForkedError,
     FullError,
     InvalidError,
@@ -46,6 +49,7 @@ __all__ = [
     "Advance",
     "Attachment",
     "Buffer",
+    "BusyError",
     "Call",
     "CheckpointInfo",
     "Client",
@@ -53,7 +57,9 @@ __all__ = [
     "Daemon",
     "DaemonInfo",
     "DamagedError",
+    "DeniedError",
     "Error",
+    "ExpiredError",
     "ForkedError",
     "FullError",
     "InvalidError",

@@ -20,6 +20,7 @@ from recurd._model import Model
 
 Url = str | os.PathLike[str]
 
+_SampleVisitor = ctypes.CFUNCTYPE(None, ctypes.c_void_p, ctypes.c_char_p, ctypes.c_double)
 _CounterVisitor = ctypes.CFUNCTYPE(None, ctypes.c_void_p, ctypes.c_char_p, ctypes.c_int64)
 
 
@@ -74,17 +75,50 @@ class SequenceInfo:
     """The fastest that holds it: "device", "host", "disk" or "store"."""
 
 
+def _optional_path(name: str, value: Url | None) -> bytes | None:
+    if not isinstance(value, str | os.PathLike | None):
+        raise _checks.wrong_type(name, value, "a str or a path")
+    encoded = None if value is None else os.fsencode(value)
+    if encoded and b"\0" in encoded:
+        raise InvalidError(f"{name} holds a NUL character")
+    return encoded
+
+
+def _deadline_ms(seconds: float | None) -> int:
+    try:
+        return _checks.timeout_ms(seconds)
+    except InvalidError:
+        raise InvalidError(
+            f"deadline is {seconds!r}, but must be a time in seconds, or None"
+        ) from None
+
+
 @_checks.signatures
 class Client:
     """From `connect` or `serve`. Threads may share one. Its handles keep it alive."""
 
-    def __init__(self, url: Url | None, timeout: float | None, daemon: Daemon | None) -> None:
-        if not isinstance(url, str | os.PathLike | None):
-            raise _checks.wrong_type("url", url, "a str or a path")
-        address = None if url is None else os.fsencode(url)
-        if address and b"\0" in address:
-            raise InvalidError("url holds a NUL character")
-        options = _structs.sized(_structs.ConnectOptions, timeout_ms=_checks.timeout_ms(timeout))
+    def __init__(
+        self,
+        url: Url | None,
+        timeout: float | None,
+        daemon: Daemon | None,
+        *,
+        deadline: float | None = None,
+        token: str | None = None,
+        token_file: Url | None = None,
+        tls_ca: Url | None = None,
+    ) -> None:
+        address = _optional_path("url", url)
+        if not isinstance(token, str | None) or (token and (not token.isascii() or "\0" in token)):
+            raise InvalidError("token must be a str of ASCII characters")  # never quoted
+        options = _structs.sized(
+            _structs.ConnectOptions,
+            timeout_ms=_checks.timeout_ms(timeout),
+            deadline_ms=_deadline_ms(deadline),
+            token=None if token is None else token.encode(),
+            token_file=_optional_path("token_file", token_file),
+            tls_ca=_optional_path("tls_ca", tls_ca),
+        )
         handle = Handle(librecurd.recurd_close)
         check(librecurd.recurd_connect(address, ctypes.byref(options), handle.receiver))
 
@@ -93,6 +127,7 @@ class Client:
         """The private daemon, if `serve` made this client."""
         self._open_handle: Handle | None = handle
         self._timeout = timeout
+        self._deadline = deadline
         self._abandoned = _advance.Abandoned()
 
     def __repr__(self) -> str:
@@ -134,6 +169,16 @@ class Client:
     def timeout(self, seconds: float | None) -> None:
         librecurd.recurd_set_timeout(self._handle, _checks.timeout_ms(seconds))
         self._timeout = seconds
+
+    @property
+    def deadline(self) -> float | None:
+        """An advance that waits this many seconds in the daemon raises `ExpiredError` instead."""
+        return self._deadline
+
+    @deadline.setter
+    def deadline(self, seconds: float | None) -> None:
+        librecurd.recurd_set_deadline(self._handle, _deadline_ms(seconds))
+        self._deadline = seconds
 
     def ping(self) -> None:
         check(librecurd.recurd_ping(self._handle))
@@ -203,6 +248,13 @@ class Client:
         check(librecurd.recurd_stats(self._handle, visit, None))
         return found
 
+    def metrics(self) -> dict[str, float]:
+        """What /metrics shows, by names such as 'recurd_errors_total{status="busy"}'."""
+        found: dict[str, float] = {}
+        visit = _SampleVisitor(lambda _context, name, value: found.update({decode(name): value}))
+        check(librecurd.recurd_metrics(self._handle, visit, None))
+        return found
+
     def prefetch(self, ids: Iterable[str], *, wait: bool = False) -> None:
         """Starts to bring sequences to the device, ahead of their next advance."""
         texts = [_checks.text("an id", id) for id in _checks.items("ids", ids, "a list of ids")]
@@ -229,12 +281,23 @@ class Client:
 
 
 @_checks.signature
-def connect(url: Url | None = None, *, timeout: float | None = 30) -> Client:
-    """Connects to "ipc://PATH" or "tcp://HOST:PORT"; by default to RECURD_URL or the usual socket.
+def connect(
+    url: Url | None = None,
+    *,
+    timeout: float | None = 30,
+    deadline: float | None = None,
+    token: str | None = None,
+    token_file: Url | None = None,
+    tls_ca: Url | None = None,
+) -> Client:
+    """Connects to an ipc://, tcp:// or tls:// URL; by default to RECURD_URL or the usual socket.
 
-    `timeout` is in seconds, for connecting and for each request.
+    `timeout` is in seconds, for connecting and for each request. For `deadline`, see
+    `Client.deadline`. The rest default to RECURD_TOKEN, RECURD_TOKEN_FILE and RECURD_TLS_CA.
     """
-    return Client(url, timeout, None)
+    return Client(
+        url, timeout, None, deadline=deadline, token=token, token_file=token_file, tls_ca=tls_ca
+    )
 
 
 @_checks.signature
@@ -247,7 +310,9 @@ def serve(*, timeout: float | None = 30, **options: Url | float | None) -> Clien
     _checks.timeout_ms(timeout)
     daemon = Daemon(options)
     try:
-        return Client(daemon.url, timeout, daemon)
+        tokens = options.get("token_file")
+        token_file = tokens if isinstance(tokens, str | os.PathLike) else None
+        return Client(daemon.url, timeout, daemon, token_file=token_file)
     except BaseException:
         daemon.stop()
         raise

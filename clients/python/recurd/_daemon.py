@@ -21,6 +21,18 @@ _READY = b"listening on "
 _EXIT_USAGE = 2
 _MAX_FOLDER_BYTES = 64  # a socket's whole path must fit about 100
 
+# These are meant for the host's own daemon, whose folder and ports a private one must leave alone.
+_NOT_INHERITED = (
+    "NOTIFY_SOCKET",
+    "RECURD_CONFIG",
+    "RECURD_METRICS",
+    "RECURD_STATE_DIR",
+    "RECURD_STORE",
+    "RECURD_TLS_CERT",
+    "RECURD_TLS_KEY",
+    "RECURD_TOKEN_FILE",
+)
+
 
 class Daemon:
     """A daemon that this process owns. It has a session of its own, so Ctrl-C does not reach it."""
@@ -42,6 +54,7 @@ class Daemon:
             stdin=subprocess.DEVNULL,
             stdout=subprocess.PIPE,
             stderr=self._log,
+            env={name: value for name, value in os.environ.items() if name not in _NOT_INHERITED},
             start_new_session=True,
         )
         self._finalizer = weakref.finalize(self, _stop, self._keeper, folder, os.getpid())

@@ -96,6 +96,24 @@ class DamagedError(Error):
     status = "damaged"
 
 
+class BusyError(Error):
+    """The daemon is overloaded. Nothing was done, so the call can be made again."""
+
+    status = "busy"
+
+
+class ExpiredError(Error):
+    """The advance could not start within the client's deadline. Nothing was done."""
+
+    status = "expired"
+
+
+class DeniedError(Error):
+    """The token is missing or wrong, or this caller lacks the right."""
+
+    status = "denied"
+
+
 class UnavailableError(Error, ConnectionError):
     """No daemon is listening, or it is stopping. Nothing was done."""
 

@@ -18,6 +18,8 @@ _PROTOTYPES: dict[str, tuple[Any, ...]] = {
     "recurd_connect": (_status, _text, _pointer, _pointer),
     "recurd_close": (None, _pointer),
     "recurd_set_timeout": (None, _pointer, c_int64),
+    "recurd_set_deadline": (None, _pointer, c_int64),
+    "recurd_metrics": (_status, _pointer, _pointer, _pointer),
     "recurd_url": (_text, _pointer),
     "recurd_ping": (_status, _pointer),
     "recurd_info": (_status, _pointer, _pointer),

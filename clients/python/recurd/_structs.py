@@ -27,7 +27,14 @@ def sized(struct: type[S], **fields: Any) -> S:
 
 
 class ConnectOptions(Structure):
-    _fields_ = (("size", c_size_t), ("timeout_ms", c_int64))
+    _fields_ = (
+        ("size", c_size_t),
+        ("timeout_ms", c_int64),
+        ("deadline_ms", c_int64),
+        ("token", c_char_p),
+        ("token_file", c_char_p),
+        ("tls_ca", c_char_p),
+    )
 
 
 class DaemonInfo(Structure):

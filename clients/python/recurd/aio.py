@@ -45,9 +45,27 @@ def _blocking(sequences: Iterable[Sequence | None]) -> list[recurd.Sequence | No
 
 
 @_checks.signature
-async def connect(url: Url | None = None, *, timeout: float | None = 30) -> Client:
+async def connect(
+    url: Url | None = None,
+    *,
+    timeout: float | None = 30,
+    deadline: float | None = None,
+    token: str | None = None,
+    token_file: Url | None = None,
+    tls_ca: Url | None = None,
+) -> Client:
     """See `recurd.connect`."""
-    return Client(await asyncio.to_thread(recurd.connect, url, timeout=timeout))
+    return Client(
+        await asyncio.to_thread(
+            recurd.connect,
+            url,
+            timeout=timeout,
+            deadline=deadline,
+            token=token,
+            token_file=token_file,
+            tls_ca=tls_ca,
+        )
+    )
 
 
 @_checks.signature
@@ -108,6 +126,9 @@ class Client:
 
     async def stats(self) -> dict[str, int]:
         return await self._courier.run(self.sync.stats)
+
+    async def metrics(self) -> dict[str, float]:
+        return await self._courier.run(self.sync.metrics)
 
     async def prefetch(self, ids: Iterable[str], *, wait: bool = False) -> None:
         await self._courier.run(self.sync.prefetch, ids, wait=wait)

@@ -46,13 +46,19 @@ RECURD_API const char *recurd_last_error(void);
 
 typedef struct recurd_connect_options {
     size_t size;
-    int64_t timeout_ms; /* for connecting and for each request; 0 means 30 s, negative no limit */
+    int64_t timeout_ms;  /* for connecting and for each request; 0 means 30 s, negative no limit */
+    int64_t deadline_ms; /* as for recurd_set_deadline() */
+    /* For a daemon that demands a token. With neither: RECURD_TOKEN, or else RECURD_TOKEN_FILE. */
+    const char *token;
+    const char *token_file;
+    /* The PEM file of the authorities that tls:// trusts. NULL: RECURD_TLS_CA, or the system's. */
+    const char *tls_ca;
 } recurd_connect_options;
 
 /*
- * `url` is "ipc://PATH", "tcp://HOST:PORT", or either without its scheme. NULL means RECURD_URL
- * from the environment, or else the daemon's default. `options` may be NULL. If the connection
- * breaks, the next call makes a new one; no request is ever sent twice.
+ * `url` is "ipc://PATH", "tcp://HOST:PORT", either without its scheme, or "tls://HOST:PORT". NULL
+ * means RECURD_URL from the environment, or else the daemon's default. `options` may be NULL. If
+ * the connection breaks, the next call makes a new one; no request is ever sent twice.
  */
 RECURD_API recurd_status recurd_connect(const char *url, const recurd_connect_options *options,
                                         recurd_client **client);
@@ -61,6 +67,14 @@ RECURD_API recurd_status recurd_connect(const char *url, const recurd_connect_op
 RECURD_API void recurd_close(recurd_client *client);
 
 RECURD_API void recurd_set_timeout(recurd_client *client, int64_t timeout_ms);
+
+/*
+ * From now on, an advance that cannot start within this time of reaching the daemon is refused with
+ * RECURD_EXPIRED. 0 means no deadline. To repeat a call whose outcome is unknown, keep its
+ * deadline.
+ */
+RECURD_API void recurd_set_deadline(recurd_client *client, int64_t deadline_ms);
+
 RECURD_API const char *recurd_url(const recurd_client *client);
 RECURD_API recurd_status recurd_ping(recurd_client *client);
 
@@ -93,6 +107,12 @@ typedef struct recurd_daemon_info {
 } recurd_daemon_info;
 
 RECURD_API recurd_status recurd_info(recurd_client *client, recurd_daemon_info *info);
+
+typedef void recurd_sample_fn(void *context, const char *name, double value);
+
+/* Visits what /metrics shows. A name has its labels: recurd_errors_total{status="busy"}. */
+RECURD_API recurd_status recurd_metrics(recurd_client *client, recurd_sample_fn *visit,
+                                        void *context);
 
 /* Tensors and options, by flash-linear-attention's names */
 

@@ -1,0 +1,29 @@
+/* What is noted of each request as it is answered: a few counts, and a log line if it was slow. */
+#ifndef SERVER_TALLY_H
+#define SERVER_TALLY_H
+
+#include "protocol/command.h"
+#include "server/histogram.h"
+#include "server/scheduler.h"
+
+struct request;
+
+enum {
+    TALLY_UNREAD = COMMAND_COUNT, /* the command of a request that was refused undecoded */
+    TALLY_NO_LANE = LANE_COUNT,
+    TALLY_STATUSES = 64
+};
+
+struct tally {
+    int64_t requests[TALLY_UNREAD + 1];
+    int64_t errors[TALLY_STATUSES];
+    int64_t slow_requests;
+    int64_t received_bytes;
+    int64_t sent_bytes;
+    struct histogram latency[TALLY_NO_LANE + 1]; /* of the requests that succeeded */
+    struct histogram queue[LANE_COUNT];
+};
+
+void tally_request(struct tally *tally, const struct request *request, size_t reply_bytes);
+
+#endif
