@@ -6,7 +6,8 @@ find_package(CUDAToolkit 12.5 REQUIRED)
 
 add_library(recurd_cuda OBJECT
             arena.c device.c open.c
-            chain.cu hopper.cu plan.cu portable.cu recurrent.cu split.cu stages.cu)
+            blockwise.cu blockwise_per_channel.cu blockwise_per_head.cu blockwise_rank_two.cu
+            chain.cu edges.cu hopper.cu plan.cu portable.cu recurrent.cu split.cu stages.cu)
 set_target_properties(recurd_cuda PROPERTIES
                       CUDA_ARCHITECTURES "${RECURD_CUDA_ARCHITECTURES}"
                       CUDA_STANDARD 17

@@ -17,7 +17,7 @@
 
 #include "kernels/cuda/gates.cuh"
 #include "kernels/cuda/launch.cuh"
-#include "kernels/cuda/tiles.cuh"
+#include "kernels/cuda/margins.cuh"
 
 namespace recurd
 {
@@ -100,9 +100,6 @@ struct ChunkFactors {
     } summary;
 };
 
-// A thread's share of a margin counts up to a limit, so one that is at least this far down decides.
-constexpr float MARGIN_UNIT = 2048, MOST_MARGIN = 32, LEAST_MARGIN = -8192;
-
 // One warp reads and sums a chunk's gates, two tokens to a lane.
 struct SummedGates {
     float2 log, sum, beta;
@@ -133,14 +130,11 @@ class ChunkGates
 
     DEVICE SummedGates summed(const GateReader &reader) const
     {
-        // Already this gives zero in fp32, and anything lower would cost the sums their precision.
-        constexpr float LOWEST_LOG = -150;
         float log[2], beta[2];
 #pragma unroll
         for (int i = 0; i < 2; i++) {
             const Gate gate = i < present ? reader.convert(raw[i]) : Gate{};
-            log[i] = gate.g * float(M_LOG2E);
-            log[i] = log[i] < LOWEST_LOG ? LOWEST_LOG : log[i];
+            log[i] = gate_log2(gate.g);
             beta[i] = gate.beta;
         }
         const float sum = running_sum(log[0] + log[1]);

@@ -1,41 +1,31 @@
-// The state of a chunked kernel: S', in accumulators. A warp has 16 value columns of S as the rows
-// of its blocks, so they are the left operand of every product, and never enter shared memory.
+// What the Hopper and the portable kernel do with their state.
 #pragma once
 
 #include "kernels/cuda/chunk.cuh"
+#include "kernels/cuda/fragment_state.cuh"
 #include "kernels/cuda/jobs.cuh"
 
 namespace recurd
 {
 
 template <class T, int K>
-struct ChunkState {
-    static constexpr int BLOCKS = K / BLOCK;
+struct ChunkState : FragmentState<T, K> {
+    using Base = FragmentState<T, K>;
+    using Base::BLOCKS;
+    using Base::s;
     static constexpr int PANELS = K / Panel::SIDE;
 
-    float s[8 * BLOCKS];
-
-    // `first_column` is this warp's.
+    // These kernels are never given a bf16 state.
     DEVICE void load(const Job &job, Extent extent, int first_column)
     {
-        const float diagonal = job.kind == Job::TRANSITION ? TRANSITION_SCALE : 0;
-        const int2 first = first_element(first_column);
-        const int lead = first.y - first.x;
-#pragma unroll
-        for (int i = 0; i < 8 * BLOCKS; i++)
-            s[i] = row_step(i) - column_step(i) == lead ? diagonal : 0;
-        if (const float *from = job.from)
-            for_each_element(extent, first_column, [&](int i, int index) { s[i] = from[index]; });
+        Base::reset(job, first_column);
+        if (const float *from = static_cast<const float *>(job.from))
+            Base::load(from, extent, first_column);
     }
 
-    DEVICE void store(float *to, Extent extent, int first_column) const
+    DEVICE void store(void *to, Extent extent, int first_column) const
     {
-        for_each_element(extent, first_column, [&](int i, int index) { to[index] = s[i]; });
-    }
-
-    DEVICE float size() const
-    {
-        return largest_magnitude<8 * BLOCKS>([&](int i) { return s[i]; });
+        Base::store(static_cast<float *>(to), extent, first_column);
     }
 
     // Does what a job asks for before its chunk number `chunk`, if anything.
@@ -43,21 +33,9 @@ struct ChunkState {
                      int first_column) const
     {
         if (job.warmup && chunk == job.warmup_chunk)
-            record_size(&job.warmup->size_before, size());
+            record_size(&job.warmup->size_before, Base::size());
         if (job.chunk_states)
             store(job.chunk_states + chunk * launch.chunk_stride(), extent, first_column);
-    }
-
-    DEVICE void scale(float factor)
-    {
-#pragma unroll
-        for (float &x : s)
-            x *= factor;
-    }
-
-    DEVICE Fragment operand(int block) const
-    {
-        return pack_floats<T>(s + 8 * block);
     }
 
     // The plain recurrence in fp32, for a careful chunk. `warp` picks the columns of `v` and `o`,
@@ -94,42 +72,12 @@ struct ChunkState {
     }
 
   private:
-    // The row and column of element 0, in S.
-    DEVICE static int2 first_element(int first_column)
-    {
-        const int lane = opaque(threadIdx.x) & (WARP - 1);
-        return {lane % 4 * 2, first_column + lane / 4};
-    }
-
-    // How far element i lies from element 0, in S.
-    DEVICE static constexpr int row_step(int i)
-    {
-        return i / 8 * BLOCK + (i & 1) + (i & 4) * 2;
-    }
-
-    DEVICE static constexpr int column_step(int i)
-    {
-        return (i & 2) * 4;
-    }
-
-    // Calls visit(i, index in the matrix) on the elements that lie inside it.
-    template <class Visit>
-    DEVICE static void for_each_element(Extent extent, int first_column, Visit visit)
-    {
-        const auto [row, column] = first_element(first_column);
-        const int first = row * extent.columns + column;
-#pragma unroll
-        for (int i = 0; i < 8 * BLOCKS; i++)
-            if (row + row_step(i) < extent.rows && column + column_step(i) < extent.columns)
-                visit(i, first + row_step(i) * extent.columns + column_step(i));
-    }
-
     // A token's two channels of k or q that go with elements i and i + 1.
     DEVICE static float2 channels(KeyPanels (&keys)[PANELS], Panel KeyPanels::*which, int token,
                                   int i)
     {
         Panel &panel = keys[i / 8 / Panel::BLOCKS].*which;
-        return unpack<T>(panel.own_pair(token, row_step(i) % Panel::SIDE / 8));
+        return unpack<T>(panel.own_pair(token, Base::row_step(i) % Panel::SIDE / 8));
     }
 
     // S'k or S'q, for this lane's two value columns.
@@ -177,13 +125,6 @@ DEVICE void store_outputs(Panel &to, int warp, const float *o, float scale)
     for (int j = 0; j < CHUNK_BLOCKS; j++)
         to.block(j, warp).store_transposed(pack_block<T>(
             [&](int i) { return SCALES_LAST<T> ? scale * o[8 * j + i] : o[8 * j + i]; }));
-}
-
-// One thread of each block that takes a chunk carefully calls this.
-DEVICE void count_careful_chunk(const Launch &launch)
-{
-    if (launch.tally && launch.pass == Pass::OUTPUTS && blockIdx.y == 0)
-        atomicAdd(&launch.tally->careful_chunks, 1);
 }
 
 } // namespace recurd

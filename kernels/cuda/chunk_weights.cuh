@@ -66,7 +66,7 @@ DEVICE void scale_tokens(ChunkFactors &factors, const op_options &options, int w
     if (token == 0)
         factors.summary.decay = fast_exp2(total);
     if (warmup && !(strength >= 0 && strength <= 2.0001f))
-        warmup->expands = true;
+        warmup->refuted = true;
 }
 
 // Stores P, and in `t` the fp16 matrix -W * (K K'), of which only the strictly lower part means

@@ -4,6 +4,7 @@
 #include "kernels/cuda/gpu.h"
 #include "kernels/cuda/warp.cuh"
 
+#include <cmath>
 #include <cuda_bf16.h>
 #include <cuda_fp16.h>
 #include <type_traits>
@@ -57,16 +58,56 @@ DEVICE float load_element(const advance_tensor &tensor, int64_t token, int offse
     return bits_to_float(load_bits(tensor, token, offset), tensor.dtype);
 }
 
+// For a 16-bit type.
+DEVICE uint32_t pack(recurd_dtype dtype, float first, float second)
+{
+    return dtype == RECURD_F16 ? pack<half>(first, second) : pack<bf16>(first, second);
+}
+
+DEVICE float rounded(recurd_dtype dtype, float x)
+{
+    return dtype == RECURD_F32 ? x : bits_to_float(pack(dtype, x, 0), dtype);
+}
+
 DEVICE void store_element(void *data, recurd_dtype dtype, int64_t index, float x)
 {
     if (dtype == RECURD_F32)
         static_cast<float *>(data)[index] = x;
     else
-        static_cast<uint16_t *>(data)[index] =
-            dtype == RECURD_F16 ? pack<half>(x, 0) : pack<bf16>(x, 0);
+        static_cast<uint16_t *>(data)[index] = pack(dtype, x, 0);
 }
 
-// Of a dense fp32 matrix.
+HOST_DEVICE int element_bytes(recurd_dtype dtype)
+{
+    return dtype == RECURD_F32 ? 4 : 2;
+}
+
+// Four neighbours, aligned to their whole size.
+DEVICE float4 load_quad(const float *at)
+{
+    return *reinterpret_cast<const float4 *>(at);
+}
+
+template <class T>
+DEVICE float4 load_quad(const T *at)
+{
+    const uint2 pairs = *reinterpret_cast<const uint2 *>(at);
+    const float2 low = unpack<T>(pairs.x), high = unpack<T>(pairs.y);
+    return {low.x, low.y, high.x, high.y};
+}
+
+DEVICE void store_quad(float *at, const float4 &quad)
+{
+    *reinterpret_cast<float4 *>(at) = quad;
+}
+
+template <class T>
+DEVICE void store_quad(T *at, const float4 &quad)
+{
+    *reinterpret_cast<uint2 *>(at) = {pack<T>(quad.x, quad.y), pack<T>(quad.z, quad.w)};
+}
+
+// Of a dense matrix.
 struct Extent {
     int rows;
     int columns;
@@ -74,8 +115,8 @@ struct Extent {
 
 // Several groups of four neighbours in a matrix: quads[i] is in row place(i).x, from column
 // place(i).y, a multiple of 4. What lies outside the matrix reads as zero and is not written.
-template <int COUNT, class Place>
-DEVICE void load_quads(float4 (&quads)[COUNT], const float *matrix, Extent extent, Place place)
+template <int COUNT, class T, class Place>
+DEVICE void load_quads(float4 (&quads)[COUNT], const T *matrix, Extent extent, Place place)
 {
     const auto for_each = [&](auto load) {
 #pragma unroll
@@ -86,18 +127,16 @@ DEVICE void load_quads(float4 (&quads)[COUNT], const float *matrix, Extent exten
         }
     };
     if (__builtin_expect(extent.columns % 4 == 0, true))
-        for_each([](const float *at, int count) {
-            return count > 0 ? *reinterpret_cast<const float4 *>(at) : float4{};
-        });
+        for_each([](const T *at, int count) { return count > 0 ? load_quad(at) : float4{}; });
     else
-        for_each([](const float *at, int count) {
-            return float4{count > 0 ? at[0] : 0, count > 1 ? at[1] : 0, count > 2 ? at[2] : 0,
-                          count > 3 ? at[3] : 0};
+        for_each([](const T *at, int count) {
+            const auto element = [&](int i) { return i < count ? float(at[i]) : 0; };
+            return float4{element(0), element(1), element(2), element(3)};
         });
 }
 
-template <int COUNT, class Place>
-DEVICE void store_quads(const float4 (&quads)[COUNT], float *matrix, Extent extent, Place place)
+template <int COUNT, class T, class Place>
+DEVICE void store_quads(const float4 (&quads)[COUNT], T *matrix, Extent extent, Place place)
 {
     const auto for_each = [&](auto store) {
 #pragma unroll
@@ -108,14 +147,13 @@ DEVICE void store_quads(const float4 (&quads)[COUNT], float *matrix, Extent exte
         }
     };
     if (__builtin_expect(extent.columns % 4 == 0, true))
-        for_each(
-            [](float *at, int, const float4 &quad) { *reinterpret_cast<float4 *>(at) = quad; });
+        for_each([](T *at, int, const float4 &quad) { store_quad(at, quad); });
     else
-        for_each([](float *at, int count, const float4 &quad) {
+        for_each([](T *at, int count, const float4 &quad) {
 #pragma unroll
             for (int i = 0; i < 4; i++)
                 if (i < count)
-                    at[i] = (&quad.x)[i];
+                    at[i] = T((&quad.x)[i]);
         });
 }
 
@@ -139,6 +177,17 @@ DEVICE float fast_exp2(float x)
     float power;
     asm("ex2.approx.ftz.f32 %0, %1;" : "=f"(power) : "f"(x));
     return power;
+}
+
+// Within a few units in the last place of fp32.
+DEVICE float fast_sigmoid(float x)
+{
+    return __fdividef(1, 1 + fast_exp2(-float(M_LOG2E) * x));
+}
+
+DEVICE float silu(float x)
+{
+    return x * fast_sigmoid(x);
 }
 
 } // namespace recurd

@@ -40,8 +40,9 @@ struct gpu_device {
     int index;
     CUcontext context; /* the primary one */
     struct gpu_driver driver;
-    bool runs_hopper;       /* the card is a Hopper, and the build has code for it */
-    bool overlaps_launches; /* a kernel may start while the one before it drains */
+    size_t most_shared_bytes; /* that a block can be allowed */
+    bool runs_hopper;         /* the card is a Hopper, and the build has code for it */
+    bool overlaps_launches;   /* a kernel may start while the one before it drains */
 };
 
 extern const struct backend gpu_backend;

@@ -80,7 +80,7 @@ cudaError_t map_tokens(const gpu_device &gpu, CUtensorMap &map, const void *data
     return result == CUDA_SUCCESS ? cudaSuccess : cudaErrorInvalidValue;
 }
 
-cudaError_t load()
+cudaError_t load(const gpu_device &)
 {
     return load_kernels({VARIANTS[0][0], VARIANTS[0][1], VARIANTS[1][0], VARIANTS[1][1]},
                         sizeof(Shared));
@@ -123,13 +123,16 @@ bool hopper_is_built()
 
 bool hopper_takes(const gpu_device &gpu, const op_shape &shape)
 {
-    return gpu.runs_hopper && shape.key_dim == hopper::DIM && shape.value_dim == hopper::DIM;
+    return gpu.runs_hopper && is_plain_delta_rule(shape) && shape.key_dim == hopper::DIM &&
+           shape.value_dim == hopper::DIM;
 }
 
 const char *hopper_objection(const gpu_device &gpu, const advance &call)
 {
     if (!gpu.runs_hopper)
         return "it needs a Hopper card and a build for sm_90a";
+    if (!is_plain_delta_rule(call.shape))
+        return "it takes only gated_delta_rule, with an fp32 state";
     if (!hopper_takes(gpu, call.shape))
         return "it takes only K = V = 128";
     uintptr_t addresses = reinterpret_cast<uintptr_t>(call.output);

@@ -20,7 +20,7 @@ DEVICE int64_t slot_offset(const Launch &launch, int sequence)
 }
 
 template <class T>
-DEVICE T *in_slot(T *base, int64_t offset_bytes)
+HOST_DEVICE T *in_slot(T *base, int64_t offset_bytes)
 {
     return reinterpret_cast<T *>(reinterpret_cast<uintptr_t>(base) + offset_bytes);
 }
@@ -37,10 +37,11 @@ DEVICE Job whole_run(const Launch &launch, int sequence, int head)
     const int64_t within = int64_t(head) * call.shape.key_dim * call.shape.value_dim;
     job.kind = slot == PADDING ? Job::BLANK : Job::STATE;
     job.ends_run = slot != PADDING;
+    const int64_t state = slot + within * element_bytes(call.shape.state_type);
     if (slot != PADDING && call.states.initial)
-        job.from = in_slot(call.states.initial, slot) + within;
+        job.from = in_slot(call.states.initial, state);
     if (slot != PADDING && call.states.final)
-        job.to = in_slot(call.states.final, slot) + within;
+        job.to = in_slot(call.states.final, state);
     if (slot != PADDING && call.chunk_states && job.tokens > 0 && launch.has_outputs())
         job.chunk_states =
             call.chunk_states + call.first_chunks[sequence] * launch.chunk_stride() + within;
@@ -55,6 +56,17 @@ DEVICE Job segment_of(Job run, int begin, int end)
     run.tokens = (end - begin) * CHUNK;
     run.ends_run = false;
     return run;
+}
+
+// Calls use() on a job's `from` or `to`, as a pointer to the type that it has.
+template <bool MAY_BE_BF16 = true, class Void, class Use>
+DEVICE void with_state_type(const Launch &launch, Void *state, Use use)
+{
+    constexpr bool CONSTANT = std::is_const_v<Void>;
+    if (MAY_BE_BF16 && launch.is_bf16(state))
+        use(static_cast<std::conditional_t<CONSTANT, const bf16, bf16> *>(state));
+    else
+        use(static_cast<std::conditional_t<CONSTANT, const float, float> *>(state));
 }
 
 // A cut run's last segment may finish before its first begins, and a repair starts over after both.
@@ -96,11 +108,12 @@ DEVICE void report_end(const Launch &launch, const Job &job, float size)
 }
 
 // A warmup drops the earlier state, which its tokens would have multiplied by their gates and by
-// matrices I - beta k k'. Unless one of those expands, at most decay * size_before is missing.
+// matrices I - beta k k'. Unless one of those expands, at most decay * size_before is missing. A
+// kernel that has no such bound compares the states at the cut instead, and leaves size_before 0.
 DEVICE bool warmup_held(const Cut &cut)
 {
     constexpr float TOLERANCE = 1.0f / 1024;
-    return !cut.expands && cut.decay * __uint_as_float(cut.size_before) <=
+    return !cut.refuted && cut.decay * __uint_as_float(cut.size_before) <=
                                TOLERANCE * __uint_as_float(cut.size_after);
 }
 
@@ -156,7 +169,7 @@ class JobQueue
     {
         const int successor = worker() + launch.crew;
         Cut &cut = launch.workspace.agenda->cuts[successor];
-        const float *from = overwrites_origin(job) ? launch.workspace.origins[successor] : job.from;
+        const void *from = overwrites_origin(job) ? launch.workspace.origins[successor] : job.from;
         job = segment_of(job, 0, end.chunk);
         job.from = from;
         job.warmup = cut.warmup ? &cut : nullptr;
@@ -230,7 +243,7 @@ DEVICE void for_each_job(const Launch &launch, Job &job, Run run)
             job = next;
         if (!__syncthreads_or(found))
             return;
-        if (int(blockIdx.y) * SLICE < launch.columns(job))
+        if (int(blockIdx.y) * launch.slice_columns < launch.columns(job))
             run(job);
     }
 }

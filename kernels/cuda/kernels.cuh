@@ -64,14 +64,22 @@ const Variant &variant_for(const Variant *variants, const Launch &launch)
 
 // A kernel that can run the jobs of any pass.
 struct Family {
-    cudaError_t (*load)();
+    cudaError_t (*load)(const gpu_device &);
     int (*workers)(const gpu_device &, const Launch &); // how many fill the card
     void (*run)(Queue &, const Launch &);
 };
 
 extern const Family RECURRENT;
-extern const Family PORTABLE;
+extern const Family PORTABLE;  // "portable", for is_plain_delta_rule()
+extern const Family BLOCKWISE; // "portable", for all else
 extern const Family HOPPER;
+
+int blockwise_slice_columns(const op_shape &shape);
+
+// Convolves into the workspace, and makes that the launch's q, k and v. Also keeps the spare bytes.
+cudaError_t load_edges();
+void run_edges(Queue &queue, Launch &launch);
+void use_convolved(advance &call, void *convolved);
 
 // The recurrent kernel on whole runs, a block for each slice: the short ones if there is a limit.
 void run_steps(Queue &queue, const Launch &launch);
@@ -94,6 +102,6 @@ void run_chain(Queue &queue, const Launch &launch);
 // Fills in everything that follows from a plan. `workspace` may be null, to learn only its size.
 Launch prepare_launch(const gpu_device &gpu, const advance &call, const struct advance_plan &plan,
                       void *workspace, size_t *workspace_bytes = nullptr);
-const Family &family_of(advance_kernel kernel);
+const Family &family_of(advance_kernel kernel, const op_shape &shape);
 
 } // namespace recurd

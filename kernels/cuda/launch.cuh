@@ -13,8 +13,7 @@
 //   repair   run again, uncut, a run whose warmup dropped something that mattered    any kernel
 #pragma once
 
-#include "kernels/cuda/gpu.h"
-#include "kernels/cuda/warp.cuh"
+#include "kernels/cuda/forms.cuh"
 
 namespace recurd
 {
@@ -38,7 +37,7 @@ struct Cut {
     // The evidence on a warmup. Sizes are the bits of the state's largest magnitude.
     uint32_t size_before; // of the true state where the warmup starts from zero
     uint32_t size_after;  // of the warmup's result
-    int expands;          // a token in between has beta |k|^2 outside [0, 2]
+    int refuted; // a token in between expands the state, or the true one turned out to differ
 };
 
 // Consecutive tokens of one run.
@@ -49,8 +48,8 @@ struct Job {
         BLANK,      // a padding slot: the inputs are ignored, and the outputs are zero
     };
 
-    const float *from;   // or zero, if null
-    float *to;           // may be null
+    const void *from;    // or zero, if null; see Launch::is_bf16()
+    void *to;            // may be null
     float *chunk_states; // where the state before the first chunk goes, or null
     Cut *warmup;         // the cut whose warmup this job performs or measures, or null
     int warmup_chunk;    // counted from the job's start: before which chunk to measure
@@ -92,9 +91,16 @@ struct Matrices {
     {
         return first + int64_t(index) * stride;
     }
+
+    // Which of the first `count` begins at `matrix`, or -1.
+    DEVICE int find(const void *matrix, int count) const
+    {
+        const uint64_t offset = uintptr_t(matrix) - uintptr_t(first);
+        return offset < sizeof(float) * stride * count ? int(offset / sizeof(float)) / stride : -1;
+    }
 };
 
-// Each array has room for one matrix per worker.
+// Each array has room for one matrix per worker, and they follow one another.
 struct Workspace {
     Agenda *agenda;
     Matrices starts;      // the state at each cut
@@ -123,9 +129,14 @@ struct Launch {
     Pass pass;
     advance_split split; // OFF unless there is a workspace
     bool warms_up;       // the kernel can vouch for a warmup; the recurrent one is always exact
+    bool diagonal;       // so is M, and the job that finds N writes it too
+    bool fuses_edges;    // the recurrent kernel does the work of edges.cuh itself
     int workers;
-    int crew;        // value heads of one key head that run abreast, and so share q and k in L2
-    int short_below; // shorter sequences are left to a launch of the recurrent kernel
+    int crew;          // value heads of one key head that run abreast, and so share q and k in L2
+    int short_below;   // shorter sequences are left to a launch of the recurrent kernel
+    int slice_columns; // of the blocks that take jobs
+    int first_channels[3]; // of q, k and v, in the convolution
+    void *convolved;       // [tokens, conv_channels], unless that is fused
     Workspace workspace;
     Tally *tally; // may be null
 
@@ -144,6 +155,12 @@ struct Launch {
     DEVICE int length(int sequence) const
     {
         return first_token(sequence + 1) - first_token(sequence);
+    }
+
+    // How many of its tokens a sequence takes. Only the recurrent kernel is ever given a limit.
+    DEVICE int taken(int sequence) const
+    {
+        return call.kept ? max(0, min(call.kept[sequence], length(sequence))) : length(sequence);
     }
 
     DEVICE int slot(int sequence) const
@@ -168,6 +185,13 @@ struct Launch {
         return job.kind == Job::TRANSITION ? call.shape.key_dim : call.shape.value_dim;
     }
 
+    // Only a slot's state can be: those in the workspace are fp32.
+    DEVICE bool is_bf16(const void *state) const
+    {
+        return call.shape.state_type == RECURD_BF16 &&
+               (state < workspace.starts[0] || state >= workspace.offsets[workers]);
+    }
+
     // From one of a job's chunk states to the next.
     DEVICE int64_t chunk_stride() const
     {
@@ -175,11 +199,11 @@ struct Launch {
     }
 
     // Columns never mix, so a kernel may give each slice of them its own blocks.
-    HOST_DEVICE int slices() const
+    HOST_DEVICE int slices(int columns = SLICE) const
     {
         const op_shape &shape = call.shape;
         const bool wider = !has_outputs() && shape.key_dim > shape.value_dim;
-        return divide_up(wider ? shape.key_dim : shape.value_dim, SLICE);
+        return divide_up(wider ? shape.key_dim : shape.value_dim, columns);
     }
 };
 

@@ -12,8 +12,18 @@ namespace
 // A chunked kernel spends as long on one token as on 64, which is about this many recurrent steps.
 constexpr int SHORTEST_CHUNKED = 12;
 
+// A commit takes the recurrent kernel, and must give a deterministic model the bits of a plain
+// step.
+int shortest_chunked(advance_choice choice)
+{
+    return choice.deterministic ? ADVANCE_MAX_DRAFT + 1 : SHORTEST_CHUNKED;
+}
+
 // Over all runs, so that costs and block numbers fit in an int.
 constexpr int MOST_CHUNKS = INT32_MAX / MAX_SLICES;
+
+// Leaves room to step past the last.
+constexpr int MOST_ROWS = INT32_MAX - 1024;
 
 constexpr size_t MAX_WORKSPACE_BYTES = size_t(40) << 20;
 
@@ -44,7 +54,8 @@ int workers_for(const gpu_device &gpu, const Launch &launch, const struct advanc
         plan.context_parallel
             ? std::min<int64_t>(MAX_WORKERS, MAX_WORKSPACE_BYTES / bytes_per_worker(call.shape))
             : int64_t(call.sequences) * call.shape.value_heads;
-    const int workers = int(std::min<int64_t>(family_of(plan.kernel).workers(gpu, launch), limit));
+    const Family &family = family_of(plan.kernel, call.shape);
+    const int workers = int(std::min<int64_t>(family.workers(gpu, launch), limit));
     return std::max(workers / launch.crew, 1) * launch.crew;
 }
 
@@ -77,18 +88,29 @@ bool may_gain_from_cuts(const gpu_device &gpu, const advance &call, struct advan
                         launch.workers / launch.crew);
 }
 
-const char *objection(const gpu_device &gpu, const advance &call, advance_kernel kernel)
+// Only a short step: every block would repeat the work on q and k.
+bool fuses_edges(const advance &call, const struct advance_plan &plan)
 {
+    const bool shares_window = call.shape.conv_width > 0 && call.states.final_window;
+    return plan.kernel == ADVANCE_KERNEL_RECURRENT && !plan.context_parallel &&
+           call.longest <= ADVANCE_MAX_DRAFT && (call.states.arrivals || !shares_window);
+}
+
+const char *objection(const gpu_device &gpu, advance call, advance_kernel kernel)
+{
+    use_convolved(call, nullptr);
     if (kernel == ADVANCE_KERNEL_CPU)
         return "the device is a GPU";
+    if (kernel != ADVANCE_KERNEL_RECURRENT && call.kept)
+        return "it cannot commit a draft";
     if (kernel != ADVANCE_KERNEL_RECURRENT && call.inputs[OP_Q].dtype == RECURD_F32)
         return "it takes fp16 or bf16, not fp32";
     return kernel == ADVANCE_KERNEL_HOPPER ? hopper_objection(gpu, call) : nullptr;
 }
 
-advance_kernel fastest_kernel(const gpu_device &gpu, const advance &call)
+advance_kernel fastest_kernel(const gpu_device &gpu, const advance &call, advance_choice choice)
 {
-    if (call.longest >= SHORTEST_CHUNKED)
+    if (call.longest >= shortest_chunked(choice))
         for (const advance_kernel kernel : {ADVANCE_KERNEL_HOPPER, ADVANCE_KERNEL_PORTABLE})
             if (!objection(gpu, call, kernel))
                 return kernel;
@@ -97,11 +119,12 @@ advance_kernel fastest_kernel(const gpu_device &gpu, const advance &call)
 
 } // namespace
 
-const Family &family_of(advance_kernel kernel)
+const Family &family_of(advance_kernel kernel, const op_shape &shape)
 {
-    return kernel == ADVANCE_KERNEL_HOPPER     ? HOPPER
-           : kernel == ADVANCE_KERNEL_PORTABLE ? PORTABLE
-                                               : RECURRENT;
+    return kernel == ADVANCE_KERNEL_RECURRENT ? RECURRENT
+           : kernel == ADVANCE_KERNEL_HOPPER  ? HOPPER
+           : is_plain_delta_rule(shape)       ? PORTABLE
+                                              : BLOCKWISE;
 }
 
 Launch prepare_launch(const gpu_device &gpu, const advance &call, const struct advance_plan &plan,
@@ -113,9 +136,21 @@ Launch prepare_launch(const gpu_device &gpu, const advance &call, const struct a
     launch.split = plan.context_parallel ? plan.split : ADVANCE_SPLIT_OFF;
     launch.warms_up = plan.kernel != ADVANCE_KERNEL_RECURRENT;
     launch.short_below = plan.recurrent_below;
+    const bool blockwise = &family_of(plan.kernel, call.shape) == &BLOCKWISE;
+    launch.diagonal = blockwise && !has_eraser(call.shape.kind);
+    launch.slice_columns = blockwise ? blockwise_slice_columns(call.shape) : SLICE;
+    launch.fuses_edges = fuses_edges(call, plan);
     launch.crew = crew_for(call.shape);
     launch.workers = workers_for(gpu, launch, plan);
-    const size_t bytes = plan.context_parallel ? lay_out(launch, workspace) : 0;
+    size_t bytes = plan.context_parallel ? lay_out(launch, workspace) : 0;
+    if (call.shape.conv_width > 0)
+        for (const op_input input : {OP_Q, OP_K, OP_V})
+            launch.first_channels[input] = op_conv_offset(&call.shape, &call.options, input);
+    if (call.shape.conv_width > 0 && !launch.fuses_edges) {
+        launch.convolved = reinterpret_cast<void *>(uintptr_t(workspace) + bytes);
+        bytes +=
+            size_t(call.tokens) * call.shape.conv_channels * element_bytes(call.inputs[OP_Q].dtype);
+    }
     if (workspace_bytes)
         *workspace_bytes = bytes;
     return launch;
@@ -129,16 +164,17 @@ recurd_status gpu_plan(const device *device, const advance *call, advance_choice
     using namespace recurd;
     const gpu_device &gpu = *reinterpret_cast<const gpu_device *>(device);
     if ((int64_t(chunks_in(call->tokens)) + 2 * int64_t(call->sequences)) *
-            call->shape.value_heads >
-        MOST_CHUNKS)
+                call->shape.value_heads >
+            MOST_CHUNKS ||
+        int64_t(call->tokens) * call->options.householders > MOST_ROWS)
         return error_set(error, RECURD_UNSUPPORTED,
                          "%d sequences, %d tokens and %d heads are too many for one launch",
                          call->sequences, call->tokens, call->shape.value_heads);
     plan->kernel = choice.kernel;
     if (choice.kernel == ADVANCE_KERNEL_AUTO) {
-        plan->kernel = fastest_kernel(gpu, *call);
-        if (plan->kernel != ADVANCE_KERNEL_RECURRENT && call->shortest < SHORTEST_CHUNKED)
-            plan->recurrent_below = SHORTEST_CHUNKED;
+        plan->kernel = fastest_kernel(gpu, *call, choice);
+        if (plan->kernel != ADVANCE_KERNEL_RECURRENT && call->shortest < shortest_chunked(choice))
+            plan->recurrent_below = shortest_chunked(choice);
     } else if (const char *cause = objection(gpu, *call, choice.kernel)) {
         return error_set(error, RECURD_UNSUPPORTED, "the %s kernel cannot run this: %s",
                          advance_kernel_name(choice.kernel), cause);
@@ -149,9 +185,11 @@ recurd_status gpu_plan(const device *device, const advance *call, advance_choice
                          "a deterministic advance cannot change kernels, and the hopper kernel "
                          "cannot run this: %s",
                          hopper_objection(gpu, *call));
+    if (call->kept && choice.split == ADVANCE_SPLIT_ON)
+        return error_set(error, RECURD_UNSUPPORTED, "a commit cannot be context parallel");
     plan->context_parallel = choice.split == ADVANCE_SPLIT_ON ||
                              (choice.split == ADVANCE_SPLIT_AUTO && !choice.deterministic &&
-                              may_gain_from_cuts(gpu, *call, *plan));
+                              !call->kept && may_gain_from_cuts(gpu, *call, *plan));
     prepare_launch(gpu, *call, *plan, nullptr, &plan->workspace_bytes);
     return RECURD_OK;
 }

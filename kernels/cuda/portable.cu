@@ -54,7 +54,8 @@ struct Window {
         for (int step = 0; step < CHUNK; step += ROW_STEP) {
             const int row = step + thread / 8;
             if (row < rows && int(unit) * 8 < columns)
-                copy_async(panel.unit(row, unit), first + row * stride + unit * 8);
+                copy_async<16>(shared_address(&panel.unit(row, unit)),
+                               first + row * stride + unit * 8);
             else
                 panel.unit(row, unit) = {};
         }
@@ -77,13 +78,6 @@ struct Window {
     }
 
   private:
-    DEVICE static void copy_async(uint4 &to, const void *from)
-    {
-        asm volatile("cp.async.cg.shared.global [%0], [%1], 16;" ::"r"(shared_address(&to)),
-                     "l"(from)
-                     : "memory");
-    }
-
     template <class Visit>
     DEVICE void for_each_element(Visit visit) const
     {
@@ -94,11 +88,6 @@ struct Window {
             visit(row, column, row < rows && column < columns);
     }
 };
-
-DEVICE void await_copies()
-{
-    asm volatile("cp.async.wait_all;" ::: "memory");
-}
 
 template <class T, int K>
 class Worker
@@ -317,7 +306,7 @@ constexpr Variant VARIANT = {K, sizeof(Shared<K>), portable<half, K>, portable<b
 
 const Variant VARIANTS[] = {VARIANT<64>, VARIANT<128>, VARIANT<256>};
 
-cudaError_t load()
+cudaError_t load(const gpu_device &)
 {
     for (const Variant &variant : VARIANTS)
         if (const cudaError_t result =

@@ -1,12 +1,8 @@
-// The fused-recurrent kernel: token by token, in fp32, for any type and head size.
-//
-//   u = beta (v - e^g S'k)      o = scale (e^g S'q + (k.q) u)      S = e^g S + k u'
-//
-// Both products read the old S, so a step passes over the state once. A warp keeps 16 columns in
-// registers: a lane has four of them, and four rows out of every 32.
-#include "kernels/cuda/gates.cuh"
-#include "kernels/cuda/jobs.cuh"
+// The fused-recurrent kernel: row by row, in fp32, for any operator, type and head size. A warp
+// keeps 16 columns of the state in registers: a lane has four of them, and four rows of every 32.
+#include "kernels/cuda/edges.cuh"
 #include "kernels/cuda/kernels.cuh"
+#include "kernels/cuda/step.cuh"
 
 namespace recurd
 {
@@ -14,142 +10,37 @@ namespace
 {
 
 constexpr int WARPS = SLICE / 16;
-constexpr int BATCH = 16; // tokens staged at a time
-
-// e^g = keep + change. For mild decay keep is 1, so that the rounding of e^g is not compounded.
-struct Step {
-    float keep;
-    float change;
-    float beta;
-    float overlap; // k.q
-};
-
-template <int K>
-struct alignas(16) Staged {
-    float k[K];
-    float q[K];
-    float v[SLICE];
-    Step step;
-};
-
-// One warp converts one token to fp32.
-template <int K>
-DEVICE void stage(const Launch &launch, const Job &job, int token, int first_column, Staged<K> &to)
-{
-    const advance &call = launch.call;
-    const int key_dim = call.shape.key_dim, value_dim = call.shape.value_dim, lane = lane_index();
-    const int key_offset = launch.key_head(job.head) * key_dim;
-    const recurd_dtype dtype = call.inputs[OP_Q].dtype;
-    const bool blank = job.kind == Job::BLANK;
-
-    uint32_t k_bits[K / WARP], q_bits[K / WARP], v_bits[SLICE / WARP];
-#pragma unroll
-    for (int i = 0; i < K / WARP; i++) {
-        const int row = i * WARP + lane;
-        const bool present = row < key_dim && !blank;
-        k_bits[i] = present ? load_bits(call.inputs[OP_K], token, key_offset + row) : 0;
-        q_bits[i] = present ? load_bits(call.inputs[OP_Q], token, key_offset + row) : 0;
-    }
-#pragma unroll
-    for (int i = 0; i < SLICE / WARP; i++) {
-        const int column = first_column + i * WARP + lane;
-        v_bits[i] = column < value_dim && job.kind == Job::STATE
-                        ? load_bits(call.inputs[OP_V], token, job.head * value_dim + column)
-                        : 0;
-    }
-    const GateReader gates(call, job.head);
-    const Gate gate = blank ? Gate{} : gates.convert(gates.fetch(token));
-
-    float k[K / WARP], q[K / WARP], kk = 0, qq = 0, kq = 0;
-#pragma unroll
-    for (int i = 0; i < K / WARP; i++) {
-        k[i] = bits_to_float(k_bits[i], dtype);
-        q[i] = bits_to_float(q_bits[i], dtype);
-        kk += k[i] * k[i];
-        qq += q[i] * q[i];
-        kq += k[i] * q[i];
-    }
-    float k_scale = 1, q_scale = 1;
-    if (call.options.qk_l2norm) {
-        k_scale = __frsqrt_rn(lane_sum(kk) + L2NORM_EPSILON);
-        q_scale = __frsqrt_rn(lane_sum(qq) + L2NORM_EPSILON);
-    }
-#pragma unroll
-    for (int i = 0; i < K / WARP; i++) {
-        to.k[i * WARP + lane] = k[i] * k_scale;
-        to.q[i * WARP + lane] = q[i] * q_scale;
-    }
-#pragma unroll
-    for (int i = 0; i < SLICE / WARP; i++)
-        to.v[i * WARP + lane] = bits_to_float(v_bits[i], dtype);
-    const bool mild = gate.g > -0.5f;
-    const Step step{mild ? 1.0f : 0.0f, mild ? expm1f(gate.g) : expf(gate.g), gate.beta,
-                    lane_sum(kq) * k_scale * q_scale};
-    if (lane == 0)
-        to.step = step;
-}
+constexpr int THREADS = WARPS * WARP;
 
 template <int K>
 class State
 {
   public:
+    static constexpr int ROWS = K / 8, COLUMNS = 4, RUN = 4;
+
     DEVICE State(const Launch &launch, const Job &job, int first_column)
-        : extent{launch.call.shape.key_dim, launch.columns(job)},
-          column(first_column + own_column())
+        : extent{launch.call.shape.key_dim, launch.columns(job)}, first(first_column + column(0))
     {
-        if (job.from) {
-            load_quads(rows, job.from, extent, [&](int i) { return int2{row(i), column}; });
-            return;
-        }
+    }
+
+    DEVICE void reset(const Job &job)
+    {
         const float diagonal = job.kind == Job::TRANSITION ? TRANSITION_SCALE : 0;
 #pragma unroll
         for (int i = 0; i < 4 * ROWS; i++)
-            at(i / 4, i % 4) = row(i / 4) == column + i % 4 ? diagonal : 0;
+            at(i / 4, i % 4) = row(i / 4) == first + i % 4 ? diagonal : 0;
     }
 
-    // Returns the output, before `scale`, of column output_column().
-    DEVICE float step(const Staged<K> &token)
+    template <class Element>
+    DEVICE void load(const Element *from)
     {
-        const Step step = token.step;
-        float k[ROWS], along_k[4] = {}, along_q[4] = {};
-#pragma unroll
-        for (int quad = 0; quad < ROWS; quad += 4) {
-            const float4 ks = reinterpret_cast<const float4 &>(token.k[row(quad)]);
-            const float4 qs = reinterpret_cast<const float4 &>(token.q[row(quad)]);
-#pragma unroll
-            for (int i = 0; i < 4; i++) {
-                k[quad + i] = (&ks.x)[i];
-#pragma unroll
-                for (int c = 0; c < 4; c++) {
-                    along_k[c] += at(quad + i, c) * (&ks.x)[i];
-                    along_q[c] += at(quad + i, c) * (&qs.x)[i];
-                }
-            }
-        }
-        const auto decayed = [&](float x) { return fmaf(step.change, x, step.keep * x); };
-        const float4 v = reinterpret_cast<const float4 &>(token.v[own_column()]);
-        float output = 0;
-#pragma unroll
-        for (int c = 0; c < 4; c++) {
-            const float u = step.beta * ((&v.x)[c] - decayed(lane_sum<4>(along_k[c])));
-            const float o = decayed(lane_sum<4>(along_q[c])) + step.overlap * u;
-            output = c == lane_index() / 4 ? o : output;
-#pragma unroll
-            for (int i = 0; i < ROWS; i++)
-                at(i, c) = fmaf(step.keep, at(i, c), fmaf(step.change, at(i, c), k[i] * u));
-        }
-        return output;
+        load_quads(rows, from, extent, [&](int i) { return int2{row(i), first}; });
     }
 
-    // Past the last column if this lane has no output.
-    DEVICE int output_column() const
+    template <class Element>
+    DEVICE void store(Element *to) const
     {
-        return lane_index() < 16 ? column + lane_index() / 4 : extent.columns;
-    }
-
-    DEVICE void store(float *to) const
-    {
-        store_quads(rows, to, extent, [&](int i) { return int2{row(i), column}; });
+        store_quads(rows, to, extent, [&](int i) { return int2{row(i), first}; });
     }
 
     // The largest magnitude.
@@ -158,17 +49,24 @@ class State
         return largest_magnitude<4 * ROWS>([&](int i) { return at(i / 4, i % 4); });
     }
 
-  private:
-    static constexpr int ROWS = K / 8;
-
     DEVICE static int row(int i)
     {
         return i / 4 * 32 + lane_index() / 4 * 4 + i % 4;
     }
 
-    DEVICE static int own_column()
+    DEVICE static int column(int c)
     {
-        return threadIdx.x / WARP * 16 + lane_index() % 4 * 4;
+        return threadIdx.x / WARP * 16 + lane_index() % 4 * 4 + c;
+    }
+
+    DEVICE static int output_index()
+    {
+        return lane_index() / 4;
+    }
+
+    DEVICE static float sum(float x)
+    {
+        return lane_sum<4>(x);
     }
 
     DEVICE float &at(int i, int c)
@@ -176,81 +74,180 @@ class State
         return (&rows[i].x)[c];
     }
 
+  private:
     Extent extent;
-    int column;
+    int first;
     float4 rows[ROWS];
 };
 
-template <int K>
-DEVICE void run_job(const Launch &launch, const Job &job, int slice)
+template <int K, Form FORM>
+class Worker
 {
-    __shared__ Staged<K> staged[BATCH];
-    const advance &call = launch.call;
-    State<K> state(launch, job, slice * SLICE);
-    const int column = state.output_column();
-    for (int done = 0; done < job.tokens; done += BATCH) {
-        const int first = job.first_token + done, count = min(BATCH, job.tokens - done);
-        if (__builtin_expect(job.chunk_states && done % CHUNK == 0, false))
-            state.store(job.chunk_states + done / CHUNK * launch.chunk_stride());
-        if (done > 0)
+  public:
+    DEVICE Worker(const Launch &launch, const Job &job, int slice)
+        : launch(launch), call(launch.call), job(job), first_column(slice * SLICE),
+          per_token(rows_per_token<FORM>(call)), state(launch, job, first_column)
+    {
+    }
+
+    // With `edges`, the job is a whole run, and this block does its share of them.
+    DEVICE void run(bool edges)
+    {
+        __shared__ Staged<K, SLICE, FORM> staged[BATCH];
+        const bool convolves = edges && call.shape.conv_width > 0;
+        if (job.from)
+            with_type(job.from, [&](auto *from) { state.load(from); });
+        else
+            state.reset(job);
+        const int rows = job.tokens * per_token;
+        for (int done = 0; done < rows; done += BATCH) {
+            const int count = min(BATCH, rows - done), chunk = CHUNK * per_token;
+            if (__builtin_expect(job.chunk_states && done % chunk == 0, false))
+                state.store(job.chunk_states + done / chunk * launch.chunk_stride());
+            if (done > 0)
+                __syncthreads();
+            if (convolves) {
+                for (int i = 0; i < count; i++)
+                    convolve(row(done + i), staged[i]);
+                __syncthreads();
+            }
+            for (int i = warp_index(); i < count; i += WARPS)
+                stage_row(launch, job, row(done + i), first_column, staged[i], convolves);
             __syncthreads();
-        for (int i = warp_index(); i < count; i += WARPS)
-            stage(launch, job, first + i, slice * SLICE, staged[i]);
-        __syncthreads();
-        for (int i = 0; i < count; i++) {
-            const float output = state.step(staged[i]) * call.options.scale;
-            const int64_t row = int64_t(first + i) * call.shape.value_heads + job.head;
-            if (launch.has_outputs() && column < call.shape.value_dim)
-                store_element(call.output, call.inputs[OP_Q].dtype,
-                              row * call.shape.value_dim + column, output);
+            for (int i = 0; i < count; i++)
+                run_row(launch, job, state, row(done + i), first_column, staged[i]);
+        }
+        if (job.to)
+            with_type(job.to, [&](auto *to) { state.store(to); });
+        report_end(launch, job, state.size());
+        if (convolves && call.states.final_window)
+            move_window();
+        if (edges && job.head == 0 && first_column == 0)
+            Edges(launch, job.sequence).keep_spare(threadIdx.x, THREADS);
+    }
+
+  private:
+    // Rows staged at a time.
+    static constexpr int BATCH = sizeof(Staged<K, SLICE, FORM>) * 16 <= 28 << 10  ? 16
+                                 : sizeof(Staged<K, SLICE, FORM>) * 8 <= 28 << 10 ? 8
+                                                                                  : 4;
+
+    DEVICE Row row(int index) const
+    {
+        return Row(job.first_token, index, per_token);
+    }
+
+    template <class Void, class Use>
+    DEVICE void with_type(Void *pointer, Use use)
+    {
+        with_state_type<FORM != Form::DELTA_RULE>(launch, pointer, use);
+    }
+
+    // Shares out a row's channels of q and k, and this block's of v, among the threads. It calls
+    // visit(input, index among the staged ones, offset in the token, whether there is such a one).
+    template <class Visit>
+    DEVICE void for_each_channel(int step, Visit visit) const
+    {
+#pragma unroll 3
+        for (int i = threadIdx.x; i < 2 * K + SLICE; i += THREADS) {
+            const op_input input = op_input(i / K);
+            const int index = i % K, channel = input == OP_V ? first_column + index : index;
+            visit(input, index, head_offset(call.shape, input, job.head, step) + channel,
+                  channel < (input == OP_V ? call.shape.value_dim : call.shape.key_dim));
         }
     }
-    if (job.to)
-        state.store(job.to);
-    report_end(launch, job, state.size());
-}
+
+    DEVICE void convolve(Row row, Staged<K, SLICE, FORM> &to) const
+    {
+        const Edges edges(launch, job.sequence);
+        for_each_channel(row.step, [&](op_input input, int index, int offset, bool present) {
+            (input == OP_Q   ? to.q
+             : input == OP_K ? to.k
+                             : to.v)[index] =
+                present ? edges.convolved(input, offset, row.token - job.first_token) : 0;
+        });
+    }
+
+    // The channels of v are this block's alone, but several read those of q and k.
+    DEVICE void move_window() const
+    {
+        const Edges edges(launch, job.sequence);
+        const int readers = call.shape.value_heads / call.shape.key_heads * launch.slices();
+        const bool last = edges.leaves_last(launch.key_head(job.head), readers);
+        for (int step = 0; step < per_token; step++)
+            for_each_channel(step, [&](op_input input, int, int offset, bool present) {
+                if (present && (input == OP_V || (last && (input == OP_K || step == 0))))
+                    edges.move_window(input, offset);
+            });
+    }
+
+    const Launch &launch;
+    const advance &call;
+    const Job &job;
+    const int first_column;
+    const int per_token;
+    State<K> state;
+};
 
 // Neighbouring blocks take neighbouring memory: the slices of a head, then the heads of a sequence.
-template <int K>
-__global__ void __launch_bounds__(WARPS *WARP, K <= 128 ? 4 : 2)
+template <int K, Form FORM>
+__global__ void __launch_bounds__(THREADS, K <= 64    ? 6
+                                           : K <= 128 ? 4
+                                                      : 2)
     recurrent_steps(const __grid_constant__ Launch launch)
 {
     const unsigned slices = launch.slices(), heads = launch.call.shape.value_heads;
     const unsigned slice = blockIdx.x % slices, run = blockIdx.x / slices;
     await_earlier_kernels();
-    const Job job = whole_run(launch, run / heads, run % heads);
+    Job job = whole_run(launch, run / heads, run % heads);
     if (launch.short_below > 0 && job.tokens >= launch.short_below)
         return;
+    job.tokens = launch.taken(job.sequence);
     if (slice == 0 && threadIdx.x == 0)
         count_tokens(launch, job);
-    run_job<K>(launch, job, slice);
+    Worker<K, FORM>(launch, job, slice)
+        .run(FORM != Form::DELTA_RULE && launch.fuses_edges && job.kind != Job::BLANK);
 }
 
-template <int K>
-__global__ void __launch_bounds__(WARPS *WARP) recurrent_jobs(const __grid_constant__ Launch launch)
+template <int K, Form FORM>
+__global__ void __launch_bounds__(THREADS) recurrent_jobs(const __grid_constant__ Launch launch)
 {
     __shared__ Job current;
     await_earlier_kernels();
-    for_each_job(launch, current, [&](const Job &job) { run_job<K>(launch, job, blockIdx.y); });
+    for_each_job(launch, current,
+                 [&](const Job &job) { Worker<K, FORM>(launch, job, blockIdx.y).run(false); });
 }
 
 struct Variant {
     int key_dim;
-    void (*steps)(Launch);
-    void (*jobs)(Launch);
+    void (*steps[4])(Launch); // by Form
+    void (*jobs[4])(Launch);
 };
 
-const Variant VARIANTS[] = {
-    {64, recurrent_steps<64>, recurrent_jobs<64>},
-    {128, recurrent_steps<128>, recurrent_jobs<128>},
-    {256, recurrent_steps<256>, recurrent_jobs<256>},
-};
+template <int K>
+constexpr Variant VARIANT = {
+    K,
+    {recurrent_steps<K, Form::DELTA_RULE>, recurrent_steps<K, Form::PER_HEAD>,
+     recurrent_steps<K, Form::PER_CHANNEL>, recurrent_steps<K, Form::RANK_TWO>},
+    {recurrent_jobs<K, Form::PER_HEAD>, recurrent_jobs<K, Form::PER_HEAD>,
+     recurrent_jobs<K, Form::PER_CHANNEL>, recurrent_jobs<K, Form::RANK_TWO>}};
 
-cudaError_t load()
+const Variant VARIANTS[] = {VARIANT<64>, VARIANT<128>, VARIANT<256>};
+
+// A decode step of one sequence is so short that each further test in it shows.
+int form_index(const Launch &launch)
+{
+    const op_shape &shape = launch.call.shape;
+    const bool simplest = is_plain_delta_rule(shape) && !shape.conv_width && !shape.spare_bytes;
+    return int(simplest ? Form::DELTA_RULE : form_of(shape.kind));
+}
+
+cudaError_t load(const gpu_device &)
 {
     for (const Variant &variant : VARIANTS)
-        if (const cudaError_t result = load_kernels({variant.steps, variant.jobs}))
-            return result;
+        for (int form = 0; form < 4; form++)
+            if (const cudaError_t result = load_kernels({variant.steps[form], variant.jobs[form]}))
+                return result;
     return cudaSuccess;
 }
 
@@ -264,8 +261,8 @@ void run(Queue &queue, const Launch &launch)
     if (launch.split == ADVANCE_SPLIT_OFF)
         run_steps(queue, launch);
     else
-        queue.launch(variant_for(VARIANTS, launch).jobs, dim3(launch.workers, launch.slices()),
-                     WARPS * WARP, 0, launch);
+        queue.launch(variant_for(VARIANTS, launch).jobs[form_index(launch)],
+                     dim3(launch.workers, launch.slices()), THREADS, 0, launch);
 }
 
 } // namespace
@@ -275,8 +272,8 @@ const Family RECURRENT = {load, workers, run};
 void run_steps(Queue &queue, const Launch &launch)
 {
     const unsigned runs = unsigned(launch.call.sequences) * launch.call.shape.value_heads;
-    queue.launch(variant_for(VARIANTS, launch).steps, runs * launch.slices(), WARPS * WARP, 0,
-                 launch);
+    queue.launch(variant_for(VARIANTS, launch).steps[form_index(launch)], runs * launch.slices(),
+                 THREADS, 0, launch);
 }
 
 } // namespace recurd

@@ -16,23 +16,26 @@ constexpr float FORGOTTEN = -11.5f; // a sum of gates that shrinks the past 100,
 // also one job, while a summary can be shared out, so it must be short beside the segment.
 DEVICE int warmup_limit(const Launch &launch, const Cut &cut)
 {
-    if (!launch.warms_up || !launch.call.inputs[OP_G].data)
+    const advance &call = launch.call;
+    if (!launch.warms_up || (!call.inputs[OP_G].data && !call.inputs[OP_RATE].data))
         return 0;
     const int segment = cut.chunk - cut.previous;
     return min(segment, min(max(8, segment / 4), LONGEST_WARMUP));
 }
 
-// The whole block calls this; thread 0 gets the result.
+// The whole block calls one of these two; thread 0 gets the result.
+template <Form FORM>
 DEVICE void find_warmup(const Launch &launch, const Job &run, Cut &cut)
 {
     __shared__ float sums[LONGEST_WARMUP];
-    const GateReader gates(launch.call, cut.head);
+    const auto gate = [&](int token) {
+        return row_gate<FORM>(launch.call, cut.head, Row(token, 0, 1)).g;
+    };
     const int limit = warmup_limit(launch, cut);
 #pragma unroll 2
     for (int back = warp_index(); back < limit; back += SURVEY_WARPS) {
         const int token = run.first_token + (cut.chunk - 1 - back) * CHUNK + lane_index();
-        const GateReader::Raw low = gates.fetch(token), high = gates.fetch(token + WARP);
-        const float sum = lane_sum(gates.convert(low).g + gates.convert(high).g);
+        const float sum = lane_sum(gate(token) + gate(token + WARP));
         if (lane_index() == 0)
             sums[back] = sum;
     }
@@ -47,14 +50,49 @@ DEVICE void find_warmup(const Launch &launch, const Job &run, Cut &cut)
     }
 }
 
+// Every channel must forget. A thread has one, and gives up once that is too far behind to do so.
+DEVICE void find_channel_warmup(const Launch &launch, const Job &run, Cut &cut)
+{
+    static_assert(SURVEY_WARPS * WARP >= OP_MAX_HEAD_DIM);
+    const advance &call = launch.call;
+    const int limit = warmup_limit(launch, cut), channel = threadIdx.x % call.shape.key_dim;
+    const int offset = head_offset(call.shape, OP_G, cut.head) + channel;
+    const ChannelGates gates(call, cut.head);
+    const float bias = ChannelParameter(call, cut.sequence, cut.head)[channel];
+    float sum = 0;
+    for (int back = 1; back <= limit; back++) {
+        const int first = run.first_token + (cut.chunk - back) * CHUNK;
+#pragma unroll 1
+        for (int done = 0; done < CHUNK; done += WARP) {
+            uint32_t bits[WARP];
+#pragma unroll
+            for (int i = 0; i < WARP; i++)
+                bits[i] = load_bits(call.inputs[OP_G], first + done + i, offset);
+#pragma unroll
+            for (const uint32_t own : bits) {
+                const float raw = bits_to_float(own, call.inputs[OP_G].dtype);
+                sum += gates.transforms() ? gates.transformed<true>(raw + bias) : raw;
+            }
+        }
+        if (!__syncthreads_or(!(sum <= FORGOTTEN))) {
+            cut.warmup = back;
+            cut.decay = expf(FORGOTTEN);
+            return;
+        }
+        if (__syncthreads_or(2 * sum * limit > FORGOTTEN * back))
+            return;
+    }
+}
+
 DEVICE void keep_origin(const Launch &launch, const Job &run)
 {
     const int elements = launch.call.shape.key_dim * launch.call.shape.value_dim;
-    const float *__restrict__ from = run.from;
     float *__restrict__ to = launch.workspace.origins[blockIdx.x];
+    with_state_type(launch, run.from, [&](const auto *__restrict__ from) {
 #pragma unroll 16
-    for (int i = threadIdx.x; i < elements; i += SURVEY_WARPS * WARP)
-        to[i] = from[i];
+        for (int i = threadIdx.x; i < elements; i += SURVEY_WARPS * WARP)
+            to[i] = float(from[i]);
+    });
 }
 
 // One block per worker.
@@ -71,7 +109,13 @@ __global__ void __launch_bounds__(SURVEY_WARPS *WARP) survey(const __grid_consta
         const Job run = whole_run(launch, place.sequence, head);
         if (run.kind != Job::BLANK) {
             cut = {place.sequence, head, place.chunk, before.same_run(place) ? before.chunk : 0};
-            find_warmup(launch, run, cut);
+            const op_kind kind = launch.call.shape.kind;
+            if (kind == OP_GATED_DELTA_RULE)
+                find_warmup<Form::DELTA_RULE>(launch, run, cut);
+            else if (form_of(kind) == Form::PER_HEAD)
+                find_warmup<Form::PER_HEAD>(launch, run, cut);
+            else
+                find_channel_warmup(launch, run, cut);
             if (cut.previous == 0 && overwrites_origin(run))
                 keep_origin(launch, run);
         }
@@ -81,12 +125,14 @@ __global__ void __launch_bounds__(SURVEY_WARPS *WARP) survey(const __grid_consta
 }
 
 // A corrected cut's segment, in pieces. A run's first piece starts from the initial state and so
-// needs one job; any other is a link in a chain and needs two, for M and N.
+// needs one job; any other is a link in a chain and needs two, for M and N, unless M is diagonal.
 struct Pieces {
     int count = 0;
     int roots = 0;
+    int jobs_per_link;
 
-    DEVICE Pieces(const Cut &cut, int length)
+    DEVICE Pieces(const Launch &launch, const Cut &cut, int length)
+        : jobs_per_link(launch.diagonal ? 1 : 2)
     {
         if (cut.chunk > 0 && !cut.warmup) {
             count = divide_up(cut.chunk - cut.previous, length);
@@ -101,7 +147,7 @@ struct Pieces {
 
     DEVICE int jobs() const
     {
-        return roots + 2 * links();
+        return roots + jobs_per_link * links();
     }
 };
 
@@ -134,13 +180,14 @@ DEVICE int piece_length(const Launch &launch, const Cut &cut)
     if (threadIdx.x == 0)
         longest_segment = furthest_cut = 1;
     __syncthreads();
-    if (Pieces(cut, 1).count) {
+    if (Pieces(launch, cut, 1).count) {
         atomicMax(&longest_segment, cut.chunk - cut.previous);
         atomicMax(&furthest_cut, cut.chunk);
     }
-    const int work = block_sum(Pieces(cut, 1).jobs()).total;
+    const int work = block_sum(Pieces(launch, cut, 1).jobs()).total;
     int length = max(divide_up(work, launch.workers), int(sqrtf(0.6f * furthest_cut)) + 1);
-    while (length < longest_segment && block_sum(Pieces(cut, length).jobs()).total > launch.workers)
+    while (length < longest_segment &&
+           block_sum(Pieces(launch, cut, length).jobs()).total > launch.workers)
         length += divide_up(length, 16);
     return length;
 }
@@ -166,6 +213,8 @@ DEVICE void list_summaries(const Launch &launch, int worker, const Cut &cut, con
                                          false};
         job.to = workspace.offsets[link];
         *jobs++ = job;
+        if (launch.diagonal)
+            continue;
         job.to = workspace.transitions[link];
         job.kind = Job::TRANSITION;
         *jobs++ = job;
@@ -204,7 +253,7 @@ __global__ void __launch_bounds__(MAX_WORKERS) deal(const __grid_constant__ Laun
     const Cut cut = self < launch.workers ? agenda.cuts[worker] : Cut{};
     const Job run = whole_run(launch, cut.sequence, cut.head);
 
-    const Pieces pieces(cut, piece_length(launch, cut));
+    const Pieces pieces(launch, cut, piece_length(launch, cut));
     const BlockSum summaries = block_sum(pieces.jobs());
     const BlockSum warmups = block_sum(cut.warmup > 0);
     const int first_link = block_sum(pieces.links()).before;

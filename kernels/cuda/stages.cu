@@ -29,6 +29,11 @@ void queue_stages(Queue &queue, Launch launch, const Family &family, bool apart,
         finished(name);
     };
     carry_steering(launch);
+    const advance &call = launch.call;
+    if (!launch.fuses_edges && (call.shape.conv_width > 0 || call.inputs[OP_SPARE].data)) {
+        run_edges(queue, launch);
+        finished("convolution");
+    }
     if (launch.short_below > 0) {
         run_steps(queue, launch);
         finished("short");
@@ -142,8 +147,9 @@ recurd_status gpu_load_kernels(gpu_device *gpu, error *error)
 {
     gpu->runs_hopper = gpu->base.info.compute_capability == 90 && hopper_is_built();
     gpu->overlaps_launches = kernels_await_each_other();
-    for (const cudaError_t result : {load_chain(), load_split(), RECURRENT.load(), PORTABLE.load(),
-                                     gpu->runs_hopper ? HOPPER.load() : cudaSuccess})
+    for (const cudaError_t result :
+         {load_chain(), load_split(), load_edges(), RECURRENT.load(*gpu), PORTABLE.load(*gpu),
+          BLOCKWISE.load(*gpu), gpu->runs_hopper ? HOPPER.load(*gpu) : cudaSuccess})
         if (gpu_check(result, "load the kernels", error))
             return error->status;
     return RECURD_OK;
@@ -153,8 +159,8 @@ recurd_status gpu_launch(device_stream *stream, const advance *call,
                          const struct advance_plan *plan, void *workspace, error *error)
 {
     Queue queue(stream);
-    queue_stages(queue, prepare_launch(queue.gpu, *call, *plan, workspace), family_of(plan->kernel),
-                 false, [](const char *) {});
+    queue_stages(queue, prepare_launch(queue.gpu, *call, *plan, workspace),
+                 family_of(plan->kernel, call->shape), false, [](const char *) {});
     return gpu_check(queue.result, "launch the kernels", error);
 }
 
@@ -165,5 +171,5 @@ recurd_status gpu_profile(device_stream *stream, const advance *call,
     Queue queue(stream);
     *profile = {};
     return Profiler(queue).run(prepare_launch(queue.gpu, *call, *plan, workspace),
-                               family_of(plan->kernel), timeout_ms, *profile, error);
+                               family_of(plan->kernel, call->shape), timeout_ms, *profile, error);
 }

@@ -75,6 +75,12 @@ struct NamedBarrier {
         asm volatile("bar.sync %0, %1;" ::"r"(number), "r"(threads) : "memory");
     }
 
+    // Counts this warp in, and goes on without waiting.
+    DEVICE void arrive() const
+    {
+        asm volatile("bar.arrive %0, %1;" ::"r"(number), "r"(threads) : "memory");
+    }
+
     DEVICE bool any(bool vote) const
     {
         uint32_t result;

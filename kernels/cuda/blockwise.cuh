@@ -1,0 +1,57 @@
+// The blockwise kernel's entry points, of which a small file compiles those of each form.
+// blockwise_stage.cuh explains the kernel.
+#pragma once
+
+#include "kernels/cuda/blockwise_advance.cuh"
+#include "kernels/cuda/blockwise_prepare.cuh"
+
+namespace recurd::blockwise
+{
+
+// A state of more than 128 rows takes all the registers that a thread can have.
+HOST_DEVICE constexpr int most_threads(int key_dim)
+{
+    return key_dim <= 128 ? 512 : 256;
+}
+
+template <class T, int K, Form FORM>
+__global__ void __launch_bounds__(most_threads(K)) run_blocks(const __grid_constant__ Launch launch)
+{
+    extern __shared__ __align__(16) unsigned char memory[];
+    Header<K> &header = *reinterpret_cast<Header<K> *>(memory);
+    auto *stages = reinterpret_cast<Stage<K, FORM> *>(&header + 1);
+    await_earlier_kernels();
+    for_each_job(launch, header.job, [&](const Job &) {
+        describe_job<K, FORM>(launch, header);
+        __syncthreads();
+        const Roles roles(launch);
+        const int warp = warp_index(), stage = warp - roles.advancing;
+        if (stage < 0)
+            Advancer<T, K, FORM>(launch, header, roles, warp).run(stages);
+        else
+            Preparer<T, K, FORM>(launch, header, stages[stage]).run(roles, stage);
+    });
+}
+
+struct Variant {
+    int key_dim;
+    size_t header_bytes;
+    size_t stage_bytes;
+    void (*fp16)(Launch);
+    void (*bf16)(Launch);
+};
+
+struct Variants {
+    Variant by_key_dim[3];
+};
+
+template <int K, Form FORM>
+constexpr Variant VARIANT = {K, sizeof(Header<K>), sizeof(Stage<K, FORM>),
+                             run_blocks<half, K, FORM>, run_blocks<bf16, K, FORM>};
+
+template <Form FORM>
+constexpr Variants VARIANTS = {{VARIANT<64, FORM>, VARIANT<128, FORM>, VARIANT<256, FORM>}};
+
+extern const Variants PER_HEAD, PER_CHANNEL, RANK_TWO;
+
+} // namespace recurd::blockwise

@@ -1,0 +1,8 @@
+#include "kernels/cuda/blockwise.cuh"
+
+namespace recurd::blockwise
+{
+
+const Variants PER_HEAD = VARIANTS<Form::PER_HEAD>;
+
+} // namespace recurd::blockwise
