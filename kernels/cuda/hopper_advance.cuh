@@ -94,7 +94,7 @@ class AdvanceRole
 
         if (OUTPUTS)
             output.send(output_column, {first_token + done, tokens - done});
-        if (float *to = notes().job.to)
+        if (void *to = notes().job.to)
             state.store(to, EXTENT, first_column);
         report_end(launch, notes().job, state.size());
         release();
