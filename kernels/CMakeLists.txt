@@ -6,6 +6,3 @@ if(RECURD_WITH_CUDA)
   target_compile_definitions(recurd_kernels PRIVATE RECURD_WITH_CUDA)
   add_subdirectory(cuda)
 endif()
-
-target_sources(recurd_descriptors PRIVATE
-  ../protocol/op_form.c ../protocol/op_shape.c ../protocol/op_table.c)

@@ -170,6 +170,20 @@ recurd_status advance_profile(struct device_stream *stream, const struct advance
                               const struct advance_plan *plan, void *workspace, int timeout_ms,
                               struct advance_profile *profile, struct error *error);
 
+/* RWKV-7's key update alone, in fp32: k (1 + (rate - 1) ka). */
+struct key_update {
+    struct advance_tensor k;    /* [tokens, channels] */
+    struct advance_tensor rate; /* likewise, of any type */
+    struct advance_tensor ka;   /* [channels], of any type */
+    void *output;               /* dense [tokens, channels], of k's type; may be a dense `k` */
+    int64_t tokens;
+    int32_t channels;
+};
+
+/* Queues it, like advance_launch(). */
+recurd_status advance_update_keys(struct device_stream *stream, const struct key_update *update,
+                                  struct error *error);
+
 const char *advance_kernel_name(enum advance_kernel kernel);
 
 /* The kernel's name, with "+cp" if the plan is context parallel. The string is static. */

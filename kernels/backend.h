@@ -81,6 +81,8 @@ struct backend {
     recurd_status (*profile)(struct device_stream *, const struct advance *,
                              const struct advance_plan *, void *, int, struct advance_profile *,
                              struct error *);
+    recurd_status (*update_keys)(struct device_stream *stream, const struct key_update *update,
+                                 struct error *error);
 };
 
 static inline const struct device *backend_enter(const struct device *device)

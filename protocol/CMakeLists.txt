@@ -1,5 +1,6 @@
 add_library(recurd_descriptors STATIC
-  address.c cut.c dtype.c error.c op.c op_call.c size.c spelling.c tensor.c text.c text_file.c)
+  address.c cut.c dtype.c error.c op.c op_call.c op_form.c op_shape.c op_table.c
+  size.c spelling.c tensor.c text.c text_file.c)
 target_link_libraries(recurd_descriptors PUBLIC m)
 
 add_library(recurd_protocol STATIC command.c command_table.c tether.c wire_framing.c wire_read.c wire_write.c)

@@ -1,9 +1,10 @@
 target_sources(recurd_kernels PRIVATE
-  chunk.c cpu.c event.c flag.c host.c launch.c memory.c recurrence.c stream.c workers.c)
+  chunk.c cpu.c event.c flag.c host.c key_update.c launch.c leftovers.c memory.c reader.c
+  recurrence.c rules.c stream.c workers.c)
 
-# One build of the inner loop for each instruction set; cpu.c chooses among them at run time.
+# One build of the inner loops for each instruction set; cpu.c chooses among them at run time.
 function(add_sweep name)
-  add_library(recurd_sweep_${name} OBJECT sweep.c)
+  add_library(recurd_sweep_${name} OBJECT elementwise.c sweep.c)
   target_compile_options(recurd_sweep_${name} PRIVATE -O2 -ffp-contract=fast ${ARGN})
   target_sources(recurd_kernels PRIVATE $<TARGET_OBJECTS:recurd_sweep_${name}>)
 endfunction()

@@ -1,33 +1,52 @@
-/* Turns an operator's tensors into chunks for the sweep: conversions, norms, gates and beta. */
+/*
+ * Records what a few tokens do to a state, in their order, as a chunk for the sweep. Decays only
+ * ever multiply, so no gate is too steep.
+ */
 #ifndef KERNELS_CPU_CHUNK_H
 #define KERNELS_CPU_CHUNK_H
 
-#include "kernels/advance.h"
-#include "kernels/cpu/sweep.h"
+#include "kernels/cpu/reader.h"
 
-/* Some value columns of one head of one sequence: the unit of work of a thread. */
-struct strip {
-    int32_t sequence;
-    int32_t head;
-    int32_t column; /* the first; a multiple of the tile's width */
-    int32_t columns;
+struct chunk {
+    struct sweep_chunk sweep;
+    const struct elementwise *math;
+    int32_t rows;
+
+    /* With a gate for each head: the share that is left of the old state, and of each write. */
+    double gate;
+    double of_state;
+    double of_write[SWEEP_STEPS];
+
+    /* With one for each row, the written keys decay instead. */
+    struct sweep_vector of_rows;
+
+    struct sweep_vector probes[2 * SWEEP_STEPS];
 };
 
-struct chunk_reader {
-    const struct advance *advance;
-    const struct strip *strip;
-    const struct sweeper *sweeper;
-    int32_t next; /* packed rows */
-    int32_t end;
-};
+void chunk_begin(struct chunk *chunk, const struct reader *reader);
 
-/* Prepares the next chunk. The reader must have tokens left. */
-void chunk_read(struct chunk_reader *reader, struct sweep_chunk *chunk);
+/* The next step, without reads so far. Its key and its values are the caller's to fill. */
+struct sweep_step *chunk_step(struct chunk *chunk);
 
-/* Stores the outputs that sweeps have left in the chunk read last. */
-void chunk_write(const struct chunk_reader *reader, const struct sweep_chunk *chunk);
+/* Room for the vector of the next read. */
+static inline struct sweep_vector *chunk_probe(struct chunk *chunk)
+{
+    return &chunk->probes[chunk->sweep.probe_count];
+}
 
-/* Sets the outputs of all the tokens that are left to zero. */
-void chunk_clear_outputs(const struct chunk_reader *reader);
+/* S = e^gate S */
+void chunk_decay(struct chunk *chunk, double gate);
+
+/* S = diag(e^gates) S. The gates are used up. */
+void chunk_decay_rows(struct chunk *chunk, struct sweep_vector *gates);
+
+/* Makes `read` give gain S'x, of the state as it is now. `x` must last as long as the chunk. */
+void chunk_read(struct chunk *chunk, struct sweep_read *read, const struct sweep_vector *x,
+                double gain);
+
+/* S += k (value_gain v + its recall)', which ends the step. */
+void chunk_write(struct chunk *chunk, double value_gain);
+
+void chunk_end(struct chunk *chunk);
 
 #endif

@@ -53,6 +53,7 @@ static const struct backend cpu_backend = {
     .plan = cpu_plan,
     .launch = cpu_launch,
     .profile = cpu_profile,
+    .update_keys = cpu_update_keys,
 };
 
 /* Returns 0 on failure. */

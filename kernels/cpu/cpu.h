@@ -74,4 +74,12 @@ recurd_status cpu_profile(struct device_stream *stream, const struct advance *ad
                           const struct advance_plan *plan, void *workspace, int timeout_ms,
                           struct advance_profile *profile, struct error *error);
 
+/* leftovers.c: stores the convolution's window and the spare bytes, behind an advance. */
+recurd_status cpu_keep_leftovers(struct device_stream *stream, const struct advance *advance,
+                                 struct error *error);
+
+/* key_update.c */
+recurd_status cpu_update_keys(struct device_stream *stream, const struct key_update *update,
+                              struct error *error);
+
 #endif

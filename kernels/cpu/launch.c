@@ -1,6 +1,7 @@
 /* Cuts an advance into strips of value columns, which are independent, and queues them. */
 #include "kernels/cpu/cpu.h"
 #include "kernels/cpu/recurrence.h"
+#include "kernels/cpu/rules.h"
 
 #include <math.h>
 
@@ -55,10 +56,7 @@ recurd_status cpu_plan(const struct device *device, const struct advance *advanc
                        struct advance_choice choice, struct advance_plan *plan, struct error *error)
 {
     (void)device;
-    const struct op_shape *shape = &advance->shape;
-    if (shape->kind != OP_GATED_DELTA_RULE || shape->conv_width || shape->spare_bytes ||
-        shape->state_type != RECURD_F32 || advance->kept)
-        return error_set(error, RECURD_UNSUPPORTED, "the CPU runs only the plain gated delta rule");
+    (void)advance;
     if (choice.kernel != ADVANCE_KERNEL_AUTO && choice.kernel != ADVANCE_KERNEL_CPU)
         return error_set(error, RECURD_UNSUPPORTED, "the %s kernel needs a GPU",
                          advance_kernel_name(choice.kernel));
@@ -78,7 +76,8 @@ recurd_status cpu_launch(struct device_stream *stream, const struct advance *adv
     const int32_t columns = strip_columns(cpu, advance);
     const int32_t strips = divide_up(shape->value_dim, columns);
     /* Fetching a sequence's state costs about as much as one token. */
-    const int64_t steps = ((int64_t)advance->tokens + advance->sequences) * shape->value_heads;
+    const int64_t steps =
+        ((int64_t)advance->tokens * rules_steps(advance) + advance->sequences) * shape->value_heads;
     const struct advance_job self = {
         .job.run = run_strip,
         .job.bytes = sizeof self,
@@ -89,7 +88,9 @@ recurd_status cpu_launch(struct device_stream *stream, const struct advance *adv
         .strip_columns = columns,
         .head_strips = strips,
     };
-    return cpu_stream_submit(stream, &self.job, error);
+    if (cpu_stream_submit(stream, &self.job, error))
+        return error->status;
+    return cpu_keep_leftovers(stream, advance, error);
 }
 
 recurd_status cpu_profile(struct device_stream *stream, const struct advance *advance,

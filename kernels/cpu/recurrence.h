@@ -11,7 +11,8 @@
 
 struct recurrence_scratch {
     alignas(CACHE_LINE_BYTES) float tiles[OP_MAX_HEAD_DIM * OP_MAX_HEAD_DIM];
-    struct sweep_chunk chunk;
+    struct reader reader;
+    struct chunk chunk;
 };
 
 /* Strips of one advance may run at the same time, each with its own scratch. */

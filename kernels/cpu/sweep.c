@@ -1,25 +1,8 @@
-/*
- * The loop of sweep.h, in the compiler's vector types. The build compiles this file once for each
- * instruction set, and says which in SWEEP_AVX512 or SWEEP_AVX2.
- */
-#include "kernels/cpu/sweep.h"
+/* The loop of sweep.h, in the compiler's vector types. */
+#include "kernels/cpu/lanes.h"
 
 #include <assert.h>
 #include <math.h>
-
-#if defined(SWEEP_AVX512)
-#define SWEEPER sweeper_avx512
-#define SWEEPER_NAME "AVX512"
-#define LANES 16
-#elif defined(SWEEP_AVX2)
-#define SWEEPER sweeper_avx2
-#define SWEEPER_NAME "AVX2"
-#define LANES 8
-#else
-#define SWEEPER sweeper_portable
-#define SWEEPER_NAME "portable"
-#define LANES 4
-#endif
 
 enum {
     /* Two rows of sums then hide the latency of a multiply-add, and fit sixteen registers. */
@@ -29,16 +12,11 @@ enum {
 static_assert((int)TILE_COLUMNS <= (int)SWEEP_MAX_TILE_COLUMNS,
               "rows are padded to the widest tile");
 
-typedef float vector __attribute__((vector_size(LANES * sizeof(float)), aligned(4), may_alias));
-
-typedef float quad __attribute__((vector_size(4 * sizeof(float)), aligned(4), may_alias));
-
 /* One row of a tile. Loops over it are unrolled, so that it lives in registers. */
 struct row {
     vector at[VECTORS];
 };
 
-#define INLINE static inline __attribute__((always_inline))
 /* NOLINTNEXTLINE(bugprone-macro-parentheses): the argument is a name to declare */
 #define EACH_VECTOR(j) _Pragma("GCC unroll 4") for (int j = 0; j < VECTORS; j++)
 
@@ -76,34 +54,44 @@ INLINE void store(void *to, const struct row *row)
         ((vector *)to)[j] = row->at[j];
 }
 
-INLINE float sum_lanes(vector lanes)
+/* Finds S'x for every probe x. They are taken in pairs, an odd last one twice. */
+INLINE void probe_tile(const struct sweep_tile *tile, const struct sweep_chunk *chunk,
+                       struct row *found)
 {
-    const quad *quads = (const quad *)&lanes;
-    quad sum = quads[0];
-    for (int i = 1; i < LANES / 4; i++)
-        sum += quads[i];
-    return (sum[0] + sum[2]) + (sum[1] + sum[3]);
+    for (int32_t p = 0; p < chunk->probe_count; p += 2) {
+        const float *x = chunk->probes[p];
+        const float *y = chunk->probes[p + 1 < chunk->probe_count ? p + 1 : p];
+        struct row by_x = {0};
+        struct row by_y = {0};
+#pragma GCC unroll 2
+        for (int32_t i = 0; i < tile->rows; i++)
+            add_scaled_twice(&by_x, &by_y, tile->from + i * tile->from_stride, x[i], y[i]);
+        store(&found[p], &by_x);
+        store(&found[p + 1], &by_y);
+    }
 }
 
-/* Finds u and o of token `t`, given u of those before it. */
-INLINE void read_tile(const struct sweep_tile *tile, struct sweep_token *token, int32_t t,
+INLINE void add_read(struct row *sum, const struct sweep_read *read, const struct row *found,
+                     const struct row *u, int32_t steps)
+{
+    add_scaled(sum, &found[read->probe], read->gain);
+    for (int32_t i = 0; i < steps; i++)
+        add_scaled(sum, &u[i], read->mix[i]);
+}
+
+/* Finds u and o of step `t`, given u of those before it. */
+INLINE void take_step(struct sweep_step *step, int32_t t, int32_t column, const struct row *found,
                       struct row *u)
 {
-    struct row by_k = {0};
-    struct row by_q = {0};
-#pragma GCC unroll 2
-    for (int32_t i = 0; i < tile->rows; i++)
-        add_scaled_twice(&by_k, &by_q, tile->from + i * tile->from_stride, token->k[i],
-                         token->q[i]);
-    float *values = token->values + tile->column;
-    struct row update = scaled(values, token->value_gain);
-    struct row output = scaled(&by_q, token->output_gain);
-    add_scaled(&update, &by_k, token->read_gain);
-    for (int32_t i = 0; i < t; i++)
-        add_scaled_twice(&update, &output, &u[i], token->read_mix[i], token->output_mix[i]);
-    add_scaled(&output, &update, token->output_mix[t]);
+    struct row update = scaled(step->values.at + column, step->value_gain);
+    if (step->recall.probe >= 0)
+        add_read(&update, &step->recall, found, u, t);
     store(&u[t], &update);
-    store(values, &output);
+    if (step->query.probe < 0)
+        return;
+    struct row output = {0};
+    add_read(&output, &step->query, found, u, t + 1);
+    store(step->outputs.at + column, &output);
 }
 
 /* Fetches the same row of the tile to the right, so that memory is busy while this one is written.
@@ -118,8 +106,7 @@ INLINE void prefetch_next_tile(const float *row)
 INLINE float write_tile(struct sweep_tile tile, const struct sweep_chunk *chunk, int32_t count,
                         const struct row *u)
 {
-    const float decay = chunk->decay;
-    const bool mild = chunk->mild;
+    const int32_t mask = chunk->by_row ? -1 : 0;
     vector total = {0};
     for (int32_t i = 0; i < tile.rows; i += 2) {
         const int32_t next = i + 1 < tile.rows ? i + 1 : i;
@@ -129,16 +116,14 @@ INLINE float write_tile(struct sweep_tile tile, const struct sweep_chunk *chunk,
             prefetch_next_tile(old_upper);
             prefetch_next_tile(old_lower);
         }
-        struct row upper = scaled(old_upper, decay);
-        struct row lower = scaled(old_lower, decay);
+        struct row upper = scaled(old_upper, chunk->decay.at[i & mask]);
+        struct row lower = scaled(old_lower, chunk->decay.at[next & mask]);
 #pragma GCC unroll 8
         for (int32_t t = 0; t < count; t++)
-            add_scaled_twice(&upper, &lower, &u[t], chunk->tokens[t].k[i],
-                             chunk->tokens[t].k[next]);
-        if (mild) {
-            add_scaled(&upper, old_upper, 1);
-            add_scaled(&lower, old_lower, 1);
-        }
+            add_scaled_twice(&upper, &lower, &u[t], chunk->steps[t].k.at[i],
+                             chunk->steps[t].k.at[next]);
+        add_scaled(&upper, old_upper, chunk->whole.at[i & mask]);
+        add_scaled(&lower, old_lower, chunk->whole.at[next & mask]);
         store(tile.to + i * tile.to_stride, &upper);
         store(tile.to + next * tile.to_stride, &lower);
         add_scaled(&upper, &lower, 1);
@@ -149,32 +134,19 @@ INLINE float write_tile(struct sweep_tile tile, const struct sweep_chunk *chunk,
 
 static bool sweep(const struct sweep_tile *tile, struct sweep_chunk *chunk)
 {
-    struct row u[SWEEP_TOKENS];
+    struct row found[2 * SWEEP_STEPS];
+    struct row u[SWEEP_STEPS];
+    probe_tile(tile, chunk, found);
     for (int32_t t = 0; t < chunk->count; t++)
-        read_tile(tile, &chunk->tokens[t], t, u);
+        take_step(&chunk->steps[t], t, tile->column, found, u);
     for (int32_t t = 0; t < chunk->count; t++)
-        u[t] = scaled(&u[t], chunk->tokens[t].carry);
+        u[t] = scaled(&u[t], chunk->steps[t].carry);
     /* A decode step and a full chunk are each worth a loop that is compiled for their length. */
     if (chunk->count == 1)
         return isfinite(write_tile(*tile, chunk, 1, u));
-    if (chunk->count == SWEEP_TOKENS)
-        return isfinite(write_tile(*tile, chunk, SWEEP_TOKENS, u));
+    if (chunk->count == SWEEP_STEPS)
+        return isfinite(write_tile(*tile, chunk, SWEEP_STEPS, u));
     return isfinite(write_tile(*tile, chunk, chunk->count, u));
 }
 
-static float dot(const float *x, const float *y, int32_t count)
-{
-    struct row sums = {0};
-    int32_t i = 0;
-    for (; i + TILE_COLUMNS <= count; i += TILE_COLUMNS)
-        EACH_VECTOR (j)
-            sums.at[j] += ((const vector *)(x + i))[j] * ((const vector *)(y + i))[j];
-    for (; i + LANES <= count; i += LANES)
-        sums.at[0] += *(const vector *)(x + i) * *(const vector *)(y + i);
-    float rest = 0;
-    for (; i < count; i++)
-        rest += x[i] * y[i];
-    return sum_lanes((sums.at[0] + sums.at[1]) + (sums.at[2] + sums.at[3])) + rest;
-}
-
-const struct sweeper SWEEPER = {SWEEPER_NAME, TILE_COLUMNS, sweep, dot};
+const struct sweeper FOR_ISA(sweeper) = {ISA_NAME, TILE_COLUMNS, sweep, &FOR_ISA(elementwise)};

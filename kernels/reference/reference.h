@@ -13,12 +13,19 @@ struct reference_result {
 
     /* NULL, or [chunks, head_count, key_dim, value_dim]: as in `struct advance`, without gaps. */
     double *chunk_states;
+
+    /* [sequences, conv_width - 1, conv_channels]: initial in, final out. NULL starts from zero. */
+    float *windows;
 };
 
 /*
- * Reads only the shape, options, inputs, cu_seqlens and sequences of `advance`, whose pointers must
- * be host addresses. Uses every core, and takes some microseconds per token and head of 128 x 128.
+ * Reads only the shape, options, inputs, cu_seqlens, sequences and `kept` of `advance`, whose
+ * pointers must be host addresses. Uses every core, and takes some microseconds per token and head
+ * of 128 x 128.
  */
 void reference_advance(const struct advance *advance, const struct reference_result *result);
+
+/* A sequence's length, or as much of it as is kept. */
+int32_t reference_tokens_taken(const struct advance *advance, int64_t sequence);
 
 #endif

@@ -98,15 +98,30 @@ static void confine_key(const struct synth *synth, int64_t head, float *key)
     memcpy(key, mix, dim * sizeof *key);
 }
 
-static float shape_gate(const struct synth *synth, int64_t token, int64_t head, float normal)
+static enum synth_gate gate_of(const struct synth *synth, int64_t head, int32_t channel,
+                               int32_t channels)
 {
-    /* Wide enough to reach both asymptotes of softplus. */
-    if (synth->options.gate_in_kernel)
-        return normal * normal * normal;
-
     const char *gates = synth->recipe.gates;
-    const float usual = -log1pf(expf(-normal)) / 16;
-    switch (gates ? gates[head % strlen(gates)] : SYNTH_GATE_USUAL) {
+    const enum synth_gate gate =
+        gates ? (enum synth_gate)gates[head % strlen(gates)] : SYNTH_GATE_USUAL;
+    if (gate == SYNTH_GATE_MIXED)
+        return (enum synth_gate) "nosu"[channel % 4];
+    if (gate == SYNTH_GATE_LAST)
+        return channel == channels - 1 ? SYNTH_GATE_NEVER : SYNTH_GATE_USUAL;
+    return gate;
+}
+
+static float sigmoid(float x)
+{
+    return 1 / (1 + expf(-x));
+}
+
+static float shape_gate(const struct synth *synth, enum synth_gate gate, int64_t token,
+                        float normal)
+{
+    const float divisor = synth->recipe.gate_divisor;
+    const float usual = -log1pf(expf(-normal)) / (divisor != 0 ? divisor : 16);
+    switch (gate) {
     case SYNTH_GATE_NEVER:
         return 0;
     case SYNTH_GATE_SLOWLY:
@@ -119,16 +134,57 @@ static float shape_gate(const struct synth *synth, int64_t token, int64_t head, 
         return -usual / 32;
     case SYNTH_GATE_WAVES:
         return token / WAVE_TOKENS % 2 ? 2 * usual : -2 * usual;
+    case SYNTH_GATE_BOUNDED:
+        return -0.6065307F * sigmoid(normal);
     default:
         return usual;
     }
 }
 
-static float shape_beta(const struct synth *synth, float normal)
+static void make_gates(const struct synth *synth, int64_t token, int64_t head, float *row,
+                       int32_t count)
 {
-    if (synth->recipe.beta != 0)
-        return synth->recipe.beta;
-    return synth->options.beta_sigmoid ? normal : 1 / (1 + expf(-normal));
+    for (int32_t i = 0; i < count; i++) {
+        if (synth->options.gate_in_kernel || synth->options.dt_softplus)
+            row[i] *= row[i] * row[i]; /* wide enough to reach both asymptotes of softplus */
+        else if (synth->shape.kind == OP_MAMBA2)
+            row[i] = log1pf(expf(row[i]));
+        else
+            row[i] = shape_gate(synth, gate_of(synth, head, i, count), token, row[i]);
+    }
+}
+
+static void make_betas(const struct synth *synth, float *row, int32_t count)
+{
+    for (int32_t i = 0; i < count; i++)
+        row[i] = synth->recipe.beta != 0       ? synth->recipe.beta
+                 : synth->options.beta_sigmoid ? row[i]
+                                               : sigmoid(row[i]);
+    scale(row, count, synth->recipe.beta_scale);
+}
+
+static bool leaves_keys_raw(const struct synth *synth)
+{
+    return synth->options.qk_l2norm || synth->shape.conv_width > 0;
+}
+
+/* rwkv7's a, b and kk, in either form. All are made of one unit key and one rate. */
+static void make_rank_two(const struct fill *fill, int64_t token, int64_t head, float *row)
+{
+    const struct synth *synth = fill->synth;
+    float rate[OP_MAX_HEAD_DIM] = {0};
+    draw_normals(synth, OP_A, token * fill->heads + head, rate, fill->dim);
+    draw_normals(synth, OP_KK, token * fill->heads + head, row, fill->dim);
+    make_betas(synth, rate, fill->dim);
+    if (synth->recipe.key_rank > 0)
+        confine_key(synth, head, row);
+    scale_to_unit_length(row, fill->dim);
+    for (int32_t i = 0; i < fill->dim; i++) {
+        if (fill->stream == OP_B)
+            row[i] *= rate[i];
+        else if (fill->stream == OP_A)
+            row[i] = synth->recipe.with & 1U << OP_KK ? rate[i] : -row[i];
+    }
 }
 
 static void make_row(const struct fill *fill, int64_t token, int64_t head, float *row)
@@ -137,13 +193,13 @@ static void make_row(const struct fill *fill, int64_t token, int64_t head, float
     draw_normals(synth, fill->stream, token * fill->heads + head, row, fill->dim);
     switch (fill->stream) {
     case OP_Q:
-        if (!synth->options.qk_l2norm)
+        if (!leaves_keys_raw(synth))
             scale_to_unit_length(row, fill->dim);
         break;
     case OP_K:
         if (synth->recipe.key_rank > 0)
-            confine_key(synth, head, row);
-        if (!synth->options.qk_l2norm)
+            confine_key(synth, head % synth->shape.key_heads, row);
+        if (!leaves_keys_raw(synth))
             scale_to_unit_length(row, fill->dim);
         scale(row, fill->dim, synth->recipe.key_scale);
         break;
@@ -151,14 +207,25 @@ static void make_row(const struct fill *fill, int64_t token, int64_t head, float
         scale(row, fill->dim, synth->recipe.value_scale);
         break;
     case OP_G:
-        row[0] = shape_gate(synth, token, head, row[0]);
+        make_gates(synth, token, head, row, fill->dim);
         break;
     case OP_BETA:
-        row[0] = shape_beta(synth, row[0]);
-        scale(row, 1, synth->recipe.beta_scale);
+        make_betas(synth, row, 1);
         break;
     case OP_A_LOG:
         row[0] = 2 * row[0] - 3;
+        break;
+    case OP_RATE: /* near the mean of the head's gates */
+        row[0] = shape_gate(synth, gate_of(synth, head, 0, 1), 0, row[0] / 8 - 0.4F);
+        break;
+    case OP_A:
+    case OP_B:
+    case OP_KK:
+        make_rank_two(fill, token, head, row);
+        break;
+    case OP_CONV_WEIGHT:
+    case OP_CONV_BIAS:
+        scale(row, fill->dim, 0.5F);
         break;
     case STREAM_STATE:
         scale(row, fill->dim, synth->recipe.state_scale);
@@ -197,34 +264,71 @@ static void run_fill(const struct fill *fill)
                  fill);
 }
 
-static int32_t heads_of(const struct op_shape *shape, enum op_input input)
+unsigned synth_inputs(const struct synth *synth)
 {
-    return input == OP_Q || input == OP_K ? shape->key_heads : shape->value_heads;
-}
+    const struct op_descriptor *op = op_describe(synth->shape.kind);
+    unsigned wanted = 1U << OP_G | 1U << OP_BETA | synth->recipe.with;
+    if (synth->options.gate_in_kernel || synth->options.dt_softplus)
+        wanted |= 1U << OP_A_LOG | 1U << OP_DT_BIAS;
+    if (synth->shape.conv_width > 0)
+        wanted |= 1U << OP_CONV_WEIGHT | 1U << OP_CONV_BIAS;
+    if (synth->shape.spare_bytes > 0)
+        wanted |= 1U << OP_SPARE;
+    wanted &= ~synth->recipe.without;
 
-static int32_t dim_of(const struct op_shape *shape, enum op_input input)
-{
-    if (input == OP_Q || input == OP_K)
-        return shape->key_dim;
-    return input == OP_V ? shape->value_dim : 1;
+    unsigned inputs = 0;
+    for (const struct op_tensor_spec *spec = op->tensors; spec < op->tensors + op->tensor_count;
+         spec++)
+        if ((spec->required || wanted & 1U << spec->input) && !(wanted & spec->replaced_by))
+            inputs |= 1U << spec->input;
+    return inputs;
 }
 
 int64_t synth_width(const struct op_shape *shape, enum op_input input)
 {
-    return (int64_t)heads_of(shape, input) * dim_of(shape, input);
+    const struct op_tensor_spec *spec = op_tensor(shape->kind, input);
+    if (!spec)
+        return 0;
+    const struct tensor token = op_expect(spec, shape, 1);
+    return (int64_t)tensor_elements(&token);
+}
+
+/* The length of a row: of the last axis, if that is one head's. */
+static int32_t dim_of(const struct op_shape *shape, enum op_input input)
+{
+    const struct op_tensor_spec *spec = op_tensor(shape->kind, input);
+    const enum op_axis last = spec->axes[op_expect(spec, shape, 1).rank - 1];
+    return last == OP_AXIS_KEY_DIM     ? shape->key_dim
+           : last == OP_AXIS_VALUE_DIM ? shape->value_dim
+                                       : 1;
+}
+
+static void fill_input(const struct synth *synth, enum op_input input, recurd_dtype dtype, void *to,
+                       int64_t tokens, int64_t token_stride)
+{
+    const int32_t dim = dim_of(&synth->shape, input);
+    run_fill(&(struct fill){.synth = synth,
+                            .stream = (int)input,
+                            .tokens = tokens,
+                            .heads = synth_width(&synth->shape, input) / dim,
+                            .dim = dim,
+                            .dtype = dtype,
+                            .to = to,
+                            .token_stride = token_stride});
 }
 
 void synth_input(const struct synth *synth, enum op_input input, recurd_dtype dtype, void *to,
                  int64_t tokens, int64_t token_stride)
 {
-    run_fill(&(struct fill){.synth = synth,
-                            .stream = (int)input,
-                            .tokens = tokens,
-                            .heads = heads_of(&synth->shape, input),
-                            .dim = dim_of(&synth->shape, input),
-                            .dtype = dtype,
-                            .to = to,
-                            .token_stride = token_stride});
+    if (input == OP_PACKED) {
+        for (enum op_input part = OP_Q; part <= OP_V; part++) {
+            const size_t first = (size_t)op_conv_offset(&synth->shape, &synth->options, part);
+            fill_input(synth, part, dtype, (char *)to + first * dtype_bytes(dtype), tokens,
+                       token_stride);
+        }
+    } else {
+        fill_input(synth, input, dtype, to, tokens, token_stride);
+    }
 }
 
 void synth_states(const struct synth *synth, float *to, int64_t sequences)

@@ -3,7 +3,8 @@
  *
  * By default q and k are normal and then scaled to unit length, v and the state are normal,
  * beta = sigmoid(normal) and g = logsigmoid(normal) / 16. An input that the options finish inside
- * the kernel is left raw.
+ * the kernel is left raw. mamba2's dt and A make the same g; rwkv7's a and b come from a unit key
+ * and a rate like beta.
  */
 #ifndef KERNELS_REFERENCE_SYNTH_H
 #define KERNELS_REFERENCE_SYNTH_H
@@ -21,7 +22,10 @@ enum synth_gate {
     SYNTH_GATE_AT_ONCE = 'o',  /* g from -100 to -500 */
     SYNTH_GATE_RESETS = 'r',   /* slowly, but at once at one token in 160 */
     SYNTH_GATE_POSITIVE = 'p', /* slightly above 0 */
-    SYNTH_GATE_WAVES = 'w'     /* grows by e^30 over 300 tokens, then shrinks by as much */
+    SYNTH_GATE_WAVES = 'w',    /* grows by e^30 over 300 tokens, then shrinks by as much */
+    SYNTH_GATE_BOUNDED = 'b',  /* -0.607 sigmoid(normal), as in RWKV-7 */
+    SYNTH_GATE_MIXED = 'm',    /* by channel: never, at once, slowly, as usual, and so on again */
+    SYNTH_GATE_LAST = 'l'      /* as usual, but the last channel never */
 };
 
 /* A field left at zero has its default. */
@@ -34,6 +38,9 @@ struct synth_recipe {
     float key_scale;
     float value_scale;
     float state_scale;
+    float gate_divisor; /* in place of 16 */
+    unsigned with;      /* 1 << op_input for optional tensors to add, and for those to leave out */
+    unsigned without;
 };
 
 struct synth {
@@ -42,7 +49,10 @@ struct synth {
     struct synth_recipe recipe;
 };
 
-/* Elements of `input` per token; for A_log and dt_bias, which are one token long, in all. */
+/* 1 << op_input for the tensors that the shape, the options and the recipe call for. */
+unsigned synth_inputs(const struct synth *synth);
+
+/* Elements of `input` per token; for a parameter, which is one token long, in all. */
 int64_t synth_width(const struct op_shape *shape, enum op_input input);
 
 /* Writes `tokens` rows of `input`, `token_stride` elements apart, and nothing between them. */

@@ -1,4 +1,4 @@
-/* The one list of cases, and the kernels that each is run on. */
+/* The one list of cases, and the operators and kernels that each is run on. */
 #ifndef TESTS_KERNELS_CASES_H
 #define TESTS_KERNELS_CASES_H
 
@@ -13,15 +13,29 @@ enum case_types {
     ANY_TYPE = F32 | HALVES
 };
 
+enum case_ops {
+    RULE = 1 << OP_GATED_DELTA_RULE,
+    PRODUCT = 1 << OP_GATED_DELTA_PRODUCT,
+    KDA = 1 << OP_KDA,
+    SIMPLE_GLA = 1 << OP_SIMPLE_GLA,
+    MAMBA2 = 1 << OP_MAMBA2,
+    GLA = 1 << OP_GLA,
+    RWKV6 = 1 << OP_RWKV6,
+    RWKV7 = 1 << OP_RWKV7,
+    DELTAS = RULE | PRODUCT | KDA,
+    BY_CHANNEL = KDA | GLA | RWKV6 | RWKV7,
+    ANY_OP = (1 << OP_KIND_COUNT) - 1
+};
+
 enum case_flag {
     /* Tensors */
     NARROW_GATES = 1 << 0, /* g, beta and the parameters have q's type rather than fp32 */
-    NO_GATE = 1 << 1,
-    NO_BETA = 1 << 2,
-    NO_DT_BIAS = 1 << 3,
-    STRIDED = 1 << 4,    /* gaps between tokens */
-    UNALIGNED = 1 << 5,  /* odd gaps, and an odd first element */
-    SPARE_ROWS = 1 << 6, /* the tensors go on past the last sequence */
+    WIDE = 1 << 1,         /* u is per sequence, and D per channel */
+    SPARE_BYTES = 1 << 2,  /* the layer has some, and each token a row of them */
+    NARROW_STATE = 1 << 3, /* bf16 */
+    STRIDED = 1 << 4,      /* gaps between tokens */
+    UNALIGNED = 1 << 5,    /* odd gaps, and an odd first element */
+    SPARE_ROWS = 1 << 6,   /* the tensors go on past the last sequence */
 
     /* States */
     NO_INITIAL = 1 << 7,
@@ -46,8 +60,9 @@ enum case_flag {
     BRIEF = 1 << 21, /* on the short list for sanitizers */
 
     CHUNK_STATES = 1 << 22,
-    DETERMINISTIC =
-        1 << 23 /* each sequence is also run alone and in pieces; needs POOL, IN_PLACE */
+    DETERMINISTIC = 1 << 23, /* sequences also run alone and in pieces; needs POOL, IN_PLACE */
+    EVERY_CUT = 1 << 24,     /* likewise: sequence i is cut after token t if i has bit t */
+    NO_ARRIVALS = 1 << 25
 };
 
 /* What a sequence of the batch is. */
@@ -67,8 +82,14 @@ struct kernel_case {
     int32_t heads[2]; /* key and value */
     int32_t dims[2];  /* K and V; 128 if 0 */
     unsigned flags;
-    const char *roles;          /* a case_role per sequence, repeated as needed */
-    struct op_options options;  /* the scale is K^-1/2 if 0 */
+    const char *roles; /* a case_role per sequence, repeated as needed */
+    unsigned ops;      /* 0 is ANY_OP */
+    int32_t conv_width;
+    const char *cuts; /* the lengths of pieces in which each sequence also runs, as for EVERY_CUT */
+    const char *kept; /* a draft, and then a commit of this many tokens of each sequence */
+
+    /* Each operator takes those that it has. 0 is the default, but 2 for householders. */
+    struct op_options options;
     struct synth_recipe recipe; /* the name gives the seed */
 };
 
@@ -79,17 +100,47 @@ struct case_family {
     size_t count;
 };
 
+/* A row is a name, types, lengths and head counts, and then whatever is not the default. */
+#define CASE(name_, types_, lengths_, key_heads, value_heads, ...)                                 \
+    {                                                                                              \
+        .name = (name_), .types = (types_), .lengths = (lengths_),                                 \
+        .heads = {(key_heads), (value_heads)}, __VA_ARGS__                                         \
+    }
+
+#define FAMILY(cases, behaviour)                                                                   \
+    const struct case_family cases##_family = {#cases, behaviour, cases,                           \
+                                               sizeof(cases) / sizeof(cases)[0]}
+
+#define EVERYTHING_FUSED                                                                           \
+    {                                                                                              \
+        .qk_l2norm = true, .gate_in_kernel = true, .beta_sigmoid = true, .dt_softplus = true       \
+    }
+#define EVERY_EXTRA (1U << OP_KK | 1U << OP_KA | 1U << OP_SKIP | 1U << OP_Z)
+#define SAME_BITS (DETERMINISTIC | POOL | IN_PLACE)
+
+/* With so small a beta, a quarter of the initial state is still there after 32,768 tokens. */
+#define LASTING(gates_)                                                                            \
+    {                                                                                              \
+        .gates = (gates_), .beta_scale = 0.01F, .state_scale = 0.2F                                \
+    }
+
 struct variant {
     const char *name;
     struct advance_choice choice;
 };
 
 enum {
-    CASE_FAMILY_COUNT = 13,
+    CASE_FAMILY_COUNT = 17,
     VARIANT_COUNT = 8
 };
 
-extern const struct case_family case_families[CASE_FAMILY_COUNT];
+/* cases_operators.c: what only some operators have */
+extern const struct case_family options_family, forms_family, hard_family;
+
+/* cases_layer.c: the rest of a layer's state */
+extern const struct case_family convolution_family, storage_family, drafts_family;
+
+extern const struct case_family *const case_families[CASE_FAMILY_COUNT];
 extern const struct variant variants[VARIANT_COUNT];
 
 #endif

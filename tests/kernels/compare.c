@@ -123,7 +123,7 @@ struct comparison compare_outputs(const struct problem *problem, const char *out
     struct tiling tiling = {.row_name = "token",
                             .dtype = problem->dtype,
                             .row_elements = shape->value_dim,
-                            .row_stride = synth_width(shape, OP_V),
+                            .row_stride = problem_output_width(problem),
                             .tiles = rig_malloc(most * shape->value_heads * sizeof(struct tile))};
 
     for (int32_t i = 0; i < lengths->sequences; i++) {
@@ -160,6 +160,7 @@ struct comparison compare_states(const struct problem *problem, const char *pool
 {
     const struct op_shape *shape = &problem->advance.shape;
     struct tiling tiling = state_tiling(shape, problem->lengths.sequences);
+    tiling.dtype = shape->state_type;
 
     for (int32_t i = 0; i < problem->lengths.sequences; i++) {
         if (problem_is_padding(problem, i) || problem_turns_non_finite(problem, i))
@@ -170,8 +171,8 @@ struct comparison compare_states(const struct problem *problem, const char *pool
                 .sequence = i,
                 .head = head,
                 .rows = shape->key_dim,
-                .exact = problem_length(problem, i) == 0,
-                .got = pool + problem_slot_offset(problem, i) + offset * sizeof(float),
+                .exact = problem_taken(problem, i) == 0,
+                .got = pool + problem_slot_offset(problem, i) + offset * dtype_bytes(tiling.dtype),
                 .want = problem->want_states + i * problem->state_elements + offset};
         }
     }

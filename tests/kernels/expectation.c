@@ -1,5 +1,7 @@
 #include "tests/kernels/expectation.h"
 
+#include <string.h>
+
 enum {
     PREFILL_TOKENS = 1000, /* surely worth a chunked kernel, and long enough to cut */
     LONG_TOKENS = 16384    /* surely worth cutting, with the few heads that such cases have */
@@ -23,6 +25,7 @@ static bool takes(const struct device_info *device, const struct problem *proble
         return device->compute_capability >= 80 && problem->dtype != RECURD_F32;
     case ADVANCE_KERNEL_HOPPER:
         return device->compute_capability == 90 && problem->dtype != RECURD_F32 &&
+               shape->kind == OP_GATED_DELTA_RULE && shape->state_type == RECURD_F32 &&
                shape->key_dim == 128 && shape->value_dim == 128 && !problem_has(problem, UNALIGNED);
     default:
         return true;
@@ -71,6 +74,13 @@ const char *expectation_plan_fault(const struct device_info *device, const struc
     return NULL;
 }
 
+static bool has_steep_channels(const struct problem *problem)
+{
+    const char *gates = problem->source->recipe.gates;
+    return op_describe(problem->advance.shape.kind)->channel_gates && gates &&
+           strchr(gates, SYNTH_GATE_AT_ONCE);
+}
+
 const char *expectation_profile_fault(const struct problem *problem,
                                       const struct advance_plan *plan,
                                       const struct advance_profile *profile)
@@ -87,7 +97,8 @@ const char *expectation_profile_fault(const struct problem *problem,
         return "no warmup";
     if (chunked && problem_has(problem, CAREFUL) && profile->careful_chunks == 0)
         return "no careful chunk";
-    if (problem_has(problem, NOT_CAREFUL) && profile->careful_chunks > 0)
+    if (problem_has(problem, NOT_CAREFUL) && !has_steep_channels(problem) &&
+        profile->careful_chunks > 0)
         return "needlessly careful";
     return NULL;
 }

@@ -11,7 +11,8 @@
 
 enum {
     SPARE_TOKENS = 77,
-    SPARE_SLOTS = 3
+    SPARE_SLOTS = 3,
+    LAYER_SPARE_BYTES = 1204
 };
 
 bool problem_has(const struct problem *problem, unsigned flags)
@@ -19,9 +20,20 @@ bool problem_has(const struct problem *problem, unsigned flags)
     return (problem->source->flags & flags) != 0;
 }
 
+size_t problem_output_width(const struct problem *problem)
+{
+    return (size_t)problem->advance.shape.value_heads * problem->advance.shape.value_dim;
+}
+
 int32_t problem_length(const struct problem *problem, int32_t sequence)
 {
     return problem->lengths.cu_seqlens[sequence + 1] - problem->lengths.cu_seqlens[sequence];
+}
+
+int32_t problem_taken(const struct problem *problem, int32_t sequence)
+{
+    const int32_t length = problem_length(problem, sequence);
+    return problem->kept && problem->kept[sequence] < length ? problem->kept[sequence] : length;
 }
 
 static enum case_role role_of(const struct problem *problem, int32_t sequence)
@@ -51,70 +63,104 @@ static void *allocate_nan(size_t bytes)
     return memset(rig_malloc(bytes), RIG_NAN_BYTE, bytes);
 }
 
-static struct synth describe(const struct kernel_case *source)
+static struct op_options choose_options(const struct kernel_case *source,
+                                        const struct op_shape *shape)
 {
-    struct synth synth = {.shape = {.kind = OP_GATED_DELTA_RULE,
-                                    .key_heads = source->heads[0],
-                                    .value_heads = source->heads[1],
-                                    .key_dim = source->dims[0] ? source->dims[0] : 128,
-                                    .value_dim = source->dims[1] ? source->dims[1] : 128},
-                          .options = source->options,
-                          .recipe = source->recipe};
-    synth.options.householders = 1;
-    if (synth.options.scale == 0)
-        synth.options.scale = op_default_options(&synth.shape).scale;
+    const struct op_descriptor *op = op_describe(shape->kind);
+    struct op_call call;
+    struct error error;
+    op_call_init(&call, shape);
+    for (size_t i = 0; i < op->option_count; i++) {
+        const double value = op_option_value(&op->options[i], &source->options);
+        if (value != 0)
+            op_call_set_option(&call, op->options[i].name, value, &error);
+    }
+    return call.options;
+}
+
+static struct synth describe(const struct kernel_case *source, enum op_kind kind)
+{
+    const int32_t steps = source->options.householders ? source->options.householders : 2;
+    struct op_shape shape = {.kind = kind,
+                             .key_heads = source->heads[0],
+                             .value_heads = source->heads[1],
+                             .key_dim = source->dims[0] ? source->dims[0] : 128,
+                             .value_dim = source->dims[1] ? source->dims[1] : 128,
+                             .householders = kind == OP_GATED_DELTA_PRODUCT ? steps : 0,
+                             .conv_width = source->conv_width,
+                             .spare_bytes = source->flags & SPARE_BYTES ? LAYER_SPARE_BYTES : 0,
+                             .state_type = source->flags & NARROW_STATE ? RECURD_BF16 : RECURD_F32};
+    shape.conv_channels = shape.conv_width ? op_channels(&shape) : 0;
+    struct synth synth = {shape, choose_options(source, &shape), source->recipe};
     for (const char *letter = source->name; *letter; letter++)
         synth.recipe.seed = synth_bits(synth.recipe.seed, *letter);
     return synth;
 }
 
-static bool is_present(const struct problem *problem, enum op_input input)
-{
-    const bool has_parameters = problem->advance.options.gate_in_kernel;
-    switch (input) {
-    case OP_G:
-        return !problem_has(problem, NO_GATE);
-    case OP_BETA:
-        return !problem_has(problem, NO_BETA);
-    case OP_A_LOG:
-        return has_parameters;
-    case OP_DT_BIAS:
-        return has_parameters && !problem_has(problem, NO_DT_BIAS);
-    default:
-        return input <= OP_V;
-    }
-}
-
 static char *token_address(const struct problem *problem, enum op_input input, int64_t token)
 {
     const struct advance_tensor *tensor = &problem->advance.inputs[input];
-    return problem->inputs[input].memory + problem->inputs[input].offset_bytes +
-           token * tensor->token_stride * dtype_bytes(tensor->dtype);
+    return (char *)tensor->data + token * tensor->token_stride * dtype_bytes(tensor->dtype);
+}
+
+static void allocate_input(struct problem *problem, enum op_input input, int64_t elements)
+{
+    struct advance_tensor *tensor = &problem->advance.inputs[input];
+    struct problem_input *held = &problem->inputs[input];
+    held->offset_bytes = problem_has(problem, UNALIGNED) ? dtype_bytes(tensor->dtype) : 0;
+    held->bytes = held->offset_bytes + elements * dtype_bytes(tensor->dtype);
+    held->memory = allocate_nan(held->bytes);
+    tensor->data = held->memory + held->offset_bytes;
+}
+
+static void create_parameter(struct problem *problem, const struct synth *synth,
+                             const struct op_tensor_spec *spec)
+{
+    struct advance_tensor *tensor = &problem->advance.inputs[spec->input];
+    const struct tensor wide = op_expect_wide(spec, &synth->shape, problem->lengths.sequences);
+    const int64_t width = synth_width(&synth->shape, spec->input);
+    int64_t rows = 1;
+    if (problem_has(problem, WIDE) && wide.rank > 0) {
+        rows = (int64_t)tensor_elements(&wide) / width;
+        tensor->token_stride = (int64_t)tensor_row_elements(&wide);
+    }
+    allocate_input(problem, spec->input, rows * width);
+    synth_input(synth, spec->input, tensor->dtype, (void *)tensor->data, rows, width);
 }
 
 static void create_input(struct problem *problem, const struct synth *synth, enum op_input input)
 {
+    const struct op_tensor_spec *spec = op_tensor(synth->shape.kind, input);
     struct advance_tensor *tensor = &problem->advance.inputs[input];
-    struct problem_input *held = &problem->inputs[input];
-    const bool is_parameter = input >= OP_A_LOG;
-
-    /* Each tensor has a gap of its own size, so that no stride can stand in for another. */
     tensor->dtype =
-        input <= OP_V || problem_has(problem, NARROW_GATES) ? problem->dtype : RECURD_F32;
-    tensor->token_stride = synth_width(&synth->shape, input);
+        spec->main_type || problem_has(problem, NARROW_GATES) ? problem->dtype : RECURD_F32;
+    if (op_is_parameter(spec)) {
+        create_parameter(problem, synth, spec);
+        return;
+    }
+    /* Each tensor has a gap of its own size, so that no stride can stand in for another. */
+    const int64_t parts = input == OP_SPARE ? sizeof(float) / dtype_bytes(tensor->dtype) : 1;
+    const int64_t width = synth_width(&synth->shape, input);
+    tensor->token_stride = parts * width;
     if (problem_has(problem, STRIDED))
         tensor->token_stride += 8 * ((int64_t)input + 1);
-    if (problem_has(problem, UNALIGNED)) {
+    if (problem_has(problem, UNALIGNED))
         tensor->token_stride += 2 * (int64_t)input + 1;
-        held->offset_bytes = dtype_bytes(tensor->dtype);
-    }
+    allocate_input(problem, input, problem->advance.tokens * tensor->token_stride);
+    for (int64_t part = 0; part < parts; part++)
+        synth_input(synth, input, tensor->dtype,
+                    token_address(problem, input, 0) + part * width * dtype_bytes(tensor->dtype),
+                    problem->lengths.tokens, tensor->token_stride);
+}
 
-    const int64_t rows = is_parameter ? 1 : problem->advance.tokens;
-    held->bytes = held->offset_bytes + rows * tensor->token_stride * dtype_bytes(tensor->dtype);
-    held->memory = allocate_nan(held->bytes);
-    tensor->data = token_address(problem, input, 0);
-    synth_input(synth, input, tensor->dtype, token_address(problem, input, 0),
-                is_parameter ? 1 : problem->lengths.tokens, tensor->token_stride);
+static void create_inputs(struct problem *problem, const struct synth *synth)
+{
+    for (enum op_input input = 0; input < OP_INPUT_COUNT; input++)
+        if (synth_inputs(synth) & 1U << input)
+            create_input(problem, synth, input);
+    const struct advance_tensor packed = problem->advance.inputs[OP_PACKED];
+    advance_unpack(&problem->advance);
+    problem->advance.inputs[OP_PACKED] = packed;
 }
 
 static void spoil_inputs(struct problem *problem, struct synth synth, int32_t sequence)
@@ -136,7 +182,10 @@ static void spoil_inputs(struct problem *problem, struct synth synth, int32_t se
                     problem->advance.inputs[OP_K].token_stride);
         break;
     default:
-        for (enum op_input input = OP_Q; input <= OP_BETA; input++) {
+        for (enum op_input input = 0; input < OP_INPUT_COUNT; input++) {
+            if (!problem->inputs[input].memory ||
+                op_is_parameter(op_tensor(synth.shape.kind, input)))
+                continue;
             char *start = token_address(problem, input, first);
             memset(start, RIG_NAN_BYTE, token_address(problem, input, end) - start);
         }
@@ -147,9 +196,10 @@ static void assign_slots(struct problem *problem)
 {
     const int32_t sequences = problem->lengths.sequences;
     const bool pooled = problem_has(problem, POOL);
-    const size_t state_bytes = problem->state_elements * sizeof(float);
-    problem->progress_offset = (state_bytes + 15) / 16 * 16;
-    problem->slot_bytes = pooled ? problem->progress_offset + 48 : state_bytes;
+    const struct op_layout *layout = &problem->layout;
+    const bool bare = layout->window.bytes + layout->spare.bytes == 0;
+    problem->progress_offset = layout->bytes;
+    problem->slot_bytes = pooled ? layout->bytes + 48 : bare ? layout->state.bytes : layout->bytes;
     problem->slot_count = sequences + (pooled ? SPARE_SLOTS : 0);
     problem->pool_bytes = problem->slot_count * problem->slot_bytes;
 
@@ -166,16 +216,28 @@ static void assign_slots(struct problem *problem)
             (slot + rotation) % problem->slot_count * (int64_t)problem->slot_bytes;
 }
 
+static size_t window_elements(const struct problem *problem)
+{
+    return problem->layout.window.bytes / sizeof(float);
+}
+
+/* The values are those of a state, which is no less random. */
+static void create_windows(struct problem *problem)
+{
+    const size_t elements = problem->lengths.sequences * window_elements(problem);
+    problem->want_windows = rig_malloc(elements * sizeof(float));
+    synth_states(&(struct synth){{OP_GATED_DELTA_RULE, 1, 1, 1, 1}}, problem->want_windows,
+                 (int64_t)elements);
+}
+
 static void create_states(struct problem *problem, const struct synth *synth)
 {
     const int32_t sequences = problem->lengths.sequences;
-    const size_t elements = sequences * problem->state_elements;
-    const size_t state_bytes = problem->state_elements * sizeof(float);
-    float *states = rig_malloc(elements * sizeof *states);
+    const struct op_layout *layout = &problem->layout;
+    const size_t elements = problem->state_elements;
+    float *states = rig_malloc(sequences * elements * sizeof *states);
     synth_states(synth, states, sequences);
-    problem->want_states = rig_malloc(elements * sizeof *problem->want_states);
-    for (size_t i = 0; i < elements; i++)
-        problem->want_states[i] = problem_has(problem, NO_INITIAL) ? 0 : states[i];
+    create_windows(problem);
 
     problem->initial_pool = allocate_nan(problem->pool_bytes);
     problem->final_pool = allocate_nan(problem->pool_bytes);
@@ -184,7 +246,11 @@ static void create_states(struct problem *problem, const struct synth *synth)
         if (problem_is_padding(problem, i))
             continue;
         const size_t offset = problem_slot_offset(problem, i);
-        memcpy(pool + offset, states + i * problem->state_elements, state_bytes);
+        dtype_from_f32(synth->shape.state_type, states + i * elements, pool + offset, elements);
+        dtype_to_f32(synth->shape.state_type, pool + offset, states + i * elements, elements);
+        memcpy(pool + offset + layout->window.offset,
+               problem->want_windows + i * window_elements(problem), layout->window.bytes);
+        memset(problem->final_pool + offset + layout->arrivals.offset, 0, layout->arrivals.bytes);
 
         /* A position that needs 64 bits, and one flag that must outlast a finite state. */
         const struct advance_progress progress = {.position = (int64_t)UINT32_MAX - i,
@@ -193,6 +259,11 @@ static void create_states(struct problem *problem, const struct synth *synth)
             memcpy(problem->final_pool + offset + problem->progress_offset, &progress,
                    sizeof progress);
     }
+    problem->want_states = rig_malloc(sequences * elements * sizeof *problem->want_states);
+    for (size_t i = 0; i < sequences * elements; i++)
+        problem->want_states[i] = problem_has(problem, NO_INITIAL) ? 0 : states[i];
+    if (problem_has(problem, NO_INITIAL))
+        memset(problem->want_windows, 0, sequences * layout->window.bytes);
     free(states);
 }
 
@@ -209,30 +280,86 @@ static void number_chunks(struct problem *problem)
     problem->want_chunk_states = rig_malloc(elements * sizeof(double));
 }
 
+static void *duplicate(const void *from, size_t bytes)
+{
+    return memcpy(rig_malloc(bytes), from, bytes);
+}
+
+/* A draft gives the outputs, and its commit the state. */
+static void solve_draft(struct problem *problem, struct reference_result result)
+{
+    const size_t sequences = problem->lengths.sequences;
+    struct advance commit = problem->advance;
+    struct reference_result draft = result;
+    draft.states = duplicate(result.states, sequences * problem->state_elements * sizeof(double));
+    draft.windows = duplicate(result.windows, sequences * problem->layout.window.bytes);
+    commit.kept = problem->kept;
+    reference_advance(&commit, &result);
+    reference_advance(&problem->advance, &draft);
+    free(draft.states);
+    free(draft.windows);
+}
+
 static void solve(struct problem *problem)
 {
-    const size_t width = synth_width(&problem->advance.shape, OP_V);
+    const size_t width = problem_output_width(problem);
     problem->output_bytes = problem->advance.tokens * width * dtype_bytes(problem->dtype);
     problem->want_outputs = rig_malloc(problem->lengths.tokens * width * sizeof(double));
-    reference_advance(&problem->advance,
-                      &(struct reference_result){.head_count = problem->advance.shape.value_heads,
-                                                 .states = problem->want_states,
-                                                 .outputs = problem->want_outputs,
-                                                 .chunk_states = problem->want_chunk_states});
+    const struct reference_result result = {.head_count = problem->advance.shape.value_heads,
+                                            .states = problem->want_states,
+                                            .outputs = problem->want_outputs,
+                                            .chunk_states = problem->want_chunk_states,
+                                            .windows = problem->want_windows};
+    if (problem->kept)
+        solve_draft(problem, result);
+    else
+        reference_advance(&problem->advance, &result);
     for (int32_t i = 0; i < problem->lengths.sequences; i++)
         if (problem_is_padding(problem, i))
             memset(problem->want_outputs + problem->lengths.cu_seqlens[i] * width, 0,
                    problem_length(problem, i) * width * sizeof(double));
 }
 
-void problem_create(struct problem *problem, const struct kernel_case *source, recurd_dtype dtype)
+void problem_expect_leftovers(const struct problem *problem, int32_t sequence, char *slot)
+{
+    const struct op_layout *layout = &problem->layout;
+    const int32_t taken = problem_taken(problem, sequence);
+    memcpy(slot + layout->window.offset,
+           problem->want_windows + sequence * window_elements(problem), layout->window.bytes);
+    if (problem->inputs[OP_SPARE].memory && taken > 0)
+        memcpy(slot + layout->spare.offset,
+               token_address(problem, OP_SPARE, problem->lengths.cu_seqlens[sequence] + taken - 1),
+               layout->spare.bytes);
+}
+
+struct lengths problem_parse_lengths(const char *text)
+{
+    struct lengths lengths;
+    struct error error;
+    const recurd_status parsed = lengths_parse(text, &lengths, &error);
+    assert(parsed == RECURD_OK);
+    return lengths;
+}
+
+static void read_kept(struct problem *problem)
+{
+    struct lengths kept = problem_parse_lengths(problem->source->kept);
+    assert(kept.sequences == problem->lengths.sequences);
+    problem->kept = rig_malloc(kept.sequences * sizeof *problem->kept);
+    for (int32_t i = 0; i < kept.sequences; i++)
+        problem->kept[i] = kept.cu_seqlens[i + 1] - kept.cu_seqlens[i];
+    lengths_free(&kept);
+}
+
+void problem_create(struct problem *problem, const struct kernel_case *source, enum op_kind kind,
+                    recurd_dtype dtype)
 {
     *problem = (struct problem){.source = source, .dtype = dtype};
-    struct error error;
-    const recurd_status parsed = lengths_parse(source->lengths, &problem->lengths, &error);
-    assert(parsed == RECURD_OK);
+    problem->lengths = problem_parse_lengths(source->lengths);
+    if (source->kept)
+        read_kept(problem);
 
-    const struct synth synth = describe(source);
+    const struct synth synth = describe(source, kind);
     const struct lengths *lengths = &problem->lengths;
     problem->advance = (struct advance){
         .shape = synth.shape,
@@ -242,11 +369,10 @@ void problem_create(struct problem *problem, const struct kernel_case *source, r
         .tokens = lengths->tokens + (problem_has(problem, SPARE_ROWS) ? SPARE_TOKENS : 0),
         .shortest = lengths->shortest,
         .longest = lengths->longest};
-    problem->state_elements = synth_width(&synth.shape, OP_V) * synth.shape.key_dim;
+    problem->state_elements = problem_output_width(problem) * synth.shape.key_dim;
+    problem->layout = op_layout(&synth.shape);
 
-    for (enum op_input input = 0; input < OP_INPUT_COUNT; input++)
-        if (is_present(problem, input))
-            create_input(problem, &synth, input);
+    create_inputs(problem, &synth);
     for (int32_t i = 0; i < lengths->sequences; i++)
         spoil_inputs(problem, synth, i);
     assign_slots(problem);
@@ -260,6 +386,8 @@ void problem_destroy(struct problem *problem)
 {
     for (int input = 0; input < OP_INPUT_COUNT; input++)
         free(problem->inputs[input].memory);
+    free(problem->kept);
+    free(problem->want_windows);
     free(problem->slots);
     free(problem->slot_offsets);
     free(problem->initial_pool);

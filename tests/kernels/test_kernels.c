@@ -1,10 +1,12 @@
 /*
- * Runs every case on every kernel that can take it, against float64. Variables:
+ * Runs every case of every operator on every kernel that can take it, against float64. Variables:
  *
  *   RECURD_TEST_DEVICE   auto, cpu or cuda:N
- *   RECURD_TEST_CASES    patterns that a case's full name must contain, such as "hard/,1000/bf16"
- *   RECURD_TEST_KERNELS  patterns that the kernel must match, such as "hopper*,auto"
- *   RECURD_TEST_BRIEF    1 for the short list, without guards, that suits a sanitizer
+ *   RECURD_TEST_OPS      patterns that the operator must match, such as "kda,rwkv*"; or the
+ * argument RECURD_TEST_CASES    patterns that a case's full name must contain, such as
+ * "hard/,1000/bf16" RECURD_TEST_KERNELS  patterns that the kernel must match, such as
+ * "hopper*,auto" RECURD_TEST_BRIEF    1 for the short list, without guards, that suits a sanitizer
+ *   RECURD_TEST_FULL     1 to run every operator in every type on the CPU too
  *   RECURD_TEST_VERBOSE  1 for a line about each run, not only those that fail
  */
 #include "protocol/dtype.h"
@@ -70,11 +72,15 @@ static enum trial_outcome run_variant(struct worker_request request, const char 
 
 static void run_case(struct worker_request request, int *outcomes)
 {
-    const struct case_family *family = &case_families[request.family];
+    const struct case_family *family = case_families[request.family];
     const struct kernel_case *source = &family->cases[request.index];
-    char name[96];
-    snprintf(name, sizeof name, "%s/%s/%s", family->name, source->name, dtype_name(request.dtype));
-    if (!(source->types & (1U << request.dtype)) || !is_selected("RECURD_TEST_CASES", name, "*") ||
+    const char *op = op_describe(request.kind)->name;
+    char name[128];
+    snprintf(name, sizeof name, "%s/%s/%s/%s", op, family->name, source->name,
+             dtype_name(request.dtype));
+    if ((source->ops && !(source->ops & 1U << request.kind)) ||
+        !is_selected("RECURD_TEST_OPS", op, "") || !(source->types & (1U << request.dtype)) ||
+        !is_selected("RECURD_TEST_CASES", name, "*") ||
         (is_set("RECURD_TEST_BRIEF") && !(source->flags & BRIEF)))
         return;
 
@@ -89,11 +95,13 @@ static void run_case(struct worker_request request, int *outcomes)
 
 static void run_family(void **state)
 {
-    struct worker_request request = {.family = *(int *)*state};
+    struct worker_request request = {.family = *(int *)*state,
+                                     .every_type = is_set("RECURD_TEST_FULL")};
     int outcomes[TRIAL_FAILED + 1] = {0};
-    for (; request.index < (int)case_families[request.family].count; request.index++)
-        for (request.dtype = RECURD_F32; request.dtype <= RECURD_BF16; request.dtype++)
-            run_case(request, outcomes);
+    for (; request.index < (int)case_families[request.family]->count; request.index++)
+        for (request.kind = 0; request.kind < OP_KIND_COUNT; request.kind++)
+            for (request.dtype = RECURD_F32; request.dtype <= RECURD_BF16; request.dtype++)
+                run_case(request, outcomes);
     assert_int_equal(outcomes[TRIAL_FAILED], 0);
     if (outcomes[TRIAL_PASSED] == 0)
         skip();
@@ -125,7 +133,7 @@ int main(int argc, char **argv)
     struct CMUnitTest kernels[CASE_FAMILY_COUNT];
     for (int i = 0; i < CASE_FAMILY_COUNT; i++) {
         indices[i] = i;
-        kernels[i] = (struct CMUnitTest){.name = case_families[i].behaviour,
+        kernels[i] = (struct CMUnitTest){.name = case_families[i]->behaviour,
                                          .test_func = run_family,
                                          .initial_state = &indices[i]};
     }

@@ -81,7 +81,7 @@ static void name_arguments(struct call *call)
 static void prepare(struct call *call, const struct kernel_case *source)
 {
     struct trial *trial = &call->trial;
-    trial_create(trial, &rig, source, RECURD_BF16);
+    trial_create(trial, &rig, source, OP_GATED_DELTA_RULE, RECURD_BF16);
     buffer_upload(&rig, &trial->buffers[BUFFER_INITIAL], trial->problem.initial_pool);
     buffer_upload(&rig, &trial->buffers[BUFFER_CU_SEQLENS], trial->cu_seqlens);
     const struct advance *advance = &trial->advance;

@@ -2,6 +2,7 @@
 
 #include "kernels/reference/accuracy.h"
 #include "protocol/dtype.h"
+#include "protocol/size.h"
 #include "tests/kernels/compare.h"
 #include "tests/kernels/expectation.h"
 #include "tests/kernels/pieces.h"
@@ -17,23 +18,17 @@ enum {
     CPU_REPEATS = 20
 };
 
-static const char *const buffer_names[BUFFER_COUNT] = {"q",
-                                                       "k",
-                                                       "v",
-                                                       "g",
-                                                       "beta",
-                                                       "A_log",
-                                                       "dt_bias",
-                                                       "output",
-                                                       "initial",
-                                                       "final",
-                                                       "cu_seqlens",
-                                                       "slots",
-                                                       "slot_offsets",
-                                                       "flags",
-                                                       "chunk_states",
-                                                       "first_chunks",
-                                                       "workspace"};
+/* Above the error of rounding once to nearest, and below that of cutting off. */
+static const double bf16_rounding = 0x1p-9;
+
+static const char *buffer_name(const struct trial *trial, int index)
+{
+    static const char *const names[] = {"output",       "initial",      "final",    "cu_seqlens",
+                                        "slots",        "slot_offsets", "flags",    "chunk_states",
+                                        "first_chunks", "kept",         "workspace"};
+    return index < OP_INPUT_COUNT ? op_tensor(trial->advance.shape.kind, index)->name
+                                  : names[index - OP_INPUT_COUNT];
+}
 
 /* Placing the problem. */
 
@@ -57,7 +52,7 @@ static void place_tokens(struct trial *trial)
 {
     const struct problem *problem = &trial->problem;
     struct advance *advance = &trial->advance;
-    const size_t width = synth_width(&advance->shape, OP_V);
+    const size_t width = problem_output_width(problem);
     const int32_t lead = skipped(problem, width);
 
     for (int i = 0; i < OP_INPUT_COUNT; i++) {
@@ -68,6 +63,7 @@ static void place_tokens(struct trial *trial)
             tensor->data = (char *)place(trial, i, lead_bytes, input->bytes, input->memory) +
                            input->offset_bytes;
     }
+    advance_unpack(advance);
     advance->output = place(trial, BUFFER_OUTPUT, lead * width * dtype_bytes(problem->dtype),
                             problem->output_bytes, NULL);
 
@@ -102,14 +98,23 @@ static void place_states(struct trial *trial)
         states->slot_bytes = (int64_t)problem->slot_bytes;
 
     if (!problem_has(problem, NO_FINAL)) {
-        states->final =
-            place(trial, BUFFER_FINAL, lead * problem->slot_bytes, problem->pool_bytes, NULL);
+        advance_point_at_block(
+            states, &problem->advance.shape,
+            place(trial, BUFFER_FINAL, lead * problem->slot_bytes, problem->pool_bytes, NULL));
         trial->advance.non_finite = place(trial, BUFFER_FLAGS, 0, list_bytes, NULL);
     }
-    if (problem_has(problem, IN_PLACE))
-        states->initial = states->final;
-    else if (!problem_has(problem, NO_INITIAL))
-        states->initial = place(trial, BUFFER_INITIAL, 0, problem->pool_bytes, NULL);
+    if (!problem_has(problem, IN_PLACE)) {
+        struct advance_states from = {0};
+        if (!problem_has(problem, NO_INITIAL))
+            advance_point_at_block(&from, &problem->advance.shape,
+                                   place(trial, BUFFER_INITIAL, 0, problem->pool_bytes, NULL));
+        states->initial = from.initial;
+        states->initial_window = from.initial_window;
+    }
+    if (problem_has(problem, NO_ARRIVALS))
+        states->arrivals = NULL;
+    if (problem->kept)
+        place(trial, BUFFER_KEPT, 0, list_bytes, problem->kept);
     if (problem_has(problem, POOL)) {
         states->slots = place(trial, BUFFER_SLOTS, 0, list_bytes, NULL);
         states->progress = (void *)((char *)states->final + problem->progress_offset);
@@ -139,10 +144,10 @@ static void free_results(struct trial_results *results)
 }
 
 void trial_create(struct trial *trial, struct rig *rig, const struct kernel_case *source,
-                  recurd_dtype dtype)
+                  enum op_kind kind, recurd_dtype dtype)
 {
     *trial = (struct trial){.rig = rig};
-    problem_create(&trial->problem, source, dtype);
+    problem_create(&trial->problem, source, kind, dtype);
     trial->advance = trial->problem.advance;
     place_tokens(trial);
     place_states(trial);
@@ -193,11 +198,32 @@ static void fetch_results(struct trial *trial, const struct trial_results *resul
     rig_wait(trial->rig);
 }
 
+/* What the plan is for. In a case with drafts, commit() must follow it. */
+static struct advance main_advance(const struct trial *trial)
+{
+    struct advance advance = trial->advance;
+    if (trial->problem.kept)
+        advance_make_draft(&advance.states);
+    return advance;
+}
+
+static void commit(struct trial *trial)
+{
+    struct advance advance = trial->advance;
+    advance.kept = buffer_address(trial->rig, &trial->buffers[BUFFER_KEPT]);
+    advance.output = NULL;
+    const bool deterministic = problem_has(&trial->problem, DETERMINISTIC);
+    if (advance.kept)
+        pieces_launch(trial->rig, &advance,
+                      (struct advance_choice){.deterministic = deterministic});
+}
+
 static void launch(struct trial *trial, const struct advance_plan *plan)
 {
     struct rig *rig = trial->rig;
-    rig_require(rig,
-                advance_launch(rig->stream, &trial->advance, plan, workspace(trial), &rig->error));
+    const struct advance advance = main_advance(trial);
+    rig_require(rig, advance_launch(rig->stream, &advance, plan, workspace(trial), &rig->error));
+    commit(trial);
 }
 
 /* Records a graph, and runs it on the batch in reverse order before running it on the batch. */
@@ -265,8 +291,10 @@ static void check_values(const struct trial *trial, const struct advance_plan *p
     if (problem_has(problem, FP32_STATE) && !expectation_is_chunked(plan->kernel))
         bounds.state = accuracy_bounds(RECURD_F32, false).state;
     remark_comparison(verdict, "o", compare_outputs(problem, trial->first.output, bounds.output));
+    const double storing = problem_has(problem, NARROW_STATE) ? bf16_rounding : 0;
     if (!problem_has(problem, NO_FINAL))
-        remark_comparison(verdict, "S", compare_states(problem, trial->first.pool, bounds.state));
+        remark_comparison(verdict, "S",
+                          compare_states(problem, trial->first.pool, bounds.state + storing));
     if (problem_has(problem, CHUNK_STATES))
         remark_comparison(verdict, "h",
                           compare_chunk_states(problem, trial->first.chunk_states, bounds.state));
@@ -296,13 +324,19 @@ static const char *bookkeeping_fault(struct trial *trial)
             continue;
 
         size_t offset = problem_slot_offset(problem, i);
+        const size_t unchecked_bytes =
+            non_finite ? problem->layout.spare.offset : problem->layout.state.bytes;
+        problem_expect_leftovers(problem, i, expected + offset);
         memcpy(expected + offset, trial->first.pool + offset,
-               problem->state_elements * sizeof(float));
+               size_min(unchecked_bytes, problem->slot_bytes));
+        if (memcmp(expected + offset, trial->first.pool + offset,
+                   size_min(problem->layout.bytes, problem->slot_bytes)) != 0)
+            return "wrong window, spare bytes or arrivals";
         if (!problem_has(problem, POOL))
             continue;
         offset += problem->progress_offset;
         struct advance_progress *progress = (void *)(expected + offset);
-        progress->position += problem_length(problem, i);
+        progress->position += problem_taken(problem, i);
         progress->non_finite |= non_finite;
         if (memcmp(progress, trial->first.pool + offset, sizeof *progress) != 0)
             return "wrong progress record";
@@ -318,7 +352,7 @@ static void check_surroundings(struct trial *trial, struct trial_verdict *verdic
     for (int i = 0; i < BUFFER_COUNT; i++)
         if (!buffer_is_intact(trial->rig, &trial->buffers[i],
                               i == BUFFER_FINAL ? first_slot_bytes : 0))
-            remark(verdict, true, " [wrote beside %s]", buffer_names[i]);
+            remark(verdict, true, " [wrote beside %s]", buffer_name(trial, i));
 
     if (problem_has(problem, CHUNK_STATES) &&
         padding_left_chunk_states(problem, trial->first.chunk_states))
@@ -373,9 +407,23 @@ static void check_pieces(struct trial *trial, struct advance_choice choice,
         reset_results(trial);
         pieces_run(trial, choice, sizes[i]);
         fetch_results(trial, &trial->again);
+        if (trial->problem.kept) /* the pieces are only what was committed */
+            memcpy(trial->again.output, trial->first.output, trial->problem.output_bytes);
         if (!results_agree(trial))
             remark(verdict, true, " [differs alone, in pieces of up to %d]", sizes[i]);
     }
+}
+
+static void check_cuts(struct trial *trial, struct advance_choice choice,
+                       const struct advance_plan *plan, struct trial_verdict *verdict)
+{
+    choice.split = ADVANCE_SPLIT_OFF;
+    reset_results(trial);
+    pieces_run(trial, choice, 0);
+    fetch_results(trial, &trial->first);
+    remark(verdict, false, " cut:");
+    check_values(trial, plan, verdict);
+    check_surroundings(trial, verdict);
 }
 
 static void run_plan(struct trial *trial, struct advance_choice choice,
@@ -389,8 +437,10 @@ static void run_plan(struct trial *trial, struct advance_choice choice,
     reset_results(trial);
 
     struct advance_profile profile = {0};
-    rig_require(rig, advance_profile(rig->stream, &trial->advance, plan, workspace(trial),
-                                     rig->timeout_ms, &profile, &rig->error));
+    const struct advance advance = main_advance(trial);
+    rig_require(rig, advance_profile(rig->stream, &advance, plan, workspace(trial), rig->timeout_ms,
+                                     &profile, &rig->error));
+    commit(trial);
     fetch_results(trial, &trial->first);
     check_values(trial, plan, verdict);
     if (profile.warmed_up + profile.corrected + profile.careful_chunks > 0)
@@ -399,8 +449,11 @@ static void run_plan(struct trial *trial, struct advance_choice choice,
     remark_fault(verdict, expectation_profile_fault(&trial->problem, plan, &profile));
     check_surroundings(trial, verdict);
     check_repeats(trial, plan, verdict);
-    if (choice.deterministic)
+    /* A commit always takes the recurrent kernel, which a forced one would not match. */
+    if (choice.deterministic && !(trial->problem.kept && expectation_is_chunked(choice.kernel)))
         check_pieces(trial, choice, verdict);
+    if (trial->problem.source->cuts || problem_has(&trial->problem, EVERY_CUT))
+        check_cuts(trial, choice, plan, verdict);
     buffer_destroy(rig, &trial->buffers[BUFFER_WORKSPACE]);
 }
 
@@ -417,7 +470,8 @@ struct trial_verdict trial_run(struct trial *trial, struct advance_choice choice
             remark_fault(&verdict, "a deterministic split was not refused");
         return verdict;
     }
-    if (advance_plan(trial->rig->device, &trial->advance, choice, &plan, &error) != RECURD_OK) {
+    const struct advance advance = main_advance(trial);
+    if (advance_plan(trial->rig->device, &advance, choice, &plan, &error) != RECURD_OK) {
         if (error.status != RECURD_UNSUPPORTED ||
             expectation_must_plan(device, &trial->problem, choice))
             remark_fault(&verdict, error.message);

@@ -16,6 +16,7 @@ enum trial_buffer {
     BUFFER_FLAGS,
     BUFFER_CHUNK_STATES,
     BUFFER_FIRST_CHUNKS,
+    BUFFER_KEPT,
     BUFFER_WORKSPACE,
     BUFFER_COUNT
 };
@@ -52,7 +53,7 @@ struct trial_verdict {
 };
 
 void trial_create(struct trial *trial, struct rig *rig, const struct kernel_case *source,
-                  recurd_dtype dtype);
+                  enum op_kind kind, recurd_dtype dtype);
 void trial_destroy(struct trial *trial);
 
 struct trial_verdict trial_run(struct trial *trial, struct advance_choice choice);

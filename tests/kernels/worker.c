@@ -76,19 +76,29 @@ bool worker_ask(struct worker *worker, struct worker_request request, struct tri
     return false;
 }
 
+/* On the CPU all types share their arithmetic, so most operators take a case in one type alone. */
+static bool is_redundant(const struct kernel_case *source, struct worker_request request)
+{
+    const bool has_earlier_type = source->types & ((1U << request.dtype) - 1);
+    return has_earlier_type && request.kind != OP_GATED_DELTA_RULE && !(source->flags & BRIEF) &&
+           !request.every_type;
+}
+
 /* A trial stays in place from one request to the next, so its reference serves every kernel. */
 static struct trial_verdict answer(struct rig *rig, struct trial *trial,
                                    struct worker_request request)
 {
-    const struct kernel_case *source = &case_families[request.family].cases[request.index];
+    const struct kernel_case *source = &case_families[request.family]->cases[request.index];
     const struct device_info *device = device_describe(rig->device);
     const bool large_gpu = device->kind == DEVICE_CUDA && device->free_bytes > (48ULL << 30);
-    if ((source->flags & FAR_OFFSETS) && !large_gpu)
+    if (((source->flags & FAR_OFFSETS) && !large_gpu) ||
+        (device->kind == DEVICE_CPU && is_redundant(source, request)))
         return (struct trial_verdict){.outcome = TRIAL_SKIPPED};
 
-    if (trial->problem.source != source || trial->problem.dtype != request.dtype) {
+    if (trial->problem.source != source || trial->problem.dtype != request.dtype ||
+        trial->advance.shape.kind != request.kind) {
         trial_destroy(trial);
-        trial_create(trial, rig, source, request.dtype);
+        trial_create(trial, rig, source, request.kind, request.dtype);
     }
     return trial_run(trial, variants[request.variant].choice);
 }

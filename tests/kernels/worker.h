@@ -20,8 +20,10 @@ struct worker {
 struct worker_request {
     int family;
     int index;
+    enum op_kind kind;
     recurd_dtype dtype;
     int variant;
+    bool every_type;
 };
 
 /* Starts a child if need be. False if it died or did not answer. */
