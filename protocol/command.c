@@ -113,6 +113,32 @@ struct layer_definition command_describe_layer(const struct op_shape *shape)
     };
 }
 
+recurd_status command_layer_part(const struct op_shape *shape, const char *name, bool v_first,
+                                 struct layer_part *part, struct error *error)
+{
+    const struct op_layout layout = op_layout(shape);
+    if (!name || strcmp(name, "state") == 0) {
+        *part = (struct layer_part){op_state(shape), layout.state.offset, .is_state = true};
+        part->shape.shape[1] = v_first ? shape->value_dim : shape->key_dim;
+        part->shape.shape[2] = v_first ? shape->key_dim : shape->value_dim;
+        return RECURD_OK;
+    }
+    const bool spare = strcmp(name, "spare") == 0;
+    if (!spare && strcmp(name, "window") != 0)
+        return error_set(error, RECURD_INVALID, "the part \"%.64s\" is not state, window or spare",
+                         name);
+    if (v_first)
+        return error_set(error, RECURD_INVALID, "only a state has the layout state_v_first");
+    if ((spare ? layout.spare : layout.window).bytes == 0)
+        return error_set(error, RECURD_INVALID, "the layer has no %s",
+                         spare ? "spare bytes" : "convolution, and so no window");
+    const struct tensor words = {RECURD_F32, 1, {shape->spare_bytes / (int32_t)sizeof(float)}};
+    const struct tensor window = {RECURD_F32, 2, {shape->conv_width - 1, shape->conv_channels}};
+    *part = (struct layer_part){spare ? words : window,
+                                (spare ? layout.spare : layout.window).offset, .is_spare = spare};
+    return RECURD_OK;
+}
+
 recurd_status command_check_lengths(const struct advance_entry *advance, int64_t tokens,
                                     struct error *error)
 {

@@ -185,6 +185,7 @@ struct get_state_request {
     uint64_t epoch;
     int32_t layer;
     bool state_v_first;
+    const char *part; /* "state", the default, "window" or "spare" */
 };
 
 struct get_state_reply {
@@ -199,6 +200,7 @@ struct set_state_request {
     struct tensor state;
     bool state_v_first;
     struct wire_optional position;
+    const char *part;
 };
 
 /* A place in one of the caller's buffers. No buffer has the number 0. */
@@ -348,6 +350,17 @@ recurd_status command_layer_shape(const struct layer_definition *layer, struct o
 
 /* The other way, without parameters. Its strings are static. */
 struct layer_definition command_describe_layer(const struct op_shape *shape);
+
+/* A piece of a layer's block, as `get_state` and `set_state` see it. */
+struct layer_part {
+    struct tensor shape; /* fp32, without data; spare bytes are words whose bits are kept */
+    size_t offset;       /* in the block */
+    bool is_state;
+    bool is_spare;
+};
+
+recurd_status command_layer_part(const struct op_shape *shape, const char *name, bool v_first,
+                                 struct layer_part *part, struct error *error);
 
 /* Checks that cu_seqlens, or its absence, divides `tokens` among the advance's sequences. */
 recurd_status command_check_lengths(const struct advance_entry *advance, int64_t tokens,

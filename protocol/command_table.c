@@ -154,7 +154,8 @@ RECORD(get_state_request,
     MUST(get_state_request, id, wire_text),
     MAY(get_state_request, epoch, wire_bits),
     MUST(get_state_request, layer, wire_int32),
-    MAY(get_state_request, state_v_first, wire_bool));
+    MAY(get_state_request, state_v_first, wire_bool),
+    MAY(get_state_request, part, wire_text));
 
 RECORD(get_state_reply,
     MUST(get_state_reply, state, wire_tensor),
@@ -166,7 +167,8 @@ RECORD(set_state_request,
     MUST(set_state_request, layer, wire_int32),
     MUST(set_state_request, state, wire_tensor),
     MAY(set_state_request, state_v_first, wire_bool),
-    MAY(set_state_request, position, wire_optional));
+    MAY(set_state_request, position, wire_optional),
+    MAY(set_state_request, part, wire_text));
 
 RECORD(shared_place,
     MUST(shared_place, buffer, wire_int64),

@@ -86,6 +86,20 @@ struct op_options op_default_options(const struct op_shape *shape)
                                .dt_max = FLT_MAX};
 }
 
+size_t op_list_options(const struct op_shape *shape, const struct op_options *options,
+                       const char **names, double *values)
+{
+    const struct op_descriptor *op = op_describe(shape->kind);
+    const struct op_options defaults = op_default_options(shape);
+    size_t count = 0;
+    for (size_t i = 0; i < op->option_count; i++) {
+        names[count] = op->options[i].name;
+        values[count] = op_option_value(&op->options[i], options);
+        count += values[count] != op_option_value(&op->options[i], &defaults);
+    }
+    return count;
+}
+
 double op_option_value(const struct op_option_spec *spec, const struct op_options *options)
 {
     const void *field = (const char *)options + spec->offset;

@@ -218,6 +218,10 @@ bool op_same_options(enum op_kind kind, const struct op_options *a, const struct
 /* A flag's value is 0 or 1. */
 double op_option_value(const struct op_option_spec *spec, const struct op_options *options);
 
+/* Names those that are not at their default, and returns how many: at most OP_MAX_OPTIONS. */
+size_t op_list_options(const struct op_shape *shape, const struct op_options *options,
+                       const char **names, double *values);
+
 /* That the options' values are in range, and suit the layer. */
 recurd_status op_check_options(const struct op_shape *shape, const struct op_options *options,
                                struct error *error);

@@ -147,6 +147,9 @@ recurd_status state_file_make_image(const struct state_file *file, const void *d
                                     const struct state_slot *slot, void *image,
                                     struct error *error);
 
+/* That of the layer which is furthest behind. */
+int64_t state_file_position(const struct state_file *file);
+
 /* These return NULL if the file has no such thing. */
 const struct safetensors_entry *state_file_tokens(const struct state_file *file);
 const struct safetensors_entry *state_file_draft(const struct state_file *file, size_t layer);

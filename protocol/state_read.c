@@ -260,6 +260,14 @@ recurd_status state_file_parse(const void *bytes, size_t size, struct state_file
     return RECURD_OK;
 }
 
+int64_t state_file_position(const struct state_file *file)
+{
+    int64_t least = file->positions[0];
+    for (size_t layer = 1; layer < file->layer_count; layer++)
+        least = file->positions[layer] < least ? file->positions[layer] : least;
+    return least;
+}
+
 const struct safetensors_entry *state_file_tokens(const struct state_file *file)
 {
     return safetensors_find(&file->tensors, STATE_TOKENS);

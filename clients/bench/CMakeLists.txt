@@ -9,6 +9,8 @@ target_link_libraries(recurd_bench_load
   PRIVATE deps::nng)
 
 add_executable(recurd-bench flag.c main.c load/command.c
+  cache/ceiling.c cache/command.c cache/finding.c cache/fork.c cache/neighbours.c cache/restore.c
+  cache/scale.c cache/site.c
   kernels/check.c kernels/command.c kernels/measure.c kernels/report.c kernels/settings.c
   kernels/timing.c kernels/workbench.c
   paths/command.c paths/own_daemon.c paths/routes.c paths/run.c paths/stage.c paths/survey.c)

@@ -12,6 +12,7 @@ enum {
 int bench_load(int argc, char **argv);
 int bench_paths(int argc, char **argv);
 int bench_kernels(int argc, char **argv);
+int bench_cache(int argc, char **argv);
 
 /* Prints why a command failed, and returns `exit_status`. */
 int bench_complain(const char *command, struct error *error, int exit_status);

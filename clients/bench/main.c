@@ -13,6 +13,7 @@ static const struct command {
     {"load", "drive a daemon, and time its replies", bench_load},
     {"paths", "compare the inline, shared and attached paths", bench_paths},
     {"kernels", "time the kernels alone, and check them against float64", bench_kernels},
+    {"cache", "time restores, saves, forks and look-ups", bench_cache},
 };
 
 enum {

@@ -163,15 +163,10 @@ void outline_list_arguments(struct outline *outline, struct advance_entry *entry
     if (outline->buffer)
         entry->output.offset += first_token * (int64_t)tensor_row_bytes(&outline->op.output);
 
-    const struct op_options defaults = op_default_options(&outline->op.shape);
     entry->options = (struct wire_list){outline->options, 0, outline->option_names};
-    for (size_t i = 0; i < op->option_count; i++) {
-        const double value = op_option_value(&op->options[i], &outline->op.options);
-        if (value == op_option_value(&op->options[i], &defaults))
-            continue;
-        outline->option_names[entry->options.count] = op->options[i].name;
-        outline->options[entry->options.count++] = value;
-    }
+    entry->options.count =
+        op_list_options(&outline->model->layers[entry->layer], &outline->op.options,
+                        outline->option_names, outline->options);
 }
 
 recurd_status outline_check(const recurd_advance_args *args, struct outline *outline,

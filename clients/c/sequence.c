@@ -237,21 +237,30 @@ struct state_call {
     recurd_sequence *sequence;
     size_t layer;
     float *state;
+    const char *part_name;
+    struct layer_part part;
 };
 
-static recurd_status check_state_call(const struct state_call *call, uint32_t flags,
-                                      struct error *error)
+static recurd_status check_state_call(struct state_call *call, uint32_t flags, struct error *error)
 {
-    if (flags > RECURD_STATE_V_FIRST)
+    static const char *const parts[] = {
+        [RECURD_STATE_WINDOW] = "window", [RECURD_STATE_SPARE] = "spare"};
+    const recurd_model *model = call->sequence->model;
+    if (flags > RECURD_STATE_SPARE || (flags & (flags - 1)))
         return error_set(error, RECURD_INVALID,
-                         "the flags are %u, but must be 0 or RECURD_STATE_V_FIRST", flags);
-    return model_check_index(call->sequence->model, call->layer, error);
+                         "the flags are %u, but must be 0, RECURD_STATE_V_FIRST, "
+                         "RECURD_STATE_WINDOW or RECURD_STATE_SPARE",
+                         flags);
+    call->part_name = parts[flags];
+    if (model_check_index(model, call->layer, error))
+        return error->status;
+    return command_layer_part(&model->layers[call->layer], call->part_name,
+                              flags & RECURD_STATE_V_FIRST, &call->part, error);
 }
 
 static size_t state_elements(const struct state_call *call)
 {
-    const struct tensor state = op_state(&call->sequence->model->layers[call->layer]);
-    return tensor_elements(&state);
+    return tensor_elements(&call->part.shape);
 }
 
 static recurd_status on_state(void *context, const void *body, struct error *error)
@@ -278,7 +287,7 @@ static recurd_status get_state(struct state_call *call, uint32_t flags, size_t c
                          "the state has %zu floats, but there is room for %zu",
                          state_elements(call), call->state ? capacity : 0);
     const struct get_state_request request = {sequence->id, sequence->epoch, (int32_t)call->layer,
-                                              flags & RECURD_STATE_V_FIRST};
+                                              flags & RECURD_STATE_V_FIRST, call->part_name};
     return client_ask(sequence_client(sequence), COMMAND_GET_STATE, &request, on_state, call,
                       error);
 }
@@ -314,6 +323,7 @@ static recurd_status set_state(struct state_call *call, uint32_t flags, const re
     if (check_state_call(call, flags, error) ||
         sized_read_tensor(state, 0, &name, &request.state, NULL, error))
         return error->status;
+    request.part = call->part_name;
     request.sequence = sequence_claim(call->sequence, call->layer);
     return client_ask(sequence_client(call->sequence), COMMAND_SET_STATE, &request, on_state_set,
                       call, error);

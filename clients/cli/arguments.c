@@ -9,8 +9,23 @@
 #include <strings.h>
 
 static const struct command *const commands[] = {
-    &command_ping,    &command_info,   &command_ls,       &command_rm, &command_advance,
-    &command_presets, &command_define, &command_undefine, NULL,
+    &command_ping,
+    &command_info,
+    &command_ls,
+    &command_rm,
+    &command_advance,
+    &command_presets,
+    &command_define,
+    &command_undefine,
+    &command_save,
+    &command_history,
+    &command_rewind,
+    &command_fork,
+    &command_export,
+    &command_import,
+    &command_check_files,
+    &command_stats,
+    NULL,
 };
 
 static const struct flag global_flags[] = {
@@ -136,8 +151,11 @@ static recurd_status check_complete(const struct invocation *invocation, struct 
     size_t operands = 0;
     for (size_t i = 0; i < invocation->count; i++)
         operands += !invocation->arguments[i].name;
-    if (command->operands && operands == 0)
+    if (command->operands && (operands == 0 || operands < command->least_operands))
         return error_set(error, RECURD_INVALID, "%s needs %s", command->name, command->operands);
+    if (command->most_operands && operands > command->most_operands)
+        return error_set(error, RECURD_INVALID, "%s takes %s, but got \"%.64s\" too", command->name,
+                         command->operands, arguments_operand(invocation, command->most_operands));
     for (const struct flag *flag = command->flags; flag && flag->name; flag++)
         if (flag->required && !arguments_value(invocation, flag->name))
             return error_set(error, RECURD_INVALID, "%s needs --%s %s", command->name, flag->name,
@@ -175,6 +193,27 @@ const char *arguments_value(const struct invocation *invocation, const char *nam
         if (invocation->arguments[i].name && strcmp(invocation->arguments[i].name, name) == 0)
             return invocation->arguments[i].value;
     return NULL;
+}
+
+const char *arguments_operand(const struct invocation *invocation, size_t index)
+{
+    for (size_t i = 0; i < invocation->count; i++)
+        if (!invocation->arguments[i].name && index-- == 0)
+            return invocation->arguments[i].value;
+    return NULL;
+}
+
+recurd_status arguments_count(const char *text, const char *subject, int64_t *count,
+                              struct error *error)
+{
+    if (!text)
+        return RECURD_OK;
+    char *end;
+    *count = strtoll(text, &end, 10);
+    if (end == text || end[strspn(end, " \t\r\n")] || *count < 0)
+        return error_set(error, RECURD_INVALID, "%s is \"%.64s\", but must be a count like 1024",
+                         subject, text);
+    return RECURD_OK;
 }
 
 bool arguments_switch(const struct invocation *invocation, const char *name)

@@ -33,6 +33,8 @@ struct invocation {
 struct command {
     const char *name;
     const char *operands; /* as help shows them; NULL if it takes none, else it needs one or more */
+    size_t least_operands; /* if more than one */
+    size_t most_operands;  /* 0 for any number */
     const char *summary;
     const struct flag *flags;
     bool takes_op_options; /* every operator's options are flags too */
@@ -48,6 +50,14 @@ extern const struct command command_advance;
 extern const struct command command_presets;
 extern const struct command command_define;
 extern const struct command command_undefine;
+extern const struct command command_stats;
+extern const struct command command_save;
+extern const struct command command_history;
+extern const struct command command_rewind;
+extern const struct command command_fork;
+extern const struct command command_export;
+extern const struct command command_import;
+extern const struct command command_check_files;
 
 /* Passes on a status of librecurd's, with its message. */
 static inline recurd_status command_check(recurd_status status, struct error *error)

@@ -1,4 +1,4 @@
-/* The commands that ask about the daemon: ping and info. */
+/* The commands that ask about the daemon: ping, info and stats. */
 #include "clients/cli/command.h"
 #include "clients/cli/print.h"
 #include "protocol/clock.h"
@@ -60,6 +60,17 @@ static recurd_status info(struct invocation *invocation, struct error *error)
     return RECURD_OK;
 }
 
+static void add_counter(void *result, const char *name, int64_t value)
+{
+    json_object_set_new(result, name, json_integer(value));
+}
+
+static recurd_status stats(struct invocation *invocation, struct error *error)
+{
+    invocation->result = json_object();
+    return command_check(recurd_stats(invocation->client, add_counter, invocation->result), error);
+}
+
 const struct command command_ping = {
     .name = "ping",
     .summary = "Check that the daemon answers",
@@ -70,4 +81,10 @@ const struct command command_info = {
     .name = "info",
     .summary = "Show the daemon's device, memory and counters",
     .run = info,
+};
+
+const struct command command_stats = {
+    .name = "stats",
+    .summary = "Show what each tier holds, and the cache's counters",
+    .run = stats,
 };

@@ -28,6 +28,12 @@ static bool add_row(void *context, const recurd_sequence_info *info)
                   print_string(info->model), "position", (json_int_t)info->position, "bytes",
                   (json_int_t)info->bytes, "whole", info->whole, "poisoned", info->poisoned,
                   "leased", info->leased, "lost", info->lost);
+    json_object_set_new(row, "deterministic", json_null());
+    json_object_update_new(row,
+                           json_pack("{s:o, s:b, s:i, s:I, s:o}", "tier", print_string(info->tier),
+                                     "pinned", info->pinned, "drafted", info->drafted,
+                                     "checkpoints", (json_int_t)info->checkpoints, "saved",
+                                     info->saved < 0 ? json_null() : json_integer(info->saved)));
     listing->rows[listing->count++] = row;
     listing->incomplete = !row;
     return row;

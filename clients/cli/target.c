@@ -1,6 +1,7 @@
 #include "clients/cli/target.h"
 
 #include "clients/cli/arguments.h"
+#include "clients/cli/handle.h"
 
 #include <inttypes.h>
 #include <math.h>
@@ -22,20 +23,6 @@ static const char *next_id(const struct invocation *invocation, size_t *cursor)
             return argument->value;
     }
     return NULL;
-}
-
-struct search {
-    const char *id;
-    char *model;
-};
-
-static bool note_model(void *context, const recurd_sequence_info *info)
-{
-    struct search *search = context;
-    if (strcmp(info->id, search->id) != 0)
-        return true;
-    search->model = strdup(info->model);
-    return false;
 }
 
 static recurd_status define_model(struct target *target, const char *name,
@@ -62,12 +49,9 @@ static recurd_status find_model(const struct invocation *invocation, const struc
         target->own_model = true;
         return define_model(target, unique, shape);
     }
-    struct search search = {.id = next_id(invocation, &(size_t){0})};
-    recurd_status status = recurd_list(target->client, NULL, note_model, &search);
-    if (search.model) {
-        status = recurd_find_model(target->client, search.model, &target->model);
-        free(search.model);
-    } else if (status == RECURD_OK) {
+    recurd_status status =
+        handle_find_model(target->client, next_id(invocation, &(size_t){0}), &target->model);
+    if (status == RECURD_OK && !target->model) {
         char name[NAME_BYTES];
         snprintf(name, sizeof name, "%s-%dx%dx%dx%d", op_describe(shape->kind)->name,
                  shape->key_heads, shape->value_heads, shape->key_dim, shape->value_dim);

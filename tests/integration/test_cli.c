@@ -196,7 +196,7 @@ static void leases_losses_and_deterministic_models_are_shown(void **state)
 
     assert_int_equal(tool_daemon_figure("leases"), 1);
     assert_true(json_is_boolean(json_object_get(tool_json(CLI("info", "--json")), "mps")));
-    assert_contains(tool_output(CLI("ls")), "\ttrue\tfalse\ttrue\norphan\t");
+    assert_contains(tool_output(CLI("ls")), "\ttrue\tfalse\ttrue\t");
     const json_t *orphan = json_array_get(tool_json(CLI("ls", "--json")), 1);
     assert_true(json_is_false(json_object_get(orphan, "leased")));
     assert_true(json_is_true(json_object_get(orphan, "lost")));

@@ -101,7 +101,7 @@ static recurd_status run(struct settings *settings, struct error *error)
     struct own_daemon daemon = {0};
     const bool failed =
         (!settings->url &&
-         own_daemon_start(&daemon, settings->device ? settings->device : "auto", error)) ||
+         own_daemon_start(&daemon, settings->device ? settings->device : "auto", NULL, error)) ||
         stage_open(&settings->stage, settings->url ? settings->url : daemon.url, error) ||
         survey_run(settings->survey, &settings->stage, error);
     /* After a time-out, closing might wait for ever. */

@@ -13,13 +13,17 @@
 #include <unistd.h>
 
 enum {
-    START_TIMEOUT_MS = 60000
+    START_TIMEOUT_MS = 600000,
+    MAX_ARGUMENTS = 32
 };
 
 /* The daemon beside this program is of the same build; failing that, PATH has the say. */
-static void become_daemon(const char *url, const char *device, int output)
+static void become_daemon(const char *url, const char *device, const char *const *options,
+                          int output)
 {
-    const char *const arguments[] = {"recurd", "--listen", url, "--device", device, NULL};
+    const char *arguments[MAX_ARGUMENTS] = {"recurd", "--listen", url, "--device", device};
+    for (size_t count = 5; options && *options && count + 1 < MAX_ARGUMENTS;)
+        arguments[count++] = *options++;
     char own[PATH_MAX] = {0};
     char beside[PATH_MAX + sizeof "/recurd"];
     prctl(PR_SET_PDEATHSIG, SIGKILL);
@@ -30,7 +34,7 @@ static void become_daemon(const char *url, const char *device, int output)
         execv(beside, (char *const *)arguments);
     }
     execvp(arguments[0], (char *const *)arguments);
-    perror("recurd-bench paths: cannot run recurd");
+    perror("recurd-bench: cannot run recurd");
     _exit(EXIT_FAILURE);
 }
 
@@ -44,7 +48,8 @@ static recurd_status await_line(int input, struct error *error)
     return RECURD_OK;
 }
 
-recurd_status own_daemon_start(struct own_daemon *daemon, const char *device, struct error *error)
+recurd_status own_daemon_start(struct own_daemon *daemon, const char *device,
+                               const char *const *options, struct error *error)
 {
     if (socket_folder_create(&daemon->folder, error))
         return error->status;
@@ -54,11 +59,22 @@ recurd_status own_daemon_start(struct own_daemon *daemon, const char *device, st
         return error_set(error, RECURD_NO_MEMORY, "cannot make a pipe: %s", strerror(errno));
     daemon->pid = fork();
     if (daemon->pid == 0)
-        become_daemon(daemon->url, device, ends[1]);
+        become_daemon(daemon->url, device, options, ends[1]);
     close(ends[1]);
     const recurd_status status = await_line(ends[0], error);
     close(ends[0]);
     return status;
+}
+
+recurd_status own_daemon_finish(struct own_daemon *daemon, struct error *error)
+{
+    int status = 0;
+    kill(daemon->pid, SIGTERM);
+    waitpid(daemon->pid, &status, 0);
+    daemon->pid = 0;
+    socket_folder_remove(&daemon->folder);
+    return status ? error_set(error, RECURD_UNAVAILABLE, "the daemon did not stop cleanly")
+                  : RECURD_OK;
 }
 
 void own_daemon_stop(struct own_daemon *daemon)

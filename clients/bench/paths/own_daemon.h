@@ -13,9 +13,17 @@ struct own_daemon {
     char url[64];
 };
 
-/* Forks, and so must come before any thread. `daemon` starts as zero; stop it after a failure too.
+/*
+ * `options` is NULL, or further ones up to a NULL. The calling thread must outlive the daemon.
+ * `daemon` starts as zero; stop it after a failure too.
  */
-recurd_status own_daemon_start(struct own_daemon *daemon, const char *device, struct error *error);
+recurd_status own_daemon_start(struct own_daemon *daemon, const char *device,
+                               const char *const *options, struct error *error);
+
+/* Has it stop cleanly, and waits for that. It may then be started again. */
+recurd_status own_daemon_finish(struct own_daemon *daemon, struct error *error);
+
+/* Kills it. */
 void own_daemon_stop(struct own_daemon *daemon);
 
 #endif

@@ -59,8 +59,7 @@ def position(at: object, keep: list[object]) -> int | None:
     return ctypes.addressof(value)
 
 
-def _blob(name: str, value: Any, keep: list[object]) -> _structs.Blob:
-    subject = f"attachment {name!r}"
+def _blob(name: str, subject: str, value: Any, keep: list[object]) -> _structs.Blob:
     if isinstance(value, bytes | bytearray | memoryview):
         value = np.frombuffer(value.tobytes() if isinstance(value, memoryview) else value, np.uint8)
     value = value.detach() if _arrays.is_torch(value) else value
@@ -81,6 +80,12 @@ def _blob(name: str, value: Any, keep: list[object]) -> _structs.Blob:
     )
 
 
+def raw_bytes(name: str, value: Any) -> bytes:
+    keep: list[object] = []
+    blob = _blob(name, name, value, keep)
+    return ctypes.string_at(blob.data, blob.bytes)
+
+
 def options(
     at: int | None,
     tokens: Tokens | None,
@@ -92,7 +97,10 @@ def options(
     if not isinstance(attachments, Mapping | None):
         raise _checks.wrong_type("attachments", attachments, "a dict of arrays or bytes")
     ids = token_ids(() if tokens is None else tokens)
-    listed = [_blob(name, value, keep) for name, value in (attachments or {}).items()]
+    listed = [
+        _blob(name, f"attachment {name!r}", value, keep)
+        for name, value in (attachments or {}).items()
+    ]
     blobs = (_structs.Blob * len(listed))(*listed)
     keep += [ids, blobs]
     return _structs.sized(

@@ -13,6 +13,7 @@ from recurd import _advance, _arrays, _cargo, _checks, _files, _layer, _records,
 from recurd._advance import Advance, Call
 from recurd._arrays import Array, ArrayT
 from recurd._cargo import Attachments, Framework, Tokens
+from recurd._errors import InvalidError
 from recurd._library import Handle, check, decode, librecurd
 
 if TYPE_CHECKING:
@@ -20,6 +21,8 @@ if TYPE_CHECKING:
 
 Durability = Literal["disk", "store"]
 Tier = Literal["host", "disk"]
+
+_WINDOW, _SPARE = 2, 4
 
 
 @dataclass(frozen=True)
@@ -113,11 +116,13 @@ class Sequence:
         )
         shape = self.model.layers[index]
         sides = (shape.value_dim, shape.key_dim) if v_first else (shape.key_dim, shape.value_dim)
-        state = np.empty((shape.value_heads, *sides), np.float32)
-        check(
-            librecurd.recurd_get_state(self._handle, index, v_first, state.ctypes.data, state.size)
-        )
+        state = self._get(index, v_first, (shape.value_heads, *sides))
         return state if like is None else _arrays.like(like, state)
+
+    def _get(self, index: int, flags: int, shape: tuple[int, ...]) -> npt.NDArray[np.float32]:
+        part = np.empty(shape, np.float32)
+        check(librecurd.recurd_get_state(self._handle, index, flags, part.ctypes.data, part.size))
+        return part
 
     def set_state(
         self, layer: int, state: Array, *, state_v_first: bool = False, position: int | None = None
@@ -128,10 +133,37 @@ class Sequence:
             _checks.flag("state_v_first", state_v_first),
         )
         at = -1 if position is None else _checks.integer("position", position, 0, _checks.INT64_MAX)
-        view = _layer.stored("state", state)
-        tensor = view.tensor("state")
+        self._set(index, v_first, "state", state, at)
+
+    def _set(self, index: int, flags: int, name: str, part: Any, position: int = -1) -> None:
+        view = _layer.stored(name, part)
+        tensor = ctypes.byref(view.tensor(name))
         self.model.client._abandoned.collect(wait=True)
-        check(librecurd.recurd_set_state(self._handle, index, v_first, ctypes.byref(tensor), at))
+        check(librecurd.recurd_set_state(self._handle, index, flags, tensor, position))
+
+    def get_window(self, layer: int) -> npt.NDArray[np.float32]:
+        """The latest inputs of a layer's convolution, oldest first: [conv_width - 1, channels]."""
+        index = self.model._check_layer(layer)
+        shape = self.model.layers[index]
+        keys, values = shape.key_heads * shape.key_dim, shape.value_heads * shape.value_dim
+        channels = keys + max(shape.num_householder, 1) * (keys + values)
+        return self._get(index, _WINDOW, (max(shape.conv_width - 1, 0), channels))
+
+    def set_window(self, layer: int, window: Array) -> None:
+        self._set(self.model._check_layer(layer), _WINDOW, "window", window)
+
+    def get_spare(self, layer: int) -> bytes:
+        """A layer's spare bytes: the `spare` row of the last token that it took."""
+        index = self.model._check_layer(layer)
+        return self._get(index, _SPARE, (self.model.layers[index].spare_bytes // 4,)).tobytes()
+
+    def set_spare(self, layer: int, spare: Array | bytes | bytearray | memoryview) -> None:
+        """Takes bytes, or those of an array of any type."""
+        index, data = self.model._check_layer(layer), _cargo.raw_bytes("spare", spare)
+        wanted = self.model.layers[index].spare_bytes
+        if len(data) != wanted or not data:
+            raise InvalidError(f"spare has {len(data)} bytes, but layer {index} has {wanted}")
+        self._set(index, _SPARE, "spare", np.frombuffer(data, np.float32))
 
     def commit(self, count: int) -> None:
         """Keeps the first `count` tokens of each layer's draft, and drops the rest."""

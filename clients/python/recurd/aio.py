@@ -246,6 +246,18 @@ class Sequence:
             position=position,
         )
 
+    async def get_window(self, layer: int) -> npt.NDArray[np.float32]:
+        return await self._courier.run(self.sync.get_window, layer)
+
+    async def set_window(self, layer: int, window: Array) -> None:
+        await self._courier.run(self.sync.set_window, layer, _on_host(window))
+
+    async def get_spare(self, layer: int) -> bytes:
+        return await self._courier.run(self.sync.get_spare, layer)
+
+    async def set_spare(self, layer: int, spare: Array | bytes | bytearray | memoryview) -> None:
+        await self._courier.run(self.sync.set_spare, layer, _on_host(spare))
+
     async def commit(self, count: int) -> None:
         await self._courier.run(self.sync.commit, count)
 

@@ -255,7 +255,9 @@ RECURD_API recurd_status recurd_list(recurd_client *client, const char *model,
 /* States */
 
 enum {
-    RECURD_STATE_V_FIRST = 1 /* [value_heads, V, K] rather than [value_heads, K, V] */
+    RECURD_STATE_V_FIRST = 1, /* [value_heads, V, K] rather than [value_heads, K, V] */
+    RECURD_STATE_WINDOW = 2,  /* instead, the convolution's inputs: [conv_width - 1, channels] */
+    RECURD_STATE_SPARE = 4    /* instead, the spare bytes, as the bits of [spare_bytes / 4] fp32 */
 };
 
 /* Copies a layer's state into `state`, which has room for `capacity` floats. */

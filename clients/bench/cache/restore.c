@@ -1,0 +1,95 @@
+/* Restores and saves against the hardware's own rates, in turns so that both meet the same noise.
+ */
+#include "clients/bench/cache/ceiling.h"
+#include "clients/bench/cache/trials.h"
+
+#include <stdlib.h>
+
+struct restoring {
+    struct site *site;
+    recurd_sequence *sequence;
+    struct ceiling ceiling;
+    struct samples from_host;
+    struct samples from_disk;
+    struct samples saves;
+};
+
+static recurd_status restore_from(struct restoring *self, const char *tier, struct samples *samples,
+                                  struct error *error)
+{
+    const char *id = recurd_sequence_id(self->sequence);
+    if (visit_check(recurd_offload(self->sequence, tier), error))
+        return error->status;
+    site_drop_cache(self->site);
+    const int64_t restores = site_counter(self->site, "restores");
+    samples_start(samples);
+    if (visit_check(recurd_prefetch(self->site->client, &id, 1, RECURD_PREFETCH_WAIT), error))
+        return error->status;
+    samples_stop(samples);
+    if (site_counter(self->site, "restores") == restores)
+        return error_set(error, RECURD_INVALID, "the state had not left the device for %s", tier);
+    return RECURD_OK;
+}
+
+static recurd_status save(struct restoring *self, struct error *error)
+{
+    if (site_step(self->site, self->sequence, error))
+        return error->status;
+    samples_start(&self->saves);
+    if (visit_check(recurd_save(self->sequence, NULL, NULL), error))
+        return error->status;
+    samples_stop(&self->saves);
+    return RECURD_OK;
+}
+
+static recurd_status take_turns(struct restoring *self, int32_t repeats, struct error *error)
+{
+    for (int32_t i = 0; i < repeats; i++)
+        if (trial_check_going(error) || site_step(self->site, self->sequence, error) ||
+            restore_from(self, "host", &self->from_host, error) ||
+            ceiling_copy(&self->ceiling, error))
+            return error->status;
+    for (int32_t i = 0; i < repeats; i++)
+        if (trial_check_going(error) || save(self, error) ||
+            restore_from(self, "disk", &self->from_disk, error) ||
+            ceiling_use_disk(&self->ceiling, error))
+            return error->status;
+    return RECURD_OK;
+}
+
+static void report(struct restoring *self, struct findings *findings)
+{
+    const double kilobytes = (double)site_state_bytes(self->site) / 1e3; /* over us, gives GB/s */
+    findings_add(findings,
+                 (struct finding){"restore from host memory", "GB/s",
+                                  kilobytes / samples_median_us(&self->from_host), "a pinned copy",
+                                  kilobytes / samples_median_us(&self->ceiling.copies), 0.8, true});
+    findings_add(findings,
+                 (struct finding){"restore from disk, cold", "GB/s",
+                                  kilobytes / samples_median_us(&self->from_disk), "a cold read",
+                                  kilobytes / ceiling_best_us(self->ceiling.reads), 0.7, true});
+    findings_add(findings, (struct finding){
+                               "save, with its syncs", "GB/s",
+                               kilobytes / samples_median_us(&self->saves), "a write and its syncs",
+                               kilobytes / ceiling_best_us(self->ceiling.writes), 0.7, true});
+}
+
+recurd_status trial_restore(const struct trial_plan *plan, struct site *site,
+                            struct findings *findings, struct error *error)
+{
+    struct restoring *self = calloc(1, sizeof *self);
+    if (!self)
+        return error_set(error, RECURD_NO_MEMORY, "no memory for the samples");
+    self->site = site;
+    const bool failed =
+        site_open(site, error) ||
+        ceiling_open(&self->ceiling, site->device, site->folder, site_state_bytes(site), error) ||
+        visit_check(recurd_open(site->model, "restored", 0, &self->sequence), error) ||
+        take_turns(self, plan->repeats, error);
+    if (!failed)
+        report(self, findings);
+    recurd_sequence_release(self->sequence);
+    ceiling_close(&self->ceiling);
+    free(self);
+    return failed ? error->status : RECURD_OK;
+}
