@@ -111,7 +111,7 @@ _Noreturn void fault(const struct warp *warp, int lane, const char *format, ...)
                              __attribute__((unused)) const struct instruction *in)
 
 /* A loop that stays rolled up is one that the compiler vectorises. */
-#define EACH_LANE(lane) _Pragma("GCC unroll 4") for (int lane = 0; (lane) < LANES; (lane)++)
+#define EACH_LANE(lane) _Pragma("GCC unroll 4") for (int(lane) = 0; (lane) < LANES; (lane)++)
 #define EACH_OF(lane, set)                                                                         \
     for (uint32_t left_ = (set), (lane); left_ && ((lane) = __builtin_ctz(left_), 1);              \
          left_ &= left_ - 1)

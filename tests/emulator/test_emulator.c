@@ -20,11 +20,20 @@ enum {
     "  .reg .b32 t, s, r; .reg .b64 out; mov.u32 t, %tid.x; mad.lo.u32 s, t, 4, words;"            \
     "  ld.param.u64 out, [base]; mad.wide.u32 out, t, 4, out;" body "st.global.u32 [out], r; }"
 
+static struct {
+    struct module *module;
+    struct program *program;
+} * loaded; /* they live for good */
+static int loaded_count;
+
 static void run(const char *ptx, uint32_t *results)
 {
+    struct module *module = module_scan(ptx);
+    struct program *program = module_load(module, "k");
+    *APPEND(loaded, loaded_count) = (__typeof__(*loaded)){module, program};
     const uint64_t base = allocation_create(THREADS * sizeof *results, 0);
     struct grid *grid = malloc(sizeof *grid + sizeof base);
-    *grid = (struct grid){module_load(module_scan(ptx), "k"), {1, 1, 1}, {THREADS, 1, 1}, 0};
+    *grid = (struct grid){program, {1, 1, 1}, {THREADS, 1, 1}, 0};
     memcpy(grid->parameters, &base, sizeof base);
     grid_run(grid);
     memcpy(results, allocation_on_host(base), THREADS * sizeof *results);
