@@ -189,22 +189,31 @@ static bool is_stalled(const struct lane *lane)
     return !lane->busy && lane->flights_in_air == 0 && !TAILQ_EMPTY(&lane->waiting);
 }
 
+/* A caller that has had its half of the lane holds back those who are due later, but no others. */
+static void choose(struct admission *admission, enum lane_kind lane, struct admission_list *chosen)
+{
+    struct admission_queue *queue = &admission->queues[lane];
+    bool stalled = is_stalled(&admission->server->scheduler.lanes[lane]);
+    int64_t latest_start = INT64_MAX;
+    for (struct request *each = TAILQ_FIRST(&queue->waiting), *next; each; each = next) {
+        const struct admission_pass *pass = &each->admission;
+        next = TAILQ_NEXT(each, admission.link);
+        if (!stalled && (queue->load >= LANE_LOAD || pass->start > latest_start))
+            return;
+        if (has_room(queue, pass) || (stalled && pass->share->admitted[lane] == 0)) {
+            stalled = false;
+            take_turn(admission, each);
+            take_out(queue, each, chosen);
+        } else if (latest_start == INT64_MAX) {
+            latest_start = pass->start;
+        }
+    }
+}
+
 bool admission_pump(struct admission *admission)
 {
     struct admission_list chosen = TAILQ_HEAD_INITIALIZER(chosen);
-    for (size_t i = 0; i < LANE_COUNT; i++) {
-        struct admission_queue *queue = &admission->queues[i];
-        bool stalled = is_stalled(&admission->server->scheduler.lanes[i]);
-        for (struct request *each = TAILQ_FIRST(&queue->waiting), *next;
-             each && (stalled || queue->load < LANE_LOAD); each = next) {
-            next = TAILQ_NEXT(each, admission.link);
-            if (has_room(queue, &each->admission) ||
-                (stalled && each->admission.share->admitted[i] == 0)) {
-                stalled = false;
-                take_turn(admission, each);
-                take_out(queue, each, &chosen);
-            }
-        }
-    }
+    for (enum lane_kind lane = 0; lane < LANE_COUNT; lane++)
+        choose(admission, lane, &chosen);
     return send_on(&chosen);
 }

@@ -101,7 +101,7 @@ static void test_tcp_carries_the_same(void **state)
     assert_ok(chunk_advance(&chunk, sequence, (struct span){0, 2999}));
     assert_ok(chunk_advance(&chunk, sequence, (struct span){2999, 1}));
     chunk_verify(&chunk, (struct span){0, 3000}, sequence, 0);
-    assert_null(strstr(session->daemon.process.output, "whoever can reach"));
+    assert_contains(session->daemon.process.output, "every user of this host can read");
     assert_exits(OPTIONS("recurd", ON_CPU, "--listen", session->daemon.url), 1, "Address in use");
     chunk_free(&chunk);
     session_stop(session);

@@ -19,8 +19,9 @@ void daemon_restart(struct daemon *daemon, const char *const *options)
     char url[sizeof daemon->url];
     snprintf(url, sizeof url, "ipc://%s/socket", daemon->folder);
     const char *device = getenv("RECURD_TEST_DEVICE");
+    const char *program = daemon->program ? daemon->program : "recurd";
     const char *arguments[MAX_ARGUMENTS] = {
-        "recurd", "--listen", url, "--device", device ? device : "auto", "--device-memory", "256M"};
+        program, "--listen", url, "--device", device ? device : "auto", "--device-memory", "256M"};
     size_t count = 0;
     while (arguments[count])
         count++;

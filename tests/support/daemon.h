@@ -5,6 +5,7 @@
 #include "tests/support/process.h"
 
 struct daemon {
+    const char *program; /* NULL for recurd */
     struct process process;
     char folder[64]; /* temporary; a test removes what it puts there */
     char url[320];
