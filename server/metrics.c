@@ -19,7 +19,7 @@ static const char *const lane_names[] = {
     [LANE_STEPS] = "step", [LANE_PREFILLS] = "prefill", [TALLY_NO_LANE] = "none"};
 
 /* Every series is there from the start, so that the first event of its kind shows in a rate. */
-static void show_requests(struct exposition *page, const struct tally *tally)
+static void show_requests(struct exposition *page, const struct request_tally *tally)
 {
     exposition_family(page, "requests_total", "Requests answered.");
     for (int i = 0; i <= TALLY_UNREAD; i++)

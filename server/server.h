@@ -50,7 +50,7 @@ struct server {
     struct scheduler scheduler;
 
     struct monitor *monitor; /* NULL without --metrics */
-    struct tally tally;
+    struct request_tally tally;
     uint64_t started_at_ms;
     int64_t open_requests;
     int64_t requests;

@@ -55,7 +55,7 @@ static void log_slow(const struct request *request, int64_t elapsed_ns)
     log_fields(LOG_LEVEL_WARNING, "slow request", fields, count);
 }
 
-void tally_request(struct tally *tally, const struct request *request, size_t reply_bytes)
+void tally_request(struct request_tally *tally, const struct request *request, size_t reply_bytes)
 {
     static struct log_throttle throttle;
     const recurd_status status = request->error.status;

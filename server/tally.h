@@ -14,7 +14,7 @@ enum {
     TALLY_STATUSES = 64
 };
 
-struct tally {
+struct request_tally {
     int64_t requests[TALLY_UNREAD + 1];
     int64_t errors[TALLY_STATUSES];
     int64_t slow_requests;
@@ -24,6 +24,6 @@ struct tally {
     struct histogram queue[LANE_COUNT];
 };
 
-void tally_request(struct tally *tally, const struct request *request, size_t reply_bytes);
+void tally_request(struct request_tally *tally, const struct request *request, size_t reply_bytes);
 
 #endif
