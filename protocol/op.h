@@ -263,6 +263,10 @@ recurd_status op_call_check(struct op_call *call, unsigned held, struct error *e
 /* Checks that the tensors gathered so far are parameters that a model can hold. */
 recurd_status op_call_check_parameters(struct op_call *call, struct error *error);
 
+/* Gathers such parameters by name, and checks them. */
+recurd_status op_call_hold(struct op_call *call, const char *const *names,
+                           const struct tensor *tensors, size_t count, struct error *error);
+
 /* Whether a checked call has a row of this parameter for each sequence ... */
 bool op_call_is_per_sequence(const struct op_call *call, enum op_input input);
 
@@ -276,6 +280,12 @@ recurd_status op_call_check_finite(const struct op_call *call, struct error *err
 /* The same for the parameters and some of the tokens. */
 recurd_status op_call_check_tokens_finite(const struct op_call *call, int64_t first, int64_t count,
                                           struct error *error);
+
+/* From the first element of a checked call's tensor to the end of its last. */
+size_t op_call_span_bytes(const struct op_call *call, enum op_input input);
+
+/* The bytes that one sequence takes in such a call's parameters. */
+size_t op_call_sequence_bytes(const struct op_call *call);
 
 /* The bytes that one token takes in all inputs of a checked call. */
 size_t op_call_token_bytes(const struct op_call *call);

@@ -58,7 +58,7 @@ recurd_status op_call_set_option(struct op_call *call, const char *name, double 
                              name, value, OP_MAX_HOUSEHOLDERS);
         *(int32_t *)field = (int32_t)value;
     } else {
-        if (spec->type == OP_OPTION_LIMIT && isinf(value))
+        if (spec->type == OP_OPTION_LIMIT && fabs(value) > FLT_MAX)
             value = copysign(FLT_MAX, value);
         if (isnan(value) || fabs(value) > FLT_MAX)
             return error_set(error, RECURD_INVALID, "%s is %g, but must be finite in fp32", name,
@@ -123,6 +123,15 @@ recurd_status op_call_check_parameters(struct op_call *call, struct error *error
     return RECURD_OK;
 }
 
+recurd_status op_call_hold(struct op_call *call, const char *const *names,
+                           const struct tensor *tensors, size_t count, struct error *error)
+{
+    for (size_t i = 0; i < count; i++)
+        if (op_call_set_tensor(call, names[i], &tensors[i], error))
+            return error->status;
+    return op_call_check_parameters(call, error);
+}
+
 bool op_call_is_per_sequence(const struct op_call *call, enum op_input input)
 {
     return call->token_strides[input] != 0 &&
@@ -173,5 +182,21 @@ size_t op_call_token_bytes(const struct op_call *call)
         if (given->rank > 0 && !op_is_parameter(&op->tensors[i]))
             bytes += tensor_row_bytes(given);
     }
+    return bytes;
+}
+
+size_t op_call_span_bytes(const struct op_call *call, enum op_input input)
+{
+    const struct tensor *given = &call->inputs[input];
+    const int64_t stride = call->token_strides[input];
+    return stride ? tensor_span_bytes(given, stride) : tensor_bytes(given);
+}
+
+size_t op_call_sequence_bytes(const struct op_call *call)
+{
+    size_t bytes = 0;
+    for (enum op_input input = 0; input < OP_INPUT_COUNT; input++)
+        if (op_call_is_per_sequence(call, input))
+            bytes += tensor_row_bytes(&call->inputs[input]);
     return bytes;
 }

@@ -55,6 +55,27 @@ static size_t place(size_t *end, size_t bytes)
     return offset;
 }
 
+size_t batch_parameter_bytes(const struct op_call *call, enum op_input input, int32_t rows)
+{
+    const struct tensor *given = &call->inputs[input];
+    return op_call_is_per_sequence(call, input) ? (size_t)rows * tensor_row_bytes(given)
+                                                : tensor_bytes(given);
+}
+
+void batch_write_parameter(const struct slice *slices, int32_t count, enum op_input input, char *to)
+{
+    const struct op_call *first = &slices[0].row->task->call;
+    if (!op_call_is_per_sequence(first, input)) {
+        memcpy(to, first->inputs[input].data, tensor_bytes(&first->inputs[input]));
+        return;
+    }
+    for (int32_t i = 0; i < count; i++) {
+        const struct row *row = slices[i].row;
+        const struct tensor own = tensor_rows(&row->task->call.inputs[input], row->index, 1);
+        to = mempcpy(to, own.data, tensor_bytes(&own));
+    }
+}
+
 static struct batch_layout lay_out(const struct op_call *call, int32_t rows, int32_t tokens)
 {
     const struct op_descriptor *op = op_describe(call->shape.kind);
@@ -62,12 +83,12 @@ static struct batch_layout lay_out(const struct op_call *call, int32_t rows, int
     place(&layout.end, ((size_t)rows + 1) * sizeof(int32_t));
     layout.slots = place(&layout.end, (size_t)rows * sizeof(int32_t));
     for (size_t i = 0; i < op->tensor_count; i++) {
-        const struct tensor *input = &call->inputs[op->tensors[i].input];
-        if (input->rank > 0)
-            layout.inputs[op->tensors[i].input] =
+        const enum op_input role = op->tensors[i].input;
+        if (call->inputs[role].rank > 0)
+            layout.inputs[role] =
                 place(&layout.end, op_is_parameter(&op->tensors[i])
-                                       ? tensor_bytes(input)
-                                       : (size_t)tokens * tensor_row_bytes(input));
+                                       ? batch_parameter_bytes(call, role, rows)
+                                       : (size_t)tokens * tensor_row_bytes(&call->inputs[role]));
     }
     layout.flags = place(&layout.end, (size_t)rows * sizeof(int32_t));
     layout.output = place(&layout.end, (size_t)tokens * tensor_row_bytes(&call->output));
@@ -78,8 +99,11 @@ int32_t batch_capacity(const struct batch *batch, const struct task *task)
 {
     const struct op_call *call = &task->call;
     const size_t padding = (size_t)(OP_INPUT_COUNT + 1) * ALIGNMENT;
-    const size_t fixed = lay_out(call, BATCH_MAX_SLICES, 0).end + padding;
-    const size_t per_token = op_call_token_bytes(call) + tensor_row_bytes(&call->output);
+    const size_t per_sequence = op_call_sequence_bytes(call); /* each has a token at least */
+    const size_t fixed =
+        lay_out(call, BATCH_MAX_SLICES, 0).end - BATCH_MAX_SLICES * per_sequence + padding;
+    const size_t per_token =
+        op_call_token_bytes(call) + per_sequence + tensor_row_bytes(&call->output);
     return batch->staging_bytes > fixed ? (int32_t)((batch->staging_bytes - fixed) / per_token) : 0;
 }
 
@@ -88,7 +112,8 @@ bool batch_can_merge(const struct task *a, const struct task *b)
     if (a == b)
         return true;
     if (a->shared || b->shared || a->model != b->model || a->layer != b->layer ||
-        a->choice.kernel != b->choice.kernel || a->choice.split != b->choice.split ||
+        a->draft != b->draft || a->choice.kernel != b->choice.kernel ||
+        a->choice.split != b->choice.split ||
         !op_same_options(a->call.shape.kind, &a->call.options, &b->call.options))
         return false;
 
@@ -97,7 +122,9 @@ bool batch_can_merge(const struct task *a, const struct task *b)
         const struct tensor *ours = &a->call.inputs[op->tensors[i].input];
         const struct tensor *theirs = &b->call.inputs[op->tensors[i].input];
         if (ours->rank != theirs->rank || ours->dtype != theirs->dtype ||
-            (op_is_parameter(&op->tensors[i]) && !tensor_equal(ours, theirs)))
+            (op_is_parameter(&op->tensors[i]) &&
+             !op_call_is_per_sequence(&a->call, op->tensors[i].input) &&
+             !tensor_equal(ours, theirs)))
             return false;
     }
     return true;
@@ -118,21 +145,32 @@ void batch_add(struct batch *batch, struct row *row, int32_t tokens)
 }
 
 /* Points the advance at a staging buffer. Both buffers are aligned alike, so a plan fits either. */
-static void point_at(struct advance *advance, const struct op_call *call,
+static void point_at(struct advance *advance, const struct task *task,
                      const struct batch_layout *layout, char *staging)
 {
+    const struct op_call *call = &task->call;
     advance->shape = call->shape;
     advance->options = call->options;
     for (size_t i = 0; i < OP_INPUT_COUNT; i++) {
         const struct tensor *input = &call->inputs[i];
         if (input->rank > 0)
             advance->inputs[i] = (struct advance_tensor){staging + layout->inputs[i], input->dtype,
-                                                         (int64_t)tensor_row_elements(input)};
+                                                         call->token_strides[i]};
     }
+    advance_unpack(advance);
     advance->output = staging + layout->output;
     advance->cu_seqlens = (const int32_t *)staging;
     advance->states.slots = (const int32_t *)(staging + layout->slots);
     advance->non_finite = (int32_t *)(staging + layout->flags);
+    batch_apply_draft(advance, task);
+}
+
+void batch_apply_draft(struct advance *advance, const struct task *task)
+{
+    if (!task->draft)
+        return;
+    advance_make_draft(&advance->states);
+    advance->non_finite = NULL;
 }
 
 static recurd_status plan_within(const struct batch *batch, const struct advance *advance,
@@ -175,7 +213,7 @@ recurd_status batch_check_choice(const struct batch *batch, const struct cache *
                               .tokens = tokens,
                               .shortest = tokens,
                               .longest = tokens};
-    point_at(&advance, &task->call, &layout, batch->local);
+    point_at(&advance, task, &layout, batch->local);
     struct advance_plan plan;
     return batch_plan_advance(batch, &advance, task->choice, &plan, error);
 }
@@ -208,7 +246,7 @@ static recurd_status plan_slices(struct batch *batch, const struct cache *cache,
     batch_measure(advance, batch->slices, batch->slice_count);
     batch->layout = lay_out(&task->call, batch->slice_count, batch->tokens);
     assert(batch->layout.end <= batch->staging_bytes);
-    point_at(advance, &task->call, &batch->layout, batch->local);
+    point_at(advance, task, &batch->layout, batch->local);
     batch->error.status = batch_plan_advance(batch, advance, choice, &batch->plan, &batch->error);
     return batch->error.status;
 }
@@ -232,7 +270,7 @@ recurd_status batch_plan(struct batch *batch, const struct cache *cache)
     batch->in_place = batch_suits_in_place(&batch->plan, batch->layout.end);
     batch->advance.steered_from_host = batch->in_place;
     if (batch->in_place)
-        point_at(&batch->advance, &task->call, &batch->layout, batch->pinned);
+        point_at(&batch->advance, task, &batch->layout, batch->pinned);
     return RECURD_OK;
 }
 
@@ -243,7 +281,7 @@ static void pack_input(struct batch *batch, const struct op_tensor_spec *spec)
     if (first->rank == 0)
         return;
     if (op_is_parameter(spec)) {
-        memcpy(to, first->data, tensor_bytes(first));
+        batch_write_parameter(batch->slices, batch->slice_count, spec->input, to);
         return;
     }
     for (int32_t i = 0; i < batch->slice_count; i++) {
@@ -320,10 +358,13 @@ void batch_unpack(struct batch *batch)
         const struct tensor *output = &row->task->call.output;
         const size_t token_bytes = tensor_row_bytes(output);
         const size_t elements = (size_t)slice->tokens * tensor_row_elements(output);
-        memcpy((char *)row->task->output + (size_t)(row->start + row->done) * token_bytes, from,
-               (size_t)slice->tokens * token_bytes);
         slice->state_non_finite = flags[i] != 0;
-        row->output_non_finite |= dtype_find_non_finite(output->dtype, from, elements) < elements;
+        if (row->task->output) {
+            memcpy((char *)row->task->output + (size_t)(row->start + row->done) * token_bytes, from,
+                   (size_t)slice->tokens * token_bytes);
+            row->output_non_finite |=
+                dtype_find_non_finite(output->dtype, from, elements) < elements;
+        }
         from += (size_t)slice->tokens * token_bytes;
     }
     const int64_t elapsed_ns = clock_now_ns() - batch->started_ns;

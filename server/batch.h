@@ -78,6 +78,14 @@ void batch_measure(struct advance *advance, const struct slice *slices, int32_t 
 void batch_write_steering(const struct slice *slices, int32_t count, int32_t *cu_seqlens,
                           int32_t *slots, int32_t *flags);
 
+/* A parameter as a launch takes it: whole, or the rows that belong to its slices' sequences. */
+size_t batch_parameter_bytes(const struct op_call *call, enum op_input input, int32_t rows);
+void batch_write_parameter(const struct slice *slices, int32_t count, enum op_input input,
+                           char *to);
+
+/* If the task is a draft, keeps the advance from changing or flagging any state. */
+void batch_apply_draft(struct advance *advance, const struct task *task);
+
 bool batch_can_merge(const struct task *a, const struct task *b);
 
 void batch_clear(struct batch *batch);

@@ -137,7 +137,7 @@ static void add_rows(struct advancing *self, struct task *task, const struct adv
         const int32_t tokens = command_row_start(entry, task->call.tokens, i + 1) - start;
         self->claims[self->row_count] = &claims[i];
         self->rows[self->row_count++] =
-            (struct row){.task = task, .start = start, .tokens = tokens};
+            (struct row){.task = task, .index = (int32_t)i, .start = start, .tokens = tokens};
         if ((claims[i].id || task->shared) && tokens > task->longest)
             task->longest = tokens;
     }
@@ -162,7 +162,8 @@ static recurd_status check_task(struct advancing *self, struct task *task,
     if (read_tensors(self->request, task, entry, error) ||
         choice_read(entry->kernel, entry->context_parallel, &task->choice, error) ||
         choice_check_model(&task->choice, error) ||
-        command_check_lengths(entry, task->call.tokens, error))
+        command_check_lengths(entry, task->call.tokens, error) ||
+        op_call_check_sequences(&task->call, entry->sequences.count, error))
         return wrap_task(error, task);
     add_rows(self, task, entry);
     if (scheduler_check(&server->scheduler, task, error))

@@ -4,8 +4,6 @@
 #include "protocol/size.h"
 #include "server/buffers.h"
 
-#include <string.h>
-
 enum {
     ALIGNMENT = 256,
     CONTROL_ALIGNMENT = 16,
@@ -60,7 +58,8 @@ static struct control_layout lay_out_control(const struct task *task, int32_t ro
     for (size_t i = 0; i < OP_INPUT_COUNT; i++) {
         layout.parameters[i] = layout.end;
         if (is_in_control(task, i))
-            layout.end += size_round_up(tensor_bytes(&task->call.inputs[i]), CONTROL_ALIGNMENT);
+            layout.end +=
+                size_round_up(batch_parameter_bytes(&task->call, i, rows), CONTROL_ALIGNMENT);
     }
     return layout;
 }
@@ -71,9 +70,9 @@ static bool has_tokens(const struct task *task, size_t input)
            !(op_parameter_inputs(task->call.shape.kind) & 1U << input);
 }
 
-static size_t stride_bytes(const struct tensor *tensor, const struct residence *residence)
+static size_t stride_bytes(const struct task *task, size_t input)
 {
-    return (size_t)residence->token_stride * dtype_bytes(tensor->dtype);
+    return (size_t)task->call.token_strides[input] * dtype_bytes(task->call.inputs[input].dtype);
 }
 
 /* What one token takes in the staging buffer. Strided tensors keep their gaps there. */
@@ -82,7 +81,7 @@ static size_t staged_token_bytes(const struct task *task)
     size_t bytes = is_on_host(&task->output_residence) ? tensor_row_bytes(&task->call.output) : 0;
     for (size_t i = 0; i < OP_INPUT_COUNT; i++)
         if (has_tokens(task, i) && is_on_host(&task->residences[i]))
-            bytes += stride_bytes(&task->call.inputs[i], &task->residences[i]);
+            bytes += stride_bytes(task, i);
     return bytes;
 }
 
@@ -110,7 +109,9 @@ const struct launch *flight_neighbour(const struct flight *flight, const struct 
     const struct launch *latest = &flight->launches[flight->launch_count - 1];
     const bool follows =
         latest->task == row->task && latest->first_token + latest->tokens == row->start + row->done;
-    return follows ? latest : NULL;
+    const bool skips_parameters = op_call_sequence_bytes(&row->task->call) > 0 &&
+                                  row->index != latest->first_row + latest->slice_count;
+    return follows && !skips_parameters ? latest : NULL;
 }
 
 bool flight_add(struct flight *flight, struct row *row, int32_t tokens, bool joins)
@@ -122,6 +123,7 @@ bool flight_add(struct flight *flight, struct row *row, int32_t tokens, bool joi
     if (!joins)
         *launch = (struct launch){.task = row->task,
                                   .slices = &flight->slices[flight->slice_count],
+                                  .first_row = row->index,
                                   .first_token = row->start + row->done,
                                   .control_offset = flight->control_end};
     const size_t end =
@@ -164,10 +166,14 @@ static void point(struct launch *launch, const struct batch *batch, char *contro
         const void *data = is_in_control(task, i) ? control + layout.parameters[i] : input->data;
         if (has_tokens(task, i))
             data = launch->staged && is_on_host(residence)
-                       ? in_staging(launch, &staging, stride_bytes(input, residence))
-                       : in_buffer(launch, data, stride_bytes(input, residence));
-        advance->inputs[i] = (struct advance_tensor){data, input->dtype, residence->token_stride};
+                       ? in_staging(launch, &staging, stride_bytes(task, i))
+                       : in_buffer(launch, data, stride_bytes(task, i));
+        else if (residence->buffer && op_call_is_per_sequence(&task->call, i))
+            data = tensor_rows(input, launch->first_row, 1).data;
+        advance->inputs[i] =
+            (struct advance_tensor){data, input->dtype, task->call.token_strides[i]};
     }
+    advance_unpack(advance);
     const size_t output_bytes = tensor_row_bytes(&task->call.output);
     advance->output = launch->staged && is_on_host(&task->output_residence)
                           ? in_staging(launch, &staging, output_bytes)
@@ -176,6 +182,7 @@ static void point(struct launch *launch, const struct batch *batch, char *contro
     advance->states.slots = (const int32_t *)(control + layout.slots);
     advance->non_finite = (int32_t *)(batch->pinned + launch->control_offset + layout.flags);
     launch->non_finite = advance->non_finite;
+    batch_apply_draft(advance, task);
 }
 
 static void describe(struct launch *launch, const struct batch *batch, const struct cache *cache)
@@ -235,21 +242,22 @@ static void write_control(const struct launch *launch, char *pinned)
                          (int32_t *)(control + layout.slots), (int32_t *)(control + layout.flags));
     for (size_t i = 0; i < OP_INPUT_COUNT; i++)
         if (is_in_control(task, i))
-            memcpy(control + layout.parameters[i], task->call.inputs[i].data,
-                   tensor_bytes(&task->call.inputs[i]));
+            batch_write_parameter(launch->slices, launch->slice_count, i,
+                                  control + layout.parameters[i]);
 }
 
-static recurd_status stage_inputs(struct launch *launch, struct device_stream *stream)
+static recurd_status stage_inputs(struct launch *launch, const struct batch *batch)
 {
+    char *staging = batch->local + FLIGHTS * control_bytes(batch);
     const struct task *task = launch->task;
     for (size_t i = 0; i < OP_INPUT_COUNT; i++) {
         const struct residence *residence = &task->residences[i];
         if (!has_tokens(task, i) || !is_on_host(residence))
             continue;
         const struct tensor part = tensor_rows(&task->call.inputs[i], 0, launch->tokens);
-        if (device_copy(stream, (void *)launch->advance.inputs[i].data,
-                        in_buffer(launch, part.data, stride_bytes(&part, residence)),
-                        tensor_span_bytes(&part, residence->token_stride), &launch->error))
+        if (device_copy(batch->stream, in_staging(launch, &staging, stride_bytes(task, i)),
+                        in_buffer(launch, part.data, stride_bytes(task, i)),
+                        tensor_span_bytes(&part, task->call.token_strides[i]), &launch->error))
             return launch->error.status;
     }
     return RECURD_OK;
@@ -258,7 +266,7 @@ static recurd_status stage_inputs(struct launch *launch, struct device_stream *s
 static recurd_status queue(struct launch *launch, const struct batch *batch)
 {
     const struct task *task = launch->task;
-    if ((launch->staged && stage_inputs(launch, batch->stream)) ||
+    if ((launch->staged && stage_inputs(launch, batch)) ||
         advance_launch(batch->stream, &launch->advance, &launch->plan,
                        batch->local + batch->staging_bytes, &launch->error))
         return launch->error.status;

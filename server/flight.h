@@ -26,6 +26,7 @@ struct launch {
     struct task *task;
     struct slice *slices;
     int32_t slice_count;
+    int32_t first_row; /* among the task's, like the next */
     int32_t first_token;
     int32_t tokens;
 

@@ -3,6 +3,7 @@
 #include "cache/transfer.h"
 #include "protocol/clock.h"
 #include "protocol/cut.h"
+#include "protocol/dtype.h"
 #include "protocol/size.h"
 #include "server/request.h"
 #include "server/scheduler.h"
@@ -51,22 +52,36 @@ static int64_t work_bound(const struct device_info *device, const struct task *t
     const struct op_shape *shape = &task->call.shape;
     const bool tensor_cores = device->kind != DEVICE_CPU && task->call.output.dtype != RECURD_F32 &&
                               task->choice.kernel != ADVANCE_KERNEL_RECURRENT;
-    const bool hopper = device->compute_capability == 90 && shape->key_dim == 128 &&
-                        shape->value_dim == 128 && task->choice.kernel != ADVANCE_KERNEL_PORTABLE;
+    const bool hopper = device->compute_capability == 90 && shape->kind == OP_GATED_DELTA_RULE &&
+                        shape->key_dim == 128 && shape->value_dim == 128 &&
+                        task->choice.kernel != ADVANCE_KERNEL_PORTABLE;
     return (int64_t)device->processors << (!tensor_cores ? 23 : hopper ? 27 : 26);
+}
+
+/* A GPU convolves a prefill into the workspace. Half of that is left for a split. */
+static size_t convolution_capacity(const struct lane *lane, const struct task *task)
+{
+    const size_t token_bytes =
+        (size_t)task->call.shape.conv_channels * dtype_bytes(task->call.output.dtype);
+    if (token_bytes == 0 || lane->batch.workspace_bytes == 0 ||
+        lane == &lane->scheduler->lanes[LANE_STEPS])
+        return INT32_MAX;
+    return lane->batch.workspace_bytes / 2 / token_bytes;
 }
 
 int32_t lane_capacity(const struct lane *lane, const struct task *task)
 {
-    return task->shared ? flight_capacity(&lane->batch, task) : batch_capacity(&lane->batch, task);
+    const int32_t staged =
+        task->shared ? flight_capacity(&lane->batch, task) : batch_capacity(&lane->batch, task);
+    return (int32_t)size_min((size_t)staged, convolution_capacity(lane, task));
 }
 
 int32_t lane_launch_tokens(const struct lane *lane, const struct task *task)
 {
     const struct tensor state = op_state(&task->call.shape);
     const size_t least = task->choice.deterministic ? CUT_DETERMINISTIC_TOKENS : CUT_CHUNK_TOKENS;
-    const size_t by_work =
-        (size_t)work_bound(lane->scheduler->device, task) / tensor_elements(&state);
+    const size_t by_work = (size_t)work_bound(lane->scheduler->device, task) /
+                           tensor_elements(&state) / (size_t)task->call.options.householders;
     const size_t tokens =
         size_min(by_work > least ? by_work : least, (size_t)lane_capacity(lane, task));
     return (int32_t)(tokens > CUT_CHUNK_TOKENS ? tokens - tokens % CUT_CHUNK_TOKENS : tokens);

@@ -10,7 +10,6 @@ struct row;
 /* Where a tensor of a shared task lies. */
 struct residence {
     struct buffer *buffer; /* holds a reference; NULL for a parameter that is in no buffer */
-    int64_t token_stride;
 };
 
 /* One advance of a request, checked. Its tensors lie in the message, the model, or buffers. */
@@ -42,6 +41,7 @@ struct row {
     struct task *task;
     struct sequence *sequence; /* NULL for padding */
     uint64_t ticket;
+    int32_t index; /* among the task's sequences */
     int32_t start; /* among the task's tokens */
     int32_t tokens;
     int32_t done;

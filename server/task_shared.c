@@ -4,15 +4,16 @@
 
 #include <inttypes.h>
 
-/* Points `tensor` into the buffer. The residence comes with its stride, and takes a reference. */
+/* Points `tensor` into the buffer. It settles the stride, and the residence takes a reference. */
 static recurd_status locate(const struct tether *tether, struct shared_place place,
-                            struct tensor *tensor, struct residence *residence, struct error *error)
+                            struct tensor *tensor, int64_t *token_stride,
+                            struct residence *residence, struct error *error)
 {
     struct buffer *buffer = tether_find_buffer(tether, place.buffer, error);
-    if (!buffer || tensor_settle_stride(tensor, &residence->token_stride, error))
+    if (!buffer || tensor_settle_stride(tensor, token_stride, error))
         return error->status;
     const size_t offset = (size_t)place.offset;
-    const size_t span = tensor_span_bytes(tensor, residence->token_stride);
+    const size_t span = tensor_span_bytes(tensor, *token_stride);
     if (offset > buffer->memory.bytes || span > buffer->memory.bytes - offset)
         return error_set(error, RECURD_INVALID,
                          "its %zu bytes at offset %zu do not fit buffer %" PRId64 ", which has %zu",
@@ -36,14 +37,12 @@ static recurd_status share_input(struct task *task, const struct tether *tether,
     struct residence *residence = &task->residences[spec->input];
     if (residence->buffer)
         return error_set(error, RECURD_INVALID, "%s is given twice", name);
-    residence->token_stride = given->token_stride;
+    int64_t stride = given->token_stride;
     if (tensor_from_names(given->dtype, given->shape.items, given->shape.count, &tensor, error) ||
-        locate(tether, (struct shared_place){given->buffer, given->offset}, &tensor, residence,
-               error))
+        locate(tether, (struct shared_place){given->buffer, given->offset}, &tensor, &stride,
+               residence, error))
         return error_wrap(error, "%s", name);
-    if (op_is_parameter(spec) && residence->token_stride != (int64_t)tensor_row_elements(&tensor))
-        return error_set(error, RECURD_INVALID, "%s has no tokens, and must be dense", name);
-    return op_call_set_tensor(&task->call, name, &tensor, error);
+    return op_call_set_strided(&task->call, name, &tensor, stride, error);
 }
 
 recurd_status task_share_inputs(struct task *task, const struct tether *tether,
@@ -70,7 +69,7 @@ static recurd_status check_apart(const struct task *task, const struct op_tensor
     const char *start = input->data;
     const char *output = task->output;
     if (start < output + tensor_bytes(&task->call.output) &&
-        output < start + tensor_span_bytes(input, residence->token_stride))
+        output < start + op_call_span_bytes(&task->call, spec->input))
         return error_set(error, RECURD_INVALID, "the output overlaps %s", spec->name);
     return RECURD_OK;
 }
@@ -79,7 +78,7 @@ recurd_status task_share_output(struct task *task, const struct tether *tether,
                                 const struct advance_entry *entry, struct error *error)
 {
     struct tensor output = task->call.output;
-    if (locate(tether, entry->output, &output, &task->output_residence, error))
+    if (locate(tether, entry->output, &output, &(int64_t){0}, &task->output_residence, error))
         return error_wrap(error, "the output");
     task->output = (void *)output.data;
 

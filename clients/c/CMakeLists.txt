@@ -21,7 +21,7 @@ target_sources(librecurd PRIVATE
 target_link_libraries(librecurd PRIVATE recurd_state_file)
 
 # The kernels that run in the caller's process.
-target_sources(librecurd PRIVATE attached_launch.c attachment.c devices.c launch.c lease.c ops.c)
+target_sources(librecurd PRIVATE attached_launch.c attachment.c devices.c key_update.c launch.c lease.c ops.c)
 target_link_libraries(librecurd PRIVATE recurd_kernels)
 
 target_sources(librecurd PRIVATE credentials.c metrics.c)

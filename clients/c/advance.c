@@ -35,7 +35,7 @@ static struct advance_entry claim_piece(const struct call_advance *advance, stru
             sequence->layers[advance->args.layer].next_changes++;
         }
     }
-    outline_list_arguments(outline, &entry, piece.first_token, piece.tokens);
+    outline_list_arguments(outline, &entry, piece);
     return entry;
 }
 

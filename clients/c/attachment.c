@@ -1,6 +1,7 @@
 #include "clients/c/attachment.h"
 
 #include "clients/c/devices.h"
+#include "protocol/dtype.h"
 #include "protocol/limits.h"
 #include "protocol/size.h"
 
@@ -10,6 +11,7 @@
 
 enum {
     ALIGNMENT = 256,
+    CONVOLVED_TOKENS = 8192,
     DEFAULT_WORKSPACE_BYTES = 48 << 20
 };
 
@@ -115,27 +117,27 @@ static recurd_status take_layer(recurd_attachment *self, struct attached_layer *
                                 struct error *error)
 {
     char *pool = device_arena_base(self->pool);
-    float *states = (float *)(pool + given->state_offset);
     layer->states = (struct advance_states){
-        .initial = states,
-        .final = states,
         .progress = (struct advance_progress *)(pool + given->progress_offset),
         .slot_offsets = self->slot_table,
         .slot_count = self->slot_count,
     };
-    if (command_layer_shape(&given->definition, &layer->shape, error))
+    struct op_call held = {0};
+    const struct wire_list *named = &given->definition.parameters;
+    if (command_layer_shape(&given->definition, &held.shape, error) ||
+        op_call_hold(&held, named->names, named->items, named->count, error))
         return error->status;
+    layer->shape = held.shape;
+    advance_point_at_block(&layer->states, &layer->shape, pool + given->state_offset);
 
-    const struct wire_list *parameters = &given->definition.parameters;
-    for (size_t i = 0; i < parameters->count; i++) {
-        const struct tensor *values = (const struct tensor *)parameters->items + i;
-        const struct op_tensor_spec *spec = NULL;
-        if (op_find_tensor(layer->shape.kind, parameters->names[i], &spec, error))
-            return error->status;
+    for (size_t input = 0; input < OP_INPUT_COUNT; input++) {
+        const struct tensor *values = &held.inputs[input];
+        if (values->rank == 0)
+            continue;
         const size_t offset = place(image, tensor_bytes(values));
         memcpy(image->host + offset, values->data, tensor_bytes(values));
-        layer->parameters[spec->input] = (struct advance_tensor){
-            self->memory + offset, values->dtype, (int64_t)tensor_row_elements(values)};
+        layer->parameters[input] = (struct advance_tensor){self->memory + offset, values->dtype,
+                                                           held.token_strides[input]};
     }
     return RECURD_OK;
 }
@@ -159,13 +161,23 @@ static recurd_status fill_memory(recurd_attachment *self, const struct attach_re
     return attachment_upload(self, self->memory, image->host, image->used, error);
 }
 
+/* A GPU convolves a prefill into the workspace. */
+static size_t convolution_bytes(const recurd_model *model)
+{
+    int32_t channels = 0;
+    for (size_t i = 0; i < model->layer_count; i++)
+        if (model->layers[i].conv_channels > channels)
+            channels = model->layers[i].conv_channels;
+    return (size_t)channels * CONVOLVED_TOKENS * dtype_bytes(RECURD_BF16);
+}
+
 static recurd_status open_device(recurd_attachment *self, const struct attach_reply *reply,
                                  struct error *error)
 {
     if (devices_get(reply->device, &self->device, error))
         return error_wrap(error, "this process cannot use the daemon's device");
     const bool gpu = device_describe(self->device)->kind != DEVICE_CPU;
-    if (!gpu || reply->deterministic)
+    if (!gpu || (reply->deterministic && convolution_bytes(self->model) == 0))
         self->workspace_bytes = 0;
     void *memory = NULL;
     const bool failed =
@@ -237,8 +249,9 @@ static recurd_status attach(recurd_model *model, const recurd_attach_options *gi
     self->model = model;
     model->references++;
     if (options.workspace_bytes >= 0)
-        self->workspace_bytes =
-            options.workspace_bytes ? (size_t)options.workspace_bytes : DEFAULT_WORKSPACE_BYTES;
+        self->workspace_bytes = options.workspace_bytes
+                                    ? (size_t)options.workspace_bytes
+                                    : DEFAULT_WORKSPACE_BYTES + convolution_bytes(model);
 
     if (client_ensure_link(client, error) ||
         tether_connect(&client->address, client->timeout_ms, &self->tether, error) ||

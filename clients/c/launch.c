@@ -25,25 +25,29 @@ recurd_status launch_check_address(const struct launch *launch, const char *name
     return RECURD_OK;
 }
 
-static recurd_status read_input(struct launch *launch, const recurd_tensor *inputs, size_t index,
-                                struct op_call *call, struct error *error)
+static recurd_status read_options(const recurd_launch_args *args, struct op_call *call,
+                                  struct error *error)
 {
-    const char *name = NULL;
-    const struct op_tensor_spec *spec = NULL;
-    struct tensor tensor;
-    int64_t stride = 0;
-    if (sized_read_tensor(inputs, index, &name, &tensor, &stride, error) ||
-        op_find_tensor(call->shape.kind, name, &spec, error) ||
-        op_call_set_tensor(call, name, &tensor, error))
-        return error->status;
-    if (op_is_parameter(spec) && stride != (int64_t)tensor_row_elements(&tensor))
-        return error_set(error, RECURD_INVALID, "%s must be dense, but has a stride of %" PRId64,
-                         name, stride);
-    launch->advance.inputs[spec->input] =
-        (struct advance_tensor){tensor.data, tensor.dtype, stride};
-    if (tensor_elements(&tensor) == 0)
-        return RECURD_OK;
-    return launch_check_address(launch, name, tensor.data, dtype_bytes(tensor.dtype), error);
+    call->options = op_default_options(&call->shape);
+    return sized_read_options(args->options, args->option_count, call, error);
+}
+
+static recurd_status take_inputs(struct launch *launch, const struct op_call *call,
+                                 struct error *error)
+{
+    for (enum op_input input = 0; input < OP_INPUT_COUNT; input++) {
+        const struct tensor *given = &call->inputs[input];
+        if (given->rank == 0)
+            continue;
+        launch->advance.inputs[input] =
+            (struct advance_tensor){given->data, given->dtype, call->token_strides[input]};
+        if (tensor_elements(given) > 0 &&
+            launch_check_address(launch, op_tensor(call->shape.kind, input)->name, given->data,
+                                 dtype_bytes(given->dtype), error))
+            return error->status;
+    }
+    advance_unpack(&launch->advance);
+    return RECURD_OK;
 }
 
 static recurd_status read_call(struct launch *launch, const recurd_launch_args *args,
@@ -55,27 +59,21 @@ static recurd_status read_call(struct launch *launch, const recurd_launch_args *
         held |= advance->inputs[input].data ? 1U << input : 0;
 
     struct op_call call = {.shape = advance->shape};
-    for (size_t i = 0; i < args->input_count; i++)
-        if (read_input(launch, args->inputs, i, &call, error))
-            return error->status;
-    if (call.shape.value_heads == 0 && op_call_infer_shape(&call, &advance->shape, error))
+    if (sized_read_inputs(args->inputs, args->input_count, &call, error) ||
+        read_options(args, &call, error))
         return error->status;
-    call.shape = advance->shape;
-    call.options = op_default_options(&call.shape);
-
-    if (args->option_count > 0 && !args->options)
-        return error_set(error, RECURD_INVALID, "options is NULL, but option_count is not 0");
-    for (size_t i = 0; i < args->option_count; i++) {
-        const recurd_option *option = &args->options[i];
-        if (op_call_set_option(&call, option->name ? option->name : "", option->value, error))
-            return error->status;
-    }
-    if (op_call_check(&call, held, error))
+    /* The shape depends on an option, and the options' defaults on the shape. */
+    if (launch->infers_shape &&
+        (op_call_infer_shape(&call, &call.shape, error) || read_options(args, &call, error)))
         return error->status;
+    if (op_call_check(&call, held, error) ||
+        op_call_check_sequences(&call, args->sequence_count, error))
+        return error->status;
+    advance->shape = call.shape;
     advance->options = call.options;
     advance->tokens = (int32_t)call.tokens;
     launch->output_bytes = tensor_bytes(&call.output);
-    return RECURD_OK;
+    return take_inputs(launch, &call, error);
 }
 
 static recurd_status read_lengths(struct advance *advance, const recurd_launch_args *args,

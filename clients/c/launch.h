@@ -11,11 +11,12 @@
 
 /*
  * Start with the device, `advance.shape`, the parameters that a model holds in `advance.inputs`,
- * and `choice.deterministic`. A shape that has only its kind is inferred from the inputs.
+ * and `choice.deterministic`.
  */
 struct launch {
     struct device *device;
     struct advance advance;
+    bool infers_shape; /* what the shape leaves at 0 follows from the inputs */
     struct advance_choice choice;
     struct advance_plan plan;
     size_t output_bytes; /* that the inputs call for */

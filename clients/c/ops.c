@@ -2,6 +2,7 @@
 #include "clients/c/devices.h"
 #include "clients/c/launch.h"
 #include "clients/c/sized.h"
+#include "protocol/dtype.h"
 
 #include <recurd/ops.h>
 
@@ -31,23 +32,65 @@ static recurd_launch_args common_part(const recurd_ops_args *args)
     };
 }
 
+static bool is_bare(const struct op_shape *shape)
+{
+    return shape->conv_width == 0 && shape->spare_bytes == 0;
+}
+
+static size_t block_bytes(const struct op_shape *shape)
+{
+    const struct op_layout layout = op_layout(shape);
+    return is_bare(shape) ? layout.state.bytes : layout.bytes;
+}
+
+/* The caller's final blocks may hold anything, so their counters are not used. */
+static struct advance_states place_states(const struct op_shape *shape, const recurd_ops_args *args)
+{
+    struct advance_states from = {0};
+    struct advance_states states = {
+        .slots = args->state_indices,
+        .slot_bytes = (int64_t)block_bytes(shape),
+        .slot_count = (int32_t)(args->state_count ? args->state_count : args->sequence_count),
+    };
+    if (args->initial_states)
+        advance_point_at_block(&from, shape, (void *)args->initial_states);
+    if (args->final_states)
+        advance_point_at_block(&states, shape, args->final_states);
+    states.initial = from.initial;
+    states.initial_window = from.initial_window;
+    states.arrivals = NULL;
+    return states;
+}
+
 static recurd_status plan(const recurd_ops_args *given, recurd_ops_args *args,
                           struct launch *launch, struct error *error)
 {
-    *launch = (struct launch){0};
+    *launch = (struct launch){.infers_shape = true};
     if (sized_read(args, sizeof *args, given, "recurd_ops_args", error) ||
         op_find(args->op ? args->op : "", &launch->advance.shape.kind, error) ||
         devices_get(args->device ? args->device : "", &launch->device, error))
         return error->status;
+    struct op_shape *shape = &launch->advance.shape;
+    *shape = (struct op_shape){shape->kind,   args->key_heads, args->value_heads,
+                               args->key_dim, args->value_dim, .state_type = args->state_type};
     launch->choice.deterministic = args->deterministic;
     const recurd_launch_args common = common_part(args);
-    return launch_plan(launch, &common, error);
+    if (launch_plan(launch, &common, error))
+        return error->status;
+    /* Their layout follows from the shape, and with a convolution the plan depends on them. */
+    launch->advance.states = place_states(shape, args);
+    if (shape->conv_width == 0)
+        return RECURD_OK;
+    return advance_plan(launch->device, &launch->advance, launch->choice, &launch->plan, error);
 }
 
 static recurd_status check_states(const struct launch *launch, const recurd_ops_args *args,
                                   struct error *error)
 {
-    const size_t rows = launch->advance.shape.value_dim % 4 ? sizeof(float) : 4 * sizeof(float);
+    const struct op_shape *shape = &launch->advance.shape;
+    const size_t wide = shape->value_dim % 4 ? sizeof(float) : 4 * sizeof(float);
+    const size_t rows =
+        is_bare(shape) && shape->value_dim % 4 ? dtype_bytes(shape->state_type) : 4 * sizeof(float);
     const struct {
         const char *name;
         const void *address;
@@ -55,7 +98,7 @@ static recurd_status check_states(const struct launch *launch, const recurd_ops_
     } arrays[] = {
         {"initial_states", args->initial_states, rows},
         {"final_states", args->final_states, rows},
-        {"chunk_states", args->chunk_states, rows},
+        {"chunk_states", args->chunk_states, wide},
         {"state_indices", args->state_indices, sizeof(int32_t)},
         {"first_chunks", args->first_chunks, sizeof(int32_t)},
     };
@@ -71,6 +114,22 @@ static recurd_status check_states(const struct launch *launch, const recurd_ops_
         return error_set(error, RECURD_INVALID, "there are %zu sequences, but only %zu states",
                          args->sequence_count, args->state_count);
     return RECURD_OK;
+}
+
+recurd_status recurd_ops_layout(const recurd_ops_args *args, recurd_ops_block *block)
+{
+    struct error error;
+    struct launch launch;
+    recurd_ops_args own;
+    if (plan(args, &own, &launch, &error))
+        return client_fail(&error);
+    const struct op_layout layout = op_layout(&launch.advance.shape);
+    const recurd_ops_block found = {.bytes = block_bytes(&launch.advance.shape),
+                                    .window_offset = layout.window.offset,
+                                    .spare_offset = layout.spare.offset};
+    return sized_write(block, &found, sizeof found, "recurd_ops_block", &error)
+               ? client_fail(&error)
+               : RECURD_OK;
 }
 
 recurd_status recurd_ops_workspace_bytes(const recurd_ops_args *args, size_t *bytes)
@@ -94,14 +153,6 @@ recurd_status recurd_ops_advance(const recurd_ops_args *args)
     recurd_ops_args own;
     if (plan(args, &own, &launch, &error) || check_states(&launch, &own, &error))
         return client_fail(&error);
-    const struct tensor state = op_state(&launch.advance.shape);
-    launch.advance.states = (struct advance_states){
-        .initial = own.initial_states,
-        .final = own.final_states,
-        .slots = own.state_indices,
-        .slot_bytes = (int64_t)tensor_bytes(&state),
-        .slot_count = (int32_t)(own.state_count ? own.state_count : own.sequence_count),
-    };
     launch.advance.chunk_states = own.chunk_states;
     launch.advance.first_chunks = own.first_chunks;
     const recurd_launch_args common = common_part(&own);

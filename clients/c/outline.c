@@ -64,11 +64,12 @@ static recurd_status place_input(struct outline *outline, const struct op_tensor
 {
     const recurd_client *client = outline->model->client;
     const struct tensor *input = &outline->op.inputs[spec->input];
-    const int64_t stride = outline->token_strides[spec->input];
+    const int64_t stride = outline->op.token_strides[spec->input];
     if (outline->buffer && (!op_is_parameter(spec) || buffer_find(client, input->data)))
-        return find_place(outline, spec->name, input->data, tensor_span_bytes(input, stride),
+        return find_place(outline, spec->name, input->data,
+                          op_call_span_bytes(&outline->op, spec->input),
                           &outline->places[spec->input], error);
-    if (stride != (int64_t)tensor_row_elements(input))
+    if (stride != 0 && stride != (int64_t)tensor_row_elements(input))
         return error_set(error, RECURD_INVALID,
                          "%s has a token stride, but must be dense to travel inline", spec->name);
     return check_inline(client, spec->name, input->data, error);
@@ -102,37 +103,30 @@ static recurd_status read_arguments(const recurd_advance_args *args, struct outl
                                     struct error *error)
 {
     op_call_init(&outline->op, &outline->model->layers[args->layer]);
-    for (size_t i = 0; i < args->input_count; i++) {
-        const char *name = NULL;
-        const struct op_tensor_spec *spec = NULL;
-        struct tensor tensor;
-        int64_t stride = 0;
-        if (sized_read_tensor(args->inputs, i, &name, &tensor, &stride, error) ||
-            op_find_tensor(outline->op.shape.kind, name, &spec, error) ||
-            op_call_set_tensor(&outline->op, name, &tensor, error))
-            return error->status;
-        outline->token_strides[spec->input] = stride;
-    }
-    for (size_t i = 0; i < args->option_count; i++) {
-        const recurd_option *option = &args->options[i];
-        if (op_call_set_option(&outline->op, option->name ? option->name : "", option->value,
-                               error))
-            return error->status;
-    }
+    if (sized_read_inputs(args->inputs, args->input_count, &outline->op, error) ||
+        sized_read_options(args->options, args->option_count, &outline->op, error))
+        return error->status;
     /* Which parameters the model holds is for the daemon to check. */
-    if (op_call_check(&outline->op, op_parameter_inputs(outline->op.shape.kind), error))
+    if (op_call_check(&outline->op, op_parameter_inputs(outline->op.shape.kind), error) ||
+        op_call_check_sequences(&outline->op, args->sequence_count, error))
         return error->status;
     return place_tensors(args, outline, error);
 }
 
 static void list_input(struct outline *outline, struct advance_entry *entry,
-                       const struct op_tensor_spec *spec, int32_t first_token, int32_t tokens)
+                       const struct op_tensor_spec *spec, struct piece piece)
 {
     const struct tensor *whole = &outline->op.inputs[spec->input];
     const struct shared_place place = outline->places[spec->input];
-    const int64_t stride = outline->token_strides[spec->input];
-    const int64_t first = op_is_parameter(spec) ? 0 : first_token;
-    const struct tensor part = op_is_parameter(spec) ? *whole : tensor_rows(whole, first, tokens);
+    const int64_t stride = outline->op.token_strides[spec->input];
+    const bool by_row = op_call_is_per_sequence(&outline->op, spec->input);
+    const int64_t first = by_row                  ? (int64_t)piece.first_row
+                          : op_is_parameter(spec) ? 0
+                                                  : piece.first_token;
+    const int64_t count = by_row                  ? (int64_t)piece.rows
+                          : op_is_parameter(spec) ? whole->shape[0]
+                                                  : piece.tokens;
+    const struct tensor part = tensor_rows(whole, first, count);
     if (place.buffer == 0) {
         outline->input_names[entry->inputs.count] = spec->name;
         outline->inputs[entry->inputs.count++] = part;
@@ -151,17 +145,17 @@ static void list_input(struct outline *outline, struct advance_entry *entry,
 }
 
 void outline_list_arguments(struct outline *outline, struct advance_entry *entry,
-                            int32_t first_token, int32_t tokens)
+                            struct piece piece)
 {
     const struct op_descriptor *op = op_describe(outline->op.shape.kind);
     entry->inputs = (struct wire_list){outline->inputs, 0, outline->input_names};
     entry->shared_inputs = (struct wire_list){outline->shared_inputs, 0, outline->shared_names};
     for (size_t i = 0; i < op->tensor_count; i++)
         if (outline->op.inputs[op->tensors[i].input].rank > 0)
-            list_input(outline, entry, &op->tensors[i], first_token, tokens);
+            list_input(outline, entry, &op->tensors[i], piece);
     entry->output = outline->output;
     if (outline->buffer)
-        entry->output.offset += first_token * (int64_t)tensor_row_bytes(&outline->op.output);
+        entry->output.offset += piece.first_token * (int64_t)tensor_row_bytes(&outline->op.output);
 
     entry->options = (struct wire_list){outline->options, 0, outline->option_names};
     entry->options.count =
@@ -209,7 +203,7 @@ struct split outline_plan_split(const recurd_client *client, struct outline *out
     struct advance_entry bare = outline->whole;
     bare.sequences.count = 0;
     bare.cu_seqlens.count = 0;
-    outline_list_arguments(outline, &bare, 0, 0);
+    outline_list_arguments(outline, &bare, (struct piece){0});
     struct wire_writer writer = {0};
     command_write_request(&writer, COMMAND_ADVANCE,
                           &(struct advance_request){.advances = {&bare, 1, NULL}});
@@ -219,6 +213,7 @@ struct split outline_plan_split(const recurd_client *client, struct outline *out
         .whole = &outline->whole,
         .tokens = (int32_t)outline->op.tokens,
         .token_bytes = outline->buffer ? 0 : op_call_token_bytes(&outline->op),
+        .sequence_bytes = op_call_sequence_bytes(&outline->op),
         .room_bytes = max_bytes - size_min(max_bytes, writer.length + SLACK_BYTES),
         .max_rows = (size_t)client->limits.max_rows,
     };

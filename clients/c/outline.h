@@ -21,7 +21,6 @@ struct outline {
     const recurd_buffer *buffer; /* the output's; NULL on the inline path */
     struct shared_place output;
     struct shared_place places[OP_INPUT_COUNT];
-    int64_t token_strides[OP_INPUT_COUNT];
     const char *shared_names[OP_INPUT_COUNT];
     struct shared_tensor shared_inputs[OP_INPUT_COUNT];
     struct tensor shared_shapes[OP_INPUT_COUNT];
@@ -42,8 +41,9 @@ recurd_status outline_check_finite(const struct outline *outline, struct error *
 
 struct split outline_plan_split(const recurd_client *client, struct outline *outline);
 
-/* Names the inputs, with these tokens of each, and the options that are not at their default. */
+/* Names the inputs, with the piece's part of each, and the options that are not at their default.
+ */
 void outline_list_arguments(struct outline *outline, struct advance_entry *entry,
-                            int32_t first_token, int32_t tokens);
+                            struct piece piece);
 
 #endif

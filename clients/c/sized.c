@@ -78,3 +78,29 @@ recurd_status sized_read_tensor(const recurd_tensor *array, size_t index, const 
         return error_set(error, RECURD_INVALID, "%.64s must be dense", subject);
     return RECURD_OK;
 }
+
+recurd_status sized_read_inputs(const recurd_tensor *inputs, size_t count, struct op_call *call,
+                                struct error *error)
+{
+    for (size_t i = 0; i < count; i++) {
+        const char *name = NULL;
+        struct tensor tensor;
+        int64_t stride = 0;
+        if (sized_read_tensor(inputs, i, &name, &tensor, &stride, error) ||
+            op_call_set_strided(call, name, &tensor, stride, error))
+            return error->status;
+    }
+    return RECURD_OK;
+}
+
+recurd_status sized_read_options(const recurd_option *options, size_t count, struct op_call *call,
+                                 struct error *error)
+{
+    if (count > 0 && !options)
+        return error_set(error, RECURD_INVALID, "options is NULL, but option_count is not 0");
+    for (size_t i = 0; i < count; i++)
+        if (op_call_set_option(call, options[i].name ? options[i].name : "", options[i].value,
+                               error))
+            return error->status;
+    return RECURD_OK;
+}

@@ -2,7 +2,7 @@
 #ifndef CLIENTS_C_SIZED_H
 #define CLIENTS_C_SIZED_H
 
-#include "protocol/tensor.h"
+#include "protocol/op.h"
 
 #include <recurd/recurd.h>
 
@@ -21,5 +21,11 @@ recurd_status sized_write(void *given, const void *own, size_t own_size, const c
 /* The stride is settled. If `token_stride` is NULL, the tensor must be dense. */
 recurd_status sized_read_tensor(const recurd_tensor *array, size_t index, const char **name,
                                 struct tensor *tensor, int64_t *token_stride, struct error *error);
+
+/* Gathers a call's inputs, and its options, by name. */
+recurd_status sized_read_inputs(const recurd_tensor *inputs, size_t count, struct op_call *call,
+                                struct error *error);
+recurd_status sized_read_options(const recurd_option *options, size_t count, struct op_call *call,
+                                 struct error *error);
 
 #endif

@@ -17,7 +17,7 @@ static int32_t row_start(const struct split *split, size_t row)
 static size_t row_bytes(const struct split *split, size_t row)
 {
     const char *id = ((const struct claim *)split->whole->sequences.items)[row].id;
-    return ROW_BYTES + (id ? strlen(id) : 0);
+    return ROW_BYTES + split->sequence_bytes + (id ? strlen(id) : 0);
 }
 
 /* At least one token: if that is too much, the send says so. */

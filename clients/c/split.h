@@ -17,8 +17,9 @@ struct piece {
 struct split {
     const struct advance_entry *whole; /* its lengths have been checked */
     int32_t tokens;
-    size_t token_bytes; /* 0 on the shared path */
-    size_t room_bytes;  /* of a message, for rows and their tokens */
+    size_t token_bytes;    /* 0 on the shared path */
+    size_t sequence_bytes; /* of parameters that each sequence has its own of */
+    size_t room_bytes;     /* of a message, for rows and their tokens */
     size_t max_rows;
 };
 

@@ -12,6 +12,10 @@
 #define ALSO_FOR_AVX2
 #endif
 
+enum {
+    SUMS = 32 /* as many as fit the registers */
+};
+
 struct job {
     const struct advance *advance;
     const struct reference_result *result;
@@ -28,13 +32,16 @@ struct strip {
 ALSO_FOR_AVX2 static void read_state(const struct strip *state, const double *x,
                                      const double *weights, double *to)
 {
-    double sum[TOKEN_COLUMNS] = {0};
-    for (int32_t row = 0; row < state->rows; row++) {
-        const double factor = weights ? x[row] * weights[row] : x[row];
-        for (int column = 0; column < TOKEN_COLUMNS; column++)
-            sum[column] += factor * state->at[row][column];
+    for (int first = 0; first < TOKEN_COLUMNS; first += SUMS) {
+        double sum[SUMS] = {0};
+        for (int32_t row = 0; row < state->rows; row++) {
+            const double factor = weights ? x[row] * weights[row] : x[row];
+#pragma GCC unroll 32
+            for (int column = 0; column < SUMS; column++)
+                sum[column] += factor * state->at[row][first + column];
+        }
+        memcpy(to + first, sum, sizeof sum);
     }
-    memcpy(to, sum, sizeof sum);
 }
 
 /* S = diag(decay) S + k v', where `decay` may be NULL. */

@@ -2,10 +2,10 @@
  * Runs every case of every operator on every kernel that can take it, against float64. Variables:
  *
  *   RECURD_TEST_DEVICE   auto, cpu or cuda:N
- *   RECURD_TEST_OPS      patterns that the operator must match, such as "kda,rwkv*"; or the
- * argument RECURD_TEST_CASES    patterns that a case's full name must contain, such as
- * "hard/,1000/bf16" RECURD_TEST_KERNELS  patterns that the kernel must match, such as
- * "hopper*,auto" RECURD_TEST_BRIEF    1 for the short list, without guards, that suits a sanitizer
+ *   RECURD_TEST_OPS      patterns that the operator must match, such as "kda,rwkv*"
+ *   RECURD_TEST_CASES    patterns that a case's full name must contain, such as "hard/,1000/bf16"
+ *   RECURD_TEST_KERNELS  patterns that the kernel must match, such as "hopper*,auto"
+ *   RECURD_TEST_BRIEF    1 for the short list, without guards, that suits a sanitizer
  *   RECURD_TEST_FULL     1 to run every operator in every type on the CPU too
  *   RECURD_TEST_VERBOSE  1 for a line about each run, not only those that fail
  */

@@ -78,26 +78,32 @@ static void name_arguments(struct call *call)
     call->args.option_count = op->option_count;
 }
 
-static void prepare(struct call *call, const struct kernel_case *source)
+static void prepare_for(struct call *call, const struct kernel_case *source, enum op_kind kind)
 {
     struct trial *trial = &call->trial;
-    trial_create(trial, &rig, source, OP_GATED_DELTA_RULE, RECURD_BF16);
+    trial_create(trial, &rig, source, kind, RECURD_BF16);
     buffer_upload(&rig, &trial->buffers[BUFFER_INITIAL], trial->problem.initial_pool);
     buffer_upload(&rig, &trial->buffers[BUFFER_CU_SEQLENS], trial->cu_seqlens);
     const struct advance *advance = &trial->advance;
     call->report = (recurd_advance_report){.size = sizeof call->report};
     call->args = RECURD_INIT(
-        recurd_ops_args, .op = "gated_delta_rule", .device = device_describe(rig.device)->id,
-        .inputs = call->inputs, .options = call->options, .cu_seqlens = advance->cu_seqlens,
-        .sequence_count = advance->sequences, .initial_states = advance->states.initial,
-        .final_states = advance->states.final, .chunk_states = advance->chunk_states,
-        .first_chunks = advance->first_chunks, .output = advance->output,
-        .output_bytes = trial->problem.output_bytes, .report = &call->report);
+        recurd_ops_args, .op = op_describe(kind)->name, .state_type = advance->shape.state_type,
+        .device = device_describe(rig.device)->id, .inputs = call->inputs, .options = call->options,
+        .cu_seqlens = advance->cu_seqlens, .sequence_count = advance->sequences,
+        .initial_states = advance->states.initial, .final_states = advance->states.final,
+        .chunk_states = advance->chunk_states, .first_chunks = advance->first_chunks,
+        .output = advance->output, .output_bytes = trial->problem.output_bytes,
+        .report = &call->report);
     name_arguments(call);
     assert_ok(recurd_ops_workspace_bytes(&call->args, &call->args.workspace_bytes));
     trial->buffers[BUFFER_WORKSPACE] = buffer_create(&rig, 0, call->args.workspace_bytes);
     call->args.workspace = buffer_address(&rig, &trial->buffers[BUFFER_WORKSPACE]);
     rig_wait(&rig);
+}
+
+static void prepare(struct call *call, const struct kernel_case *source)
+{
+    prepare_for(call, source, OP_GATED_DELTA_RULE);
 }
 
 static void fetch(struct call *call)
@@ -227,7 +233,7 @@ static void a_wrong_argument_is_named_and_nothing_runs(void **state)
     REFUSE(args.cu_seqlens, NULL, "cu_seqlens");
     REFUSE(args.shortest, 30, "at least 30");
     REFUSE(args.state_count, 2, "only 2 states");
-    REFUSE(args.final_states, call.args.final_states + 1, "final_states must be aligned");
+    REFUSE(args.final_states, (float *)call.args.final_states + 1, "final_states must be aligned");
     REFUSE(args.chunk_states, call.args.final_states, "first_chunks");
     if (on_gpu()) {
         REFUSE(inputs[OP_K].data, call.trial.problem.inputs[OP_K].memory, "k is in host memory");
@@ -288,12 +294,71 @@ static void a_forked_child_is_told_so(void **state)
     trial_destroy(&call.trial);
 }
 
+static void every_operator_finds_its_shape_and_its_blocks(void **state)
+{
+    (void)state;
+    static const struct kernel_case whole = {.name = "whole",
+                                             .lengths = "70+1+2",
+                                             .heads = {2, 4},
+                                             .dims = {32, 24},
+                                             .flags = NARROW_STATE | SPARE_BYTES,
+                                             .conv_width = 3,
+                                             .options = EVERYTHING_FUSED,
+                                             .recipe.with = EVERY_EXTRA};
+    for (enum op_kind kind = 0; kind < OP_KIND_COUNT; kind++) {
+        struct call call;
+        prepare_for(&call, &whole, kind);
+        assert_ok(recurd_ops_advance(&call.args));
+        assert_right(&call);
+
+        const struct problem *problem = &call.trial.problem;
+        recurd_ops_block block = {.size = sizeof block};
+        assert_ok(recurd_ops_layout(&call.args, &block));
+        assert_int_equal(block.bytes, problem->slot_bytes);
+        assert_memory_equal(call.trial.first.pool + block.window_offset, problem->want_windows,
+                            problem->layout.window.bytes);
+        trial_destroy(&call.trial);
+    }
+}
+
+static void the_key_update_runs_alone(void **state)
+{
+    (void)state;
+    /* Two tokens of three channels; k has a gap after each. Then a, ka, and room for the output. */
+    float values[] = {1, 2, 3, 99, -4, 5, 6, 99, 1, 0, 0.5F, 3, 1, 0, 0.5F, 1, 2, 0, 0, 0, 0, 0, 0};
+    struct buffer buffer = buffer_create(&rig, 0, sizeof values);
+    buffer_upload(&rig, &buffer, values);
+    rig_wait(&rig);
+    float *base = buffer_address(&rig, &buffer);
+    const recurd_tensor k =
+        RECURD_INIT(recurd_tensor, .rank = 2, .shape = {2, 3}, .data = base, .token_stride = 4);
+    const recurd_tensor a =
+        RECURD_INIT(recurd_tensor, .rank = 2, .shape = {2, 3}, .data = base + 8);
+    recurd_tensor ka = RECURD_INIT(recurd_tensor, .rank = 3, .shape = {1, 1, 3}, .data = base + 14);
+    const recurd_key_update_args args =
+        RECURD_INIT(recurd_key_update_args, .device = device_describe(rig.device)->id,
+                    .stream = rig.stream->native, .k = &k, .a = &a, .ka = &ka, .output = base + 17,
+                    .output_bytes = 6 * sizeof(float));
+    assert_ok(recurd_ops_update_keys(&args));
+    buffer_download(&rig, &buffer, values);
+    rig_wait(&rig);
+    const float want[] = {1, 0, 0, -8, 5, -6};
+    assert_memory_equal(values + 17, want, sizeof want);
+
+    ka.shape[2] = 2;
+    assert_int_equal(recurd_ops_update_keys(&args), RECURD_INVALID);
+    assert_contains(recurd_last_error(), "ka has 2 elements");
+    buffer_destroy(&rig, &buffer);
+}
+
 int main(void)
 {
     const struct CMUnitTest tests[] = {
         cmocka_unit_test(strides_options_and_chunk_states_reach_the_kernels),
         cmocka_unit_test(a_graph_reads_its_lengths_and_indices_when_it_runs),
         cmocka_unit_test(a_wrong_argument_is_named_and_nothing_runs),
+        cmocka_unit_test(every_operator_finds_its_shape_and_its_blocks),
+        cmocka_unit_test(the_key_update_runs_alone),
         cmocka_unit_test(threads_may_call_at_once),
         cmocka_unit_test(a_forked_child_is_told_so),
     };

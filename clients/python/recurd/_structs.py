@@ -215,6 +215,11 @@ class OpsArgs(Structure):
         ("workspace", c_void_p),
         ("workspace_bytes", c_size_t),
         ("report", c_void_p),
+        ("state_type", c_int),
+        ("key_heads", c_int32),
+        ("value_heads", c_int32),
+        ("key_dim", c_int32),
+        ("value_dim", c_int32),
     )
 
 

@@ -24,7 +24,7 @@ extern "C" {
  */
 typedef struct recurd_ops_args {
     size_t size;
-    const char *op;     /* "gated_delta_rule" */
+    const char *op;     /* "gated_delta_rule", "kda", "mamba2", "rwkv7", ... */
     const char *device; /* "cpu" or "cuda:N" */
 
     /* A cudaStream_t, NULL being the default one. On the CPU it is NULL, and the call does the
@@ -45,10 +45,14 @@ typedef struct recurd_ops_args {
     int32_t shortest; /* bounds on the lengths, which help to pick the kernel; 0 if unknown */
     int32_t longest;
 
-    /* Each [state_count, value_heads, K, V], aligned to 16 bytes if V is a multiple of 4. */
-    const float *initial_states; /* NULL starts from zero */
-    float *final_states;         /* NULL discards them; may be `initial_states` */
-    size_t state_count;          /* 0 means sequence_count */
+    /*
+     * Each [state_count, value_heads, K, V] of `state_type`, aligned to 16 bytes if V is a multiple
+     * of 4. With conv_weight or spare among the inputs, each is state_count blocks instead, laid
+     * out as recurd_ops_layout() says.
+     */
+    const void *initial_states; /* NULL starts from zero */
+    void *final_states;         /* NULL discards them; may be `initial_states` */
+    size_t state_count;         /* 0 means sequence_count */
 
     /*
      * [sequence_count], or NULL to give sequence i state i. None may appear twice. One outside
@@ -75,12 +79,33 @@ typedef struct recurd_ops_args {
     size_t workspace_bytes;
 
     recurd_advance_report *report; /* may be NULL */
+
+    recurd_dtype state_type; /* RECURD_F32 or RECURD_BF16 */
+
+    /* 0 unless the inputs are packed, as mixed_qkv or xBC, which does not show them. */
+    int32_t key_heads;
+    int32_t value_heads;
+    int32_t key_dim;
+    int32_t value_dim;
 } recurd_ops_args;
+
+/* Where the parts of one sequence's block lie, in bytes. Its state comes first. */
+typedef struct recurd_ops_block {
+    size_t size;
+    size_t bytes;         /* from one block to the next */
+    size_t window_offset; /* the convolution's last inputs: fp32 [width - 1, channels] */
+    size_t spare_offset;
+} recurd_ops_block;
+
+/* It reads the same arguments as the next function. */
+RECURD_API recurd_status recurd_ops_layout(const recurd_ops_args *args, recurd_ops_block *block);
 
 /*
  * The workspace that recurd_ops_advance() needs for these arguments: often none, and never over
- * 48 MiB. Only the op, the device, the inputs, the options, the count and bounds of the sequences
- * and the choice of kernel need be set yet, if the output will be aligned to 16 bytes.
+ * 48 MiB but for a convolution, which may need room for a copy of q, k and v. Only the op, the
+ * device, the inputs, the options, the count and bounds of the sequences and the choice of kernel
+ * need be set yet (and with a convolution, `final_states`), if the output will be aligned to 16
+ * bytes.
  */
 RECURD_API recurd_status recurd_ops_workspace_bytes(const recurd_ops_args *args, size_t *bytes);
 
@@ -89,6 +114,20 @@ RECURD_API recurd_status recurd_ops_workspace_bytes(const recurd_ops_args *args,
  * captured in a CUDA graph. A refused call queues nothing. Inputs are not scanned for NaNs.
  */
 RECURD_API recurd_status recurd_ops_advance(const recurd_ops_args *args);
+
+typedef struct recurd_key_update_args {
+    size_t size;
+    const char *device; /* as in recurd_ops_args, like the next */
+    void *stream;
+    const recurd_tensor *k;  /* [T, ...] */
+    const recurd_tensor *a;  /* the in-context rate: of k's shape, and any type */
+    const recurd_tensor *ka; /* dense, with as many elements as one token of k */
+    void *output;            /* receives k's shape and type, dense; may be a dense k */
+    size_t output_bytes;
+} recurd_key_update_args;
+
+/* Queues RWKV-7's key update on its own: k (1 + (a - 1) ka), computed in fp32. */
+RECURD_API recurd_status recurd_ops_update_keys(const recurd_key_update_args *args);
 
 #ifdef __cplusplus
 }
