@@ -62,6 +62,19 @@ foreach(part ssl crypto)
   declare_dependency(${part} HEADER openssl/ssl.h LIBRARY ${part}
     ACCEPT "OPENSSL_VERSION_MAJOR >= 3" CONDA "openssl=3")
 endforeach()
+# Older releases sign some S3 requests wrongly.
+declare_dependency(curl HEADER curl/curlver.h LIBRARY curl
+  ACCEPT "LIBCURL_VERSION_NUM >= 0x080500" CONDA "libcurl>=8.5,<9"
+  GIT https://github.com/curl/curl.git
+  COMMIT 400fffa90f30c7a2dc762fa33009d24851bd2016 # 8.17.0
+  OPTIONS HTTP_ONLY=ON BUILD_CURL_EXE=OFF BUILD_EXAMPLES=OFF BUILD_TESTING=OFF
+          BUILD_LIBCURL_DOCS=OFF BUILD_MISC_DOCS=OFF CURL_USE_LIBPSL=OFF)
+declare_dependency(expat HEADER expat.h LIBRARY expat
+  ACCEPT "XML_MAJOR_VERSION == 2 && XML_MINOR_VERSION >= 4" CONDA "expat>=2.5,<3"
+  GIT https://github.com/libexpat/libexpat.git
+  COMMIT 92810461043fce37e70079b37ab1f04490a8f039 # 2.8.3
+  SUBDIR expat OPTIONS EXPAT_BUILD_DOCS=OFF EXPAT_BUILD_EXAMPLES=OFF EXPAT_BUILD_TESTS=OFF
+                       EXPAT_BUILD_TOOLS=OFF)
 if(RECURD_TESTS)
   declare_dependency(cmocka HEADER cmocka.h LIBRARY cmocka
     ACCEPT 1 CONDA "cmocka>=1.1.5"

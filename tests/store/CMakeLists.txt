@@ -1,0 +1,1 @@
+recurd_add_test(test_s3 SOURCES test_s3.c script.c LIBRARIES recurd_store)
