@@ -26,14 +26,29 @@ void visit_begin(char name[VISIT_NAME_BYTES])
              (uint64_t)clock_now_ns());
 }
 
+recurd_layer visit_layer(const struct op_shape *shape)
+{
+    return RECURD_INIT(recurd_layer, .op = op_describe(shape->kind)->name,
+                       .key_dim = shape->key_dim, .key_heads = shape->key_heads,
+                       .value_dim = shape->value_dim, .value_heads = shape->value_heads,
+                       .num_householder = shape->householders, .conv_width = shape->conv_width,
+                       .spare_bytes = shape->spare_bytes, .state_type = shape->state_type);
+}
+
 recurd_status visit_define(recurd_client *client, const char *name, const struct op_shape *shape,
                            int32_t layer_count, recurd_model **model, struct error *error)
 {
+    const recurd_layer layer = visit_layer(shape);
+    return visit_define_layers(client, name, &layer, layer_count, model, error);
+}
+
+recurd_status visit_define_layers(recurd_client *client, const char *name,
+                                  const recurd_layer *layer, int32_t layer_count,
+                                  recurd_model **model, struct error *error)
+{
     recurd_layer layers[VISIT_MAX_LAYERS];
     for (int32_t i = 0; i < layer_count; i++)
-        layers[i] = RECURD_INIT(recurd_layer, .op = op_describe(shape->kind)->name,
-                                .key_dim = shape->key_dim, .key_heads = shape->key_heads,
-                                .value_dim = shape->value_dim, .value_heads = shape->value_heads);
+        layers[i] = *layer;
     const recurd_model_definition definition =
         RECURD_INIT(recurd_model_definition, .name = name, .layers = layers,
                     .layer_count = (size_t)layer_count);

@@ -22,6 +22,12 @@ void visit_begin(char name[VISIT_NAME_BYTES]);
 recurd_status visit_define(recurd_client *client, const char *name, const struct op_shape *shape,
                            int32_t layer_count, recurd_model **model, struct error *error);
 
+/* The same in two steps, for a layer that has parameters. */
+recurd_layer visit_layer(const struct op_shape *shape);
+recurd_status visit_define_layers(recurd_client *client, const char *name,
+                                  const recurd_layer *layer, int32_t layer_count,
+                                  recurd_model **model, struct error *error);
+
 /* Prints the first line of the tables, if they are wanted, and returns the report's first keys. */
 json_t *visit_begin_report(recurd_daemon_info *daemon, const struct op_shape *shape,
                            recurd_dtype dtype, int32_t layers, bool tables);

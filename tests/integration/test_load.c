@@ -1,8 +1,10 @@
 /* recurd-bench load: what it counts, checks and leaves behind. How fast anything is, is not tested.
  */
 #include "clients/bench/load/caller.h"
+#include "protocol/text_file.h"
 #include "tests/integration/tool.h"
 
+#include <stdlib.h>
 #include <string.h>
 
 #define SMALL "--heads", "2/4", "--key-dim", "32", "--value-dim", "48"
@@ -20,6 +22,27 @@ static void assert_ordered(const json_t *latency)
     assert_true(visit_figure(latency, "p99") <= visit_figure(latency, "max"));
 }
 
+static double figure_in(const json_t *report, const char *group, const char *key)
+{
+    return visit_figure(json_object_get(report, group), key);
+}
+
+static void assert_verified(const json_t *report)
+{
+    assert_true(figure_in(report, "verified", "output_error") > 0);
+    assert_true(figure_in(report, "verified", "output_error") <=
+                figure_in(report, "verified", "output_bound"));
+    assert_nothing_is_left();
+}
+
+static void write_file(const char *path, const char *text)
+{
+    FILE *file = fopen(path, "we");
+    assert_non_null(file);
+    fputs(text, file);
+    assert_int_equal(fclose(file), 0);
+}
+
 static void streams_are_verified_and_counted(void **state)
 {
     (void)state;
@@ -27,28 +50,83 @@ static void streams_are_verified_and_counted(void **state)
     const json_t *report =
         tool_json(LOAD(SMALL, "--json", "--verify", "--requests", "20", "--decode-streams", "3",
                        "--batch", "2", "--prefill-streams", "2", "--prefill-tokens", "100"));
-    const json_t *decode = json_object_get(report, "decode");
-    const json_t *prefill = json_object_get(report, "prefill");
-    const json_t *verified = json_object_get(report, "verified");
-    assert_true(visit_figure(decode, "requests") == 3 * 20);
-    assert_true(visit_figure(decode, "tokens") == 3 * 20 * 2);
-    assert_true(visit_figure(prefill, "tokens") == 2 * 20 * 100);
-    assert_ordered(json_object_get(decode, "latency_us"));
-    assert_ordered(json_object_get(prefill, "latency_us"));
-    assert_true(visit_figure(verified, "output_error") > 0);
-    assert_true(visit_figure(verified, "output_error") <= visit_figure(verified, "output_bound"));
-
-    const double reported = visit_figure(decode, "tokens") + visit_figure(prefill, "tokens") +
-                            visit_figure(verified, "outputs") / (4 * 48);
-    assert_int_equal(tool_daemon_figure("tokens") - tokens_before, (int64_t)reported);
-    assert_nothing_is_left();
+    assert_true(visit_figure(report, "decode_tokens") == 3 * 20 * 2);
+    assert_true(visit_figure(report, "prefill_tokens") == 2 * 20 * 100);
+    assert_true(figure_in(report, "verified", "outputs") == (3 * (64 + 16 + 20) + 2 * 2100) * 48);
+    assert_ordered(json_object_get(report, "step_us"));
+    assert_ordered(json_object_get(report, "first_output_us"));
+    assert_verified(report);
+    assert_int_equal(tool_daemon_figure("tokens") - tokens_before,
+                     2 * (3 * 2 * (64 + 16 + 20) + 2 * 2100));
 }
 
 static void the_table_has_a_row_for_each_kind_that_ran(void **state)
 {
     (void)state;
-    const char *table = tool_output(LOAD(SMALL, "--seconds", "0.05", "--prefill-streams", "0"));
-    assert_true(strstr(table, "p99.9") && strstr(table, "\ndecode") && !strstr(table, "prefill"));
+    const char *table = tool_output(LOAD(SMALL, "--seconds", "50ms", "--workload", "decode"));
+    assert_true(strstr(table, "p99.9") && strstr(table, "\nstep") && !strstr(table, "\nfirst"));
+    const struct tool_result *watched = tool_run(
+        true, (const char *const[]){"recurd-bench", "load", SMALL, "--requests", "1", NULL});
+    assert_contains(tool_output(watched), "\nfirst output");
+}
+
+/* All arrive within a microsecond, so the last has waited for all the others. */
+static void an_open_loop_times_turns_from_their_arrival(void **state)
+{
+    (void)state;
+    const json_t *report = tool_json(LOAD(SMALL, "--json", "--workload", "decode", "--rate", "1e9",
+                                          "--decode-streams", "1", "--requests", "1000"));
+    const double mean_step_us = 1e6 * visit_figure(report, "seconds") / 1000;
+    assert_true(figure_in(report, "step_us", "max") > 100 * mean_step_us);
+
+    report = tool_json(
+        LOAD(SMALL, "--json", "--workload", "decode", "--rate", "1e6", "--seconds", "0.2"));
+    assert_in_range(visit_figure(report, "turns") + visit_figure(report, "unserved"), 195000,
+                    205000);
+    assert_true(visit_figure(report, "unserved") > 0);
+}
+
+static void a_sweep_brackets_the_highest_rate(void **state)
+{
+    (void)state;
+    const json_t *report = tool_json(LOAD(SMALL, "--json", "--workload", "decode", "--sweep",
+                                          "--target", "1m", "--seconds", "0.2"));
+    const json_t *stages = json_object_get(report, "stages");
+    const double rate = figure_in(report, "sweep", "rate");
+    assert_int_equal(json_array_size(stages), 8);
+    assert_true(rate > 0 && rate == visit_figure(report, "rate"));
+    for (size_t i = 1; i < 7; i++) {
+        const json_t *stage = json_array_get(stages, i);
+        assert_int_equal(json_is_true(json_object_get(stage, "meets_targets")),
+                         visit_figure(stage, "rate") <= rate);
+    }
+    assert_true(figure_in(report, "sweep", "overload_goodput_share") > 0);
+    tool_assert_failed(LOAD(SMALL, "--sweep", "--target", "1ns", "--seconds", "20ms"), 1,
+                       "no rate");
+    assert_nothing_is_left();
+}
+
+static void a_trace_is_replayed_whole_and_in_order(void **state)
+{
+    (void)state;
+    write_file("<b>.csv", "time_ms,conversation,input_tokens,output_tokens\n"
+                          "0,a,300,5\n0,a,10,0\n1,b,0,7\n2,a,1,1\n250,,20,3\n");
+    const json_t *report =
+        tool_json(LOAD(SMALL, "--json", "--verify", "--trace", "<b>.csv", "--html", "report.html"));
+    assert_true(visit_figure(report, "prefill_tokens") == 331);
+    assert_true(visit_figure(report, "decode_tokens") == 16);
+    assert_true(visit_figure(report, "seconds") >= 0.25);
+    assert_true(figure_in(report, "tiers", "new") == 3);
+    assert_verified(report);
+
+    char *page;
+    struct error error;
+    assert_int_equal(text_file_read("report.html", 1 << 20, &page, &error), RECURD_OK);
+    assert_contains(page, "&#60;b&#62;.csv");
+    assert_contains(page, "<svg");
+    assert_true(!strstr(page, "<script") && !strstr(page, "://") && !strstr(page, "nan"));
+    free(page);
+    assert_true(remove("<b>.csv") == 0 && remove("report.html") == 0);
 }
 
 static void overhead_is_measured_with_the_bytes_of_a_real_request(void **state)
@@ -74,6 +152,10 @@ static void mistakes_are_explained(void **state)
     tool_assert_failed(LOAD("--batch", "0"), 2, "--batch");
     tool_assert_failed(LOAD("--seconds", "-1"), 2, "--seconds");
     tool_assert_failed(LOAD("--heads", "3/4"), 2, "multiple");
+    tool_assert_failed(LOAD("--path", "pigeon"), 2, "the choices are inline, shared");
+    tool_assert_failed(LOAD("--sweep"), 2, "--target");
+    tool_assert_failed(LOAD("--trace", "absent.csv"), 2, "absent.csv");
+    tool_assert_failed(LOAD("--html", "absent/report.html"), 1, "cannot write absent/report.html");
     tool_assert_failed(LOAD("--fast"), 2, "--fast is not an option");
     tool_assert_failed(LOAD("--decode-streams=0", "--prefill-streams=0"), 2, "stream");
     tool_assert_failed(LOAD("--url", "ipc://./nobody", "--overhead"), 1, "nobody");
@@ -86,30 +168,30 @@ static void mistakes_are_explained(void **state)
 static void verifying_notices_a_state_that_took_an_extra_token(void **state)
 {
     (void)state;
-    const struct load load = {
-        .shape = {OP_GATED_DELTA_RULE, 1, 1, 16, 16}, .layers = 1, .model = "astray"};
-    const recurd_layer layer = RECURD_INIT(recurd_layer, .op = "gated_delta_rule", .key_heads = 1,
-                                           .value_heads = 1, .key_dim = 16, .value_dim = 16);
-    const recurd_model_definition definition = RECURD_INIT(
-        recurd_model_definition, .name = load.model, .layers = &layer, .layer_count = 1);
+    const struct load load = {.shape = {OP_GATED_DELTA_RULE, 1, 1, 16, 16},
+                              .layers = 1,
+                              .batch = 1,
+                              .prefill_tokens = 16,
+                              .verify = true,
+                              .model = "astray"};
     recurd_client *client;
-    recurd_model *model;
     assert_int_equal(recurd_connect(NULL, NULL, &client), RECURD_OK);
-    assert_int_equal(recurd_define(client, &definition, &model), RECURD_OK);
-
+    struct inputs inputs;
     struct caller caller = {0};
+    const struct turn turn = {0};
     struct error error;
-    assert_false(caller_open(&caller, &load, NULL, 0, 1, 8, &error) ||
-                 caller_advance(&caller, 0, 8, &error) || caller_check_outputs(&caller, &error) ||
-                 caller_check_states(&caller, &error) || caller_advance(&caller, 0, 1, &error));
-    assert_int_not_equal(caller_check_states(&caller, &error), RECURD_OK);
-    assert_int_equal(caller_advance(&caller, 0, 1, &error), RECURD_OK);
-    assert_int_not_equal(caller_check_outputs(&caller, &error), RECURD_OK);
-    assert_non_null(strstr(error.message, "the outputs of layer 0"));
+    assert_false(inputs_make(&inputs, &load, &error) || inputs_define(&inputs, client, &error) ||
+                 caller_open(&caller, &inputs, NULL, CALLER_PREFILLS, &error) ||
+                 caller_take_turn(&caller, &turn, &error));
+    const struct conduit_pass extra = {caller.handles, NULL, 1, 1};
+    assert_int_equal(conduit_send(&caller.conduit, &extra, 0, 0, false, &error), RECURD_OK);
+    assert_int_not_equal(caller_take_turn(&caller, &turn, &error), RECURD_OK);
+    assert_true(caller.is_wrong);
+    assert_contains(error.message, "layer 0, head 0, position 16");
 
     caller_close(&caller, client);
+    inputs_free(&inputs);
     assert_int_equal(recurd_undefine(client, load.model), RECURD_OK);
-    recurd_model_release(model);
     recurd_close(client);
 }
 
@@ -118,6 +200,9 @@ int main(void)
     const struct CMUnitTest tests[] = {
         cmocka_unit_test(streams_are_verified_and_counted),
         cmocka_unit_test(the_table_has_a_row_for_each_kind_that_ran),
+        cmocka_unit_test(an_open_loop_times_turns_from_their_arrival),
+        cmocka_unit_test(a_sweep_brackets_the_highest_rate),
+        cmocka_unit_test(a_trace_is_replayed_whole_and_in_order),
         cmocka_unit_test(overhead_is_measured_with_the_bytes_of_a_real_request),
         cmocka_unit_test(mistakes_are_explained),
         cmocka_unit_test(verifying_notices_a_state_that_took_an_extra_token),

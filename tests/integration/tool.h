@@ -7,7 +7,7 @@
 #include <jansson.h>
 
 enum {
-    TOOL_TEXT_BYTES = 8192
+    TOOL_TEXT_BYTES = 1 << 17
 };
 
 struct tool_result {

@@ -1,51 +1,58 @@
-/* One caller of the daemon: a connection, its sequences, and seeded inputs that it sends in turn.
+/* One caller of the daemon: a stream with sequences of its own, or one that serves conversations.
  */
 #ifndef CLIENTS_BENCH_LOAD_CALLER_H
 #define CLIENTS_BENCH_LOAD_CALLER_H
 
-#include "clients/bench/load/load.h"
-#include "kernels/advance.h"
-#include "kernels/reference/accuracy.h"
+#include "clients/bench/load/agenda.h"
+#include "clients/bench/load/conduit.h"
+#include "clients/bench/load/tally.h"
 
-struct caller {
-    const struct load *load;
-    recurd_client *client;
-    recurd_model *model;
-    recurd_sequence **sequences;
-    int32_t count;
-
-    void *inputs[OP_INPUT_COUNT]; /* `rows` tokens each; NULL for what is not sent */
-    int32_t rows;
-    int32_t next_row;
-
-    /* The latest request, over host memory. */
-    struct advance advance;
-    int32_t *cu_seqlens;
-    int32_t layer;
-
-    double *states; /* the reference's, [layers, count, ...]; NULL until first needed */
-    struct accuracy output_accuracy;
-    struct accuracy state_accuracy;
+enum caller_role {
+    CALLER_DECODES,
+    CALLER_PREFILLS,
+    CALLER_CONVERSES
 };
 
-/*
- * Connects to `url` and opens `count` new sequences, for requests of up to `longest` tokens each.
- * `number` sets callers apart. A caller starts as all zero, and needs closing after a failure too.
- */
-recurd_status caller_open(struct caller *caller, const struct load *load, const char *url,
-                          int32_t number, int32_t count, int32_t longest, struct error *error);
+struct caller {
+    enum caller_role role;
+    struct conduit conduit;
+    struct verdict verdict;
+    char *fetched; /* outputs to check, in host memory */
+    bool is_wrong; /* they were not what float64 gives */
 
-/* Deletes the sequences through `client`, which may be the caller's own. */
+    struct conversation own; /* a stream's sequences, which advance together */
+    int32_t count;
+    recurd_sequence **handles;
+    int32_t *slots;
+
+    /* Set these for the measurement. */
+    struct tally *tally;
+    const atomic_bool *is_over;
+    bool is_background; /* it drops its chunk when the measurement is over */
+};
+
+struct caller_id {
+    char text[VISIT_NAME_BYTES + 40];
+};
+
+/* A caller starts as all zero, and needs closing after a failure too. */
+recurd_status caller_open(struct caller *caller, struct inputs *inputs, const char *url,
+                          enum caller_role role, struct error *error);
+
+/* Deletes its sequences through `client`, or leaves them if that is NULL. */
 void caller_close(struct caller *caller, recurd_client *client);
 
-/* Advances one layer of every sequence by `length` tokens. */
-recurd_status caller_advance(struct caller *caller, int32_t layer, int32_t length,
-                             struct error *error);
+/* Takes a stream through its prompt and its first turns. */
+recurd_status caller_warm_up(struct caller *caller, struct error *error);
 
-/* Repeats the latest request in float64. It must have followed every request before that too. */
-recurd_status caller_check_outputs(struct caller *caller, struct error *error);
+/*
+ * Takes a turn. After a failure, a conversation is deleted and begins anew at its next turn, and so
+ * do a stream's sequences.
+ */
+recurd_status caller_take_turn(struct caller *caller, const struct turn *turn, struct error *error);
 
-/* Compares the daemon's states with where caller_check_outputs() has led. */
-recurd_status caller_check_states(struct caller *caller, struct error *error);
+/* Deletes `count` sequences, and returns false if the daemon has stopped answering. */
+bool caller_delete(recurd_client *client, const struct load *load,
+                   struct conversation *conversation, int32_t count);
 
 #endif

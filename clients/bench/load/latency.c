@@ -18,6 +18,12 @@ recurd_status latency_create(struct hdr_histogram **histogram, struct error *err
     return RECURD_OK;
 }
 
+void latency_destroy(struct hdr_histogram *histogram)
+{
+    if (histogram)
+        hdr_close(histogram);
+}
+
 double latency_us(const struct hdr_histogram *histogram, double percentile)
 {
     return (double)hdr_value_at_percentile(histogram, percentile) / 1e3;

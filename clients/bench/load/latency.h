@@ -7,8 +7,9 @@
 #include <hdr/hdr_histogram.h>
 #include <jansson.h>
 
-/* A histogram of nanoseconds, to be freed with hdr_close(). */
+/* A histogram of nanoseconds. */
 recurd_status latency_create(struct hdr_histogram **histogram, struct error *error);
+void latency_destroy(struct hdr_histogram *histogram);
 
 double latency_us(const struct hdr_histogram *histogram, double percentile);
 

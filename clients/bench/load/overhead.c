@@ -8,13 +8,10 @@
 #include "clients/bench/load/echo.h"
 #include "clients/bench/load/latency.h"
 #include "clients/bench/load/solo.h"
-#include "protocol/address.h"
+#include "clients/bench/load/watch.h"
 #include "protocol/clock.h"
 
-#include <sys/socket.h>
-#include <sys/un.h>
 #include <time.h>
-#include <unistd.h>
 
 enum subject {
     REQUEST,
@@ -33,6 +30,7 @@ static const char *const keys[SUBJECT_COUNT] = {"request_us", "echo_us", "kernel
 static const char *const labels[SUBJECT_COUNT] = {"request", "bare echo", "kernel alone"};
 
 struct contest {
+    struct inputs *inputs;
     struct caller caller;
     struct echo *echo;
     struct solo solo;
@@ -45,15 +43,30 @@ struct contest {
 static recurd_status teach_echo(struct contest *contest, const char *daemon_url,
                                 struct error *error)
 {
-    const struct load *load = contest->caller.load;
     struct caller relayed = {0};
     const char *url = NULL;
     const bool failed = echo_relay(contest->echo, daemon_url, &url, error) ||
-                        caller_open(&relayed, load, url, 1, load->batch, 1, error) ||
-                        caller_advance(&relayed, 0, 1, error) ||
+                        caller_open(&relayed, contest->inputs, url, CALLER_DECODES, error) ||
+                        caller_take_turn(&relayed, &(struct turn){0}, error) ||
                         echo_freeze(contest->echo, &contest->request_bytes, error);
-    caller_close(&relayed, contest->caller.client);
+    caller_close(&relayed, contest->caller.conduit.client);
     return failed ? error->status : RECURD_OK;
+}
+
+static recurd_status send_request(struct caller *caller, struct error *error)
+{
+    const struct conduit_pass pass = {caller->handles, NULL, caller->count, 1};
+    return conduit_send(&caller->conduit, &pass, 0, 0, false, error);
+}
+
+static recurd_status open_solo(struct contest *contest, const char *device, struct error *error)
+{
+    const int32_t batch = contest->caller.count;
+    struct advance advance = inputs_view(contest->inputs, 0, batch);
+    advance.cu_seqlens = contest->caller.conduit.lists;
+    advance.sequences = batch;
+    advance.shortest = advance.longest = 1;
+    return solo_open(&contest->solo, device, &advance, error);
 }
 
 static recurd_status take_sample(struct contest *contest, enum subject subject, int64_t *elapsed_ns,
@@ -63,7 +76,7 @@ static recurd_status take_sample(struct contest *contest, enum subject subject, 
     double device_us = 0;
     recurd_status status;
     if (subject == REQUEST)
-        status = caller_advance(&contest->caller, 0, 1, error);
+        status = send_request(&contest->caller, error);
     else if (subject == ECHO)
         status = echo_round_trip(contest->echo, &contest->reply_bytes, error);
     else
@@ -74,7 +87,7 @@ static recurd_status take_sample(struct contest *contest, enum subject subject, 
 
 static recurd_status take_turns(struct contest *contest, struct error *error)
 {
-    const struct load *load = contest->caller.load;
+    const struct load *load = contest->inputs->load;
     const int64_t deadline_ns = clock_now_ns() + (int64_t)(load->seconds * 1e9);
     int64_t left = load->requests ? load->requests : INT64_MAX;
     do {
@@ -92,26 +105,6 @@ static recurd_status take_turns(struct contest *contest, struct error *error)
     return RECURD_OK;
 }
 
-/* The process behind an ipc socket, or 0 if it cannot be seen from here. */
-static pid_t listener_of(const char *url)
-{
-    struct address address;
-    struct error ignored;
-    if (address_parse(url, &address, &ignored) || !address_path(&address))
-        return 0;
-    struct sockaddr_un name = {.sun_family = AF_UNIX};
-    snprintf(name.sun_path, sizeof name.sun_path, "%s", address_path(&address));
-    struct ucred peer = {0};
-    socklen_t size = sizeof peer;
-    const int probe = socket(AF_UNIX, SOCK_STREAM | SOCK_CLOEXEC, 0);
-    if (probe < 0)
-        return 0;
-    if (connect(probe, (const struct sockaddr *)&name, sizeof name) == 0)
-        getsockopt(probe, SOL_SOCKET, SO_PEERCRED, &peer, &size);
-    close(probe);
-    return peer.pid;
-}
-
 static void rest(int64_t duration_ns)
 {
     nanosleep(&(struct timespec){duration_ns / 1000000000, duration_ns % 1000000000}, NULL);
@@ -120,7 +113,7 @@ static void rest(int64_t duration_ns)
 /* The daemon's share of one core, with a caller connected and silent; null if it cannot be told. */
 static json_t *idle_percent(const char *url, double seconds)
 {
-    const pid_t daemon = listener_of(url);
+    const pid_t daemon = watch_find(url);
     clockid_t clock;
     struct timespec before;
     struct timespec after;
@@ -146,10 +139,10 @@ static recurd_status run(const struct load *load, struct contest *contest, json_
             return error->status;
     struct caller *caller = &contest->caller;
     const char *device = json_string_value(json_object_get(report, "device"));
-    if (caller_open(caller, load, load->url, 0, load->batch, 1, error) ||
-        teach_echo(contest, recurd_url(caller->client), error) ||
-        caller_advance(caller, 0, 1, error) ||
-        solo_open(&contest->solo, device, &caller->advance, error) || take_turns(contest, error))
+    if (caller_open(caller, contest->inputs, load->url, CALLER_DECODES, error) ||
+        teach_echo(contest, recurd_url(caller->conduit.client), error) ||
+        caller_take_turn(caller, &(struct turn){0}, error) || open_solo(contest, device, error) ||
+        take_turns(contest, error))
         return error->status;
 
     double median_us[SUBJECT_COUNT];
@@ -165,20 +158,19 @@ static recurd_status run(const struct load *load, struct contest *contest, json_
             (json_int_t)contest->request_bytes, "reply_bytes", (json_int_t)contest->reply_bytes,
             "ratio", median_us[REQUEST] / (median_us[ECHO] + median_us[KERNEL]),
             "ratio_without_kernel", (median_us[REQUEST] - median_us[KERNEL]) / median_us[ECHO],
-            "idle_cpu_percent", idle_percent(recurd_url(caller->client), load->seconds)));
+            "idle_cpu_percent", idle_percent(recurd_url(caller->conduit.client), load->seconds)));
     return RECURD_OK;
 }
 
-recurd_status load_overhead(const struct load *load, struct echo *echo, json_t *report,
+recurd_status load_overhead(struct inputs *inputs, struct echo *echo, json_t *report,
                             struct error *error)
 {
-    struct contest contest = {.echo = echo};
-    const recurd_status status = run(load, &contest, report, error);
+    struct contest contest = {.inputs = inputs, .echo = echo};
+    const recurd_status status = run(inputs->load, &contest, report, error);
     solo_close(&contest.solo);
-    caller_close(&contest.caller, contest.caller.client);
+    caller_close(&contest.caller, contest.caller.conduit.client);
     for (int subject = 0; subject < SUBJECT_COUNT; subject++)
-        if (contest.latency[subject])
-            hdr_close(contest.latency[subject]);
+        latency_destroy(contest.latency[subject]);
     return status;
 }
 
