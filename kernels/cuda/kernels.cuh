@@ -82,6 +82,7 @@ void run_edges(Queue &queue, Launch &launch);
 void use_convolved(advance &call, void *convolved);
 
 // The recurrent kernel on whole runs, a block for each slice: the short ones if there is a limit.
+cudaError_t load_steps();
 void run_steps(Queue &queue, const Launch &launch);
 
 // Why the Hopper kernel cannot take this advance, or null.

@@ -1,12 +1,12 @@
 // The fused-recurrent kernel: row by row, in fp32, for any operator, type and head size. A warp
 // keeps 16 columns of the state in registers: a lane has four of them, and four rows of every 32.
+#pragma once
+
 #include "kernels/cuda/edges.cuh"
 #include "kernels/cuda/kernels.cuh"
 #include "kernels/cuda/step.cuh"
 
-namespace recurd
-{
-namespace
+namespace recurd::recurrent
 {
 
 constexpr int WARPS = SLICE / 16;
@@ -40,7 +40,8 @@ class State
     template <class Element>
     DEVICE void store(Element *to) const
     {
-        store_quads(rows, to, extent, [&](int i) { return int2{row(i), first}; });
+        const Extent fresh{opaque(extent.rows), opaque(extent.columns)};
+        store_quads(rows, to, fresh, [&](int i) { return int2{row(i), first}; });
     }
 
     // The largest magnitude.
@@ -189,91 +190,4 @@ class Worker
     State<K> state;
 };
 
-// Neighbouring blocks take neighbouring memory: the slices of a head, then the heads of a sequence.
-template <int K, Form FORM>
-__global__ void __launch_bounds__(THREADS, K <= 64    ? 6
-                                           : K <= 128 ? 4
-                                                      : 2)
-    recurrent_steps(const __grid_constant__ Launch launch)
-{
-    const unsigned slices = launch.slices(), heads = launch.call.shape.value_heads;
-    const unsigned slice = blockIdx.x % slices, run = blockIdx.x / slices;
-    await_earlier_kernels();
-    Job job = whole_run(launch, run / heads, run % heads);
-    if (launch.short_below > 0 && job.tokens >= launch.short_below)
-        return;
-    job.tokens = launch.taken(job.sequence);
-    if (slice == 0 && threadIdx.x == 0)
-        count_tokens(launch, job);
-    Worker<K, FORM>(launch, job, slice)
-        .run(FORM != Form::DELTA_RULE && launch.fuses_edges && job.kind != Job::BLANK);
-}
-
-template <int K, Form FORM>
-__global__ void __launch_bounds__(THREADS) recurrent_jobs(const __grid_constant__ Launch launch)
-{
-    __shared__ Job current;
-    await_earlier_kernels();
-    for_each_job(launch, current,
-                 [&](const Job &job) { Worker<K, FORM>(launch, job, blockIdx.y).run(false); });
-}
-
-struct Variant {
-    int key_dim;
-    void (*steps[4])(Launch); // by Form
-    void (*jobs[4])(Launch);
-};
-
-template <int K>
-constexpr Variant VARIANT = {
-    K,
-    {recurrent_steps<K, Form::DELTA_RULE>, recurrent_steps<K, Form::PER_HEAD>,
-     recurrent_steps<K, Form::PER_CHANNEL>, recurrent_steps<K, Form::RANK_TWO>},
-    {recurrent_jobs<K, Form::PER_HEAD>, recurrent_jobs<K, Form::PER_HEAD>,
-     recurrent_jobs<K, Form::PER_CHANNEL>, recurrent_jobs<K, Form::RANK_TWO>}};
-
-const Variant VARIANTS[] = {VARIANT<64>, VARIANT<128>, VARIANT<256>};
-
-// A decode step of one sequence is so short that each further test in it shows.
-int form_index(const Launch &launch)
-{
-    const op_shape &shape = launch.call.shape;
-    const bool simplest = is_plain_delta_rule(shape) && !shape.conv_width && !shape.spare_bytes;
-    return int(simplest ? Form::DELTA_RULE : form_of(shape.kind));
-}
-
-cudaError_t load(const gpu_device &)
-{
-    for (const Variant &variant : VARIANTS)
-        for (int form = 0; form < 4; form++)
-            if (const cudaError_t result = load_kernels({variant.steps[form], variant.jobs[form]}))
-                return result;
-    return cudaSuccess;
-}
-
-int workers(const gpu_device &gpu, const Launch &launch)
-{
-    return gpu.base.info.processors * 2 / launch.slices();
-}
-
-void run(Queue &queue, const Launch &launch)
-{
-    if (launch.split == ADVANCE_SPLIT_OFF)
-        run_steps(queue, launch);
-    else
-        queue.launch(variant_for(VARIANTS, launch).jobs[form_index(launch)],
-                     dim3(launch.workers, launch.slices()), THREADS, 0, launch);
-}
-
-} // namespace
-
-const Family RECURRENT = {load, workers, run};
-
-void run_steps(Queue &queue, const Launch &launch)
-{
-    const unsigned runs = unsigned(launch.call.sequences) * launch.call.shape.value_heads;
-    queue.launch(variant_for(VARIANTS, launch).steps[form_index(launch)], runs * launch.slices(),
-                 THREADS, 0, launch);
-}
-
-} // namespace recurd
+} // namespace recurd::recurrent
