@@ -189,7 +189,5 @@ recurd_status advance_update_keys(struct device_stream *stream, const struct key
     if (update->tokens == 0 || update->channels == 0)
         return RECURD_OK;
     BACKEND_ENTER(stream->device);
-    if (!backend->update_keys)
-        return error_set(error, RECURD_UNSUPPORTED, "this device has no key update");
     return backend->update_keys(stream, update, error);
 }

@@ -7,8 +7,8 @@ find_package(CUDAToolkit 12.5 REQUIRED)
 add_library(recurd_cuda OBJECT
             arena.c device.c open.c
             blockwise.cu blockwise_per_channel.cu blockwise_per_head.cu blockwise_rank_two.cu
-            chain.cu edges.cu hopper.cu plan.cu portable.cu recurrent_jobs.cu recurrent_steps.cu
-            split.cu stages.cu)
+            chain.cu edges.cu hopper.cu key_update.cu plan.cu portable.cu recurrent_jobs.cu
+            recurrent_steps.cu split.cu stages.cu)
 set_target_properties(recurd_cuda PROPERTIES
                       CUDA_ARCHITECTURES "${RECURD_CUDA_ARCHITECTURES}"
                       CUDA_STANDARD 17

@@ -77,11 +77,10 @@ class Advancer
         if (job.from)
             with_state_type(launch, job.from,
                             [&](auto *from) { state.load(from, extent(), first_column()); });
-        const int total = job.tokens * per_token, chunk = CHUNK * per_token;
+        const int total = job.tokens * per_token;
         for (int first = 0, index = 0; first < total; first += BLOCK) {
-            if (__builtin_expect(job.chunk_states && first % chunk == 0, false))
-                state.store(job.chunk_states + first / chunk * launch.chunk_stride(), extent(),
-                            first_column());
+            if (float *to = chunk_state_before(launch, job, Row(job.first_token, first, per_token)))
+                state.store(to, extent(), first_column());
             Stage &stage = stages[index];
             const int rows = min(BLOCK, total - first);
             roles.prepared(index).sync();

@@ -323,4 +323,5 @@ const struct backend gpu_backend = {
     .plan = gpu_plan,
     .launch = gpu_launch,
     .profile = gpu_profile,
+    .update_keys = gpu_update_keys,
 };

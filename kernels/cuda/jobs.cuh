@@ -69,6 +69,15 @@ DEVICE void with_state_type(const Launch &launch, Void *state, Use use)
         use(static_cast<std::conditional_t<CONSTANT, const float, float> *>(state));
 }
 
+// Where the state before this row goes, if anywhere.
+DEVICE float *chunk_state_before(const Launch &launch, const Job &job, Row row)
+{
+    const unsigned passed = row.token - job.first_token;
+    if (__builtin_expect(!job.chunk_states, true) || row.step > 0 || passed % CHUNK > 0)
+        return nullptr;
+    return job.chunk_states + passed / CHUNK * launch.chunk_stride();
+}
+
 // A cut run's last segment may finish before its first begins, and a repair starts over after both.
 DEVICE bool overwrites_origin(const Job &run)
 {

@@ -97,6 +97,8 @@ cudaError_t load_split();
 void run_survey(Queue &queue, const Launch &launch);
 void run_deal(Queue &queue, const Launch &launch);
 
+cudaError_t load_key_update();
+
 cudaError_t load_chain();
 void run_chain(Queue &queue, const Launch &launch);
 

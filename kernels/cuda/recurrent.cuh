@@ -102,9 +102,9 @@ class Worker
             state.reset(job);
         const int rows = job.tokens * per_token;
         for (int done = 0; done < rows; done += BATCH) {
-            const int count = min(BATCH, rows - done), chunk = CHUNK * per_token;
-            if (__builtin_expect(job.chunk_states && done % chunk == 0, false))
-                state.store(job.chunk_states + done / chunk * launch.chunk_stride());
+            const int count = min(BATCH, rows - done);
+            if (float *to = chunk_state_before(launch, job, row(done)))
+                state.store(to);
             if (done > 0)
                 __syncthreads();
             if (convolves) {

@@ -1,4 +1,5 @@
-// The recurrent kernel on the jobs of a split advance, which keeps fp32 inputs off the tensor cores.
+// The recurrent kernel on the jobs of a split advance, which keeps fp32 inputs off the tensor
+// cores.
 #include "kernels/cuda/recurrent.cuh"
 
 namespace recurd
@@ -26,7 +27,8 @@ struct Variant {
 
 template <int K>
 constexpr Variant VARIANT = {K, recurrent_jobs<K, Form::PER_HEAD>,
-                             recurrent_jobs<K, Form::PER_CHANNEL>, recurrent_jobs<K, Form::RANK_TWO>};
+                             recurrent_jobs<K, Form::PER_CHANNEL>,
+                             recurrent_jobs<K, Form::RANK_TWO>};
 
 const Variant VARIANTS[] = {VARIANT<64>, VARIANT<128>, VARIANT<256>};
 

@@ -34,9 +34,10 @@ struct Variant {
 };
 
 template <int K>
-constexpr Variant VARIANT = {K,
-                             {recurrent_steps<K, Form::DELTA_RULE>, recurrent_steps<K, Form::PER_HEAD>,
-                              recurrent_steps<K, Form::PER_CHANNEL>, recurrent_steps<K, Form::RANK_TWO>}};
+constexpr Variant VARIANT = {
+    K,
+    {recurrent_steps<K, Form::DELTA_RULE>, recurrent_steps<K, Form::PER_HEAD>,
+     recurrent_steps<K, Form::PER_CHANNEL>, recurrent_steps<K, Form::RANK_TWO>}};
 
 const Variant VARIANTS[] = {VARIANT<64>, VARIANT<128>, VARIANT<256>};
 
@@ -58,8 +59,8 @@ void run_steps(Queue &queue, const Launch &launch)
     const bool simplest = is_plain_delta_rule(shape) && !shape.conv_width && !shape.spare_bytes;
     const Form form = simplest ? Form::DELTA_RULE : form_of(shape.kind);
     const unsigned runs = unsigned(launch.call.sequences) * shape.value_heads;
-    queue.launch(variant_for(VARIANTS, launch).by_form[int(form)], runs * launch.slices(), THREADS, 0,
-                 launch);
+    queue.launch(variant_for(VARIANTS, launch).by_form[int(form)], runs * launch.slices(), THREADS,
+                 0, launch);
 }
 
 } // namespace recurd

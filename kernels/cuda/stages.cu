@@ -148,8 +148,9 @@ recurd_status gpu_load_kernels(gpu_device *gpu, error *error)
     gpu->runs_hopper = gpu->base.info.compute_capability == 90 && hopper_is_built();
     gpu->overlaps_launches = kernels_await_each_other();
     for (const cudaError_t result :
-         {load_chain(), load_split(), load_edges(), RECURRENT.load(*gpu), PORTABLE.load(*gpu),
-          BLOCKWISE.load(*gpu), gpu->runs_hopper ? HOPPER.load(*gpu) : cudaSuccess})
+         {load_chain(), load_split(), load_edges(), load_key_update(), RECURRENT.load(*gpu),
+          PORTABLE.load(*gpu), BLOCKWISE.load(*gpu),
+          gpu->runs_hopper ? HOPPER.load(*gpu) : cudaSuccess})
         if (gpu_check(result, "load the kernels", error))
             return error->status;
     return RECURD_OK;
