@@ -26,8 +26,10 @@ struct invocation {
     const struct command *command;
     struct argument *arguments;
     size_t count;
+    const recurd_connect_options *connect;
     recurd_client *client;
-    json_t *result; /* set by the command: an object is printed as fields, an array as a table */
+    bool failed;    /* set by a command whose result tells of a failure */
+    json_t *result; /* an object is printed as fields, an array as a table, NULL not at all */
 };
 
 struct command {
@@ -44,6 +46,9 @@ struct command {
 
 extern const struct command command_ping;
 extern const struct command command_info;
+extern const struct command command_top;
+extern const struct command command_metrics;
+extern const struct command command_doctor;
 extern const struct command command_ls;
 extern const struct command command_rm;
 extern const struct command command_advance;

@@ -29,18 +29,19 @@ static int run(struct invocation *invocation, const recurd_connect_options *opti
     const bool json = arguments_switch(invocation, "json");
     const char *url = arguments_value(invocation, "url");
     struct error error;
+    invocation->connect = options;
     const bool failed =
         (!invocation->command->offline &&
          command_check(recurd_connect(url, options, &invocation->client), &error)) ||
         invocation->command->run(invocation, &error);
     if (failed)
         print_error(&error, json);
-    else
+    else if (invocation->result)
         print_result(invocation->result, json);
     json_decref(invocation->result);
     if (invocation->client)
         recurd_close(invocation->client);
-    return failed ? EXIT_FAILURE : EXIT_SUCCESS;
+    return failed || invocation->failed ? EXIT_FAILURE : EXIT_SUCCESS;
 }
 
 int main(int argc, char **argv)

@@ -13,6 +13,9 @@
 #include <unistd.h>
 #include <wchar.h>
 
+/* With more digits, 0.1 would come out as 0.10000000000000001. */
+#define JSON_FORMAT (JSON_ENSURE_ASCII | JSON_REAL_PRECISION(15))
+
 enum {
     MAX_COLUMNS = 16,
     GUTTER = 2
@@ -90,7 +93,9 @@ static char *cell(const char *key, const json_t *value, bool terminal)
         return escaped(json_string_value(value));
     if (terminal && json_is_integer(value) && strstr(key, "bytes"))
         return escaped(size_text((uint64_t)json_integer_value(value)).text);
-    return or_exit(json_dumps(value, JSON_ENCODE_ANY | JSON_ENSURE_ASCII));
+    if (terminal && json_is_null(value))
+        return escaped("-");
+    return or_exit(json_dumps(value, JSON_ENCODE_ANY | JSON_FORMAT));
 }
 
 /* Prints and frees a cell. On a terminal, `width` is its column's; the last cell ends the line. */
@@ -167,13 +172,18 @@ void print_result(json_t *result, bool json)
     const bool terminal = isatty(STDOUT_FILENO);
     or_exit(result);
     if (json) {
-        json_dumpf(result, stdout, JSON_ENSURE_ASCII | JSON_INDENT(terminal ? 2 : 0));
+        json_dumpf(result, stdout, JSON_FORMAT | JSON_INDENT(terminal ? 2 : 0));
         putchar('\n');
     } else if (json_is_array(result)) {
         print_table(result, terminal);
     } else {
         print_fields(result, terminal);
     }
+}
+
+void print_line(const char *text)
+{
+    put_cell(escaped(text), 0, true, false);
 }
 
 void print_note(const char *text)

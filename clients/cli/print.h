@@ -17,6 +17,9 @@ void print_result(json_t *result, bool json);
 /* To standard error; with `json`, to standard output as well. */
 void print_error(const struct error *error, bool json);
 
+/* To standard output. */
+void print_line(const char *text);
+
 /* To standard error. */
 void print_note(const char *text);
 
