@@ -1,5 +1,9 @@
 #include "cache/lease.h"
 
+#include "cache/declaration.h"
+#include "cache/errands.h"
+#include "cache/upkeep.h"
+
 #include <assert.h>
 
 void lease_ask(struct cache *cache, struct sequence *sequence, uint64_t holder)
@@ -8,6 +12,16 @@ void lease_ask(struct cache *cache, struct sequence *sequence, uint64_t holder)
     sequence->lease = (struct lease){.phase = LEASE_ASKED, .holder = holder};
     LIST_INSERT_HEAD(&cache->leased, sequence, lease.link);
     cache->lease_count++;
+    budget_note_fixed(cache, sequence);
+}
+
+void lease_grant(struct cache *cache, struct sequence *sequence)
+{
+    assert(sequence->resident);
+    sequence->lease.phase = LEASE_HELD;
+    sequence->mirror = NULL;
+    sequence_drop_drafts(cache, sequence);
+    declaration_abandon_all(cache, sequence);
 }
 
 void lease_observe(struct sequence *sequence, const struct advance_progress *progress)
@@ -25,13 +39,17 @@ void lease_cancel(struct cache *cache, struct sequence *sequence)
     LIST_REMOVE(sequence, lease.link);
     sequence->lease = (struct lease){0};
     cache->lease_count--;
+    budget_note_fixed(cache, sequence);
+    cache_touch(cache, sequence);
 }
 
 /* The slot may hold half of a step, so neither its states nor its positions can be believed. */
-static void lose(struct sequence *sequence)
+static void lose(struct cache *cache, struct sequence *sequence)
 {
     for (int32_t layer = 0; layer < sequence->model->layer_count; layer++)
         sequence_set_fault(sequence, layer, RECURD_LOST);
+    if (checkpoint_before(sequence, INT64_MAX))
+        cache_fall_back(cache, sequence);
 }
 
 void lease_end(struct cache *cache, struct sequence *sequence,
@@ -39,7 +57,7 @@ void lease_end(struct cache *cache, struct sequence *sequence,
 {
     lease_cancel(cache, sequence);
     if (!progress) {
-        lose(sequence);
+        lose(cache, sequence);
         return;
     }
     lease_observe(sequence, progress);
@@ -47,6 +65,8 @@ void lease_end(struct cache *cache, struct sequence *sequence,
         sequence_promise(sequence, layer, progress[layer].position, 0);
         sequence->layers[layer].changes++;
     }
+    upkeep_note_write(cache, sequence);
+    upkeep_note_rest(cache, sequence, 0);
 }
 
 bool lease_any_of(const struct cache *cache, uint64_t holder)

@@ -10,6 +10,9 @@
 /* From here on, other changes are refused. Those accepted before still run. */
 void lease_ask(struct cache *cache, struct sequence *sequence, uint64_t holder);
 
+/* In its turn, with the sequence in its slot: from here on, the holder may write that. */
+void lease_grant(struct cache *cache, struct sequence *sequence);
+
 /* Takes what the kernels have recorded in the slot, one entry for each layer. */
 void lease_observe(struct sequence *sequence, const struct advance_progress *progress);
 
@@ -23,8 +26,8 @@ void lease_end(struct cache *cache, struct sequence *sequence,
 bool lease_any_of(const struct cache *cache, uint64_t holder);
 
 /*
- * The holder has ended, and what it held is lost: the number of those is returned. A lease that is
- * being granted or returned is left to that request.
+ * The holder has ended. What it held falls back to its last checkpoint, or else is lost, and the
+ * number of those is returned. A lease that is being granted or returned is left to that request.
  */
 int64_t lease_forfeit_all(struct cache *cache, uint64_t holder);
 

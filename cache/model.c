@@ -9,6 +9,11 @@
 #include <stdlib.h>
 #include <string.h>
 
+enum {
+    HEADER_FIXED_BYTES = 1024,
+    HEADER_TENSOR_BYTES = 192
+};
+
 static recurd_status keep_parameters(struct model_layer *layer, const struct op_call *call,
                                      struct error *error)
 {
@@ -58,13 +63,36 @@ static void lay_out_slot(struct model *model)
     model->slot_bytes = offset;
 }
 
+static void bound_header(struct model *model)
+{
+    model->header_bytes = HEADER_FIXED_BYTES + 2 * (strlen(model->name) + strlen(model->revision));
+    for (int32_t i = 0; i < model->layer_count; i++) {
+        const struct op_shape *shape = &model->layers[i].shape;
+        const size_t parts = 1U + (shape->conv_width > 0) + (shape->spare_bytes > 0);
+        model->header_bytes += 2 * parts * HEADER_TENSOR_BYTES; /* each may have padding */
+    }
+}
+
+static recurd_status keep_definition(struct model *model, const struct model_definition *definition,
+                                     struct error *error)
+{
+    struct wire_writer writer = {0};
+    command_write_request(&writer, COMMAND_DEFINE, definition);
+    writer = (struct wire_writer){malloc(writer.length), .capacity = writer.length};
+    if (!writer.buffer)
+        return error_set(error, RECURD_NO_MEMORY, "no memory for the model");
+    command_write_request(&writer, COMMAND_DEFINE, definition);
+    model->definition = (struct wire_bytes){writer.buffer, writer.length};
+    return RECURD_OK;
+}
+
 static recurd_status fill(struct model *model, const struct model_definition *definition,
                           struct error *error)
 {
     model->deterministic = definition->deterministic;
     model->name = strdup(definition->model);
     model->revision = strdup(definition->revision ? definition->revision : "");
-    if (!model->name || !model->revision)
+    if (!model->tenant || !model->name || !model->revision)
         return error_set(error, RECURD_NO_MEMORY, "no memory for the model");
     if (model->name[0] == '\0' || strlen(model->name) > LIMIT_NAME_BYTES)
         return error_set(error, RECURD_INVALID, "a model's name has 1 to %d bytes, not %zu",
@@ -78,11 +106,12 @@ static recurd_status fill(struct model *model, const struct model_definition *de
         if (define_layer(&model->layers[i], &layers[i], error))
             return error_wrap(error, "layer %d", i);
     lay_out_slot(model);
-    return RECURD_OK;
+    bound_header(model);
+    return keep_definition(model, definition, error);
 }
 
-recurd_status model_create(const struct model_definition *definition, struct model **model,
-                           struct error *error)
+recurd_status model_create(const char *tenant, const struct model_definition *definition,
+                           struct model **model, struct error *error)
 {
     const size_t layers = definition->layers.count;
     if (layers == 0 || layers > LIMIT_LAYERS)
@@ -92,19 +121,31 @@ recurd_status model_create(const struct model_definition *definition, struct mod
     if (!created)
         return error_set(error, RECURD_NO_MEMORY, "no memory for the model");
     created->layer_count = (int32_t)layers;
+    created->references = 1;
+    created->tenant = strdup(tenant);
     if (fill(created, definition, error)) {
-        model_destroy(created);
+        model_release(created);
         return error->status;
     }
     *model = created;
     return RECURD_OK;
 }
 
-void model_destroy(struct model *model)
+struct model *model_retain(struct model *model)
 {
+    model->references++;
+    return model;
+}
+
+void model_release(struct model *model)
+{
+    if (!model || --model->references > 0)
+        return;
     for (int32_t i = 0; i < model->layer_count; i++)
         for (size_t input = 0; input < OP_INPUT_COUNT; input++)
             free((void *)model->layers[i].parameters[input].data);
+    free((void *)model->definition.data);
+    free(model->tenant);
     free(model->name);
     free(model->revision);
     free(model);
@@ -167,6 +208,22 @@ recurd_status model_check_revision(const struct model *model, const char *revisi
 struct layer_definition model_describe_layer(const struct model_layer *layer)
 {
     return command_describe_layer(&layer->shape);
+}
+
+recurd_status model_describe_slot(const struct model *model, const int64_t *positions,
+                                  const struct state_draft *drafts, struct state_slot *slot,
+                                  struct error *error)
+{
+    const size_t count = (size_t)model->layer_count;
+    struct state_layer *layers = calloc(count, sizeof *layers);
+    *slot = (struct state_slot){model->name, model->revision, layers, count, model->slot_bytes};
+    if (!layers)
+        return error_set(error, RECURD_NO_MEMORY, "no memory to describe a state");
+    for (size_t i = 0; i < count; i++)
+        layers[i] = (struct state_layer){model->layers[i].shape, model->layers[i].state_offset,
+                                         positions ? positions[i] : 0,
+                                         drafts ? drafts[i] : (struct state_draft){0}};
+    return RECURD_OK;
 }
 
 recurd_status model_check_layer(const struct model *model, int32_t layer, struct error *error)

@@ -1,13 +1,14 @@
 /*
  * A model: its layers, their learned parameters, and the layout of its sequences' slots. A slot
  * holds every layer's `struct advance_progress`, then every layer's `struct op_layout` block. Apart
- * from the counts and the link, a model never changes, so any thread may read it.
+ * from the counts, the link and its file, a model never changes, so any thread may read it.
  */
 #ifndef CACHE_MODEL_H
 #define CACHE_MODEL_H
 
 #include "protocol/command.h"
 #include "protocol/op.h"
+#include "protocol/state_file.h"
 
 #include <sys/queue.h>
 
@@ -21,21 +22,31 @@ struct model_layer {
 
 struct model {
     LIST_ENTRY(model) link;
+    char *tenant; /* that of its sequences too */
     char *name;
     char *revision;
     uint64_t instance; /* counts definitions, from 1 */
     bool deterministic;
     size_t slot_bytes;
+    size_t header_bytes; /* a bound on that of a state file, if it has a short id and no extras */
+    int64_t references;
     int64_t sequences;
     int64_t requests; /* that point to it while they are checked or run */
+
+    struct wire_bytes definition; /* the request that defines it, owned */
+    struct record *record;        /* its file, if it has one */
+    bool writing;
+    bool undefined;
+
     int32_t layer_count;
     struct model_layer layers[];
 };
 
-/* Checks the definition and copies it. */
-recurd_status model_create(const struct model_definition *definition, struct model **model,
-                           struct error *error);
-void model_destroy(struct model *model);
+/* Checks the definition and copies it. The model has one reference. */
+recurd_status model_create(const char *tenant, const struct model_definition *definition,
+                           struct model **model, struct error *error);
+struct model *model_retain(struct model *model);
+void model_release(struct model *model);
 
 /* RECURD_CONFLICT, with the first difference, unless both are the same. */
 recurd_status model_check_same(const struct model *defined, const struct model *offered,
@@ -47,6 +58,14 @@ recurd_status model_check_revision(const struct model *model, const char *revisi
 
 /* Without its parameters. */
 struct layer_definition model_describe_layer(const struct model_layer *layer);
+
+/*
+ * The slot as a state file describes it. `positions` and `drafts` may be NULL. The caller frees
+ * `slot->layers`.
+ */
+recurd_status model_describe_slot(const struct model *model, const int64_t *positions,
+                                  const struct state_draft *drafts, struct state_slot *slot,
+                                  struct error *error);
 
 recurd_status model_check_layer(const struct model *model, int32_t layer, struct error *error);
 

@@ -14,7 +14,9 @@ recurd_status pool_init(struct pool *pool, struct device *device, size_t bytes, 
 {
     const size_t block_bytes = device_describe(device)->block_bytes;
     const size_t reserved = bytes / block_bytes * block_bytes;
-    *pool = (struct pool){.block_bytes = block_bytes, .reserved_bytes = reserved};
+    *pool = (struct pool){.block_bytes = block_bytes,
+                          .reserved_bytes = reserved,
+                          .backing = PTHREAD_MUTEX_INITIALIZER};
     if (reserved == 0)
         return error_set(error, RECURD_INVALID, "%s is left for the pool, which needs at least %s",
                          size_text(bytes).text, size_text(block_bytes).text);
@@ -60,25 +62,13 @@ static bool take_extent(struct pool *pool, size_t bytes, struct extent *extent)
     return true;
 }
 
-recurd_status pool_reserve(struct pool *pool, size_t bytes, struct slot *slot, struct error *error)
+bool pool_take(struct pool *pool, size_t bytes, struct slot *slot)
 {
     assert(bytes % POOL_ALIGNMENT == 0);
-    if (pool->free_count == 0)
-        return error_set(error, RECURD_FULL,
-                         "the pool is full: all %d slots are taken; delete a sequence, or raise "
-                         "--max-sequences and --device-memory",
-                         pool->slot_count);
-    if (!take_extent(pool, bytes, &slot->extent))
-        return error_set(
-            error, RECURD_FULL,
-            "the pool is full: the sequence needs %s, and %s of %s is free%s; delete a "
-            "sequence, %sor raise --device-memory",
-            size_text(bytes).text, size_text(pool_free_bytes(pool)).text,
-            size_text(pool->capacity_bytes).text,
-            pool_free_bytes(pool) >= bytes ? ", but in smaller pieces" : "",
-            pool->ceded_bytes > 0 ? "free a device buffer, " : "");
+    if (pool->free_count == 0 || !take_extent(pool, bytes, &slot->extent))
+        return false;
     slot->index = pool->free_indices[--pool->free_count];
-    return RECURD_OK;
+    return true;
 }
 
 void pool_release(struct pool *pool, const struct slot *slot)
@@ -106,21 +96,31 @@ void pool_regain(struct pool *pool, size_t bytes)
     pool->ceded_bytes -= bytes;
 }
 
-recurd_status pool_prepare(struct pool *pool, const struct slot *slot, struct device_stream *stream,
-                           int64_t *entry, struct error *error)
+recurd_status pool_back(struct pool *pool, const struct slot *slot, struct error *error)
 {
     const size_t end = size_round_up(slot->extent.offset + slot->extent.bytes, pool->block_bytes);
+    recurd_status status = RECURD_OK;
+    pthread_mutex_lock(&pool->backing);
     if (end > pool->backed_bytes) {
-        if (device_arena_grow(pool->arena, end, error)) {
-            if (error->status == RECURD_NO_MEMORY)
-                error->status = RECURD_FULL;
-            return error_wrap(error, "the pool cannot grow to %s", size_text(end).text);
-        }
-        pool->backed_bytes = end;
+        status = device_arena_grow(pool->arena, end, error);
+        pool->backed_bytes = status ? pool->backed_bytes : end;
     }
-    *entry = (int64_t)slot->extent.offset;
-    if (device_fill(stream, pool->base + slot->extent.offset, 0, slot->extent.bytes, error))
-        return error->status;
-    return device_copy(stream, pool->base + (size_t)slot->index * sizeof *entry, entry,
-                       sizeof *entry, error);
+    pthread_mutex_unlock(&pool->backing);
+    if (status == RECURD_NO_MEMORY)
+        error->status = RECURD_FULL;
+    return status ? error_wrap(error, "the pool cannot grow to %s", size_text(end).text) : status;
+}
+
+recurd_status pool_export(struct pool *pool, size_t offset, struct device_block *block,
+                          struct error *error)
+{
+    pthread_mutex_lock(&pool->backing);
+    const recurd_status status =
+        offset < pool->backed_bytes
+            ? device_arena_export(pool->arena, offset, block, error)
+            : error_set(error, RECURD_INVALID,
+                        "the pool has no block at %zu: it is backed up to %zu", offset,
+                        pool->backed_bytes);
+    pthread_mutex_unlock(&pool->backing);
+    return status;
 }

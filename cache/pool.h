@@ -9,6 +9,7 @@
 #include "cache/extents.h"
 #include "kernels/device.h"
 
+#include <pthread.h>
 #include <stdint.h>
 
 enum {
@@ -34,7 +35,8 @@ struct pool {
     int32_t *free_indices;
     int32_t free_count;
 
-    size_t backed_bytes; /* belongs to the thread that calls pool_prepare() */
+    pthread_mutex_t backing; /* guards the arena's growth, and the next */
+    size_t backed_bytes;
 };
 
 /* The pool takes at most `bytes`. A small one has fewer than `max_slots` entries in its table. */
@@ -42,8 +44,8 @@ recurd_status pool_init(struct pool *pool, struct device *device, size_t bytes, 
                         struct error *error);
 void pool_destroy(struct pool *pool);
 
-/* Bookkeeping alone, on the loop's thread. RECURD_FULL if there is no room. */
-recurd_status pool_reserve(struct pool *pool, size_t bytes, struct slot *slot, struct error *error);
+/* Bookkeeping alone, on the loop's thread. Returns false if there is no room. */
+bool pool_take(struct pool *pool, size_t bytes, struct slot *slot);
 
 /* Nothing queued on the device may still use the slot. */
 void pool_release(struct pool *pool, const struct slot *slot);
@@ -57,11 +59,15 @@ static inline size_t pool_free_bytes(const struct pool *pool)
     return pool->extents.free_bytes - pool->ceded_bytes;
 }
 
-/*
- * Backs a reserved slot, and queues its clearing and its entry in the table, which is copied from
- * `*entry`. This may wait for the device. One thread at a time may call it.
- */
-recurd_status pool_prepare(struct pool *pool, const struct slot *slot, struct device_stream *stream,
-                           int64_t *entry, struct error *error);
+/* Where the table has the slot's offset, which must be written before a kernel uses the slot. */
+static inline int64_t *pool_entry(const struct pool *pool, const struct slot *slot)
+{
+    return (int64_t *)(void *)pool->base + slot->index;
+}
+
+/* Any thread may call these two, and they may wait for the device. */
+recurd_status pool_back(struct pool *pool, const struct slot *slot, struct error *error);
+recurd_status pool_export(struct pool *pool, size_t offset, struct device_block *block,
+                          struct error *error);
 
 #endif

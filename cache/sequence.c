@@ -1,15 +1,29 @@
 #include "cache/sequence.h"
 
+#include "cache/cache.h"
+
 #include <inttypes.h>
+#include <stdlib.h>
+#include <string.h>
 
 recurd_status sequence_check_epoch(const struct sequence *sequence, uint64_t epoch,
                                    struct error *error)
 {
     if (epoch != 0 && epoch != sequence->epoch)
         return error_set(error, RECURD_STALE,
-                         "sequence \"%.128s\" has another epoch: it was created anew since the "
-                         "caller opened it; open it again",
+                         "sequence \"%.128s\" has another epoch: it was created anew, rewound or "
+                         "recovered since the caller opened it; open it again",
                          sequence->id);
+    return RECURD_OK;
+}
+
+recurd_status sequence_check_model(const struct sequence *sequence, const struct model *model,
+                                   struct error *error)
+{
+    if (sequence->model != model)
+        return error_set(error, RECURD_CONFLICT,
+                         "sequence \"%.128s\" belongs to model \"%.128s\", not \"%.128s\"",
+                         sequence->id, sequence->model->name, model->name);
     return RECURD_OK;
 }
 
@@ -29,12 +43,13 @@ recurd_status sequence_check_layer_sound(const struct sequence *sequence, int32_
     if (fault == RECURD_LOST)
         return error_set(error, fault,
                          "sequence \"%.128s\" is lost: the caller that leased it ended without "
-                         "giving it back; set the state of layer %d, or delete the sequence",
+                         "giving it back, or its file was damaged; rewind it, set the state of "
+                         "layer %d, or delete the sequence",
                          sequence->id, layer);
     if (fault)
         return error_set(error, fault,
                          "sequence \"%.128s\" is poisoned: the state of layer %d turned non-finite "
-                         "or was lost; set that state, or delete the sequence",
+                         "or was lost; rewind it, set that state, or delete the sequence",
                          sequence->id, layer);
     return RECURD_OK;
 }
@@ -78,6 +93,60 @@ recurd_status sequence_check_claim(const struct sequence *sequence, int32_t laye
                       layer, sequence->id, promised->position, promised->changes);
 }
 
+recurd_status sequence_check_whole_claim(const struct sequence *sequence, const struct claim *claim,
+                                         struct error *error)
+{
+    int64_t changes = 0;
+    for (int32_t layer = 0; layer < sequence->model->layer_count; layer++)
+        changes += sequence->layers[layer].promised.changes;
+    const int64_t position = sequence->layers[0].promised.position;
+    if (sequence_check_epoch(sequence, claim->epoch, error))
+        return error->status;
+    if ((claim->changes.present && claim->changes.value != changes) ||
+        (claim->position.present && claim->position.value != position))
+        return error_set(error, RECURD_STALE,
+                         "stale position: sequence \"%.128s\" is at position %" PRId64
+                         " after %" PRId64 " changes, which is not what the request follows",
+                         sequence->id, position, changes);
+    return RECURD_OK;
+}
+
+recurd_status sequence_check_level(const struct sequence *sequence, struct error *error)
+{
+    const struct sequence_layer *layers = sequence->layers;
+    for (int32_t layer = 1; layer < sequence->model->layer_count; layer++)
+        if (layers[layer].position != layers[0].position)
+            return error_set(error, RECURD_NOT_WHOLE,
+                             "sequence \"%.128s\" is not whole: layer 0 is at position %" PRId64
+                             ", but layer %d at %" PRId64 "; advance every layer first",
+                             sequence->id, layers[0].position, layer, layers[layer].position);
+    return RECURD_OK;
+}
+
+bool sequence_will_be_whole(const struct sequence *sequence)
+{
+    for (int32_t layer = sequence->model->layer_count - 1; layer > 0; layer--)
+        if (sequence->layers[layer].promised.position != sequence->layers[0].promised.position)
+            return false;
+    return sequence->drafted_layers == 0 && sequence->faulty_layers == 0;
+}
+
+recurd_status sequence_check_halt(const struct sequence *sequence, struct error *error)
+{
+    if (sequence->halt == RECURD_OK)
+        return RECURD_OK;
+    return error_set(error, sequence->halt, "%s",
+                     sequence->halt_message ? sequence->halt_message : "its state cannot be had");
+}
+
+void sequence_halt(struct sequence *sequence, const struct error *cause)
+{
+    if (sequence->tickets_out == 0 || sequence->halt)
+        return;
+    sequence->halt = cause->status;
+    sequence->halt_message = strdup(cause->message);
+}
+
 struct receipt *sequence_find_receipt(const struct sequence *sequence, int32_t layer,
                                       const struct claim *claim, uint64_t digest)
 {
@@ -118,27 +187,70 @@ void sequence_set_fault(struct sequence *sequence, int32_t layer, recurd_status 
     sequence->layers[layer].fault = fault;
 }
 
+struct state_draft sequence_take_draft(struct cache *cache, struct sequence *sequence,
+                                       int32_t layer)
+{
+    const struct state_draft draft = sequence->layers[layer].draft;
+    sequence->layers[layer].draft = (struct state_draft){0};
+    sequence->drafted_layers -= draft.tokens > 0;
+    cache->draft_bytes -= draft.bytes;
+    if (draft.tokens > 0)
+        sequence->mirror = NULL;
+    return draft;
+}
+
+void sequence_set_draft(struct cache *cache, struct sequence *sequence, int32_t layer,
+                        struct state_draft draft)
+{
+    free((void *)sequence_take_draft(cache, sequence, layer).data);
+    sequence->layers[layer].draft = draft;
+    sequence->drafted_layers += draft.tokens > 0;
+    cache->draft_bytes += draft.bytes;
+    if (draft.tokens > 0 && sequence->mirror && !sequence->mirror->whole)
+        sequence->mirror = NULL; /* its file has other drafts */
+}
+
+void sequence_drop_drafts(struct cache *cache, struct sequence *sequence)
+{
+    for (int32_t layer = 0; layer < sequence->model->layer_count; layer++)
+        sequence_set_draft(cache, sequence, layer, (struct state_draft){0});
+}
+
+enum tier sequence_tier(const struct sequence *sequence)
+{
+    if (sequence->resident)
+        return TIER_DEVICE;
+    return sequence->base ? image_tier(sequence->base, TIER_DEVICE) : TIER_NONE;
+}
+
 struct standing sequence_standing(const struct sequence *sequence, int32_t layer)
 {
     const struct sequence_layer *track = &sequence->layers[layer];
     return (struct standing){track->fault ? error_status_name(track->fault) : NULL, track->position,
-                             track->changes};
+                             track->changes, track->draft.tokens};
 }
 
 struct list_entry sequence_summary(const struct sequence *sequence)
 {
+    const struct checkpoint *save = checkpoint_latest_save(sequence);
     struct list_entry entry = {
         .id = sequence->id,
         .model = sequence->model->name,
         .position = sequence->layers[0].position,
-        .bytes = (int64_t)sequence->slot.extent.bytes,
-        .whole = true,
+        .bytes = (int64_t)sequence->model->slot_bytes,
+        .whole = sequence->drafted_layers == 0,
         .leased = sequence->lease.phase != LEASE_NONE,
+        .tier = tier_name(sequence_tier(sequence)),
+        .pinned = sequence->pinned,
+        .checkpoints = sequence->checkpoint_count,
+        .saved = {save != NULL, save ? save->position : 0},
     };
     for (int32_t layer = 0; layer < sequence->model->layer_count; layer++) {
         entry.poisoned |= sequence->layers[layer].fault == RECURD_POISONED;
         entry.lost |= sequence->layers[layer].fault == RECURD_LOST;
         const int64_t position = sequence->layers[layer].position;
+        const int32_t drafted = sequence->layers[layer].draft.tokens;
+        entry.drafted = drafted > entry.drafted ? drafted : entry.drafted;
         entry.whole = entry.whole && position == entry.position;
         entry.position = position < entry.position ? position : entry.position;
     }

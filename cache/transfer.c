@@ -41,15 +41,6 @@ recurd_status transfer_await(struct device_stream *stream, struct device_event *
     return queued ? queued : status;
 }
 
-recurd_status transfer_prepare(struct transfer *transfer, const struct sequence *sequence,
-                               struct error *error)
-{
-    int64_t entry = 0;
-    const recurd_status queued =
-        pool_prepare(transfer->pool, &sequence->slot, transfer->stream, &entry, error);
-    return transfer_await(transfer->stream, transfer->event, queued, error);
-}
-
 struct tensor transfer_state_shape(const struct op_shape *shape, bool v_first)
 {
     struct tensor state = op_state(shape);

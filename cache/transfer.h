@@ -19,10 +19,6 @@ recurd_status transfer_init(struct transfer *transfer, struct device *device, st
                             struct error *error);
 void transfer_destroy(struct transfer *transfer);
 
-/* Makes a new sequence's slot ready, and all zero whatever it held before. */
-recurd_status transfer_prepare(struct transfer *transfer, const struct sequence *sequence,
-                               struct error *error);
-
 /* `state` receives fp32, and need not be aligned. `*position` is the one kept on the device. */
 recurd_status transfer_read(struct transfer *transfer, const struct sequence *sequence,
                             int32_t layer, bool v_first, void *state, int64_t *position,

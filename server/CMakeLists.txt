@@ -11,6 +11,12 @@ target_link_libraries(recurd_server PUBLIC recurd_cache recurd_options deps::uv
                       PRIVATE deps::nng deps::xxhash)
 target_compile_definitions(recurd_server PUBLIC RECURD_VERSION="${PROJECT_VERSION}")
 
+# The cache's threads, disk and commands.
+target_sources(recurd_server PRIVATE
+  command_branch.c command_checkpoint.c command_export.c command_import.c command_tier.c orders.c
+  state_dir.c tiers.c)
+target_link_libraries(recurd_server PRIVATE rt)
+
 # Access, limits, supervision and metrics.
 target_sources(recurd_server PRIVATE access.c admission.c health.c listener.c supervisor.c tls.c)
 target_sources(recurd_server PRIVATE exposition.c metrics.c monitor.c tally.c)

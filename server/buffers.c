@@ -22,7 +22,7 @@ static recurd_status take_room(struct buffers *buffers, const struct buffer_memo
                                struct error *error)
 {
     if (memory->on_device)
-        return pool_cede(buffers->pool, memory->bytes, error);
+        return budget_cede(buffers->jobs.cache, memory->bytes, error);
     const size_t left = buffers->max_host_bytes - buffers->host_bytes;
     if (memory->bytes > left)
         return error_set(error, RECURD_FULL,

@@ -153,7 +153,7 @@ static recurd_status check_task(struct advancing *self, struct task *task,
 {
     struct server *server = self->request->server;
     *task = (struct task){.layer = entry->layer, .row_ended = on_row_ended, .owner = self};
-    if (cache_find_model(&server->cache, entry->model, &task->model, error))
+    if (cache_find_model(&server->cache, self->request->tenant, entry->model, &task->model, error))
         return error->status;
     task->model->requests++;
     task->choice.deterministic = task->model->deterministic;
@@ -244,13 +244,11 @@ static recurd_status find_sequence(struct advancing *self, size_t index, struct 
         return error_set(error, RECURD_INVALID, "a sequence has no id; padding is nil or {}");
     if (!claim->id)
         return RECURD_OK;
-    if (cache_find(&self->request->server->cache, claim->id, &row->sequence, error))
+    const struct cache *cache = &self->request->server->cache;
+    if (cache_find(cache, self->request->tenant, claim->id, &row->sequence, error) ||
+        sequence_check_model(row->sequence, row->task->model, error))
         return error->status;
-    if (row->sequence->model != row->task->model)
-        return error_set(error, RECURD_CONFLICT,
-                         "sequence \"%.128s\" belongs to model \"%.128s\", not \"%.128s\"",
-                         claim->id, row->sequence->model->name, row->task->model->name);
-    return RECURD_OK;
+    return budget_check_reach(cache, row->sequence, error);
 }
 
 static recurd_status promise_row(struct advancing *self, size_t index, struct error *error)

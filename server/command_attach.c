@@ -3,7 +3,6 @@
 #include "server/request.h"
 #include "server/server.h"
 
-#include <inttypes.h>
 #include <unistd.h>
 
 struct parameter_list {
@@ -32,7 +31,7 @@ static recurd_status accept_attach(struct request *request)
     struct error *error = &request->error;
     struct model *model = NULL;
     if (!tethers_find(&server->tethers, attach->tether, error) ||
-        cache_find_model(&server->cache, attach->model, &model, error) ||
+        cache_find_model(&server->cache, request->tenant, attach->model, &model, error) ||
         model_check_revision(model, attach->revision, error))
         return error->status;
 
@@ -61,17 +60,11 @@ static recurd_status accept_attach(struct request *request)
     return request_answer(request, &reply);
 }
 
-/* The worker that grows the pool also exports it. */
 static recurd_status export_block(struct job *job, struct transfer *transfer)
 {
     const struct map_pool_request *map = job->request->body;
-    const struct pool *pool = transfer->pool;
-    if ((size_t)map->offset >= pool->backed_bytes)
-        return error_set(&job->request->error, RECURD_INVALID,
-                         "the pool has no block at %" PRId64 ": it is backed up to %zu",
-                         map->offset, pool->backed_bytes);
-    return device_arena_export(pool->arena, (size_t)map->offset, job->request->state,
-                               &job->request->error);
+    return pool_export(transfer->pool, (size_t)map->offset, job->request->state,
+                       &job->request->error);
 }
 
 static void finish_map(struct job *job)

@@ -21,7 +21,7 @@ static recurd_status find_target(struct request *request, struct sequence **sequ
 {
     const struct lease_request *target = request->body;
     struct error *error = &request->error;
-    if (cache_find(&request->server->cache, target->id, sequence, error) ||
+    if (cache_find(&request->server->cache, request->tenant, target->id, sequence, error) ||
         !tethers_find(&request->server->tethers, target->tether, error) ||
         sequence_check_epoch(*sequence, target->epoch, error))
         return error->status;
@@ -38,10 +38,7 @@ static recurd_status find_target(struct request *request, struct sequence **sequ
 static recurd_status check_grant(const struct job *job, struct error *error)
 {
     const struct sequence *sequence = job->sequence;
-    if (!sequence->prepared)
-        return error_set(error, RECURD_NOT_FOUND, "sequence \"%.128s\" could not be created",
-                         sequence->id);
-    if (!tethers_find(&job->request->server->tethers, sequence->lease.holder, error))
+    if (job->halted || !tethers_find(&job->request->server->tethers, sequence->lease.holder, error))
         return error->status;
     return sequence_check_sound(sequence, error);
 }
@@ -52,7 +49,7 @@ static void finish_grant(struct job *job)
     if (check_grant(job, &request->error))
         lease_cancel(&request->server->cache, job->sequence);
     else
-        job->sequence->lease.phase = LEASE_HELD;
+        lease_grant(&request->server->cache, job->sequence);
     const struct lease_reply reply = describe(job);
     request_conclude(request, &reply);
 }
@@ -63,6 +60,16 @@ static void finish_unchanged(struct job *job)
     request_conclude(job->request, &reply);
 }
 
+static recurd_status check_free(struct request *request, const struct sequence *sequence)
+{
+    if (sequence->drafted_layers > 0)
+        return error_set(&request->error, RECURD_NOT_WHOLE,
+                         "sequence \"%.128s\" has a draft pending; commit it first", sequence->id);
+    return sequence->fixed ? RECURD_OK
+                           : budget_check_device(&request->server->cache,
+                                                 sequence->model->slot_bytes, 1, &request->error);
+}
+
 static recurd_status accept_lease(struct request *request)
 {
     const struct lease_request *target = request->body;
@@ -70,8 +77,12 @@ static recurd_status accept_lease(struct request *request)
     if (find_target(request, &sequence))
         return request->error.status;
     const bool again = is_held_by(sequence, target->tether);
-    if (!survey_add(request, sequence, again ? finish_unchanged : finish_grant))
+    if (!again && check_free(request, sequence))
         return request->error.status;
+    struct job *job = survey_add(request, sequence, again ? finish_unchanged : finish_grant);
+    if (!job)
+        return request->error.status;
+    job->needs_slot = !again;
     if (!again)
         lease_ask(&request->server->cache, sequence, target->tether);
     return RECURD_OK;

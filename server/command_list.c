@@ -5,10 +5,12 @@
 #include "server/server.h"
 
 #include <stdlib.h>
+#include <string.h>
 
 /* Enough to read a slot with no ticket, and to tell afterwards whether the same lease lasts. */
 struct reading {
     struct slot slot;
+    int32_t number;
     uint64_t epoch;
     int64_t changes;
     int32_t layers;
@@ -29,7 +31,8 @@ static recurd_status fill_page(struct request *request)
     const struct cache *cache = &request->server->cache;
     struct page *page = request->state;
     struct model *model = NULL;
-    if (list->model && cache_find_model(cache, list->model, &model, &request->error))
+    if (list->model &&
+        cache_find_model(cache, request->tenant, list->model, &model, &request->error))
         return request->error.status;
 
     size_t count = 0;
@@ -40,14 +43,15 @@ static recurd_status fill_page(struct request *request)
         const struct sequence *sequence = cache_next(cache, &cursor);
         if (!sequence)
             break;
-        if (model && sequence->model != model)
+        if (model ? sequence->model != model
+                  : strcmp(sequence->model->tenant, request->tenant) != 0)
             continue;
         page->entries[count++] = sequence_summary(sequence);
         if (sequence->lease.phase != LEASE_HELD)
             continue;
         const int32_t layers = sequence->model->layer_count;
-        page->readings[page->reading_count++] =
-            (struct reading){sequence->slot, sequence->epoch, sequence->layers[0].changes, layers};
+        page->readings[page->reading_count++] = (struct reading){
+            sequence->slot, sequence->number, sequence->epoch, sequence->layers[0].changes, layers};
         page->layer_count += (size_t)layers;
     }
     page->reply =
@@ -75,7 +79,7 @@ static void observe(struct cache *cache, const struct page *page)
     const struct advance_progress *progress = page->progress;
     for (size_t i = 0; i < page->reading_count; progress += page->readings[i++].layers) {
         const struct reading *reading = &page->readings[i];
-        struct sequence *sequence = cache->by_slot[reading->slot.index];
+        struct sequence *sequence = cache->by_number[reading->number];
         if (sequence && sequence->epoch == reading->epoch && sequence->lease.phase == LEASE_HELD &&
             sequence->layers[0].changes == reading->changes)
             lease_observe(sequence, progress);

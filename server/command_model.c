@@ -1,23 +1,35 @@
 /* define, describe and undefine. */
-#include "server/request.h"
+#include "server/log.h"
+#include "server/orders.h"
 #include "server/server.h"
+
+/* A model works without its file, and its first save tries again. */
+static void on_stored(void *context, const struct outcome *outcome)
+{
+    if (outcome->failure)
+        log_line(LOG_LEVEL_WARNING, "a model has no file yet: %s", outcome->failure->message);
+    request_answer(context, NULL);
+}
 
 static recurd_status accept_define(struct request *request)
 {
     const struct model_definition *definition = request->body;
     struct model *model = NULL;
-    if (model_create(definition, &model, &request->error))
+    if (model_create(request->tenant, definition, &model, &request->error))
         return error_wrap(&request->error, "model \"%.128s\"", definition->model);
-    if (cache_define(&request->server->cache, model, &request->error))
+    struct cache *cache = &request->server->cache;
+    if (cache_define(cache, model, &model, &request->error))
         return request->error.status;
-    return request_answer(request, NULL);
+    if (!cache->folder.present || (model->record && model->record->role == RECORD_MODEL))
+        return request_answer(request, NULL);
+    return cache_store_model(cache, model, &(struct order){on_stored, request}, &request->error);
 }
 
 static recurd_status accept_describe(struct request *request)
 {
     const struct model_request *named = request->body;
     struct model *model = NULL;
-    if (cache_find_model(&request->server->cache, named->model, &model, &request->error))
+    if (orders_find_model(request, named->model, NULL, &model))
         return request->error.status;
 
     const size_t count = (size_t)model->layer_count;
@@ -34,9 +46,11 @@ static recurd_status accept_describe(struct request *request)
 static recurd_status accept_undefine(struct request *request)
 {
     const struct model_request *named = request->body;
-    if (cache_undefine(&request->server->cache, named->model, &request->error))
+    struct model *model = NULL;
+    if (orders_find_model(request, named->model, NULL, &model))
         return request->error.status;
-    return request_answer(request, NULL);
+    return cache_undefine(&request->server->cache, model, &(struct order){orders_answer, request},
+                          &request->error);
 }
 
 const struct handler handle_define = {.accept = accept_define};

@@ -1,32 +1,27 @@
 /* open and delete. */
-#include "server/request.h"
+#include "server/orders.h"
 #include "server/server.h"
 #include "server/survey.h"
 
 #include <string.h>
 
-static recurd_status prepare_slot(struct job *job, struct transfer *transfer)
-{
-    return transfer_prepare(transfer, job->sequence, &job->request->error);
-}
+enum {
+    CREATED = -1 /* as a job's position, in place of the tier where the sequence lay */
+};
 
+/* Work that was halted does not concern it, unless that was its creation or the check of its file.
+ */
 static void finish_open(struct job *job)
 {
     struct request *request = job->request;
     struct sequence *sequence = job->sequence;
-    const bool created = job->work == prepare_slot;
-    if (created)
-        sequence->prepared = request->error.status == RECURD_OK;
-    if (!sequence->prepared) {
-        if (!created)
-            error_set(&request->error, RECURD_FULL, "there was no memory for its slot");
-        error_wrap(&request->error, "cannot create sequence \"%.128s\"", sequence->id);
-        cache_delete(&request->server->cache, sequence);
-        request_refuse(request);
-        return;
-    }
-
-    const struct open_reply reply = {sequence->epoch, created, survey_standings(job)};
+    if (sequence->deleted || cache_needs_opening(sequence))
+        sequence_check_halt(sequence, &request->error);
+    const bool lay = job->position != CREATED && job->position != TIER_NONE;
+    const struct open_reply reply = {sequence->epoch, job->position == CREATED,
+                                     survey_standings(job),
+                                     lay ? tier_name((enum tier)job->position) : NULL};
+    cache_touch(&request->server->cache, sequence);
     request_conclude(request, &reply);
 }
 
@@ -41,19 +36,12 @@ static recurd_status find_to_open(const struct cache *cache, const struct open_r
     if (!existing && !fresh && strcmp(mode, "any") != 0)
         return error_set(error, RECURD_INVALID, "the mode \"%.64s\" is not any, existing or new",
                          mode);
-    if (model_check_revision(model, open->revision, error))
-        return error->status;
-
     struct error absent;
-    if (cache_find(cache, open->id, sequence, existing ? error : &absent))
+    if (cache_find(cache, model->tenant, open->id, sequence, existing ? error : &absent))
         return existing ? RECURD_NOT_FOUND : RECURD_OK;
     if (fresh)
         return error_set(error, RECURD_CONFLICT, "sequence \"%.128s\" exists already", open->id);
-    if ((*sequence)->model != model)
-        return error_set(error, RECURD_CONFLICT,
-                         "sequence \"%.128s\" belongs to model \"%.128s\", not \"%.128s\"",
-                         open->id, (*sequence)->model->name, model->name);
-    return RECURD_OK;
+    return sequence_check_model(*sequence, model, error);
 }
 
 static recurd_status accept_open(struct request *request)
@@ -63,45 +51,34 @@ static recurd_status accept_open(struct request *request)
     struct error *error = &request->error;
     struct model *model = NULL;
     struct sequence *sequence = NULL;
-    if (cache_find_model(cache, open->model, &model, error) ||
+    if (orders_find_model(request, open->model, open->revision, &model) ||
         find_to_open(cache, open, model, &sequence, error))
         return error->status;
 
     const bool create = !sequence;
-    if (create && cache_create(cache, model, open->id, &sequence, error))
-        return error_wrap(error, "cannot create sequence \"%.128s\"", open->id);
+    if ((create && cache_create(cache, model, open->id, &sequence, error)) ||
+        ((create || cache_needs_opening(sequence)) &&
+         cache_open(cache, sequence, create, NULL, error)))
+        return error->status;
     struct job *job = survey_add(request, sequence, finish_open);
     if (!job) {
         if (create)
             cache_delete(cache, sequence);
         return error->status;
     }
-    if (create)
-        job->work = prepare_slot;
+    job->position = create ? CREATED : (int64_t)sequence_tier(sequence);
     return RECURD_OK;
 }
 
-static void finish_delete(struct job *job)
-{
-    request_answer(job->request, NULL);
-}
-
-/* The reply waits for earlier work on the sequence, so that its slot is free for the next open. */
+/* The reply waits for earlier work on the sequence, so that its room is free for the next open. */
 static recurd_status accept_delete(struct request *request)
 {
     const struct delete_request *target = request->body;
-    struct server *server = request->server;
     struct sequence *sequence = NULL;
-    if (cache_find(&server->cache, target->id, &sequence, &request->error) ||
-        sequence_check_epoch(sequence, target->epoch, &request->error) ||
-        sequence_check_unleased(sequence, &request->error))
+    if (orders_find(request, target->id, target->epoch, &sequence))
         return request->error.status;
-    struct job *job = jobs_add(&server->jobs, request, sequence, JOB_EVERY_LAYER);
-    if (!job)
-        return request->error.status;
-    job->finish = finish_delete;
-    cache_delete(&server->cache, sequence);
-    return RECURD_OK;
+    return cache_remove(&request->server->cache, sequence, &(struct order){orders_answer, request},
+                        &request->error);
 }
 
 const struct handler handle_open = {.accept = accept_open};

@@ -2,15 +2,16 @@
  * get_state and set_state. Their work runs on the worker while the job holds the layer's ticket, so
  * it may read that layer's position and whether it is poisoned.
  */
+#include "cache/residence.h"
 #include "protocol/size.h"
-#include "server/request.h"
+#include "server/orders.h"
 #include "server/server.h"
 
 static recurd_status find_layer(struct request *request, const char *id, uint64_t epoch,
                                 int32_t layer, struct sequence **sequence)
 {
-    if (cache_find(&request->server->cache, id, sequence, &request->error) ||
-        sequence_check_epoch(*sequence, epoch, &request->error) ||
+    if (orders_find(request, id, epoch, sequence) ||
+        budget_check_reach(&request->server->cache, *sequence, &request->error) ||
         model_check_layer((*sequence)->model, layer, &request->error))
         return request->error.status;
     return RECURD_OK;
@@ -31,9 +32,6 @@ static recurd_status read_state(struct job *job, struct transfer *transfer)
     struct request *request = job->request;
     const struct get_state_request *get = request->body;
     const struct sequence *sequence = job->sequence;
-    if (!sequence->prepared)
-        return error_set(&request->error, RECURD_NOT_FOUND,
-                         "sequence \"%.128s\" could not be created", sequence->id);
     if (sequence->layers[job->layer].fault == RECURD_LOST)
         return sequence_check_layer_sound(sequence, job->layer, &request->error);
     if (sequence->layers[job->layer].fault)
@@ -52,6 +50,7 @@ static recurd_status read_state(struct job *job, struct transfer *transfer)
 static void finish_get(struct job *job)
 {
     const struct get_state_reply reply = describe_state(job);
+    cache_touch(&job->request->server->cache, job->sequence);
     request_conclude(job->request, &reply);
 }
 
@@ -72,6 +71,7 @@ static recurd_status accept_get(struct request *request)
     struct job *job = jobs_add(&request->server->jobs, request, sequence, get->layer);
     if (!job)
         return request->error.status;
+    job->needs_slot = true;
     job->work = read_state;
     job->finish = finish_get;
     return RECURD_OK;
@@ -99,7 +99,10 @@ static void finish_set(struct job *job)
     layer->changes++;
     if (!failed)
         layer->position = job->position;
-    sequence_set_fault(job->sequence, job->layer, failed ? RECURD_POISONED : RECURD_OK);
+    if (!job->halted) {
+        sequence_set_fault(job->sequence, job->layer, failed ? RECURD_POISONED : RECURD_OK);
+        residence_note_set(&job->request->server->cache, job->sequence);
+    }
     const struct standing reply = {NULL, layer->position, layer->changes};
     request_answer(job->request, &reply);
 }
@@ -141,12 +144,14 @@ static recurd_status accept_set(struct request *request)
     struct job *job = jobs_add(jobs, request, sequence, set->layer);
     if (!job)
         return request->error.status;
+    job->needs_slot = true;
     job->work = write_state;
     job->finish = finish_set;
 
     const int64_t position = set->position.present ? set->position.value
                                                    : sequence->layers[set->layer].promised.position;
     sequence_promise(sequence, set->layer, position, claim->tag);
+    sequence_set_draft(&request->server->cache, sequence, set->layer, (struct state_draft){0});
     sequence_keep_receipt(sequence, set->layer, claim->changes.value, request->receipt);
     return RECURD_OK;
 }

@@ -1,5 +1,6 @@
 #include "server/job.h"
 
+#include "cache/residence.h"
 #include "server/request.h"
 
 #include <inttypes.h>
@@ -91,6 +92,17 @@ static bool is_ready(const struct job *job)
     return !job->awaited || job->awaited->answered;
 }
 
+static bool awaits_slot(struct jobs *jobs, struct job *job)
+{
+    recurd_status status = RECURD_OK;
+    const int32_t layers = job->needs_slot ? ticket_count(job->sequence, job->layer) : 0;
+    for (int32_t i = 0; i < layers && status == RECURD_OK; i++)
+        status =
+            residence_ready(jobs->cache, job->sequence, ticket_layer(job, i), &job->request->error);
+    job->halted = status != RECURD_OK && status != CACHE_WAIT;
+    return status == CACHE_WAIT;
+}
+
 static void finish(struct jobs *jobs, struct job *job)
 {
     const int32_t tickets = ticket_count(job->sequence, job->layer);
@@ -121,10 +133,11 @@ bool jobs_pump(struct jobs *jobs)
     bool finished = false;
     for (struct job *job = TAILQ_FIRST(&jobs->waiting), *next; job; job = next) {
         next = TAILQ_NEXT(job, link);
-        if ((job->work && worker_is_busy(&jobs->worker)) || !is_ready(job))
+        if ((job->work && worker_is_busy(&jobs->worker)) || !is_ready(job) ||
+            awaits_slot(jobs, job))
             continue;
         TAILQ_REMOVE(&jobs->waiting, job, link);
-        if (job->work) {
+        if (job->work && !job->halted) {
             jobs->working = job;
             worker_run(&jobs->worker, work, on_worked, jobs);
         } else {

@@ -24,6 +24,9 @@ struct job {
     struct sequence *sequence; /* NULL if the job needs no turn */
     int32_t layer;
 
+    bool needs_slot; /* the sequence is brought in first */
+    bool halted;     /* that failed, with the request's error, and so `work` did not run */
+
     /* NULL, or runs on the worker once it is the job's turn. A failure fills the request's error.
      */
     job_work_fn *work;

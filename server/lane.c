@@ -1,5 +1,7 @@
 #include "server/lane.h"
 
+#include "cache/declaration.h"
+#include "cache/residence.h"
 #include "cache/transfer.h"
 #include "protocol/clock.h"
 #include "protocol/cut.h"
@@ -112,7 +114,11 @@ static void end_slice(struct lane *lane, const struct slice *slice, const struct
     struct row *row = slice->row;
     row->done += slice->tokens;
     if (row->sequence) {
-        row->sequence->layers[row->task->layer].position += row->task->draft ? 0 : slice->tokens;
+        if (row->task->draft)
+            cache_touch(scheduler->cache, row->sequence);
+        else
+            residence_note_advance(scheduler->cache, row->sequence, row->task->layer,
+                                   slice->tokens);
         scheduler->launched_rows++;
         scheduler->tokens += slice->tokens;
     }
@@ -265,22 +271,35 @@ static void run_on_loop(struct lane *lane)
     on_poll(&lane->poller);
 }
 
-static bool is_due(const struct row *row)
+/* Whether a row can be launched now. One in its turn that needs no launch, or can have none, ends.
+ */
+static bool is_due(struct lane *lane, struct row *row, bool *ended)
 {
-    return !row->sequence || sequence_is_serving(row->sequence, row->task->layer, row->ticket);
-}
-
-/* Ends a row in its turn that needs no launch. */
-static bool end_unlaunched(struct lane *lane, struct row *row)
-{
-    const bool poisoned = row->sequence && row->sequence->layers[row->task->layer].fault;
-    if (!poisoned && row->tokens > 0)
+    struct sequence *sequence = row->sequence;
+    const int32_t layer = row->task->layer;
+    if (sequence && !sequence_is_serving(sequence, layer, row->ticket))
         return false;
     struct error failure;
-    error_set(&failure, RECURD_POISONED, "an earlier request poisoned the state");
+    recurd_status status = RECURD_OK;
+    if (sequence && sequence->layers[layer].fault && !sequence->halt)
+        status = error_set(&failure, RECURD_POISONED, "an earlier request poisoned the state");
+    else if (sequence && (row->tokens > 0 || sequence->halt))
+        status = residence_ready(lane->scheduler->cache, sequence, layer, &failure);
+    if (status == CACHE_WAIT || (status == RECURD_OK && row->tokens > 0))
+        return status == RECURD_OK;
     TAILQ_REMOVE(&lane->waiting, row, link);
-    end_row(lane->scheduler, row, poisoned ? &failure : NULL);
-    return true;
+    end_row(lane->scheduler, row, status ? &failure : NULL);
+    *ended = true;
+    return false;
+}
+
+/* Up to its end, or to a declared checkpoint. */
+static int32_t tokens_ahead(const struct row *row)
+{
+    const int32_t left = row->tokens - row->done;
+    return row->sequence && !row->task->draft
+               ? declaration_cut(row->sequence, row->task->layer, left)
+               : left;
 }
 
 /* Only the oldest row is cut, so where a row is cut depends on its own length alone. */
@@ -292,12 +311,10 @@ static bool form_batch(struct lane *lane)
     batch_clear(batch);
     for (struct row *row = TAILQ_FIRST(&lane->waiting), *next; row; row = next) {
         next = TAILQ_NEXT(row, link);
-        if (!is_due(row))
+        if (!is_due(lane, row, &ended))
             continue;
-        const int32_t left = row->tokens - row->done;
-        if (end_unlaunched(lane, row)) {
-            ended = true;
-        } else if (batch->slice_count == 0) {
+        const int32_t left = tokens_ahead(row);
+        if (batch->slice_count == 0) {
             if (row->task->shared)
                 break;
             most = lane_launch_tokens(lane, row->task);
@@ -340,16 +357,12 @@ static bool form_flight(struct lane *lane, struct flight *flight)
     flight_clear(flight);
     for (struct row *row = TAILQ_FIRST(&lane->waiting), *next; row; row = next) {
         next = TAILQ_NEXT(row, link);
-        if (!is_due(row))
+        if (!is_due(lane, row, &ended))
             continue;
-        if (end_unlaunched(lane, row)) {
-            ended = true;
-            continue;
-        }
         if (!row->task->shared)
             break;
         const int32_t most = lane_launch_tokens(lane, row->task);
-        const int32_t tokens = cut_next(row->tokens - row->done, most);
+        const int32_t tokens = cut_next(tokens_ahead(row), most);
         const struct launch *neighbour = flight_neighbour(flight, row);
         const bool joins = neighbour && tokens <= most - neighbour->tokens;
         load += (double)tokens / most;

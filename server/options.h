@@ -18,7 +18,15 @@ struct options {
     int64_t stop_timeout_ms;
 
     const char *device_memory; /* may be a share of the device's, so size_parse() waits for that */
+    const char *host_memory;   /* likewise */
     int64_t host_buffer_bytes;
+    int64_t delete_after_ms;
+
+    const char *state_dir;
+    const char *disk_space; /* likewise a share of what is free there */
+    int64_t keep_saves;
+    int64_t save_tokens;
+    int64_t save_interval_ms;
 
     int64_t max_sequences;
     int64_t max_message_bytes;

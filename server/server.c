@@ -1,5 +1,6 @@
 #include "server/server.h"
 
+#include "cache/errands.h"
 #include "protocol/size.h"
 #include "server/log.h"
 #include "server/supervisor.h"
@@ -24,6 +25,22 @@ static void on_linger(uv_timer_t *timer)
         uv_stop(&server->loop);
 }
 
+static void on_cache_stopped(void *context, const struct outcome *outcome)
+{
+    struct server *server = context;
+    if (outcome->failure)
+        server->stop_error = *outcome->failure;
+    server->saved = true;
+}
+
+/* A lost device's states cannot be read. */
+static void stop_cache(struct server *server)
+{
+    if (server->health.failed ||
+        cache_stop(&server->cache, &(struct order){on_cache_stopped, server}, &server->stop_error))
+        server->saved = true;
+}
+
 /* Work starts here, after all that arrived together has been accepted, so that it can be merged. */
 static void on_before_sleep(uv_prepare_t *handle)
 {
@@ -33,8 +50,12 @@ static void on_before_sleep(uv_prepare_t *handle)
         moved |= jobs_pump(&server->buffers.jobs);
         moved |= scheduler_pump(&server->scheduler);
         moved |= admission_pump(&server->admission);
+        if (server->stopping && server->open_requests == 0 && !server->cache.stopping &&
+            !server->saved)
+            stop_cache(server);
+        moved |= cache_pump(&server->cache);
     }
-    if (server->stopping && server->open_requests == 0 && server->linger_until_ms == 0) {
+    if (server->saved && server->linger_until_ms == 0) {
         server->linger_until_ms = uv_now(&server->loop) + transport_linger_ms(server->transport);
         uv_timer_start(&server->linger, on_linger, 0, LINGER_CHECK_MS);
     }
@@ -42,7 +63,11 @@ static void on_before_sleep(uv_prepare_t *handle)
 
 static void on_stop_deadline(uv_timer_t *timer)
 {
-    uv_stop(timer->loop);
+    struct server *server = timer->data;
+    const int64_t writes = server->cache.counters.saves + server->cache.counters.written_bytes;
+    if (!server->cache.stopping || server->health.failed || writes == server->writes_at_deadline)
+        uv_stop(timer->loop);
+    server->writes_at_deadline = writes;
 }
 
 static void begin_stop(struct server *server, int64_t timeout_ms)
@@ -50,7 +75,9 @@ static void begin_stop(struct server *server, int64_t timeout_ms)
     server->stopping = true;
     monitor_enter(server->monitor, server->health.failed ? MONITOR_FAILED : MONITOR_DRAINING);
     supervisor_tell("STOPPING=1");
-    uv_timer_start(&server->stop_deadline, on_stop_deadline, (uint64_t)timeout_ms, 0);
+    server->stop_deadline.data = server;
+    uv_timer_start(&server->stop_deadline, on_stop_deadline, (uint64_t)timeout_ms,
+                   (uint64_t)timeout_ms);
 }
 
 static void on_device_lost(void *server)
@@ -131,11 +158,12 @@ static recurd_status open_device(struct server *server, struct error *error)
         return error_wrap(error, "--device");
     if (settle_budget(server, error) ||
         scheduler_init(&server->scheduler, &server->loop, server->device, &server->cache,
-                       server->budget_bytes, error) ||
-        cache_init(&server->cache, server->device,
-                   server->budget_bytes - scheduler_device_bytes(&server->scheduler),
-                   (int32_t)server->options.max_sequences, error))
+                       server->budget_bytes, error))
         return error_wrap(error, "--device-memory");
+    if (tiers_open(&server->tiers, &server->loop, server->device, &server->options,
+                   server->budget_bytes - scheduler_device_bytes(&server->scheduler),
+                   &server->cache, error))
+        return error->status;
 
     const struct device_info *info = device_describe(server->device);
     log_line(LOG_LEVEL_INFO, "device %s (%s), with %s of %s for sequences", info->id, info->name,
@@ -223,7 +251,10 @@ recurd_status server_run(struct server *server, struct error *error)
     if (server->open_requests > 0)
         return error_set(error, RECURD_TIMEOUT, "stopped with %" PRId64 " requests unfinished",
                          server->open_requests);
-    return RECURD_OK;
+    if (!server->saved && (server->cache.folder.present || !cache_is_idle(&server->cache)))
+        return error_set(error, RECURD_TIMEOUT, "stopped before every sequence was saved");
+    *error = server->stop_error;
+    return error->status;
 }
 
 static void close_handle(uv_handle_t *handle, void *context)
@@ -243,6 +274,7 @@ void server_close(struct server *server)
     buffers_destroy(&server->buffers);
     scheduler_destroy(&server->scheduler);
     jobs_destroy(&server->jobs);
+    tiers_close(&server->tiers);
     if (server->has_loop) {
         uv_walk(&server->loop, close_handle, NULL);
         uv_run(&server->loop, UV_RUN_DEFAULT);

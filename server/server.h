@@ -16,6 +16,7 @@
 #include "server/socket_path.h"
 #include "server/tally.h"
 #include "server/tethers.h"
+#include "server/tiers.h"
 #include "server/transport.h"
 
 #include <uv.h>
@@ -35,6 +36,9 @@ struct server {
     uv_timer_t linger;
     uint64_t linger_until_ms;
     bool stopping; /* new requests are refused */
+    bool saved;    /* the cache has stopped too */
+    int64_t writes_at_deadline;
+    struct error stop_error;
 
     struct health health;
     struct access access;
@@ -43,6 +47,7 @@ struct server {
     struct admission admission;
     struct tethers tethers;
     struct gate gate;
+    struct tiers tiers;
     struct cache cache;
     struct buffers buffers;
     struct parcels parcels;
@@ -63,9 +68,9 @@ recurd_status server_open(struct server *server, const struct options *options,
                           struct error *error);
 
 /*
- * Serves until SIGTERM or SIGINT, and then finishes what was accepted. If that fails, because it
- * took too long or a second signal came, or if the device is lost, work may still be running and
- * the server must not be closed.
+ * Serves until SIGTERM or SIGINT, and then finishes what was accepted and saves. If that fails,
+ * because it took too long or a second signal came, or if the device is lost, work may still be
+ * running and the server must not be closed.
  */
 recurd_status server_run(struct server *server, struct error *error);
 

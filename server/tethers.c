@@ -100,7 +100,9 @@ static void bury(struct tether *tether)
 {
     const int64_t lost = lease_forfeit_all(tether->tethers->cache, tether->token);
     if (lost > 0)
-        log_line(LOG_LEVEL_WARNING, "an attached caller ended; leased sequences lost: %" PRId64,
+        log_line(LOG_LEVEL_WARNING,
+                 "an attached caller ended; leased sequences lost, or back at their last "
+                 "checkpoint: %" PRId64,
                  lost);
     forget(tether);
 }

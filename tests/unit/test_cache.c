@@ -1,5 +1,5 @@
 /* The cache's bookkeeping: extents, receipts and the life of a deleted sequence. */
-#include "cache/cache.h"
+#include "cache/errands.h"
 #include "kernels/reference/synth.h"
 #include "tests/support/testing.h"
 
@@ -69,6 +69,12 @@ static void test_the_oldest_replies_make_room_for_new_ones(void **state)
     assert_int_equal(book.kept_bytes, 0);
 }
 
+static int64_t stopped_clock(void *context)
+{
+    (void)context;
+    return 0;
+}
+
 static void test_a_deleted_sequence_keeps_its_slot_until_its_work_is_done(void **state)
 {
     (void)state;
@@ -80,21 +86,23 @@ static void test_a_deleted_sequence_keeps_its_slot_until_its_work_is_done(void *
     struct error error;
     const struct layer_definition layer = {"gated_delta_rule", 1, 1, 3, 5, {0}};
     assert_int_equal(device_open("cpu", &device, &error), RECURD_OK);
-    assert_int_equal(cache_init(&cache, device, 4 << 20, 1, &error), RECURD_OK);
+    assert_int_equal(cache_init(&cache, device, &(struct cache_config){4 << 20, 1},
+                                &(struct cache_io){.now_ms = stopped_clock}, &error),
+                     RECURD_OK);
     assert_int_equal(
-        model_create(&(struct model_definition){"m", NULL, .layers = {&layer, 1, NULL}}, &model,
+        model_create("", &(struct model_definition){"m", NULL, .layers = {&layer, 1, NULL}}, &model,
                      &error),
         RECURD_OK);
-    assert_int_equal(cache_define(&cache, model, &error), RECURD_OK);
+    assert_int_equal(cache_define(&cache, model, &model, &error), RECURD_OK);
     assert_int_equal(cache_create(&cache, model, "a", &old, &error), RECURD_OK);
     const uint64_t epoch = old->epoch;
 
     sequence_take_ticket(old, 0);
     cache_delete(&cache, old);
-    assert_int_equal(cache_find(&cache, "a", &anew, &error), RECURD_NOT_FOUND);
+    assert_int_equal(cache_find(&cache, "", "a", &anew, &error), RECURD_NOT_FOUND);
     assert_null(cache_next(&cache, &(int64_t){0}));
     assert_int_equal(cache_create(&cache, model, "a", &anew, &error), RECURD_FULL);
-    assert_int_equal(cache_undefine(&cache, "m", &error), RECURD_CONFLICT);
+    assert_int_equal(cache_undefine(&cache, model, NULL, &error), RECURD_CONFLICT);
 
     cache_return_ticket(&cache, old, 0);
     assert_int_equal(cache_create(&cache, model, "a", &anew, &error), RECURD_OK);

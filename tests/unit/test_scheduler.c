@@ -2,11 +2,12 @@
  * What the scheduler launches, and when. The device is the CPU dressed as a GPU: it plans like one,
  * and holds back or fails its launches on demand.
  */
-#include "cache/transfer.h"
+#include "cache/errands.h"
 #include "kernels/backend.h"
 #include "protocol/cut.h"
 #include "server/buffers.h"
 #include "server/scheduler.h"
+#include "server/tiers.h"
 #include "tests/support/testing.h"
 
 #include <stdlib.h>
@@ -26,7 +27,7 @@ static struct {
     struct device *device;
     uv_loop_t loop;
     struct cache cache;
-    struct transfer transfer;
+    struct tiers tiers;
     struct scheduler scheduler;
     struct model *model;
 
@@ -84,15 +85,15 @@ static void build(size_t budget_bytes)
 
     const struct layer_definition layer = {"gated_delta_rule", 1, 1, DIM, DIM, {0}};
     const struct layer_definition layers[] = {layer, layer};
+    const struct options options = {.host_memory = "0", .max_sequences = MAX_ROWS};
     uv_loop_init(&rig.loop);
     uv_sem_init(&rig.gate, 0);
     assert_false(
         scheduler_init(&rig.scheduler, &rig.loop, rig.device, &rig.cache, budget_bytes, &error) ||
-        cache_init(&rig.cache, rig.device, 4 << 20, MAX_ROWS, &error) ||
-        transfer_init(&rig.transfer, rig.device, &rig.cache.pool, &error) ||
-        model_create(&(struct model_definition){"m", NULL, .layers = {layers, 2, NULL}}, &rig.model,
-                     &error) ||
-        cache_define(&rig.cache, rig.model, &error));
+        tiers_open(&rig.tiers, &rig.loop, rig.device, &options, 4 << 20, &rig.cache, &error) ||
+        model_create("", &(struct model_definition){"m", NULL, .layers = {layers, 2, NULL}},
+                     &rig.model, &error) ||
+        cache_define(&rig.cache, rig.model, &rig.model, &error));
 }
 
 static int set_up(void **state)
@@ -117,10 +118,12 @@ static int tear_down(void **state)
         uv_close((uv_handle_t *)&rig.scheduler.lanes[i].poller, NULL);
         uv_close((uv_handle_t *)&rig.scheduler.lanes[i].worker.wake_loop, NULL);
     }
+    tiers_close(&rig.tiers);
+    uv_close((uv_handle_t *)&rig.tiers.workers[IO_THREAD_MEMORY].wake_loop, NULL);
+    uv_close((uv_handle_t *)&rig.tiers.ticker, NULL);
     uv_run(&rig.loop, UV_RUN_DEFAULT);
     uv_loop_close(&rig.loop);
     uv_sem_destroy(&rig.gate);
-    transfer_destroy(&rig.transfer);
     cache_destroy(&rig.cache);
     device_close(rig.device);
     for (size_t i = 0; i < MAX_ROWS; i++)
@@ -140,9 +143,12 @@ static struct task *add(const char *id, int32_t layer, int32_t tokens)
 {
     struct error error;
     struct sequence *sequence = NULL;
-    if (cache_find(&rig.cache, id, &sequence, &error))
+    if (cache_find(&rig.cache, "", id, &sequence, &error))
         assert_false(cache_create(&rig.cache, rig.model, id, &sequence, &error) ||
-                     transfer_prepare(&rig.transfer, sequence, &error));
+                     cache_open(&rig.cache, sequence, true, NULL, &error));
+    while (!cache_is_idle(&rig.cache))
+        if (!cache_pump(&rig.cache))
+            uv_run(&rig.loop, UV_RUN_ONCE);
 
     struct task *task = &rig.tasks[rig.row_count];
     *task = (struct task){rig.model, layer, .row_ended = on_row_ended};
@@ -276,7 +282,7 @@ static void add_shared(const char *id, int32_t tokens)
     static struct buffer on_device = {.memory.on_device = true};
     struct task *task = add(id, 0, tokens);
     task->shared = true;
-    task->output_residence = (struct residence){&on_device, DIM};
+    task->output_residence = (struct residence){&on_device};
     for (size_t input = OP_Q; input <= OP_V; input++)
         task->residences[input] = task->output_residence;
 }

@@ -1,0 +1,223 @@
+#include "cache/room.h"
+
+#include "cache/residence.h"
+#include "protocol/size.h"
+
+enum {
+    EVICTION_CANDIDATES = 64 /* the longest unreferenced; the least worth of them goes */
+};
+
+/* What it would cost to recompute, for each byte that it takes and each second unused. */
+static double worth(const struct cache *cache, const struct image *image)
+{
+    const double idle_s = 1 + (double)(cache->now_ms - image->used_ms) / 1000;
+    return (double)(image->cost + 1) / (double)image->bytes / idle_s;
+}
+
+static bool evict(struct cache *cache, enum tier tier)
+{
+    struct image *least = NULL;
+    struct image *image = TAILQ_FIRST(&cache->evictable);
+    for (int seen = 0; image && seen < EVICTION_CANDIDATES;
+         image = TAILQ_NEXT(image, evictable_link)) {
+        if (image->blank || (tier != TIER_NONE && !image_is_in(image, tier)))
+            continue;
+        seen++;
+        if (!least || worth(cache, image) < worth(cache, least))
+            least = image;
+    }
+    if (!least)
+        return false;
+    cache->counters.evictions++;
+    checkpoint_drop_all_of(cache, least);
+    return true;
+}
+
+static bool is_being_saved(const struct image *image)
+{
+    const struct checkpoint *checkpoint = LIST_FIRST(&image->checkpoints);
+    while (checkpoint && !checkpoint->saving)
+        checkpoint = LIST_NEXT(checkpoint, image_link);
+    return checkpoint != NULL;
+}
+
+/* Frees room on the disk that holds what is in memory too. */
+static bool drop_needless_file(struct cache *cache)
+{
+    for (enum tier tier = TIER_DEVICE; tier < TIER_DISK; tier++) {
+        struct image *image = NULL;
+        TAILQ_FOREACH (image, &cache->images[tier], tier_links[tier]) {
+            struct record *record = image->busy ? NULL : LIST_FIRST(&image->records);
+            while (record && record->wanted != RECORD_SCRATCH)
+                record = LIST_NEXT(record, image_link);
+            if (record && !is_being_saved(image)) {
+                folder_discard(&cache->folder, record, RECORD_GONE);
+                return true;
+            }
+        }
+    }
+    return false;
+}
+
+static bool is_needless(const struct image *image, enum tier tier)
+{
+    return image_tier(image, tier + 1) != TIER_NONE;
+}
+
+/* The same for memory, whatever the order of use. */
+static bool drop_needless_copy(struct cache *cache, const struct image *keep)
+{
+    struct sequence *sequence = NULL;
+    TAILQ_FOREACH (sequence, &cache->residents, resident_link) {
+        struct error never;
+        if (sequence->mirror && residence_may_seal(sequence))
+            return residence_seal(cache, sequence, &never) == RECURD_OK;
+    }
+    for (enum tier tier = TIER_DEVICE; tier < TIER_DISK; tier++) {
+        struct image *image = NULL;
+        TAILQ_FOREACH (image, &cache->images[tier], tier_links[tier]) {
+            if (image != keep && !image->busy && is_needless(image, tier)) {
+                image_drop_copy(cache, image, tier);
+                return true;
+            }
+        }
+    }
+    return false;
+}
+
+static struct image *oldest_image(const struct cache *cache, enum tier tier,
+                                  const struct image *keep)
+{
+    struct image *image = TAILQ_FIRST(&cache->images[tier]);
+    while (image && (image == keep || image->busy))
+        image = TAILQ_NEXT(image, tier_links[tier]);
+    return image;
+}
+
+/* The functions from here to relieve_device() do one thing each, or return RECURD_FULL. */
+
+static recurd_status await_move(recurd_status started)
+{
+    return started ? started : CACHE_WAIT;
+}
+
+static recurd_status push_to_disk(struct errand *errand, struct image *image)
+{
+    if (!room_is_on_disk(errand->cache, image))
+        return RECURD_FULL;
+    return await_move(room_spill(errand, image));
+}
+
+static recurd_status relieve_host(struct errand *errand, const struct image *keep)
+{
+    struct image *image = oldest_image(errand->cache, TIER_HOST, keep);
+    if (!image)
+        return RECURD_FULL;
+    if (!is_needless(image, TIER_HOST))
+        return push_to_disk(errand, image);
+    image_drop_copy(errand->cache, image, TIER_HOST);
+    return RECURD_OK;
+}
+
+static recurd_status push_from_device(struct errand *errand, struct image *image,
+                                      const struct image *keep)
+{
+    struct cache *cache = errand->cache;
+    struct place place;
+    if (is_needless(image, TIER_DEVICE)) {
+        image_drop_copy(cache, image, TIER_DEVICE);
+        return RECURD_OK;
+    }
+    if (place_take(cache, TIER_HOST, image->bytes, &place)) {
+        cache->counters.spills++;
+        return await_move(room_copy(errand, image, place));
+    }
+    const recurd_status status =
+        image->bytes <= cache->host.bytes ? relieve_host(errand, keep) : RECURD_FULL;
+    return status == RECURD_FULL ? push_to_disk(errand, image) : status;
+}
+
+static recurd_status relieve_device(struct errand *errand, const struct image *keep)
+{
+    struct cache *cache = errand->cache;
+    if (cache->host.bytes == 0 && !cache->folder.present)
+        return RECURD_FULL;
+    struct image *image = oldest_image(cache, TIER_DEVICE, keep);
+    struct sequence *sequence = TAILQ_FIRST(&cache->residents);
+    while (sequence && !residence_may_seal(sequence))
+        sequence = TAILQ_NEXT(sequence, resident_link);
+    if (sequence && (!image || sequence->used < image->used))
+        return residence_seal(cache, sequence, &errand->error);
+    if (image)
+        return push_from_device(errand, image, keep);
+    return residence_ask_to_yield(cache) ? CACHE_WAIT : RECURD_FULL;
+}
+
+static bool awaits_removal(const struct cache *cache)
+{
+    const struct record *record = STAILQ_FIRST(&cache->folder.stale);
+    while (record && record->wanted < RECORD_DAMAGED)
+        record = STAILQ_NEXT(record, stale_link);
+    return record != NULL;
+}
+
+/* When nothing can move down. Room that is on its way is better than an eviction. */
+static recurd_status last_resort(struct errand *errand, enum tier tier, size_t bytes,
+                                 const struct image *keep)
+{
+    struct cache *cache = errand->cache;
+    if (tier != TIER_DISK && drop_needless_copy(cache, keep))
+        return RECURD_OK;
+    if (cache->folder.in_sweep)
+        return CACHE_WAIT;
+    if (awaits_removal(cache))
+        return await_move(folder_sweep(errand));
+    if (drop_needless_file(cache) || evict(cache, tier == TIER_DISK ? TIER_DISK : TIER_NONE))
+        return RECURD_OK;
+    return move_any_running(cache) ? CACHE_WAIT : budget_refuse(cache, bytes, &errand->error);
+}
+
+recurd_status room_take(struct errand *errand, enum tier tier, size_t bytes,
+                        const struct image *keep, struct place *place)
+{
+    struct cache *cache = errand->cache;
+    const size_t most = tier == TIER_DEVICE ? cache->pool.capacity_bytes : cache->host.bytes;
+    if (size_round_up(bytes, POOL_ALIGNMENT) > most)
+        return budget_refuse(cache, bytes, &errand->error);
+    if (cache->crowded)
+        return CACHE_WAIT;
+    recurd_status status = RECURD_OK;
+    while (status == RECURD_OK && !place_take(cache, tier, bytes, place)) {
+        status = tier == TIER_DEVICE ? relieve_device(errand, keep) : relieve_host(errand, keep);
+        if (status == RECURD_FULL)
+            status = last_resort(errand, tier, bytes, keep);
+    }
+    cache->crowded = status == CACHE_WAIT;
+    errand->making_room = cache->crowded;
+    return status;
+}
+
+recurd_status room_take_memory(struct errand *errand, size_t bytes, const struct image *keep,
+                               struct place *place)
+{
+    struct cache *cache = errand->cache;
+    if (!cache->crowded && place_take(cache, TIER_DEVICE, bytes, place))
+        return RECURD_OK;
+    const recurd_status status = room_take(errand, TIER_HOST, bytes, keep, place);
+    return status == RECURD_FULL ? room_take(errand, TIER_DEVICE, bytes, keep, place) : status;
+}
+
+bool room_is_on_disk(const struct cache *cache, const struct image *image)
+{
+    const struct folder *folder = &cache->folder;
+    return folder->present && folder->used_bytes + budget_file_bytes(image->model, image->bytes) <=
+                                  folder->budget_bytes;
+}
+
+recurd_status room_make_on_disk(struct errand *errand, const struct image *image)
+{
+    recurd_status status = RECURD_OK;
+    while (status == RECURD_OK && !room_is_on_disk(errand->cache, image))
+        status = last_resort(errand, TIER_DISK, image->bytes, NULL);
+    return status;
+}

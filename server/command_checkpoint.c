@@ -1,0 +1,170 @@
+/* checkpoint, save, checkpoints and get_cargo. */
+#include "cache/declaration.h"
+#include "protocol/cargo.h"
+#include "server/orders.h"
+#include "server/server.h"
+
+#include <stdlib.h>
+#include <string.h>
+
+static recurd_status prepare_checkpoint(struct request *request)
+{
+    const struct cargo *cargo = &((const struct checkpoint_request *)request->body)->cargo;
+    struct order *order = request_allocate(request, sizeof *order);
+    if (!order || cargo_check_tokens(cargo->tokens, -1, &request->error))
+        return request->error.status;
+    if (cargo->tokens.length == 0)
+        return RECURD_OK;
+    order->tokens = prompt_create(cargo->tokens.data, cargo->tokens.length / sizeof(int32_t),
+                                  cargo->salt, &request->error);
+    return order->tokens ? RECURD_OK : request->error.status;
+}
+
+static void release_checkpoint(struct request *request)
+{
+    const struct order *order = request->state;
+    prompt_release(order->tokens);
+    free((void *)order->attachments.entries);
+    free((void *)order->data);
+}
+
+static recurd_status take_attachments(struct request *request, struct order *order)
+{
+    const struct cargo *cargo = &((const struct checkpoint_request *)request->body)->cargo;
+    struct safetensors_entry *entries = NULL;
+    void *data = NULL;
+    if (parcels_take(request, &cargo->payload, &data, &order->attachments.bytes))
+        return request->error.status;
+    order->data = data;
+    if (cargo_read_specs(&cargo->attachments, NULL, order->attachments.bytes, &entries,
+                         &request->error))
+        return request->error.status;
+    order->attachments.entries = entries;
+    order->attachments.count = cargo->attachments.count;
+    return RECURD_OK;
+}
+
+static void on_checkpoint(void *context, const struct outcome *outcome)
+{
+    request_conclude(orders_take(context, outcome),
+                     &(struct checkpoint_reply){outcome->position, outcome->declared});
+}
+
+static recurd_status check_durability(const char *durability, struct error *error)
+{
+    if (!durability || strcmp(durability, "disk") == 0)
+        return RECURD_OK;
+    if (strcmp(durability, "store") == 0)
+        return error_set(error, RECURD_STORAGE, "the daemon has no --store");
+    return error_set(error, RECURD_INVALID, "the durability \"%.64s\" is not disk or store",
+                     durability);
+}
+
+static recurd_status accept_checkpoint(struct request *request)
+{
+    const struct checkpoint_request *body = request->body;
+    struct cache *cache = &request->server->cache;
+    struct order *order = request->state;
+    struct sequence *sequence = NULL;
+    if (check_durability(body->durability, &request->error) ||
+        orders_find_claimed(request, &body->sequence, body->tether, &sequence) ||
+        take_attachments(request, order))
+        return request->error.status;
+    order->done = on_checkpoint;
+    order->context = request;
+    order->at = body->at;
+    return request->command == COMMAND_SAVE
+               ? cache_save(cache, sequence, order, &request->error)
+               : cache_checkpoint(cache, sequence, order, &request->error);
+}
+
+static struct checkpoint_entry describe(const struct checkpoint *checkpoint)
+{
+    const struct image *image = checkpoint->image;
+    return (struct checkpoint_entry){
+        .position = checkpoint->position,
+        .tier = tier_name(image_tier(image, TIER_DEVICE)),
+        .saved = checkpoint->saved != 0,
+        .declared = checkpoint->unfilled > 0,
+        .has_tokens = checkpoint->tokens != NULL,
+        .attachment_bytes = (int64_t)image->attachments.bytes,
+    };
+}
+
+/* A checkpoint hides the earlier ones at or past its position, since no rewind would reach them. */
+static void on_listed(void *context, const struct outcome *outcome)
+{
+    struct request *request = orders_take(context, outcome);
+    const struct sequence *sequence = outcome->sequence;
+    const size_t most = (size_t)sequence->checkpoint_count + DECLARATION_MOST;
+    struct checkpoint_entry *entries = request_allocate(request, most * sizeof *entries);
+    size_t count = 0;
+    const struct checkpoint *each = NULL;
+    TAILQ_FOREACH (each, &sequence->checkpoints, link) {
+        while (each->whole && count > 0 && entries[count - 1].position >= each->position)
+            count--;
+        if (entries && each->whole)
+            entries[count++] = describe(each);
+    }
+    TAILQ_FOREACH (each, &sequence->declarations, link)
+        if (entries)
+            entries[count++] = describe(each);
+    request_conclude(request, &(struct checkpoints_reply){{entries, count, NULL}});
+}
+
+static recurd_status accept_checkpoints(struct request *request)
+{
+    const struct cargo_request *body = request->body;
+    struct sequence *sequence = NULL;
+    if (orders_find(request, body->id, body->epoch, &sequence))
+        return request->error.status;
+    return cache_open(&request->server->cache, sequence, false, &(struct order){on_listed, request},
+                      &request->error);
+}
+
+static recurd_status pack_cargo(struct request *request, const struct outcome *outcome,
+                                struct cargo *cargo)
+{
+    const struct cargo_request *body = request->body;
+    const struct prompt *tokens = outcome->checkpoint->tokens;
+    const struct attachments *attached = &outcome->checkpoint->image->attachments;
+    if (tokens) {
+        cargo->tokens = (struct wire_bytes){tokens->ids, tokens->count * sizeof(int32_t)};
+        cargo->salt = tokens->salt[0] ? tokens->salt : NULL;
+    }
+    if (body->tokens_only || attached->count == 0)
+        return RECURD_OK;
+    struct attachment_spec *specs = request_allocate(request, attached->count * sizeof *specs);
+    if (!specs) {
+        free(outcome->data);
+        return request->error.status;
+    }
+    for (size_t i = 0; i < attached->count; i++)
+        specs[i] = cargo_spec(&attached->entries[i]);
+    cargo->attachments = (struct wire_list){specs, attached->count, NULL};
+    return parcels_give(request, outcome->data, attached->bytes, &cargo->payload);
+}
+
+static void on_cargo(void *context, const struct outcome *outcome)
+{
+    struct request *request = orders_take(context, outcome);
+    struct cargo_reply reply = {outcome->position};
+    if (!outcome->failure)
+        pack_cargo(request, outcome, &reply.cargo);
+    request_conclude(request, &reply);
+}
+
+static recurd_status accept_get_cargo(struct request *request)
+{
+    const struct cargo_request *body = request->body;
+    struct sequence *sequence = NULL;
+    if (orders_find(request, body->id, body->epoch, &sequence))
+        return request->error.status;
+    return cache_read_cargo(&request->server->cache, sequence, !body->tokens_only,
+                            &(struct order){on_cargo, request, body->at}, &request->error);
+}
+
+const struct handler handle_checkpoint = {
+    .prepare = prepare_checkpoint, .accept = accept_checkpoint, .release = release_checkpoint};
+const struct handler handle_checkpoints = {.accept = accept_checkpoints};
+const struct handler handle_get_cargo = {.accept = accept_get_cargo};

@@ -1,0 +1,35 @@
+/*
+ * The real disk behind cache/io.h. Large files bypass the page cache, which would only copy them
+ * once more, and are read and written in the background while their caller checksums.
+ */
+#ifndef SERVER_STATE_DIR_H
+#define SERVER_STATE_DIR_H
+
+#include "cache/io.h"
+
+#include <aio.h>
+#include <stdbool.h>
+
+struct state_dir {
+    bool opened;
+    int folder; /* a descriptor, like the next two */
+    int lock;
+    int file;
+
+    bool started; /* a read or a write has been */
+    bool writes;
+    bool in_background;
+    size_t bytes; /* of it; the block may ask for more or fewer, to be aligned */
+    struct aiocb block;
+};
+
+/* Creates the folder if need be, and locks it. It must be closed even if this fails. */
+recurd_status state_dir_open(struct state_dir *dir, const char *path, struct error *error);
+void state_dir_close(struct state_dir *dir);
+
+size_t state_dir_free_bytes(const struct state_dir *dir);
+
+/* Fills in the disk's functions. The table's context must point to a state_dir. */
+void state_dir_serve(struct cache_io *io);
+
+#endif

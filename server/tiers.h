@@ -1,0 +1,29 @@
+/* Gives the cache its real threads, streams, clocks and disk, and sets it up from the options. */
+#ifndef SERVER_TIERS_H
+#define SERVER_TIERS_H
+
+#include "cache/cache.h"
+#include "cache/transfer.h"
+#include "server/options.h"
+#include "server/state_dir.h"
+#include "server/worker.h"
+
+struct tiers {
+    struct state_dir dir; /* first, since the table has one context for both */
+    struct worker workers[IO_THREAD_COUNT];
+    struct transfer transfers[IO_THREAD_COUNT];
+    uv_timer_t ticker;
+};
+
+/*
+ * Makes the cache, with `pool_bytes` on the device, and recovers what the state directory holds.
+ * Even if this fails, the tiers must be closed, and then the cache destroyed.
+ */
+recurd_status tiers_open(struct tiers *tiers, uv_loop_t *loop, struct device *device,
+                         const struct options *options, size_t pool_bytes, struct cache *cache,
+                         struct error *error);
+
+/* The cache must be idle, or the tiers all zero. Their handles are closed with the loop. */
+void tiers_close(struct tiers *tiers);
+
+#endif
