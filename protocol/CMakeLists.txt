@@ -12,3 +12,6 @@ target_link_libraries(recurd_safetensors PUBLIC recurd_descriptors deps::jansson
 add_library(recurd_state_file STATIC
   cargo.c state_format.c state_image.c state_read.c state_write.c)
 target_link_libraries(recurd_state_file PUBLIC recurd_safetensors PRIVATE deps::xxhash)
+
+add_library(recurd_presets STATIC preset.c preset_config.c)
+target_link_libraries(recurd_presets PUBLIC recurd_descriptors deps::jansson)
