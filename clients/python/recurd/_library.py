@@ -75,6 +75,7 @@ _PROTOTYPES: dict[str, tuple[Any, ...]] = {
     "recurd_commit": (_status, _pointer, _pointer, c_size_t),
     "recurd_drafted": (c_int, _pointer, c_size_t),
     "recurd_ops_workspace_bytes": (_status, _pointer, _pointer),
+    "recurd_ops_update_keys": (_status, _pointer),
     "recurd_ops_advance": (_status, _pointer),
 }
 

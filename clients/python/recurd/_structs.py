@@ -293,3 +293,16 @@ class ExportOptions(Structure):
         ("dtype", c_char_p),
         ("stream", c_void_p),
     )
+
+
+class KeyUpdateArgs(Structure):
+    _fields_ = (
+        ("size", c_size_t),
+        ("device", c_char_p),
+        ("stream", c_void_p),
+        ("k", c_void_p),
+        ("a", c_void_p),
+        ("ka", c_void_p),
+        ("output", c_void_p),
+        ("output_bytes", c_size_t),
+    )

@@ -183,7 +183,7 @@ class Model:
         self, layer: int, sequences: Iterable[Sequence | None], **keywords: Any
     ) -> Any:
         advance = recurd.Advance(self.sync, layer, _blocking(sequences), **keywords)
-        call: recurd.Call[ArrayT] = _advance.one(advance)
+        call = _advance.one(advance)
         return await self.client._courier.carry(call)
 
 

@@ -126,9 +126,11 @@ def _starts(plan: Plan, cu_seqlens: Tensor | None, stream: int, *, reuse: bool) 
     """A graph's memory, also while torch.compile warms one up, must not be kept for later calls."""
     if cu_seqlens is not None:
         return cu_seqlens.int().contiguous()
-    if reuse and not _lengths.is_capturing(plan.device):
-        return _lengths.even_for_stream(plan.batch, plan.length, plan.device, stream)
-    return _lengths.even(plan.batch, plan.length, plan.device)
+    if not reuse:
+        return _lengths.even(plan.batch, plan.length, plan.device)
+    if _lengths.is_capturing(plan.device):
+        return _lengths.even_for_graph(plan.batch, plan.length, plan.device)
+    return _lengths.even_for_stream(plan.batch, plan.length, plan.device, stream)
 
 
 def _kernel_layout(state: Tensor, plan: Plan, v_first: bool) -> Tensor:

@@ -11,6 +11,9 @@ from recurd._operands import PARAMETERS
 
 CHUNK_TOKENS = 64
 
+_MAX_STEPS = 4096
+_steps: dict[torch.device, torch.Tensor] = {}  # never dropped, since graphs read them
+
 
 def check_vector(name: str, cu_seqlens: torch.Tensor, device: torch.device) -> None:
     if cu_seqlens.dtype not in (torch.int32, torch.int64) or cu_seqlens.dim() != 1:
@@ -64,6 +67,15 @@ def even(batch: int, length: int, device: torch.device) -> torch.Tensor:
 @functools.lru_cache(maxsize=256)
 def even_for_stream(batch: int, length: int, device: torch.device, stream: int) -> torch.Tensor:
     """Saves a launch. Only the stream that filled a tensor is sure to find it filled."""
+    if length == 1 and device not in _steps:
+        _steps[device] = even(_MAX_STEPS, 1, device)
+    return even(batch, length, device)
+
+
+def even_for_graph(batch: int, length: int, device: torch.device) -> torch.Tensor:
+    """Saves a decode graph a launch in every layer, if a step has run before, as a warm-up does."""
+    if length == 1 and batch <= _MAX_STEPS and device in _steps:
+        return _steps[device][: batch + 1]
     return even(batch, length, device)
 
 

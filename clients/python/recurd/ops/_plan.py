@@ -59,7 +59,9 @@ class Plan:
         self.output_shape = (self.batch, self.length, *v[0][2:])
         self.state_shape = (self.sequences, self.output_shape[2], key_dim, self.output_shape[3])
 
-        steps = max(int(dict(settings.options).get("num_householder", 1)), 1)
+        steps = int(dict(settings.options).get("num_householder", 1))
+        if steps < 1:
+            raise InvalidError(f"num_householder is {steps}, but must be at least 1")
         views = {
             name: self._flatten(name, layout, steps if name in _PER_STEP else 1)
             for name, layout in given.items()

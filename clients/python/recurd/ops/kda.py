@@ -25,17 +25,6 @@ _OPERATOR = Operator(
 )
 
 
-def _gate(
-    in_kernel: bool, A_log: Tensor | None, dt_bias: Tensor | None, lower_bound: float | None
-) -> tuple[Tensor | None, Tensor | None, float | None]:
-    """Kimi's checkpoints keep A_log as [1, 1, Hv, 1]. Only a raw gate needs a bound."""
-    check_gate(in_kernel, A_log, dt_bias)
-    A_log, dt_bias = [
-        each.flatten() if isinstance(each, Tensor) else each for each in (A_log, dt_bias)
-    ]
-    return A_log, dt_bias, lower_bound if in_kernel else None
-
-
 def chunk_kda(
     q: Tensor,
     k: Tensor,
@@ -66,9 +55,12 @@ def chunk_kda(
 
     `return_intermediate_states` is `output_h`, with the states in the type of k.
     """
+    if kwargs.get("chunk_size", 64) not in (32, 64):
+        raise InvalidError(f"`chunk_size` must be either 32 or 64, not {kwargs['chunk_size']!r}")
     if safe_gate and use_gate_in_kernel and lower_bound is None:
         raise InvalidError("safe_gate with use_gate_in_kernel needs a lower_bound")
-    A_log, dt_bias, bound = _gate(use_gate_in_kernel, A_log, dt_bias, lower_bound)
+    check_gate(use_gate_in_kernel, A_log, dt_bias)
+    bound = lower_bound if use_gate_in_kernel else None  # of a finished gate it is only a hint
     flags = (use_qk_l2norm_in_kernel, use_gate_in_kernel, use_beta_sigmoid_in_kernel)
     inputs, options = (q, k, v, g, beta, A_log, dt_bias), (scale, *flags, allow_neg_eigval, bound)
     kwargs.update(state_v_first=state_v_first, cp_context=cp_context)
@@ -101,7 +93,8 @@ def fused_recurrent_kda(
     **kwargs: Any,
 ) -> Results:
     """Advances sequences token by token in float32."""
-    A_log, dt_bias, bound = _gate(use_gate_in_kernel, A_log, dt_bias, lower_bound)
+    check_gate(use_gate_in_kernel, A_log, dt_bias)
+    bound = lower_bound if use_gate_in_kernel else None  # of a finished gate it is only a hint
     flags = (use_qk_l2norm_in_kernel, use_gate_in_kernel, use_beta_sigmoid_in_kernel)
     inputs, options = (q, k, v, g, beta, A_log, dt_bias), (scale, *flags, allow_neg_eigval, bound)
     kwargs["state_v_first"] = state_v_first

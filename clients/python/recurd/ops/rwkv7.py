@@ -7,11 +7,9 @@ As in flash-linear-attention, the functions' default scales differ. None stands 
 
 from typing import Any
 
-import torch
 from torch import Tensor
 
-from recurd._errors import InvalidError
-from recurd.ops import _launch
+from recurd.ops._key_update import update_keys
 from recurd.ops._operator import Operator, Results
 
 __all__ = ["chunk_rwkv7", "fused_k_rwkv7", "fused_mul_recurrent_rwkv7", "fused_recurrent_rwkv7"]
@@ -45,7 +43,7 @@ def chunk_rwkv7(
 
     With `kk` in place of `b`, the arguments are those of `fused_mul_recurrent_rwkv7`.
     """
-    inputs = (r, k, v, a, b, kk, w, _flat(ka))
+    inputs = (r, k, v, a, b, kk, w, ka)
     kwargs.update(chunk_size=chunk_size, cp_context=cp_context)
     return _OPERATOR.chunk(
         inputs, (scale,), initial_state, output_final_state, cu_seqlens, cu_seqlens_cpu, kwargs
@@ -92,7 +90,7 @@ def fused_mul_recurrent_rwkv7(
 
     Given `ka`, the kernel also does what `fused_k_rwkv7` does.
     """
-    inputs = (r, k, v, a, None, kk, w, _flat(ka))
+    inputs = (r, k, v, a, None, kk, w, ka)
     return _OPERATOR.recurrent(
         inputs,
         (scale,),
@@ -116,19 +114,4 @@ def fused_k_rwkv7(
 
     Each token stands alone, so packed sequences need no lengths.
     """
-    _launch.screen(("k", "a", "ka"), (k, a, ka))
-    if k is None or a is None or ka is None:
-        raise InvalidError("k, a and ka must be tensors, but one is None")
-    if k.dim() < 3 or a.shape != k.shape or ka.numel() != k.shape[2:].numel():
-        raise InvalidError(
-            f"k, a and ka are {list(k.shape)}, {list(a.shape)} and {list(ka.shape)}, but k and a "
-            "must be alike, with one element of ka for each channel of a token"
-        )
-    if not k.device == a.device == ka.device:
-        raise InvalidError(f"k, a and ka are on {k.device}, {a.device} and {ka.device}")
-    weight = ka.float().reshape(k.shape[2:])
-    return (k * torch.addcmul(1 - weight, a, weight)).to(k.dtype)
-
-
-def _flat(ka: Tensor | None) -> Tensor | None:
-    return ka.flatten() if isinstance(ka, Tensor) else ka
+    return update_keys(k, a, ka)
