@@ -4,6 +4,9 @@
 Needs PyTorch, Triton and fla-core. Speedups are FLA's time over ours; errors are ours over FLA's,
 each against float64 on the same input. The exit status is 1 if a part fails, or if an error is more
 than 1.25 times FLA's. A part that fails leaves a gap in the table, and the others go on.
+
+By default it times the gated delta rule in many shapes, through recurd-bench. --operators times
+each operator in one shape, through recurd.ops, and needs the recurd package.
 """
 
 from __future__ import annotations
@@ -42,7 +45,8 @@ def parse_arguments() -> argparse.Namespace:
 
     parser = argparse.ArgumentParser(description=__doc__)
     add = parser.add_argument
-    add("--bench", default=bench, required=bench is None, help="the path of recurd-bench")
+    add("--bench", default=bench, help="the path of recurd-bench")
+    add("--operators", help="all, or some such as kda,rwkv7; --cases none leaves out prefill")
     add("--cases", default=str(HERE / "prefill.csv"), help="a CSV file of prefills, or none")
     add("--batches", default="1,8,64,256", help="decode batch sizes, or none")
     add("--kernels", default="auto", help="our prefill kernels to time, such as auto,portable")
@@ -58,8 +62,10 @@ def parse_arguments() -> argparse.Namespace:
     add("--json", type=Path, help="also write every figure to this file")
     add("--chart", type=Path, help="also draw the first kernel's prefills in this SVG file")
     arguments = parser.parse_args()
-    if arguments.chart and arguments.cases == "none":
-        parser.error("a chart needs prefill cases")
+    if not (arguments.bench or arguments.operators):
+        parser.error("recurd-bench is not on the PATH: name it with --bench")
+    if arguments.chart and (arguments.cases == "none" or arguments.operators):
+        parser.error("a chart needs the gated delta rule's prefill cases")
     if arguments.cases == arguments.batches == "none":
         parser.error("with no cases and no batches there is nothing to time")
     return arguments
@@ -242,6 +248,19 @@ def compare(comparison: Comparison) -> list[Case]:
     return everything
 
 
+def compare_every_operator(comparison: Comparison) -> list[Case]:
+    import compare_operators
+    import fla_peer
+
+    fla_peer.shorten_autotuning()
+    print(fla_peer.versions())
+    rows = compare_operators.compare(comparison.arguments, comparison.part)
+    for row in rows:
+        if any(ratio > MAX_ERROR_RATIO for ratio in compare_operators.error_ratios(row)):
+            comparison.failures.append(f"the error of {row['op']}")
+    return rows
+
+
 def main() -> int:
     arguments = parse_arguments()
     # Otherwise FLA hands the work to other libraries, if they are installed.
@@ -249,8 +268,8 @@ def main() -> int:
     with tempfile.TemporaryDirectory(prefix="recurd-compare-") as scratch:
         comparison = Comparison(arguments, Path(scratch))
         try:
-            cases = compare(comparison)
-        except (OSError, RuntimeError) as error:
+            cases = (compare_every_operator if arguments.operators else compare)(comparison)
+        except (ImportError, OSError, RuntimeError) as error:
             sys.exit(f"compare_fla.py: {error}")
     if arguments.json:
         arguments.json.write_text(json.dumps({"cases": cases}) + "\n")

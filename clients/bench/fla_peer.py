@@ -9,12 +9,12 @@ import functools
 import itertools
 import json
 import math
-import statistics
 import sys
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
+import graph_timer
 import torch
 import triton.testing
 from fla.ops.gated_delta_rule import chunk_gated_delta_rule, fused_recurrent_gated_delta_rule
@@ -25,10 +25,6 @@ Tensors = dict[str, torch.Tensor]
 
 DEVICE = "cuda"
 DTYPES = {"bf16": torch.bfloat16, "fp16": torch.float16}
-SAMPLES = 15
-BURST_US = 1000
-WARM_UP_US = 5000
-MAX_BURST = 100
 
 
 def versions() -> str:
@@ -75,32 +71,10 @@ def advance(inputs: Tensors) -> tuple[torch.Tensor, torch.Tensor]:
     return output, state
 
 
-def _median_us(graph: torch.cuda.CUDAGraph, warm_up: int, samples: int, burst: int) -> float:
-    marks = [torch.cuda.Event(enable_timing=True) for _ in range(samples + 1)]
-    for mark in marks:
-        for _ in range(warm_up if mark is marks[0] else burst):
-            graph.replay()
-        mark.record()
-    torch.cuda.synchronize()
-    elapsed_ms = [start.elapsed_time(end) for start, end in itertools.pairwise(marks)]
-    return float(1000 * statistics.median(elapsed_ms) / burst)
-
-
 def time_case(case: Case, dtype: str, forgetting: float) -> float:
     """Microseconds per layer, by replaying a CUDA graph."""
     layers = [make_inputs(case, dtype, forgetting) for _ in range(case.get("layers", 1))]
-    # This tunes the kernels, and caches the chunk tables, whose making a graph cannot record.
-    advance(layers[0])
-    torch.cuda.synchronize()
-
-    graph = torch.cuda.CUDAGraph()
-    with torch.cuda.graph(graph):
-        # Kept, or the allocator would give every layer the same memory to write.
-        results = [advance(inputs) for inputs in layers]
-    rough_us = _median_us(graph, warm_up=1, samples=1, burst=1)
-    warm_up = min(int(WARM_UP_US / rough_us), MAX_BURST)
-    burst = min(max(int(BURST_US / rough_us), 1), MAX_BURST)
-    return _median_us(graph, warm_up, SAMPLES, burst) / len(results)
+    return graph_timer.time_us([functools.partial(advance, inputs) for inputs in layers])
 
 
 def _load(path: Path, dtype: torch.dtype, shape: list[int]) -> torch.Tensor:

@@ -1,0 +1,41 @@
+"""Times PyTorch work on a GPU the way that recurd-bench does: by replaying a CUDA graph."""
+
+from __future__ import annotations
+
+import itertools
+import statistics
+from collections.abc import Callable, Sequence
+
+import torch
+
+SAMPLES = 15
+BURST_US = 1000
+WARM_UP_US = 5000
+MAX_BURST = 100
+
+
+def _median_us(graph: torch.cuda.CUDAGraph, warm_up: int, samples: int, burst: int) -> float:
+    marks = [torch.cuda.Event(enable_timing=True) for _ in range(samples + 1)]
+    for mark in marks:
+        for _ in range(warm_up if mark is marks[0] else burst):
+            graph.replay()
+        mark.record()
+    torch.cuda.synchronize()
+    elapsed_ms = [start.elapsed_time(end) for start, end in itertools.pairwise(marks)]
+    return float(1000 * statistics.median(elapsed_ms) / burst)
+
+
+def time_us(calls: Sequence[Callable[[], object]]) -> float:
+    """The median time of one of the calls, when all of them run in turn."""
+    # This tunes the kernels, and caches the chunk tables, whose making a graph cannot record.
+    calls[0]()
+    torch.cuda.synchronize()
+
+    graph = torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph):
+        # Kept, or the allocator would give every call the same memory to write.
+        results = [call() for call in calls]
+    rough_us = _median_us(graph, warm_up=1, samples=1, burst=1)
+    warm_up = min(int(WARM_UP_US / rough_us), MAX_BURST)
+    burst = min(max(int(BURST_US / rough_us), 1), MAX_BURST)
+    return _median_us(graph, warm_up, SAMPLES, burst) / len(results)
