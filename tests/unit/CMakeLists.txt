@@ -9,3 +9,4 @@ target_compile_definitions(test_options PRIVATE OPTIONS_PAGE="${PROJECT_SOURCE_D
 recurd_add_test(test_scheduler SOURCES test_scheduler.c LIBRARIES recurd_server)
 recurd_add_test(test_wire SOURCES test_wire.c LIBRARIES recurd_protocol recurd_reference)
 recurd_add_test(test_state_file SOURCES test_state_file.c LIBRARIES recurd_state_file)
+recurd_add_test(test_trace SOURCES test_trace.c LIBRARIES recurd_bench_trace)

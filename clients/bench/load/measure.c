@@ -51,12 +51,6 @@ static bool meets_targets(const struct load *load, const json_t *stage)
            visit_figure(stage, "unserved") <= unserved_share * visit_figure(stage, "turns");
 }
 
-/* Of the callers that the rate is for. */
-static double goodput(const struct load *load, const json_t *stage)
-{
-    return visit_figure(stage, load->decode_streams ? "decode_tokens_per_s" : "tokens_per_s");
-}
-
 /* A closed loop gives the capacity. The search lies below that, and the overload at twice it. */
 static recurd_status sweep(struct run *run, json_t *report, struct error *error)
 {
@@ -64,7 +58,7 @@ static recurd_status sweep(struct run *run, json_t *report, struct error *error)
     if (run_stage(run, (struct load_stage){"capacity"}, error))
         return error->status;
     const double capacity = visit_figure(run->latest, "turns_per_s");
-    double peak = goodput(load, run->latest);
+    double peak = visit_figure(run->latest, "goodput");
     double met = 0;
     double missed = sweep_ceiling * capacity;
     json_t *best = NULL;
@@ -76,13 +70,13 @@ static recurd_status sweep(struct run *run, json_t *report, struct error *error)
         json_object_set_new(run->latest, "meets_targets", json_boolean(meets));
         *(meets ? &met : &missed) = rate;
         best = meets ? run->latest : best;
-        peak = fmax(peak, goodput(load, run->latest));
+        peak = fmax(peak, visit_figure(run->latest, "goodput"));
     }
     json_t *overload = NULL;
     if (peak > 0 && !visit_stopping) {
         if (run_stage(run, (struct load_stage){"overload", 2 * capacity, load->idle_s}, error))
             return error->status;
-        overload = json_real(goodput(load, run->latest) / peak);
+        overload = json_real(visit_figure(run->latest, "goodput") / peak);
     }
     json_object_set_new(report, "sweep",
                         json_pack("{sf sf sf so? sf so?}", "step_target_us",

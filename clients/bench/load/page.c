@@ -121,8 +121,8 @@ static void plot_sweep(FILE *page, const json_t *sweep, const json_t *stages)
                               {"step target", target(sweep, "step_target_us")},
                               {"first target", target(sweep, "first_target_us")}}});
     plot_write(page,
-               &(struct plot){"Tokens a second, by load", offered,
-                              .series = {{NULL, points(stages, "rate", "tokens_per_s", NULL, 1)}}});
+               &(struct plot){"Goodput, in tokens a second", offered,
+                              .series = {{NULL, points(stages, "rate", "goodput", NULL, 1)}}});
 }
 
 static void plot_stage(FILE *page, const json_t *report)
@@ -145,7 +145,7 @@ static void plot_stage(FILE *page, const json_t *report)
     plot_write(
         page,
         &(struct plot){
-            "Latency", "seconds", PLOT_LINEAR, PLOT_DURATION,
+            "Over time", "seconds", PLOT_LINEAR, PLOT_DURATION,
             .series = {{"step p99", points(timeline, "seconds", "step_us", "p99", 1)},
                        {"first p99", points(timeline, "seconds", "first_output_us", "p99", 1)},
                        {"step p50", points(timeline, "seconds", "step_us", "p50", 1)},

@@ -57,7 +57,7 @@ const char load_help[] =
     "  --save LEVEL         save after each turn, to disk or store\n"
     "  --trace FILE         replay JSON Lines or CSV: time, conversation, input_tokens,\n"
     "                       output_tokens\n"
-    "  --time-unit UNIT     of a trace's times, if it does not say: s, ms, us or ns\n"
+    "  --time-unit UNIT     of a trace's times, if it does not say: s, ms, us, ns or days\n"
     "  --speed X            replay that much faster (1)\n"
     "  --dry-run            print the trace as it was understood, and stop\n"
     "\n"
@@ -210,9 +210,9 @@ static recurd_status apply(int option, const char *value, void *context, struct 
         return strcasecmp(value, "max") == 0 ? RECURD_OK : parse_number(value, &load->rate, error);
     case 'u':
         load->time_unit_s = trace_unit_s(value);
-        return load->time_unit_s > 0
-                   ? RECURD_OK
-                   : error_set(error, RECURD_INVALID, "\"%.40s\" is not s, ms, us or ns", value);
+        return load->time_unit_s > 0 ? RECURD_OK
+                                     : error_set(error, RECURD_INVALID,
+                                                 "\"%.40s\" is not s, ms, us, ns or days", value);
     case 'h':
         load->help = true;
         return RECURD_OK;

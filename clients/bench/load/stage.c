@@ -231,6 +231,9 @@ static recurd_status measure(struct crowd *crowd, json_t **figures, struct error
                   (json_int_t)agenda->started, "turns_per_s", (double)agenda->started / seconds,
                   "unserved", (json_int_t)agenda_unserved(agenda));
     json_object_update_new(*figures, tally_report(&crowd->tally, seconds));
+    json_object_set(*figures, "goodput",
+                    json_object_get(*figures, crowd->load->decode_streams ? "decode_tokens_per_s"
+                                                                          : "tokens_per_s"));
     json_object_update_new(
         *figures, json_pack("{sO sO sO sO}", "peak_sequences", peak(crowd->timeline, "sequences"),
                             "peak_resident_bytes", peak(crowd->timeline, "resident_bytes"),

@@ -155,7 +155,7 @@ static json_t *latency_table(const json_t *report)
 
 static json_t *stage_table(const json_t *stages)
 {
-    json_t *rows = json_pack("[[ssssssssss]]", "stage", "offered/s", "turns/s", "tokens/s",
+    json_t *rows = json_pack("[[ssssssssss]]", "stage", "offered/s", "turns/s", "goodput",
                              "first p99", "step p50", "step p99", "memory", "errors", "targets");
     for (size_t i = 0; i < json_array_size(stages); i++) {
         const json_t *stage = json_array_get(stages, i);
@@ -164,7 +164,7 @@ static json_t *stage_table(const json_t *stages)
         json_t *errors = list_counts(json_object_get(stage, "errors"));
         json_array_append_new(
             rows, json_pack("[ssssssssos]", text_of(stage, "name"), figure(stage, "rate").text,
-                            figure(stage, "turns_per_s").text, figure(stage, "tokens_per_s").text,
+                            figure(stage, "turns_per_s").text, figure(stage, "goodput").text,
                             percentile(stage, TALLY_FIRST, "p99").text,
                             percentile(stage, TALLY_STEP, "p50").text,
                             percentile(stage, TALLY_STEP, "p99").text,

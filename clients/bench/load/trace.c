@@ -5,7 +5,6 @@
 #include "protocol/text_file.h"
 
 #include <jansson.h>
-#include <math.h>
 #include <stdlib.h>
 #include <string.h>
 
@@ -13,6 +12,7 @@ enum {
     HEADER_LINES = 32 /* titles and notes may come before it */
 };
 
+static const char comment_marks[] = "#/`";
 static const char *const field_names[TRACE_FIELD_COUNT] = {"time", "conversation", "input_tokens",
                                                            "output_tokens"};
 
@@ -26,9 +26,9 @@ struct row {
 struct reader {
     struct trace *trace;
     size_t capacity;
-    double unit_s; /* that the user gives, or 0 */
-    size_t timed;  /* turns that had a time */
-    json_t *numbers;
+    json_t *numbers; /* of the conversations, by name */
+    struct trace_clock clock;
+    bool is_timed;
 };
 
 static recurd_status no_memory(struct error *error)
@@ -45,37 +45,15 @@ static recurd_status read_tokens(const struct row *row, enum trace_field field, 
                                  struct error *error)
 {
     double number = 0;
-    if (!is_missing(row, field) &&
-        csv_number(row->values[field], row->delimiter, true, &number, error))
+    if (row->values[field] && is_missing(row, field))
+        return error_set(error, RECURD_INVALID, "%s has no value; write 0 for none",
+                         field_names[field]);
+    if (row->values[field] && csv_number(row->values[field], row->delimiter, true, &number, error))
         return error_wrap(error, "%s", field_names[field]);
     if (number < 0 || number > TRACE_MAX_TOKENS)
         return error_set(error, RECURD_INVALID, "%s is %.40s, but must be from 0 to %d",
                          field_names[field], row->values[field], TRACE_MAX_TOKENS);
     *tokens = (int32_t)number;
-    return RECURD_OK;
-}
-
-/* A bare number is seconds, unless it is too large for that and must count from 1970. */
-static recurd_status read_time(const struct reader *reader, const struct row *row, double *time_s,
-                               struct error *error)
-{
-    const char *text = row->values[TRACE_TIME];
-    if (strchr(text, ':'))
-        return trace_parse_moment(text, time_s)
-                   ? RECURD_OK
-                   : error_set(error, RECURD_INVALID,
-                               "the time \"%.40s\" is not written like 2024-05-10 09:30:00.25",
-                               text);
-    if (csv_number(text, row->delimiter, false, time_s, error))
-        return error_wrap(error, "time");
-    if (fabs(*time_s) > 1e20)
-        return error_set(error, RECURD_INVALID, "the time %.40s is too large", text);
-    *time_s *= reader->unit_s > 0 ? reader->unit_s
-               : row->unit_s > 0  ? row->unit_s
-               : *time_s > 1e17   ? 1e-9
-               : *time_s > 1e14   ? 1e-6
-               : *time_s > 1e11   ? 1e-3
-                                  : 1;
     return RECURD_OK;
 }
 
@@ -98,15 +76,16 @@ static recurd_status add_turn(struct reader *reader, const struct row *row, stru
     struct trace *trace = reader->trace;
     struct trace_turn turn = {0};
     const bool is_timed = !is_missing(row, TRACE_TIME);
-    if (is_missing(row, TRACE_INPUT) && is_missing(row, TRACE_OUTPUT))
+    if (!row->values[TRACE_INPUT] && !row->values[TRACE_OUTPUT])
         return error_set(error, RECURD_INVALID, "there is no input_tokens or output_tokens");
     if (read_tokens(row, TRACE_INPUT, &turn.input_tokens, error) ||
         read_tokens(row, TRACE_OUTPUT, &turn.output_tokens, error) ||
-        (is_timed && read_time(reader, row, &turn.time_s, error)))
+        (is_timed && trace_clock_read(&reader->clock, row->values[TRACE_TIME], row->delimiter,
+                                      row->unit_s, &turn.time_s, error)))
         return error->status;
-    if (trace->count > 0 && is_timed != (reader->timed > 0))
-        return error_set(error, RECURD_INVALID, "either every turn has a time, or none");
-    reader->timed += is_timed;
+    if (trace->count > 0 && is_timed != reader->is_timed)
+        return error_set(error, RECURD_INVALID, "some turns have a time, and others none");
+    reader->is_timed = is_timed;
     turn.conversation = number_conversation(reader, row);
     if (trace->count == reader->capacity) {
         reader->capacity = 2 * reader->capacity + 64;
@@ -156,7 +135,7 @@ static recurd_status read_json(struct reader *reader, const char *text, struct e
     const char *const end = text + strlen(text);
     for (int line = 1; text < end;) {
         size_t length =
-            *text == '#' || *text == '/' ? strcspn(text, "\n") : strspn(text, " \t\n,[]");
+            strchr(comment_marks, *text) ? strcspn(text, "\n") : strspn(text, " \t\n,[]");
         if (length == 0) {
             json_error_t problem;
             json_t *value = json_loadb(text, (size_t)(end - text),
@@ -239,6 +218,12 @@ static int count_filled(const struct csv_record *record)
     return count;
 }
 
+/* Unlike a spreadsheet's #REF!, or a conversation called #7. */
+static bool is_comment(const char *first, int fields)
+{
+    return *first && strchr(comment_marks, *first) && (fields == 1 || strchr(" /", first[1]));
+}
+
 static recurd_status read_csv(struct reader *reader, char *text, struct error *error)
 {
     struct csv_reader csv = {text};
@@ -247,12 +232,14 @@ static recurd_status read_csv(struct reader *reader, char *text, struct error *e
         return error->status;
     for (struct csv_record record; csv_next(&csv, &record);) {
         const int filled = count_filled(&record);
-        if (filled == 0 || (*record.fields[0] == '#' && header.columns[TRACE_CONVERSATION] != 0))
+        if (filled == 0 || is_comment(record.fields[0], filled))
             continue;
         struct row row = {csv.delimiter, .unit_s = header.unit_s};
         for (int field = 0; field < TRACE_FIELD_COUNT; field++)
-            if (header.columns[field] >= 0 && header.columns[field] < record.count)
-                row.values[field] = record.fields[header.columns[field]];
+            if (header.columns[field] >= 0)
+                row.values[field] = header.columns[field] < record.count
+                                        ? record.fields[header.columns[field]]
+                                        : "";
         const recurd_status status =
             filled > header.count ? error_set(error, RECURD_INVALID, "%d fields, under %d headings",
                                               filled, header.count)
@@ -303,7 +290,7 @@ static recurd_status put_in_order(struct trace *trace, struct error *error)
 
 static bool is_json(const char *text)
 {
-    while (*(text += strspn(text, " \t\n[")) == '#' || *text == '/')
+    while (*(text += strspn(text, " \t\n[")) && strchr(comment_marks, *text))
         text += strcspn(text, "\n");
     return *text == '{';
 }
@@ -312,10 +299,10 @@ static bool is_json(const char *text)
 static recurd_status read_text(char *text, double time_unit_s, struct trace *trace,
                                struct error *error)
 {
-    struct reader reader = {trace, .unit_s = time_unit_s, .numbers = json_object()};
+    struct reader reader = {trace, .clock.unit_s = time_unit_s, .numbers = json_object()};
     const bool failed =
         (is_json(text) ? read_json(&reader, text, error) : read_csv(&reader, text, error)) ||
-        put_in_order(trace, error);
+        trace_clock_check(&reader.clock, error) || put_in_order(trace, error);
     json_decref(reader.numbers);
     free(text);
     if (failed)

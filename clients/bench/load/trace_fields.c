@@ -1,8 +1,10 @@
 #include "clients/bench/load/trace_fields.h"
 
+#include "clients/bench/kernels/csv.h"
 #include "clients/bench/load/trace.h"
 
 #include <ctype.h>
+#include <math.h>
 #include <stdlib.h>
 #include <string.h>
 #include <strings.h>
@@ -26,7 +28,7 @@ double trace_unit_s(const char *unit)
         double seconds;
     } units[] = {{"ns", 1e-9}, {"us", 1e-6}, {"ms", 1e-3},   {"milliseconds", 1e-3},
                  {"s", 1},     {"sec", 1},   {"seconds", 1}, {"m", 60},
-                 {"min", 60},  {"h", 3600}};
+                 {"min", 60},  {"h", 3600},  {"days", 86400}};
     for (size_t i = 0; i < sizeof units / sizeof *units; i++)
         if (strcasecmp(unit, units[i].name) == 0)
             return units[i].seconds;
@@ -64,10 +66,10 @@ struct trace_column trace_column_named(const char *name)
                                                                             : TRACE_FIELD_COUNT};
 }
 
-bool trace_parse_moment(const char *text, double *seconds)
+static bool parse_moment(const char *text, double *seconds)
 {
     static const char *const forms[] = {"%Y-%m-%dT%H:%M", "%Y-%m-%d %H:%M", "%Y/%m/%d %H:%M",
-                                        "%d.%m.%Y %H:%M", "%H:%M"};
+                                        "%d.%m.%Y %H:%M", "%d %b %Y %H:%M", "%H:%M"};
     struct tm time;
     const char *rest = NULL;
     for (size_t i = 0; !rest && i < sizeof forms / sizeof *forms; i++) {
@@ -96,4 +98,64 @@ bool trace_parse_moment(const char *text, double *seconds)
         return false;
     *seconds = (double)(timegm(&time) - zone.tm_gmtoff) + within_minute;
     return within_minute < 61;
+}
+
+/* A mark before three digits is taken as a decimal one, for other times to confirm. */
+static recurd_status read_number(struct trace_clock *clock, const char *text, char delimiter,
+                                 double *number, struct error *error)
+{
+    const char *mark = text + strcspn(text, ".,");
+    if (csv_number(text, delimiter, false, number, error) == RECURD_OK) {
+        if (*mark && !strpbrk(mark + 1, ".,"))
+            clock->decimal_mark = *mark;
+        return RECURD_OK;
+    }
+    char longer[16];
+    struct error again;
+    snprintf(longer, sizeof longer, "%s0", text);
+    if (!*mark || strlen(text) > 7 || csv_number(longer, delimiter, false, number, &again))
+        return error_wrap(error, "time");
+    if (!clock->doubted_mark) {
+        clock->doubt = *error;
+        clock->doubted_mark = *mark;
+    }
+    return RECURD_OK;
+}
+
+/* A bare number is seconds, unless it is too large for that and must count from 1970. */
+recurd_status trace_clock_read(struct trace_clock *clock, const char *text, char delimiter,
+                               double unit_s, double *seconds, struct error *error)
+{
+    if (strchr(text, ':'))
+        return parse_moment(text, seconds)
+                   ? RECURD_OK
+                   : error_set(error, RECURD_INVALID,
+                               "write the time \"%.40s\" like 2024-05-10 09:30:00.25", text);
+    double number = 0;
+    if (read_number(clock, text, delimiter, &number, error))
+        return error->status;
+    if (fabs(number) > 1e20)
+        return error_set(error, RECURD_INVALID, "the time %.40s is too large", text);
+    unit_s = clock->unit_s > 0 ? clock->unit_s : unit_s;
+    if (unit_s == 0) {
+        clock->least = clock->count++ ? fmin(clock->least, number) : number;
+        clock->most = fmax(clock->most, number);
+        unit_s = number > 1e17 ? 1e-9 : number > 1e14 ? 1e-6 : number > 1e11 ? 1e-3 : 1;
+    }
+    *seconds = number * unit_s;
+    return RECURD_OK;
+}
+
+recurd_status trace_clock_check(const struct trace_clock *clock, struct error *error)
+{
+    /* A spreadsheet counts days from 1900. These are the years 2020 and 2060. */
+    if (clock->count > 1 && clock->least > 43831 && clock->most < 58441 &&
+        clock->most - clock->least < 31)
+        return error_set(error, RECURD_INVALID,
+                         "times such as %.5f may be a spreadsheet's dates; say --time-unit days or "
+                         "--time-unit s",
+                         clock->least);
+    if (clock->doubted_mark && clock->doubted_mark != clock->decimal_mark)
+        return error_set(error, RECURD_INVALID, "time: %s", clock->doubt.message);
+    return RECURD_OK;
 }

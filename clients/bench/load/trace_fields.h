@@ -23,7 +23,22 @@ struct trace_column {
 /* Case, spaces and punctuation do not matter. */
 struct trace_column trace_column_named(const char *name);
 
-/* A date with a time, as in 2023-11-16 18:15:46.68 or ISO 8601, or a time of day alone. */
-bool trace_parse_moment(const char *text, double *seconds);
+/* Reads the times of one trace. Set the first field, and clear the rest. */
+struct trace_clock {
+    double unit_s; /* that the user gives, or 0 */
+    size_t count;  /* of bare numbers, which lie between the next two */
+    double least;
+    double most;
+    char decimal_mark;  /* that some time has had beyond doubt */
+    struct error doubt; /* about the first time, such as 1.250, whose mark could be for thousands */
+    char doubted_mark;
+};
+
+/* A number, a date with a time, or a time of day. `unit_s` is what the column says, or 0. */
+recurd_status trace_clock_read(struct trace_clock *clock, const char *text, char delimiter,
+                               double unit_s, double *seconds, struct error *error);
+
+/* After the last time: fails if they could mean something else. */
+recurd_status trace_clock_check(const struct trace_clock *clock, struct error *error);
 
 #endif

@@ -1,0 +1,84 @@
+/* Traces as people and programs write them. */
+#include "clients/bench/load/trace.h"
+#include "tests/support/testing.h"
+
+#include <stdlib.h>
+
+#define HEADER "time,conversation,input_tokens,output_tokens\n"
+
+static void assert_reads_as(const char *text, double unit_s, const char *rows)
+{
+    struct trace trace;
+    struct error error;
+    if (trace_parse(text, strlen(text), unit_s, &trace, &error))
+        fail_msg("%s\nin:\n%s", error.message, text);
+    char *printed = NULL;
+    size_t length;
+    FILE *to = open_memstream(&printed, &length);
+    trace_print(&trace, to);
+    fclose(to);
+    assert_string_equal(strchr(printed, '\n') + 1, rows);
+    free(printed);
+    trace_free(&trace);
+}
+
+static void every_spelling_gives_the_same_turns(void **state)
+{
+    (void)state;
+    static const char *const texts[] = {
+        HEADER "10,a,1200,3\n10.5,b,0,4\n12.125,a,5,0",
+        HEADER "12.125,a,5,0\n10.5,b,0,4\n" HEADER "10,a,\"1,200\",3\n# the end, really\n",
+        "\xef\xbb\xbf"
+        "Monday\r\n\r\nSession ID;Note;Time (ms);Input (tokens);OSL\r\n"
+        "#7;x;0;1200;3\r\n;;;;\r\n8;\"y;z\";500;0;4\r\n#7;;2125;5;0\r\n",
+        "t;chat;isl;osl\n0;a;1200;3\n0,5;b;0;4\n2,125;a;5;0\n",
+        "TIMESTAMP\tchat\tContextTokens\tGeneratedTokens\n2023-12-31 23:59:59\ta\t1200\t3\n"
+        "2024-01-01T00:59:59.5+01:00\t\t0\t4\n2024-01-01T00:00:01.125Z\ta\t5\t0\n",
+        "{\"time\": 1700000000000, \"conversation\": 1, \"input_tokens\": 1200, \"output\": 3}\n\n"
+        "{\"time\": 1700000000500, \"conversation\": null, \"Output_Tokens\": \"4\"}\r\n"
+        "{\"time\": 1700000002125, \"conversation\": \"1\", \"input_tokens\": 5.0}",
+        "[{\"timestamp\": 0, \"session_id\": 0, \"input_length\": 1200, \"output_length\": 3,\n"
+        "  \"hash_ids\": [1]}, {\"timestamp\": 500, \"output_length\": 4, \"hash_ids\": []},\n"
+        " {\"timestamp\": 2125, \"session_id\": 0, \"input_length\": 5, \"hash_ids\": [1]}]",
+    };
+    for (size_t i = 0; i < COUNT(texts); i++)
+        assert_reads_as(texts[i], 0, "0.000000,0,1200,3\n0.500000,1,0,4\n2.125000,0,5,0\n");
+    assert_reads_as("isl\n7\n8", 0, "0.000000,0,7,0\n0.000000,1,8,0\n");
+    assert_reads_as("t,isl\n45246.25,7\n45246.5,8", 86400, "0.000000,0,7,0\n21600.000000,1,8,0\n");
+}
+
+static void what_is_wrong_or_doubtful_is_named(void **state)
+{
+    (void)state;
+    static const char *const cases[][2] = {
+        {"", "no line names the columns"},
+        {HEADER, "no turns"},
+        {HEADER "0,a,1,1\n#REF!,a,1,1", "line 3: time: \"#REF!\""},
+        {HEADER "0,a,1,1\n,a,1,1", "line 3: some turns have a time"},
+        {HEADER "0,a,1", "line 2: output_tokens has no value"},
+        {HEADER "0,a,-1,1", "line 2: input_tokens is -1"},
+        {HEADER "0,a,1,200,1", "line 2: 5 fields"},
+        {HEADER "01/02/2024 10:00,a,1,1", "like 2024-05-10"},
+        {HEADER "45246.76,a,1,1\n45246.77,a,1,1", "--time-unit days"},
+        {"t;isl\n0;1\n1.250;1", "\"1.250\" can be read in two ways"},
+        {"isl,prompt_tokens\n1,2", "two columns give input_tokens"},
+        {"{\"isl\": 1}\n\n{\"isl\": }", "line 3: "},
+        {"{\"isl\": 1}\n{\"tokens\": 1}", "line 2: there is no input_tokens"},
+    };
+    for (size_t i = 0; i < COUNT(cases); i++) {
+        struct trace trace;
+        struct error error;
+        assert_int_equal(trace_parse(cases[i][0], strlen(cases[i][0]), 0, &trace, &error),
+                         RECURD_INVALID);
+        assert_contains(error.message, cases[i][1]);
+    }
+}
+
+int main(void)
+{
+    const struct CMUnitTest tests[] = {
+        cmocka_unit_test(every_spelling_gives_the_same_turns),
+        cmocka_unit_test(what_is_wrong_or_doubtful_is_named),
+    };
+    return cmocka_run_group_tests(tests, NULL, NULL);
+}
