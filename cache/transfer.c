@@ -1,9 +1,9 @@
 #include "cache/transfer.h"
 
 #include "protocol/dtype.h"
+#include "protocol/state_format.h"
 
 #include <stdlib.h>
-#include <string.h>
 
 enum {
     WAIT_MS = 60000
@@ -41,51 +41,37 @@ recurd_status transfer_await(struct device_stream *stream, struct device_event *
     return queued ? queued : status;
 }
 
-struct tensor transfer_state_shape(const struct op_shape *shape, bool v_first)
+static recurd_dtype stored_type(const struct model_layer *layer, const struct layer_part *part)
 {
-    struct tensor state = op_state(shape);
-    if (v_first) {
-        state.shape[1] = shape->value_dim;
-        state.shape[2] = shape->key_dim;
-    }
-    return state;
-}
-
-/* Swaps the last two axes of `shape`, which describes `from`. Neither side need be aligned. */
-static void transpose(const struct tensor *shape, const void *from, void *to)
-{
-    const size_t rows = (size_t)shape->shape[1];
-    const size_t columns = (size_t)shape->shape[2];
-    for (size_t head = 0; head < (size_t)shape->shape[0]; head++)
-        for (size_t row = 0; row < rows; row++)
-            for (size_t column = 0; column < columns; column++)
-                memcpy((char *)to + ((head * columns + column) * rows + row) * sizeof(float),
-                       (const char *)from +
-                           ((head * rows + row) * columns + column) * sizeof(float),
-                       sizeof(float));
+    return part->is_state ? layer->shape.state_type : RECURD_F32;
 }
 
 recurd_status transfer_read(struct transfer *transfer, const struct sequence *sequence,
-                            int32_t layer, bool v_first, void *state, int64_t *position,
-                            struct error *error)
+                            int32_t layer, const struct layer_part *part, void *state,
+                            int64_t *position, struct error *error)
 {
     const struct model_layer *layout = &sequence->model->layers[layer];
-    const struct tensor shape = op_state(&layout->shape);
     const char *slot = transfer->pool->base + sequence->slot.extent.offset;
-    void *scratch = v_first ? malloc(tensor_bytes(&shape)) : NULL;
-    if (v_first && !scratch)
-        return error_set(error, RECURD_NO_MEMORY, "no memory to transpose the state");
+    const recurd_dtype dtype = stored_type(layout, part);
+    const size_t bytes = tensor_elements(&part->shape) * dtype_bytes(dtype);
+    const bool converts = part->v_first || dtype != RECURD_F32;
+    void *scratch = converts ? malloc(bytes) : NULL;
+    if (converts && !scratch)
+        return error_set(error, RECURD_NO_MEMORY, "no memory to convert the state");
 
     struct advance_progress progress = {0};
-    recurd_status status = device_copy(transfer->stream, v_first ? scratch : state,
-                                       slot + layout->state_offset, tensor_bytes(&shape), error);
+    recurd_status status = device_copy(transfer->stream, converts ? scratch : state,
+                                       slot + layout->state_offset + part->offset, bytes, error);
     if (status == RECURD_OK)
         status = device_copy(transfer->stream, &progress, slot + layout->progress_offset,
                              sizeof progress, error);
     status = transfer_await(transfer->stream, transfer->event, status, error);
 
-    if (status == RECURD_OK && v_first)
-        transpose(&shape, scratch, state);
+    const struct tensor stored = op_state(&layout->shape);
+    if (status == RECURD_OK && converts)
+        status = state_format_convert((struct state_elements){dtype, scratch},
+                                      (struct state_elements){RECURD_F32, state}, stored.shape,
+                                      part->v_first, error);
     free(scratch);
     *position = progress.position;
     return status;
@@ -101,27 +87,44 @@ recurd_status transfer_read_progress(struct transfer *transfer, const struct slo
     return transfer_await(transfer->stream, transfer->event, queued, error);
 }
 
+static recurd_status queue_write(struct device_stream *stream, char *slot,
+                                 const struct model_layer *layout, const struct layer_part *part,
+                                 const void *data, const struct advance_progress *progress,
+                                 struct error *error)
+{
+    const size_t bytes = tensor_elements(&part->shape) * dtype_bytes(stored_type(layout, part));
+    if (device_copy(stream, slot + layout->state_offset + part->offset, data, bytes, error))
+        return error->status;
+    return part->is_state ? device_copy(stream, slot + layout->progress_offset, progress,
+                                        sizeof *progress, error)
+                          : RECURD_OK;
+}
+
 recurd_status transfer_write(struct transfer *transfer, const struct sequence *sequence,
-                             int32_t layer, bool v_first, const struct tensor *state,
-                             int64_t position, struct error *error)
+                             int32_t layer, const struct layer_part *part,
+                             const struct tensor *state, int64_t position, struct error *error)
 {
     const struct model_layer *layout = &sequence->model->layers[layer];
     char *slot = transfer->pool->base + sequence->slot.extent.offset;
     const size_t elements = tensor_elements(state);
-    float *scratch = malloc((v_first ? 2 : 1) * elements * sizeof *scratch);
-    if (!scratch)
+    const struct state_elements stored = {stored_type(layout, part),
+                                          malloc(elements * sizeof(float))};
+    if (!stored.data)
         return error_set(error, RECURD_NO_MEMORY, "no memory to convert the state");
-    dtype_to_f32(state->dtype, state->data, v_first ? scratch + elements : scratch, elements);
-    if (v_first)
-        transpose(state, scratch + elements, scratch);
 
     const struct advance_progress progress = {.position = position};
-    recurd_status status = device_copy(transfer->stream, slot + layout->state_offset, scratch,
-                                       elements * sizeof *scratch, error);
+    recurd_status status = RECURD_OK;
+    if (part->is_state)
+        status = state_format_convert((struct state_elements){state->dtype, (void *)state->data},
+                                      stored, state->shape, part->v_first, error);
+    else
+        dtype_to_f32(state->dtype, state->data, stored.data, elements);
+    if (status == RECURD_OK && part->is_state && sequence->layers[layer].fault)
+        status = device_fill(transfer->stream, slot + layout->state_offset, 0,
+                             op_layout(&layout->shape).bytes, error);
     if (status == RECURD_OK)
-        status = device_copy(transfer->stream, slot + layout->progress_offset, &progress,
-                             sizeof progress, error);
+        status = queue_write(transfer->stream, slot, layout, part, stored.data, &progress, error);
     status = transfer_await(transfer->stream, transfer->event, status, error);
-    free(scratch);
+    free(stored.data);
     return status;
 }

@@ -21,20 +21,21 @@ void transfer_destroy(struct transfer *transfer);
 
 /* `state` receives fp32, and need not be aligned. `*position` is the one kept on the device. */
 recurd_status transfer_read(struct transfer *transfer, const struct sequence *sequence,
-                            int32_t layer, bool v_first, void *state, int64_t *position,
-                            struct error *error);
+                            int32_t layer, const struct layer_part *part, void *state,
+                            int64_t *position, struct error *error);
 
 /* Every layer's record. It needs no ticket: the pool never shrinks, so any slot stays readable. */
 recurd_status transfer_read_progress(struct transfer *transfer, const struct slot *slot,
                                      int32_t layers, struct advance_progress *progress,
                                      struct error *error);
 
-/* `state` has any type, and the shape that transfer_state_shape() gives. */
+/*
+ * `state` has any type, and the part's shape. A state comes with its position, and clears the rest
+ * of a layer that has a fault.
+ */
 recurd_status transfer_write(struct transfer *transfer, const struct sequence *sequence,
-                             int32_t layer, bool v_first, const struct tensor *state,
-                             int64_t position, struct error *error);
-
-struct tensor transfer_state_shape(const struct op_shape *shape, bool v_first);
+                             int32_t layer, const struct layer_part *part,
+                             const struct tensor *state, int64_t position, struct error *error);
 
 /*
  * Waits for all that the stream holds, even if queueing some of it failed with `queued`: until then

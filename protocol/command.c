@@ -118,7 +118,8 @@ recurd_status command_layer_part(const struct op_shape *shape, const char *name,
 {
     const struct op_layout layout = op_layout(shape);
     if (!name || strcmp(name, "state") == 0) {
-        *part = (struct layer_part){op_state(shape), layout.state.offset, .is_state = true};
+        *part = (struct layer_part){op_state(shape), layout.state.offset, .is_state = true,
+                                    .v_first = v_first};
         part->shape.shape[1] = v_first ? shape->value_dim : shape->key_dim;
         part->shape.shape[2] = v_first ? shape->key_dim : shape->value_dim;
         return RECURD_OK;

@@ -357,6 +357,7 @@ struct layer_part {
     size_t offset;       /* in the block */
     bool is_state;
     bool is_spare;
+    bool v_first;
 };
 
 recurd_status command_layer_part(const struct op_shape *shape, const char *name, bool v_first,

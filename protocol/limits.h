@@ -18,6 +18,7 @@ enum {
     LIMIT_ATTACHMENTS = 1024,      /* of one checkpoint */
     LIMIT_PIECE_BYTES = 192 << 10, /* of a parcel, and of a payload without one */
     LIMIT_DRAFT_TOKENS = 16,
+    LIMIT_COMMIT_LAYERS = 16384, /* summed over the sequences of one commit */
     LIMIT_READY_TIMEOUT_MS = 600000,
     LIMIT_LIST_PAGE = 256,
     LIMIT_DEPTH = 16,       /* arrays and maps inside each other */

@@ -5,7 +5,7 @@ target_link_libraries(recurd_options PUBLIC recurd_descriptors)
 add_library(recurd_server STATIC
   batch.c buffers.c command_advance.c command_attach.c command_buffer.c command_lease.c
   command_list.c command_model.c command_sequence.c command_state.c command_status.c flight.c
-  gate.c intake.c job.c lane.c parcels.c request.c scheduler.c server.c socket_path.c
+  gate.c intake.c job.c lane.c parcels.c command_commit.c draft.c task.c request.c scheduler.c server.c socket_path.c
   survey.c task_shared.c tethers.c transport.c worker.c)
 target_link_libraries(recurd_server PUBLIC recurd_cache recurd_options deps::uv
                       PRIVATE deps::nng deps::xxhash)

@@ -1,17 +1,18 @@
 /* advance: checks every task of a request, promises every row or none, and gathers the results. */
 #include "kernels/choice.h"
 #include "protocol/limits.h"
+#include "server/draft.h"
 #include "server/request.h"
 #include "server/server.h"
 #include "server/task_shared.h"
 
-#include <inttypes.h>
+#include <stdlib.h>
 #include <string.h>
 
 /* What a reply may grow by, once its outcome is known. */
 enum {
     SPARE_PER_TASK = 48,
-    SPARE_PER_ROW = 48
+    SPARE_PER_ROW = 64
 };
 
 /* The request's state, followed in memory by its arrays. */
@@ -75,37 +76,9 @@ static void answer(struct advancing *self)
 static void on_row_ended(struct row *row, const struct error *failure)
 {
     struct advancing *self = row->task->owner;
-    struct standing *standing = &self->standings[row - self->rows];
-    if (row->sequence)
-        *standing = sequence_standing(row->sequence, row->task->layer);
-    if (failure)
-        standing->status = error_status_name(failure->status);
-
-    struct error *first = &self->request->error;
-    if (failure && first->status == RECURD_OK) {
-        *first = *failure;
-        error_wrap(first, "layer %d of sequence \"%.128s\", at position %" PRId64, row->task->layer,
-                   row->sequence ? row->sequence->id : "", standing->position);
-    }
+    task_note_end(row, failure, &self->standings[row - self->rows], &self->request->error);
     if (--self->rows_left == 0)
         answer(self);
-}
-
-static recurd_status read_call(const struct advance_entry *entry, const struct model_layer *layer,
-                               struct op_call *call, struct error *error)
-{
-    const struct tensor *inputs = entry->inputs.items;
-    const double *options = entry->options.items;
-    for (size_t i = 0; i < entry->inputs.count; i++)
-        if (op_call_set_tensor(call, entry->inputs.names[i], &inputs[i], error))
-            return error->status;
-    for (size_t i = 0; i < entry->options.count; i++)
-        if (op_call_set_option(call, entry->options.names[i], options[i], error))
-            return error->status;
-    for (size_t input = 0; input < OP_INPUT_COUNT; input++)
-        if (call->inputs[input].rank == 0)
-            call->inputs[input] = layer->parameters[input];
-    return op_call_check(call, 0, error);
 }
 
 static recurd_status read_tensors(const struct request *request, struct task *task,
@@ -117,12 +90,12 @@ static recurd_status read_tensors(const struct request *request, struct task *ta
     if (!task->shared && entry->shared_inputs.count > 0)
         return error_set(error, RECURD_INVALID, "shared_inputs need an output in a buffer");
     if (!task->shared)
-        return read_call(entry, layer, &task->call, error);
+        return task_read_call(task, entry, error);
 
     const struct advance_request *body = request->body;
     const struct tether *tether = tethers_find(&request->server->tethers, body->tether, error);
     if (!tether || task_share_inputs(task, tether, entry, error) ||
-        read_call(entry, layer, &task->call, error))
+        task_read_call(task, entry, error))
         return error->status;
     return task_share_output(task, tether, entry, error);
 }
@@ -152,7 +125,8 @@ static recurd_status check_task(struct advancing *self, struct task *task,
                                 const struct advance_entry *entry, struct error *error)
 {
     struct server *server = self->request->server;
-    *task = (struct task){.layer = entry->layer, .row_ended = on_row_ended, .owner = self};
+    *task = (struct task){
+        .layer = entry->layer, .draft = entry->draft, .row_ended = on_row_ended, .owner = self};
     if (cache_find_model(&server->cache, self->request->tenant, entry->model, &task->model, error))
         return error->status;
     task->model->requests++;
@@ -166,7 +140,7 @@ static recurd_status check_task(struct advancing *self, struct task *task,
         op_call_check_sequences(&task->call, entry->sequences.count, error))
         return wrap_task(error, task);
     add_rows(self, task, entry);
-    if (scheduler_check(&server->scheduler, task, error))
+    if (draft_check_lengths(task, entry, error) || scheduler_check(&server->scheduler, task, error))
         return wrap_task(error, task);
     task->started_ns = &self->request->started_ns;
     admission_weigh(self->request, task);
@@ -201,6 +175,42 @@ static recurd_status check(struct request *request)
     return gate_expect(request, body->tether, &body->ready);
 }
 
+/* Those of shared tasks if there is a transfer, and else the others. */
+static recurd_status copy_drafts(struct advancing *self, struct transfer *transfer)
+{
+    for (size_t i = 0; i < self->row_count; i++) {
+        struct row *row = &self->rows[i];
+        if (row->task->draft && row->task->shared == (transfer != NULL) && self->claims[i]->id &&
+            row->tokens > 0 && draft_copy(row, transfer, &self->request->error))
+            return self->request->error.status;
+    }
+    return RECURD_OK;
+}
+
+static recurd_status copy_shared_drafts(struct job *job, struct transfer *transfer)
+{
+    return copy_drafts(job->request->state, transfer);
+}
+
+static void resume(struct job *job)
+{
+    request_resume(job->request);
+}
+
+static bool fetch(struct request *request)
+{
+    const struct advancing *self = request->state;
+    bool wanted = false;
+    for (size_t i = 0; i < self->task_count; i++)
+        wanted |= self->tasks[i].draft && self->tasks[i].shared;
+    struct job *job = wanted ? jobs_add(&request->server->buffers.jobs, request, NULL, 0) : NULL;
+    if (job) {
+        job->work = copy_shared_drafts;
+        job->finish = resume;
+    }
+    return job != NULL;
+}
+
 /*
  * Padding is not looked at: an engine leaves whatever it likes there. Nor are shared inputs, which
  * may not be ready, and which their caller could change afterwards.
@@ -233,7 +243,7 @@ static recurd_status prepare(struct request *request)
             memset((char *)row->task->output + (size_t)row->start * token_bytes, 0,
                    (size_t)row->tokens * token_bytes);
     }
-    return RECURD_OK;
+    return copy_drafts(self, NULL);
 }
 
 static recurd_status find_sequence(struct advancing *self, size_t index, struct error *error)
@@ -253,7 +263,7 @@ static recurd_status find_sequence(struct advancing *self, size_t index, struct 
 
 static recurd_status promise_row(struct advancing *self, size_t index, struct error *error)
 {
-    const struct row *row = &self->rows[index];
+    struct row *row = &self->rows[index];
     const struct request *request = self->request;
     struct sequence_layer *layer = &row->sequence->layers[row->task->layer];
     const uint64_t task_serial =
@@ -263,11 +273,11 @@ static recurd_status promise_row(struct advancing *self, size_t index, struct er
                          row->sequence->id);
     layer->listed_in = task_serial;
     if (sequence_check_claim(row->sequence, row->task->layer, self->claims[index], error) ||
-        sequence_check_sound(row->sequence, error))
+        sequence_check_sound(row->sequence, error) || draft_hand_over(row, request->server, error))
         return error->status;
-    self->before[index] =
-        sequence_promise(row->sequence, row->task->layer, layer->promised.position + row->tokens,
-                         self->claims[index]->tag);
+    self->before[index] = sequence_promise(
+        row->sequence, row->task->layer,
+        layer->promised.position + (row->task->draft ? 0 : row->tokens), self->claims[index]->tag);
     return RECURD_OK;
 }
 
@@ -283,9 +293,13 @@ static recurd_status promise_all(struct advancing *self, struct error *error)
         return RECURD_OK;
 
     while (promised-- > 0) {
-        const struct row *row = &self->rows[promised];
-        if (row->sequence)
-            row->sequence->layers[row->task->layer].promised = self->before[promised];
+        struct row *row = &self->rows[promised];
+        if (!row->sequence)
+            continue;
+        row->sequence->layers[row->task->layer].promised = self->before[promised];
+        if (row->task->draft && row->tokens > 0)
+            row->draft =
+                sequence_take_draft(&self->request->server->cache, row->sequence, row->task->layer);
     }
     return error->status;
 }
@@ -331,10 +345,13 @@ static void release(struct request *request)
         if (self->tasks[i].model)
             self->tasks[i].model->requests--;
     }
+    for (size_t i = 0; i < self->row_count; i++)
+        free((void *)self->rows[i].draft.data);
 }
 
 const struct handler handle_advance = {.check = check,
                                        .prepare = prepare,
+                                       .fetch = fetch,
                                        .accept = accept_advance,
                                        .release = release,
                                        .changes_state = true};

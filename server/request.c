@@ -32,6 +32,7 @@ static const struct handler *const handlers[COMMAND_COUNT] = {
     [COMMAND_UPLOAD] = &handle_upload,
     [COMMAND_DOWNLOAD] = &handle_download,
     [COMMAND_DISCARD] = &handle_discard,
+    [COMMAND_COMMIT] = &handle_commit,
     [COMMAND_CHECKPOINT] = &handle_checkpoint,
     [COMMAND_SAVE] = &handle_checkpoint,
     [COMMAND_CHECKPOINTS] = &handle_checkpoints,

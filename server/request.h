@@ -70,9 +70,9 @@ extern const struct handler handle_hello, handle_ping, handle_info, handle_metri
     handle_describe, handle_undefine, handle_open, handle_list, handle_delete, handle_get_state,
     handle_set_state, handle_advance, handle_create_buffer, handle_free_buffer, handle_attach,
     handle_map_pool, handle_lease, handle_end_lease, handle_upload, handle_download, handle_discard,
-    handle_checkpoint, handle_checkpoints, handle_get_cargo, handle_fork, handle_rewind,
-    handle_lookup, handle_pin, handle_prefetch, handle_offload, handle_export, handle_import,
-    handle_stats;
+    handle_commit, handle_checkpoint, handle_checkpoints, handle_get_cargo, handle_fork,
+    handle_rewind, handle_lookup, handle_pin, handle_prefetch, handle_offload, handle_export,
+    handle_import, handle_stats;
 
 /* Takes the message, unless it returns NULL for lack of memory. */
 struct request *request_create(struct server *server, struct exchange *exchange, uint32_t caller,

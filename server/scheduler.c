@@ -1,6 +1,7 @@
 #include "server/scheduler.h"
 
 #include "protocol/cut.h"
+#include "protocol/limits.h"
 #include "protocol/size.h"
 
 enum {
@@ -32,6 +33,8 @@ static bool has_no_choice(const struct task *task)
 static enum lane_kind lane_for(const struct scheduler *scheduler, const struct task *task,
                                int32_t tokens)
 {
+    if (tokens == 0)
+        return LANE_STEPS;
     const bool chunked = task->choice.kernel == ADVANCE_KERNEL_PORTABLE ||
                          task->choice.kernel == ADVANCE_KERNEL_HOPPER ||
                          task->choice.split == ADVANCE_SPLIT_ON;
@@ -49,6 +52,11 @@ recurd_status scheduler_check(const struct scheduler *scheduler, struct task *ta
         return error_set(error, RECURD_TOO_LARGE,
                          "one token does not fit the staging buffer of %s; raise --device-memory",
                          size_text(lane->batch.staging_bytes).text);
+    if (task->draft && task->longest > most && most < LIMIT_DRAFT_TOKENS)
+        return error_set(error, RECURD_TOO_LARGE,
+                         "a draft cannot be cut, and the staging buffer holds %d tokens; raise "
+                         "--device-memory",
+                         most);
     if (task->choice.deterministic && task->longest > most && most < CUT_DETERMINISTIC_TOKENS)
         return error_set(error, RECURD_TOO_LARGE,
                          "a deterministic model's chunk is cut into slices of at least %d tokens, "

@@ -46,6 +46,8 @@ struct row {
     int32_t tokens;
     int32_t done;
     bool output_non_finite;
+    struct state_draft
+        draft; /* its own until its layer takes it, or since it was taken from there */
 };
 
 struct slice {
@@ -53,5 +55,14 @@ struct slice {
     int32_t tokens; /* the row's next ones */
     bool state_non_finite;
 };
+
+/* Adds the entry's inline tensors, its options and the model's parameters to the call, and checks.
+ */
+recurd_status task_read_call(struct task *task, const struct advance_entry *entry,
+                             struct error *error);
+
+/* Says where a row that has ended left its layer. `first` keeps its request's first failure. */
+void task_note_end(const struct row *row, const struct error *failure, struct standing *standing,
+                   struct error *first);
 
 #endif
