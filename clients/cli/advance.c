@@ -60,6 +60,29 @@ static uint32_t state_flags(const struct batch *batch)
     return batch->state_v_first ? RECURD_STATE_V_FIRST : 0;
 }
 
+/* The convolution's window and the spare bytes. */
+static recurd_status clear_the_rest(const struct target *target, recurd_sequence *sequence,
+                                    struct error *error)
+{
+    const struct op_shape *shape = &target->shape;
+    const int64_t past = shape->conv_width ? shape->conv_width - 1 : 0;
+    const int64_t spare_floats = shape->spare_bytes / (int64_t)sizeof(float);
+    float *zeros = calloc((size_t)(past * op_channels(shape) + spare_floats + 1), sizeof *zeros);
+    if (!zeros)
+        return error_set(error, RECURD_NO_MEMORY, "no memory for a restart");
+    const recurd_tensor window =
+        RECURD_INIT(recurd_tensor, .rank = 2, .shape = {past, op_channels(shape)}, .data = zeros);
+    const recurd_tensor spare =
+        RECURD_INIT(recurd_tensor, .rank = 1, .shape = {spare_floats}, .data = zeros);
+    recurd_status status = RECURD_OK;
+    if (past > 0)
+        status = recurd_set_state(sequence, target->layer, RECURD_STATE_WINDOW, &window, -1);
+    if (status == RECURD_OK && spare_floats > 0)
+        status = recurd_set_state(sequence, target->layer, RECURD_STATE_SPARE, &spare, -1);
+    free(zeros);
+    return command_check(status, error);
+}
+
 /* A sequence that is under way keeps its own state, unless the user says otherwise. */
 static recurd_status start_sequence(const struct run *run, size_t index, bool restart,
                                     struct error *error)
@@ -84,8 +107,10 @@ static recurd_status start_sequence(const struct run *run, size_t index, bool re
     const recurd_tensor state =
         RECURD_INIT(recurd_tensor, .name = "initial_state", .dtype = row.dtype, .rank = 3,
                     .shape = {row.shape[1], row.shape[2], row.shape[3]}, .data = row.data);
-    return command_check(
-        recurd_set_state(sequence, run->target.layer, state_flags(batch), &state, 0), error);
+    if (command_check(recurd_set_state(sequence, run->target.layer, state_flags(batch), &state, 0),
+                      error))
+        return error->status;
+    return restart ? clear_the_rest(&run->target, sequence, error) : RECURD_OK;
 }
 
 /* With `dry`, no token is sent: the daemon only checks the call, before any state is replaced. */
@@ -103,6 +128,8 @@ static recurd_status send_tokens(const struct invocation *invocation, struct run
         inputs[input_count] = public_tensor(spec->name, &call->inputs[spec->input]);
         if (dry && !op_is_parameter(spec))
             inputs[input_count].shape[0] = 0;
+        if (dry && op_call_is_per_sequence(call, spec->input))
+            inputs[input_count].shape[0] = 1;
         input_count++;
     }
     recurd_option options[MAX_OPTIONS];
@@ -184,8 +211,9 @@ static json_t *describe(const struct batch *batch)
          spec++) {
         const double value = op_option_value(spec, &batch->call.options);
         json_object_set_new(options, spec->name,
-                            spec->type == OP_OPTION_FLAG ? json_boolean(value != 0)
-                                                         : json_real(value));
+                            spec->type == OP_OPTION_FLAG    ? json_boolean(value != 0)
+                            : spec->type == OP_OPTION_COUNT ? json_integer((json_int_t)value)
+                                                            : json_real(value));
     }
     char *text = json_dumps(options, JSON_REAL_PRECISION(9));
     json_t *metadata = json_pack("{s:s, s:s}", "op", op->name, "options", text);
@@ -266,6 +294,7 @@ static const struct flag flags[] = {
     {"layer", "N", .help = "which layer, if the model has several"},
     {"op", "NAME", .help = "the operator (default: op in the file's metadata)"},
     {"state_v_first", NULL, .help = "states are [heads, V, K] rather than [heads, K, V]"},
+    {"state-type", "TYPE", .help = "fp32 or bf16, for a model of the file's shape"},
     {"kernel", "NAME", .help = "force cpu, recurrent, portable or hopper"},
     {"context-parallel", "WHEN", .help = "auto, on or off"},
     {0},

@@ -2,6 +2,7 @@
 
 #include "clients/cli/arguments.h"
 #include "clients/cli/file.h"
+#include "clients/cli/target.h"
 #include "protocol/dtype.h"
 
 #include <inttypes.h>
@@ -38,7 +39,9 @@ static recurd_status to_tensor(const struct safetensors_entry *entry, struct ten
 static recurd_status pack_tokens(struct batch *batch, const struct op_tensor_spec *spec,
                                  struct tensor *tensor, struct error *error)
 {
-    if (op_is_parameter(spec) || tensor->rank != op_expect(spec, &batch->call.shape, 0).rank + 1)
+    const int32_t rank =
+        op_expect(spec, &batch->call.shape, 0).rank - (spec->axes[1] == OP_AXIS_STEPS);
+    if (op_is_parameter(spec) || tensor->rank != rank + 1)
         return RECURD_OK;
     if (tensor->shape[0] == 0 || (batch->batch_axis && tensor->shape[0] != batch->batch_axis))
         return error_set(error, RECURD_INVALID,
@@ -81,6 +84,28 @@ static recurd_status read_inputs(struct batch *batch, const char *op_name, struc
              op_call_set_tensor(call, entry->name, &tensor, error)))
             return error->status;
     }
+    return RECURD_OK;
+}
+
+/* Unless an option says otherwise, the delta product has as many steps as k has rows for a token.
+ */
+static int32_t count_steps(const struct op_call *call)
+{
+    const int64_t tokens = call->inputs[OP_Q].shape[0];
+    const int64_t steps = tokens > 0 ? call->inputs[OP_K].shape[0] / tokens : 0;
+    const bool has_steps = op_tensor(call->shape.kind, OP_K)->axes[1] == OP_AXIS_STEPS;
+    return has_steps && steps > 1 && steps <= OP_MAX_HOUSEHOLDERS ? (int32_t)steps : 0;
+}
+
+static recurd_status find_shape(struct op_call *call, const struct invocation *invocation,
+                                struct error *error)
+{
+    const enum op_kind kind = call->shape.kind;
+    if (call->inputs[OP_PACKED].rank > 0 && target_find_shape(invocation, &call->shape, error))
+        return error_wrap(error, "%s does not show its heads", op_tensor(kind, OP_PACKED)->name);
+    call->shape.kind = kind;
+    if (call->shape.householders == 0)
+        call->shape.householders = count_steps(call);
     if (op_call_infer_shape(call, &call->shape, error))
         return error->status;
     call->options = op_default_options(&call->shape);
@@ -151,13 +176,9 @@ static recurd_status read_flag_options(struct batch *batch, const struct invocat
 /* Whether the model holds a parameter that the file lacks is for the daemon to say. */
 static recurd_status check_call(struct op_call *call, struct error *error)
 {
-    const struct op_descriptor *op = op_describe(call->shape.kind);
-    unsigned parameters = 0;
-    for (size_t i = 0; i < op->tensor_count; i++)
-        if (op_is_parameter(&op->tensors[i]))
-            parameters |= 1U << op->tensors[i].input;
-    return op_call_check(call, parameters, error) ? error->status
-                                                  : op_call_check_finite(call, error);
+    if (op_call_check(call, op_parameter_inputs(call->shape.kind), error))
+        return error->status;
+    return op_call_check_finite(call, error);
 }
 
 static int64_t bound_at(const struct safetensors_entry *entry, int64_t index)
@@ -265,11 +286,13 @@ recurd_status batch_read(const struct invocation *invocation, const char *path, 
         return error_wrap(error, "%.200s", path);
     const char *op = arguments_value(invocation, "op");
     if (read_inputs(batch, op ? op : safetensors_metadata(&batch->file, "op"), error) ||
-        read_file_options(batch, invocation, error))
+        find_shape(&batch->call, invocation, error) || read_file_options(batch, invocation, error))
         return error_wrap(error, "%.200s", path);
     if (read_flag_options(batch, invocation, error))
         return error->status;
-    if (check_call(&batch->call, error) || read_bounds(batch, error) || read_states(batch, error))
+    if (check_call(&batch->call, error) || read_bounds(batch, error) ||
+        op_call_check_sequences(&batch->call, (size_t)batch->sequences, error) ||
+        read_states(batch, error))
         return error_wrap(error, "%.200s", path);
     return RECURD_OK;
 }

@@ -2,6 +2,7 @@
 
 #include "clients/cli/arguments.h"
 #include "clients/cli/handle.h"
+#include "protocol/dtype.h"
 
 #include <inttypes.h>
 #include <math.h>
@@ -28,40 +29,59 @@ static const char *next_id(const struct invocation *invocation, size_t *cursor)
 static recurd_status define_model(struct target *target, const char *name,
                                   const struct op_shape *shape)
 {
-    const recurd_layer layer =
-        RECURD_INIT(recurd_layer, .op = op_describe(shape->kind)->name,
-                    .key_heads = shape->key_heads, .value_heads = shape->value_heads,
-                    .key_dim = shape->key_dim, .value_dim = shape->value_dim);
+    const recurd_layer layer = RECURD_INIT(
+        recurd_layer, .op = op_describe(shape->kind)->name, .key_heads = shape->key_heads,
+        .value_heads = shape->value_heads, .key_dim = shape->key_dim, .value_dim = shape->value_dim,
+        .num_householder = shape->householders, .conv_width = shape->conv_width,
+        .spare_bytes = shape->spare_bytes, .state_type = shape->state_type);
     return recurd_define(
         target->client,
         &RECURD_INIT(recurd_model_definition, .name = name, .layers = &layer, .layer_count = 1),
         &target->model);
 }
 
-/* The model is the one named, or that of the first sequence, or one layer of the file's shape. */
+static void name_after(const struct op_shape *shape, char name[NAME_BYTES])
+{
+    const struct {
+        const char *label;
+        int32_t value;
+    } extras[] = {{"steps", shape->householders},
+                  {"conv", shape->conv_width},
+                  {"spare", shape->spare_bytes},
+                  {"bf", shape->state_type == RECURD_BF16 ? 16 : 0}};
+    int used = snprintf(name, NAME_BYTES, "%s-%dx%dx%dx%d", op_describe(shape->kind)->name,
+                        shape->key_heads, shape->value_heads, shape->key_dim, shape->value_dim);
+    for (size_t i = 0; i < sizeof extras / sizeof *extras; i++)
+        if (extras[i].value)
+            used += snprintf(name + used, NAME_BYTES - (size_t)used, "-%s%d", extras[i].label,
+                             extras[i].value);
+}
+
+/* The one named, or that of the first sequence. There may be neither. */
+static recurd_status find_existing_model(const struct invocation *invocation, struct target *target)
+{
+    const char *named = arguments_value(invocation, "model");
+    const char *id = next_id(invocation, &(size_t){0});
+    if (named)
+        return recurd_find_model(target->client, named, &target->model);
+    return id ? handle_find_model(target->client, id, &target->model) : RECURD_OK;
+}
+
+/* Failing that, the model is one layer of the file's shape. */
 static recurd_status find_model(const struct invocation *invocation, const struct op_shape *shape,
                                 const char *unique, struct target *target)
 {
-    const char *named = arguments_value(invocation, "model");
-    if (named)
-        return recurd_find_model(target->client, named, &target->model);
-    if (target->temporary) {
-        target->own_model = true;
-        return define_model(target, unique, shape);
-    }
-    recurd_status status =
-        handle_find_model(target->client, next_id(invocation, &(size_t){0}), &target->model);
-    if (status == RECURD_OK && !target->model) {
-        char name[NAME_BYTES];
-        snprintf(name, sizeof name, "%s-%dx%dx%dx%d", op_describe(shape->kind)->name,
-                 shape->key_heads, shape->value_heads, shape->key_dim, shape->value_dim);
-        status = define_model(target, name, shape);
-    }
-    return status;
+    const recurd_status status = find_existing_model(invocation, target);
+    if (status || target->model)
+        return status;
+    char name[NAME_BYTES];
+    name_after(shape, name);
+    target->own_model = target->temporary;
+    return define_model(target, target->temporary ? unique : name, shape);
 }
 
-static recurd_status choose_layer(const struct invocation *invocation, const struct op_shape *shape,
-                                  struct target *target, struct error *error)
+static recurd_status choose_layer(const struct invocation *invocation, struct target *target,
+                                  struct error *error)
 {
     const size_t layers = recurd_model_layer_count(target->model);
     const char *model = recurd_model_name(target->model);
@@ -78,17 +98,48 @@ static recurd_status choose_layer(const struct invocation *invocation, const str
     recurd_layer layer = {.size = sizeof layer};
     if (command_check(recurd_model_layer(target->model, target->layer, &layer), error))
         return error->status;
-    const struct op_shape held = {shape->kind, layer.key_heads, layer.value_heads, layer.key_dim,
-                                  layer.value_dim};
-    const char *op = op_describe(shape->kind)->name;
-    if (strcmp(layer.op, op) == 0 && op_same_shape(&held, shape))
+    struct op_shape *shape = &target->shape;
+    *shape = (struct op_shape){.key_heads = layer.key_heads,
+                               .value_heads = layer.value_heads,
+                               .key_dim = layer.key_dim,
+                               .value_dim = layer.value_dim,
+                               .householders = layer.num_householder,
+                               .conv_width = layer.conv_width,
+                               .spare_bytes = layer.spare_bytes,
+                               .state_type = layer.state_type};
+    return op_find(layer.op, &shape->kind, error);
+}
+
+/* The file need not show the rest of the layer, which librecurd checks the call against. */
+static recurd_status check_layer(const struct target *target, const struct op_shape *file,
+                                 struct error *error)
+{
+    const struct op_shape *held = &target->shape;
+    if (held->kind == file->kind && held->key_heads == file->key_heads &&
+        held->value_heads == file->value_heads && held->key_dim == file->key_dim &&
+        held->value_dim == file->value_dim)
         return RECURD_OK;
     return error_set(error, RECURD_CONFLICT,
                      "the file is %s with %d/%d heads of %d x %d, but layer %zu of model %.200s is "
                      "%s with %d/%d heads of %d x %d",
-                     op, shape->key_heads, shape->value_heads, shape->key_dim, shape->value_dim,
-                     target->layer, model, layer.op, held.key_heads, held.value_heads, held.key_dim,
-                     held.value_dim);
+                     op_describe(file->kind)->name, file->key_heads, file->value_heads,
+                     file->key_dim, file->value_dim, target->layer,
+                     recurd_model_name(target->model), op_describe(held->kind)->name,
+                     held->key_heads, held->value_heads, held->key_dim, held->value_dim);
+}
+
+recurd_status target_find_shape(const struct invocation *invocation, struct op_shape *shape,
+                                struct error *error)
+{
+    struct target target = {.client = invocation->client};
+    if (command_check(find_existing_model(invocation, &target), error))
+        return error->status;
+    if (!target.model)
+        return error_set(error, RECURD_INVALID, "give a --model, or a --sequence that exists");
+    const recurd_status status = choose_layer(invocation, &target, error);
+    *shape = target.shape;
+    recurd_model_release(target.model);
+    return status;
 }
 
 static recurd_status open_sequence(struct target *target, const char *id)
@@ -138,8 +189,13 @@ recurd_status target_open(const struct invocation *invocation, const struct batc
     clock_gettime(CLOCK_REALTIME, &now);
     snprintf(unique, sizeof unique, "recurd-cli-%d-%jx%08lx", (int)getpid(), (uintmax_t)now.tv_sec,
              now.tv_nsec);
-    if (command_check(find_model(invocation, &batch->call.shape, unique, target), error) ||
-        choose_layer(invocation, &batch->call.shape, target, error))
+    struct op_shape shape = batch->call.shape;
+    const char *state_type = arguments_value(invocation, "state-type");
+    if (state_type && !dtype_parse(state_type, &shape.state_type))
+        return error_set(error, RECURD_INVALID, "--state-type must be fp32 or bf16, not \"%.64s\"",
+                         state_type);
+    if (command_check(find_model(invocation, &shape, unique, target), error) ||
+        choose_layer(invocation, target, error) || check_layer(target, &shape, error))
         return error->status;
     for (size_t cursor = 0; target->count < wanted;) {
         char id[2 * NAME_BYTES];

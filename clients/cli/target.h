@@ -8,6 +8,7 @@ struct target {
     recurd_client *client;
     recurd_model *model;
     size_t layer;
+    struct op_shape shape; /* that layer's */
     recurd_sequence **sequences;
     bool *created;
     size_t count;
@@ -24,5 +25,9 @@ recurd_status target_open(const struct invocation *invocation, const struct batc
 
 /* Deletes what is temporary, and unless `keep`, named sequences that target_open() created. */
 void target_close(struct target *target, bool keep);
+
+/* The shape of the layer that --model or --sequence, and --layer, point to. */
+recurd_status target_find_shape(const struct invocation *invocation, struct op_shape *shape,
+                                struct error *error);
 
 #endif

@@ -13,7 +13,8 @@
 #endif
 
 enum {
-    SUMS = 32 /* as many as fit the registers */
+    WORTH_THREADS = 64, /* tokens times heads */
+    SUMS = 32           /* as many as fit the registers */
 };
 
 struct job {
@@ -181,7 +182,13 @@ void reference_advance(const struct advance *advance, const struct reference_res
 {
     const struct job job = {advance, result,
                             (advance->shape.value_dim + TOKEN_COLUMNS - 1) / TOKEN_COLUMNS};
-    parallel_for((int64_t)advance->sequences * result->head_count * job.strips, run_strip, &job);
+    const int64_t strips = (int64_t)advance->sequences * result->head_count * job.strips;
+    if (strips > 0 &&
+        (int64_t)advance->cu_seqlens[advance->sequences] * result->head_count >= WORTH_THREADS)
+        parallel_for(strips, run_strip, &job);
+    else
+        for (int64_t i = 0; i < strips; i++)
+            run_strip(&job, i);
     for (int64_t i = 0; result->windows && i < advance->sequences; i++)
         slide_window(advance, i, result->windows + i * window_elements(&advance->shape));
 }

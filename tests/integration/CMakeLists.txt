@@ -6,7 +6,7 @@ recurd_add_test(test_cli SOURCES test_cli.c sample.c ../../clients/cli/file.c
 recurd_add_test(test_bench_paths SOURCES test_bench_paths.c LIBRARIES recurd_test_tool recurd_bench_load)
 recurd_add_test(test_load SOURCES test_load.c LIBRARIES recurd_test_tool recurd_bench_load)
 
-foreach(topic advance attached callers deaths library lifecycle paths refusals repeats sequences
+foreach(topic advance attached callers deaths library lifecycle operators paths refusals repeats sequences
               shared)
   recurd_add_test(test_${topic} SOURCES test_${topic}.c LIBRARIES recurd_test_callers)
 endforeach()

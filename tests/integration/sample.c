@@ -202,7 +202,7 @@ void sample_assert_results(const char *expected, const char *result)
     void *want_bytes = load(expected, &want);
     void *got_bytes = load(result, &got);
     recurd_dtype dtype;
-    assert_true(dtype_parse(safetensors_find(&want, "q")->type, &dtype));
+    assert_true(dtype_parse(safetensors_find(&want, "v")->type, &dtype));
     const struct accuracy_bounds bounds = accuracy_bounds(dtype, false);
     assert_close(safetensors_find(&want, "o"), safetensors_find(&got, "o"), dtype, bounds.output);
     assert_close(safetensors_find(&want, "final_state"), safetensors_find(&got, "final_state"),

@@ -67,7 +67,14 @@ static void the_published_vectors_match(void **state)
         skip();
         return;
     }
-    const char *const names[] = {"gated_delta_rule", "gated_delta_rule_grouped"};
+    const char *const names[] = {"gated_delta_rule",
+                                 "gated_delta_rule_grouped",
+                                 "gated_delta_product",
+                                 "kda",
+                                 "simple_gla",
+                                 "gla",
+                                 "rwkv6",
+                                 "rwkv7"};
     for (size_t i = 0; i < COUNT(names); i++) {
         char path[PATH_MAX];
         snprintf(path, sizeof path, "%s/%s.safetensors", folder, names[i]);

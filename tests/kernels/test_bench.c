@@ -160,6 +160,19 @@ static void a_bad_option_is_named(void **unused)
     }
 }
 
+static void every_operator_and_a_whole_layer_are_checked(void **unused)
+{
+    (void)unused;
+    assert_int_equal(RUN("--op=all", "--heads=2/4", "--lengths=70+3", "--batches=2", "--layers=2"),
+                     0);
+    assert_contains(bench.output, "gated_delta_product x2");
+    assert_contains(bench.output, "rwkv7 K=64 V=64");
+    assert_int_equal(RUN("--model=mamba2-2.7b", "--heads=1/4", "--lengths=70", "--batches=2",
+                         "--layers=2", "--state-type=bf16"),
+                     0);
+    assert_contains(bench.output, "mamba2 K=128 V=64 conv=4 bf16 state");
+}
+
 int main(void)
 {
     const struct CMUnitTest tests[] = {
@@ -168,6 +181,7 @@ int main(void)
         cmocka_unit_test(a_floor_is_the_longer_of_the_traffic_and_the_products),
         cmocka_unit_test(a_dump_holds_a_head_of_each_kind_with_its_results),
         cmocka_unit_test(a_kernel_that_cannot_take_a_case_fails_that_row),
+        cmocka_unit_test(every_operator_and_a_whole_layer_are_checked),
         cmocka_unit_test(a_bad_option_is_named),
     };
     return cmocka_run_group_tests(tests, write_cases, remove_cases);

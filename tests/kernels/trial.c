@@ -18,9 +18,6 @@ enum {
     CPU_REPEATS = 20
 };
 
-/* Above the error of rounding once to nearest, and below that of cutting off. */
-static const double bf16_rounding = 0x1p-9;
-
 static const char *buffer_name(const struct trial *trial, int index)
 {
     static const char *const names[] = {"output",       "initial",      "final",    "cu_seqlens",
@@ -291,7 +288,7 @@ static void check_values(const struct trial *trial, const struct advance_plan *p
     if (problem_has(problem, FP32_STATE) && !expectation_is_chunked(plan->kernel))
         bounds.state = accuracy_bounds(RECURD_F32, false).state;
     remark_comparison(verdict, "o", compare_outputs(problem, trial->first.output, bounds.output));
-    const double storing = problem_has(problem, NARROW_STATE) ? bf16_rounding : 0;
+    const double storing = accuracy_of_storing(problem->advance.shape.state_type);
     if (!problem_has(problem, NO_FINAL))
         remark_comparison(verdict, "S",
                           compare_states(problem, trial->first.pool, bounds.state + storing));

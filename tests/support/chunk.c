@@ -18,7 +18,7 @@ struct chunk chunk_make(const struct op_shape *shape, recurd_dtype dtype, int32_
 
     for (size_t i = 0; i < op->tensor_count; i++) {
         const struct op_tensor_spec *spec = &op->tensors[i];
-        if (!op_is_own(spec) || (op_is_parameter(spec) && !chunk.call.options.gate_in_kernel))
+        if (!(synth_inputs(&synth) & 1U << spec->input))
             continue;
         struct tensor *input = &chunk.call.inputs[spec->input];
         *input = op_expect(spec, shape, tokens);
@@ -110,9 +110,10 @@ void chunk_compare(const struct chunk *chunk, struct span span, const float *sta
                               .tokens = span.count};
     for (size_t i = 0; i < op->tensor_count; i++) {
         const struct tensor input = input_of(chunk, &op->tensors[i], span);
-        advance.inputs[op->tensors[i].input] =
-            (struct advance_tensor){input.data, input.dtype, (int64_t)tensor_row_elements(&input)};
+        advance.inputs[op->tensors[i].input] = (struct advance_tensor){
+            input.data, input.dtype, call->token_strides[op->tensors[i].input]};
     }
+    advance_unpack(&advance);
 
     const size_t state_count = session_state_bytes(&call->shape) / sizeof(float);
     const size_t output_count = (size_t)span.count * tensor_row_elements(&call->output);

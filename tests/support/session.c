@@ -45,17 +45,29 @@ int session_tear_down(void **state)
     return 0;
 }
 
+recurd_layer session_layer(const struct op_shape *shape)
+{
+    return RECURD_INIT(recurd_layer, .op = op_describe(shape->kind)->name,
+                       .key_heads = shape->key_heads, .value_heads = shape->value_heads,
+                       .key_dim = shape->key_dim, .value_dim = shape->value_dim,
+                       .num_householder = shape->householders, .conv_width = shape->conv_width,
+                       .spare_bytes = shape->spare_bytes, .state_type = shape->state_type);
+}
+
 static recurd_model *define(recurd_client *client, const struct op_shape *shape, size_t layers,
                             bool deterministic)
 {
-    char name[64];
-    snprintf(name, sizeof name, "%zux%d/%dx%dx%d%s", layers, shape->key_heads, shape->value_heads,
-             shape->key_dim, shape->value_dim, deterministic ? " deterministic" : "");
+    char name[128];
+    char extras[64] = "";
+    if (shape->kind != OP_GATED_DELTA_RULE || shape->conv_width || shape->spare_bytes ||
+        shape->state_type)
+        snprintf(extras, sizeof extras, " %s %d %d %d %d", op_describe(shape->kind)->name,
+                 shape->householders, shape->conv_width, shape->spare_bytes, shape->state_type);
+    snprintf(name, sizeof name, "%zux%d/%dx%dx%d%s%s", layers, shape->key_heads, shape->value_heads,
+             shape->key_dim, shape->value_dim, extras, deterministic ? " deterministic" : "");
     recurd_layer *list = test_calloc(layers, sizeof *list);
     for (size_t i = 0; i < layers; i++)
-        list[i] = RECURD_INIT(recurd_layer, .op = op_describe(shape->kind)->name,
-                              .key_heads = shape->key_heads, .value_heads = shape->value_heads,
-                              .key_dim = shape->key_dim, .value_dim = shape->value_dim);
+        list[i] = session_layer(shape);
     recurd_model *model = NULL;
     assert_ok(recurd_define(client,
                             &RECURD_INIT(recurd_model_definition, .name = name, .layers = list,

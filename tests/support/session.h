@@ -30,6 +30,8 @@ void session_stop(struct session *session);
 int session_set_up(void **state);
 int session_tear_down(void **state);
 
+recurd_layer session_layer(const struct op_shape *shape);
+
 /* Defines a model of equal layers, named after its shape. The caller releases the handle. */
 recurd_model *session_define(recurd_client *client, const struct op_shape *shape, size_t layers);
 recurd_model *session_define_deterministic(recurd_client *client, const struct op_shape *shape,

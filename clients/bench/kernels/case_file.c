@@ -14,12 +14,14 @@ enum column {
     REQUIRED_COLUMNS,
     KEY_DIM = REQUIRED_COLUMNS,
     VALUE_DIM,
+    OPERATOR,
+    HOUSEHOLDERS,
     FIRST_PEER,
     COLUMN_COUNT = FIRST_PEER + CASE_MAX_PEERS
 };
 
-static const char *const column_names[FIRST_PEER] = {"key_heads", "value_heads", "lengths",
-                                                     "key_dim", "value_dim"};
+static const char *const column_names[FIRST_PEER] = {
+    "key_heads", "value_heads", "lengths", "key_dim", "value_dim", "op", "num_householder"};
 
 struct header {
     char delimiter;
@@ -31,6 +33,11 @@ struct header {
 recurd_status case_list_add(struct case_list *list, struct bench_case added, const char *lengths,
                             struct error *error)
 {
+    if (added.shape.kind != OP_GATED_DELTA_PRODUCT)
+        added.shape.householders = 0;
+    else if (added.shape.householders == 0)
+        added.shape.householders = 2;
+    added.shape.conv_channels = added.shape.conv_width ? op_channels(&added.shape) : 0;
     if (op_check_shape(&added.shape, error) != RECURD_OK)
         return error->status;
     struct bench_case *grown = realloc(list->cases, (list->count + 1) * sizeof *grown);
@@ -57,9 +64,8 @@ void case_list_free(struct case_list *list)
 }
 
 /* "Key Heads", "keyHeads" and "key_heads" are one name. */
-static bool names_column(const char *field, enum column column)
+static bool spells(const char *field, const char *name)
 {
-    const char *name = column_names[column];
     for (; *field; field++) {
         name += *name == '_';
         if (isalnum((unsigned char)*field) && tolower((unsigned char)*field) != *name++)
@@ -90,7 +96,8 @@ static bool names_peer(const char *field, char name[CASE_NAME_BYTES])
 static int find_column(const struct csv_record *record, enum column column, int from)
 {
     for (int i = from; i < record->count; i++)
-        if (names_column(record->fields[i], column))
+        if (spells(record->fields[i], column_names[column]) ||
+            (column == OPERATOR && spells(record->fields[i], "operator")))
             return i;
     return -1;
 }
@@ -192,6 +199,17 @@ static recurd_status read_times(const struct csv_record *record, const struct he
     return RECURD_OK;
 }
 
+/* "Simple GLA" and "RWKV-7" will do. */
+static recurd_status read_operator(const char *field, enum op_kind *kind, struct error *error)
+{
+    if (csv_is_missing(field))
+        return RECURD_OK;
+    for (*kind = 0; *kind < OP_KIND_COUNT; ++*kind)
+        if (spells(field, op_describe(*kind)->name))
+            return RECURD_OK;
+    return op_find(field, kind, error);
+}
+
 static recurd_status read_row(const struct csv_record *record, const struct header *header,
                               const struct op_shape *defaults, struct case_list *list,
                               struct error *error)
@@ -202,7 +220,9 @@ static recurd_status read_row(const struct csv_record *record, const struct head
                              header->fields);
 
     struct bench_case row = {.shape = *defaults};
-    if (read_count(record, header, KEY_HEADS, &row.shape.key_heads, error) != RECURD_OK ||
+    if (read_operator(cell(record, header, OPERATOR), &row.shape.kind, error) != RECURD_OK ||
+        read_count(record, header, HOUSEHOLDERS, &row.shape.householders, error) != RECURD_OK ||
+        read_count(record, header, KEY_HEADS, &row.shape.key_heads, error) != RECURD_OK ||
         read_count(record, header, VALUE_HEADS, &row.shape.value_heads, error) != RECURD_OK ||
         read_count(record, header, KEY_DIM, &row.shape.key_dim, error) != RECURD_OK ||
         read_count(record, header, VALUE_DIM, &row.shape.value_dim, error) != RECURD_OK ||

@@ -1,6 +1,7 @@
 /*
  * The cases to time. In a file, each is a row with key_heads, value_heads and lengths, and perhaps
- * key_dim and value_dim. A column NAME_us holds a peer's times; other columns are passed over.
+ * op, key_dim, value_dim and num_householder. A column NAME_us holds a peer's times; other columns
+ * are passed over.
  */
 #ifndef CLIENTS_BENCH_KERNELS_CASE_FILE_H
 #define CLIENTS_BENCH_KERNELS_CASE_FILE_H
@@ -28,7 +29,7 @@ struct case_list {
     int peer_count;
 };
 
-/* Checks the shape, parses `lengths` into the case, and appends it. */
+/* Completes and checks the shape, parses `lengths` into the case, and appends it. */
 recurd_status case_list_add(struct case_list *list, struct bench_case added, const char *lengths,
                             struct error *error);
 

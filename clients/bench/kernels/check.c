@@ -22,7 +22,7 @@ enum {
 struct sample {
     struct advance inputs; /* all heads, on the host */
     struct reference_result want;
-    float *states; /* the initial ones, until the final ones are fetched */
+    float *states; /* the initial ones, until the final ones are fetched, as they are stored */
     size_t matrices;
     size_t matrix_elements;
     size_t output_elements;
@@ -56,30 +56,31 @@ static int32_t head_of(const struct sample *sample, size_t index)
 
 static void solve(const struct workbench *bench, struct sample *sample)
 {
-    const float *initial = (const float *)bench->stocks[STOCK_INITIAL].host;
+    const recurd_dtype stored = sample->inputs.shape.state_type;
+    const char *initial = bench->stocks[STOCK_INITIAL].host;
     const size_t elements = sample->matrix_elements;
     for (size_t i = 0; i < sample->matrices; i++) {
         const size_t matrix =
             i / sample->want.head_count * sample->inputs.shape.value_heads + head_of(sample, i);
-        for (size_t j = 0; j < elements; j++)
-            sample->want.states[i * elements + j] = sample->states[i * elements + j] =
-                initial[matrix * elements + j];
+        dtype_to_f32(stored, initial + matrix * elements * dtype_bytes(stored),
+                     sample->states + i * elements, elements);
+        for (size_t j = i * elements; j < (i + 1) * elements; j++)
+            sample->want.states[j] = sample->states[j];
     }
     reference_advance(&sample->inputs, &sample->want);
 }
 
-static recurd_status fetch(struct workbench *bench, struct sample *sample, struct error *error)
+static recurd_status fetch(struct workbench *bench, const struct bench_case *loaded,
+                           struct sample *sample, struct error *error)
 {
     const struct advance *advance = &sample->inputs;
-    const size_t matrix_bytes = sample->matrix_elements * sizeof(float);
+    const size_t matrix_bytes = sample->matrix_elements * dtype_bytes(advance->shape.state_type);
     recurd_status status = device_copy(bench->stream, bench->readback, advance->output,
-                                       advance->tokens * advance->inputs[OP_V].token_stride *
-                                           dtype_bytes(bench->settings->dtype),
-                                       error);
+                                       workbench_output_bytes(bench, loaded), error);
     for (size_t i = 0; i < sample->matrices && status == RECURD_OK; i++) {
         const char *state = (const char *)advance->states.final +
                             i / sample->want.head_count * advance->states.slot_bytes;
-        status = device_copy(bench->stream, sample->states + i * sample->matrix_elements,
+        status = device_copy(bench->stream, (char *)sample->states + i * matrix_bytes,
                              state + head_of(sample, i) * matrix_bytes, matrix_bytes, error);
     }
     return status == RECURD_OK ? workbench_wait(bench, error) : status;
@@ -97,7 +98,7 @@ static void compare(const struct workbench *bench, const struct sample *sample, 
                      sample->want.outputs + row * shape->value_dim, shape->value_dim);
     }
     struct accuracy states = {0};
-    accuracy_add(&states, RECURD_F32, sample->states, sample->want.states,
+    accuracy_add(&states, shape->state_type, sample->states, sample->want.states,
                  sample->matrices * sample->matrix_elements);
 
     const bool hard =
@@ -106,20 +107,27 @@ static void compare(const struct workbench *bench, const struct sample *sample, 
     check->output_error = accuracy_error(&outputs);
     check->state_error = accuracy_error(&states);
     check->within_bounds =
-        accuracy_within(&outputs, bounds.output) && accuracy_within(&states, bounds.state);
+        accuracy_within(&outputs, bounds.output) &&
+        accuracy_within(&states, bounds.state + accuracy_of_storing(shape->state_type));
 }
 
-static void write_input(FILE *file, const struct sample *sample, enum op_input input)
+static void write_input(FILE *file, const struct sample *sample, const struct op_tensor_spec *spec)
 {
-    const struct advance_tensor *tensor = &sample->inputs.inputs[input];
+    const struct advance_tensor *tensor = &sample->inputs.inputs[spec->input];
     const struct op_shape *shape = &sample->inputs.shape;
-    const int32_t group = input <= OP_K ? shape->value_heads / shape->key_heads : 1;
-    const size_t token_bytes = tensor->token_stride * dtype_bytes(tensor->dtype);
-    const size_t head_bytes = token_bytes / (shape->value_heads / group);
-    for (size_t row = 0; row < sample->output_elements / shape->value_dim; row++)
-        fwrite((const char *)tensor->data + row / sample->want.head_count * token_bytes +
-                   head_of(sample, row) / group * head_bytes,
+    const struct tensor form = op_expect(spec, shape, sample->inputs.tokens);
+    size_t rows = 1;
+    int32_t axis = 0;
+    for (; spec->axes[axis] != OP_AXIS_KEY_HEADS && spec->axes[axis] != OP_AXIS_VALUE_HEADS; axis++)
+        rows *= (size_t)form.shape[axis];
+    const size_t heads = (size_t)form.shape[axis];
+    const size_t head_bytes = tensor_elements(&form) / rows / heads * dtype_bytes(tensor->dtype);
+    for (size_t i = 0; i < rows * sample->want.head_count; i++) {
+        const size_t head = head_of(sample, i) / (shape->value_heads / heads);
+        fwrite((const char *)tensor->data +
+                   (i / sample->want.head_count * heads + head) * head_bytes,
                head_bytes, 1, file);
+    }
 }
 
 static void write_as_fp32(FILE *file, const double *values, size_t count)
@@ -137,23 +145,28 @@ static void write_as_fp32(FILE *file, const double *values, size_t count)
 static recurd_status dump(const char *folder, long number, const struct sample *sample,
                           struct error *error)
 {
-    static const char *const names[] = {"q",           "k", "v", "g", "beta", "initial_state",
-                                        "final_state", "o"};
+    static const char *const names[] = {"initial_state", "final_state", "o"};
     static char buffer[1 << 20];
     const size_t state_elements = sample->matrices * sample->matrix_elements;
+    if (sample->inputs.shape.conv_width > 0)
+        return error_set(error, RECURD_UNSUPPORTED, "--dump takes no layer with a convolution");
     mkdir(folder, 0777); /* fopen() names the cause if this matters */
-    for (int i = 0; i < (int)(sizeof names / sizeof *names); i++) {
+    for (int i = 0; i < OP_INPUT_COUNT + (int)(sizeof names / sizeof *names); i++) {
+        const struct op_tensor_spec *spec = op_tensor(sample->inputs.shape.kind, i);
+        if (i < OP_INPUT_COUNT && !sample->inputs.inputs[i].data)
+            continue;
         char path[PATH_MAX];
-        snprintf(path, sizeof path, "%s/%ld.%s", folder, number, names[i]);
+        snprintf(path, sizeof path, "%s/%ld.%s", folder, number,
+                 i < OP_INPUT_COUNT ? spec->name : names[i - OP_INPUT_COUNT]);
         FILE *file = fopen(path, "wb");
         if (!file)
             return error_set(error, RECURD_INVALID, "%s: %s", path, strerror(errno));
         setvbuf(file, buffer, _IOFBF, sizeof buffer);
-        if (i <= OP_BETA)
-            write_input(file, sample, i);
-        else if (i == OP_BETA + 1)
+        if (i < OP_INPUT_COUNT)
+            write_input(file, sample, spec);
+        else if (i == OP_INPUT_COUNT)
             fwrite(sample->states, sizeof(float), state_elements, file);
-        else if (i == OP_BETA + 2)
+        else if (i == OP_INPUT_COUNT + 1)
             write_as_fp32(file, sample->want.states, state_elements);
         else
             write_as_fp32(file, sample->want.outputs, sample->output_elements);
@@ -171,7 +184,7 @@ static recurd_status check_sample(struct workbench *bench, const struct bench_ca
     solve(bench, sample);
     if ((settings->dump_folder &&
          dump(settings->dump_folder, loaded - settings->list.cases, sample, error) != RECURD_OK) ||
-        fetch(bench, sample, error) != RECURD_OK)
+        fetch(bench, loaded, sample, error) != RECURD_OK)
         return error->status;
     compare(bench, sample, check);
     return RECURD_OK;

@@ -14,8 +14,8 @@ struct check {
 
 /*
  * Checks a layer that has run exactly once since the case was loaded. With a dump folder, it also
- * writes CASE.q, .k, .v, .g, .beta and .initial_state, and float64's .o and .final_state in fp32,
- * where CASE counts from 0. Each has one head for each checked value head.
+ * writes each input, as CASE.q and so on, and CASE.initial_state, and float64's .o and .final_state
+ * in fp32, where CASE counts from 0. Each has one head for each checked value head.
  */
 recurd_status check_layer(struct workbench *bench, const struct bench_case *loaded, int32_t layer,
                           struct check *check, struct error *error);

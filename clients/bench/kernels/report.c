@@ -22,7 +22,10 @@ static double geometric_mean(const struct speedups *speedups)
     return exp(speedups->log_sum / speedups->count);
 }
 
-/* A chunk has three products with the state, two with its keys and two with its values. */
+/*
+ * A chunk has two products with the state, one with its keys and one with its values. The delta
+ * term adds one of each, and rwkv7's second write as much again and a third pair.
+ */
 static double floor_us(const struct report *report, const struct bench_case *measured,
                        const struct measurement *measurement)
 {
@@ -35,8 +38,12 @@ static double floor_us(const struct report *report, const struct bench_case *mea
     double chunks = 0;
     for (int32_t i = 0; i < measured->lengths.sequences; i++)
         chunks += ceil(length_of(&measured->lengths, i) / chunk);
-    const double multiply_adds =
-        chunks * measured->shape.value_heads * chunk * (3 * k * v + 2 * chunk * (k + v));
+    const struct op_shape *shape = &measured->shape;
+    const double more = shape->kind == OP_RWKV7 ? 2 : op_describe(shape->kind)->delta;
+    const double pairs = 1 + more + (shape->kind == OP_RWKV7);
+    const double rows =
+        chunks * chunk * shape->value_heads * op_default_options(shape).householders;
+    const double multiply_adds = rows * ((2 + more) * k * v + pairs * chunk * (k + v));
     return fmax(moving_us, 2e-6 * multiply_adds / report->settings->tflops);
 }
 
@@ -144,6 +151,24 @@ static void print_stages(const struct advance_profile *profile)
            profile->careful_chunks);
 }
 
+/* Whatever sets it apart from the gated delta rule at 128 x 128. */
+static void print_shape(const struct op_shape *shape)
+{
+    const bool square = shape->key_dim == 128 && shape->value_dim == 128;
+    if (shape->kind != OP_GATED_DELTA_RULE)
+        printf("  %s", op_describe(shape->kind)->name);
+    else if (!square)
+        putchar(' ');
+    if (shape->householders > 0)
+        printf(" x%d", shape->householders);
+    if (!square)
+        printf(" K=%d V=%d", shape->key_dim, shape->value_dim);
+    if (shape->conv_width > 0)
+        printf(" conv=%d", shape->conv_width);
+    if (shape->state_type != RECURD_F32)
+        printf(" %s state", dtype_name(shape->state_type));
+}
+
 static void print_row(struct report *report, const struct bench_case *measured,
                       const struct measurement *measurement)
 {
@@ -169,8 +194,7 @@ static void print_row(struct report *report, const struct bench_case *measured,
         else
             printf("%*s", peer_width(report, i), "-");
     }
-    if (measured->shape.key_dim != 128 || measured->shape.value_dim != 128)
-        printf("  K=%d V=%d", measured->shape.key_dim, measured->shape.value_dim);
+    print_shape(&measured->shape);
     puts(check->head_count > 0 && !check->within_bounds ? "  OUT OF BOUNDS" : "");
     if (report->settings->stages)
         print_stages(&measurement->profile);
@@ -199,6 +223,10 @@ static json_t *append_case(json_t *root, const struct case_list *list,
         json_pack("{ss si si si si so}", "mode", next->decode_layers ? "decode" : "prefill",
                   "key_heads", shape->key_heads, "value_heads", shape->value_heads, "key_dim",
                   shape->key_dim, "value_dim", shape->value_dim, "lengths", lengths);
+    json_object_update_new(row, json_pack("{ss si si ss}", "op", op_describe(shape->kind)->name,
+                                          "num_householder", op_default_options(shape).householders,
+                                          "conv_width", shape->conv_width, "state_type",
+                                          dtype_name(shape->state_type)));
     if (next->decode_layers > 0)
         json_object_set_new(row, "layers", json_integer(next->decode_layers));
     json_object_set_new(row, "peers_us", peers);
@@ -320,7 +348,9 @@ void report_failure(struct report *report, const struct bench_case *failed, cons
         return;
     }
     begin_row(report, failed);
-    printf("FAILED: %s\n", cause);
+    printf("FAILED: %s", cause);
+    print_shape(&failed->shape);
+    putchar('\n');
     fflush(stdout);
 }
 

@@ -3,6 +3,7 @@
 #include "clients/bench/flag.h"
 #include "clients/bench/kernels/timing.h"
 #include "protocol/dtype.h"
+#include "protocol/preset.h"
 
 #include <getopt.h>
 #include <math.h>
@@ -13,21 +14,26 @@
 
 const char kernel_settings_help[] =
     "usage: recurd-bench kernels [OPTION]...\n"
-    "Times gated_delta_rule without a daemon, and checks it against float64.\n"
+    "Times the kernels without a daemon, and checks them against float64.\n"
     "\n"
     "Cases (by default, one prefill):\n"
     "  --cases FILE     prefills from a CSV file with the columns key_heads, value_heads and\n"
-    "                   lengths; key_dim, value_dim and peers' times (NAME_us) are optional\n"
+    "                   lengths; op, key_dim, value_dim, num_householder and peers' times\n"
+    "                   (NAME_us) are optional\n"
     "  --lengths LIST   one prefill, such as 8192 (the default), 1024+7168 or 8x1024\n"
     "  --decode         one token per sequence through several layers, in place in a pool\n"
     "  --batches LIST   for --decode (1,8,64,256)\n"
     "  --layers N       for --decode (24)\n"
-    "  --heads K/V      key and value heads for --lengths and --decode (16/32)\n"
-    "  --key-dim N      K (128)\n"
-    "  --value-dim N    V (128)\n"
+    "  --op LIST        operators for --lengths and --decode, or all (gated_delta_rule)\n"
+    "  --model MODEL    instead, a preset or a config.json: its layer, with its convolution\n"
+    "  --heads K/V      key and value heads (those of a real model, such as 16/32)\n"
+    "  --key-dim N      K (likewise)\n"
+    "  --value-dim N    V (likewise)\n"
+    "  --steps N        num_householder of gated_delta_product (2)\n"
     "\n"
     "Inputs:\n"
-    "  --dtype TYPE     bf16 (the default), fp16 or fp32; gates and states are fp32\n"
+    "  --dtype TYPE     bf16 (the default), fp16 or fp32; gates are fp32\n"
+    "  --state-type T   fp32 (the default) or bf16\n"
     "  --forgetting F   the share of value heads that forget; the rest have g = 0 (0.75)\n"
     "  --l2norm         leave q and k for the kernel to normalise\n"
     "  --seed N         (0)\n"
@@ -56,6 +62,10 @@ static const struct option options[] = {{"cases", required_argument, NULL, 'c'},
                                         {"heads", required_argument, NULL, 'H'},
                                         {"key-dim", required_argument, NULL, 'K'},
                                         {"value-dim", required_argument, NULL, 'V'},
+                                        {"op", required_argument, NULL, 'O'},
+                                        {"model", required_argument, NULL, 'm'},
+                                        {"steps", required_argument, NULL, 'N'},
+                                        {"state-type", required_argument, NULL, 'T'},
                                         {"dtype", required_argument, NULL, 't'},
                                         {"forgetting", required_argument, NULL, 'f'},
                                         {"l2norm", no_argument, NULL, 'n'},
@@ -80,8 +90,38 @@ struct wanted {
     const char *batches;
     int32_t layers;
     bool decode;
-    struct op_shape shape;
+    unsigned kinds;        /* 1 << op_kind */
+    struct preset model;   /* without layers unless one was named */
+    struct op_shape shape; /* 0 where no option gives a size */
 };
+
+/* Those of the models that made each operator known. */
+static const struct op_shape usual_shapes[OP_KIND_COUNT] = {
+    {OP_GATED_DELTA_RULE, 16, 32, 128, 128},
+    {OP_GATED_DELTA_PRODUCT, 32, 32, 128, 128},
+    {OP_KDA, 32, 32, 128, 128},
+    {OP_SIMPLE_GLA, 80, 80, 128, 64},
+    {OP_MAMBA2, 1, 80, 128, 64},
+    {OP_GLA, 32, 32, 128, 128},
+    {OP_RWKV6, 64, 64, 64, 64},
+    {OP_RWKV7, 40, 40, 64, 64},
+};
+
+static recurd_status parse_kinds(const char *text, unsigned *kinds, struct error *error)
+{
+    do {
+        char name[64];
+        enum op_kind kind = 0;
+        const size_t length = strcspn(text, ", ");
+        snprintf(name, sizeof name, "%.*s", (int)length, text);
+        const bool all = strcmp(name, "all") == 0;
+        if (!all && op_find(name, &kind, error))
+            return error->status;
+        *kinds |= all ? (1U << OP_KIND_COUNT) - 1 : 1U << kind;
+        text += length + strspn(text + length, ", ");
+    } while (*text);
+    return RECURD_OK;
+}
 
 static recurd_status parse_share(const char *text, double *share, struct error *error)
 {
@@ -151,6 +191,16 @@ static recurd_status apply(int option, const char *value, struct kernel_settings
         return flag_integer(value, 1, OP_MAX_HEAD_DIM, &wanted->shape.key_dim, error);
     case 'V':
         return flag_integer(value, 1, OP_MAX_HEAD_DIM, &wanted->shape.value_dim, error);
+    case 'O':
+        return parse_kinds(value, &wanted->kinds, error);
+    case 'm':
+        return preset_find(value, &wanted->model, error);
+    case 'N':
+        return flag_integer(value, 1, OP_MAX_HOUSEHOLDERS, &wanted->shape.householders, error);
+    case 'T':
+        if (!dtype_parse(value, &wanted->shape.state_type))
+            return error_set(error, RECURD_INVALID, "\"%.40s\" is not fp32 or bf16", value);
+        break;
     case 't':
         if (!dtype_parse(value, &settings->dtype))
             return error_set(error, RECURD_INVALID, "\"%.40s\" is not bf16, fp16 or fp32", value);
@@ -193,19 +243,31 @@ static recurd_status apply(int option, const char *value, struct kernel_settings
     return RECURD_OK;
 }
 
-static recurd_status list_cases(const struct wanted *wanted, struct case_list *list,
-                                struct error *error)
+static int32_t either(int32_t given, int32_t usual)
 {
-    struct bench_case added = {.shape = wanted->shape};
-    if (wanted->file && case_list_read(list, wanted->file, &wanted->shape, error) != RECURD_OK)
-        return error->status;
-    if ((wanted->lengths || !(wanted->file || wanted->decode)) &&
-        case_list_add(list, added, wanted->lengths ? wanted->lengths : "8192", error) != RECURD_OK)
-        return error->status;
-    if (!wanted->decode)
-        return RECURD_OK;
+    return given ? given : usual;
+}
 
-    added.decode_layers = wanted->layers;
+static struct op_shape shape_for(const struct wanted *wanted, enum op_kind kind)
+{
+    const struct op_shape *usual =
+        wanted->model.layers > 0 ? &wanted->model.shape : &usual_shapes[kind];
+    const struct op_shape *given = &wanted->shape;
+    return (struct op_shape){kind,
+                             either(given->key_heads, usual->key_heads),
+                             either(given->value_heads, usual->value_heads),
+                             either(given->key_dim, usual->key_dim),
+                             either(given->value_dim, usual->value_dim),
+                             either(given->householders, usual->householders),
+                             .conv_width = usual->conv_width,
+                             .state_type = given->state_type};
+}
+
+static recurd_status list_decodes(const struct wanted *wanted, enum op_kind kind,
+                                  struct case_list *list, struct error *error)
+{
+    const struct bench_case added = {.shape = shape_for(wanted, kind),
+                                     .decode_layers = wanted->layers};
     const char *batches = wanted->batches;
     do {
         int32_t batch = 0;
@@ -219,13 +281,30 @@ static recurd_status list_cases(const struct wanted *wanted, struct case_list *l
     return RECURD_OK;
 }
 
+static recurd_status list_cases(const struct wanted *wanted, struct case_list *list,
+                                struct error *error)
+{
+    const struct op_shape first = shape_for(wanted, (enum op_kind)__builtin_ctz(wanted->kinds));
+    const bool prefill = wanted->lengths || !(wanted->file || wanted->decode);
+    if (wanted->file && case_list_read(list, wanted->file, &first, error) != RECURD_OK)
+        return error->status;
+    for (enum op_kind kind = 0; prefill && kind < OP_KIND_COUNT; kind++)
+        if (wanted->kinds & 1U << kind &&
+            case_list_add(list, (struct bench_case){.shape = shape_for(wanted, kind)},
+                          wanted->lengths ? wanted->lengths : "8192", error) != RECURD_OK)
+            return error->status;
+    for (enum op_kind kind = 0; wanted->decode && kind < OP_KIND_COUNT; kind++)
+        if (wanted->kinds & 1U << kind && list_decodes(wanted, kind, list, error) != RECURD_OK)
+            return error->status;
+    return RECURD_OK;
+}
+
 recurd_status kernel_settings_parse(int argc, char **argv, struct kernel_settings *settings,
                                     struct error *error)
 {
     *settings = (struct kernel_settings){
         .device = "auto", .dtype = RECURD_BF16, .forgetting = 0.75, .check_heads = 4};
-    struct wanted wanted = {
-        .batches = "1,8,64,256", .layers = 24, .shape = {OP_GATED_DELTA_RULE, 16, 32, 128, 128}};
+    struct wanted wanted = {.batches = "1,8,64,256"};
 
     int index = 0;
     for (int option = 0; (option = getopt_long(argc, argv, ":h", options, &index)) != -1;) {
@@ -239,5 +318,11 @@ recurd_status kernel_settings_parse(int argc, char **argv, struct kernel_setting
                          argv[optind]);
     if (settings->dump_folder && settings->check_heads == 0)
         return error_set(error, RECURD_INVALID, "--dump needs --check-heads to be at least 1");
+    if (wanted.model.layers > 0 && wanted.kinds)
+        return error_set(error, RECURD_INVALID, "--model names the operator, so leave out --op");
+    if (wanted.kinds == 0)
+        wanted.kinds = 1U << wanted.model.shape.kind;
+    if (wanted.layers == 0)
+        wanted.layers = wanted.model.layers > 0 ? wanted.model.layers : 24;
     return settings->help ? RECURD_OK : list_cases(&wanted, &settings->list, error);
 }

@@ -13,21 +13,41 @@ enum {
     PAGE_BYTES = 4096
 };
 
-static recurd_dtype type_of(const struct workbench *bench, int input)
+/* After a convolution, a delta rule is stable only if it normalises its keys. */
+static struct synth synth_for(const struct workbench *bench, const struct op_shape *shape)
 {
-    return input <= OP_V ? bench->settings->dtype : RECURD_F32;
+    const struct op_option_spec *l2norm = NULL;
+    struct error absent;
+    struct synth synth = {
+        *shape, op_default_options(shape), {.seed = bench->settings->seed, .gates = bench->gates}};
+    synth.options.qk_l2norm =
+        (bench->settings->l2norm || shape->conv_width > 0) &&
+        op_find_option(shape->kind, "use_qk_l2norm_in_kernel", &l2norm, &absent) == RECURD_OK;
+    return synth;
+}
+
+/* NULL unless the case has that input. */
+static const struct op_tensor_spec *spec_of(const struct workbench *bench,
+                                            const struct bench_case *loaded, int input)
+{
+    const struct synth synth = synth_for(bench, &loaded->shape);
+    return synth_inputs(&synth) & 1U << input ? op_tensor(loaded->shape.kind, input) : NULL;
+}
+
+static recurd_dtype type_of(const struct workbench *bench, const struct op_tensor_spec *spec)
+{
+    return spec->main_type ? bench->settings->dtype : RECURD_F32;
 }
 
 static size_t state_bytes(const struct op_shape *shape)
 {
-    const struct tensor state = op_state(shape);
-    return tensor_bytes(&state);
+    return op_layout(shape).state.bytes;
 }
 
-/* As in the daemon, a slot of the pool has every layer's state and progress. */
+/* As in the daemon, a slot of the pool has every layer's block and progress. */
 static size_t progress_offset(const struct bench_case *loaded)
 {
-    return (loaded->decode_layers * state_bytes(&loaded->shape) + 15) / 16 * 16;
+    return loaded->decode_layers * op_layout(&loaded->shape).bytes;
 }
 
 static size_t slot_bytes(const struct bench_case *loaded)
@@ -39,10 +59,23 @@ static size_t slot_bytes(const struct bench_case *loaded)
     return (bytes + PAGE_BYTES - 1) / PAGE_BYTES * PAGE_BYTES;
 }
 
+static int64_t rows_of(const struct bench_case *loaded, const struct op_tensor_spec *spec)
+{
+    return op_is_parameter(spec) ? 1 : loaded->lengths.tokens;
+}
+
 static size_t layer_bytes(const struct workbench *bench, const struct bench_case *loaded, int input)
 {
-    return loaded->lengths.tokens * synth_width(&loaded->shape, input) *
-           dtype_bytes(type_of(bench, input));
+    const struct op_tensor_spec *spec = spec_of(bench, loaded, input);
+    return spec ? rows_of(loaded, spec) * synth_width(&loaded->shape, input) *
+                      dtype_bytes(type_of(bench, spec))
+                : 0;
+}
+
+size_t workbench_output_bytes(const struct workbench *bench, const struct bench_case *loaded)
+{
+    return (size_t)loaded->lengths.tokens * loaded->shape.value_heads * loaded->shape.value_dim *
+           dtype_bytes(bench->settings->dtype);
 }
 
 static int64_t layers_of(const struct bench_case *loaded)
@@ -57,7 +90,7 @@ static size_t needed_bytes(const struct workbench *bench, const struct bench_cas
     case STOCK_INITIAL:
         return sequences * state_bytes(&loaded->shape);
     case STOCK_OUTPUT:
-        return layers_of(loaded) * layer_bytes(bench, loaded, OP_V);
+        return layers_of(loaded) * workbench_output_bytes(bench, loaded);
     case STOCK_FINAL:
         return sequences * slot_bytes(loaded);
     case STOCK_CU_SEQLENS:
@@ -71,9 +104,10 @@ static size_t needed_bytes(const struct workbench *bench, const struct bench_cas
 
 size_t workbench_traffic_bytes(const struct workbench *bench, const struct bench_case *loaded)
 {
-    size_t bytes =
-        2 * needed_bytes(bench, loaded, STOCK_INITIAL) + layer_bytes(bench, loaded, OP_V);
-    for (int input = OP_Q; input <= OP_BETA; input++)
+    const struct op_layout layout = op_layout(&loaded->shape);
+    const size_t kept = layout.state.bytes + (loaded->decode_layers ? layout.window.bytes : 0);
+    size_t bytes = 2 * kept * loaded->lengths.sequences + workbench_output_bytes(bench, loaded);
+    for (int input = 0; input < OP_INPUT_COUNT; input++)
         bytes += layer_bytes(bench, loaded, input);
     return bytes;
 }
@@ -153,50 +187,64 @@ recurd_status workbench_reserve_workspace(struct workbench *bench, size_t bytes,
     return allocate(bench, STOCK_WORKSPACE, bytes, error);
 }
 
-static struct op_options options_for(const struct workbench *bench, const struct op_shape *shape)
-{
-    struct op_options options = op_default_options(shape);
-    options.qk_l2norm = bench->settings->l2norm;
-    return options;
-}
-
 static recurd_status upload(struct workbench *bench, int kind, size_t bytes, struct error *error)
 {
     const struct stock *stock = &bench->stocks[kind];
     return device_copy(bench->stream, stock->device, stock->host, bytes, error);
 }
 
-/* A vector depends only on how many precede it, so those of one head serve any number of heads. */
-static recurd_status generate_vectors(struct workbench *bench, struct synth synth,
-                                      struct error *error)
+static recurd_status generate_states(struct workbench *bench, const struct synth *synth,
+                                     struct error *error)
 {
-    synth.shape.key_heads = synth.shape.value_heads = 1;
-    if (op_same_shape(&synth.shape, &bench->generated_for))
-        return RECURD_OK;
-    bench->generated_for = synth.shape;
+    const struct stock *stock = &bench->stocks[STOCK_INITIAL];
+    const size_t count = stock->bytes / state_bytes(&synth->shape);
+    const size_t elements = count * synth->shape.key_dim * synth->shape.value_dim;
+    float *wide = malloc(elements * sizeof *wide);
+    if (!wide)
+        return error_set(error, RECURD_NO_MEMORY, "no memory for the initial states");
+    synth_states(synth, wide, (int64_t)count);
+    dtype_from_f32(synth->shape.state_type, wide, stock->host, elements);
+    free(wide);
+    return upload(bench, STOCK_INITIAL, stock->bytes, error);
+}
 
-    for (int input = OP_Q; input <= OP_V; input++) {
+/* A vector depends only on how many precede it, so those of one head serve any number of heads. */
+static recurd_status generate_inputs(struct workbench *bench, const struct bench_case *loaded,
+                                     struct error *error)
+{
+    const struct synth whole = synth_for(bench, &loaded->shape);
+    struct synth head = whole;
+    head.shape.key_heads = head.shape.value_heads = 1;
+    head.shape.householders = 0;
+    const bool has_vectors = op_same_shape(&head.shape, &bench->generated_for);
+    bench->generated_for = head.shape;
+
+    for (int input = 0; input < OP_INPUT_COUNT; input++) {
+        const struct op_tensor_spec *spec = spec_of(bench, loaded, input);
+        if (!spec || (spec->main_type && has_vectors))
+            continue;
+        const struct synth *synth = spec->main_type ? &head : &whole;
         const struct stock *stock = &bench->stocks[input];
-        const int64_t width = synth_width(&synth.shape, input);
-        const size_t rows = stock->bytes / (width * dtype_bytes(type_of(bench, input)));
-        synth_input(&synth, input, type_of(bench, input), stock->host, (int64_t)rows, width);
-        if (upload(bench, input, stock->bytes, error) != RECURD_OK)
+        const size_t bytes = spec->main_type ? stock->bytes : needed_bytes(bench, loaded, input);
+        const int64_t width = synth_width(&synth->shape, input);
+        const size_t rows = bytes / (width * dtype_bytes(type_of(bench, spec)));
+        synth_input(synth, input, type_of(bench, spec), stock->host, (int64_t)rows, width);
+        if (upload(bench, input, bytes, error) != RECURD_OK)
             return error->status;
     }
-    const struct stock *states = &bench->stocks[STOCK_INITIAL];
-    synth_states(&synth, (float *)states->host,
-                 (int64_t)(states->bytes / state_bytes(&synth.shape)));
-    return upload(bench, STOCK_INITIAL, states->bytes, error);
+    return has_vectors ? RECURD_OK : generate_states(bench, &head, error);
 }
 
 /* Selection sampling: exactly the share that was asked for forgets, at random places. */
-static void choose_gates(struct workbench *bench, int32_t heads)
+static void choose_gates(struct workbench *bench, const struct op_shape *shape)
 {
+    const int32_t heads = shape->value_heads;
+    const enum synth_gate usual = shape->kind == OP_RWKV7 ? SYNTH_GATE_BOUNDED : SYNTH_GATE_USUAL;
     int32_t wanted = (int32_t)lround(bench->settings->forgetting * heads);
     for (int32_t head = 0; head < heads; head++) {
         const bool forgets =
             (int32_t)(synth_bits(bench->settings->seed, head) % (heads - head)) < wanted;
-        bench->gates[head] = (char)(forgets ? SYNTH_GATE_USUAL : SYNTH_GATE_NEVER);
+        bench->gates[head] = (char)(forgets ? usual : SYNTH_GATE_NEVER);
         wanted -= forgets;
     }
     bench->gates[heads] = '\0';
@@ -215,7 +263,7 @@ static recurd_status fill_pool(struct workbench *bench, const struct bench_case 
         ((int64_t *)stocks[STOCK_SLOT_OFFSETS].host)[i] = i * (int64_t)slot_bytes(loaded);
         char *slot = stocks[STOCK_FINAL].device + i * slot_bytes(loaded);
         for (int32_t layer = 0; layer < loaded->decode_layers && status == RECURD_OK; layer++)
-            status = device_copy(bench->stream, slot + layer * bytes,
+            status = device_copy(bench->stream, slot + layer * op_layout(&loaded->shape).bytes,
                                  stocks[STOCK_INITIAL].device + i * bytes, bytes, error);
     }
     if (status != RECURD_OK ||
@@ -235,18 +283,9 @@ static recurd_status spoil(struct workbench *bench, const struct bench_case *loa
 recurd_status workbench_load(struct workbench *bench, const struct bench_case *loaded,
                              struct error *error)
 {
-    choose_gates(bench, loaded->shape.value_heads);
-    const struct synth synth = {.shape = loaded->shape,
-                                .options = options_for(bench, &loaded->shape),
-                                .recipe = {.seed = bench->settings->seed, .gates = bench->gates}};
-    if (generate_vectors(bench, synth, error) != RECURD_OK)
+    choose_gates(bench, &loaded->shape);
+    if (generate_inputs(bench, loaded, error) != RECURD_OK)
         return error->status;
-    for (int input = OP_G; input <= OP_BETA; input++) {
-        synth_input(&synth, input, type_of(bench, input), bench->stocks[input].host,
-                    layers_of(loaded) * loaded->lengths.tokens, loaded->shape.value_heads);
-        if (upload(bench, input, needed_bytes(bench, loaded, input), error) != RECURD_OK)
-            return error->status;
-    }
 
     const size_t bounds_bytes = (loaded->lengths.sequences + 1) * sizeof(int32_t);
     memcpy(bench->stocks[STOCK_CU_SEQLENS].host, loaded->lengths.cu_seqlens, bounds_bytes);
@@ -263,12 +302,13 @@ static struct advance_states states_of(const struct workbench *bench,
 {
     const struct stock *stocks = bench->stocks;
     char *pool = stocks[STOCK_FINAL].device;
-    struct advance_states states = {.initial = (float *)stocks[STOCK_INITIAL].device,
-                                    .final = (float *)(pool + layer * state_bytes(&loaded->shape)),
+    struct advance_states states = {.initial = stocks[STOCK_INITIAL].device,
+                                    .final = pool,
                                     .slot_bytes = (int64_t)slot_bytes(loaded),
                                     .slot_count = loaded->lengths.sequences};
     if (loaded->decode_layers > 0) {
-        states.initial = states.final;
+        advance_point_at_block(&states, &loaded->shape,
+                               pool + layer * op_layout(&loaded->shape).bytes);
         states.progress = (struct advance_progress *)(pool + progress_offset(loaded)) + layer;
         states.slots = (int32_t *)stocks[STOCK_SLOTS].device;
         states.slot_offsets = (int64_t *)stocks[STOCK_SLOT_OFFSETS].device;
@@ -283,19 +323,22 @@ struct advance workbench_advance(const struct workbench *bench, const struct ben
     const struct lengths *lengths = &loaded->lengths;
     struct advance advance = {
         .shape = loaded->shape,
-        .options = options_for(bench, &loaded->shape),
-        .output = stocks[STOCK_OUTPUT].device + layer * layer_bytes(bench, loaded, OP_V),
+        .options = synth_for(bench, &loaded->shape).options,
+        .output = stocks[STOCK_OUTPUT].device + layer * workbench_output_bytes(bench, loaded),
         .states = states_of(bench, loaded, layer),
         .cu_seqlens = on_host ? lengths->cu_seqlens : (int32_t *)stocks[STOCK_CU_SEQLENS].device,
         .sequences = lengths->sequences,
         .tokens = lengths->tokens,
         .shortest = lengths->shortest,
         .longest = lengths->longest};
-    for (int input = OP_Q; input <= OP_BETA; input++) {
+    for (int input = 0; input < OP_INPUT_COUNT; input++) {
+        const struct op_tensor_spec *spec = spec_of(bench, loaded, input);
+        if (!spec)
+            continue;
         const char *base = on_host ? stocks[input].host : stocks[input].device;
-        advance.inputs[input] =
-            (struct advance_tensor){base + layer * layer_bytes(bench, loaded, input),
-                                    type_of(bench, input), synth_width(&loaded->shape, input)};
+        advance.inputs[input] = (struct advance_tensor){
+            base + layer * layer_bytes(bench, loaded, input), type_of(bench, spec),
+            op_is_parameter(spec) ? 0 : synth_width(&loaded->shape, input)};
     }
     return advance;
 }

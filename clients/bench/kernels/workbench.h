@@ -8,8 +8,8 @@
 #include "clients/bench/kernels/settings.h"
 
 enum stock_kind {
-    /* q, k, v, g and beta come first, in the order of enum op_input. */
-    STOCK_INITIAL = OP_BETA + 1,
+    /* The inputs come first, in the order of enum op_input. */
+    STOCK_INITIAL = OP_INPUT_COUNT,
     STOCK_OUTPUT,
     STOCK_FINAL, /* for a decode, the pool */
     STOCK_CU_SEQLENS,
@@ -32,7 +32,7 @@ struct workbench {
     struct device_event *event;
     struct stock stocks[STOCK_COUNT];
     void *readback;                /* pinned, as large as the outputs, if there are checks */
-    struct op_shape generated_for; /* only the head sizes matter */
+    struct op_shape generated_for; /* with one head */
     char gates[OP_MAX_HEADS + 1];  /* the loaded case's synth_gate for each value head */
 };
 
@@ -54,6 +54,9 @@ struct advance workbench_advance(const struct workbench *bench, const struct ben
                                  int32_t layer, bool on_host);
 
 recurd_status workbench_wait(struct workbench *bench, struct error *error);
+
+/* Of one layer. */
+size_t workbench_output_bytes(const struct workbench *bench, const struct bench_case *loaded);
 
 /* What one layer must read and write, at the least. */
 size_t workbench_traffic_bytes(const struct workbench *bench, const struct bench_case *loaded);
