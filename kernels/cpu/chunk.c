@@ -55,9 +55,9 @@ void chunk_read(struct chunk *chunk, struct sweep_read *read, const struct sweep
                 double gain)
 {
     struct sweep_chunk *sweep = &chunk->sweep;
+    chunk->math->overlaps(sweep, x->at, chunk->rows, read->mix);
     for (int32_t i = 0; i < sweep->count; i++)
-        read->mix[i] = (float)(gain * chunk->of_write[i] *
-                               chunk->math->dot(x->at, sweep->steps[i].k.at, chunk->rows));
+        read->mix[i] = (float)(gain * chunk->of_write[i] * read->mix[i]);
     read->gain = (float)(gain * chunk->of_state);
     if (sweep->by_row) {
         struct sweep_vector *decayed = chunk_probe(chunk);

@@ -45,7 +45,7 @@ INLINE vector exp_of(vector x)
     return e.power * (1 + e.rest);
 }
 
-static float dot(const float *x, const float *y, int32_t count)
+INLINE float dot_of(const float *x, const float *y, int32_t count)
 {
     vector sums[4] = {0};
     int32_t i = 0;
@@ -59,6 +59,17 @@ static float dot(const float *x, const float *y, int32_t count)
     for (; i < count; i++)
         rest += x[i] * y[i];
     return sum_lanes((sums[0] + sums[1]) + (sums[2] + sums[3])) + rest;
+}
+
+static float dot(const float *x, const float *y, int32_t count)
+{
+    return dot_of(x, y, count);
+}
+
+static void overlaps(const struct sweep_chunk *chunk, const float *x, int32_t count, float *to)
+{
+    for (int32_t i = 0; i < chunk->count; i++)
+        to[i] = dot_of(x, chunk->steps[i].k.at, count);
 }
 
 static void multiply(struct sweep_vector *x, const struct sweep_vector *by, int32_t count)
@@ -117,5 +128,5 @@ static void split_decay(struct sweep_vector *decay, struct sweep_vector *whole, 
     }
 }
 
-const struct elementwise FOR_ISA(elementwise) = {dot,      multiply, add_product, exponentiate,
-                                                 softplus, sigmoid,  silu,        split_decay};
+const struct elementwise FOR_ISA(elementwise) = {
+    dot, overlaps, multiply, add_product, exponentiate, softplus, sigmoid, silu, split_decay};

@@ -104,9 +104,12 @@ INLINE void prefetch_next_tile(const float *row)
 
 /* Takes rows in pairs, an odd last one twice. Returns a sum that is finite only if they all are. */
 INLINE float write_tile(struct sweep_tile tile, const struct sweep_chunk *chunk, int32_t count,
-                        const struct row *u)
+                        bool by_row, const struct row *u)
 {
-    const int32_t mask = chunk->by_row ? -1 : 0;
+    const float *decay = chunk->decay.at;
+    const float *whole = chunk->whole.at;
+    const float shared_decay = decay[0];
+    const bool mild = whole[0] != 0;
     vector total = {0};
     for (int32_t i = 0; i < tile.rows; i += 2) {
         const int32_t next = i + 1 < tile.rows ? i + 1 : i;
@@ -116,20 +119,33 @@ INLINE float write_tile(struct sweep_tile tile, const struct sweep_chunk *chunk,
             prefetch_next_tile(old_upper);
             prefetch_next_tile(old_lower);
         }
-        struct row upper = scaled(old_upper, chunk->decay.at[i & mask]);
-        struct row lower = scaled(old_lower, chunk->decay.at[next & mask]);
+        struct row upper = scaled(old_upper, by_row ? decay[i] : shared_decay);
+        struct row lower = scaled(old_lower, by_row ? decay[next] : shared_decay);
 #pragma GCC unroll 8
         for (int32_t t = 0; t < count; t++)
             add_scaled_twice(&upper, &lower, &u[t], chunk->steps[t].k.at[i],
                              chunk->steps[t].k.at[next]);
-        add_scaled(&upper, old_upper, chunk->whole.at[i & mask]);
-        add_scaled(&lower, old_lower, chunk->whole.at[next & mask]);
+        if (by_row || mild) {
+            add_scaled(&upper, old_upper, by_row ? whole[i] : 1);
+            add_scaled(&lower, old_lower, by_row ? whole[next] : 1);
+        }
         store(tile.to + i * tile.to_stride, &upper);
         store(tile.to + next * tile.to_stride, &lower);
         add_scaled(&upper, &lower, 1);
         total += (upper.at[0] + upper.at[1]) + (upper.at[2] + upper.at[3]);
     }
     return sum_lanes(total);
+}
+
+/* A decode step and a full chunk are each worth a loop that is compiled for their length. */
+INLINE float write_steps(const struct sweep_tile *tile, const struct sweep_chunk *chunk,
+                         bool by_row, const struct row *u)
+{
+    if (chunk->count == 1)
+        return write_tile(*tile, chunk, 1, by_row, u);
+    if (chunk->count == SWEEP_STEPS)
+        return write_tile(*tile, chunk, SWEEP_STEPS, by_row, u);
+    return write_tile(*tile, chunk, chunk->count, by_row, u);
 }
 
 static bool sweep(const struct sweep_tile *tile, struct sweep_chunk *chunk)
@@ -141,12 +157,8 @@ static bool sweep(const struct sweep_tile *tile, struct sweep_chunk *chunk)
         take_step(&chunk->steps[t], t, tile->column, found, u);
     for (int32_t t = 0; t < chunk->count; t++)
         u[t] = scaled(&u[t], chunk->steps[t].carry);
-    /* A decode step and a full chunk are each worth a loop that is compiled for their length. */
-    if (chunk->count == 1)
-        return isfinite(write_tile(*tile, chunk, 1, u));
-    if (chunk->count == SWEEP_STEPS)
-        return isfinite(write_tile(*tile, chunk, SWEEP_STEPS, u));
-    return isfinite(write_tile(*tile, chunk, chunk->count, u));
+    return isfinite(chunk->by_row ? write_steps(tile, chunk, true, u)
+                                  : write_steps(tile, chunk, false, u));
 }
 
 const struct sweeper FOR_ISA(sweeper) = {ISA_NAME, TILE_COLUMNS, sweep, &FOR_ISA(elementwise)};

@@ -74,6 +74,8 @@ struct sweep_tile {
 /* Functions of vectors, whose results are within a few units of the last place. */
 struct elementwise {
     float (*dot)(const float *x, const float *y, int32_t count);
+    /* The dot products of `x` with the keys of a chunk's steps. */
+    void (*overlaps)(const struct sweep_chunk *chunk, const float *x, int32_t count, float *to);
     void (*multiply)(struct sweep_vector *x, const struct sweep_vector *by, int32_t count);
     void (*add_product)(struct sweep_vector *sum, const struct sweep_vector *x,
                         const struct sweep_vector *y, int32_t count);
