@@ -119,7 +119,19 @@ static inline uint16_t narrow_bf16(uint32_t bits)
     return (uint16_t)(choose((bits & 0x7fffffff) > f32_infinity, quiet_nan, rounded) >> 16);
 }
 
-/* These two convert a prefix of the elements in hardware, and return its length. */
+static inline void widen_bf16s(const void *from, float *to, size_t first, size_t end)
+{
+    for (size_t i = first; i < end; i++)
+        store32(to, i, (uint32_t)load16(from, i) << 16);
+}
+
+static inline void narrow_bf16s(const float *from, void *to, size_t first, size_t end)
+{
+    for (size_t i = first; i < end; i++)
+        store16(to, i, narrow_bf16(load32(from, i)));
+}
+
+/* These convert a prefix of the elements with AVX2 or F16C, and return its length. */
 #ifdef __x86_64__
 __attribute__((target("f16c"))) static size_t f16c_widen(const void *from, float *to, size_t count)
 {
@@ -139,19 +151,30 @@ __attribute__((target("f16c"))) static size_t f16c_narrow(const float *from, voi
     return i;
 }
 
+__attribute__((target("avx2"))) static size_t avx2_widen(const void *from, float *to, size_t count)
+{
+    widen_bf16s(from, to, 0, count);
+    return count;
+}
+
+__attribute__((target("avx2"))) static size_t avx2_narrow(const float *from, void *to, size_t count)
+{
+    narrow_bf16s(from, to, 0, count);
+    return count;
+}
+
 /* Every processor with AVX2 has F16C, which not every compiler can ask about. */
-#define F16C_PREFIX(convert, ...) (__builtin_cpu_supports("avx2") ? convert(__VA_ARGS__) : 0)
+#define FAST_PREFIX(convert, ...) (__builtin_cpu_supports("avx2") ? convert(__VA_ARGS__) : 0)
 #else
-#define F16C_PREFIX(convert, ...) 0
+#define FAST_PREFIX(convert, ...) 0
 #endif
 
 void dtype_to_f32(recurd_dtype dtype, const void *from, float *to, size_t count)
 {
     if (dtype == RECURD_BF16) {
-        for (size_t i = 0; i < count; i++)
-            store32(to, i, (uint32_t)load16(from, i) << 16);
+        widen_bf16s(from, to, FAST_PREFIX(avx2_widen, from, to, count), count);
     } else if (dtype == RECURD_F16) {
-        for (size_t i = F16C_PREFIX(f16c_widen, from, to, count); i < count; i++)
+        for (size_t i = FAST_PREFIX(f16c_widen, from, to, count); i < count; i++)
             store32(to, i, widen_f16(load16(from, i)));
     } else if (count > 0) {
         memmove(to, from, count * sizeof *to);
@@ -161,10 +184,9 @@ void dtype_to_f32(recurd_dtype dtype, const void *from, float *to, size_t count)
 void dtype_from_f32(recurd_dtype dtype, const float *from, void *to, size_t count)
 {
     if (dtype == RECURD_BF16) {
-        for (size_t i = 0; i < count; i++)
-            store16(to, i, narrow_bf16(load32(from, i)));
+        narrow_bf16s(from, to, FAST_PREFIX(avx2_narrow, from, to, count), count);
     } else if (dtype == RECURD_F16) {
-        for (size_t i = F16C_PREFIX(f16c_narrow, from, to, count); i < count; i++)
+        for (size_t i = FAST_PREFIX(f16c_narrow, from, to, count); i < count; i++)
             store16(to, i, narrow_f16(load32(from, i)));
     } else if (count > 0) {
         memmove(to, from, count * sizeof *from);

@@ -21,6 +21,7 @@ add_executable(recurd-bench flag.c main.c load/command.c load/settings.c
   paths/command.c paths/own_daemon.c paths/routes.c paths/run.c paths/stage.c paths/survey.c)
 target_link_libraries(recurd-bench PRIVATE recurd_bench_cases recurd_bench_load recurd_presets)
 install(TARGETS recurd-bench)
-install(FILES prefill.csv compare_fla.py compare_model.py compare_operators.py compare_transformers.py
+install(FILES operators.csv prefill.csv
+        compare_fla.py compare_model.py compare_operators.py compare_transformers.py
               fla_peer.py graph_timer.py operator_cases.py prefill_chart.py
         DESTINATION share/recurd)
