@@ -234,12 +234,12 @@ recurd_status server_open(struct server *server, const struct options *options, 
     const struct transport_config config = intake_init(&server->intake, server);
     if (transport_open(&server->loop, &server->address, &config, &server->transport, error))
         return error_wrap(error, "cannot listen on %s", server->address.url);
+    monitor_enter(server->monitor, MONITOR_SERVING);
     return RECURD_OK;
 }
 
 recurd_status server_run(struct server *server, struct error *error)
 {
-    monitor_enter(server->monitor, MONITOR_SERVING);
     supervisor_tell("READY=1");
     uv_run(&server->loop, UV_RUN_DEFAULT);
     monitor_enter(server->monitor, MONITOR_CLOSING);

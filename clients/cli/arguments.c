@@ -9,10 +9,10 @@
 #include <strings.h>
 
 static const struct command *const commands[] = {
-    &command_ping,     &command_info,   &command_top,         &command_metrics, &command_doctor,
-    &command_ls,       &command_rm,     &command_advance,     &command_presets, &command_define,
-    &command_undefine, &command_save,   &command_history,     &command_rewind,  &command_fork,
-    &command_export,   &command_import, &command_check_files, &command_stats,   NULL,
+    &command_ping,    &command_info,   &command_ls,       &command_rm,     &command_advance,
+    &command_presets, &command_define, &command_undefine, &command_save,   &command_history,
+    &command_rewind,  &command_fork,   &command_export,   &command_import, &command_check_files,
+    &command_stats,   &command_top,    &command_metrics,  &command_doctor, NULL,
 };
 
 static const struct flag global_flags[] = {

@@ -136,7 +136,10 @@ static void check_limits(struct visit *visit)
         {"sequences", "sequences", "max_sequences", "delete some, or raise --max-sequences"},
     };
     json_t *samples = visit->samples;
-    for (size_t i = 0; i < sizeof limits / sizeof limits[0]; i++) {
+    /* With another tier, sequences that have no slot simply move there. */
+    const bool tiered =
+        samples_sum(samples, "host_budget_bytes") + samples_sum(samples, "disk_budget_bytes") > 0;
+    for (size_t i = 0; i < sizeof limits / sizeof limits[0] - tiered; i++) {
         const double used = samples_sum(samples, "%s", limits[i][1]);
         const double most = samples_sum(samples, "%s", limits[i][2]);
         report(visit, limits[i][0], used > NEARLY_FULL * most ? WARNING : GOOD, limits[i][3],
