@@ -1,5 +1,6 @@
 #include "server/metrics.h"
 
+#include "cache/stats.h"
 #include "protocol/text_file.h"
 #include "server/exposition.h"
 #include "server/request.h"
@@ -97,6 +98,22 @@ static void show_callers(struct exposition *page, const struct server *server)
     exposition_sample(page, "memory", "host", (double)server->buffers.host_bytes);
 }
 
+static void show_cache(struct exposition *page, const struct server *server)
+{
+    const struct stats stats = stats_gather(&server->cache);
+    for (size_t i = 0; i < STATS_COUNT; i++) {
+        const struct stat_entry *entry = &stats.entries[i];
+        char name[sizeof page->family];
+        snprintf(name, sizeof name, "%s%s", entry->name, entry->counts_up ? "_total" : "");
+        exposition_single(page, name, (double)entry->value, entry->help);
+    }
+    const bool stores = server->cache.folder.present;
+    exposition_single(page, "disk_free_bytes",
+                      stores ? (double)state_dir_free_bytes(&server->tiers.dir) : 0,
+                      "Free space in the state directory's file system.");
+    exposition_single(page, "max_sequences", server->cache.pool.slot_count, "Slots on the device.");
+}
+
 /* Since Linux 6.2 the folder's size is the count, which spares the loop a long listing. */
 static int64_t count_descriptors(void)
 {
@@ -157,6 +174,7 @@ char *metrics_render(const struct server *server)
     show_callers(&page, server);
     show_requests(&page, &server->tally);
     show_lanes(&page, server);
+    show_cache(&page, server);
     const bool failed = ferror(page.out);
     if (fclose(page.out) == 0 && !failed)
         return text;
