@@ -85,14 +85,12 @@ recurd_status model_file_parse(char *bytes, size_t length, struct model **model,
                                struct error *error)
 {
     const size_t start = strlen(FIRST_LINE);
-    uint64_t sum = 0;
-    if (length < start + 1 + sizeof sum)
+    if (state_file_verify_model(bytes, length, error))
+        return error->status;
+    length -= sizeof(uint64_t);
+    char *line_end = length > start ? memchr(bytes + start, '\n', length - start) : NULL;
+    if (!line_end)
         return error_set(error, RECURD_DAMAGED, "it is cut short");
-    length -= sizeof sum;
-    memcpy(&sum, bytes + length, sizeof sum);
-    char *line_end = memchr(bytes + start, '\n', length - start);
-    if (le64toh(sum) != XXH3_64bits(bytes, length) || !line_end)
-        return error_set(error, RECURD_DAMAGED, "it does not match its checksum");
     if (memcmp(bytes, FIRST_LINE, start) != 0)
         return error_set(error, RECURD_UNSUPPORTED, "a later version of recurd wrote it");
     *line_end = '\0';

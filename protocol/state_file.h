@@ -157,4 +157,7 @@ const struct safetensors_entry *state_file_draft(const struct state_file *file, 
 /* The name of the attachment that one of `file->tensors` is, or NULL if it is none. */
 const char *state_file_attachment_name(const struct safetensors_entry *entry);
 
+/* Checks the file of a state directory that holds a model. It ends with the XXH3-64 of the rest. */
+recurd_status state_file_verify_model(const void *bytes, size_t size, struct error *error);
+
 #endif

@@ -110,6 +110,17 @@ struct state_text state_format_sum_metadata(json_t *metadata, size_t tensor_coun
     return spell(sum);
 }
 
+recurd_status state_file_verify_model(const void *bytes, size_t size, struct error *error)
+{
+    uint64_t sum = 0;
+    if (size <= sizeof sum)
+        return error_set(error, RECURD_DAMAGED, "it is cut short");
+    memcpy(&sum, (const char *)bytes + size - sizeof sum, sizeof sum);
+    if (le64toh(sum) != XXH3_64bits(bytes, size - sizeof sum))
+        return error_set(error, RECURD_DAMAGED, "it does not match its checksum");
+    return RECURD_OK;
+}
+
 static void transpose_matrix(const float *from, float *to, size_t rows, size_t columns)
 {
     for (size_t row = 0; row < rows; row++)

@@ -79,7 +79,8 @@ static void check_file(struct tally *tally, const char *path, bool may_vanish)
     if (file_read(path, &bytes, &size, &error)) {
         if (!may_vanish || access(path, F_OK) == 0)
             note_failure(tally, &error);
-    } else if (check_bytes(tally, path, bytes, size, &error)) {
+    } else if (ends_with(path, ".model") ? state_file_verify_model(bytes, size, &error)
+                                         : check_bytes(tally, path, bytes, size, &error)) {
         error_wrap(&error, "%.200s", path);
         note_failure(tally, &error);
     }
@@ -91,7 +92,7 @@ static void check_entry(struct tally *tally, const char *folder, const char *nam
     struct error note;
     char path[PATH_MAX + NAME_MAX + 2];
     snprintf(path, sizeof path, "%s%s%s", folder, ends_with(folder, "/") ? "" : "/", name);
-    if (name[0] != '.' && ends_with(name, ".safetensors")) {
+    if (name[0] != '.' && (ends_with(name, ".safetensors") || ends_with(name, ".model"))) {
         check_file(tally, path, true);
     } else if (ends_with(name, ".damaged")) {
         error_set(&note, RECURD_DAMAGED, "%.300s was set aside as damaged, and may be removed",

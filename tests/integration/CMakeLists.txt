@@ -4,10 +4,11 @@ add_dependencies(recurd_test_tool recurd-bench recurd-cli)
 recurd_add_test(test_cli SOURCES test_cli.c sample.c ../../clients/cli/file.c
                 LIBRARIES recurd_test_tool librecurd recurd_reference recurd_safetensors)
 recurd_add_test(test_bench_paths SOURCES test_bench_paths.c LIBRARIES recurd_test_tool recurd_bench_load)
+recurd_add_test(test_bench_cache SOURCES test_bench_cache.c LIBRARIES recurd_test_tool)
 recurd_add_test(test_load SOURCES test_load.c LIBRARIES recurd_test_tool recurd_bench_load)
 
-foreach(topic advance attached callers deaths library lifecycle operators paths refusals repeats sequences
-              shared)
+foreach(topic advance attached callers deaths drafts library lifecycle operators paths refusals repeats sequences
+              shared whole)
   recurd_add_test(test_${topic} SOURCES test_${topic}.c LIBRARIES recurd_test_callers)
 endforeach()
 add_dependencies(test_library example_stream)

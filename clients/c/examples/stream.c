@@ -3,10 +3,16 @@
  *
  *     recurd &
  *     cc stream.c -lrecurd -o stream && ./stream
+ *
+ * With a daemon that has a --state-dir, the two may be a crash apart:
+ *
+ *     ./stream write      and then, once the daemon has been killed and started again,
+ *     ./stream read
  */
 #include <recurd/recurd.h>
 #include <stdio.h>
 #include <stdlib.h>
+#include <string.h>
 
 enum {
     DIM = 4
@@ -40,8 +46,10 @@ static void step(recurd_sequence *sequence, const float *q, const float *k, cons
            o[2], o[3]);
 }
 
-int main(void)
+int main(int argc, char **argv)
 {
+    const bool writes = argc < 2 || strcmp(argv[1], "read") != 0;
+    const bool reads = argc < 2 || strcmp(argv[1], "write") != 0;
     recurd_client *client = NULL;
     recurd_model *model = NULL;
     recurd_sequence *sequence = NULL;
@@ -52,15 +60,21 @@ int main(void)
                         &RECURD_INIT(recurd_model_definition, .name = "example", .layers = &layer,
                                      .layer_count = 1),
                         &model));
-    check(recurd_open(model, "example-1", RECURD_OPEN_NEW, &sequence));
+    check(recurd_open(model, "example-1", writes ? RECURD_OPEN_NEW : RECURD_OPEN_EXISTING,
+                      &sequence));
 
     const float key[DIM] = {0, 1, 0, 0};
     const float value[DIM] = {2, 7, 1, 8};
     const float zero[DIM] = {0};
-    step(sequence, zero, key, value); /* writes */
-    step(sequence, key, zero, zero);  /* reads */
+    if (writes)
+        step(sequence, zero, key, value);
+    if (reads) {
+        step(sequence, key, zero, zero);
+        check(recurd_delete(client, "example-1"));
+    } else {
+        check(recurd_save(sequence, NULL, NULL));
+    }
 
-    check(recurd_delete(client, "example-1"));
     recurd_sequence_release(sequence);
     recurd_model_release(model);
     recurd_close(client);
