@@ -41,11 +41,9 @@ static recurd_status define_layer(struct model_layer *layer, const struct layer_
 
     struct op_call call;
     op_call_init(&call, &layer->shape);
-    const struct tensor *tensors = given->parameters.items;
-    for (size_t i = 0; i < given->parameters.count; i++)
-        if (op_call_set_tensor(&call, given->parameters.names[i], &tensors[i], error))
-            return error->status;
-    if (op_call_check_parameters(&call, error) || op_call_check_finite(&call, error))
+    const struct wire_list *named = &given->parameters;
+    if (op_call_hold(&call, named->names, named->items, named->count, error) ||
+        op_call_check_finite(&call, error))
         return error->status;
     return keep_parameters(layer, &call, error);
 }

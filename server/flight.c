@@ -223,11 +223,13 @@ static bool plan(struct launch *launch, const struct batch *batch, const struct 
     const size_t staged_bytes = (size_t)launch->tokens * staged_token_bytes(launch->task);
     launch->staged = !batch_suits_in_place(&launch->plan, staged_bytes);
 
-    /* A copy between two launches idles the GPU. Only a step reads parameters across the bus. */
+    /* A copy between two launches idles the GPU. Only a small step reads parameters across the bus.
+     */
     const struct control_layout layout = lay_out_control(launch->task, launch->slice_count);
-    const bool has_parameters = layout.end > layout.parameters[0];
+    const size_t read_bytes = (layout.end - layout.parameters[0]) * (size_t)launch->slice_count;
+    const bool far_to_read = launch->staged || !batch_suits_in_place(&launch->plan, read_bytes);
     const bool copied =
-        launch->slice_count > ADVANCE_CARRIED_ROWS || (launch->staged && has_parameters);
+        launch->slice_count > ADVANCE_CARRIED_ROWS || (read_bytes > 0 && far_to_read);
     launch->advance.steered_from_host = !copied;
     point(launch, batch, copied ? batch->local : batch->pinned);
     return copied;

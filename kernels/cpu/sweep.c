@@ -71,26 +71,23 @@ INLINE void probe_tile(const struct sweep_tile *tile, const struct sweep_chunk *
     }
 }
 
-INLINE void add_read(struct row *sum, const struct sweep_read *read, const struct row *found,
-                     const struct row *u, int32_t steps)
-{
-    add_scaled(sum, &found[read->probe], read->gain);
-    for (int32_t i = 0; i < steps; i++)
-        add_scaled(sum, &u[i], read->mix[i]);
-}
-
 /* Finds u and o of step `t`, given u of those before it. */
 INLINE void take_step(struct sweep_step *step, int32_t t, int32_t column, const struct row *found,
                       struct row *u)
 {
+    static const struct sweep_read nothing = {0};
+    const struct sweep_read *recall = step->recall.probe >= 0 ? &step->recall : &nothing;
+    const struct sweep_read *query = step->query.probe >= 0 ? &step->query : &nothing;
     struct row update = scaled(step->values.at + column, step->value_gain);
-    if (step->recall.probe >= 0)
-        add_read(&update, &step->recall, found, u, t);
-    store(&u[t], &update);
-    if (step->query.probe < 0)
-        return;
     struct row output = {0};
-    add_read(&output, &step->query, found, u, t + 1);
+    if (recall != &nothing)
+        add_scaled(&update, &found[recall->probe], recall->gain);
+    if (query != &nothing)
+        output = scaled(&found[query->probe], query->gain);
+    for (int32_t i = 0; i < t; i++)
+        add_scaled_twice(&update, &output, &u[i], recall->mix[i], query->mix[i]);
+    add_scaled(&output, &update, query->mix[t]);
+    store(&u[t], &update);
     store(step->outputs.at + column, &output);
 }
 

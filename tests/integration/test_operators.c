@@ -1,5 +1,4 @@
 /* Every operator through the daemon, on every path. test_kernels has their arithmetic. */
-#include "protocol/dtype.h"
 #include "tests/support/route.h"
 #include "tests/support/session.h"
 
@@ -252,12 +251,57 @@ static void mamba2_equals_its_mapping_onto_simple_gla(void **state)
     chunk_free(&gla);
 }
 
+static void assert_part(recurd_sequence *sequence, uint32_t part, const void *want, size_t bytes)
+{
+    float *got = malloc(bytes);
+    assert_ok(recurd_get_state(sequence, 0, part, got, bytes / sizeof *got));
+    assert_memory_equal(got, want, bytes);
+    free(got);
+}
+
+static void a_slot_keeps_its_window_its_spare_bytes_and_a_bf16_state(void **state)
+{
+    struct session *session = *state;
+    struct op_shape shape = shape_of(OP_RWKV7, 4);
+    shape.spare_bytes = 40;
+    shape.state_type = RECURD_BF16;
+    const struct op_layout layout = op_layout(&shape);
+    struct chunk chunk = fused_chunk(&shape, RECURD_F32, 9, 1U << OP_PACKED);
+    recurd_model *model = session_define(session->client, &shape, 1);
+    for (enum route_kind way = 0; way < ROUTE_KIND_COUNT; way++) {
+        /* Each but the first takes over a slot that has been used. */
+        recurd_sequence *sequence = session_open_in(session, model, NULL);
+        struct route route = route_open(way, session->client, model, ROOM_BYTES);
+        struct chunk_call call;
+        chunk_prepare(&call, &chunk, sequence, (struct span){0, 9});
+        assert_ok(route_advance(&route, &call));
+        route_close(&route);
+        assert_part(sequence, RECURD_STATE_WINDOW,
+                    tensor_rows(&chunk.call.inputs[OP_PACKED], 6, 3).data, layout.window.bytes);
+        assert_part(sequence, RECURD_STATE_SPARE,
+                    tensor_rows(&chunk.call.inputs[OP_SPARE], 8, 1).data, layout.spare.bytes);
+
+        struct accuracy of_outputs;
+        struct accuracy of_state;
+        float *final = session_state(sequence, &shape, 0);
+        chunk_compare(&chunk, (struct span){0, 9}, final, &of_outputs, &of_state);
+        free(final);
+        assert_true(accuracy_within(&of_outputs, 1e-5));
+        assert_true(accuracy_within(&of_state, accuracy_of_storing(RECURD_BF16)));
+        assert_false(accuracy_within(&of_state, 1e-4));
+        assert_ok(recurd_delete(session->client, recurd_sequence_id(sequence)));
+    }
+    recurd_model_release(model);
+    chunk_free(&chunk);
+}
+
 int main(void)
 {
     const struct CMUnitTest tests[] = {
         cmocka_unit_test(every_operator_takes_a_ragged_batch_on_every_path),
         cmocka_unit_test(one_model_mixes_all_operators_with_their_convolutions),
         cmocka_unit_test(each_sequence_gets_its_own_bonus),
+        cmocka_unit_test(a_slot_keeps_its_window_its_spare_bytes_and_a_bf16_state),
         cmocka_unit_test(mamba2_equals_its_mapping_onto_simple_gla),
     };
     return cmocka_run_group_tests(tests, set_up, session_tear_down);

@@ -62,6 +62,68 @@ static void fused_steps_and_grouped_heads_follow_their_formulas(void **unused)
     assert_near(output, -8 / sqrt(2), 1e-5);
 }
 
+/* One token, one head, and a state of one column. Returns the output. */
+static double take_one(struct advance advance, double *state, float *window)
+{
+    double output = 0;
+    advance.cu_seqlens = (int32_t[]){0, 1};
+    advance.sequences = 1;
+    advance.options.scale = 1;
+    advance.options.householders = 1;
+    reference_advance(&advance,
+                      &(struct reference_result){
+                          .head_count = 1, .states = state, .outputs = &output, .windows = window});
+    return output;
+}
+
+#define ROW(...) fp32((float[]){__VA_ARGS__}, 0)
+
+static void a_bounded_gate_and_a_key_update_follow_their_formulas(void **unused)
+{
+    (void)unused;
+    /* sigmoid(2 (0.5 ln 3)) = 3/4 and sigmoid(0) = 1/2, so the rows decay by 1/8 and 1/4. */
+    double state[] = {8, 8};
+    take_one(
+        (struct advance){
+            {OP_KDA, 1, 1, 2, 1},
+            {.gate_in_kernel = true, .lower_bound = -logf(16)},
+            {ROW(0, 0), ROW(0, 0), ROW(0),
+             ROW(0, 1), [OP_A_LOG] = ROW(logf(2)), [OP_DT_BIAS] = ROW(logf(3) / 2, -1)}},
+        state, NULL);
+    assert_near(state[0], 1, 1e-6);
+    assert_near(state[1], 2, 1e-6);
+
+    /* The old 8 decays to 4, and loses a quarter of itself; k is 2 (1 - 0.75 * 2). */
+    double single = 8;
+    const double output = take_one(
+        (struct advance){
+            {OP_RWKV7, 1, 1, 1, 1},
+            .inputs = {ROW(10), ROW(2), ROW(3),
+                       ROW(logf(0.5F)), [OP_A] = ROW(0.25F), [OP_KK] = ROW(1), [OP_KA] = ROW(2)}},
+        &single, NULL);
+    assert_near(single, 4 - 2 - 3, 1e-6);
+    assert_near(output, -10, 1e-5);
+}
+
+static void the_convolution_ends_on_the_current_token(void **unused)
+{
+    (void)unused;
+    /* The sums are so large that SiLU leaves them as they are: q = 141, k = 262 and v = 383. */
+    float window[] = {1, 2, 3, 4, 5, 6};
+    double state = 0;
+    const double output = take_one(
+        (struct advance){
+            {OP_SIMPLE_GLA, 1, 1, 1, 1, .conv_width = 3, .conv_channels = 3},
+            .inputs = {ROW(1), ROW(2),
+                       ROW(3), [OP_CONV_WEIGHT] = ROW(100, 10, 1, 100, 10, 1, 100, 10, 1),
+                       [OP_CONV_BIAS] = ROW(0, 10, 20)}},
+        &state, window);
+    const float slid[] = {4, 5, 6, 1, 2, 3};
+    assert_near(state, 262 * 383, 1e-6);
+    assert_near(output, 141.0 * 262 * 383, 1e-3);
+    assert_memory_equal(window, slid, sizeof slid);
+}
+
 enum {
     TOKENS = 4096,
     DIM = 16
@@ -175,6 +237,8 @@ int main(void)
     const struct CMUnitTest tests[] = {
         cmocka_unit_test(two_tokens_decay_correct_and_read_in_that_order),
         cmocka_unit_test(fused_steps_and_grouped_heads_follow_their_formulas),
+        cmocka_unit_test(a_bounded_gate_and_a_key_update_follow_their_formulas),
+        cmocka_unit_test(the_convolution_ends_on_the_current_token),
         cmocka_unit_test(values_are_normal_and_follow_the_seed),
         cmocka_unit_test(keys_have_unit_length_and_rank_one_repeats_them),
         cmocka_unit_test(each_head_has_its_own_kind_of_gate),

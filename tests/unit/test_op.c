@@ -96,12 +96,93 @@ static void test_only_parameters_can_be_held_and_only_sane_layers_defined(void *
     assert_contains(error.message, "key_dim is 257");
 }
 
+/* A call of five tokens with the operator's required tensors, and then `name` in the given form. */
+static recurd_status check_with(struct op_shape layer, const char *name, struct tensor tensor,
+                                struct op_call *call, struct error *error)
+{
+    const struct op_descriptor *op = op_describe(layer.kind);
+    layer.conv_channels = layer.conv_width ? op_channels(&layer) : 0;
+    op_call_init(call, &layer);
+    for (const struct op_tensor_spec *spec = op->tensors; spec < op->tensors + op->tensor_count;
+         spec++) {
+        const bool named = strcmp(spec->name, name) == 0;
+        struct tensor given = named ? tensor : op_expect(spec, &layer, 5);
+        given.data = data;
+        if (named || spec->required)
+            assert_int_equal(op_call_set_tensor(call, spec->name, &given, error), RECURD_OK);
+    }
+    return op_call_check(call, 0, error);
+}
+
+static void test_natural_forms_are_settled_and_others_named(void **state)
+{
+    (void)state;
+    static const struct {
+        struct op_shape extras;
+        const char *name;
+        struct tensor tensor;
+        const char *outcome; /* the settled shape, or part of the refusal */
+    } cases[] = {
+        {{OP_KDA}, "dt_bias", {RECURD_F32, 1, {32}}, "[4, 8]"},
+        {{OP_KDA}, "A_log", {RECURD_F32, 4, {1, 1, 4, 1}}, "[4]"},
+        {{OP_KDA}, "dt_bias", {RECURD_F32, 2, {8, 4}}, "dt_bias has 8 value heads"},
+        {{OP_KDA}, "g", {RECURD_F32, 2, {5, 4}}, "must have 3 axes"},
+        {{OP_RWKV6}, "u", {RECURD_F32, 3, {1, 4, 8}}, "[4, 8]"},
+        {{OP_RWKV6}, "u", {RECURD_F32, 3, {7, 4, 8}}, "[7, 4, 8]"},
+        {{OP_MAMBA2}, "D", {RECURD_F32, 1, {12}}, "[4, 3]"},
+        {{OP_MAMBA2}, "z", {RECURD_F16, 3, {5, 4, 3}}, "must have the type of x"},
+        {{OP_RWKV7}, "ka", {RECURD_F32, 1, {16}}, "ka needs kk"},
+        {{OP_RWKV7}, "kk", {RECURD_F32, 3, {5, 2, 8}}, "kk takes the place of b"},
+        {{OP_GLA}, "mixed_qkv", {RECURD_F32, 2, {5, 44}}, "mixed_qkv takes the place of q"},
+        {{OP_GLA}, "conv_bias", {RECURD_F32, 1, {44}}, "the layer's conv_width is 0"},
+        {{OP_GLA, .conv_width = 4}, "conv_bias", {RECURD_F32, 1, {44}}, "needs conv_weight"},
+        {{OP_GLA, .conv_width = 4}, "conv_weight", {RECURD_F16, 3, {44, 1, 4}}, "[44, 4]"},
+        {{OP_GLA, .conv_width = 4}, "conv_weight", {RECURD_F32, 2, {4, 44}}, "has 4 channels"},
+        {{OP_GLA, .spare_bytes = 8}, "spare", {RECURD_BF16, 2, {5, 4}}, "[5, 4]"},
+        {{OP_GLA, .spare_bytes = 8}, "spare", {RECURD_F32, 2, {5, 4}}, "but the layer has 2"},
+        {{OP_GATED_DELTA_PRODUCT, .householders = 2},
+         "beta",
+         {RECURD_F32, 2, {10, 4}},
+         "[5, 2, 4]"},
+        {{OP_GATED_DELTA_PRODUCT, .householders = 2},
+         "k",
+         {RECURD_F32, 3, {5, 2, 8}},
+         "must have 10"},
+    };
+    for (size_t i = 0; i < COUNT(cases); i++) {
+        struct op_shape layer = cases[i].extras;
+        layer.key_heads = 2;
+        layer.value_heads = 4;
+        layer.key_dim = 8;
+        layer.value_dim = 3;
+        struct op_call call;
+        struct error error;
+        const struct op_tensor_spec *spec = NULL;
+        op_find_tensor(layer.kind, cases[i].name, &spec, &error);
+        const bool refused = check_with(layer, cases[i].name, cases[i].tensor, &call, &error);
+        assert_int_equal(refused, cases[i].outcome[0] != '[');
+        assert_contains(refused ? error.message : tensor_shape_text(&call.inputs[spec->input]).text,
+                        cases[i].outcome);
+    }
+}
+
+static void test_a_block_has_its_parts_in_order_and_aligned(void **state)
+{
+    (void)state;
+    const struct op_layout layout = op_layout(&(struct op_shape){
+        OP_GLA, 1, 1, 3, 5, .conv_width = 3, .conv_channels = 11, .spare_bytes = 4, RECURD_BF16});
+    const struct op_layout want = {{0, 30}, {32, 88}, {128, 4}, {144, 4}, 160};
+    assert_memory_equal(&layout, &want, sizeof want);
+}
+
 int main(void)
 {
     const struct CMUnitTest tests[] = {
         cmocka_unit_test(test_every_descriptor_keeps_the_rules_of_the_table),
         cmocka_unit_test(test_the_output_the_shape_and_the_scale_follow_from_the_tensors),
         cmocka_unit_test(test_a_flag_that_would_do_nothing_is_refused),
+        cmocka_unit_test(test_natural_forms_are_settled_and_others_named),
+        cmocka_unit_test(test_a_block_has_its_parts_in_order_and_aligned),
         cmocka_unit_test(test_only_parameters_can_be_held_and_only_sane_layers_defined),
     };
     return cmocka_run_group_tests(tests, NULL, NULL);

@@ -121,7 +121,7 @@ RECURD_API recurd_status recurd_metrics(recurd_client *client, recurd_sample_fn 
 /* Row-major, and in host memory unless the path says otherwise. No batch axis: [T, H, D]. */
 typedef struct recurd_tensor {
     size_t size;
-    const char *name; /* "q", "k", "v", "g", "beta", "A_log", "dt_bias" */
+    const char *name; /* one of the operator's, such as "q" or "A_log" */
     recurd_dtype dtype;
     int32_t rank;
     int64_t shape[RECURD_MAX_RANK];
@@ -381,7 +381,9 @@ RECURD_API recurd_status recurd_wait(recurd_call *call);
 
 typedef struct recurd_attach_options {
     size_t size;
-    int64_t workspace_bytes; /* for context parallelism; 0 means enough for any; negative none */
+
+    /* 0 means enough for context parallelism, and to convolve 8,192 tokens; negative means none. */
+    int64_t workspace_bytes;
 } recurd_attach_options;
 
 /* `options` may be NULL. All that launches need is allocated here, in this process. */
