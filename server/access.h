@@ -1,4 +1,4 @@
-/* Who may connect, as which tenant, and who may attach. docs/security.md has the trust model. */
+/* Who may connect, as which tenant, and who may attach. docs/access.md has the rules. */
 #ifndef SERVER_ACCESS_H
 #define SERVER_ACCESS_H
 
