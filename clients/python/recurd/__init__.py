@@ -5,7 +5,8 @@
     sequence = client.define("demo", [layer]).open("chat-17")
     o = sequence.advance(0, q=q, k=k, v=v, g=g, beta=beta)
 
-`recurd.aio` is the same for asyncio. `recurd.ops` has the kernels alone, and needs PyTorch.
+`recurd.aio` is the same for asyncio. With PyTorch, `recurd.ops` has the kernels alone, and
+`recurd.transformers` and `recurd.rwkv` run whole models.
 """
 
 import importlib
@@ -88,9 +89,11 @@ __all__ = [
 if TYPE_CHECKING:
     from recurd import aio as aio
     from recurd import ops as ops
+    from recurd import rwkv as rwkv
+    from recurd import transformers as transformers
 else:
     # Importing asyncio or PyTorch takes time that most programs need not spend.
     def __getattr__(name: str) -> object:
-        if name in ("aio", "ops"):
+        if name in ("aio", "ops", "rwkv", "transformers"):
             return importlib.import_module(f"recurd.{name}")
         raise AttributeError(f"module 'recurd' has no attribute {name!r}")

@@ -1,0 +1,293 @@
+"""The cache that transformers is given: a batch of conversations, laid out in padded columns."""
+
+from __future__ import annotations
+
+import contextlib
+import weakref
+from collections.abc import Iterable, Iterator, Mapping
+from typing import TYPE_CHECKING, Any
+
+import torch
+import transformers
+from torch import Tensor
+
+from recurd import _checks
+from recurd._errors import InvalidError
+from recurd._sequence import Sequence
+from recurd.transformers._conversation import KV, Conversation
+from recurd.transformers._step import MAX_DRAFT, Mask, Step
+
+if TYPE_CHECKING:
+    from recurd.transformers._engine import Engine
+
+
+_FOREIGN = "this cache serves only the model that its engine was made for"
+
+
+class _NoLayers(list[Any]):
+    """Only a recurrent layer that is not on recurd would look here for its state."""
+
+    def __getitem__(self, index: object) -> Any:
+        raise InvalidError(_FOREIGN)
+
+
+class Cache(transformers.Cache):
+    """From `Engine.cache`. Recurrent states are in the daemon, and attention's KV is here.
+
+    Dropping it deletes no named sequence. Its methods act on every row, and give a list.
+    """
+
+    is_croppable = True
+    is_compileable = False
+
+    def __init__(self, engine: Engine, rows: list[Conversation]) -> None:
+        super().__init__(layers=_NoLayers())
+        self._engine, self._route, self._rows = engine, engine._route, rows
+        self._speculating = False
+        self._step: Step | None = None
+        self._kv: KV = {}
+        self._width = 0
+        for row in rows:
+            row.caches.add(self)
+
+    def __repr__(self) -> str:
+        return f"<recurd.transformers.Cache of {[each.id for each in self.sequences]}>"
+
+    @property
+    def sequences(self) -> list[Sequence]:
+        return [row.sequence for row in self._rows]
+
+    @property
+    def positions(self) -> list[int]:
+        """How many tokens each row has read. Padding does not count."""
+        return [len(row.tokens) for row in self._rows]
+
+    @property
+    def tokens(self) -> list[list[int]]:
+        """Their ids, with -1 for any that are not known."""
+        return [list(row.tokens) for row in self._rows]
+
+    def save(self, attachments: Mapping[str, Any] | None = None) -> list[int]:
+        """Stores each row durably: its state, its KV, its token ids and any `attachments`."""
+        with self._at_rest():
+            return [row.store(attachments, durable=True) for row in self._rows]
+
+    def checkpoint(self, attachments: Mapping[str, Any] | None = None) -> list[int]:
+        """Like `save`, but only for as long as the daemon runs and has room."""
+        with self._at_rest():
+            return [row.store(attachments, durable=False) for row in self._rows]
+
+    def attachments(self) -> list[dict[str, Any]]:
+        """What was last given to `save` or `checkpoint`."""
+        with self._at_rest():
+            return [row.attachments() for row in self._rows]
+
+    def fork(self, ids: Iterable[str] | str | None = None) -> Cache:
+        """A copy under new ids. Without ids it is temporary, and goes when it is dropped."""
+        names = [None] * len(self._rows) if ids is None else check_ids(ids)
+        if len(names) != len(self._rows):
+            raise InvalidError(f"the cache has {len(self._rows)} rows, but got {len(names)} ids")
+        with self._at_rest():
+            rows = [row.fork(name) for row, name in zip(self._rows, names, strict=True)]
+            copy = Cache(self._engine, rows)
+            if self._is_laid_out():
+                copy._width = self._width
+                copy._own(dict(self._kv))
+            self._engine._remember([] if ids is None else rows)
+            return copy
+
+    def rewind(self, position: int | None = None) -> list[int]:
+        """Goes back to the latest checkpoint at or before `position`, or else to the start.
+
+        Without a position it goes only as far as it must, after an interrupt or a restart.
+        """
+        limit = _checks.INT32_MAX if position is None else _checks.integer("position", position)
+        with self._at_rest():
+            return [row.rewind(limit) for row in self._rows]
+
+    def seek(self, input_ids: Any, attention_mask: Any = None) -> list[int]:
+        """Makes the rows fit prompts that edit their history, by rewinding as little as it can.
+
+        A new row goes to the longest stored prefix. At least one token is left to read.
+        """
+        with self._at_rest():
+            for row, prompt in zip(
+                self._rows, self._prompts(input_ids, attention_mask), strict=True
+            ):
+                row.look_up(prompt[:-1])
+                row.rewind(row.agrees_until(prompt[:-1]))
+            return self.positions
+
+    def delete(self) -> None:
+        """Deletes the sequences, with all that was saved of them."""
+        with self._at_rest():
+            for row in self._rows:
+                self._route.release(row.sequence)
+                self._engine._forget(row)
+                row.sequence.delete()
+
+    # What transformers calls
+
+    def update(
+        self, key_states: Tensor, value_states: Tensor, layer_idx: int, *_: Any, **__: Any
+    ) -> tuple[Tensor, Tensor]:
+        if self._step is None or self._step is not self._engine._step:
+            raise InvalidError(_FOREIGN)
+        if old := self._kv.get(layer_idx):
+            key_states = torch.cat([old[0], key_states], dim=-2)
+            value_states = torch.cat([old[1], value_states], dim=-2)
+        self._kv[layer_idx] = key_states, value_states
+        return key_states, value_states
+
+    def get_seq_length(self, layer_idx: int = 0) -> int:
+        return self._width if self._is_laid_out() else max(self.positions)
+
+    def get_mask_sizes(self, query_length: int, layer_idx: int = 0) -> tuple[int, int]:
+        return self.get_seq_length() + query_length, 0
+
+    def get_max_length(self, layer_idx: int | None = None) -> int:
+        return -1
+
+    def has_previous_state(self, *_: Any, **__: Any) -> bool:
+        return self.get_seq_length() > 0
+
+    def __bool__(self) -> bool:
+        return True
+
+    def activate_past_recording(self, **_: Any) -> None:
+        """From now on, the end of each forward pass is a draft, until `crop` or the next pass."""
+        self._speculating = True
+
+    def crop(self, tokens_to_remove: int) -> None:
+        count, drafted = -int(tokens_to_remove), self._step.tentative if self._step else 0
+        if not 0 <= count <= drafted:
+            raise InvalidError(
+                f"crop({tokens_to_remove}) must be from {-drafted} to 0: only a draft can be taken "
+                "back, after activate_past_recording(); otherwise use checkpoint() and rewind()"
+            )
+        if self._step and drafted:
+            with self._route.hold():
+                self._step.commit(count)
+        self._width -= count
+        for layer, (keys, values) in self._kv.items():
+            self._kv[layer] = keys[:, :, : self._width], values[:, :, : self._width]
+        for row in self._rows:
+            while row.columns and row.columns[-1] >= self._width:
+                del row.columns[-1], row.tokens[-1]
+
+    def reorder_cache(self, beam_idx: Tensor) -> None:
+        """A row that is chosen twice is forked. A named one that drops out stays as it is."""
+        with self._at_rest():
+            self._lay_out()
+            chosen: list[int] = torch.arange(len(self._rows))[beam_idx.cpu()].tolist()
+            firsts = {source: place for place, source in reversed(list(enumerate(chosen)))}
+            self._rows = [
+                self._rows[source] if firsts[source] == place else self._rows[source].fork(None)
+                for place, source in enumerate(chosen)
+            ]
+            self._own({layer: (k[chosen], v[chosen]) for layer, (k, v) in self._kv.items()})
+            self._route.sweep()
+
+    batch_select_indices = reorder_cache  # type: ignore[assignment]
+
+    def batch_repeat_interleave(self, repeats: int) -> None:
+        self.reorder_cache(torch.arange(len(self._rows)).repeat_interleave(repeats))
+
+    def reset(self) -> None:
+        self.rewind(0)
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> Cache:
+        return self.fork()
+
+    # What the engine calls
+
+    @contextlib.contextmanager
+    def _at_rest(self) -> Iterator[None]:
+        with self._route.hold():
+            self._route.settle()
+            yield
+
+    def _prompts(self, input_ids: Any, attention_mask: Any) -> list[list[int]]:
+        ids = torch.as_tensor(input_ids)
+        ids = ids[None] if ids.dim() == 1 else ids
+        self._check_batch(len(ids))
+        if attention_mask is None:
+            return list(ids.tolist())
+        mask = torch.as_tensor(attention_mask, device=ids.device).bool().view(ids.shape)
+        return [row[real].tolist() for row, real in zip(ids, mask, strict=True)]
+
+    def _check_batch(self, size: int) -> None:
+        if size != len(self._rows):
+            raise InvalidError(
+                f"the batch has {size} rows, but the cache has {len(self._rows)}: give "
+                "engine.cache() one id for each"
+            )
+
+    def _is_laid_out(self) -> bool:
+        return all(row.holder and row.holder() is self for row in self._rows)
+
+    def _own(self, kv: KV) -> None:
+        self._kv = kv
+        for place, row in enumerate(self._rows):
+            row.kv, row.row, row.holder = kv, place, weakref.ref(self)
+
+    def _lay_out(self, columns: list[list[int]] | None = None, width: int = 0) -> None:
+        """Puts each row's tokens in these columns. By default they stay, or are left-padded."""
+        if self._is_laid_out() and (
+            columns is None
+            or (width, columns) == (self._width, [row.columns for row in self._rows])
+        ):
+            return
+        if columns is None:
+            width = max(self.positions)
+            columns = [list(range(width - length, width)) for length in self.positions]
+        parts = [row.own_kv() for row in self._rows]
+        kv = (
+            parts[0]
+            if len(parts) == 1 and len(columns[0]) == width
+            else _stack(parts, columns, width)
+        )
+        for row, own in zip(self._rows, columns, strict=True):
+            row.columns = own
+        self._width = width
+        self._own(kv)
+
+    @contextlib.contextmanager
+    def _pass(self, ids: list[list[int]], mask: Mask, candidates: int) -> Iterator[Step]:
+        """Surrounds a forward pass, whose last columns may be a draft's `candidates`."""
+        length = len(mask[0])
+        tentative = min(length, max(candidates, MAX_DRAFT)) if self._speculating else 0
+        self._step = step = Step(self._route, self.sequences, mask, tentative)
+        try:
+            yield step
+        except BaseException:
+            step.abandon()
+            for row in self._rows:
+                row.holder, row.overshot = None, step.started
+            raise
+        for row, tokens, real in zip(self._rows, ids, mask, strict=True):
+            places = [place for place in range(length) if real[place]]
+            row.tokens += [tokens[place] for place in places]
+            row.columns += [self._width + place for place in places]
+        self._width += length
+
+
+def _stack(parts: list[KV], columns: list[list[int]], width: int) -> KV:
+    def side(layer: int, which: int, like: Tensor) -> Tensor:
+        batch = like.new_zeros((len(parts), like.shape[1], width, like.shape[3]))
+        for row, part in enumerate(parts):
+            if part:
+                batch[row, :, columns[row]] = part[layer][which][0]
+        return batch
+
+    sample = max(parts, key=len)
+    return {layer: (side(layer, 0, k), side(layer, 1, v)) for layer, (k, v) in sample.items()}
+
+
+def check_ids(ids: Iterable[str] | str) -> list[str]:
+    names = [ids] if isinstance(ids, str) else _checks.items("ids", ids, "a list of sequence ids")
+    for name in names:
+        _checks.text("a sequence's id", name)
+    if not names or len(set(names)) < len(names):
+        raise InvalidError(f"ids is {names!r:.200}, but needs one id of its own for each row")
+    return names
