@@ -1,0 +1,1 @@
+"""A terminal chat whose conversations outlive it: `python -m recurd.chat MODEL`."""
