@@ -2,7 +2,7 @@
 """Measures how far a bf16 state drifts from an fp32 one that takes the same tokens, one by one.
 
 Each figure is RMS(bf16's outputs - fp32's) / RMS(fp32's), over the 64 steps up to a position. The
-inputs are fp32, so the state's rounding is the only difference. It starts a daemon of its own.
+inputs are fp32, so the state's rounding is the only difference. It starts a CPU daemon of its own.
 """
 
 import argparse
@@ -66,13 +66,15 @@ def measure(client: recurd.Client, op: str, dim: int, positions: list[int]) -> l
         )
         for state_type in ("float32", "bfloat16")
     ]
-    sequence = client.define(op, layers).open(op)
+    model = client.define(op, layers)
     source = tokens(op, dim, np.random.default_rng(0))
     squares = np.zeros((max(positions), 2, HEADS), dtype=np.float32)
-    for step in squares:
-        inputs = next(source)
-        exact, rounded = (sequence.advance(layer, **inputs)[0] for layer in (0, 1))
-        step[:] = np.square([rounded - exact, exact]).sum(axis=-1)
+    with model.attach() as attachment, attachment.lease(model.open(op)) as lease:
+        slots = np.array([lease.slot], dtype=np.int32)
+        for step in squares:
+            inputs = next(source)
+            exact, rounded = (attachment.advance(layer, slots, **inputs)[0] for layer in (0, 1))
+            step[:] = np.square([rounded - exact, exact]).sum(axis=-1)
     sums = (squares[max(end - WINDOW, 0) : end].sum(axis=0) for end in positions)
     return [np.sqrt(error / size) for error, size in sums]
 
@@ -82,14 +84,13 @@ def main() -> None:
     parser.add_argument("operators", nargs="*", default=OPERATORS.split())
     parser.add_argument("--positions", type=int, nargs="+", default=[256, 8192])
     parser.add_argument("--dim", type=int, default=128, help="K and V")
-    parser.add_argument("--device", default="auto")
     arguments = parser.parse_args()
     if min(arguments.positions) < 1:
         parser.error("a position must be at least 1")
 
     print(f"{'operator':20} {'position':>8}", *(f"{f'1/e in {n}':>12}" for n in HORIZONS))
     try:
-        with recurd.serve(device=arguments.device) as client:
+        with recurd.serve(device="cpu") as client:
             for op in arguments.operators:
                 drifts = measure(client, op, arguments.dim, arguments.positions)
                 for position, heads in zip(arguments.positions, drifts, strict=True):

@@ -6,6 +6,7 @@
 #include "protocol/dtype.h"
 
 #include <inttypes.h>
+#include <math.h>
 #include <stdlib.h>
 #include <string.h>
 
@@ -163,9 +164,12 @@ static recurd_status read_flag_options(struct batch *batch, const struct invocat
 {
     for (size_t i = 0; i < invocation->count; i++) {
         const char *name = invocation->arguments[i].name;
-        double value = 0;
-        if (is_op_option(name) && (arguments_number(invocation, name, &value, error) ||
-                                   op_call_set_option(&batch->call, name, value, error)))
+        if (!is_op_option(name))
+            continue;
+        double value =
+            strtod(arguments_value(invocation, name), NULL); /* a limit may be infinite */
+        if ((!isinf(value) && arguments_number(invocation, name, &value, error)) ||
+            op_call_set_option(&batch->call, name, value, error))
             return error->status;
     }
     if (arguments_value(invocation, "state_v_first"))

@@ -3,6 +3,8 @@ target_link_libraries(recurd_test_tool PUBLIC recurd_test_support deps::jansson)
 add_dependencies(recurd_test_tool recurd-bench recurd-cli)
 recurd_add_test(test_cli SOURCES test_cli.c sample.c ../../clients/cli/file.c
                 LIBRARIES recurd_test_tool librecurd recurd_reference recurd_safetensors)
+recurd_add_test(test_cli_operators SOURCES test_cli_operators.c sample.c ../../clients/cli/file.c
+                LIBRARIES recurd_test_tool librecurd recurd_reference recurd_safetensors)
 recurd_add_test(test_bench_paths SOURCES test_bench_paths.c LIBRARIES recurd_test_tool recurd_bench_load)
 recurd_add_test(test_bench_cache SOURCES test_bench_cache.c LIBRARIES recurd_test_tool)
 recurd_add_test(test_load SOURCES test_load.c LIBRARIES recurd_test_tool recurd_bench_load)
