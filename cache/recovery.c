@@ -1,8 +1,8 @@
 #include "cache/recovery.h"
 
-#include "cache/disk.h"
 #include "cache/model_file.h"
 #include "cache/residence.h"
+#include "cache/stored.h"
 
 #include <errno.h>
 #include <stdlib.h>
@@ -61,62 +61,6 @@ static recurd_status recover_model(struct cache *cache, const struct disk_file *
     return RECURD_OK;
 }
 
-static recurd_status read_tensor(const struct disk_file *file, const struct state_file *state,
-                                 const struct safetensors_entry *entry, void **data,
-                                 struct error *error)
-{
-    if (disk_read(file, state->header_bytes + entry->offset, entry->bytes, data, error))
-        return error->status;
-    return state_file_verify(state, entry, *data, error);
-}
-
-static recurd_status read_tokens(const struct disk_file *file, const struct state_file *state,
-                                 struct prompt **tokens, struct error *error)
-{
-    const struct safetensors_entry *entry = state_file_tokens(state);
-    void *ids = NULL;
-    if (entry && read_tensor(file, state, entry, &ids, error) == RECURD_OK)
-        *tokens = prompt_create(ids, entry->bytes / sizeof(int32_t), state->salt, error);
-    free(ids);
-    return entry && !*tokens ? error->status : RECURD_OK;
-}
-
-static recurd_status read_drafts(const struct disk_file *file, const struct state_file *state,
-                                 struct checkpoint *checkpoint, struct error *error)
-{
-    for (size_t layer = 0; layer < state->layer_count; layer++) {
-        if (state->drafted[layer] == 0)
-            continue;
-        if (!checkpoint->drafts)
-            checkpoint->drafts = calloc(state->layer_count, sizeof *checkpoint->drafts);
-        if (!checkpoint->drafts)
-            return error_set(error, RECURD_NO_MEMORY, "no memory for drafts");
-        const struct safetensors_entry *entry = state_file_draft(state, layer);
-        void *data = NULL;
-        const recurd_status status = read_tensor(file, state, entry, &data, error);
-        checkpoint->drafts[layer] = (struct state_draft){state->drafted[layer], data, entry->bytes};
-        checkpoint->whole = false;
-        if (status)
-            return status;
-    }
-    return RECURD_OK;
-}
-
-static struct image *describe_image(struct cache *cache, struct model *model,
-                                    const struct state_file *state, struct error *error)
-{
-    struct attachments attachments;
-    if (attachments_of_file(state, &attachments, error))
-        return NULL;
-    struct image *image = image_create(cache, model, &attachments, error);
-    free((void *)attachments.entries);
-    for (int32_t layer = 0; image && layer < model->layer_count; layer++)
-        image->positions[layer] = state->positions[layer];
-    if (image)
-        image->unverified = true;
-    return image;
-}
-
 static recurd_status find_owner(struct cache *cache, struct model *model, const char *id,
                                 struct sequence **owner, struct error *error)
 {
@@ -131,19 +75,15 @@ static recurd_status find_owner(struct cache *cache, struct model *model, const 
     return RECURD_OK;
 }
 
-static recurd_status enlist(struct cache *cache, const struct state_file *state,
+static recurd_status enlist(struct cache *cache, const struct stored *stored,
                             struct checkpoint *checkpoint, struct record *record,
                             struct error *error)
 {
     struct sequence *owner = NULL;
     if (record->role != RECORD_PREFIX &&
-        find_owner(cache, checkpoint->image->model, state->id, &owner, error))
+        find_owner(cache, checkpoint->image->model, stored->state.id, &owner, error))
         return error->status;
-    record->serial = checkpoint->serial = disk_note(state, NOTE_SERIAL);
-    record->edition = checkpoint->edition = disk_note(state, NOTE_EDITION);
-    if (record->edition > cache->latest_serial)
-        cache->latest_serial = record->edition;
-    folder_attach(record, checkpoint->image);
+    stored_attach(cache, stored, checkpoint, record);
     checkpoint_set_record(cache, checkpoint, record);
     checkpoint_list(cache, checkpoint, owner);
     checkpoint_index(cache, checkpoint);
@@ -152,36 +92,27 @@ static recurd_status enlist(struct cache *cache, const struct state_file *state,
     return RECURD_OK;
 }
 
-static recurd_status recover_checkpoint(struct cache *cache, const struct disk_file *file,
-                                        const struct state_file *state, struct record *record,
-                                        struct error *error)
+static recurd_status recover_checkpoint(struct cache *cache, struct stored *stored,
+                                        struct record *record, struct error *error)
 {
-    const char *tenant = safetensors_metadata(&state->tensors, NOTE_TENANT);
+    const char *name = stored->state.model;
     struct model *model = NULL;
-    if (cache_find_model(cache, tenant ? tenant : "", state->model, &model, error))
-        return error_set(error, RECURD_DAMAGED, "its model \"%.128s\" has no file", state->model);
-    struct prompt *tokens = NULL;
-    if (disk_check_model(state, model, error) || read_tokens(file, state, &tokens, error))
-        return error->status;
-    struct image *image = describe_image(cache, model, state, error);
-    struct checkpoint *checkpoint = image ? checkpoint_create(cache, image, tokens, error) : NULL;
-    const bool failed = !checkpoint || read_drafts(file, state, checkpoint, error) ||
-                        enlist(cache, state, checkpoint, record, error);
+    if (cache_find_model(cache, stored_tenant(stored), name, &model, error))
+        return error_set(error, RECURD_DAMAGED, "its model \"%.128s\" has no file", name);
+    struct checkpoint *checkpoint = stored_describe(cache, model, stored, error);
+    const bool failed = !checkpoint || enlist(cache, stored, checkpoint, record, error);
     checkpoint_release(cache, checkpoint);
-    image_release(cache, image);
-    prompt_release(tokens);
     return failed ? error->status : RECURD_OK;
 }
 
 static recurd_status recover_state(struct cache *cache, const struct disk_file *file,
                                    struct record *record, struct error *error)
 {
-    struct state_file state;
-    if (disk_read_header(file, &state, error))
-        return error->status;
-    const recurd_status status = recover_checkpoint(cache, file, &state, record, error);
-    state_file_close(&state);
-    return status;
+    struct stored stored;
+    const bool failed =
+        stored_read(file, &stored, error) || recover_checkpoint(cache, &stored, record, error);
+    stored_close(&stored);
+    return failed ? error->status : RECURD_OK;
 }
 
 static recurd_status recover_file(struct cache *cache, struct found found, struct error *error)

@@ -88,6 +88,7 @@ struct sequence {
     struct checkpoint_list declarations; /* by position */
     int32_t checkpoint_count;
     bool stored;             /* a file may have its name, or may get it back in a power cut */
+    bool owed_to_store;      /* its latest save has yet to be uploaded */
     int32_t saves_under_way; /* that have left their turn */
 
     uint64_t used; /* the cache's count of uses, when this last was */

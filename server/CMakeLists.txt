@@ -17,6 +17,10 @@ target_sources(recurd_server PRIVATE
   state_dir.c tiers.c)
 target_link_libraries(recurd_server PRIVATE rt)
 
+# The store.
+target_sources(recurd_server PRIVATE store_jobs.c store_open.c store_save.c store_tier.c)
+target_link_libraries(recurd_server PUBLIC recurd_store)
+
 # Access, limits, supervision and metrics.
 target_sources(recurd_server PRIVATE access.c admission.c health.c listener.c supervisor.c tls.c)
 target_sources(recurd_server PRIVATE exposition.c metrics.c monitor.c tally.c)

@@ -3,6 +3,11 @@
 #include "server/orders.h"
 #include "server/server.h"
 
+static bool fetch_for_fork(struct request *request)
+{
+    return store_before_creation(request, ((const struct fork_request *)request->body)->id);
+}
+
 static recurd_status accept_fork(struct request *request)
 {
     const struct fork_request *body = request->body;
@@ -50,6 +55,11 @@ static recurd_status prepare_lookup(struct request *request)
     return order->tokens ? RECURD_OK : request->error.status;
 }
 
+static bool fetch_for_lookup(struct request *request)
+{
+    return store_before_lookup(request, ((struct order *)request->state)->tokens);
+}
+
 static void release_lookup(struct request *request)
 {
     prompt_release(((struct order *)request->state)->tokens);
@@ -89,9 +99,11 @@ static recurd_status accept_lookup(struct request *request)
     return orders_keep_receipt(request, sequence);
 }
 
-const struct handler handle_fork = {.accept = accept_fork, .changes_state = true};
+const struct handler handle_fork = {
+    .fetch = fetch_for_fork, .accept = accept_fork, .changes_state = true};
 const struct handler handle_rewind = {.accept = accept_rewind, .changes_state = true};
 const struct handler handle_lookup = {.prepare = prepare_lookup,
+                                      .fetch = fetch_for_lookup,
                                       .accept = accept_lookup,
                                       .release = release_lookup,
                                       .changes_state = true};

@@ -44,20 +44,35 @@ static recurd_status take_attachments(struct request *request, struct order *ord
     return RECURD_OK;
 }
 
-static void on_checkpoint(void *context, const struct outcome *outcome)
+static bool reaches_store(const struct checkpoint_request *body)
 {
-    request_conclude(orders_take(context, outcome),
-                     &(struct checkpoint_reply){outcome->position, outcome->declared});
+    return body->publish || (body->durability && strcmp(body->durability, "store") == 0);
 }
 
-static recurd_status check_durability(const char *durability, struct error *error)
+static void on_checkpoint(void *context, const struct outcome *outcome)
 {
-    if (!durability || strcmp(durability, "disk") == 0)
+    struct request *request = orders_take(context, outcome);
+    if (!outcome->failure && reaches_store(request->body))
+        store_after_save(request, outcome);
+    else
+        request_conclude(request, &(struct checkpoint_reply){outcome->position, outcome->declared});
+}
+
+static recurd_status check_durability(struct request *request)
+{
+    const struct checkpoint_request *body = request->body;
+    const char *level = body->durability ? body->durability : "disk";
+    struct error *error = &request->error;
+    if (strcmp(level, "disk") != 0 && strcmp(level, "store") != 0)
+        return error_set(error, RECURD_INVALID, "the durability \"%.64s\" is not disk or store",
+                         level);
+    if (!reaches_store(body))
         return RECURD_OK;
-    if (strcmp(durability, "store") == 0)
+    if (request->command != COMMAND_SAVE)
+        return error_set(error, RECURD_INVALID, "only a save can go to the store");
+    if (!request->server->store.is_open)
         return error_set(error, RECURD_STORAGE, "the daemon has no --store");
-    return error_set(error, RECURD_INVALID, "the durability \"%.64s\" is not disk or store",
-                     durability);
+    return RECURD_OK;
 }
 
 static recurd_status accept_checkpoint(struct request *request)
@@ -66,7 +81,7 @@ static recurd_status accept_checkpoint(struct request *request)
     struct cache *cache = &request->server->cache;
     struct order *order = request->state;
     struct sequence *sequence = NULL;
-    if (check_durability(body->durability, &request->error) ||
+    if (check_durability(request) ||
         orders_find_claimed(request, &body->sequence, body->tether, &sequence) ||
         take_attachments(request, order))
         return request->error.status;

@@ -97,6 +97,11 @@ static void on_file_read(uv_work_t *work, int cancelled)
         request_refuse(request);
 }
 
+static bool fetch(struct request *request)
+{
+    return store_before_creation(request, ((const struct import_request *)request->body)->id);
+}
+
 static recurd_status accept_import(struct request *request)
 {
     const struct import_request *body = request->body;
@@ -129,4 +134,4 @@ static void release(struct request *request)
 }
 
 const struct handler handle_import = {
-    .accept = accept_import, .release = release, .changes_state = true};
+    .fetch = fetch, .accept = accept_import, .release = release, .changes_state = true};

@@ -18,9 +18,10 @@ static void finish_open(struct job *job)
     if (sequence->deleted || cache_needs_opening(sequence))
         sequence_check_halt(sequence, &request->error);
     const bool lay = job->position != CREATED && job->position != TIER_NONE;
+    const char *tier = lay ? tier_name((enum tier)job->position) : NULL;
     const struct open_reply reply = {sequence->epoch, job->position == CREATED,
                                      survey_standings(job),
-                                     lay ? tier_name((enum tier)job->position) : NULL};
+                                     request->found_in_store ? "store" : tier};
     cache_touch(&request->server->cache, sequence);
     request_conclude(request, &reply);
 }
@@ -75,11 +76,15 @@ static recurd_status accept_delete(struct request *request)
 {
     const struct delete_request *target = request->body;
     struct sequence *sequence = NULL;
-    if (orders_find(request, target->id, target->epoch, &sequence))
-        return request->error.status;
+    if (orders_find(request, target->id, target->epoch, &sequence)) {
+        if (request->error.status != RECURD_NOT_FOUND || !request->found_in_store)
+            return request->error.status;
+        request->error.status = RECURD_OK;
+        return request_answer(request, NULL);
+    }
     return cache_remove(&request->server->cache, sequence, &(struct order){orders_answer, request},
                         &request->error);
 }
 
-const struct handler handle_open = {.accept = accept_open};
-const struct handler handle_delete = {.accept = accept_delete};
+const struct handler handle_open = {.fetch = store_before_open, .accept = accept_open};
+const struct handler handle_delete = {.fetch = store_before_delete, .accept = accept_delete};

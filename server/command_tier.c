@@ -69,14 +69,15 @@ static recurd_status accept_offload(struct request *request)
 
 static recurd_status accept_stats(struct request *request)
 {
-    const struct stats stats = stats_gather(&request->server->cache);
-    const char *names[STATS_COUNT];
-    int64_t values[STATS_COUNT];
-    for (size_t i = 0; i < STATS_COUNT; i++) {
-        names[i] = stats.entries[i].name;
-        values[i] = stats.entries[i].value;
+    struct stat_entry entries[STORE_ALL_STATS_COUNT];
+    const size_t count = store_tier_gather(request->server, entries);
+    const char *names[STORE_ALL_STATS_COUNT];
+    int64_t values[STORE_ALL_STATS_COUNT];
+    for (size_t i = 0; i < count; i++) {
+        names[i] = entries[i].name;
+        values[i] = entries[i].value;
     }
-    return request_answer(request, &(struct stats_reply){{values, STATS_COUNT, names}});
+    return request_answer(request, &(struct stats_reply){{values, count, names}});
 }
 
 const struct handler handle_pin = {.accept = accept_pin};

@@ -28,6 +28,15 @@ struct options {
     int64_t save_tokens;
     int64_t save_interval_ms;
 
+    const char *store;
+    const char *store_endpoint;
+    int store_addressing; /* auto, path or virtual */
+    int64_t store_timeout_ms;
+    int64_t store_check_ms;
+    int64_t store_after_ms;
+    bool store_drain;
+    int64_t store_abandoned_ms;
+
     int64_t max_sequences;
     int64_t max_message_bytes;
     int64_t max_connections;

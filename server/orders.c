@@ -96,9 +96,10 @@ void orders_answer_epoch(void *context, const struct outcome *outcome)
     struct standing layers[LIMIT_LAYERS];
     for (int32_t layer = 0; layer < sequence->model->layer_count; layer++)
         layers[layer] = sequence_standing(sequence, layer);
+    const char *tier = outcome->tier == TIER_NONE ? NULL : tier_name(outcome->tier);
     const struct epoch_reply reply = {sequence->epoch,
                                       outcome->position,
                                       {layers, (size_t)sequence->model->layer_count, NULL},
-                                      outcome->tier == TIER_NONE ? NULL : tier_name(outcome->tier)};
+                                      request->found_in_store ? "store" : tier};
     request_answer(request, outcome->failure ? NULL : &reply);
 }

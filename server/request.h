@@ -6,7 +6,7 @@
  *   admission an advance waits until its lane has room
  *   prepare   whatever takes time in proportion to the tensors       off the loop, if it is large
  *   gate      a shared advance waits until its inputs are ready
- *   fetch     a shared draft copies its inputs                       on a worker
+ *   fetch     a shared draft copies its inputs; the store is asked   on a worker
  *   accept    positions and room; then it is answered or queued      on the loop
  *
  * A failure at any of these refuses the request, and nothing has changed.
@@ -48,6 +48,8 @@ struct request {
     struct admission_pass admission;
     struct gate_pass pass;
     bool fetched;
+    bool found_in_store;     /* what it names was brought from there, or removed there */
+    int64_t saved_position;  /* of a save that goes on to the store */
     uint64_t digest;         /* of a change's bytes */
     struct receipt *receipt; /* of an accepted change */
     struct message *reply;   /* made early, if there are tensors to put straight into it */

@@ -31,6 +31,7 @@ static void on_cache_stopped(void *context, const struct outcome *outcome)
     if (outcome->failure)
         server->stop_error = *outcome->failure;
     server->saved = true;
+    store_begin_drain(server);
 }
 
 /* A lost device's states cannot be read. */
@@ -54,8 +55,9 @@ static void on_before_sleep(uv_prepare_t *handle)
             !server->saved)
             stop_cache(server);
         moved |= cache_pump(&server->cache);
+        moved |= store_jobs_pump(&server->store.jobs);
     }
-    if (server->saved && server->linger_until_ms == 0) {
+    if (server->saved && !store_is_draining(&server->store) && server->linger_until_ms == 0) {
         server->linger_until_ms = uv_now(&server->loop) + transport_linger_ms(server->transport);
         uv_timer_start(&server->linger, on_linger, 0, LINGER_CHECK_MS);
     }
@@ -64,7 +66,8 @@ static void on_before_sleep(uv_prepare_t *handle)
 static void on_stop_deadline(uv_timer_t *timer)
 {
     struct server *server = timer->data;
-    const int64_t writes = server->cache.counters.saves + server->cache.counters.written_bytes;
+    const int64_t writes =
+        server->cache.counters.saves + server->cache.counters.written_bytes + server->store.saves;
     if (!server->cache.stopping || server->health.failed || writes == server->writes_at_deadline)
         uv_stop(timer->loop);
     server->writes_at_deadline = writes;
@@ -228,7 +231,7 @@ recurd_status server_open(struct server *server, const struct options *options, 
         return error->status;
     if (options->metrics && monitor_open(server, options->metrics, &server->monitor, error))
         return error_wrap(error, "--metrics");
-    if (open_device(server, error) || open_tethers(server, error))
+    if (open_device(server, error) || store_tier_open(server, error) || open_tethers(server, error))
         return error->status;
 
     const struct transport_config config = intake_init(&server->intake, server);
@@ -254,7 +257,7 @@ recurd_status server_run(struct server *server, struct error *error)
     if (!server->saved && (server->cache.folder.present || !cache_is_idle(&server->cache)))
         return error_set(error, RECURD_TIMEOUT, "stopped before every sequence was saved");
     *error = server->stop_error;
-    return error->status;
+    return error->status ? error->status : store_check_drained(&server->store, error);
 }
 
 static void close_handle(uv_handle_t *handle, void *context)
@@ -266,6 +269,7 @@ static void close_handle(uv_handle_t *handle, void *context)
 
 void server_close(struct server *server)
 {
+    store_tier_close(server);
     tethers_close(&server->tethers);
     transport_close(server->transport);
     while (!jobs_are_idle(&server->buffers.jobs))

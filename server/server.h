@@ -14,6 +14,7 @@
 #include "server/parcels.h"
 #include "server/scheduler.h"
 #include "server/socket_path.h"
+#include "server/store_tier.h"
 #include "server/tally.h"
 #include "server/tethers.h"
 #include "server/tiers.h"
@@ -49,6 +50,7 @@ struct server {
     struct gate gate;
     struct tiers tiers;
     struct cache cache;
+    struct store_tier store;
     struct buffers buffers;
     struct parcels parcels;
     struct jobs jobs;

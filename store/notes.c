@@ -41,10 +41,10 @@ static bool add_run(struct notes *notes, int file)
     return true;
 }
 
-recurd_status notes_open(struct notes *notes, const char *state_dir, const struct token *store,
+recurd_status notes_open(struct notes *notes, const char *state_dir, const struct label *store,
                          struct error *error)
 {
-    *notes = (struct notes){.run = token_draw()};
+    *notes = (struct notes){.run = label_draw()};
     const int top = enter(open(state_dir, O_DIRECTORY | O_CLOEXEC), "store");
     const int file =
         top < 0 ? -1 : openat(top, "runs", O_RDWR | O_CREAT | O_APPEND | O_CLOEXEC, 0600);
@@ -70,7 +70,7 @@ void notes_close(struct notes *notes)
 
 bool notes_ran_here(const struct notes *notes, const char *run)
 {
-    return strlen(run) == TOKEN_DIGITS && strstr(notes->runs, run);
+    return strlen(run) == LABEL_DIGITS && strstr(notes->runs, run);
 }
 
 /* A state file is never rewritten, but may be renamed. */
@@ -86,22 +86,22 @@ static bool describe(int file, const char *object, char note[NOTE_BYTES])
 void notes_remember(const struct notes *notes, const char *id, int file, const char *object)
 {
     char note[NOTE_BYTES];
-    const struct token name = token_of_text(id);
-    const struct token draft = token_draw();
+    const struct label name = label_of_text(id);
+    const struct label draft = label_draw();
     if (describe(file, object, note) && symlinkat(note, notes->folder, draft.text) == 0)
         renameat(notes->folder, draft.text, notes->folder, name.text);
 }
 
 void notes_forget(const struct notes *notes, const char *id)
 {
-    const struct token name = token_of_text(id);
+    const struct label name = label_of_text(id);
     if (unlinkat(notes->folder, name.text, 0) == 0)
         fsync(notes->folder); /* or a new sequence of that id could pass for a deleted one */
 }
 
 static bool recall(const struct notes *notes, const char *id, char note[NOTE_BYTES])
 {
-    const struct token name = token_of_text(id);
+    const struct label name = label_of_text(id);
     const ssize_t length = readlinkat(notes->folder, name.text, note, NOTE_BYTES - 1);
     note[length < 0 ? 0 : length] = '\0';
     return length > 0;

@@ -1,7 +1,7 @@
 /*
  * What a state directory remembers about a store, in its folder store/:
  *
- *   runs       the token of each start of a daemon here, synced before the token is used
+ *   runs       the label of each start of a daemon here, synced before the label is used
  *   NAME/HASH  a link for each sequence that has been in that store: which file, as which object
  *
  * Links are not synced. Losing one costs an upload, or hides that the sequence was deleted.
@@ -10,17 +10,17 @@
 #define STORE_NOTES_H
 
 #include "protocol/error.h"
-#include "store/token.h"
+#include "store/label.h"
 
 #include <stdbool.h>
 
 struct notes {
     int folder;
-    struct token run;
+    struct label run;
     char *runs; /* NULL unless the notes are open */
 };
 
-recurd_status notes_open(struct notes *notes, const char *state_dir, const struct token *store,
+recurd_status notes_open(struct notes *notes, const char *state_dir, const struct label *store,
                          struct error *error);
 void notes_close(struct notes *notes);
 

@@ -18,16 +18,16 @@ struct search {
 static void name_folder(struct search *search)
 {
     const struct store_prefix *prefix = search->prefix;
-    const struct token parts[] = {token_of_text(prefix->model.name),
-                                  token_of_text(prefix->model.revision),
-                                  token_of_text(prefix->salt ? prefix->salt : "")};
-    const struct token scope = token_of_bytes(parts, sizeof parts);
+    const struct label parts[] = {label_of_text(prefix->tenant), label_of_text(prefix->model.name),
+                                  label_of_text(prefix->model.revision),
+                                  label_of_text(prefix->salt ? prefix->salt : "")};
+    const struct label scope = label_of_bytes(parts, sizeof parts);
     snprintf(search->folder, sizeof search->folder, "prefixes/%s/", scope.text);
 }
 
 static void name_key(struct search *search, size_t count)
 {
-    const struct token tokens = token_of_bytes(search->prefix->tokens, count * sizeof(int32_t));
+    const struct label tokens = label_of_bytes(search->prefix->tokens, count * sizeof(int32_t));
     snprintf(search->key, sizeof search->key, "%s%zu-%s.safetensors", search->folder, count,
              tokens.text);
     search->count = count;

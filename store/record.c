@@ -1,6 +1,6 @@
 #include "store/record.h"
 
-#include "store/token.h"
+#include "store/label.h"
 
 #include <stdlib.h>
 #include <string.h>
@@ -37,7 +37,7 @@ void record_free(struct record *record)
 recurd_status record_write(struct s3 *s3, const struct record *record, json_t *changes,
                            struct error *error)
 {
-    const struct token stamp = token_draw();
+    const struct label stamp = label_draw();
     json_t *fields = json_pack("{si ss}", "format", RECORD_FORMAT, "stamp", stamp.text);
     const bool merged =
         json_object_update_new(fields, changes) == 0 &&

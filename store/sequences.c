@@ -20,7 +20,7 @@ struct key {
 static struct key key_of(const char *id, const char *name)
 {
     struct key key;
-    const struct token folder = token_of_text(id);
+    const struct label folder = label_of_text(id);
     snprintf(key.text, sizeof key.text, "sequences/%s/%s", folder.text, name);
     return key;
 }
@@ -188,7 +188,7 @@ static recurd_status replace_state(struct store *store, const char *id,
     if (fstat(file, &info) != 0)
         return error_set(error, RECURD_STORAGE, "the local file: %s", strerror(errno));
     char object[OBJECT_NAME_BYTES];
-    const struct token drawn = token_draw();
+    const struct label drawn = label_draw();
     snprintf(object, sizeof object, "%lld-%s.safetensors", (long long)time(NULL), drawn.text);
     const struct key key = key_of(id, object);
     const int64_t start_ns = clock_now_ns();

@@ -8,18 +8,18 @@
 #include <unistd.h>
 
 /* The name is empty if the prefix holds no store. */
-static recurd_status read_name(struct store *store, bool create, struct token *name,
+static recurd_status read_name(struct store *store, bool create, struct label *name,
                                struct error *error)
 {
     struct record record = {"recurd.json"};
     recurd_status status = record_read(store->s3, &record, error);
     if (!status && !record.fields && create) {
-        const struct token drawn = token_draw();
+        const struct label drawn = label_draw();
         status = record_write(store->s3, &record, json_pack("{ss}", "name", drawn.text), error);
         if (!status || status == RECURD_CONFLICT)
             status = record_read(store->s3, &record, error);
     }
-    *name = record.fields ? token_of_text(record_text(&record, "name")) : (struct token){""};
+    *name = record.fields ? label_of_text(record_text(&record, "name")) : (struct label){""};
     record_free(&record);
     if (!status && create && !*name->text)
         return error_set(error, RECURD_STORAGE, "recurd.json was written, but is not there");
@@ -32,7 +32,7 @@ recurd_status store_open(struct store *store, const struct store_config *config,
     *store = (struct store){.abandoned_ms = config->abandoned_ms};
     struct s3_address address;
     char probe[S3_KEY_BYTES];
-    const struct token drawn = token_draw();
+    const struct label drawn = label_draw();
     snprintf(probe, sizeof probe, "probes/%s", drawn.text);
     if (s3_address_parse(config->url, config->endpoint, config->addressing, &address, error) ||
         s3_open(&address, config->timeout_ms, &store->s3, error) ||
@@ -51,7 +51,7 @@ void store_close(struct store *store)
 
 recurd_status store_is_intact(struct store *store, bool *intact, struct error *error)
 {
-    struct token name;
+    struct label name;
     const recurd_status status = read_name(store, false, &name, error);
     *intact = strcmp(name.text, store->name.text) == 0;
     return status;

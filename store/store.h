@@ -8,8 +8,8 @@
  *
  * A state counts only once a head names it, and a head changes only by conditional writes. So a
  * partial state is never read, and a daemon that has lost a sequence cannot undo the new owner's
- * saves. Each start of a daemon has a token of its own, and a head's owner is such a token. The
- * state directory remembers its tokens, so a restarted daemon owns what it did, but a copy of its
+ * saves. Each start of a daemon has a label of its own, and a head's owner is such a label. The
+ * state directory remembers its labels, so a restarted daemon owns what it did, but a copy of its
  * directory owns nothing that was saved after the copy.
  *
  * Calls block, as those of s3.h do. Only store_look() may overlap another call on the same id.
@@ -32,7 +32,7 @@ struct store_config {
 struct store {
     struct s3 *s3;
     int64_t abandoned_ms;
-    struct token name;
+    struct label name;
     struct notes notes;
 };
 
@@ -85,6 +85,7 @@ recurd_status store_remove(struct store *store, const char *id, bool is_here, st
 /* Prefixes */
 
 struct store_prefix {
+    const char *tenant;
     struct store_model model;
     const char *salt;
     const void *tokens; /* little-endian int32_t */

@@ -80,7 +80,7 @@ static recurd_status add_to_folder(void *context, const struct s3_entry *entry, 
         snprintf(sweep->folder, sizeof sweep->folder, "%.*s", (int)length, entry->key);
     }
     sweep->has_head |= strcmp(name, "head") == 0;
-    if (length != strlen("sequences//") + TOKEN_DIGITS || !strstr(name, ".safetensors"))
+    if (length != strlen("sequences//") + LABEL_DIGITS || !strstr(name, ".safetensors"))
         return RECURD_OK;
     sweep->states++;
     if (is_abandoned(sweep, entry) && sweep->old_count < MAX_STATES)
@@ -94,7 +94,7 @@ recurd_status store_sweep(struct store *store, int64_t *removed, struct error *e
     bool failed = s3_list_uploads(store->s3, "sequences/", remove_if_abandoned, &sweep, error) ||
                   s3_list_uploads(store->s3, "prefixes/", remove_if_abandoned, &sweep, error) ||
                   s3_list(store->s3, "probes/", remove_if_abandoned, &sweep, error);
-    struct token drawn = token_draw();
+    struct label drawn = label_draw();
     drawn.text[1] = '\0';
     const long first = strtol(drawn.text, NULL, SHARDS);
     for (long i = 0; !failed && i < SHARDS && sweep.listed < ENOUGH_OBJECTS; i++) {

@@ -22,7 +22,9 @@ START_S = 120
 
 def find_programs() -> "subprocess.CompletedProcess[str]":
     """Installs SeaweedFS and rclone if need be. The output is their folder."""
-    return subprocess.run([Path(__file__).with_name("programs")], capture_output=True, text=True)
+    return subprocess.run(
+        [Path(__file__).parents[1] / "store/programs"], capture_output=True, text=True
+    )
 
 
 def variables(port: int) -> dict[str, str]:
@@ -84,12 +86,15 @@ class Seaweed:
             self.process = subprocess.Popen(
                 self._command, cwd=self._folder, env=environment, stdout=log, stderr=log
             )
+        text = os.urandom(1 << 16)  # too large to be kept with the metadata
         deadline = time.monotonic() + START_S
         while self.process.poll() is None and time.monotonic() < deadline:
             with contextlib.suppress(OSError):
                 self.request("PUT", "")
-                self.request("PUT", "ready", body=b"yes")
-                if self.request("GET", "ready") == (200, b"yes"):
+                for _ in range(3):  # a later write waits while the first volumes are made
+                    self.request("PUT", "ready", body=text)
+                    time.sleep(0.2)
+                if self.request("GET", "ready") == (200, text):
                     return
             time.sleep(0.2)
         self.kill()
@@ -118,7 +123,7 @@ class Seaweed:
             response = connection.getresponse()
             return response.status, response.read()
 
-    def keys(self, prefix: str, uploads: bool = False) -> list[str]:
+    def objects(self, prefix: str, uploads: bool = False) -> list[str]:
         """The first thousand objects, or unfinished uploads."""
         kind = {"uploads": ""} if uploads else {"list_type": "2"}
         status, listing = self.request("GET", "", b"", prefix=prefix, **kind)

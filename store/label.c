@@ -1,4 +1,4 @@
-#include "store/token.h"
+#include "store/label.h"
 
 #include <assert.h>
 #include <inttypes.h>
@@ -7,15 +7,15 @@
 #include <sys/random.h>
 #include <xxhash.h>
 
-static struct token spell(XXH128_hash_t bits)
+static struct label spell(XXH128_hash_t bits)
 {
-    struct token token;
-    snprintf(token.text, sizeof token.text, "%016" PRIx64 "%016" PRIx64, bits.high64, bits.low64);
-    return token;
+    struct label label;
+    snprintf(label.text, sizeof label.text, "%016" PRIx64 "%016" PRIx64, bits.high64, bits.low64);
+    return label;
 }
 
 /* The cache draws from the same source when it starts, and says so if there is none. */
-struct token token_draw(void)
+struct label label_draw(void)
 {
     XXH128_hash_t bits;
     const int failure = getentropy(&bits, sizeof bits);
@@ -23,12 +23,12 @@ struct token token_draw(void)
     return spell(bits);
 }
 
-struct token token_of_bytes(const void *bytes, size_t length)
+struct label label_of_bytes(const void *bytes, size_t length)
 {
     return spell(XXH3_128bits(bytes, length));
 }
 
-struct token token_of_text(const char *text)
+struct label label_of_text(const char *text)
 {
-    return token_of_bytes(text, strlen(text));
+    return label_of_bytes(text, strlen(text));
 }

@@ -1,0 +1,428 @@
+"""Daemons that share a real S3 server, which these tests start on loopback."""
+
+import contextlib
+import itertools
+import json
+import os
+import shutil
+import signal
+import threading
+import time
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+import chats
+import numpy as np
+import pytest
+import seaweed
+from chats import contents, fed, feed, text
+from relay import Exchange, Relay
+from support import PATIENCE_S, wait_until
+
+import recurd
+
+NO_INSTALLER = 3
+BIG = recurd.Layer("gated_delta_rule", key_heads=1, value_heads=320, key_dim=128, value_dim=128)
+
+
+@pytest.fixture(scope="module")
+def server(tmp_path_factory):
+    found = seaweed.find_programs()
+    if found.returncode == NO_INSTALLER and not os.environ.get("RECURD_REQUIRE_STORE"):
+        pytest.skip(found.stderr)
+    assert found.returncode == 0, found.stderr
+    server = seaweed.Seaweed(Path(found.stdout.strip()), tmp_path_factory.mktemp("seaweed"))
+    server.start()
+    yield server
+    server.kill()
+
+
+class Fleet:
+    """Starts daemons that share one prefix of the bucket."""
+
+    def __init__(self, server, prefix, folder, stack):
+        self.server, self.prefix, self.folder, self.stack = server, prefix, folder, stack
+        self.numbers = itertools.count()
+
+    def serve(self, disk=None, through=None, **options):
+        port = through.server_port if through else self.server.port
+        options = {
+            "store": f"s3://{seaweed.BUCKET}/{self.prefix}",
+            "store_endpoint": f"http://{seaweed.HOST}:{port}",
+            "store_check_timeout": PATIENCE_S / 2,
+            "store_timeout": PATIENCE_S / 2,
+            "store_drain": "no",
+            **options,
+        }
+        folder = self.folder / (disk or f"disk-{next(self.numbers)}")
+        return self.stack.enter_context(chats.serve(folder, **options))
+
+    def model(self, *arguments, **options):
+        return chats.define(self.serve(*arguments, **options))
+
+    def relay(self):
+        return self.stack.enter_context(contextlib.closing(Relay(self.server.port)))
+
+    def objects(self, folder="sequences/", **keywords):
+        return self.server.objects(f"{self.prefix}/{folder}", **keywords)
+
+
+@pytest.fixture
+def fleet(server, name, tmp_path, monkeypatch):
+    for variable in [variable for variable in os.environ if variable.startswith("AWS_")]:
+        monkeypatch.delenv(variable)
+    for variable, value in seaweed.variables(server.port).items():
+        monkeypatch.setenv(variable, value)
+    with contextlib.ExitStack() as stack:
+        yield Fleet(server, f"{name} +é", tmp_path, stack)
+
+
+def stored(model, id, *chunks):
+    sequence = fed(model, id, *chunks)
+    sequence.save(durability="store")
+    return sequence
+
+
+def big_sequence(client, id, seed):
+    sequence = client.define("big", [BIG]).open(id)
+    sequence.set_state(0, np.random.default_rng(seed).random((320, 128, 128), np.float32))
+    return sequence
+
+
+def test_a_sequence_goes_on_bit_for_bit_on_a_daemon_with_an_empty_disk(fleet):
+    first = fed(fleet.model(), "../chat 17\n?", text(70))
+    first.save(durability="store", tokens=text(70), attachments={"kv": np.arange(5.0)})
+    second = fleet.model().open(first.id, mode="existing")
+    assert second.found_in == "store"
+    assert contents(second) == contents(first)
+    assert second.tokens() == text(70)
+    assert second.attachments()["kv"].tolist() == [0, 1, 2, 3, 4]
+    assert feed(second, text(9, 1)).tobytes() == feed(first, text(9, 1)).tobytes()
+    assert second.rewind(70) == 70
+
+
+def test_a_large_state_goes_in_parts_and_its_object_is_a_state_file(fleet, tmp_path):
+    first = big_sequence(fleet.serve(device_memory="128M"), "big", 0)
+    first.save(durability="store")
+    second = fleet.serve(device_memory="128M").define("big", [BIG]).open("big")
+    assert second.get_state(0).tobytes() == first.get_state(0).tobytes()
+    (key,) = [key for key in fleet.objects() if key.endswith(".safetensors")]
+    (tmp_path / "object").write_bytes(fleet.server.request("GET", key)[1])
+    assert chats.cli("check", tmp_path / "object").returncode == 0
+
+
+def test_the_old_owner_cannot_save_and_opens_at_the_newer_state(fleet):
+    here, there = fleet.model(), fleet.model()
+    old = stored(here, "chat", text(10))
+    new = there.open("chat")
+    feed(new, text(5, 1))
+    new.save(durability="store")
+    feed(old, text(50, 2))
+    with pytest.raises(recurd.ConflictError, match="another daemon has taken it over"):
+        old.save(durability="store")
+    kept = old.fork("kept")
+
+    assert contents(here.open("chat")) == contents(new)
+    assert kept.position == 60
+    with pytest.raises(recurd.StaleError):
+        feed(old, [1])
+    assert len(fleet.objects()) == 2
+
+
+def test_an_upload_that_is_overtaken_never_becomes_the_state(fleet):
+    relay, there = fleet.relay(), fleet.model()
+    old = stored(fleet.model(through=relay), "chat", text(10))
+    newer = []
+
+    def overtake(exchange):
+        if exchange.is_commit() and not newer:
+            newer.append(there.open("chat"))
+            feed(newer[0], text(3, 1))
+            newer[0].save(durability="store")
+        exchange.pass_on()
+
+    relay.handle = overtake
+    feed(old, text(20, 2))
+    with pytest.raises(recurd.ConflictError, match="taken it over"):
+        old.save(durability="store")
+    assert contents(fleet.model().open("chat")) == contents(newer[0])
+    assert len(fleet.objects()) == 2
+
+
+def test_two_daemons_race_200_times_and_no_acknowledged_save_is_lost(fleet):
+    """Each save lists the turns of its history. All that were acknowledged must be in the last."""
+    models = [fleet.model(), fleet.model()]
+    stored(models[0], "prize")
+    together = threading.Barrier(2, timeout=PATIENCE_S)
+
+    def race(lane):
+        won = []
+        for number in range(200):
+            together.wait()
+            sequence = models[lane].open("prize", mode="existing")
+            history = (sequence.tokens() or []) if sequence.position else []
+            feed(sequence, [lane])
+            if number % 2:
+                together.wait()
+            with contextlib.suppress(recurd.ConflictError):
+                sequence.save(durability="store", tokens=[*history, 2 * number + lane])
+                won.append((number, [*history, 2 * number + lane]))
+        return won
+
+    with ThreadPoolExecutor(2) as pool:
+        acknowledged = [save for lane in pool.map(race, range(2)) for save in lane]
+    final = fleet.model().open("prize")
+    history = final.tokens()
+    assert all(history[: len(tokens)] == tokens for _, tokens in acknowledged)
+    assert len(history) == len(acknowledged) < 400
+    rounds = [number for number, _ in acknowledged]
+    assert all(rounds.count(number) == 1 for number in range(1, 200, 2))
+    assert set(rounds) == set(range(200))
+    replayed = fed(final.model, "replay", *([turn % 2] for turn in history))
+    assert contents(replayed) == contents(final)
+
+
+def test_a_write_whose_answer_is_lost_is_recognised(fleet):
+    relay = fleet.relay()
+    commits = itertools.count()
+    relay.handle = lambda exchange: (
+        exchange.forward()
+        if exchange.is_commit() and next(commits) % 2 == 0
+        else exchange.pass_on()
+    )
+    first = stored(fleet.model(through=relay), "chat", text(10))
+    assert contents(fleet.model(through=relay).open("chat")) == contents(first)
+    assert next(commits) == 4
+
+
+def test_a_restart_keeps_ownership_and_an_old_copy_of_the_disk_does_not(fleet):
+    model = fleet.model("disk")
+    stored(model, "chat", text(10))
+    model.client.close()
+    shutil.copytree(fleet.folder / "disk", fleet.folder / "copy", symlinks=True)
+    sequence = fleet.model("disk").open("chat")
+    assert sequence.found_in == "disk"
+    feed(sequence, text(5, 1))
+    sequence.save(durability="store")
+    assert contents(fleet.model("copy").open("chat")) == contents(sequence)
+
+
+def test_ids_in_the_store_are_taken_and_belong_to_their_model(fleet):
+    owner = stored(fleet.model(), "chat", text(4))
+    other = fleet.model()
+    local = fed(other, "local", text(2))
+    for create in (
+        lambda: other.open("chat", mode="new"),
+        lambda: local.fork("chat"),
+        lambda: other.lookup("chat", text(3)),
+        lambda: other.import_state("chat", local.export()),
+    ):
+        with pytest.raises(recurd.ConflictError, match="exists already, in the store"):
+            create()
+    with pytest.raises(recurd.ConflictError, match='revision "r1"'):
+        chats.define(fleet.serve(), revision="r2").open("chat")
+    with pytest.raises(recurd.NotFoundError):
+        other.open("nobody", mode="existing")
+    owner.save(durability="store")
+
+
+def test_tenants_have_their_own_ids_in_the_store(fleet, tmp_path):
+    def connect(tenant):
+        (tmp_path / tenant).write_text(f"{tenant} = {tenant * 32}\n")
+        return fleet.model(token_file=tmp_path / tenant)
+
+    fed(connect("a"), "chat", text(8)).save(durability="store", tokens=text(8), publish=True)
+    stranger = connect("b")
+    assert (stranger.open("chat").position, stranger.match(text(9))) == (0, 0)
+    assert connect("a").open("chat").position == 8
+
+
+def test_deleting_removes_the_objects_and_nothing_brings_them_back(fleet):
+    here, there = fleet.model(store_drain="yes"), fleet.model()
+    old, _ = (stored(here, id, text(10)) for id in ("taken", "never opened there"))
+    there.open("taken").delete()
+    there.client.delete("never opened there")
+    assert fleet.objects() == []
+    with pytest.raises(recurd.ConflictError, match="deleted it"):
+        old.save(durability="store")
+    with pytest.raises(recurd.NotFoundError):
+        there.client.delete("taken")
+    with pytest.raises(recurd.NotFoundError):
+        here.open("taken", mode="existing")
+    here.client.close()
+    assert fleet.objects() == []
+
+
+def test_an_old_owner_deletes_only_its_own_copy(fleet):
+    old = stored(fleet.model(), "chat", text(10))
+    fleet.model().open("chat")
+    old.delete()
+    assert fleet.model().open("chat").position == 10
+
+
+def test_an_emptied_bucket_is_not_taken_for_a_deletion(fleet):
+    sequence = stored(fleet.model(), "chat", text(10))
+    for key in fleet.objects(""):
+        fleet.server.request("DELETE", key)
+    assert sequence.model.open("chat").position == 10
+    sequence.save(durability="store")
+    assert fleet.model().open("chat").position == 10
+
+
+def test_a_published_prefix_serves_other_daemons(fleet):
+    source = fed(fleet.model(), "system")
+    for start, end in (0, 20), (20, 50):
+        feed(source, text(50)[start:end])
+        source.save(tokens=text(end), salt="s", publish=True)
+    wanted = contents(source)
+    source.delete()
+
+    other = fleet.model()
+    assert (other.match(text(60)), other.match([*text(49), 64], salt="s")) == (0, 20)
+    found = other.lookup("chat", text(60), salt="s")
+    assert (found.found_in, contents(found)) == ("store", wanted)
+    assert other.lookup("next", text(60), salt="s").found_in != "store"
+
+
+def test_a_stop_drains_even_what_is_not_whole(fleet):
+    model = fleet.model(store_drain="yes")
+    sequences = [fed(model, f"chat-{number}", text(number + 1)) for number in range(20)]
+    sequences[0].advance(0, **chats.inputs(0, [1, 2]))
+    feed(sequences[1], [3, 4], draft=True)
+    wanted = [(contents(sequence), sequence.drafted) for sequence in sequences]
+    model.client.close()
+    other = fleet.model()
+    opened = [other.open(sequence.id) for sequence in sequences]
+    assert [(contents(sequence), sequence.drafted) for sequence in opened] == wanted
+
+
+def test_an_idle_sequence_moves_to_the_store_and_back(fleet):
+    model = fleet.model(store_after="1s")
+    fed(model, "chat", text(10))
+    wait_until(lambda: not model.client.sequences(), "it to leave")
+    back = model.open("chat")
+    assert (back.found_in, back.position) == ("store", 10)
+
+
+@pytest.mark.parametrize("damage", ["flipped", "cut", "missing"])
+def test_a_damaged_object_is_named_and_not_served(fleet, damage):
+    stored(fleet.model(), "chat", text(10))
+    (key,) = [key for key in fleet.objects() if key.endswith(".safetensors")]
+    whole = fleet.server.request("GET", key)[1]
+    if damage == "missing":
+        fleet.server.request("DELETE", key)
+    else:
+        middle = len(whole) * 3 // 4
+        ending = bytes([whole[middle] ^ 1]) + whole[middle + 1 :] if damage == "flipped" else b""
+        fleet.server.request("PUT", key, whole[:middle] + ending)
+    other = fleet.model()
+    with pytest.raises((recurd.DamagedError, recurd.StorageError), match="from the store"):
+        other.open("chat")
+    assert other.client.sequences() == []
+    fleet.server.request("PUT", key, whole)
+    assert other.open("chat").position == 10
+
+
+def test_abandoned_uploads_and_unnamed_states_are_removed(fleet):
+    stored(fleet.model(), "chat", text(10))
+    live = fleet.objects()
+    folder = live[0].rpartition("/")[0]
+    now = int(time.time())
+    for key in f"{folder}/{now}-a.safetensors", f"{folder[:-1]}x/{now}-b.safetensors":
+        fleet.server.request("PUT", key, b"left behind")
+    fleet.server.request("POST", f"{folder}/{now}-c.safetensors", uploads="")
+    assert len(fleet.objects()) == 4
+    assert len(fleet.objects(uploads=True)) == 1
+    fleet.serve(store_abandoned_after="2s")
+    wait_until(lambda: fleet.objects() == live and not fleet.objects(uploads=True), "the sweep")
+
+
+def test_a_newer_format_is_refused(fleet):
+    stored(fleet.model(), "chat", text(1))
+    (head,) = [key for key in fleet.objects() if key.endswith("/head")]
+    fields = json.loads(fleet.server.request("GET", head)[1])
+    fleet.server.request("PUT", head, json.dumps(fields | {"format": 2}).encode())
+    with pytest.raises(recurd.UnsupportedError, match="newer recurd"):
+        fleet.model().open("chat")
+
+
+def test_a_store_that_cannot_be_trusted_or_reached_is_refused_at_the_start(fleet, monkeypatch):
+    relay = fleet.relay()
+
+    def ignore_conditions(exchange):
+        key = exchange.path.rpartition("/")[2]
+        if exchange.command != "PUT":
+            exchange.pass_on()
+            return
+        fleet.server.request("PUT", f"{fleet.prefix}/probes/{key}", exchange.body)
+        exchange.wfile.write(b"HTTP/1.1 200 OK\r\nContent-Length: 0\r\n\r\n")
+
+    relay.handle = ignore_conditions
+    with pytest.raises(recurd.Error, match="ignores If-None-Match"):
+        fleet.serve(through=relay)
+    relay.handle = lambda exchange: None
+    with pytest.raises(recurd.Error, match=f"--store: PUT http://127.0.0.1:{relay.server_port}/"):
+        fleet.serve(through=relay)
+    monkeypatch.setenv("AWS_SECRET_ACCESS_KEY", "hunter2")
+    with pytest.raises(recurd.Error, match="SignatureDoesNotMatch") as refusal:
+        fleet.serve()
+    assert "hunter2" not in str(refusal.value)
+
+
+def test_a_frozen_store_holds_up_only_what_needs_it(fleet):
+    model = fleet.model(store_timeout="3s", store_check_timeout="100ms")
+    sequence, beside = stored(model, "chat", text(10)), fed(model, "beside")
+    feed(sequence, text(5, 1))
+    fleet.server.process.send_signal(signal.SIGSTOP)
+    try:
+        with ThreadPoolExecutor(1) as pool, recurd.connect(model.client.url) as other:
+            saving = pool.submit(other.model("chat").open("chat").save, durability="store")
+            wait_until(lambda: sequence.checkpoints()[-1].position == 15, "the save to begin")
+            feed(beside, [1])
+            feed(sequence, [1])
+            beside.fork("branch").delete()
+            assert model.open("chat").position == 16
+            assert not saving.done()
+            with pytest.raises(recurd.StorageError, match="on the disk, but not in the store"):
+                saving.result()
+        with pytest.raises(recurd.StorageError):
+            model.open("unknown")
+        assert model.client.stats()["store_up"] == 0
+    finally:
+        fleet.server.process.send_signal(signal.SIGCONT)
+    wait_until(lambda: model.client.stats()["store_saves"] == 2, "the upload to catch up")
+    assert fleet.model().open("chat").position == 15
+
+
+def test_a_store_killed_during_an_upload_shows_no_part_of_it_and_catches_up(fleet):
+    relay = fleet.relay()
+    client = fleet.serve(through=relay, device_memory="128M")
+    big_sequence(client, "big", 0).save(durability="store")
+    before = fleet.objects()
+    first_part = threading.Event()
+
+    def kill_after_a_part(exchange):
+        if "partNumber=1&" in exchange.path and not first_part.is_set():
+            exchange.pass_on()
+            fleet.server.kill()
+            first_part.set()
+        elif "partNumber" not in exchange.path and not first_part.is_set():
+            exchange.pass_on()
+        else:
+            first_part.wait(PATIENCE_S)
+
+    relay.handle = kill_after_a_part
+    sequence = big_sequence(client, "big", 1)
+    try:
+        with pytest.raises(recurd.StorageError, match="on the disk, but not in the store"):
+            sequence.save(durability="store")
+        feed(fed(chats.define(client), "small"), text(3))
+    finally:
+        fleet.server.kill()
+        fleet.server.start()
+    assert fleet.objects() == before
+
+    relay.handle = Exchange.pass_on
+    wait_until(lambda: client.stats()["store_saves"] == 2, "the upload to catch up")
+    moved = fleet.serve(device_memory="128M").define("big", [BIG]).open("big")
+    assert moved.get_state(0).tobytes() == sequence.get_state(0).tobytes()
