@@ -223,6 +223,16 @@ def test_without_a_cache_it_runs_on_temporary_sequences(client, name, family):
         assert ids_of(engine) == []
 
 
+@main_families
+@pytest.mark.parametrize("settings", [{"use_cache": False}, {"prefill_chunk_size": 6}])
+def test_other_ways_to_read_a_prompt(engine, family, name, settings):
+    ids = prompt(20)
+    if "prefill_chunk_size" in settings:
+        settings = settings | {"past_key_values": engine.cache(name)}
+        engine.hf_model(ids[:, :3], past_key_values=engine.cache(name))
+    assert greedy(engine.hf_model, ids, **settings).equal(greedy(unchanged(family), ids))
+
+
 def test_a_copy_of_a_cache_goes_its_own_way(engine, family, name):
     cache, ids = engine.cache(name), prompt(20)
     engine.hf_model(ids[:, :15], past_key_values=cache)

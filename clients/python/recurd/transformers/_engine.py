@@ -16,7 +16,7 @@ from recurd import _checks, _route
 from recurd._client import Client
 from recurd._errors import ConflictError, Error, UnsupportedError
 from recurd._route import PathChoice, Route
-from recurd.transformers import _calls, _mixers
+from recurd.transformers import _forward, _generate, _mixers
 from recurd.transformers._cache import Cache, check_ids
 from recurd.transformers._conversation import Conversation
 from recurd.transformers._step import Step
@@ -38,7 +38,7 @@ class Engine:
         self._attends = any(hasattr(each, "is_causal") for each in hf_model.get_decoder().modules())
         self._kept: collections.OrderedDict[str, Conversation] = collections.OrderedDict()
         self._step: Step | None = None  # of the forward pass that is running
-        self._generation: _calls.Generation | None = None
+        self._generation: _forward.Generation | None = None
         self._replaced: list[tuple[object, str, object]] = []
         self._close_route = weakref.finalize(self, route.close)
 
@@ -113,9 +113,14 @@ class Engine:
                 mixer, "forward", functools.partial(_mix, self, layer, forward, mixer.forward)
             )
         for module in {model, model.base_model}:
-            self._replace(module, "forward", _calls.Forward(self, module.forward))
+            self._replace(module, "forward", _forward.Forward(self, module.forward))
         if hasattr(model, "generate"):
-            self._replace(model, "generate", _calls.Generate(self, model.generate))
+            self._replace(model, "generate", _generate.Generate(self, model.generate))
+            if model.forward.needs_alias:
+                prepare = functools.partial(
+                    _generate.prepare_cache, model._prepare_cache_for_generation
+                )
+                self._replace(model, "_prepare_cache_for_generation", prepare)
         self._replace(model, "_is_stateful", False)  # or transformers would refuse to speculate
 
 
@@ -154,7 +159,7 @@ def use(
         raise _checks.wrong_type("model", model, "a transformers model")
     if hasattr(model, "get_base_model"):  # PEFT's wrapper, which calls the model within
         model = cast(Any, model).get_base_model()
-    if isinstance(vars(model).get("forward"), _calls.Forward):
+    if isinstance(vars(model).get("forward"), _forward.Forward):
         raise ConflictError("the model is on recurd already: close its engine first")
     keep_bytes = _checks.integer("keep_bytes", keep_bytes, 0, _checks.INT64_MAX)
     mixers = _mixers.find(model)
