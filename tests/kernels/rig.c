@@ -26,8 +26,8 @@ void rig_open(struct rig *rig, const char *device, bool guards)
     rig_require(rig, device_stream_create(rig->device, &rig->stream, &rig->error));
     rig_require(rig, device_event_create(rig->device, &rig->event, &rig->error));
     const struct device_info *info = device_describe(rig->device);
-    const bool fast = guards && info->kind == DEVICE_CUDA && strcmp(info->name, "emulator") != 0;
-    rig->timeout_ms = fast ? GPU_TIMEOUT_MS : SLOW_TIMEOUT_MS;
+    rig->on_real_gpu = info->kind == DEVICE_CUDA && strcmp(info->name, "emulator") != 0;
+    rig->timeout_ms = guards && rig->on_real_gpu ? GPU_TIMEOUT_MS : SLOW_TIMEOUT_MS;
     rig->guard_bytes = guards ? GUARD_BYTES : 0;
 }
 

@@ -16,6 +16,7 @@ struct rig {
     struct device_stream *stream;
     struct device_event *event;
     struct error error;
+    bool on_real_gpu;
     int timeout_ms;
     size_t guard_bytes;
 };

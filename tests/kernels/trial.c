@@ -380,7 +380,7 @@ static void check_repeats(struct trial *trial, const struct advance_plan *plan,
 {
     int repeats = 1;
     if (problem_has(&trial->problem, REPEAT))
-        repeats = plan->kernel == ADVANCE_KERNEL_CPU ? CPU_REPEATS : GPU_REPEATS;
+        repeats = trial->rig->on_real_gpu ? GPU_REPEATS : CPU_REPEATS;
     for (int repeat = 1; repeat <= repeats; repeat++) {
         reset_results(trial);
         if (problem_has(&trial->problem, REPLAY))
