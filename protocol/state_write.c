@@ -31,7 +31,8 @@ struct state_writer {
 
 static recurd_status no_memory(struct error *error)
 {
-    return error_set(error, RECURD_NO_MEMORY, "no memory to write a state file");
+    error_set(error, RECURD_NO_MEMORY, "no memory to write a state file");
+    return RECURD_NO_MEMORY;
 }
 
 static bool begin(struct listing *listing, const struct state_contents *contents, bool v_first)
@@ -258,7 +259,7 @@ recurd_status state_writer_finish(struct state_writer *writer, void *header, str
     assert(writer->summer.entry == writer->summer.end);
     if (make_header(&writer->listing, STATE_FILE_ALIGNMENT, &made, &bytes, error))
         return error->status;
-    assert(bytes == writer->header_bytes);
+    assert(made && bytes == writer->header_bytes);
     memcpy(header, made, bytes);
     free(made);
     return RECURD_OK;
@@ -317,6 +318,7 @@ static recurd_status export(struct listing *listing, const recurd_dtype *dtype, 
         return error->status;
 
     *bytes = header_bytes + count_bytes(listing);
+    assert(*bytes > 0);
     *file = realloc(header, *bytes);
     if (!*file) {
         free(header);

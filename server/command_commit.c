@@ -111,8 +111,10 @@ static recurd_status plan(struct committing *self, struct sequence *const *seque
     self->results = calloc(list->count, sizeof *self->results);
     self->standings = calloc(layers, sizeof *self->standings);
     self->replays = calloc(layers, sizeof *self->replays);
-    if (!self->results || !self->standings || !self->replays)
-        return error_set(error, RECURD_NO_MEMORY, "no memory for the request");
+    if (!self->results || !self->standings || !self->replays) {
+        error_set(error, RECURD_NO_MEMORY, "no memory for the request");
+        return RECURD_NO_MEMORY;
+    }
     self->request->server->advances_checked += LIMIT_ADVANCES;
     for (size_t i = 0; i < list->count; i++) {
         self->results[i].sequences = (struct wire_list){&self->standings[self->replay_count],

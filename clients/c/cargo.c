@@ -64,7 +64,7 @@ static recurd_status on_cargo(void *context, const void *body, struct error *err
 
     self->tokens = malloc(tokens.length + 1);
     self->blobs = calloc(count + 1, sizeof *self->blobs);
-    self->pointers = (const recurd_blob **)calloc(count + 1, sizeof *self->pointers);
+    self->pointers = (const recurd_blob **)calloc(count + 1, sizeof(recurd_blob *));
     self->spans = calloc(count + 1, sizeof *self->spans);
     self->data =
         aligned_alloc(ALIGNMENT, size_round_up(bytes, ALIGNMENT) + (count + 1) * ALIGNMENT);

@@ -1,6 +1,7 @@
 /* The calls that give a sequence a new epoch: fork, rewind, lookup and import. */
 #include "clients/c/parcel.h"
 
+#include <assert.h>
 #include <inttypes.h>
 
 struct arrival {
@@ -25,7 +26,7 @@ static recurd_status hand_over(recurd_client *client, const struct arrival *arri
 {
     if (arrival->sequence && status)
         sequence_drop(arrival->sequence);
-    else if (arrival->sequence)
+    else if (sequence)
         *sequence = arrival->sequence;
     return client_leave(client, status, error);
 }
@@ -145,6 +146,7 @@ static recurd_status ask_to_import(recurd_model *model, const char *id, struct s
     client_settle_all(client);
     if (make_way(model, id, flags, arrival, error))
         return error->status;
+    assert(arrival->sequence);
     struct import_request request = {model->name, model->revision, id,
                                      .replaces = arrival->sequence->epoch,
                                      .tag = arrival->sequence->tag};

@@ -12,7 +12,7 @@ static json_t *describe(const char *id, const struct state_file *file, const cha
     return json_pack("{s:o, s:o, s:o, s:I, s:o, s:I}", "id", print_string(id), "model",
                      print_string(file->model), "revision", print_string(file->revision),
                      "position", (json_int_t)state_file_position(file), "file", print_string(path),
-                     "bytes", (json_int_t)(file->header_bytes + file->data_bytes));
+                     "bytes", (json_int_t)file->header_bytes + (json_int_t)file->data_bytes);
 }
 
 /* The file is checked on its way, so that what is written is known to be whole. */

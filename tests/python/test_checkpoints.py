@@ -130,12 +130,14 @@ def test_tokens_and_attachments_travel_with_their_checkpoint(chat, name, torch):
     kv = torch.randn(2, 6, 3, 4).bfloat16().transpose(1, 2)
     given = {"note": b"\0odd", "kv": kv, 'ké"y': np.arange(3), "none": np.zeros((0, 2), np.float16)}
     sequence.checkpoint(tokens=torch.tensor([ids]), attachments=given)
+    exported = sequence.export()
     feed(sequence, text(2))
     sequence.checkpoint()
     assert (sequence.tokens(), sequence.attachments()) == (None, {})
 
     found = chat.lookup(f"{name}/found", [*ids, 1])
-    moved = chat.import_state(f"{name}/moved", sequence.export(at=6))
+    moved = chat.import_state(f"{name}/moved", exported)
+    assert sequence.export(at=6) == exported
     for heir in (sequence, sequence.fork(f"{name}/branch", at=6), found, moved):
         got = heir.attachments(6)
         assert heir.tokens(6) == ids

@@ -196,6 +196,8 @@ def test_an_attachments_draft_never_reaches_a_slots_next_holder(chat, name):
     with chat.attach() as attachment:
         with pytest.raises(recurd.InvalidError, match="no draft"):
             attachment.commit([1])
+        with pytest.raises(recurd.InvalidError, match="at most 16"):
+            attachment.advance(0, [-1], cu_seqlens=[0, 17], draft=True, **inputs(0, text(17)))
         with attachment.lease(first) as lease:
             attachment.advance(0, [lease.slot], draft=True, **inputs(0, [1]))
             with pytest.raises(recurd.NotWholeError):

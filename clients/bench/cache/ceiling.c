@@ -17,63 +17,64 @@ enum {
 
 static const char file_name[] = "ceiling";
 
-recurd_status ceiling_open(struct ceiling *self, const char *device, const char *folder,
+recurd_status ceiling_open(struct ceiling *ceiling, const char *device, const char *folder,
                            size_t bytes, struct error *error)
 {
-    self->bytes = size_round_up(bytes, ALIGNMENT);
-    self->folder = open(folder, O_RDONLY | O_DIRECTORY | O_CLOEXEC);
-    self->block = aligned_alloc(ALIGNMENT, BLOCK_BYTES);
-    if (self->folder < 0 || !self->block)
+    ceiling->bytes = size_round_up(bytes, ALIGNMENT);
+    ceiling->folder = open(folder, O_RDONLY | O_DIRECTORY | O_CLOEXEC);
+    ceiling->block = aligned_alloc(ALIGNMENT, BLOCK_BYTES);
+    if (ceiling->folder < 0 || !ceiling->block)
         return error_set(error, RECURD_STORAGE, "cannot use %.300s: %s", folder, strerror(errno));
     for (size_t i = 0; i < BLOCK_BYTES; i++) /* nothing that a disk could compress to nothing */
-        self->block[i] = (char)(i * i * 2654435761U >> 24);
-    if (device_open(device, &self->device, error) ||
-        device_stream_create(self->device, &self->stream, error) ||
-        device_event_create(self->device, &self->event, error) ||
-        device_alloc(self->device, DEVICE_MEMORY_PINNED, self->bytes, &self->pinned, error) ||
-        device_alloc(self->device, DEVICE_MEMORY_LOCAL, self->bytes, &self->local, error))
+        ceiling->block[i] = (char)(i * i * 2654435761U >> 24);
+    if (device_open(device, &ceiling->device, error) ||
+        device_stream_create(ceiling->device, &ceiling->stream, error) ||
+        device_event_create(ceiling->device, &ceiling->event, error) ||
+        device_alloc(ceiling->device, DEVICE_MEMORY_PINNED, ceiling->bytes, &ceiling->pinned,
+                     error) ||
+        device_alloc(ceiling->device, DEVICE_MEMORY_LOCAL, ceiling->bytes, &ceiling->local, error))
         return error->status;
-    memset(self->pinned, 1, self->bytes);
-    if (ceiling_copy(self, error))
+    memset(ceiling->pinned, 1, ceiling->bytes);
+    if (ceiling_copy(ceiling, error))
         return error->status;
-    self->copies.count = 0;
+    ceiling->copies.count = 0;
     return RECURD_OK;
 }
 
-void ceiling_close(struct ceiling *self)
+void ceiling_close(struct ceiling *ceiling)
 {
-    if (self->stream)
-        device_stream_destroy(self->stream);
-    if (self->event)
-        device_event_destroy(self->event);
-    if (self->pinned)
-        device_free(self->device, DEVICE_MEMORY_PINNED, self->pinned);
-    if (self->local)
-        device_free(self->device, DEVICE_MEMORY_LOCAL, self->local);
-    if (self->device)
-        device_close(self->device);
-    if (self->folder > 0)
-        close(self->folder);
-    free(self->block);
+    if (ceiling->stream)
+        device_stream_destroy(ceiling->stream);
+    if (ceiling->event)
+        device_event_destroy(ceiling->event);
+    if (ceiling->pinned)
+        device_free(ceiling->device, DEVICE_MEMORY_PINNED, ceiling->pinned);
+    if (ceiling->local)
+        device_free(ceiling->device, DEVICE_MEMORY_LOCAL, ceiling->local);
+    if (ceiling->device)
+        device_close(ceiling->device);
+    if (ceiling->folder > 0)
+        close(ceiling->folder);
+    free(ceiling->block);
 }
 
-recurd_status ceiling_copy(struct ceiling *self, struct error *error)
+recurd_status ceiling_copy(struct ceiling *ceiling, struct error *error)
 {
-    samples_start(&self->copies);
-    if (device_copy(self->stream, self->local, self->pinned, self->bytes, error) ||
-        device_event_record(self->event, self->stream, error) ||
-        device_event_wait(self->event, COPY_TIMEOUT_MS, error))
+    samples_start(&ceiling->copies);
+    if (device_copy(ceiling->stream, ceiling->local, ceiling->pinned, ceiling->bytes, error) ||
+        device_event_record(ceiling->event, ceiling->stream, error) ||
+        device_event_wait(ceiling->event, COPY_TIMEOUT_MS, error))
         return error->status;
-    samples_stop(&self->copies);
+    samples_stop(&ceiling->copies);
     return RECURD_OK;
 }
 
-static bool pass_over(const struct ceiling *self, int file, bool writing)
+static bool pass_over(const struct ceiling *ceiling, int file, bool writing)
 {
-    for (size_t done = 0; done < self->bytes;) {
-        const size_t bytes = size_min(BLOCK_BYTES, self->bytes - done);
-        const ssize_t moved = writing ? pwrite(file, self->block, bytes, (off_t)done)
-                                      : pread(file, self->block, bytes, (off_t)done);
+    for (size_t done = 0; done < ceiling->bytes;) {
+        const size_t bytes = size_min(BLOCK_BYTES, ceiling->bytes - done);
+        const ssize_t moved = writing ? pwrite(file, ceiling->block, bytes, (off_t)done)
+                                      : pread(file, ceiling->block, bytes, (off_t)done);
         if (moved <= 0)
             return false;
         done += (size_t)moved;
@@ -81,32 +82,32 @@ static bool pass_over(const struct ceiling *self, int file, bool writing)
     return true;
 }
 
-static bool time_file(struct ceiling *self, int file, enum disk_way way)
+static bool time_file(struct ceiling *ceiling, int file, enum disk_way way)
 {
-    if (!pass_over(self, file, true) || fsync(file) != 0 || fsync(self->folder) != 0)
+    if (!pass_over(ceiling, file, true) || fsync(file) != 0 || fsync(ceiling->folder) != 0)
         return false;
-    samples_stop(&self->writes[way]);
+    samples_stop(&ceiling->writes[way]);
     posix_fadvise(file, 0, 0, POSIX_FADV_DONTNEED);
-    samples_start(&self->reads[way]);
-    if (!pass_over(self, file, false))
+    samples_start(&ceiling->reads[way]);
+    if (!pass_over(ceiling, file, false))
         return false;
-    samples_stop(&self->reads[way]);
+    samples_stop(&ceiling->reads[way]);
     return true;
 }
 
-recurd_status ceiling_use_disk(struct ceiling *self, struct error *error)
+recurd_status ceiling_use_disk(struct ceiling *ceiling, struct error *error)
 {
     for (enum disk_way way = 0; way < DISK_WAY_COUNT; way++) {
-        samples_start(&self->writes[way]);
+        samples_start(&ceiling->writes[way]);
         const int file =
-            openat(self->folder, file_name,
+            openat(ceiling->folder, file_name,
                    O_RDWR | O_CREAT | O_CLOEXEC | (way == DISK_DIRECT ? O_DIRECT : 0), 0600);
-        const bool timed = file >= 0 && time_file(self, file, way);
+        const bool timed = file >= 0 && time_file(ceiling, file, way);
         const int cause = errno;
         if (file >= 0)
             close(file);
-        unlinkat(self->folder, file_name, 0);
-        fsync(self->folder); /* or the next sync, the daemon's, would pay for that */
+        unlinkat(ceiling->folder, file_name, 0);
+        fsync(ceiling->folder); /* or the next sync, the daemon's, would pay for that */
         if (!timed && !(way == DISK_DIRECT && cause == EINVAL))
             return error_set(error, RECURD_STORAGE, "cannot time the disk: %s", strerror(cause));
     }

@@ -134,7 +134,7 @@ class Attachment:
             keywords = _drafts.snapshot_inputs(keywords)
             slots, cu_seqlens = (
                 _drafts.snapshot("slots", slots),
-                _drafts.snapshot("cu_seqlens", cu_seqlens),
+                _drafts.check_lengths(cu_seqlens),
             )
         operands = _operands.Operands(keywords, self._place)
         rows = self._indices("slots", slots)

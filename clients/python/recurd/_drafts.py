@@ -1,5 +1,6 @@
 """The drafts of an attachment. Each keeps a copy of its inputs, which its commit replays."""
 
+import itertools
 from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
@@ -7,6 +8,9 @@ from typing import Any
 import numpy as np
 
 from recurd import _arrays, _operands
+from recurd._errors import InvalidError
+
+_MAX_TOKENS = 16
 
 
 def snapshot(name: str, array: Any) -> Any:
@@ -23,6 +27,17 @@ def snapshot_inputs(keywords: Mapping[str, Any]) -> dict[str, Any]:
         name: value if name in _operands.PARAMETERS else snapshot(name, value)
         for name, value in keywords.items()
     }
+
+
+def check_lengths(cu_seqlens: Any) -> Any:
+    """Nothing can check them once they are on a GPU. Returns what to use in their place."""
+    if cu_seqlens is None or hasattr(cu_seqlens, "__dlpack__"):
+        return snapshot("cu_seqlens", cu_seqlens)
+    starts = list(_operands.host_integers("cu_seqlens", cu_seqlens))
+    longest = max((end - start for start, end in itertools.pairwise(starts)), default=0)
+    if longest > _MAX_TOKENS:
+        raise InvalidError(f"a draft has at most {_MAX_TOKENS} tokens for each slot, not {longest}")
+    return starts
 
 
 @dataclass
