@@ -19,6 +19,7 @@ struct replay {
 
 struct committing {
     struct request *request;
+    size_t sequence_count;
     struct advance_result *results;
     struct standing *standings;
     struct replay *replays;
@@ -30,11 +31,10 @@ static void on_row_ended(struct row *row, const struct error *failure)
 {
     struct replay *replay = (struct replay *)row->task;
     struct committing *self = row->task->owner;
-    const struct commit_request *body = self->request->body;
     task_note_end(row, failure, replay->standing, &self->request->error);
     if (--self->rows_left == 0)
         request_answer(self->request,
-                       &(struct advance_reply){.results = {self->results, body->commits.count}});
+                       &(struct advance_reply){.results = {self->results, self->sequence_count}});
 }
 
 static recurd_status check_claim(const struct sequence *sequence, const struct claim *claim,
@@ -103,12 +103,14 @@ static struct receipt *find_first(const struct sequence *sequence, uint64_t dige
     return NULL;
 }
 
-static recurd_status plan(struct committing *self, struct sequence *const *sequences, size_t layers)
+static recurd_status plan(struct committing *self, struct sequence *const *sequences, size_t count,
+                          size_t layers)
 {
-    const struct wire_list *list = &((const struct commit_request *)self->request->body)->commits;
-    const struct commit_entry *entries = list->items;
+    const struct commit_entry *entries =
+        ((const struct commit_request *)self->request->body)->commits.items;
     struct error *error = &self->request->error;
-    self->results = calloc(list->count, sizeof *self->results);
+    self->sequence_count = count;
+    self->results = calloc(count, sizeof *self->results);
     self->standings = calloc(layers, sizeof *self->standings);
     self->replays = calloc(layers, sizeof *self->replays);
     if (!self->results || !self->standings || !self->replays) {
@@ -116,7 +118,7 @@ static recurd_status plan(struct committing *self, struct sequence *const *seque
         return RECURD_NO_MEMORY;
     }
     self->request->server->advances_checked += LIMIT_ADVANCES;
-    for (size_t i = 0; i < list->count; i++) {
+    for (size_t i = 0; i < count; i++) {
         self->results[i].sequences = (struct wire_list){&self->standings[self->replay_count],
                                                         (size_t)sequences[i]->model->layer_count};
         if (plan_entry(self, sequences[i], &entries[i], error))
@@ -139,20 +141,21 @@ static void start(struct committing *self, struct replay *replay, uint64_t tag)
 
 static recurd_status accept_commit(struct request *request)
 {
-    const struct wire_list *list = &((const struct commit_request *)request->body)->commits;
-    const struct commit_entry *entries = list->items;
+    const struct commit_request *body = request->body;
+    const struct commit_entry *entries = body->commits.items;
+    const size_t count = body->commits.count;
     struct server *server = request->server;
-    if (list->count == 0 || list->count > LIMIT_ROWS)
-        return error_set(&request->error, list->count ? RECURD_TOO_LARGE : RECURD_INVALID,
-                         "a commit has 1 to %d sequences, not %zu", LIMIT_ROWS, list->count);
+    if (count == 0 || count > LIMIT_ROWS)
+        return error_set(&request->error, count ? RECURD_TOO_LARGE : RECURD_INVALID,
+                         "a commit has 1 to %d sequences, not %zu", LIMIT_ROWS, count);
     struct committing *self =
-        request_allocate(request, sizeof *self + list->count * sizeof(struct sequence *));
+        request_allocate(request, sizeof *self + count * sizeof(struct sequence *));
     if (!self)
         return request->error.status;
     self->request = request;
     struct sequence **sequences = (struct sequence **)(self + 1);
     size_t layers = 0;
-    for (size_t i = 0; i < list->count; i++) {
+    for (size_t i = 0; i < count; i++) {
         const char *id = entries[i].sequence.id;
         if (cache_find(&server->cache, request->tenant, id ? id : "", &sequences[i],
                        &request->error))
@@ -166,12 +169,12 @@ static recurd_status accept_commit(struct request *request)
         return error_set(&request->error, RECURD_TOO_LARGE,
                          "the sequences have %zu layers in all, but a commit takes at most %d",
                          layers, LIMIT_COMMIT_LAYERS);
-    if (plan(self, sequences, layers))
+    if (plan(self, sequences, count, layers))
         return request->error.status;
 
     self->rows_left = layers;
     struct replay *replay = self->replays;
-    for (size_t i = 0; i < list->count; i++)
+    for (size_t i = 0; i < count; i++)
         for (int32_t layer = 0; layer < sequences[i]->model->layer_count; layer++)
             start(self, replay++, entries[i].sequence.tag);
     return RECURD_OK;

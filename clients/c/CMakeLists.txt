@@ -1,5 +1,5 @@
 add_library(librecurd SHARED
-  advance.c buffer.c call.c client.c link.c model.c outline.c preset.c sequence.c sized.c split.c
+  advance.c buffer.c call.c client.c link.c model.c outline.c preset.c sequence.c sized.c split.c state.c
   tether.c)
 set_target_properties(librecurd PROPERTIES
   OUTPUT_NAME recurd VERSION ${PROJECT_VERSION} SOVERSION ${PROJECT_VERSION_MAJOR})
