@@ -100,9 +100,9 @@ static void show_callers(struct exposition *page, const struct server *server)
 
 static void show_cache(struct exposition *page, const struct server *server)
 {
-    const struct stats stats = stats_gather(&server->cache);
-    for (size_t i = 0; i < STATS_COUNT; i++) {
-        const struct stat_entry *entry = &stats.entries[i];
+    struct stat_entry entries[STORE_ALL_STATS_COUNT];
+    const size_t count = store_tier_gather(server, entries);
+    for (const struct stat_entry *entry = entries; entry < entries + count; entry++) {
         char name[sizeof page->family];
         snprintf(name, sizeof name, "%s%s", entry->name, entry->counts_up ? "_total" : "");
         exposition_single(page, name, (double)entry->value, entry->help);

@@ -17,9 +17,10 @@ import pytest
 import seaweed
 from chats import contents, fed, feed, text
 from relay import Exchange, Relay
-from support import PATIENCE_S, wait_until
+from support import DEVICE, PATIENCE_S, wait_until
 
 import recurd
+from recurd._daemon import Daemon
 
 NO_INSTALLER = 3
 BIG = recurd.Layer("gated_delta_rule", key_heads=1, value_heads=320, key_dim=128, value_dim=128)
@@ -44,9 +45,12 @@ class Fleet:
         self.server, self.prefix, self.folder, self.stack = server, prefix, folder, stack
         self.numbers = itertools.count()
 
-    def serve(self, disk=None, through=None, **options):
+    def options(self, disk=None, through=None, **options):
         port = through.server_port if through else self.server.port
-        options = {
+        return {
+            "state_dir": self.folder / (disk or f"disk-{next(self.numbers)}"),
+            "device": DEVICE,
+            "device_memory": "64M",
             "store": f"s3://{seaweed.BUCKET}/{self.prefix}",
             "store_endpoint": f"http://{seaweed.HOST}:{port}",
             "store_check_timeout": PATIENCE_S / 2,
@@ -54,8 +58,10 @@ class Fleet:
             "store_drain": "no",
             **options,
         }
-        folder = self.folder / (disk or f"disk-{next(self.numbers)}")
-        return self.stack.enter_context(chats.serve(folder, **options))
+
+    def serve(self, *arguments, **options):
+        options = self.options(*arguments, **options)
+        return self.stack.enter_context(recurd.serve(timeout=PATIENCE_S, **options))
 
     def model(self, *arguments, **options):
         return chats.define(self.serve(*arguments, **options))
@@ -229,7 +235,9 @@ def test_ids_in_the_store_are_taken_and_belong_to_their_model(fleet):
 def test_tenants_have_their_own_ids_in_the_store(fleet, tmp_path):
     def connect(tenant):
         (tmp_path / tenant).write_text(f"{tenant} = {tenant * 32}\n")
-        return fleet.model(token_file=tmp_path / tenant)
+        daemon = Daemon(fleet.options(token_file=tmp_path / tenant))
+        fleet.stack.callback(daemon.stop)
+        return chats.define(recurd.connect(daemon.url, token=tenant * 32))
 
     fed(connect("a"), "chat", text(8)).save(durability="store", tokens=text(8), publish=True)
     stranger = connect("b")
@@ -387,7 +395,7 @@ def test_a_frozen_store_holds_up_only_what_needs_it(fleet):
                 saving.result()
         with pytest.raises(recurd.StorageError):
             model.open("unknown")
-        assert model.client.stats()["store_up"] == 0
+        assert model.client.stats()["store_up"] == model.client.metrics()["recurd_store_up"] == 0
     finally:
         fleet.server.process.send_signal(signal.SIGCONT)
     wait_until(lambda: model.client.stats()["store_saves"] == 2, "the upload to catch up")
