@@ -3,6 +3,7 @@
 #include "kernels/reference/parallel.h"
 #include "protocol/dtype.h"
 
+#include <assert.h>
 #include <math.h>
 #include <pthread.h>
 #include <string.h>
@@ -307,10 +308,12 @@ static void fill_input(const struct synth *synth, enum op_input input, recurd_dt
                        int64_t tokens, int64_t token_stride)
 {
     const int32_t dim = dim_of(&synth->shape, input);
+    const int64_t heads = synth_width(&synth->shape, input) / dim;
+    assert(heads > 0);
     run_fill(&(struct fill){.synth = synth,
                             .stream = (int)input,
                             .tokens = tokens,
-                            .heads = synth_width(&synth->shape, input) / dim,
+                            .heads = heads,
                             .dim = dim,
                             .dtype = dtype,
                             .to = to,

@@ -6,7 +6,7 @@
 #include <stdlib.h>
 
 enum {
-    ROOM_BYTES = 4 << 20,
+    ROOM_BYTES = 6 << 20,
     ROWS = 4
 };
 
@@ -15,7 +15,7 @@ static const unsigned every_extra = 1U << OP_KK | 1U << OP_KA | 1U << OP_SKIP | 
 /* Messages and staging buffers are small, so that calls are split and rows are sliced. */
 static int set_up(void **state)
 {
-    *state = session_start(OPTIONS("--max-message-size", "128K", "--device-memory", "8M"));
+    *state = session_start(OPTIONS("--max-message-size", "128K", "--device-memory", "20M"));
     return 0;
 }
 
@@ -80,7 +80,7 @@ static void merge_steps(struct chunk_call *call)
 static void every_operator_takes_a_ragged_batch_on_every_path(void **state)
 {
     struct session *session = *state;
-    const int32_t bounds[ROWS + 1] = {0, 700, 700, 701, 760};
+    const int32_t bounds[ROWS + 1] = {0, 2100, 2100, 2101, 2160};
     for (enum op_kind kind = 0; kind < OP_KIND_COUNT; kind++) {
         const struct op_shape shape = shape_of(kind, 0);
         struct op_shape unfixed = shape;
@@ -100,8 +100,10 @@ static void every_operator_takes_a_ragged_batch_on_every_path(void **state)
             call.args.sequences = sequences;
             call.args.sequence_count = ROWS;
             call.args.cu_seqlens = bounds;
+            const int64_t rows_before = session_info(session).launched_rows;
             assert_ok(route_advance(&route, &call));
-            assert_true(way != ROUTE_INLINE || call.report.requests > 1);
+            if (way == ROUTE_INLINE || way == ROUTE_HOST_BUFFER) /* the long row was cut */
+                assert_true(session_info(session).launched_rows - rows_before > 3);
             route_close(&route);
             for (int i = 0; i < ROWS; i++) {
                 chunk_verify(&chunk, (struct span){bounds[i], bounds[i + 1] - bounds[i]},
