@@ -3,7 +3,9 @@
 #include "tests/support/chunk.h"
 #include "tests/support/session.h"
 
+#include <ftw.h>
 #include <poll.h>
+#include <recurd/cache.h>
 #include <stdio.h>
 #include <stdlib.h>
 #include <sys/mman.h>
@@ -259,13 +261,35 @@ static void test_a_failed_launch_is_survived_but_a_lost_device_is_not(void **sta
     session_stop(session);
 }
 
-static void test_an_idle_daemon_notices_a_lost_device(void **state)
+static int remove_entry(const char *path, const struct stat *status, int kind, struct FTW *place)
+{
+    (void)status;
+    (void)kind;
+    (void)place;
+    return remove(path);
+}
+
+static void test_an_idle_daemon_notices_a_lost_device_and_its_saves_stand(void **state)
 {
     (void)state;
-    struct session *session = start_faulty(UNLIMITED, NULL);
+    char folder[] = "/tmp/recurd-test-XXXXXX";
+    const char *const *options = OPTIONS("--state-dir", mkdtemp(folder));
+    struct session *session = start_faulty(UNLIMITED, options);
+    struct chunk chunk = chunk_usual(&shape, RECURD_BF16, 8, 1);
+    recurd_sequence *sequence = session_open(session, &shape, 1, NULL);
+    assert_ok(chunk_advance(&chunk, sequence, (struct span){0, 5}));
+    assert_ok(recurd_save(sequence, NULL, NULL));
+    assert_ok(chunk_advance(&chunk, sequence, (struct span){5, 3}));
     faults->fault = FAULT_LOST;
     assert_int_equal(process_wait(&session->daemon.process), 3);
+
+    faults->fault = FAULT_NONE;
+    daemon_restart(&session->daemon, options);
+    assert_ok(recurd_refresh(sequence));
+    chunk_verify(&chunk, (struct span){0, 5}, sequence, 0);
+    chunk_free(&chunk);
     session_stop(session);
+    assert_int_equal(nftw(folder, remove_entry, 2, FTW_DEPTH | FTW_PHYS), 0);
 }
 
 int main(void)
@@ -277,7 +301,7 @@ int main(void)
         cmocka_unit_test(test_a_full_queue_refuses_the_greedy_at_once_and_takes_the_modest),
         cmocka_unit_test(test_1000_connections_decode_at_once),
         cmocka_unit_test(test_a_failed_launch_is_survived_but_a_lost_device_is_not),
-        cmocka_unit_test(test_an_idle_daemon_notices_a_lost_device),
+        cmocka_unit_test(test_an_idle_daemon_notices_a_lost_device_and_its_saves_stand),
     };
     return cmocka_run_group_tests(tests, share_faults, NULL);
 }

@@ -46,7 +46,7 @@ def fetch(port: int, path: str) -> tuple[int, str]:
 
 
 def cli(*words: object) -> "subprocess.CompletedProcess[str]":
-    command = [BIN / "recurd-cli", *map(str, words)]
+    command = [str(BIN / "recurd-cli"), *map(str, words)]
     return subprocess.run(command, capture_output=True, text=True, timeout=PATIENCE_S, check=False)
 
 
@@ -77,7 +77,12 @@ def running(*options: object, before: tuple[str, ...] = (), **variables: str) ->
     """`before` is a command that goes on to execute the daemon."""
     with tempfile.TemporaryDirectory(prefix="recurd-test-", dir="/tmp") as folder:
         log_path = Path(folder, "log")
-        command = [*before, BIN / "recurd", f"--listen={folder}/socket", "--metrics=127.0.0.1:0"]
+        command = [
+            *before,
+            str(BIN / "recurd"),
+            f"--listen={folder}/socket",
+            "--metrics=127.0.0.1:0",
+        ]
         command += ["--device=cpu", "--device-memory=64M", *map(str, options)]
         with log_path.open("w") as log:
             process = subprocess.Popen(

@@ -24,7 +24,7 @@ def run(*command: object, **keywords: Any) -> str:
         list(map(str, command)), capture_output=True, text=True, check=False, **keywords
     )
     assert done.returncode == 0, done.stdout + done.stderr
-    return done.stdout + done.stderr
+    return str(done.stdout + done.stderr)
 
 
 def test_promtool_accepts_the_metrics_and_the_rules() -> None:

@@ -114,7 +114,7 @@ def test_the_programs_take_credentials_from_flags_and_variables(
 
     monkeypatch.setenv("RECURD_TLS_CA", str(ca))
     monkeypatch.setenv("RECURD_TOKEN", ALPHA)
-    load = [BIN / "recurd-bench", "load", "--url", secure.url, "--seconds=0.2", "--verify"]
+    load = [str(BIN / "recurd-bench"), "load", "--url", secure.url, "--seconds=0.2", "--verify"]
     subprocess.run([*load, "--heads=1/1", "--layers=1"], check=True, capture_output=True)
     assert recurd.connect(secure.url).metrics()["recurd_tokens_total"] > 0
 
