@@ -13,7 +13,8 @@
 struct payload {
     struct wire_bytes data;
     uint64_t parcel;
-    int64_t bytes; /* of the parcel */
+    int64_t bytes;       /* of the parcel, or of the memory that is handed over */
+    uint64_t descriptor; /* its number on the tether; only in a reply, if the request named one */
 };
 
 /* The first upload under a number, which the caller chooses, makes the parcel. */
@@ -109,6 +110,7 @@ struct cargo_request {
     uint64_t epoch;
     struct wire_optional at; /* absent means the latest checkpoint */
     bool tokens_only;
+    uint64_t tether; /* 0, or one on which large attachments may come as a descriptor */
 };
 
 struct cargo_reply {

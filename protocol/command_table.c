@@ -274,7 +274,8 @@ RECORD(lease_reply,
 RECORD(payload,
     MAY(payload, data, wire_bytes),
     MAY(payload, parcel, wire_bits),
-    MAY(payload, bytes, wire_int64));
+    MAY(payload, bytes, wire_int64),
+    MAY(payload, descriptor, wire_bits));
 
 RECORD(upload_request,
     MUST(upload_request, parcel, wire_bits),
@@ -321,7 +322,8 @@ RECORD(cargo_request,
     MUST(cargo_request, id, wire_text),
     MAY(cargo_request, epoch, wire_bits),
     MAY(cargo_request, at, wire_optional),
-    MAY(cargo_request, tokens_only, wire_bool));
+    MAY(cargo_request, tokens_only, wire_bool),
+    MAY(cargo_request, tether, wire_bits));
 
 RECORD(cargo_reply,
     MUST(cargo_reply, position, wire_int64),

@@ -1,14 +1,19 @@
 /* Reading back a checkpoint's token ids and attachments. */
 #include "protocol/cargo.h"
 
+#include "clients/c/buffer.h"
 #include "clients/c/parcel.h"
 #include "protocol/size.h"
 
+#include <errno.h>
 #include <stdlib.h>
 #include <string.h>
+#include <sys/mman.h>
+#include <unistd.h>
 
 enum {
-    ALIGNMENT = 64
+    ALIGNMENT = 64,
+    ELEMENT_ALIGNMENT = 8 /* suits every type */
 };
 
 struct held_cargo {
@@ -20,6 +25,8 @@ struct held_cargo {
     const recurd_blob **pointers;
     struct span *spans;
     char *data;
+    struct tether *tether; /* borrowed for the request; may be NULL */
+    struct span mapping;   /* of what the daemon handed over, if it did */
 };
 
 void recurd_cargo_free(recurd_cargo *cargo)
@@ -33,6 +40,8 @@ void recurd_cargo_free(recurd_cargo *cargo)
     free((void *)self->pointers);
     free(self->spans);
     free(self->data);
+    if (self->mapping.data)
+        munmap(self->mapping.data, self->mapping.bytes);
     free(self);
 }
 
@@ -50,14 +59,49 @@ static void place_blobs(struct held_cargo *self)
     }
 }
 
+static recurd_status map(struct held_cargo *self, const struct payload *payload,
+                         struct error *error)
+{
+    int descriptor = -1;
+    if (!self->tether)
+        return error_set(error, RECURD_MALFORMED, "the daemon sent a descriptor on no tether");
+    if (tether_take(self->tether, payload->descriptor, &descriptor, error))
+        return error->status;
+    const size_t bytes = (size_t)payload->bytes;
+    void *data =
+        mmap(NULL, bytes, PROT_READ | PROT_WRITE, MAP_SHARED | MAP_POPULATE, descriptor, 0);
+    const int failure = errno;
+    close(descriptor);
+    if (data == MAP_FAILED)
+        return error_set(error, RECURD_NO_MEMORY, "cannot map %s of attachments: %s",
+                         size_text(bytes).text, strerror(failure));
+    self->mapping = (struct span){data, bytes};
+    return RECURD_OK;
+}
+
+/* Only one that follows another of an odd size is copied. The room of the others is never touched.
+ */
+static void point_into_mapping(struct held_cargo *self)
+{
+    const char *next = self->mapping.data;
+    for (size_t i = 0; i < self->cargo.attachment_count; next += self->spans[i++].bytes) {
+        if ((uintptr_t)next % ELEMENT_ALIGNMENT == 0)
+            self->blobs[i].data = next;
+        else
+            memcpy(self->spans[i].data, next, self->spans[i].bytes);
+    }
+}
+
 static recurd_status on_cargo(void *context, const void *body, struct error *error)
 {
     struct held_cargo *self = context;
     const struct cargo_reply *reply = body;
     const struct wire_bytes tokens = reply->cargo.tokens;
     const size_t count = reply->cargo.attachments.count;
-    const size_t bytes = parcel_bytes(&reply->cargo.payload);
-    if (parcel_keep(&reply->cargo.payload, &self->payload, error) ||
+    const struct payload *payload = &reply->cargo.payload;
+    const size_t bytes = payload->descriptor ? (size_t)payload->bytes : parcel_bytes(payload);
+    if ((payload->descriptor ? map(self, payload, error)
+                             : parcel_keep(payload, &self->payload, error)) ||
         cargo_check_tokens(tokens, -1, error) ||
         cargo_read_specs(&reply->cargo.attachments, NULL, bytes, &self->entries, error))
         return error->status;
@@ -88,14 +132,20 @@ static recurd_status fetch(recurd_sequence *sequence, int64_t position, uint32_t
     struct held_cargo *self = calloc(1, sizeof *self);
     if (!self)
         return error_set(error, RECURD_NO_MEMORY, "no memory for a checkpoint's cargo");
-    const struct cargo_request request = {
-        sequence->id, sequence->epoch, {position >= 0, position}, flags != 0};
     client_settle_all(client);
-    const recurd_status status =
-        client_ask(client, COMMAND_GET_CARGO, &request, on_cargo, self, error)
-            ? error->status
-            : parcel_receive(client, &self->payload, self->spans, self->cargo.attachment_count,
-                             error);
+    struct error untethered; /* as over TCP: large attachments then come as a parcel */
+    self->tether = flags ? NULL : buffer_obtain_tether(client, &untethered);
+    const struct cargo_request request = {sequence->id,
+                                          sequence->epoch,
+                                          {position >= 0, position},
+                                          flags != 0,
+                                          self->tether ? self->tether->token : 0};
+    recurd_status status = client_ask(client, COMMAND_GET_CARGO, &request, on_cargo, self, error);
+    if (status == RECURD_OK && self->mapping.data)
+        point_into_mapping(self);
+    else if (status == RECURD_OK)
+        status = parcel_receive(client, &self->payload, self->spans, self->cargo.attachment_count,
+                                error);
     parcel_end(client, &self->payload, status);
     if (status)
         recurd_cargo_free(&self->cargo);

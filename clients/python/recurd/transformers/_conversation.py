@@ -120,13 +120,12 @@ class Conversation:
 
     def store(self, attachments: Mapping[str, Any] | None, *, durable: bool) -> int:
         self.check_ready()
-        cargo = dict(attachments or {})
-        if any(str(name).startswith(_OURS) for name in cargo):
+        if any(str(name).startswith(_OURS) for name in attachments or {}):
             raise InvalidError(f'attachments that begin with "{_OURS}" are the cache\'s own')
-        if self.offset:
-            cargo[_OFFSET] = torch.tensor([self.offset])
+        cargo = {_OFFSET: torch.tensor([self.offset])} if self.offset else {}
         for layer, (keys, values) in self.own_kv().items():
             cargo |= {f"{_KEYS}{layer}": keys, f"{_VALUES}{layer}": values}
+        cargo |= attachments or {}  # last, so that the KV stays aligned and is read back in place
         tokens = self.tokens if self.tokens and UNKNOWN not in self.tokens else None
         keep = self.sequence.save if durable else self.sequence.checkpoint
         return keep(tokens=tokens, salt=self.salt if tokens else None, attachments=cargo)
