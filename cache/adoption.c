@@ -58,7 +58,7 @@ static recurd_status describe(struct errand *errand)
 static recurd_status count_file(struct errand *errand)
 {
     struct adoption *self = errand->state;
-    const recurd_status status = room_make_on_disk(errand, errand->image);
+    const recurd_status status = room_make_on_disk(errand, errand->image, NULL);
     if (status)
         return status;
     folder_resize(&errand->cache->folder, self->record, self->bytes);

@@ -86,10 +86,12 @@ recurd_status budget_check(const struct cache *cache, const struct model *model,
 {
     struct amount promised = cache->budget.promised;
     if (model->slot_bytes > device_bytes(cache))
-        return error_set(error, RECURD_FULL,
-                         "the pool is too small: the sequence needs %s, and the pool has %s; raise "
-                         "--device-memory",
-                         size_text(model->slot_bytes).text, size_text(device_bytes(cache)).text);
+        return error_set(
+            error, RECURD_FULL,
+            "the pool is too small: the sequence needs %s, and the pool has %s; %sraise "
+            "--device-memory",
+            size_text(model->slot_bytes).text, size_text(device_bytes(cache)).text,
+            cache->pool.ceded_bytes > 0 ? "free a device buffer, or " : "");
     if (freed >= bytes)
         return RECURD_OK;
     if (freed > 0)

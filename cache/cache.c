@@ -69,9 +69,11 @@ static void drop_orphans(struct cache *cache, const struct model *model)
 void cache_forget_model(struct cache *cache, struct model *model)
 {
     drop_orphans(cache, model);
-    if (model->record)
-        folder_discard(&cache->folder, model->record, RECORD_GONE);
-    model->record = NULL;
+    for (size_t i = 0; i < MODEL_FILES; i++) {
+        if (model->records[i])
+            folder_discard(&cache->folder, model->records[i], RECORD_GONE);
+        model->records[i] = NULL;
+    }
     model->undefined = true;
     cache->folder.owed = cache->folder.present;
     LIST_REMOVE(model, link);

@@ -235,45 +235,17 @@ recurd_status capture_prepare(struct errand *errand)
     return errand->successor ? RECURD_OK : errand->error.status;
 }
 
-/* An engine may lease all the memory that there is. Its slot then goes straight to the disk. */
-static recurd_status copy_to_disk(struct errand *errand, struct image *image)
-{
-    const recurd_status status = room_make_on_disk(errand, image);
-    if (status)
-        return status;
-    const struct move move = {.source = image,
-                              .described = errand->successor,
-                              .spans = {{NULL, slot_of(errand), image->model->slot_bytes},
-                                        {NULL, errand->order.data, image->attachments.bytes}}};
-    return room_write(errand, move, errand->sequence, false);
-}
-
 recurd_status capture_copy(struct errand *errand)
 {
     struct image *source = errand->image;
-    struct image *image = errand->successor ? errand->successor->image : source;
+    const struct image *image = errand->successor ? errand->successor->image : source;
     if (image == source)
         return RECURD_OK;
-    struct place place;
-    recurd_status status = source ? room_raise(errand, source) : RECURD_OK;
-    if (status || (source && (status = capture_check_intact(errand)) != RECURD_OK))
-        return status;
-    status = room_take_memory(errand, image->bytes, source, &place);
-    if (status == RECURD_FULL && !source && errand->cache->folder.present)
-        return copy_to_disk(errand, image);
-    if (status)
-        return status;
-
-    char *to = place_address(errand->cache, place);
-    const size_t slot_bytes = image->model->slot_bytes;
-    const char *from = source ? image_address(errand->cache, source) : slot_of(errand);
-    return move_copy(errand, (struct move){.source = source,
-                                           .has_place = true,
-                                           .place = place,
-                                           .target = image,
-                                           .spans = {{to, from, slot_bytes},
-                                                     {to + slot_bytes, errand->order.data,
-                                                      image->attachments.bytes}}});
+    return room_assemble(
+        errand, errand->successor,
+        (struct move){.source = source,
+                      .spans = {{NULL, source ? NULL : slot_of(errand), image->model->slot_bytes},
+                                {NULL, errand->order.data, image->attachments.bytes}}});
 }
 
 /* A save that is replaced stands until its successor has been saved too. */
@@ -289,7 +261,7 @@ recurd_status capture_enlist(struct errand *errand)
         return error_set(&errand->error, RECURD_DAMAGED, "the checkpoint's file was damaged");
     checkpoint_list(cache, successor, sequence);
     if (old && sequence->mirror == old)
-        residence_follow(cache, sequence, successor);
+        sequence->mirror = successor;
     if (old && old->saved > errand->role)
         errand->role = old->saved;
     if (old && old->indexed)

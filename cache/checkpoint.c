@@ -245,18 +245,20 @@ void checkpoint_trim_saves(struct cache *cache, struct sequence *sequence)
 {
     int64_t saves = 0;
     int64_t asked = 0;
-    uint64_t latest_serial = 0; /* of the save that follows; 0 if none does */
+    const struct checkpoint *next = NULL; /* the save that follows */
     for (struct checkpoint *each = LATEST(sequence), *previous; each; each = previous) {
         previous = PREVIOUS(each);
         if (!each->saved)
             continue;
-        const bool superseded = each->serial == latest_serial || (!each->whole && latest_serial);
+        const bool superseded =
+            next && (!each->whole || (next->whole && next->position == each->position &&
+                                      next->saved >= each->saved));
         const int64_t later = each->saved == RECORD_SAVE ? asked : saves;
         if (!each->saving && (superseded || later >= cache->config.keep_saves)) {
             checkpoint_disown(cache, each);
             continue;
         }
-        latest_serial = each->serial;
+        next = each;
         saves += each->whole;
         asked += each->saved == RECORD_SAVE;
     }

@@ -38,11 +38,11 @@ uint64_t disk_note(const struct state_file *state, const char *key);
 recurd_status disk_check_model(const struct state_file *state, const struct model *model,
                                struct error *error);
 
-/* The work of a move: checks all of its record, and copies its first span from there. */
+/* The work of a move: copies its first span from its record, and checks all that it reads. */
 recurd_status disk_read_image(struct errand *errand, struct error *error);
 
 /*
- * The work of a move: writes its record from its two spans, which are the source's bytes, and sets
+ * The work of a move: writes its file from its two spans, which are the target's bytes, and sets
  * its `file_bytes`. The file is synced if the record says so.
  */
 recurd_status disk_write_image(struct errand *errand, struct error *error);

@@ -107,20 +107,27 @@ static struct span overlap(const struct move *move, const char *piece, size_t of
                          to - from};
 }
 
+/* Each tensor has its own checksum, so a slot can be read without its attachments. */
+static size_t needed_bytes(const struct move *move, size_t data_bytes)
+{
+    const size_t slot_bytes = move->source->model->slot_bytes;
+    return move->offset + move->spans[0].bytes <= slot_bytes ? slot_bytes : data_bytes;
+}
+
 static recurd_status stream_in(const struct errand *errand, const struct disk_file *file,
                                size_t start, struct state_reader *reader, struct error *error)
 {
     const struct cache *cache = errand->cache;
     const size_t piece_bytes = cache->config.piece_bytes;
     char *const pieces[] = {cache->staging.base, cache->staging.base + piece_bytes};
-    if (read_failure(file, start_piece(file, pieces[0], start, file->bytes), error))
+    const size_t end = start + needed_bytes(&errand->move, file->bytes - start);
+    if (read_failure(file, start_piece(file, pieces[0], start, end), error))
         return error->status;
-    for (size_t offset = start, i = 0; offset < file->bytes; offset += piece_bytes, i ^= 1) {
-        const size_t bytes = size_min(piece_bytes, file->bytes - offset);
+    for (size_t offset = start, i = 0; offset < end; offset += piece_bytes, i ^= 1) {
+        const size_t bytes = size_min(piece_bytes, end - offset);
         if (read_failure(file, cache->io.finish(cache->io.context), error) ||
             move_await(errand, RECURD_OK, error) ||
-            read_failure(file, start_piece(file, pieces[i ^ 1], offset + bytes, file->bytes),
-                         error) ||
+            read_failure(file, start_piece(file, pieces[i ^ 1], offset + bytes, end), error) ||
             move_queue_copy(errand, overlap(&errand->move, pieces[i], offset - start, bytes),
                             error) ||
             state_reader_feed(reader, pieces[i], bytes, error))

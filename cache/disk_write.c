@@ -145,13 +145,14 @@ static recurd_status write_contents(struct errand *errand, const struct state_co
     if (state_writer_begin(contents, &writer, &header_bytes, &data_bytes, error))
         return error->status;
     move->file_bytes = header_bytes + data_bytes;
-    struct outflow flow = {errand->cache, errand, folder_name(move->record->number, RECORD_SCRATCH),
-                           writer, header_bytes};
+    struct outflow flow = {errand->cache, errand,
+                           folder_name(move->written->number, RECORD_SCRATCH), writer,
+                           header_bytes};
     recurd_status status = create(&flow, move->file_bytes, error);
     if (status == RECURD_OK) {
         if (pour_data(&flow, contents, error) || pour_header(&flow, header_bytes, error))
             status = error->status;
-        status = close_file(&flow, status, move->record->synced, error);
+        status = close_file(&flow, status, move->written->synced, error);
     }
     state_writer_free(writer);
     return status;
@@ -160,7 +161,7 @@ static recurd_status write_contents(struct errand *errand, const struct state_co
 recurd_status disk_write_image(struct errand *errand, struct error *error)
 {
     const struct move *move = &errand->move;
-    const struct image *image = move->source;
+    const struct image *image = move->target;
     const struct prompt *tokens = move->described ? move->described->tokens : NULL;
     struct state_contents contents = {
         .id = move->id,
@@ -171,8 +172,8 @@ recurd_status disk_write_image(struct errand *errand, struct error *error)
         .attachment_count = image->attachments.count,
         .notes =
             json_pack("{s:s, s:o, s:o}", NOTE_TENANT, image->model->tenant, NOTE_SERIAL,
-                      json_sprintf("%llu", (unsigned long long)move->record->serial), NOTE_EDITION,
-                      json_sprintf("%llu", (unsigned long long)move->record->edition)),
+                      json_sprintf("%llu", (unsigned long long)move->written->serial), NOTE_EDITION,
+                      json_sprintf("%llu", (unsigned long long)move->written->edition)),
     };
     recurd_status status =
         contents.notes ? model_describe_slot(image->model, image->positions, move->drafts,

@@ -114,6 +114,7 @@ static struct errand *start_epoch(struct cache *cache, errand_step_fn *const *st
     }
     errand_turn_to(errand, steps);
     errand->created = created;
+    errand->outcome.position = -1;
     sequence->epoch = epoch;
     for (int32_t layer = 0; !created && layer < sequence->model->layer_count; layer++)
         sequence_promise(sequence, layer, sequence->layers[layer].promised.position, 0);
@@ -218,15 +219,8 @@ static recurd_status describe_import(struct errand *errand)
 
 static recurd_status copy_import(struct errand *errand)
 {
-    struct cache *cache = errand->cache;
-    struct image *image = errand->image;
-    struct place place;
-    const recurd_status status = room_take_memory(errand, image->bytes, NULL, &place);
-    if (status)
-        return status;
-    const struct span all = {place_address(cache, place), errand->order.data, image->bytes};
-    return move_copy(
-        errand, (struct move){.has_place = true, .place = place, .target = image, .spans = {all}});
+    const struct span all = {NULL, errand->order.data, errand->image->bytes};
+    return room_assemble(errand, errand->checkpoint, (struct move){.spans = {all}});
 }
 
 recurd_status cache_import(struct cache *cache, struct sequence *sequence, bool created,

@@ -14,7 +14,7 @@
 struct outcome {
     const struct error *failure; /* NULL for success */
     struct sequence *sequence;   /* the one that was made or changed */
-    int64_t position;
+    int64_t position; /* for a new epoch it is also there after a failure: -1 if nothing moved */
     bool declared;
     enum tier tier; /* where the checkpoint that a look-up found lay */
 

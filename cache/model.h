@@ -12,6 +12,10 @@
 
 #include <sys/queue.h>
 
+enum {
+    MODEL_FILES = 2 /* each whole, since without one no save of the model can be used */
+};
+
 struct model_layer {
     struct op_shape shape;
     struct tensor parameters[OP_INPUT_COUNT]; /* fp32, owned; the rank is 0 if absent */
@@ -33,8 +37,8 @@ struct model {
     int64_t sequences;
     int64_t requests; /* that point to it while they are checked or run */
 
-    struct wire_bytes definition; /* the request that defines it, owned */
-    struct record *record;        /* its file, if it has one */
+    struct wire_bytes definition;        /* the request that defines it, owned */
+    struct record *records[MODEL_FILES]; /* NULL where it has none */
     bool writing;
     bool undefined;
 

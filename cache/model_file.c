@@ -30,6 +30,14 @@ static recurd_status write_file(struct errand *errand, struct error *error)
                       spans, count, error);
 }
 
+struct record **model_file_vacancy(struct model *model)
+{
+    for (size_t i = 0; i < MODEL_FILES; i++)
+        if (!model->records[i])
+            return &model->records[i];
+    return NULL;
+}
+
 static void land(struct errand *errand)
 {
     struct model *model = errand->model;
@@ -37,7 +45,7 @@ static void land(struct errand *errand)
     if (errand->error.status || model->undefined)
         folder_discard(&errand->cache->folder, errand->move.record, RECORD_GONE);
     else
-        model->record = errand->move.record;
+        *model_file_vacancy(model) = errand->move.record;
 }
 
 recurd_status model_file_write(struct errand *errand)
@@ -45,7 +53,7 @@ recurd_status model_file_write(struct errand *errand)
     struct model *model = errand->model;
     if (model->writing)
         return CACHE_WAIT;
-    if (model->record || model->undefined)
+    if (!model_file_vacancy(model) || model->undefined)
         return RECURD_OK;
     const size_t bytes = strlen(FIRST_LINE) + strlen(model->tenant) + 1 + model->definition.length +
                          sizeof(uint64_t);
@@ -55,13 +63,20 @@ recurd_status model_file_write(struct errand *errand)
         return errand->error.status;
     record->synced = true;
     model->writing = true;
-    return move_start(errand, (struct move){IO_THREAD_DISK, write_file, land, .record = record});
+    move_start(errand, (struct move){IO_THREAD_DISK, write_file, land, .record = record});
+    return CACHE_WAIT;
 }
 
 void model_file_name(struct cache *cache, struct model *model)
 {
-    if (model->record)
-        folder_rename(&cache->folder, model->record, RECORD_MODEL);
+    for (size_t i = 0; i < MODEL_FILES && model->records[i]; i++)
+        folder_rename(&cache->folder, model->records[i], RECORD_MODEL);
+}
+
+bool model_file_is_stored(const struct model *model)
+{
+    const struct record *last = model->records[MODEL_FILES - 1];
+    return last && last->role == RECORD_MODEL;
 }
 
 static recurd_status create(const char *tenant, const char *request, size_t length,

@@ -28,12 +28,13 @@ struct move {
     /* Room that is backed first. The move keeps it until it has succeeded. */
     bool has_place;
     struct place place;
-    struct image *target; /* NULL, or then gets the place as a copy */
+    struct image *target; /* NULL, or then gets the place, or the file, as a copy */
 
     struct span spans[2];
     size_t offset; /* in the source, of the first span */
 
-    /* For the header of a file. */
+    /* For a file that is written. */
+    struct record *written;
     char *id; /* owned; may be NULL */
     struct checkpoint *described;
     const struct state_draft *drafts;

@@ -55,9 +55,9 @@ static recurd_status recover_model(struct cache *cache, const struct disk_file *
     free(bytes);
     if (failed && error->status != RECURD_CONFLICT)
         return error->status;
-    if (failed || model->record)
+    if (failed || !model_file_vacancy(model))
         return error_set(error, RECURD_DAMAGED, "another file defines a model of that name");
-    model->record = record;
+    *model_file_vacancy(model) = record;
     return RECURD_OK;
 }
 

@@ -107,13 +107,6 @@ void residence_reset(struct cache *cache, struct sequence *sequence, struct chec
     upkeep_note_reset(cache, sequence);
 }
 
-void residence_follow(struct cache *cache, struct sequence *sequence, struct checkpoint *mirror)
-{
-    sequence->mirror = mirror;
-    if (sequence->base)
-        set_base(cache, sequence, mirror->image);
-}
-
 /* Nobody has been told of a base that was never read, so only one that was needs a new epoch. */
 static void fall_back(struct cache *cache, struct sequence *sequence)
 {

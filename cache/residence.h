@@ -44,9 +44,6 @@ void residence_abandon_after(struct cache *cache, struct sequence *sequence,
 /* Puts it at one of its checkpoints, or at the start, sound and without drafts of its own. */
 void residence_reset(struct cache *cache, struct sequence *sequence, struct checkpoint *checkpoint);
 
-/* Its mirror has been replaced by another checkpoint of the same state. */
-void residence_follow(struct cache *cache, struct sequence *sequence, struct checkpoint *mirror);
-
 /* Steps. The first makes sure that the base can be believed, and falls back if it is lost. */
 recurd_status residence_settle(struct errand *errand);
 recurd_status residence_bring(struct errand *errand);

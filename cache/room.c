@@ -42,12 +42,13 @@ static bool is_being_saved(const struct image *image)
 }
 
 /* Frees room on the disk that holds what is in memory too. */
-static bool drop_needless_file(struct cache *cache)
+static bool drop_needless_file(struct cache *cache, const struct image *keep)
 {
     for (enum tier tier = TIER_DEVICE; tier < TIER_DISK; tier++) {
         struct image *image = NULL;
         TAILQ_FOREACH (image, &cache->images[tier], tier_links[tier]) {
-            struct record *record = image->busy ? NULL : LIST_FIRST(&image->records);
+            struct record *record =
+                image->busy || image == keep ? NULL : LIST_FIRST(&image->records);
             while (record && record->wanted != RECORD_SCRATCH)
                 record = LIST_NEXT(record, image_link);
             if (record && !is_being_saved(image)) {
@@ -172,7 +173,7 @@ static recurd_status last_resort(struct errand *errand, enum tier tier, size_t b
         return CACHE_WAIT;
     if (awaits_removal(cache))
         return await_move(folder_sweep(errand));
-    if (drop_needless_file(cache) || evict(cache, tier == TIER_DISK ? TIER_DISK : TIER_NONE))
+    if (drop_needless_file(cache, keep) || evict(cache, tier == TIER_DISK ? TIER_DISK : TIER_NONE))
         return RECURD_OK;
     return move_any_running(cache) ? CACHE_WAIT : budget_refuse(cache, bytes, &errand->error);
 }
@@ -214,10 +215,11 @@ bool room_is_on_disk(const struct cache *cache, const struct image *image)
                                   folder->budget_bytes;
 }
 
-recurd_status room_make_on_disk(struct errand *errand, const struct image *image)
+recurd_status room_make_on_disk(struct errand *errand, const struct image *image,
+                                const struct image *keep)
 {
     recurd_status status = RECURD_OK;
     while (status == RECURD_OK && !room_is_on_disk(errand->cache, image))
-        status = last_resort(errand, TIER_DISK, image->bytes, NULL);
+        status = last_resort(errand, TIER_DISK, image->bytes, keep);
     return status;
 }

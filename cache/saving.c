@@ -39,16 +39,16 @@ static recurd_status write_state(struct errand *errand)
      */
     recurd_status status = RECURD_OK;
     if (errand->role >= RECORD_AUTO)
-        status = room_make_on_disk(errand, image);
+        status = room_make_on_disk(errand, image, image);
     else if (!room_is_on_disk(cache, image))
         status = budget_refuse(cache, image->bytes, &errand->error);
     if (status == RECURD_FULL && cache->stopping && errand->role >= RECORD_AUTO)
         status = RECURD_OK;
-    if (status || (status = room_raise(errand, image)) != RECURD_OK)
-        return status;
     const struct move move = {
         .source = image, .described = checkpoint, .drafts = checkpoint->drafts};
-    return room_write(errand, move, checkpoint->owner, true);
+    if (status == RECURD_OK)
+        status = room_write(errand, move, checkpoint->owner, true);
+    return status ? status : CACHE_WAIT;
 }
 
 static bool is_namesake(const struct sequence *a, const struct sequence *b)

@@ -94,7 +94,7 @@ static recurd_status copy_down(struct errand *errand, struct image *image)
     struct place place;
     recurd_status status = errand->tier == TIER_HOST
                                ? room_take(errand, TIER_HOST, image->bytes, image, &place)
-                               : room_make_on_disk(errand, image);
+                               : room_make_on_disk(errand, image, image);
     if (status == RECURD_OK)
         status =
             errand->tier == TIER_HOST ? room_copy(errand, image, place) : room_spill(errand, image);

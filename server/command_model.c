@@ -1,4 +1,5 @@
 /* define, describe and undefine. */
+#include "cache/model_file.h"
 #include "server/log.h"
 #include "server/orders.h"
 #include "server/server.h"
@@ -20,7 +21,7 @@ static recurd_status accept_define(struct request *request)
     struct cache *cache = &request->server->cache;
     if (cache_define(cache, model, &model, &request->error))
         return request->error.status;
-    if (!cache->folder.present || (model->record && model->record->role == RECORD_MODEL))
+    if (!cache->folder.present || model_file_is_stored(model))
         return request_answer(request, NULL);
     return cache_store_model(cache, model, &(struct order){on_stored, request}, &request->error);
 }

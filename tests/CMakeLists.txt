@@ -1,6 +1,7 @@
 add_subdirectory(support)
 add_subdirectory(unit)
 add_subdirectory(kernels)
+add_subdirectory(sim)
 add_subdirectory(integration)
 add_subdirectory(store)
 add_subdirectory(fuzz)

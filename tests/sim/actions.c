@@ -1,0 +1,334 @@
+/* The random operations, and what their replies mean for the plain model. */
+#include "tests/sim/sim.h"
+
+#include <assert.h>
+#include <inttypes.h>
+#include <stdlib.h>
+#include <string.h>
+
+typedef void action_fn(struct sim *sim, struct life *life);
+
+static struct error refusal;
+
+/* Returns whether the call was accepted. */
+static bool accepted(struct call *call, recurd_status status)
+{
+    if (status == RECURD_OK)
+        return true;
+    sim_trace(call->sim, "  refused: %s", refusal.message);
+    sim_end_call(call);
+    return false;
+}
+
+static int64_t promised(const struct life *life, int32_t layer)
+{
+    return life->sequence->layers[layer].promised.position;
+}
+
+static int64_t furthest(const struct life *life)
+{
+    int64_t position = 0;
+    for (int32_t layer = 0; layer < PLAIN_LAYERS; layer++)
+        position = promised(life, layer) > position ? promised(life, layer) : position;
+    return position;
+}
+
+/* Usually every layer, to one position; sometimes not all of them. */
+static void advance(struct sim *sim, struct life *life)
+{
+    const int64_t target = furthest(life) + 1 + dice_below(sim->dice, 6);
+    const int32_t layers = dice_one_in(sim->dice, 8) ? 1 : PLAIN_LAYERS;
+    if (target > PLAIN_MAX_TOKENS || life->sequence->faulty_layers > 0 ||
+        budget_check_reach(sim->cache, life->sequence, &refusal))
+        return;
+    sim_trace(sim, "advance %d layers of %s to %" PRId64, layers, life->name->label, target);
+    sequence_drop_drafts(sim->cache, life->sequence);
+    life->drafted = false;
+    for (int32_t layer = 0; layer < layers; layer++)
+        sim_add_row(sim, life, layer, (int32_t)(target - promised(life, layer)),
+                    dice_one_in(sim->dice, 200));
+}
+
+static void draft(struct sim *sim, struct life *life)
+{
+    if (life->sequence->tickets_out > 0 || life->sequence->faulty_layers > 0)
+        return;
+    sim_trace(sim, "draft on %s", life->name->label);
+    for (int32_t layer = 0; layer < PLAIN_LAYERS; layer++) {
+        void *data = malloc(SIM_DRAFT_BYTES);
+        assert(data);
+        plain_fill(&life->history, life->positions[layer], SIM_DRAFT_USE + layer, data,
+                   SIM_DRAFT_BYTES);
+        sequence_set_draft(sim->cache, life->sequence, layer,
+                           (struct state_draft){2, data, SIM_DRAFT_BYTES});
+    }
+    life->drafted = true;
+}
+
+/* Often that of a checkpoint. */
+static int64_t some_position(struct sim *sim, const struct life *life)
+{
+    const int64_t position = dice_below(sim->dice, life->history.count + 2);
+    const struct checkpoint *near = checkpoint_before(life->sequence, position);
+    return near && !dice_one_in(sim->dice, 3) ? near->position : position;
+}
+
+/* The attachment's bytes follow `offset` others in the order's data. */
+static char *give_cargo(struct call *call, const struct history *history, int64_t position,
+                        size_t offset)
+{
+    struct dice *dice = call->sim->dice;
+    const size_t bytes = call->sim->mixed && dice_one_in(dice, 4) ? 8 << dice_below(dice, 11) : 0;
+    char *data = calloc(1, offset + bytes + 1);
+    assert(data);
+    call->order.data = data;
+    plain_fill(history, position, SIM_ATTACHMENT_USE, data + offset, bytes);
+    call->attachment = (struct safetensors_entry){"kv", "U8", 1, {(int64_t)bytes}, NULL, bytes};
+    call->order.attachments = (struct attachments){&call->attachment, bytes > 0, bytes};
+    if (position > 0 && dice_one_in(dice, 2))
+        call->order.tokens =
+            prompt_create(history->tokens, (size_t)position, plain_salt(history), &refusal);
+    return data;
+}
+
+static void on_saved(struct call *call, const struct outcome *outcome)
+{
+    struct life *life = call->life;
+    if (outcome->failure)
+        return;
+    sim_trace(call->sim, "  %s is saved at %" PRId64, life->name->label, outcome->position);
+    if (life == life->name->life && life->keeps_up_to == INT64_MAX && call->replaces)
+        life->name->ghost_count = 0;
+    life->saved[outcome->position] = true;
+    int64_t later = 0;
+    for (int64_t position = PLAIN_MAX_TOKENS; position >= 0; position--) {
+        const struct checkpoint *kept = checkpoint_at(outcome->sequence, position);
+        life->saved[position] &= later < call->sim->cache->config.keep_saves;
+        later += kept && kept->saved == RECORD_SAVE;
+    }
+}
+
+static void checkpoint_or_save(struct sim *sim, struct life *life, bool saves)
+{
+    struct call *call = sim_call(sim, life, saves ? on_saved : NULL);
+    call->replaces = life->name->ghost_count > 0 && life->sequence->checkpoint_count == 0 &&
+                     life->sequence->errands == 0;
+    const bool leased = life->sequence->lease.phase == LEASE_HELD;
+    int64_t position = leased ? life->positions[0] : promised(life, 0);
+    const int32_t choice = dice_below(sim->dice, 6);
+    if (choice == 0)
+        position = some_position(sim, life);
+    if (choice == 1 && !saves)
+        position = furthest(life) + 1 + dice_below(sim->dice, 8);
+    position = position < PLAIN_MAX_TOKENS ? position : PLAIN_MAX_TOKENS;
+    plain_extend(&life->history, position, sim->dice);
+    give_cargo(call, &life->history, position, 0);
+    call->order.at = (struct wire_optional){choice < 2 || call->order.attachments.count, position};
+    sim->was_tight |= choice == 1;
+    sim_trace(sim, "%s %s at %" PRId64 ", with %zu bytes%s", saves ? "save" : "checkpoint",
+              life->name->label, position, call->attachment.bytes,
+              call->order.tokens ? " and tokens" : "");
+    accepted(call, saves ? cache_save(sim->cache, life->sequence, &call->order, &refusal)
+                         : cache_checkpoint(sim->cache, life->sequence, &call->order, &refusal));
+}
+
+static void checkpoint(struct sim *sim, struct life *life)
+{
+    checkpoint_or_save(sim, life, false);
+}
+
+static void save(struct sim *sim, struct life *life)
+{
+    checkpoint_or_save(sim, life, true);
+}
+
+static void read_state(struct sim *sim, struct life *life)
+{
+    sim_read(sim, life,
+             (struct wire_optional){dice_one_in(sim->dice, 2), some_position(sim, life)});
+}
+
+/* What the sweep did not make final may still come back in a crash. */
+static void on_moved(struct call *call, const struct outcome *outcome)
+{
+    struct life *life = call->life;
+    const struct sequence *sequence = outcome->sequence;
+    life->waiting = false;
+    if (sequence->deleted) {
+        life->name->life = NULL;
+        return;
+    }
+    if (outcome->failure && sequence->stored)
+        sim_add_ghost(life->name, &life->history);
+    for (int64_t position = 0; position <= PLAIN_MAX_TOKENS; position++)
+        life->saved[position] &= position <= life->keeps_up_to;
+    if (call->replaces && outcome->position >= 0)
+        life->history = call->history;
+    if (call->order.at.present && !outcome->failure && !call->replaces)
+        sim_require(call->sim, outcome->position <= call->order.at.value, "a rewind went ahead");
+    for (int64_t position = outcome->position + 1;
+         !outcome->failure && !call->sim->plan->rots && position <= PLAIN_MAX_TOKENS; position++)
+        sim_require(call->sim, !life->saved[position], "a rewind passed the save at %" PRId64,
+                    position);
+    sim_learn(call->sim, life);
+}
+
+static void rewind_life(struct sim *sim, struct life *life)
+{
+    struct call *call = sim_call(sim, life, on_moved);
+    call->order.at = (struct wire_optional){true, some_position(sim, life)};
+    sim_trace(sim, "rewind %s to %" PRId64, life->name->label, call->order.at.value);
+    life->keeps_up_to = call->order.at.value;
+    life->waiting =
+        accepted(call, cache_rewind(sim->cache, life->sequence, &call->order, &refusal));
+}
+
+/* Another name of the same model that is free, with its sequence created; or NULL. */
+static struct life *create_beside(struct sim *sim, const struct life *life)
+{
+    struct name *name = &sim->names[dice_below(sim->dice, SIM_IDS)];
+    struct sequence *sequence = NULL;
+    if (name->life || name->model != life->name->model ||
+        cache_create(sim->cache, name->model, name->id, &sequence, &refusal))
+        return NULL;
+    return sim_begin_life(sim, name, sequence);
+}
+
+static void fork_life(struct sim *sim, struct life *life)
+{
+    struct life *branch = create_beside(sim, life);
+    if (!branch)
+        return;
+    struct call *call = sim_call(sim, branch, on_moved);
+    call->order.at = (struct wire_optional){dice_one_in(sim->dice, 3), some_position(sim, life)};
+    call->history = life->history;
+    call->replaces = branch->waiting = true;
+    sim_trace(sim, "fork %s from %s", branch->name->label, life->name->label);
+    accepted(call,
+             cache_fork(sim->cache, life->sequence, branch->sequence, &call->order, &refusal));
+}
+
+/* By a look-up of this life's history, or an import of it; as a new sequence, or over itself. */
+static void replace(struct sim *sim, struct life *life)
+{
+    struct life *target = create_beside(sim, life);
+    const bool created = target != NULL;
+    const bool imports = dice_one_in(sim->dice, 3);
+    target = created ? target : life;
+    struct call *call = sim_call(sim, target, on_moved);
+    struct history *history = &call->history;
+    *history = life->history;
+    history->count =
+        dice_one_in(sim->dice, 2) ? history->count : dice_below(sim->dice, history->count + 1);
+    history->salt ^= dice_one_in(sim->dice, 8);
+    call->replaces = target->waiting = true;
+    target->keeps_up_to = -1;
+    sim_trace(sim, "%s into %s", imports ? "import" : "look up", target->name->label);
+    if (!imports) {
+        call->order.tokens =
+            prompt_create(history->tokens, (size_t)history->count, plain_salt(history), &refusal);
+        accepted(call,
+                 cache_look_up(sim->cache, target->sequence, created, &call->order, &refusal));
+        return;
+    }
+    const struct model *model = life->name->model;
+    char *slot = give_cargo(call, history, history->count, model->slot_bytes);
+    for (int32_t layer = 0; layer < PLAIN_LAYERS; layer++) {
+        call->positions[layer] = history->count;
+        plain_fill_layer(history, history->count, model, layer, slot);
+    }
+    call->order.positions = call->positions;
+    accepted(call, cache_import(sim->cache, target->sequence, created, &call->order, &refusal));
+}
+
+static void on_removed(struct call *call, const struct outcome *outcome)
+{
+    struct name *name = call->life->name;
+    for (size_t i = name->ghost_count; !outcome->failure && i-- > 0;)
+        if (memcmp(&name->ghosts[i], &call->history, sizeof call->history) == 0) {
+            name->ghosts[i] = name->ghosts[--name->ghost_count];
+            return;
+        }
+}
+
+/* Its id can be used again at once. */
+static void remove_life(struct sim *sim, struct life *life)
+{
+    struct call *call = sim_call(sim, life, on_removed);
+    sim_trace(sim, "delete %s", life->name->label);
+    call->history = life->history;
+    sim_add_ghost(life->name, &life->history);
+    life->name->life = NULL;
+    accepted(call, cache_remove(sim->cache, life->sequence, &call->order, &refusal));
+}
+
+static void move(struct sim *sim, struct life *life)
+{
+    struct call *call = sim_call(sim, life, NULL);
+    struct sequence *sequence = life->sequence;
+    const int32_t choice = dice_below(sim->dice, 8);
+    sim_trace(sim, "move %s in way %d", life->name->label, choice);
+    sim->was_tight |= choice == 0;
+    accepted(call, choice < 3 ? cache_pin(sim->cache, sequence, choice == 0, &call->order, &refusal)
+                   : choice < 5
+                       ? cache_prefetch(sim->cache, sequence, &call->order, &refusal)
+                       : cache_offload(sim->cache, sequence, choice == 5 ? TIER_HOST : TIER_DISK,
+                                       &call->order, &refusal));
+}
+
+static void lease(struct sim *sim, struct life *life)
+{
+    if (life->drafted ||
+        (!life->sequence->fixed &&
+         budget_check_device(sim->cache, life->name->model->slot_bytes, 1, &refusal)))
+        return;
+    sim->was_tight = true;
+    sim_ask_lease(sim, life);
+}
+
+static void rot(struct sim *sim, struct life *life)
+{
+    (void)life;
+    const struct drive_folder *folder = &sim->machine->drive.now;
+    if (!sim->plan->rots || folder->count == 0)
+        return;
+    const struct drive_entry *entry =
+        &folder->entries[dice_below(sim->dice, (int64_t)folder->count)];
+    sim_trace(sim, "damage %s", entry->name);
+    if (entry->inode->bytes > 0)
+        entry->inode->data[dice_below(sim->dice, (int64_t)entry->inode->bytes)] ^= 4;
+}
+
+static action_fn *const actions[] = {
+    advance,     advance,     advance,     advance,   advance,   advance, advance,
+    advance,     checkpoint,  checkpoint,  save,      save,      save,    read_state,
+    draft,       rewind_life, rewind_life, fork_life, fork_life, replace, replace,
+    remove_life, move,        move,        lease,     rot};
+
+/* A holder waits for its call before it touches the slot again. */
+static action_fn *const actions_under_lease[] = {
+    sim_use_lease, sim_use_lease, sim_use_lease, checkpoint, save, fork_life, read_state};
+
+#define ONE_OF(sim, list) (list)[dice_below((sim)->dice, sizeof(list) / sizeof((list)[0]))]
+
+void sim_act(struct sim *sim)
+{
+    struct name *name = &sim->names[dice_below(sim->dice, SIM_IDS)];
+    struct life *life = name->life;
+    struct sequence *sequence = NULL;
+    if (!life && dice_one_in(sim->dice, 3) &&
+        !cache_create(sim->cache, name->model, name->id, &sequence, &refusal))
+        sim_open(sim, sim_begin_life(sim, name, sequence), true);
+    if (!life || life->waiting || name->ghost_count == SIM_MAX_GHOSTS)
+        return;
+    if (life->known && life->sequence->epoch != life->epoch) {
+        sim_require(sim, sim->plan->rots, "%s has a new epoch for no reason", name->label);
+        life->known = false;
+    }
+    if (!life->known)
+        sim_open(sim, life, false);
+    else if (life->sequence->lease.phase == LEASE_NONE)
+        ONE_OF(sim, actions)(sim, life);
+    else if (life->sequence->tickets_out == 0)
+        ONE_OF(sim, actions_under_lease)(sim, life);
+}

@@ -1,0 +1,142 @@
+#include "tests/sim/machine.h"
+
+#include "cache/recovery.h"
+
+#include <assert.h>
+#include <stdio.h>
+#include <stdlib.h>
+#include <string.h>
+
+static int64_t now_ms(void *context)
+{
+    return ((struct machine *)context)->now_ms;
+}
+
+/* As on a host without a clock, so that the order of saves must not rest on the date. */
+static int64_t date_us(void *context)
+{
+    (void)context;
+    return 1;
+}
+
+static void warn(void *context, const char *message)
+{
+    struct machine *machine = context;
+    snprintf(machine->warning, sizeof machine->warning, "%s", message);
+}
+
+static void run(void *context, enum io_thread index, io_work_fn *work, io_work_fn *done,
+                void *argument)
+{
+    struct machine_thread *thread = &((struct machine *)context)->threads[index];
+    assert(!thread->done);
+    thread->work = work;
+    thread->done = done;
+    thread->argument = argument;
+}
+
+static recurd_status copy(void *context, enum io_thread index, void *to, const void *from,
+                          size_t bytes, struct error *error)
+{
+    struct machine *machine = context;
+    struct machine_thread *thread = &machine->threads[index];
+    if (drive_fails(&machine->drive))
+        return error_set(error, RECURD_DEVICE, "a copy was refused");
+    assert(thread->copy_count < MACHINE_MAX_COPIES);
+    thread->copies[thread->copy_count++] = (struct span){to, from, bytes};
+    return RECURD_OK;
+}
+
+static recurd_status await_copies(void *context, enum io_thread index, struct error *error)
+{
+    struct machine *machine = context;
+    struct machine_thread *thread = &machine->threads[index];
+    const bool fails = drive_fails(&machine->drive);
+    for (const struct span *span = thread->copies; span < thread->copies + thread->copy_count;
+         span++) {
+        if (span->from && !fails)
+            memcpy(span->to, span->from, span->bytes);
+        else
+            memset(span->to, fails ? 0xdd : 0, span->bytes);
+    }
+    thread->copy_count = 0;
+    return fails ? error_set(error, RECURD_DEVICE, "a copy failed") : RECURD_OK;
+}
+
+struct machine *machine_create(uint64_t seed)
+{
+    struct error error;
+    struct machine *machine = calloc(1, sizeof *machine);
+    assert(machine);
+    setenv("RECURD_CPU_THREADS", "1", 1); /* no kernel runs */
+    machine->dice.seed = seed;
+    machine->drive.dice = &machine->dice;
+    const recurd_status status = device_open("cpu", &machine->device, &error);
+    assert(status == RECURD_OK);
+    machine->config = (struct cache_config){
+        .pool_bytes = device_describe(machine->device)->block_bytes,
+        .max_slots = 4,
+        .has_folder = true,
+        .piece_bytes = IO_ALIGNMENT,
+        .keep_saves = 2,
+    };
+    machine->disk_bytes = SIZE_MAX / 2;
+    return machine;
+}
+
+void machine_destroy(struct machine *machine)
+{
+    machine_kill(machine);
+    drive_destroy(&machine->drive);
+    device_close(machine->device);
+    free(machine);
+}
+
+recurd_status machine_boot(struct machine *machine, struct error *error)
+{
+    struct cache_io io;
+    drive_serve(&io);
+    io.context = machine;
+    io.now_ms = now_ms;
+    io.date_us = date_us;
+    io.warn = warn;
+    io.run = run;
+    io.copy = copy;
+    io.await_copies = await_copies;
+    machine->running = true;
+    if (cache_init(&machine->cache, machine->device, &machine->config, &io, error) ||
+        (machine->config.has_folder && recovery_run(&machine->cache, error))) {
+        machine_kill(machine);
+        return error->status;
+    }
+    machine->cache.folder.budget_bytes = machine->config.has_folder ? machine->disk_bytes : 0;
+    return RECURD_OK;
+}
+
+/* Moves still land, since only that frees what they hold, but they change nothing on the disk. */
+void machine_kill(struct machine *machine)
+{
+    if (!machine->running)
+        return;
+    const bool dead = machine->drive.dead;
+    machine->drive.dead = true;
+    while (machine_step(machine)) {
+    }
+    machine->drive.dead = dead;
+    cache_destroy(&machine->cache);
+    machine->running = false;
+}
+
+bool machine_step(struct machine *machine)
+{
+    struct machine_thread *thread = &machine->threads[dice_below(&machine->dice, IO_THREAD_COUNT)];
+    for (size_t i = 0; !thread->done && i < IO_THREAD_COUNT; i++)
+        thread = &machine->threads[i];
+    io_work_fn *next = thread->work ? thread->work : thread->done;
+    if (!next)
+        return false;
+    assert(thread->copy_count == 0);
+    *(thread->work ? &thread->work : &thread->done) = NULL;
+    next(thread->argument);
+    return true;
+}

@@ -1,0 +1,43 @@
+/*
+ * The plain model: a sequence is the tokens that it was sent. A layer's state is a pattern that
+ * follows from those up to its position, so any state can be checked against the history alone.
+ */
+#ifndef TESTS_SIM_PLAIN_H
+#define TESTS_SIM_PLAIN_H
+
+#include "cache/model.h"
+#include "tests/sim/dice.h"
+
+enum {
+    PLAIN_LAYERS = 3,
+    PLAIN_MAX_TOKENS = 96
+};
+
+struct history {
+    int32_t salt; /* 0 or 1. It changes every state, so a look-up that ignores it shows. */
+    int64_t count;
+    int32_t tokens[PLAIN_MAX_TOKENS];
+};
+
+/* `size` scales its slots, which take about 6 KiB for 1. */
+struct model *plain_create_model(const char *tenant, const char *name, int32_t size);
+
+/* Makes up tokens as far as `count`, from so few that histories often begin alike. */
+void plain_extend(struct history *history, int64_t count, struct dice *dice);
+
+const char *plain_salt(const struct history *history);
+
+/* The pattern for a position, and a `use` such as a layer's number. At position 0 it is all zero.
+ */
+void plain_fill(const struct history *history, int64_t position, int32_t use, void *to,
+                size_t bytes);
+bool plain_matches(const struct history *history, int64_t position, int32_t use, const void *data,
+                   size_t bytes);
+
+/* The same for a layer of a slot, with the position that kernels keep there. */
+void plain_fill_layer(const struct history *history, int64_t position, const struct model *model,
+                      int32_t layer, char *slot);
+bool plain_layer_matches(const struct history *history, int64_t position, const struct model *model,
+                         int32_t layer, const char *slot);
+
+#endif

@@ -1,0 +1,187 @@
+/* Ends the cache in each way that a daemon can end, and checks what the next one finds. */
+#include "cache/residence.h"
+#include "tests/sim/sim.h"
+
+#include <inttypes.h>
+#include <stdio.h>
+#include <stdlib.h>
+#include <string.h>
+
+void sim_forget_work(struct sim *sim)
+{
+    for (struct sim_row *row = TAILQ_FIRST(&sim->rows), *next; row; row = next) {
+        next = TAILQ_NEXT(row, link);
+        free(row);
+    }
+    TAILQ_INIT(&sim->rows);
+    for (struct call *call = LIST_FIRST(&sim->calls), *next; call; call = next) {
+        next = LIST_NEXT(call, link);
+        sim_end_call(call);
+    }
+}
+
+/* Two tenants have the same names for their models and their sequences. */
+static void define_models(struct sim *sim)
+{
+    for (size_t i = 0; i < SIM_IDS; i++) {
+        struct name *name = &sim->names[i];
+        const bool second = i >= SIM_IDS - 3;
+        struct error error;
+        snprintf(name->id, sizeof name->id, "s%zu", i % (SIM_IDS - 3));
+        snprintf(name->label, sizeof name->label, "%s%s", second ? "other/" : "", name->id);
+        struct model *model =
+            plain_create_model(second ? "other" : "", "m", 1 + (second && sim->mixed));
+        sim_require(sim, !cache_define(sim->cache, model, &name->model, &error), "%s",
+                    error.message);
+    }
+    struct error error;
+    if (sim->cache->folder.present)
+        cache_store_model(sim->cache, sim->names[0].model, NULL, &error);
+}
+
+/* A save may only give way to as many later ones as are to be kept. */
+static void check_saves(struct sim *sim, struct life *life, const struct sequence *sequence)
+{
+    int64_t later = 0;
+    for (int64_t position = PLAIN_MAX_TOKENS; position >= 0; position--) {
+        const struct checkpoint *found = sequence ? checkpoint_at(sequence, position) : NULL;
+        life->saved[position] &= position <= life->keeps_up_to && !sim->plan->rots &&
+                                 later < sim->cache->config.keep_saves;
+        sim_require(sim, found || !life->saved[position], "the save of %s at %" PRId64 " is lost",
+                    life->name->label, position);
+        sim->report.saves_checked += life->saved[position];
+        later += found && found->saved == RECORD_SAVE;
+    }
+    life->exact &= !sim->plan->rots;
+    sim_require(sim, sequence || !life->exact, "%s was lost in a clean stop", life->name->label);
+}
+
+static bool is_at(const struct history *history, const struct cache *cache,
+                  const struct sequence *sequence)
+{
+    const char *slot = cache->pool.base + sequence->slot.extent.offset;
+    for (int32_t layer = 0; layer < PLAIN_LAYERS; layer++)
+        if (!plain_layer_matches(history, sequence->layers[layer].position, sequence->model, layer,
+                                 slot))
+            return false;
+    return true;
+}
+
+/* Finds which of the histories that were allowed to come back has done so. */
+static void identify(struct sim *sim, struct name *name, struct sequence *sequence)
+{
+    struct drive *drive = &sim->machine->drive;
+    const struct faults faults = drive->faults;
+    const size_t budget_bytes = sim->cache->folder.budget_bytes;
+    struct error error;
+    drive->faults = (struct faults){0};
+    sim->cache->folder.budget_bytes = SIZE_MAX / 2;
+    cache_prefetch(sim->cache, sequence, NULL, &error);
+    sim_drain(sim);
+    drive->faults = faults;
+    sim->cache->folder.budget_bytes = budget_bytes;
+    if (name->life && is_at(&name->life->history, sim->cache, sequence))
+        return;
+    for (size_t i = 0; i < name->ghost_count; i++) {
+        if (!is_at(&name->ghosts[i], sim->cache, sequence))
+            continue;
+        for (int64_t position = 0; name->life && position <= PLAIN_MAX_TOKENS; position++)
+            sim_require(sim,
+                        !name->life->saved[position] ||
+                            memcmp(name->life->history.tokens, name->ghosts[i].tokens,
+                                   (size_t)position * sizeof(int32_t)) == 0,
+                        "an abandoned history of %s hides a save", name->label);
+        sim_begin_life(sim, name, sequence)->history = name->ghosts[i];
+        return;
+    }
+    sim_require(sim, false, "%s has come back with a state that it never had", name->label);
+}
+
+void sim_boot(struct sim *sim)
+{
+    struct drive *drive = &sim->machine->drive;
+    struct error error;
+    for (int64_t failures = drive->failures; machine_boot(sim->machine, &error);
+         failures = drive->failures) {
+        if (drive->failures == failures)
+            abort();
+        if (drive->dead)
+            drive_lose_power(drive);
+        drive->dead = false;
+        drive->faults.failure_odds = 0;
+    }
+    drive->faults.failure_odds =
+        sim->plan->operations >= sim->operation ? sim->plan->faults.failure_odds : 0;
+    sim_require(sim,
+                sim->cache->counters.damaged_files == 0 || sim->plan->rots || drive->failures > 0,
+                "%s", sim->machine->warning);
+    define_models(sim);
+    sim->was_tight = sim->cache->sequence_count > 0 &&
+                     budget_check(sim->cache, sim->names[0].model, 1, 0, &error);
+    for (struct name *name = sim->names; name < sim->names + SIM_IDS; name++) {
+        struct sequence *sequence = NULL;
+        cache_find(sim->cache, name->model->tenant, name->id, &sequence, &error);
+        if (name->life) {
+            check_saves(sim, name->life, sequence);
+            name->life->sequence = sequence;
+            name->life->known = name->life->waiting = false;
+        }
+        if (sequence && name->ghost_count > 0)
+            identify(sim, name, sequence);
+        sim_require(sim, !sequence || name->life, "%s has come back from its deletion",
+                    name->label);
+        name->life = sequence ? name->life : NULL;
+        name->ghost_count = 0;
+    }
+}
+
+static void on_stopped(struct call *call, const struct outcome *outcome)
+{
+    struct sim *sim = call->sim;
+    sim_require(sim, !outcome->failure || sim->machine->drive.failures > 0 || sim->plan->rots,
+                "the stop failed: %s", outcome->failure ? outcome->failure->message : "");
+    sim->stopped = !outcome->failure;
+}
+
+static void stop(struct sim *sim)
+{
+    struct error error;
+    sim_drain(sim);
+    if (sim->machine->drive.dead)
+        return;
+    bool exact[SIM_IDS] = {0};
+    for (size_t i = 0; i < SIM_IDS; i++) {
+        const struct life *life = sim->names[i].life;
+        exact[i] = life && life->known && life->sequence->faulty_layers == 0 &&
+                   life->sequence->lease.phase == LEASE_NONE && sim->cache->folder.present;
+    }
+    sim->stopped = false;
+    cache_stop(sim->cache, &sim_call(sim, NULL, on_stopped)->order, &error);
+    sim_drain(sim);
+    for (size_t i = 0; i < SIM_IDS; i++)
+        if (exact[i] && sim->stopped)
+            sim->names[i].life->exact = true;
+}
+
+void sim_restart(struct sim *sim, enum sim_ending ending)
+{
+    struct drive *drive = &sim->machine->drive;
+    sim_trace(sim, "restart in way %d", ending);
+    if (ending == SIM_STOP)
+        stop(sim);
+    const struct cache_counters *counters = &sim->cache->counters;
+    struct cache_counters *sum = &sim->report.counters;
+    sum->saves += counters->saves;
+    sum->spills += counters->spills;
+    sum->restores += counters->restores;
+    sum->evictions += counters->evictions;
+    sum->prefix_hits += counters->prefix_hits;
+    sum->damaged_files += counters->damaged_files;
+
+    machine_kill(sim->machine);
+    sim_forget_work(sim);
+    if (ending != SIM_KILL || drive->dead)
+        drive_lose_power(drive);
+    drive->dead = false;
+    sim_boot(sim);
+}
