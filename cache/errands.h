@@ -31,6 +31,9 @@ struct order {
     struct attachments attachments; /* likewise none */
     const void *data;               /* their bytes; for an import, those of the slot come first */
     const int64_t *positions;       /* of an import */
+
+    /* May be NULL, or return NULL. Else what is read goes there, and not to the outcome's data. */
+    void *(*room)(void *context, size_t bytes);
 };
 
 /* Takes errands as far as they can go. Returns whether any got on. */

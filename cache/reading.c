@@ -23,19 +23,21 @@ static recurd_status fetch(struct errand *errand, size_t offset)
     struct image *image = errand->image;
     if (errand->fetched)
         return RECURD_OK;
+    const size_t bytes = image->bytes - offset;
     if (image->blank)
-        return allocate(errand, image->bytes - offset);
+        return allocate(errand, bytes);
     if (image_is_lost(image))
         return error_set(&errand->error, RECURD_DAMAGED,
                          "a file of sequence \"%.128s\" was damaged, and is set aside",
                          errand->sequence->id);
-    if (allocate(errand, image->bytes - offset))
+    const struct order *order = &errand->order;
+    void *to = order->room && !errand->outcome.data ? order->room(order->context, bytes) : NULL;
+    if (!to && allocate(errand, bytes))
         return errand->error.status;
-    move_fetch(errand,
-               (struct move){.land = note_success,
-                             .source = image,
-                             .offset = offset,
-                             .spans = {{errand->outcome.data, NULL, image->bytes - offset}}});
+    move_fetch(errand, (struct move){.land = note_success,
+                                     .source = image,
+                                     .offset = offset,
+                                     .spans = {{to ? to : errand->outcome.data, NULL, bytes}}});
     return CACHE_WAIT;
 }
 

@@ -1,6 +1,7 @@
 /* checkpoint, save, checkpoints and get_cargo. */
 #include "cache/declaration.h"
 #include "protocol/cargo.h"
+#include "server/handover.h"
 #include "server/orders.h"
 #include "server/server.h"
 
@@ -137,6 +138,30 @@ static recurd_status accept_checkpoints(struct request *request)
                       &request->error);
 }
 
+/* The state of a get_cargo. Either may be NULL. */
+struct delivery {
+    struct handover *handover;
+    struct attachment_spec *specs;
+};
+
+static void *make_room(void *context, size_t bytes)
+{
+    struct request *request = context;
+    const struct cargo_request *body = request->body;
+    struct delivery *delivery = request->state;
+    if (!delivery->handover)
+        delivery->handover = handover_create(request, body->tether, bytes);
+    return delivery->handover ? handover_data(delivery->handover) : NULL;
+}
+
+static void release_delivery(struct request *request)
+{
+    struct delivery *delivery = request->state;
+    if (delivery->handover)
+        handover_destroy(delivery->handover);
+    free(delivery->specs);
+}
+
 static recurd_status pack_cargo(struct request *request, const struct outcome *outcome,
                                 struct cargo *cargo)
 {
@@ -149,14 +174,17 @@ static recurd_status pack_cargo(struct request *request, const struct outcome *o
     }
     if (body->tokens_only || attached->count == 0)
         return RECURD_OK;
-    struct attachment_spec *specs = request_allocate(request, attached->count * sizeof *specs);
+    struct delivery *delivery = request->state;
+    struct attachment_spec *specs = delivery->specs = calloc(attached->count, sizeof *specs);
     if (!specs) {
         free(outcome->data);
-        return request->error.status;
+        return error_set(&request->error, RECURD_NO_MEMORY, "no memory for the attachments' list");
     }
     for (size_t i = 0; i < attached->count; i++)
         specs[i] = cargo_spec(&attached->entries[i]);
     cargo->attachments = (struct wire_list){specs, attached->count, NULL};
+    if (delivery->handover)
+        return handover_give(delivery->handover, request, &cargo->payload);
     return parcels_give(request, outcome->data, attached->bytes, &cargo->payload);
 }
 
@@ -173,13 +201,15 @@ static recurd_status accept_get_cargo(struct request *request)
 {
     const struct cargo_request *body = request->body;
     struct sequence *sequence = NULL;
-    if (orders_find(request, body->id, body->epoch, &sequence))
+    if (orders_find(request, body->id, body->epoch, &sequence) ||
+        !request_allocate(request, sizeof(struct delivery)))
         return request->error.status;
     return cache_read_cargo(&request->server->cache, sequence, !body->tokens_only,
-                            &(struct order){on_cargo, request, body->at}, &request->error);
+                            &(struct order){on_cargo, request, body->at, .room = make_room},
+                            &request->error);
 }
 
 const struct handler handle_checkpoint = {
     .prepare = prepare_checkpoint, .accept = accept_checkpoint, .release = release_checkpoint};
 const struct handler handle_checkpoints = {.accept = accept_checkpoints};
-const struct handler handle_get_cargo = {.accept = accept_get_cargo};
+const struct handler handle_get_cargo = {.accept = accept_get_cargo, .release = release_delivery};

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import itertools
 import weakref
 from collections.abc import Iterable, Iterator, Mapping
 from typing import TYPE_CHECKING, Any
@@ -266,9 +267,8 @@ class Cache(transformers.Cache):
                 row.holder, row.overshot = None, step.started
             raise
         for row, tokens, real in zip(self._rows, ids, mask, strict=True):
-            places = [place for place in range(length) if real[place]]
-            row.tokens += [tokens[place] for place in places]
-            row.columns += [self._width + place for place in places]
+            row.tokens += itertools.compress(tokens, real)
+            row.columns += itertools.compress(itertools.count(self._width), real)
         self._width += length
 
 
