@@ -7,13 +7,14 @@ inputs are fp32, so the state's rounding is the only difference. It starts a CPU
 
 import argparse
 from collections.abc import Iterator
+from typing import TypeAlias
 
 import numpy as np
 from numpy.typing import NDArray
 
 import recurd
 
-Array = NDArray[np.float32]
+Array: TypeAlias = NDArray[np.float32]
 
 OPERATORS = "gated_delta_rule gated_delta_product kda simple_gla mamba2 gla rwkv6 rwkv7"
 HORIZONS = (20, 300, 5000)  # a head for each: the tokens in which it forgets by 1/e
