@@ -40,7 +40,7 @@ static bool fits(const struct cache *cache, const struct model *model, struct am
     if (!largest)
         return true;
 
-    size_t disk_bytes = minus(cache->folder.budget_bytes, saved_bytes);
+    size_t disk_bytes = minus(cache->folder.budget_bytes, saved_bytes + cache->folder.saving_bytes);
     LIST_FOREACH (each, &cache->models, link) {
         const size_t overhead = budget_file_bytes(each, each->slot_bytes) - each->slot_bytes;
         if (each->slot_bytes < largest->slot_bytes)

@@ -194,7 +194,7 @@ recurd_status capture_choose(struct errand *errand)
 
 recurd_status capture_check_intact(struct errand *errand)
 {
-    if (errand->checkpoint->listed)
+    if (errand->checkpoint->listed && !image_is_lost(errand->image))
         return RECURD_OK;
     return error_set(&errand->error, RECURD_DAMAGED,
                      "the file of the checkpoint at position %" PRId64

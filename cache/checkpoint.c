@@ -31,6 +31,9 @@ struct checkpoint *checkpoint_create(struct cache *cache, struct image *image,
     }
     if (tokens && tokens->checkpoints++ == 0)
         cache->token_bytes += tokens->count * sizeof(int32_t);
+    if (tokens && !image->has_tokens)
+        image->extra_bytes += tokens->count * sizeof(int32_t);
+    image->has_tokens |= tokens != NULL;
     return checkpoint;
 }
 

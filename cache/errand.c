@@ -166,6 +166,7 @@ static bool advance(struct errand *errand, bool *progressed)
         if (status == CACHE_WAIT)
             break;
         errand->step += errand->step == step;
+        errand->dead_ends = 0;
         *progressed = true;
     }
     return false;

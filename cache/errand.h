@@ -39,16 +39,19 @@ struct errand {
     struct advance_progress *progress; /* what was read from a leased slot */
     void *state;                       /* the plan's own, from malloc() */
 
-    bool leased;  /* when it was accepted */
-    bool drafted; /* likewise */
-    bool created; /* the sequence was made for it */
-    bool counted; /* among the sequence's saves under way */
-    bool fetched; /* what it was to read has arrived */
+    bool leased;           /* when it was accepted */
+    bool drafted;          /* likewise */
+    bool created;          /* the sequence was made for it */
+    bool counted;          /* among the sequence's saves under way */
+    bool loads;            /* it is finding the sequence a slot */
+    bool fetched;          /* what it was to read has arrived */
+    size_t reserved_bytes; /* on the disk, for its save */
     enum record_role role;
     enum tier tier;
     int32_t layer;
 
-    bool making_room; /* its move is for that, and later errands must not take the room */
+    unsigned dead_ends; /* room.c's ways to find room that have failed in this step */
+    bool making_room;   /* its move is for that, and later errands must not take the room */
     bool moving;
     struct move move;
     STAILQ_ENTRY(errand) move_link;

@@ -49,7 +49,8 @@ struct folder {
     bool present;
     size_t budget_bytes;
     size_t used_bytes;
-    size_t saved_bytes; /* of those, what may not be evicted */
+    size_t saved_bytes;  /* of those, what may not be evicted */
+    size_t saving_bytes; /* what saves under way will add to that */
     int64_t file_count;
     uint64_t latest_number;
 

@@ -7,6 +7,10 @@
 #include <stdlib.h>
 #include <string.h>
 
+enum {
+    ENTRY_BYTES = 256 /* of an attachment in a file's header, besides its name */
+};
+
 recurd_status attachments_of_file(const struct state_file *file, struct attachments *attachments,
                                   struct error *error)
 {
@@ -63,6 +67,8 @@ struct image *image_create(struct cache *cache, struct model *model,
         image->attachments = (struct attachments){entries, attachments->count, attachments->bytes};
     image->model = model_retain(model);
     image->bytes = model->slot_bytes + image->attachments.bytes;
+    for (size_t i = 0; attached && i < attachments->count; i++)
+        image->extra_bytes += ENTRY_BYTES + 2 * strlen(entries[i].name);
     image->references = 1;
     image_touch(cache, image);
     return image;
@@ -169,6 +175,11 @@ enum tier image_tier(const struct image *image, enum tier first)
     while (tier < TIER_NONE && !image_is_in(image, tier))
         tier++;
     return tier;
+}
+
+size_t image_file_bytes(const struct image *image)
+{
+    return budget_file_bytes(image->model, image->bytes + image->extra_bytes);
 }
 
 char *image_address(const struct cache *cache, const struct image *image)

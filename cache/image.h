@@ -39,7 +39,9 @@ recurd_status attachments_of_file(const struct state_file *file, struct attachme
 struct image {
     struct model *model;
     size_t bytes;
+    size_t extra_bytes; /* that token ids and the names of attachments may add to its file */
     struct attachments attachments;
+    bool has_tokens; /* and they are counted there */
     bool blank;      /* all zero, which needs no copy */
     bool unverified; /* it was found on the disk, and has not been read yet */
 
@@ -89,6 +91,9 @@ bool image_is_in(const struct image *image, enum tier tier);
 
 /* The fastest that holds it, from `first` down. */
 enum tier image_tier(const struct image *image, enum tier first);
+
+/* A bound, to reserve room by. */
+size_t image_file_bytes(const struct image *image);
 
 /* Of its fastest copy in memory; or NULL. */
 char *image_address(const struct cache *cache, const struct image *image);

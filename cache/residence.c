@@ -183,6 +183,7 @@ static recurd_status load(struct errand *errand)
     struct sequence *sequence = errand->sequence;
     const size_t bytes = sequence->model->slot_bytes;
     struct place place;
+    errand->loads = true;
     recurd_status status = room_take(errand, TIER_DEVICE, bytes, sequence->base, &place);
     if (status == RECURD_FULL && sequence->base)
         status = room_take(errand, TIER_DEVICE, bytes, NULL, &place);

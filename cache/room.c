@@ -162,6 +162,27 @@ static bool awaits_removal(const struct cache *cache)
     return record != NULL;
 }
 
+/* No caller was promised one, and a clean stop may have written more than the budget. */
+static bool drop_automatic_save(struct cache *cache)
+{
+    struct sequence *sequence = NULL;
+    TAILQ_FOREACH (sequence, &cache->by_use, use_link) {
+        struct checkpoint *each = NULL;
+        TAILQ_FOREACH (each, &sequence->checkpoints, link) {
+            if (each->saved == RECORD_AUTO &&
+                each->image->references == each->image->checkpoint_count) {
+                cache_warn(cache,
+                           "every tier is full, so sequence \"%.128s\" loses its automatic save at "
+                           "position %lld",
+                           sequence->id, (long long)each->position);
+                checkpoint_drop(cache, each);
+                return true;
+            }
+        }
+    }
+    return false;
+}
+
 /* When nothing can move down. Room that is on its way is better than an eviction. */
 static recurd_status last_resort(struct errand *errand, enum tier tier, size_t bytes,
                                  const struct image *keep)
@@ -175,7 +196,17 @@ static recurd_status last_resort(struct errand *errand, enum tier tier, size_t b
         return await_move(folder_sweep(errand));
     if (drop_needless_file(cache, keep) || evict(cache, tier == TIER_DISK ? TIER_DISK : TIER_NONE))
         return RECURD_OK;
-    return move_any_running(cache) ? CACHE_WAIT : budget_refuse(cache, bytes, &errand->error);
+    if (move_any_running(cache))
+        return CACHE_WAIT;
+    const bool for_work = tier == TIER_DEVICE && !keep && errand->loads;
+    return for_work && drop_automatic_save(cache) ? RECURD_OK
+                                                  : budget_refuse(cache, bytes, &errand->error);
+}
+
+/* A step that has several ways never goes back to one, since that could undo the next for ever. */
+static unsigned way(enum tier tier, const struct image *keep)
+{
+    return (keep ? 1U : 2U) << 2 * tier;
 }
 
 recurd_status room_take(struct errand *errand, enum tier tier, size_t bytes,
@@ -183,7 +214,7 @@ recurd_status room_take(struct errand *errand, enum tier tier, size_t bytes,
 {
     struct cache *cache = errand->cache;
     const size_t most = tier == TIER_DEVICE ? cache->pool.capacity_bytes : cache->host.bytes;
-    if (size_round_up(bytes, POOL_ALIGNMENT) > most)
+    if (size_round_up(bytes, POOL_ALIGNMENT) > most || errand->dead_ends & way(tier, keep))
         return budget_refuse(cache, bytes, &errand->error);
     if (cache->crowded)
         return CACHE_WAIT;
@@ -195,6 +226,7 @@ recurd_status room_take(struct errand *errand, enum tier tier, size_t bytes,
     }
     cache->crowded = status == CACHE_WAIT;
     errand->making_room = cache->crowded;
+    errand->dead_ends |= status == RECURD_FULL ? way(tier, keep) : 0;
     return status;
 }
 
@@ -211,8 +243,7 @@ recurd_status room_take_memory(struct errand *errand, size_t bytes, const struct
 bool room_is_on_disk(const struct cache *cache, const struct image *image)
 {
     const struct folder *folder = &cache->folder;
-    return folder->present && folder->used_bytes + budget_file_bytes(image->model, image->bytes) <=
-                                  folder->budget_bytes;
+    return folder->present && folder->used_bytes + image_file_bytes(image) <= folder->budget_bytes;
 }
 
 recurd_status room_make_on_disk(struct errand *errand, const struct image *image,
@@ -220,6 +251,9 @@ recurd_status room_make_on_disk(struct errand *errand, const struct image *image
 {
     recurd_status status = RECURD_OK;
     while (status == RECURD_OK && !room_is_on_disk(errand->cache, image))
-        status = last_resort(errand, TIER_DISK, image->bytes, keep);
+        status = errand->dead_ends & way(TIER_DISK, keep)
+                     ? budget_refuse(errand->cache, image->bytes, &errand->error)
+                     : last_resort(errand, TIER_DISK, image->bytes, keep);
+    errand->dead_ends |= status == RECURD_FULL ? way(TIER_DISK, keep) : 0;
     return status;
 }

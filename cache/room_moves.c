@@ -58,9 +58,8 @@ recurd_status room_write(struct errand *errand, struct move move, const struct s
     move.id = owner ? strdup(owner->id) : NULL;
     if (owner && !move.id)
         return error_set(&errand->error, RECURD_NO_MEMORY, "no memory to write a state file");
-    struct record *record =
-        folder_add(&cache->folder, 0, RECORD_SCRATCH,
-                   budget_file_bytes(move.target->model, move.target->bytes), &errand->error);
+    struct record *record = folder_add(&cache->folder, 0, RECORD_SCRATCH,
+                                       image_file_bytes(move.target), &errand->error);
     if (!record) {
         free(move.id);
         return errand->error.status;

@@ -121,6 +121,7 @@ static void end(struct errand *errand)
     if (!errand->counted)
         return;
     checkpoint->saving = false;
+    cache->folder.saving_bytes -= errand->reserved_bytes;
     if (errand->sequence)
         errand->sequence->saves_under_way--;
     struct record *record = errand->error.status ? find_record(checkpoint) : NULL;
@@ -151,7 +152,7 @@ static bool replaces_a_save(const struct errand *errand)
     const struct checkpoint *each = NULL;
     TAILQ_FOREACH (each, &errand->sequence->checkpoints, link)
         count += each->saved && each->saved <= errand->role;
-    return count >= errand->cache->config.keep_saves;
+    return errand->sequence->saves_under_way == 0 && count >= errand->cache->config.keep_saves;
 }
 
 static recurd_status hold_or_save(struct errand *errand)
@@ -166,9 +167,12 @@ static recurd_status hold_or_save(struct errand *errand)
         upkeep_note_save(sequence);
     if (checkpoint->saved >= errand->role)
         return RECURD_OK;
-    if (!checkpoint->saved && !replaces_a_save(errand) &&
-        budget_check_save(cache, sequence->model, errand->image->bytes, &errand->error))
-        return errand->error.status;
+    if (!checkpoint->saved && !replaces_a_save(errand)) {
+        if (budget_check_save(cache, sequence->model, errand->image->bytes, &errand->error))
+            return errand->error.status;
+        errand->reserved_bytes = image_file_bytes(errand->image);
+        cache->folder.saving_bytes += errand->reserved_bytes;
+    }
     begin(errand);
     errand_leave_turn(errand);
     return errand_turn_to(errand, writing_steps);

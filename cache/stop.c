@@ -72,7 +72,7 @@ static recurd_status choose(struct cache *cache, struct sequence *sequence,
                             struct checkpoint **chosen, struct error *error)
 {
     declaration_abandon_all(cache, sequence);
-    if (sequence->faulty_layers > 0) {
+    if (sequence->faulty_layers > 0 || (sequence->base && image_is_lost(sequence->base))) {
         struct checkpoint *save = checkpoint_latest_save(sequence);
         cache_warn(cache, "sequence \"%.128s\" is poisoned or lost, and %s", sequence->id,
                    save ? "goes back to its last save" : "was never saved");

@@ -100,12 +100,7 @@ static void on_saved(struct call *call, const struct outcome *outcome)
     if (life == life->name->life && life->keeps_up_to == INT64_MAX && call->replaces)
         life->name->ghost_count = 0;
     life->saved[outcome->position] = true;
-    int64_t later = 0;
-    for (int64_t position = PLAIN_MAX_TOKENS; position >= 0; position--) {
-        const struct checkpoint *kept = checkpoint_at(outcome->sequence, position);
-        life->saved[position] &= later < call->sim->cache->config.keep_saves;
-        later += kept && kept->saved == RECORD_SAVE;
-    }
+    sim_age_saves(call->sim, life, outcome->sequence);
 }
 
 static void checkpoint_or_save(struct sim *sim, struct life *life, bool saves)

@@ -51,6 +51,17 @@ void sim_learn(struct sim *sim, struct life *life)
     sim_trace(sim, "  %s is at %" PRId64, life->name->label, furthest);
 }
 
+/* A save may only give way to as many later ones as are to be kept. */
+void sim_age_saves(const struct sim *sim, struct life *life, const struct sequence *sequence)
+{
+    bool kept[PLAIN_MAX_TOKENS + 1] = {0};
+    const struct checkpoint *each = NULL;
+    TAILQ_FOREACH (each, &sequence->checkpoints, link)
+        kept[each->position] |= each->saved == RECORD_SAVE;
+    for (int64_t position = PLAIN_MAX_TOKENS, later = 0; position >= 0; later += kept[position--])
+        life->saved[position] &= later < sim->cache->config.keep_saves;
+}
+
 void sim_end_call(struct call *call)
 {
     LIST_REMOVE(call, link);

@@ -39,18 +39,16 @@ static void define_models(struct sim *sim)
         cache_store_model(sim->cache, sim->names[0].model, NULL, &error);
 }
 
-/* A save may only give way to as many later ones as are to be kept. */
 static void check_saves(struct sim *sim, struct life *life, const struct sequence *sequence)
 {
-    int64_t later = 0;
+    if (sequence)
+        sim_age_saves(sim, life, sequence);
     for (int64_t position = PLAIN_MAX_TOKENS; position >= 0; position--) {
         const struct checkpoint *found = sequence ? checkpoint_at(sequence, position) : NULL;
-        life->saved[position] &= position <= life->keeps_up_to && !sim->plan->rots &&
-                                 later < sim->cache->config.keep_saves;
+        life->saved[position] &= position <= life->keeps_up_to && !sim->plan->rots;
         sim_require(sim, found || !life->saved[position], "the save of %s at %" PRId64 " is lost",
                     life->name->label, position);
         sim->report.saves_checked += life->saved[position];
-        later += found && found->saved == RECORD_SAVE;
     }
     life->exact &= !sim->plan->rots;
     sim_require(sim, sequence || !life->exact, "%s was lost in a clean stop", life->name->label);
@@ -116,8 +114,7 @@ void sim_boot(struct sim *sim)
                 sim->cache->counters.damaged_files == 0 || sim->plan->rots || drive->failures > 0,
                 "%s", sim->machine->warning);
     define_models(sim);
-    sim->was_tight = sim->cache->sequence_count > 0 &&
-                     budget_check(sim->cache, sim->names[0].model, 1, 0, &error);
+    sim->was_tight = false;
     for (struct name *name = sim->names; name < sim->names + SIM_IDS; name++) {
         struct sequence *sequence = NULL;
         cache_find(sim->cache, name->model->tenant, name->id, &sequence, &error);

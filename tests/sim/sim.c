@@ -9,7 +9,8 @@
 #include <stdlib.h>
 
 enum {
-    MOST_STEPS = 20000, /* to finish all that is under way */
+    MOST_STEPS = 20000,                           /* to finish all that is under way */
+    MODEL_BYTES = 2 * MODEL_FILES * IO_ALIGNMENT, /* which are written whatever the budget */
     RESTART_ODDS = 150
 };
 
@@ -137,7 +138,7 @@ static void operate(struct sim *sim)
     const struct folder *folder = &sim->cache->folder;
     sim_require(sim,
                 folder->used_bytes <= folder->budget_bytes ||
-                    folder->used_bytes <= used_bytes + 2 * IO_ALIGNMENT,
+                    folder->used_bytes <= used_bytes + MODEL_BYTES,
                 "the disk's budget is exceeded");
     if (sim->machine->drive.dead)
         sim_restart(sim, SIM_POWER_CUT);

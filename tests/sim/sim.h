@@ -98,7 +98,7 @@ struct sim {
     struct cache *cache;
     struct dice *dice;
     bool mixed;     /* states of several sizes, so that gaps may be too small */
-    bool was_tight; /* something was fixed on the device, or a restart found more than fits */
+    bool was_tight; /* something was fixed on the device since the last start */
     bool stopped;   /* cleanly */
     int64_t operation;
 
@@ -120,6 +120,7 @@ void sim_drain(struct sim *sim);
 struct life *sim_begin_life(struct sim *sim, struct name *name, struct sequence *sequence);
 void sim_add_ghost(struct name *name, const struct history *history);
 void sim_learn(struct sim *sim, struct life *life); /* where the cache says that it stands */
+void sim_age_saves(const struct sim *sim, struct life *life, const struct sequence *sequence);
 struct call *sim_call(struct sim *sim, struct life *life,
                       void (*done)(struct call *call, const struct outcome *outcome));
 void sim_end_call(struct call *call);
