@@ -7,6 +7,7 @@
 #include "server/request.h"
 #include "server/server.h"
 
+#include <assert.h>
 #include <stdlib.h>
 
 /* One layer of one sequence. */
@@ -15,6 +16,7 @@ struct replay {
     struct row row;
     struct wire_document *document;
     struct standing *standing;
+    uint64_t tag;
 };
 
 struct committing {
@@ -49,10 +51,12 @@ static recurd_status check_claim(const struct sequence *sequence, const struct c
 }
 
 static recurd_status plan_replay(struct committing *self, struct sequence *sequence, int32_t layer,
-                                 int32_t kept, struct error *error)
+                                 const struct commit_entry *entry, struct error *error)
 {
+    const int32_t kept = entry->tokens;
     const struct state_draft *draft = &sequence->layers[layer].draft;
     struct replay *replay = &self->replays[self->replay_count];
+    replay->tag = entry->sequence.tag;
     replay->standing = &self->standings[self->replay_count++];
     replay->task = (struct task){.model = sequence->model,
                                  .layer = layer,
@@ -85,7 +89,7 @@ static recurd_status plan_entry(struct committing *self, struct sequence *sequen
     bool drafted = false;
     for (int32_t layer = 0; layer < sequence->model->layer_count; layer++) {
         drafted |= sequence->layers[layer].draft.tokens > 0;
-        if (plan_replay(self, sequence, layer, entry->tokens, error))
+        if (plan_replay(self, sequence, layer, entry, error))
             return error_wrap(error, "layer %d", layer);
     }
     if (!drafted && entry->tokens > 0)
@@ -127,13 +131,14 @@ static recurd_status plan(struct committing *self, struct sequence *const *seque
     return request_issue_receipt(self->request);
 }
 
-static void start(struct committing *self, struct replay *replay, uint64_t tag)
+static void start(struct committing *self, struct replay *replay)
 {
     struct server *server = self->request->server;
     struct sequence *sequence = replay->row.sequence;
     const int32_t layer = replay->task.layer;
+    assert(sequence);
     const int64_t position = sequence->layers[layer].promised.position + replay->row.tokens;
-    const struct promise before = sequence_promise(sequence, layer, position, tag);
+    const struct promise before = sequence_promise(sequence, layer, position, replay->tag);
     sequence_keep_receipt(sequence, layer, before.changes, self->request->receipt);
     replay->row.draft = sequence_take_draft(&server->cache, sequence, layer);
     scheduler_add(&server->scheduler, &replay->row);
@@ -172,11 +177,9 @@ static recurd_status accept_commit(struct request *request)
     if (plan(self, sequences, count, layers))
         return request->error.status;
 
-    self->rows_left = layers;
-    struct replay *replay = self->replays;
-    for (size_t i = 0; i < count; i++)
-        for (int32_t layer = 0; layer < sequences[i]->model->layer_count; layer++)
-            start(self, replay++, entries[i].sequence.tag);
+    self->rows_left = self->replay_count;
+    for (size_t i = 0; i < self->replay_count; i++)
+        start(self, &self->replays[i]);
     return RECURD_OK;
 }
 

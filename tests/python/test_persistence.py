@@ -263,15 +263,15 @@ def test_a_damaged_file_is_named_and_set_aside_and_the_save_before_it_serves(tmp
     assert cli("check", tmp_path).returncode == 0
 
 
-def test_a_damaged_model_is_named(tmp_path):
+def test_a_damaged_file_of_a_model_is_named_and_costs_no_save(tmp_path):
     with serve(tmp_path) as client:
-        define(client)
-    (path,) = tmp_path.glob("*.model")
+        held = save_turns(define(client).open("chat"), 1)
+    path = min(tmp_path.glob("*.model"))
     path.write_bytes(flip(path.read_bytes(), 200))
     assert path.name in cli("check", tmp_path).stderr
     with serve(tmp_path) as client:
         assert path.stem in client.daemon.log()
-        define(client)
+        assert contents(reopen(client)) == held[5]
 
 
 def test_two_daemons_cannot_share_a_directory(tmp_path):
