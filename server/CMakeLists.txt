@@ -18,7 +18,9 @@ target_sources(recurd_server PRIVATE
 target_link_libraries(recurd_server PRIVATE rt)
 
 # The store.
-target_sources(recurd_server PRIVATE store_jobs.c store_open.c store_save.c store_tier.c)
+target_sources(recurd_server PRIVATE
+  store_arrival.c store_delete.c store_jobs.c store_lookup.c store_open.c store_save.c store_tier.c
+  store_upkeep.c)
 target_link_libraries(recurd_server PUBLIC recurd_store)
 
 # Access, limits, supervision and metrics.

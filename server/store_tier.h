@@ -48,7 +48,7 @@ void store_tier_close(struct server *server);
 size_t store_tier_gather(const struct server *server,
                          struct stat_entry entries[STORE_ALL_STATS_COUNT]);
 
-/* In store_open.c. Each store_before function serves as the `fetch` step of a handler. */
+/* Each store_before function serves as the `fetch` step of a handler. */
 
 /* Brings the sequence here if the store has it, or has a newer owner's than the one here. */
 bool store_before_open(struct request *request);
@@ -58,8 +58,6 @@ bool store_before_lookup(struct request *request, struct prompt *prompt);
 
 /* Refuses `id` if the store has it. */
 bool store_before_creation(struct request *request, const char *id);
-
-/* In store_save.c */
 
 /* Removes the sequence from the store. */
 bool store_before_delete(struct request *request);

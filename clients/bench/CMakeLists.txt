@@ -8,7 +8,7 @@ add_library(recurd_bench_load STATIC
   socket_folder.c visit.c
   load/agenda.c load/caller.c load/conduit.c load/echo.c load/inputs.c load/latency.c load/measure.c
   load/overhead.c load/page.c load/plot.c load/solo.c load/stage.c load/tables.c load/tally.c
-  load/watch.c load/witness.c)
+  load/feed.c load/watch.c load/witness.c)
 target_link_libraries(recurd_bench_load
   PUBLIC librecurd recurd_bench_trace recurd_kernels recurd_reference deps::hdr_histogram deps::jansson
   PRIVATE deps::nng)

@@ -4,6 +4,7 @@
 #include "protocol/text_file.h"
 #include "tests/integration/tool.h"
 
+#include <math.h>
 #include <stdlib.h>
 #include <string.h>
 
@@ -58,6 +59,68 @@ static void streams_are_verified_and_counted(void **state)
     assert_verified(report);
     assert_int_equal(tool_daemon_figure("tokens") - tokens_before,
                      2 * (3 * 2 * (64 + 16 + 20) + 2 * 2100));
+}
+
+static void each_kind_of_preset_runs_on_every_path(void **state)
+{
+    (void)state;
+    static const char *const paths[] = {"inline", "shared", "shared-device", "attached"};
+    static const char *const presets[] = {"qwen3.5-9b", "kimi-linear-48b", "mamba2-2.7b",
+                                          "rwkv6-7b", "rwkv7-2.9b"};
+    for (size_t i = 0; i < COUNT(presets); i++)
+        for (size_t path = 0; path < COUNT(paths); path++)
+            assert_verified(tool_json(LOAD("--model", presets[i], "--path", paths[path], "--heads",
+                                           "2", "--layers", "2", "--json", "--verify", "--requests",
+                                           "2", "--decode-streams", "1", "--batch", "2",
+                                           "--prompt-tokens", "9", "--prefill-tokens", "70")));
+}
+
+static void a_chat_shares_its_prefix_and_resumes_its_conversations(void **state)
+{
+    (void)state;
+    static const char *const paths[] = {"inline", "attached"};
+    for (size_t i = 0; i < COUNT(paths); i++) {
+        const json_t *report = tool_json(
+            LOAD(SMALL, "--json", "--verify", "--workload", "chat", "--path", paths[i], "--callers",
+                 "1", "--conversations", "3", "--turns", "2", "--requests", "3", "--idle", "0",
+                 "--prefix-tokens", "300", "--prompt-tokens", "10", "--reply-tokens", "4"));
+        assert_true(figure_in(report, "prefixes", "misses") == 1);
+        assert_true(figure_in(report, "prefixes", "hits") == 2);
+        assert_true(visit_figure(report, "prefill_tokens") == 300 + 3 * 10);
+        assert_true(visit_figure(report, "decode_tokens") == 3 * 4);
+        assert_verified(report);
+    }
+    const json_t *report = tool_json(
+        LOAD(SMALL, "--json", "--verify", "--workload", "chat", "--callers", "1", "--conversations",
+             "1", "--turns", "3", "--requests", "6", "--idle", "100ms", "--prefix-tokens", "0"));
+    assert_true(figure_in(report, "tiers", "new") == 2 &&
+                figure_in(report, "tiers", "device") == 4);
+    assert_true(visit_figure(report, "seconds") > 4 * 0.05);
+    assert_verified(report);
+}
+
+static void a_thousand_connections_decode_at_once(void **state)
+{
+    (void)state;
+    const json_t *report =
+        tool_json(LOAD("--heads", "1", "--key-dim", "16", "--value-dim", "16", "--layers", "1",
+                       "--json", "--verify", "--workload", "decode", "--decode-streams", "1000",
+                       "--requests", "4", "--prompt-tokens", "0"));
+    assert_true(visit_figure(report, "peak_sequences") == 1000);
+    assert_true(figure_in(report, "verified", "outputs") == 1000 * (16 + 4) * 16);
+    assert_verified(report);
+}
+
+static void prefills_are_compared_with_their_absence(void **state)
+{
+    (void)state;
+    const json_t *report = tool_json(LOAD(SMALL, "--json", "--compare-alone", "--requests", "5"));
+    const json_t *alone = json_array_get(json_object_get(report, "stages"), 0);
+    assert_true(visit_figure(alone, "prefill_tokens") == 0);
+    assert_true(visit_figure(report, "prefill_tokens") == 5 * 256);
+    const double added_us =
+        figure_in(report, "step_us", "p99") - figure_in(alone, "step_us", "p99");
+    assert_true(fabs(visit_figure(report, "added_p99_us") - added_us) < 10);
 }
 
 static void the_table_has_a_row_for_each_kind_that_ran(void **state)
@@ -200,6 +263,10 @@ int main(void)
     const struct CMUnitTest tests[] = {
         cmocka_unit_test(streams_are_verified_and_counted),
         cmocka_unit_test(the_table_has_a_row_for_each_kind_that_ran),
+        cmocka_unit_test(each_kind_of_preset_runs_on_every_path),
+        cmocka_unit_test(a_chat_shares_its_prefix_and_resumes_its_conversations),
+        cmocka_unit_test(a_thousand_connections_decode_at_once),
+        cmocka_unit_test(prefills_are_compared_with_their_absence),
         cmocka_unit_test(an_open_loop_times_turns_from_their_arrival),
         cmocka_unit_test(a_sweep_brackets_the_highest_rate),
         cmocka_unit_test(a_trace_is_replayed_whole_and_in_order),

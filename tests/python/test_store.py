@@ -305,7 +305,7 @@ def test_a_stop_drains_even_what_is_not_whole(fleet):
 
 
 def test_an_idle_sequence_moves_to_the_store_and_back(fleet):
-    model = fleet.model(store_after="1s")
+    model = fleet.model(store_after="2s")
     fed(model, "chat", text(10))
     wait_until(lambda: not model.client.sequences(), "it to leave")
     back = model.open("chat")
@@ -378,7 +378,7 @@ def test_a_store_that_cannot_be_trusted_or_reached_is_refused_at_the_start(fleet
 
 
 def test_a_frozen_store_holds_up_only_what_needs_it(fleet):
-    model = fleet.model(store_timeout="3s", store_check_timeout="100ms")
+    model = fleet.model(store_timeout="5s", store_check_timeout="100ms")
     sequence, beside = stored(model, "chat", text(10)), fed(model, "beside")
     feed(sequence, text(5, 1))
     fleet.server.process.send_signal(signal.SIGSTOP)

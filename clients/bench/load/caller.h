@@ -35,6 +35,11 @@ struct caller_id {
     char text[VISIT_NAME_BYTES + 40];
 };
 
+static inline const struct load *caller_load(const struct caller *caller)
+{
+    return caller->conduit.inputs->load;
+}
+
 /* A caller starts as all zero, and needs closing after a failure too. */
 recurd_status caller_open(struct caller *caller, struct inputs *inputs, const char *url,
                           enum caller_role role, struct error *error);
