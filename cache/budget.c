@@ -1,6 +1,6 @@
 #include "cache/budget.h"
 
-#include "cache/cache.h"
+#include "cache/model_file.h"
 #include "protocol/size.h"
 
 void budget_count(struct amount *tally, size_t bytes, bool adds)
@@ -43,6 +43,8 @@ static bool fits(const struct cache *cache, const struct model *model, struct am
     size_t disk_bytes = minus(cache->folder.budget_bytes, saved_bytes + cache->folder.saving_bytes);
     LIST_FOREACH (each, &cache->models, link) {
         const size_t overhead = budget_file_bytes(each, each->slot_bytes) - each->slot_bytes;
+        disk_bytes =
+            minus(disk_bytes, MODEL_FILES * size_round_up(model_file_bytes(each), IO_ALIGNMENT));
         if (each->slot_bytes < largest->slot_bytes)
             disk_bytes = minus(disk_bytes, (size_t)each->sequences * overhead);
     }

@@ -8,6 +8,12 @@
 
 #define FIRST_LINE "recurd model 1\n"
 
+size_t model_file_bytes(const struct model *model)
+{
+    return strlen(FIRST_LINE) + strlen(model->tenant) + 1 + model->definition.length +
+           sizeof(uint64_t);
+}
+
 static recurd_status write_file(struct errand *errand, struct error *error)
 {
     const struct model *model = errand->model;
@@ -55,10 +61,8 @@ recurd_status model_file_write(struct errand *errand)
         return CACHE_WAIT;
     if (!model_file_vacancy(model) || model->undefined)
         return RECURD_OK;
-    const size_t bytes = strlen(FIRST_LINE) + strlen(model->tenant) + 1 + model->definition.length +
-                         sizeof(uint64_t);
-    struct record *record =
-        folder_add(&errand->cache->folder, 0, RECORD_SCRATCH, bytes, &errand->error);
+    struct record *record = folder_add(&errand->cache->folder, 0, RECORD_SCRATCH,
+                                       model_file_bytes(model), &errand->error);
     if (!record)
         return errand->error.status;
     record->synced = true;

@@ -8,6 +8,8 @@
 
 #include "cache/errand.h"
 
+size_t model_file_bytes(const struct model *model);
+
 /* A step: writes the files that `errand->model` lacks, as scratch. */
 recurd_status model_file_write(struct errand *errand);
 

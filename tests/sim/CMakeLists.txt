@@ -3,3 +3,4 @@ target_link_libraries(recurd_machine PUBLIC recurd_cache recurd_reference)
 
 recurd_add_test(test_sim SOURCES actions.c lives.c restarts.c rows.c sim.c test_sim.c
                 LIBRARIES recurd_machine)
+recurd_add_test(test_policies SOURCES test_policies.c LIBRARIES recurd_machine)

@@ -38,8 +38,7 @@ static void test_random_operations_agree_with_the_plain_model(void **state)
     const int64_t only = setting("RECURD_SIM_SEED", 0);
     const int64_t seeds = setting("RECURD_SIM_OPERATIONS", USUAL_OPERATIONS) / OPERATIONS_PER_SEED;
     struct sim_report sum = {0};
-    for (int64_t seed = only ? only : setting("RECURD_SIM_FIRST_SEED", 1);
-         seed <= (only ? only : seeds); seed++) {
+    for (int64_t seed = only ? only : 1; seed <= (only ? only : seeds); seed++) {
         const struct sim_report report =
             run_well(&(struct sim_plan){(uint64_t)seed,
                                         OPERATIONS_PER_SEED,
