@@ -128,23 +128,23 @@ static void check_disk(struct visit *visit)
                size_text((size_t)saved).text, size_text((size_t)capacity).text);
 }
 
+static void check_share(struct visit *visit, const char *what, const char *metric,
+                        const char *remedy)
+{
+    const double used = samples_sum(visit->samples, "%s", metric);
+    const double most = samples_sum(visit->samples, "max_%s", what);
+    report(visit, what, used > NEARLY_FULL * most ? WARNING : GOOD, remedy, "%.0f of %.0f", used,
+           most);
+}
+
 static void check_limits(struct visit *visit)
 {
-    static const char *const limits[][4] = {
-        {"connections", "connections", "max_connections", "raise --max-connections"},
-        {"descriptors", "open_descriptors", "max_descriptors", "raise ulimit -Hn, or LimitNOFILE"},
-        {"sequences", "sequences", "max_sequences", "delete some, or raise --max-sequences"},
-    };
     json_t *samples = visit->samples;
     /* With another tier, sequences that have no slot simply move there. */
-    const bool tiered =
-        samples_sum(samples, "host_budget_bytes") + samples_sum(samples, "disk_budget_bytes") > 0;
-    for (size_t i = 0; i < sizeof limits / sizeof limits[0] - tiered; i++) {
-        const double used = samples_sum(samples, "%s", limits[i][1]);
-        const double most = samples_sum(samples, "%s", limits[i][2]);
-        report(visit, limits[i][0], used > NEARLY_FULL * most ? WARNING : GOOD, limits[i][3],
-               "%.0f of %.0f", used, most);
-    }
+    if (samples_sum(samples, "host_budget_bytes") + samples_sum(samples, "disk_budget_bytes") == 0)
+        check_share(visit, "sequences", "sequences", "delete some, or raise --max-sequences");
+    check_share(visit, "connections", "connections", "raise --max-connections");
+    check_share(visit, "descriptors", "open_descriptors", "raise ulimit -Hn, or LimitNOFILE");
     const double descriptors = samples_sum(samples, "max_descriptors");
     if (descriptors < 2 * samples_sum(samples, "max_connections"))
         report(visit, "descriptors", WARNING,
