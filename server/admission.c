@@ -13,7 +13,7 @@
  */
 enum {
     MOST_LOAD = SCHEDULER_LAUNCH_WORK,
-    LEAST_LOAD = SCHEDULER_LAUNCH_WORK / 64,
+    LEAST_LOAD = SCHEDULER_LAUNCH_WORK / 16,
     LANE_LOAD = 2 * (FLIGHTS + 1) * SCHEDULER_LAUNCH_WORK,
     NS_PER_MS = 1000000
 };
@@ -27,11 +27,11 @@ void admission_init(struct admission *admission, struct server *server)
     admission->expiry.data = admission;
 }
 
-void admission_weigh(struct request *request, const struct task *task)
+void admission_weigh(struct request *request, const struct task *task, size_t rows)
 {
     struct admission_pass *pass = &request->admission;
     enum lane_kind lane = LANE_STEPS;
-    pass->work += scheduler_weigh(&request->server->scheduler, task, &lane);
+    pass->work += scheduler_weigh(&request->server->scheduler, task, rows, &lane);
     pass->work = pass->work > LEAST_LOAD ? pass->work : LEAST_LOAD;
     pass->lane = lane > pass->lane ? lane : pass->lane;
 }
@@ -44,6 +44,8 @@ static int64_t load_of(const struct admission_pass *pass)
 static void set_admitted(struct admission *admission, struct admission_pass *pass, bool admitted)
 {
     const int change = (int)admitted - (int)pass->admitted;
+    if (admission->queues[pass->lane].entering == pass)
+        admission->queues[pass->lane].entering = NULL;
     if (change == 0 || pass->work == 0)
         return;
     pass->admitted = admitted;
@@ -73,6 +75,11 @@ static void take_turn(struct admission *admission, struct request *request)
 static bool has_room(const struct admission_queue *queue, const struct admission_pass *pass)
 {
     return queue->load < (pass->share->admitted[pass->lane] > 0 ? LANE_LOAD / 2 : LANE_LOAD);
+}
+
+static int64_t latest_due(const struct admission_queue *queue)
+{
+    return queue->entering ? queue->entering->start + queue->entering->work : INT64_MAX;
 }
 
 recurd_status admission_check_deadline(struct request *request)
@@ -160,12 +167,15 @@ bool admission_holds(struct admission *admission, struct request *request)
         return false;
     struct admission_queue *queue = &admission->queues[pass->lane];
     const int64_t finish = pass->share->finish[pass->lane];
-    pass->start = finish > queue->now ? finish : queue->now;
+    /* Idle time earns no credit. But a caller at work keeps its place, if others went on while its
+     * previous request was being accepted. */
+    const bool at_work = pass->share->admitted[pass->lane] > 0;
+    pass->start = at_work || finish > queue->now ? finish : queue->now;
 
     struct request *ahead = TAILQ_LAST(&queue->waiting, admission_list);
     while (ahead && ahead->admission.start > pass->start)
         ahead = TAILQ_PREV(ahead, admission_list, admission.link);
-    if (!ahead && has_room(queue, pass)) {
+    if (!ahead && pass->start <= latest_due(queue) && has_room(queue, pass)) {
         take_turn(admission, request);
         return false;
     }
@@ -194,7 +204,7 @@ static void choose(struct admission *admission, enum lane_kind lane, struct admi
 {
     struct admission_queue *queue = &admission->queues[lane];
     bool stalled = is_stalled(&admission->server->scheduler.lanes[lane]);
-    int64_t latest_start = INT64_MAX;
+    int64_t latest_start = latest_due(queue);
     for (struct request *each = TAILQ_FIRST(&queue->waiting), *next; each; each = next) {
         const struct admission_pass *pass = &each->admission;
         next = TAILQ_NEXT(each, admission.link);
@@ -204,7 +214,11 @@ static void choose(struct admission *admission, enum lane_kind lane, struct admi
             stalled = false;
             take_turn(admission, each);
             take_out(queue, each, chosen);
-        } else if (latest_start == INT64_MAX) {
+            if (pass->start + pass->work < latest_start) {
+                queue->entering = pass;
+                latest_start = latest_due(queue);
+            }
+        } else if (pass->start < latest_start) {
             latest_start = pass->start;
         }
     }

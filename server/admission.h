@@ -35,6 +35,8 @@ struct admission_queue {
     int64_t length;
     int64_t now;  /* virtual time: the start of the latest request that was admitted */
     int64_t load; /* of the requests that are admitted and unanswered */
+    /* NULL, or was let in from here and is not accepted yet: its caller's next may be due first. */
+    const struct admission_pass *entering;
 };
 
 struct admission {
@@ -47,7 +49,7 @@ struct admission {
 void admission_init(struct admission *admission, struct server *server);
 
 /* Adds a checked task to its request's work. */
-void admission_weigh(struct request *request, const struct task *task);
+void admission_weigh(struct request *request, const struct task *task, size_t rows);
 
 /* If so, request_admit() follows later, perhaps with the request's error set. */
 bool admission_holds(struct admission *admission, struct request *request);

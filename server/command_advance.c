@@ -143,7 +143,7 @@ static recurd_status check_task(struct advancing *self, struct task *task,
     if (draft_check_lengths(task, entry, error) || scheduler_check(&server->scheduler, task, error))
         return wrap_task(error, task);
     task->started_ns = &self->request->started_ns;
-    admission_weigh(self->request, task);
+    admission_weigh(self->request, task, entry->sequences.count);
     self->outputs[task - self->tasks] =
         tensor_rows(&task->call.output, 0, task->shared ? 0 : task->call.tokens);
     return RECURD_OK;

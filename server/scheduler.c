@@ -6,6 +6,7 @@
 
 enum {
     STEP_TOKENS = 16, /* a longer row is a prefill */
+    STATE_TOKENS = 8, /* reading and writing a row's state costs about as much as these */
     SPARE_CORE_FROM = 4
 };
 
@@ -69,11 +70,11 @@ recurd_status scheduler_check(const struct scheduler *scheduler, struct task *ta
                         : batch_check_choice(&lane->batch, scheduler->cache, task, tokens, error);
 }
 
-int64_t scheduler_weigh(const struct scheduler *scheduler, const struct task *task,
+int64_t scheduler_weigh(const struct scheduler *scheduler, const struct task *task, size_t rows,
                         enum lane_kind *lane)
 {
     *lane = lane_for(scheduler, task, task->longest);
-    return task->call.tokens * SCHEDULER_LAUNCH_WORK /
+    return (task->call.tokens + STATE_TOKENS * (int64_t)rows) * SCHEDULER_LAUNCH_WORK /
            lane_launch_tokens(&scheduler->lanes[*lane], task);
 }
 

@@ -40,7 +40,7 @@ recurd_status scheduler_check(const struct scheduler *scheduler, struct task *ta
                               struct error *error);
 
 /* The work of a task that can run, in SCHEDULER_LAUNCH_WORK for each full launch, and its lane. */
-int64_t scheduler_weigh(const struct scheduler *scheduler, const struct task *task,
+int64_t scheduler_weigh(const struct scheduler *scheduler, const struct task *task, size_t rows,
                         enum lane_kind *lane);
 
 /* Queues a row whose change has been promised, and takes its ticket; or shared padding. */

@@ -160,32 +160,44 @@ static void test_a_request_that_waits_too_long_is_busy(void **state)
     refuse_and_retry(OPTIONS("--max-queue-time", "50ms"), 0, RECURD_BUSY, "--max-queue-time");
 }
 
-static int64_t listed_position(struct session *session, const struct caller *caller)
+/* By how many tokens the first caller is ahead, after this many launches in all. */
+static int64_t lead_after(struct session *session, uint32_t launches, const struct caller *first,
+                          const struct caller *second)
 {
-    return session_listed(session, recurd_sequence_id(caller->sequence)).position;
+    faults->permitted = launches;
+    await_metric(session, "recurd_batch_tokens_count{lane=\"prefill\"}", launches);
+    return session_listed(session, recurd_sequence_id(first->sequence)).position -
+           session_listed(session, recurd_sequence_id(second->sequence)).position;
 }
 
-static void test_callers_get_equal_work_whatever_their_requests_size(void **state)
+static void share_between_two(const struct op_shape *of)
 {
-    (void)state;
     struct session *session = start_faulty(0, OPTIONS("--max-queue-time", "1h"));
-    struct caller large = caller_open(session, &shape, MAX_CALLS * LAUNCH_TOKENS);
-    struct caller small = caller_open(session, &shape, MAX_CALLS * LAUNCH_TOKENS / 2);
+    struct caller large = caller_open(session, of, MAX_CALLS * LAUNCH_TOKENS);
+    struct caller small = caller_open(session, of, MAX_CALLS * LAUNCH_TOKENS / 2);
     caller_send(&large, MAX_CALLS, LAUNCH_TOKENS);
     await_metric(session, "recurd_open_requests", MAX_CALLS + 1);
     caller_send(&small, MAX_CALLS, LAUNCH_TOKENS / 2);
     await_metric(session, "recurd_open_requests", 2 * MAX_CALLS + 1);
 
-    /* In order of arrival, the second caller would still have nothing; by turns, half as much. */
-    faults->permitted = MAX_CALLS;
-    await_metric(session, "recurd_batch_tokens_count{lane=\"prefill\"}", MAX_CALLS);
-    const int64_t lead = listed_position(session, &large) - listed_position(session, &small);
-    assert_true(llabs(lead) <= 5 * LAUNCH_TOKENS);
+    /* Once the first caller's head start is spent, 30 launches by turns would add 960 tokens to it.
+     */
+    const int64_t head_start = lead_after(session, 30, &large, &small);
+    assert_in_range(llabs(lead_after(session, 60, &large, &small) - head_start), 0,
+                    2 * LAUNCH_TOKENS);
 
     faults->permitted = UNLIMITED;
     caller_verify_and_close(&large);
     caller_verify_and_close(&small);
     session_stop(session);
+}
+
+static void test_callers_get_equal_work_whatever_their_requests_size(void **state)
+{
+    (void)state;
+    share_between_two(&shape);
+    /* The same work in messages so large that they are prepared off the loop. */
+    share_between_two(&(struct op_shape){OP_GATED_DELTA_RULE, 64, 64, 32, 32});
 }
 
 static void test_a_full_queue_refuses_the_greedy_at_once_and_takes_the_modest(void **state)
