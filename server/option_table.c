@@ -19,7 +19,8 @@ const struct option option_table[] = {
      .help = "pinned host memory for states that the device has no room for: a size, or a share of "
              "the host's memory"},
     {"host-buffer-memory", "SIZE", OPTION_SIZE, FIELD(host_buffer_bytes), "4GiB", "0", "16TiB",
-     .help = "pinned host memory for all callers' shared buffers"},
+     .help = "pinned host memory for all callers' shared buffers; pending drafts, and attachments "
+             "and files in transit, may each take as much again"},
     {"delete-after", "TIME", OPTION_DURATION, FIELD(delete_after_ms), "0", "0", "87600h",
      .help = "delete a sequence, with its saves, once it has been idle this long; 0 is never"},
 
