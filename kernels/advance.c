@@ -24,6 +24,8 @@ const char *advance_kernel_name(enum advance_kernel kernel)
 
 const char *advance_plan_name(const struct advance_plan *plan)
 {
+    if (plan->defers)
+        return "recurrent+ring";
     if (plan->context_parallel && (unsigned)plan->kernel < ADVANCE_KERNEL_COUNT)
         return kernel_names[plan->kernel].context_parallel;
     return advance_kernel_name(plan->kernel);
@@ -143,6 +145,19 @@ static recurd_status check_launch(const struct advance *advance, const struct ad
     return RECURD_OK;
 }
 
+static recurd_status check_ring(const struct device *device, const struct advance *advance,
+                                struct error *error)
+{
+    const struct advance_states *states = &advance->states;
+    if (!states->ring)
+        return RECURD_OK;
+    if (advance_ring_bytes(device, &advance->shape) == 0)
+        return error_set(error, RECURD_INVALID, "such a layer has no ring on this device");
+    if (!states->initial || (states->final && states->final != states->initial))
+        return error_set(error, RECURD_INVALID, "an advance with rings must be in place");
+    return RECURD_OK;
+}
+
 recurd_status advance_plan(const struct device *device, const struct advance *advance,
                            struct advance_choice choice, struct advance_plan *plan,
                            struct error *error)
@@ -155,7 +170,7 @@ recurd_status advance_plan(const struct device *device, const struct advance *ad
     if (choice.deterministic && choice.split == ADVANCE_SPLIT_ON)
         return error_set(error, RECURD_INVALID,
                          "a deterministic advance cannot be context parallel");
-    if (check_description(advance, error))
+    if (check_description(advance, error) || check_ring(device, advance, error))
         return error->status;
     BACKEND_ENTER(device);
     return backend->plan(device, advance, choice, plan, error);
@@ -181,6 +196,24 @@ recurd_status advance_profile(struct device_stream *stream, const struct advance
         return status;
     BACKEND_ENTER(stream->device);
     return backend->profile(stream, advance, plan, workspace, timeout_ms, profile, error);
+}
+
+size_t advance_ring_bytes(const struct device *device, const struct op_shape *shape)
+{
+    return device->backend->ring_bytes ? device->backend->ring_bytes(shape) : 0;
+}
+
+recurd_status advance_fold(struct device_stream *stream, const struct op_shape *shape,
+                           const struct advance_states *states, int32_t sequences,
+                           struct error *error)
+{
+    const struct advance advance = {.shape = *shape, .states = *states, .sequences = sequences};
+    if (!states->ring || sequences == 0)
+        return RECURD_OK;
+    if (check_ring(stream->device, &advance, error))
+        return error->status;
+    BACKEND_ENTER(stream->device);
+    return backend->fold(stream, &advance, error);
 }
 
 recurd_status advance_update_keys(struct device_stream *stream, const struct key_update *update,

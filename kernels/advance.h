@@ -48,13 +48,21 @@ struct advance_states {
     float *final_window;
     void *spare;       /* NULL, or written if OP_SPARE is given and the sequence takes a token */
     int32_t *arrivals; /* may be NULL; lets a GPU fuse the convolution with a step */
+
+    /*
+     * NULL, or advance_ring_bytes() of room, aligned to 16 and at first zero, in which a step may
+     * leave its write to the state for later. The advance must then be in place, or a draft. From
+     * then on the state is whole only to advances that have the ring, until advance_fold(). Whoever
+     * replaces the state must zero the ring.
+     */
+    void *ring;
 };
 
-/* Points every base but `progress` into slot 0's block, for an advance in place. */
+/* Points every base but `progress` and `ring` into slot 0's block, for an advance in place. */
 void advance_point_at_block(struct advance_states *states, const struct op_shape *shape,
                             void *block);
 
-/* Makes an advance a draft: it gives outputs, and changes nothing in any slot. */
+/* Makes an advance a draft: it gives outputs, and changes no slot's meaning. */
 void advance_make_draft(struct advance_states *states);
 
 enum {
@@ -130,12 +138,15 @@ struct advance_choice {
      * but the last a multiple of ADVANCE_CHUNK_TOKENS long, and the last at least that.
      */
     bool deterministic;
+
+    bool always_defers; /* where the rings allow it, even if the batch is too small to gain */
 };
 
 struct advance_plan {
     enum advance_kernel kernel;
     bool context_parallel;
     enum advance_split split; /* as chosen */
+    bool defers;              /* the recurrent kernel leaves its writes in the rings */
     int32_t recurrent_below;  /* shorter sequences take the recurrent kernel instead of `kernel` */
     size_t workspace_bytes; /* local memory for one launch at a time; its contents do not matter */
 };
@@ -150,7 +161,7 @@ recurd_status advance_launch(struct device_stream *stream, const struct advance 
                              const struct advance_plan *plan, void *workspace, struct error *error);
 
 enum {
-    ADVANCE_MAX_STAGES = 8
+    ADVANCE_MAX_STAGES = 10
 };
 
 /* What a launch did, for benchmarks and tests. */
@@ -170,6 +181,14 @@ recurd_status advance_profile(struct device_stream *stream, const struct advance
                               const struct advance_plan *plan, void *workspace, int timeout_ms,
                               struct advance_profile *profile, struct error *error);
 
+/* 0 if the device never defers the writes of such a layer. */
+size_t advance_ring_bytes(const struct device *device, const struct op_shape *shape);
+
+/* Queues the folding of these sequences' rings, if they have any, into their states. */
+recurd_status advance_fold(struct device_stream *stream, const struct op_shape *shape,
+                           const struct advance_states *states, int32_t sequences,
+                           struct error *error);
+
 /* RWKV-7's key update alone, in fp32: k (1 + (rate - 1) ka). */
 struct key_update {
     struct advance_tensor k;    /* [tokens, channels] */
@@ -186,7 +205,7 @@ recurd_status advance_update_keys(struct device_stream *stream, const struct key
 
 const char *advance_kernel_name(enum advance_kernel kernel);
 
-/* The kernel's name, with "+cp" if the plan is context parallel. The string is static. */
+/* The kernel's name, with "+cp" if it is context parallel or "+ring" if it defers. It is static. */
 const char *advance_plan_name(const struct advance_plan *plan);
 
 #endif

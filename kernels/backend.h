@@ -81,6 +81,10 @@ struct backend {
     recurd_status (*profile)(struct device_stream *, const struct advance *,
                              const struct advance_plan *, void *, int, struct advance_profile *,
                              struct error *);
+    /* Both NULL if no write is ever deferred. The advance has only a shape, states and sequences.
+     */
+    size_t (*ring_bytes)(const struct op_shape *);
+    recurd_status (*fold)(struct device_stream *, const struct advance *, struct error *);
     recurd_status (*update_keys)(struct device_stream *stream, const struct key_update *update,
                                  struct error *error);
 };

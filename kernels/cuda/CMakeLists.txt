@@ -7,7 +7,7 @@ find_package(CUDAToolkit 12.5 REQUIRED)
 add_library(recurd_cuda OBJECT
             arena.c device.c open.c
             blockwise.cu blockwise_per_channel.cu blockwise_per_head.cu blockwise_rank_two.cu
-            chain.cu edges.cu hopper.cu key_update.cu plan.cu portable.cu recurrent_jobs.cu
+            chain.cu deferred.cu edges.cu hopper.cu key_update.cu plan.cu portable.cu recurrent_jobs.cu
             recurrent_steps.cu split.cu stages.cu)
 set_target_properties(recurd_cuda PROPERTIES
                       CUDA_ARCHITECTURES "${RECURD_CUDA_ARCHITECTURES}"
@@ -19,7 +19,7 @@ target_compile_options(recurd_cuda PRIVATE
                        $<$<COMPILE_LANGUAGE:CUDA>:-Xcompiler=-Wall,-fno-exceptions,-fno-threadsafe-statics>)
 # The portable kernel does spill a little, by choice: it gains more from a further resident block.
 # The blockwise one does between jobs, but not within them.
-set_source_files_properties(chain.cu hopper.cu recurrent_steps.cu PROPERTIES
+set_source_files_properties(chain.cu deferred.cu hopper.cu recurrent_steps.cu PROPERTIES
                             COMPILE_OPTIONS -Xptxas=--warn-on-spills)
 target_link_libraries(recurd_cuda PRIVATE recurd_descriptors CUDA::cudart_static)
 

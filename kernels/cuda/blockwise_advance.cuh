@@ -15,7 +15,7 @@ template <class T, int K>
 struct State : FragmentState<T, K> {
     using Base = FragmentState<T, K>;
 
-    // As take_step() sees it.
+    // As a Step sees it.
     static constexpr int ROWS = K / 4, COLUMNS = 2, RUN = 2;
 
     DEVICE static int row(int i)

@@ -323,5 +323,7 @@ const struct backend gpu_backend = {
     .plan = gpu_plan,
     .launch = gpu_launch,
     .profile = gpu_profile,
+    .ring_bytes = gpu_ring_bytes,
+    .fold = gpu_fold,
     .update_keys = gpu_update_keys,
 };

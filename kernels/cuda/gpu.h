@@ -77,6 +77,9 @@ recurd_status gpu_launch(struct device_stream *stream, const struct advance *adv
 recurd_status gpu_profile(struct device_stream *stream, const struct advance *advance,
                           const struct advance_plan *plan, void *workspace, int timeout_ms,
                           struct advance_profile *profile, struct error *error);
+size_t gpu_ring_bytes(const struct op_shape *shape);
+recurd_status gpu_fold(struct device_stream *stream, const struct advance *advance,
+                       struct error *error);
 recurd_status gpu_update_keys(struct device_stream *stream, const struct key_update *update,
                               struct error *error);
 

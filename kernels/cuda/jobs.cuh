@@ -25,12 +25,11 @@ HOST_DEVICE T *in_slot(T *base, int64_t offset_bytes)
     return reinterpret_cast<T *>(reinterpret_cast<uintptr_t>(base) + offset_bytes);
 }
 
-DEVICE Job whole_run(const Launch &launch, int sequence, int head)
+// Without its tokens.
+DEVICE Job state_of(const Launch &launch, int sequence, int head)
 {
     const advance &call = launch.call;
     Job job{};
-    job.first_token = launch.first_token(sequence);
-    job.tokens = launch.length(sequence);
     job.head = head;
     job.sequence = sequence;
     const int64_t slot = slot_offset(launch, sequence);
@@ -42,9 +41,19 @@ DEVICE Job whole_run(const Launch &launch, int sequence, int head)
         job.from = in_slot(call.states.initial, state);
     if (slot != PADDING && call.states.final)
         job.to = in_slot(call.states.final, state);
-    if (slot != PADDING && call.chunk_states && job.tokens > 0 && launch.has_outputs())
-        job.chunk_states =
-            call.chunk_states + call.first_chunks[sequence] * launch.chunk_stride() + within;
+    return job;
+}
+
+DEVICE Job whole_run(const Launch &launch, int sequence, int head)
+{
+    const advance &call = launch.call;
+    const int first_token = launch.first_token(sequence), tokens = launch.length(sequence);
+    Job job = state_of(launch, sequence, head);
+    job.first_token = first_token;
+    job.tokens = tokens;
+    if (job.kind != Job::BLANK && call.chunk_states && tokens > 0 && launch.has_outputs())
+        job.chunk_states = call.chunk_states + call.first_chunks[sequence] * launch.chunk_stride() +
+                           int64_t(head) * call.shape.key_dim * call.shape.value_dim;
     return job;
 }
 
@@ -110,10 +119,11 @@ DEVICE void report_end(const Launch &launch, const Job &job, float size)
         record_size(&job.warmup->size_after, size);
     if (!job.ends_run || isfinite(size))
         return;
+    const int sequence = opaque(job.sequence);
     if (call.non_finite)
-        call.non_finite[job.sequence] = 1;
+        call.non_finite[sequence] = 1;
     if (call.states.progress)
-        in_slot(call.states.progress, slot_offset(launch, job.sequence))->non_finite = 1;
+        in_slot(call.states.progress, slot_offset(launch, sequence))->non_finite = 1;
 }
 
 // A warmup drops the earlier state, which its tokens would have multiplied by their gates and by

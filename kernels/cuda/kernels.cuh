@@ -85,6 +85,12 @@ void use_convolved(advance &call, void *convolved);
 cudaError_t load_steps();
 void run_steps(Queue &queue, const Launch &launch);
 
+// The same with deferred writes, or their commit; and the folding of those into the states.
+cudaError_t load_deferred();
+bool deferring_pays(const gpu_device &gpu, const advance &call);
+void run_deferred(Queue &queue, const Launch &launch);
+void run_fold(Queue &queue, const Launch &launch);
+
 // Why the Hopper kernel cannot take this advance, or null.
 const char *hopper_objection(const gpu_device &gpu, const advance &call);
 bool hopper_takes(const gpu_device &gpu, const op_shape &shape); // given aligned 16-bit tensors

@@ -23,6 +23,9 @@ constexpr int SLICE = 64;        // state columns that four warps hold
 constexpr int MAX_WORKERS = 256; // of a split advance
 constexpr int MAX_SLICES = OP_MAX_HEAD_DIM / SLICE;
 
+// A deferred advance adds at most this many rows to a ring.
+constexpr int MOST_DEFERRED_ROWS = 8;
+
 // M starts as this multiple of the identity, so that it can shrink far in fp16 operands.
 constexpr float TRANSITION_SCALE = 256;
 
@@ -131,6 +134,7 @@ struct Launch {
     bool warms_up;       // the kernel can vouch for a warmup; the recurrent one is always exact
     bool diagonal;       // so is M, and the job that finds N writes it too
     bool fuses_edges;    // the recurrent kernel does the work of edges.cuh itself
+    bool defers;         // the recurrent kernel leaves its writes in the rings
     int workers;
     int crew;          // value heads of one key head that run abreast, and so share q and k in L2
     int short_below;   // shorter sequences are left to a launch of the recurrent kernel

@@ -88,12 +88,21 @@ bool may_gain_from_cuts(const gpu_device &gpu, const advance &call, struct advan
                         launch.workers / launch.crew);
 }
 
-// Only a short step: every block would repeat the work on q and k.
+// Only a short step: every block would repeat the work on q and k. A deferred commit has few
+// blocks.
 bool fuses_edges(const advance &call, const struct advance_plan &plan)
 {
     const bool shares_window = call.shape.conv_width > 0 && call.states.final_window;
     return plan.kernel == ADVANCE_KERNEL_RECURRENT && !plan.context_parallel &&
-           call.longest <= ADVANCE_MAX_DRAFT && (call.states.arrivals || !shares_window);
+           !(plan.defers && call.kept) && call.longest <= ADVANCE_MAX_DRAFT &&
+           (call.states.arrivals || !shares_window);
+}
+
+bool can_defer(const advance &call, const struct advance_plan &plan)
+{
+    return call.states.ring && plan.kernel == ADVANCE_KERNEL_RECURRENT && !plan.context_parallel &&
+           !call.chunk_states &&
+           int64_t(call.longest) * call.options.householders <= MOST_DEFERRED_ROWS;
 }
 
 const char *objection(const gpu_device &gpu, advance call, advance_kernel kernel)
@@ -139,6 +148,7 @@ Launch prepare_launch(const gpu_device &gpu, const advance &call, const struct a
     const bool blockwise = &family_of(plan.kernel, call.shape) == &BLOCKWISE;
     launch.diagonal = blockwise && !has_eraser(call.shape.kind);
     launch.slice_columns = blockwise ? blockwise_slice_columns(call.shape) : SLICE;
+    launch.defers = plan.defers;
     launch.fuses_edges = fuses_edges(call, plan);
     launch.crew = crew_for(call.shape);
     launch.workers = workers_for(gpu, launch, plan);
@@ -190,6 +200,8 @@ recurd_status gpu_plan(const device *device, const advance *call, advance_choice
     plan->context_parallel = choice.split == ADVANCE_SPLIT_ON ||
                              (choice.split == ADVANCE_SPLIT_AUTO && !choice.deterministic &&
                               !call->kept && may_gain_from_cuts(gpu, *call, *plan));
+    plan->defers = can_defer(*call, *plan) && !choice.deterministic &&
+                   (choice.always_defers || deferring_pays(gpu, *call));
     prepare_launch(gpu, *call, *plan, nullptr, &plan->workspace_bytes);
     return RECURD_OK;
 }

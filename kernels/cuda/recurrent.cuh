@@ -81,67 +81,54 @@ class State
     float4 rows[ROWS];
 };
 
+// A job's inputs, for the block that has one slice of it.
 template <int K, Form FORM>
-class Worker
+class Feed
 {
   public:
-    DEVICE Worker(const Launch &launch, const Job &job, int slice)
-        : launch(launch), call(launch.call), job(job), first_column(slice * SLICE),
-          per_token(rows_per_token<FORM>(call)), state(launch, job, first_column)
-    {
-    }
-
     // With `edges`, the job is a whole run, and this block does its share of them.
-    DEVICE void run(bool edges)
+    DEVICE Feed(const Launch &launch, const Job &job, int slice, bool edges)
+        : launch(launch), call(launch.call), job(job), first_column(slice * SLICE),
+          per_token(rows_per_token<FORM>(call)),
+          edges(FORM != Form::DELTA_RULE && edges && job.kind != Job::BLANK)
     {
-        __shared__ Staged<K, SLICE, FORM> staged[BATCH];
-        const bool convolves = edges && call.shape.conv_width > 0;
-        if (job.from)
-            with_type(job.from, [&](auto *from) { state.load(from); });
-        else
-            state.reset(job);
-        const int rows = job.tokens * per_token;
-        for (int done = 0; done < rows; done += BATCH) {
-            const int count = min(BATCH, rows - done);
-            if (float *to = chunk_state_before(launch, job, row(done)))
-                state.store(to);
-            if (done > 0)
-                __syncthreads();
-            if (convolves) {
-                for (int i = 0; i < count; i++)
-                    convolve(row(done + i), staged[i]);
-                __syncthreads();
-            }
-            for (int i = warp_index(); i < count; i += WARPS)
-                stage_row(launch, job, row(done + i), first_column, staged[i], convolves);
-            __syncthreads();
-            for (int i = 0; i < count; i++)
-                run_row(launch, job, state, row(done + i), first_column, staged[i]);
-        }
-        if (job.to)
-            with_type(job.to, [&](auto *to) { state.store(to); });
-        report_end(launch, job, state.size());
-        if (convolves && call.states.final_window)
-            move_window();
-        if (edges && job.head == 0 && first_column == 0)
-            Edges(launch, job.sequence).keep_spare(threadIdx.x, THREADS);
     }
 
-  private:
-    // Rows staged at a time.
-    static constexpr int BATCH = sizeof(Staged<K, SLICE, FORM>) * 16 <= 28 << 10  ? 16
-                                 : sizeof(Staged<K, SLICE, FORM>) * 8 <= 28 << 10 ? 8
-                                                                                  : 4;
+    DEVICE int rows() const
+    {
+        return job.tokens * per_token;
+    }
 
     DEVICE Row row(int index) const
     {
         return Row(job.first_token, index, per_token);
     }
 
-    template <class Void, class Use>
-    DEVICE void with_type(Void *pointer, Use use)
+    // The block must wait for itself before it uses them.
+    DEVICE void stage(int first, int count, Staged<K, SLICE, FORM> *to) const
     {
-        with_state_type<FORM != Form::DELTA_RULE>(launch, pointer, use);
+        if (convolves()) {
+            for (int i = 0; i < count; i++)
+                convolve(row(first + i), to[i]);
+            __syncthreads();
+        }
+        for (int i = warp_index(); i < count; i += WARPS)
+            stage_row(launch, job, row(first + i), first_column, to[i], convolves());
+    }
+
+    // After the last row.
+    DEVICE void finish() const
+    {
+        if (convolves() && call.states.final_window)
+            move_window();
+        if (edges && job.head == 0 && first_column == 0)
+            Edges(launch, opaque(job.sequence)).keep_spare(threadIdx.x, THREADS);
+    }
+
+  private:
+    DEVICE bool convolves() const
+    {
+        return edges && call.shape.conv_width > 0;
     }
 
     // Shares out a row's channels of q and k, and this block's of v, among the threads. It calls
@@ -160,7 +147,7 @@ class Worker
 
     DEVICE void convolve(Row row, Staged<K, SLICE, FORM> &to) const
     {
-        const Edges edges(launch, job.sequence);
+        const Edges edges(launch, opaque(job.sequence));
         for_each_channel(row.step, [&](op_input input, int index, int offset, bool present) {
             (input == OP_Q   ? to.q
              : input == OP_K ? to.k
@@ -172,7 +159,7 @@ class Worker
     // The channels of v are this block's alone, but several read those of q and k.
     DEVICE void move_window() const
     {
-        const Edges edges(launch, job.sequence);
+        const Edges edges(launch, opaque(job.sequence));
         const int readers = call.shape.value_heads / call.shape.key_heads * launch.slices();
         const bool last = edges.leaves_last(launch.key_head(job.head), readers);
         for (int step = 0; step < per_token; step++)
@@ -187,7 +174,74 @@ class Worker
     const Job &job;
     const int first_column;
     const int per_token;
-    State<K> state;
+    const bool edges;
 };
+
+// Takes all of a job's rows. loaded(state) is called before the first.
+template <int K, Form FORM, class Loaded>
+DEVICE void run_job(const Launch &launch, const Job &job, int slice, bool edges, Loaded loaded)
+{
+    using Staged = recurd::Staged<K, SLICE, FORM>;
+    constexpr int ROOM = (28 << 10) / sizeof(Staged), BATCH = ROOM >= 16 ? 16 : ROOM >= 8 ? 8 : 4;
+    constexpr bool MAY_BE_BF16 = FORM != Form::DELTA_RULE;
+    __shared__ Staged staged[BATCH];
+    const Feed<K, FORM> feed(launch, job, slice, edges);
+    State<K> state(launch, job, slice * SLICE);
+    if (job.from)
+        with_state_type<MAY_BE_BF16>(launch, job.from, [&](auto *from) { state.load(from); });
+    else
+        state.reset(job);
+    for (int done = 0; done < feed.rows(); done += BATCH) {
+        const int count = min(BATCH, feed.rows() - done);
+        if (done > 0)
+            __syncthreads();
+        feed.stage(done, count, staged);
+        __syncthreads();
+        if (done == 0)
+            loaded(state);
+        if (float *to = chunk_state_before(launch, job, feed.row(done)))
+            state.store(to);
+        for (int i = 0; i < count; i++)
+            run_row(launch, job, state, feed.row(done + i), slice * SLICE, staged[i]);
+    }
+    if (job.to)
+        with_state_type<MAY_BE_BF16>(launch, job.to, [&](auto *to) { state.store(to); });
+    report_end(launch, job, state.size());
+    feed.finish();
+}
+
+// The run and slice of a block, where each has its own. Neighbouring blocks take neighbouring
+// memory: the slices of a head, then the heads of a sequence.
+struct OwnSlice {
+    int sequence;
+    int head;
+    int index;
+
+    DEVICE explicit OwnSlice(const Launch &launch)
+    {
+        const unsigned slices = launch.slices(), heads = launch.call.shape.value_heads;
+        const unsigned run = blockIdx.x / slices;
+        sequence = run / heads;
+        head = run % heads;
+        index = blockIdx.x % slices;
+    }
+
+    static unsigned blocks(const Launch &launch)
+    {
+        return unsigned(launch.call.sequences) * launch.call.shape.value_heads * launch.slices();
+    }
+};
+
+HOST_DEVICE constexpr int resident_blocks(int key_dim)
+{
+    return key_dim <= 64 ? 5 : key_dim <= 128 ? 4 : 2;
+}
+
+// A decode step of one sequence is so short that each further test in it shows.
+inline Form leanest_form(const op_shape &shape)
+{
+    const bool simplest = is_plain_delta_rule(shape) && !shape.conv_width && !shape.spare_bytes;
+    return simplest ? Form::DELTA_RULE : form_of(shape.kind);
+}
 
 } // namespace recurd::recurrent

@@ -14,8 +14,9 @@ __global__ void __launch_bounds__(THREADS) recurrent_jobs(const __grid_constant_
 {
     __shared__ Job current;
     await_earlier_kernels();
-    for_each_job(launch, current,
-                 [&](const Job &job) { Worker<K, FORM>(launch, job, blockIdx.y).run(false); });
+    for_each_job(launch, current, [&](const Job &job) {
+        run_job<K, FORM>(launch, job, blockIdx.y, false, [](State<K> &) {});
+    });
 }
 
 struct Variant {

@@ -1,5 +1,5 @@
 // The recurrent kernel on whole runs: a decode step, or a short chunk.
-#include "kernels/cuda/recurrent.cuh"
+#include "kernels/cuda/ring.cuh"
 
 namespace recurd
 {
@@ -8,24 +8,23 @@ namespace
 
 using namespace recurrent;
 
-// Neighbouring blocks take neighbouring memory: the slices of a head, then the heads of a sequence.
 template <int K, Form FORM>
-__global__ void __launch_bounds__(THREADS, K <= 64    ? 6
-                                           : K <= 128 ? 4
-                                                      : 2)
+__global__ void __launch_bounds__(THREADS, resident_blocks(K))
     recurrent_steps(const __grid_constant__ Launch launch)
 {
-    const unsigned slices = launch.slices(), heads = launch.call.shape.value_heads;
-    const unsigned slice = blockIdx.x % slices, run = blockIdx.x / slices;
+    const OwnSlice slice(launch);
     await_earlier_kernels();
-    Job job = whole_run(launch, run / heads, run % heads);
+    Job job = whole_run(launch, slice.sequence, slice.head);
     if (launch.short_below > 0 && job.tokens >= launch.short_below)
         return;
     job.tokens = launch.taken(job.sequence);
-    if (slice == 0 && threadIdx.x == 0)
+    if (slice.index == 0 && threadIdx.x == 0)
         count_tokens(launch, job);
-    Worker<K, FORM>(launch, job, slice)
-        .run(FORM != Form::DELTA_RULE && launch.fuses_edges && job.kind != Job::BLANK);
+    const bool pending = !gates_channels(FORM) && Ring<K>::of(launch, job, slice.index).is_in_use();
+    run_job<K, FORM>(launch, job, slice.index, launch.fuses_edges, [&](State<K> &state) {
+        if (__builtin_expect(pending, false))
+            Ring<K>::of(launch, job, slice.index).drain_into(state, job.to);
+    });
 }
 
 struct Variant {
@@ -54,13 +53,9 @@ cudaError_t load_steps()
 
 void run_steps(Queue &queue, const Launch &launch)
 {
-    // A decode step of one sequence is so short that each further test in it shows.
-    const op_shape &shape = launch.call.shape;
-    const bool simplest = is_plain_delta_rule(shape) && !shape.conv_width && !shape.spare_bytes;
-    const Form form = simplest ? Form::DELTA_RULE : form_of(shape.kind);
-    const unsigned runs = unsigned(launch.call.sequences) * shape.value_heads;
-    queue.launch(variant_for(VARIANTS, launch).by_form[int(form)], runs * launch.slices(), THREADS,
-                 0, launch);
+    const Form form = leanest_form(launch.call.shape);
+    queue.launch(variant_for(VARIANTS, launch).by_form[int(form)], OwnSlice::blocks(launch),
+                 THREADS, 0, launch);
 }
 
 } // namespace recurd

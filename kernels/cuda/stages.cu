@@ -34,6 +34,16 @@ void queue_stages(Queue &queue, Launch launch, const Family &family, bool apart,
         run_edges(queue, launch);
         finished("convolution");
     }
+    if (launch.defers) {
+        run_deferred(queue, launch);
+        return finished("outputs");
+    }
+    // A launch of whole runs on the recurrent kernel empties the rings itself.
+    if (call.states.ring && (&family != &RECURRENT || launch.split != ADVANCE_SPLIT_OFF)) {
+        run_fold(queue, launch);
+        launch.call.states.ring = nullptr;
+        finished("fold");
+    }
     if (launch.short_below > 0) {
         run_steps(queue, launch);
         finished("short");
@@ -148,8 +158,8 @@ recurd_status gpu_load_kernels(gpu_device *gpu, error *error)
     gpu->runs_hopper = gpu->base.info.compute_capability == 90 && hopper_is_built();
     gpu->overlaps_launches = kernels_await_each_other();
     for (const cudaError_t result :
-         {load_chain(), load_split(), load_edges(), load_key_update(), RECURRENT.load(*gpu),
-          PORTABLE.load(*gpu), BLOCKWISE.load(*gpu),
+         {load_chain(), load_split(), load_edges(), load_deferred(), load_key_update(),
+          RECURRENT.load(*gpu), PORTABLE.load(*gpu), BLOCKWISE.load(*gpu),
           gpu->runs_hopper ? HOPPER.load(*gpu) : cudaSuccess})
         if (gpu_check(result, "load the kernels", error))
             return error->status;

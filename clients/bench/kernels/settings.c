@@ -24,6 +24,7 @@ const char kernel_settings_help[] =
     "  --decode         one token per sequence through several layers, in place in a pool\n"
     "  --batches LIST   for --decode (1,8,64,256)\n"
     "  --layers N       for --decode (24)\n"
+    "  --drafts N       for --decode: draft this many tokens and commit them, not one step\n"
     "  --op LIST        operators for --lengths and --decode, or all (gated_delta_rule)\n"
     "  --model MODEL    instead, a preset or a config.json: its layer, with its convolution\n"
     "  --heads K/V      key and value heads (those of a real model, such as 16/32)\n"
@@ -42,6 +43,7 @@ const char kernel_settings_help[] =
     "  --device DEVICE  auto (the default), cpu or cuda:N\n"
     "  --kernel NAME    auto (the default), cpu, recurrent, portable or hopper\n"
     "  --split MODE     context parallelism: auto (the default), on or off\n"
+    "  --defer MODE     deferred writes in a decode: off (the default), auto or on\n"
     "  --samples N      timings to take the median of (15, or fewer if they are slow)\n"
     "  --check-heads N  value heads to check against float64; 0 for none (4)\n"
     "\n"
@@ -73,6 +75,8 @@ static const struct option options[] = {{"cases", required_argument, NULL, 'c'},
                                         {"device", required_argument, NULL, 'd'},
                                         {"kernel", required_argument, NULL, 'k'},
                                         {"split", required_argument, NULL, 'p'},
+                                        {"defer", required_argument, NULL, 'e'},
+                                        {"drafts", required_argument, NULL, 'R'},
                                         {"samples", required_argument, NULL, 's'},
                                         {"check-heads", required_argument, NULL, 'C'},
                                         {"stages", no_argument, NULL, 'S'},
@@ -89,6 +93,7 @@ struct wanted {
     const char *lengths;
     const char *batches;
     int32_t layers;
+    int32_t drafts;
     bool decode;
     unsigned kinds;        /* 1 << op_kind */
     struct preset model;   /* without layers unless one was named */
@@ -165,6 +170,16 @@ static recurd_status parse_split(const char *text, enum advance_split *split, st
     return error_set(error, RECURD_INVALID, "\"%.40s\" is not auto, on or off", text);
 }
 
+static recurd_status parse_defer(const char *text, struct kernel_settings *settings,
+                                 struct error *error)
+{
+    enum advance_split mode = ADVANCE_SPLIT_OFF;
+    const recurd_status status = parse_split(text, &mode, error);
+    settings->rings = mode != ADVANCE_SPLIT_OFF;
+    settings->choice.always_defers = mode == ADVANCE_SPLIT_ON;
+    return status;
+}
+
 static recurd_status apply(int option, const char *value, struct kernel_settings *settings,
                            struct wanted *wanted, struct error *error)
 {
@@ -221,6 +236,11 @@ static recurd_status apply(int option, const char *value, struct kernel_settings
         return parse_kernel(value, &settings->choice.kernel, error);
     case 'p':
         return parse_split(value, &settings->choice.split, error);
+    case 'e':
+        return parse_defer(value, settings, error);
+    case 'R':
+        wanted->decode = true;
+        return flag_integer(value, 1, ADVANCE_MAX_DRAFT, &wanted->drafts, error);
     case 's':
         return flag_integer(value, 1, TIMING_MAX_SAMPLES, &settings->samples, error);
     case 'C':
@@ -273,8 +293,8 @@ static recurd_status list_decodes(const struct wanted *wanted, enum op_kind kind
         int32_t batch = 0;
         if (flag_take_integer(&batches, ", ", 1, LENGTHS_MAX_SEQUENCES, &batch, error) != RECURD_OK)
             return error_wrap(error, "--batches");
-        char lengths[16];
-        snprintf(lengths, sizeof lengths, "%dx1", batch);
+        char lengths[32];
+        snprintf(lengths, sizeof lengths, "%dx%d", batch, either(wanted->drafts, 1));
         if (case_list_add(list, added, lengths, error) != RECURD_OK)
             return error->status;
     } while (*batches);
@@ -322,6 +342,7 @@ recurd_status kernel_settings_parse(int argc, char **argv, struct kernel_setting
         return error_set(error, RECURD_INVALID, "--model names the operator, so leave out --op");
     if (wanted.kinds == 0)
         wanted.kinds = 1U << wanted.model.shape.kind;
+    settings->drafts = wanted.drafts;
     if (wanted.layers == 0)
         wanted.layers = wanted.model.layers > 0 ? wanted.model.layers : 24;
     return settings->help ? RECURD_OK : list_cases(&wanted, &settings->list, error);

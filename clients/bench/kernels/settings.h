@@ -14,6 +14,8 @@ struct kernel_settings {
     double forgetting; /* the share of value heads whose gate is not 0 */
     double tflops;     /* 0 if no floors are wanted */
     bool l2norm;
+    bool rings;     /* a decode's slots have them, where the device can defer its writes */
+    int32_t drafts; /* 0, or the tokens that a decode drafts and commits in place of a step */
     int32_t seed;
     int32_t samples; /* 0 leaves it to the time that a run takes */
     int32_t check_heads;

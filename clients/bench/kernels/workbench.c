@@ -50,12 +50,21 @@ static size_t progress_offset(const struct bench_case *loaded)
     return loaded->decode_layers * op_layout(&loaded->shape).bytes;
 }
 
-static size_t slot_bytes(const struct bench_case *loaded)
+static size_t ring_bytes(const struct workbench *bench, const struct bench_case *loaded)
+{
+    return bench->settings->rings ? advance_ring_bytes(bench->device, &loaded->shape) : 0;
+}
+
+static size_t ring_offset(const struct bench_case *loaded)
+{
+    return progress_offset(loaded) + loaded->decode_layers * sizeof(struct advance_progress);
+}
+
+static size_t slot_bytes(const struct workbench *bench, const struct bench_case *loaded)
 {
     if (loaded->decode_layers == 0)
         return state_bytes(&loaded->shape);
-    const size_t bytes =
-        progress_offset(loaded) + loaded->decode_layers * sizeof(struct advance_progress);
+    const size_t bytes = ring_offset(loaded) + loaded->decode_layers * ring_bytes(bench, loaded);
     return (bytes + PAGE_BYTES - 1) / PAGE_BYTES * PAGE_BYTES;
 }
 
@@ -92,7 +101,7 @@ static size_t needed_bytes(const struct workbench *bench, const struct bench_cas
     case STOCK_OUTPUT:
         return layers_of(loaded) * workbench_output_bytes(bench, loaded);
     case STOCK_FINAL:
-        return sequences * slot_bytes(loaded);
+        return sequences * slot_bytes(bench, loaded);
     case STOCK_CU_SEQLENS:
     case STOCK_SLOTS:
     case STOCK_SLOT_OFFSETS:
@@ -260,8 +269,8 @@ static recurd_status fill_pool(struct workbench *bench, const struct bench_case 
                                        needed_bytes(bench, loaded, STOCK_FINAL), error);
     for (int32_t i = 0; i < sequences; i++) {
         ((int32_t *)stocks[STOCK_SLOTS].host)[i] = i;
-        ((int64_t *)stocks[STOCK_SLOT_OFFSETS].host)[i] = i * (int64_t)slot_bytes(loaded);
-        char *slot = stocks[STOCK_FINAL].device + i * slot_bytes(loaded);
+        ((int64_t *)stocks[STOCK_SLOT_OFFSETS].host)[i] = i * (int64_t)slot_bytes(bench, loaded);
+        char *slot = stocks[STOCK_FINAL].device + i * slot_bytes(bench, loaded);
         for (int32_t layer = 0; layer < loaded->decode_layers && status == RECURD_OK; layer++)
             status = device_copy(bench->stream, slot + layer * op_layout(&loaded->shape).bytes,
                                  stocks[STOCK_INITIAL].device + i * bytes, bytes, error);
@@ -304,12 +313,14 @@ static struct advance_states states_of(const struct workbench *bench,
     char *pool = stocks[STOCK_FINAL].device;
     struct advance_states states = {.initial = stocks[STOCK_INITIAL].device,
                                     .final = pool,
-                                    .slot_bytes = (int64_t)slot_bytes(loaded),
+                                    .slot_bytes = (int64_t)slot_bytes(bench, loaded),
                                     .slot_count = loaded->lengths.sequences};
     if (loaded->decode_layers > 0) {
         advance_point_at_block(&states, &loaded->shape,
                                pool + layer * op_layout(&loaded->shape).bytes);
         states.progress = (struct advance_progress *)(pool + progress_offset(loaded)) + layer;
+        if (ring_bytes(bench, loaded) > 0)
+            states.ring = pool + ring_offset(loaded) + layer * ring_bytes(bench, loaded);
         states.slots = (int32_t *)stocks[STOCK_SLOTS].device;
         states.slot_offsets = (int64_t *)stocks[STOCK_SLOT_OFFSETS].device;
     }
