@@ -73,8 +73,16 @@ recurd_status state_dir_open(struct state_dir *dir, const char *path, struct err
     return RECURD_OK;
 }
 
+static void await_freeing(struct state_dir *dir)
+{
+    if (dir->freeing)
+        pthread_join(dir->freer, NULL);
+    dir->freeing = false;
+}
+
 void state_dir_close(struct state_dir *dir)
 {
+    await_freeing(dir);
     if (dir->opened && dir->lock >= 0)
         close(dir->lock);
     if (dir->opened && dir->folder >= 0)
@@ -119,6 +127,7 @@ static int open_file(void *context, const char *name, size_t *bytes)
 static int create_file(void *context, const char *name, size_t bytes)
 {
     struct state_dir *dir = context;
+    await_freeing(dir);
     dir->file = openat(dir->folder, name, O_WRONLY | O_CREAT | O_TRUNC | O_CLOEXEC, 0600);
     if (dir->file < 0 || bytes < LARGE_BYTES)
         return failure_of(dir->file);
@@ -212,9 +221,26 @@ static int rename_file(void *context, const char *from, const char *to)
     return failure_of(renameat(dir->folder, from, dir->folder, to));
 }
 
+static void *free_blocks(void *context)
+{
+    close(((struct state_dir *)context)->removed);
+    return NULL;
+}
+
+/* Freeing a large file can take as long as reading it, so its last close does that, elsewhere. */
 static int remove_file(void *context, const char *name)
 {
-    return failure_of(unlinkat(((struct state_dir *)context)->folder, name, 0));
+    struct state_dir *dir = context;
+    struct stat status;
+    if (fstatat(dir->folder, name, &status, 0) != 0 || status.st_size < LARGE_BYTES)
+        return failure_of(unlinkat(dir->folder, name, 0));
+    await_freeing(dir);
+    dir->removed = openat(dir->folder, name, O_RDONLY | O_CLOEXEC);
+    const int failure = failure_of(unlinkat(dir->folder, name, 0));
+    dir->freeing = dir->removed >= 0 && pthread_create(&dir->freer, NULL, free_blocks, dir) == 0;
+    if (dir->removed >= 0 && !dir->freeing)
+        close(dir->removed);
+    return failure;
 }
 
 static int sync_folder(void *context)

@@ -8,6 +8,7 @@
 #include "cache/io.h"
 
 #include <aio.h>
+#include <pthread.h>
 #include <stdbool.h>
 
 struct state_dir {
@@ -21,6 +22,10 @@ struct state_dir {
     bool in_background;
     size_t bytes; /* of it; the block may ask for more or fewer, to be aligned */
     struct aiocb block;
+
+    bool freeing; /* a removed file's blocks, on this thread */
+    pthread_t freer;
+    int removed;
 };
 
 /* Creates the folder if need be, and locks it. It must be closed even if this fails. */
