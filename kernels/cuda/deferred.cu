@@ -67,7 +67,7 @@ class Deferrer
     // together.
     DEVICE int capacity() const
     {
-        const unsigned phase = launch.slot(job.sequence) * 7U + launch.key_head(job.head);
+        const unsigned phase = launch.slot(opaque(job.sequence)) * 7U + launch.key_head(job.head);
         return RING_ENTRIES - (shared.cursor.has_folded ? 0 : phase % RING_ENTRIES);
     }
 

@@ -137,7 +137,7 @@ class Feed
     DEVICE void for_each_channel(int step, Visit visit) const
     {
 #pragma unroll 3
-        for (int i = threadIdx.x; i < 2 * K + SLICE; i += THREADS) {
+        for (int i = opaque(threadIdx.x); i < 2 * K + SLICE; i += THREADS) {
             const op_input input = op_input(i / K);
             const int index = i % K, channel = input == OP_V ? first_column + index : index;
             visit(input, index, head_offset(call.shape, input, job.head, step) + channel,

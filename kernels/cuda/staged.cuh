@@ -52,13 +52,13 @@ DEVICE void stage_row(const Launch &launch, const Job &job, Row row, int first_c
 {
     constexpr int KEYS = K / WARP, VALUES = COLUMNS / WARP;
     const advance &call = launch.call;
-    const int lane = lane_index();
+    const int lane = opaque(threadIdx.x) & (WARP - 1), head = opaque(job.head);
     const int key_dim = job.kind == Job::BLANK ? 0 : call.shape.key_dim;
     const int columns = job.kind == Job::STATE ? call.shape.value_dim - first_column : 0;
 
     // All the loads start before the first is needed.
     const auto fetch = [&](auto &bits, op_input input, int first, int count) {
-        const int offset = head_offset(call.shape, input, job.head, row.step) + first + lane;
+        const int offset = head_offset(call.shape, input, head, row.step) + first + lane;
 #pragma unroll
         for (int i = 0; i < int(sizeof bits / sizeof *bits); i++)
             bits[i] = i * WARP + lane < count
@@ -75,7 +75,7 @@ DEVICE void stage_row(const Launch &launch, const Job &job, Row row, int first_c
     float parameters[KEYS];
     if constexpr (gates_channels(FORM)) {
         fetch(g_bits, OP_G, 0, call.inputs[OP_G].data ? key_dim : 0);
-        const ChannelParameter parameter(call, job.sequence, job.head);
+        const ChannelParameter parameter(call, job.sequence, head);
 #pragma unroll
         for (int i = 0; i < KEYS; i++)
             parameters[i] = i * WARP + lane < key_dim ? parameter[i * WARP + lane] : 0;
@@ -85,7 +85,7 @@ DEVICE void stage_row(const Launch &launch, const Job &job, Row row, int first_c
         fetch(a_bits, OP_A, 0, key_dim);
         fetch(b_bits, has_rate ? OP_KK : OP_B, 0, key_dim);
     }
-    const Gate gate = job.kind == Job::BLANK ? Gate{} : row_gate<FORM>(call, job.head, row);
+    const Gate gate = job.kind == Job::BLANK ? Gate{} : row_gate<FORM>(call, head, row);
 
     const auto widen = [&](uint32_t bits) { return bits_to_float(bits, call.inputs[OP_Q].dtype); };
     float k[KEYS], q[KEYS], kk = 0, qq = 0;
@@ -110,7 +110,7 @@ DEVICE void stage_row(const Launch &launch, const Job &job, Row row, int first_c
         q[i] *= q_scale;
         float weighed = q[i];
         if constexpr (gates_channels(FORM)) {
-            const ChannelGates gates(call, job.head);
+            const ChannelGates gates(call, head);
             const float raw = bits_to_float(g_bits[i], call.inputs[OP_G].dtype);
             const Decay decay =
                 Decay::of(gates.transforms() ? gates.transformed<false>(raw + parameters[i]) : raw);
@@ -140,7 +140,7 @@ DEVICE void stage_row(const Launch &launch, const Job &job, Row row, int first_c
         const float v = to.v[column] = convolved ? to.v[column] : widen(v_bits[i]);
         if constexpr (FORM == Form::PER_HEAD)
             to.finish[column] = {
-                column < columns ? skip_weight(call, job.head, first_column + column) * v : 0,
+                column < columns ? skip_weight(call, head, first_column + column) * v : 0,
                 call.inputs[OP_Z].data ? silu(widen(z_bits[i])) : 1};
     }
     k_overlap = lane_sum(k_overlap);
