@@ -54,13 +54,12 @@ static void after_look(struct store_job *job)
     static const struct store_step taking = {STORE_FETCHING, arrival_reserve_file, take,
                                              after_take};
     struct sequence *sequence = store_job_find(job);
-    if (job->error.status || !job->request ||
-        (sequence ? !is_outdated(job) : job->standing == STORE_ABSENT))
-        arrival_end(job);
-    else if (!sequence)
+    const bool goes_on = !job->error.status && job->request &&
+                         (sequence ? is_outdated(job) : job->standing != STORE_ABSENT);
+    if (goes_on && !sequence)
         store_job_run(job, &taking);
-    else if (cache_remove(&job->server->cache, sequence, &(struct order){on_removed, job},
-                          &job->error))
+    else if (!goes_on || cache_remove(&job->server->cache, sequence,
+                                      &(struct order){on_removed, job}, &job->error))
         arrival_end(job);
 }
 

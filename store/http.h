@@ -7,6 +7,10 @@
 
 #include "protocol/error.h"
 
+#ifdef __clang_analyzer__
+#define CURL_DISABLE_TYPECHECK /* its macros count as hundreds of statements */
+#endif
+
 #include <curl/curl.h>
 #include <stdbool.h>
 #include <stdint.h>
@@ -31,7 +35,7 @@ struct http_group {
     uv_sem_t ready;
 };
 
-recurd_status http_open(struct http **http, struct error *error);
+recurd_status http_open(struct http **opened, struct error *error);
 
 /* No group may be left. */
 void http_close(struct http *http);

@@ -22,7 +22,7 @@ enum {
 struct s3;
 
 /* Sends nothing. A request on which no byte moves for `timeout_ms` is given up. */
-recurd_status s3_open(const struct s3_address *address, int64_t timeout_ms, struct s3 **s3,
+recurd_status s3_open(const struct s3_address *address, int64_t timeout_ms, struct s3 **opened,
                       struct error *error);
 void s3_close(struct s3 *s3);
 

@@ -108,24 +108,26 @@ recurd_status s3_abort_upload(struct s3 *s3, const char *key, const char *upload
     return status == RECURD_NOT_FOUND ? RECURD_OK : status;
 }
 
-static recurd_status upload_in_parts(struct s3 *s3, struct s3_request *whole, struct error *error)
+static recurd_status upload_in_parts(struct s3 *s3, struct s3_request whole, struct error *error)
 {
     char upload_id[UPLOAD_ID_BYTES];
-    if (post(s3, &(struct s3_request){"POST", whole->key, .query = {{"uploads", ""}}},
+    if (post(s3, &(struct s3_request){"POST", whole.key, .query = {{"uploads", ""}}},
              "InitiateMultipartUploadResult/UploadId", upload_id, sizeof upload_id, error))
         return error->status;
-    whole->query[0].name = "partNumber";
-    whole->query[1] = (struct s3_parameter){"uploadId", upload_id};
+    whole.query[0].name = "partNumber";
+    whole.query[1] = (struct s3_parameter){"uploadId", upload_id};
     struct parts parts;
-    const bool failed = parts_cut(&parts, whole, error) ||
+    const bool failed = parts_cut(&parts, &whole, error) ||
                         s3_run(s3, parts.requests, parts.count, error) ||
-                        complete(s3, whole->key, upload_id, &parts, error);
+                        complete(s3, whole.key, upload_id, &parts, error);
     parts_free(&parts);
     if (!failed)
         return RECURD_OK;
     struct error left_for_the_sweep;
-    s3_abort_upload(s3, whole->key, upload_id, &left_for_the_sweep);
-    return error->status = error->status == RECURD_NOT_FOUND ? RECURD_STORAGE : error->status;
+    s3_abort_upload(s3, whole.key, upload_id, &left_for_the_sweep);
+    if (error->status == RECURD_NOT_FOUND) /* it was aborted under way, and may be begun again */
+        error->status = RECURD_STORAGE;
+    return error->status;
 }
 
 recurd_status s3_upload(struct s3 *s3, const char *key, int file, int64_t bytes,
@@ -133,5 +135,5 @@ recurd_status s3_upload(struct s3 *s3, const char *key, int file, int64_t bytes,
 {
     struct s3_request whole = {"PUT", key, .file = file, .bytes = bytes};
     return bytes <= S3_PART_BYTES ? s3_run(s3, &whole, 1, error)
-                                  : upload_in_parts(s3, &whole, error);
+                                  : upload_in_parts(s3, whole, error);
 }

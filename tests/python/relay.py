@@ -2,6 +2,7 @@
 
 import contextlib
 import http.client
+import ssl
 import threading
 from collections.abc import Callable
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
@@ -52,8 +53,10 @@ class Relay(ThreadingHTTPServer):
 
     request_queue_size = 128
 
-    def __init__(self, store_port: int) -> None:
+    def __init__(self, store_port: int, tls: ssl.SSLContext | None = None) -> None:
         super().__init__((HOST, 0), Exchange)
+        if tls:
+            self.socket = tls.wrap_socket(self.socket, server_side=True)
         self.store_port = store_port
         self.handle: Callable[[Exchange], object] = Exchange.pass_on
         threading.Thread(target=self.serve_forever, args=(0.02,), daemon=True).start()

@@ -6,6 +6,8 @@ import json
 import os
 import shutil
 import signal
+import ssl
+import subprocess
 import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
@@ -20,6 +22,7 @@ from relay import Exchange, Relay
 from support import DEVICE, PATIENCE_S, wait_until
 
 import recurd
+from _recurd_programs import prefix
 from recurd._daemon import Daemon
 
 NO_INSTALLER = 3
@@ -66,8 +69,8 @@ class Fleet:
     def model(self, *arguments, **options):
         return chats.define(self.serve(*arguments, **options))
 
-    def relay(self):
-        return self.stack.enter_context(contextlib.closing(Relay(self.server.port)))
+    def relay(self, tls=None):
+        return self.stack.enter_context(contextlib.closing(Relay(self.server.port, tls)))
 
     def objects(self, folder="sequences/", **keywords):
         return self.server.objects(f"{self.prefix}/{folder}", **keywords)
@@ -375,6 +378,33 @@ def test_a_store_that_cannot_be_trusted_or_reached_is_refused_at_the_start(fleet
     with pytest.raises(recurd.Error, match="SignatureDoesNotMatch") as refusal:
         fleet.serve()
     assert "hunter2" not in str(refusal.value)
+
+
+@pytest.mark.skipif(not shutil.which("openssl"), reason="needs openssl to make a certificate")
+def test_https_needs_a_certificate_that_is_trusted(fleet, tmp_path, monkeypatch):
+    request = (
+        "openssl req -x509 -newkey ed25519 -nodes -keyout key -out certificate -subj /CN=store"
+    )
+    names = f"subjectAltName=IP:{seaweed.HOST}"
+    subprocess.run([*request.split(), "-addext", names], cwd=tmp_path, check=True)
+    tls = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
+    tls.load_cert_chain(tmp_path / "certificate", tmp_path / "key")
+    endpoint = f"https://{seaweed.HOST}:{fleet.relay(tls).server_port}"
+    with pytest.raises(recurd.Error, match="certificate"):
+        fleet.serve(store_endpoint=endpoint)
+    monkeypatch.setenv("AWS_CA_BUNDLE", str(tmp_path / "certificate"))
+    first = stored(fleet.model(store_endpoint=endpoint), "chat", text(10))
+    assert contents(fleet.model(store_endpoint=endpoint).open("chat")) == contents(first)
+
+
+def test_a_load_test_saves_to_the_store_and_leaves_nothing(fleet):
+    client = fleet.serve()
+    flags = "--workload=chat --save=store --callers=2 --conversations=2 --turns=2 --requests=3"
+    shape = "--heads=1 --key-dim=16 --value-dim=16 --idle=0 --verify"
+    command = [prefix() / "bin/recurd-bench", "load", f"--url={client.url}"]
+    subprocess.run([*command, *flags.split(), *shape.split()], check=True, timeout=PATIENCE_S)
+    assert client.stats()["store_saves"] == 6
+    assert fleet.objects() == []
 
 
 def test_a_frozen_store_holds_up_only_what_needs_it(fleet):
