@@ -87,6 +87,7 @@ static void end_epoch(struct errand *errand)
     struct sequence *sequence = errand->sequence;
     for (int32_t layer = 0; !errand->created && layer < sequence->model->layer_count; layer++)
         sequence->layers[layer].changes++;
+    declaration_abandon_all(errand->cache, sequence); /* even if nothing moved: the future is new */
     if (errand->created)
         errand_delete_if_failed(errand, sequence);
     cache_touch(errand->cache, sequence);
@@ -145,7 +146,6 @@ static recurd_status choose_rewind(struct errand *errand)
         return status ? status : errand_turn_to(errand, moving_steps);
     }
     sequence_drop_drafts(errand->cache, sequence);
-    declaration_abandon_all(errand->cache, sequence);
     errand->outcome.position = position;
     return RECURD_OK;
 }

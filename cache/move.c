@@ -110,7 +110,7 @@ static void land(void *argument)
         move->land(errand);
 
     if (move->reads_file && status == RECURD_DAMAGED) {
-        if (move->record)
+        if (move->source && move->record)
             set_aside(cache, move->source, move->record, &errand->error);
         errand->error.status = RECURD_OK;
     }

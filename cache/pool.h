@@ -13,7 +13,9 @@
 #include <stdint.h>
 
 enum {
-    POOL_ALIGNMENT = 256
+    POOL_ALIGNMENT = 256,
+    POOL_PAGE_BYTES = 4096, /* large slots are whole pages, so that a disk can read into them */
+    POOL_LARGE_BYTES = 512 << 10
 };
 
 struct slot {
@@ -23,7 +25,8 @@ struct slot {
 
 struct pool {
     struct device_arena *arena;
-    char *base; /* a device address, and that of the slot table */
+    char *base;   /* a device address, and that of the slot table */
+    bool on_host; /* the device is the CPU */
     size_t block_bytes;
     size_t reserved_bytes;
     size_t capacity_bytes; /* for slots */

@@ -67,19 +67,21 @@ static recurd_status clear_the_way(struct errand *errand)
     return folder_pay_debt(errand);
 }
 
-static recurd_status find_written(struct errand *errand, struct record **record)
+/* NULL, with the errand's error set, if the file that was written can no longer be used. */
+static struct record *find_written(struct errand *errand)
 {
     if (capture_check_intact(errand))
-        return errand->error.status;
-    *record = find_record(errand->checkpoint);
-    return *record ? RECURD_OK
-                   : error_set(&errand->error, RECURD_STORAGE, "its file could not be synced");
+        return NULL;
+    struct record *record = find_record(errand->checkpoint);
+    if (!record)
+        error_set(&errand->error, RECURD_STORAGE, "its file could not be synced");
+    return record;
 }
 
 static recurd_status name_file(struct errand *errand)
 {
-    struct record *record = NULL;
-    if (find_written(errand, &record))
+    struct record *record = find_written(errand);
+    if (!record)
         return errand->error.status;
     model_file_name(errand->cache, errand->model);
     if (errand->sequence)
@@ -93,8 +95,8 @@ static recurd_status commit(struct errand *errand)
 {
     struct cache *cache = errand->cache;
     struct checkpoint *checkpoint = errand->checkpoint;
-    struct record *record = NULL;
-    if (find_written(errand, &record))
+    struct record *record = find_written(errand);
+    if (!record)
         return errand->error.status;
     checkpoint_set_record(cache, checkpoint, record);
     if (!checkpoint->saved)

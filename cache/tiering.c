@@ -91,7 +91,7 @@ recurd_status cache_pin(struct cache *cache, struct sequence *sequence, bool pin
 
 static recurd_status copy_down(struct errand *errand, struct image *image)
 {
-    struct place place;
+    struct place place = {TIER_NONE};
     recurd_status status = errand->tier == TIER_HOST
                                ? room_take(errand, TIER_HOST, image->bytes, image, &place)
                                : room_make_on_disk(errand, image, image);

@@ -236,11 +236,17 @@ static void replace(struct sim *sim, struct life *life)
     accepted(call, cache_import(sim->cache, target->sequence, created, &call->order, &refusal));
 }
 
+static bool is_same(const struct history *a, const struct history *b)
+{
+    return a->salt == b->salt && a->count == b->count &&
+           memcmp(a->tokens, b->tokens, sizeof a->tokens) == 0;
+}
+
 static void on_removed(struct call *call, const struct outcome *outcome)
 {
     struct name *name = call->life->name;
     for (size_t i = name->ghost_count; !outcome->failure && i-- > 0;)
-        if (memcmp(&name->ghosts[i], &call->history, sizeof call->history) == 0) {
+        if (is_same(&name->ghosts[i], &call->history)) {
             name->ghosts[i] = name->ghosts[--name->ghost_count];
             return;
         }
