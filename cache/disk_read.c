@@ -114,43 +114,23 @@ static size_t needed_bytes(const struct move *move, size_t data_bytes)
     return move->offset + move->spans[0].bytes <= slot_bytes ? slot_bytes : data_bytes;
 }
 
-/* Where the data from `offset` on is read to: its own place if the disk can reach that. */
-static char *landing_of(const struct errand *errand, size_t offset, size_t bytes)
-{
-    const struct cache *cache = errand->cache;
-    const struct move *move = &errand->move;
-    const size_t piece_bytes = cache->config.piece_bytes;
-    const bool on_host = !move->has_place || move->place.tier == TIER_HOST || cache->pool.on_host;
-    if (on_host && offset >= move->offset &&
-        offset + size_round_up(bytes, IO_ALIGNMENT) <= move->offset + move->spans[0].bytes) {
-        char *place = (char *)move->spans[0].to + (offset - move->offset);
-        if ((uintptr_t)place % IO_ALIGNMENT == 0)
-            return place;
-    }
-    return cache->staging.base + offset / piece_bytes % 2 * piece_bytes;
-}
-
 static recurd_status stream_in(const struct errand *errand, const struct disk_file *file,
                                size_t start, struct state_reader *reader, struct error *error)
 {
     const struct cache *cache = errand->cache;
     const size_t piece_bytes = cache->config.piece_bytes;
-    const size_t total = needed_bytes(&errand->move, file->bytes - start);
-    char *next = landing_of(errand, 0, size_min(piece_bytes, total));
-    if (read_failure(file, start_piece(file, next, start, start + total), error))
+    char *const pieces[] = {cache->staging.base, cache->staging.base + piece_bytes};
+    const size_t end = start + needed_bytes(&errand->move, file->bytes - start);
+    if (read_failure(file, start_piece(file, pieces[0], start, end), error))
         return error->status;
-    for (size_t offset = 0; offset < total; offset += piece_bytes) {
-        const size_t bytes = size_min(piece_bytes, total - offset);
-        const char *piece = next;
-        const struct span span = overlap(&errand->move, piece, offset, bytes);
-        next =
-            landing_of(errand, offset + piece_bytes, size_min(piece_bytes, total - offset - bytes));
+    for (size_t offset = start, i = 0; offset < end; offset += piece_bytes, i ^= 1) {
+        const size_t bytes = size_min(piece_bytes, end - offset);
         if (read_failure(file, cache->io.finish(cache->io.context), error) ||
             move_await(errand, RECURD_OK, error) ||
-            read_failure(file, start_piece(file, next, start + offset + bytes, start + total),
-                         error) ||
-            (span.to != span.from && move_queue_copy(errand, span, error)) ||
-            state_reader_feed(reader, piece, bytes, error))
+            read_failure(file, start_piece(file, pieces[i ^ 1], offset + bytes, end), error) ||
+            move_queue_copy(errand, overlap(&errand->move, pieces[i], offset - start, bytes),
+                            error) ||
+            state_reader_feed(reader, pieces[i], bytes, error))
             return error->status;
     }
     return RECURD_OK;

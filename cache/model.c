@@ -58,7 +58,7 @@ static void lay_out_slot(struct model *model)
         layer->state_offset = offset;
         offset += size_round_up(op_layout(&layer->shape).bytes, POOL_ALIGNMENT);
     }
-    model->slot_bytes = offset < POOL_LARGE_BYTES ? offset : size_round_up(offset, POOL_PAGE_BYTES);
+    model->slot_bytes = offset;
 }
 
 static void bound_header(struct model *model)

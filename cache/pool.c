@@ -22,8 +22,7 @@ recurd_status pool_init(struct pool *pool, struct device *device, size_t bytes, 
                          size_text(bytes).text, size_text(block_bytes).text);
 
     const size_t slots = size_min((size_t)max_slots, reserved / BYTES_PER_TABLE_ENTRY);
-    const size_t table_bytes = size_round_up(slots * sizeof(int64_t), POOL_PAGE_BYTES);
-    pool->on_host = device_describe(device)->kind == DEVICE_CPU;
+    const size_t table_bytes = size_round_up(slots * sizeof(int64_t), POOL_ALIGNMENT);
     pool->slot_count = (int32_t)slots;
     pool->capacity_bytes = reserved - table_bytes;
     pool->reached_bytes = size_round_up(table_bytes, block_bytes);

@@ -13,9 +13,7 @@
 #include <stdint.h>
 
 enum {
-    POOL_ALIGNMENT = 256,
-    POOL_PAGE_BYTES = 4096, /* large slots are whole pages, so that a disk can read into them */
-    POOL_LARGE_BYTES = 512 << 10
+    POOL_ALIGNMENT = 256
 };
 
 struct slot {
@@ -25,8 +23,7 @@ struct slot {
 
 struct pool {
     struct device_arena *arena;
-    char *base;   /* a device address, and that of the slot table */
-    bool on_host; /* the device is the CPU */
+    char *base; /* a device address, and that of the slot table */
     size_t block_bytes;
     size_t reserved_bytes;
     size_t capacity_bytes; /* for slots */
