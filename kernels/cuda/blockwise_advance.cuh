@@ -142,23 +142,19 @@ class Advancer
 
         // These are all transposed, like the state.
         const Fragment v = stage.tiles.v.block(warp).load_transposed();
-        float u[8] = {};
-        if (erases) {
-            if constexpr (RANK_TWO)
-                multiply_transposed<T>(erased, v, stage.eraser_key.block().load());
-            const Fragment residual = pack_block<T>([&](int i) {
-                return RANK_TWO ? erased[i]
-                                : element_of<T>(v, i) - stage.erase.across(i) * erased[i];
-            });
-            multiply_transposed<T>(u, residual, stage.inverse.block().load());
-        } else {
+        if constexpr (RANK_TWO)
+            multiply_transposed<T>(erased, v, stage.eraser_key.block().load());
+        float u[8];
 #pragma unroll
-            for (int i = 0; i < 8; i++)
-                u[i] = element_of<T>(v, i);
-        }
+        for (int i = 0; i < 8; i++)
+            u[i] = RANK_TWO ? erased[i] : element_of<T>(v, i) - stage.erase.across(i) * erased[i];
+        if (erases)
+            multiply_transposed<T>(u, pack_floats<T>(u), stage.inverse.block().load());
         const Fragment plain = pack_floats<T>(u);
-        const Fragment written =
-            RANK_TWO ? v : pack_block<T>([&](int i) { return stage.write.across(i) * u[i]; });
+#pragma unroll
+        for (int i = 0; i < 8; i++)
+            u[i] *= RANK_TWO ? 1 : stage.write.across(i);
+        const Fragment written = pack_floats<T>(u);
 
         if constexpr (IS_HALF<T>) {
             RangeWatch<T> range;
@@ -169,7 +165,12 @@ class Advancer
                 return false;
         }
 
-        update(stage, written, plain);
+        const Fragment rest =
+            pack_block<T>([&](int i) { return u[i] - element_of<T>(written, i); });
+        if (erases && !IS_HALF<T>)
+            update<true>(stage, v, written, rest);
+        else
+            update<false>(stage, v, written, rest);
         if (outputs) {
 #pragma unroll
             for (int i = 0; i < 8; i++)
@@ -182,7 +183,10 @@ class Advancer
         return true;
     }
 
-    DEVICE void update(Stage &stage, const Fragment &along_k, const Fragment &along_b)
+    // Rounding errors pile up in a state that is erased far more than it is written, as a huge
+    // initial one is. In bf16 that passes the bound, unless the `rest` of U is added too.
+    template <bool WITH_REST>
+    DEVICE void update(Stage &stage, const Fragment &v, const Fragment &u, const Fragment &rest)
     {
 #pragma unroll
         for (int i = 0; i < KEY_BLOCKS; i++) {
@@ -195,9 +199,14 @@ class Advancer
 #pragma unroll
             for (int j = 0; j < 8; j++)
                 s[j] *= (&decay.x)[j % 2 + j / 4 * 2];
-            multiply_transposed<T>(s, along_k, stage.written_keys().block(i).load_transposed());
-            if constexpr (RANK_TWO)
-                multiply_transposed<T>(s, along_b, stage.tiles.b.block(i).load_transposed());
+            Fragment keys = stage.written_keys().block(i).load_transposed();
+            if constexpr (RANK_TWO) {
+                multiply_transposed<T>(s, v, keys);
+                keys = stage.tiles.b.block(i).load_transposed();
+            }
+            multiply_transposed<T>(s, u, keys);
+            if constexpr (WITH_REST)
+                multiply_transposed<T>(s, rest, keys);
         }
     }
 

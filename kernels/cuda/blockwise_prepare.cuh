@@ -132,11 +132,11 @@ class Preparer
         return gate.beta * key_norm * key_scale * key_scale;
     }
 
-    // (I - N)^-1 for the strictly lower part N of the triangle, a row to a lane, by substitution in
-    // fp32. Returns the row's sum of squares off the diagonal.
+    // (I - N)^-1 - I for the strictly lower part N of the triangle, a row to a lane, by
+    // substitution in fp32. Returns the row's sum of squares.
     DEVICE float invert(RangeWatch<T> &range)
     {
-        float x[BLOCK], squares = -1;
+        float x[BLOCK], squares = 0;
 #pragma unroll
         for (int j = 0; j < BLOCK; j++)
             x[j] = j == own_row();
@@ -150,8 +150,10 @@ class Preparer
                     x[j] += x[m] * (&entries.x)[j - first];
             }
 #pragma unroll
-        for (const float entry : x)
-            squares += entry * entry;
+        for (int j = 0; j < BLOCK; j++) {
+            x[j] = j == own_row() ? 0 : x[j];
+            squares += x[j] * x[j];
+        }
         const int side = lane_index() / BLOCK;
         const Fragment packed = pack_block<T>([&](int i) { return side ? x[8 + i] : x[i]; });
         range.see(packed);

@@ -80,7 +80,7 @@ struct Stage {
         Tile<FORM == Form::PER_HEAD ? WIDEST : 0> z;
     } tiles;
 
-    Tile<BLOCK> inverse;
+    Tile<BLOCK> inverse; // less the identity, whose part of U then escapes rounding
     Tile<BLOCK> query_key;
     Tile<RANK_TWO ? BLOCK : 0> query_b, eraser_key;
 
