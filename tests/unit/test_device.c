@@ -404,7 +404,7 @@ static struct advance small_advance(const struct rig *rig)
     const struct advance_tensor tensor = {rig->local, RECURD_F32, 64};
     return (struct advance){
         .shape = {OP_GATED_DELTA_RULE, 2, 4, 16, 16},
-        .options.scale = 1,
+        .options = {.scale = 1, .householders = 1},
         .inputs = {[OP_Q] = tensor, [OP_K] = tensor, [OP_V] = tensor},
         .sequences = 1,
         .tokens = 2,
@@ -415,8 +415,8 @@ static struct advance small_advance(const struct rig *rig)
 static void a_malformed_advance_is_refused_with_its_cause(void **state)
 {
     const struct rig *rig = *state;
-    const char *const causes[] = {"value_heads", "key_dim",     "v is missing", "k is bf16",
-                                  "aligned",     "stride of 3", "g is missing", "-1 tokens"};
+    const char *const causes[] = {"value_heads", "key_dim",     "needs v", "k is bf16",
+                                  "aligned",     "stride of 3", "needs g", "-1 tokens"};
     struct advance bad[COUNT(causes)];
     for (size_t i = 0; i < COUNT(bad); i++)
         bad[i] = small_advance(rig);
