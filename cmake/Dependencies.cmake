@@ -83,7 +83,8 @@ if(RECURD_TESTS)
     OPTIONS WITH_EXAMPLES=OFF UNIT_TESTING=OFF)
 endif()
 
-# Defines deps::NAME if find_path and find_library, given ARGN, turn up an acceptable version.
+# Sets NAME_library and NAME_headers if find_path and find_library, given ARGN, turn up an
+# acceptable version.
 function(find_dependency_in name)
   find_path(headers ${dep_${name}_HEADER} NO_CACHE PATH_SUFFIXES include ${ARGN})
   find_library(library NAMES ${dep_${name}_LIBRARY} NO_CACHE PATH_SUFFIXES lib ${ARGN})
@@ -101,23 +102,23 @@ function(find_dependency_in name)
     return()
   endif()
 
-  add_library(deps::${name} UNKNOWN IMPORTED GLOBAL)
-  set_target_properties(deps::${name} PROPERTIES
-    IMPORTED_LOCATION "${library}" INTERFACE_INCLUDE_DIRECTORIES "${headers}")
-  set(RECURD_DEP_FILES ${RECURD_DEP_FILES} "${library}" PARENT_SCOPE)
-  message(STATUS "${name}: ${library}")
+  set(${name}_library "${library}" PARENT_SCOPE)
+  set(${name}_headers "${headers}" PARENT_SCOPE)
 endfunction()
 
-# Leaves in `dependencies` those that are still missing. Our own folders come first, as their
-# headers do when compiling.
+# Lists in `missing` those that it cannot find. Our own folders come first, as their headers do when
+# compiling. Each call looks for all again: conda's libcurl brings an OpenSSL that it cannot do
+# without, and that must then replace the system's.
 macro(find_dependencies)
+  set(missing)
   foreach(name ${dependencies})
+    unset(${name}_library)
     find_dependency_in(${name} PATHS "${RECURD_DEPS_DIR}" "${upstream_prefix}" NO_DEFAULT_PATH)
-    if(NOT TARGET deps::${name})
+    if(NOT ${name}_library)
       find_dependency_in(${name})
     endif()
-    if(TARGET deps::${name})
-      list(REMOVE_ITEM dependencies ${name})
+    if(NOT ${name}_library)
+      list(APPEND missing ${name})
     endif()
   endforeach()
 endmacro()
@@ -127,10 +128,10 @@ function(install_from_conda_forge)
   if(EXISTS "${RECURD_DEPS_DIR}/conda-meta")
     set(verb install)
   endif()
-  foreach(name ${dependencies})
+  foreach(name ${missing})
     list(APPEND packages "${dep_${name}_CONDA}")
   endforeach()
-  list(JOIN dependencies ", " names)
+  list(JOIN missing ", " names)
   message(STATUS "Installing ${names} from conda-forge into ${RECURD_DEPS_DIR}")
   execute_process(COMMAND "${RECURD_CONDA}" ${verb} --yes --quiet --prefix "${RECURD_DEPS_DIR}"
                           --override-channels --channel conda-forge ${packages}
@@ -170,11 +171,11 @@ endfunction()
 find_dependencies()
 find_program(RECURD_CONDA NAMES micromamba mamba conda
              DOC "The program that installs from conda-forge, or OFF")
-if(dependencies AND RECURD_CONDA)
+if(missing AND RECURD_CONDA)
   install_from_conda_forge()
   find_dependencies()
 endif()
-foreach(name ${dependencies})
+foreach(name ${missing})
   if(dep_${name}_GIT)
     build_from_upstream(${name})
   else()
@@ -183,9 +184,17 @@ foreach(name ${dependencies})
   endif()
 endforeach()
 find_dependencies()
-if(dependencies)
-  message(FATAL_ERROR "These libraries were built, but cannot be found: ${dependencies}")
+if(missing)
+  message(FATAL_ERROR "These libraries were built, but cannot be found: ${missing}")
 endif()
+
+foreach(name ${dependencies})
+  add_library(deps::${name} UNKNOWN IMPORTED GLOBAL)
+  set_target_properties(deps::${name} PROPERTIES
+    IMPORTED_LOCATION "${${name}_library}" INTERFACE_INCLUDE_DIRECTORIES "${${name}_headers}")
+  list(APPEND RECURD_DEP_FILES "${${name}_library}")
+  message(STATUS "${name}: ${${name}_library}")
+endforeach()
 
 # Ours go first, or a system folder that supplies one library could supply an outdated other too.
 foreach(prefix "${RECURD_DEPS_DIR}" "${upstream_prefix}")
