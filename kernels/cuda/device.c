@@ -1,5 +1,6 @@
 /* The device table on the CUDA runtime: memory, streams, events and graphs. */
 #include "kernels/cuda/gpu.h"
+#include "protocol/clock.h"
 
 #include <sched.h>
 #include <stdio.h>
@@ -208,22 +209,15 @@ static recurd_status event_poll(struct device_event *event, bool *done, struct e
     return poll_handle(event_handle(event), done, error);
 }
 
-static int64_t now_ms(void)
-{
-    struct timespec now;
-    clock_gettime(CLOCK_MONOTONIC, &now);
-    return now.tv_sec * 1000 + now.tv_nsec / 1000000;
-}
-
 recurd_status gpu_wait(cudaEvent_t event, int timeout_ms, struct error *error)
 {
-    const int64_t deadline_ms = now_ms() + timeout_ms;
+    const int64_t deadline_ms = clock_now_ns() / 1000000 + timeout_ms;
     for (;;) {
         bool done = false;
         const recurd_status status = poll_handle(event, &done, error);
         if (status || done)
             return status;
-        if (now_ms() > deadline_ms)
+        if (clock_now_ns() / 1000000 > deadline_ms)
             return error_set(error, RECURD_TIMEOUT, "the GPU is still busy after %d ms",
                              timeout_ms);
         sched_yield();
