@@ -10,6 +10,7 @@
 
 struct amount {
     size_t bytes;
+    size_t device_bytes; /* the same with the rings */
     int64_t count;
 };
 
@@ -18,7 +19,7 @@ struct budget {
     struct amount fixed; /* of that, what cannot leave the device: pins, leases and declarations */
 };
 
-void budget_count(struct amount *tally, size_t bytes, bool adds);
+void budget_count(struct amount *tally, const struct model *model, size_t bytes, bool adds);
 
 /* RECURD_FULL unless one more state of `bytes` can be promised, once one of `freed` has gone. */
 recurd_status budget_check(const struct cache *cache, const struct model *model, size_t bytes,
@@ -31,7 +32,7 @@ recurd_status budget_check_save(const struct cache *cache, const struct model *m
 /* pool_cede(), unless that would break a promise. */
 recurd_status budget_cede(struct cache *cache, size_t bytes, struct error *error);
 
-/* RECURD_FULL unless `bytes`, in `count` pieces, fit on the device beside what is fixed there. */
+/* RECURD_FULL unless `bytes` of the device, in `count` pieces, fit beside what is fixed there. */
 recurd_status budget_check_device(const struct cache *cache, size_t bytes, int64_t count,
                                   struct error *error);
 

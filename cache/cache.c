@@ -1,6 +1,7 @@
 #include "cache/cache.h"
 
 #include "cache/errand.h"
+#include "cache/rings.h"
 
 #include <errno.h>
 #include <stdarg.h>
@@ -36,19 +37,31 @@ static void init_lists(struct cache *cache)
     STAILQ_INIT(&cache->folder.sweeping);
 }
 
+static recurd_status make_folding_rooms(struct cache *cache, struct error *error)
+{
+    const size_t bytes = cache_thread_count(&cache->config) * cache->config.fold_bytes;
+    void *rooms = NULL;
+    if (bytes > 0 && device_alloc(cache->device, DEVICE_MEMORY_LOCAL, bytes, &rooms, error))
+        return error->status;
+    cache->folding_rooms = rooms;
+    return RECURD_OK;
+}
+
 recurd_status cache_init(struct cache *cache, struct device *device,
                          const struct cache_config *config, const struct cache_io *io,
                          struct error *error)
 {
     *cache = (struct cache){.config = *config,
                             .io = *io,
+                            .device = device,
                             .folder.present = config->has_folder,
                             .prefixes.hash_mask = UINT64_MAX,
                             .now_ms = io->now_ms(io->context)};
     init_lists(cache);
     receipt_book_init(&cache->receipts, CACHE_KEPT_REPLY_BYTES);
     const size_t staging_bytes = config->has_folder ? 2 * config->piece_bytes : 0;
-    if (pool_init(&cache->pool, device, config->pool_bytes, config->max_slots, error) ||
+    if (make_folding_rooms(cache, error) ||
+        pool_init(&cache->pool, device, config->pool_bytes, config->max_slots, error) ||
         host_init(&cache->host, device, config->host_bytes, error) ||
         host_init(&cache->staging, device, staging_bytes, error) ||
         host_pin(&cache->staging, staging_bytes, error) || table_init(&cache->sequences, error) ||
@@ -107,6 +120,8 @@ void cache_destroy(struct cache *cache)
     host_destroy(&cache->staging);
     host_destroy(&cache->host);
     pool_destroy(&cache->pool);
+    if (cache->folding_rooms)
+        device_free(cache->device, DEVICE_MEMORY_LOCAL, cache->folding_rooms);
 }
 
 recurd_status cache_find_model(const struct cache *cache, const char *tenant, const char *name,
@@ -130,6 +145,7 @@ recurd_status cache_define(struct cache *cache, struct model *model, struct mode
         status = error_set(error, RECURD_FULL, "%d models are defined already; undefine one",
                            CACHE_MAX_MODELS);
     } else {
+        rings_lay_out(cache, model);
         LIST_INSERT_HEAD(&cache->models, model, link);
         model->instance = ++cache->definitions;
         cache->model_count++;
@@ -164,6 +180,7 @@ struct advance_states cache_states(const struct cache *cache, const struct model
         .progress = (struct advance_progress *)(base + layer->progress_offset),
         .slot_offsets = (const int64_t *)base,
         .slot_count = cache->pool.slot_count,
+        .ring = layer->ring_bytes > 0 ? base + layer->ring_offset : NULL,
     };
     advance_point_at_block(&states, &layer->shape, base + layer->state_offset);
     return states;

@@ -33,7 +33,16 @@ struct cache_config {
     int64_t save_tokens;
     int64_t save_interval_ms;
     int64_t delete_after_ms;
+
+    /* Of each thread's folding room, beside the pool and aligned like it. 0 gives no slot rings. */
+    size_t fold_bytes;
 };
+
+/* The disk's thread has no work without a folder. */
+static inline size_t cache_thread_count(const struct cache_config *config)
+{
+    return config->has_folder ? IO_THREAD_COUNT : 1;
+}
 
 struct cache_counters {
     int64_t saves;
@@ -56,7 +65,9 @@ STAILQ_HEAD(move_queue, errand);
 struct cache {
     struct cache_config config;
     struct cache_io io;
+    struct device *device;
     struct pool pool;
+    char *folding_rooms; /* on the device; see rings.h */
     struct host host;
     struct folder folder;
     struct host staging; /* two pieces, between the disk and the other tiers */

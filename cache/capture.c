@@ -244,6 +244,7 @@ recurd_status capture_copy(struct errand *errand)
     return room_assemble(
         errand, errand->successor,
         (struct move){.source = source,
+                      .reads_slot = !source,
                       .spans = {{NULL, source ? NULL : slot_of(errand), image->model->slot_bytes},
                                 {NULL, errand->order.data, image->attachments.bytes}}});
 }

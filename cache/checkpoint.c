@@ -153,7 +153,7 @@ void checkpoint_set_held(struct cache *cache, struct checkpoint *checkpoint, boo
     checkpoint->held = held;
     image->holds += held ? 1 : -1;
     if (image->holds == held)
-        budget_count(&cache->budget.promised, image->bytes, held);
+        budget_count(&cache->budget.promised, image->model, image->bytes, held);
     image_reconsider(cache, image);
 }
 

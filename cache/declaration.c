@@ -23,7 +23,7 @@ static void withdraw(struct cache *cache, struct sequence *sequence, struct chec
     declared->unfilled = 0;
     image->busy--;
     if (image->in_memory[TIER_DEVICE])
-        budget_count(&cache->budget.fixed, image->bytes, false);
+        budget_count(&cache->budget.fixed, image->model, image->bytes, false);
 }
 
 static void abandon(struct cache *cache, struct sequence *sequence, struct checkpoint *declared)
@@ -63,7 +63,8 @@ static recurd_status copy_layer(struct errand *errand)
         return errand->error.status;
     return move_copy(
         errand,
-        (struct move){.spans = {{to + layer->state_offset, from + layer->state_offset, bytes},
+        (struct move){.reads_slot = true,
+                      .spans = {{to + layer->state_offset, from + layer->state_offset, bytes},
                                 {to + layer->progress_offset, from + layer->progress_offset,
                                  sizeof(struct advance_progress)}}});
 }
@@ -164,7 +165,7 @@ static void declare(struct errand *errand)
     checkpoint_set_held(cache, declared, true);
     image->busy++;
     if (image->in_memory[TIER_DEVICE])
-        budget_count(&cache->budget.fixed, image->bytes, true);
+        budget_count(&cache->budget.fixed, image->model, image->bytes, true);
 
     struct checkpoint *next = find_place(errand, &(int32_t){0});
     if (next)
@@ -189,9 +190,9 @@ static recurd_status take_room(struct errand *errand)
     if (cache->host.bytes >= 2 * image->bytes)
         status = room_take(errand, TIER_HOST, image->bytes, NULL, &place);
     if (status == RECURD_FULL &&
-        !budget_check_device(cache, image->bytes + apart * model->slot_bytes, 1 + apart,
-                             &errand->error))
-        status = room_take(errand, TIER_DEVICE, image->bytes, NULL, &place);
+        !budget_check_device(cache, image_device_bytes(image) + apart * model_device_bytes(model),
+                             1 + apart, &errand->error))
+        status = room_take(errand, TIER_DEVICE, image_device_bytes(image), NULL, &place);
     if (status)
         return status;
     char *to = place_address(cache, place);

@@ -95,6 +95,11 @@ enum tier image_tier(const struct image *image, enum tier first);
 /* A bound, to reserve room by. */
 size_t image_file_bytes(const struct image *image);
 
+static inline size_t image_device_bytes(const struct image *image)
+{
+    return model_image_device_bytes(image->model, image->bytes);
+}
+
 /* Of its fastest copy in memory; or NULL. */
 char *image_address(const struct cache *cache, const struct image *image);
 

@@ -6,6 +6,7 @@
 #define CACHE_IO_H
 
 #include "protocol/error.h"
+#include "protocol/op.h"
 
 #include <stdint.h>
 
@@ -41,6 +42,11 @@ struct cache_io {
     recurd_status (*copy)(void *context, enum io_thread thread, void *to, const void *from,
                           size_t bytes, struct error *error);
     recurd_status (*await_copies)(void *context, enum io_thread thread, struct error *error);
+
+    /* Only if the cache has folding rooms. A fold is queued among the thread's copies. */
+    size_t (*ring_bytes)(void *context, const struct op_shape *shape);
+    recurd_status (*fold)(void *context, enum io_thread thread, const struct op_shape *shape,
+                          void *block, void *ring, struct error *error);
 
     /*
      * On the disk's thread, or before there is any work. Each returns an errno value, or 0. One

@@ -1,7 +1,8 @@
 /*
  * A model: its layers, their learned parameters, and the layout of its sequences' slots. A slot
- * holds every layer's `struct advance_progress`, then every layer's `struct op_layout` block. Apart
- * from the counts, the link and its file, a model never changes, so any thread may read it.
+ * holds every layer's `struct advance_progress`, then every layer's `struct op_layout` block; and,
+ * on the device alone, the rings. Apart from the counts, the link and its file, a model never
+ * changes once it is defined, so any thread may read it.
  */
 #ifndef CACHE_MODEL_H
 #define CACHE_MODEL_H
@@ -22,6 +23,8 @@ struct model_layer {
     unsigned held;                            /* 1 << op_input for each that is present */
     size_t progress_offset;                   /* within a slot */
     size_t state_offset;                      /* of the block, which starts with the state */
+    size_t ring_offset;
+    size_t ring_bytes; /* 0 if its writes are never deferred */
 };
 
 struct model {
@@ -31,7 +34,8 @@ struct model {
     char *revision;
     uint64_t instance; /* counts definitions, from 1 */
     bool deterministic;
-    size_t slot_bytes;
+    size_t slot_bytes; /* without the rings: what images and files hold */
+    size_t ring_bytes;
     size_t header_bytes; /* a bound on that of a state file, if it has a short id and no extras */
     int64_t references;
     int64_t sequences;
@@ -51,6 +55,18 @@ recurd_status model_create(const char *tenant, const struct model_definition *de
                            struct model **model, struct error *error);
 struct model *model_retain(struct model *model);
 void model_release(struct model *model);
+
+/* The room that a slot takes on the device. */
+static inline size_t model_device_bytes(const struct model *model)
+{
+    return model->slot_bytes + model->ring_bytes;
+}
+
+/* The same for an image of `bytes`. Its attachments, if it has any, lie in place of the rings. */
+static inline size_t model_image_device_bytes(const struct model *model, size_t bytes)
+{
+    return bytes > model_device_bytes(model) ? bytes : model_device_bytes(model);
+}
 
 /* RECURD_CONFLICT, with the first difference, unless both are the same. */
 recurd_status model_check_same(const struct model *defined, const struct model *offered,

@@ -2,6 +2,7 @@
 
 #include "cache/disk.h"
 #include "cache/errand.h"
+#include "cache/rings.h"
 #include "protocol/size.h"
 
 #include <assert.h>
@@ -19,12 +20,14 @@ recurd_status move_queue_copy(const struct errand *errand, struct span span, str
     while (span.bytes > 0) {
         const size_t bytes = size_min(host_run_bytes(&cache->host, span.to, span.bytes),
                                       host_run_bytes(&cache->host, span.from, span.bytes));
-        if (cache->io.copy(cache->io.context, errand->move.thread, span.to, span.from, bytes,
+        struct span part = {span.to, span.from, bytes};
+        if (rings_fold_first(errand, &part, error) ||
+            cache->io.copy(cache->io.context, errand->move.thread, part.to, part.from, part.bytes,
                            error))
             return error->status;
-        span.to = (char *)span.to + bytes;
-        span.from = span.from ? (const char *)span.from + bytes : NULL;
-        span.bytes -= bytes;
+        span.to = (char *)span.to + part.bytes;
+        span.from = span.from ? (const char *)span.from + part.bytes : NULL;
+        span.bytes -= part.bytes;
     }
     return RECURD_OK;
 }
@@ -38,14 +41,14 @@ recurd_status move_await(const struct errand *errand, recurd_status queued, stru
     return queued ? queued : status;
 }
 
-/* Any room on the device gets its entry in the slot table, since a sequence may take it over. */
+/* A sequence may take over any room on the device, so that gets rings and its table entry. */
 static recurd_status back_place(struct errand *errand, int64_t *entry, struct error *error)
 {
     struct cache *cache = errand->cache;
     const struct slot *slot = &errand->move.place.slot;
     if (errand->move.place.tier == TIER_HOST)
         return host_pin(&cache->host, slot->extent.offset + slot->extent.bytes, error);
-    if (pool_back(&cache->pool, slot, error))
+    if (pool_back(&cache->pool, slot, error) || rings_furnish_place(errand, error))
         return error->status;
     *entry = (int64_t)slot->extent.offset;
     return move_queue_copy(
@@ -135,6 +138,7 @@ recurd_status move_start(struct errand *errand, struct move move)
     const bool idle = STAILQ_EMPTY(&cache->moves[move.thread]);
     assert(!errand->moving);
     errand->move = move;
+    rings_survey(errand);
     errand->moving = true;
     errand->error.status = RECURD_OK;
     if (move.source)

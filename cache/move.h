@@ -16,6 +16,13 @@ struct span {
     size_t bytes;
 };
 
+/* The original and the copy, each of them NULL unless it lies on the device with rings. */
+struct move_rings {
+    const struct model *model;
+    const char *from;
+    char *to;
+};
+
 struct move {
     enum io_thread thread;
     recurd_status (*work)(struct errand *errand, struct error *error);
@@ -24,6 +31,8 @@ struct move {
     struct image *source; /* NULL, or is kept where it is until the move has landed */
     bool reads_file;      /* of the source; `record` is chosen when the move's time comes */
     struct record *record;
+    bool reads_slot; /* with no source: the first span is from the states in the sequence's slot */
+    struct move_rings rings; /* filled in as the move starts */
 
     /* Room that is backed first. The move keeps it until it has succeeded. */
     bool has_place;

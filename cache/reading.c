@@ -63,7 +63,8 @@ static recurd_status copy_state(struct errand *errand)
         return errand->error.status;
     const char *slot = errand->cache->pool.base + sequence->slot.extent.offset;
     return sequence->resident
-               ? move_copy(errand, (struct move){.spans = {{errand->outcome.data, slot, bytes}}})
+               ? move_copy(errand, (struct move){.reads_slot = true,
+                                                 .spans = {{errand->outcome.data, slot, bytes}}})
                : RECURD_OK;
 }
 

@@ -82,7 +82,7 @@ recurd_status cache_admit(struct cache *cache, struct model *model, const char *
     cache->by_number[self->number] = self;
     cache->sequence_count++;
     model->sequences++;
-    budget_count(&cache->budget.promised, model->slot_bytes, true);
+    budget_count(&cache->budget.promised, model, model->slot_bytes, true);
     *sequence = self;
     return RECURD_OK;
 }
@@ -113,7 +113,7 @@ void cache_reap(struct cache *cache, struct sequence *sequence)
 
     cache->by_number[sequence->number] = NULL;
     cache->free_numbers[cache->free_number_count++] = sequence->number;
-    budget_count(&cache->budget.promised, model->slot_bytes, false);
+    budget_count(&cache->budget.promised, model, model->slot_bytes, false);
     model->sequences--;
     for (int32_t layer = 0; layer < model->layer_count; layer++)
         for (size_t i = 0; i < SEQUENCE_RECEIPTS; i++)

@@ -182,11 +182,12 @@ static recurd_status load(struct errand *errand)
 {
     struct sequence *sequence = errand->sequence;
     const size_t bytes = sequence->model->slot_bytes;
+    const size_t room = model_device_bytes(sequence->model);
     struct place place;
     errand->loads = true;
-    recurd_status status = room_take(errand, TIER_DEVICE, bytes, sequence->base, &place);
+    recurd_status status = room_take(errand, TIER_DEVICE, room, sequence->base, &place);
     if (status == RECURD_FULL && sequence->base)
-        status = room_take(errand, TIER_DEVICE, bytes, NULL, &place);
+        status = room_take(errand, TIER_DEVICE, room, NULL, &place);
     if (status)
         return status;
     sequence->loading = true;

@@ -230,13 +230,14 @@ recurd_status room_take(struct errand *errand, enum tier tier, size_t bytes,
     return status;
 }
 
-recurd_status room_take_memory(struct errand *errand, size_t bytes, const struct image *keep,
-                               struct place *place)
+recurd_status room_take_memory(struct errand *errand, const struct image *image,
+                               const struct image *keep, struct place *place)
 {
     struct cache *cache = errand->cache;
+    const size_t bytes = image_device_bytes(image);
     if (!cache->crowded && place_take(cache, TIER_DEVICE, bytes, place))
         return RECURD_OK;
-    const recurd_status status = room_take(errand, TIER_HOST, bytes, keep, place);
+    const recurd_status status = room_take(errand, TIER_HOST, image->bytes, keep, place);
     return status == RECURD_FULL ? room_take(errand, TIER_DEVICE, bytes, keep, place) : status;
 }
 

@@ -14,9 +14,10 @@
 recurd_status room_take(struct errand *errand, enum tier tier, size_t bytes,
                         const struct image *keep, struct place *place);
 
-/* In either: on the device if it has room to spare, and else preferably on the host. */
-recurd_status room_take_memory(struct errand *errand, size_t bytes, const struct image *keep,
-                               struct place *place);
+/* For an image, in either: on the device if it has room to spare, and else preferably on the host.
+ */
+recurd_status room_take_memory(struct errand *errand, const struct image *image,
+                               const struct image *keep, struct place *place);
 
 /* Makes sure that a file of the image would be within the disk's budget. */
 recurd_status room_make_on_disk(struct errand *errand, const struct image *image,

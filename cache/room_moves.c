@@ -87,9 +87,9 @@ recurd_status room_assemble(struct errand *errand, struct checkpoint *checkpoint
     struct place *place = &move.place;
     recurd_status status = RECURD_FULL;
     if (!cache->folder.present || image->attachments.bytes == 0)
-        status = room_take_memory(errand, image->bytes, move.source, place);
+        status = room_take_memory(errand, image, move.source, place);
     else if (!cache->crowded && (place_take(cache, TIER_HOST, image->bytes, place) ||
-                                 place_take(cache, TIER_DEVICE, image->bytes, place)))
+                                 place_take(cache, TIER_DEVICE, image_device_bytes(image), place)))
         status = RECURD_OK;
     move.target = image;
     if (status == RECURD_FULL && cache->folder.present) {
@@ -97,7 +97,7 @@ recurd_status room_assemble(struct errand *errand, struct checkpoint *checkpoint
         status = room_make_on_disk(errand, image, move.source);
         if (status != RECURD_FULL || image->attachments.bytes == 0)
             return status ? status : room_write(errand, move, errand->sequence, false);
-        status = room_take_memory(errand, image->bytes, move.source, place);
+        status = room_take_memory(errand, image, move.source, place);
     }
     if (status)
         return status;
@@ -127,7 +127,7 @@ recurd_status room_raise(struct errand *errand, struct image *image)
     if (image->busy)
         return CACHE_WAIT;
     struct place place;
-    recurd_status status = room_take_memory(errand, image->bytes, image, &place);
+    recurd_status status = room_take_memory(errand, image, image, &place);
     if (status == RECURD_OK)
         status = room_copy(errand, image, place);
     return status ? status : CACHE_WAIT;

@@ -34,7 +34,7 @@ struct stats stats_gather(const struct cache *cache)
               "Device memory for states"),
         GAUGE("device_used_bytes", device_bytes, "Device memory that states take"),
         GAUGE("device_slot_bytes", slot_bytes, "Of that, the slots of resident sequences"),
-        GAUGE("device_fixed_bytes", cache->budget.fixed.bytes,
+        GAUGE("device_fixed_bytes", cache->budget.fixed.device_bytes,
               "Of that, what pins, leases and declared checkpoints keep there"),
         GAUGE("host_budget_bytes", cache->host.bytes, "Pinned host memory for states"),
         GAUGE("host_used_bytes", cache->host.bytes - cache->host.extents.free_bytes,

@@ -14,7 +14,7 @@ static recurd_status take_free_slot(struct errand *errand)
     struct place place;
     if (!errand->sequence->resident && (cache->host.bytes > 0 || cache->folder.present)) {
         if (cache->crowded ||
-            !place_take(cache, TIER_DEVICE, errand->sequence->model->slot_bytes, &place))
+            !place_take(cache, TIER_DEVICE, model_device_bytes(errand->sequence->model), &place))
             return RECURD_OK;
         place_release(cache, place);
     }
@@ -82,7 +82,7 @@ recurd_status cache_pin(struct cache *cache, struct sequence *sequence, bool pin
     static const struct errand_plan plans[] = {{unpinning_steps},
                                                {fetching_steps, end_pinning, true}};
     if ((pinned && !sequence->fixed &&
-         budget_check_device(cache, sequence->model->slot_bytes, 1, error)) ||
+         budget_check_device(cache, model_device_bytes(sequence->model), 1, error)) ||
         !errand_start(cache, &plans[pinned], sequence, order, error))
         return error->status;
     set_pinned(cache, sequence, pinned);

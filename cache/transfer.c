@@ -41,6 +41,15 @@ recurd_status transfer_await(struct device_stream *stream, struct device_event *
     return queued ? queued : status;
 }
 
+recurd_status transfer_fold(const struct transfer *transfer, const struct op_shape *shape,
+                            void *block, void *ring, struct advance_progress *progress,
+                            struct error *error)
+{
+    struct advance_states states = {.progress = progress, .slot_count = 1, .ring = ring};
+    advance_point_at_block(&states, shape, block);
+    return advance_fold(transfer->stream, shape, &states, 1, error);
+}
+
 static recurd_dtype stored_type(const struct model_layer *layer, const struct layer_part *part)
 {
     return part->is_state ? layer->shape.state_type : RECURD_F32;
@@ -51,7 +60,7 @@ recurd_status transfer_read(struct transfer *transfer, const struct sequence *se
                             int64_t *position, struct error *error)
 {
     const struct model_layer *layout = &sequence->model->layers[layer];
-    const char *slot = transfer->pool->base + sequence->slot.extent.offset;
+    char *slot = transfer->pool->base + sequence->slot.extent.offset;
     const recurd_dtype dtype = stored_type(layout, part);
     const size_t bytes = tensor_elements(&part->shape) * dtype_bytes(dtype);
     const bool converts = part->v_first || dtype != RECURD_F32;
@@ -60,12 +69,24 @@ recurd_status transfer_read(struct transfer *transfer, const struct sequence *se
         return error_set(error, RECURD_NO_MEMORY, "no memory to convert the state");
 
     struct advance_progress progress = {0};
-    recurd_status status = device_copy(transfer->stream, converts ? scratch : state,
-                                       slot + layout->state_offset + part->offset, bytes, error);
+    const bool folds = part->is_state && layout->ring_bytes > 0;
+    recurd_status status = RECURD_OK;
+    if (folds)
+        status = transfer_fold(transfer, &layout->shape, slot + layout->state_offset,
+                               slot + layout->ring_offset,
+                               (struct advance_progress *)(slot + layout->progress_offset), error);
+    if (status == RECURD_OK)
+        status = device_copy(transfer->stream, converts ? scratch : state,
+                             slot + layout->state_offset + part->offset, bytes, error);
     if (status == RECURD_OK)
         status = device_copy(transfer->stream, &progress, slot + layout->progress_offset,
                              sizeof progress, error);
     status = transfer_await(transfer->stream, transfer->event, status, error);
+    if (status == RECURD_OK && folds && progress.non_finite)
+        status = error_set(error, RECURD_POISONED,
+                           "layer %d of sequence \"%.128s\" has turned non-finite; are the keys "
+                           "normalised? Set the state, or delete the sequence",
+                           layer, sequence->id);
 
     const struct tensor stored = op_state(&layout->shape);
     if (status == RECURD_OK && converts)
@@ -122,6 +143,9 @@ recurd_status transfer_write(struct transfer *transfer, const struct sequence *s
     if (status == RECURD_OK && part->is_state && sequence->layers[layer].fault)
         status = device_fill(transfer->stream, slot + layout->state_offset, 0,
                              op_layout(&layout->shape).bytes, error);
+    if (status == RECURD_OK && part->is_state && layout->ring_bytes > 0)
+        status =
+            device_fill(transfer->stream, slot + layout->ring_offset, 0, layout->ring_bytes, error);
     if (status == RECURD_OK)
         status = queue_write(transfer->stream, slot, layout, part, stored.data, &progress, error);
     status = transfer_await(transfer->stream, transfer->event, status, error);

@@ -19,7 +19,15 @@ recurd_status transfer_init(struct transfer *transfer, struct device *device, st
                             struct error *error);
 void transfer_destroy(struct transfer *transfer);
 
-/* `state` receives fp32, and need not be aligned. `*position` is the one kept on the device. */
+/* Queues the folding of one layer's ring into its block. `progress` may be NULL. */
+recurd_status transfer_fold(const struct transfer *transfer, const struct op_shape *shape,
+                            void *block, void *ring, struct advance_progress *progress,
+                            struct error *error);
+
+/*
+ * `state` receives fp32, and need not be aligned. `*position` is the one kept on the device.
+ * RECURD_POISONED if the state turns non-finite as its ring is folded in.
+ */
 recurd_status transfer_read(struct transfer *transfer, const struct sequence *sequence,
                             int32_t layer, const struct layer_part *part, void *state,
                             int64_t *position, struct error *error);
@@ -30,8 +38,8 @@ recurd_status transfer_read_progress(struct transfer *transfer, const struct slo
                                      struct error *error);
 
 /*
- * `state` has any type, and the part's shape. A state comes with its position, and clears the rest
- * of a layer that has a fault.
+ * `state` has any type, and the part's shape. A state comes with its position, empties the ring,
+ * and clears the rest of a layer that has a fault.
  */
 recurd_status transfer_write(struct transfer *transfer, const struct sequence *sequence,
                              int32_t layer, const struct layer_part *part,

@@ -283,6 +283,8 @@ struct layer_layout {
     int64_t progress_offset;
     int64_t state_offset;
     struct layer_definition definition;
+    int64_t ring_offset;
+    int64_t ring_bytes; /* 0 if the layer has no ring */
 };
 
 struct attach_reply {

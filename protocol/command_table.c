@@ -239,7 +239,9 @@ RECORD(attach_request,
 RECORD(layer_layout,
     MUST(layer_layout, progress_offset, wire_int64),
     MUST(layer_layout, state_offset, wire_int64),
-    MUST(layer_layout, definition, layer_definition));
+    MUST(layer_layout, definition, layer_definition),
+    MAY(layer_layout, ring_offset, wire_int64),
+    MAY(layer_layout, ring_bytes, wire_int64));
 
 LIST(layer_layouts, WIRE_LIST, layer_layout);
 RECORD(attach_reply,

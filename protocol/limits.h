@@ -5,6 +5,7 @@
 enum {
     PROTOCOL_VERSION = 1,
     POOL_LAYOUT_VERSION = 1, /* of a slot, which an attached caller's kernels must know */
+    POOL_LAYOUT_WITH_RINGS = 2,
     LIMIT_TEXT_BYTES = 4096, /* any string */
     LIMIT_ID_BYTES = 1024,
     LIMIT_NAME_BYTES = 256, /* a model's name, and its revision */

@@ -43,14 +43,14 @@ static recurd_status accept_attach(struct request *request)
     struct parameter_list *parameters = (struct parameter_list *)(layers + count);
     for (size_t i = 0; i < count; i++) {
         const struct model_layer *layer = &model->layers[i];
-        layers[i] =
-            (struct layer_layout){(int64_t)layer->progress_offset, (int64_t)layer->state_offset,
-                                  model_describe_layer(layer)};
+        layers[i] = (struct layer_layout){(int64_t)layer->progress_offset,
+                                          (int64_t)layer->state_offset, model_describe_layer(layer),
+                                          (int64_t)layer->ring_offset, (int64_t)layer->ring_bytes};
         layers[i].definition.parameters = list_parameters(layer, &parameters[i]);
     }
     const struct attach_reply reply = {
         .device = device_describe(server->device)->uuid,
-        .layout_version = POOL_LAYOUT_VERSION,
+        .layout_version = model->ring_bytes > 0 ? POOL_LAYOUT_WITH_RINGS : POOL_LAYOUT_VERSION,
         .pool_bytes = (int64_t)server->cache.pool.reserved_bytes,
         .slot_count = server->cache.pool.slot_count,
         .instance = model->instance,

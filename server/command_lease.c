@@ -65,9 +65,10 @@ static recurd_status check_free(struct request *request, const struct sequence *
     if (sequence->drafted_layers > 0)
         return error_set(&request->error, RECURD_NOT_WHOLE,
                          "sequence \"%.128s\" has a draft pending; commit it first", sequence->id);
-    return sequence->fixed ? RECURD_OK
-                           : budget_check_device(&request->server->cache,
-                                                 sequence->model->slot_bytes, 1, &request->error);
+    return sequence->fixed
+               ? RECURD_OK
+               : budget_check_device(&request->server->cache, model_device_bytes(sequence->model),
+                                     1, &request->error);
 }
 
 static recurd_status accept_lease(struct request *request)

@@ -61,6 +61,8 @@ static recurd_status read_state(struct job *job, struct transfer *transfer)
 static void finish_get(struct job *job)
 {
     const struct get_state_reply reply = describe_state(job);
+    if (job->request->error.status == RECURD_POISONED)
+        sequence_set_fault(job->sequence, job->layer, RECURD_POISONED);
     cache_touch(&job->request->server->cache, job->sequence);
     request_conclude(job->request, &reply);
 }

@@ -21,6 +21,7 @@ struct options {
     const char *host_memory;   /* likewise */
     int64_t host_buffer_bytes;
     int64_t delete_after_ms;
+    bool defer_writes;
 
     const char *state_dir;
     const char *disk_space; /* likewise a share of what is free there */

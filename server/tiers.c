@@ -9,7 +9,9 @@
 #include <inttypes.h>
 
 enum {
-    TICK_MS = 100
+    TICK_MS = 100,
+    FOLD_DIVISOR = 32, /* of the pool, for each folding room */
+    MOST_FOLD_BYTES = 16 << 20
 };
 
 static int64_t now_ms(void *context)
@@ -51,6 +53,25 @@ static recurd_status await_copies(void *context, enum io_thread thread, struct e
 {
     const struct transfer *transfer = &((struct tiers *)context)->transfers[thread];
     return transfer_await(transfer->stream, transfer->event, RECURD_OK, error);
+}
+
+static size_t ring_bytes(void *context, const struct op_shape *shape)
+{
+    return advance_ring_bytes(((struct tiers *)context)->device, shape);
+}
+
+static recurd_status fold(void *context, enum io_thread thread, const struct op_shape *shape,
+                          void *block, void *ring, struct error *error)
+{
+    return transfer_fold(&((struct tiers *)context)->transfers[thread], shape, block, ring, NULL,
+                         error);
+}
+
+static void take_folding_rooms(struct cache_config *config)
+{
+    config->fold_bytes =
+        size_round_up(size_min(config->pool_bytes / FOLD_DIVISOR, MOST_FOLD_BYTES), POOL_ALIGNMENT);
+    config->pool_bytes -= cache_thread_count(config) * config->fold_bytes;
 }
 
 static void on_tick(uv_timer_t *ticker)
@@ -103,16 +124,19 @@ recurd_status tiers_open(struct tiers *tiers, uv_loop_t *loop, struct device *de
                          const struct options *options, size_t pool_bytes, struct cache *cache,
                          struct error *error)
 {
-    struct cache_io io = {tiers, now_ms, date_us, warn, run, copy, await_copies};
+    struct cache_io io = {tiers, now_ms, date_us, warn, run, copy, await_copies, ring_bytes, fold};
     struct cache_config config;
+    tiers->device = device;
     state_dir_serve(&io);
     if (configure(options, pool_bytes, &config, error))
         return error->status;
+    if (options->defer_writes && device_describe(device)->kind != DEVICE_CPU)
+        take_folding_rooms(&config);
     if (config.has_folder && state_dir_open(&tiers->dir, options->state_dir, error))
         return error_wrap(error, "--state-dir");
     if (cache_init(cache, device, &config, &io, error))
         return error_wrap(error, "%s", cache->pool.base ? "--host-memory" : "--device-memory");
-    for (size_t thread = 0; thread < (config.has_folder ? IO_THREAD_COUNT : 1); thread++)
+    for (size_t thread = 0; thread < cache_thread_count(&config); thread++)
         if (transfer_init(&tiers->transfers[thread], device, &cache->pool, error) ||
             worker_start(&tiers->workers[thread], loop, error))
             return error->status;

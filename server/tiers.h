@@ -10,6 +10,7 @@
 
 struct tiers {
     struct state_dir dir; /* first, since the table has one context for both */
+    struct device *device;
     struct worker workers[IO_THREAD_COUNT];
     struct transfer transfers[IO_THREAD_COUNT];
     uv_timer_t ticker;

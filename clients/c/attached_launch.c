@@ -40,7 +40,10 @@ static recurd_status fill_defaults(const recurd_attachment *attachment, recurd_l
     return RECURD_OK;
 }
 
-/* A split that was left to the planner gives way to a small workspace. */
+/*
+ * A split that was left to the planner gives way to a small workspace. So does a deferred commit,
+ * which convolves there: a deterministic one never defers.
+ */
 static recurd_status plan(const recurd_attachment *attachment, const recurd_launch_args *args,
                           struct launch *launch, struct error *error)
 {
@@ -55,8 +58,9 @@ static recurd_status plan(const recurd_attachment *attachment, const recurd_laun
     if (launch_plan(launch, args, error) || choice_check_model(&launch->choice, error))
         return error->status;
     if (launch->plan.workspace_bytes <= args->workspace_bytes ||
-        launch->choice.split != ADVANCE_SPLIT_AUTO)
+        launch->choice.split == ADVANCE_SPLIT_ON)
         return RECURD_OK;
+    launch->choice.deterministic |= launch->plan.defers;
     launch->choice.split = ADVANCE_SPLIT_OFF;
     return advance_plan(launch->device, &launch->advance, launch->choice, &launch->plan, error);
 }

@@ -5,6 +5,7 @@
 #include "protocol/limits.h"
 #include "protocol/size.h"
 
+#include <inttypes.h>
 #include <stdlib.h>
 #include <string.h>
 #include <unistd.h>
@@ -112,6 +113,21 @@ static size_t image_bytes(const struct attach_reply *reply)
     return image.used;
 }
 
+static recurd_status take_ring(const recurd_attachment *self, struct attached_layer *layer,
+                               const struct layer_layout *given, struct error *error)
+{
+    if (given->ring_bytes == 0)
+        return RECURD_OK;
+    const size_t bytes = advance_ring_bytes(self->device, &layer->shape);
+    if ((size_t)given->ring_bytes != bytes)
+        return error_set(error, RECURD_UNSUPPORTED,
+                         "the daemon's rings take %" PRId64 " bytes, but this library's %zu; use "
+                         "the daemon's own librecurd, or start it with --defer-writes=no",
+                         given->ring_bytes, bytes);
+    layer->states.ring = (char *)device_arena_base(self->pool) + given->ring_offset;
+    return RECURD_OK;
+}
+
 static recurd_status take_layer(recurd_attachment *self, struct attached_layer *layer,
                                 const struct layer_layout *given, struct image *image,
                                 struct error *error)
@@ -129,6 +145,8 @@ static recurd_status take_layer(recurd_attachment *self, struct attached_layer *
         return error->status;
     layer->shape = held.shape;
     advance_point_at_block(&layer->states, &layer->shape, pool + given->state_offset);
+    if (take_ring(self, layer, given, error))
+        return error->status;
 
     for (size_t input = 0; input < OP_INPUT_COUNT; input++) {
         const struct tensor *values = &held.inputs[input];
@@ -194,10 +212,12 @@ static recurd_status on_attached(void *context, const void *body, struct error *
 {
     recurd_attachment *self = context;
     const struct attach_reply *reply = body;
-    if (reply->layout_version != POOL_LAYOUT_VERSION)
-        return error_set(error, RECURD_UNSUPPORTED,
-                         "the daemon's slots have layout %d, but this library's kernels know %d",
-                         reply->layout_version, POOL_LAYOUT_VERSION);
+    if (reply->layout_version != POOL_LAYOUT_VERSION &&
+        reply->layout_version != POOL_LAYOUT_WITH_RINGS)
+        return error_set(
+            error, RECURD_UNSUPPORTED,
+            "the daemon's slots have layout %d, but this library's kernels know %d and %d",
+            reply->layout_version, POOL_LAYOUT_VERSION, POOL_LAYOUT_WITH_RINGS);
     if (reply->layers.count != self->model->layer_count)
         return error_set(error, RECURD_CONFLICT,
                          "model \"%.128s\" was defined anew, with %zu layers; find it again",

@@ -281,7 +281,7 @@ static void lease(struct sim *sim, struct life *life)
 {
     if (life->drafted ||
         (!life->sequence->fixed &&
-         budget_check_device(sim->cache, life->name->model->slot_bytes, 1, &refusal)))
+         budget_check_device(sim->cache, model_device_bytes(life->name->model), 1, &refusal)))
         return;
     sim->was_tight = true;
     sim_ask_lease(sim, life);

@@ -1,6 +1,7 @@
 #include "tests/sim/machine.h"
 
 #include "cache/recovery.h"
+#include "tests/sim/plain.h"
 
 #include <assert.h>
 #include <stdio.h>
@@ -43,7 +44,24 @@ static recurd_status copy(void *context, enum io_thread index, void *to, const v
     if (drive_fails(&machine->drive))
         return error_set(error, RECURD_DEVICE, "a copy was refused");
     assert(thread->copy_count < MACHINE_MAX_COPIES);
-    thread->copies[thread->copy_count++] = (struct span){to, from, bytes};
+    thread->copies[thread->copy_count++] = (struct machine_copy){{to, from, bytes}};
+    return RECURD_OK;
+}
+
+static size_t ring_bytes(void *context, const struct op_shape *shape)
+{
+    (void)context;
+    (void)shape;
+    return PLAIN_RING_BYTES;
+}
+
+static recurd_status fold(void *context, enum io_thread index, const struct op_shape *shape,
+                          void *block, void *ring, struct error *error)
+{
+    struct machine_thread *thread = &((struct machine *)context)->threads[index];
+    if (copy(context, index, block, ring, op_layout(shape).bytes, error))
+        return error->status;
+    thread->copies[thread->copy_count - 1].folds = true;
     return RECURD_OK;
 }
 
@@ -52,9 +70,11 @@ static recurd_status await_copies(void *context, enum io_thread index, struct er
     struct machine *machine = context;
     struct machine_thread *thread = &machine->threads[index];
     const bool fails = drive_fails(&machine->drive);
-    for (const struct span *span = thread->copies; span < thread->copies + thread->copy_count;
-         span++) {
-        if (span->from && !fails)
+    for (size_t i = 0; i < thread->copy_count; i++) {
+        const struct span *span = &thread->copies[i].span;
+        if (thread->copies[i].folds)
+            plain_fold(span->bytes, span->to, (void *)span->from);
+        else if (span->from && !fails)
             memcpy(span->to, span->from, span->bytes);
         else
             memset(span->to, fails ? 0xdd : 0, span->bytes);
@@ -103,6 +123,8 @@ recurd_status machine_boot(struct machine *machine, struct error *error)
     io.run = run;
     io.copy = copy;
     io.await_copies = await_copies;
+    io.ring_bytes = ring_bytes;
+    io.fold = fold;
     machine->running = true;
     if (cache_init(&machine->cache, machine->device, &machine->config, &io, error) ||
         (machine->config.has_folder && recovery_run(&machine->cache, error))) {

@@ -13,11 +13,17 @@ enum {
     MACHINE_MAX_COPIES = 64
 };
 
+/* A fold has its block as `to`, and its ring as `from`. */
+struct machine_copy {
+    struct span span;
+    bool folds;
+};
+
 struct machine_thread {
     io_work_fn *work; /* NULL once it has run */
     io_work_fn *done; /* NULL while idle */
     void *argument;
-    struct span copies[MACHINE_MAX_COPIES];
+    struct machine_copy copies[MACHINE_MAX_COPIES];
     size_t copy_count;
 };
 

@@ -78,3 +78,34 @@ bool plain_layer_matches(const struct history *history, int64_t position, const 
            plain_matches(history, position, layer, slot + place->state_offset,
                          op_layout(&place->shape).bytes);
 }
+
+static void flip(size_t block_bytes, unsigned char *block, const unsigned char *ring)
+{
+    for (size_t i = 0; i < PLAIN_RING_BYTES; i++)
+        block[i * block_bytes / PLAIN_RING_BYTES] ^= ring[i];
+}
+
+void plain_fold(size_t block_bytes, void *block, void *ring)
+{
+    flip(block_bytes, block, ring);
+    memset(ring, 0, PLAIN_RING_BYTES);
+}
+
+void plain_fold_layer(const struct model *model, int32_t layer, char *slot)
+{
+    const struct model_layer *place = &model->layers[layer];
+    if (place->ring_bytes > 0)
+        plain_fold(op_layout(&place->shape).bytes, slot + place->state_offset,
+                   slot + place->ring_offset);
+}
+
+void plain_defer_layer(const struct model *model, int32_t layer, char *slot, int64_t position)
+{
+    const struct model_layer *place = &model->layers[layer];
+    if (place->ring_bytes == 0)
+        return;
+    unsigned char *ring = (unsigned char *)slot + place->ring_offset;
+    for (size_t i = 0; i < PLAIN_RING_BYTES; i++)
+        ring[i] = (unsigned char)synth_bits((uint64_t)(position * PLAIN_LAYERS + layer), i);
+    flip(op_layout(&place->shape).bytes, (unsigned char *)slot + place->state_offset, ring);
+}

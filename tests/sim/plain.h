@@ -40,4 +40,15 @@ void plain_fill_layer(const struct history *history, int64_t position, const str
 bool plain_layer_matches(const struct history *history, int64_t position, const struct model *model,
                          int32_t layer, const char *slot);
 
+/*
+ * A stand-in for deferred writes: a ring holds bits in which its block is wrong. On the device, a
+ * layer must be folded before it is looked at, and may be deferred once it has been filled.
+ */
+enum {
+    PLAIN_RING_BYTES = 200
+};
+void plain_fold(size_t block_bytes, void *block, void *ring);
+void plain_fold_layer(const struct model *model, int32_t layer, char *slot);
+void plain_defer_layer(const struct model *model, int32_t layer, char *slot, int64_t position);
+
 #endif

@@ -57,7 +57,9 @@ static void check_saves(struct sim *sim, struct life *life, const struct sequenc
 static bool is_at(const struct history *history, const struct cache *cache,
                   const struct sequence *sequence)
 {
-    const char *slot = cache->pool.base + sequence->slot.extent.offset;
+    char *slot = cache->pool.base + sequence->slot.extent.offset;
+    for (int32_t layer = 0; layer < PLAIN_LAYERS; layer++)
+        plain_fold_layer(sequence->model, layer, slot);
     for (int32_t layer = 0; layer < PLAIN_LAYERS; layer++)
         if (!plain_layer_matches(history, sequence->layers[layer].position, sequence->model, layer,
                                  slot))

@@ -52,6 +52,7 @@ static void advance(struct sim *sim, struct life *life, const struct sequence *s
 {
     char *slot = slot_of(sim, sequence);
     int64_t *position = &life->positions[layer];
+    plain_fold_layer(sequence->model, layer, slot);
     sim_require(sim, plain_layer_matches(&life->history, *position, sequence->model, layer, slot),
                 "layer %d of %s is wrong for position %" PRId64, layer, life->name->label,
                 *position);
@@ -59,6 +60,7 @@ static void advance(struct sim *sim, struct life *life, const struct sequence *s
     *position += tokens;
     plain_extend(&life->history, *position, sim->dice);
     plain_fill_layer(&life->history, *position, sequence->model, layer, slot);
+    plain_defer_layer(sequence->model, layer, slot, *position);
 }
 
 static void spoil(const struct sim *sim, const struct sequence *sequence, int32_t layer)

@@ -11,7 +11,8 @@
 enum {
     MOST_STEPS = 20000,                           /* to finish all that is under way */
     MODEL_BYTES = 2 * MODEL_FILES * IO_ALIGNMENT, /* which are written whatever the budget */
-    RESTART_ODDS = 150
+    RESTART_ODDS = 150,
+    FOLD_BYTES = 64 << 10
 };
 
 void sim_require(struct sim *sim, bool holds, const char *format, ...)
@@ -78,10 +79,11 @@ static size_t bytes_in(const struct cache *cache, enum tier tier)
     size_t bytes = 0;
     const struct image *image = NULL;
     TAILQ_FOREACH (image, &cache->images[tier], tier_links[tier])
-        bytes += size_round_up(image->bytes, POOL_ALIGNMENT);
+        bytes += size_round_up(tier == TIER_DEVICE ? image_device_bytes(image) : image->bytes,
+                               POOL_ALIGNMENT);
     const struct sequence *sequence = NULL;
     TAILQ_FOREACH (sequence, &cache->residents, resident_link)
-        bytes += tier == TIER_DEVICE ? sequence->model->slot_bytes : 0;
+        bytes += tier == TIER_DEVICE ? model_device_bytes(sequence->model) : 0;
     return bytes;
 }
 
@@ -117,6 +119,7 @@ static void choose_machine(struct sim *sim)
     config->keep_saves = 1 + dice_below(dice, 3);
     config->save_tokens = config->has_folder && dice_one_in(dice, 4) ? 8 : 0;
     config->save_interval_ms = config->has_folder && dice_one_in(dice, 4) ? 300 : 0;
+    config->fold_bytes = sim->plan->seed % 2 ? FOLD_BYTES : 0;
     machine->disk_bytes = (size_t)(dice_one_in(dice, 2) ? 2048 : 48 + dice_below(dice, 256)) << 10;
     machine->drive.faults = sim->plan->faults;
     sim_trace(sim, "slots %d, host %zu, disk %zu, mixed %d", config->max_slots, config->host_bytes,
@@ -175,6 +178,7 @@ static void audit(struct sim *sim)
                 bytes_in(cache, TIER_DEVICE) + bytes_in(cache, TIER_HOST) +
                         drive_used_bytes(&sim->machine->drive) + cache->folder.saved_bytes +
                         cache->budget.promised.bytes + cache->budget.fixed.bytes +
+                        cache->budget.promised.device_bytes + cache->budget.fixed.device_bytes +
                         cache->draft_bytes + cache->token_bytes ==
                     0,
                 "an empty cache still takes room");
