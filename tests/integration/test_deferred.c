@@ -143,8 +143,6 @@ static void test_every_copy_of_a_state_holds_its_deferred_writes(void **state)
     recurd_sequence *branch = fork_of(members[7].sequence, "branch", NULL);
     troop_send_alone(troop, 8, 1);
     troop_send_alone(troop, 9, 40);
-    assert_ok(recurd_prefetch(rig.session->client, (const char *[]){"member-3", "member-4"}, 2,
-                              RECURD_PREFETCH_WAIT));
     march(2);
 
     troop_verify_as(troop, 7, branch, 3);

@@ -294,13 +294,13 @@ static void test_a_full_pool_drops_nothing_and_leaks_nothing(void **state)
     session_stop(session);
 }
 
-/* It takes 9 GiB, so on the CPU it runs only if RECURD_TEST_LARGE is set. */
+/* It takes up to 11 GiB, so on the CPU it runs only if RECURD_TEST_LARGE is set. */
 static void test_a_slot_past_2_to_the_31_elements_is_its_own(void **state)
 {
     if (!session_on_gpu(*state) && !getenv("RECURD_TEST_LARGE"))
         skip();
     const struct op_shape shape = {OP_GATED_DELTA_RULE, 16, 48, 128, 128};
-    struct session *session = session_start(OPTIONS("--device-memory", "9G"));
+    struct session *session = session_start(OPTIONS("--device-memory", "11G"));
     struct chunk chunk = chunk_usual(&shape, RECURD_BF16, 71, 7);
     recurd_sequence *first = session_open(session, &shape, 48, NULL);
     recurd_sequence *last = NULL;

@@ -150,8 +150,19 @@ void drill_scatter(const struct drill *drill, struct troop *troop)
         assert_null(strstr(drill->call.report.kernel, "ring"));
 }
 
+/* A batch does not wait for those that have no slot yet, and might then be too small. */
+static void gather_on_device(const struct troop *troop)
+{
+    const char *ids[TROOP_MOST_MEMBERS];
+    for (int32_t i = 0; i < troop->count; i++)
+        ids[i] = recurd_sequence_id(troop->members[i].sequence);
+    assert_ok(
+        recurd_prefetch(troop->session->client, ids, (size_t)troop->count, RECURD_PREFETCH_WAIT));
+}
+
 void troop_send(struct troop *troop, struct route *route, int32_t tokens, bool draft)
 {
+    gather_on_device(troop);
     for (size_t layer = 0; layer < TROOP_LAYERS; layer++) {
         struct drill drill;
         drill_begin(&drill, troop, layer, tokens);

@@ -19,13 +19,13 @@ size_t site_state_bytes(const struct site *site)
     return (size_t)site->layers * op_layout(&site->shape).bytes;
 }
 
-/* A third of the budget goes to staging and workspace. */
+/* A third of the budget goes to staging, workspace and folding rooms, and a sixth to rings. */
 static recurd_status start(struct site *site, struct error *error)
 {
     char device_memory[32];
     char host_memory[32];
     const size_t bytes = (size_t)site->slots * site_state_bytes(site);
-    snprintf(device_memory, sizeof device_memory, "%zu", bytes * 3 / 2 + MIN_BUDGET_BYTES);
+    snprintf(device_memory, sizeof device_memory, "%zu", 2 * bytes + MIN_BUDGET_BYTES);
     snprintf(host_memory, sizeof host_memory, "%zu", bytes + MIN_BUDGET_BYTES);
     const char *const options[] = {"--state-dir",
                                    site->folder,
