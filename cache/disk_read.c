@@ -38,6 +38,15 @@ static int start_piece(const struct disk_file *file, char *piece, size_t offset,
                                 size_min(cache->config.piece_bytes, end - offset), offset);
 }
 
+/* Into the start of the staging buffer. */
+static recurd_status read_piece(const struct disk_file *file, size_t offset, size_t end,
+                                struct error *error)
+{
+    const struct cache *cache = file->cache;
+    const int failure = start_piece(file, cache->staging.base, offset, end);
+    return read_failure(file, failure ? failure : cache->io.finish(cache->io.context), error);
+}
+
 recurd_status disk_read(const struct disk_file *file, size_t offset, size_t bytes, void **data,
                         struct error *error)
 {
@@ -49,11 +58,10 @@ recurd_status disk_read(const struct disk_file *file, size_t offset, size_t byte
     while (offset < end) {
         const size_t skipped = offset % IO_ALIGNMENT;
         const size_t count = size_min(cache->config.piece_bytes - skipped, end - offset);
-        int failure = start_piece(file, cache->staging.base, offset - skipped, end);
-        if (failure || (failure = cache->io.finish(cache->io.context)) != 0) {
+        if (read_piece(file, offset - skipped, end, error)) {
             free(*data);
             *data = NULL;
-            return read_failure(file, failure, error);
+            return error->status;
         }
         to = mempcpy(to, cache->staging.base + skipped, count);
         offset += count;
@@ -65,18 +73,16 @@ recurd_status disk_read_header(const struct disk_file *file, struct state_file *
                                struct error *error)
 {
     const size_t first_bytes = size_min(file->bytes, IO_ALIGNMENT);
-    void *header = NULL;
+    const char *start = file->cache->staging.base;
+    void *longer = NULL;
     size_t bytes = 0;
-    recurd_status status = disk_read(file, 0, first_bytes, &header, error);
-    if (status == RECURD_OK)
-        status = state_file_header_bytes(header, file->bytes, &bytes, error);
-    if (status == RECURD_OK && bytes > first_bytes) {
-        free(header);
-        status = disk_read(file, 0, bytes, &header, error);
-    }
-    if (status == RECURD_OK)
-        status = state_file_open(header, bytes, file->bytes, state, error);
-    free(header);
+    if (read_piece(file, 0, first_bytes, error) ||
+        state_file_header_bytes(start, file->bytes, &bytes, error) ||
+        (bytes > first_bytes && disk_read(file, 0, bytes, &longer, error)))
+        return error->status;
+    const recurd_status status =
+        state_file_open(longer ? longer : start, bytes, file->bytes, state, error);
+    free(longer);
     if (status || (state->checksums && bytes % IO_ALIGNMENT == 0))
         return status;
     state_file_close(state);

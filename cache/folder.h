@@ -7,6 +7,7 @@
 #define CACHE_FOLDER_H
 
 #include "cache/image.h"
+#include "cache/io.h"
 
 struct errand;
 
@@ -64,7 +65,7 @@ struct folder {
 };
 
 struct record_name {
-    char text[48];
+    char text[IO_NAME_BYTES];
 };
 
 struct record_name folder_name(uint64_t number, enum record_role role);

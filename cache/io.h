@@ -11,7 +11,9 @@
 #include <stdint.h>
 
 enum {
-    IO_ALIGNMENT = 4096 /* of every buffer and offset that is read or written */
+    IO_ALIGNMENT = 4096, /* of every buffer and offset that is read or written */
+    IO_NAME_BYTES = 48,
+    IO_MOST_EXPECTED = 256
 };
 
 /* They are apart so that a copy between memories never waits for the disk. */
@@ -25,6 +27,11 @@ typedef void io_work_fn(void *argument);
 
 /* Returns an errno value, which ends the listing, or 0. */
 typedef int io_visit_fn(void *argument, const char *name);
+
+struct io_names {
+    char names[IO_MOST_EXPECTED][IO_NAME_BYTES];
+    size_t count;
+};
 
 struct cache_io {
     void *context;
@@ -65,6 +72,9 @@ struct cache_io {
     int (*remove)(void *context, const char *name);
     int (*sync_folder)(void *context);
     int (*list)(void *context, io_visit_fn *visit, void *argument);
+
+    /* A hint, which may be NULL: the start and the end of these files will soon be read. */
+    void (*expect)(void *context, const struct io_names *files);
 };
 
 #endif

@@ -3,9 +3,11 @@
 #include "cache/model_file.h"
 #include "cache/residence.h"
 #include "cache/stored.h"
+#include "protocol/size.h"
 
 #include <errno.h>
 #include <stdlib.h>
+#include <string.h>
 
 struct found {
     uint64_t number;
@@ -144,6 +146,19 @@ static recurd_status recover_file(struct cache *cache, struct found found, struc
     return RECURD_OK;
 }
 
+/* The disk fetches one batch of files while the batch before it is parsed. */
+static void expect_from(const struct cache_io *io, const struct listing *listing, size_t first)
+{
+    if (!io->expect || first >= listing->count)
+        return;
+    struct io_names files = {.count = size_min(listing->count - first, IO_MOST_EXPECTED)};
+    for (size_t i = 0; i < files.count; i++) {
+        const struct found *found = &listing->files[first + i];
+        memcpy(files.names[i], folder_name(found->number, found->role).text, IO_NAME_BYTES);
+    }
+    io->expect(io->context, &files);
+}
+
 /* What a killed daemon renamed is visible, but not yet safe from a power cut; hence the sync. */
 recurd_status recovery_run(struct cache *cache, struct error *error)
 {
@@ -154,7 +169,10 @@ recurd_status recovery_run(struct cache *cache, struct error *error)
         status = folder_failure(io->list(io->context, visit, &listing), "list", "it", error);
     if (listing.count > 0)
         qsort(listing.files, listing.count, sizeof *listing.files, compare);
+    expect_from(io, &listing, 0);
     for (size_t i = 0; status == RECURD_OK && i < listing.count; i++) {
+        if (i % IO_MOST_EXPECTED == 0)
+            expect_from(io, &listing, i + IO_MOST_EXPECTED);
         if (listing.files[i].number > cache->folder.latest_number)
             cache->folder.latest_number = listing.files[i].number;
         if (listing.files[i].role != RECORD_DAMAGED)

@@ -85,6 +85,11 @@ recurd_status safetensors_header_bytes(const void *bytes, size_t available, size
 static recurd_status parse_json(const char *bytes, size_t header_bytes, json_t **header,
                                 struct error *error)
 {
+    /* Most of an aligned header can be padding, which the parser would take a byte at a time. */
+    static const char spaces[8] = "        ";
+    while (header_bytes >= LENGTH_BYTES + sizeof spaces &&
+           memcmp(bytes + header_bytes - sizeof spaces, spaces, sizeof spaces) == 0)
+        header_bytes -= sizeof spaces;
     json_error_t cause;
     *header = json_loadb(bytes + LENGTH_BYTES, header_bytes - LENGTH_BYTES, JSON_REJECT_DUPLICATES,
                          &cause);

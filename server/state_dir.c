@@ -83,6 +83,7 @@ static void await_freeing(struct state_dir *dir)
 void state_dir_close(struct state_dir *dir)
 {
     await_freeing(dir);
+    lookahead_await(&dir->lookahead);
     if (dir->opened && dir->lock >= 0)
         close(dir->lock);
     if (dir->opened && dir->folder >= 0)
@@ -101,10 +102,18 @@ static int close_file(void *context)
     struct state_dir *dir = context;
     const int failure = failure_of(close(dir->file));
     dir->file = -1;
+    dir->direct = false;
     return failure;
 }
 
 /* Not every file system can go past the page cache, and it is no failure if this one cannot. */
+static void go_direct(struct state_dir *dir)
+{
+    if (!dir->direct)
+        fcntl(dir->file, F_SETFL, O_DIRECT);
+    dir->direct = true;
+}
+
 static int open_file(void *context, const char *name, size_t *bytes)
 {
     struct state_dir *dir = context;
@@ -118,8 +127,6 @@ static int open_file(void *context, const char *name, size_t *bytes)
         return failure;
     }
     *bytes = (size_t)status.st_size;
-    if (*bytes >= LARGE_BYTES)
-        fcntl(dir->file, F_SETFL, O_DIRECT);
     return 0;
 }
 
@@ -136,7 +143,7 @@ static int create_file(void *context, const char *name, size_t bytes)
         close_file(dir);
         return failure;
     }
-    fcntl(dir->file, F_SETFL, O_DIRECT);
+    go_direct(dir);
     return 0;
 }
 
@@ -159,6 +166,8 @@ static int start(struct state_dir *dir, bool writes, void *buffer, size_t bytes,
 
 static int start_read(void *context, void *buffer, size_t bytes, size_t offset)
 {
+    if (bytes >= LARGE_BYTES)
+        go_direct(context);
     return start(context, false, buffer, bytes, offset);
 }
 
@@ -266,6 +275,12 @@ static int list(void *context, io_visit_fn *visit, void *argument)
     return failure;
 }
 
+static void expect(void *context, const struct io_names *files)
+{
+    struct state_dir *dir = context;
+    lookahead_start(&dir->lookahead, dir->folder, files);
+}
+
 void state_dir_serve(struct cache_io *io)
 {
     io->open = open_file;
@@ -279,4 +294,5 @@ void state_dir_serve(struct cache_io *io)
     io->remove = remove_file;
     io->sync_folder = sync_folder;
     io->list = list;
+    io->expect = expect;
 }

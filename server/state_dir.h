@@ -1,11 +1,12 @@
 /*
- * The real disk behind cache/io.h. Large files bypass the page cache, which would only copy them
- * once more, and are read and written in the background while their caller checksums.
+ * The real disk behind cache/io.h. Large reads and writes bypass the page cache, which would only
+ * copy them once more, and go on in the background while their caller checksums.
  */
 #ifndef SERVER_STATE_DIR_H
 #define SERVER_STATE_DIR_H
 
 #include "cache/io.h"
+#include "server/lookahead.h"
 
 #include <aio.h>
 #include <pthread.h>
@@ -17,6 +18,7 @@ struct state_dir {
     int lock;
     int file;
 
+    bool direct; /* the file has been asked to bypass the page cache */
     bool started; /* a read or a write has been */
     bool writes;
     bool in_background;
@@ -26,6 +28,8 @@ struct state_dir {
     bool freeing; /* a removed file's blocks, on this thread */
     pthread_t freer;
     int removed;
+
+    struct lookahead lookahead;
 };
 
 /* Creates the folder if need be, and locks it. It must be closed even if this fails. */
