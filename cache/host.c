@@ -53,13 +53,27 @@ void host_give_back(struct host *host, struct extent extent)
     host->takes_left++;
 }
 
+/*
+ * A GPU's driver would fault the pages in itself, but under a lock that a launch on another thread
+ * may need. Nothing has been put in them yet.
+ */
+static void fault_in(const struct host *host, size_t bytes, size_t page_bytes)
+{
+    if (device_describe(host->device)->kind == DEVICE_CPU)
+        return;
+    for (size_t offset = 0; offset < bytes; offset += page_bytes)
+        host->base[host->pinned_bytes + offset] = 0;
+}
+
 recurd_status host_pin(struct host *host, size_t end, struct error *error)
 {
-    const size_t mapped_bytes = size_round_up(host->bytes, (size_t)sysconf(_SC_PAGESIZE));
+    const size_t page_bytes = (size_t)sysconf(_SC_PAGESIZE);
+    const size_t mapped_bytes = size_round_up(host->bytes, page_bytes);
     recurd_status status = RECURD_OK;
     pthread_mutex_lock(&host->pinning);
     while (status == RECURD_OK && host->pinned_bytes < end) {
         const size_t bytes = size_min(BLOCK_BYTES, mapped_bytes - host->pinned_bytes);
+        fault_in(host, bytes, page_bytes);
         status = device_pin(host->device, host->base + host->pinned_bytes, bytes, error);
         if (status == RECURD_OK)
             host->pinned_bytes += bytes;

@@ -68,21 +68,16 @@ recurd_status state_dir_open(struct state_dir *dir, const char *path, struct err
     if (failure == EWOULDBLOCK)
         return error_set(error, RECURD_CONFLICT,
                          "%s is in use by another daemon; stop that, or give another folder", path);
+    if (!failure)
+        failure = reclaimer_start(&dir->reclaimer);
     if (failure)
         return error_set(error, RECURD_STORAGE, "cannot use %s: %s", path, strerror(failure));
     return RECURD_OK;
 }
 
-static void await_freeing(struct state_dir *dir)
-{
-    if (dir->freeing)
-        pthread_join(dir->freer, NULL);
-    dir->freeing = false;
-}
-
 void state_dir_close(struct state_dir *dir)
 {
-    await_freeing(dir);
+    reclaimer_stop(&dir->reclaimer);
     lookahead_await(&dir->lookahead);
     if (dir->opened && dir->lock >= 0)
         close(dir->lock);
@@ -103,6 +98,7 @@ static int close_file(void *context)
     const int failure = failure_of(close(dir->file));
     dir->file = -1;
     dir->direct = false;
+    reclaimer_note_reading(&dir->reclaimer, false);
     return failure;
 }
 
@@ -127,6 +123,7 @@ static int open_file(void *context, const char *name, size_t *bytes)
         return failure;
     }
     *bytes = (size_t)status.st_size;
+    reclaimer_note_reading(&dir->reclaimer, true);
     return 0;
 }
 
@@ -134,7 +131,7 @@ static int open_file(void *context, const char *name, size_t *bytes)
 static int create_file(void *context, const char *name, size_t bytes)
 {
     struct state_dir *dir = context;
-    await_freeing(dir);
+    reclaimer_drain(&dir->reclaimer);
     dir->file = openat(dir->folder, name, O_WRONLY | O_CREAT | O_TRUNC | O_CLOEXEC, 0600);
     if (dir->file < 0 || bytes < LARGE_BYTES)
         return failure_of(dir->file);
@@ -230,25 +227,17 @@ static int rename_file(void *context, const char *from, const char *to)
     return failure_of(renameat(dir->folder, from, dir->folder, to));
 }
 
-static void *free_blocks(void *context)
-{
-    close(((struct state_dir *)context)->removed);
-    return NULL;
-}
-
-/* Freeing a large file can take as long as reading it, so its last close does that, elsewhere. */
+/* A large file's blocks go with its last descriptor. */
 static int remove_file(void *context, const char *name)
 {
     struct state_dir *dir = context;
     struct stat status;
     if (fstatat(dir->folder, name, &status, 0) != 0 || status.st_size < LARGE_BYTES)
         return failure_of(unlinkat(dir->folder, name, 0));
-    await_freeing(dir);
-    dir->removed = openat(dir->folder, name, O_RDONLY | O_CLOEXEC);
+    const int file = openat(dir->folder, name, O_RDONLY | O_CLOEXEC);
     const int failure = failure_of(unlinkat(dir->folder, name, 0));
-    dir->freeing = dir->removed >= 0 && pthread_create(&dir->freer, NULL, free_blocks, dir) == 0;
-    if (dir->removed >= 0 && !dir->freeing)
-        close(dir->removed);
+    if (file >= 0)
+        reclaimer_take(&dir->reclaimer, file);
     return failure;
 }
 

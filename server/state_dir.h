@@ -7,9 +7,9 @@
 
 #include "cache/io.h"
 #include "server/lookahead.h"
+#include "server/reclaimer.h"
 
 #include <aio.h>
-#include <pthread.h>
 #include <stdbool.h>
 
 struct state_dir {
@@ -18,17 +18,14 @@ struct state_dir {
     int lock;
     int file;
 
-    bool direct; /* the file has been asked to bypass the page cache */
+    bool direct;  /* the file has been asked to bypass the page cache */
     bool started; /* a read or a write has been */
     bool writes;
     bool in_background;
     size_t bytes; /* of it; the block may ask for more or fewer, to be aligned */
     struct aiocb block;
 
-    bool freeing; /* a removed file's blocks, on this thread */
-    pthread_t freer;
-    int removed;
-
+    struct reclaimer reclaimer;
     struct lookahead lookahead;
 };
 

@@ -8,8 +8,10 @@ import os
 import random
 import resource
 import shutil
+import subprocess
 import threading
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 
 import pytest
 from chats import cli, contents, define, fed, feed, inputs, kill, listed, serve, text
@@ -209,6 +211,63 @@ def test_a_disk_that_takes_no_more_is_a_clear_error_and_earlier_saves_stand(tmp_
         sequence = reopen(client)
         assert contents(sequence) == held[10]
         assert sequence.rewind(5) == 5
+
+
+@pytest.fixture
+def small_disk(tmp_path):
+    """A file system of 8 MiB. It is mounted in a child's own namespace, and goes with the child."""
+    script = 'mount -t tmpfs -o size=8m tmpfs "$0" && echo mounted && exec cat'
+    command = ["unshare", "--map-root-user", "--mount", "sh", "-c", script, tmp_path]
+    if not shutil.which("unshare"):
+        pytest.skip("there is no unshare")
+    with subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE) as holder:
+        folder = Path(f"/proc/{holder.pid}/root{tmp_path}")
+        if read_line(holder) != "mounted" or not os.access(folder, os.W_OK):
+            pytest.skip("this user cannot mount a tmpfs")
+        yield folder
+
+
+def fill_up(folder):
+    """Takes all the room that is left, with a file that is not the daemon's."""
+    with pytest.raises(OSError, match="No space left"):
+        (folder / "ballast").write_bytes(bytes(16 << 20))
+
+
+@pytest.mark.parametrize("heavy", [False, True], ids=["small files", "large files"])
+def test_a_really_full_disk_is_a_clear_error_and_earlier_saves_stand(small_disk, heavy):
+    with serve(small_disk) as client:
+        sequence = define(client, heavy=heavy).open("chat")
+        held = save_turns(sequence, 2)
+        feed(sequence, text(1))
+        fill_up(small_disk)
+        files = set(small_disk.iterdir())
+        with pytest.raises(recurd.FullError, match=r"the disk is full.*No space left"):
+            sequence.save()
+        wait_until(lambda: set(small_disk.iterdir()) == files, "the partial file to go")
+        feed(sequence, text(1))
+        kill(client)
+
+    with serve(small_disk, disk_space="8M") as client:
+        sequence = reopen(client)
+        assert contents(sequence) == held[10]
+        feed(sequence, text(5))
+        with pytest.raises(recurd.FullError, match="the disk is full"):
+            sequence.save()
+        (small_disk / "ballast").unlink()
+        assert sequence.save() == 15
+        assert sequence.rewind(5) == 5
+        assert contents(sequence) == held[5]
+    assert cli("check", small_disk).returncode == 0
+
+
+def test_the_room_of_a_deleted_save_serves_the_very_next_one(small_disk):
+    with serve(small_disk) as client:
+        chat = define(client, heavy=True)
+        first, second = (fed(chat, f"chat-{i}", text(2, i)) for i in range(2))
+        first.save()
+        fill_up(small_disk)
+        first.delete()
+        assert second.save() == 2
 
 
 def test_a_save_past_the_disks_budget_is_full_until_there_is_room(tmp_path):

@@ -8,6 +8,8 @@
 struct restoring {
     struct site *site;
     recurd_sequence *sequence;
+    recurd_model *tiny_model;
+    recurd_sequence *tiny;
     struct ceiling ceiling;
     struct samples from_host;
     struct samples from_disk;
@@ -42,6 +44,20 @@ static recurd_status save(struct restoring *self, struct error *error)
     return RECURD_OK;
 }
 
+/*
+ * The daemon frees the files that it has removed before it creates another, so after this save it
+ * leaves the disk to the ceiling. A restore gets no such favour: it follows a save at once.
+ */
+static recurd_status await_quiet_disk(struct restoring *self, struct error *error)
+{
+    float values[16 * 16] = {0};
+    const recurd_tensor state =
+        RECURD_INIT(recurd_tensor, .rank = 3, .shape = {1, 16, 16}, .data = values);
+    if (visit_check(recurd_set_state(self->tiny, 0, 0, &state, self->saves.count), error))
+        return error->status;
+    return visit_check(recurd_save(self->tiny, NULL, NULL), error);
+}
+
 static recurd_status take_turns(struct restoring *self, int32_t repeats, struct error *error)
 {
     for (int32_t i = 0; i < repeats; i++)
@@ -51,7 +67,7 @@ static recurd_status take_turns(struct restoring *self, int32_t repeats, struct 
             return error->status;
     for (int32_t i = 0; i < repeats; i++)
         if (trial_check_going(error) || save(self, error) ||
-            restore_from(self, "disk", &self->from_disk, error) ||
+            restore_from(self, "disk", &self->from_disk, error) || await_quiet_disk(self, error) ||
             ceiling_use_disk(&self->ceiling, error))
             return error->status;
     return RECURD_OK;
@@ -85,10 +101,14 @@ recurd_status trial_restore(const struct trial_plan *plan, struct site *site,
         site_open(site, error) ||
         ceiling_open(&self->ceiling, site->device, site->folder, site_state_bytes(site), error) ||
         visit_check(recurd_open(site->model, "restored", 0, &self->sequence), error) ||
+        visit_define(site->client, "tiny", &trial_tiny_shape, 1, &self->tiny_model, error) ||
+        visit_check(recurd_open(self->tiny_model, "tiny", 0, &self->tiny), error) ||
         take_turns(self, plan->repeats, error);
     if (!failed)
         report(self, findings);
     recurd_sequence_release(self->sequence);
+    recurd_sequence_release(self->tiny);
+    recurd_model_release(self->tiny_model);
     ceiling_close(&self->ceiling);
     free(self);
     return failed ? error->status : RECURD_OK;

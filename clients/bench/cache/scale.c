@@ -4,7 +4,8 @@
 
 enum {
     PROMPT_TOKENS = 64, /* the first half is the same in all */
-    PROBES = 2000
+    PROBES = 2000,
+    STARTS = 3
 };
 
 const struct op_shape trial_tiny_shape = {OP_GATED_DELTA_RULE, 1, 1, 16, 16};
@@ -78,12 +79,16 @@ static recurd_status take_census(struct site *site, int32_t had, int32_t count,
 {
     struct samples opens = {0};
     struct samples lookups = {0};
+    struct samples starts = {0};
     for (int32_t number = had; number < count; number++)
         if (trial_check_going(error) || store(site, number, error))
             return error->status;
-    if (site_restart(site, error))
-        return error->status;
-    census->start_ms = site->start_ms;
+    while (starts.count < STARTS) {
+        if (trial_check_going(error) || site_restart(site, error))
+            return error->status;
+        starts.us[starts.count++] = site->start_ms * 1e3;
+    }
+    census->start_ms = samples_median_us(&starts) / 1e3;
     census->memory_mib = (double)site_memory_bytes(site) / (1 << 20);
     for (uint64_t i = 0; i < PROBES; i++)
         if (probe(site, (int32_t)(synth_bits(1, i) % (uint64_t)count), &opens, &lookups, error))
