@@ -76,6 +76,7 @@ recurd_status disk_read_header(const struct disk_file *file, struct state_file *
     const char *start = file->cache->staging.base;
     void *longer = NULL;
     size_t bytes = 0;
+    *state = (struct state_file){0};
     if (read_piece(file, 0, first_bytes, error) ||
         state_file_header_bytes(start, file->bytes, &bytes, error) ||
         (bytes > first_bytes && disk_read(file, 0, bytes, &longer, error)))
