@@ -24,9 +24,8 @@ const struct option option_table[] = {
     {"delete-after", "TIME", OPTION_DURATION, FIELD(delete_after_ms), "0", "0", "87600h",
      .help = "delete a sequence, with its saves, once it has been idle this long; 0 is never"},
     {"defer-writes", "", OPTION_SWITCH, FIELD(defer_writes), "yes",
-     .help =
-         "on a GPU, spare large batches of steps most writes to their states; a slot then takes "
-         "about a fifth more device memory"},
+     .help = "on a GPU, spare large batches of steps most writes to their states; a slot then "
+             "takes a fifth to a third more device memory"},
 
     {"state-dir", "DIR", OPTION_PATH, FIELD(state_dir), .heading = "Storage",
      .help = "the folder for saves and for the disk tier; without one, nothing is stored"},
