@@ -118,7 +118,8 @@ def frozen(client: recurd.Client) -> Iterator[None]:
         wait_until(lambda: process_state(pid) == "T", "the daemon to freeze")
         yield
     finally:
-        os.kill(pid, signal.SIGCONT)
+        with contextlib.suppress(ProcessLookupError):  # killed meanwhile, and already reaped
+            os.kill(pid, signal.SIGCONT)
 
 
 @contextlib.contextmanager
