@@ -14,8 +14,7 @@ target_compile_definitions(recurd_server PUBLIC RECURD_VERSION="${PROJECT_VERSIO
 # The cache's threads, disk and commands.
 target_sources(recurd_server PRIVATE
   command_branch.c command_checkpoint.c command_export.c command_import.c command_tier.c orders.c
-  handover.c lookahead.c reclaimer.c state_dir.c tiers.c)
-target_link_libraries(recurd_server PRIVATE rt)
+  disk_queue.c handover.c lookahead.c reclaimer.c state_dir.c tiers.c)
 
 # The store.
 target_sources(recurd_server PRIVATE

@@ -79,6 +79,7 @@ void state_dir_close(struct state_dir *dir)
 {
     reclaimer_stop(&dir->reclaimer);
     lookahead_await(&dir->lookahead);
+    disk_queue_close(&dir->queue);
     if (dir->opened && dir->lock >= 0)
         close(dir->lock);
     if (dir->opened && dir->folder >= 0)
@@ -148,16 +149,10 @@ static int start(struct state_dir *dir, bool writes, void *buffer, size_t bytes,
 {
     const size_t aligned =
         writes ? bytes - bytes % IO_ALIGNMENT : size_round_up(bytes, IO_ALIGNMENT);
-    dir->block = (struct aiocb){.aio_fildes = dir->file,
-                                .aio_buf = buffer,
-                                .aio_nbytes = aligned,
-                                .aio_offset = (off_t)offset,
-                                .aio_sigevent.sigev_notify = SIGEV_NONE};
+    dir->request = (struct disk_request){dir->file, writes, buffer, aligned, offset};
     dir->started = true;
-    dir->writes = writes;
     dir->bytes = bytes;
-    dir->in_background =
-        bytes >= LARGE_BYTES && (writes ? aio_write(&dir->block) : aio_read(&dir->block)) == 0;
+    dir->in_background = bytes >= LARGE_BYTES && disk_queue_start(&dir->queue, &dir->request);
     return 0;
 }
 
@@ -173,22 +168,14 @@ static int start_write(void *context, const void *buffer, size_t bytes, size_t o
     return start(context, true, (void *)buffer, bytes, offset);
 }
 
-/* Returns how many bytes have moved, or minus an errno value. */
-static ssize_t move_aligned(struct state_dir *dir)
+/* A part of the request. Returns how many bytes have moved, or minus an errno value. */
+static ssize_t move_now(const struct disk_request *request, size_t from, size_t to)
 {
-    const struct aiocb *block = &dir->block;
-    void *buffer = (void *)block->aio_buf;
-    if (!dir->in_background) {
-        const ssize_t moved = dir->writes
-                                  ? pwrite(dir->file, buffer, block->aio_nbytes, block->aio_offset)
-                                  : pread(dir->file, buffer, block->aio_nbytes, block->aio_offset);
-        return moved < 0 ? -errno : moved;
-    }
-    int failure = 0;
-    while ((failure = aio_error(block)) == EINPROGRESS)
-        aio_suspend(&block, 1, NULL);
-    const ssize_t moved = aio_return(&dir->block);
-    return failure ? -failure : moved;
+    char *buffer = (char *)request->buffer + from;
+    const off_t offset = (off_t)(request->offset + from);
+    const ssize_t moved = request->writes ? pwrite(request->file, buffer, to - from, offset)
+                                          : pread(request->file, buffer, to - from, offset);
+    return moved < 0 ? -errno : moved;
 }
 
 /* What is left, such as a tail that is not aligned, goes through the page cache. */
@@ -198,19 +185,17 @@ static int finish(void *context)
     if (!dir->started)
         return 0;
     dir->started = false;
-    ssize_t moved = move_aligned(dir);
+    ssize_t moved = dir->in_background ? disk_queue_await(&dir->queue)
+                                       : move_now(&dir->request, 0, dir->request.bytes);
     if (moved < 0 && moved != -EINVAL && moved != -EINTR)
         return (int)-moved;
     size_t done = moved < 0 ? 0 : (size_t)moved;
     if (done < dir->bytes)
         fcntl(dir->file, F_SETFL, 0);
     while (done < dir->bytes) {
-        char *buffer = (char *)dir->block.aio_buf + done;
-        const off_t offset = dir->block.aio_offset + (off_t)done;
-        moved = dir->writes ? pwrite(dir->file, buffer, dir->bytes - done, offset)
-                            : pread(dir->file, buffer, dir->bytes - done, offset);
-        if (moved == 0 || (moved < 0 && errno != EINTR))
-            return moved < 0 ? errno : EIO;
+        moved = move_now(&dir->request, done, dir->bytes);
+        if (moved == 0 || (moved < 0 && moved != -EINTR))
+            return moved < 0 ? (int)-moved : EIO;
         done += moved < 0 ? 0 : (size_t)moved;
     }
     return 0;

@@ -6,10 +6,10 @@
 #define SERVER_STATE_DIR_H
 
 #include "cache/io.h"
+#include "server/disk_queue.h"
 #include "server/lookahead.h"
 #include "server/reclaimer.h"
 
-#include <aio.h>
 #include <stdbool.h>
 
 struct state_dir {
@@ -20,10 +20,10 @@ struct state_dir {
 
     bool direct;  /* the file has been asked to bypass the page cache */
     bool started; /* a read or a write has been */
-    bool writes;
     bool in_background;
-    size_t bytes; /* of it; the block may ask for more or fewer, to be aligned */
-    struct aiocb block;
+    size_t bytes; /* of it; the request may ask for more or fewer, to be aligned */
+    struct disk_request request;
+    struct disk_queue queue;
 
     struct reclaimer reclaimer;
     struct lookahead lookahead;
