@@ -7,6 +7,7 @@
 #include "server/log.h"
 
 #include <inttypes.h>
+#include <string.h>
 
 enum {
     TICK_MS = 100,
@@ -40,10 +41,26 @@ static void run(void *context, enum io_thread thread, io_work_fn *work, io_work_
     worker_run(&((struct tiers *)context)->workers[thread], work, done, argument);
 }
 
+/*
+ * On the CPU, the disk's thread copies its pieces itself. That is faster than the disk, whereas a
+ * stream costs two wake-ups for each piece.
+ */
+static bool copies_at_once(const struct tiers *tiers, enum io_thread thread)
+{
+    return thread == IO_THREAD_DISK && device_describe(tiers->device)->kind == DEVICE_CPU;
+}
+
 static recurd_status copy(void *context, enum io_thread thread, void *to, const void *from,
                           size_t bytes, struct error *error)
 {
     struct tiers *tiers = context;
+    if (copies_at_once(tiers, thread)) {
+        if (from)
+            memcpy(to, from, bytes);
+        else
+            memset(to, 0, bytes);
+        return RECURD_OK;
+    }
     struct device_stream *stream = tiers->transfers[thread].stream;
     return from ? device_copy(stream, to, from, bytes, error)
                 : device_fill(stream, to, 0, bytes, error);
@@ -52,7 +69,9 @@ static recurd_status copy(void *context, enum io_thread thread, void *to, const 
 static recurd_status await_copies(void *context, enum io_thread thread, struct error *error)
 {
     const struct transfer *transfer = &((struct tiers *)context)->transfers[thread];
-    return transfer_await(transfer->stream, transfer->event, RECURD_OK, error);
+    return copies_at_once(context, thread)
+               ? RECURD_OK
+               : transfer_await(transfer->stream, transfer->event, RECURD_OK, error);
 }
 
 static size_t ring_bytes(void *context, const struct op_shape *shape)

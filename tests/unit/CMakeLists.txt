@@ -3,6 +3,7 @@ recurd_add_test(test_device SOURCES test_device.c LIBRARIES recurd_kernels ${CMA
 recurd_add_test(test_dtype SOURCES test_dtype.c LIBRARIES recurd_descriptors)
 recurd_add_test(test_safetensors SOURCES test_safetensors.c LIBRARIES recurd_safetensors)
 recurd_add_test(test_cache SOURCES test_cache.c LIBRARIES recurd_cache recurd_reference)
+recurd_add_test(test_disk_queue SOURCES test_disk_queue.c LIBRARIES recurd_server)
 recurd_add_test(test_op SOURCES test_op.c LIBRARIES recurd_descriptors)
 recurd_add_test(test_options SOURCES test_options.c LIBRARIES recurd_options)
 target_compile_definitions(test_options PRIVATE OPTIONS_PAGE="${PROJECT_SOURCE_DIR}/docs/options.md")
