@@ -68,8 +68,8 @@ const Family BLOCKWISE = {blockwise::load, blockwise::workers, blockwise::run};
 int blockwise_slice_columns(const op_shape &shape)
 {
     const bool fits =
-        2 * blockwise::WIDEST / BLOCK * WARP <= blockwise::most_threads(shape.key_dim);
-    return fits && shape.value_dim > SLICE ? blockwise::WIDEST : SLICE;
+        2 * WIDEST / BLOCK * WARP <= blockwise::most_threads(shape.key_dim);
+    return fits && shape.value_dim > SLICE ? WIDEST : SLICE;
 }
 
 } // namespace recurd

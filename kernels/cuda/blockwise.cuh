@@ -20,17 +20,24 @@ __global__ void __launch_bounds__(most_threads(K)) run_blocks(const __grid_const
     extern __shared__ __align__(16) unsigned char memory[];
     Header<K> &header = *reinterpret_cast<Header<K> *>(memory);
     auto *stages = reinterpret_cast<Stage<K, FORM> *>(&header + 1);
+    const Roles roles(launch);
+    const int warp = warp_index(), stage = warp - roles.advancing;
     await_earlier_kernels();
-    for_each_job(launch, header.job, [&](const Job &) {
-        describe_job<K, FORM>(launch, header);
-        __syncthreads();
-        const Roles roles(launch);
-        const int warp = warp_index(), stage = warp - roles.advancing;
-        if (stage < 0)
-            Advancer<T, K, FORM>(launch, header, roles, warp).run(stages);
-        else
-            Preparer<T, K, FORM>(launch, header, stages[stage]).run(roles, stage);
-    });
+
+    // Each role has a loop of its own, so that neither holds registers for the other.
+    const NamedBarrier all{0, int(blockDim.x)};
+    if (stage < 0) {
+        while (all.sync(), all.any(false))
+            Advancer<T, K, FORM>(launch, header, stages, roles, warp).run(all);
+        return;
+    }
+    if (stage == 0)
+        header.current.open(launch);
+    while (all.sync(), all.any(stage == 0 && header.current.move_on(launch))) {
+        describe_job<K, FORM>(launch, header, stage, roles.stages);
+        all.sync();
+        Preparer<T, K, FORM>(launch, header, stages[stage]).run(roles, stage);
+    }
 }
 
 struct Variant {

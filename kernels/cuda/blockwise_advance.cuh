@@ -23,19 +23,21 @@ struct State : FragmentState<T, K> {
         return i / 2 * 8 + lane_index() % 4 * 2 + i % 2;
     }
 
-    DEVICE static int column(int c)
+    // Which of its columns this lane answers for. So does the one two lanes away.
+    DEVICE static int own_column()
     {
-        return threadIdx.x / WARP * BLOCK + lane_index() / 4 + 8 * c;
+        return lane_index() % 2;
     }
 
-    DEVICE static int output_index()
+    DEVICE static float total(const float (&x)[COLUMNS])
     {
-        return lane_index() % 4;
+        const float first = lane_sum<1, 4>(x[0]), second = lane_sum<1, 4>(x[1]);
+        return own_column() ? second : first;
     }
 
-    DEVICE static float sum(float x)
+    DEVICE static float of_column(float x, int c)
     {
-        return lane_sum<1, 4>(x);
+        return __shfl_sync(ALL_LANES, x, lane_index() / 4 * 4 + c);
     }
 
     DEVICE float &at(int i, int c)
@@ -65,31 +67,35 @@ class Advancer
   public:
     using Stage = blockwise::Stage<K, FORM>;
 
-    DEVICE Advancer(const Launch &launch, Header<K> &header, const Roles &roles, int warp)
-        : launch(launch), call(launch.call), header(header), job(header.job), roles(roles),
-          warp(warp), per_token(rows_per_token<FORM>(call))
+    DEVICE Advancer(const Launch &launch, Header<K> &header, Stage *stages, const Roles &roles, int warp)
+        : launch(launch), call(launch.call), header(header), job(header.current.job), stages(stages),
+          roles(roles), warp(warp)
     {
     }
 
-    DEVICE void run(Stage *stages)
+    // The job is `described` while its state is on the way.
+    DEVICE void run(const NamedBarrier &described)
     {
         state.reset(job, first_column());
         if (job.from)
             with_state_type(launch, job.from,
                             [&](auto *from) { state.load(from, extent(), first_column()); });
-        const int total = job.tokens * per_token;
-        for (int first = 0, index = 0; first < total; first += BLOCK) {
-            if (float *to = chunk_state_before(launch, job, Row(job.first_token, first, per_token)))
+        described.sync();
+        const int per_token = rows_per_token<FORM>(call), chunk_rows = CHUNK * per_token;
+        while (done < job.tokens * per_token) {
+            if (float *to = chunk_state_before(launch, job, Row(job.first_token, done, per_token)))
                 state.store(to, extent(), first_column());
-            Stage &stage = stages[index];
-            const int rows = min(BLOCK, total - first);
-            roles.prepared(index).sync();
-            if (__builtin_expect(stage.careful || !apply(stage, first, rows), false))
-                step_through(stage, first, rows);
-            if (FORM != Form::RANK_TWO && !launch.has_outputs())
-                follow_decay(stage);
-            roles.released(index).arrive();
-            index = index + 1 < roles.stages ? index + 1 : 0;
+            int end = job.tokens * per_token;
+            if (job.chunk_states)
+                end = min(end, done - done % chunk_rows + chunk_rows);
+            if (has_eraser<FORM>(call))
+                launch.has_outputs() ? sweep<true, true>(end) : sweep<true, false>(end);
+            else
+                launch.has_outputs() ? sweep<false, true>(end) : sweep<false, false>(end);
+            if (done < end) {
+                step_through(stages[turn], min(BLOCK, end - done));
+                release(launch.diagonal);
+            }
         }
         finish();
     }
@@ -114,48 +120,75 @@ class Advancer
         return {opaque(call.shape.key_dim), opaque(launch.columns(job))};
     }
 
-    // ((E A) S)' and (E Q) S, in one pass over the state.
+    // Takes blocks up to row `end`, or up to one that needs care.
+    template <bool ERASES, bool OUTPUTS>
+    DEVICE void sweep(int end)
+    {
+        do {
+            Stage &stage = stages[turn];
+            roles.prepared(turn).sync();
+            if (__builtin_expect(!apply<ERASES, OUTPUTS>(stage), false))
+                return;
+            release(!ERASES && !OUTPUTS);
+        } while (done < end);
+    }
+
+    DEVICE void release(bool follows_decay)
+    {
+        if (!RANK_TWO && follows_decay)
+            follow_decay(stages[turn]);
+        roles.released(turn).arrive();
+        turn = turn + 1 < roles.stages ? turn + 1 : 0;
+        done += BLOCK;
+    }
+
+    // ((E A) S)' and ((E Q) S)', in one pass over the state.
     template <bool ERASES, bool OUTPUTS>
     DEVICE void read_state(Stage &stage, float *erased, float *o) const
     {
-#pragma unroll
-        for (int i = 0; i < KEY_BLOCKS; i++) {
-            const Fragment s = state.operand(i);
-            if (ERASES)
-                multiply_transposed<T>(erased, s, stage.erasers().block(i).load());
-            if (OUTPUTS)
-                multiply_transposed<T>(o, stage.tiles.q.block(i).load(), s);
-        }
+        pipelined<KEY_BLOCKS>(
+            [&](int i) {
+                return FragmentPair{ERASES ? stage.erasers().right_operand(i) : Fragment{},
+                                    OUTPUTS ? stage.tiles.q.right_operand(i) : Fragment{}};
+            },
+            [&](int i, const FragmentPair &rows) {
+                const Fragment s = state.operand(i);
+                if (ERASES)
+                    multiply_transposed<T>(erased, s, rows.first);
+                if (OUTPUTS)
+                    multiply_transposed<T>(o, s, rows.second);
+            });
     }
 
-    // Changes nothing, and returns false, if an operand of any warp overflows.
-    DEVICE bool apply(Stage &stage, int first, int rows)
+    // Changes nothing, and returns false, if the block needs care or an operand of any warp
+    // overflows.
+    template <bool ERASES, bool OUTPUTS>
+    DEVICE bool apply(Stage &stage)
     {
-        const bool erases = has_eraser<FORM>(call), outputs = launch.has_outputs();
+        const bool careful = stage.careful;
         float erased[8] = {}, o[8] = {};
-        if (erases && outputs)
-            read_state<true, true>(stage, erased, o);
-        else if (erases)
-            read_state<true, false>(stage, erased, o);
-        else if (outputs)
-            read_state<false, true>(stage, erased, o);
+        read_state<ERASES, OUTPUTS>(stage, erased, o);
 
         // These are all transposed, like the state.
         const Fragment v = stage.tiles.v.block(warp).load_transposed();
         if constexpr (RANK_TWO)
-            multiply_transposed<T>(erased, v, stage.eraser_key.block().load());
+            multiply_transposed<T>(erased, v, stage.eraser_key.right_operand());
         float u[8];
 #pragma unroll
         for (int i = 0; i < 8; i++)
-            u[i] = RANK_TWO ? erased[i] : element_of<T>(v, i) - stage.erase.across(i) * erased[i];
-        if (erases)
-            multiply_transposed<T>(u, pack_floats<T>(u), stage.inverse.block().load());
-        const Fragment plain = pack_floats<T>(u);
+            u[i] = RANK_TWO ? erased[i]
+                   : ERASES ? element_of<T>(v, i) - stage.erase.across(i) * erased[i]
+                            : element_of<T>(v, i);
+        if (ERASES)
+            multiply_transposed<T>(u, pack_floats<T>(u), stage.inverse.right_operand());
+        const Fragment plain = ERASES ? pack_floats<T>(u) : v;
 #pragma unroll
         for (int i = 0; i < 8; i++)
             u[i] *= RANK_TWO ? 1 : stage.write.across(i);
         const Fragment written = pack_floats<T>(u);
 
+        if (careful)
+            return false;
         if constexpr (IS_HALF<T>) {
             RangeWatch<T> range;
             range.see(plain);
@@ -165,21 +198,18 @@ class Advancer
                 return false;
         }
 
-        const Fragment rest =
-            pack_block<T>([&](int i) { return u[i] - element_of<T>(written, i); });
-        if (erases && !IS_HALF<T>)
-            update<true>(stage, v, written, rest);
-        else
-            update<false>(stage, v, written, rest);
-        if (outputs) {
+        if (OUTPUTS) {
 #pragma unroll
             for (int i = 0; i < 8; i++)
-                o[i] *= RANK_TWO ? 1 : stage.query.down(i);
-            multiply_transposed<T>(o, stage.query_key.block().load(), RANK_TWO ? v : plain);
+                o[i] *= RANK_TWO ? 1 : stage.query.across(i);
+            multiply_transposed<T>(o, RANK_TWO ? v : plain, stage.query_key.right_operand());
             if constexpr (RANK_TWO)
-                multiply_transposed<T>(o, stage.query_b.block().load(), plain);
-            store_outputs(stage, o, first, rows);
+                multiply_transposed<T>(o, plain, stage.query_b.right_operand());
+            leave_outputs(stage, o, v);
         }
+        const Fragment rest =
+            pack_block<T>([&](int i) { return u[i] - element_of<T>(written, i); });
+        update<ERASES && !IS_HALF<T>>(stage, v, written, rest);
         return true;
     }
 
@@ -210,70 +240,51 @@ class Advancer
         }
     }
 
-    DEVICE void store_outputs(Stage &stage, float (&o)[8], int first, int rows) const
+    DEVICE void leave_outputs(Stage &stage, float (&o)[8], const Fragment &v) const
     {
 #pragma unroll
         for (float &x : o)
             x *= call.options.scale;
         if constexpr (FORM == Form::PER_HEAD) {
             if (call.inputs[OP_SKIP].data) {
-                const Fragment x = stage.tiles.v.block(warp).load();
 #pragma unroll
                 for (int i = 0; i < 8; i++)
                     o[i] +=
-                        header.parameters[warp * BLOCK + fragment_column(i)] * element_of<T>(x, i);
+                        header.parameters[warp * BLOCK + fragment_row(i)] * element_of<T>(v, i);
             }
             if (call.inputs[OP_Z].data) {
-                const Fragment z = stage.tiles.z.block(warp).load();
+                const Fragment z = stage.tiles.z.block(warp).load_transposed();
 #pragma unroll
                 for (int i = 0; i < 8; i++)
                     o[i] *= silu(element_of<T>(z, i));
             }
         }
-        const Fragment packed = pack_floats<T>(o);
-        const int value_dim = call.shape.value_dim, column = first_column() + fragment_column(0);
-        const bool in_pairs = (uintptr_t(call.output) / 2 | value_dim) % 2 == 0;
-#pragma unroll
-        for (int side = 0; side < 2; side++) {
-            const Row row(job.first_token, first + fragment_row(2 * side), per_token);
-            const int count = fragment_row(2 * side) < rows && row.is_last ? value_dim - column : 0;
-            uint16_t *to = static_cast<uint16_t *>(call.output) + column +
-                           (int64_t(row.token) * call.shape.value_heads + job.head) * value_dim;
-#pragma unroll
-            for (const int offset : {0, 8}) {
-                const uint32_t pair = packed.pairs[side + offset / 4];
-                if (in_pairs && offset < count)
-                    *reinterpret_cast<uint32_t *>(to + offset) = pair;
-                if (!in_pairs && offset < count)
-                    to[offset] = pair;
-                if (!in_pairs && offset + 1 < count)
-                    to[offset + 1] = pair >> 16;
-            }
-        }
+        __syncwarp();
+        stage.tiles.v.block(warp).store_transposed(pack_floats<T>(o));
     }
 
-    // The plain recurrence in fp32, from the inputs as they came. It stages rows over the tiles.
-    DEVICE void step_through(Stage &stage, int first, int rows)
+    // The plain recurrence in fp32, from the inputs as they came. It stages rows over the tiles, and
+    // stores their outputs itself.
+    DEVICE void step_through(Stage &stage, int rows)
     {
-        using Staged = recurd::Staged<K, WIDEST, FORM>;
+        using Staged = recurd::Staged<K, FORM>;
         constexpr int BATCH = sizeof stage.tiles / sizeof(Staged) >= 8 ? 8 : 4;
         static_assert(BATCH * sizeof(Staged) <= sizeof stage.tiles);
         Staged *staged = reinterpret_cast<Staged *>(&stage.tiles);
-        const auto row = [&](int index) { return Row(job.first_token, first + index, per_token); };
+        const Band band(launch.columns(job), blockIdx.y, launch.slice_columns);
 #pragma unroll 1
-        for (int done = 0; done < rows; done += BATCH) {
-            const int count = min(BATCH, rows - done);
+        for (int first = 0; first < rows; first += BATCH) {
+            const int count = min(BATCH, rows - first);
             roles.among_advancing().sync();
-#pragma unroll 1
-            for (int i = warp; i < count; i += roles.advancing)
-                stage_row(launch, job, row(done + i), slice_column(), staged[i]);
+            Stager<K, FORM>(launch, job, band, false).stage(done + first, count, staged, warp, roles.advancing);
             roles.among_advancing().sync();
-#pragma unroll 1
-            for (int i = 0; i < count; i++)
-                run_row(launch, job, state, row(done + i), slice_column(), staged[i]);
+            const int column = warp * BLOCK + fragment_row(2 * state.own_column());
+            run_rows(call, state, staged, count, {launch, job, band, column, lane_index() % 4 < 2});
         }
-        if (threadIdx.x == 0)
+        if (threadIdx.x == 0) {
+            stage.careful = true;
             count_careful_chunk(launch);
+        }
     }
 
     // Without an eraser, M is the diagonal of these products.
@@ -284,16 +295,13 @@ class Advancer
             decays[i] *= stage.decay_of((threadIdx.x + i * FEWEST_THREADS) % K);
     }
 
-    DEVICE void store_transition(float *m) const
+    DEVICE void store_transition(float *diagonal) const
     {
-        const int key_dim = call.shape.key_dim;
 #pragma unroll
-        for (int i = 0; i < divide_up(K, FEWEST_THREADS); i++) {
-            const int column = threadIdx.x + i * FEWEST_THREADS;
-            for (int row = 0; row < key_dim && column < key_dim && threadIdx.x < FEWEST_THREADS;
-                 row++)
-                m[row * key_dim + column] = row == column ? decays[i] * TRANSITION_SCALE : 0;
-        }
+        for (int i = 0; i < divide_up(K, FEWEST_THREADS); i++)
+            if (const int channel = threadIdx.x + i * FEWEST_THREADS;
+                channel < call.shape.key_dim && threadIdx.x < FEWEST_THREADS)
+                diagonal[channel] = decays[i];
     }
 
     DEVICE void finish()
@@ -316,9 +324,11 @@ class Advancer
     const advance &call;
     Header<K> &header;
     const Job &job;
+    Stage *const stages;
     const Roles roles;
     const int warp;
-    const int per_token;
+    int turn = 0; // among the stages
+    int done = 0; // rows
     State<T, K> state;
     float decays[2] = {1, 1};
 };

@@ -13,7 +13,7 @@ class Preparer
 {
   public:
     DEVICE Preparer(const Launch &launch, Header<K> &header, Stage<K, FORM> &stage)
-        : launch(launch), call(launch.call), header(header), job(header.job), stage(stage)
+        : launch(launch), call(launch.call), header(header), job(header.current.job), stage(stage)
     {
     }
 
@@ -21,12 +21,14 @@ class Preparer
     {
         const int per_token = rows_per_token<FORM>(call), total = job.tokens * per_token;
         const ChannelGates transform(call, job.head);
+        RowGates<FORM> gates(call, job.head);
+        gates.fetch_parameters();
         for (int first = index * BLOCK; first < total; first += roles.stages * BLOCK) {
             const int rows = job.kind == Job::BLANK ? 0 : min(BLOCK, total - first);
-            BlockLoader(job, per_token, first, rows)
-                .load(header.sources, shared_address(&stage.tiles));
             const Row row(job.first_token, first + own_row(), per_token);
-            const Gate gate = own_row() < rows ? row_gate<FORM>(call, job.head, row) : Gate{};
+            const auto raw = gates.fetch(row, own_row() < rows);
+            BlockRows(job, per_token, first, rows).load(header.sources, stage.tiles);
+            const Gate converted = gates.convert(raw, row), gate = own_row() < rows ? converted : Gate{};
             await_copies();
             __syncwarp();
             if constexpr (gates_channels(FORM))
@@ -37,6 +39,9 @@ class Preparer
                 prepare(multiply_rows<T>(launch, stage), gate);
             roles.prepared(index).arrive();
             roles.released(index).sync();
+            if (launch.has_outputs() && !stage.careful)
+                BlockRows(job, per_token, first, min(BLOCK, total - first)).store(header.outputs, stage.tiles.v);
+            __syncwarp();
         }
     }
 
@@ -136,10 +141,11 @@ class Preparer
     // substitution in fp32. Returns the row's sum of squares.
     DEVICE float invert(RangeWatch<T> &range)
     {
+        const int row = opaque(own_row());
         float x[BLOCK], squares = 0;
 #pragma unroll
         for (int j = 0; j < BLOCK; j++)
-            x[j] = j == own_row();
+            x[j] = j == row;
 #pragma unroll
         for (int m = BLOCK - 1; m > 0; m--)
 #pragma unroll
@@ -151,7 +157,7 @@ class Preparer
             }
 #pragma unroll
         for (int j = 0; j < BLOCK; j++) {
-            x[j] = j == own_row() ? 0 : x[j];
+            x[j] = j == row ? 0 : x[j];
             squares += x[j] * x[j];
         }
         const int side = lane_index() / BLOCK;

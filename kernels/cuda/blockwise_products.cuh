@@ -35,21 +35,20 @@ template <class T, int K>
 DEVICE Products multiply_rows(const Launch &launch, Stage<K, Form::PER_HEAD> &stage)
 {
     const bool outputs = launch.has_outputs(), norms = launch.call.options.qk_l2norm;
-    const bool keys = norms || has_eraser<Form::PER_HEAD>(launch.call);
+    const auto multiply = [](Floats &to, const Tile<K> &left, const Tile<K> &right) {
+        pipelined<K / BLOCK>(
+            [&](int i) { return FragmentPair{left.block(i).load(), right.right_operand(i)}; },
+            [&](int, const FragmentPair &pair) { multiply_transposed<T>(to, pair.first, pair.second); });
+    };
     Products products;
     Floats query_query = {};
-#pragma unroll 4
-    for (int i = 0; i < (outputs || keys ? K / BLOCK : 0); i++) {
-        const Fragment k = stage.tiles.k.block(i).load();
-        if (keys)
-            multiply_transposed<T>(products.eraser_key, k, k);
-        if (!outputs)
-            continue;
-        const Fragment q = stage.tiles.q.block(i).load();
-        multiply_transposed<T>(products.query_key, q, k);
-        if (norms)
-            multiply_transposed<T>(query_query, q, q);
-    }
+    if (outputs)
+        multiply(products.query_key, stage.tiles.q, stage.tiles.k);
+    if (!norms && !has_eraser<Form::PER_HEAD>(launch.call))
+        return products;
+    multiply(products.eraser_key, stage.tiles.k, stage.tiles.k);
+    if (outputs && norms)
+        multiply(query_query, stage.tiles.q, stage.tiles.q);
 #pragma unroll
     for (const int i : {0, 1, 6, 7})
         if (on_diagonal(i)) {

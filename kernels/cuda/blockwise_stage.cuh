@@ -16,22 +16,22 @@
 //
 // All that does not involve S is *prepared* ahead. Each preparing warp has a stage of shared memory
 // to itself, and loads and prepares every n-th block there, while the *advancing* warps, which hold
-// 16 columns of the state each, take the stages in turn.
+// 16 columns of the state each, take the stages in turn. They leave O in V's place, from where the
+// preparing warp stores it.
 #pragma once
 
-#include "kernels/cuda/launch.cuh"
+#include "kernels/cuda/jobs.cuh"
 #include "kernels/cuda/tiles.cuh"
 
 namespace recurd::blockwise
 {
 
-constexpr int WIDEST = 2 * SLICE; // columns of one thread block
 constexpr int MAX_STAGES = 7;     // each has two of the 16 barriers
 
 // 16 rows of 16-bit elements, or room for wider ones. The padding spreads the rows over the banks.
 template <int COLUMNS, int ELEMENT_BYTES = 2>
 struct Tile {
-    static constexpr int ROW_BYTES = COLUMNS * ELEMENT_BYTES + 16;
+    static constexpr int DATA_BYTES = COLUMNS * ELEMENT_BYTES, ROW_BYTES = DATA_BYTES + 16;
     uint4 units[COLUMNS > 0 ? BLOCK *ROW_BYTES / 16 : 1];
 
     // The 16 columns from number 16 index on.
@@ -41,12 +41,40 @@ struct Tile {
         return {shared_address(this) + lane % 16 * ROW_BYTES + lane / 16 * 16 + index * 32};
     }
 
+    // The same block, in the order of registers that a right operand needs.
+    DEVICE Fragment right_operand(int index = 0) const
+    {
+        const uint32_t lane = lane_index(), row = lane % 8 + lane / 16 * 8;
+        const Fragment f =
+            BlockAddress{shared_address(this) + row * ROW_BYTES + lane / 8 % 2 * 16 + index * 32}.load();
+        return {f.pairs[0], f.pairs[2], f.pairs[1], f.pairs[3]};
+    }
+
     template <class Element>
     DEVICE Element *row(int index)
     {
         return reinterpret_cast<Element *>(units + index * (ROW_BYTES / 16));
     }
 };
+
+struct FragmentPair {
+    Fragment first, second;
+};
+
+// Calls use(i, load(i)) for each i below COUNT, with the loads two calls ahead.
+template <int COUNT, class Load, class Use>
+DEVICE void pipelined(Load load, Use use)
+{
+    constexpr int AHEAD = 2;
+    decltype(load(0)) loaded[COUNT];
+#pragma unroll
+    for (int i = 0; i < COUNT + AHEAD; i++) {
+        if (i < COUNT)
+            loaded[i] = load(i);
+        if (i >= AHEAD)
+            use(i - AHEAD, loaded[i - AHEAD]);
+    }
+}
 
 // A number for each row of a block.
 struct alignas(16) PerRow {
@@ -121,25 +149,28 @@ struct Stage {
     }
 };
 
-// Where a job's rows of one tensor come from, and the tile that they go to.
-struct Source {
+// Where a job's rows of one tensor are, and the tile that holds a block of them.
+struct alignas(16) Source {
     const char *first; // in token 0
-    int64_t token_bytes;
-    int step_bytes;
+    uint32_t short_token_bytes; // the low half of token_bytes
+    uint32_t step_bytes;
+    int whole_bytes;  // `bytes`, if those fill the tile's rows in aligned pieces; otherwise 0
     int bytes;        // in a row; 0 fills the tile with zeros
     int padded_bytes; // 0 leaves the tile alone
     int tile_offset;  // in a stage
     int tile_row_bytes;
     int grain; // the largest copy that all of this is aligned to
+    int64_t token_bytes;
 };
 
-constexpr int MAX_SOURCES = 6;
+enum { KEYS, QUERIES, VALUES, GATES, ERASERS, WRITERS, OUTPUT_GATES, SOURCE_COUNT };
 
 // What a thread block keeps ahead of its stages.
 template <int K>
 struct alignas(16) Header {
-    Job job;
-    Source sources[MAX_SOURCES];
+    CurrentJob current;
+    Source sources[SOURCE_COUNT];
+    Source outputs;
     alignas(16) float parameters[K > WIDEST ? K : WIDEST]; // a ChannelParameter, or Mamba2's D
 };
 

@@ -212,6 +212,42 @@ __global__ void __launch_bounds__(THREADS) correct(const __grid_constant__ Launc
                                {extent, item % strips * COLUMNS}, h);
 }
 
+// Where M is diagonal, every element has a chain of its own. Several links are fetched at once.
+__global__ void __launch_bounds__(THREADS) correct_elements(const __grid_constant__ Launch launch)
+{
+    constexpr int AT_ONCE = 8;
+    await_earlier_kernels();
+    const Workspace &workspace = launch.workspace;
+    const op_shape &shape = launch.call.shape;
+    const int elements = shape.key_dim * shape.value_dim, tiles = divide_up(elements, THREADS);
+    for (int item = blockIdx.x; item < workspace.agenda->chain_count * tiles; item += gridDim.x) {
+        const Chain chain = workspace.agenda->chains[item / tiles];
+        const int element = item % tiles * THREADS + threadIdx.x, row = element / shape.value_dim;
+        if (element >= elements)
+            continue;
+        float h = chain.root[element];
+        bool ended = false;
+        for (int first = chain.first_link; !ended; first += AT_ONCE) {
+            Link links[AT_ONCE];
+            float m[AT_ONCE], n[AT_ONCE];
+#pragma unroll
+            for (int i = 0; i < AT_ONCE; i++) {
+                const int index = min(first + i, launch.workers - 1);
+                links[i] = workspace.agenda->links[index];
+                m[i] = workspace.transitions[index][row];
+                n[i] = workspace.offsets[index][element];
+            }
+#pragma unroll
+            for (int i = 0; i < AT_ONCE; i++) {
+                h = fmaf(m[i], h, n[i]);
+                if (!ended && links[i].result)
+                    links[i].result[element] = h;
+                ended = ended || links[i].last;
+            }
+        }
+    }
+}
+
 struct Variant {
     int key_dim;
     void (*plain)(Launch);
@@ -228,11 +264,13 @@ const Variant VARIANTS[] = {
 cudaError_t load_chain()
 {
     return load_kernels(
-        {VARIANTS[0].plain, VARIANTS[0].split, VARIANTS[1].plain, VARIANTS[1].split});
+        {VARIANTS[0].plain, VARIANTS[0].split, VARIANTS[1].plain, VARIANTS[1].split, correct_elements});
 }
 
 void run_chain(Queue &queue, const Launch &launch)
 {
+    if (launch.diagonal)
+        return queue.launch(correct_elements, queue.gpu.base.info.processors * 4, THREADS, 0, launch);
     const Variant &variant = variant_for(VARIANTS, launch);
     queue.launch(launch.call.inputs[OP_Q].dtype == RECURD_F32 ? variant.plain : variant.split,
                  queue.gpu.base.info.processors, THREADS, 0, launch);

@@ -46,30 +46,33 @@ __global__ void __launch_bounds__(THREADS) convolve(const __grid_constant__ Laun
     const Channel source(launch, channel);
     const advance_tensor &tensor = call.inputs[source.input];
 
-    float4 x[MAX_TAPS - 1 + STRIP] = {};
+    using Bits = std::conditional_t<WIDTH == 1, T, std::conditional_t<sizeof(T) == 2, uint2, uint4>>;
+    Bits x[MAX_TAPS - 1 + STRIP] = {};
+    const T *from = static_cast<const T *>(tensor.data) + source.offset;
 #pragma unroll
-    for (int i = 0; i < MAX_TAPS - 1 + STRIP; i++) {
-        const int64_t token = int64_t(first) + i - (MAX_TAPS - 1);
-        const T *at =
-            static_cast<const T *>(tensor.data) + token * tensor.token_stride + source.offset;
-        if (token >= 0 && token < call.tokens)
-            x[i] = WIDTH == 4 ? load_quad(at) : float4{float(*at)};
-    }
+    for (int i = 0; i < MAX_TAPS - 1 + STRIP; i++)
+        if (const int token = first + i - (MAX_TAPS - 1); unsigned(token) < unsigned(call.tokens))
+            x[i] = *reinterpret_cast<const Bits *>(from + token * tensor.token_stride);
+    Filter::Raw raw[WIDTH];
     Filter filters[WIDTH];
+    Window windows[WIDTH] = {};
 #pragma unroll
     for (int c = 0; c < WIDTH; c++)
-        filters[c] = Filter(call, channel + c);
+        raw[c] = Filter::fetch(call, channel + c);
 #pragma unroll
-    for (int i = 0; i < STRIP; i++) {
-        if (i >= call.tokens - first)
-            return;
-        float4 y{};
+    for (int c = 0; c < WIDTH; c++)
+        filters[c] = Filter(call, raw[c]);
+#pragma unroll
+    for (int i = 0; i < MAX_TAPS - 1 + STRIP; i++) {
+        const T *at = reinterpret_cast<const T *>(x + i);
+        float4 y = WIDTH == 4 ? load_quad(at) : float4{float(*at)};
 #pragma unroll
         for (int c = 0; c < WIDTH; c++)
-            (&y.x)[c] = filters[c]([&](int back) {
-                return back < call.shape.conv_width ? (&x[i + MAX_TAPS - 1 - back].x)[c] : 0;
-            });
-        T *to = static_cast<T *>(launch.convolved) + int64_t(first + i) * channels + channel;
+            (&y.x)[c] = filters[c].take(windows[c], (&y.x)[c]);
+        const int token = first + i - (MAX_TAPS - 1);
+        T *to = static_cast<T *>(launch.convolved) + int64_t(token) * channels + channel;
+        if (i < MAX_TAPS - 1 || token >= call.tokens)
+            continue;
         if constexpr (WIDTH == 4)
             store_quad(to, y);
         else
@@ -83,19 +86,32 @@ __global__ void __launch_bounds__(THREADS) cross_edges(const __grid_constant__ L
     const advance &call = launch.call;
     const int sequence = blockIdx.x, channel = blockIdx.y * THREADS + threadIdx.x;
     await_earlier_kernels();
-    if (slot_offset(launch, sequence) == PADDING)
+    const int64_t slot = slot_offset(launch, sequence);
+    if (slot == PADDING)
         return;
-    const Edges edges(launch, sequence);
+    const Edges edges(launch, sequence, slot);
     edges.keep_spare(channel, gridDim.y * THREADS);
     if (call.shape.conv_width == 0 || channel >= call.shape.conv_channels)
         return;
     const Channel source(launch, channel);
+    const advance_tensor &tensor = call.inputs[source.input];
     const int64_t first = launch.first_token(sequence);
-    for (int token = 0; token < min(launch.length(sequence), call.shape.conv_width - 1); token++)
-        store_element(launch.convolved, call.inputs[OP_Q].dtype,
-                      (first + token) * call.shape.conv_channels + channel,
-                      edges.convolved(source.input, source.offset, token));
-    edges.move_window(source.input, source.offset);
+    const int length = launch.length(sequence), past = launch.taken(sequence) - (MAX_TAPS - 1);
+    const auto opens = [&](int i) { return i < length; };
+    const auto closes = [&](int i) { return past + i >= 0; };
+    const Fetched<MAX_TAPS - 1> opening(tensor, first, source.offset, tensor.token_stride, opens);
+    const Fetched<MAX_TAPS - 1> closing(tensor, first + past, source.offset, tensor.token_stride, closes);
+    Window window = edges.window(channel), moved = window;
+    const Filter filter(call, Filter::fetch(call, channel));
+#pragma unroll
+    for (int i = 0; i < MAX_TAPS - 1; i++) {
+        if (opens(i))
+            store_element(launch.convolved, tensor.dtype, (first + i) * call.shape.conv_channels + channel,
+                          filter.take(window, opening[i]));
+        if (closes(i))
+            moved.slide(closing[i]);
+    }
+    edges.keep(channel, moved);
 }
 
 // By type, and by whether the channels can be taken in fours.
@@ -130,7 +146,7 @@ void run_edges(Queue &queue, Launch &launch)
     advance &call = launch.call;
     const recurd_dtype dtype = call.inputs[OP_Q].dtype;
     const int channels = call.shape.conv_width ? call.shape.conv_channels : 0;
-    if (channels && call.tokens > 0 && call.longest >= call.shape.conv_width) {
+    if (channels && call.tokens > 0 && call.longest >= MAX_TAPS) {
         const bool fours = comes_in_fours(launch);
         const dim3 blocks(divide_up<int64_t>(call.tokens, STRIP),
                           divide_up(channels, THREADS * (fours ? 4 : 1)));
@@ -149,8 +165,8 @@ void use_convolved(advance &call, void *convolved)
     const recurd_dtype dtype = call.inputs[OP_Q].dtype;
     for (const op_input input : {OP_Q, OP_K, OP_V}) {
         const int first = op_conv_offset(&call.shape, &call.options, input);
-        call.inputs[input] = {in_slot(convolved, first * element_bytes(dtype)), dtype,
-                              call.shape.conv_channels};
+        const uintptr_t data = uintptr_t(convolved) + first * element_bytes(dtype);
+        call.inputs[input] = {reinterpret_cast<void *>(data), dtype, call.shape.conv_channels};
     }
 }
 

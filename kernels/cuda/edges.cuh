@@ -13,126 +13,131 @@ static_assert(OP_Q == 0 && OP_K == 1 && OP_V == 2, "they index Launch::first_cha
 
 constexpr int MAX_TAPS = OP_MAX_CONV_WIDTH;
 
-// One channel's weights, which end with the present token's. Every kernel gets the same bits.
+// One channel's last inputs: [0] is the one before the present token. Beyond the width they are
+// of no account.
+struct Window {
+    float inputs[MAX_TAPS - 1];
+
+    DEVICE void slide(float x)
+    {
+#pragma unroll
+        for (int back = MAX_TAPS - 2; back > 0; back--)
+            inputs[back] = inputs[back - 1];
+        inputs[0] = x;
+    }
+};
+
+// One channel's weights. Every kernel gets the same bits.
 class Filter
 {
   public:
-    Filter() = default;
+    struct Raw {
+        Fetched<MAX_TAPS> weights;
+        Fetched<1> bias;
+    };
 
-    DEVICE Filter(const advance &call, int channel)
+    DEVICE static Raw fetch(const advance &call, int channel, bool present = true)
     {
         const int width = call.shape.conv_width;
-        const advance_tensor &biases = call.inputs[OP_CONV_BIAS];
-        bias = biases.data ? load_element(biases, 0, channel) : 0;
-#pragma unroll
-        for (int back = 0; back < MAX_TAPS; back++)
-            weights[back] = back < width ? load_element(call.inputs[OP_CONV_WEIGHT], 0,
-                                                        (channel + 1) * width - 1 - back)
-                                         : 0;
+        return {{call.inputs[OP_CONV_WEIGHT], 0, (channel + 1) * width - 1, -1,
+                 [&](int back) { return present && back < width; }},
+                fetch_element(call.inputs[OP_CONV_BIAS], 0, channel, present)};
     }
 
-    // input(back) is that of `back` tokens ago. It must be finite even beyond the width.
-    template <class Input>
-    DEVICE float operator()(Input input) const
+    Filter() = default;
+
+    DEVICE Filter(const advance &call, const Raw &raw)
+        : width(call.shape.conv_width), bias(raw.bias[0])
+    {
+#pragma unroll
+        for (int back = 0; back < MAX_TAPS; back++)
+            weights[back] = raw.weights[back];
+    }
+
+    // Convolves the present token's input, and slides the window over it.
+    DEVICE float take(Window &window, float x) const
     {
         float sum = bias;
 #pragma unroll
-        for (int back = MAX_TAPS - 1; back >= 0; back--)
-            sum = fmaf(weights[back], input(back), sum);
-        return silu(sum);
+        for (int back = MAX_TAPS - 1; back > 0; back--)
+            if (back < width)
+                sum = fmaf(weights[back], window.inputs[back - 1], sum);
+        window.slide(x);
+        return silu(fmaf(weights[0], x, sum));
     }
 
   private:
+    int width;
     float weights[MAX_TAPS];
     float bias;
 };
 
-// Of one sequence that is not padding. A channel is an offset in a token's q, k or v.
+// Of one sequence that is not padding.
 class Edges
 {
   public:
-    DEVICE Edges(const Launch &launch, int sequence)
-        : launch(launch), call(launch.call), slot(slot_offset(launch, sequence)),
-          first_token(launch.first_token(sequence)), tokens(launch.taken(sequence))
+    // `slot` is its offset.
+    DEVICE Edges(const Launch &launch, int sequence, int64_t slot)
+        : launch(launch), call(launch.call), sequence(sequence), slot(slot)
     {
     }
 
-    // `token` counts from the sequence's first in this advance.
-    DEVICE float convolved(op_input input, int offset, int token) const
+    DEVICE Window window(int channel, bool present = true) const
     {
-        const Filter filter(call, launch.first_channels[input] + offset);
-        return rounded(call.inputs[OP_Q].dtype, filter([&](int back) {
-                           return back < call.shape.conv_width ? raw(input, offset, token - back)
-                                                               : 0;
-                       }));
+        const float *stored = call.states.initial_window;
+        Window window{};
+        if (stored && present)
+            for_each_input(in_slot(stored, slot), channel,
+                           [&](int back, const float &x) { window.inputs[back] = x; });
+        return window;
     }
 
     // Once nothing reads this channel of the old window any more.
-    DEVICE void move_window(op_input input, int offset) const
+    DEVICE void keep(int channel, const Window &window) const
     {
-        if (!call.states.final_window)
-            return;
-        const int rows = call.shape.conv_width - 1;
-        float kept[MAX_TAPS - 1];
-#pragma unroll
-        for (int row = 0; row < MAX_TAPS - 1; row++)
-            kept[row] = row < rows ? raw(input, offset, tokens - rows + row) : 0;
-#pragma unroll
-        for (int row = 0; row < MAX_TAPS - 1; row++)
-            if (row < rows)
-                in_slot(call.states.final_window, slot)[window_index(input, offset, row)] =
-                    kept[row];
+        if (float *stored = call.states.final_window)
+            for_each_input(in_slot(stored, slot), channel,
+                           [&](int back, float &x) { x = window.inputs[back]; });
     }
 
     // By `threads` threads, of which this is number `thread`.
     DEVICE void keep_spare(int thread, int threads) const
     {
         const advance_tensor &spare = call.inputs[OP_SPARE];
-        if (!spare.data || !call.states.spare || tokens == 0)
+        if (!spare.data || !call.states.spare || launch.taken(sequence) == 0)
             return;
-        const int64_t row = int64_t(first_token + tokens - 1) * spare.token_stride;
-        const uint16_t *from =
-            static_cast<const uint16_t *>(spare.data) + row * (element_bytes(spare.dtype) / 2);
-        uint16_t *to = static_cast<uint16_t *>(in_slot(call.states.spare, slot));
+        const int64_t last = launch.first_token(sequence) + launch.taken(sequence) - 1;
+        const uint16_t *__restrict__ from = static_cast<const uint16_t *>(spare.data) +
+                                            last * spare.token_stride * (element_bytes(spare.dtype) / 2);
+        uint16_t *__restrict__ to = static_cast<uint16_t *>(in_slot(call.states.spare, slot));
 #pragma unroll 4
         for (int i = thread; i < call.shape.spare_bytes / 2; i += threads)
             to[i] = from[i];
     }
 
-    // Every one of the `blocks` that read a key head's part of the window calls this when it is
-    // done with it, and the last is told so. That leaves the counter at zero again.
-    DEVICE bool leaves_last(int key_head, unsigned blocks) const
+    // One thread of each of the `blocks` that read a key head's part of the window calls this, once
+    // its block has what it read. The last gets `blocks` - 1, and leaves the counter at zero again.
+    DEVICE unsigned arrive(int key_head, unsigned blocks) const
     {
-        unsigned *counter = reinterpret_cast<unsigned *>(in_slot(call.states.arrivals, slot));
-        __syncthreads();
-        bool last = false;
-        if (threadIdx.x == 0) {
-            __threadfence();
-            last = atomicInc(counter + key_head, blocks - 1) == blocks - 1;
-        }
-        return __syncthreads_or(last);
+        unsigned *counters = reinterpret_cast<unsigned *>(in_slot(call.states.arrivals, slot));
+        return atomicInc(counters + key_head, blocks - 1);
     }
 
   private:
-    DEVICE int window_index(op_input input, int offset, int row) const
+    template <class Float, class Visit>
+    DEVICE void for_each_input(Float *stored, int channel, Visit visit) const
     {
-        return row * call.shape.conv_channels + launch.first_channels[input] + offset;
-    }
-
-    DEVICE float raw(op_input input, int offset, int token) const
-    {
-        if (token >= 0)
-            return load_element(call.inputs[input], first_token + token, offset);
-        const int row = call.shape.conv_width - 1 + token;
-        const float *window = call.states.initial_window;
-        return window ? in_slot(window, slot)[window_index(input, offset, row)] : 0;
+        const int rows = call.shape.conv_width - 1;
+#pragma unroll
+        for (int back = 0; back < MAX_TAPS - 1; back++)
+            if (back < rows)
+                visit(back, stored[(rows - 1 - back) * call.shape.conv_channels + channel]);
     }
 
     const Launch &launch;
     const advance &call;
+    int sequence;
     int64_t slot;
-    int first_token;
-    int tokens;
 };
 
 } // namespace recurd

@@ -48,14 +48,66 @@ DEVICE uint32_t load_bits(const advance_tensor &tensor, int64_t token, int offse
 
 DEVICE float bits_to_float(uint32_t bits, recurd_dtype dtype)
 {
-    return dtype == RECURD_F32   ? __uint_as_float(bits)
-           : dtype == RECURD_F16 ? unpack<half>(bits).x
-                                 : unpack<bf16>(bits).x;
+    const float wide = __uint_as_float(bits << (dtype == RECURD_BF16 ? 16 : 0));
+    const float narrow = unpack<half>(bits).x;
+    return dtype == RECURD_F16 ? narrow : wide;
 }
 
 DEVICE float load_element(const advance_tensor &tensor, int64_t token, int offset)
 {
     return bits_to_float(load_bits(tensor, token, offset), tensor.dtype);
+}
+
+// A few elements of a tensor of any type. Their loads all start at once, and nothing waits for them
+// until one is asked for. Those of an absent tensor are zero.
+template <int COUNT>
+class Fetched
+{
+  public:
+    Fetched() = default;
+
+    // Element i lies i `stride` past the first, and is zero unless has(i).
+    template <class Has>
+    DEVICE Fetched(const advance_tensor &tensor, int64_t token, int offset, int64_t stride, Has has)
+        : dtype(tensor.dtype)
+    {
+        const auto load = [&](const auto *data) {
+            const auto *first = data + (token * tensor.token_stride + offset);
+#pragma unroll
+            for (int i = 0; i < COUNT; i++)
+                if (has(i))
+                    bits[i] = first[i * stride];
+        };
+        if (!tensor.data)
+            return;
+        if (dtype == RECURD_F32)
+            load(static_cast<const uint32_t *>(tensor.data));
+        else
+            load(static_cast<const uint16_t *>(tensor.data));
+    }
+
+    // A lane's share of `count` neighbours.
+    DEVICE static Fetched across_warp(const advance_tensor &tensor, int64_t token, int offset,
+                                      int count)
+    {
+        const int lane = opaque(threadIdx.x) & (WARP - 1);
+        return {tensor, token, offset + lane, WARP, [&](int i) { return i * WARP + lane < count; }};
+    }
+
+    DEVICE float operator[](int i) const
+    {
+        return bits_to_float(opaque(bits[i]), dtype);
+    }
+
+  private:
+    uint32_t bits[COUNT] = {};
+    recurd_dtype dtype = RECURD_F32;
+};
+
+DEVICE Fetched<1> fetch_element(const advance_tensor &tensor, int64_t token, int offset,
+                                bool present = true)
+{
+    return {tensor, token, offset, 0, [&](int) { return present; }};
 }
 
 // For a 16-bit type.
@@ -80,6 +132,18 @@ DEVICE void store_element(void *data, recurd_dtype dtype, int64_t index, float x
 HOST_DEVICE int element_bytes(recurd_dtype dtype)
 {
     return dtype == RECURD_F32 ? 4 : 2;
+}
+
+template <class Item, int COUNT>
+struct alignas(COUNT * sizeof(Item)) Neighbours {
+    Item of[COUNT];
+};
+
+// In one load.
+template <int COUNT, class Item>
+DEVICE auto neighbours(const Item &first)
+{
+    return reinterpret_cast<const Neighbours<Item, COUNT> &>(first);
 }
 
 // Four neighbours, aligned to their whole size.
@@ -107,6 +171,26 @@ DEVICE void store_quad(T *at, const float4 &quad)
     *reinterpret_cast<uint2 *>(at) = {pack<T>(quad.x, quad.y), pack<T>(quad.z, quad.w)};
 }
 
+DEVICE float4 scaled(const float4 &quad, float factor)
+{
+    return {quad.x * factor, quad.y * factor, quad.z * factor, quad.w * factor};
+}
+
+DEVICE void add_products(float4 &sums, const float4 &a, const float4 &b)
+{
+    sums = {fmaf(a.x, b.x, sums.x), fmaf(a.y, b.y, sums.y), fmaf(a.z, b.z, sums.z), fmaf(a.w, b.w, sums.w)};
+}
+
+DEVICE void add_scaled(float4 &sums, const float4 &quad, float factor)
+{
+    add_products(sums, quad, {factor, factor, factor, factor});
+}
+
+DEVICE float sum_of(const float4 &quad)
+{
+    return (quad.x + quad.y) + (quad.z + quad.w);
+}
+
 // Of a dense matrix.
 struct Extent {
     int rows;
@@ -114,7 +198,7 @@ struct Extent {
 };
 
 // Several groups of four neighbours in a matrix: quads[i] is in row place(i).x, from column
-// place(i).y, a multiple of 4. What lies outside the matrix reads as zero and is not written.
+// place(i).y, a multiple of 4. What lies outside the matrix reads as zero.
 template <int COUNT, class T, class Place>
 DEVICE void load_quads(float4 (&quads)[COUNT], const T *matrix, Extent extent, Place place)
 {
@@ -132,28 +216,6 @@ DEVICE void load_quads(float4 (&quads)[COUNT], const T *matrix, Extent extent, P
         for_each([](const T *at, int count) {
             const auto element = [&](int i) { return i < count ? float(at[i]) : 0; };
             return float4{element(0), element(1), element(2), element(3)};
-        });
-}
-
-template <int COUNT, class T, class Place>
-DEVICE void store_quads(const float4 (&quads)[COUNT], T *matrix, Extent extent, Place place)
-{
-    const auto for_each = [&](auto store) {
-#pragma unroll
-        for (int i = 0; i < COUNT; i++) {
-            const int2 at = place(i);
-            if (at.x < extent.rows && at.y < extent.columns)
-                store(matrix + (at.x * extent.columns + at.y), extent.columns - at.y, quads[i]);
-        }
-    };
-    if (__builtin_expect(extent.columns % 4 == 0, true))
-        for_each([](T *at, int, const float4 &quad) { store_quad(at, quad); });
-    else
-        for_each([](T *at, int count, const float4 &quad) {
-#pragma unroll
-            for (int i = 0; i < 4; i++)
-                if (i < count)
-                    at[i] = T((&quad.x)[i]);
         });
 }
 

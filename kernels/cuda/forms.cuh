@@ -14,7 +14,6 @@ namespace recurd
 {
 
 enum class Form {
-    DELTA_RULE, // a PER_HEAD that is compiled for one operator, and the simplest of its layers
     PER_HEAD,
     PER_CHANNEL,
     RANK_TWO,
@@ -47,13 +46,19 @@ HOST_DEVICE bool has_eraser(op_kind kind)
 template <Form FORM>
 DEVICE bool has_eraser(const advance &call)
 {
-    return FORM == Form::DELTA_RULE || FORM == Form::RANK_TWO || has_eraser(call.shape.kind);
+    return FORM == Form::RANK_TWO || has_eraser(call.shape.kind);
 }
 
 template <Form FORM>
 DEVICE bool reads_first(const advance &call)
 {
     return FORM == Form::PER_CHANNEL && call.shape.kind == OP_RWKV6;
+}
+
+// With Mamba2's D or z.
+DEVICE bool finishes_outputs(const advance &call)
+{
+    return call.inputs[OP_SKIP].data || call.inputs[OP_Z].data;
 }
 
 template <Form FORM>
@@ -77,36 +82,6 @@ struct Row {
     }
 };
 
-// Within a token's part of `input`, where a value head's channels begin.
-DEVICE int head_offset(const op_shape &shape, op_input input, int head, int step = 0)
-{
-    const int key_head = head / (shape.value_heads / shape.key_heads);
-    return input == OP_V || input == OP_Z ? (step * shape.value_heads + head) * shape.value_dim
-           : input == OP_G                ? head * shape.key_dim
-           : input == OP_K                ? (step * shape.key_heads + key_head) * shape.key_dim
-                                          : key_head * shape.key_dim;
-}
-
-// The parameter that an operator has for each key channel: dt_bias, u or ka. It is 0 if absent.
-struct ChannelParameter {
-    const advance_tensor *tensor;
-    int row;
-    int offset;
-
-    DEVICE ChannelParameter(const advance &call, int sequence, int head)
-    {
-        const op_kind kind = call.shape.kind;
-        tensor = &call.inputs[kind == OP_RWKV6 ? OP_BONUS : kind == OP_RWKV7 ? OP_KA : OP_DT_BIAS];
-        row = kind == OP_RWKV6 ? sequence : 0;
-        offset = head_offset(call.shape, kind == OP_RWKV7 ? OP_K : OP_G, head);
-    }
-
-    DEVICE float operator[](int channel) const
-    {
-        return tensor->data ? load_element(*tensor, row, offset + channel) : 0;
-    }
-};
-
 DEVICE float updated_key(float k, float rate, float ka)
 {
     return k * fmaf(rate - 1, ka, 1);
@@ -119,15 +94,6 @@ DEVICE void expand_rate(float &k, float &a, float &b, float ka)
     k = updated_key(k, rate, ka);
     a = -b;
     b *= rate;
-}
-
-// Mamba2's D.
-DEVICE float skip_weight(const advance &call, int head, int column)
-{
-    const advance_tensor &skip = call.inputs[OP_SKIP];
-    return !skip.data          ? 0
-           : skip.token_stride ? load_element(skip, head, column)
-                               : load_element(skip, 0, head);
 }
 
 } // namespace recurd

@@ -1,7 +1,7 @@
-// Gates and betas, with the steps that fuse into the kernels.
+// Gates, betas and learned parameters, with the steps that fuse into the kernels.
 #pragma once
 
-#include "kernels/cuda/forms.cuh"
+#include "kernels/cuda/launch.cuh"
 
 namespace recurd
 {
@@ -86,43 +86,104 @@ class GateReader
     float bias = 0;
 };
 
-// Of any operator. Where each channel has a gate of its own, g is 0.
+// The same for any operator. Where each channel has a gate of its own, g is 0.
 template <Form FORM>
-DEVICE Gate row_gate(const advance &call, int head, Row row)
+class RowGates
 {
-    if constexpr (FORM == Form::DELTA_RULE) {
-        const GateReader reader(call, head);
-        return reader.convert(reader.fetch(row.token));
-    }
-    const op_options &options = call.options;
-    const auto read = [&](op_input input, int token, int offset, float otherwise) {
-        const advance_tensor &tensor = call.inputs[input];
-        return tensor.data ? load_element(tensor, token, offset) : otherwise;
+  public:
+    struct Raw {
+        Fetched<1> g, beta;
     };
-    const float beta = read(OP_BETA, row.token, row.step * call.shape.value_heads + head, 1);
-    if constexpr (gates_channels(FORM))
-        return {0, beta_from(beta, options)};
 
-    const float raw = read(OP_G, row.token, head, 0), bias = read(OP_DT_BIAS, 0, head, 0);
-    const float rate = read(options.gate_in_kernel ? OP_A_LOG : OP_RATE, 0, head, 0);
-    if (call.shape.kind == OP_MAMBA2) {
-        const float step = options.dt_softplus ? softplus(raw + bias) : raw + bias;
-        const float size = step < options.dt_min   ? options.dt_min
-                           : step > options.dt_max ? options.dt_max
-                                                   : step;
-        return {size * rate, size};
+    DEVICE RowGates(const advance &call, int head) : call(call), head(head)
+    {
     }
-    const float g = options.gate_in_kernel ? -expf(rate) * softplus(raw + bias) : raw + rate;
-    return {row.step == 0 ? g : 0, beta_from(beta, options)};
+
+    // Once, before any convert().
+    DEVICE void fetch_parameters()
+    {
+        bias = fetch_element(call.inputs[OP_DT_BIAS], 0, head);
+        rate = call.options.gate_in_kernel ? fetch_element(call.inputs[OP_A_LOG], 0, head)
+                                           : fetch_element(call.inputs[OP_RATE], 0, head);
+    }
+
+    DEVICE Raw fetch(Row row, bool present = true) const
+    {
+        return {fetch_element(call.inputs[OP_G], row.token, head, present),
+                fetch_element(call.inputs[OP_BETA], row.token,
+                              row.step * call.shape.value_heads + head, present)};
+    }
+
+    DEVICE Gate convert(const Raw &raw, Row row) const
+    {
+        const op_options &options = call.options;
+        const float beta = call.inputs[OP_BETA].data ? beta_from(raw.beta[0], options) : 1;
+        if constexpr (gates_channels(FORM))
+            return {0, beta};
+        float x = raw.g[0];
+        if (options.gate_in_kernel || options.dt_softplus)
+            x = softplus(x + bias[0]);
+        else if (call.shape.kind == OP_MAMBA2)
+            x += bias[0];
+        if (call.shape.kind == OP_MAMBA2) {
+            const float size = x < options.dt_min ? options.dt_min : x > options.dt_max ? options.dt_max : x;
+            return {size * rate[0], size};
+        }
+        const float g = options.gate_in_kernel ? -expf(rate[0]) * x : x + rate[0];
+        return {row.step == 0 ? g : 0, beta};
+    }
+
+  private:
+    const advance &call;
+    int head;
+    Fetched<1> bias, rate;
+};
+
+// The parameter that an operator has for each key channel: dt_bias, u or ka.
+struct ChannelParameter {
+    const advance_tensor &tensor;
+    int row;
+    int offset;
+
+    DEVICE ChannelParameter(const Launch &launch, int sequence, int head)
+        : tensor(launch.call.inputs[input_of(launch.call.shape.kind)]),
+          row(launch.call.shape.kind == OP_RWKV6 ? sequence : 0),
+          offset(launch.head_offset(launch.call.shape.kind == OP_RWKV7 ? OP_K : OP_G, head))
+    {
+    }
+
+    DEVICE float operator[](int channel) const
+    {
+        return fetch_element(tensor, row, offset + channel)[0];
+    }
+
+  private:
+    DEVICE static op_input input_of(op_kind kind)
+    {
+        return kind == OP_RWKV6 ? OP_BONUS : kind == OP_RWKV7 ? OP_KA : OP_DT_BIAS;
+    }
+};
+
+// Mamba2's D, for every 32nd of the `count` columns from `first` on.
+template <int COUNT>
+DEVICE Fetched<COUNT> fetch_skip(const advance &call, int head, int first, int count)
+{
+    const advance_tensor &skip = call.inputs[OP_SKIP];
+    const bool wide = skip.token_stride > 0;
+    return {skip, head, wide ? first : head, wide ? WARP : 0, [&](int i) { return i * WARP < count; }};
 }
 
 // Turns the raw input of a value head's key channels into their gates.
 class ChannelGates
 {
   public:
+    DEVICE ChannelGates(const op_options &options, float log_rate)
+        : options(options), rate(options.gate_in_kernel ? expf(log_rate) : 0)
+    {
+    }
+
     DEVICE ChannelGates(const advance &call, int head)
-        : options(call.options),
-          rate(options.gate_in_kernel ? expf(load_element(call.inputs[OP_A_LOG], 0, head)) : 0)
+        : ChannelGates(call.options, fetch_element(call.inputs[OP_A_LOG], 0, head)[0])
     {
     }
 

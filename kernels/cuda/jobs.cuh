@@ -10,30 +10,41 @@ namespace recurd
 constexpr int64_t PADDING = -1;
 
 // In bytes, or PADDING.
-DEVICE int64_t slot_offset(const Launch &launch, int sequence)
+DEVICE int64_t offset_of_slot(const advance_states &states, int slot)
 {
-    const advance_states &states = launch.call.states;
-    const int slot = launch.slot(sequence);
     if (slot < 0 || slot >= states.slot_count)
         return PADDING;
     return states.slot_offsets ? states.slot_offsets[slot] : slot * states.slot_bytes;
 }
 
-template <class T>
-HOST_DEVICE T *in_slot(T *base, int64_t offset_bytes)
+DEVICE int64_t slot_offset(const Launch &launch, int sequence)
 {
-    return reinterpret_cast<T *>(reinterpret_cast<uintptr_t>(base) + offset_bytes);
+    return offset_of_slot(launch.call.states, launch.slot(sequence));
+}
+
+template <class T>
+DEVICE T *in_slot(T *base, int64_t offset_bytes)
+{
+    using Byte = std::conditional_t<std::is_const_v<T>, const char, char>;
+    return reinterpret_cast<T *>(reinterpret_cast<Byte *>(base) + offset_bytes);
+}
+
+// What the compiler cannot tell of an address that was chosen among several.
+template <class T>
+DEVICE T *in_global(T *pointer)
+{
+    __builtin_assume(__isGlobal(pointer));
+    return pointer;
 }
 
 // Without its tokens.
-DEVICE Job state_of(const Launch &launch, int sequence, int head)
+DEVICE Job state_of(const Launch &launch, int sequence, int head, int64_t slot)
 {
     const advance &call = launch.call;
     Job job{};
     job.head = head;
     job.sequence = sequence;
-    const int64_t slot = slot_offset(launch, sequence);
-    const int64_t within = int64_t(head) * call.shape.key_dim * call.shape.value_dim;
+    const int within = head * call.shape.key_dim * call.shape.value_dim;
     job.kind = slot == PADDING ? Job::BLANK : Job::STATE;
     job.ends_run = slot != PADDING;
     const int64_t state = slot + within * element_bytes(call.shape.state_type);
@@ -44,17 +55,21 @@ DEVICE Job state_of(const Launch &launch, int sequence, int head)
     return job;
 }
 
-DEVICE Job whole_run(const Launch &launch, int sequence, int head)
+DEVICE Job with_tokens(const Launch &launch, Job job, int first_token, int tokens)
 {
     const advance &call = launch.call;
-    const int first_token = launch.first_token(sequence), tokens = launch.length(sequence);
-    Job job = state_of(launch, sequence, head);
     job.first_token = first_token;
     job.tokens = tokens;
     if (job.kind != Job::BLANK && call.chunk_states && tokens > 0 && launch.has_outputs())
-        job.chunk_states = call.chunk_states + call.first_chunks[sequence] * launch.chunk_stride() +
-                           int64_t(head) * call.shape.key_dim * call.shape.value_dim;
+        job.chunk_states = call.chunk_states + call.first_chunks[job.sequence] * launch.chunk_stride() +
+                           job.head * call.shape.key_dim * call.shape.value_dim;
     return job;
+}
+
+DEVICE Job whole_run(const Launch &launch, int sequence, int head)
+{
+    const int first_token = launch.first_token(sequence), tokens = launch.length(sequence);
+    return with_tokens(launch, state_of(launch, sequence, head, slot_offset(launch, sequence)), first_token, tokens);
 }
 
 // Chunks [begin, end) of a run, from zero and to nowhere.
@@ -94,14 +109,13 @@ DEVICE bool overwrites_origin(const Job &run)
 }
 
 // One thread of the grid calls this for each run that is advanced.
-DEVICE void count_tokens(const Launch &launch, const Job &run)
+DEVICE void count_tokens(const Launch &launch, const Job &run, int64_t slot)
 {
-    const advance &call = launch.call;
-    if (run.head > 0 || run.kind == Job::BLANK || !call.states.progress)
+    advance_progress *progress = launch.call.states.progress;
+    if (run.head > 0 || slot == PADDING || !progress)
         return;
-    advance_progress *progress = in_slot(call.states.progress, slot_offset(launch, run.sequence));
     // Atomic only because that needs no answer from memory.
-    atomicAdd(reinterpret_cast<unsigned long long *>(&progress->position), run.tokens);
+    atomicAdd(reinterpret_cast<unsigned long long *>(&in_slot(progress, slot)->position), run.tokens);
 }
 
 // `size` is the largest magnitude in this thread's part of the state. Whole warps call these two.
@@ -140,6 +154,22 @@ DEVICE bool warmup_held(const Cut &cut)
 class JobQueue
 {
   public:
+    struct Bookmark {
+        Place at;
+        Place end;
+        bool started;
+    };
+
+    DEVICE JobQueue(const Launch &launch, const Bookmark &mark)
+        : launch(launch), at(mark.at), end(mark.end), started(mark.started)
+    {
+    }
+
+    DEVICE Bookmark bookmark() const
+    {
+        return {at, end, started};
+    }
+
     DEVICE explicit JobQueue(const Launch &launch) : launch(launch)
     {
         if (launch.pass == Pass::OUTPUTS) {
@@ -172,8 +202,8 @@ class JobQueue
             job = whole_run(launch, at.sequence, at.team * launch.crew + worker() % launch.crew);
             if (job.tokens < launch.short_below)
                 continue;
-            if (at.chunk == 0 && blockIdx.y == 0 && lane_index() == 0)
-                count_tokens(launch, job);
+            if (at.chunk == 0 && job.head == 0 && blockIdx.y == 0 && lane_index() == 0)
+                count_tokens(launch, job, slot_offset(launch, job.sequence));
             if (at.same_run(end))
                 stop_at_cut(job);
             if (at.chunk > 0)
@@ -248,22 +278,47 @@ class JobQueue
     bool started = false;
 };
 
-// For a kernel whose warps all work alike: calls run(job) on each job that has columns in this
-// block's slice. `job` is in shared memory.
-template <class Run>
-DEVICE void for_each_job(const Launch &launch, Job &job, Run run)
-{
-    JobQueue queue(launch);
-    for (;;) {
+// A block's job, in shared memory, where the rest of its queue takes no registers. One warp keeps it.
+struct CurrentJob {
+    Job job;
+    JobQueue::Bookmark rest;
+
+    DEVICE void open(const Launch &launch)
+    {
+        const JobQueue queue(launch);
+        if (lane_index() == 0)
+            rest = queue.bookmark();
+    }
+
+    // To the next job that has columns in this block's slice, if there is one.
+    DEVICE bool move_on(const Launch &launch)
+    {
+        JobQueue queue(launch, rest);
         Job next;
-        __syncthreads();
-        const bool found = threadIdx.x < WARP && queue.next(next);
-        if (found && threadIdx.x == 0)
+        do {
+            if (!queue.next(next))
+                return false;
+        } while (int(blockIdx.y) * launch.slice_columns >= launch.columns(next));
+        __syncwarp();
+        if (lane_index() == 0) {
             job = next;
-        if (!__syncthreads_or(found))
+            rest = queue.bookmark();
+        }
+        return true;
+    }
+};
+
+// For a kernel whose warps all work alike.
+template <class Run>
+DEVICE void for_each_job(const Launch &launch, CurrentJob &current, Run run)
+{
+    if (threadIdx.x < WARP)
+        current.open(launch);
+    for (;;) {
+        __syncthreads();
+        if (!__syncthreads_or(threadIdx.x < WARP && current.move_on(launch)))
             return;
-        if (int(blockIdx.y) * launch.slice_columns < launch.columns(job))
-            run(job);
+        run(current.job);
     }
 }
 

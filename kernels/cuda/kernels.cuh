@@ -83,13 +83,13 @@ void use_convolved(advance &call, void *convolved);
 
 // The recurrent kernel on whole runs, a block for each slice: the short ones if there is a limit.
 cudaError_t load_steps();
-void run_steps(Queue &queue, const Launch &launch);
+void run_steps(Queue &queue, Launch launch);
 
 // The same with deferred writes, or their commit; and the folding of those into the states.
 cudaError_t load_deferred();
 bool deferring_pays(const gpu_device &gpu, const advance &call);
 void run_deferred(Queue &queue, const Launch &launch);
-void run_fold(Queue &queue, const Launch &launch);
+void run_fold(Queue &queue, Launch launch);
 
 // Why the Hopper kernel cannot take this advance, or null.
 const char *hopper_objection(const gpu_device &gpu, const advance &call);

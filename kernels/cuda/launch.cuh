@@ -20,11 +20,24 @@ namespace recurd
 
 constexpr int CHUNK = ADVANCE_CHUNK_TOKENS;
 constexpr int SLICE = 64;        // state columns that four warps hold
+constexpr int WIDEST = 2 * SLICE; // that one thread block takes
 constexpr int MAX_WORKERS = 256; // of a split advance
 constexpr int MAX_SLICES = OP_MAX_HEAD_DIM / SLICE;
 
 // A deferred advance adds at most this many rows to a ring.
 constexpr int MOST_DEFERRED_ROWS = 8;
+
+// The recurrent kernel has room for this many at a time.
+HOST_DEVICE constexpr int most_staged_rows(int key_dim)
+{
+    return key_dim <= 128 ? MOST_DEFERRED_ROWS : 4;
+}
+
+// Of one sequence.
+inline int64_t most_rows(const advance &call)
+{
+    return int64_t(call.longest) * call.options.householders;
+}
 
 // M starts as this multiple of the identity, so that it can shrink far in fp16 operands.
 constexpr float TRANSITION_SCALE = 256;
@@ -132,15 +145,18 @@ struct Launch {
     Pass pass;
     advance_split split; // OFF unless there is a workspace
     bool warms_up;       // the kernel can vouch for a warmup; the recurrent one is always exact
-    bool diagonal;       // so is M, and the job that finds N writes it too
+    bool diagonal;       // so is M, and the job that finds N writes that diagonal too
     bool fuses_edges;    // the recurrent kernel does the work of edges.cuh itself
     bool defers;         // the recurrent kernel leaves its writes in the rings
     int workers;
+    int knob;
     int crew;          // value heads of one key head that run abreast, and so share q and k in L2
     int short_below;   // shorter sequences are left to a launch of the recurrent kernel
     int slice_columns; // of the blocks that take jobs
     int first_channels[3]; // of q, k and v, in the convolution
     void *convolved;       // [tokens, conv_channels], unless that is fused
+    int group;             // the value heads of one key head
+    int group_inverse;     // in units of 2^-20, rounded up
     Workspace workspace;
     Tally *tally; // may be null
 
@@ -150,6 +166,16 @@ struct Launch {
         int32_t cu_seqlens[ADVANCE_CARRIED_ROWS + 1];
         int32_t slots[ADVANCE_CARRIED_ROWS];
     } carried;
+
+    // With nothing planned.
+    static Launch of(const advance &call)
+    {
+        Launch launch{};
+        launch.call = call;
+        launch.group = call.shape.value_heads / call.shape.key_heads;
+        launch.group_inverse = divide_up(1 << 20, launch.group);
+        return launch;
+    }
 
     DEVICE int first_token(int sequence) const
     {
@@ -181,7 +207,18 @@ struct Launch {
 
     DEVICE int key_head(int value_head) const
     {
-        return value_head / (call.shape.value_heads / call.shape.key_heads);
+        static_assert(OP_MAX_HEADS * OP_MAX_HEADS <= 1 << 20, "so that this is exact");
+        return value_head * group_inverse >> 20;
+    }
+
+    // Within a token's part of `input`, where a value head's channels begin.
+    DEVICE int head_offset(op_input input, int head, int step = 0) const
+    {
+        const op_shape &shape = call.shape;
+        return input == OP_V || input == OP_Z ? (step * shape.value_heads + head) * shape.value_dim
+               : input == OP_G                ? head * shape.key_dim
+               : input == OP_K ? (step * shape.key_heads + key_head(head)) * shape.key_dim
+                               : key_head(head) * shape.key_dim;
     }
 
     DEVICE int columns(const Job &job) const

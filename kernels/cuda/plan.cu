@@ -88,13 +88,13 @@ bool may_gain_from_cuts(const gpu_device &gpu, const advance &call, struct advan
                         launch.workers / launch.crew);
 }
 
-// Only a short step: every block would repeat the work on q and k. A deferred commit has few
-// blocks.
+// Only a step whose rows are staged at once: every block would repeat the work on q and k. A
+// deferred commit has few blocks.
 bool fuses_edges(const advance &call, const struct advance_plan &plan)
 {
     const bool shares_window = call.shape.conv_width > 0 && call.states.final_window;
     return plan.kernel == ADVANCE_KERNEL_RECURRENT && !plan.context_parallel &&
-           !(plan.defers && call.kept) && call.longest <= ADVANCE_MAX_DRAFT &&
+           !(plan.defers && call.kept) && most_rows(call) <= most_staged_rows(call.shape.key_dim) &&
            (call.states.arrivals || !shares_window);
 }
 
@@ -102,7 +102,7 @@ bool can_defer(const advance &call, const struct advance_plan &plan)
 {
     return call.states.ring && plan.kernel == ADVANCE_KERNEL_RECURRENT && !plan.context_parallel &&
            !call.chunk_states &&
-           int64_t(call.longest) * call.options.householders <= MOST_DEFERRED_ROWS;
+           most_rows(call) <= MOST_DEFERRED_ROWS;
 }
 
 const char *objection(const gpu_device &gpu, advance call, advance_kernel kernel)
@@ -139,8 +139,7 @@ const Family &family_of(advance_kernel kernel, const op_shape &shape)
 Launch prepare_launch(const gpu_device &gpu, const advance &call, const struct advance_plan &plan,
                       void *workspace, size_t *workspace_bytes)
 {
-    Launch launch{};
-    launch.call = call;
+    Launch launch = Launch::of(call);
     launch.pass = Pass::OUTPUTS;
     launch.split = plan.context_parallel ? plan.split : ADVANCE_SPLIT_OFF;
     launch.warms_up = plan.kernel != ADVANCE_KERNEL_RECURRENT;
@@ -149,6 +148,7 @@ Launch prepare_launch(const gpu_device &gpu, const advance &call, const struct a
     launch.diagonal = blockwise && !has_eraser(call.shape.kind);
     launch.slice_columns = blockwise ? blockwise_slice_columns(call.shape) : SLICE;
     launch.defers = plan.defers;
+    launch.knob = getenv("KNOB") ? atoi(getenv("KNOB")) : 0;
     launch.fuses_edges = fuses_edges(call, plan);
     launch.crew = crew_for(call.shape);
     launch.workers = workers_for(gpu, launch, plan);

@@ -24,7 +24,7 @@ struct Shared {
     Panel p;
     InverseScratch scratch;
     ChunkFactors factors;
-    Job job;
+    CurrentJob current;
 };
 
 // The part of a tensor that a panel shows: `rows` tokens, and up to 64 of `columns` channels.
@@ -290,7 +290,7 @@ __global__ void __launch_bounds__(THREADS, K <= 64 ? 3 : 2)
     shared.t.clear(threadIdx.x, THREADS);
     shared.p.clear(threadIdx.x, THREADS);
     await_earlier_kernels();
-    for_each_job(launch, shared.job,
+    for_each_job(launch, shared.current,
                  [&](const Job &job) { Worker<T, K>(launch, shared).run(job); });
 }
 

@@ -8,54 +8,90 @@ namespace
 
 using namespace recurrent;
 
-template <int K, Form FORM>
-__global__ void __launch_bounds__(THREADS, resident_blocks(K))
-    recurrent_steps(const __grid_constant__ Launch launch)
+// As many as leave enough registers.
+HOST_DEVICE constexpr int resident_blocks(int key_dim, Form form)
 {
-    const OwnSlice slice(launch);
-    await_earlier_kernels();
-    Job job = whole_run(launch, slice.sequence, slice.head);
-    if (launch.short_below > 0 && job.tokens >= launch.short_below)
-        return;
-    job.tokens = launch.taken(job.sequence);
-    if (slice.index == 0 && threadIdx.x == 0)
-        count_tokens(launch, job);
-    const bool pending = !gates_channels(FORM) && Ring<K>::of(launch, job, slice.index).is_in_use();
-    run_job<K, FORM>(launch, job, slice.index, launch.fuses_edges, [&](State<K> &state) {
-        if (__builtin_expect(pending, false))
-            Ring<K>::of(launch, job, slice.index).drain_into(state, job.to);
-    });
+    return key_dim > 64 ? 512 / key_dim : form == Form::RANK_TWO ? 7 : 8;
 }
 
-struct Variant {
-    int key_dim;
-    void (*by_form[4])(Launch);
-};
+// `ROLE` is this warp's.
+template <int K, Form FORM, int WIDTH, Role ROLE>
+DEVICE void run_band(const Launch &launch, const Sharing &sharing)
+{
+    constexpr bool MAY_HAVE_RING = FORM == Form::PER_HEAD && ROLE & HOLDS_STATE;
+    const bool convolves = launch.fuses_edges && launch.call.shape.conv_width > 0;
+    await_earlier_kernels();
+    const OwnSequence sequence(launch, sharing, ROLE & HOLDS_STATE || convolves || launch.call.inputs[OP_SPARE].data);
+    if (launch.short_below > 0 && sequence.length >= launch.short_below)
+        return;
+    const Job job = sequence.run(launch, blockIdx.y, convolves ? launch.call.longest : INT32_MAX);
+    const Band band(launch.call.shape.value_dim, blockIdx.x, WIDTH);
+    const Ring ring(launch, job, sequence.offset, band);
+    __shared__ CursorInbox cursor;
+    if (MAY_HAVE_RING)
+        ring.order_cursor(cursor);
+    run_job<K, FORM, WIDTH, ROLE>(launch, job, sequence.offset, sharing, band, [&](auto &state) {
+        if (MAY_HAVE_RING && __builtin_expect(cursor.take().is_in_use(), false))
+            ring.drain_into(state, cursor.take(), job.to);
+    });
+    if (ROLE & HOLDS_STATE && band.first == 0 && threadIdx.x == 0)
+        count_tokens(launch, job, sequence.offset);
+}
+
+template <int K, Form FORM>
+__global__ void __launch_bounds__(THREADS, resident_blocks(K, FORM))
+    recurrent_steps(const __grid_constant__ Launch launch, const __grid_constant__ Sharing sharing)
+{
+    run_band<K, FORM, SLICE, BOTH>(launch, sharing);
+}
+
+// A few runs wait on the longest chain of instructions, and not on bandwidth. So this has four times
+// the threads for each.
+template <int K, Form FORM>
+__global__ void __launch_bounds__(2 * THREADS, 3)
+    narrow_steps(const __grid_constant__ Launch launch, const __grid_constant__ Sharing sharing)
+{
+    if (warp_index() < THREADS / WARP)
+        run_band<K, FORM, NARROW, HOLDS_STATE>(launch, sharing);
+    else
+        run_band<K, FORM, NARROW, STAGES_ROWS>(launch, sharing);
+}
+
+template <int K, Form FORM>
+constexpr Kernel WIDE_KERNEL = Kernel::of<K, FORM, StateTile<K, SLICE>>(recurrent_steps<K, FORM>);
+
+template <int K, Form FORM>
+constexpr Kernel NARROW_KERNEL = Kernel::of<K, FORM, StateTile<K, NARROW>>(narrow_steps<K, FORM>, 2 * THREADS);
 
 template <int K>
-constexpr Variant VARIANT = {
-    K,
-    {recurrent_steps<K, Form::DELTA_RULE>, recurrent_steps<K, Form::PER_HEAD>,
-     recurrent_steps<K, Form::PER_CHANNEL>, recurrent_steps<K, Form::RANK_TWO>}};
+constexpr Variant WIDE_VARIANT = {
+    K, {WIDE_KERNEL<K, Form::PER_HEAD>, WIDE_KERNEL<K, Form::PER_CHANNEL>, WIDE_KERNEL<K, Form::RANK_TWO>}};
 
-const Variant VARIANTS[] = {VARIANT<64>, VARIANT<128>, VARIANT<256>};
+template <int K>
+constexpr Variant NARROW_VARIANT = {
+    K, {NARROW_KERNEL<K, Form::PER_HEAD>, NARROW_KERNEL<K, Form::PER_CHANNEL>, NARROW_KERNEL<K, Form::RANK_TWO>}};
+
+constexpr int MOST_NARROW_KEYS = 128;
+const Variant WIDE_VARIANTS[] = {WIDE_VARIANT<64>, WIDE_VARIANT<128>, WIDE_VARIANT<256>};
+const Variant NARROW_VARIANTS[] = {NARROW_VARIANT<64>, NARROW_VARIANT<MOST_NARROW_KEYS>};
 
 } // namespace
 
 cudaError_t load_steps()
 {
-    for (const Variant &variant : VARIANTS)
-        for (const auto kernel : variant.by_form)
-            if (const cudaError_t result = load_kernels({kernel}))
-                return result;
-    return cudaSuccess;
+    const cudaError_t result = load_variants(WIDE_VARIANTS);
+    return result ? result : load_variants(NARROW_VARIANTS);
 }
 
-void run_steps(Queue &queue, const Launch &launch)
+void run_steps(Queue &queue, Launch launch)
 {
-    const Form form = leanest_form(launch.call.shape);
-    queue.launch(variant_for(VARIANTS, launch).by_form[int(form)], OwnSlice::blocks(launch),
-                 THREADS, 0, launch);
+    const advance &call = launch.call;
+    if (launch.short_below > 0)
+        launch.call.longest = launch.short_below - 1;
+    if (call.shape.key_dim <= MOST_NARROW_KEYS && bands_in(call, NARROW) <= (launch.knob & 1 ? 0 : launch.knob & 2 ? 8 : 2) * queue.gpu.base.info.processors)
+        kernel_for(NARROW_VARIANTS, launch).run(queue, launch, NARROW);
+    else
+        kernel_for(WIDE_VARIANTS, launch).run(queue, launch, SLICE);
 }
 
 } // namespace recurd

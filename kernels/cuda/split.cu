@@ -24,18 +24,17 @@ DEVICE int warmup_limit(const Launch &launch, const Cut &cut)
 }
 
 // The whole block calls one of these two; thread 0 gets the result.
-template <Form FORM>
 DEVICE void find_warmup(const Launch &launch, const Job &run, Cut &cut)
 {
     __shared__ float sums[LONGEST_WARMUP];
-    const auto gate = [&](int token) {
-        return row_gate<FORM>(launch.call, cut.head, Row(token, 0, 1)).g;
-    };
+    RowGates<Form::PER_HEAD> gates(launch.call, cut.head);
+    gates.fetch_parameters();
     const int limit = warmup_limit(launch, cut);
-#pragma unroll 2
     for (int back = warp_index(); back < limit; back += SURVEY_WARPS) {
-        const int token = run.first_token + (cut.chunk - 1 - back) * CHUNK + lane_index();
-        const float sum = lane_sum(gate(token) + gate(token + WARP));
+        const int first = run.first_token + (cut.chunk - 1 - back) * CHUNK;
+        const Row early(first, lane_index(), 1), late(first, WARP + lane_index(), 1);
+        const auto raw_early = gates.fetch(early), raw_late = gates.fetch(late);
+        const float sum = lane_sum(gates.convert(raw_early, early).g + gates.convert(raw_late, late).g);
         if (lane_index() == 0)
             sums[back] = sum;
     }
@@ -50,37 +49,46 @@ DEVICE void find_warmup(const Launch &launch, const Job &run, Cut &cut)
     }
 }
 
-// Every channel must forget. A thread has one, and gives up once that is too far behind to do so.
+// Every channel must forget. The threads sum as many chunks at a time as there are enough of them
+// for, and give up once a channel is too far behind to do so.
 DEVICE void find_channel_warmup(const Launch &launch, const Job &run, Cut &cut)
 {
     static_assert(SURVEY_WARPS * WARP >= OP_MAX_HEAD_DIM);
+    __shared__ float sums[SURVEY_WARPS * WARP];
     const advance &call = launch.call;
-    const int limit = warmup_limit(launch, cut), channel = threadIdx.x % call.shape.key_dim;
-    const int offset = head_offset(call.shape, OP_G, cut.head) + channel;
+    const advance_tensor &tensor = call.inputs[OP_G];
+    const int limit = warmup_limit(launch, cut), key_dim = call.shape.key_dim;
+    const int channel = threadIdx.x % key_dim, at_once = SURVEY_WARPS * WARP / key_dim;
     const ChannelGates gates(call, cut.head);
-    const float bias = ChannelParameter(call, cut.sequence, cut.head)[channel];
+    const float bias = ChannelParameter(launch, cut.sequence, cut.head)[channel];
     float sum = 0;
-    for (int back = 1; back <= limit; back++) {
-        const int first = run.first_token + (cut.chunk - back) * CHUNK;
-#pragma unroll 1
-        for (int done = 0; done < CHUNK; done += WARP) {
-            uint32_t bits[WARP];
+    for (int back = 0; back < limit;) {
+        const int own_back = min(back + 1 + int(threadIdx.x) / key_dim, limit);
+        const Fetched<CHUNK> raw(tensor, run.first_token + (cut.chunk - own_back) * CHUNK,
+                                 launch.head_offset(OP_G, cut.head) + channel, tensor.token_stride,
+                                 [](int) { return true; });
+        float own = 0;
+        if (gates.transforms())
 #pragma unroll
-            for (int i = 0; i < WARP; i++)
-                bits[i] = load_bits(call.inputs[OP_G], first + done + i, offset);
+            for (int i = 0; i < CHUNK; i++)
+                own += gates.transformed<true>(raw[i] + bias);
+        else
 #pragma unroll
-            for (const uint32_t own : bits) {
-                const float raw = bits_to_float(own, call.inputs[OP_G].dtype);
-                sum += gates.transforms() ? gates.transformed<true>(raw + bias) : raw;
+            for (int i = 0; i < CHUNK; i++)
+                own += raw[i];
+        sums[threadIdx.x] = own;
+        __syncthreads();
+        for (int part = 0; part < at_once && back < limit; part++) {
+            sum += sums[part * key_dim + channel];
+            back++;
+            if (!__syncthreads_or(!(sum <= FORGOTTEN))) {
+                cut.warmup = back;
+                cut.decay = expf(FORGOTTEN);
+                return;
             }
+            if (__syncthreads_or(2 * sum * limit > FORGOTTEN * back))
+                return;
         }
-        if (!__syncthreads_or(!(sum <= FORGOTTEN))) {
-            cut.warmup = back;
-            cut.decay = expf(FORGOTTEN);
-            return;
-        }
-        if (__syncthreads_or(2 * sum * limit > FORGOTTEN * back))
-            return;
     }
 }
 
@@ -96,7 +104,7 @@ DEVICE void keep_origin(const Launch &launch, const Job &run)
 }
 
 // One block per worker.
-__global__ void __launch_bounds__(SURVEY_WARPS *WARP) survey(const __grid_constant__ Launch launch)
+__global__ void __launch_bounds__(SURVEY_WARPS *WARP, 2) survey(const __grid_constant__ Launch launch)
 {
     await_earlier_kernels();
     const int worker = blockIdx.x, crew = worker / launch.crew;
@@ -109,11 +117,8 @@ __global__ void __launch_bounds__(SURVEY_WARPS *WARP) survey(const __grid_consta
         const Job run = whole_run(launch, place.sequence, head);
         if (run.kind != Job::BLANK) {
             cut = {place.sequence, head, place.chunk, before.same_run(place) ? before.chunk : 0};
-            const op_kind kind = launch.call.shape.kind;
-            if (kind == OP_GATED_DELTA_RULE)
-                find_warmup<Form::DELTA_RULE>(launch, run, cut);
-            else if (form_of(kind) == Form::PER_HEAD)
-                find_warmup<Form::PER_HEAD>(launch, run, cut);
+            if (form_of(launch.call.shape.kind) == Form::PER_HEAD)
+                find_warmup(launch, run, cut);
             else
                 find_channel_warmup(launch, run, cut);
             if (cut.previous == 0 && overwrites_origin(run))

@@ -2,7 +2,6 @@
 #pragma once
 
 #include "kernels/cuda/gates.cuh"
-#include "kernels/cuda/launch.cuh"
 
 namespace recurd
 {
@@ -14,7 +13,11 @@ struct Decay {
 
     DEVICE static Decay of(float g)
     {
-        return {g > -0.5f && g <= 0 ? -fabsf(expm1f(g)) : fabsf(expf(g))};
+        float series = 1.0f / 40320; // for (e^g - 1) / g
+#pragma unroll
+        for (const int factorial : {5040, 720, 120, 24, 6, 2, 1})
+            series = fmaf(series, g, 1.0f / factorial);
+        return {g > -0.5f && g <= 0 ? -fabsf(series * g) : fabsf(expf(g))};
     }
 
     // d x + y
@@ -24,131 +27,204 @@ struct Decay {
     }
 };
 
-// With COLUMNS of the row's values. The arrays that a form does not use are all but empty.
-template <int K, int COLUMNS, Form FORM>
+// With up to WIDEST of the row's values. The arrays that a form does not use are all but empty.
+template <int K, Form FORM>
 struct alignas(16) Staged {
     static constexpr int UNUSED = 4;
 
     float k[K];
     float q[K]; // times d, where that is per channel
-    float v[COLUMNS];
+    float v[WIDEST];
     Decay decay[gates_channels(FORM) ? K : UNUSED];
     float eraser[gates_channels(FORM) ? K : UNUSED];
     float b[FORM == Form::RANK_TWO ? K : UNUSED];
-    float2 finish[FORM == Form::PER_HEAD ? COLUMNS : UNUSED]; // o becomes (o + x) y
+    float2 finish[FORM == Form::PER_HEAD ? WIDEST : UNUSED]; // o becomes (o + x) y
     struct alignas(16) Scalars {
         Decay decay;
         float beta;
         float k_overlap; // k.q
-        float b_overlap;
+        int token;       // whose output the row gives, or -1
     } scalars;
+    float b_overlap;
     float gate; // g, where that is per head
+
+    DEVICE float *channels(op_input input)
+    {
+        return input == OP_Q ? q : input == OP_K ? k : v;
+    }
 };
 
-// One warp converts one row to fp32. If `convolved`, the row's q, k and v are in `to` already.
-template <int K, int COLUMNS, Form FORM>
-DEVICE void stage_row(const Launch &launch, const Job &job, Row row, int first_column,
-                      Staged<K, COLUMNS, FORM> &to, bool convolved = false)
+// Neighbouring columns of a state, which one thread block takes.
+struct Band {
+    int first;
+    int width;
+
+    DEVICE Band(int columns, int index, int widest)
+        : first(index * widest), width(min(widest, columns - first))
+    {
+    }
+};
+
+// Converts a job's rows to fp32, whether or not it is padding. A row's keys, its values and its gate
+// go to different warps, so that even a single row is shared out. Each warp waits for memory once in
+// a round.
+template <int K, Form FORM>
+class Stager
 {
-    constexpr int KEYS = K / WARP, VALUES = COLUMNS / WARP;
-    const advance &call = launch.call;
-    const int lane = opaque(threadIdx.x) & (WARP - 1), head = opaque(job.head);
-    const int key_dim = job.kind == Job::BLANK ? 0 : call.shape.key_dim;
-    const int columns = job.kind == Job::STATE ? call.shape.value_dim - first_column : 0;
-
-    // All the loads start before the first is needed.
-    const auto fetch = [&](auto &bits, op_input input, int first, int count) {
-        const int offset = head_offset(call.shape, input, head, row.step) + first + lane;
-#pragma unroll
-        for (int i = 0; i < int(sizeof bits / sizeof *bits); i++)
-            bits[i] = i * WARP + lane < count
-                          ? load_bits(call.inputs[input], row.token, offset + i * WARP)
-                          : 0;
-    };
-    uint32_t k_bits[KEYS], q_bits[KEYS], g_bits[KEYS], a_bits[KEYS], b_bits[KEYS];
-    uint32_t v_bits[VALUES], z_bits[VALUES];
-    fetch(k_bits, OP_K, 0, convolved ? 0 : key_dim);
-    fetch(q_bits, OP_Q, 0, convolved ? 0 : key_dim);
-    fetch(v_bits, OP_V, first_column, convolved ? 0 : columns);
-    if constexpr (FORM == Form::PER_HEAD)
-        fetch(z_bits, OP_Z, first_column, call.inputs[OP_Z].data ? columns : 0);
-    float parameters[KEYS];
-    if constexpr (gates_channels(FORM)) {
-        fetch(g_bits, OP_G, 0, call.inputs[OP_G].data ? key_dim : 0);
-        const ChannelParameter parameter(call, job.sequence, head);
-#pragma unroll
-        for (int i = 0; i < KEYS; i++)
-            parameters[i] = i * WARP + lane < key_dim ? parameter[i * WARP + lane] : 0;
-    }
-    const bool has_rate = FORM == Form::RANK_TWO && call.inputs[OP_KK].data;
-    if constexpr (FORM == Form::RANK_TWO) {
-        fetch(a_bits, OP_A, 0, key_dim);
-        fetch(b_bits, has_rate ? OP_KK : OP_B, 0, key_dim);
-    }
-    const Gate gate = job.kind == Job::BLANK ? Gate{} : row_gate<FORM>(call, head, row);
-
-    const auto widen = [&](uint32_t bits) { return bits_to_float(bits, call.inputs[OP_Q].dtype); };
-    float k[KEYS], q[KEYS], kk = 0, qq = 0;
-#pragma unroll
-    for (int i = 0; i < KEYS; i++) {
-        k[i] = convolved ? to.k[i * WARP + lane] : widen(k_bits[i]);
-        q[i] = convolved ? to.q[i * WARP + lane] : widen(q_bits[i]);
-        kk += k[i] * k[i];
-        qq += q[i] * q[i];
-    }
-    float k_scale = 1, q_scale = 1;
-    if (call.options.qk_l2norm) {
-        k_scale = __frsqrt_rn(lane_sum(kk) + L2NORM_EPSILON);
-        q_scale = __frsqrt_rn(lane_sum(qq) + L2NORM_EPSILON);
+  public:
+    // If `convolved`, the rows' q, k and v are in their places already.
+    DEVICE Stager(const Launch &launch, const Job &job, Band band, bool convolved)
+        : launch(launch), call(launch.call), job(job), band(band), convolved(convolved),
+          lane(opaque(threadIdx.x) & (WARP - 1)), head(opaque(job.head))
+    {
     }
 
-    float k_overlap = 0, b_overlap = 0;
-#pragma unroll
-    for (int i = 0; i < KEYS; i++) {
-        const int channel = i * WARP + lane;
-        k[i] *= k_scale;
-        q[i] *= q_scale;
-        float weighed = q[i];
-        if constexpr (gates_channels(FORM)) {
-            const ChannelGates gates(call, head);
-            const float raw = bits_to_float(g_bits[i], call.inputs[OP_G].dtype);
-            const Decay decay =
-                Decay::of(gates.transforms() ? gates.transformed<false>(raw + parameters[i]) : raw);
-            float eraser = decay(k[i]);
-            if constexpr (FORM == Form::RANK_TWO) {
-                float b = widen(b_bits[i]);
-                eraser = widen(a_bits[i]);
-                if (has_rate)
-                    expand_rate(k[i], eraser, b, parameters[i]);
-                to.b[channel] = b;
-                b_overlap += b * q[i];
+    // Up to 32 rows from number `first` on. This is number `warp` of 4 or more `warps`.
+    DEVICE void stage(int first, int count, Staged<K, FORM> *to, int warp, int warps) const
+    {
+        const auto row = [&](int i) { return Row(job.first_token, first + i, rows_per_token<FORM>(call)); };
+#pragma unroll 1
+        for (int done = 0; done < count; done += warps) {
+            const int key_row = done + warp, value_row = done + (warp ^ 1);
+            const bool takes_gate = warp == 2 && done == 0 && lane < count;
+            Keys keys;
+            Values values;
+            RowGates<FORM> gates(call, head);
+            typename RowGates<FORM>::Raw gate;
+            if (key_row < count)
+                keys = fetch_keys(row(key_row));
+            if (value_row < count)
+                values = fetch_values(row(value_row));
+            if (takes_gate) {
+                gates.fetch_parameters();
+                gate = gates.fetch(row(lane));
             }
-            if (reads_first<FORM>(call))
-                weighed *= parameters[i];
-            else
-                q[i] = decay(q[i]);
-            to.decay[channel] = decay;
-            to.eraser[channel] = eraser;
+            if (key_row < count)
+                stage_keys(keys, to[key_row]);
+            if (value_row < count)
+                stage_values(values, to[value_row]);
+            if (takes_gate)
+                stage_gate(gates.convert(gate, row(lane)), row(lane), to[lane]);
         }
-        k_overlap += k[i] * weighed;
-        to.k[channel] = k[i];
-        to.q[channel] = q[i];
     }
+
+  private:
+    static constexpr int KEYS = K / WARP, VALUES = WIDEST / WARP;
+    static constexpr bool RANK_TWO = FORM == Form::RANK_TWO;
+
+    // What a form does not use is never loaded.
+    struct Keys {
+        Fetched<KEYS> k, q, g, a, b, parameters;
+        Fetched<1> log_rate;
+    };
+
+    struct Values {
+        Fetched<VALUES> v, z, skip;
+    };
+
+    DEVICE bool has_rate() const
+    {
+        return RANK_TWO && call.inputs[OP_KK].data;
+    }
+
+    DEVICE Keys fetch_keys(Row row) const
+    {
+        const int key_dim = call.shape.key_dim;
+        const auto fetch = [&](op_input input, int count) {
+            return Fetched<KEYS>::across_warp(call.inputs[input], row.token, launch.head_offset(input, head, row.step), count);
+        };
+        const ChannelParameter parameter(launch, job.sequence, head);
+        return {fetch(OP_K, convolved ? 0 : key_dim), fetch(OP_Q, convolved ? 0 : key_dim), fetch(OP_G, key_dim), fetch(OP_A, key_dim),
+                has_rate() ? fetch(OP_KK, key_dim) : fetch(OP_B, key_dim),
+                Fetched<KEYS>::across_warp(parameter.tensor, parameter.row, parameter.offset, key_dim),
+                fetch_element(call.inputs[OP_A_LOG], 0, head)};
+    }
+
+    DEVICE Values fetch_values(Row row) const
+    {
+        const int count = job.kind == Job::TRANSITION ? 0 : band.width;
+        const int offset = launch.head_offset(OP_V, head, row.step) + band.first;
+        return {Fetched<VALUES>::across_warp(call.inputs[OP_V], row.token, offset, convolved ? 0 : count),
+                Fetched<VALUES>::across_warp(call.inputs[OP_Z], row.token, offset, count),
+                fetch_skip<VALUES>(call, head, band.first + lane, count - lane)};
+    }
+
+    DEVICE void stage_keys(const Keys &raw, Staged<K, FORM> &to) const
+    {
+        float k[KEYS], q[KEYS], a[KEYS], b[KEYS], kk = 0, qq = 0, kq = 0, bq = 0;
 #pragma unroll
-    for (int i = 0; i < VALUES; i++) {
-        const int column = i * WARP + lane;
-        const float v = to.v[column] = convolved ? to.v[column] : widen(v_bits[i]);
-        if constexpr (FORM == Form::PER_HEAD)
-            to.finish[column] = {
-                column < columns ? skip_weight(call, head, first_column + column) * v : 0,
-                call.inputs[OP_Z].data ? silu(widen(z_bits[i])) : 1};
+        for (int i = 0; i < KEYS; i++) {
+            k[i] = convolved ? to.k[i * WARP + lane] : raw.k[i];
+            q[i] = convolved ? to.q[i * WARP + lane] : raw.q[i];
+            if constexpr (RANK_TWO) {
+                a[i] = raw.a[i];
+                b[i] = raw.b[i];
+                if (has_rate())
+                    expand_rate(k[i], a[i], b[i], raw.parameters[i]);
+                bq += b[i] * q[i];
+            }
+            kk += k[i] * k[i];
+            qq += q[i] * q[i];
+            kq += k[i] * (reads_first<FORM>(call) ? q[i] * raw.parameters[i] : q[i]);
+        }
+        const bool normalises = !RANK_TWO && call.options.qk_l2norm;
+        kk = lane_sum(kk), qq = lane_sum(qq), kq = lane_sum(kq);
+        const float k_scale = normalises ? rsqrtf(kk + L2NORM_EPSILON) : 1;
+        const float q_scale = normalises ? rsqrtf(qq + L2NORM_EPSILON) : 1;
+        bq = RANK_TWO ? lane_sum(bq) : 0;
+        if (lane == 0) {
+            to.scalars.k_overlap = kq * k_scale * q_scale;
+            to.b_overlap = bq;
+        }
+
+        const ChannelGates gates(call.options, FORM == Form::PER_CHANNEL ? raw.log_rate[0] : 0);
+#pragma unroll
+        for (int i = 0; i < KEYS; i++) {
+            const int channel = i * WARP + lane;
+            to.k[channel] = k[i] *= k_scale;
+            q[i] *= q_scale;
+            if constexpr (gates_channels(FORM)) {
+                const bool transforms = !RANK_TWO && gates.transforms();
+                const Decay decay = to.decay[channel] =
+                    Decay::of(transforms ? gates.transformed<false>(raw.g[i] + raw.parameters[i]) : raw.g[i]);
+                to.eraser[channel] = RANK_TWO ? a[i] : decay(k[i]);
+                q[i] = reads_first<FORM>(call) ? q[i] : decay(q[i]);
+            }
+            if constexpr (RANK_TWO)
+                to.b[channel] = b[i];
+            to.q[channel] = q[i];
+        }
     }
-    k_overlap = lane_sum(k_overlap);
-    b_overlap = FORM == Form::RANK_TWO ? lane_sum(b_overlap) : 0;
-    if (lane == 0) {
-        to.scalars = {Decay::of(gate.g), gate.beta, k_overlap, b_overlap};
+
+    DEVICE void stage_values(const Values &raw, Staged<K, FORM> &to) const
+    {
+        const bool finishes = FORM == Form::PER_HEAD && finishes_outputs(call);
+#pragma unroll
+        for (int i = 0; i < VALUES; i++)
+            if (!convolved)
+                to.v[i * WARP + lane] = raw.v[i];
+        if (finishes)
+#pragma unroll
+            for (int i = 0; i < VALUES; i++)
+                to.finish[i * WARP + lane] = {raw.skip[i] * to.v[i * WARP + lane],
+                                              call.inputs[OP_Z].data ? silu(raw.z[i]) : 1};
+    }
+
+    DEVICE static void stage_gate(Gate gate, Row row, Staged<K, FORM> &to)
+    {
+        to.scalars.decay = Decay::of(gate.g);
+        to.scalars.beta = gate.beta;
+        to.scalars.token = row.is_last ? row.token : -1;
         to.gate = gate.g;
     }
-}
+
+    const Launch &launch;
+    const advance &call;
+    const Job &job;
+    const Band band;
+    const bool convolved;
+    const int lane;
+    const int head;
+};
 
 } // namespace recurd

@@ -11,28 +11,20 @@
 namespace recurd
 {
 
-// COUNT neighbours in shared memory, in one load.
-template <int COUNT, class Item>
-DEVICE auto neighbours(const Item &first)
-{
-    struct alignas(COUNT * sizeof(Item)) Neighbours {
-        Item of[COUNT];
-    };
-    return reinterpret_cast<const Neighbours &>(first);
-}
-
-// A lane's part of a State is at(i, c), in row(i) and column(c) of the staged ones, for i below
-// ROWS and c below COLUMNS. Its rows come in runs of RUN, and sum() adds over the lanes that share
-// its columns. It writes the output of its column number output_index(), if it has such a one.
+// A lane's part of a State is at(i, c), in row(i) and its column number c, for i below ROWS and c
+// below COLUMNS. Its rows come in runs of RUN. Of the lanes that share these columns, each answers
+// for one of them: total(x) adds up their x for that one, and of_column(x, c) is the x of a lane
+// that answers for c.
 template <class State>
 struct Step {
     static constexpr int COLUMNS = State::COLUMNS, RUN = State::RUN;
 
-    float erased[COLUMNS] = {}, along_q[COLUMNS] = {}, u[COLUMNS];
+    float erased[COLUMNS] = {}, along_q[COLUMNS] = {};
+    float u, w; // in this lane's own column
 
     // This lane's share of the products with the old state.
-    template <int K, int WIDTH, Form FORM>
-    DEVICE void read(State &state, const Staged<K, WIDTH, FORM> &row)
+    template <int K, Form FORM>
+    DEVICE void read(State &state, const Staged<K, FORM> &row)
     {
         const float *erasers = gates_channels(FORM) ? row.eraser : row.k;
 #pragma unroll
@@ -49,33 +41,33 @@ struct Step {
         }
     }
 
-    // Adds up the shares, and finds u. Returns this lane's output, before `scale`.
-    template <int K, int WIDTH, Form FORM>
-    DEVICE float solve(const Staged<K, WIDTH, FORM> &row, bool erases)
+    // Adds up the shares, and finds u. Returns the output, before `scale`, in this lane's `column`
+    // of the staged ones.
+    template <int K, Form FORM>
+    DEVICE float solve(const Staged<K, FORM> &row, int column, bool erases)
     {
         const auto scalars = row.scalars;
-        const auto total = [&](float x) {
-            return gates_channels(FORM) ? State::sum(x) : scalars.decay(State::sum(x));
+        const auto total = [&](const float(&x)[COLUMNS]) {
+            return gates_channels(FORM) ? State::total(x) : scalars.decay(State::total(x));
         };
-        float output = 0;
-#pragma unroll
-        for (int c = 0; c < COLUMNS; c++) {
-            const float v = row.v[State::column(c)];
-            erased[c] = erases ? total(erased[c]) : 0;
-            u[c] = FORM == Form::RANK_TWO ? v : scalars.beta * (v - erased[c]);
-            float o = total(along_q[c]) + scalars.k_overlap * u[c];
-            if constexpr (FORM == Form::RANK_TWO)
-                o += scalars.b_overlap * erased[c];
-            output = c == State::output_index() ? o : output;
-        }
-        return output;
+        const float v = row.v[column];
+        w = total(erased);
+        u = FORM == Form::RANK_TWO ? v : scalars.beta * (erases ? v - w : v);
+        const float output = total(along_q) + scalars.k_overlap * u;
+        return FORM == Form::RANK_TWO ? output + row.b_overlap * w : output;
     }
 
-    template <int K, int WIDTH, Form FORM>
-    DEVICE void write(State &state, const Staged<K, WIDTH, FORM> &row) const
+    template <int K, Form FORM>
+    DEVICE void write(State &state, const Staged<K, FORM> &row) const
     {
         constexpr bool CHANNELS = gates_channels(FORM), RANK_TWO = FORM == Form::RANK_TWO;
         const Decay common = row.scalars.decay;
+        float all_u[COLUMNS], all_w[COLUMNS];
+#pragma unroll
+        for (int c = 0; c < COLUMNS; c++) {
+            all_u[c] = State::of_column(u, c);
+            all_w[c] = RANK_TWO ? State::of_column(w, c) : 0;
+        }
 #pragma unroll
         for (int run = 0; run < State::ROWS; run += RUN) {
             const auto k = neighbours<RUN>(row.k[State::row(run)]);
@@ -85,9 +77,9 @@ struct Step {
             for (int i = 0; i < RUN; i++)
 #pragma unroll
                 for (int c = 0; c < COLUMNS; c++) {
-                    float written = k.of[i] * u[c];
+                    float written = k.of[i] * all_u[c];
                     if constexpr (RANK_TWO)
-                        written += b.of[i] * erased[c];
+                        written += b.of[i] * all_w[c];
                     float &s = state.at(run + i, c);
                     s = (CHANNELS ? decay.of[i] : common)(s, written);
                 }
@@ -95,33 +87,52 @@ struct Step {
     }
 };
 
-// Finishes and stores what solve() returned for the staged row, which is `place`.
-template <class State, int K, int WIDTH, Form FORM>
-DEVICE void store_output(const Launch &launch, const Job &job, Row place, int first_column,
-                         const Staged<K, WIDTH, FORM> &row, float output)
+// One column of a job's outputs.
+class OutputColumn
 {
-    const advance &call = launch.call;
-    const int column = State::column(State::output_index());
-    if (!launch.has_outputs() || !call.output || !place.is_last ||
-        State::output_index() >= State::COLUMNS || first_column + column >= call.shape.value_dim)
-        return;
-    output *= call.options.scale;
-    if constexpr (FORM == Form::PER_HEAD)
-        output = (output + row.finish[column].x) * row.finish[column].y;
-    const int64_t head = int64_t(place.token) * call.shape.value_heads + job.head;
-    store_element(call.output, call.inputs[OP_Q].dtype,
-                  head * call.shape.value_dim + first_column + column, output);
-}
+  public:
+    const int column; // within the band
 
-template <class State, int K, int WIDTH, Form FORM>
-DEVICE void run_row(const Launch &launch, const Job &job, State &state, Row place, int first_column,
-                    const Staged<K, WIDTH, FORM> &row)
+    // Of the lanes that answer for a column, one `writes` it.
+    DEVICE OutputColumn(const Launch &launch, const Job &job, Band band, int column, bool writes)
+        : column(column), call(launch.call), is_blank(job.kind == Job::BLANK),
+          offset(writes && column < band.width && launch.has_outputs() && call.output
+                     ? job.head * call.shape.value_dim + band.first + column
+                     : -1)
+    {
+    }
+
+    // Finishes and stores what Step::solve() returned.
+    template <int K, Form FORM>
+    DEVICE void store(const Staged<K, FORM> &row, float output) const
+    {
+        const int token = row.scalars.token;
+        if (offset < 0 || token < 0)
+            return;
+        output *= call.options.scale;
+        if (FORM == Form::PER_HEAD && finishes_outputs(call))
+            output = (output + row.finish[column].x) * row.finish[column].y;
+        store_element(call.output, call.inputs[OP_Q].dtype,
+                      int64_t(token) * (call.shape.value_heads * call.shape.value_dim) + offset, is_blank ? 0 : output);
+    }
+
+  private:
+    const advance &call;
+    const bool is_blank;
+    const int offset; // in a token, or -1
+};
+
+template <class State, int K, Form FORM>
+DEVICE void run_rows(const advance &call, State &state, const Staged<K, FORM> *rows, int count,
+                     const OutputColumn &outputs)
 {
-    Step<State> step;
-    step.read(state, row);
-    const float output = step.solve(row, has_eraser<FORM>(launch.call));
-    step.write(state, row);
-    store_output<State>(launch, job, place, first_column, row, output);
+#pragma unroll 1
+    for (int i = 0; i < count; i++) {
+        Step<State> step;
+        step.read(state, rows[i]);
+        outputs.store(rows[i], step.solve(rows[i], outputs.column, has_eraser<FORM>(call)));
+        step.write(state, rows[i]);
+    }
 }
 
 } // namespace recurd

@@ -85,20 +85,33 @@ DEVICE Item &shared_at(uint32_t address)
     return *static_cast<Item *>(__cvta_shared_to_generic(address));
 }
 
-// Starts a copy of 4 or 16 bytes into shared memory.
+// Starts a copy of 4, 8 or 16 bytes into shared memory.
 template <int BYTES>
 DEVICE void copy_async(uint32_t to, const void *from)
 {
     if constexpr (BYTES == 16)
         asm volatile("cp.async.cg.shared.global [%0], [%1], 16;" ::"r"(to), "l"(from) : "memory");
     else
-        asm volatile("cp.async.ca.shared.global [%0], [%1], 4;" ::"r"(to), "l"(from) : "memory");
+        asm volatile("cp.async.ca.shared.global [%0], [%1], %2;" ::"r"(to), "l"(from), "n"(BYTES)
+                     : "memory");
 }
 
 // This thread's.
 DEVICE void await_copies()
 {
     asm volatile("cp.async.wait_all;" ::: "memory");
+}
+
+// Closes a group of this thread's copies.
+DEVICE void commit_copies()
+{
+    asm volatile("cp.async.commit_group;" ::: "memory");
+}
+
+template <int LAST>
+DEVICE void await_groups_but()
+{
+    asm volatile("cp.async.wait_group %0;" ::"n"(LAST) : "memory");
 }
 
 // A block in shared memory. Lane l has the address of row l % 16, from column l / 16 * 8.

@@ -367,8 +367,8 @@ static void a_bad_token_counts_only_if_it_is_kept(void **state)
 static struct script scripts[] = {
     {"gated_delta_rule", {OP_GATED_DELTA_RULE, 1, 2, 128, 128}},
     {"convolved", {OP_GATED_DELTA_RULE, 2, 4, 60, 100, .conv_width = 4}, true},
-    {"gated_delta_product", {OP_GATED_DELTA_PRODUCT, 1, 2, 64, 30, .householders = 2}, true},
-    {"simple_gla", {OP_SIMPLE_GLA, 4, 4, 33, 64}},
+    {"gated_delta_product", {OP_GATED_DELTA_PRODUCT, 1, 2, 64, 36, .householders = 2}, true},
+    {"simple_gla", {OP_SIMPLE_GLA, 4, 4, 36, 132}},
     {"mamba2", {OP_MAMBA2, 1, 5, 128, 64, .conv_width = 4}, true},
 };
 
