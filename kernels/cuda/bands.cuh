@@ -30,6 +30,7 @@ struct Sharing {
     int rows; // that are staged at a time
     int state_offset; // in a Room
     int first_sequence;
+    bool is_regular; // every sequence takes `longest` tokens
 };
 
 // The sequence of a block, in a grid of bands, heads and sequences.
@@ -41,30 +42,41 @@ struct OwnSequence {
     int slot;
     int64_t offset; // of the slot
 
-    // A step is so short that every wait for memory shows. So these loads all start at once.
-    DEVICE OwnSequence(const Launch &launch, const Sharing &sharing, bool finds_offset = true) : index(sharing.first_sequence + blockIdx.z)
+    // A step is so short that every wait for memory shows. So this loads only what it must, all at
+    // once, and awaits earlier kernels only if it loads anything.
+    DEVICE OwnSequence(const Launch &launch, const Sharing &sharing, bool needs_slot = true)
+        : index(sharing.first_sequence + blockIdx.z), first_token(index * launch.call.longest),
+          length(launch.call.longest), taken(length), slot(index), offset(0)
+    {
+        if (!sharing.is_regular)
+            look_up(launch);
+        if (!needs_slot)
+            return;
+        await_earlier_kernels();
+        if (sharing.is_regular)
+            slot = launch.slot(index);
+        offset = offset_of_slot(launch.call.states, slot);
+    }
+
+    DEVICE void look_up(const Launch &launch)
     {
         const advance &call = launch.call;
-        int end, kept = INT32_MAX;
+        await_earlier_kernels();
         if (launch.carried.present) {
-            first_token = launch.carried.cu_seqlens[index];
-            end = launch.carried.cu_seqlens[index + 1];
-            slot = launch.carried.slots[index];
-            kept = call.kept ? call.kept[index] : kept;
-        } else {
-            const int lane = lane_index();
-            const int32_t *bounds = call.cu_seqlens, *slots = call.states.slots, *limits = call.kept;
-            const int32_t *from = lane < 2 ? bounds : lane == 2 ? slots : limits;
-            const int word = from ? in_global(from)[index + (lane == 1)] : kept;
-            first_token = __shfl_sync(ALL_LANES, word, 0);
-            end = __shfl_sync(ALL_LANES, word, 1);
-            slot = __shfl_sync(ALL_LANES, word, 2);
-            kept = __shfl_sync(ALL_LANES, word, 3);
+            first_token = launch.first_token(index);
+            length = launch.length(index);
+            taken = launch.taken(index);
+            slot = launch.slot(index);
+            return;
         }
-        slot = call.states.slots ? slot : index;
-        offset = finds_offset ? offset_of_slot(call.states, slot) : 0;
-        length = end - first_token;
-        taken = max(0, min(kept, length));
+        const int lane = lane_index();
+        const int32_t *bounds = call.cu_seqlens, *slots = call.states.slots, *kept = call.kept;
+        const int32_t *from = lane < 2 ? bounds : lane == 2 ? slots : kept;
+        const int word = from ? in_global(from)[index + (lane == 1)] : lane == 2 ? index : INT32_MAX;
+        first_token = __shfl_sync(ALL_LANES, word, 0);
+        length = __shfl_sync(ALL_LANES, word, 1) - first_token;
+        slot = __shfl_sync(ALL_LANES, word, 2);
+        taken = max(0, min(__shfl_sync(ALL_LANES, word, 3), length));
     }
 
     // With at most `most` tokens.
@@ -122,7 +134,7 @@ struct Kernel {
 
     cudaError_t load() const
     {
-        return load_kernels({function}, most_bytes);
+        return load_kernels({function}, most_bytes + 20000);
     }
 
     // The grid's z counts sequences.
@@ -131,12 +143,12 @@ struct Kernel {
         constexpr unsigned DEEPEST_GRID = 65535;
         const advance &call = launch.call;
         const int per_token = call.options.householders;
-        Sharing sharing{rows, 0, 0};
+        Sharing sharing{rows, 0, 0, call.shortest == call.longest && !call.kept && !launch.short_below};
         sharing.state_offset = state_offset(sharing.rows, moves_window(launch) ? per_token : 0);
         for (unsigned done = 0; done < blocks.z; done += DEEPEST_GRID) {
             sharing.first_sequence = int(done);
             queue.launch(function, {blocks.x, blocks.y, std::min(blocks.z - done, DEEPEST_GRID)}, threads,
-                         sharing.state_offset + state_bytes(sharing.rows), launch, sharing);
+                         sharing.state_offset + state_bytes(sharing.rows) + (launch.knob >> 8) * 1024, launch, sharing);
         }
     }
 

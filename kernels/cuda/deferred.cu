@@ -15,7 +15,6 @@ __global__ void __launch_bounds__(THREADS, ROWS <= 4 ? RESIDENT_BLOCKS : RESIDEN
     deferred_steps(const __grid_constant__ Launch launch, const __grid_constant__ Sharing sharing)
 {
     __shared__ typename Deferrer<ROWS>::RingCopy copy;
-    await_earlier_kernels();
     const OwnSequence sequence(launch, sharing);
     const Job job = sequence.run(launch, blockIdx.y, launch.call.longest);
     const Band band(launch.call.shape.value_dim, blockIdx.x, WIDEST);
@@ -35,7 +34,6 @@ __global__ void __launch_bounds__(THREADS)
     const auto first_head = [&](unsigned part) { return int(shape.key_heads * part / gridDim.y) * launch.group; };
     const int first = first_head(blockIdx.y), end = first_head(blockIdx.y + 1);
     const int pages = (end - first) * launch.slices(NARROW), per_token = launch.call.options.householders;
-    await_earlier_kernels();
     const OwnSequence sequence(launch, sharing);
     if (sequence.offset == PADDING)
         return;
@@ -74,8 +72,8 @@ __global__ void __launch_bounds__(THREADS)
     const Cursor cursor = ring.exists() ? ring.page().cursor : Cursor{};
     if (!cursor.is_in_use())
         return;
-    StateTile<K, SLICE> tile(launch, job, band, Room<K, Form::PER_HEAD>(sharing).state);
-    tile.order();
+    StateTile<K, SLICE> tile(launch, band, Room<K, Form::PER_HEAD>(sharing).state);
+    tile.order(job);
     await_copies();
     __syncthreads();
     State<K, SLICE> state;

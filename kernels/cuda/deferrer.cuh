@@ -39,11 +39,13 @@ class Deferrer
         ring.order_cursor(copy.cursor);
         commit_copies();
         stream.start();
+        prefetch(4);
         feed.stage(0, feed.rows());
         await_groups_but<StateStream::DEPTH>();
         cursor = copy.cursor.take();
         folds = ring.exists() && cursor.count + feed.rows() > capacity();
         order_entries();
+        prefetch(8);
         if (folds) {
             await_copies();
             weigh_entries();
@@ -64,6 +66,14 @@ class Deferrer
   private:
     static constexpr Form FORM = Form::PER_HEAD;
     static constexpr int RUN = StateStream::RUN;
+
+    DEVICE void prefetch(int bit) const
+    {
+#if __CUDA_ARCH__ >= 900
+        if ((launch.knob & bit) && threadIdx.x == 96)
+            asm volatile("cp.async.bulk.prefetch.L2.global [%0], %1;" ::"l"((char *)job.from + 48 * 512), "r"(80 * 512));
+#endif
+    }
 
     // As a Step sees a thread that has one column to itself.
     struct Column {

@@ -12,8 +12,8 @@ class Feed
 {
   public:
     // The offset of the `slot` matters only to fused edges.
-    DEVICE Feed(const Launch &launch, const Job &job, int64_t slot, Band band, const Room<K, FORM> &room)
-        : launch(launch), call(launch.call), job(job), band(band), room(room), edges(launch, job.sequence, slot), warp(uniform(thread() / WARP))
+    DEVICE Feed(const Launch &launch, const Job &job, const int64_t &slot, Band band, const Room<K, FORM> &room)
+        : launch(launch), call(launch.call), job(job), band(band), room(room), slot(slot), warp(uniform(thread() / WARP))
     {
     }
 
@@ -25,17 +25,15 @@ class Feed
     // A barrier must follow. Rows that are convolved all come at once.
     DEVICE void stage(int first, int count)
     {
-        if (convolves()) {
-#pragma unroll 1
-            for (int step = 0; step < rows_per_token<FORM>(call); step++)
-#pragma unroll 1
-                for (int index = thread(); index < max(K, WIDEST); index += THREADS)
-                    convolve(step, index);
-            NamedBarrier{BARRIER, THREADS}.sync();
-            if (moves_window(launch) && thread() == THREADS - 1)
-                ticket = edges.arrive(launch.key_head(job.head), readers());
-        }
-        Stager<K, FORM>(launch, job, band, convolves()).stage(first, count, room.rows, warp, THREADS / WARP);
+        const bool convolved = convolves();
+        if (convolved)
+            convolve_all();
+        const Stager<K, FORM> stager(launch, job, band, convolved);
+        if (BARRIER > 0 && rows() == 1)
+            return stager.stage_one(room.rows[0], warp);
+        if (BARRIER > 0)
+            await_earlier_kernels();
+        stager.stage(first, count, room.rows, warp, THREADS / WARP);
     }
 
     // After the last row.
@@ -44,13 +42,18 @@ class Feed
         if (convolves() && moves_window(launch) && NamedBarrier{BARRIER, THREADS}.any(ticket == readers() - 1))
             move_windows();
         if (call.inputs[OP_SPARE].data && has_edges() && job.head == 0 && band.first == 0)
-            edges.keep_spare(thread(), THREADS);
+            edges().keep_spare(thread(), THREADS);
     }
 
   private:
     DEVICE static int thread()
     {
         return threadIdx.x % THREADS;
+    }
+
+    DEVICE Edges edges() const
+    {
+        return {launch, job.sequence, slot};
     }
 
     DEVICE bool has_edges() const
@@ -67,6 +70,18 @@ class Feed
     DEVICE unsigned readers() const
     {
         return launch.group * gridDim.x;
+    }
+
+    DEVICE void convolve_all()
+    {
+#pragma unroll 1
+        for (int step = 0; step < rows_per_token<FORM>(call); step++)
+#pragma unroll 1
+            for (int index = opaque(thread()); index < max(K, WIDEST); index += THREADS)
+                convolve(step, index);
+        NamedBarrier{BARRIER, THREADS}.sync();
+        if (moves_window(launch) && thread() == THREADS - 1)
+            ticket = edges().arrive(launch.key_head(job.head), readers());
     }
 
     // Channel `index` of each of q, k and the band's v. Those of v are this block's alone, so their
@@ -91,7 +106,7 @@ class Feed
         for (const op_input input : INPUTS) {
             const int channel = launch.first_channels[input] + offset(input);
             raw[input] = Filter::fetch(call, channel, present(input));
-            windows[input] = edges.window(channel, present(input));
+            windows[input] = edges().window(channel, present(input));
             next[input] = fetch(input, 0);
         }
         const Filter filters[] = {{call, raw[OP_Q]}, {call, raw[OP_K]}, {call, raw[OP_V]}};
@@ -110,7 +125,7 @@ class Feed
                         rounded(call.inputs[OP_Q].dtype, filters[input].take(windows[input], x[input]));
         }
         if (present(OP_V))
-            edges.keep(launch.first_channels[OP_V] + offset(OP_V), windows[OP_V]);
+            edges().keep(launch.first_channels[OP_V] + offset(OP_V), windows[OP_V]);
         if (present(OP_K) && moves_window(launch))
 #pragma unroll
             for (const op_input input : {OP_Q, OP_K})
@@ -125,7 +140,7 @@ class Feed
             for (int index = thread(); index < call.shape.key_dim; index += THREADS)
 #pragma unroll
                 for (const op_input input : {OP_Q, OP_K})
-                    edges.keep(launch.first_channels[input] + launch.head_offset(input, job.head, step) + index,
+                    edges().keep(launch.first_channels[input] + launch.head_offset(input, job.head, step) + index,
                                room.windows[step][input][index]);
     }
 
@@ -134,7 +149,7 @@ class Feed
     const Job &job;
     const Band band;
     const Room<K, FORM> room;
-    const Edges edges;
+    const int64_t &slot;
     const int warp;
     unsigned ticket = UINT32_MAX;
 };

@@ -202,7 +202,7 @@ class JobQueue
             job = whole_run(launch, at.sequence, at.team * launch.crew + worker() % launch.crew);
             if (job.tokens < launch.short_below)
                 continue;
-            if (at.chunk == 0 && job.head == 0 && blockIdx.y == 0 && lane_index() == 0)
+            if (at.chunk == 0 && blockIdx.y == 0 && lane_index() == 0)
                 count_tokens(launch, job, slot_offset(launch, job.sequence));
             if (at.same_run(end))
                 stop_at_cut(job);

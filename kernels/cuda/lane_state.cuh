@@ -107,19 +107,19 @@ class StateTile
         return K * ROW_BYTES;
     }
 
-    DEVICE StateTile(const Launch &launch, const Job &job, Band band, void *memory)
-        : launch(launch), job(job), band(band), base(shared_address(memory))
+    DEVICE StateTile(const Launch &launch, Band band, void *memory)
+        : launch(launch), band(band), base(shared_address(memory))
     {
     }
 
     // Sends for what the job starts from. The block must await its copies, and then itself.
-    DEVICE void order()
+    DEVICE void order(const Job &job)
     {
         with_state_type(launch, job.from, [&](const auto *from) {
             if (__builtin_expect(from && is_whole(), true))
                 copy_in(from);
             else
-                fill(from);
+                fill(from, job.kind == Job::TRANSITION ? TRANSITION_SCALE : 0);
         });
     }
 
@@ -150,7 +150,7 @@ class StateTile
             });
         for_each_element([&](const float &x, int row, int column, bool inside) {
             if (inside)
-                state[row * launch.columns(job) + column] = Element(x);
+                state[row * band.columns + column] = Element(x);
         });
     }
 
@@ -165,7 +165,7 @@ class StateTile
 
     DEVICE bool is_whole() const
     {
-        return launch.call.shape.key_dim == K && band.width == WIDTH && launch.columns(job) % 4 == 0;
+        return launch.call.shape.key_dim == K && band.width == WIDTH && band.columns % 4 == 0;
     }
 
     // This thread's share of a whole band.
@@ -173,8 +173,8 @@ class StateTile
     DEVICE void for_each_quad(Element *state, Visit visit) const
     {
         const uint32_t thread = opaque(threadIdx.x), row = thread / QUADS, column = thread % QUADS * 4;
-        const uint32_t columns = launch.columns(job), stride = THREADS / QUADS * columns * sizeof(Element);
-        state += row * columns + band.first + column;
+        const uint32_t stride = THREADS / QUADS * band.columns * sizeof(Element);
+        state += row * band.columns + band.first + column;
 #pragma unroll
         for (uint32_t i = 0; i < K * QUADS / THREADS; i++)
             visit(place(row, column) + i * THREADS / QUADS * ROW_BYTES, in_slot(state, uint64_t(stride) * i));
@@ -198,14 +198,14 @@ class StateTile
         for_each_quad(state, [](uint32_t to, const Element *from) { copy_async<4 * sizeof(Element)>(to, from); });
     }
 
-    // Without a state, it gets zero or the start of a transition.
+    // Without a state, it gets a multiple of the identity.
     template <class Element>
-    DEVICE void fill(const Element *state) const
+    DEVICE void fill(const Element *state, float diagonal) const
     {
         for_each_element([&](float &x, int row, int column, bool inside) {
-            const Element *from = state + row * launch.columns(job) + column;
+            const Element *from = state + row * band.columns + column;
             if (!state || !inside)
-                x = job.kind == Job::TRANSITION && row == column ? TRANSITION_SCALE : 0;
+                x = row == column ? diagonal : 0;
             else if constexpr (std::is_same_v<Element, float>)
                 copy_async<sizeof(float)>(shared_address(&x), from);
             else
@@ -228,7 +228,6 @@ class StateTile
     }
 
     const Launch &launch;
-    const Job &job;
     const Band band;
     const uint32_t base;
     bool is_bf16 = false; // each quad is then in the first half of its place

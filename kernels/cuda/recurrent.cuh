@@ -7,35 +7,35 @@
 namespace recurd::recurrent
 {
 
-// A block's warps all do both, or else four do each, side by side.
+// A block's warps all do both. Or else four do each, side by side; then the rows must all come at
+// once, and leave no chunk states.
 enum Role { HOLDS_STATE = 1, STAGES_ROWS = 2, BOTH = HOLDS_STATE | STAGES_ROWS };
 
-// Takes all of a job's rows in one band. loaded(state) is called before the first.
-template <int K, Form FORM, int WIDTH, Role ROLE, class Loaded>
-DEVICE void run_job(const Launch &launch, const Job &job, int64_t slot, const Sharing &sharing, Band band, Loaded loaded)
+// Takes all of a job's rows in one band, whose state has been ordered. loaded(state) is called before
+// the first.
+template <int K, Form FORM, Role ROLE, int WIDTH, class Loaded>
+DEVICE void run_job(const Launch &launch, const Job &job, const int64_t &slot, const Sharing &sharing, Band band,
+                    StateTile<K, WIDTH> &tile, Loaded loaded)
 {
     constexpr int OWN_BARRIER = ROLE == BOTH ? 0 : ROLE;
     const NamedBarrier all{0, ROLE == BOTH ? THREADS : 2 * THREADS}, alike{OWN_BARRIER, THREADS};
     const Room<K, FORM> room(sharing);
     Feed<K, FORM, OWN_BARRIER> feed(launch, job, slot, band, room);
-    StateTile<K, WIDTH> tile(launch, job, band, room.state);
-    if (ROLE & HOLDS_STATE)
-        tile.order();
-    int done = 0;
-    do {
+    for (int done = 0;; done += sharing.rows) {
         const int count = min(sharing.rows, feed.rows() - done);
+        const bool is_last = ROLE != BOTH || done + count == feed.rows();
         if (ROLE & STAGES_ROWS)
             feed.stage(done, count);
         if (ROLE & HOLDS_STATE) {
             State<K, WIDTH> state;
-            const OutputColumn outputs(launch, job, band, state.first_column() + state.own_column(), state.writes_column());
+            const OutputColumn outputs(launch, job, band, opaque(state.first_column()) + state.own_column(), state.writes_column());
             await_copies();
             all.sync();
             tile.take(state);
             if (done == 0)
                 loaded(state);
             const Row first(job.first_token, done, rows_per_token<FORM>(launch.call));
-            if (float *to = chunk_state_before(launch, job, first)) {
+            if (float *to = ROLE == BOTH ? chunk_state_before(launch, job, first) : nullptr) {
                 tile.put(state);
                 alike.sync();
                 tile.store(to);
@@ -44,19 +44,21 @@ DEVICE void run_job(const Launch &launch, const Job &job, int64_t slot, const Sh
             }
             run_rows(launch.call, state, room.rows, count, outputs);
             tile.put(state);
-            if (done + count == feed.rows())
-                report_end(launch, job, state.size());
         } else {
             all.sync();
         }
-        done += count;
-        if (ROLE == BOTH || done < feed.rows())
-            all.sync();
-        else if (ROLE == HOLDS_STATE)
-            alike.sync();
-    } while (done < feed.rows());
-    if (ROLE & HOLDS_STATE && job.to)
-        with_state_type(launch, job.to, [&](auto *to) { tile.store(to); });
+        if (is_last)
+            break;
+        all.sync();
+    }
+    if (ROLE & HOLDS_STATE) {
+        alike.sync();
+        if (job.to)
+            with_state_type(launch, job.to, [&](auto *to) { tile.store(to); });
+        State<K, WIDTH> state;
+        tile.take(state);
+        report_end(launch, job, state.size());
+    }
     if (ROLE & STAGES_ROWS)
         feed.finish();
 }

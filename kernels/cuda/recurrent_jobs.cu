@@ -17,7 +17,10 @@ __global__ void __launch_bounds__(THREADS)
     await_earlier_kernels();
     for_each_job(launch, current, [&](const Job &job) {
         const Band band(launch.columns(job), blockIdx.y, SLICE);
-        run_job<K, FORM, SLICE, BOTH>(launch, job, PADDING, sharing, band, [](auto &) {});
+        StateTile<K, SLICE> tile(launch, band, Room<K, FORM>(sharing).state);
+        const int64_t no_slot = PADDING;
+        tile.order(job);
+        run_job<K, FORM, BOTH>(launch, job, no_slot, sharing, band, tile, [](auto &) {});
     });
 }
 

@@ -11,50 +11,70 @@ using namespace recurrent;
 // As many as leave enough registers.
 HOST_DEVICE constexpr int resident_blocks(int key_dim, Form form)
 {
-    return key_dim > 64 ? 512 / key_dim : form == Form::RANK_TWO ? 7 : 8;
+    return key_dim > 64 ? 512 / key_dim : form == Form::PER_CHANNEL ? 8 : 7;
 }
 
-// `ROLE` is this warp's.
-template <int K, Form FORM, int WIDTH, Role ROLE>
-DEVICE void run_band(const Launch &launch, const Sharing &sharing)
+DEVICE bool convolves(const Launch &launch)
+{
+    return launch.fuses_edges && launch.call.shape.conv_width > 0;
+}
+
+// `ROLE` is this warp's. `slot` is the job's offset.
+template <int K, Form FORM, Role ROLE, int WIDTH>
+DEVICE void run_band(const Launch &launch, const Sharing &sharing, const Job &job, const int64_t &slot, Band band,
+                     StateTile<K, WIDTH> &tile)
 {
     constexpr bool MAY_HAVE_RING = FORM == Form::PER_HEAD && ROLE & HOLDS_STATE;
-    const bool convolves = launch.fuses_edges && launch.call.shape.conv_width > 0;
-    await_earlier_kernels();
-    const OwnSequence sequence(launch, sharing, ROLE & HOLDS_STATE || convolves || launch.call.inputs[OP_SPARE].data);
-    if (launch.short_below > 0 && sequence.length >= launch.short_below)
-        return;
-    const Job job = sequence.run(launch, blockIdx.y, convolves ? launch.call.longest : INT32_MAX);
-    const Band band(launch.call.shape.value_dim, blockIdx.x, WIDTH);
-    const Ring ring(launch, job, sequence.offset, band);
     __shared__ CursorInbox cursor;
     if (MAY_HAVE_RING)
-        ring.order_cursor(cursor);
-    run_job<K, FORM, WIDTH, ROLE>(launch, job, sequence.offset, sharing, band, [&](auto &state) {
+        Ring(launch, job, slot, band).order_cursor(cursor);
+    run_job<K, FORM, ROLE>(launch, job, slot, sharing, band, tile, [&](auto &state) {
         if (MAY_HAVE_RING && __builtin_expect(cursor.take().is_in_use(), false))
-            ring.drain_into(state, cursor.take(), job.to);
+            Ring(launch, job, slot, band).drain_into(state, cursor.take(), job.to);
     });
     if (ROLE & HOLDS_STATE && band.first == 0 && threadIdx.x == 0)
-        count_tokens(launch, job, sequence.offset);
+        count_tokens(launch, job, slot);
 }
 
 template <int K, Form FORM>
 __global__ void __launch_bounds__(THREADS, resident_blocks(K, FORM))
     recurrent_steps(const __grid_constant__ Launch launch, const __grid_constant__ Sharing sharing)
 {
-    run_band<K, FORM, SLICE, BOTH>(launch, sharing);
+    // There are no registers to spare for these.
+    __shared__ Job job;
+    __shared__ int64_t slot;
+    const Band band(launch.call.shape.value_dim, blockIdx.x, SLICE);
+    const OwnSequence sequence(launch, sharing);
+    if (launch.short_below > 0 && sequence.length >= launch.short_below)
+        return;
+    StateTile<K, SLICE> tile(launch, band, Room<K, FORM>(sharing).state);
+    tile.order(state_of(launch, sequence.index, blockIdx.y, sequence.offset));
+    if (threadIdx.x == 0) {
+        job = sequence.run(launch, blockIdx.y, convolves(launch) ? launch.call.longest : INT32_MAX);
+        slot = sequence.offset;
+    }
+    __syncthreads();
+    run_band<K, FORM, BOTH>(launch, sharing, job, slot, band, tile);
 }
 
-// A few runs wait on the longest chain of instructions, and not on bandwidth. So this has four times
-// the threads for each.
+// A few short runs wait on the longest chain of instructions, and not on bandwidth. So this has four
+// times the threads for each.
 template <int K, Form FORM>
-__global__ void __launch_bounds__(2 * THREADS, 3)
+__global__ void __launch_bounds__(2 * THREADS, 2)
     narrow_steps(const __grid_constant__ Launch launch, const __grid_constant__ Sharing sharing)
 {
-    if (warp_index() < THREADS / WARP)
-        run_band<K, FORM, NARROW, HOLDS_STATE>(launch, sharing);
-    else
-        run_band<K, FORM, NARROW, STAGES_ROWS>(launch, sharing);
+    const Band band(launch.call.shape.value_dim, blockIdx.x, NARROW);
+    StateTile<K, NARROW> tile(launch, band, Room<K, FORM>(sharing).state);
+    if (threadIdx.x < THREADS) {
+        const OwnSequence sequence(launch, sharing);
+        tile.order(state_of(launch, sequence.index, blockIdx.y, sequence.offset));
+        const Job job = sequence.run(launch, blockIdx.y, launch.call.longest);
+        run_band<K, FORM, HOLDS_STATE>(launch, sharing, job, sequence.offset, band, tile);
+    } else {
+        const OwnSequence sequence(launch, sharing, convolves(launch) || launch.call.inputs[OP_SPARE].data);
+        const Job job = sequence.run(launch, blockIdx.y, launch.call.longest);
+        run_band<K, FORM, STAGES_ROWS>(launch, sharing, job, sequence.offset, band, tile);
+    }
 }
 
 template <int K, Form FORM>
@@ -88,7 +108,7 @@ void run_steps(Queue &queue, Launch launch)
     const advance &call = launch.call;
     if (launch.short_below > 0)
         launch.call.longest = launch.short_below - 1;
-    if (call.shape.key_dim <= MOST_NARROW_KEYS && bands_in(call, NARROW) <= (launch.knob & 1 ? 0 : launch.knob & 2 ? 8 : 2) * queue.gpu.base.info.processors)
+    if (call.shape.key_dim <= MOST_NARROW_KEYS && !launch.short_below && !call.chunk_states && most_rows(call) <= staged_rows(call) && bands_in(call, NARROW) <= (launch.knob & 1 ? 0 : launch.knob & 2 ? 8 : 2) * queue.gpu.base.info.processors)
         kernel_for(NARROW_VARIANTS, launch).run(queue, launch, NARROW);
     else
         kernel_for(WIDE_VARIANTS, launch).run(queue, launch, SLICE);

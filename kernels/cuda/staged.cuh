@@ -56,11 +56,12 @@ struct alignas(16) Staged {
 
 // Neighbouring columns of a state, which one thread block takes.
 struct Band {
+    int columns; // of the whole state
     int first;
     int width;
 
     DEVICE Band(int columns, int index, int widest)
-        : first(index * widest), width(min(widest, columns - first))
+        : columns(columns), first(index * widest), width(min(widest, columns - first))
     {
     }
 };
@@ -105,6 +106,25 @@ class Stager
                 stage_values(values, to[value_row]);
             if (takes_gate)
                 stage_gate(gates.convert(gate, row(lane)), row(lane), to[lane]);
+        }
+    }
+
+    // The same for a single row, in the fewest instructions. It awaits earlier kernels, as late as
+    // it can.
+    DEVICE void stage_one(Staged<K, FORM> &to, int warp) const
+    {
+        const Row row(job.first_token, 0, 1);
+        RowGates<FORM> gates(call, head);
+        if (warp == 0) {
+            await_earlier_kernels();
+            stage_keys(fetch_keys(row), to);
+        } else if (warp == 1) {
+            await_earlier_kernels();
+            stage_values(fetch_values(row), to);
+        } else if (warp == 2 && lane == 0) {
+            await_earlier_kernels();
+            gates.fetch_parameters();
+            stage_gate(gates.convert(gates.fetch(row), row), row, to);
         }
     }
 
@@ -154,8 +174,17 @@ class Stager
         float k[KEYS], q[KEYS], a[KEYS], b[KEYS], kk = 0, qq = 0, kq = 0, bq = 0;
 #pragma unroll
         for (int i = 0; i < KEYS; i++) {
-            k[i] = convolved ? to.k[i * WARP + lane] : raw.k[i];
-            q[i] = convolved ? to.q[i * WARP + lane] : raw.q[i];
+            k[i] = raw.k[i];
+            q[i] = raw.q[i];
+        }
+        if (convolved)
+#pragma unroll
+            for (int i = 0; i < KEYS; i++) {
+                k[i] = to.k[i * WARP + lane];
+                q[i] = to.q[i * WARP + lane];
+            }
+#pragma unroll
+        for (int i = 0; i < KEYS; i++) {
             if constexpr (RANK_TWO) {
                 a[i] = raw.a[i];
                 b[i] = raw.b[i];
@@ -168,7 +197,9 @@ class Stager
             kq += k[i] * (reads_first<FORM>(call) ? q[i] * raw.parameters[i] : q[i]);
         }
         const bool normalises = !RANK_TWO && call.options.qk_l2norm;
-        kk = lane_sum(kk), qq = lane_sum(qq), kq = lane_sum(kq);
+        kk = lane_sum(kk);
+        qq = lane_sum(qq);
+        kq = lane_sum(kq);
         const float k_scale = normalises ? rsqrtf(kk + L2NORM_EPSILON) : 1;
         const float q_scale = normalises ? rsqrtf(qq + L2NORM_EPSILON) : 1;
         bq = RANK_TWO ? lane_sum(bq) : 0;

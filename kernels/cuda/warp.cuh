@@ -93,7 +93,7 @@ struct NamedBarrier {
     }
 };
 
-// Every kernel calls this before it touches global memory. It lets the next kernel in the stream
+// Every thread calls this before it touches global memory. It lets the next kernel in the stream
 // start its own set-up, and waits until the one before has finished.
 DEVICE void await_earlier_kernels()
 {
