@@ -39,13 +39,11 @@ class Deferrer
         ring.order_cursor(copy.cursor);
         commit_copies();
         stream.start();
-        prefetch(4);
         feed.stage(0, feed.rows());
         await_groups_but<StateStream::DEPTH>();
         cursor = copy.cursor.take();
         folds = ring.exists() && cursor.count + feed.rows() > capacity();
         order_entries();
-        prefetch(8);
         if (folds) {
             await_copies();
             weigh_entries();
@@ -54,26 +52,20 @@ class Deferrer
         read_state();
         if (!folds)
             weigh_entries();
+        if (ring.exists())
+            append_keys_and_gates();
         find_overlaps();
         __syncthreads();
         if (int(threadIdx.x) < band.width)
             take_rows(threadIdx.x);
         if (ring.exists())
-            append();
+            move_cursor();
         feed.finish();
     }
 
   private:
     static constexpr Form FORM = Form::PER_HEAD;
     static constexpr int RUN = StateStream::RUN;
-
-    DEVICE void prefetch(int bit) const
-    {
-#if __CUDA_ARCH__ >= 900
-        if ((launch.knob & bit) && threadIdx.x == 96)
-            asm volatile("cp.async.bulk.prefetch.L2.global [%0], %1;" ::"l"((char *)job.from + 48 * 512), "r"(80 * 512));
-#endif
-    }
 
     // As a Step sees a thread that has one column to itself.
     struct Column {
@@ -94,6 +86,12 @@ class Deferrer
     DEVICE static int own_channel(int i)
     {
         return 32 * i + threadIdx.x % 8 * 4;
+    }
+
+    // The first row's k and q, and so on.
+    DEVICE const float *staged_vector(int index) const
+    {
+        return index % 2 ? room.rows[index / 2].q : room.rows[index / 2].k;
     }
 
     DEVICE bool is_stored(int i) const
@@ -157,7 +155,7 @@ class Deferrer
                 fold(run, row, decay);
 #pragma unroll
             for (int i = 0; i < 2 * ROWS; i++) {
-                const float4 x = load_quad((i % 2 ? room.rows[i / 2].q : room.rows[i / 2].k) + row);
+                const float4 x = load_quad(staged_vector(i) + row);
 #pragma unroll
                 for (int r = 0; r < RUN; r++)
                     add_scaled(shares[i], run[r], (&x.x)[r]);
@@ -192,18 +190,18 @@ class Deferrer
 #pragma unroll
         for (int i = 0; i < K / 32; i++)
             quads[i] = is_stored(i) ? load_quad(key + own_channel(i)) : float4{};
-#pragma unroll 1
-        for (int t = max(0, warp_index() * WARP / 8 + 1 - first); t < feed.rows(); t++) {
-            float4 with_k{}, with_q{};
+        if (int(threadIdx.x) / WARP * (WARP / 8) + 1 >= first + feed.rows())
+            return;
+        float overlaps[2 * ROWS];
 #pragma unroll
-            for (int i = 0; i < K / 32; i++) {
-                add_products(with_k, quads[i], load_quad(room.rows[t].k + own_channel(i)));
-                add_products(with_q, quads[i], load_quad(room.rows[t].q + own_channel(i)));
-            }
-            const float2 overlap{lane_sum<1, 8>(sum_of(with_k)), lane_sum<1, 8>(sum_of(with_q))};
-            if (own_channel(0) == 0)
-                copy.overlaps[entry][t] = overlap;
+        for (int vector = 0; vector < 2 * ROWS; vector++) {
+            float4 sums{};
+#pragma unroll
+            for (int i = 0; i < K / 32; i++)
+                add_products(sums, quads[i], load_quad(staged_vector(vector) + own_channel(i)));
+            overlaps[vector] = sum_of(sums);
         }
+        sum_apart<8>(overlaps, [&](int vector, float sum) { (&copy.overlaps[entry][0].x)[vector] = sum; });
     }
 
     DEVICE void take_rows(int column)
@@ -222,49 +220,56 @@ class Deferrer
             for (int t = 0; t < ROWS; t++)
                 sums[t] = {fmaf(copy.overlaps[j][t].x, u, sums[t].x), fmaf(copy.overlaps[j][t].y, u, sums[t].y)};
         }
-        float *stored = ring.exists() ? ring.u(first, column) : nullptr;
+        float u[ROWS], o[ROWS];
 #pragma unroll
         for (int t = 0; t < ROWS; t++) {
-            if (t >= feed.rows())
-                break;
             const Staged<K, FORM> &row = room.rows[t];
             Step<Column> step{{sums[t].x}, {sums[t].y}};
-            outputs.store(row, step.solve(row, column, has_eraser<FORM>(launch.call)));
-            if (stored)
-                in_global(stored)[t * NARROW] = step.u;
-            watch(step.w + step.u); // any part of the state that is not finite reaches w
+            o[t] = step.solve(row, column, has_eraser<FORM>(launch.call));
+            u[t] = step.u;
+            watch(t < feed.rows() ? step.w + step.u : 0); // all of the state, and of k, reaches w
             const Decay decay = row.scalars.decay;
 #pragma unroll
             for (int later = t + 1; later < ROWS; later++) {
-                const float2 overlap = copy.overlaps[first + t][later];
-                sums[later] = {decay(sums[later].x, overlap.x * step.u), decay(sums[later].y, overlap.y * step.u)};
+                const float2 overlap = copy.overlaps[min(first + t, RING_ENTRIES - 1)][later];
+                sums[later] = {decay(sums[later].x, overlap.x * u[t]), decay(sums[later].y, overlap.y * u[t])};
             }
         }
+        outputs.store(room.rows, feed.rows(), o);
+        float *stored = ring.u(first, column);
+#pragma unroll
+        for (int t = 0; t < ROWS; t++)
+            if (t < feed.rows() && ring.exists())
+                stored[t * NARROW] = u[t];
     }
 
-    DEVICE void append()
+    // After the fold, if there is one, and before the step's rows.
+    DEVICE Cursor settled() const
     {
-        const int rows = feed.rows();
-        Cursor next = cursor;
-        if (folds)
-            next = {0, 0, (cursor.first_key + cursor.count) % RING_KEYS, true};
+        return folds ? Cursor{0, 0, (cursor.first_key + cursor.count) % RING_KEYS, true} : cursor;
+    }
+
+    DEVICE void append_keys_and_gates()
+    {
+        const int rows = feed.rows(), first = first_entry();
         if (band.first == 0 && job.head == launch.key_head(job.head) * launch.group && lane_index() < key_floats(launch.call.shape) / 4)
 #pragma unroll 1
-            for (int t = threadIdx.x / WARP; t < rows; t += THREADS / WARP) {
-                const float4 k = load_quad(room.rows[t].k + 4 * lane_index());
-                store_quad(ring.key(next, next.count + t) + 4 * lane_index(), k);
-                watch(sum_of(k));
-            }
+            for (int t = threadIdx.x / WARP; t < rows; t += THREADS / WARP)
+                store_quad(ring.key(settled(), first + t) + 4 * lane_index(), load_quad(room.rows[t].k + 4 * lane_index()));
         if (const int column = threadIdx.x / WARP * NARROW; column < band.width && lane_index() < rows)
-            ring.page(column).gates[next.count + lane_index()] = room.rows[lane_index()].gate;
+            ring.page(column).gates[first + lane_index()] = room.rows[lane_index()].gate;
+    }
 
-        // A commit replays a draft that went wrong, to learn whether the part that it keeps did.
+    // A commit replays a draft that went wrong, to learn whether the part that it keeps did.
+    DEVICE void move_cursor() const
+    {
+        Cursor next = settled();
         if (job.to) {
-            next.count += rows;
+            next.count += feed.rows();
             next.drafted = 0;
             report_end(launch, job, trouble);
         } else {
-            next.drafted = __syncthreads_or(trouble != 0) ? 0 : rows;
+            next.drafted = __syncthreads_or(trouble != 0) ? 0 : feed.rows();
         }
         ring.set_cursor(next);
     }

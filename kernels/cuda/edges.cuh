@@ -116,11 +116,11 @@ class Edges
     }
 
     // One thread of each of the `blocks` that read a key head's part of the window calls this, once
-    // its block has what it read. The last gets `blocks` - 1, and leaves the counter at zero again.
-    DEVICE unsigned arrive(int key_head, unsigned blocks) const
+    // its block has what it read. The last leaves the counter at zero again.
+    DEVICE bool arrives_last(int key_head, unsigned blocks) const
     {
         unsigned *counters = reinterpret_cast<unsigned *>(in_slot(call.states.arrivals, slot));
-        return atomicInc(counters + key_head, blocks - 1);
+        return atomicInc(counters + key_head, blocks - 1) == blocks - 1;
     }
 
   private:

@@ -171,6 +171,16 @@ DEVICE void store_quad(T *at, const float4 &quad)
     *reinterpret_cast<uint2 *>(at) = {pack<T>(quad.x, quad.y), pack<T>(quad.z, quad.w)};
 }
 
+// Of a state, which is not read again before far more has passed through L2.
+template <class T>
+DEVICE void store_passing(T *at, const float4 &quad)
+{
+    if constexpr (std::is_same_v<T, float>)
+        __stcs(reinterpret_cast<float4 *>(at), quad);
+    else
+        __stcs(reinterpret_cast<uint2 *>(at), {pack<T>(quad.x, quad.y), pack<T>(quad.z, quad.w)});
+}
+
 DEVICE float4 scaled(const float4 &quad, float factor)
 {
     return {quad.x * factor, quad.y * factor, quad.z * factor, quad.w * factor};

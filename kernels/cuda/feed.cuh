@@ -23,7 +23,7 @@ class Feed
     }
 
     // A barrier must follow. Rows that are convolved all come at once.
-    DEVICE void stage(int first, int count)
+    DEVICE void stage(int first, int count) const
     {
         const bool convolved = convolves();
         if (convolved)
@@ -39,7 +39,7 @@ class Feed
     // After the last row.
     DEVICE void finish() const
     {
-        if (convolves() && moves_window(launch) && NamedBarrier{BARRIER, THREADS}.any(ticket == readers() - 1))
+        if (convolves() && moves_window(launch) && came_last())
             move_windows();
         if (call.inputs[OP_SPARE].data && has_edges() && job.head == 0 && band.first == 0)
             edges().keep_spare(thread(), THREADS);
@@ -66,13 +66,19 @@ class Feed
         return call.shape.conv_width > 0 && has_edges();
     }
 
+    DEVICE static bool &came_last()
+    {
+        __shared__ bool among_readers;
+        return among_readers;
+    }
+
     // The blocks that read a key head's window.
     DEVICE unsigned readers() const
     {
         return launch.group * gridDim.x;
     }
 
-    DEVICE void convolve_all()
+    DEVICE void convolve_all() const
     {
 #pragma unroll 1
         for (int step = 0; step < rows_per_token<FORM>(call); step++)
@@ -81,7 +87,7 @@ class Feed
                 convolve(step, index);
         NamedBarrier{BARRIER, THREADS}.sync();
         if (moves_window(launch) && thread() == THREADS - 1)
-            ticket = edges().arrive(launch.key_head(job.head), readers());
+            came_last() = edges().arrives_last(launch.key_head(job.head), readers());
     }
 
     // Channel `index` of each of q, k and the band's v. Those of v are this block's alone, so their
@@ -151,7 +157,6 @@ class Feed
     const Room<K, FORM> room;
     const int64_t &slot;
     const int warp;
-    unsigned ticket = UINT32_MAX;
 };
 
 } // namespace recurd::recurrent

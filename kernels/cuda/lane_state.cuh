@@ -146,7 +146,7 @@ class StateTile
     {
         if (__builtin_expect(is_whole(), true))
             return for_each_quad(in_global(state), [](uint32_t from, Element *to) {
-                store_quad(to, shared_at<float4>(from));
+                store_passing(to, shared_at<float4>(from));
             });
         for_each_element([&](const float &x, int row, int column, bool inside) {
             if (inside)

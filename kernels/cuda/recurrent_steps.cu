@@ -11,12 +11,26 @@ using namespace recurrent;
 // As many as leave enough registers.
 HOST_DEVICE constexpr int resident_blocks(int key_dim, Form form)
 {
-    return key_dim > 64 ? 512 / key_dim : form == Form::PER_CHANNEL ? 8 : 7;
+    return key_dim > 64 ? 512 / key_dim : form == Form::PER_CHANNEL ? 8 : form == Form::RANK_TWO ? 7 : 6;
 }
 
 DEVICE bool convolves(const Launch &launch)
 {
     return launch.fuses_edges && launch.call.shape.conv_width > 0;
+}
+
+// Memory serves a token's inputs faster in one piece than head by head.
+DEVICE void prefetch_inputs(const Launch &launch, int token)
+{
+    constexpr int LINE = 128;
+#pragma unroll 1
+    for (int input = 0; input <= OP_Z && token < launch.call.tokens; input++) {
+        const advance_tensor &tensor = launch.call.inputs[input];
+        const int64_t bytes = tensor.token_stride * element_bytes(tensor.dtype);
+        if (tensor.data && input != OP_BONUS && input != OP_SKIP)
+            for (int byte = threadIdx.x * LINE; byte < bytes; byte += THREADS * LINE)
+                asm volatile("prefetch.global.L2 [%0];" ::"l"(static_cast<const char *>(tensor.data) + token * bytes + byte));
+    }
 }
 
 // `ROLE` is this warp's. `slot` is the job's offset.
@@ -53,6 +67,8 @@ __global__ void __launch_bounds__(THREADS, resident_blocks(K, FORM))
         job = sequence.run(launch, blockIdx.y, convolves(launch) ? launch.call.longest : INT32_MAX);
         slot = sequence.offset;
     }
+    if (launch.knob & 8 && blockIdx.x + blockIdx.y == 0)
+        prefetch_inputs(launch, sequence.first_token + 8);
     __syncthreads();
     run_band<K, FORM, BOTH>(launch, sharing, job, slot, band, tile);
 }

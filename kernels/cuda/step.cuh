@@ -102,18 +102,33 @@ class OutputColumn
     {
     }
 
-    // Finishes and stores what Step::solve() returned.
-    template <int K, Form FORM>
-    DEVICE void store(const Staged<K, FORM> &row, float output) const
+    // Finishes and stores what Step::solve() returned for the first `count` of these rows.
+    template <int K, Form FORM, int MOST>
+    DEVICE void store(const Staged<K, FORM> *rows, int count, float (&o)[MOST]) const
     {
-        const int token = row.scalars.token;
-        if (offset < 0 || token < 0)
+        if (offset < 0)
             return;
-        output *= call.options.scale;
+#pragma unroll
+        for (float &x : o)
+            x *= call.options.scale;
         if (FORM == Form::PER_HEAD && finishes_outputs(call))
-            output = (output + row.finish[column].x) * row.finish[column].y;
-        store_element(call.output, call.inputs[OP_Q].dtype,
-                      int64_t(token) * (call.shape.value_heads * call.shape.value_dim) + offset, is_blank ? 0 : output);
+#pragma unroll
+            for (int i = 0; i < MOST; i++)
+                o[i] = (o[i] + rows[i].finish[column].x) * rows[i].finish[column].y;
+        const auto store_all = [&](auto *output) {
+            const uint32_t stride = call.shape.value_heads * call.shape.value_dim;
+#pragma unroll
+            for (int i = 0; i < MOST; i++)
+                if (const int token = rows[i].scalars.token; i < count && token >= 0)
+                    (output + offset)[uint64_t(uint32_t(token)) * stride] = is_blank ? 0 : o[i];
+        };
+        const recurd_dtype dtype = call.inputs[OP_Q].dtype;
+        if (dtype == RECURD_BF16)
+            store_all(static_cast<bf16 *>(call.output));
+        else if (dtype == RECURD_F16)
+            store_all(static_cast<half *>(call.output));
+        else
+            store_all(static_cast<float *>(call.output));
     }
 
   private:
@@ -130,8 +145,9 @@ DEVICE void run_rows(const advance &call, State &state, const Staged<K, FORM> *r
     for (int i = 0; i < count; i++) {
         Step<State> step;
         step.read(state, rows[i]);
-        outputs.store(rows[i], step.solve(rows[i], outputs.column, has_eraser<FORM>(call)));
+        float output[] = {step.solve(rows[i], outputs.column, has_eraser<FORM>(call))};
         step.write(state, rows[i]);
+        outputs.store(rows + i, 1, output);
     }
 }
 

@@ -52,6 +52,28 @@ DEVICE float lane_sum(float x)
     return x;
 }
 
+// Sums each of COUNT numbers over every LANES neighbouring lanes. In each round a lane gives away half
+// of those that it has left, and in the end calls take(index, sum) on its own.
+template <int LANES, int COUNT, class Take>
+DEVICE void sum_apart(const float (&x)[COUNT], Take take, int first = 0)
+{
+    if constexpr (LANES > 1 && COUNT > 1) {
+        const bool upper = lane_index() & LANES / 2;
+        float kept[COUNT / 2];
+#pragma unroll
+        for (int i = 0; i < COUNT / 2; i++) {
+            const float low = x[i], high = x[COUNT / 2 + i];
+            kept[i] = (upper ? high : low) + __shfl_xor_sync(ALL_LANES, upper ? low : high, LANES / 2);
+        }
+        sum_apart<LANES / 2>(kept, take, upper ? first + COUNT / 2 : first);
+    } else {
+#pragma unroll
+        for (int i = 0; i < COUNT; i++)
+            if (const float sum = lane_sum<1, LANES>(x[i]); lane_index() % LANES == 0)
+                take(first + i, sum);
+    }
+}
+
 // The sum over this lane and those before it.
 template <class Number>
 DEVICE Number running_sum(Number x)

@@ -23,11 +23,13 @@ struct script {
     const char *name;
     struct op_shape shape;
     bool fused;
+    recurd_dtype dtype; /* of every input; the states are held to the bound of fp32 all the same */
 };
 
 struct scene {
     struct rig rig;
     struct synth synth;
+    recurd_dtype dtype;
     struct op_layout layout;
     size_t state_elements, slot_bytes, progress_offset;
     struct buffer pool;
@@ -72,6 +74,7 @@ static int set_up(void **state)
 
     struct op_shape *shape = &scene->synth.shape;
     *shape = script->shape;
+    scene->dtype = script->dtype;
     shape->conv_channels = shape->conv_width ? op_channels(shape) : 0;
     scene->synth.options = op_default_options(shape);
     scene->synth.options.qk_l2norm = script->fused && shape->kind != OP_MAMBA2;
@@ -142,7 +145,7 @@ static void move_create(struct move *move, struct scene *scene, int32_t shortest
                                   .cu_seqlens = move->cu_seqlens,
                                   .sequences = ROWS,
                                   .tokens = move->cu_seqlens[ROWS],
-                                  .longest = longest};
+                                  .shortest = shortest, .longest = longest};
     move->device = move->host;
     move->host.sequences = SEQUENCES;
     for (enum op_input input = 0; input < OP_INPUT_COUNT; input++) {
@@ -150,15 +153,15 @@ static void move_create(struct move *move, struct scene *scene, int32_t shortest
             continue;
         const bool learned = op_is_parameter(op_tensor(shape->kind, input));
         const int64_t width = synth_width(shape, input), rows = learned ? 1 : move->host.tokens;
-        float *data = rig_malloc(rows * width * sizeof(float));
+        const size_t row_bytes = width * dtype_bytes(scene->dtype);
+        char *data = rig_malloc(rows * row_bytes);
         scene->synth.recipe.seed = learned ? 0 : scene->draws;
-        synth_input(&scene->synth, input, RECURD_F32, data, rows, width);
+        synth_input(&scene->synth, input, scene->dtype, data, rows, width);
         if (input == OP_V && spoiled >= 0)
-            data[spoiled * width] = NAN;
-        move->host.inputs[input] = (struct advance_tensor){data, RECURD_F32, learned ? 0 : width};
+            dtype_from_f32(scene->dtype, &(float){NAN}, data + spoiled * row_bytes, 1);
+        move->host.inputs[input] = (struct advance_tensor){data, scene->dtype, learned ? 0 : width};
         move->device.inputs[input] = move->host.inputs[input];
-        move->device.inputs[input].data =
-            upload(scene, &move->inputs[input], data, rows * width * sizeof(float));
+        move->device.inputs[input].data = upload(scene, &move->inputs[input], data, rows * row_bytes);
     }
     const int32_t slots[ROWS] = {0, 1, 2, -1};
     move->device.states = states_of(scene);
@@ -166,7 +169,7 @@ static void move_create(struct move *move, struct scene *scene, int32_t shortest
     move->device.cu_seqlens =
         upload(scene, &move->lengths, move->cu_seqlens, sizeof move->cu_seqlens);
     move->output = buffer_create(
-        &scene->rig, 0, sizeof(float) * move->host.tokens * shape->value_heads * shape->value_dim);
+        &scene->rig, 0, dtype_bytes(scene->dtype) * move->host.tokens * shape->value_heads * shape->value_dim);
     move->device.output = buffer_address(&scene->rig, &move->output);
 }
 
@@ -182,11 +185,11 @@ static void move_destroy(struct move *move, struct scene *scene)
     buffer_destroy(&scene->rig, &move->output);
 }
 
-static void assert_close(const void *got, const double *want, size_t count)
+static void assert_close(recurd_dtype dtype, const void *got, const double *want, size_t count)
 {
     struct accuracy accuracy = {0};
-    accuracy_add(&accuracy, RECURD_F32, got, want, count);
-    if (!accuracy_within(&accuracy, accuracy_bounds(RECURD_F32, false).state))
+    accuracy_add(&accuracy, dtype, got, want, count);
+    if (!accuracy_within(&accuracy, accuracy_bounds(dtype, false).state))
         fail_msg("the error is %g", accuracy_error(&accuracy));
 }
 
@@ -198,16 +201,17 @@ static void *duplicate(const void *data, size_t bytes)
 /* Checks the outputs of all the tokens, and then takes in those that are kept. */
 static void follow(struct scene *scene, struct move *move, const int32_t *kept)
 {
-    float *got = rig_malloc(move->output.bytes);
+    const size_t outputs = move->output.bytes / dtype_bytes(scene->dtype);
+    void *got = rig_malloc(move->output.bytes);
     buffer_download(&scene->rig, &move->output, got);
     rig_wait(&scene->rig);
     struct reference_result result = {
         .head_count = scene->synth.shape.value_heads,
         .states = duplicate(scene->states, SEQUENCES * scene->state_elements * sizeof(double)),
         .windows = duplicate(scene->windows, SEQUENCES * scene->layout.window.bytes),
-        .outputs = zeros(2 * move->output.bytes)};
+        .outputs = zeros(outputs * sizeof(double))};
     reference_advance(&move->host, &result);
-    assert_close(got, result.outputs, move->output.bytes / sizeof(float));
+    assert_close(scene->dtype, got, result.outputs, outputs);
     free(result.states);
     free(result.windows);
 
@@ -298,7 +302,7 @@ static void assert_folds_right(struct scene *scene)
     fold(scene);
     for (size_t i = 0; i < SEQUENCES; i++) {
         const char *slot = fetch_slot(scene, i);
-        assert_close(slot, scene->states + i * scene->state_elements, scene->state_elements);
+        assert_close(RECURD_F32, slot, scene->states + i * scene->state_elements, scene->state_elements);
         assert_int_equal(
             memcmp(slot + window.offset, (char *)scene->windows + i * window.bytes, window.bytes),
             0);
@@ -322,7 +326,7 @@ static void any_mix_matches_float64(void **state)
         else if (what < 38)
             step(scene, 0, 2, at_once);
         else if (what < 39)
-            step(scene, 0, LONGEST, (struct advance_choice){.split = ADVANCE_SPLIT_ON});
+            step(scene, 0, LONGEST, (struct advance_choice){.kernel = ADVANCE_KERNEL_RECURRENT, .split = ADVANCE_SPLIT_ON});
         else
             assert_folds_right(scene);
     }
@@ -370,6 +374,8 @@ static struct script scripts[] = {
     {"gated_delta_product", {OP_GATED_DELTA_PRODUCT, 1, 2, 64, 36, .householders = 2}, true},
     {"simple_gla", {OP_SIMPLE_GLA, 4, 4, 36, 132}},
     {"mamba2", {OP_MAMBA2, 1, 5, 128, 64, .conv_width = 4}, true},
+    {"bf16", {OP_GATED_DELTA_RULE, 1, 2, 128, 128}, true, RECURD_BF16},
+    {"narrow_bf16", {OP_GATED_DELTA_PRODUCT, 1, 2, 100, 60, .householders = 2}, true, RECURD_BF16},
 };
 
 int main(void)
