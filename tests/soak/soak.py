@@ -149,7 +149,10 @@ def parse_arguments() -> argparse.Namespace:
     parser.add_argument("--run-seconds", type=float, default=8, help="the longest run of one")
     parser.add_argument("--heads", default="2", help="of each layer, in place of the presets' own")
     parser.add_argument("--device", default="auto")
-    parser.add_argument("--device-memory", default="96M")
+    # The pool never shrinks, and device buffers get only what it has not reached. So the number of
+    # slots is what keeps the device tier small, and the budget has room for every caller's buffers.
+    parser.add_argument("--max-sequences", type=int, default=64, help="slots on the device")
+    parser.add_argument("--device-memory", default="256M")
     parser.add_argument("--host-memory", default="16M")
     parser.add_argument("--seed", type=int, default=0)
     parser.add_argument("--csv", type=Path, help="write the samples here")
@@ -158,9 +161,8 @@ def parse_arguments() -> argparse.Namespace:
 
 def main() -> int:
     arguments = parse_arguments()
-    budgets = {
-        name: getattr(arguments, name) for name in ("device", "device_memory", "host_memory")
-    }
+    names = ("device", "max_sequences", "device_memory", "host_memory")
+    budgets = {name: getattr(arguments, name) for name in names}
     with (
         tempfile.TemporaryDirectory() as folder,
         recurd.serve(state_dir=folder, **budgets) as client,
