@@ -14,7 +14,8 @@ constexpr int NARROW = SLICE / 2; // the fewest columns in a band
 
 inline int64_t bands_in(const advance &call, int columns)
 {
-    return int64_t(call.sequences) * call.shape.value_heads * divide_up(call.shape.value_dim, columns);
+    return int64_t(call.sequences) * call.shape.value_heads *
+           divide_up(call.shape.value_dim, columns);
 }
 
 // At a time. It is a power of two, so that batches of them end where chunks do.
@@ -27,7 +28,7 @@ inline int staged_rows(const advance &call)
 }
 
 struct Sharing {
-    int rows; // that are staged at a time
+    int rows;         // that are staged at a time
     int state_offset; // in a Room
     int first_sequence;
     bool is_regular; // every sequence takes `longest` tokens
@@ -72,7 +73,9 @@ struct OwnSequence {
         const int lane = lane_index();
         const int32_t *bounds = call.cu_seqlens, *slots = call.states.slots, *kept = call.kept;
         const int32_t *from = lane < 2 ? bounds : lane == 2 ? slots : kept;
-        const int word = from ? in_global(from)[index + (lane == 1)] : lane == 2 ? index : INT32_MAX;
+        const int word = from        ? in_global(from)[index + (lane == 1)]
+                         : lane == 2 ? index
+                                     : INT32_MAX;
         first_token = __shfl_sync(ALL_LANES, word, 0);
         length = __shfl_sync(ALL_LANES, word, 1) - first_token;
         slot = __shfl_sync(ALL_LANES, word, 2);
@@ -113,7 +116,8 @@ struct Room {
 
 HOST_DEVICE bool moves_window(const Launch &launch)
 {
-    return launch.fuses_edges && launch.call.shape.conv_width > 0 && launch.call.states.final_window;
+    return launch.fuses_edges && launch.call.shape.conv_width > 0 &&
+           launch.call.states.final_window;
 }
 
 // With what sizes its Room.
@@ -127,14 +131,15 @@ struct Kernel {
     template <int K, Form FORM, class Holder>
     static constexpr Kernel of(void (*function)(Launch, Sharing), int threads = THREADS)
     {
-        const int rows = most_staged_rows(K), steps = FORM == Form::PER_HEAD ? OP_MAX_HOUSEHOLDERS : 1;
+        const int rows = most_staged_rows(K),
+                  steps = FORM == Form::PER_HEAD ? OP_MAX_HOUSEHOLDERS : 1;
         return {function, Room<K, FORM>::state_offset, Holder::bytes,
                 Room<K, FORM>::state_offset(rows, steps) + Holder::bytes(rows), threads};
     }
 
     cudaError_t load() const
     {
-        return load_kernels({function}, most_bytes + 20000);
+        return load_kernels({function}, most_bytes);
     }
 
     // The grid's z counts sequences.
@@ -143,12 +148,14 @@ struct Kernel {
         constexpr unsigned DEEPEST_GRID = 65535;
         const advance &call = launch.call;
         const int per_token = call.options.householders;
-        Sharing sharing{rows, 0, 0, call.shortest == call.longest && !call.kept && !launch.short_below};
+        Sharing sharing{rows, 0, 0,
+                        call.shortest == call.longest && !call.kept && !launch.short_below};
         sharing.state_offset = state_offset(sharing.rows, moves_window(launch) ? per_token : 0);
         for (unsigned done = 0; done < blocks.z; done += DEEPEST_GRID) {
             sharing.first_sequence = int(done);
-            queue.launch(function, {blocks.x, blocks.y, std::min(blocks.z - done, DEEPEST_GRID)}, threads,
-                         sharing.state_offset + state_bytes(sharing.rows) + (launch.knob >> 8) * 1024, launch, sharing);
+            queue.launch(function, {blocks.x, blocks.y, std::min(blocks.z - done, DEEPEST_GRID)},
+                         threads, sharing.state_offset + state_bytes(sharing.rows), launch,
+                         sharing);
         }
     }
 
@@ -156,7 +163,9 @@ struct Kernel {
     void run(Queue &queue, const Launch &launch, int columns) const
     {
         const op_shape &shape = launch.call.shape;
-        run(queue, launch, dim3(divide_up(shape.value_dim, columns), shape.value_heads, launch.call.sequences), staged_rows(launch.call));
+        run(queue, launch,
+            dim3(divide_up(shape.value_dim, columns), shape.value_heads, launch.call.sequences),
+            staged_rows(launch.call));
     }
 };
 

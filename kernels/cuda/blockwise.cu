@@ -67,8 +67,7 @@ const Family BLOCKWISE = {blockwise::load, blockwise::workers, blockwise::run};
 
 int blockwise_slice_columns(const op_shape &shape)
 {
-    const bool fits =
-        2 * WIDEST / BLOCK * WARP <= blockwise::most_threads(shape.key_dim);
+    const bool fits = 2 * WIDEST / BLOCK * WARP <= blockwise::most_threads(shape.key_dim);
     return fits && shape.value_dim > SLICE ? WIDEST : SLICE;
 }
 

@@ -67,9 +67,10 @@ class Advancer
   public:
     using Stage = blockwise::Stage<K, FORM>;
 
-    DEVICE Advancer(const Launch &launch, Header<K> &header, Stage *stages, const Roles &roles, int warp)
-        : launch(launch), call(launch.call), header(header), job(header.current.job), stages(stages),
-          roles(roles), warp(warp)
+    DEVICE Advancer(const Launch &launch, Header<K> &header, Stage *stages, const Roles &roles,
+                    int warp)
+        : launch(launch), call(launch.call), header(header), job(header.current.job),
+          stages(stages), roles(roles), warp(warp)
     {
     }
 
@@ -249,8 +250,7 @@ class Advancer
             if (call.inputs[OP_SKIP].data) {
 #pragma unroll
                 for (int i = 0; i < 8; i++)
-                    o[i] +=
-                        header.parameters[warp * BLOCK + fragment_row(i)] * element_of<T>(v, i);
+                    o[i] += header.parameters[warp * BLOCK + fragment_row(i)] * element_of<T>(v, i);
             }
             if (call.inputs[OP_Z].data) {
                 const Fragment z = stage.tiles.z.block(warp).load_transposed();
@@ -263,8 +263,8 @@ class Advancer
         stage.tiles.v.block(warp).store_transposed(pack_floats<T>(o));
     }
 
-    // The plain recurrence in fp32, from the inputs as they came. It stages rows over the tiles, and
-    // stores their outputs itself.
+    // The plain recurrence in fp32, from the inputs as they came. It stages rows over the tiles,
+    // and stores their outputs itself.
     DEVICE void step_through(Stage &stage, int rows)
     {
         using Staged = recurd::Staged<K, FORM>;
@@ -276,7 +276,8 @@ class Advancer
         for (int first = 0; first < rows; first += BATCH) {
             const int count = min(BATCH, rows - first);
             roles.among_advancing().sync();
-            Stager<K, FORM>(launch, job, band, false).stage(done + first, count, staged, warp, roles.advancing);
+            Stager<K, FORM>(launch, job, band, false)
+                .stage(done + first, count, staged, warp, roles.advancing);
             roles.among_advancing().sync();
             const int column = warp * BLOCK + fragment_row(2 * state.own_column());
             run_rows(call, state, staged, count, {launch, job, band, column, lane_index() % 4 < 2});

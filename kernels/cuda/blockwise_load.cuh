@@ -32,9 +32,11 @@ DEVICE Source source_of(const Launch &launch, const Job &job, const advance_tens
     source.padded_bytes = span.padded * size;
     source.tile_offset = tile_offset;
     source.tile_row_bytes = Tile::ROW_BYTES;
-    const unsigned all = uintptr_t(source.first) | source.token_bytes | source.step_bytes | source.bytes;
+    const unsigned all =
+        uintptr_t(source.first) | source.token_bytes | source.step_bytes | source.bytes;
     source.grain = source.bytes == 0 || all % 16 == 0 ? 16 : all % 4 == 0 ? 4 : 2;
-    if (source.grain == 16 && source.bytes == source.padded_bytes && source.token_bytes == source.short_token_bytes)
+    if (source.grain == 16 && source.bytes == source.padded_bytes &&
+        source.token_bytes == source.short_token_bytes)
         source.whole_bytes = source.bytes;
     return source;
 }
@@ -47,7 +49,8 @@ DEVICE void describe_job(const Launch &launch, Header<K> &header, int warp, int 
     const advance &call = launch.call;
     const op_shape &shape = call.shape;
     const Job &job = header.current.job;
-    const int first_column = blockIdx.y * launch.slice_columns, columns = shape.value_dim - first_column;
+    const int first_column = blockIdx.y * launch.slice_columns,
+              columns = shape.value_dim - first_column;
     const Span keys{0, job.kind == Job::BLANK ? 0 : shape.key_dim, K};
     const Span values{first_column, job.kind == Job::STATE ? columns : 0, launch.slice_columns};
 
@@ -56,9 +59,10 @@ DEVICE void describe_job(const Launch &launch, Header<K> &header, int warp, int 
     const auto describe = [&](int index, bool used, auto &tile, op_input input, Span span) {
         using Tile = std::remove_reference_t<decltype(tile)>;
         if (has_turn(index))
-            header.sources[index] = used ? source_of<Tile>(launch, job, call.inputs[input], input, span,
-                                                           shared_address(&tile) - shared_address(&header + 1))
-                                         : Source{};
+            header.sources[index] =
+                used ? source_of<Tile>(launch, job, call.inputs[input], input, span,
+                                       shared_address(&tile) - shared_address(&header + 1))
+                     : Source{};
     };
     Tiles &tiles = reinterpret_cast<Stage<K, FORM> *>(&header + 1)->tiles;
     describe(KEYS, true, tiles.k, OP_K, keys);
@@ -66,24 +70,30 @@ DEVICE void describe_job(const Launch &launch, Header<K> &header, int warp, int 
     describe(VALUES, true, tiles.v, OP_V, values);
     describe(GATES, gates_channels(FORM), tiles.g, OP_G, keys);
     describe(ERASERS, FORM == Form::RANK_TWO, tiles.a, OP_A, keys);
-    describe(WRITERS, FORM == Form::RANK_TWO, tiles.b, call.inputs[OP_KK].data ? OP_KK : OP_B, keys);
-    describe(OUTPUT_GATES, FORM == Form::PER_HEAD && launch.has_outputs() && call.inputs[OP_Z].data, tiles.z, OP_Z, values);
+    describe(WRITERS, FORM == Form::RANK_TWO, tiles.b, call.inputs[OP_KK].data ? OP_KK : OP_B,
+             keys);
+    describe(OUTPUT_GATES, FORM == Form::PER_HEAD && launch.has_outputs() && call.inputs[OP_Z].data,
+             tiles.z, OP_Z, values);
     if (has_turn(SOURCE_COUNT)) {
-        const advance_tensor output{call.output, call.inputs[OP_Q].dtype, shape.value_heads * shape.value_dim};
-        header.outputs = source_of<Tile<WIDEST>>(launch, job, output, OP_V, {first_column, columns, launch.slice_columns},
+        const advance_tensor output{call.output, call.inputs[OP_Q].dtype,
+                                    shape.value_heads * shape.value_dim};
+        header.outputs = source_of<Tile<WIDEST>>(launch, job, output, OP_V,
+                                                 {first_column, columns, launch.slice_columns},
                                                  offsetof(Tiles, v));
     }
 
     const ChannelParameter parameter(launch, job.sequence, job.head);
-    #pragma unroll 1
+#pragma unroll 1
     for (int i = thread; i < (gates_channels(FORM) ? K : WIDEST); i += warps * WARP)
         if constexpr (gates_channels(FORM))
             header.parameters[i] = i < keys.count ? parameter[i] : 0;
         else
-            header.parameters[i] = fetch_skip<1>(call, job.head, first_column + i, values.count - i)[0];
+            header.parameters[i] =
+                fetch_skip<1>(call, job.head, first_column + i, values.count - i)[0];
 }
 
-// A block's rows, for one warp. Eight lanes take neighbouring parts of a row, and each has four rows.
+// A block's rows, for one warp. Eight lanes take neighbouring parts of a row, and each has four
+// rows.
 class BlockRows
 {
   public:
@@ -181,7 +191,8 @@ class BlockRows
             rows[i] = source.first + tokens[i] * source.token_bytes + steps[i] * source.step_bytes;
         const uint32_t tile = tiles + source.tile_offset + own_row(0) * source.tile_row_bytes;
 #pragma unroll 1
-        for (int byte = lane % 8 * sizeof(Grain); byte < source.padded_bytes; byte += 8 * sizeof(Grain))
+        for (int byte = lane % 8 * sizeof(Grain); byte < source.padded_bytes;
+             byte += 8 * sizeof(Grain))
 #pragma unroll
             for (int i = 0; i < OWN_ROWS; i++) {
                 const uint32_t to = tile + 4 * i * source.tile_row_bytes + byte;
@@ -205,11 +216,13 @@ class BlockRows
             Grain parts[OWN_ROWS];
 #pragma unroll
             for (int i = 0; i < OWN_ROWS; i++)
-                parts[i] = shared_at<Grain>(shared_address(&tile) + own_row(i) * tile.ROW_BYTES + byte);
+                parts[i] =
+                    shared_at<Grain>(shared_address(&tile) + own_row(i) * tile.ROW_BYTES + byte);
 #pragma unroll
             for (int i = 0; i < OWN_ROWS; i++)
                 if (own_row(i) < count && steps[i] + 1 == per_token)
-                    *reinterpret_cast<Grain *>(first + byte + uint64_t(tokens[i]) * token_bytes) = parts[i];
+                    *reinterpret_cast<Grain *>(first + byte + uint64_t(tokens[i]) * token_bytes) =
+                        parts[i];
         }
     }
 

@@ -28,7 +28,8 @@ class Preparer
             const Row row(job.first_token, first + own_row(), per_token);
             const auto raw = gates.fetch(row, own_row() < rows);
             BlockRows(job, per_token, first, rows).load(header.sources, stage.tiles);
-            const Gate converted = gates.convert(raw, row), gate = own_row() < rows ? converted : Gate{};
+            const Gate converted = gates.convert(raw, row),
+                       gate = own_row() < rows ? converted : Gate{};
             await_copies();
             __syncwarp();
             if constexpr (gates_channels(FORM))
@@ -40,7 +41,8 @@ class Preparer
             roles.prepared(index).arrive();
             roles.released(index).sync();
             if (launch.has_outputs() && !stage.careful)
-                BlockRows(job, per_token, first, min(BLOCK, total - first)).store(header.outputs, stage.tiles.v);
+                BlockRows(job, per_token, first, min(BLOCK, total - first))
+                    .store(header.outputs, stage.tiles.v);
             __syncwarp();
         }
     }
@@ -113,7 +115,7 @@ class Preparer
         const int row = own_row();
         const float key_norm = stage.key_norm.of[row];
         float key_scale = 1, query_scale = 1, so_far = 1, after = 1;
-        if (call.options.qk_l2norm) {
+        if (!RANK_TWO && call.options.qk_l2norm) {
             key_scale = rsqrtf(key_norm + L2NORM_EPSILON);
             query_scale = rsqrtf(stage.query_norm.of[row] + L2NORM_EPSILON);
         }

@@ -4,7 +4,8 @@
 // factor for each, around an anchor. With the block's start as the anchor, one product gives the
 // whole triangle, but row j's factor 1 / E can overflow. Then the triangle is built from squares
 // instead: for the rows of an aligned group of 16, 8, 4 or 2, the anchor lies between its halves,
-// and no factor exceeds 1. Each 16 channels choose for themselves.
+// and no factor exceeds 1. The channels come 16 at a time, and take the first way until some
+// cannot.
 //
 // Every factor is 2 to a sum of gates. The sums are a product too, with a matrix of ones and zeros,
 // so they never come from a difference, and arrive in the layout of the rows that they scale.
@@ -37,8 +38,12 @@ DEVICE Products multiply_rows(const Launch &launch, Stage<K, Form::PER_HEAD> &st
     const bool outputs = launch.has_outputs(), norms = launch.call.options.qk_l2norm;
     const auto multiply = [](Floats &to, const Tile<K> &left, const Tile<K> &right) {
         pipelined<K / BLOCK>(
-            [&](int i) { return FragmentPair{left.block(i).load(), right.right_operand(i)}; },
-            [&](int, const FragmentPair &pair) { multiply_transposed<T>(to, pair.first, pair.second); });
+            [&](int i) {
+                return FragmentPair{left.block(i).load(), right.right_operand(i)};
+            },
+            [&](int, const FragmentPair &pair) {
+                multiply_transposed<T>(to, pair.first, pair.second);
+            });
     };
     Products products;
     Floats query_query = {};
@@ -62,14 +67,12 @@ DEVICE Products multiply_rows(const Launch &launch, Stage<K, Form::PER_HEAD> &st
 class GateBlock
 {
   public:
-    // gate(index) is a fragment's element, to base 2.
-    template <class Gate>
-    DEVICE explicit GateBlock(Gate gate)
+    DEVICE explicit GateBlock(const Floats &gates)
     {
         Floats scaled;
 #pragma unroll
         for (int i = 0; i < 8; i++)
-            scaled[i] = gate(i) * SCALE;
+            scaled[i] = gate_log2(gates[i], SCALE);
         high = pack_floats<half>(scaled);
         low = pack_block<half>([&](int i) { return scaled[i] - element_of<half>(high, i); });
     }
@@ -114,19 +117,21 @@ class ChannelProducts
                            const float *parameters)
         : call(launch.call), stage(stage), rows(rows), parameters(parameters),
           outputs(launch.has_outputs()), erases(has_eraser<FORM>(call)),
-          lag(RANK_TWO || reads_first<FORM>(call)),
-          so_far(GateBlock::span([](int row, int m) { return m <= row; })),
-          before(GateBlock::span([](int row, int m) { return m < row; })),
-          after(GateBlock::span([](int row, int m) { return m > row; }))
+          lag(RANK_TWO || reads_first<FORM>(call))
     {
     }
 
     DEVICE Products run(const ChannelGates &transform)
     {
         products.mildest_gate = LOWEST_LOG * BLOCK;
+        int index = !outputs ? (erases ? take_mild<false, true, RANK_TWO>(transform)
+                                       : take_mild<false, false, false>(transform))
+                    : erases ? take_mild<true, true, RANK_TWO>(transform)
+                    : lag    ? take_mild<true, false, true>(transform)
+                             : take_mild<true, false, false>(transform);
 #pragma unroll 1
-        for (int index = 0; index < K / BLOCK; index++)
-            take_channels(index, read_gates(index, transform));
+        for (; __builtin_expect(index < K / BLOCK, false); index++)
+            take_steep(index, read_gates(index, transform));
         finish();
         return products;
     }
@@ -172,88 +177,148 @@ class ChannelProducts
         }
         if (!RANK_TWO && transform.transforms()) {
 #pragma unroll
-            for (int i = 0; i < 8; i++) {
-                const float gate =
-                    transform.transformed<true>(g[i] + parameters[index * BLOCK + fragment_row(i)]);
-                g[i] = fragment_column(i) < rows ? gate : 0;
-            }
+            for (int i = 0; i < 8; i++)
+                g[i] += parameters[index * BLOCK + fragment_row(i)];
+            transform.apply<true>(g);
+#pragma unroll
+            for (int i = 0; i < 8; i++)
+                g[i] = fragment_column(i) < rows ? g[i] : 0;
         }
-        return GateBlock([&](int i) { return gate_log2(g[i]); });
+        return GateBlock(g);
     }
 
     // Also adds to the diagonals and the norms, which no gate enters.
-    DEVICE Channels read_channels(int index)
+    DEVICE Channels read_channels(int index, bool outputs, bool erases, bool lag)
     {
         Channels x;
         if (outputs)
             unpack_block(stage.tiles.q.block(index), x.q);
         unpack_block(stage.tiles.k.block(index), x.k);
+        const auto parameter = [&](int i) {
+            return parameters[index * BLOCK + fragment_column(i)];
+        };
         if constexpr (RANK_TWO) {
             unpack_block(stage.tiles.a.block(index), x.a);
             unpack_block(stage.tiles.b.block(index), x.b);
+            if (call.inputs[OP_KK].data)
+#pragma unroll
+                for (int i = 0; i < 8; i++)
+                    expand_rate(x.k[i], x.a[i], x.b[i], parameter(i));
         }
 #pragma unroll
         for (int i = 0; i < 8; i++) {
-            const float parameter = parameters[index * BLOCK + fragment_column(i)];
             RowSums &sums = row_sums[i / 2 % 2];
-            if constexpr (RANK_TWO) {
-                if (call.inputs[OP_KK].data)
-                    expand_rate(x.k[i], x.a[i], x.b[i], parameter);
-                sums.query_key += x.q[i] * x.k[i];
-                sums.query_other += x.q[i] * x.b[i];
-                sums.strength -= x.a[i] * x.b[i];
-            } else {
+            if constexpr (!RANK_TWO)
                 x.a[i] = x.k[i];
-                sums.query_key += x.q[i] * x.k[i] * (lag ? parameter : 1);
-                sums.query_other += x.q[i] * x.q[i];
-                sums.strength += x.k[i] * x.k[i];
-            }
+            if (outputs)
+                sums.query_key += x.q[i] * (lag && !RANK_TWO ? x.k[i] * parameter(i) : x.k[i]);
+            if (outputs && erases)
+                sums.query_other += x.q[i] * (RANK_TWO ? x.b[i] : x.q[i]);
+            if (erases)
+                sums.strength += x.a[i] * (RANK_TWO ? -x.b[i] : x.k[i]);
         }
         return x;
     }
 
-    DEVICE void take_channels(int index, const GateBlock &gates)
+    DEVICE static Fragment so_far()
     {
-        const Channels x = read_channels(index);
-        Floats sums, factors, lagging;
-        gates.sum(so_far, sums);
-#pragma unroll
-        for (int i = 0; i < 8; i++)
-            lagging[i] = factors[i] = fast_exp2(sums[i]);
-        if (lane_index() >= WARP - 4) { // the last row
+        return GateBlock::span([](int row, int m) { return m <= row; });
+    }
+
+    DEVICE static Fragment before()
+    {
+        return GateBlock::span([](int row, int m) { return m < row; });
+    }
+
+    // From the sums so far, and their powers.
+    DEVICE void note_decay(int index, const Floats &sums, const Floats &factors)
+    {
+        if (lane_index() >= WARP - 4) // the last row
             stage.decay[4 * index + lane_index() % 4] = {factors[2], factors[3], factors[6],
                                                          factors[7]};
-            products.mildest_gate = fmaxf(products.mildest_gate,
-                                          fmaxf(fmaxf(sums[2], sums[3]), fmaxf(sums[6], sums[7])));
-        }
-        if (lag)
-            gates.decay(before, lagging);
-        const Fragment q = scaled(x.q, RANK_TWO ? factors : lagging), a = scaled(x.a, lagging);
-        if (outputs)
-            stage.tiles.q.block(index).store(q);
-        if (erases)
-            stage.erasers().block(index).store(a);
+        products.mildest_gate =
+            fmaxf(products.mildest_gate, fmaxf(fmaxf(sums[2], sums[3]), fmaxf(sums[6], sums[7])));
+    }
 
-        gates.decay(after, factors);
+    // With the block's start as the anchor, for as many of the channels as that serves. Returns
+    // their number, in sixteens.
+    template <bool OUTPUTS, bool ERASES, bool LAG>
+    DEVICE int take_mild(const ChannelGates &transform)
+    {
+#pragma unroll 1
+        for (int index = 0; index < K / BLOCK; index++) {
+            const GateBlock gates = read_gates(index, transform);
+            Floats sums, factors, lagging, inverses;
+            gates.sum(so_far(), sums);
+            if (LAG)
+                gates.decay(before(), lagging);
+            if (!__all_sync(ALL_LANES,
+                            largest_magnitude<8>([&](int i) { return sums[i]; }) <= REACH))
+                return index;
+#pragma unroll
+            for (int i = 0; i < 8; i++) {
+                factors[i] = fast_exp2(sums[i]);
+                inverses[i] = fast_exp2(-sums[i]);
+                lagging[i] = LAG ? lagging[i] : factors[i];
+            }
+            note_decay(index, sums, factors);
+            Floats whole; // the decay across the block
+#pragma unroll
+            for (const int i : {2, 3, 6, 7})
+                whole[i - 2] = whole[i] =
+                    __shfl_sync(ALL_LANES, factors[i], WARP - 4 + lane_index() % 4);
+
+            Channels x = read_channels(index, OUTPUTS, ERASES, LAG);
+            const Fragment q = scaled(x.q, RANK_TWO ? factors : lagging), a = scaled(x.a, lagging);
+            if (OUTPUTS)
+                stage.tiles.q.block(index).store(q);
+            if (ERASES)
+                stage.erasers().block(index).store(a);
+            const auto take_writers = [&](Floats &writers, const BlockAddress &to,
+                                          Floats &with_query, Floats &with_eraser) {
+#pragma unroll
+                for (int i = 0; i < 8; i++)
+                    writers[i] *= inverses[i];
+                keep(to, scaled(writers, whole));
+                const Fragment anchored = pack_floats<T>(writers);
+                if (OUTPUTS)
+                    multiply_transposed<T>(with_query, q, anchored);
+                if (ERASES)
+                    multiply_transposed<T>(with_eraser, a, anchored);
+            };
+            take_writers(x.k, stage.written_keys().block(index), products.query_key,
+                         products.eraser_key);
+            if constexpr (RANK_TWO)
+                take_writers(x.b, stage.tiles.b.block(index), products.query_b, products.eraser_b);
+        }
+        return K / BLOCK;
+    }
+
+    DEVICE void take_steep(int index, const GateBlock &gates)
+    {
+        const Channels x = read_channels(index, outputs, erases, lag);
+        Floats sums, factors;
+        gates.sum(so_far(), sums);
+#pragma unroll
+        for (int i = 0; i < 8; i++)
+            factors[i] = fast_exp2(sums[i]);
+        note_decay(index, sums, factors);
+        if (outputs && (RANK_TWO || !lag))
+            stage.tiles.q.block(index).store(scaled(x.q, factors));
+        if (lag)
+            gates.decay(before(), factors);
+        if (outputs && !RANK_TWO && lag)
+            stage.tiles.q.block(index).store(scaled(x.q, factors));
+        if (erases)
+            stage.erasers().block(index).store(scaled(x.a, factors));
+
+        gates.decay(GateBlock::span([](int row, int m) { return m > row; }), factors);
         keep(stage.written_keys().block(index), scaled(x.k, factors));
         if constexpr (RANK_TWO)
             keep(stage.tiles.b.block(index), scaled(x.b, factors));
-
-        if (!outputs && !erases)
-            return;
-        if (__all_sync(ALL_LANES, largest_magnitude<8>([&](int i) { return sums[i]; }) <= REACH)) {
-#pragma unroll
-            for (int i = 0; i < 8; i++)
-                factors[i] = fast_exp2(-sums[i]);
-            add_products(q, a, x, factors,
-                         [](Floats &to, const Fragment &left, const Fragment &right) {
-                             multiply_transposed<T>(to, left, right);
-                         });
-        } else {
 #pragma unroll 1
-            for (int side = BLOCK / 2; side > 0; side /= 2)
-                add_squares(x, gates, side);
-        }
+        for (int side = outputs || erases ? BLOCK / 2 : 0; side > 0; side /= 2)
+            add_squares(x, gates, side);
     }
 
     DEVICE void keep(const BlockAddress &address, const Fragment &block)
@@ -276,31 +341,23 @@ class ChannelProducts
         const Fragment a = scaled(x.a, factors);
         if constexpr (RANK_TWO)
             gates.decay(from_anchor(0), factors);
-        add_products(scaled(x.q, factors), a, x, factors,
-                     [&](Floats &to, const Fragment &left, const Fragment &right) {
-                         Floats square = {};
-                         multiply_transposed<T>(square, left, right);
+        const Fragment q = scaled(x.q, factors);
+        const auto add = [&](Floats &to, const Fragment &left, const Floats &right) {
+            Floats square = {};
+            multiply_transposed<T>(square, left, scaled(right, factors));
 #pragma unroll
-                         for (int i = 0; i < 8; i++)
-                             if (((fragment_row(i) ^ fragment_column(i)) & -side) == side)
-                                 to[i] += square[i];
-                     });
-    }
-
-    template <class Add>
-    DEVICE void add_products(const Fragment &q, const Fragment &a, const Channels &x,
-                             const Floats &factors, Add add)
-    {
-        const Fragment k = scaled(x.k, factors);
+            for (int i = 0; i < 8; i++)
+                if (((fragment_row(i) ^ fragment_column(i)) & -side) == side)
+                    to[i] += square[i];
+        };
         if (outputs)
-            add(products.query_key, q, k);
+            add(products.query_key, q, x.k);
         if (erases)
-            add(products.eraser_key, a, k);
+            add(products.eraser_key, a, x.k);
         if constexpr (RANK_TWO) {
-            const Fragment b = scaled(x.b, factors);
             if (outputs)
-                add(products.query_b, q, b);
-            add(products.eraser_b, a, b);
+                add(products.query_b, q, x.b);
+            add(products.eraser_b, a, x.b);
         }
     }
 
@@ -338,7 +395,6 @@ class ChannelProducts
     const float *parameters;
     const bool outputs, erases;
     const bool lag; // a's decay, or RWKV-6's r's, stops short of its own row
-    const Fragment so_far, before, after;
     Products products;
     RowSums row_sums[2];
     RangeWatch<T> range;

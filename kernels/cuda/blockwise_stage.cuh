@@ -26,7 +26,7 @@
 namespace recurd::blockwise
 {
 
-constexpr int MAX_STAGES = 7;     // each has two of the 16 barriers
+constexpr int MAX_STAGES = 7; // each has two of the 16 barriers
 
 // 16 rows of 16-bit elements, or room for wider ones. The padding spreads the rows over the banks.
 template <int COLUMNS, int ELEMENT_BYTES = 2>
@@ -46,7 +46,8 @@ struct Tile {
     {
         const uint32_t lane = lane_index(), row = lane % 8 + lane / 16 * 8;
         const Fragment f =
-            BlockAddress{shared_address(this) + row * ROW_BYTES + lane / 8 % 2 * 16 + index * 32}.load();
+            BlockAddress{shared_address(this) + row * ROW_BYTES + lane / 8 % 2 * 16 + index * 32}
+                .load();
         return {f.pairs[0], f.pairs[2], f.pairs[1], f.pairs[3]};
     }
 
@@ -151,7 +152,7 @@ struct Stage {
 
 // Where a job's rows of one tensor are, and the tile that holds a block of them.
 struct alignas(16) Source {
-    const char *first; // in token 0
+    const char *first;          // in token 0
     uint32_t short_token_bytes; // the low half of token_bytes
     uint32_t step_bytes;
     int whole_bytes;  // `bytes`, if those fill the tile's rows in aligned pieces; otherwise 0
@@ -163,7 +164,16 @@ struct alignas(16) Source {
     int64_t token_bytes;
 };
 
-enum { KEYS, QUERIES, VALUES, GATES, ERASERS, WRITERS, OUTPUT_GATES, SOURCE_COUNT };
+enum {
+    KEYS,
+    QUERIES,
+    VALUES,
+    GATES,
+    ERASERS,
+    WRITERS,
+    OUTPUT_GATES,
+    SOURCE_COUNT
+};
 
 // What a thread block keeps ahead of its stages.
 template <int K>

@@ -263,14 +263,15 @@ const Variant VARIANTS[] = {
 
 cudaError_t load_chain()
 {
-    return load_kernels(
-        {VARIANTS[0].plain, VARIANTS[0].split, VARIANTS[1].plain, VARIANTS[1].split, correct_elements});
+    return load_kernels({VARIANTS[0].plain, VARIANTS[0].split, VARIANTS[1].plain, VARIANTS[1].split,
+                         correct_elements});
 }
 
 void run_chain(Queue &queue, const Launch &launch)
 {
     if (launch.diagonal)
-        return queue.launch(correct_elements, queue.gpu.base.info.processors * 4, THREADS, 0, launch);
+        return queue.launch(correct_elements, queue.gpu.base.info.processors * 4, THREADS, 0,
+                            launch);
     const Variant &variant = variant_for(VARIANTS, launch);
     queue.launch(launch.call.inputs[OP_Q].dtype == RECURD_F32 ? variant.plain : variant.split,
                  queue.gpu.base.info.processors, THREADS, 0, launch);

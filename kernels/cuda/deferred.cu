@@ -28,25 +28,32 @@ __global__ void __launch_bounds__(THREADS, ROWS <= 4 ? RESIDENT_BLOCKS : RESIDEN
 DEVICE void prefetch_cursors(const Launch &launch, int sequence, int first_page, int pages)
 {
     const advance_states &states = launch.call.states;
-    const int slot = states.slots && !launch.carried.present ? __ldcg(states.slots + sequence) : launch.slot(sequence);
+    const int slot = states.slots && !launch.carried.present ? __ldcg(states.slots + sequence)
+                                                             : launch.slot(sequence);
     if (slot < 0 || slot >= states.slot_count || int(threadIdx.x) >= pages)
         return;
-    const int64_t offset = states.slot_offsets ? __ldcg(states.slot_offsets + slot) : slot * states.slot_bytes;
-    asm volatile("prefetch.global.L2 [%0];" ::"l"(static_cast<Page *>(in_slot(states.ring, offset)) + first_page + threadIdx.x));
+    const int64_t offset =
+        states.slot_offsets ? __ldcg(states.slot_offsets + slot) : slot * states.slot_bytes;
+    asm volatile("prefetch.global.L2 [%0];" ::"l"(
+        static_cast<Page *>(in_slot(states.ring, offset)) + first_page + threadIdx.x));
 }
 
-// A block has some of a sequence's key heads. If their pages still hold the draft, it only moves their
-// counts; if the ring has been folded since, it takes the kept rows again.
+// A block has some of a sequence's key heads. If their pages still hold the draft, it only moves
+// their counts; if the ring has been folded since, it takes the kept rows again.
 __global__ void __launch_bounds__(THREADS)
     commit_drafts(const __grid_constant__ Launch launch, const __grid_constant__ Sharing sharing)
 {
     constexpr int ROWS = MOST_DEFERRED_ROWS;
     __shared__ Deferrer<ROWS>::RingCopy copy;
     const op_shape &shape = launch.call.shape;
-    const auto first_head = [&](unsigned part) { return int(shape.key_heads * part / gridDim.y) * launch.group; };
+    const auto first_head = [&](unsigned part) {
+        return int(shape.key_heads * part / gridDim.y) * launch.group;
+    };
     const int first = first_head(blockIdx.y), end = first_head(blockIdx.y + 1);
-    const int pages = (end - first) * launch.slices(NARROW), per_token = launch.call.options.householders;
-    prefetch_cursors(launch, sharing.first_sequence + blockIdx.z, first * launch.slices(NARROW), pages);
+    const int pages = (end - first) * launch.slices(NARROW),
+              per_token = launch.call.options.householders;
+    prefetch_cursors(launch, sharing.first_sequence + blockIdx.z, first * launch.slices(NARROW),
+                     pages);
     const OwnSequence sequence(launch, sharing);
     if (sequence.offset == PADDING)
         return;
@@ -67,7 +74,8 @@ __global__ void __launch_bounds__(THREADS)
     for (int head = first; head < end; head++)
         for (int index = 0; index * WIDEST < shape.value_dim; index++) {
             job = sequence.run(launch, head, launch.call.longest);
-            Deferrer<ROWS>(launch, sequence, job, sharing, {shape.value_dim, index, WIDEST}, copy).run();
+            Deferrer<ROWS>(launch, sequence, job, sharing, {shape.value_dim, index, WIDEST}, copy)
+                .run();
             __syncthreads();
         }
 }
@@ -108,7 +116,8 @@ constexpr Kernel FOLD = Kernel::of<K, Form::PER_HEAD, StateTile<K, SLICE>>(fold_
 
 // By the logarithm of the rows.
 const Kernel STEPS[] = {streaming(deferred_steps<1>), streaming(deferred_steps<2>),
-                        streaming(deferred_steps<4>), streaming(deferred_steps<MOST_DEFERRED_ROWS>)};
+                        streaming(deferred_steps<4>),
+                        streaming(deferred_steps<MOST_DEFERRED_ROWS>)};
 const Kernel COMMIT = streaming(commit_drafts);
 const Kernel FOLDS[] = {FOLD<64>, FOLD<MOST_RING_CHANNELS>};
 
@@ -116,7 +125,8 @@ const Kernel FOLDS[] = {FOLD<64>, FOLD<MOST_RING_CHANNELS>};
 
 cudaError_t load_deferred()
 {
-    for (const Kernel &kernel : {STEPS[0], STEPS[1], STEPS[2], STEPS[3], COMMIT, FOLDS[0], FOLDS[1]})
+    for (const Kernel &kernel :
+         {STEPS[0], STEPS[1], STEPS[2], STEPS[3], COMMIT, FOLDS[0], FOLDS[1]})
         if (const cudaError_t result = kernel.load())
             return result;
     return cudaSuccess;

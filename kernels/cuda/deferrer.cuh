@@ -1,8 +1,8 @@
 // One block's step with deferred writes, as ring.cuh describes them.
 //
 // The state streams past once, and meets the k and q of all the step's rows; a fold happens on the
-// way. Then a thread takes each column through the rows, in which the ring's entries and the earlier
-// rows enter by their overlaps k_j.k and k_j.q.
+// way. Then a thread takes each column through the rows, in which the ring's entries and the
+// earlier rows enter by their overlaps k_j.k and k_j.q.
 #pragma once
 
 #include "kernels/cuda/ring.cuh"
@@ -27,10 +27,11 @@ class Deferrer
         CursorInbox cursor;
     };
 
-    DEVICE Deferrer(const Launch &launch, const OwnSequence &sequence, const Job &job, const Sharing &sharing, Band band, RingCopy &copy)
+    DEVICE Deferrer(const Launch &launch, const OwnSequence &sequence, const Job &job,
+                    const Sharing &sharing, Band band, RingCopy &copy)
         : launch(launch), job(job), band(band), slot(sequence.slot), copy(copy),
-          ring(launch, job, sequence.offset, band), room(sharing), feed(launch, job, sequence.offset, band, room),
-          stream(launch, job, band, room.state)
+          ring(launch, job, sequence.offset, band), room(sharing),
+          feed(launch, job, sequence.offset, band, room), stream(launch, job, band, room.state)
     {
     }
 
@@ -122,12 +123,14 @@ class Deferrer
 #pragma unroll
             for (int i = 0; i < K / 32; i++)
                 if (is_stored(i))
-                copy_async<16>(shared_address(&copy.keys[own_entry()][own_channel(i)]), key + own_channel(i));
+                    copy_async<16>(shared_address(&copy.keys[own_entry()][own_channel(i)]),
+                                   key + own_channel(i));
         }
         if (stream.has_columns())
 #pragma unroll 1
             for (int j = stream.group(); j < cursor.count; j += stream.groups())
-                copy_async<16>(shared_address(&copy.u[j][stream.column()]), ring.u(j, stream.column()));
+                copy_async<16>(shared_address(&copy.u[j][stream.column()]),
+                               ring.u(j, stream.column()));
     }
 
     // Each thread scales what it has copied.
@@ -174,7 +177,8 @@ class Deferrer
             s = {decay(s.x), decay(s.y), decay(s.z), decay(s.w)};
 #pragma unroll 4
         for (int j = 0; j < cursor.count; j++) {
-            const float4 k = load_quad(&copy.keys[j][row]), u = load_quad(&copy.u[j][stream.column()]);
+            const float4 k = load_quad(&copy.keys[j][row]),
+                         u = load_quad(&copy.u[j][stream.column()]);
 #pragma unroll
             for (int r = 0; r < RUN; r++)
                 add_scaled(run[r], u, (&k.x)[r]);
@@ -185,7 +189,8 @@ class Deferrer
     DEVICE void find_overlaps() const
     {
         const int entry = own_entry(), first = first_entry();
-        const float *key = entry < first ? copy.keys[entry] : room.rows[min(entry - first, ROWS - 1)].k;
+        const float *key =
+            entry < first ? copy.keys[entry] : room.rows[min(entry - first, ROWS - 1)].k;
         float4 quads[K / 32];
 #pragma unroll
         for (int i = 0; i < K / 32; i++)
@@ -201,7 +206,8 @@ class Deferrer
                 add_products(sums, quads[i], load_quad(staged_vector(vector) + own_channel(i)));
             overlaps[vector] = sum_of(sums);
         }
-        sum_apart<8>(overlaps, [&](int vector, float sum) { (&copy.overlaps[entry][0].x)[vector] = sum; });
+        sum_apart<8>(overlaps,
+                     [&](int vector, float sum) { (&copy.overlaps[entry][0].x)[vector] = sum; });
     }
 
     DEVICE void take_rows(int column)
@@ -212,13 +218,15 @@ class Deferrer
         float2 sums[ROWS]; // the state so far, along each row's k and q
 #pragma unroll
         for (int t = 0; t < ROWS; t++)
-            sums[t] = {weight * stream.total(2 * t, column), weight * stream.total(2 * t + 1, column)};
+            sums[t] = {weight * stream.total(2 * t, column),
+                       weight * stream.total(2 * t + 1, column)};
 #pragma unroll 4
         for (int j = 0; j < first; j++) {
             const float u = copy.u[j][column];
 #pragma unroll
             for (int t = 0; t < ROWS; t++)
-                sums[t] = {fmaf(copy.overlaps[j][t].x, u, sums[t].x), fmaf(copy.overlaps[j][t].y, u, sums[t].y)};
+                sums[t] = {fmaf(copy.overlaps[j][t].x, u, sums[t].x),
+                           fmaf(copy.overlaps[j][t].y, u, sums[t].y)};
         }
         float u[ROWS], o[ROWS];
 #pragma unroll
@@ -232,7 +240,8 @@ class Deferrer
 #pragma unroll
             for (int later = t + 1; later < ROWS; later++) {
                 const float2 overlap = copy.overlaps[min(first + t, RING_ENTRIES - 1)][later];
-                sums[later] = {decay(sums[later].x, overlap.x * u[t]), decay(sums[later].y, overlap.y * u[t])};
+                sums[later] = {decay(sums[later].x, overlap.x * u[t]),
+                               decay(sums[later].y, overlap.y * u[t])};
             }
         }
         outputs.store(room.rows, feed.rows(), o);
@@ -252,11 +261,14 @@ class Deferrer
     DEVICE void append_keys_and_gates()
     {
         const int rows = feed.rows(), first = first_entry();
-        if (band.first == 0 && job.head == launch.key_head(job.head) * launch.group && lane_index() < key_floats(launch.call.shape) / 4)
+        if (band.first == 0 && job.head == launch.key_head(job.head) * launch.group &&
+            lane_index() < key_floats(launch.call.shape) / 4)
 #pragma unroll 1
             for (int t = threadIdx.x / WARP; t < rows; t += THREADS / WARP)
-                store_quad(ring.key(settled(), first + t) + 4 * lane_index(), load_quad(room.rows[t].k + 4 * lane_index()));
-        if (const int column = threadIdx.x / WARP * NARROW; column < band.width && lane_index() < rows)
+                store_quad(ring.key(settled(), first + t) + 4 * lane_index(),
+                           load_quad(room.rows[t].k + 4 * lane_index()));
+        if (const int column = threadIdx.x / WARP * NARROW;
+            column < band.width && lane_index() < rows)
             ring.page(column).gates[first + lane_index()] = room.rows[lane_index()].gate;
     }
 
@@ -286,7 +298,7 @@ class Deferrer
     RingCopy &copy;
     const Ring ring;
     const Room<K, FORM> room;
-    Feed<K, FORM> feed;
+    const Feed<K, FORM> feed;
     StateStream stream;
     Cursor cursor; // as the block found it
     bool folds;

@@ -46,7 +46,8 @@ __global__ void __launch_bounds__(THREADS) convolve(const __grid_constant__ Laun
     const Channel source(launch, channel);
     const advance_tensor &tensor = call.inputs[source.input];
 
-    using Bits = std::conditional_t<WIDTH == 1, T, std::conditional_t<sizeof(T) == 2, uint2, uint4>>;
+    using Bits =
+        std::conditional_t<WIDTH == 1, T, std::conditional_t<sizeof(T) == 2, uint2, uint4>>;
     Bits x[MAX_TAPS - 1 + STRIP] = {};
     const T *from = static_cast<const T *>(tensor.data) + source.offset;
 #pragma unroll
@@ -100,13 +101,15 @@ __global__ void __launch_bounds__(THREADS) cross_edges(const __grid_constant__ L
     const auto opens = [&](int i) { return i < length; };
     const auto closes = [&](int i) { return past + i >= 0; };
     const Fetched<MAX_TAPS - 1> opening(tensor, first, source.offset, tensor.token_stride, opens);
-    const Fetched<MAX_TAPS - 1> closing(tensor, first + past, source.offset, tensor.token_stride, closes);
+    const Fetched<MAX_TAPS - 1> closing(tensor, first + past, source.offset, tensor.token_stride,
+                                        closes);
     Window window = edges.window(channel), moved = window;
     const Filter filter(call, Filter::fetch(call, channel));
 #pragma unroll
     for (int i = 0; i < MAX_TAPS - 1; i++) {
         if (opens(i))
-            store_element(launch.convolved, tensor.dtype, (first + i) * call.shape.conv_channels + channel,
+            store_element(launch.convolved, tensor.dtype,
+                          (first + i) * call.shape.conv_channels + channel,
                           filter.take(window, opening[i]));
         if (closes(i))
             moved.slide(closing[i]);

@@ -107,8 +107,9 @@ class Edges
         if (!spare.data || !call.states.spare || launch.taken(sequence) == 0)
             return;
         const int64_t last = launch.first_token(sequence) + launch.taken(sequence) - 1;
-        const uint16_t *__restrict__ from = static_cast<const uint16_t *>(spare.data) +
-                                            last * spare.token_stride * (element_bytes(spare.dtype) / 2);
+        const uint16_t *__restrict__ from =
+            static_cast<const uint16_t *>(spare.data) +
+            last * spare.token_stride * (element_bytes(spare.dtype) / 2);
         uint16_t *__restrict__ to = static_cast<uint16_t *>(in_slot(call.states.spare, slot));
 #pragma unroll 4
         for (int i = thread; i < call.shape.spare_bytes / 2; i += threads)

@@ -188,7 +188,8 @@ DEVICE float4 scaled(const float4 &quad, float factor)
 
 DEVICE void add_products(float4 &sums, const float4 &a, const float4 &b)
 {
-    sums = {fmaf(a.x, b.x, sums.x), fmaf(a.y, b.y, sums.y), fmaf(a.z, b.z, sums.z), fmaf(a.w, b.w, sums.w)};
+    sums = {fmaf(a.x, b.x, sums.x), fmaf(a.y, b.y, sums.y), fmaf(a.z, b.z, sums.z),
+            fmaf(a.w, b.w, sums.w)};
 }
 
 DEVICE void add_scaled(float4 &sums, const float4 &quad, float factor)

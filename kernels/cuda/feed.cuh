@@ -1,4 +1,5 @@
-// A job's inputs for one block of the recurrent kernel, with the work of edges.cuh if that is fused.
+// A job's inputs for one block of the recurrent kernel, with the work of edges.cuh if that is
+// fused.
 #pragma once
 
 #include "kernels/cuda/bands.cuh"
@@ -12,8 +13,10 @@ class Feed
 {
   public:
     // The offset of the `slot` matters only to fused edges.
-    DEVICE Feed(const Launch &launch, const Job &job, const int64_t &slot, Band band, const Room<K, FORM> &room)
-        : launch(launch), call(launch.call), job(job), band(band), room(room), slot(slot), warp(uniform(thread() / WARP))
+    DEVICE Feed(const Launch &launch, const Job &job, const int64_t &slot, Band band,
+                const Room<K, FORM> &room)
+        : launch(launch), call(launch.call), job(job), band(band), room(room), slot(slot),
+          warp(uniform(thread() / WARP))
     {
     }
 
@@ -99,7 +102,8 @@ class Feed
             return index < (input == OP_V ? band.width : call.shape.key_dim);
         };
         const auto offset = [&](op_input input) {
-            return launch.head_offset(input, job.head, step) + index + (input == OP_V ? band.first : 0);
+            return launch.head_offset(input, job.head, step) + index +
+                   (input == OP_V ? band.first : 0);
         };
         const auto fetch = [&](op_input input, int token) {
             return fetch_element(call.inputs[input], job.first_token + token, offset(input),
@@ -127,8 +131,8 @@ class Feed
 #pragma unroll
             for (const op_input input : INPUTS)
                 if (index < (input == OP_V ? WIDEST : K))
-                    row.channels(input)[index] =
-                        rounded(call.inputs[OP_Q].dtype, filters[input].take(windows[input], x[input]));
+                    row.channels(input)[index] = rounded(
+                        call.inputs[OP_Q].dtype, filters[input].take(windows[input], x[input]));
         }
         if (present(OP_V))
             edges().keep(launch.first_channels[OP_V] + offset(OP_V), windows[OP_V]);
@@ -146,8 +150,9 @@ class Feed
             for (int index = thread(); index < call.shape.key_dim; index += THREADS)
 #pragma unroll
                 for (const op_input input : {OP_Q, OP_K})
-                    edges().keep(launch.first_channels[input] + launch.head_offset(input, job.head, step) + index,
-                               room.windows[step][input][index]);
+                    edges().keep(launch.first_channels[input] +
+                                     launch.head_offset(input, job.head, step) + index,
+                                 room.windows[step][input][index]);
     }
 
     const Launch &launch;

@@ -12,10 +12,10 @@ constexpr float L2NORM_EPSILON = 1e-6f;
 // precision.
 constexpr float LOWEST_LOG = -150;
 
-DEVICE float gate_log2(float g)
+DEVICE float gate_log2(float g, float scale = 1)
 {
-    const float log = g * float(M_LOG2E);
-    return log < LOWEST_LOG ? LOWEST_LOG : log;
+    const float log = g * (float(M_LOG2E) * scale), lowest = LOWEST_LOG * scale;
+    return log < lowest ? lowest : log;
 }
 
 DEVICE float softplus(float x)
@@ -117,7 +117,9 @@ class RowGates
     DEVICE Gate convert(const Raw &raw, Row row) const
     {
         const op_options &options = call.options;
-        const float beta = call.inputs[OP_BETA].data ? beta_from(raw.beta[0], options) : 1;
+        const float beta = FORM != Form::RANK_TWO && call.inputs[OP_BETA].data
+                               ? beta_from(raw.beta[0], options)
+                               : 1;
         if constexpr (gates_channels(FORM))
             return {0, beta};
         float x = raw.g[0];
@@ -126,7 +128,9 @@ class RowGates
         else if (call.shape.kind == OP_MAMBA2)
             x += bias[0];
         if (call.shape.kind == OP_MAMBA2) {
-            const float size = x < options.dt_min ? options.dt_min : x > options.dt_max ? options.dt_max : x;
+            const float size = x < options.dt_min   ? options.dt_min
+                               : x > options.dt_max ? options.dt_max
+                                                    : x;
             return {size * rate[0], size};
         }
         const float g = options.gate_in_kernel ? -expf(rate[0]) * x : x + rate[0];
@@ -170,7 +174,8 @@ DEVICE Fetched<COUNT> fetch_skip(const advance &call, int head, int first, int c
 {
     const advance_tensor &skip = call.inputs[OP_SKIP];
     const bool wide = skip.token_stride > 0;
-    return {skip, head, wide ? first : head, wide ? WARP : 0, [&](int i) { return i * WARP < count; }};
+    return {skip, head, wide ? first : head, wide ? WARP : 0,
+            [&](int i) { return i * WARP < count; }};
 }
 
 // Turns the raw input of a value head's key channels into their gates.
@@ -192,13 +197,18 @@ class ChannelGates
         return options.gate_in_kernel;
     }
 
-    // `biased` includes dt_bias. Only if transforms().
-    template <bool FAST>
-    DEVICE float transformed(float biased) const
+    // To inputs that include dt_bias. Only if transforms().
+    template <bool FAST, int COUNT>
+    DEVICE void apply(float (&g)[COUNT]) const
     {
         if (options.lower_bound != 0)
-            return options.lower_bound * fast_sigmoid(rate * biased);
-        return -rate * (FAST ? fast_softplus(biased) : softplus(biased));
+#pragma unroll
+            for (float &x : g)
+                x = options.lower_bound * fast_sigmoid(rate * x);
+        else
+#pragma unroll
+            for (float &x : g)
+                x = -rate * (FAST ? fast_softplus(x) : softplus(x));
     }
 
   private:

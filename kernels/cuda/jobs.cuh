@@ -61,7 +61,8 @@ DEVICE Job with_tokens(const Launch &launch, Job job, int first_token, int token
     job.first_token = first_token;
     job.tokens = tokens;
     if (job.kind != Job::BLANK && call.chunk_states && tokens > 0 && launch.has_outputs())
-        job.chunk_states = call.chunk_states + call.first_chunks[job.sequence] * launch.chunk_stride() +
+        job.chunk_states = call.chunk_states +
+                           call.first_chunks[job.sequence] * launch.chunk_stride() +
                            job.head * call.shape.key_dim * call.shape.value_dim;
     return job;
 }
@@ -69,7 +70,8 @@ DEVICE Job with_tokens(const Launch &launch, Job job, int first_token, int token
 DEVICE Job whole_run(const Launch &launch, int sequence, int head)
 {
     const int first_token = launch.first_token(sequence), tokens = launch.length(sequence);
-    return with_tokens(launch, state_of(launch, sequence, head, slot_offset(launch, sequence)), first_token, tokens);
+    return with_tokens(launch, state_of(launch, sequence, head, slot_offset(launch, sequence)),
+                       first_token, tokens);
 }
 
 // Chunks [begin, end) of a run, from zero and to nowhere.
@@ -115,7 +117,8 @@ DEVICE void count_tokens(const Launch &launch, const Job &run, int64_t slot)
     if (run.head > 0 || slot == PADDING || !progress)
         return;
     // Atomic only because that needs no answer from memory.
-    atomicAdd(reinterpret_cast<unsigned long long *>(&in_slot(progress, slot)->position), run.tokens);
+    atomicAdd(reinterpret_cast<unsigned long long *>(&in_slot(progress, slot)->position),
+              run.tokens);
 }
 
 // `size` is the largest magnitude in this thread's part of the state. Whole warps call these two.
@@ -278,7 +281,8 @@ class JobQueue
     bool started = false;
 };
 
-// A block's job, in shared memory, where the rest of its queue takes no registers. One warp keeps it.
+// A block's job, in shared memory, where the rest of its queue takes no registers. One warp keeps
+// it.
 struct CurrentJob {
     Job job;
     JobQueue::Bookmark rest;

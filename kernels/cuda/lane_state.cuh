@@ -21,7 +21,8 @@ struct State {
     // The largest magnitude.
     DEVICE float size()
     {
-        return largest_magnitude<COLUMNS * ROWS>([&](int i) { return at(i / COLUMNS, i % COLUMNS); });
+        return largest_magnitude<COLUMNS * ROWS>(
+            [&](int i) { return at(i / COLUMNS, i % COLUMNS); });
     }
 
     DEVICE void shrink(Decay decay)
@@ -40,7 +41,8 @@ struct State {
             const auto k = neighbours<RUN>(key[row(run)]);
 #pragma unroll
             for (int i = 0; i < RUN * COLUMNS; i++)
-                at(run + i / COLUMNS, i % COLUMNS) += k.of[i / COLUMNS] * (weight * own.of[i % COLUMNS]);
+                at(run + i / COLUMNS, i % COLUMNS) +=
+                    k.of[i / COLUMNS] * (weight * own.of[i % COLUMNS]);
         }
     }
 
@@ -137,7 +139,8 @@ class StateTile
         __syncwarp();
 #pragma unroll
         for (int i = 0; i < State::ROWS; i++)
-            shared_at<Neighbours<float, COLUMNS>>(place(State::row(i), State::first_column())) = state.rows[i];
+            shared_at<Neighbours<float, COLUMNS>>(place(State::row(i), State::first_column())) =
+                state.rows[i];
     }
 
     // What the block has put there, and then waited for.
@@ -172,12 +175,14 @@ class StateTile
     template <class Element, class Visit>
     DEVICE void for_each_quad(Element *state, Visit visit) const
     {
-        const uint32_t thread = opaque(threadIdx.x), row = thread / QUADS, column = thread % QUADS * 4;
+        const uint32_t thread = opaque(threadIdx.x), row = thread / QUADS,
+                       column = thread % QUADS * 4;
         const uint32_t stride = THREADS / QUADS * band.columns * sizeof(Element);
         state += row * band.columns + band.first + column;
 #pragma unroll
         for (uint32_t i = 0; i < K * QUADS / THREADS; i++)
-            visit(place(row, column) + i * THREADS / QUADS * ROW_BYTES, in_slot(state, uint64_t(stride) * i));
+            visit(place(row, column) + i * THREADS / QUADS * ROW_BYTES,
+                  in_slot(state, uint64_t(stride) * i));
     }
 
     // Likewise of any band, with each element's place in the state.
@@ -195,7 +200,9 @@ class StateTile
     DEVICE void copy_in(const Element *state)
     {
         is_bf16 = std::is_same_v<Element, bf16>;
-        for_each_quad(state, [](uint32_t to, const Element *from) { copy_async<4 * sizeof(Element)>(to, from); });
+        for_each_quad(state, [](uint32_t to, const Element *from) {
+            copy_async<4 * sizeof(Element)>(to, from);
+        });
     }
 
     // Without a state, it gets a multiple of the identity.

@@ -19,9 +19,9 @@ namespace recurd
 {
 
 constexpr int CHUNK = ADVANCE_CHUNK_TOKENS;
-constexpr int SLICE = 64;        // state columns that four warps hold
+constexpr int SLICE = 64;         // state columns that four warps hold
 constexpr int WIDEST = 2 * SLICE; // that one thread block takes
-constexpr int MAX_WORKERS = 256; // of a split advance
+constexpr int MAX_WORKERS = 256;  // of a split advance
 constexpr int MAX_SLICES = OP_MAX_HEAD_DIM / SLICE;
 
 // A deferred advance adds at most this many rows to a ring.
@@ -149,7 +149,6 @@ struct Launch {
     bool fuses_edges;    // the recurrent kernel does the work of edges.cuh itself
     bool defers;         // the recurrent kernel leaves its writes in the rings
     int workers;
-    int knob;
     int crew;          // value heads of one key head that run abreast, and so share q and k in L2
     int short_below;   // shorter sequences are left to a launch of the recurrent kernel
     int slice_columns; // of the blocks that take jobs

@@ -101,8 +101,7 @@ bool fuses_edges(const advance &call, const struct advance_plan &plan)
 bool can_defer(const advance &call, const struct advance_plan &plan)
 {
     return call.states.ring && plan.kernel == ADVANCE_KERNEL_RECURRENT && !plan.context_parallel &&
-           !call.chunk_states &&
-           most_rows(call) <= MOST_DEFERRED_ROWS;
+           !call.chunk_states && most_rows(call) <= MOST_DEFERRED_ROWS;
 }
 
 const char *objection(const gpu_device &gpu, advance call, advance_kernel kernel)
@@ -148,7 +147,6 @@ Launch prepare_launch(const gpu_device &gpu, const advance &call, const struct a
     launch.diagonal = blockwise && !has_eraser(call.shape.kind);
     launch.slice_columns = blockwise ? blockwise_slice_columns(call.shape) : SLICE;
     launch.defers = plan.defers;
-    launch.knob = getenv("KNOB") ? atoi(getenv("KNOB")) : 0;
     launch.fuses_edges = fuses_edges(call, plan);
     launch.crew = crew_for(call.shape);
     launch.workers = workers_for(gpu, launch, plan);

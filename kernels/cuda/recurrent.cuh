@@ -9,26 +9,31 @@ namespace recurd::recurrent
 
 // A block's warps all do both. Or else four do each, side by side; then the rows must all come at
 // once, and leave no chunk states.
-enum Role { HOLDS_STATE = 1, STAGES_ROWS = 2, BOTH = HOLDS_STATE | STAGES_ROWS };
+enum Role {
+    HOLDS_STATE = 1,
+    STAGES_ROWS = 2,
+    BOTH = HOLDS_STATE | STAGES_ROWS
+};
 
-// Takes all of a job's rows in one band, whose state has been ordered. loaded(state) is called before
-// the first.
+// Takes all of a job's rows in one band, whose state has been ordered. loaded(state) is called
+// before the first.
 template <int K, Form FORM, Role ROLE, int WIDTH, class Loaded>
-DEVICE void run_job(const Launch &launch, const Job &job, const int64_t &slot, const Sharing &sharing, Band band,
-                    StateTile<K, WIDTH> &tile, Loaded loaded)
+DEVICE void run_job(const Launch &launch, const Job &job, const int64_t &slot,
+                    const Sharing &sharing, Band band, StateTile<K, WIDTH> &tile, Loaded loaded)
 {
     constexpr int OWN_BARRIER = ROLE == BOTH ? 0 : ROLE;
     const NamedBarrier all{0, ROLE == BOTH ? THREADS : 2 * THREADS}, alike{OWN_BARRIER, THREADS};
     const Room<K, FORM> room(sharing);
-    Feed<K, FORM, OWN_BARRIER> feed(launch, job, slot, band, room);
+    const Feed<K, FORM, OWN_BARRIER> feed(launch, job, slot, band, room);
     for (int done = 0;; done += sharing.rows) {
         const int count = min(sharing.rows, feed.rows() - done);
-        const bool is_last = ROLE != BOTH || done + count == feed.rows();
         if (ROLE & STAGES_ROWS)
             feed.stage(done, count);
         if (ROLE & HOLDS_STATE) {
             State<K, WIDTH> state;
-            const OutputColumn outputs(launch, job, band, opaque(state.first_column()) + state.own_column(), state.writes_column());
+            const OutputColumn outputs(launch, job, band,
+                                       opaque(state.first_column()) + state.own_column(),
+                                       state.writes_column());
             await_copies();
             all.sync();
             tile.take(state);
@@ -47,7 +52,7 @@ DEVICE void run_job(const Launch &launch, const Job &job, const int64_t &slot, c
         } else {
             all.sync();
         }
-        if (is_last)
+        if (ROLE != BOTH || done + sharing.rows >= feed.rows())
             break;
         all.sync();
     }

@@ -48,7 +48,8 @@ void run(Queue &queue, const Launch &launch)
 {
     if (launch.split == ADVANCE_SPLIT_OFF)
         return run_steps(queue, launch);
-    kernel_for(VARIANTS, launch).run(queue, launch, dim3(launch.workers, launch.slices()), staged_rows(launch.call));
+    kernel_for(VARIANTS, launch)
+        .run(queue, launch, dim3(launch.workers, launch.slices()), staged_rows(launch.call));
 }
 
 } // namespace

@@ -11,7 +11,10 @@ using namespace recurrent;
 // As many as leave enough registers.
 HOST_DEVICE constexpr int resident_blocks(int key_dim, Form form)
 {
-    return key_dim > 64 ? 512 / key_dim : form == Form::PER_CHANNEL ? 8 : form == Form::RANK_TWO ? 7 : 6;
+    return key_dim > 64                ? 512 / key_dim
+           : form == Form::PER_CHANNEL ? 8
+           : form == Form::RANK_TWO    ? 7
+                                       : 6;
 }
 
 DEVICE bool convolves(const Launch &launch)
@@ -19,24 +22,10 @@ DEVICE bool convolves(const Launch &launch)
     return launch.fuses_edges && launch.call.shape.conv_width > 0;
 }
 
-// Memory serves a token's inputs faster in one piece than head by head.
-DEVICE void prefetch_inputs(const Launch &launch, int token)
-{
-    constexpr int LINE = 128;
-#pragma unroll 1
-    for (int input = 0; input <= OP_Z && token < launch.call.tokens; input++) {
-        const advance_tensor &tensor = launch.call.inputs[input];
-        const int64_t bytes = tensor.token_stride * element_bytes(tensor.dtype);
-        if (tensor.data && input != OP_BONUS && input != OP_SKIP)
-            for (int byte = threadIdx.x * LINE; byte < bytes; byte += THREADS * LINE)
-                asm volatile("prefetch.global.L2 [%0];" ::"l"(static_cast<const char *>(tensor.data) + token * bytes + byte));
-    }
-}
-
 // `ROLE` is this warp's. `slot` is the job's offset.
 template <int K, Form FORM, Role ROLE, int WIDTH>
-DEVICE void run_band(const Launch &launch, const Sharing &sharing, const Job &job, const int64_t &slot, Band band,
-                     StateTile<K, WIDTH> &tile)
+DEVICE void run_band(const Launch &launch, const Sharing &sharing, const Job &job,
+                     const int64_t &slot, Band band, StateTile<K, WIDTH> &tile)
 {
     constexpr bool MAY_HAVE_RING = FORM == Form::PER_HEAD && ROLE & HOLDS_STATE;
     __shared__ CursorInbox cursor;
@@ -67,14 +56,12 @@ __global__ void __launch_bounds__(THREADS, resident_blocks(K, FORM))
         job = sequence.run(launch, blockIdx.y, convolves(launch) ? launch.call.longest : INT32_MAX);
         slot = sequence.offset;
     }
-    if (launch.knob & 8 && blockIdx.x + blockIdx.y == 0)
-        prefetch_inputs(launch, sequence.first_token + 8);
     __syncthreads();
     run_band<K, FORM, BOTH>(launch, sharing, job, slot, band, tile);
 }
 
-// A few short runs wait on the longest chain of instructions, and not on bandwidth. So this has four
-// times the threads for each.
+// A few short runs wait on the longest chain of instructions, and not on bandwidth. So this has
+// four times the threads for each.
 template <int K, Form FORM>
 __global__ void __launch_bounds__(2 * THREADS, 2)
     narrow_steps(const __grid_constant__ Launch launch, const __grid_constant__ Sharing sharing)
@@ -87,7 +74,8 @@ __global__ void __launch_bounds__(2 * THREADS, 2)
         const Job job = sequence.run(launch, blockIdx.y, launch.call.longest);
         run_band<K, FORM, HOLDS_STATE>(launch, sharing, job, sequence.offset, band, tile);
     } else {
-        const OwnSequence sequence(launch, sharing, convolves(launch) || launch.call.inputs[OP_SPARE].data);
+        const OwnSequence sequence(launch, sharing,
+                                   convolves(launch) || launch.call.inputs[OP_SPARE].data);
         const Job job = sequence.run(launch, blockIdx.y, launch.call.longest);
         run_band<K, FORM, STAGES_ROWS>(launch, sharing, job, sequence.offset, band, tile);
     }
@@ -97,15 +85,20 @@ template <int K, Form FORM>
 constexpr Kernel WIDE_KERNEL = Kernel::of<K, FORM, StateTile<K, SLICE>>(recurrent_steps<K, FORM>);
 
 template <int K, Form FORM>
-constexpr Kernel NARROW_KERNEL = Kernel::of<K, FORM, StateTile<K, NARROW>>(narrow_steps<K, FORM>, 2 * THREADS);
+constexpr Kernel NARROW_KERNEL = Kernel::of<K, FORM, StateTile<K, NARROW>>(narrow_steps<K, FORM>,
+                                                                           2 * THREADS);
 
 template <int K>
-constexpr Variant WIDE_VARIANT = {
-    K, {WIDE_KERNEL<K, Form::PER_HEAD>, WIDE_KERNEL<K, Form::PER_CHANNEL>, WIDE_KERNEL<K, Form::RANK_TWO>}};
+constexpr Variant WIDE_VARIANT = {K,
+                                  {WIDE_KERNEL<K, Form::PER_HEAD>,
+                                   WIDE_KERNEL<K, Form::PER_CHANNEL>,
+                                   WIDE_KERNEL<K, Form::RANK_TWO>}};
 
 template <int K>
-constexpr Variant NARROW_VARIANT = {
-    K, {NARROW_KERNEL<K, Form::PER_HEAD>, NARROW_KERNEL<K, Form::PER_CHANNEL>, NARROW_KERNEL<K, Form::RANK_TWO>}};
+constexpr Variant NARROW_VARIANT = {K,
+                                    {NARROW_KERNEL<K, Form::PER_HEAD>,
+                                     NARROW_KERNEL<K, Form::PER_CHANNEL>,
+                                     NARROW_KERNEL<K, Form::RANK_TWO>}};
 
 constexpr int MOST_NARROW_KEYS = 128;
 const Variant WIDE_VARIANTS[] = {WIDE_VARIANT<64>, WIDE_VARIANT<128>, WIDE_VARIANT<256>};
@@ -124,7 +117,9 @@ void run_steps(Queue &queue, Launch launch)
     const advance &call = launch.call;
     if (launch.short_below > 0)
         launch.call.longest = launch.short_below - 1;
-    if (call.shape.key_dim <= MOST_NARROW_KEYS && !launch.short_below && !call.chunk_states && most_rows(call) <= staged_rows(call) && bands_in(call, NARROW) <= (launch.knob & 1 ? 0 : launch.knob & 2 ? 8 : 2) * queue.gpu.base.info.processors)
+    if (call.shape.key_dim <= MOST_NARROW_KEYS && !launch.short_below && !call.chunk_states &&
+        most_rows(call) <= staged_rows(call) &&
+        bands_in(call, NARROW) <= 2 * queue.gpu.base.info.processors)
         kernel_for(NARROW_VARIANTS, launch).run(queue, launch, NARROW);
     else
         kernel_for(WIDE_VARIANTS, launch).run(queue, launch, SLICE);

@@ -6,9 +6,9 @@
 // so a step reads the state, and only one in sixteen *folds* the ring into it and writes it back.
 // A draft's rows are entries past the committed ones.
 //
-// Each narrow band of a head has a page, which only one block touches, so that nobody changes a count
-// that another has yet to read. The blocks of a key head share its keys, and keep their pages in
-// step. All zero is an empty ring.
+// Each narrow band of a head has a page, which only one block touches, so that nobody changes a
+// count that another has yet to read. The blocks of a key head share its keys, and keep their pages
+// in step. All zero is an empty ring.
 #pragma once
 
 #include "kernels/cuda/recurrent.cuh"
@@ -36,8 +36,8 @@ struct alignas(16) Cursor {
     }
 };
 
-// Each warp's copy of its block's cursor. The compiler would make later loads wait for one that went
-// straight to registers.
+// Each warp's copy of its block's cursor. The compiler would make later loads wait for one that
+// went straight to registers.
 struct CursorInbox {
     Cursor of_warp[THREADS / WARP];
 
@@ -66,21 +66,24 @@ HOST_DEVICE int key_floats(const op_shape &shape)
     return shape.key_dim <= 64 ? 64 : MOST_RING_CHANNELS;
 }
 
-// What one block has of its sequence's ring, which holds all the pages and then each key head's keys.
-// Columns count from the band's first.
+// What one block has of its sequence's ring, which holds all the pages and then each key head's
+// keys. Columns count from the band's first.
 class Ring
 {
   public:
     // `slot` is the offset of the job's.
     DEVICE Ring(const Launch &launch, const Job &job, int64_t slot, Band band)
         : launch(launch), job(job), band(band),
-          all(launch.call.states.ring && slot != PADDING ? static_cast<Page *>(in_slot(launch.call.states.ring, slot)) : nullptr)
+          all(launch.call.states.ring && slot != PADDING
+                  ? static_cast<Page *>(in_slot(launch.call.states.ring, slot))
+                  : nullptr)
     {
     }
 
     static size_t bytes(const op_shape &shape)
     {
-        return pages_in(shape) * sizeof(Page) + sizeof(float) * shape.key_heads * RING_KEYS * key_floats(shape);
+        return pages_in(shape) * sizeof(Page) +
+               sizeof(float) * shape.key_heads * RING_KEYS * key_floats(shape);
     }
 
     // Padding has none.
@@ -103,7 +106,9 @@ class Ring
     DEVICE float *key(const Cursor &cursor, int entry) const
     {
         float *keys = reinterpret_cast<float *>(in_global(all) + pages_in(launch.call.shape));
-        return keys + (launch.key_head(job.head) * RING_KEYS + unsigned(cursor.first_key + entry) % RING_KEYS) * key_floats(launch.call.shape);
+        return keys + (launch.key_head(job.head) * RING_KEYS +
+                       unsigned(cursor.first_key + entry) % RING_KEYS) *
+                          key_floats(launch.call.shape);
     }
 
     DEVICE void order_cursor(CursorInbox &inbox) const

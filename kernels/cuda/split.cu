@@ -34,7 +34,8 @@ DEVICE void find_warmup(const Launch &launch, const Job &run, Cut &cut)
         const int first = run.first_token + (cut.chunk - 1 - back) * CHUNK;
         const Row early(first, lane_index(), 1), late(first, WARP + lane_index(), 1);
         const auto raw_early = gates.fetch(early), raw_late = gates.fetch(late);
-        const float sum = lane_sum(gates.convert(raw_early, early).g + gates.convert(raw_late, late).g);
+        const float sum =
+            lane_sum(gates.convert(raw_early, early).g + gates.convert(raw_late, late).g);
         if (lane_index() == 0)
             sums[back] = sum;
     }
@@ -67,15 +68,15 @@ DEVICE void find_channel_warmup(const Launch &launch, const Job &run, Cut &cut)
         const Fetched<CHUNK> raw(tensor, run.first_token + (cut.chunk - own_back) * CHUNK,
                                  launch.head_offset(OP_G, cut.head) + channel, tensor.token_stride,
                                  [](int) { return true; });
-        float own = 0;
+        float g[CHUNK], own = 0;
+#pragma unroll
+        for (int i = 0; i < CHUNK; i++)
+            g[i] = gates.transforms() ? raw[i] + bias : raw[i];
         if (gates.transforms())
+            gates.apply<true>(g);
 #pragma unroll
-            for (int i = 0; i < CHUNK; i++)
-                own += gates.transformed<true>(raw[i] + bias);
-        else
-#pragma unroll
-            for (int i = 0; i < CHUNK; i++)
-                own += raw[i];
+        for (const float gate : g)
+            own += gate;
         sums[threadIdx.x] = own;
         __syncthreads();
         for (int part = 0; part < at_once && back < limit; part++) {
@@ -104,7 +105,8 @@ DEVICE void keep_origin(const Launch &launch, const Job &run)
 }
 
 // One block per worker.
-__global__ void __launch_bounds__(SURVEY_WARPS *WARP, 2) survey(const __grid_constant__ Launch launch)
+__global__ void __launch_bounds__(SURVEY_WARPS *WARP, 2)
+    survey(const __grid_constant__ Launch launch)
 {
     await_earlier_kernels();
     const int worker = blockIdx.x, crew = worker / launch.crew;

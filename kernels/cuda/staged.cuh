@@ -66,9 +66,9 @@ struct Band {
     }
 };
 
-// Converts a job's rows to fp32, whether or not it is padding. A row's keys, its values and its gate
-// go to different warps, so that even a single row is shared out. Each warp waits for memory once in
-// a round.
+// Converts a job's rows to fp32, whether or not it is padding. A row's keys, its values and its
+// gate go to different warps, so that even a single row is shared out. Each warp waits for memory
+// once in a round.
 template <int K, Form FORM>
 class Stager
 {
@@ -83,7 +83,9 @@ class Stager
     // Up to 32 rows from number `first` on. This is number `warp` of 4 or more `warps`.
     DEVICE void stage(int first, int count, Staged<K, FORM> *to, int warp, int warps) const
     {
-        const auto row = [&](int i) { return Row(job.first_token, first + i, rows_per_token<FORM>(call)); };
+        const auto row = [&](int i) {
+            return Row(job.first_token, first + i, rows_per_token<FORM>(call));
+        };
 #pragma unroll 1
         for (int done = 0; done < count; done += warps) {
             const int key_row = done + warp, value_row = done + (warp ^ 1);
@@ -151,20 +153,26 @@ class Stager
     {
         const int key_dim = call.shape.key_dim;
         const auto fetch = [&](op_input input, int count) {
-            return Fetched<KEYS>::across_warp(call.inputs[input], row.token, launch.head_offset(input, head, row.step), count);
+            return Fetched<KEYS>::across_warp(call.inputs[input], row.token,
+                                              launch.head_offset(input, head, row.step), count);
         };
         const ChannelParameter parameter(launch, job.sequence, head);
-        return {fetch(OP_K, convolved ? 0 : key_dim), fetch(OP_Q, convolved ? 0 : key_dim), fetch(OP_G, key_dim), fetch(OP_A, key_dim),
-                has_rate() ? fetch(OP_KK, key_dim) : fetch(OP_B, key_dim),
-                Fetched<KEYS>::across_warp(parameter.tensor, parameter.row, parameter.offset, key_dim),
-                fetch_element(call.inputs[OP_A_LOG], 0, head)};
+        return {
+            fetch(OP_K, convolved ? 0 : key_dim),
+            fetch(OP_Q, convolved ? 0 : key_dim),
+            fetch(OP_G, key_dim),
+            fetch(OP_A, key_dim),
+            has_rate() ? fetch(OP_KK, key_dim) : fetch(OP_B, key_dim),
+            Fetched<KEYS>::across_warp(parameter.tensor, parameter.row, parameter.offset, key_dim),
+            fetch_element(call.inputs[OP_A_LOG], 0, head)};
     }
 
     DEVICE Values fetch_values(Row row) const
     {
         const int count = job.kind == Job::TRANSITION ? 0 : band.width;
         const int offset = launch.head_offset(OP_V, head, row.step) + band.first;
-        return {Fetched<VALUES>::across_warp(call.inputs[OP_V], row.token, offset, convolved ? 0 : count),
+        return {Fetched<VALUES>::across_warp(call.inputs[OP_V], row.token, offset,
+                                             convolved ? 0 : count),
                 Fetched<VALUES>::across_warp(call.inputs[OP_Z], row.token, offset, count),
                 fetch_skip<VALUES>(call, head, band.first + lane, count - lane)};
     }
@@ -208,16 +216,22 @@ class Stager
             to.b_overlap = bq;
         }
 
-        const ChannelGates gates(call.options, FORM == Form::PER_CHANNEL ? raw.log_rate[0] : 0);
+        float g[KEYS];
+        if constexpr (gates_channels(FORM)) {
+            const bool transforms = !RANK_TWO && call.options.gate_in_kernel;
+#pragma unroll
+            for (int i = 0; i < KEYS; i++)
+                g[i] = transforms ? raw.g[i] + raw.parameters[i] : raw.g[i];
+            if (transforms)
+                ChannelGates(call.options, raw.log_rate[0]).apply<false>(g);
+        }
 #pragma unroll
         for (int i = 0; i < KEYS; i++) {
             const int channel = i * WARP + lane;
             to.k[channel] = k[i] *= k_scale;
             q[i] *= q_scale;
             if constexpr (gates_channels(FORM)) {
-                const bool transforms = !RANK_TWO && gates.transforms();
-                const Decay decay = to.decay[channel] =
-                    Decay::of(transforms ? gates.transformed<false>(raw.g[i] + raw.parameters[i]) : raw.g[i]);
+                const Decay decay = to.decay[channel] = Decay::of(g[i]);
                 to.eraser[channel] = RANK_TWO ? a[i] : decay(k[i]);
                 q[i] = reads_first<FORM>(call) ? q[i] : decay(q[i]);
             }

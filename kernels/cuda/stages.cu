@@ -61,7 +61,7 @@ void queue_stages(Queue &queue, Launch launch, const Family &family, bool apart,
     } else {
         pass(Pass::STARTS, "starts");
     }
-    if (!(launch.knob & 64)) run_chain(queue, launch);
+    run_chain(queue, launch);
     finished("correction");
     pass(Pass::OUTPUTS, "outputs");
     if (launch.warms_up)

@@ -1,5 +1,6 @@
-// A band of an fp32 state, passing once through a thread block in whole rows. The threads form groups
-// that each span the band, four columns to a thread, and the groups take runs of four rows in turn.
+// A band of an fp32 state, passing once through a thread block in whole rows. The threads form
+// groups that each span the band, four columns to a thread, and the groups take runs of four rows
+// in turn.
 #pragma once
 
 #include "kernels/cuda/lane_state.cuh"
@@ -27,7 +28,8 @@ class StateStream
         : room(static_cast<float4 *>(memory)), span_bits(band.width > SLICE ? 5 : 4),
           row_bytes(launch.call.shape.value_dim * sizeof(float)),
           rows(job.from && column() < band.width ? launch.call.shape.key_dim : 0),
-          next(static_cast<char *>(const_cast<void *>(job.from)) + (RUN * group() * row_bytes + (band.first + column()) * 4))
+          next(static_cast<char *>(const_cast<void *>(job.from)) +
+               (RUN * group() * row_bytes + (band.first + column()) * 4))
     {
     }
 
@@ -85,7 +87,8 @@ class StateStream
         char *first = next - (DEPTH + 1) * RUN * groups() * row_bytes;
 #pragma unroll
         for (uint32_t i = 0; i < RUN; i++)
-            store_quad(reinterpret_cast<float *>(in_global(first) + uint64_t(row_bytes) * i), run[i]);
+            store_quad(reinterpret_cast<float *>(in_global(first) + uint64_t(row_bytes) * i),
+                       run[i]);
     }
 
     // One of this thread's quads in the room.
@@ -98,8 +101,11 @@ class StateStream
     DEVICE float total(int index, int column) const
     {
         const float *shares = &room[index * THREADS].x + column;
-        const auto sum_of_four = [](const float *x) { return (x[0] + x[WIDEST]) + (x[2 * WIDEST] + x[3 * WIDEST]); };
-        return groups() == 4 ? sum_of_four(shares) : sum_of_four(shares) + sum_of_four(shares + SLICE);
+        const auto sum_of_four = [](const float *x) {
+            return (x[0] + x[WIDEST]) + (x[2 * WIDEST] + x[3 * WIDEST]);
+        };
+        return groups() == 4 ? sum_of_four(shares)
+                             : sum_of_four(shares) + sum_of_four(shares + SLICE);
     }
 
   private:

@@ -52,8 +52,8 @@ DEVICE float lane_sum(float x)
     return x;
 }
 
-// Sums each of COUNT numbers over every LANES neighbouring lanes. In each round a lane gives away half
-// of those that it has left, and in the end calls take(index, sum) on its own.
+// Sums each of COUNT numbers over every LANES neighbouring lanes. In each round a lane gives away
+// half of those that it has left, and in the end calls take(index, sum) on its own.
 template <int LANES, int COUNT, class Take>
 DEVICE void sum_apart(const float (&x)[COUNT], Take take, int first = 0)
 {
@@ -63,7 +63,8 @@ DEVICE void sum_apart(const float (&x)[COUNT], Take take, int first = 0)
 #pragma unroll
         for (int i = 0; i < COUNT / 2; i++) {
             const float low = x[i], high = x[COUNT / 2 + i];
-            kept[i] = (upper ? high : low) + __shfl_xor_sync(ALL_LANES, upper ? low : high, LANES / 2);
+            kept[i] =
+                (upper ? high : low) + __shfl_xor_sync(ALL_LANES, upper ? low : high, LANES / 2);
         }
         sum_apart<LANES / 2>(kept, take, upper ? first + COUNT / 2 : first);
     } else {

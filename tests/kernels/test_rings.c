@@ -145,7 +145,8 @@ static void move_create(struct move *move, struct scene *scene, int32_t shortest
                                   .cu_seqlens = move->cu_seqlens,
                                   .sequences = ROWS,
                                   .tokens = move->cu_seqlens[ROWS],
-                                  .shortest = shortest, .longest = longest};
+                                  .shortest = shortest,
+                                  .longest = longest};
     move->device = move->host;
     move->host.sequences = SEQUENCES;
     for (enum op_input input = 0; input < OP_INPUT_COUNT; input++) {
@@ -161,15 +162,17 @@ static void move_create(struct move *move, struct scene *scene, int32_t shortest
             dtype_from_f32(scene->dtype, &(float){NAN}, data + spoiled * row_bytes, 1);
         move->host.inputs[input] = (struct advance_tensor){data, scene->dtype, learned ? 0 : width};
         move->device.inputs[input] = move->host.inputs[input];
-        move->device.inputs[input].data = upload(scene, &move->inputs[input], data, rows * row_bytes);
+        move->device.inputs[input].data =
+            upload(scene, &move->inputs[input], data, rows * row_bytes);
     }
     const int32_t slots[ROWS] = {0, 1, 2, -1};
     move->device.states = states_of(scene);
     move->device.states.slots = upload(scene, &move->slots, slots, sizeof slots);
     move->device.cu_seqlens =
         upload(scene, &move->lengths, move->cu_seqlens, sizeof move->cu_seqlens);
-    move->output = buffer_create(
-        &scene->rig, 0, dtype_bytes(scene->dtype) * move->host.tokens * shape->value_heads * shape->value_dim);
+    move->output = buffer_create(&scene->rig, 0,
+                                 dtype_bytes(scene->dtype) * move->host.tokens *
+                                     shape->value_heads * shape->value_dim);
     move->device.output = buffer_address(&scene->rig, &move->output);
 }
 
@@ -302,7 +305,8 @@ static void assert_folds_right(struct scene *scene)
     fold(scene);
     for (size_t i = 0; i < SEQUENCES; i++) {
         const char *slot = fetch_slot(scene, i);
-        assert_close(RECURD_F32, slot, scene->states + i * scene->state_elements, scene->state_elements);
+        assert_close(RECURD_F32, slot, scene->states + i * scene->state_elements,
+                     scene->state_elements);
         assert_int_equal(
             memcmp(slot + window.offset, (char *)scene->windows + i * window.bytes, window.bytes),
             0);
@@ -326,7 +330,9 @@ static void any_mix_matches_float64(void **state)
         else if (what < 38)
             step(scene, 0, 2, at_once);
         else if (what < 39)
-            step(scene, 0, LONGEST, (struct advance_choice){.kernel = ADVANCE_KERNEL_RECURRENT, .split = ADVANCE_SPLIT_ON});
+            step(scene, 0, LONGEST,
+                 (struct advance_choice){.kernel = ADVANCE_KERNEL_RECURRENT,
+                                         .split = ADVANCE_SPLIT_ON});
         else
             assert_folds_right(scene);
     }
