@@ -36,6 +36,7 @@ HERE = Path(__file__).resolve().parent
 MAX_ERROR_RATIO = 1.25
 SHAPE_KEYS = ("mode", "key_heads", "value_heads", "key_dim", "value_dim")
 TIMEOUT_S = 600
+DECODE_FLAGS = ["--defer=auto", "--samples=64"]  # as in the daemon, and through four folds
 
 
 def parse_arguments() -> argparse.Namespace:
@@ -210,14 +211,14 @@ def summarize(cases: list[Case], kernel: str) -> float:
 def compare(comparison: Comparison) -> list[Case]:
     arguments = comparison.arguments
     tables = []
-    for flag, value, kernels in (
-        ("--cases", arguments.cases, arguments.kernels.split(",")),
-        ("--batches", arguments.batches, ["auto"]),
+    for flag, value, kernels, others in (
+        ("--cases", arguments.cases, arguments.kernels.split(","), []),
+        ("--batches", arguments.batches, ["auto"], DECODE_FLAGS),
     ):
         if value != "none":
             listed = comparison.bench(f"{flag}={value}", "--list")["cases"]
             cases = [case | {"recurd": {}} for case in listed]
-            tables.append(([f"{flag}={value}"], kernels, cases))
+            tables.append(([f"{flag}={value}", *others], kernels, cases))
     everything = [case for _, _, cases in tables for case in cases]
 
     if arguments.jobs > 0:
