@@ -36,9 +36,10 @@ HEADING = (
 
 
 def copy_bytes_per_us() -> float:
-    """Read and written."""
-    source, target = torch.empty(2, COPY_BYTES, dtype=torch.uint8)
-    return 2 * COPY_BYTES / graph_timer.time_us([functools.partial(target.copy_, source)])
+    """Read and written. In a graph a plain copy is far slower than a kernel, so one negates."""
+    source, target = torch.empty(2, COPY_BYTES // 4, dtype=torch.float32)
+    negate = functools.partial(torch.neg, source, out=target)
+    return 2 * COPY_BYTES / graph_timer.time_us([negate])
 
 
 def measure(calls: list[Call], want: tuple[torch.Tensor, torch.Tensor]) -> Row:
@@ -100,6 +101,7 @@ def compare(arguments: argparse.Namespace, part: Part) -> list[Row]:
     print(HEADING)
     with torch.no_grad(), torch.device(DEVICE):
         copy_rate = copy_bytes_per_us()
+    print(f"a copy moves {copy_rate / 1000:.0f} GB/s")
     for op in ops:
         for batch, length in shapes:
             torch.manual_seed(0)
@@ -114,7 +116,8 @@ def compare(arguments: argparse.Namespace, part: Part) -> list[Row]:
                     layers += [
                         make() for _ in range(min(DECODE_LAYERS, DECODE_STATE_BYTES // size) - 1)
                     ]
-                    row["copy_us"] = 2 * size / copy_rate
+                    moved = size + sum(tensor.nbytes for tensor in layers[0].values())
+                    row["copy_us"] = moved / copy_rate
             with torch.no_grad():
                 rows.append(row | compare_case(op, layers, length == 1, bound, part))
             print(format_row(rows[-1]), flush=True)

@@ -91,6 +91,23 @@ struct OwnSequence {
     }
 };
 
+// While earlier kernels still run, finds where a sequence's slot probably is. That serves only to
+// prefetch from it.
+DEVICE int64_t guess_offset(const Launch &launch, int sequence)
+{
+    const advance_states &states = launch.call.states;
+    const bool in_memory = states.slots && !launch.carried.present;
+    const int slot = in_memory ? __ldcg(states.slots + sequence) : launch.slot(sequence);
+    if (slot < 0 || slot >= states.slot_count)
+        return PADDING;
+    return states.slot_offsets ? __ldcg(states.slot_offsets + slot) : slot * states.slot_bytes;
+}
+
+DEVICE void prefetch(const void *address)
+{
+    asm volatile("prefetch.global.L2 [%0];" ::"l"(address));
+}
+
 // A block's dynamic shared memory.
 template <int K, Form FORM>
 struct Room {

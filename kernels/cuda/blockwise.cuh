@@ -27,15 +27,22 @@ __global__ void __launch_bounds__(most_threads(K)) run_blocks(const __grid_const
     // Each role has a loop of its own, so that neither holds registers for the other.
     const NamedBarrier all{0, int(blockDim.x)};
     if (stage < 0) {
-        while (all.sync(), all.any(false))
+        while (all.meet(), all.meet(), header.has_job)
             Advancer<T, K, FORM>(launch, header, stages, roles, warp).run(all);
         return;
     }
     if (stage == 0)
         header.current.open(launch);
-    while (all.sync(), all.any(stage == 0 && header.current.move_on(launch))) {
+    for (;;) {
+        all.meet();
+        if (stage == 0)
+            if (const bool found = header.current.move_on(launch); lane_index() == 0)
+                header.has_job = found;
+        all.meet();
+        if (!header.has_job)
+            return;
         describe_job<K, FORM>(launch, header, stage, roles.stages);
-        all.sync();
+        all.meet();
         Preparer<T, K, FORM>(launch, header, stages[stage]).run(roles, stage);
     }
 }

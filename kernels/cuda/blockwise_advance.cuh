@@ -81,7 +81,7 @@ class Advancer
         if (job.from)
             with_state_type(launch, job.from,
                             [&](auto *from) { state.load(from, extent(), first_column()); });
-        described.sync();
+        described.meet();
         const int per_token = rows_per_token<FORM>(call), chunk_rows = CHUNK * per_token;
         while (done < job.tokens * per_token) {
             if (float *to = chunk_state_before(launch, job, Row(job.first_token, done, per_token)))

@@ -101,12 +101,10 @@ class BlockRows
     DEVICE BlockRows(const Job &job, int per_token, int first, int count)
         : lane(opaque(threadIdx.x) & (WARP - 1)), per_token(per_token), count(count)
     {
-#pragma unroll
-        for (int i = 0; i < OWN_ROWS; i++) {
-            const Row row(job.first_token, first + own_row(i), per_token);
-            tokens[i] = row.token;
-            steps[i] = row.step;
-        }
+        if (per_token == 1)
+            place(job.first_token, first, 1);
+        else
+            place(job.first_token, first, per_token);
     }
 
     // Starts the copies, and fills the rest of each tile with zeros.
@@ -154,6 +152,16 @@ class BlockRows
     DEVICE int own_row(int i) const
     {
         return lane / 8 + 4 * i;
+    }
+
+    DEVICE void place(int first_token, int first, int rows_per_token)
+    {
+#pragma unroll
+        for (int i = 0; i < OWN_ROWS; i++) {
+            const Row row(first_token, first + own_row(i), rows_per_token);
+            tokens[i] = row.token;
+            steps[i] = row.step;
+        }
     }
 
     // Returns false if the source is not that simple.

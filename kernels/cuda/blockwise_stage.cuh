@@ -179,6 +179,7 @@ enum {
 template <int K>
 struct alignas(16) Header {
     CurrentJob current;
+    bool has_job;
     Source sources[SOURCE_COUNT];
     Source outputs;
     alignas(16) float parameters[K > WIDEST ? K : WIDEST]; // a ChannelParameter, or Mamba2's D

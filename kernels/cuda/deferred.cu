@@ -23,21 +23,6 @@ __global__ void __launch_bounds__(THREADS, ROWS <= 4 ? RESIDENT_BLOCKS : RESIDEN
         count_tokens(launch, job, sequence.offset);
 }
 
-// The commits of all layers follow one another, and each is a short chain of loads. This runs that
-// chain while the one before still runs, so what it reads may be stale; but it only prefetches.
-DEVICE void prefetch_cursors(const Launch &launch, int sequence, int first_page, int pages)
-{
-    const advance_states &states = launch.call.states;
-    const int slot = states.slots && !launch.carried.present ? __ldcg(states.slots + sequence)
-                                                             : launch.slot(sequence);
-    if (slot < 0 || slot >= states.slot_count || int(threadIdx.x) >= pages)
-        return;
-    const int64_t offset =
-        states.slot_offsets ? __ldcg(states.slot_offsets + slot) : slot * states.slot_bytes;
-    asm volatile("prefetch.global.L2 [%0];" ::"l"(
-        static_cast<Page *>(in_slot(states.ring, offset)) + first_page + threadIdx.x));
-}
-
 // A block has some of a sequence's key heads. If their pages still hold the draft, it only moves
 // their counts; if the ring has been folded since, it takes the kept rows again.
 __global__ void __launch_bounds__(THREADS)
@@ -52,8 +37,13 @@ __global__ void __launch_bounds__(THREADS)
     const int first = first_head(blockIdx.y), end = first_head(blockIdx.y + 1);
     const int pages = (end - first) * launch.slices(NARROW),
               per_token = launch.call.options.householders;
-    prefetch_cursors(launch, sharing.first_sequence + blockIdx.z, first * launch.slices(NARROW),
-                     pages);
+
+    // The commits of all layers follow one another, and each is a short chain of loads.
+    const int64_t guess = guess_offset(launch, sharing.first_sequence + blockIdx.z);
+    if (guess != PADDING && int(threadIdx.x) < pages)
+        prefetch(static_cast<Page *>(in_slot(launch.call.states.ring, guess)) +
+                 first * launch.slices(NARROW) + threadIdx.x);
+
     const OwnSequence sequence(launch, sharing);
     if (sequence.offset == PADDING)
         return;

@@ -235,7 +235,8 @@ class Deferrer
             Step<Column> step{{sums[t].x}, {sums[t].y}};
             o[t] = step.solve(row, column, has_eraser<FORM>(launch.call));
             u[t] = step.u;
-            watch(t < feed.rows() ? step.w + step.u : 0); // all of the state, and of k, reaches w
+            // All of S_0 reaches w, and the row adds at most |k| u to the state.
+            watch(t < feed.rows() ? step.w + row.key_norm * step.u : 0);
             const Decay decay = row.scalars.decay;
 #pragma unroll
             for (int later = t + 1; later < ROWS; later++) {

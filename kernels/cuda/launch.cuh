@@ -21,7 +21,7 @@ namespace recurd
 constexpr int CHUNK = ADVANCE_CHUNK_TOKENS;
 constexpr int SLICE = 64;         // state columns that four warps hold
 constexpr int WIDEST = 2 * SLICE; // that one thread block takes
-constexpr int MAX_WORKERS = 256;  // of a split advance
+constexpr int MAX_WORKERS = 288;  // of a split advance
 constexpr int MAX_SLICES = OP_MAX_HEAD_DIM / SLICE;
 
 // A deferred advance adds at most this many rows to a ring.

@@ -41,10 +41,17 @@ int matrix_stride(int rows, int columns)
     return divide_up(rows * columns, 64) * 64;
 }
 
-size_t bytes_per_worker(const op_shape &shape)
+// Those that are stored of M.
+int transition_columns(const Launch &launch)
 {
+    return launch.diagonal ? 1 : launch.call.shape.key_dim;
+}
+
+size_t bytes_per_worker(const Launch &launch)
+{
+    const op_shape &shape = launch.call.shape;
     return sizeof(float) * (3 * size_t(matrix_stride(shape.key_dim, shape.value_dim)) +
-                            matrix_stride(shape.key_dim, shape.key_dim));
+                            matrix_stride(shape.key_dim, transition_columns(launch)));
 }
 
 int workers_for(const gpu_device &gpu, const Launch &launch, const struct advance_plan &plan)
@@ -52,7 +59,7 @@ int workers_for(const gpu_device &gpu, const Launch &launch, const struct advanc
     const advance &call = launch.call;
     const int64_t limit =
         plan.context_parallel
-            ? std::min<int64_t>(MAX_WORKERS, MAX_WORKSPACE_BYTES / bytes_per_worker(call.shape))
+            ? std::min<int64_t>(MAX_WORKERS, MAX_WORKSPACE_BYTES / bytes_per_worker(launch))
             : int64_t(call.sequences) * call.shape.value_heads;
     const Family &family = family_of(plan.kernel, call.shape);
     const int workers = int(std::min<int64_t>(family.workers(gpu, launch), limit));
@@ -71,7 +78,7 @@ size_t lay_out(Launch &launch, void *memory)
         return matrices;
     };
     launch.workspace = {static_cast<Agenda *>(memory), take(shape.value_dim), take(shape.value_dim),
-                        take(shape.key_dim), take(shape.value_dim)};
+                        take(transition_columns(launch)), take(shape.value_dim)};
     return used;
 }
 

@@ -35,7 +35,7 @@ DEVICE void run_job(const Launch &launch, const Job &job, const int64_t &slot,
                                        opaque(state.first_column()) + state.own_column(),
                                        state.writes_column());
             await_copies();
-            all.sync();
+            ROLE == BOTH ? all.sync() : all.meet();
             tile.take(state);
             if (done == 0)
                 loaded(state);
@@ -50,7 +50,7 @@ DEVICE void run_job(const Launch &launch, const Job &job, const int64_t &slot,
             run_rows(launch.call, state, room.rows, count, outputs);
             tile.put(state);
         } else {
-            all.sync();
+            all.meet();
         }
         if (ROLE != BOTH || done + sharing.rows >= feed.rows())
             break;

@@ -60,6 +60,19 @@ __global__ void __launch_bounds__(THREADS, resident_blocks(K, FORM))
     run_band<K, FORM, BOTH>(launch, sharing, job, slot, band, tile);
 }
 
+// By a warp that has nothing else to do.
+DEVICE void prefetch_band(const Launch &launch, Band band)
+{
+    const op_shape &shape = launch.call.shape;
+    const int64_t slot = guess_offset(launch, blockIdx.z);
+    const Job job = state_of(launch, blockIdx.z, blockIdx.y, slot);
+    if (const Ring ring(launch, job, slot, band); ring.exists())
+        prefetch(&ring.page());
+    for (int row = lane_index(); job.from && row < shape.key_dim; row += WARP)
+        prefetch(in_slot(job.from,
+                         (row * shape.value_dim + band.first) * element_bytes(shape.state_type)));
+}
+
 // A few short runs wait on the longest chain of instructions, and not on bandwidth. So this has
 // four times the threads for each.
 template <int K, Form FORM>
@@ -74,6 +87,8 @@ __global__ void __launch_bounds__(2 * THREADS, 2)
         const Job job = sequence.run(launch, blockIdx.y, launch.call.longest);
         run_band<K, FORM, HOLDS_STATE>(launch, sharing, job, sequence.offset, band, tile);
     } else {
+        if (threadIdx.x >= 2 * THREADS - WARP && sharing.rows == 1 && !convolves(launch))
+            prefetch_band(launch, band);
         const OwnSequence sequence(launch, sharing,
                                    convolves(launch) || launch.call.inputs[OP_SPARE].data);
         const Job job = sequence.run(launch, blockIdx.y, launch.call.longest);

@@ -6,8 +6,8 @@
 namespace recurd
 {
 
-// d = e^g. Mild decay is kept as d - 1, which its sign shows, so that its rounding does not
-// compound.
+// d = e^g. Near 1 it is kept as d - 1, so that its rounding does not compound. Its last bit says
+// so.
 struct Decay {
     float change;
 
@@ -17,13 +17,14 @@ struct Decay {
 #pragma unroll
         for (const int factorial : {5040, 720, 120, 24, 6, 2, 1})
             series = fmaf(series, g, 1.0f / factorial);
-        return {g > -0.5f && g <= 0 ? -fabsf(series * g) : fabsf(expf(g))};
+        return {__uint_as_float(fabsf(g) < 0.5f ? __float_as_uint(series * g) | 1
+                                                : __float_as_uint(expf(g)) & ~1U)};
     }
 
     // d x + y
     DEVICE float operator()(float x, float y = 0) const
     {
-        return fmaf(signbit(change) ? 1.0f : 0.0f, x, fmaf(change, x, y));
+        return fmaf(__float_as_uint(change) & 1 ? 1.0f : 0.0f, x, fmaf(change, x, y));
     }
 };
 
@@ -46,6 +47,7 @@ struct alignas(16) Staged {
         int token;       // whose output the row gives, or -1
     } scalars;
     float b_overlap;
+    float key_norm;
     float gate; // g, where that is per head
 
     DEVICE float *channels(op_input input)
@@ -213,7 +215,10 @@ class Stager
         bq = RANK_TWO ? lane_sum(bq) : 0;
         if (lane == 0) {
             to.scalars.k_overlap = kq * k_scale * q_scale;
-            to.b_overlap = bq;
+            if constexpr (RANK_TWO)
+                to.b_overlap = bq;
+            else if constexpr (FORM == Form::PER_HEAD)
+                to.key_norm = normalises ? 1 : kk * rsqrtf(kk + L2NORM_EPSILON);
         }
 
         float g[KEYS];

@@ -98,6 +98,12 @@ struct NamedBarrier {
         asm volatile("bar.sync %0, %1;" ::"r"(number), "r"(threads) : "memory");
     }
 
+    // For all of a block's warps, where they come to it by different instructions.
+    DEVICE void meet() const
+    {
+        asm volatile("barrier.sync %0, %1;" ::"r"(number), "r"(threads) : "memory");
+    }
+
     // Counts this warp in, and goes on without waiting.
     DEVICE void arrive() const
     {

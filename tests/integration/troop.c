@@ -52,6 +52,15 @@ static void size_up(struct troop *troop)
     device_close(device);
 }
 
+/* A layer always gets the same parameters. Convolved keys are long enough to blow up the state. */
+static struct chunk inputs_for(const struct troop *troop, size_t layer, int32_t tokens_each)
+{
+    struct op_options options = op_default_options(&troop->shape);
+    options.qk_l2norm = true;
+    return chunk_make(&troop->shape, RECURD_BF16, troop->count * tokens_each,
+                      &(struct synth_recipe){.seed = layer + 1}, &options);
+}
+
 struct troop *troop_muster(struct session *session, bool deterministic)
 {
     struct troop *troop = test_calloc(1, sizeof *troop);
@@ -62,8 +71,7 @@ struct troop *troop_muster(struct session *session, bool deterministic)
     troop->model = (deterministic ? session_define_deterministic
                                   : session_define)(session->client, &troop->shape, TROOP_LAYERS);
     for (size_t layer = 0; layer < TROOP_LAYERS; layer++)
-        troop->histories[layer] =
-            chunk_usual(&troop->shape, RECURD_BF16, troop->count * TROOP_TOKENS, layer + 1);
+        troop->histories[layer] = inputs_for(troop, layer, TROOP_TOKENS);
     for (int32_t i = 0; i < troop->count; i++) {
         char id[32];
         snprintf(id, sizeof id, "member-%d", i);
@@ -105,8 +113,7 @@ static int32_t next_token(const struct troop *troop, int32_t index, int32_t toke
 
 void drill_begin(struct drill *drill, const struct troop *troop, size_t layer, int32_t tokens)
 {
-    /* The same seed gives the same parameters. */
-    drill->chunk = chunk_usual(&troop->shape, RECURD_BF16, troop->count * tokens, layer + 1);
+    drill->chunk = inputs_for(troop, layer, tokens);
     drill->tokens = tokens;
     chunk_prepare(&drill->call, &drill->chunk, NULL, (struct span){0, troop->count * tokens});
     drill->cu_seqlens[0] = 0;
