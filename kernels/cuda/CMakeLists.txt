@@ -18,7 +18,7 @@ target_compile_definitions(recurd_cuda PRIVATE
 target_compile_options(recurd_cuda PRIVATE
                        $<$<COMPILE_LANGUAGE:CUDA>:-Xcompiler=-Wall,-fno-exceptions,-fno-threadsafe-statics>)
 # The portable kernel does spill a little, by choice: it gains more from a further resident block.
-# So does the blockwise one: between jobs, and in rank two also while it prepares a block.
+# So does the blockwise one, which shares its registers between two roles.
 set_source_files_properties(chain.cu deferred.cu hopper.cu recurrent_steps.cu PROPERTIES
                             COMPILE_OPTIONS -Xptxas=--warn-on-spills)
 target_link_libraries(recurd_cuda PRIVATE recurd_descriptors CUDA::cudart_static)
