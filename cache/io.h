@@ -75,6 +75,13 @@ struct cache_io {
 
     /* A hint, which may be NULL: the start and the end of these files will soon be read. */
     void (*expect)(void *context, const struct io_names *files);
+
+    /*
+     * May be NULL. On the loop, while the memory thread is idle: queues a copy from pinned memory.
+     * It runs beside that thread's next copies, in no order with them, and is awaited with them.
+     */
+    recurd_status (*copy_ahead)(void *context, void *to, const void *from, size_t bytes,
+                                struct error *error);
 };
 
 #endif

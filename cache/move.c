@@ -9,10 +9,15 @@
 #include <stdlib.h>
 #include <string.h>
 
+static bool is_on_host(const struct cache *cache, const void *address)
+{
+    return (uintptr_t)address - (uintptr_t)cache->host.base < cache->host.bytes;
+}
+
 recurd_status move_queue_copy(const struct errand *errand, struct span span, struct error *error)
 {
     const struct cache *cache = errand->cache;
-    const bool on_host = (uintptr_t)span.to - (uintptr_t)cache->host.base < cache->host.bytes;
+    const bool on_host = is_on_host(cache, span.to);
     if (!span.from && on_host) { /* a GPU need not be able to fill what is not its own */
         memset(span.to, 0, span.bytes);
         return RECURD_OK;
@@ -60,7 +65,9 @@ static void work(void *argument)
     struct errand *errand = argument;
     struct error *error = &errand->error;
     int64_t entry = 0;
-    recurd_status status = errand->move.has_place ? back_place(errand, &entry, error) : RECURD_OK;
+    recurd_status status = error->status; /* of what was copied ahead */
+    if (status == RECURD_OK && errand->move.has_place)
+        status = back_place(errand, &entry, error);
     if (status == RECURD_OK)
         status = errand->move.work(errand, error);
     const bool copies = errand->move.has_place || errand->move.spans[0].bytes > 0;
@@ -122,6 +129,27 @@ static void land(void *argument)
     dispatch(cache, move->thread);
 }
 
+static bool may_copy_ahead(struct cache *cache, const struct move *move)
+{
+    return cache->io.copy_ahead && move->thread == IO_THREAD_MEMORY && move->has_place &&
+           move->place.tier == TIER_DEVICE && is_on_host(cache, move->spans[0].from) &&
+           pool_is_backed(&cache->pool, &move->place.slot);
+}
+
+/* A restore's copy starts here, so that waking the thread and furnishing the place add no time. */
+static void copy_ahead(struct errand *errand)
+{
+    const struct cache *cache = errand->cache;
+    struct span *span = &errand->move.spans[0];
+    while (span->bytes > 0 && errand->error.status == RECURD_OK) {
+        const size_t bytes = host_run_bytes(&cache->host, span->from, span->bytes);
+        errand->error.status =
+            cache->io.copy_ahead(cache->io.context, span->to, span->from, bytes, &errand->error);
+        *span = (struct span){(char *)span->to + bytes, (const char *)span->from + bytes,
+                              span->bytes - bytes};
+    }
+}
+
 static void dispatch(struct cache *cache, enum io_thread thread)
 {
     struct errand *errand = STAILQ_FIRST(&cache->moves[thread]);
@@ -129,6 +157,8 @@ static void dispatch(struct cache *cache, enum io_thread thread)
         return;
     if (errand->move.reads_file)
         errand->move.record = LIST_FIRST(&errand->move.source->records);
+    if (may_copy_ahead(cache, &errand->move))
+        copy_ahead(errand);
     cache->io.run(cache->io.context, thread, work, land, errand);
 }
 

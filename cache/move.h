@@ -2,6 +2,7 @@
  * A move is the part of an errand that runs on a thread: a copy between memories, a read or a write
  * of a file, or a sweep. Each thread takes its moves in order. Its work reads only the move and
  * what never changes; all bookkeeping is done on the loop, before it starts and once it lands.
+ * The loop also queues a restore's copy from host memory, which the thread then only awaits.
  */
 #ifndef CACHE_MOVE_H
 #define CACHE_MOVE_H

@@ -111,6 +111,15 @@ recurd_status pool_back(struct pool *pool, const struct slot *slot, struct error
     return status ? error_wrap(error, "the pool cannot grow to %s", size_text(end).text) : status;
 }
 
+bool pool_is_backed(struct pool *pool, const struct slot *slot)
+{
+    if (pthread_mutex_trylock(&pool->backing) != 0)
+        return false;
+    const bool backed = slot->extent.offset + slot->extent.bytes <= pool->backed_bytes;
+    pthread_mutex_unlock(&pool->backing);
+    return backed;
+}
+
 recurd_status pool_export(struct pool *pool, size_t offset, struct device_block *block,
                           struct error *error)
 {

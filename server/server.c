@@ -163,6 +163,7 @@ static recurd_status open_device(struct server *server, struct error *error)
         scheduler_init(&server->scheduler, &server->loop, server->device, &server->cache,
                        server->budget_bytes, error))
         return error_wrap(error, "--device-memory");
+    server->tiers.may_spin = server->scheduler.may_spin;
     if (tiers_open(&server->tiers, &server->loop, server->device, &server->options,
                    server->budget_bytes - scheduler_device_bytes(&server->scheduler),
                    &server->cache, error))

@@ -66,12 +66,36 @@ static recurd_status copy(void *context, enum io_thread thread, void *to, const 
                 : device_fill(stream, to, 0, bytes, error);
 }
 
+static void on_spin(uv_idle_t *spinner)
+{
+    const struct tiers *tiers = spinner->data;
+    if (!worker_is_busy(&tiers->workers[IO_THREAD_MEMORY]))
+        uv_idle_stop(spinner);
+}
+
+/* A caller waits for a restore, which is short, so the loop stays awake for its end. */
+static recurd_status copy_ahead(void *context, void *to, const void *from, size_t bytes,
+                                struct error *error)
+{
+    struct tiers *tiers = context;
+    tiers->copying_ahead = true;
+    if (tiers->may_spin)
+        uv_idle_start(&tiers->spinner, on_spin);
+    return device_copy(tiers->ahead.stream, to, from, bytes, error);
+}
+
 static recurd_status await_copies(void *context, enum io_thread thread, struct error *error)
 {
-    const struct transfer *transfer = &((struct tiers *)context)->transfers[thread];
-    return copies_at_once(context, thread)
-               ? RECURD_OK
-               : transfer_await(transfer->stream, transfer->event, RECURD_OK, error);
+    struct tiers *tiers = context;
+    const struct transfer *transfer = &tiers->transfers[thread];
+    if (copies_at_once(tiers, thread))
+        return RECURD_OK;
+    const recurd_status status =
+        transfer_await(transfer->stream, transfer->event, RECURD_OK, error);
+    if (thread != IO_THREAD_MEMORY || !tiers->copying_ahead)
+        return status;
+    tiers->copying_ahead = false;
+    return transfer_await(tiers->ahead.stream, tiers->ahead.event, status, error);
 }
 
 static size_t ring_bytes(void *context, const struct op_shape *shape)
@@ -147,6 +171,7 @@ recurd_status tiers_open(struct tiers *tiers, uv_loop_t *loop, struct device *de
     struct cache_config config;
     tiers->device = device;
     state_dir_serve(&io);
+    io.copy_ahead = copy_ahead;
     if (configure(options, pool_bytes, &config, error))
         return error->status;
     if (options->defer_writes && device_describe(device)->kind != DEVICE_CPU)
@@ -159,9 +184,13 @@ recurd_status tiers_open(struct tiers *tiers, uv_loop_t *loop, struct device *de
         if (transfer_init(&tiers->transfers[thread], device, &cache->pool, error) ||
             worker_start(&tiers->workers[thread], loop, error))
             return error->status;
+    if (config.host_bytes > 0 && transfer_init(&tiers->ahead, device, &cache->pool, error))
+        return error->status;
     if (config.has_folder && recover(tiers, options, cache, error))
         return error->status;
 
+    uv_idle_init(loop, &tiers->spinner);
+    tiers->spinner.data = tiers;
     uv_timer_init(loop, &tiers->ticker);
     tiers->ticker.data = cache;
     if (config.save_tokens > 0 || config.save_interval_ms > 0 || config.delete_after_ms > 0)
@@ -175,5 +204,6 @@ void tiers_close(struct tiers *tiers)
         worker_stop(&tiers->workers[thread]);
         transfer_destroy(&tiers->transfers[thread]);
     }
+    transfer_destroy(&tiers->ahead);
     state_dir_close(&tiers->dir);
 }

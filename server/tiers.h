@@ -14,6 +14,11 @@ struct tiers {
     struct worker workers[IO_THREAD_COUNT];
     struct transfer transfers[IO_THREAD_COUNT];
     uv_timer_t ticker;
+
+    struct transfer ahead; /* the loop queues its copies, and the memory thread awaits them */
+    bool copying_ahead;
+    bool may_spin; /* set before the tiers are opened, if the loop has a core to spare */
+    uv_idle_t spinner;
 };
 
 /*

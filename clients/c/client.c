@@ -8,6 +8,9 @@
 #include <stdlib.h>
 
 enum {
+    /* To sleep and wake would add much to a decode step, or to a restore from host memory. */
+    STEP_AWAKE_NS = 300000,
+    RESTORE_AWAKE_NS = 3000000,
     DEFAULT_TIMEOUT_MS = 30000
 };
 
@@ -77,6 +80,8 @@ static recurd_status take_reply(struct pending *pending)
     const void *bytes = NULL;
     size_t length = 0;
     struct wire_document *document = NULL;
+    link_stay_awake(pending->exchange,
+                    pending->command == COMMAND_PREFETCH ? RESTORE_AWAKE_NS : STEP_AWAKE_NS);
     if (link_receive(pending->exchange, &bytes, &length, &pending->error) ||
         wire_parse(bytes, length, &document, &pending->error))
         return pending->error.status;

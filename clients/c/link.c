@@ -12,9 +12,7 @@
 #include <stdlib.h>
 #include <unistd.h>
 
-/* A decode step is answered in about the time that this thread would take to sleep and wake. */
 enum {
-    STAY_AWAKE_NS = 300000,
     SPARE_CORE_FROM = 4
 };
 
@@ -299,19 +297,17 @@ bool link_is_answered(struct link_exchange *exchange)
     return !nng_aio_busy(exchange->receive);
 }
 
-static void await_reply(struct link_exchange *exchange)
+void link_stay_awake(struct link_exchange *exchange, int64_t most_ns)
 {
-    const int64_t awake_until_ns =
-        exchange->link->has_spare_core ? clock_now_ns() + STAY_AWAKE_NS : 0;
+    const int64_t awake_until_ns = exchange->link->has_spare_core ? clock_now_ns() + most_ns : 0;
     while (!link_is_answered(exchange) && clock_now_ns() < awake_until_ns)
         sched_yield();
-    nng_aio_wait(exchange->receive);
 }
 
 recurd_status link_receive(struct link_exchange *exchange, const void **reply, size_t *bytes,
                            struct error *error)
 {
-    await_reply(exchange);
+    nng_aio_wait(exchange->receive);
     const int failure = nng_aio_result(exchange->receive);
     if (failure == NNG_ETIMEDOUT)
         return timed_out(exchange, error);

@@ -34,6 +34,9 @@ recurd_status link_send(struct link_exchange *exchange, int64_t timeout_ms, stru
 
 bool link_is_answered(struct link_exchange *exchange);
 
+/* If the host has a core to spare, polls for the reply for up to `most_ns`. */
+void link_stay_awake(struct link_exchange *exchange, int64_t most_ns);
+
 /* Waits for the reply, which lasts until link_end(). */
 recurd_status link_receive(struct link_exchange *exchange, const void **reply, size_t *bytes,
                            struct error *error);

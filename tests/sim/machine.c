@@ -48,6 +48,12 @@ static recurd_status copy(void *context, enum io_thread index, void *to, const v
     return RECURD_OK;
 }
 
+static recurd_status copy_ahead(void *context, void *to, const void *from, size_t bytes,
+                                struct error *error)
+{
+    return copy(context, IO_THREAD_MEMORY, to, from, bytes, error);
+}
+
 static size_t ring_bytes(void *context, const struct op_shape *shape)
 {
     (void)context;
@@ -122,6 +128,7 @@ recurd_status machine_boot(struct machine *machine, struct error *error)
     io.warn = warn;
     io.run = run;
     io.copy = copy;
+    io.copy_ahead = copy_ahead;
     io.await_copies = await_copies;
     io.ring_bytes = ring_bytes;
     io.fold = fold;
@@ -157,7 +164,7 @@ bool machine_step(struct machine *machine)
     io_work_fn *next = thread->work ? thread->work : thread->done;
     if (!next)
         return false;
-    assert(thread->copy_count == 0);
+    assert(thread->work || thread->copy_count == 0); /* work awaits what was copied ahead too */
     *(thread->work ? &thread->work : &thread->done) = NULL;
     next(thread->argument);
     return true;
