@@ -23,7 +23,7 @@ target_sources(recurd_server PRIVATE
 target_link_libraries(recurd_server PUBLIC recurd_store)
 
 # Access, limits, supervision and metrics.
-target_sources(recurd_server PRIVATE access.c admission.c health.c listener.c supervisor.c tls.c)
+target_sources(recurd_server PRIVATE access.c admission.c health.c heap.c listener.c supervisor.c tls.c)
 target_sources(recurd_server PRIVATE exposition.c metrics.c monitor.c tally.c)
 target_link_libraries(recurd_server PRIVATE deps::event)
 if(TARGET deps::ssl AND TARGET deps::crypto)

@@ -89,6 +89,7 @@ static void add_load(struct intake *intake, struct caller *caller, int64_t reque
     intake->loaded_callers += caller->load.requests > 0;
     intake->load.requests += requests;
     intake->load.bytes += bytes;
+    heap_note_load(&intake->server->heap, intake->load.bytes);
 }
 
 static bool is_over(const struct caller *caller, const struct options *options, int64_t multiple)

@@ -1,7 +1,6 @@
 #include "server/log.h"
 #include "server/server.h"
 
-#include <malloc.h>
 #include <signal.h>
 #include <stdlib.h>
 #include <sys/resource.h>
@@ -21,12 +20,7 @@ static void prepare_process(void)
         files.rlim_cur = files.rlim_max;
         setrlimit(RLIMIT_NOFILE, &files);
     }
-#ifdef M_MMAP_THRESHOLD
-    /* Every message is a new allocation. Reusing freed memory spares a page fault for each 4 KiB.
-     */
-    mallopt(M_MMAP_THRESHOLD, 32 << 20);
-    mallopt(M_TRIM_THRESHOLD, 128 << 20);
-#endif
+    heap_configure();
 }
 
 static int serve(const struct options *options)

@@ -7,6 +7,7 @@
 #include "server/admission.h"
 #include "server/gate.h"
 #include "server/health.h"
+#include "server/heap.h"
 #include "server/intake.h"
 #include "server/job.h"
 #include "server/monitor.h"
@@ -42,6 +43,7 @@ struct server {
     struct error stop_error;
 
     struct health health;
+    struct heap heap;
     struct access access;
     struct transport *transport;
     struct intake intake;
