@@ -168,8 +168,8 @@ void use_convolved(advance &call, void *convolved)
     const recurd_dtype dtype = call.inputs[OP_Q].dtype;
     for (const op_input input : {OP_Q, OP_K, OP_V}) {
         const int first = op_conv_offset(&call.shape, &call.options, input);
-        const uintptr_t data = uintptr_t(convolved) + first * element_bytes(dtype);
-        call.inputs[input] = {reinterpret_cast<void *>(data), dtype, call.shape.conv_channels};
+        call.inputs[input] = {in_slot(convolved, first * element_bytes(dtype)), dtype,
+                              call.shape.conv_channels};
     }
 }
 

@@ -87,7 +87,7 @@ class Edges
         const float *stored = call.states.initial_window;
         Window window{};
         if (stored && present)
-            for_each_input(in_slot(stored, slot), channel,
+            for_each_input(in_global(in_slot(stored, slot)), channel,
                            [&](int back, const float &x) { window.inputs[back] = x; });
         return window;
     }
@@ -96,7 +96,7 @@ class Edges
     DEVICE void keep(int channel, const Window &window) const
     {
         if (float *stored = call.states.final_window)
-            for_each_input(in_slot(stored, slot), channel,
+            for_each_input(in_global(in_slot(stored, slot)), channel,
                            [&](int back, float &x) { x = window.inputs[back]; });
     }
 

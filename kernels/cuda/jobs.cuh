@@ -23,13 +23,12 @@ DEVICE int64_t slot_offset(const Launch &launch, int sequence)
 }
 
 template <class T>
-DEVICE T *in_slot(T *base, int64_t offset_bytes)
+HOST_DEVICE T *in_slot(T *base, int64_t offset_bytes)
 {
-    using Byte = std::conditional_t<std::is_const_v<T>, const char, char>;
-    return reinterpret_cast<T *>(reinterpret_cast<Byte *>(base) + offset_bytes);
+    return reinterpret_cast<T *>(reinterpret_cast<uintptr_t>(base) + offset_bytes);
 }
 
-// What the compiler cannot tell of an address that was chosen among several.
+// What the compiler cannot tell of an address that was computed, or chosen among several.
 template <class T>
 DEVICE T *in_global(T *pointer)
 {

@@ -148,7 +148,7 @@ class StateTile
     DEVICE void store(Element *state) const
     {
         if (__builtin_expect(is_whole(), true))
-            return for_each_quad(in_global(state), [](uint32_t from, Element *to) {
+            return for_each_quad(state, [](uint32_t from, Element *to) {
                 store_passing(to, shared_at<float4>(from));
             });
         for_each_element([&](const float &x, int row, int column, bool inside) {
@@ -182,7 +182,7 @@ class StateTile
 #pragma unroll
         for (uint32_t i = 0; i < K * QUADS / THREADS; i++)
             visit(place(row, column) + i * THREADS / QUADS * ROW_BYTES,
-                  in_slot(state, uint64_t(stride) * i));
+                  in_global(in_slot(state, uint64_t(stride) * i)));
     }
 
     // Likewise of any band, with each element's place in the state.
