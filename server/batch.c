@@ -6,6 +6,8 @@
 
 #include <assert.h>
 #include <string.h>
+#include <sys/mman.h>
+#include <unistd.h>
 
 enum {
     ALIGNMENT = 256,
@@ -31,6 +33,22 @@ recurd_status batch_init(struct batch *batch, struct device *device, size_t stag
     batch->pinned = pinned;
     batch->local = local;
     return failed ? error->status : RECURD_OK;
+}
+
+static void drop_pages(char *memory, size_t bytes)
+{
+    const size_t page_bytes = (size_t)sysconf(_SC_PAGESIZE);
+    const size_t skipped = size_round_up((uintptr_t)memory, page_bytes) - (uintptr_t)memory;
+    if (bytes > skipped)
+        madvise(memory + skipped, (bytes - skipped) / page_bytes * page_bytes, MADV_DONTNEED);
+}
+
+void batch_trim(struct batch *batch)
+{
+    if (device_describe(batch->device)->kind != DEVICE_CPU)
+        return;
+    drop_pages(batch->pinned, batch->staging_bytes);
+    drop_pages(batch->local, batch->staging_bytes);
 }
 
 void batch_destroy(struct batch *batch)

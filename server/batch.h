@@ -55,6 +55,10 @@ recurd_status batch_init(struct batch *batch, struct device *device, size_t stag
                          size_t workspace_bytes, struct error *error);
 void batch_destroy(struct batch *batch);
 
+/* On the CPU, gives the staging buffers' pages back until their next use. Nothing may be running.
+ */
+void batch_trim(struct batch *batch);
+
 /* How many of the task's tokens the staging buffer holds. */
 int32_t batch_capacity(const struct batch *batch, const struct task *task);
 

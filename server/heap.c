@@ -41,13 +41,15 @@ static void on_tick(uv_timer_t *ticker)
     if (!heap->trimming && heap->peak_bytes >= 2 * heap->recent_bytes + LEAST_FALL_BYTES) {
         heap->peak_bytes = heap->recent_bytes;
         heap->trimming = uv_queue_work(ticker->loop, &heap->trim, trim, on_trimmed) == 0;
+        for (size_t i = 0; i < LANE_COUNT; i++)
+            heap->scheduler->lanes[i].owes_trim = true;
     }
     heap->recent_bytes = heap->load_bytes;
 }
 
-void heap_init(struct heap *heap, uv_loop_t *loop)
+void heap_init(struct heap *heap, uv_loop_t *loop, struct scheduler *scheduler)
 {
-    *heap = (struct heap){.ticker.data = heap, .trim.data = heap};
+    *heap = (struct heap){.scheduler = scheduler, .ticker.data = heap, .trim.data = heap};
     uv_timer_init(loop, &heap->ticker);
     uv_timer_start(&heap->ticker, on_tick, TICK_MS, TICK_MS);
 }

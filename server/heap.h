@@ -5,11 +5,14 @@
 #ifndef SERVER_HEAP_H
 #define SERVER_HEAP_H
 
+#include "server/scheduler.h"
+
 #include <stdbool.h>
 #include <stdint.h>
 #include <uv.h>
 
 struct heap {
+    struct scheduler *scheduler; /* its lanes are trimmed too */
     uv_timer_t ticker;
     uv_work_t trim;
     bool trimming;
@@ -22,7 +25,7 @@ struct heap {
 void heap_configure(void);
 
 /* The rest is for the loop's thread. The handle is closed with the loop. */
-void heap_init(struct heap *heap, uv_loop_t *loop);
+void heap_init(struct heap *heap, uv_loop_t *loop, struct scheduler *scheduler);
 
 /* The load is the bytes of all open requests. */
 void heap_note_load(struct heap *heap, int64_t bytes);

@@ -402,6 +402,10 @@ bool lane_pump(struct lane *lane)
 {
     if (lane->busy)
         return false;
+    if (lane->owes_trim && lane->flights_in_air == 0) {
+        batch_trim(&lane->batch);
+        lane->owes_trim = false;
+    }
     const bool ended = pump_flights(lane);
     return (lane->flights_in_air == 0 && pump_batch(lane)) || ended;
 }

@@ -19,7 +19,8 @@ struct lane {
     struct scheduler *scheduler;
     TAILQ_HEAD(, row) waiting;
     struct batch batch;
-    bool busy; /* with the batch */
+    bool busy;      /* with the batch */
+    bool owes_trim; /* of its buffers, once nothing runs in them */
 
     struct flight flights[FLIGHTS]; /* a ring */
     size_t oldest_flight;

@@ -134,7 +134,7 @@ static recurd_status open_loop(struct server *server, struct error *error)
     server->linger.data = server;
     server->before_sleep.data = server;
     uv_prepare_start(&server->before_sleep, on_before_sleep);
-    heap_init(&server->heap, &server->loop);
+    heap_init(&server->heap, &server->loop, &server->scheduler);
     parcels_init(&server->parcels, &server->loop);
     admission_init(&server->admission, server);
     gate_init(&server->gate, server);

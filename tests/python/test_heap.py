@@ -6,7 +6,7 @@ import recurd
 
 
 def test_the_memory_of_a_burst_is_given_back() -> None:
-    with recurd.serve(device="cpu", device_memory="8M") as client:
+    with recurd.serve(device="cpu", device_memory="256M") as client:
 
         def resident() -> float:
             return client.metrics()["recurd_resident_memory_bytes"]
