@@ -23,5 +23,6 @@ target_link_libraries(recurd-bench PRIVATE recurd_bench_cases recurd_bench_load 
 install(TARGETS recurd-bench)
 install(FILES operators.csv prefill.csv
         compare_fla.py compare_model.py compare_operators.py compare_transformers.py
-              fla_peer.py graph_timer.py operator_cases.py prefill_chart.py state_drift.py
+              fla_peer.py graph_timer.py operator_cases.py other_peers.py prefill_chart.py
+              state_drift.py
         DESTINATION share/recurd)

@@ -5,8 +5,9 @@ Needs PyTorch, Triton and fla-core. Speedups are FLA's time over ours; errors ar
 each against float64 on the same input. The exit status is 1 if a part fails, or if an error is more
 than 1.25 times FLA's. A part that fails leaves a gap in the table, and the others go on.
 
-By default it times the gated delta rule in many shapes, through recurd-bench. --operators times
-each operator in one shape, through recurd.ops, and needs the recurd package.
+By default it times the gated delta rule in many shapes, through recurd-bench, and the prefills
+of FlashQLA and FlashInfer too if they are installed. --operators times each operator in one shape,
+through recurd.ops, and needs the recurd package.
 """
 
 from __future__ import annotations
@@ -142,10 +143,15 @@ class Comparison:
 
     def run_fla(self, case: Case, number: int) -> None:
         import fla_peer
+        import other_peers
 
         arguments, name = self.arguments, f"FLA on {label(case)}"
         with self.part(f"timing {name}"):
             case["fla_us"] = fla_peer.time_case(case, arguments.dtype, arguments.forgetting)
+        for peer in other_peers.installed() if case["mode"] == "prefill" else []:
+            with self.part(f"timing {peer} on {label(case)}"):
+                time_us = other_peers.time_case(peer, case, arguments.dtype, arguments.forgetting)
+                case.setdefault("others_us", {})[peer] = time_us
         checks = [row["check"] for row in case["recurd"].values() if "check" in row]
         if checks and not arguments.no_errors:
             with self.part(f"checking {name}"):
@@ -186,7 +192,8 @@ def format_row(case: Case, kernels: list[str]) -> str:
             line += " OUT OF BOUNDS"
         if "failure" in row:
             line += f" {row['failure']:.80}"
-    return line
+    others = case.get("others_us", {})
+    return line + "".join(f" | {peer} {time_us:.1f}" for peer, time_us in others.items())
 
 
 def summarize(cases: list[Case], kernel: str) -> float:
@@ -194,6 +201,8 @@ def summarize(cases: list[Case], kernel: str) -> float:
     speedups = {"FLA in this run": [speedup(case, kernel) for case in cases]}
     for case in cases:
         time_us = case["recurd"].get(kernel, {}).get("time_us")
+        for peer, peer_us in case.get("others_us", {}).items():
+            speedups.setdefault(f"{peer} in this run", []).append(ratio(peer_us, time_us))
         for peer, peer_us in case["peers_us"].items():
             speedups.setdefault(f"{peer}_us in the file", []).append(ratio(peer_us, time_us))
     for peer, values in speedups.items():
@@ -204,7 +213,8 @@ def summarize(cases: list[Case], kernel: str) -> float:
             )
     ratios = [value for case in cases for value in error_ratios(case, kernel)]
     worst = max((value for value in ratios if not math.isnan(value)), default=math.nan)
-    print(f"{kernel}: the worst error is {worst:.2f} times FLA's")
+    if not math.isnan(worst):
+        print(f"{kernel}: the worst error is {worst:.2f} times FLA's")
     return worst
 
 

@@ -84,7 +84,7 @@ def _load(path: Path, dtype: torch.dtype, shape: list[int]) -> torch.Tensor:
     return torch.frombuffer(bytearray(path.read_bytes()), dtype=dtype).view(shape).to(DEVICE)
 
 
-def _error(got: torch.Tensor, want: torch.Tensor) -> float:
+def error(got: torch.Tensor, want: torch.Tensor) -> float:
     return float((got.double() - want.double()).norm() / want.double().norm())
 
 
@@ -109,8 +109,8 @@ def errors(case: Case, dtype: str, heads: list[int], dump: Path) -> tuple[float,
 
     output, state = advance(inputs)
     return (
-        _error(output[:, :, heads], load("o", output, 2, torch.float32)),
-        _error(state[:, heads], load("final_state", state, 1, torch.float32)),
+        error(output[:, :, heads], load("o", output, 2, torch.float32)),
+        error(state[:, heads], load("final_state", state, 1, torch.float32)),
     )
 
 

@@ -189,3 +189,34 @@ def test_a_killed_holder_loses_its_sequences(own_client: recurd.Client) -> None:
     wait_until(lambda: own_client.sequences()[0].lost, "the daemon to notice")
     with pytest.raises(recurd.LostError):
         sequence.model.open("s").advance(0, **make_inputs(1))
+
+
+def test_a_long_prefill_is_convolved_whole(
+    torch: Any, gpu: str, client: recurd.Client, name: str
+) -> None:
+    shape = {"key_heads": 4, "value_heads": 4, "key_dim": 128, "value_dim": 128}
+    weight = torch.randn(3 * 4 * 128, 4)
+    layer = recurd.Layer("simple_gla", **shape, conv_width=4, parameters={"conv_weight": weight})
+    model = client.define(name, [layer])
+    tokens = 32768
+    q, k, v = torch.randn(3, tokens, 4, 128, device=gpu, dtype=torch.bfloat16)
+    g = torch.full((tokens, 4), -0.1, device=gpu)
+
+    with model.attach() as attachment:
+
+        def run(step: int) -> Any:
+            with attachment.lease(model.open(f"{name}/{step}")) as lease:
+                inputs = {"q": q, "k": k, "v": v, "g": g}
+                parts = [
+                    attachment.advance(
+                        0,
+                        [lease.slot],
+                        cu_seqlens=[0, step],
+                        **{key: x[first : first + step] for key, x in inputs.items()},
+                    )
+                    for first in range(0, tokens, step)
+                ]
+            return torch.cat(parts).float()
+
+        whole, in_pieces = run(tokens), run(4096)
+    assert (whole - in_pieces).norm() < 0.008 * in_pieces.norm()

@@ -130,7 +130,8 @@ class Model:
     def attach(self, *, workspace_bytes: int | None = None) -> Attachment:
         """Maps the daemon's pool, so that this process can run the kernels on leased sequences.
 
-        The workspace serves context parallelism. By default there is enough for any advance.
+        The workspace serves context parallelism, and by default also the convolution of 8,192
+        16-bit tokens. An advance of more takes its room from PyTorch.
         """
         return Attachment(self, workspace_bytes)
 
