@@ -121,8 +121,9 @@ static int tear_down(void **state)
     tiers_close(&rig.tiers);
     uv_close((uv_handle_t *)&rig.tiers.workers[IO_THREAD_MEMORY].wake_loop, NULL);
     uv_close((uv_handle_t *)&rig.tiers.ticker, NULL);
+    uv_close((uv_handle_t *)&rig.tiers.spinner, NULL);
     uv_run(&rig.loop, UV_RUN_DEFAULT);
-    uv_loop_close(&rig.loop);
+    assert_int_equal(uv_loop_close(&rig.loop), 0);
     uv_sem_destroy(&rig.gate);
     cache_destroy(&rig.cache);
     device_close(rig.device);
