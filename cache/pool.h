@@ -67,10 +67,10 @@ static inline int64_t *pool_entry(const struct pool *pool, const struct slot *sl
 
 /* Any thread may call these two, and they may wait for the device. */
 recurd_status pool_back(struct pool *pool, const struct slot *slot, struct error *error);
+recurd_status pool_export(struct pool *pool, size_t offset, struct device_block *block,
+                          struct error *error);
 
 /* It never waits, so it is also false while another thread backs or exports a block. */
 bool pool_is_backed(struct pool *pool, const struct slot *slot);
-recurd_status pool_export(struct pool *pool, size_t offset, struct device_block *block,
-                          struct error *error);
 
 #endif

@@ -13,6 +13,7 @@ import math
 from collections.abc import Callable
 from typing import Any
 
+import fla_peer
 import graph_timer
 import operator_cases
 import torch
@@ -46,7 +47,7 @@ def measure(calls: list[Call], want: tuple[torch.Tensor, torch.Tensor]) -> Row:
     """The time of one call, and the errors of the first."""
     output, state = calls[0]()
     got = (output[:, -want[0].shape[1] :], state)
-    errors = [float((g.double() - w).norm() / w.norm()) for g, w in zip(got, want, strict=True)]
+    errors = [fla_peer.error(g, w) for g, w in zip(got, want, strict=True)]
     return {"time_us": graph_timer.time_us(calls), "errors": errors}
 
 
