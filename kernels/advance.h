@@ -116,7 +116,7 @@ enum advance_kernel {
     ADVANCE_KERNEL_CPU,       /* "cpu" */
     ADVANCE_KERNEL_RECURRENT, /* "recurrent": token by token in fp32; any type and shape */
     ADVANCE_KERNEL_PORTABLE,  /* "portable": chunked, mma.sync; 16-bit types, any shape */
-    ADVANCE_KERNEL_HOPPER,    /* "hopper": chunked, wgmma and TMA; 16-bit types, K = V = 128 */
+    ADVANCE_KERNEL_HOPPER,    /* "hopper": chunked, wgmma and TMA; 16-bit types, some shapes */
     ADVANCE_KERNEL_COUNT
 };
 

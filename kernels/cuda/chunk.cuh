@@ -13,6 +13,8 @@
 // The first three do not involve S, so they can run ahead. Beta sits in W's columns, which leaves T
 // an exact unit diagonal. Q and K stay as they came: an L2 norm is a factor per token, applied in
 // fp32 through W and the other factors. Rows past a sequence's end are zero, with g = beta = 0.
+//
+// Without a delta term, as in simple GLA and Mamba2, U is V and there is no T.
 #pragma once
 
 #include "kernels/cuda/gates.cuh"
@@ -115,20 +117,20 @@ struct SummedGates {
     }
 };
 
+template <class Reader>
 class ChunkGates
 {
   public:
     // Starts the loads. `rows` may be anything; at most 64 count.
-    DEVICE ChunkGates(const GateReader &reader, int first_token, int rows)
+    DEVICE ChunkGates(const Reader &reader, int first_token, int rows)
         : present(rows - 2 * lane_index())
     {
 #pragma unroll
         for (int i = 0; i < 2; i++)
-            raw[i] =
-                i < present ? reader.fetch(first_token + 2 * lane_index() + i) : GateReader::Raw{};
+            raw[i] = i < present ? reader.fetch(first_token + 2 * lane_index() + i) : Raw{};
     }
 
-    DEVICE SummedGates summed(const GateReader &reader) const
+    DEVICE SummedGates summed(const Reader &reader) const
     {
         float log[2], beta[2];
 #pragma unroll
@@ -142,8 +144,10 @@ class ChunkGates
     }
 
   private:
+    using Raw = typename Reader::Raw;
+
     int present;
-    GateReader::Raw raw[2];
+    Raw raw[2];
 };
 
 } // namespace recurd

@@ -8,6 +8,13 @@
 namespace recurd
 {
 
+struct Unfinished {
+    DEVICE float operator()(float o, int, int) const
+    {
+        return o;
+    }
+};
+
 template <class T, int K>
 struct ChunkState : FragmentState<T, K> {
     using Base = FragmentState<T, K>;
@@ -39,16 +46,19 @@ struct ChunkState : FragmentState<T, K> {
     }
 
     // The plain recurrence in fp32, for a careful chunk. `warp` picks the columns of `v` and `o`,
-    // which may be the same panel.
+    // which may be the same panel. An output is stored as finish(it, its token, its column).
+    template <bool ERASES, class Finish = Unfinished>
     DEVICE void step_through(KeyPanels (&keys)[PANELS], Panel &v, ChunkFactors &factors, int rows,
-                             int warp, bool outputs, float output_scale, Panel &o)
+                             int warp, bool outputs, float output_scale, Panel &o,
+                             Finish finish = {})
     {
         const int column = opaque(warp * BLOCK + fragment_row(0));
 #pragma unroll 1
         for (int token = 0; token < rows; token++) {
             const float decay = exp2f(factors.gate[token]), key_scale = factors.key_scale[token];
-            float u[2];
-            project(keys, &KeyPanels::k, token, u);
+            float u[2] = {};
+            if constexpr (ERASES)
+                project(keys, &KeyPanels::k, token, u);
 #pragma unroll
             for (int side = 0; side < 2; side++) {
                 const float value = unpack<T>(v.element(token, column + 8 * side)).x;
@@ -66,8 +76,9 @@ struct ChunkState : FragmentState<T, K> {
             const float scale = output_scale * factors.query_scale[token];
             const int side = lane_index() % 4;
             __syncwarp();
-            if (side < 2)
-                o.element(token, column + 8 * side) = pack<T>(scale * (side ? u[1] : u[0]), 0);
+            if (const int own = column + 8 * side; side < 2)
+                o.element(token, own) =
+                    pack<T>(finish(scale * (side ? u[1] : u[0]), token, own), 0);
         }
     }
 

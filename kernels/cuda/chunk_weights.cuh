@@ -29,22 +29,11 @@ DEVICE float query_norms(KeyPanels (&keys)[PANELS], int warp)
     return diagonal_of(qq);
 }
 
-// Fills in the factors of this warp's tokens. `warmup` is told if one of them expands the state.
+// Fills in a token's factors, from the squares of its norms. Returns its strength.
 template <class T>
-DEVICE void scale_tokens(ChunkFactors &factors, const op_options &options, int warp,
-                         const float *kk, float query_norm, Cut *warmup)
+DEVICE float scale_token(ChunkFactors &factors, const op_options &options, int token,
+                         float key_norm, float query_norm)
 {
-    float own[8] = {};
-#pragma unroll
-    for (int block = 0; block < CHUNK_BLOCKS; block++)
-#pragma unroll
-        for (const int i : {0, 1, 6, 7})
-            own[i] = block == warp ? kk[8 * block + i] : own[i];
-    const float key_norm = diagonal_of(own);
-    if (lane_index() % 4 >= 2)
-        return;
-
-    const int token = warp * BLOCK + lane_index() / 4 + lane_index() % 2 * 8;
     const float sum = factors.gate_sum[token], total = factors.gate_sum[CHUNK - 1];
     const float beta = factors.beta[token];
     float key_scale = 1, query_scale = 1, key_log = 0;
@@ -65,13 +54,34 @@ DEVICE void scale_tokens(ChunkFactors &factors, const op_options &options, int w
     factors.write[token] = fast_exp2(total - sum) * beta * key_scale;
     if (token == 0)
         factors.summary.decay = fast_exp2(total);
+    return strength;
+}
+
+// The same for this warp's tokens. `warmup` is told if one of them expands the state.
+template <class T>
+DEVICE void scale_tokens(ChunkFactors &factors, const op_options &options, int warp,
+                         const float *kk, float query_norm, Cut *warmup)
+{
+    float own[8] = {};
+#pragma unroll
+    for (int block = 0; block < CHUNK_BLOCKS; block++)
+#pragma unroll
+        for (const int i : {0, 1, 6, 7})
+            own[i] = block == warp ? kk[8 * block + i] : own[i];
+    const float key_norm = diagonal_of(own);
+    if (lane_index() % 4 >= 2)
+        return;
+
+    const int token = warp * BLOCK + lane_index() / 4 + lane_index() % 2 * 8;
+    const float strength = scale_token<T>(factors, options, token, key_norm, query_norm);
     if (warmup && !(strength >= 0 && strength <= 2.0001f))
         warmup->refuted = true;
 }
 
-// Stores P, and in `t` the fp16 matrix -W * (K K'), of which only the strictly lower part means
-// anything. Blocks above the diagonal are never written: they are cleared once and stay zero.
-template <class T>
+// Stores P and, if the operator ERASES, in `t` the fp16 matrix -W * (K K'), of which only the
+// strictly lower part means anything. Blocks above the diagonal are never written: they are cleared
+// once and stay zero.
+template <class T, bool ERASES>
 DEVICE void store_weighted(ChunkFactors &factors, int warp, const float *kk, const float *qk,
                            bool outputs, Panel &t, Panel &p)
 {
@@ -91,9 +101,10 @@ DEVICE void store_weighted(ChunkFactors &factors, int warp, const float *kk, con
 #pragma unroll
         for (int i = 0; i < 8; i++)
             w[i] = fast_exp2(rows[i / 2 % 2].x - column_logs[i]);
-        t.block(warp, block).store(pack_block<half>([&](int i) {
-            return -w[i] * kk[8 * block + i];
-        }));
+        if constexpr (ERASES)
+            t.block(warp, block).store(pack_block<half>([&](int i) {
+                return -w[i] * kk[8 * block + i];
+            }));
         if (!outputs)
             continue;
         Fragment weighted =

@@ -2,46 +2,12 @@
 #pragma once
 
 #include "kernels/cuda/chunk_state.cuh"
-#include "kernels/cuda/hopper_pipeline.cuh"
+#include "kernels/cuda/hopper_outputs.cuh"
 
 namespace recurd::hopper
 {
 
-// A group's outputs leave through one panel. Each step has a barrier, so the steps are apart, to be
-// taken while the tensor cores are busy.
-class OutputPanel
-{
-  public:
-    DEVICE OutputPanel(Panel &panel, const CUtensorMap &map, NamedBarrier barrier, bool leads)
-        : panel(panel), map(map), barrier(barrier), leads(leads)
-    {
-    }
-
-    // After this it may be written.
-    DEVICE void claim() const
-    {
-        if (leads)
-            await_stored_panels();
-        barrier.sync();
-    }
-
-    DEVICE void send(int column, TokenSpan span) const
-    {
-        fence_for_async_reads();
-        barrier.sync();
-        if (leads && elected())
-            store_panel(panel, map, column, span);
-    }
-
-    Panel &panel;
-
-  private:
-    const CUtensorMap &map;
-    const NamedBarrier barrier;
-    const bool leads; // this warp
-};
-
-template <class T, bool OUTPUTS>
+template <class T, bool ERASES, bool OUTPUTS>
 class AdvanceRole
 {
   public:
@@ -65,26 +31,31 @@ class AdvanceRole
   private:
     DEVICE void run_job()
     {
-        constexpr Extent EXTENT{DIM, DIM};
-        const int first_column = group * SLICE + warp * BLOCK;
-        __builtin_assume(first_column >= 0 && first_column <= DIM - BLOCK);
+        const Extent extent = state_extent<ERASES>(launch);
+        const int group_column = slice_column<ERASES>() + group * SLICE;
+        const int first_column = group_column + warp * BLOCK;
+        __builtin_assume(first_column >= 0 && first_column <= extent.columns - BLOCK);
 
         // Every stage has a copy of its job, but a load from there is slow beside wgmma's.
         const Job &job = notes().job;
         const int first_token = uniform(job.first_token), tokens = uniform(job.tokens);
-        const int output_column = uniform(job.head) * DIM + group * SLICE;
+        const int output_column = uniform(job.head) * extent.columns + group_column;
         const bool watched = OUTPUTS && __any_sync(ALL_LANES, job.warmup || job.chunk_states);
-        state.load(job, EXTENT, first_column);
+        state.load(job, extent, first_column);
+        if constexpr (!ERASES && OUTPUTS)
+            finish = OutputFinish<T>(launch.call, job, first_column);
+        transition = 1;
 
         int done = 0;
         for (;; done += CHUNK) {
             if (watched)
-                state.show(launch, notes().job, done / CHUNK, EXTENT, first_column);
+                state.show(launch, notes().job, done / CHUNK, extent, first_column);
             const auto send_previous = [&] {
                 if (OUTPUTS && done > 0)
                     output.send(output_column, {first_token + done - CHUNK, CHUNK});
             };
-            if (__builtin_expect(!multiply_through(send_previous), false))
+            const bool sound = ERASES ? solve_through(send_previous) : add_through(send_previous);
+            if (__builtin_expect(!sound, false))
                 step_through(min(CHUNK, tokens - done));
             if (done + CHUNK >= tokens)
                 break;
@@ -95,7 +66,9 @@ class AdvanceRole
         if (OUTPUTS)
             output.send(output_column, {first_token + done, tokens - done});
         if (void *to = notes().job.to)
-            state.store(to, EXTENT, first_column);
+            state.store(to, extent, first_column);
+        if constexpr (!ERASES && !OUTPUTS)
+            store_transition();
         report_end(launch, notes().job, state.size());
         release();
     }
@@ -150,7 +123,7 @@ class AdvanceRole
     // U, O and S, all transposed. Between starting a product and waiting for it stands work that
     // does not need it. Leaves the state as it was, and returns false, if the chunk needs care.
     template <class Chore>
-    DEVICE bool multiply_through(Chore chore)
+    DEVICE bool solve_through(Chore chore)
     {
         const ChunkFactors &factors = notes().factors;
         float ks[8 * CHUNK_BLOCKS], u[8 * CHUNK_BLOCKS], o[8 * CHUNK_BLOCKS];
@@ -217,12 +190,84 @@ class AdvanceRole
         return true;
     }
 
+    // The same without a delta term. There is room for all of the state as an operand, so its
+    // update starts while it is still being read.
+    template <class Chore>
+    DEVICE bool add_through(Chore chore)
+    {
+        const ChunkFactors &factors = notes().factors;
+        float o[8 * CHUNK_BLOCKS];
+        Fragment s[KEY_BLOCKS], values[CHUNK_BLOCKS], written[CHUNK_BLOCKS];
+        RangeWatch<T> range;
+
+        if constexpr (OUTPUTS) {
+#pragma unroll
+            for (int c = 0; c < KEY_BLOCKS; c++)
+                range.see(s[c] = state.operand(c));
+            wgmma::pin(s);
+            wgmma::begin();
+#pragma unroll
+            for (int c = 0; c < KEY_BLOCKS; c++)
+                wgmma::multiply_transposed<T>(o, s[c], key_block(tiles().keys[0].q, c), c > 0);
+            wgmma::commit();
+        }
+        chore();
+#pragma unroll
+        for (int j = 0; j < CHUNK_BLOCKS; j++)
+            values[j] = tiles().v[0].block(j, warp).load_transposed();
+        notes().ready.wait(cursor.parity);
+        const ChunkFactors::Summary summary = factors.summary;
+        const PerToken::Row write = factors.write.row();
+#pragma unroll
+        for (int j = 0; j < CHUNK_BLOCKS; j++)
+            range.see(written[j] = pack_block<T>(
+                          [&](int i) { return write.blocks[j][i] * element_of<T>(values[j], i); }));
+        transition *= summary.decay;
+        if (summary.careful() || (IS_HALF<T> && barrier.any(range.overflowed()))) {
+            wgmma::wait();
+            return false;
+        }
+
+        state.scale(summary.decay);
+        write_state(written);
+        if constexpr (OUTPUTS) {
+            const PerToken::Row query_read = factors.query_read.row();
+            wgmma::wait<1>();
+            wgmma::pin<32>(o);
+            scale_columns(o, query_read);
+            wgmma::pin<32>(o);
+            multiply_by(o, values, tiles().p, true);
+            output.claim();
+        }
+        wgmma::wait();
+        wgmma::pin<64>(state.s);
+        if constexpr (OUTPUTS) {
+            wgmma::pin<32>(o);
+            finish.apply(o, values, tiles(), warp);
+            store_outputs<T>(output.panel, warp, o, launch.call.options.scale);
+        }
+        return true;
+    }
+
+    // If the job is a link's, M's diagonal.
+    DEVICE void store_transition() const
+    {
+        static_assert(DIM == wgmma::GROUP);
+        const Workspace &workspace = launch.workspace;
+        const int link = workspace.offsets.find(notes().job.to, launch.workers);
+        if (link >= 0 && blockIdx.y == 0)
+            workspace.transitions[link][threadIdx.x] = transition;
+    }
+
     DEVICE void step_through(int rows)
     {
         if (OUTPUTS)
             output.claim();
-        state.step_through(tiles().keys, tiles().v[group], notes().factors, rows, warp, OUTPUTS,
-                           launch.call.options.scale, output.panel);
+        state.template step_through<ERASES>(tiles().keys, tiles().v[group], notes().factors, rows,
+                                            warp, OUTPUTS, launch.call.options.scale, output.panel,
+                                            [&](float o, int token, int column) {
+                                                return finish.apply(o, tiles(), token, column);
+                                            });
         if (threadIdx.x == 0)
             count_careful_chunk(launch);
     }
@@ -251,6 +296,10 @@ class AdvanceRole
     const OutputPanel output;
     Cursor cursor;
     ChunkState<T, DIM> state;
+
+    // Only without a delta term.
+    OutputFinish<T> finish;
+    float transition; // the decay across the job so far
 };
 
 } // namespace recurd::hopper

@@ -1,4 +1,4 @@
-// The chunked kernel for Hopper, for K = V = 128: one block per multiprocessor, in which the steps
+// The chunked kernel for Hopper, for K = 128: one block per multiprocessor, in which the steps
 // of chunk.cuh form a pipeline. Chunks pass from role to role in three stages of shared memory:
 //
 //   role      warps   waits for   does                                      signals
@@ -9,6 +9,10 @@
 //
 // Only the last role depends on the chunk before, and its two groups fill each other's gaps on the
 // tensor cores. The others run ahead, into the next job too.
+//
+// That is for an operator that ERASES, with V = 128. One without a delta term needs neither K K'
+// nor the inverse, so weighing signals `ready`. A block then has one advancing group and takes a
+// slice of the columns, and Mamba2's z comes in the second panel of values.
 #pragma once
 
 #include "kernels/cuda/chunk_inverse.cuh"
@@ -23,7 +27,12 @@ constexpr int DIM = 128;
 constexpr int PANELS = DIM / Panel::SIDE;
 constexpr int KEY_BLOCKS = DIM / BLOCK;
 constexpr int STAGES = 3;
-constexpr int THREADS = 4 * wgmma::GROUP;
+
+template <bool ERASES>
+constexpr int ADVANCING_GROUPS = ERASES ? PANELS : 1;
+
+template <bool ERASES>
+constexpr int THREADS = (ADVANCING_GROUPS<ERASES> + 2) * wgmma::GROUP;
 
 enum BarrierNumber {
     WEIGH_BARRIER = 1,
@@ -32,7 +41,7 @@ enum BarrierNumber {
 };
 
 struct Maps {
-    CUtensorMap q, k, v, o;
+    CUtensorMap q, k, v, z, o;
 };
 
 struct Tiles {
@@ -40,6 +49,11 @@ struct Tiles {
     Panel v[PANELS];
     Panel t;
     Panel p;
+
+    DEVICE Panel &z()
+    {
+        return v[1];
+    }
 };
 
 struct Notes {
@@ -55,6 +69,27 @@ struct Shared {
     InverseScratch scratch;
     Notes notes[STAGES];
 };
+
+// 16 channels of K or of Q, given its first panel.
+DEVICE wgmma::Operand key_block(const Panel &first, int block)
+{
+    return wgmma::Operand(first)
+        .moved(block / Panel::BLOCKS * sizeof(KeyPanels))
+        .block_column(block % Panel::BLOCKS);
+}
+
+// Within a head, the first value column of this block.
+template <bool ERASES>
+DEVICE int slice_column()
+{
+    return ERASES ? 0 : blockIdx.y * SLICE;
+}
+
+template <bool ERASES>
+DEVICE Extent state_extent(const Launch &launch)
+{
+    return {DIM, ERASES ? DIM : launch.call.shape.value_dim};
+}
 
 // A role's place in the ring of stages.
 struct Cursor {

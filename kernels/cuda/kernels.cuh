@@ -67,12 +67,14 @@ struct Family {
     cudaError_t (*load)(const gpu_device &);
     int (*workers)(const gpu_device &, const Launch &); // how many fill the card
     void (*run)(Queue &, const Launch &);
+    int stages_cost = STAGES_COST; // in its own chunks
 };
 
 extern const Family RECURRENT;
 extern const Family PORTABLE;  // "portable", for is_plain_delta_rule()
 extern const Family BLOCKWISE; // "portable", for all else
-extern const Family HOPPER;
+extern const Family HOPPER_DELTA;
+extern const Family HOPPER_ADDITIVE; // without a delta term
 
 int blockwise_slice_columns(const op_shape &shape);
 

@@ -24,6 +24,9 @@ constexpr int WIDEST = 2 * SLICE; // that one thread block takes
 constexpr int MAX_WORKERS = 288;  // of a split advance
 constexpr int MAX_SLICES = OP_MAX_HEAD_DIM / SLICE;
 
+// What a split costs most kernels, in the time of a chunk: four more launches, and one warmup.
+constexpr int STAGES_COST = 14;
+
 // A deferred advance adds at most this many rows to a ring.
 constexpr int MOST_DEFERRED_ROWS = 8;
 
@@ -151,6 +154,7 @@ struct Launch {
     int workers;
     int crew;          // value heads of one key head that run abreast, and so share q and k in L2
     int short_below;   // shorter sequences are left to a launch of the recurrent kernel
+    int stages_cost;   // what a split adds, in chunks
     int slice_columns; // of the blocks that take jobs
     int first_channels[3]; // of q, k and v, in the convolution
     void *convolved;       // [tokens, conv_channels], unless that is fused
@@ -242,7 +246,7 @@ struct Launch {
     HOST_DEVICE int slices(int columns = SLICE) const
     {
         const op_shape &shape = call.shape;
-        const bool wider = !has_outputs() && shape.key_dim > shape.value_dim;
+        const bool wider = !has_outputs() && !diagonal && shape.key_dim > shape.value_dim;
         return divide_up(wider ? shape.key_dim : shape.value_dim, columns);
     }
 };

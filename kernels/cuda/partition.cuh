@@ -26,15 +26,14 @@ HOST_DEVICE float smallest_share(int longest)
 }
 
 // Compares whole runs, in waves, with even shares plus the stages that find their start states.
-HOST_DEVICE bool cutting_pays(int total, int longest, int crews)
+HOST_DEVICE bool cutting_pays(int total, int longest, int crews, int stages_cost)
 {
-    constexpr float STAGES_COST = 14; // four more launches, and one warmup
     constexpr float SUMMARY_COST =
         0.4; // per chunk before a cut, if a quarter of the heads remember
     const float even = float(total) / crews;
     const float share = fmaxf(even, smallest_share(longest));
     const float whole = ceilf(even / longest) * longest;
-    return share + SUMMARY_COST * fminf(share, longest) + STAGES_COST < whole;
+    return share + SUMMARY_COST * fminf(share, longest) + stages_cost < whole;
 }
 
 struct Place {
@@ -77,7 +76,8 @@ class Partition
         total = __reduce_add_sync(ALL_LANES, sum) * teams;
         longest = __reduce_max_sync(ALL_LANES, longest);
         cutting = launch.split == ADVANCE_SPLIT_ON ||
-                  (launch.split == ADVANCE_SPLIT_AUTO && cutting_pays(total, longest, crews));
+                  (launch.split == ADVANCE_SPLIT_AUTO &&
+                   cutting_pays(total, longest, crews, launch.stages_cost));
         if (cutting)
             crews = int(fminf(fmaxf(float(total) / smallest_share(longest), 1), crews));
     }

@@ -92,7 +92,7 @@ bool may_gain_from_cuts(const gpu_device &gpu, const advance &call, struct advan
                              ? call.sequences * longest
                              : std::max(chunks_in(call.tokens) + RUN_COST, longest);
     return cutting_pays(per_team * (call.shape.value_heads / launch.crew), longest,
-                        launch.workers / launch.crew);
+                        launch.workers / launch.crew, launch.stages_cost);
 }
 
 // Only a step whose rows are staged at once: every block would repeat the work on q and k. A
@@ -136,10 +136,11 @@ advance_kernel fastest_kernel(const gpu_device &gpu, const advance &call, advanc
 
 const Family &family_of(advance_kernel kernel, const op_shape &shape)
 {
-    return kernel == ADVANCE_KERNEL_RECURRENT ? RECURRENT
-           : kernel == ADVANCE_KERNEL_HOPPER  ? HOPPER
-           : is_plain_delta_rule(shape)       ? PORTABLE
-                                              : BLOCKWISE;
+    if (kernel == ADVANCE_KERNEL_RECURRENT)
+        return RECURRENT;
+    if (kernel == ADVANCE_KERNEL_HOPPER)
+        return has_eraser(shape.kind) ? HOPPER_DELTA : HOPPER_ADDITIVE;
+    return is_plain_delta_rule(shape) ? PORTABLE : BLOCKWISE;
 }
 
 Launch prepare_launch(const gpu_device &gpu, const advance &call, const struct advance_plan &plan,
@@ -150,9 +151,10 @@ Launch prepare_launch(const gpu_device &gpu, const advance &call, const struct a
     launch.split = plan.context_parallel ? plan.split : ADVANCE_SPLIT_OFF;
     launch.warms_up = plan.kernel != ADVANCE_KERNEL_RECURRENT;
     launch.short_below = plan.recurrent_below;
-    const bool blockwise = &family_of(plan.kernel, call.shape) == &BLOCKWISE;
-    launch.diagonal = blockwise && !has_eraser(call.shape.kind);
-    launch.slice_columns = blockwise ? blockwise_slice_columns(call.shape) : SLICE;
+    const Family &family = family_of(plan.kernel, call.shape);
+    launch.diagonal = &family != &RECURRENT && !has_eraser(call.shape.kind);
+    launch.stages_cost = family.stages_cost;
+    launch.slice_columns = &family == &BLOCKWISE ? blockwise_slice_columns(call.shape) : SLICE;
     launch.defers = plan.defers;
     launch.fuses_edges = fuses_edges(call, plan);
     launch.crew = crew_for(call.shape);

@@ -124,8 +124,8 @@ class Worker
             __syncthreads();
             prepare(outputs ? nullptr : job.warmup);
             if (factors.summary.careful() || !apply()) {
-                state.step_through(shared.keys, shared.v, factors, rows, warp, outputs,
-                                   call.options.scale, shared.v);
+                state.template step_through<true>(shared.keys, shared.v, factors, rows, warp,
+                                                  outputs, call.options.scale, shared.v);
                 if (threadIdx.x == 0)
                     count_careful_chunk(launch);
             }
@@ -201,7 +201,7 @@ class Worker
         }
         scale_tokens<T>(factors, options, warp, kk, query_norm, warmup);
         __syncthreads();
-        store_weighted<T>(factors, warp, kk, qk, outputs, shared.t, shared.p);
+        store_weighted<T, true>(factors, warp, kk, qk, outputs, shared.t, shared.p);
         __syncthreads();
         if (warp > 0)
             invert_chunk<T>(shared.t, shared.scratch, factors, warp, INVERSE_BARRIER);

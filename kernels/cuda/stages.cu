@@ -160,7 +160,8 @@ recurd_status gpu_load_kernels(gpu_device *gpu, error *error)
     for (const cudaError_t result :
          {load_chain(), load_split(), load_edges(), load_deferred(), load_key_update(),
           RECURRENT.load(*gpu), PORTABLE.load(*gpu), BLOCKWISE.load(*gpu),
-          gpu->runs_hopper ? HOPPER.load(*gpu) : cudaSuccess})
+          gpu->runs_hopper ? HOPPER_DELTA.load(*gpu) : cudaSuccess,
+          gpu->runs_hopper ? HOPPER_ADDITIVE.load(*gpu) : cudaSuccess})
         if (gpu_check(result, "load the kernels", error))
             return error->status;
     return RECURD_OK;

@@ -155,6 +155,8 @@ static const struct kernel_case splits[] = {
          .recipe = LASTING("n")),
     CASE("h0_lasts_64x64", F32 | BF16, "32768", 1, 1, .dims = {64, 64}, .flags = CORRECTS | HARD,
          .recipe = LASTING("n")),
+    CASE("h0_lasts_128x64", BF16, "32768", 1, 1, .dims = {128, 64}, .ops = SIMPLE_GLA | MAMBA2,
+         .flags = CORRECTS | HARD, .recipe = LASTING("n")),
     CASE("both_kinds", BF16, "28672+4096", 1, 2, .flags = CORRECTS | WARMS_UP | POOL | IN_PLACE,
          .recipe = LASTING("un")),
     CASE("never_from_zero", BF16, "32768", 1, 1, .ops = RULE, .flags = NO_INITIAL | NOT_CAREFUL,

@@ -12,6 +12,15 @@ bool expectation_is_chunked(enum advance_kernel kernel)
     return kernel == ADVANCE_KERNEL_PORTABLE || kernel == ADVANCE_KERNEL_HOPPER;
 }
 
+static bool suits_hopper(const struct op_shape *shape)
+{
+    if (shape->state_type != RECURD_F32 || shape->key_dim != 128)
+        return false;
+    if (shape->kind == OP_GATED_DELTA_RULE)
+        return shape->value_dim == 128;
+    return (shape->kind == OP_SIMPLE_GLA || shape->kind == OP_MAMBA2) && shape->value_dim % 64 == 0;
+}
+
 static bool takes(const struct device_info *device, const struct problem *problem,
                   enum advance_kernel kernel)
 {
@@ -25,8 +34,7 @@ static bool takes(const struct device_info *device, const struct problem *proble
         return device->compute_capability >= 80 && problem->dtype != RECURD_F32;
     case ADVANCE_KERNEL_HOPPER:
         return device->compute_capability == 90 && problem->dtype != RECURD_F32 &&
-               shape->kind == OP_GATED_DELTA_RULE && shape->state_type == RECURD_F32 &&
-               shape->key_dim == 128 && shape->value_dim == 128 && !problem_has(problem, UNALIGNED);
+               suits_hopper(shape) && !problem_has(problem, UNALIGNED);
     default:
         return true;
     }
