@@ -40,12 +40,8 @@ static recurd_status fill_defaults(const recurd_attachment *attachment, recurd_l
     return RECURD_OK;
 }
 
-/*
- * A split that was left to the planner gives way to a small workspace. So does a deferred commit,
- * which convolves there: a deterministic one never defers.
- */
-static recurd_status plan(const recurd_attachment *attachment, const recurd_launch_args *args,
-                          struct launch *launch, struct error *error)
+static recurd_status plan_fastest(const recurd_attachment *attachment, recurd_launch_args *args,
+                                  struct launch *launch, struct error *error)
 {
     const struct attached_layer *layer = &attachment->layers[args->layer];
     *launch = (struct launch){
@@ -55,10 +51,19 @@ static recurd_status plan(const recurd_attachment *attachment, const recurd_laun
     if (args->draft)
         advance_make_draft(&launch->advance.states);
     memcpy(launch->advance.inputs, layer->parameters, sizeof layer->parameters);
-    if (launch_plan(launch, args, error) || choice_check_model(&launch->choice, error))
+    if (fill_defaults(attachment, args, error) || bound_draft(args, error) ||
+        launch_plan(launch, args, error) || choice_check_model(&launch->choice, error))
         return error->status;
-    if (launch->plan.workspace_bytes <= args->workspace_bytes ||
-        launch->choice.split == ADVANCE_SPLIT_ON)
+    return RECURD_OK;
+}
+
+/*
+ * A split that was left to the planner gives way to a small workspace. So does a deferred commit,
+ * which convolves there: a deterministic one never defers.
+ */
+static recurd_status fit_workspace(struct launch *launch, size_t bytes, struct error *error)
+{
+    if (launch->plan.workspace_bytes <= bytes || launch->choice.split == ADVANCE_SPLIT_ON)
         return RECURD_OK;
     launch->choice.deterministic |= launch->plan.defers;
     launch->choice.split = ADVANCE_SPLIT_OFF;
@@ -70,8 +75,8 @@ static recurd_status run(const recurd_attachment *attachment, recurd_launch_args
 {
     struct launch launch;
     const bool steps = !args->cu_seqlens;
-    if (fill_defaults(attachment, args, error) || bound_draft(args, error) ||
-        plan(attachment, args, &launch, error) ||
+    if (plan_fastest(attachment, args, &launch, error) ||
+        fit_workspace(&launch, args->workspace_bytes, error) ||
         launch_check_address(&launch, "slots", args->slots, sizeof *args->slots, error) ||
         launch_check_address(&launch, "kept", args->kept, sizeof *args->kept, error))
         return error->status;
@@ -86,18 +91,48 @@ static recurd_status run(const recurd_attachment *attachment, recurd_launch_args
     return launch_queue(&launch, args, error);
 }
 
-recurd_status recurd_launch(recurd_attachment *attachment, const recurd_launch_args *args)
+static recurd_status read_args(const recurd_attachment *attachment, const recurd_launch_args *args,
+                               recurd_launch_args *own)
 {
     struct error error;
-    recurd_launch_args own;
     if (!attachment)
         return client_refuse_null();
     if (devices_check_process(&error) ||
-        sized_read(&own, sizeof own, args, "recurd_launch_args", &error) ||
-        model_check_index(attachment->model, own.layer, &error))
+        sized_read(own, sizeof *own, args, "recurd_launch_args", &error) ||
+        model_check_index(attachment->model, own->layer, &error))
         return client_fail(&error);
-    if (run(attachment, &own, &error) == RECURD_OK)
-        return RECURD_OK;
-    error_wrap(&error, "layer %zu of model \"%.128s\"", own.layer, attachment->model->name);
-    return client_fail(&error);
+    return RECURD_OK;
+}
+
+static recurd_status fail(const recurd_attachment *attachment, size_t layer, struct error *error)
+{
+    error_wrap(error, "layer %zu of model \"%.128s\"", layer, attachment->model->name);
+    return client_fail(error);
+}
+
+recurd_status recurd_launch(recurd_attachment *attachment, const recurd_launch_args *args)
+{
+    struct error error;
+    recurd_launch_args own = {0};
+    const recurd_status status = read_args(attachment, args, &own);
+    if (status)
+        return status;
+    return run(attachment, &own, &error) ? fail(attachment, own.layer, &error) : RECURD_OK;
+}
+
+recurd_status recurd_launch_workspace_bytes(const recurd_attachment *attachment,
+                                            const recurd_launch_args *args, size_t *bytes)
+{
+    struct error error;
+    struct launch launch;
+    recurd_launch_args own = {0};
+    *bytes = 0;
+    const recurd_status status = read_args(attachment, args, &own);
+    if (status)
+        return status;
+    if (plan_fastest(attachment, &own, &launch, &error))
+        return fail(attachment, own.layer, &error);
+    if (launch.plan.workspace_bytes > own.workspace_bytes)
+        *bytes = launch.plan.workspace_bytes;
+    return RECURD_OK;
 }

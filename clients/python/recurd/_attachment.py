@@ -19,16 +19,11 @@ from recurd._errors import Error, InvalidError, NotWholeError
 from recurd._library import check, decode, librecurd, status_name
 
 if TYPE_CHECKING:
-    from recurd._layer import Layer
     from recurd._model import Model
     from recurd._sequence import Sequence
 
 # The stream was capturing or did not finish, so the release can be tried again.
 _STILL_LEASED = ("invalid", "timeout")
-
-# What the default workspace has room for: context parallelism, and so many 16-bit tokens convolved.
-_SPLIT_BYTES = 48 << 20
-_CONVOLVED_TOKENS = 8192
 
 # A CUDA graph holds no reference to the attachment that it needs, so none is ever collected.
 _open: set[Attachment] = set()
@@ -162,8 +157,6 @@ class Attachment:
             "context_parallel": _operands.context_parallel(context_parallel),
         }
         written = {"output": output.address, "output_bytes": output.nbytes, "draft": draft}
-        if (workspace := self._long_workspace(operands.lead, shape, output)) is not None:
-            written |= {"workspace": workspace.data_ptr(), "workspace_bytes": workspace.nbytes}
         self._launch(operands, rows, starts, **steering, **written)
         if draft:
             self._keep_draft(index, _drafts.Draft(rows, starts, operands, steering))
@@ -190,18 +183,6 @@ class Attachment:
             )
             del self._drafts[index]
 
-    def _long_workspace(self, lead: Any, layer: Layer, output: View) -> Any:
-        """From PyTorch, for a convolution that the attachment's own workspace is too small for."""
-        if self.device == "cpu" or not layer.conv_width or not _arrays.is_torch(lead):
-            return None
-        outputs = layer.value_heads * layer.value_dim
-        steps = layer.num_householder or 1
-        channels = (1 + steps) * layer.key_heads * layer.key_dim + steps * outputs
-        convolved = output.nbytes // outputs * channels
-        if convolved <= _CONVOLVED_TOKENS * channels * 2:
-            return None
-        return lead.new_empty(convolved + _SPLIT_BYTES, dtype=sys.modules["torch"].uint8)
-
     def _keep_draft(self, layer: int, draft: _drafts.Draft) -> None:
         self._drafts[layer] = draft
         torch = sys.modules.get("torch")
@@ -221,7 +202,24 @@ class Attachment:
         )
         operands.fill(args)
         with self._launching:
+            _workspace = self._lend_workspace(args, operands.lead) if starts else None
             check(librecurd.recurd_launch(self._open_pointer(), ctypes.byref(args)))
+
+    def _lend_workspace(self, args: _structs.LaunchArgs, lead: Any) -> Any:
+        """From PyTorch, for a convolution that the attachment's own workspace is too small for."""
+        if not self.model.layers[args.layer].conv_width or not _arrays.is_torch(lead):
+            return None
+        size = ctypes.c_size_t()
+        check(
+            librecurd.recurd_launch_workspace_bytes(
+                self._open_pointer(), ctypes.byref(args), ctypes.byref(size)
+            )
+        )
+        if not size.value:
+            return None
+        workspace = lead.new_empty(size.value, dtype=sys.modules["torch"].uint8)
+        args.workspace, args.workspace_bytes = workspace.data_ptr(), size.value
+        return workspace
 
     def _check_device(self, name: str, given: View) -> View:
         if given.device != self.device:

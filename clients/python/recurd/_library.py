@@ -56,6 +56,7 @@ _PROTOTYPES: dict[str, tuple[Any, ...]] = {
     "recurd_lease": (_status, _pointer, _pointer, _pointer),
     "recurd_end_lease": (_status, _pointer, _pointer, _pointer),
     "recurd_launch": (_status, _pointer, _pointer),
+    "recurd_launch_workspace_bytes": (_status, _pointer, _pointer, _pointer),
     "recurd_checkpoint": (_status, _pointer, _pointer, _pointer),
     "recurd_save": (_status, _pointer, _pointer, _pointer),
     "recurd_list_checkpoints": (_status, _pointer, _pointer, _pointer),

@@ -471,6 +471,14 @@ typedef struct recurd_launch_args {
 RECURD_API recurd_status recurd_launch(recurd_attachment *attachment,
                                        const recurd_launch_args *args);
 
+/*
+ * The workspace that this launch needs for its fastest plan, or 0 if the one that it would take is
+ * large enough. It queues nothing.
+ */
+RECURD_API recurd_status recurd_launch_workspace_bytes(const recurd_attachment *attachment,
+                                                       const recurd_launch_args *args,
+                                                       size_t *bytes);
+
 #ifdef __cplusplus
 }
 #endif
