@@ -106,6 +106,13 @@ struct ChunkFactors {
 struct SummedGates {
     float2 log, sum, beta;
 
+    DEVICE static SummedGates of(Gate first, Gate second)
+    {
+        const float2 log{gate_log2(first.g), gate_log2(second.g)};
+        const float sum = running_sum(log.x + log.y);
+        return {log, {sum - log.y, sum}, {first.beta, second.beta}};
+    }
+
     DEVICE void store(ChunkFactors &factors) const
     {
         const int lane = lane_index();
@@ -117,37 +124,28 @@ struct SummedGates {
     }
 };
 
-template <class Reader>
 class ChunkGates
 {
   public:
     // Starts the loads. `rows` may be anything; at most 64 count.
-    DEVICE ChunkGates(const Reader &reader, int first_token, int rows)
+    DEVICE ChunkGates(const GateReader &reader, int first_token, int rows)
         : present(rows - 2 * lane_index())
     {
 #pragma unroll
         for (int i = 0; i < 2; i++)
-            raw[i] = i < present ? reader.fetch(first_token + 2 * lane_index() + i) : Raw{};
+            raw[i] =
+                i < present ? reader.fetch(first_token + 2 * lane_index() + i) : GateReader::Raw{};
     }
 
-    DEVICE SummedGates summed(const Reader &reader) const
+    DEVICE SummedGates summed(const GateReader &reader) const
     {
-        float log[2], beta[2];
-#pragma unroll
-        for (int i = 0; i < 2; i++) {
-            const Gate gate = i < present ? reader.convert(raw[i]) : Gate{};
-            log[i] = gate_log2(gate.g);
-            beta[i] = gate.beta;
-        }
-        const float sum = running_sum(log[0] + log[1]);
-        return {{log[0], log[1]}, {sum - log[1], sum}, {beta[0], beta[1]}};
+        const auto gate = [&](int i) { return i < present ? reader.convert(raw[i]) : Gate{}; };
+        return SummedGates::of(gate(0), gate(1));
     }
 
   private:
-    using Raw = typename Reader::Raw;
-
     int present;
-    Raw raw[2];
+    GateReader::Raw raw[2];
 };
 
 } // namespace recurd

@@ -144,31 +144,6 @@ class RowGates
     Fetched<1> bias, rate;
 };
 
-// RowGates as a GateReader, where a token is one row.
-class AnyGateReader
-{
-  public:
-    using Raw = RowGates<Form::PER_HEAD>::Raw;
-
-    DEVICE AnyGateReader(const advance &call, int head) : gates(call, head)
-    {
-        gates.fetch_parameters();
-    }
-
-    DEVICE Raw fetch(int token) const
-    {
-        return gates.fetch(Row(token, 0, 1));
-    }
-
-    DEVICE Gate convert(const Raw &raw) const
-    {
-        return gates.convert(raw, Row(0, 0, 1));
-    }
-
-  private:
-    RowGates<Form::PER_HEAD> gates;
-};
-
 // The parameter that an operator has for each key channel: dt_bias, u or ka.
 struct ChannelParameter {
     const advance_tensor &tensor;

@@ -1,4 +1,5 @@
 // The Hopper kernel's entry points and tensor maps. hopper_pipeline.cuh explains its roles.
+#include "kernels/cuda/hopper_additive.cuh"
 #include "kernels/cuda/hopper_advance.cuh"
 #include "kernels/cuda/hopper_prepare.cuh"
 #include "kernels/cuda/kernels.cuh"
@@ -18,6 +19,8 @@ DEVICE void set_up(const Maps &maps, Shared &shared)
         notes.loaded.init(1);
         notes.weighed.init(4);
         notes.ready.init(ERASES ? INVERTING_WARPS : 4);
+        notes.announced.init(1);
+        notes.scaled.init(1);
         notes.released.init(4 * ADVANCING_GROUPS<ERASES>);
     }
     if (threadIdx.x == WARP)
@@ -47,7 +50,7 @@ DEVICE void run_delta_roles(const Launch &launch, const Maps &maps, Shared &shar
     } else {
         wgmma::give_up_registers<64>();
         if (warp == 3) // it shares a scheduler with the warp that has the most to weigh
-            load_role<true, OUTPUTS>(launch, maps, shared);
+            load_role<OUTPUTS>(launch, maps, shared);
         else
             invert_role<T>(shared, warp + 1);
     }
@@ -57,6 +60,7 @@ DEVICE void run_delta_roles(const Launch &launch, const Maps &maps, Shared &shar
 template <class T, bool OUTPUTS>
 DEVICE void run_additive_roles(const Launch &launch, const Maps &maps, Shared &shared)
 {
+    static_assert(STAGES == 3, "a scaling warp for each");
     const int group = warp_index() / 4, warp = warp_index() % 4;
     if (group == 0) {
         wgmma::take_registers<248>();
@@ -64,9 +68,11 @@ DEVICE void run_additive_roles(const Launch &launch, const Maps &maps, Shared &s
     } else {
         wgmma::give_up_registers<128>();
         if (group == 1)
-            weigh_queries_role<T, OUTPUTS>(launch, shared, warp);
-        else if (warp == 0) // it shares a scheduler with the warp that has the least to weigh
-            load_role<false, OUTPUTS>(launch, maps, shared);
+            additive::weigh_role<T, OUTPUTS>(shared, warp);
+        else if (warp == 3) // it shares a scheduler with the warp that has the most to weigh
+            additive::announce_role<OUTPUTS>(launch, maps, shared);
+        else
+            additive::scale_role<T>(launch, shared.notes[warp]);
     }
 }
 

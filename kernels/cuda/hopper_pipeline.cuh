@@ -10,9 +10,8 @@
 // Only the last role depends on the chunk before, and its two groups fill each other's gaps on the
 // tensor cores. The others run ahead, into the next job too.
 //
-// That is for an operator that ERASES, with V = 128. One without a delta term needs neither K K'
-// nor the inverse, so weighing signals `ready`. A block then has one advancing group and takes a
-// slice of the columns, and Mamba2's z comes in the second panel of values.
+// That is for an operator that ERASES, with V = 128. hopper_additive.cuh has the roles for one that
+// does not.
 #pragma once
 
 #include "kernels/cuda/chunk_inverse.cuh"
@@ -61,6 +60,10 @@ struct Notes {
     Job job;
     bool finished; // there are no more chunks
     AsyncBarrier loaded, weighed, ready, released;
+
+    // Only without a delta term.
+    AsyncBarrier announced, scaled;
+    TokenSpan span;
 };
 
 struct Shared {
@@ -78,6 +81,16 @@ DEVICE wgmma::Operand key_block(const Panel &first, int block)
         .block_column(block % Panel::BLOCKS);
 }
 
+// Starts sums = X K', where `x` is the first panel of K or of Q.
+template <class T>
+DEVICE void multiply_keys(float *sums, const Panel &x, const Tiles &tiles)
+{
+#pragma unroll
+    for (int c = 0; c < KEY_BLOCKS; c++)
+        wgmma::multiply_transposed<T>(sums, key_block(x, c), key_block(tiles.keys[0].k, c), c > 0);
+    wgmma::commit();
+}
+
 // Within a head, the first value column of this block.
 template <bool ERASES>
 DEVICE int slice_column()
@@ -89,6 +102,40 @@ template <bool ERASES>
 DEVICE Extent state_extent(const Launch &launch)
 {
     return {DIM, ERASES ? DIM : launch.call.shape.value_dim};
+}
+
+// Where a job's heads begin in a token.
+struct Columns {
+    int key, value;
+
+    template <bool ERASES>
+    DEVICE static Columns of(const Launch &launch, const Job &job)
+    {
+        return {uniform(launch.key_head(job.head)) * DIM,
+                uniform(job.head) * state_extent<ERASES>(launch).columns + slice_column<ERASES>()};
+    }
+};
+
+// One thread calls this. Unless the job `has_values`, those are zero.
+template <bool ERASES, bool OUTPUTS>
+DEVICE void load_chunk(const Launch &launch, const Maps &maps, Tiles &tiles, AsyncBarrier &loaded,
+                       Columns columns, TokenSpan span, bool has_values)
+{
+    constexpr int VALUE_PANELS = ADVANCING_GROUPS<ERASES>;
+    const bool has_z = !ERASES && OUTPUTS && launch.call.inputs[OP_Z].data;
+    loaded.expect_bytes(((1 + OUTPUTS) * PANELS + VALUE_PANELS + has_z) * sizeof(Panel));
+#pragma unroll
+    for (int i = 0; i < PANELS; i++) {
+        const int offset = i * Panel::SIDE;
+        load_panel(tiles.keys[i].k, maps.k, columns.key + offset, span, loaded);
+        if (OUTPUTS)
+            load_panel(tiles.keys[i].q, maps.q, columns.key + offset, span, loaded);
+        if (i < VALUE_PANELS)
+            load_panel(tiles.v[i], maps.v, columns.value + offset,
+                       {span.first, has_values ? span.rows : 0}, loaded);
+    }
+    if (has_z)
+        load_panel(tiles.z(), maps.z, columns.value, span, loaded);
 }
 
 // A role's place in the ring of stages.

@@ -8,32 +8,18 @@
 namespace recurd::hopper
 {
 
-// Starts sums = X K', where `x` is the first panel of K or of Q.
-template <class T>
-DEVICE void multiply_keys(float *sums, const Panel &x, const Tiles &tiles)
-{
-#pragma unroll
-    for (int c = 0; c < KEY_BLOCKS; c++)
-        wgmma::multiply_transposed<T>(sums, key_block(x, c), key_block(tiles.keys[0].k, c), c > 0);
-    wgmma::commit();
-}
-
-template <bool ERASES, bool OUTPUTS>
+template <bool OUTPUTS>
 DEVICE void load_role(const Launch &launch, const Maps &maps, Shared &shared)
 {
-    constexpr int VALUE_PANELS = ADVANCING_GROUPS<ERASES>;
-    const int columns = state_extent<ERASES>(launch).columns;
-    const bool has_z = !ERASES && OUTPUTS && launch.call.inputs[OP_Z].data;
     Cursor cursor{0, 1}; // the first round of stages is free
     JobQueue queue(launch);
     for (Job job; queue.next(job);) {
-        const std::conditional_t<ERASES, GateReader, AnyGateReader> reader(launch.call, job.head);
-        const int key_column = uniform(launch.key_head(job.head)) * DIM;
-        const int value_column = uniform(job.head) * columns + slice_column<ERASES>();
+        const GateReader reader(launch.call, job.head);
+        const Columns columns = Columns::of<true>(launch, job);
         const bool blank = uniform(job.kind == Job::BLANK),
                    has_values = uniform(job.kind == Job::STATE);
         if (job.from && lane_index() == 0)
-            prefetch_bytes(job.from, DIM * columns * sizeof(float));
+            prefetch_bytes(job.from, DIM * DIM * sizeof(float));
 
         int token = uniform(job.first_token), left = uniform(job.tokens);
         ChunkGates next_gates(reader, token, blank ? 0 : left);
@@ -45,22 +31,8 @@ DEVICE void load_role(const Launch &launch, const Maps &maps, Shared &shared)
             next_gates = ChunkGates(reader, token + CHUNK, blank ? 0 : left - CHUNK);
             notes.released.wait(cursor.parity);
             if (elected()) {
-                notes.loaded.expect_bytes(((1 + OUTPUTS) * PANELS + VALUE_PANELS + has_z) *
-                                          sizeof(Panel));
-#pragma unroll
-                for (int i = 0; i < PANELS; i++) {
-                    const int offset = i * Panel::SIDE;
-                    load_panel(tiles.keys[i].k, maps.k, key_column + offset, {token, rows},
-                               notes.loaded);
-                    if (OUTPUTS)
-                        load_panel(tiles.keys[i].q, maps.q, key_column + offset, {token, rows},
-                                   notes.loaded);
-                    if (i < VALUE_PANELS)
-                        load_panel(tiles.v[i], maps.v, value_column + offset,
-                                   {token, has_values ? rows : 0}, notes.loaded);
-                }
-                if (has_z)
-                    load_panel(tiles.z(), maps.z, value_column, {token, rows}, notes.loaded);
+                load_chunk<true, OUTPUTS>(launch, maps, tiles, notes.loaded, columns, {token, rows},
+                                          has_values);
                 notes.job = job;
                 notes.finished = false;
             }
@@ -108,37 +80,6 @@ DEVICE void weigh_role(const Launch &launch, Shared &shared, int warp)
         store_weighted<T, true>(notes.factors, warp, kk, qk, OUTPUTS, tiles.t, tiles.p);
         fence_for_async_reads();
         notes.weighed.arrive_as_warp();
-    }
-}
-
-// Without a delta term.
-template <class T, bool OUTPUTS>
-DEVICE void weigh_queries_role(const Launch &launch, Shared &shared, int warp)
-{
-    for (Cursor cursor;; cursor.next()) {
-        Tiles &tiles = shared.tiles[cursor.stage];
-        Notes &notes = shared.notes[cursor.stage];
-        notes.loaded.wait(cursor.parity);
-        if (notes.finished)
-            return;
-
-        float qk[8 * CHUNK_BLOCKS];
-        if constexpr (OUTPUTS) {
-            wgmma::begin();
-            multiply_keys<T>(qk, tiles.keys[0].q, tiles);
-        }
-        // The weights take the logarithm of Mamba2's step, which dt_min can allow to be negative.
-        if (const int token = warp * WARP + lane_index(); token < CHUNK)
-            if (scale_token<T>(notes.factors, launch.call.options, token, 1, 1) < 0)
-                notes.factors.summary.margins[1] = -1;
-        if constexpr (OUTPUTS) {
-            NamedBarrier{WEIGH_BARRIER, wgmma::GROUP}.sync();
-            wgmma::wait();
-            wgmma::pin<32>(qk);
-            store_weighted<T, false>(notes.factors, warp, nullptr, qk, true, tiles.t, tiles.p);
-            fence_for_async_reads();
-        }
-        notes.ready.arrive_as_warp();
     }
 }
 
