@@ -111,6 +111,7 @@ struct cargo_request {
     struct wire_optional at; /* absent means the latest checkpoint */
     bool tokens_only;
     uint64_t tether; /* 0, or one on which large attachments may come as a descriptor */
+    int64_t buffer;  /* 0, or one of that tether's, which takes the attachments instead */
 };
 
 struct cargo_reply {

@@ -325,7 +325,8 @@ RECORD(cargo_request,
     MAY(cargo_request, epoch, wire_bits),
     MAY(cargo_request, at, wire_optional),
     MAY(cargo_request, tokens_only, wire_bool),
-    MAY(cargo_request, tether, wire_bits));
+    MAY(cargo_request, tether, wire_bits),
+    MAY(cargo_request, buffer, wire_int64));
 
 RECORD(cargo_reply,
     MUST(cargo_reply, position, wire_int64),

@@ -138,8 +138,9 @@ static recurd_status accept_checkpoints(struct request *request)
                       &request->error);
 }
 
-/* The state of a get_cargo. Either may be NULL. */
+/* The state of a get_cargo. Any may be NULL. */
 struct delivery {
+    struct buffer *buffer;
     struct handover *handover;
     struct attachment_spec *specs;
 };
@@ -149,6 +150,8 @@ static void *make_room(void *context, size_t bytes)
     struct request *request = context;
     const struct cargo_request *body = request->body;
     struct delivery *delivery = request->state;
+    if (delivery->buffer)
+        return bytes <= delivery->buffer->memory.bytes ? delivery->buffer->memory.data : NULL;
     if (!delivery->handover)
         delivery->handover = handover_create(request, body->tether, bytes);
     return delivery->handover ? handover_data(delivery->handover) : NULL;
@@ -157,9 +160,25 @@ static void *make_room(void *context, size_t bytes)
 static void release_delivery(struct request *request)
 {
     struct delivery *delivery = request->state;
+    if (delivery->buffer)
+        buffer_drop(delivery->buffer);
     if (delivery->handover)
         handover_destroy(delivery->handover);
     free(delivery->specs);
+}
+
+static recurd_status report_buffer(struct request *request, const struct outcome *outcome,
+                                   struct payload *payload)
+{
+    const struct buffer *buffer = ((const struct delivery *)request->state)->buffer;
+    const size_t bytes = outcome->checkpoint->image->attachments.bytes;
+    payload->bytes = (int64_t)bytes;
+    if (!outcome->data)
+        return RECURD_OK;
+    free(outcome->data);
+    return error_set(&request->error, RECURD_INVALID,
+                     "the attachments have %zu bytes, but the buffer has %zu", bytes,
+                     buffer->memory.bytes);
 }
 
 static recurd_status pack_cargo(struct request *request, const struct outcome *outcome,
@@ -183,6 +202,8 @@ static recurd_status pack_cargo(struct request *request, const struct outcome *o
     for (size_t i = 0; i < attached->count; i++)
         specs[i] = cargo_spec(&attached->entries[i]);
     cargo->attachments = (struct wire_list){specs, attached->count, NULL};
+    if (delivery->buffer)
+        return report_buffer(request, outcome, &cargo->payload);
     if (delivery->handover)
         return handover_give(delivery->handover, request, &cargo->payload);
     return parcels_give(request, outcome->data, attached->bytes, &cargo->payload);
@@ -197,12 +218,26 @@ static void on_cargo(void *context, const struct outcome *outcome)
     request_conclude(request, &reply);
 }
 
+static recurd_status hold_buffer(struct request *request)
+{
+    const struct cargo_request *body = request->body;
+    struct delivery *delivery = request->state;
+    struct error *error = &request->error;
+    const struct tether *tether = tethers_find(&request->server->tethers, body->tether, error);
+    delivery->buffer = tether ? tether_find_buffer(tether, body->buffer, error) : NULL;
+    if (!delivery->buffer)
+        return error->status;
+    delivery->buffer->references++;
+    return RECURD_OK;
+}
+
 static recurd_status accept_get_cargo(struct request *request)
 {
     const struct cargo_request *body = request->body;
     struct sequence *sequence = NULL;
     if (orders_find(request, body->id, body->epoch, &sequence) ||
-        !request_allocate(request, sizeof(struct delivery)))
+        !request_allocate(request, sizeof(struct delivery)) ||
+        (body->buffer && hold_buffer(request)))
         return request->error.status;
     return cache_read_cargo(&request->server->cache, sequence, !body->tokens_only,
                             &(struct order){on_cargo, request, body->at, .room = make_room},

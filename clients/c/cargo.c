@@ -25,8 +25,9 @@ struct held_cargo {
     const recurd_blob **pointers;
     struct span *spans;
     char *data;
-    struct tether *tether; /* borrowed for the request; may be NULL */
-    struct span mapping;   /* of what the daemon handed over, if it did */
+    struct tether *tether;       /* borrowed for the request; may be NULL */
+    const recurd_buffer *buffer; /* that takes the attachments; may be NULL */
+    struct span mapping;         /* of what the daemon handed over, if it did */
 };
 
 void recurd_cargo_free(recurd_cargo *cargo)
@@ -47,7 +48,7 @@ void recurd_cargo_free(recurd_cargo *cargo)
 
 static void place_blobs(struct held_cargo *self)
 {
-    char *next = self->data;
+    char *next = self->buffer ? self->buffer->data : self->data;
     for (size_t i = 0; i < self->cargo.attachment_count; i++) {
         const struct safetensors_entry *entry = &self->entries[i];
         self->blobs[i] = RECURD_INIT(recurd_blob, .name = entry->name, .dtype = entry->type,
@@ -55,7 +56,7 @@ static void place_blobs(struct held_cargo *self)
         memcpy(self->blobs[i].shape, entry->shape, sizeof entry->shape);
         self->pointers[i] = &self->blobs[i];
         self->spans[i] = (struct span){next, entry->bytes};
-        next += size_round_up(entry->bytes, ALIGNMENT);
+        next += size_round_up(entry->bytes, self->buffer ? 1 : ALIGNMENT);
     }
 }
 
@@ -92,16 +93,28 @@ static void point_into_mapping(struct held_cargo *self)
     }
 }
 
+static recurd_status take_payload(struct held_cargo *self, const struct payload *payload,
+                                  size_t *bytes, struct error *error)
+{
+    *bytes = self->buffer || payload->descriptor ? (size_t)payload->bytes : parcel_bytes(payload);
+    if (!self->buffer)
+        return payload->descriptor ? map(self, payload, error)
+                                   : parcel_keep(payload, &self->payload, error);
+    if (*bytes > self->buffer->bytes)
+        return error_set(error, RECURD_INVALID,
+                         "the attachments have %zu bytes, but the buffer has %zu", *bytes,
+                         self->buffer->bytes);
+    return RECURD_OK;
+}
+
 static recurd_status on_cargo(void *context, const void *body, struct error *error)
 {
     struct held_cargo *self = context;
     const struct cargo_reply *reply = body;
     const struct wire_bytes tokens = reply->cargo.tokens;
     const size_t count = reply->cargo.attachments.count;
-    const struct payload *payload = &reply->cargo.payload;
-    const size_t bytes = payload->descriptor ? (size_t)payload->bytes : parcel_bytes(payload);
-    if ((payload->descriptor ? map(self, payload, error)
-                             : parcel_keep(payload, &self->payload, error)) ||
+    size_t bytes = 0;
+    if (take_payload(self, &reply->cargo.payload, &bytes, error) ||
         cargo_check_tokens(tokens, -1, error) ||
         cargo_read_specs(&reply->cargo.attachments, NULL, bytes, &self->entries, error))
         return error->status;
@@ -110,8 +123,8 @@ static recurd_status on_cargo(void *context, const void *body, struct error *err
     self->blobs = calloc(count + 1, sizeof *self->blobs);
     self->pointers = (const recurd_blob **)calloc(count + 1, sizeof(recurd_blob *));
     self->spans = calloc(count + 1, sizeof *self->spans);
-    self->data =
-        aligned_alloc(ALIGNMENT, size_round_up(bytes, ALIGNMENT) + (count + 1) * ALIGNMENT);
+    const size_t own_bytes = self->buffer ? 0 : size_round_up(bytes, ALIGNMENT);
+    self->data = aligned_alloc(ALIGNMENT, own_bytes + (count + 1) * ALIGNMENT);
     if (!self->tokens || !self->blobs || !self->pointers || !self->spans || !self->data)
         return error_set(error, RECURD_NO_MEMORY, "no memory for %s of attachments",
                          size_text(bytes).text);
@@ -124,9 +137,12 @@ static recurd_status on_cargo(void *context, const void *body, struct error *err
 }
 
 static recurd_status fetch(recurd_sequence *sequence, int64_t position, uint32_t flags,
-                           recurd_cargo **cargo, struct error *error)
+                           const recurd_buffer *buffer, recurd_cargo **cargo, struct error *error)
 {
     recurd_client *client = sequence->model->client;
+    if (buffer && buffer->client != client)
+        return error_set(error, RECURD_INVALID,
+                         "the sequence and the buffer belong to different clients");
     if (client_check_flags(flags, RECURD_CARGO_TOKENS_ONLY, error))
         return error->status;
     struct held_cargo *self = calloc(1, sizeof *self);
@@ -134,16 +150,19 @@ static recurd_status fetch(recurd_sequence *sequence, int64_t position, uint32_t
         return error_set(error, RECURD_NO_MEMORY, "no memory for a checkpoint's cargo");
     client_settle_all(client);
     struct error untethered; /* as over TCP: large attachments then come as a parcel */
-    self->tether = flags ? NULL : buffer_obtain_tether(client, &untethered);
+    self->buffer = buffer;
+    if (!flags)
+        self->tether = buffer ? buffer->tether : buffer_obtain_tether(client, &untethered);
     const struct cargo_request request = {sequence->id,
                                           sequence->epoch,
                                           {position >= 0, position},
                                           flags != 0,
-                                          self->tether ? self->tether->token : 0};
+                                          self->tether ? self->tether->token : 0,
+                                          buffer ? buffer->number : 0};
     recurd_status status = client_ask(client, COMMAND_GET_CARGO, &request, on_cargo, self, error);
     if (status == RECURD_OK && self->mapping.data)
         point_into_mapping(self);
-    else if (status == RECURD_OK)
+    else if (status == RECURD_OK && !buffer)
         status = parcel_receive(client, &self->payload, self->spans, self->cargo.attachment_count,
                                 error);
     parcel_end(client, &self->payload, status);
@@ -154,14 +173,27 @@ static recurd_status fetch(recurd_sequence *sequence, int64_t position, uint32_t
     return status;
 }
 
-recurd_status recurd_get_cargo(recurd_sequence *sequence, int64_t position, uint32_t flags,
-                               recurd_cargo **cargo)
+static recurd_status get(recurd_sequence *sequence, int64_t position, uint32_t flags,
+                         const recurd_buffer *buffer, recurd_cargo **cargo)
 {
     struct error error;
-    *cargo = NULL;
     const recurd_status status = client_enter(sequence_client(sequence));
     if (status)
         return status;
-    return client_leave(sequence_client(sequence), fetch(sequence, position, flags, cargo, &error),
-                        &error);
+    return client_leave(sequence_client(sequence),
+                        fetch(sequence, position, flags, buffer, cargo, &error), &error);
+}
+
+recurd_status recurd_get_cargo(recurd_sequence *sequence, int64_t position, uint32_t flags,
+                               recurd_cargo **cargo)
+{
+    *cargo = NULL;
+    return get(sequence, position, flags, NULL, cargo);
+}
+
+recurd_status recurd_get_cargo_into(recurd_sequence *sequence, int64_t position,
+                                    recurd_buffer *buffer, recurd_cargo **cargo)
+{
+    *cargo = NULL;
+    return buffer ? get(sequence, position, 0, buffer, cargo) : client_refuse_null();
 }

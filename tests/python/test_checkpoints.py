@@ -1,6 +1,7 @@
 """Checkpoints, forks and rewinds, and what a checkpoint carries."""
 
 import asyncio
+import contextlib
 import dataclasses
 
 import numpy as np
@@ -165,6 +166,49 @@ def test_an_attachment_may_be_far_larger_than_a_message(address):
         assert_same(got["kv"], given["kv"])
         assert got["last"] == b"123"
         assert sequence.checkpoints()[0].attachment_bytes == given["kv"].nbytes + 43
+
+
+@pytest.mark.parametrize("memory", ["host", "device"])
+@pytest.mark.parametrize("restarted", [False, True], ids=["from memory", "from disk"])
+def test_attachments_can_go_straight_into_a_buffer(tmp_path, torch, memory, restarted):
+    given = {
+        "kv": torch.randn(2, 3_000_001).bfloat16(),
+        "odd": torch.arange(3, dtype=torch.uint8),
+        "misaligned": torch.randn(5).double(),
+        "none": torch.zeros(0, 2),
+    }
+    with contextlib.ExitStack() as stack:
+        client = stack.enter_context(serve(tmp_path, device_memory="256M"))
+        sequence = fed(define(client), "chat", text(2))
+        (sequence.save if restarted else sequence.checkpoint)(attachments=given)
+        if restarted:
+            stack.close()
+            client = stack.enter_context(serve(tmp_path, device_memory="256M"))
+            sequence = define(client).open("chat")
+        size = sequence.checkpoints()[0].attachment_bytes
+        buffer = client.buffer(size, memory=memory)
+        got = sequence.attachments_into(buffer)
+        assert got.keys() == given.keys()
+        assert all(torch.equal(got[key].cpu(), given[key]) for key in given)
+        assert got["kv"].data_ptr() == buffer.take(1, torch.uint8, offset=0).data_ptr()
+
+        for short in (size - 1, 1):
+            with pytest.raises(recurd.InvalidError, match=f"the attachments have {size} bytes"):
+                sequence.attachments_into(client.buffer(short, memory=memory))
+        feed(sequence, text(1))
+        sequence.checkpoint()
+        assert sequence.attachments_into(buffer) == {}
+        del got, buffer
+        assert client.info().buffers == 0
+
+
+def test_attachments_go_only_into_a_buffer_of_their_client(chat, name, own_client, torch):
+    sequence = fed(chat, name, text(2))
+    sequence.checkpoint(attachments={"note": b"x"})
+    with pytest.raises(recurd.InvalidError, match="different clients"):
+        sequence.attachments_into(own_client.buffer(64))
+    with pytest.raises(recurd.Error, match="buffer is of type Tensor"):
+        sequence.attachments_into(torch.zeros(64))
 
 
 @pytest.mark.parametrize(

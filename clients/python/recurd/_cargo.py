@@ -10,6 +10,7 @@ import numpy as np
 import numpy.typing as npt
 
 from recurd import _arrays, _checks, _structs
+from recurd._buffer import Buffer
 from recurd._errors import InvalidError, UnsupportedError
 from recurd._library import Handle, check, decode, librecurd
 
@@ -114,15 +115,26 @@ def options(
     )
 
 
-def _fetch(sequence: Handle, at: int | None, flags: int) -> tuple[Handle, _structs.Cargo]:
+def _fetch(
+    call: Any, sequence: Handle, at: int | None, how: int | Handle
+) -> tuple[Handle, _structs.Cargo]:
     handle = Handle(librecurd.recurd_cargo_free)
     where = -1 if at is None else _checks.integer("at", at, 0, _checks.INT64_MAX)
-    check(librecurd.recurd_get_cargo(sequence, where, flags, handle.receiver))
+    check(call(sequence, where, how, handle.receiver))
     return handle, _structs.Cargo.from_address(handle.pointer.value or 0)
 
 
+def _blobs(cargo: _structs.Cargo) -> list[_structs.Blob]:
+    pointers = (ctypes.c_void_p * cargo.attachment_count).from_address(cargo.attachments)
+    return [_structs.Blob.from_address(pointer) for pointer in pointers]
+
+
+def _layout(blob: _structs.Blob) -> tuple[str, tuple[int, ...]]:
+    return _NAMES.get(decode(blob.dtype), "uint8"), tuple(blob.shape[: blob.rank])
+
+
 def fetch_tokens(sequence: Handle, at: int | None) -> list[int] | None:
-    _handle, cargo = _fetch(sequence, at, _TOKENS_ONLY)
+    _handle, cargo = _fetch(librecurd.recurd_get_cargo, sequence, at, _TOKENS_ONLY)
     if not cargo.tokens:
         return None
     return list((ctypes.c_int32 * cargo.token_count).from_address(cargo.tokens))
@@ -142,7 +154,7 @@ def _unpack(blob: _structs.Blob, owner: Handle, as_torch: bool) -> Any:
     """The arrays share the library's memory, and keep it."""
     memory: Any = (ctypes.c_char * blob.bytes).from_address(blob.data)
     memory.owner = owner
-    dtype, shape = _NAMES.get(decode(blob.dtype), "uint8"), tuple(blob.shape[: blob.rank])
+    dtype, shape = _layout(blob)
     if as_torch or not hasattr(np, dtype):
         return _as_torch(memory, dtype, shape, decode(blob.name))
     if dtype == "uint8" and len(shape) == 1:
@@ -152,7 +164,25 @@ def _unpack(blob: _structs.Blob, owner: Handle, as_torch: bool) -> Any:
 
 def fetch_attachments(sequence: Handle, at: int | None, framework: Framework) -> dict[str, Any]:
     as_torch = _checks.choice("framework", framework, {"numpy": False, "torch": True})
-    handle, cargo = _fetch(sequence, at, 0)
-    pointers = (ctypes.c_void_p * cargo.attachment_count).from_address(cargo.attachments)
-    blobs = (_structs.Blob.from_address(pointer) for pointer in pointers)
-    return {decode(blob.name): _unpack(blob, handle, as_torch) for blob in blobs}
+    handle, cargo = _fetch(librecurd.recurd_get_cargo, sequence, at, 0)
+    return {decode(blob.name): _unpack(blob, handle, as_torch) for blob in _blobs(cargo)}
+
+
+def _in_buffer(blob: _structs.Blob, buffer: Buffer) -> Any:
+    """One that follows another of an odd size is copied, to align it."""
+    torch, (name, shape) = sys.modules["torch"], _layout(blob)
+    dtype, offset = getattr(torch, name), blob.data - buffer._address
+    if not blob.bytes:
+        return torch.empty(shape, dtype=dtype, device=buffer.device)
+    raw = buffer.take(blob.bytes, torch.uint8, offset=offset)
+    return (raw.clone() if offset % dtype.itemsize else raw).view(dtype).view(shape)
+
+
+def fetch_into(sequence: Handle, at: int | None, buffer: Buffer) -> dict[str, Any]:
+    if not isinstance(buffer, Buffer):
+        raise _checks.wrong_type("buffer", buffer, "what Client.buffer() returns")
+    if "torch" not in sys.modules:
+        raise UnsupportedError("attachments in a buffer are PyTorch's tensors; import torch first")
+    _arrays.synchronize(buffer.device)
+    _handle, cargo = _fetch(librecurd.recurd_get_cargo_into, sequence, at, buffer._handle)
+    return {decode(blob.name): _in_buffer(blob, buffer) for blob in _blobs(cargo)}

@@ -61,6 +61,7 @@ _PROTOTYPES: dict[str, tuple[Any, ...]] = {
     "recurd_save": (_status, _pointer, _pointer, _pointer),
     "recurd_list_checkpoints": (_status, _pointer, _pointer, _pointer),
     "recurd_get_cargo": (_status, _pointer, c_int64, c_uint32, _pointer),
+    "recurd_get_cargo_into": (_status, _pointer, c_int64, _pointer, _pointer),
     "recurd_cargo_free": (None, _pointer),
     "recurd_fork": (_status, _pointer, _text, _pointer, _pointer),
     "recurd_rewind": (_status, _pointer, c_int64, _pointer),

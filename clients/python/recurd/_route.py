@@ -21,10 +21,10 @@ import torch
 from recurd import _checks
 from recurd._attachment import Attachment, Lease
 from recurd._client import Client
-from recurd._errors import ConflictError, Error, InvalidError, UnsupportedError
+from recurd._errors import ConflictError, Error, FullError, InvalidError, UnsupportedError
 from recurd._layer import Layer
 from recurd._model import Model
-from recurd._sequence import Sequence
+from recurd._sequence import CheckpointInfo, Sequence
 
 PathChoice = Literal["auto", "attached", "inline"]
 Launch = Callable[..., torch.Tensor]
@@ -164,6 +164,16 @@ class Route:
         if set(lengths) != {1}:
             fixed.update(cu_seqlens=cu_seqlens, shortest=min(lengths), longest=max(lengths))
         return lambda layer, **inputs: attachment.advance(layer, slots, **fixed, **inputs)
+
+    def attachments(self, sequence: Sequence, checkpoint: CheckpointInfo) -> dict[str, Any]:
+        """On the model's device. They go straight there, if the daemon shares it and has room."""
+        if self._attachment and self.device.type == "cuda":
+            with contextlib.suppress(FullError):
+                buffer = self.model.client.buffer(checkpoint.attachment_bytes, memory="device")
+                lent = sequence.attachments_into(buffer, checkpoint.position)
+                return {name: each.clone() for name, each in lent.items()}
+        on_host = sequence.attachments(checkpoint.position, framework="torch")
+        return {name: each.to(self.device) for name, each in on_host.items()}
 
     def commit(self, sequences: list[Sequence], counts: list[int]) -> None:
         if self._attachment:

@@ -12,6 +12,7 @@ import numpy.typing as npt
 from recurd import _advance, _arrays, _cargo, _checks, _files, _layer, _records, _structs
 from recurd._advance import Advance, Call
 from recurd._arrays import Array, ArrayT
+from recurd._buffer import Buffer
 from recurd._cargo import Attachments, Framework, Tokens
 from recurd._errors import InvalidError
 from recurd._library import Handle, check, decode, librecurd
@@ -237,6 +238,13 @@ class Sequence:
         With "numpy", 1-D uint8 comes as bytes, and a type that NumPy lacks as a PyTorch tensor.
         """
         return _cargo.fetch_attachments(self._handle, at, framework)
+
+    def attachments_into(self, buffer: Buffer, at: int | None = None) -> dict[str, Any]:
+        """The same as PyTorch tensors in a shared buffer, which the daemon fills from its start.
+
+        With a buffer on the GPU they never pass through this process's host memory.
+        """
+        return _cargo.fetch_into(self._handle, at, buffer)
 
     def fork(self, id: str, *, at: int | None = None) -> Sequence:
         """Creates a branch from where the sequence is, or from its checkpoint `at` a position."""

@@ -21,7 +21,7 @@ import numpy.typing as npt
 import recurd
 from recurd import _advance, _arrays, _checks, _files
 from recurd._arrays import Array, ArrayT
-from recurd._buffer import Memory
+from recurd._buffer import Buffer, Memory
 from recurd._cargo import Attachments, Framework, Tokens
 from recurd._client import Url
 from recurd._courier import Courier
@@ -297,6 +297,9 @@ class Sequence:
         self, at: int | None = None, *, framework: Framework = "numpy"
     ) -> dict[str, Any]:
         return await self._courier.run(self.sync.attachments, at, framework=framework)
+
+    async def attachments_into(self, buffer: Buffer, at: int | None = None) -> dict[str, Any]:
+        return await self._courier.run(self.sync.attachments_into, buffer, at)
 
     async def fork(self, id: str, *, at: int | None = None) -> Sequence:
         return Sequence(self.model, await self._courier.run(self.sync.fork, id, at=at))

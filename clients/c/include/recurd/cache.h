@@ -89,6 +89,15 @@ enum {
 /* Of the checkpoint at `position`, or of the latest if that is negative. */
 RECURD_API recurd_status recurd_get_cargo(recurd_sequence *sequence, int64_t position,
                                           uint32_t flags, recurd_cargo **cargo);
+
+/*
+ * The same, but the daemon puts the attachments straight into a shared buffer, which may be on its
+ * GPU. They lie there one after another from the start, with no padding to align them. Nothing else
+ * may use that part meanwhile, and a failure may leave anything in the buffer.
+ */
+RECURD_API recurd_status recurd_get_cargo_into(recurd_sequence *sequence, int64_t position,
+                                               recurd_buffer *buffer, recurd_cargo **cargo);
+
 RECURD_API void recurd_cargo_free(recurd_cargo *cargo);
 
 /* Forks, rewinds and prefixes */

@@ -24,6 +24,11 @@ _OURS = "attention."
 _KEYS, _VALUES, _OFFSET = f"{_OURS}keys.", f"{_OURS}values.", f"{_OURS}offset"
 
 
+def _unpack(attachments: Mapping[str, Any]) -> KV:
+    layers = [name.removeprefix(_KEYS) for name in attachments if name.startswith(_KEYS)]
+    return {int(each): (attachments[_KEYS + each], attachments[_VALUES + each]) for each in layers}
+
+
 class Conversation:
     """Its KV is one row of a batch's, at certain columns, so that moving it copies nothing."""
 
@@ -77,8 +82,8 @@ class Conversation:
             if each.declared or not (each.attachment_bytes if self.attends else each.has_tokens):
                 continue
             if self.attends:
-                attachments = sequence.attachments(each.position, framework="torch")
-                self.kv, self.offset = self._unpack(attachments), int(attachments.get(_OFFSET, 0))
+                attachments = self.route.attachments(sequence, each)
+                self.kv, self.offset = _unpack(attachments), int(attachments.get(_OFFSET, 0))
             if self.kv or not self.attends:
                 self.tokens = sequence.tokens(each.position) or [UNKNOWN] * each.position
                 break
@@ -86,16 +91,6 @@ class Conversation:
             self.tokens += [UNKNOWN] * (sequence.position - len(self.tokens))
         self.columns = list(range(len(self.tokens)))
         self.overshot = positions != {len(self.tokens)}
-
-    def _unpack(self, attachments: Mapping[str, Any]) -> KV:
-        layers = [name.removeprefix(_KEYS) for name in attachments if name.startswith(_KEYS)]
-        return {
-            int(layer): (
-                attachments[_KEYS + layer].to(self.route.device),
-                attachments[_VALUES + layer].to(self.route.device),
-            )
-            for layer in layers
-        }
 
     def own_kv(self) -> KV:
         """Its row alone, without padding."""
