@@ -9,13 +9,17 @@ in a row, or if resuming is less than 5 times as fast as reading again.
 from __future__ import annotations
 
 import argparse
+import contextlib
+import fcntl
+import functools
 import importlib.util
+import mmap
 import os
 import statistics
 import sys
 import tempfile
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
@@ -37,19 +41,20 @@ QWEN3_5_0_8B = {
     "tie_word_embeddings": True,
 }
 RESUME_SPEEDUP = 5
+RESUMES = 3
 
 
 def parse_arguments() -> argparse.Namespace:
     def numbers(text: str) -> list[int]:
-        return [int(each) for each in text.split(",")]
+        return [] if text == "none" else [int(each) for each in text.split(",")]
 
     parser = argparse.ArgumentParser(description=__doc__)
     add = parser.add_argument
     add("--model", help="a hub name or a folder, in place of random weights")
     add("--layers", type=int, default=24, help="of the random model (24)")
     add("--device", default="cuda:0" if torch.cuda.is_available() else "cpu")
-    add("--prefills", type=numbers, default="512,8192,32768", help="lengths (512,8192,32768)")
-    add("--batches", type=numbers, default="1,32", help="for decode (1,32)")
+    add("--prefills", type=numbers, default="512,8192,32768", help="lengths, or none (512,8192,32768)")
+    add("--batches", type=numbers, default="1,32", help="for decode, or none (1,32)")
     add("--steps", type=int, default=64, help="of decode (64)")
     add("--resume", type=int, default=32768, help="the saved conversation's length (32768)")
     add("--samples", type=int, default=5, help="to take the median of (5)")
@@ -66,7 +71,8 @@ class Bench:
             model = maker.from_pretrained(arguments.model, dtype=dtype)
         else:
             sizes = QWEN3_5_0_8B | {"num_hidden_layers": arguments.layers}
-            model = maker.from_config(transformers.Qwen3_5TextConfig(**sizes), dtype=dtype)
+            with torch.device(self.device):
+                model = maker.from_config(transformers.Qwen3_5TextConfig(**sizes), dtype=dtype)
         self.model = model.to(self.device).eval()
         self.model.generation_config.eos_token_id = None
 
@@ -88,49 +94,94 @@ class Bench:
         work()
         return 1000 * (time.perf_counter() - start)
 
-    def generate_ms(self, batch: int, length: int, count: int) -> float:
-        ids = self.prompt(batch, length)
+    def generate_ms(self, ids: torch.Tensor, count: int) -> float:
         times = [
             self.once_ms(lambda: self.generate(ids, count).tolist())
             for _ in range(1 + self.arguments.samples)
         ]
         return statistics.median(times[1:])
 
-    def table(self) -> dict[str, float]:
-        rows = {f"prefill 1x{n}": self.generate_ms(1, n, 1) for n in self.arguments.prefills}
-        steps = self.arguments.steps
+    def prefill_ms(self, length: int) -> float:
+        return self.generate_ms(self.prompt(1, length), 1)
+
+    def step_ms(self, batch: int) -> float:
+        ids, steps = self.prompt(batch, 64), int(self.arguments.steps)
+        return (self.generate_ms(ids, 1 + steps) - self.generate_ms(ids, 1)) / steps
+
+    def rows(self) -> Iterator[tuple[str, Callable[[], float]]]:
+        for length in self.arguments.prefills:
+            yield f"prefill 1x{length}", functools.partial(self.prefill_ms, length)
         for batch in self.arguments.batches:
-            whole, prefill = (self.generate_ms(batch, 64, count) for count in (1 + steps, 1))
-            rows[f"decode step, batch {batch}"] = (whole - prefill) / steps
-        return rows
+            yield f"decode step, batch {batch}", functools.partial(self.step_ms, batch)
 
-    def resume_ms(self, folder: Path) -> tuple[float, float]:
-        """From a restarted daemon and a cold page cache to the next token; and reading it again."""
-        with (
-            self.serve(state_dir=folder) as client,
-            recurd.transformers.use(self.model, client) as engine,
-        ):
-            again_ms = self.generate_ms(1, self.arguments.resume, 1)
-            cache = engine.cache("saved")
-            ids = self.generate(self.prompt(1, self.arguments.resume), 1, past_key_values=cache)
-            cache.save()
-            want = self.generate(ids, 1, past_key_values=cache.fork()).tolist()
-        for path in folder.rglob("*"):
-            if path.is_file():
-                with path.open("rb") as file:
-                    os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
+    @contextlib.contextmanager
+    def engine(self, **options: Any) -> Iterator[recurd.transformers.Engine]:
+        with self.serve(**options) as client, recurd.transformers.use(self.model, client) as engine:
+            yield engine
 
-        with (
-            self.serve(state_dir=folder) as client,
-            recurd.transformers.use(self.model, client) as engine,
-        ):
+    def compare_layers(self) -> bool:
+        """Whether recurd is as fast in every row."""
+        slower = False
+        with self.serve() as client:
+            with recurd.transformers.use(self.model, client) as engine:
+                print(f"{client.info().device_name}, {engine.path}")
+            print(f"\n{'':<24} {'own ms':>9} {'recurd ms':>9} speedup", flush=True)
+            for name, measure in self.rows():
+                own = measure()
+                with recurd.transformers.use(self.model, client):
+                    ours = measure()
+                print(f"{name:<24} {own:9.2f} {ours:9.2f} {own / ours:6.2f}x", flush=True)
+                slower |= ours > own
+        return not slower
+
+    def resume_ms(self, folder: Path, ids: torch.Tensor, want: list[list[int]]) -> float:
+        """From a restarted daemon and a cold page cache to the next token."""
+        with self.engine(state_dir=folder) as engine:
             self.generate(self.prompt(1, 64), 2)
+            drop_cached(folder)
 
             def resume() -> None:
                 if self.generate(ids, 1, past_key_values=engine.cache("saved")).tolist() != want:
                     sys.exit("the resumed conversation went on with another token")
 
-            return self.once_ms(resume), again_ms
+            elapsed_ms = self.once_ms(resume)
+            engine.cache("saved").rewind(ids.shape[1] - 1)
+            return elapsed_ms
+
+    def compare_resuming(self, folder: Path) -> bool:
+        """Whether it is fast enough."""
+        length = self.arguments.resume
+        with self.engine(state_dir=folder) as engine:
+            again_ms = self.prefill_ms(length)
+            cache = engine.cache("saved")
+            ids = self.generate(self.prompt(1, length), 1, past_key_values=cache)
+            cache.save()
+            want = self.generate(ids, 1, past_key_values=cache.fork()).tolist()
+        (save,) = folder.glob("*.save.safetensors")
+        resume_ms = statistics.median(self.resume_ms(folder, ids, want) for _ in range(RESUMES))
+        drop_cached(folder)
+        disk_ms = self.once_ms(lambda: read_through(save))
+        print(
+            f"\n{length} tokens: {again_ms:.0f} ms to read again, {resume_ms:.0f} ms to resume from "
+            f"disk, {again_ms / resume_ms:.1f}x\n"
+            f"the save has {save.stat().st_size / 1e6:.0f} MB, and a cold read takes {disk_ms:.0f} ms"
+        )
+        return again_ms >= RESUME_SPEEDUP * resume_ms
+
+
+def drop_cached(folder: Path) -> None:
+    for path in folder.iterdir():
+        with path.open("rb") as file:
+            os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
+
+
+def read_through(path: Path) -> None:
+    """Past the page cache, where the file system allows that."""
+    with path.open("rb", buffering=0) as file, mmap.mmap(-1, 16 << 20) as piece:
+        with contextlib.suppress(OSError):
+            fcntl.fcntl(file, fcntl.F_SETFL, os.O_DIRECT)
+        while file.readinto(piece) == len(piece):
+            pass
 
 
 def main() -> int:
@@ -138,23 +189,11 @@ def main() -> int:
     torch.manual_seed(0)
     bench = Bench(arguments)
     has = [name for name in ("fla", "causal_conv1d") if importlib.util.find_spec(name)]
-    own = bench.table()
-    with bench.serve() as client, recurd.transformers.use(bench.model, client) as engine:
-        ours = bench.table()
-        print(
-            f"{client.info().device_name}, {engine.path}; transformers {transformers.__version__}"
-        )
-    print(f"its own layers use {' and '.join(has) or 'plain PyTorch'}\n")
-    print(f"{'':<24} {'own ms':>9} {'recurd ms':>9} speedup")
-    for name in own:
-        print(f"{name:<24} {own[name]:9.2f} {ours[name]:9.2f} {own[name] / ours[name]:6.2f}x")
+    print(f"transformers {transformers.__version__}, on {' and '.join(has) or 'plain PyTorch'}")
+    as_fast = bench.compare_layers()
     with tempfile.TemporaryDirectory(prefix="recurd-resume-", dir=arguments.folder) as folder:
-        resume_ms, again_ms = bench.resume_ms(Path(folder))
-    print(
-        f"\n{arguments.resume} tokens: {again_ms:.0f} ms to read again, {resume_ms:.0f} ms to "
-        f"resume from disk, {again_ms / resume_ms:.1f}x"
-    )
-    return int(any(ours[name] > own[name] for name in own) or again_ms < RESUME_SPEEDUP * resume_ms)
+        resumes_fast = bench.compare_resuming(Path(folder))
+    return 0 if as_fast and resumes_fast else 1
 
 
 if __name__ == "__main__":
