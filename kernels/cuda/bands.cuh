@@ -27,11 +27,19 @@ inline int staged_rows(const advance &call)
     return rows;
 }
 
+// In sequences. Further ahead than a tenth of L2, states are evicted before their turn.
+inline int lookahead_for(const gpu_device &gpu, const op_shape &shape)
+{
+    const size_t elements = size_t(shape.value_heads) * shape.key_dim * shape.value_dim;
+    return int(gpu.l2_bytes / 10 / (elements * sizeof(float)));
+}
+
 struct Sharing {
     int rows;         // that are staged at a time
     int state_offset; // in a Room
     int first_sequence;
     bool is_regular; // every sequence takes `longest` tokens
+    int lookahead;   // how many sequences on a block prefetches a state; 0 for none
 };
 
 // The sequence of a block, in a grid of bands, heads and sequences.
@@ -167,6 +175,8 @@ struct Kernel {
         const int per_token = call.options.householders;
         Sharing sharing{rows, 0, 0,
                         call.shortest == call.longest && !call.kept && !launch.short_below};
+        if (sharing.is_regular && most_rows(call) <= rows)
+            sharing.lookahead = lookahead_for(queue.gpu, call.shape);
         sharing.state_offset = state_offset(sharing.rows, moves_window(launch) ? per_token : 0);
         for (unsigned done = 0; done < blocks.z; done += DEEPEST_GRID) {
             sharing.first_sequence = int(done);

@@ -99,6 +99,13 @@ struct ChunkFactors {
         {
             return (margins[0] | margins[1]) < 0;
         }
+
+        // By a whole warp, of which any lane may have the cause.
+        DEVICE void demand_care_if(bool cause)
+        {
+            if (__any_sync(ALL_LANES, cause) && lane_index() == 0)
+                atomicAdd(&margins[0], int(LEAST_MARGIN * MARGIN_UNIT));
+        }
     } summary;
 };
 

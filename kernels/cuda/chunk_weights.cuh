@@ -115,8 +115,8 @@ DEVICE void store_weighted(ChunkFactors &factors, int warp, const float *kk, con
         range.see(weighted);
         p.block(warp, block).store(weighted);
     }
-    if (IS_HALF<T> && __any_sync(ALL_LANES, range.overflowed()) && lane_index() == 0)
-        atomicAdd(&factors.summary.margins[0], int(LEAST_MARGIN * MARGIN_UNIT));
+    if constexpr (IS_HALF<T>)
+        factors.summary.demand_care_if(range.overflowed());
 }
 
 } // namespace recurd

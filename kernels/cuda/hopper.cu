@@ -178,9 +178,9 @@ const char *shape_objection(const gpu_device &gpu, const op_shape &shape)
 
 const Family HOPPER_DELTA = {hopper::load<true>, hopper::workers<true>, hopper::run<true>};
 
-// Its chunks take a quarter of the time.
+// Its chunks take about a third of the time.
 const Family HOPPER_ADDITIVE = {hopper::load<false>, hopper::workers<false>, hopper::run<false>,
-                                4 * STAGES_COST};
+                                3 * STAGES_COST};
 
 bool hopper_is_built()
 {

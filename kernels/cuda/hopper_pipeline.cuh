@@ -49,10 +49,19 @@ struct Tiles {
     Panel t;
     Panel p;
 
+    // Only without a delta term.
     DEVICE Panel &z()
     {
         return v[1];
     }
+};
+
+// Of the chunk that a stage is to hold next.
+struct Announcement {
+    static constexpr int NO_MORE = -1;
+
+    TokenSpan span;
+    int head; // or NO_MORE
 };
 
 struct Notes {
@@ -63,7 +72,7 @@ struct Notes {
 
     // Only without a delta term.
     AsyncBarrier announced, scaled;
-    TokenSpan span;
+    Announcement announcement;
 };
 
 struct Shared {

@@ -121,6 +121,7 @@ static recurd_status describe(struct gpu_device *gpu, struct error *error)
     info->processors = card.multiProcessorCount;
     info->compute_capability = card.major * 10 + card.minor;
     gpu->most_shared_bytes = card.sharedMemPerBlockOptin;
+    gpu->l2_bytes = (size_t)card.l2CacheSize;
     snprintf(info->id, sizeof info->id, "cuda:%d", gpu->index);
     snprintf(info->name, sizeof info->name, "%.*s", (int)sizeof info->name - 1, card.name);
     if (info->compute_capability < OLDEST_CAPABILITY)

@@ -22,6 +22,27 @@ DEVICE bool convolves(const Launch &launch)
     return launch.fuses_edges && launch.call.shape.conv_width > 0;
 }
 
+// NARROW columns from `column` on, in every `step`th row from `row` on.
+DEVICE void prefetch_state(const Launch &launch, const Job &job, int column, int row, int step)
+{
+    const op_shape &shape = launch.call.shape;
+#pragma unroll 1
+    for (; job.from && row < shape.key_dim; row += step)
+        prefetch(
+            in_slot(job.from, (row * shape.value_dim + column) * element_bytes(shape.state_type)));
+}
+
+// A block's life is short, and it has no load in flight for the start and the end of it. So it also
+// sends to L2 for the band of one that starts soon after.
+DEVICE void prefetch_later_band(const Launch &launch, int sequence, Band band)
+{
+    const int column = threadIdx.x % 2 * NARROW;
+    if (sequence < launch.call.sequences && column < band.width)
+        prefetch_state(launch,
+                       state_of(launch, sequence, blockIdx.y, slot_offset(launch, sequence)),
+                       band.first + column, threadIdx.x / 2, THREADS / 2);
+}
+
 // `ROLE` is this warp's. `slot` is the job's offset.
 template <int K, Form FORM, Role ROLE, int WIDTH>
 DEVICE void run_band(const Launch &launch, const Sharing &sharing, const Job &job,
@@ -56,6 +77,8 @@ __global__ void __launch_bounds__(THREADS, resident_blocks(K, FORM))
         job = sequence.run(launch, blockIdx.y, convolves(launch) ? launch.call.longest : INT32_MAX);
         slot = sequence.offset;
     }
+    if (sharing.lookahead > 0)
+        prefetch_later_band(launch, sequence.index + sharing.lookahead, band);
     __syncthreads();
     run_band<K, FORM, BOTH>(launch, sharing, job, slot, band, tile);
 }
@@ -63,14 +86,11 @@ __global__ void __launch_bounds__(THREADS, resident_blocks(K, FORM))
 // By a warp that has nothing else to do.
 DEVICE void prefetch_band(const Launch &launch, Band band)
 {
-    const op_shape &shape = launch.call.shape;
     const int64_t slot = guess_offset(launch, blockIdx.z);
     const Job job = state_of(launch, blockIdx.z, blockIdx.y, slot);
     if (const Ring ring(launch, job, slot, band); ring.exists())
         prefetch(&ring.page());
-    for (int row = lane_index(); job.from && row < shape.key_dim; row += WARP)
-        prefetch(in_slot(job.from,
-                         (row * shape.value_dim + band.first) * element_bytes(shape.state_type)));
+    prefetch_state(launch, job, band.first, lane_index(), WARP);
 }
 
 // A few short runs wait on the longest chain of instructions, and not on bandwidth. So this has

@@ -131,6 +131,7 @@ cudaError_t cudaGetDeviceProperties(struct cudaDeviceProp *card, int index)
         .major = 8,
         .multiProcessorCount = (int)processors,
         .sharedMemPerMultiprocessor = PROCESSOR_SHARED_BYTES,
+        .l2CacheSize = 4 << 20,
         .sharedMemPerBlockOptin = PROCESSOR_SHARED_BYTES - SHARED_START,
     };
     return cudaSuccess;
