@@ -40,7 +40,12 @@ struct advance_states {
     void *final;                       /* NULL discards; may equal `initial` */
     struct advance_progress *progress; /* may be NULL */
     const int32_t *slots;              /* NULL gives sequence i slot i */
-    const int64_t *slot_offsets;       /* the slot table; NULL places slots `slot_bytes` apart */
+
+    /*
+     * The slot table; NULL places slots `slot_bytes` apart. Only copies may write it, since kernels
+     * read it before those ahead of them have finished.
+     */
+    const int64_t *slot_offsets;
     int64_t slot_bytes;
     int32_t slot_count;
 

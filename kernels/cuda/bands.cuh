@@ -51,20 +51,27 @@ struct OwnSequence {
     int slot;
     int64_t offset; // of the slot
 
+    enum Need {
+        TOKENS,
+        SLOT,  // too, for which earlier kernels are awaited
+        OFFSET // of that slot too
+    };
+
     // A step is so short that every wait for memory shows. So this loads only what it must, all at
-    // once, and awaits earlier kernels only if it loads anything.
-    DEVICE OwnSequence(const Launch &launch, const Sharing &sharing, bool needs_slot = true)
+    // once, and awaits earlier kernels only if it may load anything.
+    DEVICE OwnSequence(const Launch &launch, const Sharing &sharing, Need need = OFFSET)
         : index(sharing.first_sequence + blockIdx.z), first_token(index * launch.call.longest),
           length(launch.call.longest), taken(length), slot(index), offset(0)
     {
         if (!sharing.is_regular)
             look_up(launch);
-        if (!needs_slot)
+        if (need == TOKENS)
             return;
         await_earlier_kernels();
         if (sharing.is_regular)
             slot = launch.slot(index);
-        offset = offset_of_slot(launch.call.states, slot);
+        if (need == OFFSET)
+            offset = offset_of_slot(launch.call.states, slot);
     }
 
     DEVICE void look_up(const Launch &launch)
@@ -99,16 +106,16 @@ struct OwnSequence {
     }
 };
 
-// While earlier kernels still run, finds where a sequence's slot probably is. That serves only to
-// prefetch from it.
+// What a sequence's slot probably is, while earlier kernels still run and may yet change that.
+DEVICE int guess_slot(const Launch &launch, int sequence)
+{
+    const int32_t *slots = launch.call.states.slots;
+    return slots && !launch.carried.present ? __ldcg(slots + sequence) : launch.slot(sequence);
+}
+
 DEVICE int64_t guess_offset(const Launch &launch, int sequence)
 {
-    const advance_states &states = launch.call.states;
-    const bool in_memory = states.slots && !launch.carried.present;
-    const int slot = in_memory ? __ldcg(states.slots + sequence) : launch.slot(sequence);
-    if (slot < 0 || slot >= states.slot_count)
-        return PADDING;
-    return states.slot_offsets ? __ldcg(states.slot_offsets + slot) : slot * states.slot_bytes;
+    return offset_of_slot(launch.call.states, guess_slot(launch, sequence));
 }
 
 DEVICE void prefetch(const void *address)

@@ -58,6 +58,24 @@ DEVICE float load_element(const advance_tensor &tensor, int64_t token, int offse
     return bits_to_float(load_bits(tensor, token, offset), tensor.dtype);
 }
 
+// A lane's share of `count` neighbours, found ahead of the time to fetch it.
+template <int COUNT>
+struct Located {
+    const void *first;
+    int wide, narrow; // how many neighbours lie from there on, of 32 bits or of 16
+    recurd_dtype dtype;
+
+    DEVICE static Located across_warp(const advance_tensor &tensor, int64_t token, int offset,
+                                      int count)
+    {
+        const bool is_wide = tensor.dtype == RECURD_F32;
+        const int64_t index = token * tensor.token_stride + (offset + lane_index());
+        const int reach = tensor.data ? count - lane_index() : 0;
+        return {opaque(static_cast<const char *>(tensor.data) + index * (is_wide ? 4 : 2)),
+                opaque(is_wide ? reach : 0), opaque(is_wide ? 0 : reach), tensor.dtype};
+    }
+};
+
 // A few elements of a tensor of any type. Their loads all start at once, and nothing waits for them
 // until one is asked for. Those of an absent tensor are zero.
 template <int COUNT>
@@ -84,6 +102,20 @@ class Fetched
             load(static_cast<const uint32_t *>(tensor.data));
         else
             load(static_cast<const uint16_t *>(tensor.data));
+    }
+
+    DEVICE Fetched(const Located<COUNT> &at) : dtype(at.dtype)
+    {
+        __builtin_assume(__isGlobal(at.first));
+#pragma unroll
+        for (int i = 0; i < COUNT; i++) {
+            // Two loads into one register would wait for each other.
+            const uint32_t wide =
+                i * WARP < at.wide ? static_cast<const uint32_t *>(at.first)[i * WARP] : 0;
+            const uint32_t narrow =
+                i * WARP < at.narrow ? static_cast<const uint16_t *>(at.first)[i * WARP] : 0;
+            bits[i] = wide | narrow;
+        }
     }
 
     // A lane's share of `count` neighbours.

@@ -42,8 +42,8 @@ struct gpu_device {
     struct gpu_driver driver;
     size_t most_shared_bytes; /* that a block can be allowed */
     size_t l2_bytes;
-    bool runs_hopper;         /* the card is a Hopper, and the build has code for it */
-    bool overlaps_launches;   /* a kernel may start while the one before it drains */
+    bool runs_hopper;       /* the card is a Hopper, and the build has code for it */
+    bool overlaps_launches; /* a kernel may start while the one before it drains */
 };
 
 extern const struct backend gpu_backend;

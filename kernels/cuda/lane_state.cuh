@@ -157,6 +157,25 @@ class StateTile
         });
     }
 
+    // Where this lane's first element of `state` is, if store_directly() can take it; or null.
+    DEVICE float *own_part(void *state) const
+    {
+        const bool fits = state && is_whole() && !launch.is_bf16(state);
+        return opaque(fits ? static_cast<float *>(state) +
+                                 (State::row(0) * band.columns + band.first + State::first_column())
+                           : nullptr);
+    }
+
+    // In parts of cache lines, which is sooner done but takes more of the bandwidth.
+    DEVICE void store_directly(const State &state, float *own_part) const
+    {
+#pragma unroll
+        for (int i = 0; i < State::ROWS; i++)
+            *reinterpret_cast<Neighbours<float, State::COLUMNS> *>(
+                in_global(own_part) + (State::row(i) - State::row(0)) * band.columns) =
+                state.rows[i];
+    }
+
   private:
     static constexpr int COLUMNS = State::COLUMNS;
     static constexpr int QUADS = WIDTH / 4; // in a row

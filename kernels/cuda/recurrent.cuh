@@ -34,6 +34,7 @@ DEVICE void run_job(const Launch &launch, const Job &job, const int64_t &slot,
             const OutputColumn outputs(launch, job, band,
                                        opaque(state.first_column()) + state.own_column(),
                                        state.writes_column());
+            float *own_part = ROLE == BOTH ? nullptr : tile.own_part(job.to);
             await_copies();
             ROLE == BOTH ? all.sync() : all.meet();
             tile.take(state);
@@ -48,6 +49,10 @@ DEVICE void run_job(const Launch &launch, const Job &job, const int64_t &slot,
                 tile.take(state);
             }
             run_rows(launch.call, state, room.rows, count, outputs);
+            if (own_part) {
+                tile.store_directly(state, own_part);
+                return report_end(launch, job, state.size());
+            }
             tile.put(state);
         } else {
             all.meet();

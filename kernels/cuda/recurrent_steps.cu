@@ -43,15 +43,27 @@ DEVICE void prefetch_later_band(const Launch &launch, int sequence, Band band)
                        band.first + column, threadIdx.x / 2, THREADS / 2);
 }
 
-// `ROLE` is this warp's. `slot` is the job's offset.
+DEVICE CursorInbox &cursor_inbox()
+{
+    __shared__ CursorInbox inbox;
+    return inbox;
+}
+
+// By the warps that hold the state. `slot` is the job's offset, here and below.
+template <Form FORM>
+DEVICE void order_cursor(const Launch &launch, const Job &job, int64_t slot, Band band)
+{
+    if (FORM == Form::PER_HEAD)
+        Ring(launch, job, slot, band).order_cursor(cursor_inbox());
+}
+
+// `ROLE` is this warp's.
 template <int K, Form FORM, Role ROLE, int WIDTH>
 DEVICE void run_band(const Launch &launch, const Sharing &sharing, const Job &job,
                      const int64_t &slot, Band band, StateTile<K, WIDTH> &tile)
 {
     constexpr bool MAY_HAVE_RING = FORM == Form::PER_HEAD && ROLE & HOLDS_STATE;
-    __shared__ CursorInbox cursor;
-    if (MAY_HAVE_RING)
-        Ring(launch, job, slot, band).order_cursor(cursor);
+    const CursorInbox &cursor = cursor_inbox();
     run_job<K, FORM, ROLE>(launch, job, slot, sharing, band, tile, [&](auto &state) {
         if (MAY_HAVE_RING && __builtin_expect(cursor.take().is_in_use(), false))
             Ring(launch, job, slot, band).drain_into(state, cursor.take(), job.to);
@@ -80,6 +92,7 @@ __global__ void __launch_bounds__(THREADS, resident_blocks(K, FORM))
     if (sharing.lookahead > 0)
         prefetch_later_band(launch, sequence.index + sharing.lookahead, band);
     __syncthreads();
+    order_cursor<FORM>(launch, job, slot, band);
     run_band<K, FORM, BOTH>(launch, sharing, job, slot, band, tile);
 }
 
@@ -93,6 +106,37 @@ DEVICE void prefetch_band(const Launch &launch, Band band)
     prefetch_state(launch, job, band.first, lane_index(), WARP);
 }
 
+// Sends for a band the moment that earlier kernels have finished, from the slot that it guessed
+// meanwhile. The true one arrives with it, and is hardly ever another.
+template <Form FORM, class Tile>
+DEVICE OwnSequence order_early(const Launch &launch, const Sharing &sharing, Band band, Tile &tile)
+{
+    __shared__ int guess;
+    const NamedBarrier holders{HOLDS_STATE, THREADS};
+    const int index = sharing.first_sequence + blockIdx.z;
+    if (threadIdx.x == 0)
+        guess = guess_slot(launch, index);
+    holders.sync();
+    const int64_t offset = offset_of_slot(launch.call.states, guess);
+    Job start = state_of(launch, index, blockIdx.y, offset);
+    start.from = opaque(start.from);
+
+    OwnSequence sequence(launch, sharing, OwnSequence::SLOT);
+    sequence.offset = offset;
+    const auto order = [&](const Job &job) {
+        tile.order(job);
+        order_cursor<FORM>(launch, job, sequence.offset, band);
+    };
+    order(start);
+    if (__builtin_expect(sequence.slot != guess, false)) {
+        await_copies();
+        holders.sync();
+        sequence.offset = offset_of_slot(launch.call.states, sequence.slot);
+        order(state_of(launch, index, blockIdx.y, sequence.offset));
+    }
+    return sequence;
+}
+
 // A few short runs wait on the longest chain of instructions, and not on bandwidth. So this has
 // four times the threads for each.
 template <int K, Form FORM>
@@ -101,16 +145,17 @@ __global__ void __launch_bounds__(2 * THREADS, 2)
 {
     const Band band(launch.call.shape.value_dim, blockIdx.x, NARROW);
     StateTile<K, NARROW> tile(launch, band, Room<K, FORM>(sharing).state);
-    if (threadIdx.x < THREADS) {
-        const OwnSequence sequence(launch, sharing);
-        tile.order(state_of(launch, sequence.index, blockIdx.y, sequence.offset));
+    const int warp = warp_index();
+    if (warp < THREADS / WARP) {
+        const OwnSequence sequence = order_early<FORM>(launch, sharing, band, tile);
         const Job job = sequence.run(launch, blockIdx.y, launch.call.longest);
         run_band<K, FORM, HOLDS_STATE>(launch, sharing, job, sequence.offset, band, tile);
     } else {
-        if (threadIdx.x >= 2 * THREADS - WARP && sharing.rows == 1 && !convolves(launch))
+        if (warp == 2 * THREADS / WARP - 1 && sharing.rows == 1 && !convolves(launch))
             prefetch_band(launch, band);
+        const bool has_edges = convolves(launch) || launch.call.inputs[OP_SPARE].data;
         const OwnSequence sequence(launch, sharing,
-                                   convolves(launch) || launch.call.inputs[OP_SPARE].data);
+                                   has_edges ? OwnSequence::OFFSET : OwnSequence::TOKENS);
         const Job job = sequence.run(launch, blockIdx.y, launch.call.longest);
         run_band<K, FORM, STAGES_ROWS>(launch, sharing, job, sequence.offset, band, tile);
     }

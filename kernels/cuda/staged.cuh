@@ -17,8 +17,9 @@ struct Decay {
 #pragma unroll
         for (const int factorial : {5040, 720, 120, 24, 6, 2, 1})
             series = fmaf(series, g, 1.0f / factorial);
-        return {__uint_as_float(fabsf(g) < 0.5f ? __float_as_uint(series * g) | 1
-                                                : __float_as_uint(expf(g)) & ~1U)};
+        const uint32_t mild = opaque(__float_as_uint(series * g) | 1);
+        const uint32_t steep = opaque(__float_as_uint(expf(g)) & ~1U); // a branch would take longer
+        return {__uint_as_float(fabsf(g) < 0.5f ? mild : steep)};
     }
 
     // d x + y
@@ -120,8 +121,9 @@ class Stager
         const Row row(job.first_token, 0, 1);
         RowGates<FORM> gates(call, head);
         if (warp == 0) {
+            const KeysAs<Located> at = find_keys<Located>(row);
             await_earlier_kernels();
-            stage_keys(fetch_keys(row), to);
+            stage_keys({at.k, at.q, at.g, at.a, at.b, at.parameters, fetch_log_rate()}, to);
         } else if (warp == 1) {
             await_earlier_kernels();
             stage_values(fetch_values(row), to);
@@ -137,10 +139,12 @@ class Stager
     static constexpr bool RANK_TWO = FORM == Form::RANK_TWO;
 
     // What a form does not use is never loaded.
-    struct Keys {
-        Fetched<KEYS> k, q, g, a, b, parameters;
+    template <template <int> class Each>
+    struct KeysAs {
+        Each<KEYS> k, q, g, a, b, parameters;
         Fetched<1> log_rate;
     };
+    using Keys = KeysAs<Fetched>;
 
     struct Values {
         Fetched<VALUES> v, z, skip;
@@ -151,22 +155,35 @@ class Stager
         return RANK_TWO && call.inputs[OP_KK].data;
     }
 
-    DEVICE Keys fetch_keys(Row row) const
+    // All but the log_rate.
+    template <template <int> class Each>
+    DEVICE KeysAs<Each> find_keys(Row row) const
     {
         const int key_dim = call.shape.key_dim;
-        const auto fetch = [&](op_input input, int count) {
-            return Fetched<KEYS>::across_warp(call.inputs[input], row.token,
-                                              launch.head_offset(input, head, row.step), count);
+        const auto find = [&](op_input input, int count) {
+            return Each<KEYS>::across_warp(call.inputs[input], row.token,
+                                           launch.head_offset(input, head, row.step), count);
         };
         const ChannelParameter parameter(launch, job.sequence, head);
         return {
-            fetch(OP_K, convolved ? 0 : key_dim),
-            fetch(OP_Q, convolved ? 0 : key_dim),
-            fetch(OP_G, key_dim),
-            fetch(OP_A, key_dim),
-            has_rate() ? fetch(OP_KK, key_dim) : fetch(OP_B, key_dim),
-            Fetched<KEYS>::across_warp(parameter.tensor, parameter.row, parameter.offset, key_dim),
-            fetch_element(call.inputs[OP_A_LOG], 0, head)};
+            find(OP_K, convolved ? 0 : key_dim),
+            find(OP_Q, convolved ? 0 : key_dim),
+            find(OP_G, key_dim),
+            find(OP_A, key_dim),
+            has_rate() ? find(OP_KK, key_dim) : find(OP_B, key_dim),
+            Each<KEYS>::across_warp(parameter.tensor, parameter.row, parameter.offset, key_dim)};
+    }
+
+    DEVICE Fetched<1> fetch_log_rate() const
+    {
+        return fetch_element(call.inputs[OP_A_LOG], 0, head);
+    }
+
+    DEVICE Keys fetch_keys(Row row) const
+    {
+        Keys keys = find_keys<Fetched>(row);
+        keys.log_rate = fetch_log_rate();
+        return keys;
     }
 
     DEVICE Values fetch_values(Row row) const
@@ -207,12 +224,12 @@ class Stager
             kq += k[i] * (reads_first<FORM>(call) ? q[i] * raw.parameters[i] : q[i]);
         }
         const bool normalises = !RANK_TWO && call.options.qk_l2norm;
-        kk = lane_sum(kk);
-        qq = lane_sum(qq);
-        kq = lane_sum(kq);
+        if constexpr (RANK_TWO)
+            sum_together(kq, bq);
+        else
+            sum_together(kk, qq, kq);
         const float k_scale = normalises ? rsqrtf(kk + L2NORM_EPSILON) : 1;
         const float q_scale = normalises ? rsqrtf(qq + L2NORM_EPSILON) : 1;
-        bq = RANK_TWO ? lane_sum(bq) : 0;
         if (lane == 0) {
             to.scalars.k_overlap = kq * k_scale * q_scale;
             if constexpr (RANK_TWO)

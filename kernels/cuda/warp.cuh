@@ -42,6 +42,13 @@ DEVICE int opaque(int x)
     return x;
 }
 
+template <class T>
+DEVICE T *opaque(T *pointer)
+{
+    asm volatile("" : "+l"(pointer));
+    return pointer;
+}
+
 // Sums over the lanes whose indices differ only in the bits from FIRST up to, but not at, END.
 template <int FIRST = 1, int END = WARP>
 DEVICE float lane_sum(float x)
@@ -50,6 +57,15 @@ DEVICE float lane_sum(float x)
     for (int bit = FIRST; bit < END; bit *= 2)
         x += __shfl_xor_sync(ALL_LANES, x, bit);
     return x;
+}
+
+// The same over the warp for several numbers, whose rounds then overlap.
+template <class... Floats>
+DEVICE void sum_together(Floats &...x)
+{
+#pragma unroll
+    for (int bit = 1; bit < WARP; bit *= 2)
+        ((x += __shfl_xor_sync(ALL_LANES, x, bit)), ...);
 }
 
 // Sums each of COUNT numbers over every LANES neighbouring lanes. In each round a lane gives away
