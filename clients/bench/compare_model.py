@@ -3,7 +3,7 @@
 
 By default the model has Qwen3.5-0.8B's shape and random weights. On a GPU, install fla-core and
 causal-conv1d, or the model's own layers are plain PyTorch. The exit status is 1 if recurd is slower
-in a row, or if resuming is less than 5 times as fast as reading again.
+in a row, or if resuming is less than 5 times as fast as reading again. A list can be "none".
 """
 
 from __future__ import annotations
@@ -53,8 +53,8 @@ def parse_arguments() -> argparse.Namespace:
     add("--model", help="a hub name or a folder, in place of random weights")
     add("--layers", type=int, default=24, help="of the random model (24)")
     add("--device", default="cuda:0" if torch.cuda.is_available() else "cpu")
-    add("--prefills", type=numbers, default="512,8192,32768", help="lengths, or none (512,8192,32768)")
-    add("--batches", type=numbers, default="1,32", help="for decode, or none (1,32)")
+    add("--prefills", type=numbers, default="512,8192,32768", help="lengths (512,8192,32768)")
+    add("--batches", type=numbers, default="1,32", help="for decode (1,32)")
     add("--steps", type=int, default=64, help="of decode (64)")
     add("--resume", type=int, default=32768, help="the saved conversation's length (32768)")
     add("--samples", type=int, default=5, help="to take the median of (5)")
@@ -162,9 +162,9 @@ class Bench:
         drop_cached(folder)
         disk_ms = self.once_ms(lambda: read_through(save))
         print(
-            f"\n{length} tokens: {again_ms:.0f} ms to read again, {resume_ms:.0f} ms to resume from "
-            f"disk, {again_ms / resume_ms:.1f}x\n"
-            f"the save has {save.stat().st_size / 1e6:.0f} MB, and a cold read takes {disk_ms:.0f} ms"
+            f"\n{length} tokens: {again_ms:.0f} ms to read again, {resume_ms:.0f} ms to resume "
+            f"from disk, {again_ms / resume_ms:.1f}x\nthe save has "
+            f"{save.stat().st_size / 1e6:.0f} MB, and a cold read takes {disk_ms:.0f} ms"
         )
         return again_ms >= RESUME_SPEEDUP * resume_ms
 

@@ -65,6 +65,7 @@ def makers_module(version):
     module = importlib.util.module_from_spec(spec)
     with mock.patch.dict(os.environ, RWKV_V7_ON=str(int(version == 7))):
         spec.loader.exec_module(module)
+    torch.backends.cuda.matmul.allow_tf32 = False  # which it turns on for the whole process
     module.gc = mock.Mock()  # it would collect after every tensor that it loads
     return module
 
