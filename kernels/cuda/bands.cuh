@@ -27,7 +27,7 @@ inline int staged_rows(const advance &call)
     return rows;
 }
 
-// In sequences. Further ahead than a tenth of L2, states are evicted before their turn.
+// In sequences. Much further ahead than a tenth of L2, prefetching no longer pays.
 inline int lookahead_for(const gpu_device &gpu, const op_shape &shape)
 {
     const size_t elements = size_t(shape.value_heads) * shape.key_dim * shape.value_dim;

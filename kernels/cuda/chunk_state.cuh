@@ -8,6 +8,7 @@
 namespace recurd
 {
 
+// Leaves an output as it is.
 struct Unfinished {
     DEVICE float operator()(float o, int, int) const
     {
