@@ -39,7 +39,7 @@ struct Sharing {
     int state_offset; // in a Room
     int first_sequence;
     bool is_regular; // every sequence takes `longest` tokens
-    int lookahead;   // how many sequences on a block prefetches a state; 0 for none
+    int lookahead;   // a block prefetches for the sequence this far ahead; 0 for none
 };
 
 // The sequence of a block, in a grid of bands, heads and sequences.
