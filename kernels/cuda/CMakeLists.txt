@@ -5,10 +5,10 @@ set(RECURD_CUDA_ARCHITECTURES "80-real;90a-real;90-virtual" CACHE STRING
 find_package(CUDAToolkit 12.5 REQUIRED)
 
 add_library(recurd_cuda OBJECT
-            arena.c device.c open.c
-            blockwise.cu blockwise_per_channel.cu blockwise_per_head.cu blockwise_rank_two.cu
-            chain.cu deferred.cu edges.cu hopper.cu key_update.cu plan.cu portable.cu recurrent_jobs.cu
-            recurrent_steps.cu split.cu stages.cu)
+            runtime/arena.c runtime/device.c runtime/open.c
+            block16/blockwise.cu block16/per_channel.cu block16/per_head.cu block16/rank_two.cu
+            context_parallel/correction.cu recurrent/deferred.cu conv/conv.cu chunk64/sm90/hopper.cu recurrent/key_update.cu dispatch/plan.cu chunk64/sm80/portable.cu recurrent/jobs.cu
+            recurrent/steps.cu context_parallel/split.cu dispatch/stages.cu)
 set_target_properties(recurd_cuda PROPERTIES
                       CUDA_ARCHITECTURES "${RECURD_CUDA_ARCHITECTURES}"
                       CUDA_STANDARD 17
@@ -19,7 +19,7 @@ target_compile_options(recurd_cuda PRIVATE
                        $<$<COMPILE_LANGUAGE:CUDA>:-Xcompiler=-Wall,-fno-exceptions,-fno-threadsafe-statics>)
 # The portable kernel does spill a little, by choice: it gains more from a further resident block.
 # So does the blockwise one, which shares its registers between two roles.
-set_source_files_properties(chain.cu deferred.cu hopper.cu recurrent_steps.cu PROPERTIES
+set_source_files_properties(context_parallel/correction.cu recurrent/deferred.cu chunk64/sm90/hopper.cu recurrent/steps.cu PROPERTIES
                             COMPILE_OPTIONS -Xptxas=--warn-on-spills)
 target_link_libraries(recurd_cuda PRIVATE recurd_descriptors CUDA::cudart_static)
 

@@ -1,0 +1,337 @@
+// An advancing warp: its 16 columns of the state and of the outputs, through the prepared blocks.
+#pragma once
+
+#include "kernels/cuda/block16/stage.cuh"
+#include "kernels/cuda/context_parallel/jobs.cuh"
+#include "kernels/cuda/primitives/fragment_state.cuh"
+#include "kernels/cuda/recurrent/step.cuh"
+
+#include <cfloat>
+
+namespace recurd::blockwise
+{
+
+template <class T, int K>
+struct State : FragmentState<T, K> {
+    using Base = FragmentState<T, K>;
+
+    // As a Step sees it.
+    static constexpr int ROWS = K / 4, COLUMNS = 2, RUN = 2;
+
+    DEVICE static int row(int i)
+    {
+        return i / 2 * 8 + lane_index() % 4 * 2 + i % 2;
+    }
+
+    // Which of its columns this lane answers for. So does the one two lanes away.
+    DEVICE static int own_column()
+    {
+        return lane_index() % 2;
+    }
+
+    DEVICE static float total(const float (&x)[COLUMNS])
+    {
+        const float first = lane_sum<1, 4>(x[0]), second = lane_sum<1, 4>(x[1]);
+        return own_column() ? second : first;
+    }
+
+    DEVICE static float of_column(float x, int c)
+    {
+        return __shfl_sync(ALL_LANES, x, lane_index() / 4 * 4 + c);
+    }
+
+    DEVICE float &at(int i, int c)
+    {
+        return Base::s[i / 2 * 4 + 2 * c + i % 2];
+    }
+
+    // Whether `other` differs by no more than two runs on operands of type T do. Where gates differ
+    // between channels, only this can show that a warmup dropped nothing that mattered.
+    DEVICE bool agrees_with(const float *other, Extent extent, int first_column) const
+    {
+        constexpr float TOLERANCE = IS_HALF<T> ? 1.0f / 1024 : 1.0f / 128;
+        const uint32_t largest = __reduce_max_sync(ALL_LANES, __float_as_uint(Base::size()));
+        const float unit = 1 / fmaxf(__uint_as_float(largest), FLT_MIN);
+        float excess = 0;
+        Base::for_each_element(extent, first_column, [&](int i, int index) {
+            const float own = Base::s[i] * unit, difference = other[index] * unit - own;
+            excess += difference * difference - TOLERANCE * TOLERANCE * own * own;
+        });
+        return lane_sum(excess) <= 0;
+    }
+};
+
+template <class T, int K, Form FORM>
+class Advancer
+{
+  public:
+    using Stage = blockwise::Stage<K, FORM>;
+
+    DEVICE Advancer(const Launch &launch, Header<K> &header, Stage *stages, const Roles &roles,
+                    int warp)
+        : launch(launch), call(launch.call), header(header), job(header.current.job),
+          stages(stages), roles(roles), warp(warp)
+    {
+    }
+
+    // The job is `described` while its state is on the way.
+    DEVICE void run(const NamedBarrier &described)
+    {
+        state.reset(job, first_column());
+        if (job.from)
+            with_state_type(launch, job.from,
+                            [&](auto *from) { state.load(from, extent(), first_column()); });
+        described.meet();
+        const int per_token = rows_per_token<FORM>(call), chunk_rows = CHUNK * per_token;
+        while (done < job.tokens * per_token) {
+            if (float *to = chunk_state_before(launch, job, Row(job.first_token, done, per_token)))
+                state.store(to, extent(), first_column());
+            int end = job.tokens * per_token;
+            if (job.chunk_states)
+                end = min(end, done - done % chunk_rows + chunk_rows);
+            if (has_eraser<FORM>(call))
+                launch.has_outputs() ? sweep<true, true>(end) : sweep<true, false>(end);
+            else
+                launch.has_outputs() ? sweep<false, true>(end) : sweep<false, false>(end);
+            if (done < end) {
+                step_through(stages[turn], min(BLOCK, end - done));
+                release(launch.diagonal);
+            }
+        }
+        finish();
+    }
+
+  private:
+    static constexpr bool RANK_TWO = FORM == Form::RANK_TWO;
+    static constexpr int KEY_BLOCKS = K / BLOCK;
+    static constexpr int FEWEST_THREADS = SLICE / BLOCK * WARP;
+
+    DEVICE int slice_column() const
+    {
+        return blockIdx.y * launch.slice_columns;
+    }
+
+    DEVICE int first_column() const
+    {
+        return slice_column() + warp * BLOCK;
+    }
+
+    DEVICE Extent extent() const
+    {
+        return {opaque(call.shape.key_dim), opaque(launch.columns(job))};
+    }
+
+    // Takes blocks up to row `end`, or up to one that needs care.
+    template <bool ERASES, bool OUTPUTS>
+    DEVICE void sweep(int end)
+    {
+        do {
+            Stage &stage = stages[turn];
+            roles.prepared(turn).sync();
+            if (__builtin_expect(!apply<ERASES, OUTPUTS>(stage), false))
+                return;
+            release(!ERASES && !OUTPUTS);
+        } while (done < end);
+    }
+
+    DEVICE void release(bool follows_decay)
+    {
+        if (!RANK_TWO && follows_decay)
+            follow_decay(stages[turn]);
+        roles.released(turn).arrive();
+        turn = turn + 1 < roles.stages ? turn + 1 : 0;
+        done += BLOCK;
+    }
+
+    // ((E A) S)' and ((E Q) S)', in one pass over the state.
+    template <bool ERASES, bool OUTPUTS>
+    DEVICE void read_state(Stage &stage, float *erased, float *o) const
+    {
+        pipelined<KEY_BLOCKS>(
+            [&](int i) {
+                return FragmentPair{ERASES ? stage.erasers().right_operand(i) : Fragment{},
+                                    OUTPUTS ? stage.tiles.q.right_operand(i) : Fragment{}};
+            },
+            [&](int i, const FragmentPair &rows) {
+                const Fragment s = state.operand(i);
+                if (ERASES)
+                    multiply_transposed<T>(erased, s, rows.first);
+                if (OUTPUTS)
+                    multiply_transposed<T>(o, s, rows.second);
+            });
+    }
+
+    // Changes nothing, and returns false, if the block needs care or an operand of any warp
+    // overflows.
+    template <bool ERASES, bool OUTPUTS>
+    DEVICE bool apply(Stage &stage)
+    {
+        const bool careful = stage.careful;
+        float erased[8] = {}, o[8] = {};
+        read_state<ERASES, OUTPUTS>(stage, erased, o);
+
+        // These are all transposed, like the state.
+        const Fragment v = stage.tiles.v.block(warp).load_transposed();
+        if constexpr (RANK_TWO)
+            multiply_transposed<T>(erased, v, stage.eraser_key.right_operand());
+        float u[8];
+#pragma unroll
+        for (int i = 0; i < 8; i++)
+            u[i] = RANK_TWO ? erased[i]
+                   : ERASES ? element_of<T>(v, i) - stage.erase.across(i) * erased[i]
+                            : element_of<T>(v, i);
+        if (ERASES)
+            multiply_transposed<T>(u, pack_floats<T>(u), stage.inverse.right_operand());
+        const Fragment plain = ERASES ? pack_floats<T>(u) : v;
+#pragma unroll
+        for (int i = 0; i < 8; i++)
+            u[i] *= RANK_TWO ? 1 : stage.write.across(i);
+        const Fragment written = pack_floats<T>(u);
+
+        if (careful)
+            return false;
+        if constexpr (IS_HALF<T>) {
+            RangeWatch<T> range;
+            range.see(plain);
+            range.see(written);
+            const float size = largest_magnitude<8>([&](int i) { return o[i]; });
+            if (roles.among_advancing().any(range.overflowed() || !isfinite(size)))
+                return false;
+        }
+
+        if (OUTPUTS) {
+#pragma unroll
+            for (int i = 0; i < 8; i++)
+                o[i] *= RANK_TWO ? 1 : stage.query.across(i);
+            multiply_transposed<T>(o, RANK_TWO ? v : plain, stage.query_key.right_operand());
+            if constexpr (RANK_TWO)
+                multiply_transposed<T>(o, plain, stage.query_b.right_operand());
+            leave_outputs(stage, o, v);
+        }
+        const Fragment rest =
+            pack_block<T>([&](int i) { return u[i] - element_of<T>(written, i); });
+        update<ERASES && !IS_HALF<T>>(stage, v, written, rest);
+        return true;
+    }
+
+    // Rounding errors pile up in a state that is erased far more than it is written, as a huge
+    // initial one is. In bf16 that passes the bound, unless the `rest` of U is added too.
+    template <bool WITH_REST>
+    DEVICE void update(Stage &stage, const Fragment &v, const Fragment &u, const Fragment &rest)
+    {
+#pragma unroll
+        for (int i = 0; i < KEY_BLOCKS; i++) {
+            float *s = state.s + 8 * i;
+            float4 decay;
+            if constexpr (gates_channels(FORM))
+                decay = stage.decay[4 * i + lane_index() % 4];
+            else
+                decay.x = decay.y = decay.z = decay.w = stage.decay[0].x;
+#pragma unroll
+            for (int j = 0; j < 8; j++)
+                s[j] *= (&decay.x)[j % 2 + j / 4 * 2];
+            Fragment keys = stage.written_keys().block(i).load_transposed();
+            if constexpr (RANK_TWO) {
+                multiply_transposed<T>(s, v, keys);
+                keys = stage.tiles.b.block(i).load_transposed();
+            }
+            multiply_transposed<T>(s, u, keys);
+            if constexpr (WITH_REST)
+                multiply_transposed<T>(s, rest, keys);
+        }
+    }
+
+    DEVICE void leave_outputs(Stage &stage, float (&o)[8], const Fragment &v) const
+    {
+#pragma unroll
+        for (float &x : o)
+            x *= call.options.scale;
+        if constexpr (FORM == Form::PER_HEAD) {
+            if (call.inputs[OP_SKIP].data) {
+#pragma unroll
+                for (int i = 0; i < 8; i++)
+                    o[i] += header.parameters[warp * BLOCK + fragment_row(i)] * element_of<T>(v, i);
+            }
+            if (call.inputs[OP_Z].data) {
+                const Fragment z = stage.tiles.z.block(warp).load_transposed();
+#pragma unroll
+                for (int i = 0; i < 8; i++)
+                    o[i] *= silu(element_of<T>(z, i));
+            }
+        }
+        __syncwarp();
+        stage.tiles.v.block(warp).store_transposed(pack_floats<T>(o));
+    }
+
+    // The plain recurrence in fp32, from the inputs as they came. It stages rows over the tiles,
+    // and stores their outputs itself.
+    DEVICE void step_through(Stage &stage, int rows)
+    {
+        using Staged = recurd::Staged<K, FORM>;
+        constexpr int BATCH = sizeof stage.tiles / sizeof(Staged) >= 8 ? 8 : 4;
+        static_assert(BATCH * sizeof(Staged) <= sizeof stage.tiles);
+        Staged *staged = reinterpret_cast<Staged *>(&stage.tiles);
+        const Band band(launch.columns(job), blockIdx.y, launch.slice_columns);
+#pragma unroll 1
+        for (int first = 0; first < rows; first += BATCH) {
+            const int count = min(BATCH, rows - first);
+            roles.among_advancing().sync();
+            Stager<K, FORM>(launch, job, band, false)
+                .stage(done + first, count, staged, warp, roles.advancing);
+            roles.among_advancing().sync();
+            const int column = warp * BLOCK + fragment_row(2 * state.own_column());
+            run_rows(call, state, staged, count, {launch, job, band, column, lane_index() % 4 < 2});
+        }
+        if (threadIdx.x == 0) {
+            stage.careful = true;
+            count_careful_chunk(launch);
+        }
+    }
+
+    // Without an eraser, M is the diagonal of these products.
+    DEVICE void follow_decay(const Stage &stage)
+    {
+#pragma unroll
+        for (int i = 0; i < divide_up(K, FEWEST_THREADS); i++)
+            decays[i] *= stage.decay_of((threadIdx.x + i * FEWEST_THREADS) % K);
+    }
+
+    DEVICE void store_transition(float *diagonal) const
+    {
+#pragma unroll
+        for (int i = 0; i < divide_up(K, FEWEST_THREADS); i++)
+            if (const int channel = threadIdx.x + i * FEWEST_THREADS;
+                channel < call.shape.key_dim && threadIdx.x < FEWEST_THREADS)
+                diagonal[channel] = decays[i];
+    }
+
+    DEVICE void finish()
+    {
+        const Workspace &workspace = launch.workspace;
+        if (job.to)
+            with_state_type(launch, job.to,
+                            [&](auto *to) { state.store(to, extent(), first_column()); });
+        report_end(launch, job, state.size());
+        if (job.warmup && launch.has_outputs() &&
+            !state.agrees_with(workspace.starts[job.warmup - workspace.agenda->cuts], extent(),
+                               first_column()))
+            job.warmup->refuted = true;
+        if (!RANK_TWO && launch.diagonal && blockIdx.y == 0)
+            if (const int link = workspace.offsets.find(job.to, launch.workers); link >= 0)
+                store_transition(workspace.transitions[link]);
+    }
+
+    const Launch &launch;
+    const advance &call;
+    Header<K> &header;
+    const Job &job;
+    Stage *const stages;
+    const Roles roles;
+    const int warp;
+    int turn = 0; // among the stages
+    int done = 0; // rows
+    State<T, K> state;
+    float decays[2] = {1, 1};
+};
+
+} // namespace recurd::blockwise

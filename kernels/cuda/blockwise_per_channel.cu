@@ -1,8 +1,0 @@
-#include "kernels/cuda/blockwise.cuh"
-
-namespace recurd::blockwise
-{
-
-const Variants PER_CHANNEL = VARIANTS<Form::PER_CHANNEL>;
-
-} // namespace recurd::blockwise

@@ -1,8 +1,0 @@
-#include "kernels/cuda/blockwise.cuh"
-
-namespace recurd::blockwise
-{
-
-const Variants PER_HEAD = VARIANTS<Form::PER_HEAD>;
-
-} // namespace recurd::blockwise

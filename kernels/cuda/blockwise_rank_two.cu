@@ -1,8 +1,0 @@
-#include "kernels/cuda/blockwise.cuh"
-
-namespace recurd::blockwise
-{
-
-const Variants RANK_TWO = VARIANTS<Form::RANK_TWO>;
-
-} // namespace recurd::blockwise

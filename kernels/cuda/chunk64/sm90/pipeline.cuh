@@ -1,0 +1,162 @@
+// The chunked kernel for Hopper, for K = 128: one block per multiprocessor, in which the steps
+// of chunk.cuh form a pipeline. Chunks pass from role to role in three stages of shared memory:
+//
+//   role      warps   waits for   does                                      signals
+//   load      1       released    walks the jobs; TMA; sums the gates       loaded
+//   weigh     4       loaded      K K' and Q K'; the factors; P             weighed
+//   invert    3       weighed     T, and the verdict                        ready
+//   advance   2 x 4   ready       U, O and S, for 64 value columns each     released
+//
+// Only the last role depends on the chunk before, and its two groups fill each other's gaps on the
+// tensor cores. The others run ahead, into the next job too.
+//
+// That is for an operator that ERASES, with V = 128. hopper_additive.cuh has the roles for one that
+// does not.
+#pragma once
+
+#include "kernels/cuda/chunk64/inverse.cuh"
+#include "kernels/cuda/chunk64/sm90/copies.cuh"
+#include "kernels/cuda/chunk64/sm90/wgmma.cuh"
+#include "kernels/cuda/primitives/launch.cuh"
+
+namespace recurd::hopper
+{
+
+constexpr int DIM = 128;
+constexpr int PANELS = DIM / Panel::SIDE;
+constexpr int KEY_BLOCKS = DIM / BLOCK;
+constexpr int STAGES = 3;
+
+template <bool ERASES>
+constexpr int ADVANCING_GROUPS = ERASES ? PANELS : 1;
+
+template <bool ERASES>
+constexpr int THREADS = (ADVANCING_GROUPS<ERASES> + 2) * wgmma::GROUP;
+
+enum BarrierNumber {
+    WEIGH_BARRIER = 1,
+    INVERT_BARRIER,
+    ADVANCE_BARRIERS, // one for each group
+};
+
+struct Maps {
+    CUtensorMap q, k, v, z, o;
+};
+
+struct Tiles {
+    KeyPanels keys[PANELS];
+    Panel v[PANELS];
+    Panel t;
+    Panel p;
+
+    // Only without a delta term.
+    DEVICE Panel &z()
+    {
+        return v[1];
+    }
+};
+
+// Of the chunk that a stage is to hold next.
+struct Announcement {
+    static constexpr int NO_MORE = -1;
+
+    TokenSpan span;
+    int head; // or NO_MORE
+};
+
+struct Notes {
+    ChunkFactors factors;
+    Job job;
+    bool finished; // there are no more chunks
+    AsyncBarrier loaded, weighed, ready, released;
+
+    // Only without a delta term.
+    AsyncBarrier announced, scaled;
+    Announcement announcement;
+};
+
+struct Shared {
+    Tiles tiles[STAGES];
+    Panel o[PANELS];
+    InverseScratch scratch;
+    Notes notes[STAGES];
+};
+
+// 16 channels of K or of Q, given its first panel.
+DEVICE wgmma::Operand key_block(const Panel &first, int block)
+{
+    return wgmma::Operand(first)
+        .moved(block / Panel::BLOCKS * sizeof(KeyPanels))
+        .block_column(block % Panel::BLOCKS);
+}
+
+// Starts sums = X K', where `x` is the first panel of K or of Q.
+template <class T>
+DEVICE void multiply_keys(float *sums, const Panel &x, const Tiles &tiles)
+{
+#pragma unroll
+    for (int c = 0; c < KEY_BLOCKS; c++)
+        wgmma::multiply_transposed<T>(sums, key_block(x, c), key_block(tiles.keys[0].k, c), c > 0);
+    wgmma::commit();
+}
+
+// Within a head, the first value column of this block.
+template <bool ERASES>
+DEVICE int slice_column()
+{
+    return ERASES ? 0 : blockIdx.y * SLICE;
+}
+
+template <bool ERASES>
+DEVICE Extent state_extent(const Launch &launch)
+{
+    return {DIM, ERASES ? DIM : launch.call.shape.value_dim};
+}
+
+// Where a job's heads begin in a token.
+struct Columns {
+    int key, value;
+
+    template <bool ERASES>
+    DEVICE static Columns of(const Launch &launch, const Job &job)
+    {
+        return {uniform(launch.key_head(job.head)) * DIM,
+                uniform(job.head) * state_extent<ERASES>(launch).columns + slice_column<ERASES>()};
+    }
+};
+
+// One thread calls this. Unless the job `has_values`, those are zero.
+template <bool ERASES, bool OUTPUTS>
+DEVICE void load_chunk(const Launch &launch, const Maps &maps, Tiles &tiles, AsyncBarrier &loaded,
+                       Columns columns, TokenSpan span, bool has_values)
+{
+    constexpr int VALUE_PANELS = ADVANCING_GROUPS<ERASES>;
+    const bool has_z = !ERASES && OUTPUTS && launch.call.inputs[OP_Z].data;
+    loaded.expect_bytes(((1 + OUTPUTS) * PANELS + VALUE_PANELS + has_z) * sizeof(Panel));
+#pragma unroll
+    for (int i = 0; i < PANELS; i++) {
+        const int offset = i * Panel::SIDE;
+        load_panel(tiles.keys[i].k, maps.k, columns.key + offset, span, loaded);
+        if (OUTPUTS)
+            load_panel(tiles.keys[i].q, maps.q, columns.key + offset, span, loaded);
+        if (i < VALUE_PANELS)
+            load_panel(tiles.v[i], maps.v, columns.value + offset,
+                       {span.first, has_values ? span.rows : 0}, loaded);
+    }
+    if (has_z)
+        load_panel(tiles.z(), maps.z, columns.value, span, loaded);
+}
+
+// A role's place in the ring of stages.
+struct Cursor {
+    int stage = 0;
+    uint32_t parity = 0;
+
+    DEVICE void next()
+    {
+        parity ^= stage == STAGES - 1;
+        stage = stage == STAGES - 1 ? 0 : stage + 1;
+    }
+};
+
+} // namespace recurd::hopper

@@ -1,0 +1,130 @@
+// Sharing the runs out among workers, on the device, so that a graph can replay any lengths.
+//
+// Workers go in crews, one per value head of a team of neighbouring heads. The (sequence, team)
+// pairs are laid end to end, and crew c starts c / crews of the way along. Costs are in chunks.
+#pragma once
+
+#include "kernels/cuda/primitives/launch.cuh"
+
+#include <cmath>
+
+namespace recurd
+{
+
+constexpr int RUN_COST = 1; // of loading and storing a state
+
+// An empty sequence still takes one, to carry its state from initial to final.
+HOST_DEVICE int chunks_in(int tokens)
+{
+    return tokens > 0 ? (tokens - 1) / CHUNK + 1 : 1;
+}
+
+// More cuts shorten the segments but lengthen the chain that corrects them.
+HOST_DEVICE float smallest_share(int longest)
+{
+    return fmaxf(5, sqrtf(longest / 3.0f));
+}
+
+// Compares whole runs, in waves, with even shares plus the stages that find their start states.
+HOST_DEVICE bool cutting_pays(int total, int longest, int crews, int stages_cost)
+{
+    constexpr float SUMMARY_COST =
+        0.4; // per chunk before a cut, if a quarter of the heads remember
+    const float even = float(total) / crews;
+    const float share = fmaxf(even, smallest_share(longest));
+    const float whole = ceilf(even / longest) * longest;
+    return share + SUMMARY_COST * fminf(share, longest) + stages_cost < whole;
+}
+
+struct Place {
+    int sequence;
+    int team;
+    int chunk;
+
+    DEVICE bool same_run(const Place &other) const
+    {
+        return sequence == other.sequence && team == other.team;
+    }
+
+    DEVICE bool before(const Place &other) const
+    {
+        return sequence != other.sequence ? sequence < other.sequence
+               : team != other.team       ? team < other.team
+                                          : chunk < other.chunk;
+    }
+
+    DEVICE Place next_run(int teams) const
+    {
+        return team + 1 < teams ? Place{sequence, team + 1, 0} : Place{sequence + 1, 0, 0};
+    }
+};
+
+// A whole warp builds and queries one, and every lane gets the same answers.
+class Partition
+{
+  public:
+    DEVICE explicit Partition(const Launch &launch)
+        : launch(launch), teams(launch.call.shape.value_heads / launch.crew),
+          crews(launch.workers / launch.crew)
+    {
+        int sum = 0, longest = 1;
+        for (int sequence = lane_index(); sequence < launch.call.sequences; sequence += WARP) {
+            const int own = cost(sequence);
+            sum += own;
+            longest = max(longest, own);
+        }
+        total = __reduce_add_sync(ALL_LANES, sum) * teams;
+        longest = __reduce_max_sync(ALL_LANES, longest);
+        cutting = launch.split == ADVANCE_SPLIT_ON ||
+                  (launch.split == ADVANCE_SPLIT_AUTO &&
+                   cutting_pays(total, longest, crews, launch.stages_cost));
+        if (cutting)
+            crews = int(fminf(fmaxf(float(total) / smallest_share(longest), 1), crews));
+    }
+
+    DEVICE Place start_of(int crew) const
+    {
+        const unsigned share = unsigned(total) / crews, rest = total - share * crews;
+        const int target = crew < crews ? share * crew + rest * crew / crews : total;
+        int passed = 0;
+        for (int first = 0; target < total; first += WARP) {
+            const int sequence = first + lane_index();
+            const int own = sequence < launch.call.sequences ? cost(sequence) : 0;
+            const int end = passed + running_sum(own);
+            const unsigned beyond = __ballot_sync(ALL_LANES, end * teams > target);
+            if (beyond) {
+                const int found = __ffs(beyond) - 1;
+                const int begin = __shfl_sync(ALL_LANES, end - own, found) * teams;
+                return settle(first + found, __shfl_sync(ALL_LANES, own, found), target - begin);
+            }
+            passed = __shfl_sync(ALL_LANES, end, WARP - 1);
+        }
+        return {launch.call.sequences, 0, 0};
+    }
+
+  private:
+    DEVICE int cost(int sequence) const
+    {
+        const int tokens = launch.length(sequence);
+        return tokens < launch.short_below ? 0 : chunks_in(tokens) + RUN_COST;
+    }
+
+    // Moves a point to the nearer end of its run, unless it is worth a cut.
+    DEVICE Place settle(int sequence, int cost, unsigned offset) const
+    {
+        constexpr int SHORTEST_SEGMENT = 2;
+        const int team = offset / cost, chunk = offset - team * cost;
+        if (cutting && min(chunk, cost - RUN_COST - chunk) >= SHORTEST_SEGMENT)
+            return {sequence, team, chunk};
+        const Place start{sequence, team, 0};
+        return 2 * chunk < cost ? start : start.next_run(teams);
+    }
+
+    const Launch &launch;
+    int teams;
+    int crews;
+    int total;
+    bool cutting;
+};
+
+} // namespace recurd

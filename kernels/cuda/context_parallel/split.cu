@@ -1,0 +1,308 @@
+// Planning a split advance on the device: how each cut gets its start state, and the jobs for that.
+#include "kernels/cuda/context_parallel/jobs.cuh"
+#include "kernels/cuda/primitives/gates.cuh"
+#include "kernels/cuda/primitives/kernels.cuh"
+
+namespace recurd
+{
+namespace
+{
+
+constexpr int SURVEY_WARPS = 8;
+constexpr int LONGEST_WARMUP = 64;  // chunks
+constexpr float FORGOTTEN = -11.5f; // a sum of gates that shrinks the past 100,000 times
+
+// Only the previous worker can measure what a warmup drops, so it stays within that segment. It is
+// also one job, while a summary can be shared out, so it must be short beside the segment.
+DEVICE int warmup_limit(const Launch &launch, const Cut &cut)
+{
+    const advance &call = launch.call;
+    if (!launch.warms_up || (!call.inputs[OP_G].data && !call.inputs[OP_RATE].data))
+        return 0;
+    const int segment = cut.chunk - cut.previous;
+    return min(segment, min(max(8, segment / 4), LONGEST_WARMUP));
+}
+
+// The whole block calls one of these two; thread 0 gets the result.
+DEVICE void find_warmup(const Launch &launch, const Job &run, Cut &cut)
+{
+    __shared__ float sums[LONGEST_WARMUP];
+    RowGates<Form::PER_HEAD> gates(launch.call, cut.head);
+    gates.fetch_parameters();
+    const int limit = warmup_limit(launch, cut);
+    for (int back = warp_index(); back < limit; back += SURVEY_WARPS) {
+        const int first = run.first_token + (cut.chunk - 1 - back) * CHUNK;
+        const Row early(first, lane_index(), 1), late(first, WARP + lane_index(), 1);
+        const auto raw_early = gates.fetch(early), raw_late = gates.fetch(late);
+        const float sum =
+            lane_sum(gates.convert(raw_early, early).g + gates.convert(raw_late, late).g);
+        if (lane_index() == 0)
+            sums[back] = sum;
+    }
+    __syncthreads();
+    float sum = 0;
+    for (int back = 0; threadIdx.x == 0 && back < limit && !cut.warmup; back++) {
+        sum += sums[back];
+        if (sum <= FORGOTTEN) {
+            cut.warmup = back + 1;
+            cut.decay = expf(sum);
+        }
+    }
+}
+
+// Every channel must forget. The threads sum as many chunks at a time as there are enough of them
+// for, and give up once a channel is too far behind to do so.
+DEVICE void find_channel_warmup(const Launch &launch, const Job &run, Cut &cut)
+{
+    static_assert(SURVEY_WARPS * WARP >= OP_MAX_HEAD_DIM);
+    __shared__ float sums[SURVEY_WARPS * WARP];
+    const advance &call = launch.call;
+    const advance_tensor &tensor = call.inputs[OP_G];
+    const int limit = warmup_limit(launch, cut), key_dim = call.shape.key_dim;
+    const int channel = threadIdx.x % key_dim, at_once = SURVEY_WARPS * WARP / key_dim;
+    const ChannelGates gates(call, cut.head);
+    const float bias = ChannelParameter(launch, cut.sequence, cut.head)[channel];
+    float sum = 0;
+    for (int back = 0; back < limit;) {
+        const int own_back = min(back + 1 + int(threadIdx.x) / key_dim, limit);
+        const Fetched<CHUNK> raw(tensor, run.first_token + (cut.chunk - own_back) * CHUNK,
+                                 launch.head_offset(OP_G, cut.head) + channel, tensor.token_stride,
+                                 [](int) { return true; });
+        float g[CHUNK], own = 0;
+#pragma unroll
+        for (int i = 0; i < CHUNK; i++)
+            g[i] = gates.transforms() ? raw[i] + bias : raw[i];
+        if (gates.transforms())
+            gates.apply<true>(g);
+#pragma unroll
+        for (const float gate : g)
+            own += gate;
+        sums[threadIdx.x] = own;
+        __syncthreads();
+        for (int part = 0; part < at_once && back < limit; part++) {
+            sum += sums[part * key_dim + channel];
+            back++;
+            if (!__syncthreads_or(!(sum <= FORGOTTEN))) {
+                cut.warmup = back;
+                cut.decay = expf(FORGOTTEN);
+                return;
+            }
+            if (__syncthreads_or(2 * sum * limit > FORGOTTEN * back))
+                return;
+        }
+    }
+}
+
+DEVICE void keep_origin(const Launch &launch, const Job &run)
+{
+    const int elements = launch.call.shape.key_dim * launch.call.shape.value_dim;
+    float *__restrict__ to = launch.workspace.origins[blockIdx.x];
+    with_state_type(launch, run.from, [&](const auto *__restrict__ from) {
+#pragma unroll 16
+        for (int i = threadIdx.x; i < elements; i += SURVEY_WARPS * WARP)
+            to[i] = float(from[i]);
+    });
+}
+
+// One block per worker.
+__global__ void __launch_bounds__(SURVEY_WARPS *WARP, 2)
+    survey(const __grid_constant__ Launch launch)
+{
+    await_earlier_kernels();
+    const int worker = blockIdx.x, crew = worker / launch.crew;
+    const Partition partition(launch);
+    const Place place = partition.start_of(crew);
+    Cut cut{};
+    if (place.chunk > 0) {
+        const Place before = partition.start_of(crew - 1);
+        const int head = place.team * launch.crew + worker % launch.crew;
+        const Job run = whole_run(launch, place.sequence, head);
+        if (run.kind != Job::BLANK) {
+            cut = {place.sequence, head, place.chunk, before.same_run(place) ? before.chunk : 0};
+            if (form_of(launch.call.shape.kind) == Form::PER_HEAD)
+                find_warmup(launch, run, cut);
+            else
+                find_channel_warmup(launch, run, cut);
+            if (cut.previous == 0 && overwrites_origin(run))
+                keep_origin(launch, run);
+        }
+    }
+    if (threadIdx.x == 0)
+        launch.workspace.agenda->cuts[worker] = cut;
+}
+
+// A corrected cut's segment, in pieces. A run's first piece starts from the initial state and so
+// needs one job; any other is a link in a chain and needs two, for M and N, unless M is diagonal.
+struct Pieces {
+    int count = 0;
+    int roots = 0;
+    int jobs_per_link;
+
+    DEVICE Pieces(const Launch &launch, const Cut &cut, int length)
+        : jobs_per_link(launch.diagonal ? 1 : 2)
+    {
+        if (cut.chunk > 0 && !cut.warmup) {
+            count = divide_up(cut.chunk - cut.previous, length);
+            roots = cut.previous == 0;
+        }
+    }
+
+    DEVICE int links() const
+    {
+        return count - roots;
+    }
+
+    DEVICE int jobs() const
+    {
+        return roots + jobs_per_link * links();
+    }
+};
+
+struct BlockSum {
+    int before; // over the threads before this one
+    int total;
+};
+
+DEVICE BlockSum block_sum(int x)
+{
+    __shared__ int totals[MAX_WORKERS / WARP];
+    const int running = running_sum(x);
+    __syncthreads();
+    if (lane_index() == WARP - 1)
+        totals[threadIdx.x / WARP] = running;
+    __syncthreads();
+    BlockSum sum{running - x, 0};
+    for (unsigned warp = 0; warp < MAX_WORKERS / WARP; warp++) {
+        sum.before += warp < threadIdx.x / WARP ? totals[warp] : 0;
+        sum.total += totals[warp];
+    }
+    return sum;
+}
+
+// The shortest pieces whose jobs all run at once, unless the chain would then cost more than that
+// saves: a link takes about 0.6 of a chunk's time, so a run of n chunks wants sqrt(0.6 n).
+DEVICE int piece_length(const Launch &launch, const Cut &cut)
+{
+    __shared__ int longest_segment, furthest_cut;
+    if (threadIdx.x == 0)
+        longest_segment = furthest_cut = 1;
+    __syncthreads();
+    if (Pieces(launch, cut, 1).count) {
+        atomicMax(&longest_segment, cut.chunk - cut.previous);
+        atomicMax(&furthest_cut, cut.chunk);
+    }
+    const int work = block_sum(Pieces(launch, cut, 1).jobs()).total;
+    int length = max(divide_up(work, launch.workers), int(sqrtf(0.6f * furthest_cut)) + 1);
+    while (length < longest_segment &&
+           block_sum(Pieces(launch, cut, length).jobs()).total > launch.workers)
+        length += divide_up(length, 16);
+    return length;
+}
+
+DEVICE void list_summaries(const Launch &launch, int worker, const Cut &cut, const Job &run,
+                           Pieces pieces, int first_job, int first_link)
+{
+    const Workspace &workspace = launch.workspace;
+    Job *jobs = workspace.agenda->jobs + first_job;
+    const int segment = cut.chunk - cut.previous;
+    for (int piece = 0, begin = cut.previous; piece < pieces.count; piece++) {
+        const int end = begin + (segment + piece) / pieces.count;
+        Job job = segment_of(run, begin, end);
+        begin = end;
+        if (piece < pieces.roots) {
+            job.from = run.from;
+            job.to = workspace.starts[worker];
+            *jobs++ = job;
+            continue;
+        }
+        const int link = first_link + piece - pieces.roots;
+        workspace.agenda->links[link] = {end == cut.chunk ? workspace.starts[worker] : nullptr,
+                                         false};
+        job.to = workspace.offsets[link];
+        *jobs++ = job;
+        if (launch.diagonal)
+            continue;
+        job.to = workspace.transitions[link];
+        job.kind = Job::TRANSITION;
+        *jobs++ = job;
+    }
+}
+
+// A chain goes on through each later cut of its run, as long as those have links too.
+DEVICE void list_chains(const Launch &launch, int worker, const Cut &cut, int links, int first_link)
+{
+    __shared__ int links_at[MAX_WORKERS];
+    __shared__ bool continues[MAX_WORKERS];
+    const int self = threadIdx.x;
+    links_at[self] = links;
+    __syncthreads();
+    continues[self] = links > 0 && cut.previous > 0 && links_at[self - 1] > 0;
+    const bool leads = links > 0 && !continues[self];
+    const BlockSum chains = block_sum(leads);
+
+    Agenda &agenda = *launch.workspace.agenda;
+    if (leads)
+        agenda.chains[chains.before] = {
+            launch.workspace.starts[cut.previous ? worker - launch.crew : worker], first_link};
+    if (links > 0 && (self + 1 == MAX_WORKERS || !continues[self + 1]))
+        agenda.links[first_link + links - 1].last = true;
+    if (self == 0)
+        agenda.chain_count = chains.total;
+}
+
+// One thread per worker, in an order that makes the cuts of one run neighbours.
+__global__ void __launch_bounds__(MAX_WORKERS) deal(const __grid_constant__ Launch launch)
+{
+    await_earlier_kernels();
+    Agenda &agenda = *launch.workspace.agenda;
+    const int self = threadIdx.x, crews = launch.workers / launch.crew;
+    const int worker = self % crews * launch.crew + self / crews;
+    const Cut cut = self < launch.workers ? agenda.cuts[worker] : Cut{};
+    const Job run = whole_run(launch, cut.sequence, cut.head);
+
+    const Pieces pieces(launch, cut, piece_length(launch, cut));
+    const BlockSum summaries = block_sum(pieces.jobs());
+    const BlockSum warmups = block_sum(cut.warmup > 0);
+    const int first_link = block_sum(pieces.links()).before;
+    list_summaries(launch, worker, cut, run, pieces, summaries.before, first_link);
+    list_chains(launch, worker, cut, pieces.links(), first_link);
+    if (cut.warmup) {
+        Job job = segment_of(run, cut.chunk - cut.warmup, cut.chunk);
+        job.to = launch.workspace.starts[worker];
+        job.warmup = &agenda.cuts[worker];
+        agenda.jobs[summaries.total + warmups.before] = job;
+    }
+    if (self < MAX_SLICES)
+        agenda.jobs_taken[0][self] = agenda.jobs_taken[1][self] = 0;
+    if (self == 0) {
+        agenda.summaries = summaries.total;
+        agenda.warmups = warmups.total;
+    }
+    if (launch.tally && cut.chunk > 0)
+        atomicAdd(cut.warmup ? &launch.tally->warmed_up : &launch.tally->corrected, 1);
+}
+
+} // namespace
+
+bool kernels_await_each_other()
+{
+    cudaFuncAttributes attributes{};
+    return cudaFuncGetAttributes(&attributes, deal) == cudaSuccess && attributes.ptxVersion >= 90;
+}
+
+cudaError_t load_split()
+{
+    return load_kernels({survey, deal});
+}
+
+void run_survey(Queue &queue, const Launch &launch)
+{
+    queue.launch(survey, launch.workers, SURVEY_WARPS * WARP, 0, launch);
+}
+
+void run_deal(Queue &queue, const Launch &launch)
+{
+    queue.launch(deal, 1, MAX_WORKERS, 0, launch);
+}
+
+} // namespace recurd

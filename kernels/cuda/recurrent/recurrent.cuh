@@ -1,0 +1,76 @@
+// The fused-recurrent kernel: row by row, in fp32, for any operator, type and head size.
+#pragma once
+
+#include "kernels/cuda/recurrent/feed.cuh"
+#include "kernels/cuda/recurrent/step.cuh"
+
+namespace recurd::recurrent
+{
+
+// A block's warps all do both. Or else four do each, side by side; then the rows must all come at
+// once, and leave no chunk states.
+enum Role {
+    HOLDS_STATE = 1,
+    STAGES_ROWS = 2,
+    BOTH = HOLDS_STATE | STAGES_ROWS
+};
+
+// Takes all of a job's rows in one band, whose state has been ordered. loaded(state) is called
+// before the first.
+template <int K, Form FORM, Role ROLE, int WIDTH, class Loaded>
+DEVICE void run_job(const Launch &launch, const Job &job, const int64_t &slot,
+                    const Sharing &sharing, Band band, StateTile<K, WIDTH> &tile, Loaded loaded)
+{
+    constexpr int OWN_BARRIER = ROLE == BOTH ? 0 : ROLE;
+    const NamedBarrier all{0, ROLE == BOTH ? THREADS : 2 * THREADS}, alike{OWN_BARRIER, THREADS};
+    const Room<K, FORM> room(sharing);
+    const Feed<K, FORM, OWN_BARRIER> feed(launch, job, slot, band, room);
+    for (int done = 0;; done += sharing.rows) {
+        const int count = min(sharing.rows, feed.rows() - done);
+        if (ROLE & STAGES_ROWS)
+            feed.stage(done, count);
+        if (ROLE & HOLDS_STATE) {
+            State<K, WIDTH> state;
+            const OutputColumn outputs(launch, job, band,
+                                       opaque(state.first_column()) + state.own_column(),
+                                       state.writes_column());
+            float *own_part = ROLE == BOTH ? nullptr : tile.own_part(job.to);
+            await_copies();
+            ROLE == BOTH ? all.sync() : all.meet();
+            tile.take(state);
+            if (done == 0)
+                loaded(state);
+            const Row first(job.first_token, done, rows_per_token<FORM>(launch.call));
+            if (float *to = ROLE == BOTH ? chunk_state_before(launch, job, first) : nullptr) {
+                tile.put(state);
+                alike.sync();
+                tile.store(to);
+                alike.sync();
+                tile.take(state);
+            }
+            run_rows(launch.call, state, room.rows, count, outputs);
+            if (own_part) {
+                tile.store_directly(state, own_part);
+                return report_end(launch, job, state.size());
+            }
+            tile.put(state);
+        } else {
+            all.meet();
+        }
+        if (ROLE != BOTH || done + sharing.rows >= feed.rows())
+            break;
+        all.sync();
+    }
+    if (ROLE & HOLDS_STATE) {
+        alike.sync();
+        if (job.to)
+            with_state_type(launch, job.to, [&](auto *to) { tile.store(to); });
+        State<K, WIDTH> state;
+        tile.take(state);
+        report_end(launch, job, state.size());
+    }
+    if (ROLE & STAGES_ROWS)
+        feed.finish();
+}
+
+} // namespace recurd::recurrent

@@ -1,0 +1,323 @@
+/* The device table on the CUDA runtime: memory, streams, events and graphs. */
+#include "kernels/cuda/runtime/gpu.h"
+#include "protocol/clock.h"
+
+#include <sched.h>
+#include <stdio.h>
+#include <stdlib.h>
+#include <time.h>
+
+struct gpu_event {
+    struct device_event base;
+    cudaEvent_t handle;
+};
+
+struct gpu_graph {
+    struct device_graph base;
+    cudaGraphExec_t handle;
+};
+
+static cudaEvent_t event_handle(const struct device_event *event)
+{
+    return ((const struct gpu_event *)event)->handle;
+}
+
+recurd_status gpu_check(cudaError_t result, const char *action, struct error *error)
+{
+    if (result == cudaSuccess)
+        return RECURD_OK;
+    (void)cudaGetLastError(); /* or a later, innocent call would report it again */
+    return error_set(error, result == cudaErrorMemoryAllocation ? RECURD_NO_MEMORY : RECURD_DEVICE,
+                     "cannot %s: %s", action, cudaGetErrorString(result));
+}
+
+recurd_status gpu_check_driver(const struct gpu_device *gpu, CUresult result, const char *action,
+                               struct error *error)
+{
+    if (result == CUDA_SUCCESS)
+        return RECURD_OK;
+    const char *cause = NULL;
+    gpu->driver.error_string(result, &cause);
+    return error_set(error, result == CUDA_ERROR_OUT_OF_MEMORY ? RECURD_NO_MEMORY : RECURD_DEVICE,
+                     "cannot %s: %s", action, cause ? cause : "unknown driver error");
+}
+
+/*
+ * The runtime works in whichever context is current. Unlike cudaSetDevice(), a push and a pop can
+ * also restore a thread that had none. If the push fails, so does the call that follows it.
+ */
+static void enter(const struct device *device)
+{
+    const struct gpu_device *gpu = (const struct gpu_device *)device;
+    gpu->driver.push_context(gpu->context);
+}
+
+static void leave(const struct device *device)
+{
+    CUcontext left;
+    ((const struct gpu_device *)device)->driver.pop_context(&left);
+}
+
+static recurd_status gpu_alloc(struct device *device, enum device_memory where, size_t bytes,
+                               void **memory, struct error *error)
+{
+    (void)device;
+    if (where == DEVICE_MEMORY_LOCAL)
+        return gpu_check(cudaMalloc(memory, bytes), "allocate GPU memory", error);
+    return gpu_check(cudaHostAlloc(memory, bytes, cudaHostAllocMapped | cudaHostAllocPortable),
+                     "pin host memory", error);
+}
+
+static void gpu_free(struct device *device, enum device_memory where, void *memory)
+{
+    (void)device;
+    if (where == DEVICE_MEMORY_LOCAL)
+        cudaFree(memory);
+    else
+        cudaFreeHost(memory);
+}
+
+static recurd_status pin(struct device *device, void *memory, size_t bytes, struct error *error)
+{
+    if (gpu_check(
+            cudaHostRegister(memory, bytes, cudaHostRegisterMapped | cudaHostRegisterPortable),
+            "pin host memory", error))
+        return error->status;
+    void *on_gpu = NULL;
+    if (cudaHostGetDevicePointer(&on_gpu, memory, 0) == cudaSuccess && on_gpu == memory)
+        return RECURD_OK;
+    cudaHostUnregister(memory);
+    return error_set(error, RECURD_UNSUPPORTED,
+                     "%s cannot reach host memory at the host's addresses", device->info.id);
+}
+
+static void unpin(struct device *device, void *memory)
+{
+    (void)device;
+    cudaHostUnregister(memory);
+}
+
+static struct device_place locate(const struct device *device, const void *address)
+{
+    struct cudaPointerAttributes found;
+    if (cudaPointerGetAttributes(&found, address) != cudaSuccess ||
+        found.type == cudaMemoryTypeUnregistered)
+        return (struct device_place){false, "host memory"};
+    if (found.type == cudaMemoryTypeHost)
+        return (struct device_place){found.devicePointer == address, "pinned host memory"};
+    if (found.type == cudaMemoryTypeManaged)
+        return (struct device_place){true, "managed memory"};
+    struct device_place place = {.reachable =
+                                     found.device == ((const struct gpu_device *)device)->index};
+    snprintf(place.name, sizeof place.name, "cuda:%d", found.device);
+    return place;
+}
+
+static recurd_status stream_create(struct device_stream *stream, struct error *error)
+{
+    cudaStream_t handle = NULL;
+    const cudaError_t result = cudaStreamCreateWithFlags(&handle, cudaStreamNonBlocking);
+    stream->native = handle;
+    return gpu_check(result, "create a stream", error);
+}
+
+static void stream_destroy(struct device_stream *stream)
+{
+    cudaStreamSynchronize(stream->native);
+    cudaStreamDestroy(stream->native);
+}
+
+/* The legacy stream answers with an error while a stream that it would wait for is recording. */
+static bool stream_is_recording(const struct device_stream *stream)
+{
+    enum cudaStreamCaptureStatus capture = cudaStreamCaptureStatusNone;
+    return cudaStreamIsCapturing(stream->native, &capture) == cudaErrorStreamCaptureImplicit ||
+           capture != cudaStreamCaptureStatusNone;
+}
+
+static recurd_status copy(struct device_stream *stream, void *to, const void *from, size_t bytes,
+                          struct error *error)
+{
+    return gpu_check(cudaMemcpyAsync(to, from, bytes, cudaMemcpyDefault, stream->native),
+                     "queue a copy", error);
+}
+
+static recurd_status fill(struct device_stream *stream, void *to, uint8_t byte, size_t bytes,
+                          struct error *error)
+{
+    return gpu_check(cudaMemsetAsync(to, byte, bytes, stream->native), "queue a fill", error);
+}
+
+/* By default the write comes after a fence over the whole system. */
+static recurd_status flag_write(struct device_stream *stream, uint32_t *flag, uint32_t value,
+                                struct error *error)
+{
+    const struct gpu_device *gpu = (const struct gpu_device *)stream->device;
+    return gpu_check_driver(gpu,
+                            gpu->driver.write_flag(stream->native, (uintptr_t)flag, value,
+                                                   CU_STREAM_WRITE_VALUE_DEFAULT),
+                            "queue a write to a flag", error);
+}
+
+static recurd_status flag_wait(struct device_stream *stream, const uint32_t *flag, uint32_t value,
+                               struct error *error)
+{
+    const struct gpu_device *gpu = (const struct gpu_device *)stream->device;
+    return gpu_check_driver(
+        gpu,
+        gpu->driver.wait_for_flag(stream->native, (uintptr_t)flag, value, CU_STREAM_WAIT_VALUE_GEQ),
+        "queue a wait for a flag", error);
+}
+
+static recurd_status event_create(struct device *device, struct device_event **created,
+                                  struct error *error)
+{
+    struct gpu_event *event = calloc(1, sizeof *event);
+    if (!event)
+        return error_set(error, RECURD_NO_MEMORY, "no memory for an event");
+    if (gpu_check(cudaEventCreate(&event->handle), "create an event", error)) {
+        free(event);
+        return error->status;
+    }
+    event->base.device = device;
+    *created = &event->base;
+    return RECURD_OK;
+}
+
+static void event_destroy(struct device_event *event)
+{
+    cudaEventDestroy(event_handle(event));
+    free(event);
+}
+
+static recurd_status event_record(struct device_event *event, struct device_stream *stream,
+                                  struct error *error)
+{
+    return gpu_check(cudaEventRecord(event_handle(event), stream->native), "record an event",
+                     error);
+}
+
+static recurd_status poll_handle(cudaEvent_t event, bool *done, struct error *error)
+{
+    const cudaError_t result = cudaEventQuery(event);
+    *done = result == cudaSuccess;
+    return result == cudaErrorNotReady ? RECURD_OK : gpu_check(result, "finish GPU work", error);
+}
+
+static recurd_status event_poll(struct device_event *event, bool *done, struct error *error)
+{
+    return poll_handle(event_handle(event), done, error);
+}
+
+recurd_status gpu_wait(cudaEvent_t event, int timeout_ms, struct error *error)
+{
+    const int64_t deadline_ms = clock_now_ns() / 1000000 + timeout_ms;
+    for (;;) {
+        bool done = false;
+        const recurd_status status = poll_handle(event, &done, error);
+        if (status || done)
+            return status;
+        if (clock_now_ns() / 1000000 > deadline_ms)
+            return error_set(error, RECURD_TIMEOUT, "the GPU is still busy after %d ms",
+                             timeout_ms);
+        sched_yield();
+    }
+}
+
+static recurd_status event_wait(struct device_event *event, int timeout_ms, struct error *error)
+{
+    return gpu_wait(event_handle(event), timeout_ms, error);
+}
+
+static recurd_status event_elapsed(struct device_event *start, struct device_event *end,
+                                   double *elapsed_us, struct error *error)
+{
+    float elapsed_ms = 0;
+    const cudaError_t result =
+        cudaEventElapsedTime(&elapsed_ms, event_handle(start), event_handle(end));
+    *elapsed_us = (double)elapsed_ms * 1e3;
+    return gpu_check(result, "time two events", error);
+}
+
+static recurd_status graph_begin(struct device_stream *stream, struct error *error)
+{
+    return gpu_check(cudaStreamBeginCapture(stream->native, cudaStreamCaptureModeRelaxed),
+                     "begin a graph", error);
+}
+
+static recurd_status graph_end(struct device_stream *stream, struct device_graph **created,
+                               struct error *error)
+{
+    cudaGraph_t recorded = NULL;
+    if (gpu_check(cudaStreamEndCapture(stream->native, &recorded), "end a graph", error))
+        return error->status;
+    struct gpu_graph *graph = calloc(1, sizeof *graph);
+    const cudaError_t result =
+        graph ? cudaGraphInstantiate(&graph->handle, recorded, 0) : cudaErrorMemoryAllocation;
+    cudaGraphDestroy(recorded);
+    if (result != cudaSuccess) {
+        free(graph);
+        return gpu_check(result, "instantiate a graph", error);
+    }
+    graph->base.device = stream->device;
+    *created = &graph->base;
+    return RECURD_OK;
+}
+
+static recurd_status graph_launch(struct device_graph *graph, struct device_stream *stream,
+                                  struct error *error)
+{
+    return gpu_check(cudaGraphLaunch(((struct gpu_graph *)graph)->handle, stream->native),
+                     "launch a graph", error);
+}
+
+static void graph_destroy(struct device_graph *graph)
+{
+    cudaGraphExecDestroy(((struct gpu_graph *)graph)->handle);
+    free(graph);
+}
+
+/* The context stays, as it would for the runtime, since other code may have come to rely on it. */
+static void gpu_close(struct device *device)
+{
+    free(device);
+}
+
+const struct backend gpu_backend = {
+    .enter = enter,
+    .leave = leave,
+    .close = gpu_close,
+    .alloc = gpu_alloc,
+    .free = gpu_free,
+    .pin = pin,
+    .unpin = unpin,
+    .locate = locate,
+    .arena_create = gpu_arena_create,
+    .arena_grow = gpu_arena_grow,
+    .arena_export = gpu_arena_export,
+    .arena_import = gpu_arena_import,
+    .arena_destroy = gpu_arena_destroy,
+    .stream_create = stream_create,
+    .stream_destroy = stream_destroy,
+    .stream_is_recording = stream_is_recording,
+    .copy = copy,
+    .fill = fill,
+    .flag_write = flag_write,
+    .flag_wait = flag_wait,
+    .event_create = event_create,
+    .event_destroy = event_destroy,
+    .event_record = event_record,
+    .event_poll = event_poll,
+    .event_wait = event_wait,
+    .event_elapsed = event_elapsed,
+    .graph_begin = graph_begin,
+    .graph_end = graph_end,
+    .graph_launch = graph_launch,
+    .graph_destroy = graph_destroy,
+    .plan = gpu_plan,
+    .launch = gpu_launch,
+    .profile = gpu_profile,
+    .ring_bytes = gpu_ring_bytes,
+    .fold = gpu_fold,
+    .update_keys = gpu_update_keys,
+};
