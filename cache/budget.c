@@ -1,7 +1,7 @@
 #include "cache/budget.h"
 
 #include "cache/model_file.h"
-#include "protocol/size.h"
+#include "protocol/base/size.h"
 
 void budget_count(struct amount *tally, const struct model *model, size_t bytes, bool adds)
 {

@@ -1,6 +1,6 @@
 #include "cache/buffer.h"
 
-#include "protocol/size.h"
+#include "protocol/base/size.h"
 
 #include <errno.h>
 #include <fcntl.h>

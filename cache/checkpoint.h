@@ -10,7 +10,7 @@
 
 #include "cache/folder.h"
 #include "cache/prefix.h"
-#include "protocol/state_file.h"
+#include "protocol/formats/state_file.h"
 
 enum {
     CHECKPOINT_MOST = 128 /* of one sequence, besides its saves; the cheapest give way */

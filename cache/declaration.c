@@ -1,7 +1,7 @@
 #include "cache/declaration.h"
 
 #include "cache/room.h"
-#include "protocol/size.h"
+#include "protocol/base/size.h"
 
 #include <inttypes.h>
 

@@ -1,7 +1,7 @@
 #include "cache/disk.h"
 
 #include "cache/errand.h"
-#include "protocol/size.h"
+#include "protocol/base/size.h"
 
 #include <stdlib.h>
 #include <string.h>

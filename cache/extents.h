@@ -2,7 +2,7 @@
 #ifndef CACHE_EXTENTS_H
 #define CACHE_EXTENTS_H
 
-#include "protocol/error.h"
+#include "protocol/base/error.h"
 
 #include <stdbool.h>
 #include <stddef.h>

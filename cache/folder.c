@@ -1,7 +1,7 @@
 #include "cache/folder.h"
 
 #include "cache/errand.h"
-#include "protocol/size.h"
+#include "protocol/base/size.h"
 
 #include <errno.h>
 #include <inttypes.h>

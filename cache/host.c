@@ -1,6 +1,6 @@
 #include "cache/host.h"
 
-#include "protocol/size.h"
+#include "protocol/base/size.h"
 
 #include <errno.h>
 #include <string.h>

@@ -1,7 +1,7 @@
 #include "cache/image.h"
 
 #include "cache/cache.h"
-#include "protocol/size.h"
+#include "protocol/base/size.h"
 
 #include <assert.h>
 #include <stdlib.h>

@@ -8,7 +8,7 @@
 
 #include "cache/model.h"
 #include "cache/pool.h"
-#include "protocol/safetensors.h"
+#include "protocol/formats/safetensors.h"
 
 struct cache;
 

@@ -5,8 +5,8 @@
 #ifndef CACHE_IO_H
 #define CACHE_IO_H
 
-#include "protocol/error.h"
-#include "protocol/op.h"
+#include "protocol/base/error.h"
+#include "protocol/ops/op.h"
 
 #include <stdint.h>
 

@@ -2,9 +2,9 @@
 
 #include "cache/pool.h"
 #include "kernels/advance.h"
-#include "protocol/dtype.h"
-#include "protocol/limits.h"
-#include "protocol/size.h"
+#include "protocol/base/dtype.h"
+#include "protocol/base/limits.h"
+#include "protocol/base/size.h"
 
 #include <stdlib.h>
 #include <string.h>

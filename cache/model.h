@@ -7,9 +7,9 @@
 #ifndef CACHE_MODEL_H
 #define CACHE_MODEL_H
 
-#include "protocol/command.h"
-#include "protocol/op.h"
-#include "protocol/state_file.h"
+#include "protocol/formats/state_file.h"
+#include "protocol/ops/op.h"
+#include "protocol/wire/command.h"
 
 #include <sys/queue.h>
 

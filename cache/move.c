@@ -3,7 +3,7 @@
 #include "cache/disk.h"
 #include "cache/errand.h"
 #include "cache/rings.h"
-#include "protocol/size.h"
+#include "protocol/base/size.h"
 
 #include <assert.h>
 #include <stdlib.h>

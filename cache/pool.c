@@ -1,6 +1,6 @@
 #include "cache/pool.h"
 
-#include "protocol/size.h"
+#include "protocol/base/size.h"
 
 #include <assert.h>
 #include <stdlib.h>

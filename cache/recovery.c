@@ -3,7 +3,7 @@
 #include "cache/model_file.h"
 #include "cache/residence.h"
 #include "cache/stored.h"
-#include "protocol/size.h"
+#include "protocol/base/size.h"
 
 #include <errno.h>
 #include <stdlib.h>

@@ -2,7 +2,7 @@
 #include "cache/declaration.h"
 #include "cache/residence.h"
 #include "cache/upkeep.h"
-#include "protocol/limits.h"
+#include "protocol/base/limits.h"
 
 #include <assert.h>
 #include <stdlib.h>

@@ -1,7 +1,7 @@
 #include "cache/rings.h"
 
 #include "cache/errand.h"
-#include "protocol/size.h"
+#include "protocol/base/size.h"
 
 static size_t block_bytes(const struct model_layer *layer)
 {

@@ -1,7 +1,7 @@
 #include "cache/room.h"
 
 #include "cache/residence.h"
-#include "protocol/size.h"
+#include "protocol/base/size.h"
 
 enum {
     EVICTION_CANDIDATES = 64 /* the longest unreferenced; the least worth of them goes */

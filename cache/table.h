@@ -2,7 +2,7 @@
 #ifndef CACHE_TABLE_H
 #define CACHE_TABLE_H
 
-#include "protocol/error.h"
+#include "protocol/base/error.h"
 
 #include <stdint.h>
 

@@ -1,7 +1,7 @@
 #include "cache/transfer.h"
 
-#include "protocol/dtype.h"
-#include "protocol/state_format.h"
+#include "protocol/base/dtype.h"
+#include "protocol/formats/state_format.h"
 
 #include <stdlib.h>
 

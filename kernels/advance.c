@@ -2,7 +2,7 @@
 #include "kernels/advance.h"
 
 #include "kernels/backend.h"
-#include "protocol/dtype.h"
+#include "protocol/base/dtype.h"
 
 #include <inttypes.h>
 

@@ -9,7 +9,7 @@
 #define KERNELS_ADVANCE_H
 
 #include "kernels/device.h"
-#include "protocol/op.h"
+#include "protocol/ops/op.h"
 
 /*
  * `token_stride` counts the elements from one token to the next; a token's steps and heads are

@@ -1,17 +1,17 @@
 add_library(recurd_descriptors STATIC
-  address.c cut.c dtype.c error.c op.c op_call.c op_form.c op_shape.c op_table.c
-  size.c spelling.c tensor.c text.c text_file.c)
+  wire/address.c ops/cut.c base/dtype.c base/error.c ops/op.c ops/op_call.c ops/op_form.c ops/op_shape.c ops/op_table.c
+  base/size.c base/spelling.c base/tensor.c base/text.c base/text_file.c)
 target_link_libraries(recurd_descriptors PUBLIC m)
 
-add_library(recurd_protocol STATIC command.c command_table.c tether.c wire_framing.c wire_read.c wire_write.c)
+add_library(recurd_protocol STATIC wire/command.c wire/command_table.c wire/tether.c wire/wire_framing.c wire/wire_read.c wire/wire_write.c)
 target_link_libraries(recurd_protocol PUBLIC recurd_descriptors PRIVATE deps::msgpack)
 
-add_library(recurd_safetensors STATIC safetensors.c)
+add_library(recurd_safetensors STATIC formats/safetensors.c)
 target_link_libraries(recurd_safetensors PUBLIC recurd_descriptors deps::jansson)
 
 add_library(recurd_state_file STATIC
-  cargo.c state_format.c state_image.c state_read.c state_write.c)
+  formats/cargo.c formats/state_format.c formats/state_snapshot.c formats/state_read.c formats/state_write.c)
 target_link_libraries(recurd_state_file PUBLIC recurd_safetensors PRIVATE deps::xxhash)
 
-add_library(recurd_presets STATIC preset.c preset_config.c)
+add_library(recurd_presets STATIC models/preset.c models/preset_config.c)
 target_link_libraries(recurd_presets PUBLIC recurd_descriptors deps::jansson)

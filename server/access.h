@@ -2,8 +2,8 @@
 #ifndef SERVER_ACCESS_H
 #define SERVER_ACCESS_H
 
-#include "protocol/address.h"
-#include "protocol/command.h"
+#include "protocol/wire/address.h"
+#include "protocol/wire/command.h"
 #include "server/options.h"
 #include "server/tokens.h"
 

@@ -1,6 +1,6 @@
 #include "server/admission.h"
 
-#include "protocol/clock.h"
+#include "protocol/base/clock.h"
 #include "server/request.h"
 #include "server/server.h"
 

@@ -1,8 +1,8 @@
 #include "server/batch.h"
 
-#include "protocol/clock.h"
-#include "protocol/dtype.h"
-#include "protocol/size.h"
+#include "protocol/base/clock.h"
+#include "protocol/base/dtype.h"
+#include "protocol/base/size.h"
 
 #include <assert.h>
 #include <string.h>

@@ -1,6 +1,6 @@
 #include "server/buffers.h"
 
-#include "protocol/size.h"
+#include "protocol/base/size.h"
 
 #include <stdlib.h>
 #include <unistd.h>

@@ -1,6 +1,6 @@
 /* advance: checks every task of a request, promises every row or none, and gathers the results. */
 #include "kernels/choice.h"
-#include "protocol/limits.h"
+#include "protocol/base/limits.h"
 #include "server/draft.h"
 #include "server/request.h"
 #include "server/server.h"

@@ -1,5 +1,5 @@
 /* attach and map_pool: what a caller needs to run the kernels on the pool itself. */
-#include "protocol/limits.h"
+#include "protocol/base/limits.h"
 #include "server/request.h"
 #include "server/server.h"
 

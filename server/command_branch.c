@@ -1,5 +1,5 @@
 /* fork, rewind and lookup. */
-#include "protocol/cargo.h"
+#include "protocol/formats/cargo.h"
 #include "server/orders.h"
 #include "server/server.h"
 

@@ -1,5 +1,5 @@
 /* create_buffer and free_buffer. */
-#include "protocol/limits.h"
+#include "protocol/base/limits.h"
 #include "server/request.h"
 #include "server/server.h"
 

@@ -1,6 +1,6 @@
 /* checkpoint, save, checkpoints and get_cargo. */
 #include "cache/declaration.h"
-#include "protocol/cargo.h"
+#include "protocol/formats/cargo.h"
 #include "server/handover.h"
 #include "server/orders.h"
 #include "server/server.h"

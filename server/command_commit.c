@@ -2,7 +2,7 @@
  * commit: one change to every layer of each sequence, which runs what is kept of that layer's draft
  * as a plain advance without outputs. Like an advance, it is accepted for all or for none.
  */
-#include "protocol/limits.h"
+#include "protocol/base/limits.h"
 #include "server/draft.h"
 #include "server/request.h"
 #include "server/server.h"

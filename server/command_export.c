@@ -1,6 +1,6 @@
 /* export: the cache copies the state out, and libuv's pool makes the file. */
-#include "protocol/dtype.h"
-#include "protocol/limits.h"
+#include "protocol/base/dtype.h"
+#include "protocol/base/limits.h"
 #include "server/orders.h"
 #include "server/server.h"
 

@@ -1,6 +1,6 @@
 /* list. If a page has leased sequences, their positions are first read from the device. */
 #include "cache/lease.h"
-#include "protocol/limits.h"
+#include "protocol/base/limits.h"
 #include "server/request.h"
 #include "server/server.h"
 

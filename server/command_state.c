@@ -3,7 +3,7 @@
  * it may read that layer's position and whether it is poisoned.
  */
 #include "cache/residence.h"
-#include "protocol/size.h"
+#include "protocol/base/size.h"
 #include "server/orders.h"
 #include "server/server.h"
 

@@ -1,5 +1,5 @@
 /* hello, ping and info: the commands that only tell about the daemon. */
-#include "protocol/limits.h"
+#include "protocol/base/limits.h"
 #include "server/request.h"
 #include "server/server.h"
 

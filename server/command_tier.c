@@ -1,6 +1,6 @@
 /* pin, prefetch, offload and stats. */
 #include "cache/stats.h"
-#include "protocol/limits.h"
+#include "protocol/base/limits.h"
 #include "server/orders.h"
 #include "server/server.h"
 

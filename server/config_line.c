@@ -1,6 +1,6 @@
 #include "server/config_line.h"
 
-#include "protocol/text_file.h"
+#include "protocol/base/text_file.h"
 
 #include <stdbool.h>
 #include <string.h>

@@ -5,7 +5,7 @@
 #ifndef SERVER_CONFIG_LINE_H
 #define SERVER_CONFIG_LINE_H
 
-#include "protocol/error.h"
+#include "protocol/base/error.h"
 
 struct config_line {
     char *name;  /* NULL for a line that says nothing */

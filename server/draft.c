@@ -1,9 +1,9 @@
 #include "server/draft.h"
 
-#include "protocol/command_table.h"
-#include "protocol/dtype.h"
-#include "protocol/limits.h"
-#include "protocol/size.h"
+#include "protocol/base/dtype.h"
+#include "protocol/base/limits.h"
+#include "protocol/base/size.h"
+#include "protocol/wire/command_table.h"
 #include "server/server.h"
 
 #include <stdlib.h>

@@ -7,7 +7,7 @@
 #define SERVER_DRAFT_H
 
 #include "cache/transfer.h"
-#include "protocol/state_file.h"
+#include "protocol/formats/state_file.h"
 #include "server/task.h"
 
 struct server;

@@ -1,7 +1,7 @@
 #include "server/flight.h"
 
-#include "protocol/dtype.h"
-#include "protocol/size.h"
+#include "protocol/base/dtype.h"
+#include "protocol/base/size.h"
 #include "server/buffers.h"
 
 enum {

@@ -1,6 +1,6 @@
 #include "server/gate.h"
 
-#include "protocol/limits.h"
+#include "protocol/base/limits.h"
 #include "server/request.h"
 #include "server/server.h"
 

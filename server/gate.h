@@ -6,7 +6,7 @@
 #ifndef SERVER_GATE_H
 #define SERVER_GATE_H
 
-#include "protocol/command.h"
+#include "protocol/wire/command.h"
 
 #include <sys/queue.h>
 #include <uv.h>

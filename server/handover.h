@@ -5,7 +5,7 @@
 #ifndef SERVER_HANDOVER_H
 #define SERVER_HANDOVER_H
 
-#include "protocol/command.h"
+#include "protocol/wire/command.h"
 
 struct handover;
 struct request;

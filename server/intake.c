@@ -1,6 +1,6 @@
 #include "server/intake.h"
 
-#include "protocol/size.h"
+#include "protocol/base/size.h"
 #include "server/log.h"
 #include "server/request.h"
 #include "server/server.h"

@@ -1,7 +1,7 @@
 #include "server/log.h"
 
-#include "protocol/clock.h"
-#include "protocol/text.h"
+#include "protocol/base/clock.h"
+#include "protocol/base/text.h"
 
 #include <stdarg.h>
 #include <stdatomic.h>

@@ -1,7 +1,7 @@
 #include "server/metrics.h"
 
 #include "cache/stats.h"
-#include "protocol/text_file.h"
+#include "protocol/base/text_file.h"
 #include "server/exposition.h"
 #include "server/request.h"
 #include "server/server.h"

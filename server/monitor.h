@@ -5,7 +5,7 @@
 #ifndef SERVER_MONITOR_H
 #define SERVER_MONITOR_H
 
-#include "protocol/error.h"
+#include "protocol/base/error.h"
 
 struct monitor;
 struct server;

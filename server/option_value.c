@@ -1,5 +1,5 @@
-#include "protocol/size.h"
-#include "protocol/spelling.h"
+#include "protocol/base/size.h"
+#include "protocol/base/spelling.h"
 #include "server/option_table.h"
 
 #include <ctype.h>

@@ -1,8 +1,8 @@
 #include "server/options.h"
 
-#include "protocol/size.h"
-#include "protocol/spelling.h"
-#include "protocol/text_file.h"
+#include "protocol/base/size.h"
+#include "protocol/base/spelling.h"
+#include "protocol/base/text_file.h"
 #include "server/config_line.h"
 #include "server/log.h"
 #include "server/option_table.h"

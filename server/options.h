@@ -5,7 +5,7 @@
 #ifndef SERVER_OPTIONS_H
 #define SERVER_OPTIONS_H
 
-#include "protocol/error.h"
+#include "protocol/base/error.h"
 
 #include <stdbool.h>
 #include <stdint.h>

@@ -1,6 +1,6 @@
 #include "server/orders.h"
 
-#include "protocol/limits.h"
+#include "protocol/base/limits.h"
 #include "server/server.h"
 
 recurd_status orders_find(struct request *request, const char *id, uint64_t epoch,

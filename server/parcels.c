@@ -1,7 +1,7 @@
 #include "server/parcels.h"
 
-#include "protocol/limits.h"
-#include "protocol/size.h"
+#include "protocol/base/limits.h"
+#include "protocol/base/size.h"
 #include "server/request.h"
 #include "server/server.h"
 

@@ -6,7 +6,7 @@
 #ifndef SERVER_PARCELS_H
 #define SERVER_PARCELS_H
 
-#include "protocol/command.h"
+#include "protocol/wire/command.h"
 
 #include <sys/queue.h>
 #include <uv.h>

@@ -1,6 +1,6 @@
 #include "server/reclaimer.h"
 
-#include "protocol/clock.h"
+#include "protocol/base/clock.h"
 
 #include <string.h>
 #include <unistd.h>

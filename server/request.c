@@ -1,6 +1,6 @@
 #include "server/request.h"
 
-#include "protocol/size.h"
+#include "protocol/base/size.h"
 #include "server/log.h"
 #include "server/server.h"
 

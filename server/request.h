@@ -15,7 +15,7 @@
 #define SERVER_REQUEST_H
 
 #include "cache/sequence.h"
-#include "protocol/command.h"
+#include "protocol/wire/command.h"
 #include "server/access.h"
 #include "server/admission.h"
 #include "server/gate.h"

@@ -1,8 +1,8 @@
 #include "server/scheduler.h"
 
-#include "protocol/cut.h"
-#include "protocol/limits.h"
-#include "protocol/size.h"
+#include "protocol/base/limits.h"
+#include "protocol/base/size.h"
+#include "protocol/ops/cut.h"
 
 enum {
     STEP_TOKENS = 16, /* a longer row is a prefill */

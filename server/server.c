@@ -1,7 +1,7 @@
 #include "server/server.h"
 
 #include "cache/errands.h"
-#include "protocol/size.h"
+#include "protocol/base/size.h"
 #include "server/log.h"
 #include "server/supervisor.h"
 #include "server/tls.h"

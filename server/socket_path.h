@@ -5,7 +5,7 @@
 #ifndef SERVER_SOCKET_PATH_H
 #define SERVER_SOCKET_PATH_H
 
-#include "protocol/address.h"
+#include "protocol/wire/address.h"
 
 #include <sys/types.h>
 

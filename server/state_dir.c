@@ -1,6 +1,6 @@
 #include "server/state_dir.h"
 
-#include "protocol/size.h"
+#include "protocol/base/size.h"
 
 #include <dirent.h>
 #include <errno.h>

@@ -9,7 +9,7 @@
 #define SERVER_STORE_JOBS_H
 
 #include "cache/adoption.h"
-#include "protocol/limits.h"
+#include "protocol/base/limits.h"
 #include "server/worker.h"
 #include "store/store.h"
 

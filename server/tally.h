@@ -2,7 +2,7 @@
 #ifndef SERVER_TALLY_H
 #define SERVER_TALLY_H
 
-#include "protocol/command.h"
+#include "protocol/wire/command.h"
 #include "server/histogram.h"
 #include "server/scheduler.h"
 

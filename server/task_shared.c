@@ -1,6 +1,6 @@
 #include "server/task_shared.h"
 
-#include "protocol/dtype.h"
+#include "protocol/base/dtype.h"
 
 #include <inttypes.h>
 

@@ -1,5 +1,5 @@
 /*
- * The daemon's side of protocol/tether.h. A tether owns its caller's buffers and leases.
+ * The daemon's side of protocol/wire/tether.h. A tether owns its caller's buffers and leases.
  *
  * When the socket closes, the buffers go. The leases go only once the process has ended, since it
  * closes its files before its kernels have stopped. They also go if it ends with the socket still
@@ -8,7 +8,7 @@
 #ifndef SERVER_TETHERS_H
 #define SERVER_TETHERS_H
 
-#include "protocol/tether.h"
+#include "protocol/wire/tether.h"
 #include "server/access.h"
 #include "server/buffers.h"
 

@@ -2,8 +2,8 @@
 
 #include "cache/recovery.h"
 #include "cache/upkeep.h"
-#include "protocol/clock.h"
-#include "protocol/size.h"
+#include "protocol/base/clock.h"
+#include "protocol/base/size.h"
 #include "server/log.h"
 
 #include <inttypes.h>

@@ -7,7 +7,7 @@
 #ifndef SERVER_TLS_H
 #define SERVER_TLS_H
 
-#include "protocol/error.h"
+#include "protocol/base/error.h"
 
 /*
  * Reads a certificate chain and its key from PEM files, for the connections that follow. A NULL

@@ -1,6 +1,6 @@
 #include "server/tokens.h"
 
-#include "protocol/text_file.h"
+#include "protocol/base/text_file.h"
 #include "server/config_line.h"
 
 #include <ctype.h>

@@ -5,8 +5,8 @@
 #ifndef SERVER_TOKENS_H
 #define SERVER_TOKENS_H
 
-#include "protocol/error.h"
-#include "protocol/limits.h"
+#include "protocol/base/error.h"
+#include "protocol/base/limits.h"
 
 #include <stdbool.h>
 #include <sys/queue.h>

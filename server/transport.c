@@ -6,7 +6,7 @@
  */
 #include "server/transport.h"
 
-#include "protocol/clock.h"
+#include "protocol/base/clock.h"
 #include "server/listener.h"
 #include "server/log.h"
 

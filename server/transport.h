@@ -5,7 +5,7 @@
 #ifndef SERVER_TRANSPORT_H
 #define SERVER_TRANSPORT_H
 
-#include "protocol/address.h"
+#include "protocol/wire/address.h"
 
 #include <stddef.h>
 #include <stdint.h>

@@ -1,6 +1,6 @@
 #include "store/http.h"
 
-#include "protocol/clock.h"
+#include "protocol/base/clock.h"
 
 #include <signal.h>
 #include <stdlib.h>

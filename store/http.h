@@ -5,7 +5,7 @@
 #ifndef STORE_HTTP_H
 #define STORE_HTTP_H
 
-#include "protocol/error.h"
+#include "protocol/base/error.h"
 
 #ifdef __clang_analyzer__
 #define CURL_DISABLE_TYPECHECK /* its macros count as hundreds of statements */

@@ -9,7 +9,7 @@
 #ifndef STORE_NOTES_H
 #define STORE_NOTES_H
 
-#include "protocol/error.h"
+#include "protocol/base/error.h"
 #include "store/label.h"
 
 #include <stdbool.h>

@@ -1,4 +1,4 @@
-#include "protocol/clock.h"
+#include "protocol/base/clock.h"
 #include "store/s3_request.h"
 
 #include <stdlib.h>

@@ -2,7 +2,7 @@
 #ifndef STORE_S3_ADDRESS_H
 #define STORE_S3_ADDRESS_H
 
-#include "protocol/error.h"
+#include "protocol/base/error.h"
 
 #include <stdbool.h>
 

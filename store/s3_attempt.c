@@ -1,5 +1,5 @@
 /* Turns a request into a libcurl transfer, which libcurl signs. */
-#include "protocol/clock.h"
+#include "protocol/base/clock.h"
 #include "store/s3_request.h"
 
 #include <ctype.h>

@@ -2,7 +2,7 @@
 #ifndef STORE_S3_KEYS_H
 #define STORE_S3_KEYS_H
 
-#include "protocol/error.h"
+#include "protocol/base/error.h"
 
 enum {
     S3_TOKEN_BYTES = 8192

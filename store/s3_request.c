@@ -1,7 +1,7 @@
 /* What an answer means, and when to ask again. */
 #include "store/s3_request.h"
 
-#include "protocol/clock.h"
+#include "protocol/base/clock.h"
 #include "store/xml.h"
 
 #include <errno.h>

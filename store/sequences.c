@@ -1,5 +1,5 @@
 /* One owner at a time. Each change reads the head, decides, and writes it if it is still so. */
-#include "protocol/clock.h"
+#include "protocol/base/clock.h"
 #include "store/record.h"
 #include "store/store.h"
 

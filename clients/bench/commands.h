@@ -3,7 +3,7 @@
 #ifndef CLIENTS_BENCH_COMMANDS_H
 #define CLIENTS_BENCH_COMMANDS_H
 
-#include "protocol/error.h"
+#include "protocol/base/error.h"
 
 enum {
     BENCH_EXIT_USAGE = 2

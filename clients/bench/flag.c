@@ -1,6 +1,6 @@
 #include "clients/bench/flag.h"
 
-#include "protocol/dtype.h"
+#include "protocol/base/dtype.h"
 
 #include <stdlib.h>
 #include <string.h>

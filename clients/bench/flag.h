@@ -2,7 +2,7 @@
 #ifndef CLIENTS_BENCH_FLAG_H
 #define CLIENTS_BENCH_FLAG_H
 
-#include "protocol/op.h"
+#include "protocol/ops/op.h"
 
 #include <getopt.h>
 

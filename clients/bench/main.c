@@ -1,5 +1,5 @@
 #include "clients/bench/commands.h"
-#include "protocol/text.h"
+#include "protocol/base/text.h"
 
 #include <stdio.h>
 #include <stdlib.h>

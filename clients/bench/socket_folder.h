@@ -3,7 +3,7 @@
 #ifndef CLIENTS_BENCH_SOCKET_FOLDER_H
 #define CLIENTS_BENCH_SOCKET_FOLDER_H
 
-#include "protocol/error.h"
+#include "protocol/base/error.h"
 
 struct socket_folder {
     char path[32]; /* empty while there is none */

@@ -1,8 +1,8 @@
 #include "clients/bench/visit.h"
 
-#include "protocol/clock.h"
-#include "protocol/dtype.h"
-#include "protocol/text.h"
+#include "protocol/base/clock.h"
+#include "protocol/base/dtype.h"
+#include "protocol/base/text.h"
 
 #include <inttypes.h>
 #include <signal.h>

@@ -2,7 +2,7 @@
 #ifndef CLIENTS_BENCH_VISIT_H
 #define CLIENTS_BENCH_VISIT_H
 
-#include "protocol/op.h"
+#include "protocol/ops/op.h"
 
 #include <jansson.h>
 #include <recurd/recurd.h>

@@ -1,7 +1,7 @@
 /* Checks advances, and sends them: one in as many pieces as it needs, or several together. */
 #include "clients/c/call.h"
 #include "clients/c/devices.h"
-#include "protocol/limits.h"
+#include "protocol/base/limits.h"
 
 #include <stdlib.h>
 

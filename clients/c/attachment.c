@@ -1,9 +1,9 @@
 #include "clients/c/attachment.h"
 
 #include "clients/c/devices.h"
-#include "protocol/dtype.h"
-#include "protocol/limits.h"
-#include "protocol/size.h"
+#include "protocol/base/dtype.h"
+#include "protocol/base/limits.h"
+#include "protocol/base/size.h"
 
 #include <inttypes.h>
 #include <stdlib.h>

@@ -1,7 +1,7 @@
 #include "clients/c/buffer.h"
 
 #include "clients/c/devices.h"
-#include "protocol/size.h"
+#include "protocol/base/size.h"
 
 #include <errno.h>
 #include <stdio.h>

@@ -1,9 +1,9 @@
 /* Reading back a checkpoint's token ids and attachments. */
-#include "protocol/cargo.h"
+#include "protocol/formats/cargo.h"
 
 #include "clients/c/buffer.h"
 #include "clients/c/parcel.h"
-#include "protocol/size.h"
+#include "protocol/base/size.h"
 
 #include <errno.h>
 #include <stdlib.h>

@@ -1,7 +1,7 @@
 /* Making, saving and listing checkpoints. */
 #include "clients/c/parcel.h"
-#include "protocol/cargo.h"
-#include "protocol/limits.h"
+#include "protocol/base/limits.h"
+#include "protocol/formats/cargo.h"
 
 #include <stdio.h>
 #include <stdlib.h>

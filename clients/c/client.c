@@ -1,7 +1,7 @@
 /* Connecting, the requests in flight, and the calls that concern the daemon as a whole. */
 #include "clients/c/client.h"
 
-#include "protocol/limits.h"
+#include "protocol/base/limits.h"
 
 #include <inttypes.h>
 #include <stdio.h>

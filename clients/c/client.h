@@ -9,8 +9,8 @@
 #include "clients/c/link.h"
 #include "clients/c/sized.h"
 #include "clients/c/tether.h"
-#include "protocol/command.h"
-#include "protocol/op.h"
+#include "protocol/ops/op.h"
+#include "protocol/wire/command.h"
 
 #include <pthread.h>
 #include <recurd/recurd.h>

@@ -1,6 +1,6 @@
 #include "clients/c/credentials.h"
 
-#include "protocol/text_file.h"
+#include "protocol/base/text_file.h"
 
 #include <ctype.h>
 #include <errno.h>

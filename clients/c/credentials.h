@@ -2,8 +2,8 @@
 #ifndef CLIENTS_C_CREDENTIALS_H
 #define CLIENTS_C_CREDENTIALS_H
 
-#include "protocol/address.h"
-#include "protocol/limits.h"
+#include "protocol/base/limits.h"
+#include "protocol/wire/address.h"
 
 #include <limits.h>
 #include <recurd/recurd.h>

@@ -1,6 +1,6 @@
 /* recurd_export(). */
 #include "clients/c/parcel.h"
-#include "protocol/size.h"
+#include "protocol/base/size.h"
 
 #include <stdlib.h>
 

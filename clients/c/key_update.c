@@ -3,7 +3,7 @@
 #include "clients/c/devices.h"
 #include "clients/c/launch.h"
 #include "clients/c/sized.h"
-#include "protocol/dtype.h"
+#include "protocol/base/dtype.h"
 
 #include <recurd/ops.h>
 

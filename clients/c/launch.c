@@ -2,7 +2,7 @@
 
 #include "clients/c/sized.h"
 #include "kernels/choice.h"
-#include "protocol/dtype.h"
+#include "protocol/base/dtype.h"
 
 #include <inttypes.h>
 #include <stdio.h>

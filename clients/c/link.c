@@ -1,6 +1,6 @@
 #include "clients/c/link.h"
 
-#include "protocol/clock.h"
+#include "protocol/base/clock.h"
 
 #include <inttypes.h>
 #include <nng/nng.h>

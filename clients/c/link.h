@@ -5,7 +5,7 @@
 #ifndef CLIENTS_C_LINK_H
 #define CLIENTS_C_LINK_H
 
-#include "protocol/address.h"
+#include "protocol/wire/address.h"
 
 #include <stddef.h>
 #include <stdint.h>

@@ -1,7 +1,7 @@
 #include "clients/c/client.h"
 
-#include "protocol/dtype.h"
-#include "protocol/limits.h"
+#include "protocol/base/dtype.h"
+#include "protocol/base/limits.h"
 
 #include <stdlib.h>
 #include <string.h>

@@ -1,7 +1,7 @@
 #include "clients/c/outline.h"
 
-#include "protocol/dtype.h"
-#include "protocol/size.h"
+#include "protocol/base/dtype.h"
+#include "protocol/base/size.h"
 
 #include <stdlib.h>
 #include <string.h>

@@ -1,7 +1,7 @@
 #include "clients/c/parcel.h"
 
-#include "protocol/limits.h"
-#include "protocol/size.h"
+#include "protocol/base/limits.h"
+#include "protocol/base/size.h"
 
 #include <stdlib.h>
 #include <string.h>

@@ -1,4 +1,4 @@
-#include "protocol/preset.h"
+#include "protocol/models/preset.h"
 
 #include "clients/c/client.h"
 

@@ -1,6 +1,6 @@
 #include "clients/c/sized.h"
 
-#include "protocol/size.h"
+#include "protocol/base/size.h"
 
 #include <string.h>
 

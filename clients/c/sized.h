@@ -2,7 +2,7 @@
 #ifndef CLIENTS_C_SIZED_H
 #define CLIENTS_C_SIZED_H
 
-#include "protocol/op.h"
+#include "protocol/ops/op.h"
 
 #include <recurd/recurd.h>
 

@@ -1,7 +1,7 @@
 #include "clients/c/split.h"
 
-#include "protocol/cut.h"
-#include "protocol/size.h"
+#include "protocol/base/size.h"
+#include "protocol/ops/cut.h"
 
 #include <string.h>
 

@@ -5,7 +5,7 @@
 #ifndef CLIENTS_C_SPLIT_H
 #define CLIENTS_C_SPLIT_H
 
-#include "protocol/command.h"
+#include "protocol/wire/command.h"
 
 struct piece {
     size_t first_row;

@@ -1,6 +1,6 @@
 /* Getting and setting a layer's state, its window and its spare bytes. */
 #include "clients/c/client.h"
-#include "protocol/dtype.h"
+#include "protocol/base/dtype.h"
 
 struct state_call {
     recurd_sequence *sequence;

@@ -1,6 +1,6 @@
 #include "clients/c/tether.h"
 
-#include "protocol/limits.h"
+#include "protocol/base/limits.h"
 
 #include <errno.h>
 #include <poll.h>

@@ -1,10 +1,10 @@
-/* The caller's side of protocol/tether.h. The client's lock guards a tether. */
+/* The caller's side of protocol/wire/tether.h. The client's lock guards a tether. */
 #ifndef CLIENTS_C_TETHER_H
 #define CLIENTS_C_TETHER_H
 
 #include "kernels/device.h"
-#include "protocol/command.h"
-#include "protocol/tether.h"
+#include "protocol/wire/command.h"
+#include "protocol/wire/tether.h"
 
 struct tether {
     int64_t references;

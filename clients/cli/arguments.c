@@ -1,6 +1,6 @@
 #include "clients/cli/arguments.h"
 
-#include "protocol/op.h"
+#include "protocol/ops/op.h"
 
 #include <math.h>
 #include <stdio.h>

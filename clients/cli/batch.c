@@ -3,7 +3,7 @@
 #include "clients/cli/arguments.h"
 #include "clients/cli/file.h"
 #include "clients/cli/target.h"
-#include "protocol/dtype.h"
+#include "protocol/base/dtype.h"
 
 #include <inttypes.h>
 #include <math.h>

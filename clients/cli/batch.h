@@ -3,8 +3,8 @@
 #define CLIENTS_CLI_BATCH_H
 
 #include "clients/cli/command.h"
-#include "protocol/op.h"
-#include "protocol/safetensors.h"
+#include "protocol/formats/safetensors.h"
+#include "protocol/ops/op.h"
 
 enum {
     BATCH_MAX_SEQUENCES = 65536

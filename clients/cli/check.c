@@ -2,8 +2,8 @@
 #include "clients/cli/arguments.h"
 #include "clients/cli/file.h"
 #include "clients/cli/print.h"
-#include "protocol/dtype.h"
-#include "protocol/state_file.h"
+#include "protocol/base/dtype.h"
+#include "protocol/formats/state_file.h"
 
 #include <dirent.h>
 #include <errno.h>

@@ -2,7 +2,7 @@
 #ifndef CLIENTS_CLI_COMMAND_H
 #define CLIENTS_CLI_COMMAND_H
 
-#include "protocol/error.h"
+#include "protocol/base/error.h"
 
 #include <jansson.h>
 #include <recurd/recurd.h>

@@ -2,9 +2,9 @@
 #include "clients/cli/arguments.h"
 #include "clients/cli/print.h"
 #include "clients/cli/samples.h"
-#include "protocol/address.h"
-#include "protocol/size.h"
-#include "protocol/tether.h"
+#include "protocol/base/size.h"
+#include "protocol/wire/address.h"
+#include "protocol/wire/tether.h"
 
 #include <errno.h>
 #include <stdarg.h>

@@ -1,7 +1,7 @@
 #include "clients/cli/handle.h"
 
 #include "clients/cli/arguments.h"
-#include "protocol/limits.h"
+#include "protocol/base/limits.h"
 
 #include <string.h>
 

@@ -1,7 +1,7 @@
 /* The commands that ask about the daemon: ping, info and stats. */
 #include "clients/cli/command.h"
 #include "clients/cli/print.h"
-#include "protocol/clock.h"
+#include "protocol/base/clock.h"
 
 static recurd_status ping(struct invocation *invocation, struct error *error)
 {

@@ -1,8 +1,8 @@
 /* The commands that manage models: presets, define and undefine. */
 #include "clients/cli/arguments.h"
 #include "clients/cli/print.h"
-#include "protocol/dtype.h"
-#include "protocol/limits.h"
+#include "protocol/base/dtype.h"
+#include "protocol/base/limits.h"
 
 #include <stdlib.h>
 #include <string.h>

@@ -1,7 +1,7 @@
 #include "clients/cli/print.h"
 
-#include "protocol/size.h"
-#include "protocol/text.h"
+#include "protocol/base/size.h"
+#include "protocol/base/text.h"
 
 #include <assert.h>
 #include <ctype.h>

@@ -6,7 +6,7 @@
 #ifndef CLIENTS_CLI_PRINT_H
 #define CLIENTS_CLI_PRINT_H
 
-#include "protocol/error.h"
+#include "protocol/base/error.h"
 
 #include <jansson.h>
 #include <stdbool.h>

@@ -2,7 +2,7 @@
 
 #include "clients/cli/arguments.h"
 #include "clients/cli/handle.h"
-#include "protocol/dtype.h"
+#include "protocol/base/dtype.h"
 
 #include <inttypes.h>
 #include <math.h>

@@ -2,8 +2,8 @@
 #include "clients/cli/arguments.h"
 #include "clients/cli/print.h"
 #include "clients/cli/samples.h"
-#include "protocol/clock.h"
-#include "protocol/size.h"
+#include "protocol/base/clock.h"
+#include "protocol/base/size.h"
 
 #include <math.h>
 #include <poll.h>

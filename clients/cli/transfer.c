@@ -3,7 +3,7 @@
 #include "clients/cli/file.h"
 #include "clients/cli/handle.h"
 #include "clients/cli/print.h"
-#include "protocol/state_file.h"
+#include "protocol/formats/state_file.h"
 
 #include <stdlib.h>
 

@@ -1,6 +1,6 @@
 /* Recording an event queues a job that notes the time and wakes whoever waits. */
 #include "kernels/cpu/cpu.h"
-#include "protocol/clock.h"
+#include "protocol/base/clock.h"
 
 #include <pthread.h>
 #include <sched.h>

@@ -1,7 +1,7 @@
 /* RWKV-7's key update on its own. */
 #include "kernels/cpu/cpu.h"
 #include "kernels/cpu/reader.h"
-#include "protocol/dtype.h"
+#include "protocol/base/dtype.h"
 
 enum {
     PIECE_CHANNELS = 1024,

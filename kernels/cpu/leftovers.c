@@ -4,7 +4,7 @@
  */
 #include "kernels/cpu/cpu.h"
 #include "kernels/cpu/reader.h"
-#include "protocol/dtype.h"
+#include "protocol/base/dtype.h"
 
 #include <string.h>
 

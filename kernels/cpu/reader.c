@@ -1,6 +1,6 @@
 #include "kernels/cpu/reader.h"
 
-#include "protocol/dtype.h"
+#include "protocol/base/dtype.h"
 
 #include <string.h>
 

@@ -1,7 +1,7 @@
 #include "kernels/cpu/recurrence.h"
 
 #include "kernels/cpu/rules.h"
-#include "protocol/dtype.h"
+#include "protocol/base/dtype.h"
 
 #include <string.h>
 

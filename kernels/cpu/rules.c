@@ -1,6 +1,6 @@
 #include "kernels/cpu/rules.h"
 
-#include "protocol/dtype.h"
+#include "protocol/base/dtype.h"
 
 #include <math.h>
 #include <string.h>

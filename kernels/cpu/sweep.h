@@ -17,7 +17,7 @@
 #define KERNELS_CPU_SWEEP_H
 
 #include "kernels/cpu/host.h"
-#include "protocol/op.h"
+#include "protocol/ops/op.h"
 
 #include <stdalign.h>
 

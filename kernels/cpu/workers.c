@@ -8,7 +8,7 @@
 
 #include "kernels/cpu/denormals.h"
 #include "kernels/cpu/host.h"
-#include "protocol/clock.h"
+#include "protocol/base/clock.h"
 
 #include <pthread.h>
 #include <sched.h>

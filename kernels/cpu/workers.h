@@ -7,7 +7,7 @@
 #ifndef KERNELS_CPU_WORKERS_H
 #define KERNELS_CPU_WORKERS_H
 
-#include "protocol/error.h"
+#include "protocol/base/error.h"
 
 #include <stdbool.h>
 #include <stddef.h>

@@ -2,7 +2,7 @@
 #ifndef KERNELS_REFERENCE_LENGTHS_H
 #define KERNELS_REFERENCE_LENGTHS_H
 
-#include "protocol/error.h"
+#include "protocol/base/error.h"
 
 #include <stdint.h>
 

@@ -1,7 +1,7 @@
 #include "kernels/reference/synth.h"
 
 #include "kernels/reference/parallel.h"
-#include "protocol/dtype.h"
+#include "protocol/base/dtype.h"
 
 #include <assert.h>
 #include <math.h>

@@ -9,7 +9,7 @@
 #ifndef KERNELS_REFERENCE_SYNTH_H
 #define KERNELS_REFERENCE_SYNTH_H
 
-#include "protocol/op.h"
+#include "protocol/ops/op.h"
 
 #include <recurd/types.h>
 #include <stddef.h>

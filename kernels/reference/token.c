@@ -1,6 +1,6 @@
 #include "kernels/reference/token.h"
 
-#include "protocol/dtype.h"
+#include "protocol/base/dtype.h"
 
 #include <math.h>
 

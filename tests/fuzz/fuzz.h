@@ -2,7 +2,7 @@
 #ifndef TESTS_FUZZ_FUZZ_H
 #define TESTS_FUZZ_FUZZ_H
 
-#include "protocol/error.h"
+#include "protocol/base/error.h"
 
 #include <assert.h>
 #include <stddef.h>

@@ -1,5 +1,5 @@
 /* The readers of config files and token files, from the bytes on. */
-#include "protocol/text_file.h"
+#include "protocol/base/text_file.h"
 #include "server/options.h"
 #include "server/tokens.h"
 #include "tests/fuzz/fuzz.h"

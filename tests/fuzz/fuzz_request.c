@@ -1,5 +1,5 @@
 /* The request decoder, and the checks of shapes and tensors that follow it. */
-#include "protocol/command.h"
+#include "protocol/wire/command.h"
 #include "tests/fuzz/fuzz.h"
 
 #include <stdlib.h>

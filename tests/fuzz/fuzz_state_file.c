@@ -1,5 +1,5 @@
 /* The state-file reader: whole, as an import reads, and in pieces, as the disk tier does. */
-#include "protocol/size.h"
+#include "protocol/base/size.h"
 #include "tests/fuzz/fuzz.h"
 #include "tests/fuzz/sample_slot.h"
 

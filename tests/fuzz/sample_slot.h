@@ -2,7 +2,7 @@
 #ifndef TESTS_FUZZ_SAMPLE_SLOT_H
 #define TESTS_FUZZ_SAMPLE_SLOT_H
 
-#include "protocol/state_file.h"
+#include "protocol/formats/state_file.h"
 
 enum {
     SAMPLE_LAYERS = 2,

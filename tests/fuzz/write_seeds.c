@@ -2,8 +2,8 @@
  * Writes seeds from the protocol's own tables, so that every command, field and operator has one.
  * They go into the folders request and state_file of the current one.
  */
-#include "protocol/command_table.h"
-#include "protocol/state_format.h"
+#include "protocol/formats/state_format.h"
+#include "protocol/wire/command_table.h"
 #include "tests/fuzz/sample_slot.h"
 
 #include <assert.h>

@@ -4,7 +4,7 @@
 #include "kernels/reference/accuracy.h"
 #include "kernels/reference/reference.h"
 #include "kernels/reference/synth.h"
-#include "protocol/dtype.h"
+#include "protocol/base/dtype.h"
 #include "tests/integration/tool.h"
 
 #include <stdlib.h>

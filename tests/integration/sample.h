@@ -2,7 +2,7 @@
 #ifndef TESTS_INTEGRATION_SAMPLE_H
 #define TESTS_INTEGRATION_SAMPLE_H
 
-#include "protocol/safetensors.h"
+#include "protocol/formats/safetensors.h"
 
 #include <stdbool.h>
 

@@ -1,7 +1,7 @@
 /* recurd-bench load: what it counts, checks and leaves behind. How fast anything is, is not tested.
  */
 #include "clients/bench/load/caller.h"
-#include "protocol/text_file.h"
+#include "protocol/base/text_file.h"
 #include "tests/integration/tool.h"
 
 #include <math.h>

@@ -2,7 +2,7 @@
  * Bad requests, sent past librecurd's own checks. Each gets an error that names its cause, and
  * afterwards the sequence that it named and its neighbour go on as if it had never come.
  */
-#include "protocol/limits.h"
+#include "protocol/base/limits.h"
 #include "tests/support/peer.h"
 #include "tests/support/session.h"
 

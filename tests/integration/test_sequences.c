@@ -1,6 +1,6 @@
 /* Models, sequences, their states, and the pool that they share. */
-#include "protocol/dtype.h"
-#include "protocol/limits.h"
+#include "protocol/base/dtype.h"
+#include "protocol/base/limits.h"
 #include "tests/support/chunk.h"
 #include "tests/support/session.h"
 

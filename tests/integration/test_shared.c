@@ -1,6 +1,6 @@
 /* Shared buffers: their limits, their bounds, and the order of a caller's stream and the daemon's.
  */
-#include "protocol/tether.h"
+#include "protocol/wire/tether.h"
 #include "tests/support/peer.h"
 #include "tests/support/route.h"
 #include "tests/support/session.h"

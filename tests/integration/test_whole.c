@@ -1,5 +1,5 @@
 /* The commands on whole sequences, as they are on the wire: their repeats, and their parcels. */
-#include "protocol/limits.h"
+#include "protocol/base/limits.h"
 #include "tests/support/peer.h"
 #include "tests/support/session.h"
 

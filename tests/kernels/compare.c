@@ -2,7 +2,7 @@
 
 #include "kernels/reference/accuracy.h"
 #include "kernels/reference/parallel.h"
-#include "protocol/dtype.h"
+#include "protocol/base/dtype.h"
 #include "tests/kernels/rig.h"
 
 #include <math.h>

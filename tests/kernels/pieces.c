@@ -1,6 +1,6 @@
 #include "tests/kernels/pieces.h"
 
-#include "protocol/dtype.h"
+#include "protocol/base/dtype.h"
 
 void pieces_launch(struct rig *rig, const struct advance *advance, struct advance_choice choice)
 {

@@ -1,7 +1,7 @@
 #include "tests/kernels/problem.h"
 
 #include "kernels/reference/reference.h"
-#include "protocol/dtype.h"
+#include "protocol/base/dtype.h"
 #include "tests/kernels/rig.h"
 
 #include <assert.h>

@@ -9,7 +9,7 @@
  *   RECURD_TEST_FULL     1 to run every operator in every type on the CPU too
  *   RECURD_TEST_VERBOSE  1 for a line about each run, not only those that fail
  */
-#include "protocol/dtype.h"
+#include "protocol/base/dtype.h"
 #include "tests/kernels/worker.h"
 #include "tests/support/testing.h"
 

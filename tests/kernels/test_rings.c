@@ -5,7 +5,7 @@
 #include "kernels/reference/accuracy.h"
 #include "kernels/reference/reference.h"
 #include "kernels/reference/synth.h"
-#include "protocol/dtype.h"
+#include "protocol/base/dtype.h"
 #include "tests/kernels/pieces.h"
 #include "tests/support/testing.h"
 

@@ -1,8 +1,8 @@
 #include "tests/kernels/trial.h"
 
 #include "kernels/reference/accuracy.h"
-#include "protocol/dtype.h"
-#include "protocol/size.h"
+#include "protocol/base/dtype.h"
+#include "protocol/base/size.h"
 #include "tests/kernels/compare.h"
 #include "tests/kernels/expectation.h"
 #include "tests/kernels/pieces.h"

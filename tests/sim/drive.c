@@ -1,6 +1,6 @@
 #include "tests/sim/drive.h"
 
-#include "protocol/size.h"
+#include "protocol/base/size.h"
 
 #include <assert.h>
 #include <errno.h>

@@ -1,7 +1,7 @@
 #include "tests/sim/sim.h"
 
 #include "cache/upkeep.h"
-#include "protocol/size.h"
+#include "protocol/base/size.h"
 
 #include <inttypes.h>
 #include <stdarg.h>

@@ -4,7 +4,7 @@
 
 #include "kernels/reference/accuracy.h"
 #include "kernels/reference/synth.h"
-#include "protocol/op.h"
+#include "protocol/ops/op.h"
 
 #include <recurd/recurd.h>
 

@@ -5,7 +5,7 @@
 #ifndef TESTS_SUPPORT_PEER_H
 #define TESTS_SUPPORT_PEER_H
 
-#include "protocol/command.h"
+#include "protocol/wire/command.h"
 #include "tests/support/chunk.h"
 
 enum {

@@ -1,7 +1,7 @@
 #include "tests/support/route.h"
 
-#include "protocol/dtype.h"
-#include "protocol/size.h"
+#include "protocol/base/dtype.h"
+#include "protocol/base/size.h"
 #include "tests/support/session.h"
 
 enum {

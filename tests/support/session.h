@@ -2,7 +2,7 @@
 #ifndef TESTS_SUPPORT_SESSION_H
 #define TESTS_SUPPORT_SESSION_H
 
-#include "protocol/op.h"
+#include "protocol/ops/op.h"
 #include "tests/support/daemon.h"
 #include "tests/support/testing.h"
 

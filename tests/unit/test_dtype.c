@@ -1,4 +1,4 @@
-#include "protocol/dtype.h"
+#include "protocol/base/dtype.h"
 #include "tests/support/testing.h"
 
 #include <float.h>

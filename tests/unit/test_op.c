@@ -1,5 +1,5 @@
 /* What follows from an operator's descriptor, apart from the refusals tested through the daemon. */
-#include "protocol/op.h"
+#include "protocol/ops/op.h"
 #include "tests/support/testing.h"
 
 static const struct op_shape shape = {OP_GATED_DELTA_RULE, 2, 6, 16, 24};

@@ -1,7 +1,7 @@
 /* The daemon's options, and sizes and addresses as people type them. */
-#include "protocol/address.h"
-#include "protocol/size.h"
-#include "protocol/text_file.h"
+#include "protocol/base/size.h"
+#include "protocol/base/text_file.h"
+#include "protocol/wire/address.h"
 #include "server/options.h"
 #include "tests/support/testing.h"
 

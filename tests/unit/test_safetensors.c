@@ -1,4 +1,4 @@
-#include "protocol/safetensors.h"
+#include "protocol/formats/safetensors.h"
 #include "tests/support/testing.h"
 
 #include <stdlib.h>

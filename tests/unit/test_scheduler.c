@@ -4,7 +4,7 @@
  */
 #include "cache/errands.h"
 #include "kernels/backend.h"
-#include "protocol/cut.h"
+#include "protocol/ops/cut.h"
 #include "server/buffers.h"
 #include "server/scheduler.h"
 #include "server/tiers.h"

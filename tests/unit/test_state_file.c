@@ -1,5 +1,5 @@
-#include "protocol/cargo.h"
-#include "protocol/state_file.h"
+#include "protocol/formats/cargo.h"
+#include "protocol/formats/state_file.h"
 #include "tests/support/testing.h"
 
 #include <math.h>

@@ -1,8 +1,8 @@
 /* The codec, on bytes written out by hand and on damaged ones. */
 #include "kernels/reference/synth.h"
-#include "protocol/command.h"
-#include "protocol/limits.h"
-#include "protocol/text.h"
+#include "protocol/base/limits.h"
+#include "protocol/base/text.h"
+#include "protocol/wire/command.h"
 #include "tests/support/testing.h"
 
 #include <stdlib.h>

@@ -1,6 +1,6 @@
 #include "clients/bench/cache/ceiling.h"
 
-#include "protocol/size.h"
+#include "protocol/base/size.h"
 
 #include <errno.h>
 #include <fcntl.h>

@@ -2,7 +2,7 @@
 #include "clients/bench/cache/trials.h"
 #include "clients/bench/commands.h"
 #include "clients/bench/flag.h"
-#include "protocol/size.h"
+#include "protocol/base/size.h"
 
 #include <stdlib.h>
 #include <string.h>

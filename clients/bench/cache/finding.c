@@ -1,6 +1,6 @@
 #include "clients/bench/cache/finding.h"
 
-#include "protocol/clock.h"
+#include "protocol/base/clock.h"
 
 #include <assert.h>
 #include <stdlib.h>

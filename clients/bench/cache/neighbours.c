@@ -4,7 +4,7 @@
  */
 #include "clients/bench/cache/trials.h"
 #include "clients/bench/load/latency.h"
-#include "protocol/clock.h"
+#include "protocol/base/clock.h"
 
 #include <pthread.h>
 

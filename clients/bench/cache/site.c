@@ -1,6 +1,6 @@
 #include "clients/bench/cache/site.h"
 
-#include "protocol/clock.h"
+#include "protocol/base/clock.h"
 
 #include <dirent.h>
 #include <errno.h>

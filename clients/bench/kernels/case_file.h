@@ -7,7 +7,7 @@
 #define CLIENTS_BENCH_KERNELS_CASE_FILE_H
 
 #include "kernels/reference/lengths.h"
-#include "protocol/op.h"
+#include "protocol/ops/op.h"
 
 enum {
     CASE_MAX_PEERS = 16,

@@ -3,7 +3,7 @@
 #ifndef CLIENTS_BENCH_KERNELS_CSV_H
 #define CLIENTS_BENCH_KERNELS_CSV_H
 
-#include "protocol/error.h"
+#include "protocol/base/error.h"
 
 #include <stdbool.h>
 

@@ -1,6 +1,6 @@
 #include "clients/bench/kernels/report.h"
 
-#include "protocol/dtype.h"
+#include "protocol/base/dtype.h"
 
 #include <math.h>
 #include <stdio.h>

@@ -2,8 +2,8 @@
 
 #include "clients/bench/flag.h"
 #include "clients/bench/kernels/timing.h"
-#include "protocol/dtype.h"
-#include "protocol/preset.h"
+#include "protocol/base/dtype.h"
+#include "protocol/models/preset.h"
 
 #include <getopt.h>
 #include <math.h>

@@ -1,7 +1,7 @@
 #include "clients/bench/kernels/workbench.h"
 
 #include "kernels/reference/synth.h"
-#include "protocol/dtype.h"
+#include "protocol/base/dtype.h"
 
 #include <math.h>
 #include <stdlib.h>

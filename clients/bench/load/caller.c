@@ -1,7 +1,7 @@
 #include "clients/bench/load/caller.h"
 
 #include "clients/bench/load/feed.h"
-#include "protocol/clock.h"
+#include "protocol/base/clock.h"
 
 #include <stdlib.h>
 

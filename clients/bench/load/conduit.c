@@ -1,6 +1,6 @@
 #include "clients/bench/load/conduit.h"
 
-#include "protocol/size.h"
+#include "protocol/base/size.h"
 
 #include <math.h>
 #include <stdlib.h>

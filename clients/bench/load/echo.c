@@ -1,7 +1,7 @@
 #include "clients/bench/load/echo.h"
 
 #include "clients/bench/socket_folder.h"
-#include "protocol/address.h"
+#include "protocol/wire/address.h"
 
 #include <errno.h>
 #include <nng/nng.h>

@@ -7,7 +7,7 @@
 #ifndef CLIENTS_BENCH_LOAD_ECHO_H
 #define CLIENTS_BENCH_LOAD_ECHO_H
 
-#include "protocol/error.h"
+#include "protocol/base/error.h"
 
 #include <stddef.h>
 

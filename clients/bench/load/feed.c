@@ -1,7 +1,7 @@
 #include "clients/bench/load/feed.h"
 
 #include "kernels/reference/synth.h"
-#include "protocol/clock.h"
+#include "protocol/base/clock.h"
 
 #include <inttypes.h>
 

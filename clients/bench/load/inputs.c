@@ -1,7 +1,7 @@
 #include "clients/bench/load/inputs.h"
 
 #include "kernels/reference/synth.h"
-#include "protocol/dtype.h"
+#include "protocol/base/dtype.h"
 
 #include <stdlib.h>
 #include <string.h>

@@ -2,7 +2,7 @@
 #ifndef CLIENTS_BENCH_LOAD_LATENCY_H
 #define CLIENTS_BENCH_LOAD_LATENCY_H
 
-#include "protocol/error.h"
+#include "protocol/base/error.h"
 
 #include <hdr/hdr_histogram.h>
 #include <jansson.h>

@@ -9,7 +9,7 @@
 #include "clients/bench/load/latency.h"
 #include "clients/bench/load/solo.h"
 #include "clients/bench/load/watch.h"
-#include "protocol/clock.h"
+#include "protocol/base/clock.h"
 
 #include <time.h>
 

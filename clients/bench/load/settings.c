@@ -1,7 +1,7 @@
 /* The flags of `recurd-bench load`. */
 #include "clients/bench/flag.h"
 #include "clients/bench/load/load.h"
-#include "protocol/preset.h"
+#include "protocol/models/preset.h"
 
 #include <math.h>
 #include <stdlib.h>

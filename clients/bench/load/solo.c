@@ -1,6 +1,6 @@
 #include "clients/bench/load/solo.h"
 
-#include "protocol/dtype.h"
+#include "protocol/base/dtype.h"
 
 enum {
     TIMEOUT_MS = 30000

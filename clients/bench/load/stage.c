@@ -5,7 +5,7 @@
 #include "clients/bench/load/caller.h"
 #include "clients/bench/load/tables.h"
 #include "clients/bench/load/watch.h"
-#include "protocol/clock.h"
+#include "protocol/base/clock.h"
 
 #include <math.h>
 #include <semaphore.h>

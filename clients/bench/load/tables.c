@@ -2,7 +2,7 @@
 
 #include "clients/bench/load/tally.h"
 #include "clients/bench/visit.h"
-#include "protocol/size.h"
+#include "protocol/base/size.h"
 
 #include <math.h>
 #include <string.h>

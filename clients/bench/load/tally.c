@@ -1,6 +1,6 @@
 #include "clients/bench/load/tally.h"
 
-#include "protocol/text.h"
+#include "protocol/base/text.h"
 
 #include <math.h>
 

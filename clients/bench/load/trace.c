@@ -2,7 +2,7 @@
 
 #include "clients/bench/kernels/csv.h"
 #include "clients/bench/load/trace_fields.h"
-#include "protocol/text_file.h"
+#include "protocol/base/text_file.h"
 
 #include <jansson.h>
 #include <stdlib.h>

@@ -2,7 +2,7 @@
 #ifndef CLIENTS_BENCH_LOAD_TRACE_H
 #define CLIENTS_BENCH_LOAD_TRACE_H
 
-#include "protocol/error.h"
+#include "protocol/base/error.h"
 
 #include <stdbool.h>
 #include <stdint.h>

@@ -2,7 +2,7 @@
 #ifndef CLIENTS_BENCH_LOAD_TRACE_FIELDS_H
 #define CLIENTS_BENCH_LOAD_TRACE_FIELDS_H
 
-#include "protocol/error.h"
+#include "protocol/base/error.h"
 
 #include <stdbool.h>
 

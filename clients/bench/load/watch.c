@@ -1,6 +1,6 @@
 #include "clients/bench/load/watch.h"
 
-#include "protocol/address.h"
+#include "protocol/wire/address.h"
 
 #include <dirent.h>
 #include <stdlib.h>

@@ -1,7 +1,7 @@
 #include "clients/bench/load/witness.h"
 
 #include "kernels/reference/reference.h"
-#include "protocol/dtype.h"
+#include "protocol/base/dtype.h"
 
 #include <stdlib.h>
 

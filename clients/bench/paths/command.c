@@ -3,7 +3,7 @@
 #include "clients/bench/flag.h"
 #include "clients/bench/paths/own_daemon.h"
 #include "clients/bench/paths/survey.h"
-#include "protocol/limits.h"
+#include "protocol/base/limits.h"
 
 #include <getopt.h>
 #include <stdlib.h>

@@ -3,7 +3,7 @@
 #define CLIENTS_BENCH_PATHS_OWN_DAEMON_H
 
 #include "clients/bench/socket_folder.h"
-#include "protocol/error.h"
+#include "protocol/base/error.h"
 
 #include <sys/types.h>
 

@@ -1,8 +1,8 @@
 #include "clients/bench/paths/run.h"
 
 #include "clients/bench/kernels/timing.h"
-#include "protocol/clock.h"
-#include "protocol/size.h"
+#include "protocol/base/clock.h"
+#include "protocol/base/size.h"
 
 #include <inttypes.h>
 #include <math.h>

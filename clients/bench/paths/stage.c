@@ -3,7 +3,7 @@
 #include "kernels/reference/accuracy.h"
 #include "kernels/reference/reference.h"
 #include "kernels/reference/synth.h"
-#include "protocol/dtype.h"
+#include "protocol/base/dtype.h"
 
 #include <stdlib.h>
 

@@ -1,7 +1,7 @@
 #include "clients/bench/paths/survey.h"
 
 #include "clients/bench/paths/routes.h"
-#include "protocol/text.h"
+#include "protocol/base/text.h"
 
 #include <inttypes.h>
 #include <math.h>

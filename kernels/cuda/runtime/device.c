@@ -1,6 +1,6 @@
 /* The device table on the CUDA runtime: memory, streams, events and graphs. */
 #include "kernels/cuda/runtime/gpu.h"
-#include "protocol/clock.h"
+#include "protocol/base/clock.h"
 
 #include <sched.h>
 #include <stdio.h>

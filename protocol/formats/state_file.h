@@ -1,0 +1,163 @@
+/*
+ * A state file: one sequence at rest, as safetensors. docs/cache.md gives the format. This module
+ * works on memory, and any thread may call it; reading and writing files is its callers' business.
+ *
+ *   header | the slot's image | attachments | token ids | drafts
+ *
+ * A stored file's header ends on a multiple of STATE_FILE_ALIGNMENT, and its data begins with the
+ * slot byte for byte, so that it can be read straight into pinned memory. An exported file has only
+ * the tensors. A reader finds them by name, and so takes both, and those that other tools wrote.
+ */
+#ifndef PROTOCOL_FORMATS_STATE_FILE_H
+#define PROTOCOL_FORMATS_STATE_FILE_H
+
+#include "protocol/formats/safetensors.h"
+#include "protocol/ops/op.h"
+
+enum {
+    STATE_FILE_VERSION = 1,
+    STATE_FILE_ALIGNMENT = 4096,
+    STATE_FILE_LENGTH_BYTES = SAFETENSORS_LENGTH_BYTES
+};
+
+/* Drafted tokens that wait for their commit. Only server/draft.c looks into the bytes. */
+struct state_draft {
+    int32_t tokens; /* 0 if there are none */
+    const void *data;
+    size_t bytes;
+};
+
+struct state_layer {
+    struct op_shape shape;
+    size_t offset; /* of its block in the image; these rise from layer to layer */
+    int64_t position;
+    struct state_draft draft;
+};
+
+/* A model's slot, and where one sequence stands in it. */
+struct state_slot {
+    const char *model;
+    const char *revision;
+    const struct state_layer *layers;
+    size_t layer_count;
+    size_t bytes;
+};
+
+struct state_contents {
+    struct state_slot slot;
+    const void *image; /* like all data here, it is read only by an export */
+    const char *id;    /* may be NULL, like the salt and the notes */
+    const char *salt;
+    const void *tokens; /* little-endian int32_t */
+    size_t token_count;
+    const struct safetensors_entry *attachments; /* under their own names */
+    size_t attachment_count;
+    json_t
+        *notes; /* an object of strings: metadata of the caller's own, which is checksummed too */
+};
+
+/* Writing */
+
+/* Makes the header of a stored file from data that passes by in pieces. */
+struct state_writer;
+
+/* Says how long the header and the data will be. The contents are not needed afterwards. */
+recurd_status state_writer_begin(const struct state_contents *contents,
+                                 struct state_writer **writer, size_t *header_bytes,
+                                 size_t *data_bytes, struct error *error);
+
+/* Takes the data's next bytes, in the order above. */
+void state_writer_feed(struct state_writer *writer, const void *data, size_t bytes);
+
+/* Fills in `header_bytes`, once all of the data has been fed. */
+recurd_status state_writer_finish(struct state_writer *writer, void *header, struct error *error);
+void state_writer_free(struct state_writer *writer);
+
+/* A whole file for the caller to free(). `dtype` is NULL to keep each state's own type. */
+recurd_status state_file_export(const struct state_contents *contents, bool v_first,
+                                const recurd_dtype *dtype, void **file, size_t *bytes,
+                                struct error *error);
+
+/* Reading. What is wrong with a file is RECURD_DAMAGED; a later version is RECURD_UNSUPPORTED. */
+
+struct state_file {
+    struct safetensors tensors; /* each entry's `offset` counts from the end of the header */
+    size_t header_bytes;
+    size_t data_bytes;
+
+    int32_t version;
+    const char *model;
+    const char *revision;
+    const char *id;   /* may be NULL */
+    const char *salt; /* likewise */
+    bool v_first;
+    size_t layer_count;
+    int64_t *positions;
+    int32_t *drafted;   /* each layer's count of drafted tokens */
+    size_t image_bytes; /* 0 unless the data begins with a slot's image */
+
+    json_t *operators; /* may be NULL */
+    json_t *checksums; /* NULL if it has none, which is never so for a file that recurd wrote */
+};
+
+/* From the first STATE_FILE_LENGTH_BYTES of a file of `file_bytes`: where its data starts. */
+recurd_status state_file_header_bytes(const void *start, size_t file_bytes, size_t *header_bytes,
+                                      struct error *error);
+
+/*
+ * Parses and checks the header, which is not needed afterwards, and that the file has the length
+ * that it calls for. After a failure there is nothing to free.
+ */
+recurd_status state_file_open(const void *header, size_t header_bytes, size_t file_bytes,
+                              struct state_file *file, struct error *error);
+void state_file_close(struct state_file *file);
+
+/* Checks one of the file's tensors, whose bytes are at `data`. */
+recurd_status state_file_verify(const struct state_file *file,
+                                const struct safetensors_entry *entry, const void *data,
+                                struct error *error);
+
+/* Checks each tensor as the last of its bytes passes by. The file must outlive it. */
+struct state_reader;
+
+recurd_status state_reader_begin(const struct state_file *file, struct state_reader **reader,
+                                 struct error *error);
+
+/* Takes the data's next bytes, from its start. */
+recurd_status state_reader_feed(struct state_reader *reader, const void *data, size_t bytes,
+                                struct error *error);
+void state_reader_free(struct state_reader *reader);
+
+/* Opens a file that is all in memory, and checks all of it. Its entries then have their data. */
+recurd_status state_file_parse(const void *bytes, size_t size, struct state_file *file,
+                               const void **data, struct error *error);
+
+/* RECURD_CONFLICT, naming both, if the file is of another model, revision or shape. */
+recurd_status state_file_check_slot(const struct state_file *file, const struct state_slot *slot,
+                                    struct error *error);
+
+/* For a file that passed that check: whether its data begins with this very slot's image. */
+bool state_file_has_image(const struct state_file *file, const struct state_slot *slot);
+
+/*
+ * Otherwise, and to import: makes the image from the tensors, whatever their layout and type. All
+ * else in it is zero, the positions too. RECURD_NON_FINITE if it would hold an infinity or a NaN.
+ */
+recurd_status state_file_make_image(const struct state_file *file, const void *data,
+                                    const struct state_slot *slot, void *image,
+                                    struct error *error);
+
+/* That of the layer which is furthest behind. */
+int64_t state_file_position(const struct state_file *file);
+
+/* These return NULL if the file has no such thing. */
+const struct safetensors_entry *state_file_tokens(const struct state_file *file);
+const struct safetensors_entry *state_file_draft(const struct state_file *file, size_t layer);
+
+/* The name of the attachment that one of `file->tensors` is, or NULL if it is none. */
+const char *state_file_attachment_name(const struct safetensors_entry *entry);
+
+/* Checks the file of a state directory that holds a model. It ends with the XXH3-64 of the rest. */
+recurd_status state_file_verify_model(const void *bytes, size_t size, struct error *error);
+
+#endif

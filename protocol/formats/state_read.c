@@ -1,0 +1,285 @@
+/* Opening a state file, and checking it on its own. */
+#include "protocol/base/limits.h"
+#include "protocol/formats/state_format.h"
+
+#include <stdlib.h>
+#include <string.h>
+
+static recurd_status as_damage(struct error *error)
+{
+    if (error->status == RECURD_INVALID)
+        error->status = RECURD_DAMAGED;
+    return error->status;
+}
+
+static recurd_status refuse_key(const char *key, const char *wanted, struct error *error)
+{
+    return error_set(error, RECURD_DAMAGED, "\"%s\" in its metadata is not %s", key, wanted);
+}
+
+/* NULL if the key is absent, or its text is not JSON. */
+static json_t *load(const struct state_file *file, const char *key)
+{
+    const char *text = safetensors_metadata(&file->tensors, key);
+    return text ? json_loads(text, JSON_DECODE_ANY | JSON_REJECT_DUPLICATES, NULL) : NULL;
+}
+
+/* -1 unless it is an integer of 0 or more. */
+static int64_t as_count(const json_t *value)
+{
+    return json_is_integer(value) && json_integer_value(value) >= 0 ? json_integer_value(value)
+                                                                    : -1;
+}
+
+static int64_t load_count(const struct state_file *file, const char *key)
+{
+    json_t *value = load(file, key);
+    const int64_t count = as_count(value);
+    json_decref(value);
+    return count;
+}
+
+static recurd_status read_identity(struct state_file *file, struct error *error)
+{
+    const struct safetensors *tensors = &file->tensors;
+    const char *format = safetensors_metadata(tensors, "format");
+    if (!format || strcmp(format, STATE_FORMAT) != 0)
+        return error_set(error, RECURD_DAMAGED,
+                         "it is safetensors, but not a state: its metadata lacks \"format\": "
+                         "\"" STATE_FORMAT "\"");
+    const int64_t version = load_count(file, "format_version");
+    if (version < 1 || version > INT32_MAX)
+        return refuse_key("format_version", "a version", error);
+    file->version = (int32_t)version;
+    file->model = safetensors_metadata(tensors, "model");
+    file->revision = safetensors_metadata(tensors, "revision");
+    file->id = safetensors_metadata(tensors, "id");
+    file->salt = safetensors_metadata(tensors, "salt");
+    return RECURD_OK;
+}
+
+static recurd_status compare_sum(const struct state_file *file, const char *name,
+                                 struct state_text sum, struct error *error)
+{
+    const char *recorded = json_string_value(json_object_get(file->checksums, name));
+    if (recorded && strcmp(recorded, sum.text) == 0)
+        return RECURD_OK;
+    const bool header = strcmp(name, STATE_METADATA) == 0;
+    return error_set(error, RECURD_DAMAGED,
+                     "%s%.64s does not match its checksum; to use a file that was edited on "
+                     "purpose, remove \"" STATE_CHECKSUMS "\" from its metadata",
+                     header ? "the header" : "tensor ", header ? "" : name);
+}
+
+/* Later versions keep this checksum, so that damage is never taken for one of them. */
+static recurd_status read_checksums(struct state_file *file, struct error *error)
+{
+    if (!safetensors_metadata(&file->tensors, STATE_CHECKSUMS))
+        return RECURD_OK;
+    file->checksums = load(file, STATE_CHECKSUMS);
+    if (!json_is_object(file->checksums))
+        return refuse_key(STATE_CHECKSUMS, "a JSON object", error);
+    json_t *metadata = json_object_get(file->tensors.header, STATE_METADATA);
+    return compare_sum(file, STATE_METADATA,
+                       state_format_sum_metadata(metadata, file->tensors.count), error);
+}
+
+static recurd_status read_description(struct state_file *file, struct error *error)
+{
+    if (file->version > STATE_FILE_VERSION)
+        return error_set(error, RECURD_UNSUPPORTED,
+                         "it has format version %d, but this recurd reads up to %d", file->version,
+                         STATE_FILE_VERSION);
+    if (!file->model)
+        return refuse_key("model", "there", error);
+    file->revision = file->revision ? file->revision : "";
+    const char *layout = safetensors_metadata(&file->tensors, "layout");
+    file->v_first = layout && strcmp(layout, "HVK") == 0;
+    if (!file->v_first && !(layout && strcmp(layout, "HKV") == 0))
+        return refuse_key("layout", "HKV or HVK", error);
+    const int64_t image_bytes = load_count(file, "image_bytes");
+    if (image_bytes > 0 && (size_t)image_bytes <= file->data_bytes)
+        file->image_bytes = (size_t)image_bytes;
+    return RECURD_OK;
+}
+
+static recurd_status read_layer(struct state_file *file, size_t layer, const json_t *positions,
+                                const json_t *drafts, struct error *error)
+{
+    const struct state_text name = state_format_name(layer, "state");
+    const int64_t drafted = drafts ? as_count(json_array_get(drafts, layer)) : 0;
+    file->positions[layer] = as_count(json_array_get(positions, layer));
+    if (file->positions[layer] < 0 || file->positions[layer] > INT64_MAX / 2)
+        return refuse_key("positions", "a list of counts below 2^62", error);
+    if (drafted < 0 || drafted > LIMIT_DRAFT_TOKENS ||
+        (drafted > 0 && !state_file_draft(file, layer)))
+        return refuse_key("drafted", "the length of each layer's draft", error);
+    file->drafted[layer] = (int32_t)drafted;
+    if (!json_object_get(file->tensors.header, name.text))
+        return error_set(error, RECURD_DAMAGED, "it has %zu positions, but no tensor %s",
+                         file->layer_count, name.text);
+    return RECURD_OK;
+}
+
+static recurd_status read_layers_from(struct state_file *file, const json_t *positions,
+                                      const json_t *drafts, struct error *error)
+{
+    file->layer_count = json_array_size(positions);
+    if (file->layer_count == 0 || file->layer_count > LIMIT_LAYERS)
+        return refuse_key("positions", "a list with each layer's position", error);
+    file->positions = calloc(file->layer_count, sizeof *file->positions);
+    file->drafted = calloc(file->layer_count, sizeof *file->drafted);
+    if (!file->positions || !file->drafted)
+        return error_set(error, RECURD_NO_MEMORY, "no memory to read a state file");
+    for (size_t layer = 0; layer < file->layer_count; layer++)
+        if (read_layer(file, layer, positions, drafts, error))
+            return error->status;
+    return RECURD_OK;
+}
+
+static recurd_status read_layers(struct state_file *file, struct error *error)
+{
+    json_t *positions = load(file, "positions");
+    json_t *drafts = load(file, "drafted");
+    const recurd_status status = read_layers_from(file, positions, drafts, error);
+    json_decref(positions);
+    json_decref(drafts);
+    file->operators = load(file, "operators");
+    return status;
+}
+
+static recurd_status check_tokens(const struct state_file *file, struct error *error)
+{
+    const struct safetensors_entry *tokens = state_file_tokens(file);
+    if (tokens && (strcmp(tokens->type, "I32") != 0 || tokens->rank != 1))
+        return error_set(error, RECURD_DAMAGED, STATE_TOKENS " is not a list of I32");
+    return RECURD_OK;
+}
+
+recurd_status state_file_header_bytes(const void *start, size_t file_bytes, size_t *header_bytes,
+                                      struct error *error)
+{
+    const size_t available =
+        file_bytes < STATE_FILE_LENGTH_BYTES ? file_bytes : STATE_FILE_LENGTH_BYTES;
+    return safetensors_header_bytes(start, available, file_bytes, header_bytes, error)
+               ? as_damage(error)
+               : RECURD_OK;
+}
+
+recurd_status state_file_open(const void *header, size_t header_bytes, size_t file_bytes,
+                              struct state_file *file, struct error *error)
+{
+    *file =
+        (struct state_file){.header_bytes = header_bytes, .data_bytes = file_bytes - header_bytes};
+    if (safetensors_parse_header(header, header_bytes, file_bytes, &file->tensors, error))
+        return as_damage(error);
+    if (read_identity(file, error) || read_checksums(file, error) ||
+        read_description(file, error) || read_layers(file, error) || check_tokens(file, error)) {
+        state_file_close(file);
+        return error->status;
+    }
+    return RECURD_OK;
+}
+
+void state_file_close(struct state_file *file)
+{
+    safetensors_free(&file->tensors);
+    free(file->positions);
+    free(file->drafted);
+    json_decref(file->operators);
+    json_decref(file->checksums);
+    *file = (struct state_file){0};
+}
+
+recurd_status state_file_verify(const struct state_file *file,
+                                const struct safetensors_entry *entry, const void *data,
+                                struct error *error)
+{
+    return file->checksums
+               ? compare_sum(file, entry->name, state_format_sum_tensor(entry, data), error)
+               : RECURD_OK;
+}
+
+struct state_reader {
+    const struct state_file *file;
+    struct state_summer summer;
+};
+
+recurd_status state_reader_begin(const struct state_file *file, struct state_reader **reader,
+                                 struct error *error)
+{
+    *reader = malloc(sizeof **reader);
+    if (!*reader)
+        return error_set(error, RECURD_NO_MEMORY, "no memory to read a state file");
+    (*reader)->file = file;
+    if (state_summer_begin(&(*reader)->summer, file->tensors.entries,
+                           file->checksums ? file->tensors.count : 0, error) == RECURD_OK)
+        return RECURD_OK;
+    state_reader_free(*reader);
+    *reader = NULL;
+    return error->status;
+}
+
+recurd_status state_reader_feed(struct state_reader *reader, const void *data, size_t bytes,
+                                struct error *error)
+{
+    const char *next = data;
+    struct state_text sum;
+    for (const struct safetensors_entry *entry;
+         (entry = state_summer_next(&reader->summer, &next, &bytes, &sum));)
+        if (compare_sum(reader->file, entry->name, sum, error))
+            return error->status;
+    return RECURD_OK;
+}
+
+void state_reader_free(struct state_reader *reader)
+{
+    if (reader)
+        state_summer_end(&reader->summer);
+    free(reader);
+}
+
+recurd_status state_file_parse(const void *bytes, size_t size, struct state_file *file,
+                               const void **data, struct error *error)
+{
+    size_t header_bytes = 0;
+    *file = (struct state_file){0};
+    if (safetensors_header_bytes(bytes, size, size, &header_bytes, error))
+        return as_damage(error);
+    if (state_file_open(bytes, header_bytes, size, file, error))
+        return error->status;
+    *data = (const char *)bytes + header_bytes;
+    for (size_t i = 0; i < file->tensors.count; i++) {
+        struct safetensors_entry *entry = &file->tensors.entries[i];
+        entry->data = (const char *)*data + entry->offset;
+        if (state_file_verify(file, entry, entry->data, error)) {
+            state_file_close(file);
+            return error->status;
+        }
+    }
+    return RECURD_OK;
+}
+
+int64_t state_file_position(const struct state_file *file)
+{
+    int64_t least = file->positions[0];
+    for (size_t layer = 1; layer < file->layer_count; layer++)
+        least = file->positions[layer] < least ? file->positions[layer] : least;
+    return least;
+}
+
+const struct safetensors_entry *state_file_tokens(const struct state_file *file)
+{
+    return safetensors_find(&file->tensors, STATE_TOKENS);
+}
+
+const struct safetensors_entry *state_file_draft(const struct state_file *file, size_t layer)
+{
+    return safetensors_find(&file->tensors, state_format_name(layer, "draft").text);
+}
+
+const char *state_file_attachment_name(const struct safetensors_entry *entry)
+{
+    const size_t length = strlen(STATE_ATTACHMENT_PREFIX);
+    return strncmp(entry->name, STATE_ATTACHMENT_PREFIX, length) == 0 ? entry->name + length : NULL;
+}

@@ -1,0 +1,26 @@
+/* Models by name: the recurrent layers of a known model, or of a Hugging Face config.json. */
+#ifndef PROTOCOL_MODELS_PRESET_H
+#define PROTOCOL_MODELS_PRESET_H
+
+#include "protocol/ops/op.h"
+
+/* A model's recurrent layers, which are all alike. Its attention layers are not counted. */
+struct preset {
+    struct op_shape shape; /* whole: with the convolution and the token shift that the model has */
+    int32_t layers;
+};
+
+/* The names of the known models, in turn, and then NULL. */
+const char *preset_name(size_t index);
+
+/*
+ * `source` is a known model, such as "qwen3.5-9b" or "Qwen/Qwen3.5-9B"; or the path of a
+ * config.json or of its folder; or, if it begins with '{', that file's text. A path that exists
+ * goes before a name.
+ */
+recurd_status preset_find(const char *source, struct preset *preset, struct error *error);
+
+/* The shape without its convolution and spare bytes. */
+struct op_shape preset_bare(const struct preset *preset);
+
+#endif
