@@ -1,8 +1,8 @@
 add_library(recurd_cache STATIC
-  adoption.c stored.c
-  budget.c buffer.c cache.c capture.c checkpoint.c declaration.c disk_read.c disk_write.c epochs.c
-  errand.c extents.c folder.c host.c image.c lease.c model.c model_file.c move.c pool.c prefix.c
-  reading.c receipt.c recovery.c registry.c residence.c rings.c room.c room_moves.c saving.c
-  sequence.c stats.c stop.c table.c tiering.c transfer.c upkeep.c)
+  ops/import_file.c disk/stored.c
+  memory/budget.c memory/buffer.c cache.c ops/capture.c objects/checkpoint.c ops/scheduled_checkpoint.c disk/disk_read.c disk/disk_write.c ops/epochs.c
+  engine/cache_op.c memory/extents.c disk/state_dir.c memory/host.c objects/snapshot.c ops/lease.c objects/model.c disk/model_file.c engine/io_request.c memory/pool.c objects/prefix.c
+  ops/reading.c objects/receipt.c disk/recovery.c objects/registry.c engine/residency.c memory/rings.c engine/evict.c engine/evict_copy.c ops/saving.c
+  objects/sequence.c stats.c ops/stop.c objects/table.c ops/tiering.c memory/transfer.c engine/maintenance.c)
 target_link_libraries(recurd_cache
   PUBLIC recurd_kernels recurd_protocol recurd_state_file PRIVATE deps::xxhash)

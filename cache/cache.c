@@ -1,7 +1,7 @@
 #include "cache/cache.h"
 
-#include "cache/errand.h"
-#include "cache/rings.h"
+#include "cache/engine/cache_op.h"
+#include "cache/memory/rings.h"
 
 #include <errno.h>
 #include <stdarg.h>

@@ -6,10 +6,10 @@
 #ifndef CACHE_CACHE_H
 #define CACHE_CACHE_H
 
-#include "cache/budget.h"
-#include "cache/host.h"
 #include "cache/io.h"
-#include "cache/sequence.h"
+#include "cache/memory/budget.h"
+#include "cache/memory/host.h"
+#include "cache/objects/sequence.h"
 #include "kernels/advance.h"
 
 enum {

@@ -2,7 +2,7 @@
 #ifndef SERVER_BUFFERS_H
 #define SERVER_BUFFERS_H
 
-#include "cache/buffer.h"
+#include "cache/memory/buffer.h"
 #include "server/job.h"
 
 struct buffer {

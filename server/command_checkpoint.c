@@ -1,5 +1,5 @@
 /* checkpoint, save, checkpoints and get_cargo. */
-#include "cache/declaration.h"
+#include "cache/ops/scheduled_checkpoint.h"
 #include "protocol/formats/cargo.h"
 #include "server/handover.h"
 #include "server/orders.h"

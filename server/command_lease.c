@@ -1,5 +1,5 @@
 /* lease and end_lease. Either may be sent again, after a time-out, to the same effect. */
-#include "cache/lease.h"
+#include "cache/ops/lease.h"
 #include "server/request.h"
 #include "server/server.h"
 #include "server/survey.h"

@@ -1,5 +1,5 @@
 /* list. If a page has leased sequences, their positions are first read from the device. */
-#include "cache/lease.h"
+#include "cache/ops/lease.h"
 #include "protocol/base/limits.h"
 #include "server/request.h"
 #include "server/server.h"

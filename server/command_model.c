@@ -1,5 +1,5 @@
 /* define, describe and undefine. */
-#include "cache/model_file.h"
+#include "cache/disk/model_file.h"
 #include "server/log.h"
 #include "server/orders.h"
 #include "server/server.h"

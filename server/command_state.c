@@ -2,7 +2,7 @@
  * get_state and set_state. Their work runs on the worker while the job holds the layer's ticket, so
  * it may read that layer's position and whether it is poisoned.
  */
-#include "cache/residence.h"
+#include "cache/engine/residency.h"
 #include "protocol/base/size.h"
 #include "server/orders.h"
 #include "server/server.h"

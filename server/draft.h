@@ -6,7 +6,7 @@
 #ifndef SERVER_DRAFT_H
 #define SERVER_DRAFT_H
 
-#include "cache/transfer.h"
+#include "cache/memory/transfer.h"
 #include "protocol/formats/state_file.h"
 #include "server/task.h"
 

@@ -1,6 +1,6 @@
 #include "server/job.h"
 
-#include "cache/residence.h"
+#include "cache/engine/residency.h"
 #include "server/request.h"
 
 #include <inttypes.h>

@@ -6,7 +6,7 @@
 #define SERVER_JOB_H
 
 #include "cache/cache.h"
-#include "cache/transfer.h"
+#include "cache/memory/transfer.h"
 #include "server/worker.h"
 
 struct job;

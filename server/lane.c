@@ -1,8 +1,8 @@
 #include "server/lane.h"
 
-#include "cache/declaration.h"
-#include "cache/residence.h"
-#include "cache/transfer.h"
+#include "cache/engine/residency.h"
+#include "cache/memory/transfer.h"
+#include "cache/ops/scheduled_checkpoint.h"
 #include "protocol/base/clock.h"
 #include "protocol/base/dtype.h"
 #include "protocol/base/size.h"

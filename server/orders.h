@@ -3,7 +3,7 @@
 #ifndef SERVER_ORDERS_H
 #define SERVER_ORDERS_H
 
-#include "cache/errands.h"
+#include "cache/ops/ops.h"
 #include "server/request.h"
 
 /* `epoch` may be 0. */

@@ -14,7 +14,7 @@
 #ifndef SERVER_REQUEST_H
 #define SERVER_REQUEST_H
 
-#include "cache/sequence.h"
+#include "cache/objects/sequence.h"
 #include "protocol/wire/command.h"
 #include "server/access.h"
 #include "server/admission.h"

@@ -1,6 +1,6 @@
 #include "server/server.h"
 
-#include "cache/errands.h"
+#include "cache/ops/ops.h"
 #include "protocol/base/size.h"
 #include "server/log.h"
 #include "server/supervisor.h"

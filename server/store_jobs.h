@@ -8,10 +8,10 @@
 #ifndef SERVER_STORE_JOBS_H
 #define SERVER_STORE_JOBS_H
 
-#include "cache/adoption.h"
+#include "cache/ops/import_file.h"
+#include "cache/remote/store.h"
 #include "protocol/base/limits.h"
 #include "server/worker.h"
-#include "store/store.h"
 
 enum {
     STORE_THREADS = 32,

@@ -1,6 +1,6 @@
 #include "server/survey.h"
 
-#include "cache/lease.h"
+#include "cache/ops/lease.h"
 #include "server/request.h"
 #include "server/server.h"
 

@@ -1,6 +1,6 @@
 #include "server/tethers.h"
 
-#include "cache/lease.h"
+#include "cache/ops/lease.h"
 #include "server/log.h"
 
 #include <errno.h>

@@ -1,7 +1,7 @@
 #include "server/tiers.h"
 
-#include "cache/recovery.h"
-#include "cache/upkeep.h"
+#include "cache/disk/recovery.h"
+#include "cache/engine/maintenance.h"
 #include "protocol/base/clock.h"
 #include "protocol/base/size.h"
 #include "server/log.h"

@@ -3,7 +3,7 @@
 #define SERVER_TIERS_H
 
 #include "cache/cache.h"
-#include "cache/transfer.h"
+#include "cache/memory/transfer.h"
 #include "server/options.h"
 #include "server/state_dir.h"
 #include "server/worker.h"

@@ -1,5 +1,5 @@
 /* A request is applied at most once, however often and over whatever connection it comes. */
-#include "cache/sequence.h"
+#include "cache/objects/sequence.h"
 #include "tests/support/peer.h"
 #include "tests/support/session.h"
 

@@ -1,6 +1,6 @@
 #include "tests/sim/machine.h"
 
-#include "cache/recovery.h"
+#include "cache/disk/recovery.h"
 #include "tests/sim/plain.h"
 
 #include <assert.h>

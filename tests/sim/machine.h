@@ -5,8 +5,8 @@
 #ifndef TESTS_SIM_MACHINE_H
 #define TESTS_SIM_MACHINE_H
 
-#include "cache/errands.h"
-#include "cache/move.h"
+#include "cache/engine/io_request.h"
+#include "cache/ops/ops.h"
 #include "tests/sim/drive.h"
 
 enum {

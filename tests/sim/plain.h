@@ -5,7 +5,7 @@
 #ifndef TESTS_SIM_PLAIN_H
 #define TESTS_SIM_PLAIN_H
 
-#include "cache/model.h"
+#include "cache/objects/model.h"
 #include "tests/sim/dice.h"
 
 enum {

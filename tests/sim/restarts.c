@@ -1,5 +1,5 @@
 /* Ends the cache in each way that a daemon can end, and checks what the next one finds. */
-#include "cache/residence.h"
+#include "cache/engine/residency.h"
 #include "tests/sim/sim.h"
 
 #include <inttypes.h>

@@ -1,7 +1,7 @@
 /* Stands in for the lanes and for attached callers: all that writes a slot, by the same rules. */
-#include "cache/declaration.h"
-#include "cache/lease.h"
-#include "cache/residence.h"
+#include "cache/engine/residency.h"
+#include "cache/ops/lease.h"
+#include "cache/ops/scheduled_checkpoint.h"
 #include "tests/sim/sim.h"
 
 #include <assert.h>

@@ -1,6 +1,6 @@
 #include "tests/sim/sim.h"
 
-#include "cache/upkeep.h"
+#include "cache/engine/maintenance.h"
 #include "protocol/base/size.h"
 
 #include <inttypes.h>

@@ -1,6 +1,6 @@
 /* What the cache chooses to keep, move and save, on a simulated machine whose clock is told. */
-#include "cache/residence.h"
-#include "cache/upkeep.h"
+#include "cache/engine/maintenance.h"
+#include "cache/engine/residency.h"
 #include "tests/sim/machine.h"
 #include "tests/sim/plain.h"
 #include "tests/support/testing.h"

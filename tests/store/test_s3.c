@@ -1,6 +1,6 @@
 /* The S3 client, against answers that a healthy server does not give. Addresses are only parsed. */
-#include "store/s3.h"
-#include "store/s3_keys.h"
+#include "cache/remote/s3/keys.h"
+#include "cache/remote/s3/s3.h"
 #include "tests/store/script.h"
 #include "tests/support/testing.h"
 

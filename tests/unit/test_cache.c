@@ -1,5 +1,5 @@
 /* The cache's bookkeeping: extents, receipts and the life of a deleted sequence. */
-#include "cache/errands.h"
+#include "cache/ops/ops.h"
 #include "kernels/reference/synth.h"
 #include "tests/support/testing.h"
 

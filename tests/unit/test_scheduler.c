@@ -2,7 +2,7 @@
  * What the scheduler launches, and when. The device is the CPU dressed as a GPU: it plans like one,
  * and holds back or fails its launches on demand.
  */
-#include "cache/errands.h"
+#include "cache/ops/ops.h"
 #include "kernels/backend.h"
 #include "protocol/ops/cut.h"
 #include "server/buffers.h"

@@ -1,0 +1,193 @@
+#include "cache/disk/disk.h"
+
+#include "cache/engine/cache_op.h"
+#include "protocol/base/size.h"
+
+#include <errno.h>
+#include <stdlib.h>
+#include <string.h>
+
+static recurd_status read_failure(const struct disk_file *file, int failure, struct error *error)
+{
+    return folder_failure(failure, "read", file->name.text, error);
+}
+
+recurd_status disk_open(const struct cache *cache, struct record_name name, struct disk_file *file,
+                        struct error *error)
+{
+    *file = (struct disk_file){cache, name};
+    const int failure = cache->io.open(cache->io.context, name.text, &file->bytes);
+    if (failure == ENOENT)
+        return error_set(error, RECURD_DAMAGED, "it is no longer there");
+    return read_failure(file, failure, error);
+}
+
+void disk_close(const struct disk_file *file)
+{
+    const struct cache_io *io = &file->cache->io;
+    io->finish(io->context);
+    io->close(io->context);
+}
+
+static int start_piece(const struct disk_file *file, char *piece, size_t offset, size_t end)
+{
+    const struct cache *cache = file->cache;
+    if (offset >= end)
+        return 0;
+    return cache->io.start_read(cache->io.context, piece,
+                                size_min(cache->config.piece_bytes, end - offset), offset);
+}
+
+/* Into the start of the staging buffer. */
+static recurd_status read_piece(const struct disk_file *file, size_t offset, size_t end,
+                                struct error *error)
+{
+    const struct cache *cache = file->cache;
+    const int failure = start_piece(file, cache->staging.base, offset, end);
+    return read_failure(file, failure ? failure : cache->io.finish(cache->io.context), error);
+}
+
+recurd_status disk_read(const struct disk_file *file, size_t offset, size_t bytes, void **data,
+                        struct error *error)
+{
+    const struct cache *cache = file->cache;
+    const size_t end = offset + bytes;
+    char *to = *data = malloc(bytes + 1);
+    if (!to)
+        return error_set(error, RECURD_NO_MEMORY, "no memory to read %s", file->name.text);
+    while (offset < end) {
+        const size_t skipped = offset % IO_ALIGNMENT;
+        const size_t count = size_min(cache->config.piece_bytes - skipped, end - offset);
+        if (read_piece(file, offset - skipped, end, error)) {
+            free(*data);
+            *data = NULL;
+            return error->status;
+        }
+        to = mempcpy(to, cache->staging.base + skipped, count);
+        offset += count;
+    }
+    return RECURD_OK;
+}
+
+recurd_status disk_read_header(const struct disk_file *file, struct state_file *state,
+                               struct error *error)
+{
+    const size_t first_bytes = size_min(file->bytes, IO_ALIGNMENT);
+    const char *start = file->cache->staging.base;
+    void *longer = NULL;
+    size_t bytes = 0;
+    *state = (struct state_file){0};
+    if (read_piece(file, 0, first_bytes, error) ||
+        state_file_header_bytes(start, file->bytes, &bytes, error) ||
+        (bytes > first_bytes && disk_read(file, 0, bytes, &longer, error)))
+        return error->status;
+    const recurd_status status =
+        state_file_open(longer ? longer : start, bytes, file->bytes, state, error);
+    free(longer);
+    if (status || (state->checksums && bytes % IO_ALIGNMENT == 0))
+        return status;
+    state_file_close(state);
+    return error_set(error, RECURD_DAMAGED, "its header is not one that the daemon wrote");
+}
+
+recurd_status disk_check_model(const struct state_file *state, const struct model *model,
+                               struct error *error)
+{
+    struct state_slot slot;
+    recurd_status status = model_describe_slot(model, NULL, NULL, &slot, error);
+    if (status == RECURD_OK && state_file_check_slot(state, &slot, error))
+        status = error->status = RECURD_DAMAGED;
+    if (status == RECURD_OK && !state_file_has_image(state, &slot))
+        status = error_set(error, RECURD_DAMAGED, "it is not laid out as its model's slots are");
+    free((void *)slot.layers);
+    return status;
+}
+
+/* The part of the move's span that lies in a piece, which holds the data from `offset` on. */
+static struct span overlap(const struct move *move, const char *piece, size_t offset, size_t bytes)
+{
+    const size_t from = offset > move->offset ? offset : move->offset;
+    const size_t to = size_min(offset + bytes, move->offset + move->spans[0].bytes);
+    if (from >= to)
+        return (struct span){0};
+    return (struct span){(char *)move->spans[0].to + (from - move->offset), piece + (from - offset),
+                         to - from};
+}
+
+/* Each tensor has its own checksum, so a slot can be read without its attachments. */
+static size_t needed_bytes(const struct move *move, size_t data_bytes)
+{
+    const size_t slot_bytes = move->source->model->slot_bytes;
+    return move->offset + move->spans[0].bytes <= slot_bytes ? slot_bytes : data_bytes;
+}
+
+static recurd_status stream_in(const struct errand *errand, const struct disk_file *file,
+                               size_t start, struct state_reader *reader, struct error *error)
+{
+    const struct cache *cache = errand->cache;
+    const size_t piece_bytes = cache->config.piece_bytes;
+    char *const pieces[] = {cache->staging.base, cache->staging.base + piece_bytes};
+    const size_t end = start + needed_bytes(&errand->move, file->bytes - start);
+    if (read_failure(file, start_piece(file, pieces[0], start, end), error))
+        return error->status;
+    for (size_t offset = start, i = 0; offset < end; offset += piece_bytes, i ^= 1) {
+        const size_t bytes = size_min(piece_bytes, end - offset);
+        if (read_failure(file, cache->io.finish(cache->io.context), error) ||
+            move_await(errand, RECURD_OK, error) ||
+            read_failure(file, start_piece(file, pieces[i ^ 1], offset + bytes, end), error) ||
+            move_queue_copy(errand, overlap(&errand->move, pieces[i], offset - start, bytes),
+                            error) ||
+            state_reader_feed(reader, pieces[i], bytes, error))
+            return error->status;
+    }
+    return RECURD_OK;
+}
+
+/* Checksums show that a file is intact. This shows that it has not been swapped for another. */
+static recurd_status check_identity(const struct state_file *state, const struct move *move,
+                                    struct error *error)
+{
+    const struct image *image = move->source;
+    if (disk_check_model(state, image->model, error))
+        return error->status;
+    if (disk_note(state, NOTE_EDITION) != move->record->edition || state->data_bytes < image->bytes)
+        return error_set(error, RECURD_DAMAGED, "another file has taken its place");
+    return RECURD_OK;
+}
+
+static recurd_status read_image(const struct errand *errand, const struct disk_file *file,
+                                struct error *error)
+{
+    struct state_file state;
+    struct state_reader *reader = NULL;
+    if (disk_read_header(file, &state, error))
+        return error->status;
+    const bool failed = check_identity(&state, &errand->move, error) ||
+                        state_reader_begin(&state, &reader, error) ||
+                        stream_in(errand, file, state.header_bytes, reader, error);
+    if (reader)
+        state_reader_free(reader);
+    state_file_close(&state);
+    return failed ? error->status : RECURD_OK;
+}
+
+recurd_status disk_read_image(struct errand *errand, struct error *error)
+{
+    const struct record *record = errand->move.record;
+    if (!record)
+        return error_set(error, RECURD_DAMAGED, "its file has been set aside");
+    struct disk_file file;
+    recurd_status status =
+        disk_open(errand->cache, folder_name(record->number, record->role), &file, error);
+    if (status == RECURD_OK) {
+        status = read_image(errand, &file, error);
+        disk_close(&file);
+    }
+    return status == RECURD_DAMAGED ? error_wrap(error, "%s is damaged", file.name.text) : status;
+}
+
+uint64_t disk_note(const struct state_file *state, const char *key)
+{
+    const char *text = safetensors_metadata(&state->tensors, key);
+    return text ? strtoull(text, NULL, 10) : 0;
+}

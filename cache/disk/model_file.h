@@ -1,0 +1,28 @@
+/*
+ * A model's files, either of which brings it back after a restart:
+ *
+ *   "recurd model 1\n" | its tenant | "\n" | the request that defined it | XXH3-64 of all that
+ */
+#ifndef CACHE_DISK_MODEL_FILE_H
+#define CACHE_DISK_MODEL_FILE_H
+
+#include "cache/engine/cache_op.h"
+
+size_t model_file_bytes(const struct model *model);
+
+/* A step: writes the files that `errand->model` lacks, as scratch. */
+recurd_status model_file_write(struct errand *errand);
+
+/* Has the next sweep give them their names. */
+void model_file_name(struct cache *cache, struct model *model);
+
+bool model_file_is_stored(const struct model *model);
+
+/* Where its next file is noted; NULL if it has them all. */
+struct record **model_file_vacancy(struct model *model);
+
+/* From the bytes of such a file, which are changed. What is wrong with them is RECURD_DAMAGED. */
+recurd_status model_file_parse(char *bytes, size_t length, struct model **model,
+                               struct error *error);
+
+#endif

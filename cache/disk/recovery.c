@@ -1,0 +1,189 @@
+#include "cache/disk/recovery.h"
+
+#include "cache/disk/model_file.h"
+#include "cache/disk/stored.h"
+#include "cache/engine/residency.h"
+#include "protocol/base/size.h"
+
+#include <errno.h>
+#include <stdlib.h>
+#include <string.h>
+
+struct found {
+    uint64_t number;
+    enum record_role role;
+};
+
+struct listing {
+    struct found *files;
+    size_t count;
+    size_t capacity;
+};
+
+static int visit(void *argument, const char *name)
+{
+    struct listing *listing = argument;
+    struct found found;
+    if (!folder_read_name(name, &found.number, &found.role))
+        return 0;
+    if (listing->count == listing->capacity) {
+        const size_t capacity = 2 * listing->capacity + 64;
+        struct found *files = reallocarray(listing->files, capacity, sizeof *files);
+        if (!files)
+            return ENOMEM;
+        *listing = (struct listing){files, listing->count, capacity};
+    }
+    listing->files[listing->count++] = found;
+    return 0;
+}
+
+/* Models first, and then in the order in which they were written. */
+static int compare(const void *left, const void *right)
+{
+    const struct found *a = left;
+    const struct found *b = right;
+    const int by_kind = (b->role == RECORD_MODEL) - (a->role == RECORD_MODEL);
+    return by_kind ? by_kind : (a->number > b->number) - (a->number < b->number);
+}
+
+static recurd_status recover_model(struct cache *cache, const struct disk_file *file,
+                                   struct record *record, struct error *error)
+{
+    void *bytes = NULL;
+    struct model *model = NULL;
+    const bool failed = disk_read(file, 0, file->bytes, &bytes, error) ||
+                        model_file_parse(bytes, file->bytes, &model, error) ||
+                        cache_define(cache, model, &model, error);
+    free(bytes);
+    if (failed && error->status != RECURD_CONFLICT)
+        return error->status;
+    if (failed || !model_file_vacancy(model))
+        return error_set(error, RECURD_DAMAGED, "another file defines a model of that name");
+    *model_file_vacancy(model) = record;
+    return RECURD_OK;
+}
+
+static recurd_status find_owner(struct cache *cache, struct model *model, const char *id,
+                                struct sequence **owner, struct error *error)
+{
+    if (!id)
+        return error_set(error, RECURD_DAMAGED, "it names no sequence");
+    if (cache_find(cache, model->tenant, id, owner, error) &&
+        cache_admit(cache, model, id, owner, error))
+        return error->status;
+    if ((*owner)->model != model)
+        return error_set(error, RECURD_DAMAGED, "sequence \"%.128s\" belongs to another model", id);
+    (*owner)->stored = true;
+    return RECURD_OK;
+}
+
+static recurd_status enlist(struct cache *cache, const struct stored *stored,
+                            struct checkpoint *checkpoint, struct record *record,
+                            struct error *error)
+{
+    struct sequence *owner = NULL;
+    if (record->role != RECORD_PREFIX &&
+        find_owner(cache, checkpoint->image->model, stored->state.id, &owner, error))
+        return error->status;
+    stored_attach(cache, stored, checkpoint, record);
+    checkpoint_set_record(cache, checkpoint, record);
+    checkpoint_list(cache, checkpoint, owner);
+    checkpoint_index(cache, checkpoint);
+    if (!owner && !checkpoint->indexed)
+        checkpoint_drop(cache, checkpoint);
+    return RECURD_OK;
+}
+
+static recurd_status recover_checkpoint(struct cache *cache, struct stored *stored,
+                                        struct record *record, struct error *error)
+{
+    const char *name = stored->state.model;
+    struct model *model = NULL;
+    if (cache_find_model(cache, stored_tenant(stored), name, &model, error))
+        return error_set(error, RECURD_DAMAGED, "its model \"%.128s\" has no file", name);
+    struct checkpoint *checkpoint = stored_describe(cache, model, stored, error);
+    const bool failed = !checkpoint || enlist(cache, stored, checkpoint, record, error);
+    checkpoint_release(cache, checkpoint);
+    return failed ? error->status : RECURD_OK;
+}
+
+static recurd_status recover_state(struct cache *cache, const struct disk_file *file,
+                                   struct record *record, struct error *error)
+{
+    struct stored stored;
+    const bool failed =
+        stored_read(file, &stored, error) || recover_checkpoint(cache, &stored, record, error);
+    stored_close(&stored);
+    return failed ? error->status : RECURD_OK;
+}
+
+static recurd_status recover_file(struct cache *cache, struct found found, struct error *error)
+{
+    struct folder *folder = &cache->folder;
+    const struct record_name name = folder_name(found.number, found.role);
+    struct record *record = folder_add(folder, found.number, found.role, 0, error);
+    if (!record)
+        return error->status;
+    struct disk_file file;
+    recurd_status status = disk_open(cache, name, &file, error);
+    if (status == RECURD_OK) {
+        folder_resize(folder, record, file.bytes);
+        if (found.role == RECORD_SCRATCH)
+            folder_discard(folder, record, RECORD_GONE);
+        else
+            status = found.role == RECORD_MODEL ? recover_model(cache, &file, record, error)
+                                                : recover_state(cache, &file, record, error);
+        disk_close(&file);
+    }
+    if (status == RECURD_OK)
+        return RECURD_OK;
+    folder_discard(folder, record, RECORD_DAMAGED); /* after a failure, no sweep will come */
+    if (status != RECURD_DAMAGED)
+        return status == RECURD_STORAGE ? status : error_wrap(error, "%s", name.text);
+    cache->counters.damaged_files++;
+    cache_warn(cache, "%s is damaged: %s; it is set aside as %s", name.text, error->message,
+               folder_name(found.number, RECORD_DAMAGED).text);
+    return RECURD_OK;
+}
+
+/* The disk fetches one batch of files while the batch before it is parsed. */
+static void expect_from(const struct cache_io *io, const struct listing *listing, size_t first)
+{
+    if (!io->expect || first >= listing->count)
+        return;
+    struct io_names files = {.count = size_min(listing->count - first, IO_MOST_EXPECTED)};
+    for (size_t i = 0; i < files.count; i++) {
+        const struct found *found = &listing->files[first + i];
+        memcpy(files.names[i], folder_name(found->number, found->role).text, IO_NAME_BYTES);
+    }
+    io->expect(io->context, &files);
+}
+
+/* What a killed daemon renamed is visible, but not yet safe from a power cut; hence the sync. */
+recurd_status recovery_run(struct cache *cache, struct error *error)
+{
+    const struct cache_io *io = &cache->io;
+    struct listing listing = {0};
+    recurd_status status = folder_failure(io->sync_folder(io->context), "sync", "it", error);
+    if (status == RECURD_OK)
+        status = folder_failure(io->list(io->context, visit, &listing), "list", "it", error);
+    if (listing.count > 0)
+        qsort(listing.files, listing.count, sizeof *listing.files, compare);
+    expect_from(io, &listing, 0);
+    for (size_t i = 0; status == RECURD_OK && i < listing.count; i++) {
+        if (i % IO_MOST_EXPECTED == 0)
+            expect_from(io, &listing, i + IO_MOST_EXPECTED);
+        if (listing.files[i].number > cache->folder.latest_number)
+            cache->folder.latest_number = listing.files[i].number;
+        if (listing.files[i].role != RECORD_DAMAGED)
+            status = recover_file(cache, listing.files[i], error);
+    }
+    free(listing.files);
+
+    int64_t cursor = 0;
+    for (struct sequence *each; (each = cache_next(cache, &cursor)) != NULL;) {
+        checkpoint_trim_saves(cache, each);
+        residence_reset(cache, each, TAILQ_LAST(&each->checkpoints, checkpoint_list));
+    }
+    return status;
+}

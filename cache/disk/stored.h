@@ -1,0 +1,28 @@
+/* A state file that the cache did not write in this run: all of it but the state itself. */
+#ifndef CACHE_DISK_STORED_H
+#define CACHE_DISK_STORED_H
+
+#include "cache/disk/disk.h"
+
+struct stored {
+    bool is_open;
+    struct state_file state;
+    struct prompt *tokens;      /* may be NULL */
+    struct state_draft *drafts; /* likewise */
+};
+
+/* For the disk's thread. `stored` must be closed even if this fails. */
+recurd_status stored_read(const struct disk_file *file, struct stored *stored, struct error *error);
+void stored_close(struct stored *stored);
+
+const char *stored_tenant(const struct stored *stored);
+
+/* An unlisted checkpoint, which takes the drafts, and whose image has no copy yet; or NULL. */
+struct checkpoint *stored_describe(struct cache *cache, struct model *model, struct stored *stored,
+                                   struct error *error);
+
+/* Makes `record` the copy of that checkpoint's image. */
+void stored_attach(struct cache *cache, const struct stored *stored, struct checkpoint *checkpoint,
+                   struct record *record);
+
+#endif

@@ -1,0 +1,121 @@
+#include "cache/objects/prefix.h"
+
+#include "cache/objects/checkpoint.h"
+
+#include <stdlib.h>
+#include <string.h>
+#include <xxhash.h>
+
+struct prompt *prompt_create(const void *ids, size_t count, const char *salt, struct error *error)
+{
+    salt = salt ? salt : "";
+    const size_t salt_bytes = strlen(salt) + 1;
+    struct prompt *tokens = malloc(sizeof *tokens + count * sizeof(int32_t) + salt_bytes);
+    if (!tokens) {
+        error_set(error, RECURD_NO_MEMORY, "no memory for %zu token ids", count);
+        return NULL;
+    }
+    *tokens = (struct prompt){.references = 1, .count = count};
+    tokens->salt = memcpy(tokens->ids + count, salt, salt_bytes);
+    if (count > 0)
+        memcpy(tokens->ids, ids, count * sizeof(int32_t));
+    return tokens;
+}
+
+struct prompt *prompt_retain(struct prompt *tokens)
+{
+    if (tokens)
+        tokens->references++;
+    return tokens;
+}
+
+void prompt_release(struct prompt *tokens)
+{
+    if (tokens && --tokens->references == 0)
+        free(tokens);
+}
+
+static bool begins(const struct prompt *start, const struct prompt *whole)
+{
+    return strcmp(start->salt, whole->salt) == 0 &&
+           memcmp(start->ids, whole->ids, start->count * sizeof(int32_t)) == 0;
+}
+
+bool prompt_equal(const struct prompt *a, const struct prompt *b)
+{
+    return a && b && a->count == b->count && begins(a, b);
+}
+
+static uint64_t first_hash(const struct prefixes *prefixes, const struct model *model,
+                           const struct prompt *tokens)
+{
+    return XXH3_64bits_withSeed(tokens->salt, strlen(tokens->salt),
+                                prefixes->seed + model->instance);
+}
+
+static uint64_t next_hash(uint64_t hash, int32_t id)
+{
+    hash = (hash ^ (uint32_t)id) * 0x9e3779b97f4a7c15U;
+    return hash ^ hash >> 32;
+}
+
+void prefixes_add(struct prefixes *prefixes, struct checkpoint *checkpoint)
+{
+    const struct prompt *tokens = checkpoint->tokens;
+    uint64_t hash = first_hash(prefixes, checkpoint->image->model, tokens);
+    for (size_t i = 0; i < tokens->count; i++)
+        hash = next_hash(hash, tokens->ids[i]);
+    table_add(&prefixes->table, &checkpoint->prefix_link, hash & prefixes->hash_mask);
+    prefixes->lengths[tokens->count % PREFIX_LENGTH_CLASSES]++;
+    checkpoint->indexed = true;
+}
+
+void prefixes_remove(struct prefixes *prefixes, struct checkpoint *checkpoint)
+{
+    table_remove(&prefixes->table, &checkpoint->prefix_link);
+    prefixes->lengths[checkpoint->tokens->count % PREFIX_LENGTH_CLASSES]--;
+    checkpoint->indexed = false;
+}
+
+/* From `link` on, the first entry of its hash that has this model and length. */
+static struct checkpoint *candidate(struct table_link *link, const struct model *model,
+                                    size_t length)
+{
+    for (; link; link = table_next(link)) {
+        struct checkpoint *entry = TABLE_ENTRY(link, struct checkpoint, prefix_link);
+        if (entry->image->model == model && entry->tokens->count == length)
+            return entry;
+    }
+    return NULL;
+}
+
+static struct checkpoint *longest_candidate(const struct prefixes *prefixes,
+                                            const struct model *model, const struct prompt *prompt,
+                                            size_t most)
+{
+    struct checkpoint *longest = NULL;
+    uint64_t hash = first_hash(prefixes, model, prompt);
+    for (size_t length = 1; length <= most; length++) {
+        hash = next_hash(hash, prompt->ids[length - 1]);
+        if (prefixes->lengths[length % PREFIX_LENGTH_CLASSES] == 0)
+            continue;
+        struct checkpoint *found =
+            candidate(table_first(&prefixes->table, hash & prefixes->hash_mask), model, length);
+        longest = found ? found : longest;
+    }
+    return longest;
+}
+
+/* Ids are compared once, for the longest candidate. Only a collision takes a second pass. */
+struct checkpoint *prefixes_find(const struct prefixes *prefixes, const struct model *model,
+                                 const struct prompt *prompt)
+{
+    struct checkpoint *found = longest_candidate(prefixes, model, prompt, prompt->count);
+    while (found && !begins(found->tokens, prompt)) {
+        const size_t length = found->tokens->count;
+        found = candidate(table_next(&found->prefix_link), model, length);
+        if (!found)
+            found = longest_candidate(prefixes, model, prompt, length - 1);
+    }
+    return found;
+}

@@ -1,0 +1,182 @@
+/*
+ * A sequence, and the order of the work on each of its layers. Loop thread only, except that the
+ * id and the model never change, and that the slot stays while a turn that needs it lasts.
+ *
+ * A change is first promised, which moves the counts that the next request is checked against, and
+ * later applied. Work takes a ticket when it is accepted, and runs when the ticket is served. All
+ * of a request's tickets are taken at once, so requests never wait for each other in a circle.
+ */
+#ifndef CACHE_OBJECTS_SEQUENCE_H
+#define CACHE_OBJECTS_SEQUENCE_H
+
+#include "cache/objects/checkpoint.h"
+#include "cache/objects/receipt.h"
+
+enum {
+    SEQUENCE_RECEIPTS = 8 /* a layer recognises repeats of this many of its latest changes */
+};
+
+/* Where a layer will stand when all that was accepted is done. */
+struct promise {
+    int64_t position;
+    int64_t changes;
+    uint64_t tag; /* of the latest change */
+};
+
+struct sequence_layer {
+    int64_t position;
+    int64_t changes;
+    recurd_status fault;      /* RECURD_POISONED or RECURD_LOST if it has no usable state */
+    bool owes;                /* a declared checkpoint has yet to get its copy of this layer */
+    struct state_draft draft; /* owned */
+
+    struct promise promised;
+    uint64_t next_ticket;
+    uint64_t serving;
+    uint64_t listed_in; /* the latest advance that named it, to notice one that does so twice */
+    struct receipt *receipts[SEQUENCE_RECEIPTS];
+};
+
+/* cache/ops/lease.h moves a sequence through these. */
+enum lease_phase {
+    LEASE_NONE,
+    LEASE_ASKED, /* the holder has not been told the slot yet */
+    LEASE_HELD,
+    LEASE_RETURNED /* the holder's work is over, and the positions are being read */
+};
+
+struct lease {
+    LIST_ENTRY(sequence) link;
+    enum lease_phase phase;
+    uint64_t holder;
+};
+
+/*
+ * Its state is in its slot if it is resident. Otherwise it is its base, or all zero if it has none.
+ * cache/engine/residency.h moves it between these.
+ */
+struct sequence {
+    struct table_link link; /* by tenant and id */
+    char *id;
+    uint64_t epoch; /* never 0 */
+    struct model *model;
+    int32_t number; /* its place in listings */
+    bool deleted;   /* it cannot be found, and goes once no ticket or errand is left */
+    int64_t tickets_out;
+    int32_t errands;
+    int32_t faulty_layers;
+    int32_t drafted_layers;
+    int32_t owing_layers;
+    struct lease lease;
+    struct receipt *receipt; /* of the request that gave it its epoch; may be NULL */
+
+    bool resident;
+    bool pinned;
+    bool fixed; /* it is counted as unable to leave the device */
+    struct slot slot;
+    struct image *base;
+    struct checkpoint *mirror; /* one of its own that equals its state, if that is known */
+    struct errand *attendant;  /* has the turn on every layer */
+    bool summoned;             /* an errand is bringing it in for work that waits */
+    bool loading;              /* a slot is being filled for it */
+
+    /* If not RECURD_OK, its state could not be had, and all that holds a ticket fails. */
+    recurd_status halt;
+    char *halt_message; /* may be NULL */
+
+    struct checkpoint_list checkpoints;
+    struct checkpoint_list declarations; /* by position */
+    int32_t checkpoint_count;
+    bool stored;             /* a file may have its name, or may get it back in a power cut */
+    bool owed_to_store;      /* its latest save has yet to be uploaded */
+    int32_t saves_under_way; /* that have left their turn */
+
+    uint64_t used; /* the cache's count of uses, when this last was */
+    int64_t used_ms;
+    TAILQ_ENTRY(sequence) use_link;
+    TAILQ_ENTRY(sequence) resident_link;
+
+    struct sequence_list *save_list; /* NULL, or where it waits for an automatic save */
+    TAILQ_ENTRY(sequence) save_link;
+    int64_t unsaved_since_ms;
+    int64_t saved_position;
+
+    struct sequence_layer layers[];
+};
+
+TAILQ_HEAD(sequence_list, sequence);
+
+/* RECURD_STALE if `epoch` is neither 0 nor the sequence's. */
+recurd_status sequence_check_epoch(const struct sequence *sequence, uint64_t epoch,
+                                   struct error *error);
+
+/* RECURD_CONFLICT if it belongs to another. */
+recurd_status sequence_check_model(const struct sequence *sequence, const struct model *model,
+                                   struct error *error);
+
+/* RECURD_LEASED unless the daemon may touch the slot. */
+recurd_status sequence_check_unleased(const struct sequence *sequence, struct error *error);
+
+/* The fault of one layer, and of any. */
+recurd_status sequence_check_layer_sound(const struct sequence *sequence, int32_t layer,
+                                         struct error *error);
+recurd_status sequence_check_sound(const struct sequence *sequence, struct error *error);
+
+/* RECURD_STALE unless the claim matches what has been promised. */
+recurd_status sequence_check_claim(const struct sequence *sequence, int32_t layer,
+                                   const struct claim *claim, struct error *error);
+
+/* The same for a claim on every layer: its changes are their sum, and all in it is optional. */
+recurd_status sequence_check_whole_claim(const struct sequence *sequence, const struct claim *claim,
+                                         struct error *error);
+
+/* RECURD_NOT_WHOLE unless every layer stands at one position. Drafts are not looked at. */
+recurd_status sequence_check_level(const struct sequence *sequence, struct error *error);
+
+/* Whether it will be whole and sound when all that was accepted is done. */
+bool sequence_will_be_whole(const struct sequence *sequence);
+
+recurd_status sequence_check_halt(const struct sequence *sequence, struct error *error);
+
+/* Fails all that holds a ticket, or takes one before the last is back. */
+void sequence_halt(struct sequence *sequence, const struct error *cause);
+
+/* The receipt of the same request, if that made the change that this claim asks for; or NULL. */
+struct receipt *sequence_find_receipt(const struct sequence *sequence, int32_t layer,
+                                      const struct claim *claim, uint64_t digest);
+
+/* Promises one more change. Returns the promise before it, which may be put back to undo this. */
+struct promise sequence_promise(struct sequence *sequence, int32_t layer, int64_t position,
+                                uint64_t tag);
+
+/* Files the receipt of the change that followed `changes` others. */
+void sequence_keep_receipt(struct sequence *sequence, int32_t layer, int64_t changes,
+                           struct receipt *receipt);
+
+/* cache_return_ticket() ends the turn. */
+uint64_t sequence_take_ticket(struct sequence *sequence, int32_t layer);
+
+static inline bool sequence_is_serving(const struct sequence *sequence, int32_t layer,
+                                       uint64_t ticket)
+{
+    return sequence->layers[layer].serving == ticket;
+}
+
+void sequence_set_fault(struct sequence *sequence, int32_t layer, recurd_status fault);
+
+/* Takes `draft`, whose data came from malloc(), in place of any that the layer has. */
+void sequence_set_draft(struct cache *cache, struct sequence *sequence, int32_t layer,
+                        struct state_draft draft);
+
+/* Leaves the layer without a draft. The caller frees the data. */
+struct state_draft sequence_take_draft(struct cache *cache, struct sequence *sequence,
+                                       int32_t layer);
+void sequence_drop_drafts(struct cache *cache, struct sequence *sequence);
+
+/* The fastest that holds its state; TIER_NONE for a state that is all zero and lies nowhere. */
+enum tier sequence_tier(const struct sequence *sequence);
+
+struct standing sequence_standing(const struct sequence *sequence, int32_t layer);
+struct list_entry sequence_summary(const struct sequence *sequence);
+
+#endif

@@ -1,0 +1,91 @@
+#include "cache/ops/lease.h"
+
+#include "cache/engine/maintenance.h"
+#include "cache/ops/ops.h"
+#include "cache/ops/scheduled_checkpoint.h"
+
+#include <assert.h>
+
+void lease_ask(struct cache *cache, struct sequence *sequence, uint64_t holder)
+{
+    assert(sequence->lease.phase == LEASE_NONE);
+    sequence->lease = (struct lease){.phase = LEASE_ASKED, .holder = holder};
+    LIST_INSERT_HEAD(&cache->leased, sequence, lease.link);
+    cache->lease_count++;
+    budget_note_fixed(cache, sequence);
+}
+
+void lease_grant(struct cache *cache, struct sequence *sequence)
+{
+    assert(sequence->resident);
+    sequence->lease.phase = LEASE_HELD;
+    sequence->mirror = NULL;
+    sequence_drop_drafts(cache, sequence);
+    declaration_abandon_all(cache, sequence);
+}
+
+void lease_observe(struct sequence *sequence, const struct advance_progress *progress)
+{
+    for (int32_t layer = 0; layer < sequence->model->layer_count; layer++) {
+        struct sequence_layer *track = &sequence->layers[layer];
+        track->position = track->promised.position = progress[layer].position;
+        if (progress[layer].non_finite)
+            sequence_set_fault(sequence, layer, RECURD_POISONED);
+    }
+}
+
+void lease_cancel(struct cache *cache, struct sequence *sequence)
+{
+    LIST_REMOVE(sequence, lease.link);
+    sequence->lease = (struct lease){0};
+    cache->lease_count--;
+    budget_note_fixed(cache, sequence);
+    cache_touch(cache, sequence);
+}
+
+/* The slot may hold half of a step, so neither its states nor its positions can be believed. */
+static void lose(struct cache *cache, struct sequence *sequence)
+{
+    for (int32_t layer = 0; layer < sequence->model->layer_count; layer++)
+        sequence_set_fault(sequence, layer, RECURD_LOST);
+    if (checkpoint_before(sequence, INT64_MAX))
+        cache_fall_back(cache, sequence);
+}
+
+void lease_end(struct cache *cache, struct sequence *sequence,
+               const struct advance_progress *progress)
+{
+    lease_cancel(cache, sequence);
+    if (!progress) {
+        lose(cache, sequence);
+        return;
+    }
+    lease_observe(sequence, progress);
+    for (int32_t layer = 0; layer < sequence->model->layer_count; layer++) {
+        sequence_promise(sequence, layer, progress[layer].position, 0);
+        sequence->layers[layer].changes++;
+    }
+    upkeep_note_write(cache, sequence);
+    upkeep_note_rest(cache, sequence, 0);
+}
+
+bool lease_any_of(const struct cache *cache, uint64_t holder)
+{
+    const struct sequence *sequence = LIST_FIRST(&cache->leased);
+    while (sequence && sequence->lease.holder != holder)
+        sequence = LIST_NEXT(sequence, lease.link);
+    return sequence != NULL;
+}
+
+int64_t lease_forfeit_all(struct cache *cache, uint64_t holder)
+{
+    int64_t lost = 0;
+    for (struct sequence *sequence = LIST_FIRST(&cache->leased), *next; sequence; sequence = next) {
+        next = LIST_NEXT(sequence, lease.link);
+        if (sequence->lease.holder == holder && sequence->lease.phase == LEASE_HELD) {
+            lease_end(cache, sequence, NULL);
+            lost++;
+        }
+    }
+    return lost;
+}

@@ -1,0 +1,58 @@
+#include "cache/remote/json_object.h"
+
+#include "cache/remote/label.h"
+
+#include <stdlib.h>
+#include <string.h>
+
+recurd_status record_read(struct s3 *s3, struct record *record, struct error *error)
+{
+    record_free(record);
+    struct s3_object object;
+    const recurd_status status = s3_get(s3, record->key, &object, error);
+    if (status)
+        return status == RECURD_NOT_FOUND ? RECURD_OK : status;
+    record->fields = json_loadb(object.bytes, object.length, 0, NULL);
+    memcpy(record->etag, object.etag, sizeof record->etag);
+    free(object.bytes);
+    const json_int_t format = json_integer_value(json_object_get(record->fields, "format"));
+    if (format > RECORD_FORMAT)
+        return error_set(error, RECURD_UNSUPPORTED,
+                         "the store's %s is of format %lld, which needs a newer recurd",
+                         record->key, format);
+    if (format < 1 || !*record->etag)
+        return error_set(error, RECURD_DAMAGED, "the store's %s is not what recurd wrote",
+                         record->key);
+    return RECURD_OK;
+}
+
+void record_free(struct record *record)
+{
+    json_decref(record->fields);
+    record->fields = NULL;
+    *record->etag = '\0';
+}
+
+/* An ETag follows from the content, so the stamp keeps an old one from ever matching again. */
+recurd_status record_write(struct s3 *s3, const struct record *record, json_t *changes,
+                           struct error *error)
+{
+    const struct label stamp = label_draw();
+    json_t *fields = json_pack("{si ss}", "format", RECORD_FORMAT, "stamp", stamp.text);
+    const bool merged =
+        json_object_update_new(fields, changes) == 0 &&
+        (!record->fields || json_object_update_missing(fields, record->fields) == 0);
+    char *text = merged ? json_dumps(fields, 0) : NULL;
+    json_decref(fields);
+    const recurd_status status = text
+                                     ? s3_put(s3, record->key, text, record->etag, error)
+                                     : error_set(error, RECURD_NO_MEMORY, "no memory for a record");
+    free(text);
+    return status;
+}
+
+const char *record_text(const struct record *record, const char *name)
+{
+    const char *text = json_string_value(json_object_get(record->fields, name));
+    return text ? text : "";
+}

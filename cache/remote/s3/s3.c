@@ -1,0 +1,104 @@
+#include "cache/remote/s3/request.h"
+#include "protocol/base/clock.h"
+
+#include <stdlib.h>
+#include <string.h>
+
+recurd_status s3_open(const struct s3_address *address, int64_t timeout_ms, struct s3 **opened,
+                      struct error *error)
+{
+    struct s3 *s3 = calloc(1, sizeof *s3);
+    if (!s3)
+        return error_set(error, RECURD_NO_MEMORY, "no memory for the store's client");
+    s3->address = *address;
+    s3->timeout_ms = timeout_ms;
+    s3->keys_read_ns = clock_now_ns();
+    if (s3_keys_find(&s3->keys, error) || http_open(&s3->http, error)) {
+        free(s3);
+        return error->status;
+    }
+    uv_mutex_init(&s3->keys_lock);
+    *opened = s3;
+    return RECURD_OK;
+}
+
+void s3_close(struct s3 *s3)
+{
+    http_close(s3->http);
+    uv_mutex_destroy(&s3->keys_lock);
+    free(s3);
+}
+
+void s3_cancel(struct s3 *s3)
+{
+    http_cancel(s3->http);
+}
+
+struct s3_counts s3_count(const struct s3 *s3)
+{
+    return (struct s3_counts){s3->requests, s3->retries, s3->sent_bytes, s3->received_bytes};
+}
+
+recurd_status s3_get(struct s3 *s3, const char *key, struct s3_object *object, struct error *error)
+{
+    struct s3_request request = {"GET", key, .keep_body = true};
+    const recurd_status status = s3_run(s3, &request, 1, error);
+    *object = request.answer;
+    return status;
+}
+
+recurd_status s3_put(struct s3 *s3, const char *key, const char *text, const char *expected,
+                     struct error *error)
+{
+    return s3_run(s3, &(struct s3_request){"PUT", key, .text = text, .expected = expected}, 1,
+                  error);
+}
+
+recurd_status s3_delete(struct s3 *s3, const char *key, const char *expected, struct error *error)
+{
+    const recurd_status status =
+        s3_run(s3, &(struct s3_request){"DELETE", key, .expected = expected}, 1, error);
+    return status == RECURD_NOT_FOUND ? RECURD_OK : status;
+}
+
+static recurd_status expect_refusal(struct s3 *s3, const char *key, const char *expected,
+                                    struct error *error)
+{
+    const recurd_status status = s3_put(s3, key, "refused", expected, error);
+    if (status)
+        return status == RECURD_CONFLICT ? RECURD_OK : status;
+    return error_set(error, RECURD_UNSUPPORTED,
+                     "%s ignores %s on writes, so two daemons could overwrite each other's "
+                     "saves; use a server that honours conditional writes",
+                     s3->address.bucket_url, *expected ? "If-Match" : "If-None-Match");
+}
+
+/* A conflict here is with the write's own first try, or else the reading back shows it. */
+static recurd_status expect_write(struct s3 *s3, const char *key, const char *text,
+                                  const char *expected, struct s3_object *object,
+                                  struct error *error)
+{
+    const recurd_status status = s3_put(s3, key, text, expected, error);
+    if ((status && status != RECURD_CONFLICT) || s3_get(s3, key, object, error))
+        return error->status;
+    const bool kept = object->bytes && strcmp(object->bytes, text) == 0 && *object->etag;
+    free(object->bytes);
+    return kept ? RECURD_OK
+                : error_set(error, RECURD_UNSUPPORTED,
+                            "%s does not give back a conditional write, with an ETag, at once",
+                            s3->address.bucket_url);
+}
+
+recurd_status s3_probe(struct s3 *s3, const char *key, struct error *error)
+{
+    struct s3_object first = {0};
+    struct s3_object second = {0};
+    if (expect_write(s3, key, "first", "", &first, error))
+        return error->status;
+    const bool failed = expect_refusal(s3, key, "", error) ||
+                        expect_write(s3, key, "second", first.etag, &second, error) ||
+                        expect_refusal(s3, key, first.etag, error);
+    struct error later;
+    const recurd_status deleted = s3_delete(s3, key, NULL, failed ? &later : error);
+    return failed ? error->status : deleted;
+}

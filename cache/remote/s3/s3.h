@@ -1,0 +1,89 @@
+/*
+ * A client of one prefix of an S3-compatible bucket. Keys are relative to that prefix. Calls block,
+ * and any number of threads may make them, but never the daemon's loop.
+ *
+ * Broken connections, throttling and server errors are retried with back-off. RECURD_NOT_FOUND
+ * means that there is no such object, RECURD_CONFLICT that a condition did not hold, and
+ * RECURD_STORAGE that the store could not be reached or refused: a write may then have happened.
+ */
+#ifndef CACHE_REMOTE_S3_S3_H
+#define CACHE_REMOTE_S3_S3_H
+
+#include "cache/remote/s3/address.h"
+
+#include <stdint.h>
+
+enum {
+    S3_KEY_BYTES = 256,
+    S3_ETAG_BYTES = 128,
+    S3_PART_BYTES = 8 << 20
+};
+
+struct s3;
+
+/* Sends nothing. A request on which no byte moves for `timeout_ms` is given up. */
+recurd_status s3_open(const struct s3_address *address, int64_t timeout_ms, struct s3 **opened,
+                      struct error *error);
+void s3_close(struct s3 *s3);
+
+/* Makes every call fail at once, those under way too. */
+void s3_cancel(struct s3 *s3);
+
+struct s3_counts {
+    int64_t requests;
+    int64_t retries;
+    int64_t sent_bytes;
+    int64_t received_bytes;
+};
+
+/* This does not block. */
+struct s3_counts s3_count(const struct s3 *s3);
+
+struct s3_object {
+    char *bytes; /* with a NUL after them; the caller frees it */
+    size_t length;
+    char etag[S3_ETAG_BYTES];
+};
+
+/* For small objects, like the next two. */
+recurd_status s3_get(struct s3 *s3, const char *key, struct s3_object *object, struct error *error);
+
+/*
+ * `expected` is the ETag that the object must have, "" if it must not exist, or NULL. A conflict
+ * may be with this very write, if its first answer was lost.
+ */
+recurd_status s3_put(struct s3 *s3, const char *key, const char *text, const char *expected,
+                     struct error *error);
+
+/* A missing object is no failure. `expected` is NULL or an ETag, which some servers ignore. */
+recurd_status s3_delete(struct s3 *s3, const char *key, const char *expected, struct error *error);
+
+/* Moves the first `bytes` of a file, in parallel parts if they are many. */
+recurd_status s3_upload(struct s3 *s3, const char *key, int file, int64_t bytes,
+                        struct error *error);
+recurd_status s3_download(struct s3 *s3, const char *key, int file, int64_t bytes,
+                          struct error *error);
+
+recurd_status s3_abort_upload(struct s3 *s3, const char *key, const char *upload_id,
+                              struct error *error);
+
+struct s3_entry {
+    const char *key;
+    const char *upload_id; /* of an unfinished upload */
+    int64_t bytes;         /* of an object */
+    int64_t age_s;         /* by the server's clock; negative if it does not say */
+};
+
+/* A failure ends the listing. It may use the client. */
+typedef recurd_status s3_visit_fn(void *context, const struct s3_entry *entry, struct error *error);
+
+/* Visit the objects, or the unfinished uploads, whose keys begin with `prefix`. */
+recurd_status s3_list(struct s3 *s3, const char *prefix, s3_visit_fn *visit, void *context,
+                      struct error *error);
+recurd_status s3_list_uploads(struct s3 *s3, const char *prefix, s3_visit_fn *visit, void *context,
+                              struct error *error);
+
+/* RECURD_UNSUPPORTED unless the server honours both conditions on writes. `key` must be unused. */
+recurd_status s3_probe(struct s3 *s3, const char *key, struct error *error);
+
+#endif
