@@ -1,30 +1,30 @@
 add_library(recurd_options STATIC
-  config_line.c log.c option_pages.c option_table.c option_value.c options.c tokens.c)
+  config/config_line.c observe/log.c config/option_pages.c config/option_table.c config/option_value.c config/options.c config/tokens.c)
 target_link_libraries(recurd_options PUBLIC recurd_descriptors)
 
 add_library(recurd_server STATIC
-  batch.c buffers.c command_advance.c command_attach.c command_buffer.c command_lease.c
-  command_list.c command_model.c command_sequence.c command_state.c command_status.c flight.c
-  gate.c intake.c job.c lane.c parcels.c command_commit.c draft.c task.c request.c scheduler.c server.c socket_path.c
-  survey.c task_shared.c tethers.c transport.c worker.c)
+  sched/batch.c request/buffers.c commands/advance.c commands/attach.c commands/buffer.c commands/lease.c
+  commands/list.c commands/model.c commands/sequence.c commands/state.c commands/status.c sched/submission.c
+  request/input_fence.c request/intake.c commands/layer_op.c sched/lane.c request/parcels.c commands/commit.c commands/draft.c sched/task.c request/request.c sched/scheduler.c server.c net/socket_path.c
+  commands/sequence_status.c commands/task_shared.c net/tethers.c net/transport.c sched/worker.c)
 target_link_libraries(recurd_server PUBLIC recurd_cache recurd_options deps::uv
                       PRIVATE deps::nng deps::xxhash)
 target_compile_definitions(recurd_server PUBLIC RECURD_VERSION="${PROJECT_VERSION}")
 
 # The cache's threads, disk and commands.
 target_sources(recurd_server PRIVATE
-  command_branch.c command_checkpoint.c command_export.c command_import.c command_tier.c orders.c
-  disk_queue.c handover.c lookahead.c reclaimer.c state_dir.c tiers.c)
+  commands/branch.c commands/checkpoint.c commands/export.c commands/import.c commands/tier.c commands/cache_request.c
+  io/disk_queue.c request/handover.c io/lookahead.c io/reclaimer.c io/local_disk.c io/tiers.c)
 
 # The store.
 target_sources(recurd_server PRIVATE
-  store_arrival.c store_delete.c store_jobs.c store_lookup.c store_open.c store_save.c store_tier.c
-  store_upkeep.c)
+  store/arrival.c store/delete.c store/jobs.c store/lookup.c store/open.c store/save.c store/tier.c
+  store/maintenance.c)
 target_link_libraries(recurd_server PUBLIC recurd_store)
 
 # Access, limits, supervision and metrics.
-target_sources(recurd_server PRIVATE access.c admission.c health.c heap.c listener.c supervisor.c tls.c)
-target_sources(recurd_server PRIVATE exposition.c metrics.c monitor.c tally.c)
+target_sources(recurd_server PRIVATE net/access.c request/admission.c observe/health.c request/heap.c net/listener.c observe/supervisor.c net/tls.c)
+target_sources(recurd_server PRIVATE observe/prometheus.c observe/metrics.c observe/monitor.c observe/request_stats.c)
 target_link_libraries(recurd_server PRIVATE deps::event)
 if(TARGET deps::ssl AND TARGET deps::crypto)
   target_link_libraries(recurd_server PRIVATE deps::ssl deps::crypto)

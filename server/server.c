@@ -2,9 +2,9 @@
 
 #include "cache/ops/ops.h"
 #include "protocol/base/size.h"
-#include "server/log.h"
-#include "server/supervisor.h"
-#include "server/tls.h"
+#include "server/net/tls.h"
+#include "server/observe/log.h"
+#include "server/observe/supervisor.h"
 
 #include <inttypes.h>
 #include <signal.h>

@@ -20,7 +20,7 @@ enum {
     STATE_FILE_LENGTH_BYTES = SAFETENSORS_LENGTH_BYTES
 };
 
-/* Drafted tokens that wait for their commit. Only server/draft.c looks into the bytes. */
+/* Drafted tokens that wait for their commit. Only server/commands/draft.c looks into the bytes. */
 struct state_draft {
     int32_t tokens; /* 0 if there are none */
     const void *data;

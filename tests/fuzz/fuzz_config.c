@@ -1,7 +1,7 @@
 /* The readers of config files and token files, from the bytes on. */
 #include "protocol/base/text_file.h"
-#include "server/options.h"
-#include "server/tokens.h"
+#include "server/config/options.h"
+#include "server/config/tokens.h"
 #include "tests/fuzz/fuzz.h"
 
 #include <stdlib.h>

@@ -1,5 +1,5 @@
 /* Users, tokens and tenants. Nothing here listens, or sends, beyond loopback. */
-#include "server/access.h"
+#include "server/net/access.h"
 #include "tests/support/peer.h"
 #include "tests/support/session.h"
 

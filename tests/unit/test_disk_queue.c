@@ -1,4 +1,4 @@
-#include "server/disk_queue.h"
+#include "server/io/disk_queue.h"
 #include "tests/support/testing.h"
 
 #include <stdio.h>

@@ -2,7 +2,7 @@
 #include "protocol/base/size.h"
 #include "protocol/base/text_file.h"
 #include "protocol/wire/address.h"
-#include "server/options.h"
+#include "server/config/options.h"
 #include "tests/support/testing.h"
 
 #include <stdlib.h>

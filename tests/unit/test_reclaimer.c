@@ -1,5 +1,5 @@
 /* A pipe's writing end stands for a removed file: the other end shows when it has been closed. */
-#include "server/reclaimer.h"
+#include "server/io/reclaimer.h"
 #include "tests/support/testing.h"
 
 #include <poll.h>

@@ -5,9 +5,9 @@
 #include "cache/ops/ops.h"
 #include "kernels/backend.h"
 #include "protocol/ops/cut.h"
-#include "server/buffers.h"
-#include "server/scheduler.h"
-#include "server/tiers.h"
+#include "server/io/tiers.h"
+#include "server/request/buffers.h"
+#include "server/sched/scheduler.h"
 #include "tests/support/testing.h"
 
 #include <stdlib.h>

@@ -1,0 +1,95 @@
+/* create_buffer and free_buffer. */
+#include "protocol/base/limits.h"
+#include "server/request/request.h"
+#include "server/server.h"
+
+#include <string.h>
+#include <unistd.h>
+
+struct creation {
+    struct buffer *buffer;
+    int descriptor;
+};
+
+static recurd_status back_buffer(struct job *job, struct transfer *transfer)
+{
+    struct creation *creation = job->request->state;
+    return buffer_back(&creation->buffer->memory, transfer, &creation->descriptor,
+                       &job->request->error);
+}
+
+static void finish_create(struct job *job)
+{
+    struct request *request = job->request;
+    const struct create_buffer_request *create = request->body;
+    const struct creation *creation = request->state;
+    struct error *error = &request->error;
+    struct create_buffer_reply reply = {.buffer = creation->buffer->number,
+                                        .bytes = (int64_t)creation->buffer->memory.bytes,
+                                        .device = device_describe(request->server->device)->uuid};
+    struct tether *tether =
+        error->status ? NULL : tethers_find(&request->server->tethers, create->tether, error);
+    if (!tether || tether_pass(tether, creation->descriptor, &reply.descriptor, error)) {
+        request_refuse(request);
+        return;
+    }
+    tether_add_buffer(tether, creation->buffer);
+    request_answer(request, &reply);
+}
+
+static recurd_status accept_create(struct request *request)
+{
+    const struct create_buffer_request *create = request->body;
+    struct server *server = request->server;
+    struct error *error = &request->error;
+    const bool on_device = strcmp(create->memory, "device") == 0;
+    if (!on_device && strcmp(create->memory, "host") != 0)
+        return error_set(error, RECURD_INVALID, "the memory \"%.64s\" is neither host nor device",
+                         create->memory);
+    if (create->bytes == 0)
+        return error_set(error, RECURD_INVALID, "a buffer has at least 1 byte");
+    const struct tether *tether = tethers_find(&server->tethers, create->tether, error);
+    if (!tether)
+        return error->status;
+    if (tether->buffer_count >= LIMIT_BUFFERS)
+        return error_set(error, RECURD_FULL, "this caller has %d buffers already; free one",
+                         LIMIT_BUFFERS);
+
+    struct creation *creation = request_allocate(request, sizeof *creation);
+    if (!creation)
+        return error->status;
+    creation->descriptor = -1;
+    if (buffers_reserve(&server->buffers, on_device, (size_t)create->bytes, &creation->buffer,
+                        error))
+        return error->status;
+    struct job *job = jobs_add(&server->buffers.jobs, request, NULL, 0);
+    if (!job)
+        return error->status;
+    job->work = back_buffer;
+    job->finish = finish_create;
+    return RECURD_OK;
+}
+
+static void release_creation(struct request *request)
+{
+    const struct creation *creation = request->state;
+    if (creation->descriptor >= 0)
+        close(creation->descriptor);
+    if (creation->buffer)
+        buffer_drop(creation->buffer);
+}
+
+static recurd_status accept_free(struct request *request)
+{
+    const struct free_buffer_request *target = request->body;
+    struct error *error = &request->error;
+    struct tether *tether = tethers_find(&request->server->tethers, target->tether, error);
+    struct buffer *buffer = tether ? tether_find_buffer(tether, target->buffer, error) : NULL;
+    if (!buffer)
+        return error->status;
+    tether_remove_buffer(tether, buffer);
+    return request_answer(request, NULL);
+}
+
+const struct handler handle_create_buffer = {.accept = accept_create, .release = release_creation};
+const struct handler handle_free_buffer = {.accept = accept_free};

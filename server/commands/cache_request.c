@@ -1,0 +1,105 @@
+#include "server/commands/cache_request.h"
+
+#include "protocol/base/limits.h"
+#include "server/server.h"
+
+recurd_status orders_find(struct request *request, const char *id, uint64_t epoch,
+                          struct sequence **sequence)
+{
+    if (!id)
+        error_set(&request->error, RECURD_INVALID, "sequence: id is missing");
+    else if (cache_find(&request->server->cache, request->tenant, id, sequence, &request->error) ==
+             RECURD_OK)
+        return sequence_check_epoch(*sequence, epoch, &request->error);
+    return request->error.status;
+}
+
+recurd_status orders_find_claimed(struct request *request, const struct claim *claim,
+                                  uint64_t tether, struct sequence **sequence)
+{
+    if (orders_find(request, claim->id, claim->epoch, sequence))
+        return request->error.status;
+    const struct lease *lease = &(*sequence)->lease;
+    if (lease->phase == LEASE_HELD && lease->holder == tether)
+        return RECURD_OK;
+    if (sequence_check_unleased(*sequence, &request->error))
+        return request->error.status;
+    return sequence_check_whole_claim(*sequence, claim, &request->error);
+}
+
+recurd_status orders_find_model(struct request *request, const char *name, const char *revision,
+                                struct model **model)
+{
+    if (cache_find_model(&request->server->cache, request->tenant, name, model, &request->error))
+        return request->error.status;
+    return model_check_revision(*model, revision, &request->error);
+}
+
+struct request *orders_take(void *context, const struct outcome *outcome)
+{
+    struct request *request = context;
+    if (outcome->failure && request->error.status == RECURD_OK)
+        request->error = *outcome->failure;
+    return request;
+}
+
+void orders_answer(void *context, const struct outcome *outcome)
+{
+    request_conclude(orders_take(context, outcome), NULL);
+}
+
+struct sequence *orders_repeated(const struct request *request, const char *id)
+{
+    struct sequence *sequence = NULL;
+    struct error absent;
+    if (!id || cache_find(&request->server->cache, request->tenant, id, &sequence, &absent))
+        return NULL;
+    return sequence->receipt && sequence->receipt->digest == request->digest ? sequence : NULL;
+}
+
+recurd_status orders_answer_again(struct request *request, const struct sequence *repeated)
+{
+    return jobs_add_repeat(&request->server->jobs, request, repeated->receipt, repeated, 0);
+}
+
+recurd_status orders_find_replaced(struct request *request, const struct model *model,
+                                   const char *id, uint64_t replaces, struct sequence **sequence)
+{
+    struct error *error = &request->error;
+    struct error absent;
+    if (cache_find(&request->server->cache, request->tenant, id, sequence, &absent))
+        return replaces == 0
+                   ? RECURD_OK
+                   : error_set(error, RECURD_STALE,
+                               "sequence \"%.128s\" has been deleted since the caller opened it",
+                               id);
+    if (replaces == 0)
+        return error_set(error, RECURD_CONFLICT, "sequence \"%.128s\" exists already", id);
+    if (sequence_check_epoch(*sequence, replaces, error) ||
+        sequence_check_model(*sequence, model, error))
+        return error->status;
+    return sequence_check_unleased(*sequence, error);
+}
+
+recurd_status orders_keep_receipt(struct request *request, struct sequence *sequence)
+{
+    receipt_release(sequence->receipt);
+    sequence->receipt = receipt_retain(request->receipt);
+    return RECURD_OK;
+}
+
+/* A failure is answered rather than refused, so that a repeat gets it too. */
+void orders_answer_epoch(void *context, const struct outcome *outcome)
+{
+    struct request *request = orders_take(context, outcome);
+    const struct sequence *sequence = outcome->sequence;
+    struct standing layers[LIMIT_LAYERS];
+    for (int32_t layer = 0; layer < sequence->model->layer_count; layer++)
+        layers[layer] = sequence_standing(sequence, layer);
+    const char *tier = outcome->tier == TIER_NONE ? NULL : tier_name(outcome->tier);
+    const struct epoch_reply reply = {sequence->epoch,
+                                      outcome->position,
+                                      {layers, (size_t)sequence->model->layer_count, NULL},
+                                      request->found_in_store ? "store" : tier};
+    request_answer(request, outcome->failure ? NULL : &reply);
+}

@@ -1,0 +1,41 @@
+/* What the commands that become the cache's errands have in common. Failures fill the request's
+ * error. */
+#ifndef SERVER_COMMANDS_CACHE_REQUEST_H
+#define SERVER_COMMANDS_CACHE_REQUEST_H
+
+#include "cache/ops/ops.h"
+#include "server/request/request.h"
+
+/* `epoch` may be 0. */
+recurd_status orders_find(struct request *request, const char *id, uint64_t epoch,
+                          struct sequence **sequence);
+
+/* Checks a claim on every layer. A leased sequence is found only through its holder's tether. */
+recurd_status orders_find_claimed(struct request *request, const struct claim *claim,
+                                  uint64_t tether, struct sequence **sequence);
+
+recurd_status orders_find_model(struct request *request, const char *name, const char *revision,
+                                struct model **model);
+
+/* Takes the outcome's failure, if any, as the request's. Returns the request. */
+struct request *orders_take(void *context, const struct outcome *outcome);
+
+/* An order's `done`, for a request whose reply has no body. */
+void orders_answer(void *context, const struct outcome *outcome);
+
+/* The rest is for commands that give a sequence a new epoch. */
+
+/* The sequence of that id if this very request gave it its epoch; or NULL. */
+struct sequence *orders_repeated(const struct request *request, const char *id);
+recurd_status orders_answer_again(struct request *request, const struct sequence *repeated);
+
+/* Finds the sequence that gives way, which has the epoch `replaces`; or NULL if that is 0. */
+recurd_status orders_find_replaced(struct request *request, const struct model *model,
+                                   const char *id, uint64_t replaces, struct sequence **sequence);
+
+/* Once the errand has started, with the receipt that the request was issued before. */
+recurd_status orders_keep_receipt(struct request *request, struct sequence *sequence);
+
+void orders_answer_epoch(void *context, const struct outcome *outcome);
+
+#endif

@@ -1,0 +1,250 @@
+/* checkpoint, save, checkpoints and get_cargo. */
+#include "cache/ops/scheduled_checkpoint.h"
+#include "protocol/formats/cargo.h"
+#include "server/commands/cache_request.h"
+#include "server/request/handover.h"
+#include "server/server.h"
+
+#include <stdlib.h>
+#include <string.h>
+
+static recurd_status prepare_checkpoint(struct request *request)
+{
+    const struct cargo *cargo = &((const struct checkpoint_request *)request->body)->cargo;
+    struct order *order = request_allocate(request, sizeof *order);
+    if (!order || cargo_check_tokens(cargo->tokens, -1, &request->error))
+        return request->error.status;
+    if (cargo->tokens.length == 0)
+        return RECURD_OK;
+    order->tokens = prompt_create(cargo->tokens.data, cargo->tokens.length / sizeof(int32_t),
+                                  cargo->salt, &request->error);
+    return order->tokens ? RECURD_OK : request->error.status;
+}
+
+static void release_checkpoint(struct request *request)
+{
+    const struct order *order = request->state;
+    prompt_release(order->tokens);
+    free((void *)order->attachments.entries);
+    free((void *)order->data);
+}
+
+static recurd_status take_attachments(struct request *request, struct order *order)
+{
+    const struct cargo *cargo = &((const struct checkpoint_request *)request->body)->cargo;
+    struct safetensors_entry *entries = NULL;
+    void *data = NULL;
+    if (parcels_take(request, &cargo->payload, &data, &order->attachments.bytes))
+        return request->error.status;
+    order->data = data;
+    if (cargo_read_specs(&cargo->attachments, NULL, order->attachments.bytes, &entries,
+                         &request->error))
+        return request->error.status;
+    order->attachments.entries = entries;
+    order->attachments.count = cargo->attachments.count;
+    return RECURD_OK;
+}
+
+static bool reaches_store(const struct checkpoint_request *body)
+{
+    return body->publish || (body->durability && strcmp(body->durability, "store") == 0);
+}
+
+static void on_checkpoint(void *context, const struct outcome *outcome)
+{
+    struct request *request = orders_take(context, outcome);
+    if (!outcome->failure && reaches_store(request->body))
+        store_after_save(request, outcome);
+    else
+        request_conclude(request, &(struct checkpoint_reply){outcome->position, outcome->declared});
+}
+
+static recurd_status check_durability(struct request *request)
+{
+    const struct checkpoint_request *body = request->body;
+    const char *level = body->durability ? body->durability : "disk";
+    struct error *error = &request->error;
+    if (strcmp(level, "disk") != 0 && strcmp(level, "store") != 0)
+        return error_set(error, RECURD_INVALID, "the durability \"%.64s\" is not disk or store",
+                         level);
+    if (!reaches_store(body))
+        return RECURD_OK;
+    if (request->command != COMMAND_SAVE)
+        return error_set(error, RECURD_INVALID, "only a save can go to the store");
+    if (!request->server->store.is_open)
+        return error_set(error, RECURD_STORAGE, "the daemon has no --store");
+    return RECURD_OK;
+}
+
+static recurd_status accept_checkpoint(struct request *request)
+{
+    const struct checkpoint_request *body = request->body;
+    struct cache *cache = &request->server->cache;
+    struct order *order = request->state;
+    struct sequence *sequence = NULL;
+    if (check_durability(request) ||
+        orders_find_claimed(request, &body->sequence, body->tether, &sequence) ||
+        take_attachments(request, order))
+        return request->error.status;
+    order->done = on_checkpoint;
+    order->context = request;
+    order->at = body->at;
+    return request->command == COMMAND_SAVE
+               ? cache_save(cache, sequence, order, &request->error)
+               : cache_checkpoint(cache, sequence, order, &request->error);
+}
+
+static struct checkpoint_entry describe(const struct checkpoint *checkpoint)
+{
+    const struct image *image = checkpoint->image;
+    return (struct checkpoint_entry){
+        .position = checkpoint->position,
+        .tier = tier_name(image_tier(image, TIER_DEVICE)),
+        .saved = checkpoint->saved != 0,
+        .declared = checkpoint->unfilled > 0,
+        .has_tokens = checkpoint->tokens != NULL,
+        .attachment_bytes = (int64_t)image->attachments.bytes,
+    };
+}
+
+/* A checkpoint hides the earlier ones at or past its position, since no rewind would reach them. */
+static void on_listed(void *context, const struct outcome *outcome)
+{
+    struct request *request = orders_take(context, outcome);
+    const struct sequence *sequence = outcome->sequence;
+    const size_t most = (size_t)sequence->checkpoint_count + DECLARATION_MOST;
+    struct checkpoint_entry *entries = request_allocate(request, most * sizeof *entries);
+    size_t count = 0;
+    const struct checkpoint *each = NULL;
+    TAILQ_FOREACH (each, &sequence->checkpoints, link) {
+        while (each->whole && count > 0 && entries[count - 1].position >= each->position)
+            count--;
+        if (entries && each->whole)
+            entries[count++] = describe(each);
+    }
+    TAILQ_FOREACH (each, &sequence->declarations, link)
+        if (entries)
+            entries[count++] = describe(each);
+    request_conclude(request, &(struct checkpoints_reply){{entries, count, NULL}});
+}
+
+static recurd_status accept_checkpoints(struct request *request)
+{
+    const struct cargo_request *body = request->body;
+    struct sequence *sequence = NULL;
+    if (orders_find(request, body->id, body->epoch, &sequence))
+        return request->error.status;
+    return cache_open(&request->server->cache, sequence, false, &(struct order){on_listed, request},
+                      &request->error);
+}
+
+/* The state of a get_cargo. Any may be NULL. */
+struct delivery {
+    struct buffer *buffer;
+    struct handover *handover;
+    struct attachment_spec *specs;
+};
+
+static void *make_room(void *context, size_t bytes)
+{
+    struct request *request = context;
+    const struct cargo_request *body = request->body;
+    struct delivery *delivery = request->state;
+    if (delivery->buffer)
+        return bytes <= delivery->buffer->memory.bytes ? delivery->buffer->memory.data : NULL;
+    if (!delivery->handover)
+        delivery->handover = handover_create(request, body->tether, bytes);
+    return delivery->handover ? handover_data(delivery->handover) : NULL;
+}
+
+static void release_delivery(struct request *request)
+{
+    struct delivery *delivery = request->state;
+    if (delivery->buffer)
+        buffer_drop(delivery->buffer);
+    if (delivery->handover)
+        handover_destroy(delivery->handover);
+    free(delivery->specs);
+}
+
+static recurd_status report_buffer(struct request *request, const struct outcome *outcome,
+                                   struct payload *payload)
+{
+    const struct buffer *buffer = ((const struct delivery *)request->state)->buffer;
+    const size_t bytes = outcome->checkpoint->image->attachments.bytes;
+    payload->bytes = (int64_t)bytes;
+    if (!outcome->data)
+        return RECURD_OK;
+    free(outcome->data);
+    return error_set(&request->error, RECURD_INVALID,
+                     "the attachments have %zu bytes, but the buffer has %zu", bytes,
+                     buffer->memory.bytes);
+}
+
+static recurd_status pack_cargo(struct request *request, const struct outcome *outcome,
+                                struct cargo *cargo)
+{
+    const struct cargo_request *body = request->body;
+    const struct prompt *tokens = outcome->checkpoint->tokens;
+    const struct attachments *attached = &outcome->checkpoint->image->attachments;
+    if (tokens) {
+        cargo->tokens = (struct wire_bytes){tokens->ids, tokens->count * sizeof(int32_t)};
+        cargo->salt = tokens->salt[0] ? tokens->salt : NULL;
+    }
+    if (body->tokens_only || attached->count == 0)
+        return RECURD_OK;
+    struct delivery *delivery = request->state;
+    struct attachment_spec *specs = delivery->specs = calloc(attached->count, sizeof *specs);
+    if (!specs) {
+        free(outcome->data);
+        return error_set(&request->error, RECURD_NO_MEMORY, "no memory for the attachments' list");
+    }
+    for (size_t i = 0; i < attached->count; i++)
+        specs[i] = cargo_spec(&attached->entries[i]);
+    cargo->attachments = (struct wire_list){specs, attached->count, NULL};
+    if (delivery->buffer)
+        return report_buffer(request, outcome, &cargo->payload);
+    if (delivery->handover)
+        return handover_give(delivery->handover, request, &cargo->payload);
+    return parcels_give(request, outcome->data, attached->bytes, &cargo->payload);
+}
+
+static void on_cargo(void *context, const struct outcome *outcome)
+{
+    struct request *request = orders_take(context, outcome);
+    struct cargo_reply reply = {outcome->position};
+    if (!outcome->failure)
+        pack_cargo(request, outcome, &reply.cargo);
+    request_conclude(request, &reply);
+}
+
+static recurd_status hold_buffer(struct request *request)
+{
+    const struct cargo_request *body = request->body;
+    struct delivery *delivery = request->state;
+    struct error *error = &request->error;
+    const struct tether *tether = tethers_find(&request->server->tethers, body->tether, error);
+    delivery->buffer = tether ? tether_find_buffer(tether, body->buffer, error) : NULL;
+    if (!delivery->buffer)
+        return error->status;
+    delivery->buffer->references++;
+    return RECURD_OK;
+}
+
+static recurd_status accept_get_cargo(struct request *request)
+{
+    const struct cargo_request *body = request->body;
+    struct sequence *sequence = NULL;
+    if (orders_find(request, body->id, body->epoch, &sequence) ||
+        !request_allocate(request, sizeof(struct delivery)) ||
+        (body->buffer && hold_buffer(request)))
+        return request->error.status;
+    return cache_read_cargo(&request->server->cache, sequence, !body->tokens_only,
+                            &(struct order){on_cargo, request, body->at, .room = make_room},
+                            &request->error);
+}
+
+const struct handler handle_checkpoint = {
+    .prepare = prepare_checkpoint, .accept = accept_checkpoint, .release = release_checkpoint};
+const struct handler handle_checkpoints = {.accept = accept_checkpoints};
+const struct handler handle_get_cargo = {.accept = accept_get_cargo, .release = release_delivery};

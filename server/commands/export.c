@@ -1,0 +1,118 @@
+/* export: the cache copies the state out, and libuv's pool makes the file. */
+#include "protocol/base/dtype.h"
+#include "protocol/base/limits.h"
+#include "server/commands/cache_request.h"
+#include "server/server.h"
+
+#include <stdlib.h>
+
+struct exporting {
+    uv_work_t work;
+    recurd_dtype dtype;
+    int64_t position;
+    void *state; /* the slot, and then the attachments */
+
+    /* Each has a reference, or is NULL. */
+    struct model *model;
+    struct image *image;
+    struct prompt *tokens;
+
+    void *file;
+    size_t file_bytes;
+};
+
+static recurd_status encode(struct request *request, struct safetensors_entry *entries,
+                            size_t count)
+{
+    const struct export_request *body = request->body;
+    struct exporting *self = request->state;
+    const struct prompt *tokens = self->tokens;
+    int64_t positions[LIMIT_LAYERS];
+    for (int32_t layer = 0; layer < self->model->layer_count; layer++)
+        positions[layer] = self->position;
+    for (size_t i = 0; i < count; i++) {
+        entries[i] = self->image->attachments.entries[i];
+        entries[i].data = (const char *)self->state + self->model->slot_bytes + entries[i].offset;
+    }
+    struct state_contents contents = {.image = self->state,
+                                      .id = body->sequence.id,
+                                      .salt = tokens && tokens->salt[0] ? tokens->salt : NULL,
+                                      .tokens = tokens ? tokens->ids : NULL,
+                                      .token_count = tokens ? tokens->count : 0,
+                                      .attachments = entries,
+                                      .attachment_count = count};
+    const bool failed =
+        model_describe_slot(self->model, positions, NULL, &contents.slot, &request->error) ||
+        state_file_export(&contents, body->state_v_first, body->dtype ? &self->dtype : NULL,
+                          &self->file, &self->file_bytes, &request->error);
+    free((void *)contents.slot.layers);
+    return failed ? request->error.status : RECURD_OK;
+}
+
+static void make_file(uv_work_t *work)
+{
+    struct request *request = work->data;
+    struct exporting *self = request->state;
+    const size_t count = self->image ? self->image->attachments.count : 0;
+    struct safetensors_entry *entries = calloc(count + 1, sizeof *entries);
+    request->error.status =
+        entries ? encode(request, entries, count)
+                : error_set(&request->error, RECURD_NO_MEMORY, "no memory for the file");
+    free(entries);
+    free(self->state);
+}
+
+static void on_file_made(uv_work_t *work, int cancelled)
+{
+    (void)cancelled;
+    struct request *request = work->data;
+    const struct exporting *self = request->state;
+    struct export_reply reply = {self->position};
+    if (request->error.status == RECURD_OK)
+        parcels_give(request, self->file, self->file_bytes, &reply.file);
+    request_conclude(request, &reply);
+}
+
+static void on_read(void *context, const struct outcome *outcome)
+{
+    struct request *request = orders_take(context, outcome);
+    struct exporting *self = request->state;
+    const struct checkpoint *checkpoint = outcome->checkpoint;
+    if (outcome->failure) {
+        request_refuse(request);
+        return;
+    }
+    self->position = outcome->position;
+    self->state = outcome->data;
+    self->model = model_retain(outcome->sequence->model);
+    if (checkpoint) {
+        self->image = image_retain(&request->server->cache, checkpoint->image);
+        self->tokens = prompt_retain(checkpoint->tokens);
+    }
+    self->work.data = request;
+    uv_queue_work(&request->server->loop, &self->work, make_file, on_file_made);
+}
+
+static recurd_status accept_export(struct request *request)
+{
+    const struct export_request *body = request->body;
+    struct exporting *self = request_allocate(request, sizeof *self);
+    struct sequence *sequence = NULL;
+    if (!self || orders_find_claimed(request, &body->sequence, body->tether, &sequence))
+        return request->error.status;
+    if (body->dtype && !dtype_parse(body->dtype, &self->dtype))
+        return error_set(&request->error, RECURD_INVALID,
+                         "the type \"%.64s\" is not fp32, fp16 or bf16", body->dtype);
+    return cache_read_state(&request->server->cache, sequence,
+                            &(struct order){on_read, request, body->at}, &request->error);
+}
+
+static void release(struct request *request)
+{
+    const struct exporting *self = request->state;
+    prompt_release(self->tokens);
+    image_release(&request->server->cache, self->image);
+    model_release(self->model);
+}
+
+const struct handler handle_export = {.accept = accept_export, .release = release};

@@ -1,0 +1,137 @@
+/* import: libuv's pool checks the file and makes an image of it, which the cache then takes in. */
+#include "server/commands/cache_request.h"
+#include "server/server.h"
+
+#include <stdlib.h>
+#include <string.h>
+
+struct importing {
+    uv_work_t work;
+    struct model *model; /* counts this among its requests */
+    void *bytes;
+    size_t length;
+    struct state_file file;
+    struct order order;
+};
+
+static recurd_status take_tokens(struct importing *self, struct error *error)
+{
+    const struct state_file *file = &self->file;
+    const struct safetensors_entry *entry = state_file_tokens(file);
+    if (!entry || entry->bytes == 0)
+        return RECURD_OK;
+    const size_t count = entry->bytes / sizeof(int32_t);
+    for (size_t layer = 0; layer < file->layer_count; layer++)
+        if (file->positions[layer] != (int64_t)count)
+            return error_set(error, RECURD_INVALID,
+                             "it has %zu token ids, but layer %zu is at position %lld", count,
+                             layer, (long long)file->positions[layer]);
+    self->order.tokens = prompt_create(entry->data, count, file->salt, error);
+    return self->order.tokens ? RECURD_OK : error->status;
+}
+
+static recurd_status make_image(struct importing *self, const struct state_slot *slot,
+                                struct error *error)
+{
+    const struct model *model = self->model;
+    const struct attachments *attached = &self->order.attachments;
+    const void *data = NULL;
+    if (state_file_parse(self->bytes, self->length, &self->file, &data, error) ||
+        state_file_check_slot(&self->file, slot, error) || take_tokens(self, error) ||
+        attachments_of_file(&self->file, &self->order.attachments, error))
+        return error->status;
+    char *image = malloc(model->slot_bytes + attached->bytes);
+    if (!image)
+        return error_set(error, RECURD_NO_MEMORY, "no memory for the state");
+    self->order.data = image;
+    self->order.positions = self->file.positions;
+    if (state_file_make_image(&self->file, data, slot, image, error))
+        return error->status;
+    for (int32_t layer = 0; layer < model->layer_count; layer++)
+        memcpy(image + model->layers[layer].progress_offset,
+               &(struct advance_progress){self->file.positions[layer]},
+               sizeof(struct advance_progress));
+    for (const struct safetensors_entry *entry = attached->entries;
+         entry < attached->entries + attached->count; entry++)
+        memcpy(image + model->slot_bytes + entry->offset, entry->data, entry->bytes);
+    return RECURD_OK;
+}
+
+static void read_file(uv_work_t *work)
+{
+    struct request *request = work->data;
+    struct importing *self = request->state;
+    struct error *error = &request->error;
+    struct state_slot slot;
+    const bool failed = model_describe_slot(self->model, NULL, NULL, &slot, error) ||
+                        make_image(self, &slot, error);
+    error->status = failed ? error_wrap(error, "cannot import the file") : RECURD_OK;
+    free((void *)slot.layers);
+    free(self->bytes);
+    self->bytes = NULL;
+}
+
+/* Much may have happened while the file was read, so the id is looked at again. */
+static recurd_status start(struct request *request)
+{
+    const struct import_request *body = request->body;
+    struct importing *self = request->state;
+    struct cache *cache = &request->server->cache;
+    const bool created = body->replaces == 0;
+    struct sequence *sequence = orders_repeated(request, body->id);
+    if (sequence)
+        return orders_answer_again(request, sequence);
+    if (orders_find_replaced(request, self->model, body->id, body->replaces, &sequence) ||
+        request_issue_receipt(request) ||
+        (created && cache_create(cache, self->model, body->id, &sequence, &request->error)) ||
+        cache_import(cache, sequence, created, &self->order, &request->error))
+        return request->error.status;
+    return orders_keep_receipt(request, sequence);
+}
+
+static void on_file_read(uv_work_t *work, int cancelled)
+{
+    (void)cancelled;
+    struct request *request = work->data;
+    if (request->error.status || start(request))
+        request_refuse(request);
+}
+
+static bool fetch(struct request *request)
+{
+    return store_before_creation(request, ((const struct import_request *)request->body)->id);
+}
+
+static recurd_status accept_import(struct request *request)
+{
+    const struct import_request *body = request->body;
+    struct model *model = NULL;
+    struct sequence *sequence = orders_repeated(request, body->id);
+    if (sequence)
+        return orders_answer_again(request, sequence);
+    struct importing *self = request_allocate(request, sizeof *self);
+    if (!self || orders_find_model(request, body->model, body->revision, &model) ||
+        orders_find_replaced(request, model, body->id, body->replaces, &sequence) ||
+        parcels_take(request, &body->file, &self->bytes, &self->length))
+        return request->error.status;
+    self->model = model;
+    model->requests++;
+    self->order = (struct order){orders_answer_epoch, request};
+    self->work.data = request;
+    uv_queue_work(&request->server->loop, &self->work, read_file, on_file_read);
+    return RECURD_OK;
+}
+
+static void release(struct request *request)
+{
+    struct importing *self = request->state;
+    if (self->model)
+        self->model->requests--;
+    prompt_release(self->order.tokens);
+    free((void *)self->order.attachments.entries);
+    free((void *)self->order.data);
+    state_file_close(&self->file);
+}
+
+const struct handler handle_import = {
+    .fetch = fetch, .accept = accept_import, .release = release, .changes_state = true};

@@ -1,0 +1,118 @@
+/* lease and end_lease. Either may be sent again, after a time-out, to the same effect. */
+#include "cache/ops/lease.h"
+#include "server/commands/sequence_status.h"
+#include "server/request/request.h"
+#include "server/server.h"
+
+static struct lease_reply describe(const struct job *job)
+{
+    const struct slot *slot = &job->sequence->slot;
+    return (struct lease_reply){slot->index, (int64_t)slot->extent.offset,
+                                (int64_t)slot->extent.bytes, survey_standings(job)};
+}
+
+static bool is_held_by(const struct sequence *sequence, uint64_t holder)
+{
+    return sequence->lease.phase == LEASE_HELD && sequence->lease.holder == holder;
+}
+
+/* Finds a sequence that is free, or that this caller holds. */
+static recurd_status find_target(struct request *request, struct sequence **sequence)
+{
+    const struct lease_request *target = request->body;
+    struct error *error = &request->error;
+    if (cache_find(&request->server->cache, request->tenant, target->id, sequence, error) ||
+        !tethers_find(&request->server->tethers, target->tether, error) ||
+        sequence_check_epoch(*sequence, target->epoch, error))
+        return error->status;
+    if (target->instance != 0 && target->instance != (*sequence)->model->instance)
+        return error_set(error, RECURD_CONFLICT,
+                         "sequence \"%.128s\" belongs to model \"%.128s\", which is not the one "
+                         "that was attached",
+                         target->id, (*sequence)->model->name);
+    return is_held_by(*sequence, target->tether) ? RECURD_OK
+                                                 : sequence_check_unleased(*sequence, error);
+}
+
+/* The work that came before may have poisoned the sequence, and the caller may have gone. */
+static recurd_status check_grant(const struct job *job, struct error *error)
+{
+    const struct sequence *sequence = job->sequence;
+    if (job->halted || !tethers_find(&job->request->server->tethers, sequence->lease.holder, error))
+        return error->status;
+    return sequence_check_sound(sequence, error);
+}
+
+static void finish_grant(struct job *job)
+{
+    struct request *request = job->request;
+    if (check_grant(job, &request->error))
+        lease_cancel(&request->server->cache, job->sequence);
+    else
+        lease_grant(&request->server->cache, job->sequence);
+    const struct lease_reply reply = describe(job);
+    request_conclude(request, &reply);
+}
+
+static void finish_unchanged(struct job *job)
+{
+    const struct lease_reply reply = describe(job);
+    request_conclude(job->request, &reply);
+}
+
+static recurd_status check_free(struct request *request, const struct sequence *sequence)
+{
+    if (sequence->drafted_layers > 0)
+        return error_set(&request->error, RECURD_NOT_WHOLE,
+                         "sequence \"%.128s\" has a draft pending; commit it first", sequence->id);
+    return sequence->fixed
+               ? RECURD_OK
+               : budget_check_device(&request->server->cache, model_device_bytes(sequence->model),
+                                     1, &request->error);
+}
+
+static recurd_status accept_lease(struct request *request)
+{
+    const struct lease_request *target = request->body;
+    struct sequence *sequence = NULL;
+    if (find_target(request, &sequence))
+        return request->error.status;
+    const bool again = is_held_by(sequence, target->tether);
+    if (!again && check_free(request, sequence))
+        return request->error.status;
+    struct job *job = survey_add(request, sequence, again ? finish_unchanged : finish_grant);
+    if (!job)
+        return request->error.status;
+    job->needs_slot = !again;
+    if (!again)
+        lease_ask(&request->server->cache, sequence, target->tether);
+    return RECURD_OK;
+}
+
+/* The lease ends whatever the reply's status. */
+static void finish_return(struct job *job)
+{
+    struct request *request = job->request;
+    lease_end(&request->server->cache, job->sequence, survey_progress(job));
+    if (request->error.status == RECURD_OK)
+        sequence_check_sound(job->sequence, &request->error);
+    const struct lease_reply reply = describe(job);
+    request_answer(request, &reply);
+}
+
+static recurd_status accept_end_lease(struct request *request)
+{
+    const struct lease_request *target = request->body;
+    struct sequence *sequence = NULL;
+    if (find_target(request, &sequence))
+        return request->error.status;
+    const bool held = is_held_by(sequence, target->tether);
+    if (!survey_add(request, sequence, held ? finish_return : finish_unchanged))
+        return request->error.status;
+    if (held)
+        sequence->lease.phase = LEASE_RETURNED;
+    return RECURD_OK;
+}
+
+const struct handler handle_lease = {.accept = accept_lease};
+const struct handler handle_end_lease = {.accept = accept_end_lease};

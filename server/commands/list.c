@@ -1,0 +1,121 @@
+/* list. If a page has leased sequences, their positions are first read from the device. */
+#include "cache/ops/lease.h"
+#include "protocol/base/limits.h"
+#include "server/request/request.h"
+#include "server/server.h"
+
+#include <stdlib.h>
+#include <string.h>
+
+/* Enough to read a slot with no ticket, and to tell afterwards whether the same lease lasts. */
+struct reading {
+    struct slot slot;
+    int32_t number;
+    uint64_t epoch;
+    int64_t changes;
+    int32_t layers;
+};
+
+struct page {
+    struct list_entry entries[LIMIT_LIST_PAGE];
+    struct list_reply reply;
+    struct reading readings[LIMIT_LIST_PAGE];
+    size_t reading_count;
+    size_t layer_count;                /* over all readings */
+    struct advance_progress *progress; /* likewise */
+};
+
+static recurd_status fill_page(struct request *request)
+{
+    const struct list_request *list = request->body;
+    const struct cache *cache = &request->server->cache;
+    struct page *page = request->state;
+    struct model *model = NULL;
+    if (list->model &&
+        cache_find_model(cache, request->tenant, list->model, &model, &request->error))
+        return request->error.status;
+
+    size_t count = 0;
+    int64_t cursor = list->cursor;
+    page->reading_count = 0;
+    page->layer_count = 0;
+    while (count < LIMIT_LIST_PAGE) {
+        const struct sequence *sequence = cache_next(cache, &cursor);
+        if (!sequence)
+            break;
+        if (model ? sequence->model != model
+                  : strcmp(sequence->model->tenant, request->tenant) != 0)
+            continue;
+        page->entries[count++] = sequence_summary(sequence);
+        if (sequence->lease.phase != LEASE_HELD)
+            continue;
+        const int32_t layers = sequence->model->layer_count;
+        page->readings[page->reading_count++] = (struct reading){
+            sequence->slot, sequence->number, sequence->epoch, sequence->layers[0].changes, layers};
+        page->layer_count += (size_t)layers;
+    }
+    page->reply =
+        (struct list_reply){{page->entries, count, NULL}, {count == LIMIT_LIST_PAGE, cursor}};
+    return RECURD_OK;
+}
+
+static recurd_status read_slots(struct job *job, struct transfer *transfer)
+{
+    struct page *page = job->request->state;
+    struct error *error = &job->request->error;
+    page->progress = calloc(page->layer_count, sizeof *page->progress);
+    if (!page->progress)
+        return error_set(error, RECURD_NO_MEMORY, "no memory for the positions");
+    struct advance_progress *progress = page->progress;
+    for (size_t i = 0; i < page->reading_count; progress += page->readings[i++].layers)
+        if (transfer_read_progress(transfer, &page->readings[i].slot, page->readings[i].layers,
+                                   progress, error))
+            return error->status;
+    return RECURD_OK;
+}
+
+static void observe(struct cache *cache, const struct page *page)
+{
+    const struct advance_progress *progress = page->progress;
+    for (size_t i = 0; i < page->reading_count; progress += page->readings[i++].layers) {
+        const struct reading *reading = &page->readings[i];
+        struct sequence *sequence = cache->by_number[reading->number];
+        if (sequence && sequence->epoch == reading->epoch && sequence->lease.phase == LEASE_HELD &&
+            sequence->layers[0].changes == reading->changes)
+            lease_observe(sequence, progress);
+    }
+}
+
+/* Sequences may have come and gone meanwhile, so the page is filled anew. */
+static void finish_list(struct job *job)
+{
+    struct request *request = job->request;
+    const struct page *page = request->state;
+    if (request->error.status == RECURD_OK) {
+        observe(&request->server->cache, page);
+        fill_page(request);
+    }
+    request_conclude(request, &page->reply);
+}
+
+static recurd_status accept_list(struct request *request)
+{
+    const struct page *page = request_allocate(request, sizeof *page);
+    if (!page || fill_page(request))
+        return request->error.status;
+    if (page->reading_count == 0)
+        return request_answer(request, &page->reply);
+    struct job *job = jobs_add(&request->server->jobs, request, NULL, 0);
+    if (!job)
+        return request->error.status;
+    job->work = read_slots;
+    job->finish = finish_list;
+    return RECURD_OK;
+}
+
+static void release(struct request *request)
+{
+    free(((struct page *)request->state)->progress);
+}
+
+const struct handler handle_list = {.accept = accept_list, .release = release};

@@ -1,0 +1,90 @@
+/* open and delete. */
+#include "server/commands/cache_request.h"
+#include "server/commands/sequence_status.h"
+#include "server/server.h"
+
+#include <string.h>
+
+enum {
+    CREATED = -1 /* as a job's position, in place of the tier where the sequence lay */
+};
+
+/* Work that was halted does not concern it, unless that was its creation or the check of its file.
+ */
+static void finish_open(struct job *job)
+{
+    struct request *request = job->request;
+    struct sequence *sequence = job->sequence;
+    if (sequence->deleted || cache_needs_opening(sequence))
+        sequence_check_halt(sequence, &request->error);
+    const bool lay = job->position != CREATED && job->position != TIER_NONE;
+    const char *tier = lay ? tier_name((enum tier)job->position) : NULL;
+    const struct open_reply reply = {sequence->epoch, job->position == CREATED,
+                                     survey_standings(job),
+                                     request->found_in_store ? "store" : tier};
+    cache_touch(&request->server->cache, sequence);
+    request_conclude(request, &reply);
+}
+
+/* Leaves `*sequence` NULL if it is to be created. */
+static recurd_status find_to_open(const struct cache *cache, const struct open_request *open,
+                                  const struct model *model, struct sequence **sequence,
+                                  struct error *error)
+{
+    const char *mode = open->mode ? open->mode : "any";
+    const bool existing = strcmp(mode, "existing") == 0;
+    const bool fresh = strcmp(mode, "new") == 0;
+    if (!existing && !fresh && strcmp(mode, "any") != 0)
+        return error_set(error, RECURD_INVALID, "the mode \"%.64s\" is not any, existing or new",
+                         mode);
+    struct error absent;
+    if (cache_find(cache, model->tenant, open->id, sequence, existing ? error : &absent))
+        return existing ? RECURD_NOT_FOUND : RECURD_OK;
+    if (fresh)
+        return error_set(error, RECURD_CONFLICT, "sequence \"%.128s\" exists already", open->id);
+    return sequence_check_model(*sequence, model, error);
+}
+
+static recurd_status accept_open(struct request *request)
+{
+    const struct open_request *open = request->body;
+    struct cache *cache = &request->server->cache;
+    struct error *error = &request->error;
+    struct model *model = NULL;
+    struct sequence *sequence = NULL;
+    if (orders_find_model(request, open->model, open->revision, &model) ||
+        find_to_open(cache, open, model, &sequence, error))
+        return error->status;
+
+    const bool create = !sequence;
+    if ((create && cache_create(cache, model, open->id, &sequence, error)) ||
+        ((create || cache_needs_opening(sequence)) &&
+         cache_open(cache, sequence, create, NULL, error)))
+        return error->status;
+    struct job *job = survey_add(request, sequence, finish_open);
+    if (!job) {
+        if (create)
+            cache_delete(cache, sequence);
+        return error->status;
+    }
+    job->position = create ? CREATED : (int64_t)sequence_tier(sequence);
+    return RECURD_OK;
+}
+
+/* The reply waits for earlier work on the sequence, so that its room is free for the next open. */
+static recurd_status accept_delete(struct request *request)
+{
+    const struct delete_request *target = request->body;
+    struct sequence *sequence = NULL;
+    if (orders_find(request, target->id, target->epoch, &sequence)) {
+        if (request->error.status != RECURD_NOT_FOUND || !request->found_in_store)
+            return request->error.status;
+        request->error.status = RECURD_OK;
+        return request_answer(request, NULL);
+    }
+    return cache_remove(&request->server->cache, sequence, &(struct order){orders_answer, request},
+                        &request->error);
+}
+
+const struct handler handle_open = {.fetch = store_before_open, .accept = accept_open};
+const struct handler handle_delete = {.fetch = store_before_delete, .accept = accept_delete};

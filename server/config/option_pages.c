@@ -1,0 +1,142 @@
+/* The options table as --help, as the reference page, and as a config file. */
+#include "server/config/option_table.h"
+
+#include <ctype.h>
+#include <string.h>
+
+enum {
+    HELP_COLUMNS = 100,
+    HELP_INDENT = 6,
+    SOURCE_COLUMN = 44
+};
+
+static const char page_head[] =
+    "# Options\n"
+    "\n"
+    "<!-- Written by: recurd --reference -->\n"
+    "\n"
+    "Each option of `recurd` can be given in three ways. The first that has it wins.\n"
+    "\n"
+    "| Way | Example |\n"
+    "|---|---|\n"
+    "| A flag | `--device-memory 8G` or `--device-memory=8G` |\n"
+    "| A variable | `RECURD_DEVICE_MEMORY=8G`. An empty one counts as unset |\n"
+    "| A line of the `--config` file | `device-memory = 8G` |\n"
+    "\n"
+    "A config file has one option on each line, as `name = value`, `name: value` or `name value`.\n"
+    "Letter case, `_` for `-`, quotes, `#` comments, `[sections]`, line endings, a byte order "
+    "mark\n"
+    "and UTF-16 make no difference. A relative path starts at the file's folder. An unknown or\n"
+    "repeated name stops the daemon with status 2, and `--print-config` checks without starting "
+    "it.\n"
+    "\n"
+    "| Value | Examples |\n"
+    "|---|---|\n"
+    "| `SIZE` | `4096`, `512M`, `1.5 gb`, `8Gi`, `8GiB`: all powers of 1,024. Where a share is "
+    "allowed, `80%` |\n"
+    "| `TIME` | `500ms`, `30s`, `1m30s`, `2 hours`, `7d`. A number alone is seconds. `off` is 0 |\n"
+    "| `N` | `65536`, `65,536`, `65_536` |\n"
+    "| A switch | `yes`, `true`, `on`, `1` and their opposites. The name alone is `yes` |\n";
+
+struct option_variable option_variable(const char *name)
+{
+    struct option_variable variable;
+    snprintf(variable.text, sizeof variable.text, OPTION_VARIABLE_PREFIX "%s", name);
+    for (char *at = variable.text; *at; at++)
+        *at = (char)(*at == '-' ? '_' : toupper((unsigned char)*at));
+    return variable;
+}
+
+static void print_wrapped(FILE *out, const char *text)
+{
+    while (*text) {
+        size_t length = strlen(text);
+        if (length > HELP_COLUMNS - HELP_INDENT) {
+            const char *space = memrchr(text, ' ', HELP_COLUMNS - HELP_INDENT + 1);
+            length = space ? (size_t)(space - text) : length;
+        }
+        fprintf(out, "%*s%.*s\n", HELP_INDENT, "", (int)length, text);
+        text += length + (text[length] == ' ');
+    }
+}
+
+void options_print_help(FILE *out)
+{
+    fputs(
+        "Usage: recurd [OPTION]...\n"
+        "Keeps the recurrent states of linear-attention models in GPU memory, and advances them.\n"
+        "\n"
+        "A flag such as --device-memory 8G overrides the variable RECURD_DEVICE_MEMORY, which\n"
+        "overrides the line \"device-memory = 8G\" in the --config file.\n",
+        out);
+    for (const struct option *row = option_table; row < option_table + option_table_length; row++) {
+        if (row->heading)
+            fprintf(out, "\n%s:\n", row->heading);
+        fprintf(out, "  --%s%s%s", row->name, row->placeholder[0] ? " " : "", row->placeholder);
+        if (row->preset)
+            fprintf(out, "  (default %s)", row->preset);
+        fputc('\n', out);
+        print_wrapped(out, row->help);
+    }
+}
+
+static void print_cell_text(FILE *out, const char *text)
+{
+    for (; *text; text++)
+        fprintf(out, "%s%c", *text == '|' ? "\\" : "", *text);
+}
+
+void options_print_reference(FILE *out)
+{
+    fputs(page_head, out);
+    for (const struct option *row = option_table; row < option_table + option_table_length; row++) {
+        if (row->heading)
+            fprintf(out, "\n## %s\n\n| Option | Meaning | Default | Range |\n|---|---|---|---|\n",
+                    row->heading);
+        fprintf(out, "| `--%s%s", row->name, row->placeholder[0] ? " " : "");
+        print_cell_text(out, row->placeholder);
+        fputs("` | ", out);
+        print_cell_text(out, row->help);
+        fputs(" |", out);
+        if (row->preset)
+            fprintf(out, " `%s`", row->preset);
+        fputs(" |", out);
+        if (row->least)
+            fprintf(out, " %s to %s", row->least, row->most);
+        fputs(" |\n", out);
+    }
+}
+
+/* A URL's user and password are not shown. */
+static int print_setting(FILE *out, const char *name, const char *text)
+{
+    const char *quote = !strpbrk(text, "#;\"'") ? "" : strchr(text, '"') ? "'" : "\"";
+    const char *scheme_end = strstr(text, "://");
+    const char *host = scheme_end && scheme_end[3] != '/' ? strrchr(scheme_end, '@') : NULL;
+    if (host)
+        return fprintf(out, "%s = %s%.*s://***%s%s", name, quote, (int)(scheme_end - text), text,
+                       host, quote);
+    return fprintf(out, "%s = %s%s%s", name, quote, text, quote);
+}
+
+void options_print_config(const struct options *options, FILE *out)
+{
+    for (size_t i = 0; i < option_table_length; i++) {
+        const struct option *row = &option_table[i];
+        const struct option_setting *setting = &options->settings[i];
+        if (row->kind == OPTION_ACTION || row->offset == offsetof(struct options, config))
+            continue;
+        if (!setting->text) {
+            fprintf(out, "# %s is not set\n", row->name);
+            continue;
+        }
+        const int width = print_setting(out, row->name, setting->text);
+        fprintf(out, "%*s # ", width < SOURCE_COLUMN ? SOURCE_COLUMN - width : 0, "");
+        if (setting->source == OPTION_FROM_FLAG)
+            fprintf(out, "from --%s\n", row->name);
+        else if (setting->source == OPTION_FROM_VARIABLE)
+            fprintf(out, "from %s\n", option_variable(row->name).text);
+        else
+            fputs(setting->source == OPTION_FROM_FILE ? "from the file\n" : "the default\n", out);
+    }
+}

@@ -1,0 +1,272 @@
+#include "server/io/local_disk.h"
+
+#include "protocol/base/size.h"
+
+#include <dirent.h>
+#include <errno.h>
+#include <fcntl.h>
+#include <signal.h>
+#include <stdio.h>
+#include <stdlib.h>
+#include <string.h>
+#include <sys/file.h>
+#include <sys/stat.h>
+#include <sys/statvfs.h>
+#include <unistd.h>
+
+#define LOCK_NAME "lock"
+
+enum {
+    LARGE_BYTES = 512 << 10
+};
+
+static int failure_of(long result)
+{
+    return result < 0 ? errno : 0;
+}
+
+/* Each folder that is made is synced into its parent, or a power cut could take every save. */
+static int open_making(char *path, int *folder)
+{
+    char *rest = NULL;
+    *folder = open(path[0] == '/' ? "/" : ".", O_PATH | O_DIRECTORY | O_CLOEXEC);
+    int failure = failure_of(*folder);
+    for (const char *name = strtok_r(path, "/", &rest); name && !failure;
+         name = strtok_r(NULL, "/", &rest)) {
+        const int parent = *folder;
+        const int refusal = failure_of(mkdirat(parent, name, 0700));
+        const int readable = refusal ? -1 : openat(parent, ".", O_RDONLY | O_CLOEXEC);
+        if (readable >= 0) {
+            fsync(readable);
+            close(readable);
+        }
+        *folder = openat(parent, name, O_PATH | O_DIRECTORY | O_CLOEXEC);
+        failure = failure_of(*folder);
+        failure = failure == ENOENT && refusal != EEXIST ? refusal : failure;
+        close(parent);
+    }
+    return failure;
+}
+
+recurd_status state_dir_open(struct state_dir *dir, const char *path, struct error *error)
+{
+    *dir = (struct state_dir){.opened = true, .folder = -1, .lock = -1, .file = -1};
+    signal(SIGXFSZ, SIG_IGN); /* a limit on files' sizes is a full disk, and no reason to die */
+    char *copy = strdup(path);
+    int place = -1;
+    int failure = copy ? open_making(copy, &place) : ENOMEM;
+    free(copy);
+    if (!failure) {
+        failure = failure_of(dir->folder = openat(place, ".", O_RDONLY | O_CLOEXEC));
+        close(place);
+    }
+    if (!failure)
+        failure = failure_of(
+            dir->lock = openat(dir->folder, LOCK_NAME, O_RDWR | O_CREAT | O_CLOEXEC, 0600));
+    if (!failure)
+        failure = failure_of(flock(dir->lock, LOCK_EX | LOCK_NB));
+    if (failure == EWOULDBLOCK)
+        return error_set(error, RECURD_CONFLICT,
+                         "%s is in use by another daemon; stop that, or give another folder", path);
+    if (!failure)
+        failure = reclaimer_start(&dir->reclaimer);
+    if (failure)
+        return error_set(error, RECURD_STORAGE, "cannot use %s: %s", path, strerror(failure));
+    return RECURD_OK;
+}
+
+void state_dir_close(struct state_dir *dir)
+{
+    reclaimer_stop(&dir->reclaimer);
+    lookahead_await(&dir->lookahead);
+    disk_queue_close(&dir->queue);
+    if (dir->opened && dir->lock >= 0)
+        close(dir->lock);
+    if (dir->opened && dir->folder >= 0)
+        close(dir->folder);
+    dir->opened = false;
+}
+
+size_t state_dir_free_bytes(const struct state_dir *dir)
+{
+    struct statvfs system;
+    return fstatvfs(dir->folder, &system) == 0 ? (size_t)system.f_bavail * system.f_frsize : 0;
+}
+
+static int close_file(void *context)
+{
+    struct state_dir *dir = context;
+    const int failure = failure_of(close(dir->file));
+    dir->file = -1;
+    dir->direct = false;
+    reclaimer_note_reading(&dir->reclaimer, false);
+    return failure;
+}
+
+/* Not every file system can go past the page cache, and it is no failure if this one cannot. */
+static void go_direct(struct state_dir *dir)
+{
+    if (!dir->direct)
+        fcntl(dir->file, F_SETFL, O_DIRECT);
+    dir->direct = true;
+}
+
+static int open_file(void *context, const char *name, size_t *bytes)
+{
+    struct state_dir *dir = context;
+    struct stat status;
+    dir->file = openat(dir->folder, name, O_RDONLY | O_CLOEXEC);
+    if (dir->file < 0)
+        return errno;
+    const int failure = failure_of(fstat(dir->file, &status));
+    if (failure) {
+        close_file(dir);
+        return failure;
+    }
+    *bytes = (size_t)status.st_size;
+    reclaimer_note_reading(&dir->reclaimer, true);
+    return 0;
+}
+
+/* With its room taken first, a file lies in one piece, and a full disk shows before any copy. */
+static int create_file(void *context, const char *name, size_t bytes)
+{
+    struct state_dir *dir = context;
+    reclaimer_drain(&dir->reclaimer);
+    dir->file = openat(dir->folder, name, O_WRONLY | O_CREAT | O_TRUNC | O_CLOEXEC, 0600);
+    if (dir->file < 0 || bytes < LARGE_BYTES)
+        return failure_of(dir->file);
+    const int failure = failure_of(fallocate(dir->file, 0, 0, (off_t)bytes));
+    if (failure == ENOSPC || failure == EDQUOT || failure == EFBIG) {
+        close_file(dir);
+        return failure;
+    }
+    go_direct(dir);
+    return 0;
+}
+
+static int start(struct state_dir *dir, bool writes, void *buffer, size_t bytes, size_t offset)
+{
+    const size_t aligned =
+        writes ? bytes - bytes % IO_ALIGNMENT : size_round_up(bytes, IO_ALIGNMENT);
+    dir->request = (struct disk_request){dir->file, writes, buffer, aligned, offset};
+    dir->started = true;
+    dir->bytes = bytes;
+    dir->in_background = bytes >= LARGE_BYTES && disk_queue_start(&dir->queue, &dir->request);
+    return 0;
+}
+
+static int start_read(void *context, void *buffer, size_t bytes, size_t offset)
+{
+    if (bytes >= LARGE_BYTES)
+        go_direct(context);
+    return start(context, false, buffer, bytes, offset);
+}
+
+static int start_write(void *context, const void *buffer, size_t bytes, size_t offset)
+{
+    return start(context, true, (void *)buffer, bytes, offset);
+}
+
+/* A part of the request. Returns how many bytes have moved, or minus an errno value. */
+static ssize_t move_now(const struct disk_request *request, size_t from, size_t to)
+{
+    char *buffer = (char *)request->buffer + from;
+    const off_t offset = (off_t)(request->offset + from);
+    const ssize_t moved = request->writes ? pwrite(request->file, buffer, to - from, offset)
+                                          : pread(request->file, buffer, to - from, offset);
+    return moved < 0 ? -errno : moved;
+}
+
+/* What is left, such as a tail that is not aligned, goes through the page cache. */
+static int finish(void *context)
+{
+    struct state_dir *dir = context;
+    if (!dir->started)
+        return 0;
+    dir->started = false;
+    ssize_t moved = dir->in_background ? disk_queue_await(&dir->queue)
+                                       : move_now(&dir->request, 0, dir->request.bytes);
+    if (moved < 0 && moved != -EINVAL && moved != -EINTR)
+        return (int)-moved;
+    size_t done = moved < 0 ? 0 : (size_t)moved;
+    if (done < dir->bytes)
+        fcntl(dir->file, F_SETFL, 0);
+    while (done < dir->bytes) {
+        moved = move_now(&dir->request, done, dir->bytes);
+        if (moved == 0 || (moved < 0 && moved != -EINTR))
+            return moved < 0 ? (int)-moved : EIO;
+        done += moved < 0 ? 0 : (size_t)moved;
+    }
+    return 0;
+}
+
+static int sync_file(void *context)
+{
+    return failure_of(fsync(((struct state_dir *)context)->file));
+}
+
+static int rename_file(void *context, const char *from, const char *to)
+{
+    const struct state_dir *dir = context;
+    return failure_of(renameat(dir->folder, from, dir->folder, to));
+}
+
+/* A large file's blocks go with its last descriptor. */
+static int remove_file(void *context, const char *name)
+{
+    struct state_dir *dir = context;
+    struct stat status;
+    if (fstatat(dir->folder, name, &status, 0) != 0 || status.st_size < LARGE_BYTES)
+        return failure_of(unlinkat(dir->folder, name, 0));
+    const int file = openat(dir->folder, name, O_RDONLY | O_CLOEXEC);
+    const int failure = failure_of(unlinkat(dir->folder, name, 0));
+    if (file >= 0)
+        reclaimer_take(&dir->reclaimer, file);
+    return failure;
+}
+
+static int sync_folder(void *context)
+{
+    return failure_of(fsync(((struct state_dir *)context)->folder));
+}
+
+static int list(void *context, io_visit_fn *visit, void *argument)
+{
+    const int folder = openat(((struct state_dir *)context)->folder, ".", O_RDONLY | O_CLOEXEC);
+    DIR *stream = folder < 0 ? NULL : fdopendir(folder);
+    int failure = stream ? 0 : errno;
+    for (bool more = stream != NULL; more && !failure;) {
+        errno = 0;
+        const struct dirent *entry = readdir(stream);
+        more = entry != NULL;
+        failure = entry ? visit(argument, entry->d_name) : errno;
+    }
+    if (stream)
+        closedir(stream);
+    else if (folder >= 0)
+        close(folder);
+    return failure;
+}
+
+static void expect(void *context, const struct io_names *files)
+{
+    struct state_dir *dir = context;
+    lookahead_start(&dir->lookahead, dir->folder, files);
+}
+
+void state_dir_serve(struct cache_io *io)
+{
+    io->open = open_file;
+    io->create = create_file;
+    io->start_read = start_read;
+    io->start_write = start_write;
+    io->finish = finish;
+    io->sync = sync_file;
+    io->close = close_file;
+    io->rename = rename_file;
+    io->remove = remove_file;
+    io->sync_folder = sync_folder;
+    io->list = list;
+    io->expect = expect;
+}

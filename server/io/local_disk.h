@@ -1,0 +1,41 @@
+/*
+ * The real disk behind cache/io.h. Large reads and writes bypass the page cache, which would only
+ * copy them once more, and go on in the background while their caller checksums.
+ */
+#ifndef SERVER_IO_LOCAL_DISK_H
+#define SERVER_IO_LOCAL_DISK_H
+
+#include "cache/io.h"
+#include "server/io/disk_queue.h"
+#include "server/io/lookahead.h"
+#include "server/io/reclaimer.h"
+
+#include <stdbool.h>
+
+struct state_dir {
+    bool opened;
+    int folder; /* a descriptor, like the next two */
+    int lock;
+    int file;
+
+    bool direct;  /* the file has been asked to bypass the page cache */
+    bool started; /* a read or a write has been */
+    bool in_background;
+    size_t bytes; /* of it; the request may ask for more or fewer, to be aligned */
+    struct disk_request request;
+    struct disk_queue queue;
+
+    struct reclaimer reclaimer;
+    struct lookahead lookahead;
+};
+
+/* Creates the folder if need be, and locks it. It must be closed even if this fails. */
+recurd_status state_dir_open(struct state_dir *dir, const char *path, struct error *error);
+void state_dir_close(struct state_dir *dir);
+
+size_t state_dir_free_bytes(const struct state_dir *dir);
+
+/* Fills in the disk's functions. The table's context must point to a state_dir. */
+void state_dir_serve(struct cache_io *io);
+
+#endif

@@ -1,0 +1,72 @@
+/* Who may connect, as which tenant, and who may attach. docs/access.md has the rules. */
+#ifndef SERVER_NET_ACCESS_H
+#define SERVER_NET_ACCESS_H
+
+#include "protocol/wire/address.h"
+#include "protocol/wire/command.h"
+#include "server/config/options.h"
+#include "server/config/tokens.h"
+
+#include <sys/types.h>
+
+#define ACCESS_NO_USER ((uid_t)-1)
+
+enum {
+    ACCESS_MAX_USERS = 64
+};
+
+struct access_users {
+    uid_t ids[ACCESS_MAX_USERS];
+    size_t count;
+};
+
+struct access {
+    const struct options *options;
+    struct access_users allowed;
+    struct access_users attachers;
+    struct tokens tokens;
+};
+
+/* What one connection has shown. */
+struct access_badge {
+    uid_t user;                /* ACCESS_NO_USER over a network */
+    const struct token *token; /* NULL until a hello had a valid one */
+    bool barred;               /* it gave a wrong token, and gets no second try */
+};
+
+/*
+ * Refuses options that would expose the daemon, before anything listens. The access must be closed
+ * even if this fails.
+ */
+recurd_status access_open(struct access *access, const struct options *options,
+                          const struct address *address, struct error *error);
+void access_close(struct access *access);
+
+/* Reads the token file again. */
+void access_reload(struct access *access);
+
+/* Whether a peer on a Unix socket may connect; a refusal is logged. Any thread may call this. */
+bool access_admits(const struct access *access, uid_t user);
+
+/* Private, unless other users are listed. Then the check of each peer is what keeps the rest out.
+ */
+mode_t access_socket_mode(const struct access *access);
+
+static inline bool access_is_granted(const struct access *access, const struct access_badge *badge)
+{
+    return !access->options->token_file || (badge->token && !badge->token->revoked);
+}
+
+static inline const char *access_tenant(const struct access_badge *badge)
+{
+    return badge->token ? badge->token->tenant : "";
+}
+
+/* RECURD_DENIED, saying why the badge is not granted. */
+recurd_status access_deny(const struct access_badge *badge, struct error *error);
+
+/* Whether the caller may send this request. A hello's token goes on the badge. */
+recurd_status access_check(const struct access *access, struct access_badge *badge,
+                           enum command command, const void *body, struct error *error);
+
+#endif

@@ -1,0 +1,32 @@
+/*
+ * /metrics, /healthz and /readyz, served by libevent on a thread of its own. So the probes are
+ * answered while the daemon starts and stops, and can tell when its loop hangs.
+ */
+#ifndef SERVER_OBSERVE_MONITOR_H
+#define SERVER_OBSERVE_MONITOR_H
+
+#include "protocol/base/error.h"
+
+struct monitor;
+struct server;
+
+enum monitor_phase {
+    MONITOR_STARTING,
+    MONITOR_SERVING,
+    MONITOR_DRAINING, /* the loop still runs */
+    MONITOR_CLOSING,
+    MONITOR_FAILED
+};
+
+/*
+ * `address` is HOST:PORT, ":PORT" for every interface, or PORT for loopback. The server's loop must
+ * exist. The monitor must be closed even if this fails.
+ */
+recurd_status monitor_open(struct server *server, const char *address, struct monitor **monitor,
+                           struct error *error);
+
+/* Both take NULL. Close it after the loop has closed its handles. */
+void monitor_enter(struct monitor *monitor, enum monitor_phase phase);
+void monitor_close(struct monitor *monitor);
+
+#endif

@@ -1,0 +1,81 @@
+#include "server/observe/request_stats.h"
+
+#include "protocol/base/clock.h"
+#include "server/observe/log.h"
+#include "server/request/request.h"
+#include "server/server.h"
+
+#include <assert.h>
+
+enum {
+    MAX_FIELDS = 12
+};
+
+static double to_ms(int64_t ns)
+{
+    const int64_t us = ns / 1000;
+    return (double)us / 1000;
+}
+
+/* Of a request with several advances or sequences, the first is named. */
+static size_t describe_advance(const struct advance_request *body, struct log_field *fields)
+{
+    if (body->advances.count == 0)
+        return 0;
+    const struct advance_entry *first = body->advances.items;
+    const struct claim *claims = first->sequences.items;
+    size_t count = 0;
+    fields[count++] = (struct log_field){"model", first->model};
+    fields[count++] = (struct log_field){"layer", .number = first->layer};
+    fields[count++] = (struct log_field){"sequences", .number = (double)first->sequences.count};
+    if (first->sequences.count > 0 && claims[0].id)
+        fields[count++] = (struct log_field){"id", claims[0].id};
+    return count;
+}
+
+static void log_slow(const struct request *request, int64_t elapsed_ns)
+{
+    struct log_field fields[MAX_FIELDS] = {
+        {"command", request->body ? command_name(request->command) : "unread"},
+        {"status", error_status_name(request->error.status)},
+        {"total_ms", .number = to_ms(elapsed_ns)},
+        {"bytes", .number = (double)message_bytes(request->message)},
+        {"caller", .number = request->caller},
+    };
+    size_t count = 0;
+    while (fields[count].name)
+        count++;
+    if (request->tenant[0])
+        fields[count++] = (struct log_field){"tenant", request->tenant};
+    if (request->started_ns)
+        fields[count++] = (struct log_field){
+            "queue_ms", .number = to_ms(request->started_ns - request->arrived_ns)};
+    if (request->body && request->command == COMMAND_ADVANCE)
+        count += describe_advance(request->body, &fields[count]);
+    log_fields(LOG_LEVEL_WARNING, "slow request", fields, count);
+}
+
+void tally_request(struct request_tally *tally, const struct request *request, size_t reply_bytes)
+{
+    static struct log_throttle throttle;
+    const recurd_status status = request->error.status;
+    const int64_t elapsed_ns = clock_now_ns() - request->arrived_ns;
+    const int lane = request->admission.work > 0 ? (int)request->admission.lane : TALLY_NO_LANE;
+    assert((int)status < TALLY_STATUSES);
+    tally->requests[request->body ? (int)request->command : TALLY_UNREAD]++;
+    tally->received_bytes += (int64_t)message_bytes(request->message);
+    tally->sent_bytes += (int64_t)reply_bytes;
+    if (status)
+        tally->errors[status]++;
+    else
+        histogram_add_time(&tally->latency[lane], elapsed_ns);
+    if (request->started_ns && lane != TALLY_NO_LANE)
+        histogram_add_time(&tally->queue[lane], request->started_ns - request->arrived_ns);
+
+    const int64_t slow_ms = request->server->options.slow_request_ms;
+    if (slow_ms > 0 && elapsed_ns >= slow_ms * 1000000) {
+        tally->slow_requests++;
+        if (log_throttle_allows(&throttle))
+            log_slow(request, elapsed_ns);
+    }
+}

@@ -1,0 +1,267 @@
+#include "server/request/intake.h"
+
+#include "protocol/base/size.h"
+#include "server/observe/log.h"
+#include "server/request/request.h"
+#include "server/server.h"
+
+#include <inttypes.h>
+#include <stdlib.h>
+
+/*
+ * Multiples of the announced limits. A caller may hear of a reply before the loop does, and does
+ * not count requests that it has timed out, so refusals start with a margin.
+ */
+enum {
+    REFUSE_AT = 2,
+    DISCONNECT_AT = 8,
+    OVERSIZE_ANSWERED = 2 /* nng gives no reason for a drop, so some excess is let in and refused */
+};
+
+enum {
+    GREETING_MS = 5000 /* a caller that lacks a token at two rounds of the doorman is dropped */
+};
+
+struct caller {
+    LIST_ENTRY(caller) link;
+    uint32_t id;
+    struct access_badge badge;
+    struct admission_share share;
+    struct intake_load load;
+    STAILQ_HEAD(, request) waiting;
+    bool connected;
+    bool entering; /* a request is between request_start() and its verdict */
+    bool warned;   /* by the doorman */
+    bool dropped;
+};
+
+static struct caller *find_caller(struct intake *intake, uint32_t id)
+{
+    struct caller *caller = LIST_FIRST(&intake->callers[id % INTAKE_BUCKETS]);
+    while (caller && caller->id != id)
+        caller = LIST_NEXT(caller, link);
+    return caller;
+}
+
+static struct caller *add_caller(struct intake *intake, uint32_t id, uid_t user)
+{
+    struct caller *caller = calloc(1, sizeof *caller);
+    if (caller) {
+        caller->id = id;
+        caller->badge.user = user;
+        STAILQ_INIT(&caller->waiting);
+        LIST_INSERT_HEAD(&intake->callers[id % INTAKE_BUCKETS], caller, link);
+    }
+    return caller;
+}
+
+static void forget_if_gone(struct caller *caller)
+{
+    if (!caller->connected && caller->load.requests == 0 && !caller->entering) {
+        LIST_REMOVE(caller, link);
+        free(caller);
+    }
+}
+
+static void let_in(struct caller *caller)
+{
+    caller->entering = true;
+    while (!STAILQ_EMPTY(&caller->waiting)) {
+        struct request *request = STAILQ_FIRST(&caller->waiting);
+        STAILQ_REMOVE_HEAD(&caller->waiting, waiting);
+        if (!request_start(request))
+            return;
+    }
+    caller->entering = false;
+    forget_if_gone(caller);
+}
+
+void intake_resume(struct intake *intake, uint32_t caller)
+{
+    let_in(find_caller(intake, caller));
+}
+
+static void add_load(struct intake *intake, struct caller *caller, int64_t requests, int64_t bytes)
+{
+    intake->loaded_callers -= caller->load.requests > 0;
+    caller->load.requests += requests;
+    caller->load.bytes += bytes;
+    intake->loaded_callers += caller->load.requests > 0;
+    intake->load.requests += requests;
+    intake->load.bytes += bytes;
+    heap_note_load(&intake->server->heap, intake->load.bytes);
+}
+
+static bool is_over(const struct caller *caller, const struct options *options, int64_t multiple)
+{
+    return caller->load.requests > multiple * options->max_in_flight ||
+           caller->load.bytes > multiple * INTAKE_MESSAGES_IN_FLIGHT * options->max_message_bytes;
+}
+
+/* Past the limit, those with more than an equal share give way; past twice the limit, all do. */
+static bool must_give_way(int64_t own, int64_t all, int64_t limit, int64_t callers)
+{
+    return all > limit && (own > limit / callers || all > 2 * limit);
+}
+
+static recurd_status check_queue(const struct intake *intake, const struct caller *caller,
+                                 struct error *error)
+{
+    const struct options *options = &intake->server->options;
+    const struct intake_load *all = &intake->load;
+    if (caller->load.requests == 1 &&
+        (caller->load.bytes <= LIMIT_GREETING_BYTES || all->requests == 1))
+        return RECURD_OK; /* an overloaded daemon can still be asked how it is */
+    if (must_give_way(caller->load.requests, all->requests, options->max_queued_requests,
+                      intake->loaded_callers))
+        return error_set(error, RECURD_BUSY,
+                         "the daemon is overloaded: %" PRId64 " requests are open, past its "
+                         "--max-queued-requests; nothing was done",
+                         all->requests);
+    if (must_give_way(caller->load.bytes, all->bytes, options->max_queued_bytes,
+                      intake->loaded_callers))
+        return error_set(error, RECURD_BUSY,
+                         "the daemon is overloaded: requests of %s are open, past its "
+                         "--max-queued-size; nothing was done",
+                         size_text((size_t)all->bytes).text);
+    return RECURD_OK;
+}
+
+static recurd_status check_limits(const struct intake *intake, const struct caller *caller,
+                                  size_t bytes, struct error *error)
+{
+    const struct server *server = intake->server;
+    const struct options *options = &server->options;
+    if (server->stopping)
+        return error_set(error, RECURD_UNAVAILABLE, "the daemon is stopping");
+    if (bytes > LIMIT_GREETING_BYTES && !access_is_granted(&server->access, &caller->badge))
+        return access_deny(&caller->badge, error);
+    if (bytes > (size_t)options->max_message_bytes)
+        return error_set(error, RECURD_TOO_LARGE,
+                         "the message has %zu bytes, but the limit is %" PRId64
+                         "; split the chunk, or raise --max-message-size",
+                         bytes, options->max_message_bytes);
+    if (is_over(caller, options, REFUSE_AT))
+        return error_set(
+            error, RECURD_BUSY,
+            "this caller has %" PRId64 " requests of %s in flight, but the limits are %" PRId64
+            " and %s; read some replies first",
+            caller->load.requests, size_text((size_t)caller->load.bytes).text,
+            options->max_in_flight,
+            size_text((size_t)(INTAKE_MESSAGES_IN_FLIGHT * options->max_message_bytes)).text);
+    return check_queue(intake, caller, error);
+}
+
+static void on_received(void *context, struct exchange *exchange, uint32_t id,
+                        struct message *message)
+{
+    struct intake *intake = context;
+    struct server *server = intake->server;
+    struct caller *caller = find_caller(intake, id);
+    struct request *request = NULL;
+    if (!caller) /* a last message may come after the news that its connection has closed */
+        caller = add_caller(intake, id, ACCESS_NO_USER);
+    if (caller) {
+        add_load(intake, caller, 1, (int64_t)message_bytes(message));
+        if (is_over(caller, &server->options, REFUSE_AT))
+            transport_collect(server->transport);
+        if (!caller->dropped && is_over(caller, &server->options, DISCONNECT_AT)) {
+            caller->dropped = true;
+            log_line(LOG_LEVEL_WARNING, "disconnected a caller with %" PRId64 " requests in flight",
+                     caller->load.requests);
+        }
+        if (!caller->dropped)
+            request = request_create(server, exchange, id, message);
+    }
+
+    if (!request) {
+        message_destroy(message);
+        transport_reply(server->transport, exchange, NULL);
+    } else if (check_limits(intake, caller, message_bytes(message), &request->error)) {
+        request_refuse(request);
+    } else {
+        request->badge = &caller->badge;
+        request->admission.share = &caller->share;
+        STAILQ_INSERT_TAIL(&caller->waiting, request, waiting);
+        if (!caller->entering)
+            let_in(caller);
+    }
+}
+
+static void on_ended(void *context, uint32_t id, size_t request_bytes)
+{
+    struct caller *caller = find_caller(context, id);
+    if (!caller)
+        return;
+    add_load(context, caller, -1, -(int64_t)request_bytes);
+    forget_if_gone(caller);
+}
+
+static bool admits(void *context, uid_t user)
+{
+    return access_admits(&((struct intake *)context)->server->access, user);
+}
+
+static void on_opened(void *context, uint32_t id, uid_t user)
+{
+    struct caller *caller = add_caller(context, id, user);
+    if (caller)
+        caller->connected = true;
+    else
+        transport_disconnect(id);
+}
+
+static void on_closed(void *context, uint32_t id)
+{
+    struct caller *caller = find_caller(context, id);
+    if (!caller)
+        return;
+    caller->connected = false;
+    forget_if_gone(caller);
+}
+
+static void on_doorman(uv_timer_t *timer)
+{
+    struct intake *intake = timer->data;
+    for (size_t i = 0; i < INTAKE_BUCKETS; i++) {
+        for (struct caller *caller = LIST_FIRST(&intake->callers[i]); caller;
+             caller = LIST_NEXT(caller, link)) {
+            const bool granted = access_is_granted(&intake->server->access, &caller->badge);
+            if (!granted && caller->warned)
+                transport_disconnect(caller->id);
+            caller->warned = !granted;
+        }
+    }
+}
+
+struct transport_config intake_init(struct intake *intake, struct server *server)
+{
+    *intake = (struct intake){.server = server};
+    uv_timer_init(&server->loop, &intake->doorman);
+    intake->doorman.data = intake;
+    if (server->options.token_file)
+        uv_timer_start(&intake->doorman, on_doorman, GREETING_MS, GREETING_MS);
+    return (struct transport_config){
+        .drop_above_bytes = OVERSIZE_ANSWERED * (size_t)server->options.max_message_bytes,
+        .max_connections = server->options.max_connections,
+        .reply_timeout_ms = server->options.reply_timeout_ms,
+        .socket_mode = access_socket_mode(&server->access),
+        .context = intake,
+        .admits = admits,
+        .opened = on_opened,
+        .closed = on_closed,
+        .received = on_received,
+        .ended = on_ended,
+    };
+}
+
+void intake_destroy(struct intake *intake)
+{
+    for (size_t i = 0; i < INTAKE_BUCKETS; i++) {
+        for (struct caller *caller = LIST_FIRST(&intake->callers[i]), *next; caller;
+             caller = next) {
+            next = LIST_NEXT(caller, link);
+            free(caller);
+        }
+    }
+}

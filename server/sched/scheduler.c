@@ -1,0 +1,135 @@
+#include "server/sched/scheduler.h"
+
+#include "protocol/base/limits.h"
+#include "protocol/base/size.h"
+#include "protocol/ops/cut.h"
+
+enum {
+    STEP_TOKENS = 16, /* a longer row is a prefill */
+    STATE_TOKENS = 8, /* reading and writing a row's state costs about as much as these */
+    SPARE_CORE_FROM = 4
+};
+
+/* A buffer takes the budget over `divisor`, up to `most_bytes`. */
+struct share {
+    size_t divisor;
+    size_t most_bytes;
+};
+
+static const struct {
+    struct share staging;
+    struct share workspace; /* on a GPU */
+} shares[LANE_COUNT] = {
+    [LANE_STEPS] = {{32, 16 << 20}, {256, 2 << 20}},
+    [LANE_PREFILLS] = {{8, 128 << 20}, {8, 64 << 20}},
+};
+
+static bool has_no_choice(const struct task *task)
+{
+    return task->choice.kernel != ADVANCE_KERNEL_AUTO || task->choice.split == ADVANCE_SPLIT_ON ||
+           task->choice.deterministic;
+}
+
+/* A forced chunked kernel or split may need the larger workspace. */
+static enum lane_kind lane_for(const struct scheduler *scheduler, const struct task *task,
+                               int32_t tokens)
+{
+    if (tokens == 0)
+        return LANE_STEPS;
+    const bool chunked = task->choice.kernel == ADVANCE_KERNEL_PORTABLE ||
+                         task->choice.kernel == ADVANCE_KERNEL_HOPPER ||
+                         task->choice.split == ADVANCE_SPLIT_ON;
+    const bool step = !chunked && tokens <= STEP_TOKENS &&
+                      tokens <= lane_capacity(&scheduler->lanes[LANE_STEPS], task);
+    return step ? LANE_STEPS : LANE_PREFILLS;
+}
+
+recurd_status scheduler_check(const struct scheduler *scheduler, struct task *task,
+                              struct error *error)
+{
+    const struct lane *lane = &scheduler->lanes[lane_for(scheduler, task, task->longest)];
+    const int32_t most = lane_launch_tokens(lane, task);
+    if (most == 0)
+        return error_set(error, RECURD_TOO_LARGE,
+                         "one token does not fit the staging buffer of %s; raise --device-memory",
+                         size_text(lane->batch.staging_bytes).text);
+    if (task->draft && task->longest > most && most < LIMIT_DRAFT_TOKENS)
+        return error_set(error, RECURD_TOO_LARGE,
+                         "a draft cannot be cut, and the staging buffer holds %d tokens; raise "
+                         "--device-memory",
+                         most);
+    if (task->choice.deterministic && task->longest > most && most < CUT_DETERMINISTIC_TOKENS)
+        return error_set(error, RECURD_TOO_LARGE,
+                         "a deterministic model's chunk is cut into slices of at least %d tokens, "
+                         "but the staging buffer holds %d; raise --device-memory",
+                         CUT_DETERMINISTIC_TOKENS, most);
+    if (!has_no_choice(task) || task->longest == 0)
+        return RECURD_OK;
+    const int32_t tokens = cut_next(task->longest, most);
+    return task->shared ? flight_check_choice(&lane->batch, scheduler->cache, task, tokens, error)
+                        : batch_check_choice(&lane->batch, scheduler->cache, task, tokens, error);
+}
+
+int64_t scheduler_weigh(const struct scheduler *scheduler, const struct task *task, size_t rows,
+                        enum lane_kind *lane)
+{
+    *lane = lane_for(scheduler, task, task->longest);
+    return (task->call.tokens + STATE_TOKENS * (int64_t)rows) * SCHEDULER_LAUNCH_WORK /
+           lane_launch_tokens(&scheduler->lanes[*lane], task);
+}
+
+/* A shared task's rows stay together, since neighbours make one launch. */
+void scheduler_add(struct scheduler *scheduler, struct row *row)
+{
+    const struct task *task = row->task;
+    struct lane *lane =
+        &scheduler->lanes[lane_for(scheduler, task, task->shared ? task->longest : row->tokens)];
+    if (row->sequence)
+        row->ticket = sequence_take_ticket(row->sequence, task->layer);
+    TAILQ_INSERT_TAIL(&lane->waiting, row, link);
+}
+
+bool scheduler_pump(struct scheduler *scheduler)
+{
+    bool ended = false;
+    for (size_t i = 0; i < LANE_COUNT; i++)
+        ended |= lane_pump(&scheduler->lanes[i]);
+    return ended;
+}
+
+static size_t take_share(struct share share, size_t budget_bytes)
+{
+    return size_round_up(size_min(budget_bytes / share.divisor, share.most_bytes), 4096);
+}
+
+recurd_status scheduler_init(struct scheduler *scheduler, uv_loop_t *loop, struct device *device,
+                             struct cache *cache, size_t budget_bytes, struct error *error)
+{
+    *scheduler = (struct scheduler){.device = device_describe(device), .cache = cache};
+    const bool gpu = scheduler->device->kind != DEVICE_CPU;
+    scheduler->may_spin = gpu && uv_available_parallelism() >= SPARE_CORE_FROM;
+    for (size_t i = 0; i < LANE_COUNT; i++) {
+        struct lane *lane = &scheduler->lanes[i];
+        lane->scheduler = scheduler;
+        lane->polls_flights = scheduler->may_spin || i == LANE_STEPS;
+        if (lane_init(lane, loop, device, take_share(shares[i].staging, budget_bytes),
+                      gpu ? take_share(shares[i].workspace, budget_bytes) : 0, error))
+            return error->status;
+    }
+    return RECURD_OK;
+}
+
+void scheduler_destroy(struct scheduler *scheduler)
+{
+    for (size_t i = 0; i < LANE_COUNT; i++)
+        lane_destroy(&scheduler->lanes[i]);
+}
+
+size_t scheduler_device_bytes(const struct scheduler *scheduler)
+{
+    size_t bytes = 0;
+    for (size_t i = 0; i < LANE_COUNT; i++)
+        bytes +=
+            scheduler->lanes[i].batch.staging_bytes + scheduler->lanes[i].batch.workspace_bytes;
+    return bytes;
+}

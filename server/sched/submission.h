@@ -1,0 +1,78 @@
+/*
+ * Launches of shared tasks, queued together and awaited through one event. Kernels read and write
+ * device buffers where they are, so a lane can have several flights in the air.
+ *
+ * A flight borrows the stream, the workspace and the staging buffer of its lane's batch, which is
+ * idle meanwhile:
+ *
+ *   pinned   control 0 | control 1 | control 2
+ *   local    control 0 | control 1 | control 2 | tensors of host buffers, on their way | workspace
+ *
+ * The control area holds each launch's cu_seqlens, slots, non-finite flags and parameters, so a
+ * caller cannot change what steers a kernel. Loop thread only.
+ */
+#ifndef SERVER_SCHED_SUBMISSION_H
+#define SERVER_SCHED_SUBMISSION_H
+
+#include "server/sched/batch.h"
+
+enum {
+    FLIGHTS = 3, /* of one lane */
+    FLIGHT_MAX_LAUNCHES = 64
+};
+
+/* Neighbouring rows of one task. */
+struct launch {
+    struct task *task;
+    struct slice *slices;
+    int32_t slice_count;
+    int32_t first_row; /* among the task's, like the next */
+    int32_t first_token;
+    int32_t tokens;
+
+    size_t control_offset;
+    const int32_t *non_finite;
+    bool staged; /* tensors in host buffers are copied, rather than reached across the bus */
+    struct advance advance;
+    struct advance_plan plan;
+    struct error error; /* its status is RECURD_OK unless the launch has failed */
+};
+
+struct flight {
+    const struct batch *batch;
+    struct device_event *event;
+    size_t control_start; /* in the staging buffer */
+    size_t control_end;
+
+    struct slice slices[BATCH_MAX_SLICES];
+    int32_t slice_count;
+    struct launch launches[FLIGHT_MAX_LAUNCHES];
+    int32_t launch_count;
+    int64_t queued_ns;
+    struct error error; /* of the flight as a whole */
+};
+
+/* The flight must be destroyed even if this fails. */
+recurd_status flight_init(struct flight *flight, const struct batch *batch, size_t index,
+                          struct error *error);
+void flight_destroy(struct flight *flight);
+
+/* How many of the task's tokens one launch can take. */
+int32_t flight_capacity(const struct batch *batch, const struct task *task);
+
+/* Whether what a task forces, or its model's determinism, can take `tokens` of it on their own. */
+recurd_status flight_check_choice(const struct batch *batch, const struct cache *cache,
+                                  struct task *task, int32_t tokens, struct error *error);
+
+void flight_clear(struct flight *flight);
+
+/* The latest launch, if the row's next token follows it; or NULL. */
+const struct launch *flight_neighbour(const struct flight *flight, const struct row *row);
+
+/* Adds to that launch if `joins`, and else begins another. Returns false if there is no room. */
+bool flight_add(struct flight *flight, struct row *row, int32_t tokens, bool joins);
+
+/* Plans and queues every launch, and then the event. Fails only if the event will never come. */
+recurd_status flight_take_off(struct flight *flight, const struct cache *cache);
+
+#endif

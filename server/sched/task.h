@@ -1,0 +1,68 @@
+/* The scheduler's units of work: tasks, their rows, and the slices of rows that a launch takes. */
+#ifndef SERVER_SCHED_TASK_H
+#define SERVER_SCHED_TASK_H
+
+#include "cache/cache.h"
+
+struct buffer;
+struct row;
+
+/* Where a tensor of a shared task lies. */
+struct residence {
+    struct buffer *buffer; /* holds a reference; NULL for a parameter that is in no buffer */
+};
+
+/* One advance of a request, checked. Its tensors lie in the message, the model, or buffers. */
+struct task {
+    struct model *model;
+    int32_t layer;
+    struct op_call call;
+    struct advance_choice choice;
+    void *output;    /* in the reply, or in a buffer; NULL for a commit, which has none */
+    bool draft;      /* it gives outputs, but moves no state and no position */
+    int32_t longest; /* of its rows */
+
+    bool shared; /* the output, and every input with tokens, is in a buffer */
+    struct residence residences[OP_INPUT_COUNT];
+    struct residence output_residence;
+
+    /* Called in the row's turn, which is the last use of it. `failure` is NULL, or says why. */
+    void (*row_ended)(struct row *row, const struct error *failure);
+    void *owner;
+    int64_t *started_ns; /* NULL, or receives the time of the first launch while it is 0 */
+
+    const char *kernel; /* what ran its longest slice so far */
+    int32_t kernel_tokens;
+};
+
+/* One sequence's tokens in a task. */
+struct row {
+    TAILQ_ENTRY(row) link;
+    struct task *task;
+    struct sequence *sequence; /* NULL for padding */
+    uint64_t ticket;
+    int32_t index; /* among the task's sequences */
+    int32_t start; /* among the task's tokens */
+    int32_t tokens;
+    int32_t done;
+    bool output_non_finite;
+    struct state_draft
+        draft; /* its own until its layer takes it, or since it was taken from there */
+};
+
+struct slice {
+    struct row *row;
+    int32_t tokens; /* the row's next ones */
+    bool state_non_finite;
+};
+
+/* Adds the entry's inline tensors, its options and the model's parameters to the call, and checks.
+ */
+recurd_status task_read_call(struct task *task, const struct advance_entry *entry,
+                             struct error *error);
+
+/* Says where a row that has ended left its layer. `first` keeps its request's first failure. */
+void task_note_end(const struct row *row, const struct error *failure, struct standing *standing,
+                   struct error *first);
+
+#endif

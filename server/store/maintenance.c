@@ -1,0 +1,156 @@
+/* Uploads that no request waits for: those that failed, idle sequences, and the drain. */
+#include "server/observe/log.h"
+#include "server/server.h"
+#include "server/store/save.h"
+
+enum {
+    BACKGROUND_JOBS = 2 * STORE_TRANSFERS,
+    IDLE_SEQUENCES_SEEN = 256 /* at a time */
+};
+
+static void end_background(struct store_job *job)
+{
+    struct server *server = job->server;
+    struct store_tier *tier = &server->store;
+    const bool failed = store_may_pass(job->error.status);
+    if (failed && tier->is_draining && !tier->drain_failure.status)
+        tier->drain_failure = job->error;
+    tier->background_jobs--;
+    store_job_end(job);
+    if (!failed)
+        store_catch_up(server);
+}
+
+static void after_owed(struct store_job *job)
+{
+    store_count_upload(job);
+    if (job->error.status && job->error.status != RECURD_CONFLICT &&
+        !store_may_pass(job->error.status))
+        log_line(LOG_LEVEL_WARNING, "sequence \"%.128s\" is not in the store: %s", job->id,
+                 job->error.message);
+    end_background(job);
+}
+
+/* What is owed is the latest save, whatever has happened since. */
+static recurd_status before_owed(struct store_job *job)
+{
+    const struct sequence *sequence = store_job_find(job);
+    if (sequence && sequence->model == job->model)
+        job->epoch = sequence->epoch;
+    return store_before_upload(job);
+}
+
+static void upload_owed(struct server *server)
+{
+    static const struct store_step uploading = {STORE_SENDING, before_owed, store_upload,
+                                                after_owed};
+    struct store_tier *tier = &server->store;
+    while (tier->is_owed && tier->background_jobs < BACKGROUND_JOBS &&
+           !tier->drain_failure.status) {
+        struct sequence *sequence = cache_next(&server->cache, &tier->owed_cursor);
+        tier->is_owed = sequence != NULL;
+        if (!sequence || !sequence->owed_to_store)
+            continue;
+        struct error too_many;
+        struct store_job *job = store_upload_job(server, sequence, &too_many);
+        if (!job) {
+            store_owe(tier, sequence);
+            return;
+        }
+        sequence->owed_to_store = false;
+        job->skips_known = true;
+        tier->background_jobs++;
+        store_job_run(job, &uploading);
+    }
+}
+
+static void on_moved_out(void *context, const struct outcome *outcome)
+{
+    (void)outcome;
+    end_background(context);
+}
+
+/* A copy that another daemon has superseded goes too. One that was used meanwhile stays. */
+static void after_idle(struct store_job *job)
+{
+    struct sequence *sequence = store_job_find(job);
+    const bool is_safe =
+        !job->error.status || (job->error.status == RECURD_CONFLICT && job->file >= 0);
+    store_count_upload(job);
+    if (!is_safe || !sequence || sequence->used != job->used || sequence->tickets_out > 0 ||
+        job->server->stopping ||
+        cache_remove(&job->server->cache, sequence, &(struct order){on_moved_out, job},
+                     &job->error))
+        end_background(job);
+}
+
+static void on_idle_saved(void *context, const struct outcome *outcome)
+{
+    static const struct store_step uploading = {STORE_SENDING, store_before_upload, store_upload,
+                                                after_idle};
+    struct store_job *job = context;
+    job->used = outcome->sequence->used;
+    if (outcome->failure)
+        end_background(job);
+    else
+        store_job_run(job, &uploading);
+}
+
+/* Looking at a sequence counts as a use, so one that must stay is not looked at again for a while.
+ */
+static void move_out_idle(struct server *server)
+{
+    struct cache *cache = &server->cache;
+    const int64_t after_ms = server->options.store_after_ms;
+    for (int seen = 0; after_ms > 0 && !server->stopping && seen < IDLE_SEQUENCES_SEEN &&
+                       server->store.background_jobs < BACKGROUND_JOBS;
+         seen++) {
+        struct sequence *sequence = TAILQ_FIRST(&cache->by_use);
+        if (!sequence || cache->now_ms - sequence->used_ms < after_ms)
+            return;
+        cache_touch(cache, sequence);
+        struct error error;
+        struct store_job *job = !sequence->fixed && sequence_will_be_whole(sequence)
+                                    ? store_upload_job(server, sequence, &error)
+                                    : NULL;
+        if (job && cache_save(cache, sequence, &(struct order){on_idle_saved, job}, &error))
+            store_job_end(job);
+        else
+            server->store.background_jobs += job != NULL;
+    }
+}
+
+void store_catch_up(struct server *server)
+{
+    if (!server->stopping || server->store.is_draining)
+        upload_owed(server);
+    move_out_idle(server);
+}
+
+void store_begin_drain(struct server *server)
+{
+    struct store_tier *tier = &server->store;
+    if (!tier->is_open || !server->options.store_drain)
+        return;
+    tier->is_draining = true;
+    int64_t cursor = 0;
+    for (struct sequence *each; (each = cache_next(&server->cache, &cursor));)
+        if (checkpoint_latest_save(each))
+            store_owe(tier, each);
+    upload_owed(server);
+}
+
+bool store_is_draining(const struct store_tier *tier)
+{
+    return tier->is_draining && tier->background_jobs > 0;
+}
+
+recurd_status store_check_drained(const struct store_tier *tier, struct error *error)
+{
+    if (!tier->drain_failure.status && !store_is_draining(tier))
+        return RECURD_OK;
+    *error = tier->drain_failure;
+    if (!error->status)
+        error_set(error, RECURD_TIMEOUT, "there was no time");
+    return error_wrap(error, "every sequence is saved on the disk, but not all are in the store");
+}
