@@ -1,6 +1,6 @@
 add_library(librecurd SHARED
-  advance.c buffer.c call.c client.c link.c model.c outline.c preset.c sequence.c sized.c split.c state.c
-  tether.c)
+  advance/advance.c connection/buffer.c advance/call.c client.c connection/link.c model.c advance/outline.c preset.c sequence.c sized.c advance/split.c state.c
+  connection/tether.c)
 set_target_properties(librecurd PROPERTIES
   OUTPUT_NAME recurd VERSION ${PROJECT_VERSION} SOVERSION ${PROJECT_VERSION_MAJOR})
 target_include_directories(librecurd PUBLIC "$<BUILD_INTERFACE:${CMAKE_CURRENT_SOURCE_DIR}/include>")
@@ -12,14 +12,14 @@ install(DIRECTORY include/ "${PROJECT_SOURCE_DIR}/protocol/include/" TYPE INCLUD
 
 # The calls on whole sequences.
 target_sources(librecurd PRIVATE
-  cargo.c checkpoint.c commit.c epoch.c export.c parcel.c tier.c whole.c)
+  cache/cargo.c cache/checkpoint.c advance/commit.c cache/epoch.c cache/export.c connection/parcel.c cache/tier.c cache/whole.c)
 target_link_libraries(librecurd PRIVATE recurd_state_file)
 
 # The kernels that run in the caller's process.
-target_sources(librecurd PRIVATE attached_launch.c attachment.c devices.c key_update.c launch.c lease.c ops.c)
+target_sources(librecurd PRIVATE kernels/attached_launch.c kernels/attachment.c kernels/devices.c kernels/key_update.c kernels/launch.c kernels/lease.c kernels/ops.c)
 target_link_libraries(librecurd PRIVATE recurd_kernels)
 
-target_sources(librecurd PRIVATE credentials.c metrics.c)
+target_sources(librecurd PRIVATE connection/credentials.c metrics.c)
 
 add_executable(example_stream examples/stream.c)
 target_link_libraries(example_stream PRIVATE librecurd)

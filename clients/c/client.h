@@ -5,10 +5,10 @@
 #ifndef CLIENTS_C_CLIENT_H
 #define CLIENTS_C_CLIENT_H
 
-#include "clients/c/credentials.h"
-#include "clients/c/link.h"
+#include "clients/c/connection/credentials.h"
+#include "clients/c/connection/link.h"
+#include "clients/c/connection/tether.h"
 #include "clients/c/sized.h"
-#include "clients/c/tether.h"
 #include "protocol/ops/op.h"
 #include "protocol/wire/command.h"
 

@@ -1,5 +1,5 @@
 /* The reader of recurd-bench's traces: CSV, JSON Lines and JSON. */
-#include "clients/bench/load/trace.h"
+#include "clients/bench/load/trace/trace.h"
 #include "tests/fuzz/fuzz.h"
 
 #include <math.h>

@@ -1,5 +1,5 @@
 /* recurd-bench paths: what it reports, checks and leaves behind, but not how fast anything is. */
-#include "clients/bench/visit.h"
+#include "clients/bench/harness/visit.h"
 #include "tests/integration/tool.h"
 
 #include <math.h>

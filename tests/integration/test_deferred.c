@@ -2,7 +2,7 @@
  * Deferred writes through the daemon: whatever reads, copies or replaces a state takes its ring
  * into account. On the CPU nothing is deferred, and the same calls must give the same results.
  */
-#include "tests/integration/troop.h"
+#include "tests/integration/batch_fixture.h"
 
 #include <dirent.h>
 #include <signal.h>

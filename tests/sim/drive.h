@@ -7,7 +7,7 @@
 #define TESTS_SIM_DRIVE_H
 
 #include "cache/io.h"
-#include "tests/sim/dice.h"
+#include "tests/sim/rng.h"
 
 enum {
     DRIVE_MAX_FILES = 1024,

@@ -6,7 +6,7 @@
 #define TESTS_SIM_PLAIN_H
 
 #include "cache/objects/model.h"
-#include "tests/sim/dice.h"
+#include "tests/sim/rng.h"
 
 enum {
     PLAIN_LAYERS = 3,

@@ -1,5 +1,5 @@
 /* Traces as people and programs write them. */
-#include "clients/bench/load/trace.h"
+#include "clients/bench/load/trace/trace.h"
 #include "tests/support/testing.h"
 
 #include <stdlib.h>

@@ -1,7 +1,7 @@
 /* `recurd-bench cache`: its flags, and its trials in turn. */
 #include "clients/bench/cache/trials.h"
 #include "clients/bench/commands.h"
-#include "clients/bench/flag.h"
+#include "clients/bench/harness/flag.h"
 #include "protocol/base/size.h"
 
 #include <stdlib.h>

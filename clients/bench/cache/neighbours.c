@@ -3,7 +3,7 @@
  * phases alternate, so that both meet the same noise.
  */
 #include "clients/bench/cache/trials.h"
-#include "clients/bench/load/latency.h"
+#include "clients/bench/harness/latency.h"
 #include "protocol/base/clock.h"
 
 #include <pthread.h>

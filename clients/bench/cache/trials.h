@@ -3,7 +3,7 @@
 #define CLIENTS_BENCH_CACHE_TRIALS_H
 
 #include "clients/bench/cache/finding.h"
-#include "clients/bench/cache/site.h"
+#include "clients/bench/cache/fixture.h"
 
 struct trial_plan {
     struct site site; /* not open: the device, the folder and the model */

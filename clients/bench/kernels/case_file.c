@@ -1,6 +1,6 @@
 #include "clients/bench/kernels/case_file.h"
 
-#include "clients/bench/kernels/csv.h"
+#include "clients/bench/harness/csv.h"
 
 #include <ctype.h>
 #include <stdio.h>

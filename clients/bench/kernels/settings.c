@@ -1,6 +1,6 @@
 #include "clients/bench/kernels/settings.h"
 
-#include "clients/bench/flag.h"
+#include "clients/bench/harness/flag.h"
 #include "clients/bench/kernels/timing.h"
 #include "protocol/base/dtype.h"
 #include "protocol/models/preset.h"

@@ -5,7 +5,7 @@
 #ifndef CLIENTS_BENCH_LOAD_AGENDA_H
 #define CLIENTS_BENCH_LOAD_AGENDA_H
 
-#include "clients/bench/load/witness.h"
+#include "clients/bench/load/verifier.h"
 
 #include <pthread.h>
 #include <sys/queue.h>

@@ -3,9 +3,9 @@
 #ifndef CLIENTS_BENCH_LOAD_CALLER_H
 #define CLIENTS_BENCH_LOAD_CALLER_H
 
+#include "clients/bench/harness/connection.h"
 #include "clients/bench/load/agenda.h"
-#include "clients/bench/load/conduit.h"
-#include "clients/bench/load/tally.h"
+#include "clients/bench/load/stats.h"
 
 enum caller_role {
     CALLER_DECODES,

@@ -1,6 +1,6 @@
 #include "clients/bench/load/echo.h"
 
-#include "clients/bench/socket_folder.h"
+#include "clients/bench/harness/socket_folder.h"
 #include "protocol/wire/address.h"
 
 #include <errno.h>

@@ -2,8 +2,8 @@
 #ifndef CLIENTS_BENCH_LOAD_LOAD_H
 #define CLIENTS_BENCH_LOAD_LOAD_H
 
-#include "clients/bench/load/trace.h"
-#include "clients/bench/visit.h"
+#include "clients/bench/harness/visit.h"
+#include "clients/bench/load/trace/trace.h"
 
 enum load_workload {
     LOAD_MIXED,

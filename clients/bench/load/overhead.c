@@ -4,10 +4,10 @@
  * The request, the echo and the kernel take turns in short bursts, so that all three meet the same
  * machine, and yet none pays for waking what another left asleep.
  */
+#include "clients/bench/harness/latency.h"
 #include "clients/bench/load/caller.h"
 #include "clients/bench/load/echo.h"
-#include "clients/bench/load/latency.h"
-#include "clients/bench/load/solo.h"
+#include "clients/bench/load/kernel_only.h"
 #include "clients/bench/load/watch.h"
 #include "protocol/base/clock.h"
 

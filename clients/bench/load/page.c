@@ -1,8 +1,8 @@
 #include "clients/bench/load/page.h"
 
+#include "clients/bench/harness/visit.h"
 #include "clients/bench/load/plot.h"
 #include "clients/bench/load/tables.h"
-#include "clients/bench/visit.h"
 
 #include <string.h>
 

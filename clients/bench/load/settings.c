@@ -1,5 +1,5 @@
 /* The flags of `recurd-bench load`. */
-#include "clients/bench/flag.h"
+#include "clients/bench/harness/flag.h"
 #include "clients/bench/load/load.h"
 #include "protocol/models/preset.h"
 

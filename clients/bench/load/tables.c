@@ -1,7 +1,7 @@
 #include "clients/bench/load/tables.h"
 
-#include "clients/bench/load/tally.h"
-#include "clients/bench/visit.h"
+#include "clients/bench/harness/visit.h"
+#include "clients/bench/load/stats.h"
 #include "protocol/base/size.h"
 
 #include <math.h>

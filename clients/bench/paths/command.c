@@ -1,7 +1,7 @@
 /* `recurd-bench paths`: its flags, and the daemon that it uses. */
 #include "clients/bench/commands.h"
-#include "clients/bench/flag.h"
-#include "clients/bench/paths/own_daemon.h"
+#include "clients/bench/harness/flag.h"
+#include "clients/bench/harness/own_daemon.h"
 #include "clients/bench/paths/survey.h"
 #include "protocol/base/limits.h"
 

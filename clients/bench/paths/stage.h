@@ -2,7 +2,7 @@
 #ifndef CLIENTS_BENCH_PATHS_STAGE_H
 #define CLIENTS_BENCH_PATHS_STAGE_H
 
-#include "clients/bench/visit.h"
+#include "clients/bench/harness/visit.h"
 #include "kernels/advance.h"
 
 enum {

@@ -45,22 +45,22 @@ class Daemon:
         short = len(os.fsencode(tempfile.gettempdir())) <= _MAX_FOLDER_BYTES
         folder = tempfile.mkdtemp(prefix="recurd-", dir=None if short else "/tmp")
         program = [str(prefix() / "bin/recurd"), f"--listen=ipc://{folder}/recurd.sock", *flags]
-        keeper = [sys.executable, "-I", "-S", str(Path(__file__).with_name("_keeper.py"))]
+        supervisor = [sys.executable, "-I", "-S", str(Path(__file__).with_name("_supervisor.py"))]
 
         self._log = tempfile.TemporaryFile()  # noqa: SIM115 - it outlives this call
         weakref.finalize(self, self._log.close)
-        self._keeper = subprocess.Popen(
-            [*keeper, str(os.getpid()), folder, *program],
+        self._supervisor = subprocess.Popen(
+            [*supervisor, str(os.getpid()), folder, *program],
             stdin=subprocess.DEVNULL,
             stdout=subprocess.PIPE,
             stderr=self._log,
             env={name: value for name, value in os.environ.items() if name not in _NOT_INHERITED},
             start_new_session=True,
         )
-        self._finalizer = weakref.finalize(self, _stop, self._keeper, folder, os.getpid())
+        self._finalizer = weakref.finalize(self, _stop, self._supervisor, folder, os.getpid())
         try:
-            assert self._keeper.stdout
-            self._await_ready(self._keeper.stdout)
+            assert self._supervisor.stdout
+            self._await_ready(self._supervisor.stdout)
         except BaseException:
             self.stop()
             raise
@@ -80,7 +80,7 @@ class Daemon:
         self.pid, self.url = int(pid), os.fsdecode(ready.removeprefix(_READY))
 
     def _start_failure(self) -> Error:
-        status = self._keeper.wait()
+        status = self._supervisor.wait()
         kind = InvalidError if status == _EXIT_USAGE else UnavailableError
         cause = self.log().strip() or f"its exit status was {status}"
         return kind(f"the daemon did not start: {cause}")
@@ -104,9 +104,9 @@ def _flag(name: str, value: object) -> str:
     return f"--{name.replace('_', '-')}={text}"
 
 
-def _stop(keeper: "subprocess.Popen[bytes]", folder: str, owner: int) -> None:
+def _stop(supervisor: "subprocess.Popen[bytes]", folder: str, owner: int) -> None:
     if os.getpid() != owner:
         return  # a forked child must leave its parent's daemon alone
-    with keeper:
-        keeper.terminate()
+    with supervisor:
+        supervisor.terminate()
     shutil.rmtree(folder, ignore_errors=True)

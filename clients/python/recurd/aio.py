@@ -24,7 +24,7 @@ from recurd._arrays import Array, ArrayT
 from recurd._buffer import Buffer, Memory
 from recurd._cargo import Attachments, Framework, Tokens
 from recurd._client import Url
-from recurd._courier import Courier
+from recurd._worker import Worker
 from recurd._layer import Source
 from recurd._model import OpenMode
 from recurd._sequence import Durability, Tier
@@ -33,7 +33,7 @@ __all__ = ["Client", "Model", "Sequence", "connect", "serve"]
 
 
 def _on_host(value: Any) -> Any:
-    """A GPU's tensor is copied here, behind this thread's stream, and not on the courier's."""
+    """A GPU's tensor is copied here, behind this thread's stream, and not on the worker's."""
     if isinstance(value, Mapping):
         return {name: _on_host(each) for name, each in value.items()}
     return value.cpu() if _arrays.is_torch(value) and value.is_cuda else value
@@ -81,7 +81,7 @@ class Client:
     def __init__(self, sync: recurd.Client) -> None:
         self.sync = sync
         self.url = sync.url
-        self._courier = Courier()
+        self._worker = Worker()
 
     async def __aenter__(self) -> Client:
         return self
@@ -90,13 +90,13 @@ class Client:
         await self.close()
 
     async def close(self) -> None:
-        await self._courier.run(self.sync.close)
+        await self._worker.run(self.sync.close)
 
     async def ping(self) -> None:
-        await self._courier.run(self.sync.ping)
+        await self._worker.run(self.sync.ping)
 
     async def info(self) -> recurd.DaemonInfo:
-        return await self._courier.run(self.sync.info)
+        return await self._worker.run(self.sync.info)
 
     async def define(
         self,
@@ -106,38 +106,38 @@ class Client:
         revision: str = "",
         deterministic: bool = False,
     ) -> Model:
-        model = await self._courier.run(
+        model = await self._worker.run(
             self.sync.define, name, layers, revision=revision, deterministic=deterministic
         )
         return Model(self, model)
 
     async def model(self, name: str) -> Model:
-        return Model(self, await self._courier.run(self.sync.model, name))
+        return Model(self, await self._worker.run(self.sync.model, name))
 
     async def undefine(self, name: str) -> None:
-        await self._courier.run(self.sync.undefine, name)
+        await self._worker.run(self.sync.undefine, name)
 
     async def sequences(self, model: str | Model | None = None) -> list[recurd.SequenceInfo]:
         name = model.name if isinstance(model, Model) else model
-        return await self._courier.run(self.sync.sequences, name)
+        return await self._worker.run(self.sync.sequences, name)
 
     async def delete(self, id: str) -> None:
-        await self._courier.run(self.sync.delete, id)
+        await self._worker.run(self.sync.delete, id)
 
     async def stats(self) -> dict[str, int]:
-        return await self._courier.run(self.sync.stats)
+        return await self._worker.run(self.sync.stats)
 
     async def metrics(self) -> dict[str, float]:
-        return await self._courier.run(self.sync.metrics)
+        return await self._worker.run(self.sync.metrics)
 
     async def prefetch(self, ids: Iterable[str], *, wait: bool = False) -> None:
-        await self._courier.run(self.sync.prefetch, ids, wait=wait)
+        await self._worker.run(self.sync.prefetch, ids, wait=wait)
 
     async def buffer(self, nbytes: int, *, memory: Memory = "host") -> recurd.Buffer:
-        return await self._courier.run(self.sync.buffer, nbytes, memory=memory)
+        return await self._worker.run(self.sync.buffer, nbytes, memory=memory)
 
     async def advance_many(self, advances: Iterable[recurd.Advance]) -> list[Any]:
-        return await self._courier.carry(_advance.many(self.sync, advances))
+        return await self._worker.carry(_advance.many(self.sync, advances))
 
 
 @_checks.signatures
@@ -153,18 +153,18 @@ class Model:
         self.layers = sync.layers
 
     async def open(self, id: str, *, mode: OpenMode = "any") -> Sequence:
-        return Sequence(self, await self.client._courier.run(self.sync.open, id, mode=mode))
+        return Sequence(self, await self.client._worker.run(self.sync.open, id, mode=mode))
 
     async def lookup(
         self, id: str, tokens: Tokens, *, salt: str | None = None, replace: bool = False
     ) -> Sequence:
-        run = self.client._courier.run
+        run = self.client._worker.run
         return Sequence(
             self, await run(self.sync.lookup, id, _on_host(tokens), salt=salt, replace=replace)
         )
 
     async def match(self, tokens: Tokens, *, salt: str | None = None) -> int:
-        return await self.client._courier.run(self.sync.match, _on_host(tokens), salt=salt)
+        return await self.client._worker.run(self.sync.match, _on_host(tokens), salt=salt)
 
     async def import_state(
         self,
@@ -173,18 +173,18 @@ class Model:
         *,
         replace: bool = False,
     ) -> Sequence:
-        run = self.client._courier.run
+        run = self.client._worker.run
         return Sequence(self, await run(self.sync.import_state, id, source, replace=replace))
 
     async def commit(self, sequences: Iterable[Sequence | None], counts: Tokens) -> None:
-        await self.client._courier.run(self.sync.commit, _blocking(sequences), _on_host(counts))
+        await self.client._worker.run(self.sync.commit, _blocking(sequences), _on_host(counts))
 
     async def advance(
         self, layer: int, sequences: Iterable[Sequence | None], **keywords: Any
     ) -> Any:
         advance = recurd.Advance(self.sync, layer, _blocking(sequences), **keywords)
         call = _advance.one(advance)
-        return await self.client._courier.carry(call)
+        return await self.client._worker.carry(call)
 
 
 @_checks.signatures
@@ -195,7 +195,7 @@ class Sequence:
         self.model = model
         self.sync = sync
         self.id = sync.id
-        self._courier = model.client._courier
+        self._worker = model.client._worker
 
     @property
     def positions(self) -> tuple[int, ...]:
@@ -214,7 +214,7 @@ class Sequence:
         return self.sync.found_in
 
     async def refresh(self) -> None:
-        await self._courier.run(self.sync.refresh)
+        await self._worker.run(self.sync.refresh)
 
     async def advance(self, layer: int, **keywords: Any) -> Any:
         return await self.model.advance(layer, [self], **keywords)
@@ -230,7 +230,7 @@ class Sequence:
     async def get_state(self, layer: int, *, state_v_first: bool = False, like: Any = None) -> Any:
         if like is not None and not hasattr(like, "__dlpack__"):
             raise _checks.wrong_type("like", like, "an array")
-        state = await self._courier.run(
+        state = await self._worker.run(
             lambda: self.sync.get_state(layer, state_v_first=state_v_first)
         )
         return state if like is None else _arrays.like(like, state)
@@ -238,7 +238,7 @@ class Sequence:
     async def set_state(
         self, layer: int, state: Array, *, state_v_first: bool = False, position: int | None = None
     ) -> None:
-        await self._courier.run(
+        await self._worker.run(
             self.sync.set_state,
             layer,
             _on_host(state),
@@ -247,19 +247,19 @@ class Sequence:
         )
 
     async def get_window(self, layer: int) -> npt.NDArray[np.float32]:
-        return await self._courier.run(self.sync.get_window, layer)
+        return await self._worker.run(self.sync.get_window, layer)
 
     async def set_window(self, layer: int, window: Array) -> None:
-        await self._courier.run(self.sync.set_window, layer, _on_host(window))
+        await self._worker.run(self.sync.set_window, layer, _on_host(window))
 
     async def get_spare(self, layer: int) -> bytes:
-        return await self._courier.run(self.sync.get_spare, layer)
+        return await self._worker.run(self.sync.get_spare, layer)
 
     async def set_spare(self, layer: int, spare: Array | bytes | bytearray | memoryview) -> None:
-        await self._courier.run(self.sync.set_spare, layer, _on_host(spare))
+        await self._worker.run(self.sync.set_spare, layer, _on_host(spare))
 
     async def commit(self, count: int) -> None:
-        await self._courier.run(self.sync.commit, count)
+        await self._worker.run(self.sync.commit, count)
 
     async def checkpoint(
         self,
@@ -270,7 +270,7 @@ class Sequence:
         attachments: Attachments | None = None,
     ) -> int:
         cargo = _on_host({"tokens": tokens, "salt": salt, "attachments": attachments})
-        return await self._courier.run(self.sync.checkpoint, at, **cargo)
+        return await self._worker.run(self.sync.checkpoint, at, **cargo)
 
     async def save(
         self,
@@ -283,29 +283,29 @@ class Sequence:
         publish: bool = False,
     ) -> int:
         cargo = _on_host({"tokens": tokens, "salt": salt, "attachments": attachments})
-        return await self._courier.run(
+        return await self._worker.run(
             self.sync.save, at, durability=durability, publish=publish, **cargo
         )
 
     async def checkpoints(self) -> list[recurd.CheckpointInfo]:
-        return await self._courier.run(self.sync.checkpoints)
+        return await self._worker.run(self.sync.checkpoints)
 
     async def tokens(self, at: int | None = None) -> list[int] | None:
-        return await self._courier.run(self.sync.tokens, at)
+        return await self._worker.run(self.sync.tokens, at)
 
     async def attachments(
         self, at: int | None = None, *, framework: Framework = "numpy"
     ) -> dict[str, Any]:
-        return await self._courier.run(self.sync.attachments, at, framework=framework)
+        return await self._worker.run(self.sync.attachments, at, framework=framework)
 
     async def attachments_into(self, buffer: Buffer, at: int | None = None) -> dict[str, Any]:
-        return await self._courier.run(self.sync.attachments_into, buffer, at)
+        return await self._worker.run(self.sync.attachments_into, buffer, at)
 
     async def fork(self, id: str, *, at: int | None = None) -> Sequence:
-        return Sequence(self.model, await self._courier.run(self.sync.fork, id, at=at))
+        return Sequence(self.model, await self._worker.run(self.sync.fork, id, at=at))
 
     async def rewind(self, position: int) -> int:
-        return await self._courier.run(self.sync.rewind, position)
+        return await self._worker.run(self.sync.rewind, position)
 
     async def export(
         self,
@@ -315,21 +315,21 @@ class Sequence:
         state_v_first: bool = False,
         dtype: Any = None,
     ) -> bytes | None:
-        return await self._courier.run(
+        return await self._worker.run(
             lambda: self.sync.export(path, at=at, state_v_first=state_v_first, dtype=dtype)
         )
 
     async def pin(self) -> None:
-        await self._courier.run(self.sync.pin)
+        await self._worker.run(self.sync.pin)
 
     async def unpin(self) -> None:
-        await self._courier.run(self.sync.unpin)
+        await self._worker.run(self.sync.unpin)
 
     async def prefetch(self, *, wait: bool = False) -> None:
-        await self._courier.run(self.sync.prefetch, wait=wait)
+        await self._worker.run(self.sync.prefetch, wait=wait)
 
     async def offload(self, tier: Tier = "host") -> None:
-        await self._courier.run(self.sync.offload, tier)
+        await self._worker.run(self.sync.offload, tier)
 
     async def delete(self) -> None:
-        await self._courier.run(self.sync.delete)
+        await self._worker.run(self.sync.delete)

@@ -1,0 +1,31 @@
+/* Shared buffers, and finding a caller's tensors in them. */
+#ifndef CLIENTS_C_CONNECTION_BUFFER_H
+#define CLIENTS_C_CONNECTION_BUFFER_H
+
+#include "clients/c/client.h"
+
+struct recurd_buffer {
+    LIST_ENTRY(recurd_buffer) link;
+    recurd_client *client;
+    struct tether *tether;
+    int64_t number;
+    char *data;
+    size_t bytes; /* as asked for */
+    size_t mapped_bytes;
+    char daemon_device[sizeof((struct device_info){0}).uuid];
+    struct device *device; /* NULL for host memory, like the next */
+    struct device_arena *arena;
+};
+
+/* A client's buffers share one tether, for as long as that daemon lives. NULL is a failure. */
+struct tether *buffer_obtain_tether(recurd_client *client, struct error *error);
+
+/* The client's buffer that holds this address, or NULL. */
+const recurd_buffer *buffer_find(const recurd_client *client, const void *address);
+
+static inline bool buffer_is_on_gpu(const recurd_buffer *buffer)
+{
+    return buffer->device && device_describe(buffer->device)->kind != DEVICE_CPU;
+}
+
+#endif

@@ -1,0 +1,21 @@
+/* What a client shows a daemon, and what it checks the daemon against. */
+#ifndef CLIENTS_C_CONNECTION_CREDENTIALS_H
+#define CLIENTS_C_CONNECTION_CREDENTIALS_H
+
+#include "protocol/base/limits.h"
+#include "protocol/wire/address.h"
+
+#include <limits.h>
+#include <recurd/recurd.h>
+
+/* Each is empty if there is none. */
+struct credentials {
+    char token[LIMIT_TOKEN_BYTES + 1];
+    char ca_file[PATH_MAX];
+};
+
+/* From the options, or else the environment. No message quotes a token. */
+recurd_status credentials_find(const recurd_connect_options *options, const struct address *address,
+                               struct credentials *credentials, struct error *error);
+
+#endif

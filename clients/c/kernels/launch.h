@@ -1,0 +1,37 @@
+/*
+ * Kernels that run in the caller's process, for an attachment or with no daemon: from public
+ * arguments to a queued advance. Nothing here allocates, locks, waits or breaks a stream's capture.
+ */
+#ifndef CLIENTS_C_KERNELS_LAUNCH_H
+#define CLIENTS_C_KERNELS_LAUNCH_H
+
+#include "kernels/advance.h"
+
+#include <recurd/recurd.h>
+
+/*
+ * Start with the device, `advance.shape`, the parameters that a model holds in `advance.inputs`,
+ * and `choice.deterministic`.
+ */
+struct launch {
+    struct device *device;
+    struct advance advance;
+    bool infers_shape; /* what the shape leaves at 0 follows from the inputs */
+    struct advance_choice choice;
+    struct advance_plan plan;
+    size_t output_bytes; /* that the inputs call for */
+};
+
+/* Checks the inputs, options, lengths and choice of kernel, and plans. It leaves `states` alone. */
+recurd_status launch_plan(struct launch *launch, const recurd_launch_args *args,
+                          struct error *error);
+
+/* Checks the remaining arguments, queues the kernels on `advance.states`, and fills the report. */
+recurd_status launch_queue(struct launch *launch, const recurd_launch_args *args,
+                           struct error *error);
+
+/* That an address is NULL, or aligned and within reach of the device's kernels. */
+recurd_status launch_check_address(const struct launch *launch, const char *name,
+                                   const void *address, size_t alignment, struct error *error);
+
+#endif
