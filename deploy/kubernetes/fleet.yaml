@@ -1,5 +1,5 @@
 # Several engines, each with its own recurd, that hand conversations to each other through a bucket.
-# See docs/scaling.md, and sidecar.yaml for what the cluster needs. First:
+# See docs/guides/scaling.md, and sidecar.yaml for what the cluster needs. First:
 #   kubectl create secret generic recurd-store --from-file=credentials=FILE
 apiVersion: resource.k8s.io/v1
 kind: ResourceClaimTemplate

@@ -1,6 +1,7 @@
 /*
- * A state file: one sequence at rest, as safetensors. docs/cache.md gives the format. This module
- * works on memory, and any thread may call it; reading and writing files is its callers' business.
+ * A state file: one sequence at rest, as safetensors. docs/reference/cache.md gives the format.
+ * This module works on memory, and any thread may call it; reading and writing files is its
+ * callers' business.
  *
  *   header | the slot's image | attachments | token ids | drafts
  *

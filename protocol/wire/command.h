@@ -1,4 +1,5 @@
-/* The commands, and the request and reply of each. docs/protocol.md gives their meaning. */
+/* The commands, and the request and reply of each. docs/reference/protocol.md gives their meaning.
+ */
 #ifndef PROTOCOL_WIRE_COMMAND_H
 #define PROTOCOL_WIRE_COMMAND_H
 

@@ -1,4 +1,4 @@
-/* After a change here, run: build/bin/recurd --reference >docs/options.md */
+/* After a change here, run: build/bin/recurd --reference >docs/reference/options.md */
 #include "server/config/option_table.h"
 
 #define FIELD(name) offsetof(struct options, name)

@@ -1,6 +1,6 @@
 /*
- * The daemon's options. Flags, RECURD_* variables, the config file, --help and docs/options.md all
- * come from the table in option_table.c.
+ * The daemon's options. Flags, RECURD_* variables, the config file, --help and
+ * docs/reference/options.md all come from the table in option_table.c.
  */
 #ifndef SERVER_CONFIG_OPTIONS_H
 #define SERVER_CONFIG_OPTIONS_H

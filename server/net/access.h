@@ -1,4 +1,4 @@
-/* Who may connect, as which tenant, and who may attach. docs/access.md has the rules. */
+/* Who may connect, as which tenant, and who may attach. docs/guides/access.md has the rules. */
 #ifndef SERVER_NET_ACCESS_H
 #define SERVER_NET_ACCESS_H
 

@@ -1,4 +1,4 @@
-/* Everything that the daemon measures. docs/monitoring.md lists it. */
+/* Everything that the daemon measures. docs/guides/monitoring.md lists it. */
 #ifndef SERVER_OBSERVE_METRICS_H
 #define SERVER_OBSERVE_METRICS_H
 

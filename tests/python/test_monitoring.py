@@ -53,7 +53,7 @@ def test_the_metrics_count_what_happened() -> None:
 def test_the_manual_lists_every_metric() -> None:
     with running() as daemon:
         families = re.findall(r"# TYPE recurd_(\w+)", daemon.get("/metrics")[1])
-    manual = (ROOT / "docs/monitoring.md").read_text()
+    manual = (ROOT / "docs/guides/monitoring.md").read_text()
     assert len(families) > 40
     assert [name for name in families if f"`{name}`" not in manual] == []
 

@@ -69,7 +69,7 @@ def check_installation(bin: Path, folder: Path) -> None:
     runtimes = r"lib(c|m|dl|rt|pthread|gcc_s|stdc\+\+)\.so"
     assert not {name for name in outside if not re.match(runtimes, name)}
 
-    for page in ("docs/python.md", "README.md"):
+    for page in ("docs/reference/python.md", "README.md"):
         (folder / "example.py").write_text(first_example(page))
         run(bin / "python", "example.py", cwd=folder)
 

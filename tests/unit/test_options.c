@@ -249,7 +249,7 @@ static void test_the_reference_page_is_in_step(void **state)
     free(page);
     free(expected);
     if (!same)
-        fail_msg("run: build/bin/recurd --reference >docs/options.md");
+        fail_msg("run: build/bin/recurd --reference >docs/reference/options.md");
 }
 
 int main(void)
