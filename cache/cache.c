@@ -23,18 +23,18 @@ static void init_lists(struct cache *cache)
 {
     TAILQ_INIT(&cache->by_use);
     TAILQ_INIT(&cache->residents);
-    TAILQ_INIT(&cache->images[TIER_DEVICE]);
-    TAILQ_INIT(&cache->images[TIER_HOST]);
+    TAILQ_INIT(&cache->snapshots[TIER_DEVICE]);
+    TAILQ_INIT(&cache->snapshots[TIER_HOST]);
     TAILQ_INIT(&cache->evictable);
     TAILQ_INIT(&cache->orphans);
-    TAILQ_INIT(&cache->errands);
+    TAILQ_INIT(&cache->ops);
     TAILQ_INIT(&cache->unsaved);
     TAILQ_INIT(&cache->due);
     TAILQ_INIT(&cache->saving);
-    STAILQ_INIT(&cache->moves[IO_THREAD_MEMORY]);
-    STAILQ_INIT(&cache->moves[IO_THREAD_DISK]);
-    STAILQ_INIT(&cache->folder.stale);
-    STAILQ_INIT(&cache->folder.sweeping);
+    STAILQ_INIT(&cache->io_requests[IO_THREAD_MEMORY]);
+    STAILQ_INIT(&cache->io_requests[IO_THREAD_DISK]);
+    STAILQ_INIT(&cache->state_dir.stale);
+    STAILQ_INIT(&cache->state_dir.sweeping);
 }
 
 static recurd_status make_folding_rooms(struct cache *cache, struct error *error)
@@ -54,12 +54,12 @@ recurd_status cache_init(struct cache *cache, struct device *device,
     *cache = (struct cache){.config = *config,
                             .io = *io,
                             .device = device,
-                            .folder.present = config->has_folder,
+                            .state_dir.present = config->has_state_dir,
                             .prefixes.hash_mask = UINT64_MAX,
                             .now_ms = io->now_ms(io->context)};
     init_lists(cache);
     receipt_book_init(&cache->receipts, CACHE_KEPT_REPLY_BYTES);
-    const size_t staging_bytes = config->has_folder ? 2 * config->piece_bytes : 0;
+    const size_t staging_bytes = config->has_state_dir ? 2 * config->piece_bytes : 0;
     if (make_folding_rooms(cache, error) ||
         pool_init(&cache->pool, device, config->pool_bytes, config->max_slots, error) ||
         host_init(&cache->host, device, config->host_bytes, error) ||
@@ -74,7 +74,7 @@ static void drop_orphans(struct cache *cache, const struct model *model)
 {
     for (struct checkpoint *each = TAILQ_FIRST(&cache->orphans), *next; each; each = next) {
         next = TAILQ_NEXT(each, link);
-        if (each->image->model == model)
+        if (each->snapshot->model == model)
             checkpoint_drop(cache, each);
     }
 }
@@ -83,12 +83,12 @@ void cache_forget_model(struct cache *cache, struct model *model)
 {
     drop_orphans(cache, model);
     for (size_t i = 0; i < MODEL_FILES; i++) {
-        if (model->records[i])
-            folder_discard(&cache->folder, model->records[i], RECORD_GONE);
-        model->records[i] = NULL;
+        if (model->disk_files[i])
+            state_dir_discard(&cache->state_dir, model->disk_files[i], FILE_GONE);
+        model->disk_files[i] = NULL;
     }
     model->undefined = true;
-    cache->folder.owed = cache->folder.present;
+    cache->state_dir.pending_deletes = cache->state_dir.present;
     LIST_REMOVE(model, link);
     cache->model_count--;
     model_release(model);
@@ -97,22 +97,22 @@ void cache_forget_model(struct cache *cache, struct model *model)
 /* No sweep follows, so the files stay. */
 void cache_destroy(struct cache *cache)
 {
-    errand_discard_all(cache);
+    cache_op_discard_all(cache);
     for (int32_t number = 0; number < cache->number_count; number++) {
         struct sequence *sequence = cache->by_number[number];
         if (!sequence)
             continue;
         sequence->tickets_out = 0;
-        sequence->errands = 1;
+        sequence->ops = 1;
         cache_delete(cache, sequence);
-        sequence->errands = 0;
+        sequence->ops = 0;
         cache_reap(cache, sequence);
     }
     for (struct model *model = LIST_FIRST(&cache->models), *next; model; model = next) {
         next = LIST_NEXT(model, link);
         cache_forget_model(cache, model);
     }
-    folder_destroy(&cache->folder);
+    state_dir_destroy(&cache->state_dir);
     free((void *)cache->by_number);
     free(cache->free_numbers);
     table_destroy(&cache->sequences);

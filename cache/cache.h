@@ -1,6 +1,6 @@
 /*
  * The models and sequences that a daemon holds, and the tiers that they share. This is bookkeeping:
- * it runs on the loop's thread and never waits. What has to wait is an errand (errands.h), and
+ * it runs on the loop's thread and never waits. What has to wait is an operation (ops.h), and
  * bytes move through the functions of io.h.
  */
 #ifndef CACHE_CACHE_H
@@ -25,7 +25,8 @@ struct cache_config {
     size_t pool_bytes;
     int32_t max_slots;
     size_t host_bytes;
-    bool has_folder; /* `folder.budget_bytes` is set apart, since it may depend on what is there */
+    bool has_state_dir; /* `folder.budget_bytes` is set apart, since it may depend on what is there
+                         */
     size_t piece_bytes; /* of one read or write; a multiple of IO_ALIGNMENT */
     int64_t keep_saves;
 
@@ -41,7 +42,7 @@ struct cache_config {
 /* The disk's thread has no work without a folder. */
 static inline size_t cache_thread_count(const struct cache_config *config)
 {
-    return config->has_folder ? IO_THREAD_COUNT : 1;
+    return config->has_state_dir ? IO_THREAD_COUNT : 1;
 }
 
 struct cache_counters {
@@ -59,8 +60,8 @@ struct cache_counters {
     int64_t read_bytes;
 };
 
-/* The moves that wait for one thread. The first is running. */
-STAILQ_HEAD(move_queue, errand);
+/* The requests that wait for one thread. The first is running. */
+STAILQ_HEAD(io_request_queue, cache_op);
 
 struct cache {
     struct cache_config config;
@@ -69,7 +70,7 @@ struct cache {
     struct pool pool;
     char *folding_rooms; /* on the device; see rings.h */
     struct host host;
-    struct folder folder;
+    struct state_dir state_dir;
     struct host staging; /* two pieces, between the disk and the other tiers */
     struct budget budget;
     struct receipt_book receipts;
@@ -91,8 +92,8 @@ struct cache {
     /* Each begins with what was used least recently. */
     struct sequence_list by_use;
     struct sequence_list residents;
-    struct image_list images[TIER_DISK];
-    struct image_list evictable;
+    struct snapshot_list snapshots[TIER_DISK];
+    struct snapshot_list evictable;
     uint64_t uses;
     int64_t now_ms; /* as of the latest pump or tick */
 
@@ -101,9 +102,9 @@ struct cache {
     int64_t checkpoint_count;
     uint64_t latest_serial;
 
-    TAILQ_HEAD(, errand) errands;
-    struct move_queue moves[IO_THREAD_COUNT];
-    bool crowded;  /* in this pump, an errand already waits for room in memory */
+    TAILQ_HEAD(, cache_op) ops;
+    struct io_request_queue io_requests[IO_THREAD_COUNT];
+    bool crowded;  /* in this pump, an operation already waits for room in memory */
     bool yielding; /* a busy sequence has been asked for its slot */
     bool stopping;
 
@@ -148,7 +149,7 @@ recurd_status cache_create(struct cache *cache, struct model *model, const char 
 recurd_status cache_admit(struct cache *cache, struct model *model, const char *id,
                           struct sequence **sequence, struct error *error);
 
-/* Frees the id at once, and the rest when no ticket or errand is left. See cache_remove(). */
+/* Frees the id at once, and the rest when no ticket or operation is left. See cache_remove(). */
 void cache_delete(struct cache *cache, struct sequence *sequence);
 
 /* Frees a deleted sequence if nothing needs it any more. */

@@ -14,7 +14,7 @@
 struct stats stats_gather(const struct cache *cache)
 {
     const struct pool *pool = &cache->pool;
-    const struct folder *folder = &cache->folder;
+    const struct state_dir *state_dir = &cache->state_dir;
     const size_t device_bytes = pool->capacity_bytes - pool->extents.free_bytes;
     size_t slot_bytes = 0;
     int64_t residents = 0;
@@ -39,10 +39,10 @@ struct stats stats_gather(const struct cache *cache)
         GAUGE("host_budget_bytes", cache->host.bytes, "Pinned host memory for states"),
         GAUGE("host_used_bytes", cache->host.bytes - cache->host.extents.free_bytes,
               "Pinned host memory that states take"),
-        GAUGE("disk_budget_bytes", folder->budget_bytes, "Disk space for the state directory"),
-        GAUGE("disk_used_bytes", folder->used_bytes, "Disk space that its files take"),
-        GAUGE("disk_saved_bytes", folder->saved_bytes, "Of that, saves"),
-        GAUGE("disk_files", folder->file_count, "Files in the state directory"),
+        GAUGE("disk_budget_bytes", state_dir->budget_bytes, "Disk space for the state directory"),
+        GAUGE("disk_used_bytes", state_dir->used_bytes, "Disk space that its files take"),
+        GAUGE("disk_saved_bytes", state_dir->saved_bytes, "Of that, saves"),
+        GAUGE("disk_files", state_dir->file_count, "Files in the state directory"),
         GAUGE("promised_bytes", cache->budget.promised.bytes,
               "Room reserved, over all tiers, for live sequences and held checkpoints"),
         GAUGE("staging_bytes", cache->staging.bytes, "Pinned host memory for reads and writes"),

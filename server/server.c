@@ -25,11 +25,11 @@ static void on_linger(uv_timer_t *timer)
         uv_stop(&server->loop);
 }
 
-static void on_cache_stopped(void *context, const struct outcome *outcome)
+static void on_cache_stopped(void *context, const struct cache_result *result)
 {
     struct server *server = context;
-    if (outcome->failure)
-        server->stop_error = *outcome->failure;
+    if (result->failure)
+        server->stop_error = *result->failure;
     server->saved = true;
     store_begin_drain(server);
 }
@@ -38,7 +38,8 @@ static void on_cache_stopped(void *context, const struct outcome *outcome)
 static void stop_cache(struct server *server)
 {
     if (server->health.failed ||
-        cache_stop(&server->cache, &(struct order){on_cache_stopped, server}, &server->stop_error))
+        cache_stop(&server->cache, &(struct cache_args){on_cache_stopped, server},
+                   &server->stop_error))
         server->saved = true;
 }
 
@@ -47,8 +48,8 @@ static void on_before_sleep(uv_prepare_t *handle)
 {
     struct server *server = handle->data;
     for (bool moved = true; moved;) {
-        moved = jobs_pump(&server->jobs);
-        moved |= jobs_pump(&server->buffers.jobs);
+        moved = layer_ops_pump(&server->layer_ops);
+        moved |= layer_ops_pump(&server->buffers.layer_ops);
         moved |= scheduler_pump(&server->scheduler);
         moved |= admission_pump(&server->admission);
         if (server->stopping && server->open_requests == 0 && !server->cache.stopping &&
@@ -137,7 +138,7 @@ static recurd_status open_loop(struct server *server, struct error *error)
     heap_init(&server->heap, &server->loop, &server->scheduler);
     parcels_init(&server->parcels, &server->loop);
     admission_init(&server->admission, server);
-    gate_init(&server->gate, server);
+    input_fence_init(&server->input_fence, server);
     server->started_at_ms = uv_now(&server->loop);
     return RECURD_OK;
 }
@@ -183,7 +184,7 @@ static recurd_status open_device(struct server *server, struct error *error)
                              "they attach");
     if (health_init(&server->health, &server->loop, server->device, on_device_lost, server,
                     error) ||
-        jobs_init(&server->jobs, &server->loop, server->device, &server->cache, error))
+        layer_ops_init(&server->layer_ops, &server->loop, server->device, &server->cache, error))
         return error->status;
     return buffers_init(&server->buffers, &server->loop, server->device, &server->cache,
                         (size_t)server->options.host_buffer_bytes, error);
@@ -256,7 +257,7 @@ recurd_status server_run(struct server *server, struct error *error)
     if (server->open_requests > 0)
         return error_set(error, RECURD_TIMEOUT, "stopped with %" PRId64 " requests unfinished",
                          server->open_requests);
-    if (!server->saved && (server->cache.folder.present || !cache_is_idle(&server->cache)))
+    if (!server->saved && (server->cache.state_dir.present || !cache_is_idle(&server->cache)))
         return error_set(error, RECURD_TIMEOUT, "stopped before every sequence was saved");
     *error = server->stop_error;
     return error->status ? error->status : store_check_drained(&server->store, error);
@@ -274,12 +275,12 @@ void server_close(struct server *server)
     store_tier_close(server);
     tethers_close(&server->tethers);
     transport_close(server->transport);
-    while (!jobs_are_idle(&server->buffers.jobs))
+    while (!layer_ops_are_idle(&server->buffers.layer_ops))
         uv_run(&server->loop, UV_RUN_ONCE);
     parcels_destroy(&server->parcels);
     buffers_destroy(&server->buffers);
     scheduler_destroy(&server->scheduler);
-    jobs_destroy(&server->jobs);
+    layer_ops_destroy(&server->layer_ops);
     tiers_close(&server->tiers);
     if (server->has_loop) {
         uv_walk(&server->loop, close_handle, NULL);

@@ -49,17 +49,17 @@ struct server {
     struct intake intake;
     struct admission admission;
     struct tethers tethers;
-    struct gate gate;
+    struct input_fence input_fence;
     struct tiers tiers;
     struct cache cache;
     struct store_tier store;
     struct buffers buffers;
     struct parcels parcels;
-    struct jobs jobs;
+    struct layer_ops layer_ops;
     struct scheduler scheduler;
 
     struct monitor *monitor; /* NULL without --metrics */
-    struct request_tally tally;
+    struct request_stats request_stats;
     uint64_t started_at_ms;
     int64_t open_requests;
     int64_t requests;

@@ -1,6 +1,6 @@
 /*
- * Reads and writes the folder's files, on the disk's thread. A state passes through two pieces of
- * pinned memory: while the disk works on one, the other is copied and checksummed.
+ * Reads and writes the state directory's files, on the disk's thread. A state passes through two
+ * pieces of pinned memory: while the disk works on one, the other is copied and checksummed.
  */
 #ifndef CACHE_DISK_DISK_H
 #define CACHE_DISK_DISK_H
@@ -12,43 +12,44 @@
 #define NOTE_SERIAL "serial"
 #define NOTE_EDITION "edition"
 
-struct disk_file {
+struct disk_reader {
     const struct cache *cache;
-    struct record_name name;
+    struct file_name name;
     size_t bytes;
 };
 
 /* A file that is not there is RECURD_DAMAGED. After a failure there is nothing to close. */
-recurd_status disk_open(const struct cache *cache, struct record_name name, struct disk_file *file,
+recurd_status disk_open(const struct cache *cache, struct file_name name, struct disk_reader *file,
                         struct error *error);
-void disk_close(const struct disk_file *file);
+void disk_close(const struct disk_reader *file);
 
 /* Any range of the file, into memory for the caller to free(). */
-recurd_status disk_read(const struct disk_file *file, size_t offset, size_t bytes, void **data,
+recurd_status disk_read(const struct disk_reader *file, size_t offset, size_t bytes, void **data,
                         struct error *error);
 
 /* Checks that the file is a state as recurd stores them. The caller closes `state`. */
-recurd_status disk_read_header(const struct disk_file *file, struct state_file *state,
+recurd_status disk_read_header(const struct disk_reader *file, struct state_file *state,
                                struct error *error);
 
 /* One of the numbers above; 0 if it is absent. */
 uint64_t disk_note(const struct state_file *state, const char *key);
 
-/* Checks that it holds the image of this model's slot. */
+/* Checks that it holds the snapshot of this model's slot. */
 recurd_status disk_check_model(const struct state_file *state, const struct model *model,
                                struct error *error);
 
-/* The work of a move: copies its first span from its record, and checks all that it reads. */
-recurd_status disk_read_image(struct errand *errand, struct error *error);
+/* The work of an I/O request: copies its first span from its record, and checks all that it reads.
+ */
+recurd_status disk_read_snapshot(struct cache_op *op, struct error *error);
 
 /*
- * The work of a move: writes its file from its two spans, which are the target's bytes, and sets
- * its `file_bytes`. The file is synced if the record says so.
+ * The work of an I/O request: writes its file from its two spans, which are the target's bytes, and
+ * sets its `file_bytes`. The file is synced if the record says so.
  */
-recurd_status disk_write_image(struct errand *errand, struct error *error);
+recurd_status disk_write_snapshot(struct cache_op *op, struct error *error);
 
 /* Writes a whole file from pieces in host memory, of which only `from` and `bytes` are read. */
-recurd_status disk_write(const struct cache *cache, struct record_name name,
-                         const struct span *spans, size_t count, struct error *error);
+recurd_status disk_write(const struct cache *cache, struct file_name name, const struct span *spans,
+                         size_t count, struct error *error);
 
 #endif

@@ -7,29 +7,29 @@
 #include <stdlib.h>
 #include <string.h>
 
-static recurd_status read_failure(const struct disk_file *file, int failure, struct error *error)
+static recurd_status read_failure(const struct disk_reader *file, int failure, struct error *error)
 {
-    return folder_failure(failure, "read", file->name.text, error);
+    return state_dir_failure(failure, "read", file->name.text, error);
 }
 
-recurd_status disk_open(const struct cache *cache, struct record_name name, struct disk_file *file,
+recurd_status disk_open(const struct cache *cache, struct file_name name, struct disk_reader *file,
                         struct error *error)
 {
-    *file = (struct disk_file){cache, name};
+    *file = (struct disk_reader){cache, name};
     const int failure = cache->io.open(cache->io.context, name.text, &file->bytes);
     if (failure == ENOENT)
         return error_set(error, RECURD_DAMAGED, "it is no longer there");
     return read_failure(file, failure, error);
 }
 
-void disk_close(const struct disk_file *file)
+void disk_close(const struct disk_reader *file)
 {
     const struct cache_io *io = &file->cache->io;
     io->finish(io->context);
     io->close(io->context);
 }
 
-static int start_piece(const struct disk_file *file, char *piece, size_t offset, size_t end)
+static int start_piece(const struct disk_reader *file, char *piece, size_t offset, size_t end)
 {
     const struct cache *cache = file->cache;
     if (offset >= end)
@@ -39,7 +39,7 @@ static int start_piece(const struct disk_file *file, char *piece, size_t offset,
 }
 
 /* Into the start of the staging buffer. */
-static recurd_status read_piece(const struct disk_file *file, size_t offset, size_t end,
+static recurd_status read_piece(const struct disk_reader *file, size_t offset, size_t end,
                                 struct error *error)
 {
     const struct cache *cache = file->cache;
@@ -47,7 +47,7 @@ static recurd_status read_piece(const struct disk_file *file, size_t offset, siz
     return read_failure(file, failure ? failure : cache->io.finish(cache->io.context), error);
 }
 
-recurd_status disk_read(const struct disk_file *file, size_t offset, size_t bytes, void **data,
+recurd_status disk_read(const struct disk_reader *file, size_t offset, size_t bytes, void **data,
                         struct error *error)
 {
     const struct cache *cache = file->cache;
@@ -69,7 +69,7 @@ recurd_status disk_read(const struct disk_file *file, size_t offset, size_t byte
     return RECURD_OK;
 }
 
-recurd_status disk_read_header(const struct disk_file *file, struct state_file *state,
+recurd_status disk_read_header(const struct disk_reader *file, struct state_file *state,
                                struct error *error)
 {
     const size_t first_bytes = size_min(file->bytes, IO_ALIGNMENT);
@@ -97,46 +97,47 @@ recurd_status disk_check_model(const struct state_file *state, const struct mode
     recurd_status status = model_describe_slot(model, NULL, NULL, &slot, error);
     if (status == RECURD_OK && state_file_check_slot(state, &slot, error))
         status = error->status = RECURD_DAMAGED;
-    if (status == RECURD_OK && !state_file_has_image(state, &slot))
+    if (status == RECURD_OK && !state_file_has_snapshot(state, &slot))
         status = error_set(error, RECURD_DAMAGED, "it is not laid out as its model's slots are");
     free((void *)slot.layers);
     return status;
 }
 
-/* The part of the move's span that lies in a piece, which holds the data from `offset` on. */
-static struct span overlap(const struct move *move, const char *piece, size_t offset, size_t bytes)
+/* The part of the request's span that lies in a piece, which holds the data from `offset` on. */
+static struct span overlap(const struct io_request *request, const char *piece, size_t offset,
+                           size_t bytes)
 {
-    const size_t from = offset > move->offset ? offset : move->offset;
-    const size_t to = size_min(offset + bytes, move->offset + move->spans[0].bytes);
+    const size_t from = offset > request->offset ? offset : request->offset;
+    const size_t to = size_min(offset + bytes, request->offset + request->spans[0].bytes);
     if (from >= to)
         return (struct span){0};
-    return (struct span){(char *)move->spans[0].to + (from - move->offset), piece + (from - offset),
-                         to - from};
+    return (struct span){(char *)request->spans[0].to + (from - request->offset),
+                         piece + (from - offset), to - from};
 }
 
 /* Each tensor has its own checksum, so a slot can be read without its attachments. */
-static size_t needed_bytes(const struct move *move, size_t data_bytes)
+static size_t needed_bytes(const struct io_request *request, size_t data_bytes)
 {
-    const size_t slot_bytes = move->source->model->slot_bytes;
-    return move->offset + move->spans[0].bytes <= slot_bytes ? slot_bytes : data_bytes;
+    const size_t slot_bytes = request->source->model->slot_bytes;
+    return request->offset + request->spans[0].bytes <= slot_bytes ? slot_bytes : data_bytes;
 }
 
-static recurd_status stream_in(const struct errand *errand, const struct disk_file *file,
+static recurd_status stream_in(const struct cache_op *op, const struct disk_reader *file,
                                size_t start, struct state_reader *reader, struct error *error)
 {
-    const struct cache *cache = errand->cache;
+    const struct cache *cache = op->cache;
     const size_t piece_bytes = cache->config.piece_bytes;
     char *const pieces[] = {cache->staging.base, cache->staging.base + piece_bytes};
-    const size_t end = start + needed_bytes(&errand->move, file->bytes - start);
+    const size_t end = start + needed_bytes(&op->request, file->bytes - start);
     if (read_failure(file, start_piece(file, pieces[0], start, end), error))
         return error->status;
     for (size_t offset = start, i = 0; offset < end; offset += piece_bytes, i ^= 1) {
         const size_t bytes = size_min(piece_bytes, end - offset);
         if (read_failure(file, cache->io.finish(cache->io.context), error) ||
-            move_await(errand, RECURD_OK, error) ||
+            io_request_await(op, RECURD_OK, error) ||
             read_failure(file, start_piece(file, pieces[i ^ 1], offset + bytes, end), error) ||
-            move_queue_copy(errand, overlap(&errand->move, pieces[i], offset - start, bytes),
-                            error) ||
+            io_request_queue_copy(op, overlap(&op->request, pieces[i], offset - start, bytes),
+                                  error) ||
             state_reader_feed(reader, pieces[i], bytes, error))
             return error->status;
     }
@@ -144,43 +145,44 @@ static recurd_status stream_in(const struct errand *errand, const struct disk_fi
 }
 
 /* Checksums show that a file is intact. This shows that it has not been swapped for another. */
-static recurd_status check_identity(const struct state_file *state, const struct move *move,
-                                    struct error *error)
+static recurd_status check_identity(const struct state_file *state,
+                                    const struct io_request *request, struct error *error)
 {
-    const struct image *image = move->source;
-    if (disk_check_model(state, image->model, error))
+    const struct snapshot *snapshot = request->source;
+    if (disk_check_model(state, snapshot->model, error))
         return error->status;
-    if (disk_note(state, NOTE_EDITION) != move->record->edition || state->data_bytes < image->bytes)
+    if (disk_note(state, NOTE_EDITION) != request->disk_file->edition ||
+        state->data_bytes < snapshot->bytes)
         return error_set(error, RECURD_DAMAGED, "another file has taken its place");
     return RECURD_OK;
 }
 
-static recurd_status read_image(const struct errand *errand, const struct disk_file *file,
-                                struct error *error)
+static recurd_status read_snapshot(const struct cache_op *op, const struct disk_reader *file,
+                                   struct error *error)
 {
     struct state_file state;
     struct state_reader *reader = NULL;
     if (disk_read_header(file, &state, error))
         return error->status;
-    const bool failed = check_identity(&state, &errand->move, error) ||
+    const bool failed = check_identity(&state, &op->request, error) ||
                         state_reader_begin(&state, &reader, error) ||
-                        stream_in(errand, file, state.header_bytes, reader, error);
+                        stream_in(op, file, state.header_bytes, reader, error);
     if (reader)
         state_reader_free(reader);
     state_file_close(&state);
     return failed ? error->status : RECURD_OK;
 }
 
-recurd_status disk_read_image(struct errand *errand, struct error *error)
+recurd_status disk_read_snapshot(struct cache_op *op, struct error *error)
 {
-    const struct record *record = errand->move.record;
-    if (!record)
+    const struct disk_file *disk_file = op->request.disk_file;
+    if (!disk_file)
         return error_set(error, RECURD_DAMAGED, "its file has been set aside");
-    struct disk_file file;
+    struct disk_reader file;
     recurd_status status =
-        disk_open(errand->cache, folder_name(record->number, record->role), &file, error);
+        disk_open(op->cache, state_dir_file_name(disk_file->number, disk_file->role), &file, error);
     if (status == RECURD_OK) {
-        status = read_image(errand, &file, error);
+        status = read_snapshot(op, &file, error);
         disk_close(&file);
     }
     return status == RECURD_DAMAGED ? error_wrap(error, "%s is damaged", file.name.text) : status;

@@ -9,8 +9,8 @@
 /* Fills one piece while the other is written. */
 struct outflow {
     const struct cache *cache;
-    const struct errand *errand; /* NULL if nothing has to be copied by the device */
-    struct record_name name;
+    const struct cache_op *op; /* NULL if nothing has to be copied by the device */
+    struct file_name name;
     struct state_writer *writer; /* NULL, or is fed each piece */
     size_t offset;               /* in the file, of the piece that is being filled */
     size_t filled;
@@ -19,7 +19,7 @@ struct outflow {
 
 static recurd_status write_failure(const struct outflow *flow, int failure, struct error *error)
 {
-    return folder_failure(failure, "write", flow->name.text, error);
+    return state_dir_failure(failure, "write", flow->name.text, error);
 }
 
 static char *piece_of(const struct outflow *flow)
@@ -32,7 +32,7 @@ static recurd_status flush(struct outflow *flow, struct error *error)
     const struct cache_io *io = &flow->cache->io;
     if (flow->filled == 0)
         return RECURD_OK;
-    if (flow->errand && move_await(flow->errand, RECURD_OK, error))
+    if (flow->op && io_request_await(flow->op, RECURD_OK, error))
         return error->status;
     if (flow->writer)
         state_writer_feed(flow->writer, piece_of(flow), flow->filled);
@@ -58,7 +58,7 @@ static recurd_status pour(struct outflow *flow, struct span span, bool by_device
             memset(part.to, 0, part.bytes);
         else if (!by_device)
             memcpy(part.to, part.from, part.bytes);
-        else if (move_queue_copy(flow->errand, part, error))
+        else if (io_request_queue_copy(flow->op, part, error))
             return error->status;
         done += part.bytes;
         flow->filled += part.bytes;
@@ -71,8 +71,8 @@ static recurd_status pour(struct outflow *flow, struct span span, bool by_device
 static recurd_status create(const struct outflow *flow, size_t bytes, struct error *error)
 {
     const struct cache_io *io = &flow->cache->io;
-    return folder_failure(io->create(io->context, flow->name.text, bytes), "create",
-                          flow->name.text, error);
+    return state_dir_failure(io->create(io->context, flow->name.text, bytes), "create",
+                             flow->name.text, error);
 }
 
 /* Returns the first failure: `status`, or its own. */
@@ -89,8 +89,8 @@ static recurd_status close_file(struct outflow *flow, recurd_status status, bool
     return status ? status : write_failure(flow, failure ? failure : closing, error);
 }
 
-recurd_status disk_write(const struct cache *cache, struct record_name name,
-                         const struct span *spans, size_t count, struct error *error)
+recurd_status disk_write(const struct cache *cache, struct file_name name, const struct span *spans,
+                         size_t count, struct error *error)
 {
     struct outflow flow = {cache, .name = name};
     size_t bytes = 0;
@@ -107,7 +107,7 @@ recurd_status disk_write(const struct cache *cache, struct record_name name,
 static recurd_status pour_data(struct outflow *flow, const struct state_contents *contents,
                                struct error *error)
 {
-    const struct span *spans = flow->errand->move.spans;
+    const struct span *spans = flow->op->request.spans;
     const struct span tokens = {NULL, contents->tokens, contents->token_count * sizeof(int32_t)};
     if (pour(flow, spans[0], true, error) || pour(flow, spans[1], false, error) ||
         pour(flow, tokens, false, error))
@@ -135,52 +135,52 @@ static recurd_status pour_header(struct outflow *flow, size_t bytes, struct erro
     return failed ? error->status : RECURD_OK;
 }
 
-static recurd_status write_contents(struct errand *errand, const struct state_contents *contents,
+static recurd_status write_contents(struct cache_op *op, const struct state_contents *contents,
                                     struct error *error)
 {
-    struct move *move = &errand->move;
+    struct io_request *request = &op->request;
     struct state_writer *writer = NULL;
     size_t header_bytes = 0;
     size_t data_bytes = 0;
     if (state_writer_begin(contents, &writer, &header_bytes, &data_bytes, error))
         return error->status;
-    move->file_bytes = header_bytes + data_bytes;
-    struct outflow flow = {errand->cache, errand,
-                           folder_name(move->written->number, RECORD_SCRATCH), writer,
+    request->file_bytes = header_bytes + data_bytes;
+    struct outflow flow = {op->cache, op,
+                           state_dir_file_name(request->written->number, FILE_SCRATCH), writer,
                            header_bytes};
-    recurd_status status = create(&flow, move->file_bytes, error);
+    recurd_status status = create(&flow, request->file_bytes, error);
     if (status == RECURD_OK) {
         if (pour_data(&flow, contents, error) || pour_header(&flow, header_bytes, error))
             status = error->status;
-        status = close_file(&flow, status, move->written->synced, error);
+        status = close_file(&flow, status, request->written->synced, error);
     }
     state_writer_free(writer);
     return status;
 }
 
-recurd_status disk_write_image(struct errand *errand, struct error *error)
+recurd_status disk_write_snapshot(struct cache_op *op, struct error *error)
 {
-    const struct move *move = &errand->move;
-    const struct image *image = move->target;
-    const struct prompt *tokens = move->described ? move->described->tokens : NULL;
+    const struct io_request *request = &op->request;
+    const struct snapshot *snapshot = request->target;
+    const struct prompt *tokens = request->described ? request->described->tokens : NULL;
     struct state_contents contents = {
-        .id = move->id,
+        .id = request->id,
         .salt = tokens && tokens->salt[0] ? tokens->salt : NULL,
         .tokens = tokens ? tokens->ids : NULL,
         .token_count = tokens ? tokens->count : 0,
-        .attachments = image->attachments.entries,
-        .attachment_count = image->attachments.count,
-        .notes =
-            json_pack("{s:s, s:o, s:o}", NOTE_TENANT, image->model->tenant, NOTE_SERIAL,
-                      json_sprintf("%llu", (unsigned long long)move->written->serial), NOTE_EDITION,
-                      json_sprintf("%llu", (unsigned long long)move->written->edition)),
+        .attachments = snapshot->attachments.entries,
+        .attachment_count = snapshot->attachments.count,
+        .notes = json_pack("{s:s, s:o, s:o}", NOTE_TENANT, snapshot->model->tenant, NOTE_SERIAL,
+                           json_sprintf("%llu", (unsigned long long)request->written->serial),
+                           NOTE_EDITION,
+                           json_sprintf("%llu", (unsigned long long)request->written->edition)),
     };
     recurd_status status =
-        contents.notes ? model_describe_slot(image->model, image->positions, move->drafts,
+        contents.notes ? model_describe_slot(snapshot->model, snapshot->positions, request->drafts,
                                              &contents.slot, error)
                        : error_set(error, RECURD_NO_MEMORY, "no memory to write a state file");
     if (status == RECURD_OK)
-        status = write_contents(errand, &contents, error);
+        status = write_contents(op, &contents, error);
     free((void *)contents.slot.layers);
     json_decref(contents.notes);
     return status;

@@ -14,9 +14,9 @@ size_t model_file_bytes(const struct model *model)
            sizeof(uint64_t);
 }
 
-static recurd_status write_file(struct errand *errand, struct error *error)
+static recurd_status write_file(struct cache_op *op, struct error *error)
 {
-    const struct model *model = errand->model;
+    const struct model *model = op->model;
     uint64_t sum = 0;
     const struct span spans[] = {{NULL, FIRST_LINE, strlen(FIRST_LINE)},
                                  {NULL, model->tenant, strlen(model->tenant)},
@@ -32,55 +32,56 @@ static recurd_status write_file(struct errand *errand, struct error *error)
         XXH3_64bits_update(hash, spans[i].from, spans[i].bytes);
     sum = htole64(XXH3_64bits_digest(hash));
     XXH3_freeState(hash);
-    return disk_write(errand->cache, folder_name(errand->move.record->number, RECORD_SCRATCH),
+    return disk_write(op->cache, state_dir_file_name(op->request.disk_file->number, FILE_SCRATCH),
                       spans, count, error);
 }
 
-struct record **model_file_vacancy(struct model *model)
+struct disk_file **model_file_vacancy(struct model *model)
 {
     for (size_t i = 0; i < MODEL_FILES; i++)
-        if (!model->records[i])
-            return &model->records[i];
+        if (!model->disk_files[i])
+            return &model->disk_files[i];
     return NULL;
 }
 
-static void land(struct errand *errand)
+static void on_complete(struct cache_op *op)
 {
-    struct model *model = errand->model;
+    struct model *model = op->model;
     model->writing = false;
-    if (errand->error.status || model->undefined)
-        folder_discard(&errand->cache->folder, errand->move.record, RECORD_GONE);
+    if (op->error.status || model->undefined)
+        state_dir_discard(&op->cache->state_dir, op->request.disk_file, FILE_GONE);
     else
-        *model_file_vacancy(model) = errand->move.record;
+        *model_file_vacancy(model) = op->request.disk_file;
 }
 
-recurd_status model_file_write(struct errand *errand)
+recurd_status model_file_write(struct cache_op *op)
 {
-    struct model *model = errand->model;
+    struct model *model = op->model;
     if (model->writing)
         return CACHE_WAIT;
     if (!model_file_vacancy(model) || model->undefined)
         return RECURD_OK;
-    struct record *record = folder_add(&errand->cache->folder, 0, RECORD_SCRATCH,
-                                       model_file_bytes(model), &errand->error);
-    if (!record)
-        return errand->error.status;
-    record->synced = true;
+    struct disk_file *disk_file =
+        state_dir_add(&op->cache->state_dir, 0, FILE_SCRATCH, model_file_bytes(model), &op->error);
+    if (!disk_file)
+        return op->error.status;
+    disk_file->synced = true;
     model->writing = true;
-    move_start(errand, (struct move){IO_THREAD_DISK, write_file, land, .record = record});
+    io_request_start(
+        op, (struct io_request){IO_THREAD_DISK, write_file, on_complete, .disk_file = disk_file});
     return CACHE_WAIT;
 }
 
 void model_file_name(struct cache *cache, struct model *model)
 {
-    for (size_t i = 0; i < MODEL_FILES && model->records[i]; i++)
-        folder_rename(&cache->folder, model->records[i], RECORD_MODEL);
+    for (size_t i = 0; i < MODEL_FILES && model->disk_files[i]; i++)
+        state_dir_rename(&cache->state_dir, model->disk_files[i], FILE_MODEL);
 }
 
 bool model_file_is_stored(const struct model *model)
 {
-    const struct record *last = model->records[MODEL_FILES - 1];
-    return last && last->role == RECORD_MODEL;
+    const struct disk_file *last = model->disk_files[MODEL_FILES - 1];
+    return last && last->role == FILE_MODEL;
 }
 
 static recurd_status create(const char *tenant, const char *request, size_t length,
@@ -117,33 +118,33 @@ recurd_status model_file_parse(char *bytes, size_t length, struct model **model,
                   error);
 }
 
-static recurd_status name_file(struct errand *errand)
+static recurd_status name_file(struct cache_op *op)
 {
-    model_file_name(errand->cache, errand->model);
+    model_file_name(op->cache, op->model);
     return RECURD_OK;
 }
 
-recurd_status cache_store_model(struct cache *cache, struct model *model, const struct order *order,
-                                struct error *error)
+recurd_status cache_store_model(struct cache *cache, struct model *model,
+                                const struct cache_args *args, struct error *error)
 {
-    static errand_step_fn *const steps[] = {model_file_write, folder_pay_debt, name_file,
-                                            folder_sweep_durably, NULL};
-    static const struct errand_plan plan = {steps};
-    struct errand *errand = errand_start(cache, &plan, NULL, order, error);
-    if (errand)
-        errand->model = model_retain(model);
-    return errand_started(errand, error);
+    static cache_op_step_fn *const steps[] = {model_file_write, state_dir_sync_pending_deletes,
+                                              name_file, state_dir_sweep_durably, NULL};
+    static const struct cache_op_plan plan = {steps};
+    struct cache_op *op = cache_op_start(cache, &plan, NULL, args, error);
+    if (op)
+        op->model = model_retain(model);
+    return cache_op_started(op, error);
 }
 
-recurd_status cache_undefine(struct cache *cache, struct model *model, const struct order *order,
-                             struct error *error)
+recurd_status cache_undefine(struct cache *cache, struct model *model,
+                             const struct cache_args *args, struct error *error)
 {
-    static errand_step_fn *const steps[] = {folder_sweep_durably, NULL};
-    static const struct errand_plan plan = {steps};
+    static cache_op_step_fn *const steps[] = {state_dir_sweep_durably, NULL};
+    static const struct cache_op_plan plan = {steps};
     if (model->sequences > 0 || model->requests > 0)
         return error_set(error, RECURD_CONFLICT,
                          "model \"%.128s\" is in use; delete its sequences first", model->name);
-    if (!errand_start(cache, &plan, NULL, order, error))
+    if (!cache_op_start(cache, &plan, NULL, args, error))
         return error->status;
     cache_forget_model(cache, model);
     return RECURD_OK;

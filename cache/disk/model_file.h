@@ -10,8 +10,8 @@
 
 size_t model_file_bytes(const struct model *model);
 
-/* A step: writes the files that `errand->model` lacks, as scratch. */
-recurd_status model_file_write(struct errand *errand);
+/* A step: writes the files that `operation->model` lacks, as scratch. */
+recurd_status model_file_write(struct cache_op *op);
 
 /* Has the next sweep give them their names. */
 void model_file_name(struct cache *cache, struct model *model);
@@ -19,7 +19,7 @@ void model_file_name(struct cache *cache, struct model *model);
 bool model_file_is_stored(const struct model *model);
 
 /* Where its next file is noted; NULL if it has them all. */
-struct record **model_file_vacancy(struct model *model);
+struct disk_file **model_file_vacancy(struct model *model);
 
 /* From the bytes of such a file, which are changed. What is wrong with them is RECURD_DAMAGED. */
 recurd_status model_file_parse(char *bytes, size_t length, struct model **model,

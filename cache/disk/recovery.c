@@ -11,7 +11,7 @@
 
 struct found {
     uint64_t number;
-    enum record_role role;
+    enum file_role role;
 };
 
 struct listing {
@@ -24,7 +24,7 @@ static int visit(void *argument, const char *name)
 {
     struct listing *listing = argument;
     struct found found;
-    if (!folder_read_name(name, &found.number, &found.role))
+    if (!state_dir_read_name(name, &found.number, &found.role))
         return 0;
     if (listing->count == listing->capacity) {
         const size_t capacity = 2 * listing->capacity + 64;
@@ -42,12 +42,12 @@ static int compare(const void *left, const void *right)
 {
     const struct found *a = left;
     const struct found *b = right;
-    const int by_kind = (b->role == RECORD_MODEL) - (a->role == RECORD_MODEL);
+    const int by_kind = (b->role == FILE_MODEL) - (a->role == FILE_MODEL);
     return by_kind ? by_kind : (a->number > b->number) - (a->number < b->number);
 }
 
-static recurd_status recover_model(struct cache *cache, const struct disk_file *file,
-                                   struct record *record, struct error *error)
+static recurd_status recover_model(struct cache *cache, const struct disk_reader *file,
+                                   struct disk_file *disk_file, struct error *error)
 {
     void *bytes = NULL;
     struct model *model = NULL;
@@ -59,7 +59,7 @@ static recurd_status recover_model(struct cache *cache, const struct disk_file *
         return error->status;
     if (failed || !model_file_vacancy(model))
         return error_set(error, RECURD_DAMAGED, "another file defines a model of that name");
-    *model_file_vacancy(model) = record;
+    *model_file_vacancy(model) = disk_file;
     return RECURD_OK;
 }
 
@@ -78,15 +78,15 @@ static recurd_status find_owner(struct cache *cache, struct model *model, const 
 }
 
 static recurd_status enlist(struct cache *cache, const struct stored *stored,
-                            struct checkpoint *checkpoint, struct record *record,
+                            struct checkpoint *checkpoint, struct disk_file *disk_file,
                             struct error *error)
 {
     struct sequence *owner = NULL;
-    if (record->role != RECORD_PREFIX &&
-        find_owner(cache, checkpoint->image->model, stored->state.id, &owner, error))
+    if (disk_file->role != FILE_PREFIX &&
+        find_owner(cache, checkpoint->snapshot->model, stored->state.id, &owner, error))
         return error->status;
-    stored_attach(cache, stored, checkpoint, record);
-    checkpoint_set_record(cache, checkpoint, record);
+    stored_attach(cache, stored, checkpoint, disk_file);
+    checkpoint_set_file(cache, checkpoint, disk_file);
     checkpoint_list(cache, checkpoint, owner);
     checkpoint_index(cache, checkpoint);
     if (!owner && !checkpoint->indexed)
@@ -95,54 +95,54 @@ static recurd_status enlist(struct cache *cache, const struct stored *stored,
 }
 
 static recurd_status recover_checkpoint(struct cache *cache, struct stored *stored,
-                                        struct record *record, struct error *error)
+                                        struct disk_file *disk_file, struct error *error)
 {
     const char *name = stored->state.model;
     struct model *model = NULL;
     if (cache_find_model(cache, stored_tenant(stored), name, &model, error))
         return error_set(error, RECURD_DAMAGED, "its model \"%.128s\" has no file", name);
     struct checkpoint *checkpoint = stored_describe(cache, model, stored, error);
-    const bool failed = !checkpoint || enlist(cache, stored, checkpoint, record, error);
+    const bool failed = !checkpoint || enlist(cache, stored, checkpoint, disk_file, error);
     checkpoint_release(cache, checkpoint);
     return failed ? error->status : RECURD_OK;
 }
 
-static recurd_status recover_state(struct cache *cache, const struct disk_file *file,
-                                   struct record *record, struct error *error)
+static recurd_status recover_state(struct cache *cache, const struct disk_reader *file,
+                                   struct disk_file *disk_file, struct error *error)
 {
     struct stored stored;
     const bool failed =
-        stored_read(file, &stored, error) || recover_checkpoint(cache, &stored, record, error);
+        stored_read(file, &stored, error) || recover_checkpoint(cache, &stored, disk_file, error);
     stored_close(&stored);
     return failed ? error->status : RECURD_OK;
 }
 
 static recurd_status recover_file(struct cache *cache, struct found found, struct error *error)
 {
-    struct folder *folder = &cache->folder;
-    const struct record_name name = folder_name(found.number, found.role);
-    struct record *record = folder_add(folder, found.number, found.role, 0, error);
-    if (!record)
+    struct state_dir *state_dir = &cache->state_dir;
+    const struct file_name name = state_dir_file_name(found.number, found.role);
+    struct disk_file *disk_file = state_dir_add(state_dir, found.number, found.role, 0, error);
+    if (!disk_file)
         return error->status;
-    struct disk_file file;
+    struct disk_reader file;
     recurd_status status = disk_open(cache, name, &file, error);
     if (status == RECURD_OK) {
-        folder_resize(folder, record, file.bytes);
-        if (found.role == RECORD_SCRATCH)
-            folder_discard(folder, record, RECORD_GONE);
+        state_dir_resize(state_dir, disk_file, file.bytes);
+        if (found.role == FILE_SCRATCH)
+            state_dir_discard(state_dir, disk_file, FILE_GONE);
         else
-            status = found.role == RECORD_MODEL ? recover_model(cache, &file, record, error)
-                                                : recover_state(cache, &file, record, error);
+            status = found.role == FILE_MODEL ? recover_model(cache, &file, disk_file, error)
+                                              : recover_state(cache, &file, disk_file, error);
         disk_close(&file);
     }
     if (status == RECURD_OK)
         return RECURD_OK;
-    folder_discard(folder, record, RECORD_DAMAGED); /* after a failure, no sweep will come */
+    state_dir_discard(state_dir, disk_file, FILE_DAMAGED); /* after a failure, no sweep will come */
     if (status != RECURD_DAMAGED)
         return status == RECURD_STORAGE ? status : error_wrap(error, "%s", name.text);
     cache->counters.damaged_files++;
     cache_warn(cache, "%s is damaged: %s; it is set aside as %s", name.text, error->message,
-               folder_name(found.number, RECORD_DAMAGED).text);
+               state_dir_file_name(found.number, FILE_DAMAGED).text);
     return RECURD_OK;
 }
 
@@ -154,7 +154,7 @@ static void expect_from(const struct cache_io *io, const struct listing *listing
     struct io_names files = {.count = size_min(listing->count - first, IO_MOST_EXPECTED)};
     for (size_t i = 0; i < files.count; i++) {
         const struct found *found = &listing->files[first + i];
-        memcpy(files.names[i], folder_name(found->number, found->role).text, IO_NAME_BYTES);
+        memcpy(files.names[i], state_dir_file_name(found->number, found->role).text, IO_NAME_BYTES);
     }
     io->expect(io->context, &files);
 }
@@ -164,18 +164,18 @@ recurd_status recovery_run(struct cache *cache, struct error *error)
 {
     const struct cache_io *io = &cache->io;
     struct listing listing = {0};
-    recurd_status status = folder_failure(io->sync_folder(io->context), "sync", "it", error);
+    recurd_status status = state_dir_failure(io->sync_folder(io->context), "sync", "it", error);
     if (status == RECURD_OK)
-        status = folder_failure(io->list(io->context, visit, &listing), "list", "it", error);
+        status = state_dir_failure(io->list(io->context, visit, &listing), "list", "it", error);
     if (listing.count > 0)
         qsort(listing.files, listing.count, sizeof *listing.files, compare);
     expect_from(io, &listing, 0);
     for (size_t i = 0; status == RECURD_OK && i < listing.count; i++) {
         if (i % IO_MOST_EXPECTED == 0)
             expect_from(io, &listing, i + IO_MOST_EXPECTED);
-        if (listing.files[i].number > cache->folder.latest_number)
-            cache->folder.latest_number = listing.files[i].number;
-        if (listing.files[i].role != RECORD_DAMAGED)
+        if (listing.files[i].number > cache->state_dir.latest_number)
+            cache->state_dir.latest_number = listing.files[i].number;
+        if (listing.files[i].role != FILE_DAMAGED)
             status = recover_file(cache, listing.files[i], error);
     }
     free(listing.files);
@@ -183,7 +183,7 @@ recurd_status recovery_run(struct cache *cache, struct error *error)
     int64_t cursor = 0;
     for (struct sequence *each; (each = cache_next(cache, &cursor)) != NULL;) {
         checkpoint_trim_saves(cache, each);
-        residence_reset(cache, each, TAILQ_LAST(&each->checkpoints, checkpoint_list));
+        residency_reset(cache, each, TAILQ_LAST(&each->checkpoints, checkpoint_list));
     }
     return status;
 }

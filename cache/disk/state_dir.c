@@ -9,30 +9,31 @@
 #include <stdlib.h>
 #include <string.h>
 
-static const char *const endings[RECORD_GONE] = {
-    [RECORD_SCRATCH] = "scratch",       [RECORD_PREFIX] = "prefix.safetensors",
-    [RECORD_KEPT] = "kept.safetensors", [RECORD_AUTO] = "auto.safetensors",
-    [RECORD_SAVE] = "save.safetensors", [RECORD_MODEL] = "model",
-    [RECORD_DAMAGED] = "damaged",
+static const char *const endings[FILE_GONE] = {
+    [FILE_SCRATCH] = "scratch",       [FILE_PREFIX] = "prefix.safetensors",
+    [FILE_KEPT] = "kept.safetensors", [FILE_AUTO] = "auto.safetensors",
+    [FILE_SAVE] = "save.safetensors", [FILE_MODEL] = "model",
+    [FILE_DAMAGED] = "damaged",
 };
 
-struct record_name folder_name(uint64_t number, enum record_role role)
+struct file_name state_dir_file_name(uint64_t number, enum file_role role)
 {
-    struct record_name name;
+    struct file_name name;
     snprintf(name.text, sizeof name.text, "%012" PRIu64 ".%s", number, endings[role]);
     return name;
 }
 
-bool folder_read_name(const char *name, uint64_t *number, enum record_role *role)
+bool state_dir_read_name(const char *name, uint64_t *number, enum file_role *role)
 {
     *number = strtoull(name, NULL, 10);
-    for (*role = 0; *number > 0 && *number <= INT64_MAX && *role < RECORD_GONE; ++*role)
-        if (strcmp(name, folder_name(*number, *role).text) == 0)
+    for (*role = 0; *number > 0 && *number <= INT64_MAX && *role < FILE_GONE; ++*role)
+        if (strcmp(name, state_dir_file_name(*number, *role).text) == 0)
             return true;
     return false;
 }
 
-recurd_status folder_failure(int failure, const char *verb, const char *name, struct error *error)
+recurd_status state_dir_failure(int failure, const char *verb, const char *name,
+                                struct error *error)
 {
     if (failure == 0)
         return RECURD_OK;
@@ -43,65 +44,67 @@ recurd_status folder_failure(int failure, const char *verb, const char *name, st
     return error_set(error, RECURD_STORAGE, "cannot %s %s: %s", verb, name, strerror(failure));
 }
 
-struct record *folder_add(struct folder *folder, uint64_t number, enum record_role role,
-                          size_t bytes, struct error *error)
+struct disk_file *state_dir_add(struct state_dir *state_dir, uint64_t number, enum file_role role,
+                                size_t bytes, struct error *error)
 {
-    struct record *record = malloc(sizeof *record);
-    if (!record) {
+    struct disk_file *disk_file = malloc(sizeof *disk_file);
+    if (!disk_file) {
         error_set(error, RECURD_NO_MEMORY, "no memory to keep track of a file");
         return NULL;
     }
-    *record = (struct record){.number = number ? number : ++folder->latest_number,
-                              .role = role,
-                              .wanted = role,
-                              .synced = role != RECORD_SCRATCH};
-    folder->file_count++;
-    folder_resize(folder, record, bytes);
-    return record;
+    *disk_file = (struct disk_file){.number = number ? number : ++state_dir->latest_number,
+                                    .role = role,
+                                    .wanted = role,
+                                    .synced = role != FILE_SCRATCH};
+    state_dir->file_count++;
+    state_dir_resize(state_dir, disk_file, bytes);
+    return disk_file;
 }
 
-void folder_resize(struct folder *folder, struct record *record, size_t bytes)
+void state_dir_resize(struct state_dir *state_dir, struct disk_file *disk_file, size_t bytes)
 {
-    folder->used_bytes -= record->bytes;
-    record->bytes = size_round_up(bytes, IO_ALIGNMENT);
-    folder->used_bytes += record->bytes;
+    state_dir->used_bytes -= disk_file->bytes;
+    disk_file->bytes = size_round_up(bytes, IO_ALIGNMENT);
+    state_dir->used_bytes += disk_file->bytes;
 }
 
-void folder_attach(struct record *record, struct image *image)
+void state_dir_attach(struct disk_file *disk_file, struct snapshot *snapshot)
 {
-    record->image = image;
-    LIST_INSERT_HEAD(&image->records, record, image_link);
+    disk_file->snapshot = snapshot;
+    LIST_INSERT_HEAD(&snapshot->disk_files, disk_file, snapshot_link);
 }
 
-void folder_rename(struct folder *folder, struct record *record, enum record_role role)
+void state_dir_rename(struct state_dir *state_dir, struct disk_file *disk_file, enum file_role role)
 {
-    record->wanted = role;
-    if (!record->listed && record->role != role) {
-        record->listed = true;
-        STAILQ_INSERT_TAIL(&folder->stale, record, stale_link);
+    disk_file->wanted = role;
+    if (!disk_file->listed && disk_file->role != role) {
+        disk_file->listed = true;
+        STAILQ_INSERT_TAIL(&state_dir->stale, disk_file, stale_link);
     }
 }
 
-void folder_discard(struct folder *folder, struct record *record, enum record_role role)
+void state_dir_discard(struct state_dir *state_dir, struct disk_file *disk_file,
+                       enum file_role role)
 {
-    if (record->image)
-        LIST_REMOVE(record, image_link);
-    record->image = NULL;
-    folder_rename(folder, record, role);
+    if (disk_file->snapshot)
+        LIST_REMOVE(disk_file, snapshot_link);
+    disk_file->snapshot = NULL;
+    state_dir_rename(state_dir, disk_file, role);
 }
 
-static void forget(struct folder *folder, struct record *record)
+static void forget(struct state_dir *state_dir, struct disk_file *disk_file)
 {
-    folder->used_bytes -= record->bytes;
-    folder->file_count--;
-    free(record);
+    state_dir->used_bytes -= disk_file->bytes;
+    state_dir->file_count--;
+    free(disk_file);
 }
 
-void folder_destroy(struct folder *folder)
+void state_dir_destroy(struct state_dir *state_dir)
 {
-    for (struct record *record = STAILQ_FIRST(&folder->stale), *next; record; record = next) {
-        next = STAILQ_NEXT(record, stale_link);
-        forget(folder, record);
+    for (struct disk_file *disk_file = STAILQ_FIRST(&state_dir->stale), *next; disk_file;
+         disk_file = next) {
+        next = STAILQ_NEXT(disk_file, stale_link);
+        forget(state_dir, disk_file);
     }
 }
 
@@ -116,111 +119,112 @@ static int sync_file(const struct cache_io *io, const char *name)
     return failure;
 }
 
-static bool outlasts_restart(enum record_role role)
+static bool outlasts_restart(enum file_role role)
 {
-    return role > RECORD_SCRATCH && role < RECORD_DAMAGED;
+    return role > FILE_SCRATCH && role < FILE_DAMAGED;
 }
 
-static recurd_status sweep_one(const struct cache_io *io, struct record *record,
+static recurd_status sweep_one(const struct cache_io *io, struct disk_file *disk_file,
                                struct error *error)
 {
-    const struct record_name from = folder_name(record->number, record->role);
-    const enum record_role to = record->swept_to;
-    if (outlasts_restart(to) && !record->synced) {
-        if (folder_failure(sync_file(io, from.text), "sync", from.text, error))
+    const struct file_name from = state_dir_file_name(disk_file->number, disk_file->role);
+    const enum file_role to = disk_file->swept_to;
+    if (outlasts_restart(to) && !disk_file->synced) {
+        if (state_dir_failure(sync_file(io, from.text), "sync", from.text, error))
             return error->status;
-        record->synced = true;
+        disk_file->synced = true;
     }
-    int failure = to == RECORD_GONE
-                      ? io->remove(io->context, from.text)
-                      : io->rename(io->context, from.text, folder_name(record->number, to).text);
+    int failure = to == FILE_GONE ? io->remove(io->context, from.text)
+                                  : io->rename(io->context, from.text,
+                                               state_dir_file_name(disk_file->number, to).text);
     if (failure == ENOENT && !outlasts_restart(to))
         failure = 0;
     if (!failure)
-        record->reached = to;
-    return folder_failure(failure, to == RECORD_GONE ? "remove" : "rename", from.text, error);
+        disk_file->reached = to;
+    return state_dir_failure(failure, to == FILE_GONE ? "remove" : "rename", from.text, error);
 }
 
 /* One file that fails does not hold up the others. */
-static recurd_status sweep(struct errand *errand, struct error *error)
+static recurd_status sweep(struct cache_op *op, struct error *error)
 {
-    const struct cache_io *io = &errand->cache->io;
-    const struct folder *folder = &errand->cache->folder;
+    const struct cache_io *io = &op->cache->io;
+    const struct state_dir *state_dir = &op->cache->state_dir;
     recurd_status status = RECURD_OK;
-    struct record *record = NULL;
-    STAILQ_FOREACH (record, &folder->sweeping, stale_link)
-        if (record->swept_to != record->role && sweep_one(io, record, error))
+    struct disk_file *disk_file = NULL;
+    STAILQ_FOREACH (disk_file, &state_dir->sweeping, stale_link)
+        if (disk_file->swept_to != disk_file->role && sweep_one(io, disk_file, error))
             status = error->status;
-    if (status || !folder->syncs)
+    if (status || !state_dir->syncs)
         return status;
-    return folder_failure(io->sync_folder(io->context), "sync", "the state directory", error);
+    return state_dir_failure(io->sync_folder(io->context), "sync", "the state directory", error);
 }
 
-static void take_in(struct folder *folder, struct record *record)
+static void take_in(struct state_dir *state_dir, struct disk_file *disk_file)
 {
-    record->role = record->reached;
-    record->listed = false;
+    disk_file->role = disk_file->reached;
+    disk_file->listed = false;
 
     /* A second sync may succeed although the bytes are lost, so this file stays scratch. */
-    if (outlasts_restart(record->swept_to) && !record->synced) {
-        record->doubtful = true;
-        if (outlasts_restart(record->wanted))
-            record->wanted = RECORD_SCRATCH;
+    if (outlasts_restart(disk_file->swept_to) && !disk_file->synced) {
+        disk_file->doubtful = true;
+        if (outlasts_restart(disk_file->wanted))
+            disk_file->wanted = FILE_SCRATCH;
     }
-    if (record->role >= RECORD_DAMAGED)
-        forget(folder, record);
+    if (disk_file->role >= FILE_DAMAGED)
+        forget(state_dir, disk_file);
     else
-        folder_rename(folder, record, record->wanted);
+        state_dir_rename(state_dir, disk_file, disk_file->wanted);
 }
 
-static void land(struct errand *errand)
+static void on_complete(struct cache_op *op)
 {
-    struct folder *folder = &errand->cache->folder;
-    for (struct record *record = STAILQ_FIRST(&folder->sweeping), *next; record; record = next) {
-        next = STAILQ_NEXT(record, stale_link);
-        take_in(folder, record);
+    struct state_dir *state_dir = &op->cache->state_dir;
+    for (struct disk_file *disk_file = STAILQ_FIRST(&state_dir->sweeping), *next; disk_file;
+         disk_file = next) {
+        next = STAILQ_NEXT(disk_file, stale_link);
+        take_in(state_dir, disk_file);
     }
-    STAILQ_INIT(&folder->sweeping);
-    folder->in_sweep = false;
-    folder->unsynced = !folder->syncs || errand->error.status;
-    folder->owed |= folder->paying && errand->error.status;
+    STAILQ_INIT(&state_dir->sweeping);
+    state_dir->in_sweep = false;
+    state_dir->unsynced = !state_dir->syncs || op->error.status;
+    state_dir->pending_deletes |= state_dir->syncing_deletes && op->error.status;
 }
 
-static recurd_status start_sweep(struct errand *errand, bool durable)
+static recurd_status start_sweep(struct cache_op *op, bool durable)
 {
-    struct folder *folder = &errand->cache->folder;
-    if (folder->in_sweep)
+    struct state_dir *state_dir = &op->cache->state_dir;
+    if (state_dir->in_sweep)
         return CACHE_WAIT;
-    folder->paying = durable && folder->owed;
-    folder->owed &= !durable;
-    if (STAILQ_EMPTY(&folder->stale) && !(durable && folder->unsynced))
+    state_dir->syncing_deletes = durable && state_dir->pending_deletes;
+    state_dir->pending_deletes &= !durable;
+    if (STAILQ_EMPTY(&state_dir->stale) && !(durable && state_dir->unsynced))
         return RECURD_OK;
 
-    struct record *record = NULL;
-    STAILQ_CONCAT(&folder->sweeping, &folder->stale);
-    STAILQ_FOREACH (record, &folder->sweeping, stale_link) {
-        record->swept_to = record->wanted;
-        record->reached = record->role;
+    struct disk_file *disk_file = NULL;
+    STAILQ_CONCAT(&state_dir->sweeping, &state_dir->stale);
+    STAILQ_FOREACH (disk_file, &state_dir->sweeping, stale_link) {
+        disk_file->swept_to = disk_file->wanted;
+        disk_file->reached = disk_file->role;
     }
-    folder->in_sweep = true;
-    folder->syncs = durable;
-    return move_start(errand, (struct move){IO_THREAD_DISK, sweep, land});
+    state_dir->in_sweep = true;
+    state_dir->syncs = durable;
+    return io_request_start(op, (struct io_request){IO_THREAD_DISK, sweep, on_complete});
 }
 
-recurd_status folder_sweep(struct errand *errand)
+recurd_status state_dir_sweep(struct cache_op *op)
 {
-    return start_sweep(errand, false);
+    return start_sweep(op, false);
 }
 
-recurd_status folder_sweep_durably(struct errand *errand)
+recurd_status state_dir_sweep_durably(struct cache_op *op)
 {
-    return start_sweep(errand, true);
+    return start_sweep(op, true);
 }
 
-recurd_status folder_pay_debt(struct errand *errand)
+recurd_status state_dir_sync_pending_deletes(struct cache_op *op)
 {
-    const struct folder *folder = &errand->cache->folder;
-    if (folder->in_sweep && folder->paying)
+    const struct state_dir *state_dir = &op->cache->state_dir;
+    if (state_dir->in_sweep && state_dir->syncing_deletes)
         return CACHE_WAIT;
-    return folder->owed ? start_sweep(errand, true) : RECURD_OK;
+    return state_dir->pending_deletes ? start_sweep(op, true) : RECURD_OK;
 }

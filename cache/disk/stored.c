@@ -2,7 +2,7 @@
 
 #include <stdlib.h>
 
-static recurd_status read_tensor(const struct disk_file *file, const struct state_file *state,
+static recurd_status read_tensor(const struct disk_reader *file, const struct state_file *state,
                                  const struct safetensors_entry *entry, void **data,
                                  struct error *error)
 {
@@ -11,7 +11,7 @@ static recurd_status read_tensor(const struct disk_file *file, const struct stat
     return state_file_verify(state, entry, *data, error);
 }
 
-static recurd_status read_tokens(const struct disk_file *file, const struct state_file *state,
+static recurd_status read_tokens(const struct disk_reader *file, const struct state_file *state,
                                  struct prompt **tokens, struct error *error)
 {
     const struct safetensors_entry *entry = state_file_tokens(state);
@@ -22,7 +22,7 @@ static recurd_status read_tokens(const struct disk_file *file, const struct stat
     return entry && !*tokens ? error->status : RECURD_OK;
 }
 
-static recurd_status read_drafts(const struct disk_file *file, struct stored *stored,
+static recurd_status read_drafts(const struct disk_reader *file, struct stored *stored,
                                  struct error *error)
 {
     const struct state_file *state = &stored->state;
@@ -43,7 +43,8 @@ static recurd_status read_drafts(const struct disk_file *file, struct stored *st
     return RECURD_OK;
 }
 
-recurd_status stored_read(const struct disk_file *file, struct stored *stored, struct error *error)
+recurd_status stored_read(const struct disk_reader *file, struct stored *stored,
+                          struct error *error)
 {
     *stored = (struct stored){0};
     if (disk_read_header(file, &stored->state, error))
@@ -70,19 +71,19 @@ const char *stored_tenant(const struct stored *stored)
     return tenant ? tenant : "";
 }
 
-static struct image *describe_image(struct cache *cache, struct model *model,
-                                    const struct state_file *state, struct error *error)
+static struct snapshot *describe_snapshot(struct cache *cache, struct model *model,
+                                          const struct state_file *state, struct error *error)
 {
     struct attachments attachments;
     if (attachments_of_file(state, &attachments, error))
         return NULL;
-    struct image *image = image_create(cache, model, &attachments, error);
+    struct snapshot *snapshot = snapshot_create(cache, model, &attachments, error);
     free((void *)attachments.entries);
-    for (int32_t layer = 0; image && layer < model->layer_count; layer++)
-        image->positions[layer] = state->positions[layer];
-    if (image)
-        image->unverified = true;
-    return image;
+    for (int32_t layer = 0; snapshot && layer < model->layer_count; layer++)
+        snapshot->positions[layer] = state->positions[layer];
+    if (snapshot)
+        snapshot->unverified = true;
+    return snapshot;
 }
 
 struct checkpoint *stored_describe(struct cache *cache, struct model *model, struct stored *stored,
@@ -90,9 +91,10 @@ struct checkpoint *stored_describe(struct cache *cache, struct model *model, str
 {
     if (disk_check_model(&stored->state, model, error))
         return NULL;
-    struct image *image = describe_image(cache, model, &stored->state, error);
-    struct checkpoint *made = image ? checkpoint_create(cache, image, stored->tokens, error) : NULL;
-    image_release(cache, image);
+    struct snapshot *snapshot = describe_snapshot(cache, model, &stored->state, error);
+    struct checkpoint *made =
+        snapshot ? checkpoint_create(cache, snapshot, stored->tokens, error) : NULL;
+    snapshot_release(cache, snapshot);
     if (made && stored->drafts) {
         made->drafts = stored->drafts;
         made->whole = false;
@@ -102,11 +104,11 @@ struct checkpoint *stored_describe(struct cache *cache, struct model *model, str
 }
 
 void stored_attach(struct cache *cache, const struct stored *stored, struct checkpoint *checkpoint,
-                   struct record *record)
+                   struct disk_file *disk_file)
 {
-    record->serial = checkpoint->serial = disk_note(&stored->state, NOTE_SERIAL);
-    record->edition = checkpoint->edition = disk_note(&stored->state, NOTE_EDITION);
-    if (record->edition > cache->latest_serial)
-        cache->latest_serial = record->edition;
-    folder_attach(record, checkpoint->image);
+    disk_file->serial = checkpoint->serial = disk_note(&stored->state, NOTE_SERIAL);
+    disk_file->edition = checkpoint->edition = disk_note(&stored->state, NOTE_EDITION);
+    if (disk_file->edition > cache->latest_serial)
+        cache->latest_serial = disk_file->edition;
+    state_dir_attach(disk_file, checkpoint->snapshot);
 }

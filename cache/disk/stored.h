@@ -12,17 +12,18 @@ struct stored {
 };
 
 /* For the disk's thread. `stored` must be closed even if this fails. */
-recurd_status stored_read(const struct disk_file *file, struct stored *stored, struct error *error);
+recurd_status stored_read(const struct disk_reader *file, struct stored *stored,
+                          struct error *error);
 void stored_close(struct stored *stored);
 
 const char *stored_tenant(const struct stored *stored);
 
-/* An unlisted checkpoint, which takes the drafts, and whose image has no copy yet; or NULL. */
+/* An unlisted checkpoint, which takes the drafts, and whose snapshot has no copy yet; or NULL. */
 struct checkpoint *stored_describe(struct cache *cache, struct model *model, struct stored *stored,
                                    struct error *error);
 
-/* Makes `record` the copy of that checkpoint's image. */
+/* Makes `disk_file` the copy of that checkpoint's snapshot. */
 void stored_attach(struct cache *cache, const struct stored *stored, struct checkpoint *checkpoint,
-                   struct record *record);
+                   struct disk_file *disk_file);
 
 #endif

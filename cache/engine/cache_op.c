@@ -4,84 +4,84 @@
 
 #include <stdlib.h>
 
-struct errand *errand_start(struct cache *cache, const struct errand_plan *plan,
-                            struct sequence *sequence, const struct order *order,
-                            struct error *error)
+struct cache_op *cache_op_start(struct cache *cache, const struct cache_op_plan *plan,
+                                struct sequence *sequence, const struct cache_args *args,
+                                struct error *error)
 {
     const int32_t tickets = plan->takes_turn ? sequence->model->layer_count : 0;
-    struct errand *errand = calloc(1, sizeof *errand + (size_t)tickets * sizeof(uint64_t));
-    if (!errand) {
+    struct cache_op *op = calloc(1, sizeof *op + (size_t)tickets * sizeof(uint64_t));
+    if (!op) {
         error_set(error, RECURD_NO_MEMORY, "no memory to queue the request");
         return NULL;
     }
-    errand->cache = cache;
-    errand->plan = plan;
-    errand->step = plan->steps;
-    errand->order = order ? *order : (struct order){0};
-    errand->outcome = (struct outcome){.sequence = sequence, .tier = TIER_NONE};
-    errand->sequence = sequence;
-    errand->has_tickets = plan->takes_turn;
+    op->cache = cache;
+    op->plan = plan;
+    op->step = plan->steps;
+    op->args = args ? *args : (struct cache_args){0};
+    op->result = (struct cache_result){.sequence = sequence, .tier = TIER_NONE};
+    op->sequence = sequence;
+    op->has_tickets = plan->takes_turn;
     for (int32_t layer = 0; layer < tickets; layer++)
-        errand->tickets[layer] = sequence_take_ticket(sequence, layer);
+        op->tickets[layer] = sequence_take_ticket(sequence, layer);
     if (sequence) {
-        sequence->errands++;
-        errand->leased = sequence->lease.phase == LEASE_HELD;
-        errand->drafted = sequence->drafted_layers > 0;
+        sequence->ops++;
+        op->leased = sequence->lease.phase == LEASE_HELD;
+        op->drafted = sequence->drafted_layers > 0;
     }
-    TAILQ_INSERT_TAIL(&cache->errands, errand, link);
-    return errand;
+    TAILQ_INSERT_TAIL(&cache->ops, op, link);
+    return op;
 }
 
-void errand_add_branch(struct errand *errand, struct sequence *branch)
+void cache_op_add_branch(struct cache_op *op, struct sequence *branch)
 {
     for (int32_t layer = 0; layer < branch->model->layer_count; layer++)
         sequence_take_ticket(branch, layer);
-    branch->errands++;
-    branch->attendant = errand;
-    errand->branch = errand->outcome.sequence = branch;
+    branch->ops++;
+    branch->attendant = op;
+    op->branch = op->result.sequence = branch;
 }
 
-recurd_status errand_turn_to(struct errand *errand, errand_step_fn *const *steps)
+recurd_status cache_op_turn_to(struct cache_op *op, cache_op_step_fn *const *steps)
 {
-    errand->step = steps;
+    op->step = steps;
     return RECURD_OK;
 }
 
-void errand_set_checkpoint(struct errand *errand, struct checkpoint *checkpoint)
+void cache_op_set_checkpoint(struct cache_op *op, struct checkpoint *checkpoint)
 {
     if (checkpoint)
         checkpoint->references++;
-    errand_set_image(errand, checkpoint ? checkpoint->image : NULL);
-    checkpoint_release(errand->cache, errand->checkpoint);
-    errand->checkpoint = checkpoint;
+    cache_op_set_image(op, checkpoint ? checkpoint->snapshot : NULL);
+    checkpoint_release(op->cache, op->checkpoint);
+    op->checkpoint = checkpoint;
 }
 
-void errand_set_image(struct errand *errand, struct image *image)
+void cache_op_set_image(struct cache_op *op, struct snapshot *snapshot)
 {
-    if (image)
-        image_retain(errand->cache, image);
-    image_release(errand->cache, errand->image);
-    errand->image = image;
+    if (snapshot)
+        snapshot_retain(op->cache, snapshot);
+    snapshot_release(op->cache, op->snapshot);
+    op->snapshot = snapshot;
 }
 
-void errand_delete_if_failed(struct errand *errand, struct sequence *made)
+void cache_op_delete_if_failed(struct cache_op *op, struct sequence *made)
 {
-    if (errand->error.status == RECURD_OK)
+    if (op->error.status == RECURD_OK)
         return;
-    error_wrap(&errand->error, "cannot create sequence \"%.128s\"", made->id);
-    sequence_halt(made, &errand->error);
-    cache_delete(errand->cache, made);
+    error_wrap(&op->error, "cannot create sequence \"%.128s\"", made->id);
+    sequence_halt(made, &op->error);
+    cache_delete(op->cache, made);
 }
 
-recurd_status errand_await_turn(struct errand *errand)
+recurd_status cache_op_await_turn(struct cache_op *op)
 {
-    struct sequence *sequence = errand->sequence;
+    struct sequence *sequence = op->sequence;
     for (int32_t layer = sequence->model->layer_count - 1; layer >= 0; layer--)
-        if (!sequence_is_serving(sequence, layer, errand->tickets[layer]))
+        if (!sequence_is_serving(sequence, layer, op->tickets[layer]))
             return CACHE_WAIT;
     if (sequence->loading || sequence->owing_layers > 0)
         return CACHE_WAIT;
-    sequence->attendant = errand;
+    sequence->attendant = op;
     return RECURD_OK;
 }
 
@@ -92,81 +92,81 @@ static void return_tickets(struct cache *cache, struct sequence *sequence)
         cache_return_ticket(cache, sequence, layer);
 }
 
-void errand_leave_turn(struct errand *errand)
+void cache_op_leave_turn(struct cache_op *op)
 {
-    if (errand->has_tickets)
-        return_tickets(errand->cache, errand->sequence);
-    if (errand->has_tickets && errand->branch)
-        return_tickets(errand->cache, errand->branch);
-    errand->has_tickets = false;
+    if (op->has_tickets)
+        return_tickets(op->cache, op->sequence);
+    if (op->has_tickets && op->branch)
+        return_tickets(op->cache, op->branch);
+    op->has_tickets = false;
 }
 
-recurd_status errand_check_halt(struct errand *errand)
+recurd_status cache_op_check_halt(struct cache_op *op)
 {
-    return sequence_check_halt(errand->sequence, &errand->error);
+    return sequence_check_halt(op->sequence, &op->error);
 }
 
-recurd_status errand_await_saves(struct errand *errand)
+recurd_status cache_op_await_saves(struct cache_op *op)
 {
-    return errand->sequence->saves_under_way > 0 ? CACHE_WAIT : RECURD_OK;
+    return op->sequence->saves_under_way > 0 ? CACHE_WAIT : RECURD_OK;
 }
 
 static void let_go(struct cache *cache, struct sequence *sequence)
 {
     if (sequence) {
-        sequence->errands--;
+        sequence->ops--;
         cache_reap(cache, sequence);
     }
 }
 
-static void destroy(struct errand *errand)
+static void destroy(struct cache_op *op)
 {
-    struct cache *cache = errand->cache;
-    errand_set_checkpoint(errand, NULL);
-    checkpoint_release(cache, errand->successor);
-    let_go(cache, errand->sequence);
-    let_go(cache, errand->branch);
-    model_release(errand->model);
-    free(errand->progress);
-    free(errand->state);
-    free(errand->outcome.data);
-    TAILQ_REMOVE(&cache->errands, errand, link);
-    free(errand);
+    struct cache *cache = op->cache;
+    cache_op_set_checkpoint(op, NULL);
+    checkpoint_release(cache, op->successor);
+    let_go(cache, op->sequence);
+    let_go(cache, op->branch);
+    model_release(op->model);
+    free(op->progress);
+    free(op->state);
+    free(op->result.data);
+    TAILQ_REMOVE(&cache->ops, op, link);
+    free(op);
 }
 
-static void conclude(struct errand *errand)
+static void conclude(struct cache_op *op)
 {
-    if (errand->plan->end)
-        errand->plan->end(errand);
-    if (errand->error.status) {
-        free(errand->outcome.data);
-        errand->outcome.data = NULL;
-        errand->outcome.failure = &errand->error;
+    if (op->plan->end)
+        op->plan->end(op);
+    if (op->error.status) {
+        free(op->result.data);
+        op->result.data = NULL;
+        op->result.failure = &op->error;
     }
-    errand->outcome.checkpoint = errand->checkpoint;
-    if (errand->order.done) {
-        errand->order.done(errand->order.context, &errand->outcome);
-        errand->outcome.data = NULL;
+    op->result.checkpoint = op->checkpoint;
+    if (op->args.done) {
+        op->args.done(op->args.context, &op->result);
+        op->result.data = NULL;
     }
-    errand_leave_turn(errand);
+    cache_op_leave_turn(op);
 }
 
 /* Returns whether it is over. */
-static bool advance(struct errand *errand, bool *progressed)
+static bool advance(struct cache_op *op, bool *progressed)
 {
-    errand->cache->crowded |= errand->moving && errand->making_room;
-    while (!errand->moving) {
-        errand_step_fn *const *step = errand->step;
-        errand->making_room = false;
-        if (errand->error.status || !*step)
+    op->cache->crowded |= op->moving && op->making_room;
+    while (!op->moving) {
+        cache_op_step_fn *const *step = op->step;
+        op->making_room = false;
+        if (op->error.status || !*step)
             return true;
-        const recurd_status status = (*step)(errand);
-        if (!errand->moving) /* or else the error is its thread's by now */
-            errand->error.status = status == CACHE_WAIT ? RECURD_OK : status;
+        const recurd_status status = (*step)(op);
+        if (!op->moving) /* or else the error is its thread's by now */
+            op->error.status = status == CACHE_WAIT ? RECURD_OK : status;
         if (status == CACHE_WAIT)
             break;
-        errand->step += errand->step == step;
-        errand->dead_ends = 0;
+        op->step += op->step == step;
+        op->dead_ends = 0;
         *progressed = true;
     }
     return false;
@@ -177,22 +177,22 @@ bool cache_pump(struct cache *cache)
     cache->now_ms = cache->io.now_ms(cache->io.context);
     cache->crowded = false;
     bool progressed = false;
-    for (struct errand *errand = TAILQ_FIRST(&cache->errands), *next; errand; errand = next) {
-        const bool over = advance(errand, &progressed);
+    for (struct cache_op *op = TAILQ_FIRST(&cache->ops), *next; op; op = next) {
+        const bool over = advance(op, &progressed);
         if (over)
-            conclude(errand);
-        next = TAILQ_NEXT(errand, link);
+            conclude(op);
+        next = TAILQ_NEXT(op, link);
         if (over)
-            destroy(errand);
+            destroy(op);
         progressed |= over;
     }
-    return upkeep_tidy(cache) || progressed;
+    return maintenance_tidy(cache) || progressed;
 }
 
-void errand_discard_all(struct cache *cache)
+void cache_op_discard_all(struct cache *cache)
 {
-    for (struct errand *errand = TAILQ_FIRST(&cache->errands), *next; errand; errand = next) {
-        next = TAILQ_NEXT(errand, link);
-        destroy(errand);
+    for (struct cache_op *op = TAILQ_FIRST(&cache->ops), *next; op; op = next) {
+        next = TAILQ_NEXT(op, link);
+        destroy(op);
     }
 }

@@ -9,7 +9,7 @@ enum {
     RETRY_MS = 1000
 };
 
-void upkeep_forget(struct sequence *sequence)
+void maintenance_forget(struct sequence *sequence)
 {
     if (sequence->save_list)
         TAILQ_REMOVE(sequence->save_list, sequence, save_link);
@@ -18,61 +18,61 @@ void upkeep_forget(struct sequence *sequence)
 
 static void enlist(struct sequence *sequence, struct sequence_list *list)
 {
-    upkeep_forget(sequence);
+    maintenance_forget(sequence);
     sequence->save_list = list;
     TAILQ_INSERT_TAIL(list, sequence, save_link);
 }
 
-void upkeep_note_write(struct cache *cache, struct sequence *sequence)
+void maintenance_note_write(struct cache *cache, struct sequence *sequence)
 {
     const struct cache_config *config = &cache->config;
-    if (sequence->save_list || !cache->folder.present ||
+    if (sequence->save_list || !cache->state_dir.present ||
         (config->save_tokens == 0 && config->save_interval_ms == 0))
         return;
     sequence->unsaved_since_ms = cache->now_ms;
     enlist(sequence, &cache->unsaved);
 }
 
-void upkeep_note_save(struct sequence *sequence)
+void maintenance_note_save(struct sequence *sequence)
 {
     sequence->saved_position = sequence->layers[0].position;
-    upkeep_forget(sequence);
+    maintenance_forget(sequence);
 }
 
-void upkeep_note_reset(struct cache *cache, struct sequence *sequence)
+void maintenance_note_reset(struct cache *cache, struct sequence *sequence)
 {
     const struct checkpoint *save = checkpoint_latest_save(sequence);
     sequence->saved_position = save ? save->position : 0;
-    upkeep_forget(sequence);
-    if (sequence->mirror && sequence->mirror != save)
-        upkeep_note_write(cache, sequence);
+    maintenance_forget(sequence);
+    if (sequence->clean_checkpoint && sequence->clean_checkpoint != save)
+        maintenance_note_write(cache, sequence);
 }
 
 static void save_due(struct cache *cache);
 
 /* After a failure, it is tried again once as much time or as many tokens have gone by. */
-static void on_saved(void *context, const struct outcome *outcome)
+static void on_saved(void *context, const struct cache_result *result)
 {
     struct cache *cache = context;
-    const struct error *failure = outcome->failure;
+    const struct error *failure = result->failure;
     cache->automatic_saves--;
     if (failure && failure->status != RECURD_NOT_WHOLE && failure->status != RECURD_POISONED &&
         failure->status != RECURD_LOST)
         cache_warn(cache, "an automatic save failed: %s", failure->message);
     if (failure) {
-        upkeep_note_save(outcome->sequence);
-        upkeep_note_write(cache, outcome->sequence);
+        maintenance_note_save(result->sequence);
+        maintenance_note_write(cache, result->sequence);
     }
     save_due(cache);
 }
 
 static void try_to_save(struct cache *cache, struct sequence *sequence)
 {
-    const struct order order = {on_saved, cache};
+    const struct cache_args args = {on_saved, cache};
     struct error error;
     if (cache->automatic_saves == MOST_AUTOMATIC_SAVES || cache->stopping || sequence->deleted ||
         sequence->lease.phase != LEASE_NONE || !sequence_will_be_whole(sequence) ||
-        saving_start(cache, sequence, RECORD_AUTO, &order, &error))
+        saving_start(cache, sequence, FILE_AUTO, &args, &error))
         return;
     cache->automatic_saves++;
     enlist(sequence, &cache->saving);
@@ -87,7 +87,7 @@ static void save_due(struct cache *cache)
     }
 }
 
-void upkeep_note_rest(struct cache *cache, struct sequence *sequence, int32_t layer)
+void maintenance_note_rest(struct cache *cache, struct sequence *sequence, int32_t layer)
 {
     const int64_t every = cache->config.save_tokens;
     if (sequence->save_list == &cache->unsaved && every > 0 &&
@@ -111,7 +111,7 @@ static void expire(struct cache *cache)
     }
 }
 
-void upkeep_tick(struct cache *cache)
+void maintenance_tick(struct cache *cache)
 {
     const int64_t interval_ms = cache->config.save_interval_ms;
     cache->now_ms = cache->io.now_ms(cache->io.context);
@@ -126,24 +126,24 @@ void upkeep_tick(struct cache *cache)
         expire(cache);
 }
 
-static void end_tidying(struct errand *errand)
+static void end_tidying(struct cache_op *op)
 {
-    struct cache *cache = errand->cache;
+    struct cache *cache = op->cache;
     cache->tidying = false;
-    if (errand->error.status == RECURD_OK)
+    if (op->error.status == RECURD_OK)
         return;
     cache->tidy_from_ms = cache->now_ms + RETRY_MS;
-    cache_warn(cache, "%s", errand->error.message);
+    cache_warn(cache, "%s", op->error.message);
 }
 
-bool upkeep_tidy(struct cache *cache)
+bool maintenance_tidy(struct cache *cache)
 {
-    static errand_step_fn *const steps[] = {folder_sweep, NULL};
-    static const struct errand_plan plan = {steps, end_tidying};
+    static cache_op_step_fn *const steps[] = {state_dir_sweep, NULL};
+    static const struct cache_op_plan plan = {steps, end_tidying};
     struct error error;
-    if (STAILQ_EMPTY(&cache->folder.stale) || cache->tidying || cache->stopping ||
+    if (STAILQ_EMPTY(&cache->state_dir.stale) || cache->tidying || cache->stopping ||
         cache->now_ms < cache->tidy_from_ms)
         return false;
-    cache->tidying = errand_start(cache, &plan, NULL, NULL, &error) != NULL;
+    cache->tidying = cache_op_start(cache, &plan, NULL, NULL, &error) != NULL;
     return cache->tidying;
 }

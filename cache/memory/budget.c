@@ -6,7 +6,7 @@
 void budget_count(struct amount *tally, const struct model *model, size_t bytes, bool adds)
 {
     bytes = size_round_up(bytes, POOL_ALIGNMENT);
-    const size_t room = model_image_device_bytes(model, bytes);
+    const size_t room = model_snapshot_device_bytes(model, bytes);
     tally->device_bytes = adds ? tally->device_bytes + room : tally->device_bytes - room;
     tally->bytes = adds ? tally->bytes + bytes : tally->bytes - bytes;
     tally->count += adds ? 1 : -1;
@@ -51,7 +51,8 @@ static bool fits(const struct cache *cache, const struct model *model, struct am
 
     const size_t unit = largest->slot_bytes;
     size_t device_unit = model_device_bytes(largest);
-    size_t disk_bytes = minus(cache->folder.budget_bytes, saved_bytes + cache->folder.saving_bytes);
+    size_t disk_bytes =
+        minus(cache->state_dir.budget_bytes, saved_bytes + cache->state_dir.saving_bytes);
     LIST_FOREACH (each, &cache->models, link) {
         const size_t overhead = budget_file_bytes(each, each->slot_bytes) - each->slot_bytes;
         disk_bytes =
@@ -74,13 +75,13 @@ recurd_status budget_refuse(const struct cache *cache, size_t bytes, struct erro
     const struct pool *pool = &cache->pool;
     const struct amount promised = cache->budget.promised;
     const size_t free_bytes = minus(device_bytes(cache), promised.device_bytes);
-    if (cache->host.bytes > 0 || cache->folder.present)
+    if (cache->host.bytes > 0 || cache->state_dir.present)
         return error_set(error, RECURD_FULL,
                          "every tier is full: %s more is needed, but live states take %s and saves "
                          "%s; delete a sequence, or raise --device-memory, --host-memory or "
                          "--disk-space",
                          size_text(bytes).text, size_text(promised.bytes).text,
-                         size_text(cache->folder.saved_bytes).text);
+                         size_text(cache->state_dir.saved_bytes).text);
     if (promised.count >= pool->slot_count)
         return error_set(error, RECURD_FULL,
                          "the pool is full: all %d slots are taken; delete a sequence, give "
@@ -112,31 +113,31 @@ recurd_status budget_check(const struct cache *cache, const struct model *model,
     if (freed > 0)
         budget_count(&promised, model, freed, false);
     budget_count(&promised, model, bytes, true);
-    return fits(cache, model, promised, cache->folder.saved_bytes)
+    return fits(cache, model, promised, cache->state_dir.saved_bytes)
                ? RECURD_OK
-               : budget_refuse(cache, model_image_device_bytes(model, bytes), error);
+               : budget_refuse(cache, model_snapshot_device_bytes(model, bytes), error);
 }
 
 recurd_status budget_check_save(const struct cache *cache, const struct model *model, size_t bytes,
                                 struct error *error)
 {
-    const struct folder *folder = &cache->folder;
-    const size_t saved_bytes = folder->saved_bytes + budget_file_bytes(model, bytes);
-    if (saved_bytes <= folder->budget_bytes &&
+    const struct state_dir *state_dir = &cache->state_dir;
+    const size_t saved_bytes = state_dir->saved_bytes + budget_file_bytes(model, bytes);
+    if (saved_bytes <= state_dir->budget_bytes &&
         fits(cache, model, cache->budget.promised, saved_bytes))
         return RECURD_OK;
     return error_set(error, RECURD_FULL,
                      "the disk tier is full: the save needs %s, and of %s, saves take %s and live "
                      "states need the rest; delete a sequence, or raise --disk-space",
-                     size_text(bytes).text, size_text(folder->budget_bytes).text,
-                     size_text(folder->saved_bytes).text);
+                     size_text(bytes).text, size_text(state_dir->budget_bytes).text,
+                     size_text(state_dir->saved_bytes).text);
 }
 
 recurd_status budget_cede(struct cache *cache, size_t bytes, struct error *error)
 {
     if (pool_cede(&cache->pool, bytes, error))
         return error->status;
-    if (fits(cache, NULL, cache->budget.promised, cache->folder.saved_bytes))
+    if (fits(cache, NULL, cache->budget.promised, cache->state_dir.saved_bytes))
         return RECURD_OK;
     pool_regain(&cache->pool, bytes);
     return error_set(error, RECURD_FULL,

@@ -46,7 +46,8 @@ void budget_note_fixed(struct cache *cache, struct sequence *sequence);
 /* Says that every tier is full, and what to do about it. Returns RECURD_FULL. */
 recurd_status budget_refuse(const struct cache *cache, size_t bytes, struct error *error);
 
-/* At least what the file of an image of `bytes` takes, if its id and attachments' names are short.
+/* At least what the file of a snapshot of `bytes` takes, if its id and attachments' names are
+ * short.
  */
 size_t budget_file_bytes(const struct model *model, size_t bytes);
 

@@ -1,9 +1,9 @@
 /*
  * Deferred writes. On the device a state is followed by its layers' rings, and is whole only with
- * them. That holds for a slot, and for an image without attachments, which may become one.
+ * them. That holds for a slot, and for a snapshot without attachments, which may become one.
  *
  * A copy that has rings too takes them along. Any other is folded on its way, a layer at a time, in
- * a room that each thread has for that. The original is thus only read: an image may have other
+ * a room that each thread has for that. The original is thus only read: a snapshot may have other
  * readers, and a leased slot is its holder's.
  */
 #ifndef CACHE_MEMORY_RINGS_H
@@ -14,16 +14,17 @@
 /* Before anyone else sees the model. A layer that does not fit a folding room gets no ring. */
 void rings_lay_out(const struct cache *cache, struct model *model);
 
-/* On the loop, as a move starts: fills in `move.rings`. */
-void rings_survey(struct errand *errand);
+/* On the loop, as an I/O request starts: fills in `move.rings`. */
+void rings_survey(struct cache_op *op);
 
-/* The rest is for a move's work. This gives its place the original's rings, or empty ones. */
-recurd_status rings_furnish_place(const struct errand *errand, struct error *error);
+/* The rest is for an I/O request's work. This gives its place the original's rings, or empty ones.
+ */
+recurd_status rings_furnish_place(const struct cache_op *op, struct error *error);
 
 /*
  * Shortens a span to what can be copied in one piece. If that has to be folded, it queues the fold,
  * and points the span at the result, which lasts until the next call.
  */
-recurd_status rings_fold_first(const struct errand *errand, struct span *span, struct error *error);
+recurd_status rings_fold_first(const struct cache_op *op, struct span *span, struct error *error);
 
 #endif

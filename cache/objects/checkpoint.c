@@ -8,7 +8,7 @@
 #define PREVIOUS(checkpoint) TAILQ_PREV(checkpoint, checkpoint_list, link)
 #define LATEST(sequence) TAILQ_LAST(&(sequence)->checkpoints, checkpoint_list)
 
-struct checkpoint *checkpoint_create(struct cache *cache, struct image *image,
+struct checkpoint *checkpoint_create(struct cache *cache, struct snapshot *snapshot,
                                      struct prompt *tokens, struct error *error)
 {
     struct checkpoint *checkpoint = malloc(sizeof *checkpoint);
@@ -17,23 +17,23 @@ struct checkpoint *checkpoint_create(struct cache *cache, struct image *image,
         return NULL;
     }
     const uint64_t serial = cache_next_serial(cache);
-    *checkpoint = (struct checkpoint){.image = image_retain(cache, image),
+    *checkpoint = (struct checkpoint){.snapshot = snapshot_retain(cache, snapshot),
                                       .tokens = prompt_retain(tokens),
                                       .serial = serial,
                                       .edition = serial,
-                                      .position = image->positions[0],
+                                      .position = snapshot->positions[0],
                                       .references = 1,
                                       .whole = true};
-    for (int32_t layer = 1; layer < image->model->layer_count; layer++) {
-        checkpoint->whole &= image->positions[layer] == image->positions[0];
-        if (image->positions[layer] < checkpoint->position)
-            checkpoint->position = image->positions[layer];
+    for (int32_t layer = 1; layer < snapshot->model->layer_count; layer++) {
+        checkpoint->whole &= snapshot->positions[layer] == snapshot->positions[0];
+        if (snapshot->positions[layer] < checkpoint->position)
+            checkpoint->position = snapshot->positions[layer];
     }
     if (tokens && tokens->checkpoints++ == 0)
         cache->token_bytes += tokens->count * sizeof(int32_t);
-    if (tokens && !image->has_tokens)
-        image->extra_bytes += tokens->count * sizeof(int32_t);
-    image->has_tokens |= tokens != NULL;
+    if (tokens && !snapshot->has_tokens)
+        snapshot->extra_bytes += tokens->count * sizeof(int32_t);
+    snapshot->has_tokens |= tokens != NULL;
     return checkpoint;
 }
 
@@ -45,10 +45,10 @@ void checkpoint_release(struct cache *cache, struct checkpoint *checkpoint)
     if (tokens && --tokens->checkpoints == 0)
         cache->token_bytes -= tokens->count * sizeof(int32_t);
     prompt_release(tokens);
-    for (int32_t i = 0; checkpoint->drafts && i < checkpoint->image->model->layer_count; i++)
+    for (int32_t i = 0; checkpoint->drafts && i < checkpoint->snapshot->model->layer_count; i++)
         free((void *)checkpoint->drafts[i].data);
     free(checkpoint->drafts);
-    image_release(cache, checkpoint->image);
+    snapshot_release(cache, checkpoint->snapshot);
     free(checkpoint);
 }
 
@@ -84,7 +84,7 @@ static bool follows(const struct checkpoint *a, const struct checkpoint *b)
 
 void checkpoint_list(struct cache *cache, struct checkpoint *checkpoint, struct sequence *owner)
 {
-    struct image *image = checkpoint->image;
+    struct snapshot *snapshot = checkpoint->snapshot;
     struct checkpoint *before = owner ? LATEST(owner) : NULL;
     while (before && follows(before, checkpoint))
         before = PREVIOUS(before);
@@ -98,11 +98,11 @@ void checkpoint_list(struct cache *cache, struct checkpoint *checkpoint, struct 
     checkpoint->references++;
     cache->checkpoint_count++;
 
-    LIST_INSERT_HEAD(&image->checkpoints, checkpoint, image_link);
-    if (image->checkpoint_count++ == 0)
-        image->cost = gap_before(checkpoint);
-    image->spilled = NULL;
-    image_reconsider(cache, image);
+    LIST_INSERT_HEAD(&snapshot->checkpoints, checkpoint, snapshot_link);
+    if (snapshot->checkpoint_count++ == 0)
+        snapshot->cost = gap_before(checkpoint);
+    snapshot->spilled = NULL;
+    snapshot_reconsider(cache, snapshot);
     if (owner) {
         owner->checkpoint_count++;
         limit_history(cache, owner, checkpoint);
@@ -113,21 +113,21 @@ void checkpoint_index(struct cache *cache, struct checkpoint *checkpoint)
 {
     if (!checkpoint->tokens || !checkpoint->whole || checkpoint->indexed)
         return;
-    struct image *image = checkpoint->image;
-    struct checkpoint *rival = prefixes_find(&cache->prefixes, image->model, checkpoint->tokens);
+    struct snapshot *snapshot = checkpoint->snapshot;
+    struct checkpoint *rival = prefixes_find(&cache->prefixes, snapshot->model, checkpoint->tokens);
     if (rival && rival->position == checkpoint->position) {
-        const size_t attached = image->attachments.count;
-        const size_t rival_attached = rival->image->attachments.count;
+        const size_t attached = snapshot->attachments.count;
+        const size_t rival_attached = rival->snapshot->attachments.count;
         if (rival_attached > attached ||
-            (rival_attached == attached && rival->record && !checkpoint->record))
+            (rival_attached == attached && rival->disk_file && !checkpoint->disk_file))
             return;
-        image->cost = rival->image->cost;
+        snapshot->cost = rival->snapshot->cost;
         if (rival->owner)
             prefixes_remove(&cache->prefixes, rival);
         else
             checkpoint_drop(cache, rival);
     } else {
-        image->cost = checkpoint->position - (rival ? rival->position : 0);
+        snapshot->cost = checkpoint->position - (rival ? rival->position : 0);
     }
     prefixes_add(&cache->prefixes, checkpoint);
 }
@@ -136,7 +136,7 @@ struct checkpoint *checkpoint_inherit(struct cache *cache, const struct checkpoi
                                       struct sequence *heir, struct error *error)
 {
     struct checkpoint *copy =
-        checkpoint_create(cache, checkpoint->image, checkpoint->tokens, error);
+        checkpoint_create(cache, checkpoint->snapshot, checkpoint->tokens, error);
     if (!copy)
         return NULL;
     copy->inherited = true;
@@ -147,14 +147,14 @@ struct checkpoint *checkpoint_inherit(struct cache *cache, const struct checkpoi
 
 void checkpoint_set_held(struct cache *cache, struct checkpoint *checkpoint, bool held)
 {
-    struct image *image = checkpoint->image;
+    struct snapshot *snapshot = checkpoint->snapshot;
     if (checkpoint->held == held)
         return;
     checkpoint->held = held;
-    image->holds += held ? 1 : -1;
-    if (image->holds == held)
-        budget_count(&cache->budget.promised, image->model, image->bytes, held);
-    image_reconsider(cache, image);
+    snapshot->holds += held ? 1 : -1;
+    if (snapshot->holds == held)
+        budget_count(&cache->budget.promised, snapshot->model, snapshot->bytes, held);
+    snapshot_reconsider(cache, snapshot);
 }
 
 void checkpoint_release_holds(struct cache *cache, struct checkpoint *latest)
@@ -163,54 +163,54 @@ void checkpoint_release_holds(struct cache *cache, struct checkpoint *latest)
         checkpoint_set_held(cache, each, false);
 }
 
-void checkpoint_set_record(struct cache *cache, struct checkpoint *checkpoint,
-                           struct record *record)
+void checkpoint_set_file(struct cache *cache, struct checkpoint *checkpoint,
+                         struct disk_file *disk_file)
 {
     if (checkpoint->saved) {
-        checkpoint->image->saves--;
-        cache->folder.saved_bytes -= checkpoint->record->bytes;
+        checkpoint->snapshot->saves--;
+        cache->state_dir.saved_bytes -= checkpoint->disk_file->bytes;
     }
-    if (checkpoint->record)
-        checkpoint->record->checkpoint = NULL;
-    checkpoint->record = record;
-    checkpoint->saved = record && record->wanted >= RECORD_AUTO ? record->wanted : 0;
-    if (record)
-        record->checkpoint = checkpoint;
+    if (checkpoint->disk_file)
+        checkpoint->disk_file->checkpoint = NULL;
+    checkpoint->disk_file = disk_file;
+    checkpoint->saved = disk_file && disk_file->wanted >= FILE_AUTO ? disk_file->wanted : 0;
+    if (disk_file)
+        disk_file->checkpoint = checkpoint;
     if (checkpoint->saved) {
-        checkpoint->image->saves++;
-        cache->folder.saved_bytes += record->bytes;
+        checkpoint->snapshot->saves++;
+        cache->state_dir.saved_bytes += disk_file->bytes;
     }
-    image_reconsider(cache, checkpoint->image);
+    snapshot_reconsider(cache, checkpoint->snapshot);
 }
 
-static void leave_list(struct cache *cache, struct checkpoint *checkpoint, enum record_role role)
+static void leave_list(struct cache *cache, struct checkpoint *checkpoint, enum file_role role)
 {
     struct sequence *owner = checkpoint->owner;
-    struct record *record = checkpoint->record;
+    struct disk_file *disk_file = checkpoint->disk_file;
     TAILQ_REMOVE(owner ? &owner->checkpoints : &cache->orphans, checkpoint, link);
     checkpoint->owner = NULL;
     checkpoint_set_held(cache, checkpoint, false);
-    if (record) {
-        folder_rename(&cache->folder, record, role);
-        checkpoint_set_record(cache, checkpoint, role == RECORD_SCRATCH ? NULL : record);
+    if (disk_file) {
+        state_dir_rename(&cache->state_dir, disk_file, role);
+        checkpoint_set_file(cache, checkpoint, role == FILE_SCRATCH ? NULL : disk_file);
     }
     if (owner) {
         owner->checkpoint_count--;
-        if (owner->mirror == checkpoint)
-            owner->mirror = NULL;
+        if (owner->clean_checkpoint == checkpoint)
+            owner->clean_checkpoint = NULL;
     }
 }
 
-/* Its file lives on as scratch for as long as the image does, since a branch may need it. */
+/* Its file lives on as scratch for as long as the snapshot does, since a branch may need it. */
 void checkpoint_drop(struct cache *cache, struct checkpoint *checkpoint)
 {
     assert(checkpoint->listed);
-    leave_list(cache, checkpoint, RECORD_SCRATCH);
+    leave_list(cache, checkpoint, FILE_SCRATCH);
     if (checkpoint->indexed)
         prefixes_remove(&cache->prefixes, checkpoint);
-    LIST_REMOVE(checkpoint, image_link);
-    checkpoint->image->checkpoint_count--;
-    image_reconsider(cache, checkpoint->image);
+    LIST_REMOVE(checkpoint, snapshot_link);
+    checkpoint->snapshot->checkpoint_count--;
+    snapshot_reconsider(cache, checkpoint->snapshot);
     checkpoint->listed = false;
     cache->checkpoint_count--;
     checkpoint_release(cache, checkpoint);
@@ -222,7 +222,7 @@ void checkpoint_disown(struct cache *cache, struct checkpoint *checkpoint)
         checkpoint_drop(cache, checkpoint);
         return;
     }
-    leave_list(cache, checkpoint, RECORD_PREFIX);
+    leave_list(cache, checkpoint, FILE_PREFIX);
     TAILQ_INSERT_HEAD(&cache->orphans, checkpoint, link);
 }
 
@@ -235,10 +235,10 @@ void checkpoint_disown_after(struct cache *cache, struct sequence *sequence,
     }
 }
 
-void checkpoint_drop_all_of(struct cache *cache, struct image *image)
+void checkpoint_drop_all_of(struct cache *cache, struct snapshot *snapshot)
 {
-    for (struct checkpoint *each = LIST_FIRST(&image->checkpoints), *next; each; each = next) {
-        next = LIST_NEXT(each, image_link);
+    for (struct checkpoint *each = LIST_FIRST(&snapshot->checkpoints), *next; each; each = next) {
+        next = LIST_NEXT(each, snapshot_link);
         checkpoint_drop(cache, each);
     }
 }
@@ -256,14 +256,14 @@ void checkpoint_trim_saves(struct cache *cache, struct sequence *sequence)
         const bool superseded =
             next && (!each->whole || (next->whole && next->position == each->position &&
                                       next->saved >= each->saved));
-        const int64_t later = each->saved == RECORD_SAVE ? asked : saves;
+        const int64_t later = each->saved == FILE_SAVE ? asked : saves;
         if (!each->saving && (superseded || later >= cache->config.keep_saves)) {
             checkpoint_disown(cache, each);
             continue;
         }
         next = each;
         saves += each->whole;
-        asked += each->saved == RECORD_SAVE;
+        asked += each->saved == FILE_SAVE;
     }
 }
 

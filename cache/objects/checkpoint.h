@@ -1,6 +1,6 @@
 /*
- * A checkpoint names an image as a point in one sequence's history. A branch has checkpoints of its
- * own for the images that it shares. One with token ids outlives its sequence, as a prefix.
+ * A checkpoint names a snapshot as a point in one sequence's history. A branch has checkpoints of
+ * its own for the snapshots that it shares. One with token ids outlives its sequence, as a prefix.
  *
  * A sequence's checkpoints are in the order in which they were made, which is also that of their
  * positions unless a state was set. Loop thread only.
@@ -18,13 +18,13 @@ enum {
 
 struct checkpoint {
     TAILQ_ENTRY(checkpoint) link; /* in its owner's history or declarations, or among the orphans */
-    LIST_ENTRY(checkpoint) image_link;
+    LIST_ENTRY(checkpoint) snapshot_link;
     struct table_link prefix_link;
     struct sequence *owner;
-    struct image *image;
-    struct prompt *tokens;      /* may be NULL */
-    struct record *record;      /* the file that brings it back after a restart; or NULL */
-    struct state_draft *drafts; /* NULL, or one for each layer, owned */
+    struct snapshot *snapshot;
+    struct prompt *tokens;       /* may be NULL */
+    struct disk_file *disk_file; /* the file that brings it back after a restart; or NULL */
+    struct state_draft *drafts;  /* NULL, or one for each layer, owned */
 
     uint64_t serial; /* its place in the history */
     uint64_t
@@ -39,13 +39,14 @@ struct checkpoint {
     bool indexed;
     bool held; /* it has room reserved, and is not evicted */
     bool saving;
-    enum record_role saved; /* RECORD_SAVE or RECORD_AUTO if it is; else 0 */
+    enum file_role saved; /* FILE_SAVE or FILE_AUTO if it is; else 0 */
 };
 
 TAILQ_HEAD(checkpoint_list, checkpoint);
 
-/* Unlisted, with one reference and the next serial. It retains the image, and `tokens` if any. */
-struct checkpoint *checkpoint_create(struct cache *cache, struct image *image,
+/* Unlisted, with one reference and the next serial. It retains the snapshot, and `tokens` if any.
+ */
+struct checkpoint *checkpoint_create(struct cache *cache, struct snapshot *snapshot,
                                      struct prompt *tokens, struct error *error);
 void checkpoint_release(struct cache *cache, struct checkpoint *checkpoint); /* takes NULL too */
 
@@ -55,7 +56,7 @@ void checkpoint_list(struct cache *cache, struct checkpoint *checkpoint, struct 
 /* Lets look-ups find a listed one by its tokens, if it has any and no better one has them. */
 void checkpoint_index(struct cache *cache, struct checkpoint *checkpoint);
 
-/* Appends a checkpoint of the same image to another history. Returns it, or NULL. */
+/* Appends a checkpoint of the same snapshot to another history. Returns it, or NULL. */
 struct checkpoint *checkpoint_inherit(struct cache *cache, const struct checkpoint *checkpoint,
                                       struct sequence *heir, struct error *error);
 
@@ -69,7 +70,7 @@ void checkpoint_disown(struct cache *cache, struct checkpoint *checkpoint);
 void checkpoint_disown_after(struct cache *cache, struct sequence *sequence,
                              const struct checkpoint *last);
 
-void checkpoint_drop_all_of(struct cache *cache, struct image *image);
+void checkpoint_drop_all_of(struct cache *cache, struct snapshot *snapshot);
 
 void checkpoint_set_held(struct cache *cache, struct checkpoint *checkpoint, bool held);
 
@@ -77,8 +78,8 @@ void checkpoint_set_held(struct cache *cache, struct checkpoint *checkpoint, boo
 void checkpoint_release_holds(struct cache *cache, struct checkpoint *latest);
 
 /* Notes that the record is now its file, under the role that is wanted; or, for NULL, none is. */
-void checkpoint_set_record(struct cache *cache, struct checkpoint *checkpoint,
-                           struct record *record);
+void checkpoint_set_file(struct cache *cache, struct checkpoint *checkpoint,
+                         struct disk_file *disk_file);
 
 /* Disowns the saves beyond those to be kept, and what is not whole and has been superseded. */
 void checkpoint_trim_saves(struct cache *cache, struct sequence *sequence);

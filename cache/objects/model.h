@@ -34,15 +34,15 @@ struct model {
     char *revision;
     uint64_t instance; /* counts definitions, from 1 */
     bool deterministic;
-    size_t slot_bytes; /* without the rings: what images and files hold */
+    size_t slot_bytes; /* without the rings: what snapshots and files hold */
     size_t ring_bytes;
     size_t header_bytes; /* a bound on that of a state file, if it has a short id and no extras */
     int64_t references;
     int64_t sequences;
     int64_t requests; /* that point to it while they are checked or run */
 
-    struct wire_bytes definition;        /* the request that defines it, owned */
-    struct record *records[MODEL_FILES]; /* NULL where it has none */
+    struct wire_bytes definition;              /* the request that defines it, owned */
+    struct disk_file *disk_files[MODEL_FILES]; /* NULL where it has none */
     bool writing;
     bool undefined;
 
@@ -62,8 +62,8 @@ static inline size_t model_device_bytes(const struct model *model)
     return model->slot_bytes + model->ring_bytes;
 }
 
-/* The same for an image of `bytes`. Its attachments, if it has any, lie in place of the rings. */
-static inline size_t model_image_device_bytes(const struct model *model, size_t bytes)
+/* The same for a snapshot of `bytes`. Its attachments, if it has any, lie in place of the rings. */
+static inline size_t model_snapshot_device_bytes(const struct model *model, size_t bytes)
 {
     return bytes > model_device_bytes(model) ? bytes : model_device_bytes(model);
 }

@@ -62,7 +62,7 @@ static uint64_t next_hash(uint64_t hash, int32_t id)
 void prefixes_add(struct prefixes *prefixes, struct checkpoint *checkpoint)
 {
     const struct prompt *tokens = checkpoint->tokens;
-    uint64_t hash = first_hash(prefixes, checkpoint->image->model, tokens);
+    uint64_t hash = first_hash(prefixes, checkpoint->snapshot->model, tokens);
     for (size_t i = 0; i < tokens->count; i++)
         hash = next_hash(hash, tokens->ids[i]);
     table_add(&prefixes->table, &checkpoint->prefix_link, hash & prefixes->hash_mask);
@@ -83,7 +83,7 @@ static struct checkpoint *candidate(struct table_link *link, const struct model 
 {
     for (; link; link = table_next(link)) {
         struct checkpoint *entry = TABLE_ENTRY(link, struct checkpoint, prefix_link);
-        if (entry->image->model == model && entry->tokens->count == length)
+        if (entry->snapshot->model == model && entry->tokens->count == length)
             return entry;
     }
     return NULL;

@@ -74,7 +74,7 @@ recurd_status cache_admit(struct cache *cache, struct model *model, const char *
     self->model = model;
     self->number = cache->free_numbers[--cache->free_number_count];
     TAILQ_INIT(&self->checkpoints);
-    TAILQ_INIT(&self->declarations);
+    TAILQ_INIT(&self->scheduled_checkpoints);
 
     table_add(&cache->sequences, &self->link, hash_key(cache, model->tenant, id));
     TAILQ_INSERT_TAIL(&cache->by_use, self, use_link);
@@ -101,15 +101,15 @@ recurd_status cache_create(struct cache *cache, struct model *model, const char 
 
 void cache_reap(struct cache *cache, struct sequence *sequence)
 {
-    if (!sequence->deleted || sequence->tickets_out > 0 || sequence->errands > 0)
+    if (!sequence->deleted || sequence->tickets_out > 0 || sequence->ops > 0)
         return;
     struct model *model = sequence->model;
     sequence->pinned = false;
     budget_note_fixed(cache, sequence);
-    declaration_abandon_all(cache, sequence);
+    scheduled_checkpoint_abandon_all(cache, sequence);
     checkpoint_disown_after(cache, sequence, NULL);
-    residence_reset(cache, sequence, NULL);
-    upkeep_forget(sequence);
+    residency_reset(cache, sequence, NULL);
+    maintenance_forget(sequence);
 
     cache->by_number[sequence->number] = NULL;
     cache->free_numbers[cache->free_number_count++] = sequence->number;
@@ -155,7 +155,7 @@ void cache_return_ticket(struct cache *cache, struct sequence *sequence, int32_t
     if (--sequence->tickets_out == 0 && sequence->halt)
         lift_halt(sequence);
     if (sequence->save_list)
-        upkeep_note_rest(cache, sequence, layer);
+        maintenance_note_rest(cache, sequence, layer);
     cache_reap(cache, sequence);
 }
 

@@ -195,7 +195,7 @@ struct state_draft sequence_take_draft(struct cache *cache, struct sequence *seq
     sequence->drafted_layers -= draft.tokens > 0;
     cache->draft_bytes -= draft.bytes;
     if (draft.tokens > 0)
-        sequence->mirror = NULL;
+        sequence->clean_checkpoint = NULL;
     return draft;
 }
 
@@ -206,8 +206,8 @@ void sequence_set_draft(struct cache *cache, struct sequence *sequence, int32_t 
     sequence->layers[layer].draft = draft;
     sequence->drafted_layers += draft.tokens > 0;
     cache->draft_bytes += draft.bytes;
-    if (draft.tokens > 0 && sequence->mirror && !sequence->mirror->whole)
-        sequence->mirror = NULL; /* its file has other drafts */
+    if (draft.tokens > 0 && sequence->clean_checkpoint && !sequence->clean_checkpoint->whole)
+        sequence->clean_checkpoint = NULL; /* its file has other drafts */
 }
 
 void sequence_drop_drafts(struct cache *cache, struct sequence *sequence)
@@ -220,7 +220,7 @@ enum tier sequence_tier(const struct sequence *sequence)
 {
     if (sequence->resident)
         return TIER_DEVICE;
-    return sequence->base ? image_tier(sequence->base, TIER_DEVICE) : TIER_NONE;
+    return sequence->backing ? snapshot_tier(sequence->backing, TIER_DEVICE) : TIER_NONE;
 }
 
 struct standing sequence_standing(const struct sequence *sequence, int32_t layer)

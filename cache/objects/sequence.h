@@ -52,8 +52,8 @@ struct lease {
 };
 
 /*
- * Its state is in its slot if it is resident. Otherwise it is its base, or all zero if it has none.
- * cache/engine/residency.h moves it between these.
+ * Its state is in its slot if it is resident. Otherwise it is its backing snapshot, or all zero if
+ * it has none. cache/engine/residency.h moves it between these.
  */
 struct sequence {
     struct table_link link; /* by tenant and id */
@@ -61,9 +61,9 @@ struct sequence {
     uint64_t epoch; /* never 0 */
     struct model *model;
     int32_t number; /* its place in listings */
-    bool deleted;   /* it cannot be found, and goes once no ticket or errand is left */
+    bool deleted;   /* it cannot be found, and goes once no ticket or operation is left */
     int64_t tickets_out;
-    int32_t errands;
+    int32_t ops;
     int32_t faulty_layers;
     int32_t drafted_layers;
     int32_t owing_layers;
@@ -74,18 +74,19 @@ struct sequence {
     bool pinned;
     bool fixed; /* it is counted as unable to leave the device */
     struct slot slot;
-    struct image *base;
-    struct checkpoint *mirror; /* one of its own that equals its state, if that is known */
-    struct errand *attendant;  /* has the turn on every layer */
-    bool summoned;             /* an errand is bringing it in for work that waits */
-    bool loading;              /* a slot is being filled for it */
+    struct snapshot *backing;
+    struct checkpoint
+        *clean_checkpoint;      /* one of its own that equals its state, if that is known */
+    struct cache_op *attendant; /* has the turn on every layer */
+    bool paging_in;             /* an operation is bringing it in for work that waits */
+    bool loading;               /* a slot is being filled for it */
 
     /* If not RECURD_OK, its state could not be had, and all that holds a ticket fails. */
     recurd_status halt;
     char *halt_message; /* may be NULL */
 
     struct checkpoint_list checkpoints;
-    struct checkpoint_list declarations; /* by position */
+    struct checkpoint_list scheduled_checkpoints; /* by position */
     int32_t checkpoint_count;
     bool stored;             /* a file may have its name, or may get it back in a power cut */
     bool owed_to_store;      /* its latest save has yet to be uploaded */

@@ -51,141 +51,145 @@ static struct safetensors_entry *copy_entries(const struct attachments *attachme
     return entries;
 }
 
-struct image *image_create(struct cache *cache, struct model *model,
-                           const struct attachments *attachments, struct error *error)
+struct snapshot *snapshot_create(struct cache *cache, struct model *model,
+                                 const struct attachments *attachments, struct error *error)
 {
     const bool attached = attachments && attachments->count > 0;
-    struct image *image = calloc(1, sizeof *image + (size_t)model->layer_count * sizeof(int64_t));
+    struct snapshot *snapshot =
+        calloc(1, sizeof *snapshot + (size_t)model->layer_count * sizeof(int64_t));
     struct safetensors_entry *entries = attached ? copy_entries(attachments) : NULL;
-    if (!image || (attached && !entries)) {
-        free(image);
+    if (!snapshot || (attached && !entries)) {
+        free(snapshot);
         free(entries);
         error_set(error, RECURD_NO_MEMORY, "no memory to keep track of a state");
         return NULL;
     }
     if (attached)
-        image->attachments = (struct attachments){entries, attachments->count, attachments->bytes};
-    image->model = model_retain(model);
-    image->bytes = model->slot_bytes + image->attachments.bytes;
+        snapshot->attachments =
+            (struct attachments){entries, attachments->count, attachments->bytes};
+    snapshot->model = model_retain(model);
+    snapshot->bytes = model->slot_bytes + snapshot->attachments.bytes;
     for (size_t i = 0; attached && i < attachments->count; i++)
-        image->extra_bytes += ENTRY_BYTES + 2 * strlen(entries[i].name);
-    image->references = 1;
-    image_touch(cache, image);
-    return image;
+        snapshot->extra_bytes += ENTRY_BYTES + 2 * strlen(entries[i].name);
+    snapshot->references = 1;
+    snapshot_touch(cache, snapshot);
+    return snapshot;
 }
 
-void image_reconsider(struct cache *cache, struct image *image)
+void snapshot_reconsider(struct cache *cache, struct snapshot *snapshot)
 {
-    const bool evictable = image->references > 0 && image->references == image->checkpoint_count &&
-                           image->holds == 0 && image->saves == 0;
-    if (evictable && !image->evictable)
-        TAILQ_INSERT_TAIL(&cache->evictable, image, evictable_link);
-    if (!evictable && image->evictable)
-        TAILQ_REMOVE(&cache->evictable, image, evictable_link);
-    image->evictable = evictable;
+    const bool evictable = snapshot->references > 0 &&
+                           snapshot->references == snapshot->checkpoint_count &&
+                           snapshot->holds == 0 && snapshot->saves == 0;
+    if (evictable && !snapshot->evictable)
+        TAILQ_INSERT_TAIL(&cache->evictable, snapshot, evictable_link);
+    if (!evictable && snapshot->evictable)
+        TAILQ_REMOVE(&cache->evictable, snapshot, evictable_link);
+    snapshot->evictable = evictable;
 }
 
-struct image *image_retain(struct cache *cache, struct image *image)
+struct snapshot *snapshot_retain(struct cache *cache, struct snapshot *snapshot)
 {
-    image->references++;
-    image_reconsider(cache, image);
-    return image;
+    snapshot->references++;
+    snapshot_reconsider(cache, snapshot);
+    return snapshot;
 }
 
-void image_release(struct cache *cache, struct image *image)
+void snapshot_release(struct cache *cache, struct snapshot *snapshot)
 {
-    if (!image)
+    if (!snapshot)
         return;
-    image->references--;
-    image_reconsider(cache, image);
-    if (image->references > 0)
+    snapshot->references--;
+    snapshot_reconsider(cache, snapshot);
+    if (snapshot->references > 0)
         return;
     for (enum tier tier = TIER_DEVICE; tier <= TIER_DISK; tier++)
-        if (image_is_in(image, tier))
-            image_drop_copy(cache, image, tier);
-    model_release(image->model);
-    free((void *)image->attachments.entries);
-    free(image);
+        if (snapshot_is_in(snapshot, tier))
+            snapshot_drop_copy(cache, snapshot, tier);
+    model_release(snapshot->model);
+    free((void *)snapshot->attachments.entries);
+    free(snapshot);
 }
 
 /* Lists are in order of use, but for what joins in the middle of it: that goes to the end. */
-static void enlist(struct cache *cache, struct image *image, enum tier tier)
+static void enlist(struct cache *cache, struct snapshot *snapshot, enum tier tier)
 {
-    struct image_list *list = &cache->images[tier];
-    if (TAILQ_EMPTY(list) || image->used <= TAILQ_FIRST(list)->used)
-        TAILQ_INSERT_HEAD(list, image, tier_links[tier]);
+    struct snapshot_list *list = &cache->snapshots[tier];
+    if (TAILQ_EMPTY(list) || snapshot->used <= TAILQ_FIRST(list)->used)
+        TAILQ_INSERT_HEAD(list, snapshot, tier_links[tier]);
     else
-        TAILQ_INSERT_TAIL(list, image, tier_links[tier]);
+        TAILQ_INSERT_TAIL(list, snapshot, tier_links[tier]);
 }
 
-static void rank(struct cache *cache, struct image *image, uint64_t used)
+static void rank(struct cache *cache, struct snapshot *snapshot, uint64_t used)
 {
-    image->used = used;
+    snapshot->used = used;
     for (enum tier tier = TIER_DEVICE; tier < TIER_DISK; tier++) {
-        if (image->in_memory[tier]) {
-            TAILQ_REMOVE(&cache->images[tier], image, tier_links[tier]);
-            enlist(cache, image, tier);
+        if (snapshot->in_memory[tier]) {
+            TAILQ_REMOVE(&cache->snapshots[tier], snapshot, tier_links[tier]);
+            enlist(cache, snapshot, tier);
         }
     }
 }
 
-void image_touch(struct cache *cache, struct image *image)
+void snapshot_touch(struct cache *cache, struct snapshot *snapshot)
 {
-    image->used_ms = cache->now_ms;
-    rank(cache, image, ++cache->uses);
+    snapshot->used_ms = cache->now_ms;
+    rank(cache, snapshot, ++cache->uses);
 }
 
-void image_chill(struct cache *cache, struct image *image)
+void snapshot_mark_cold(struct cache *cache, struct snapshot *snapshot)
 {
-    rank(cache, image, 0);
+    rank(cache, snapshot, 0);
 }
 
-void image_add_copy(struct cache *cache, struct image *image, struct place place)
+void snapshot_add_copy(struct cache *cache, struct snapshot *snapshot, struct place place)
 {
-    assert(!image->in_memory[place.tier]);
-    image->in_memory[place.tier] = true;
-    image->slots[place.tier] = place.slot;
-    enlist(cache, image, place.tier);
+    assert(!snapshot->in_memory[place.tier]);
+    snapshot->in_memory[place.tier] = true;
+    snapshot->slots[place.tier] = place.slot;
+    enlist(cache, snapshot, place.tier);
 }
 
-struct place image_take_copy(struct cache *cache, struct image *image, enum tier tier)
+struct place snapshot_take_copy(struct cache *cache, struct snapshot *snapshot, enum tier tier)
 {
-    assert(image->in_memory[tier] && image->busy == 0);
-    image->in_memory[tier] = false;
-    TAILQ_REMOVE(&cache->images[tier], image, tier_links[tier]);
-    return (struct place){tier, image->slots[tier]};
+    assert(snapshot->in_memory[tier] && snapshot->busy == 0);
+    snapshot->in_memory[tier] = false;
+    TAILQ_REMOVE(&cache->snapshots[tier], snapshot, tier_links[tier]);
+    return (struct place){tier, snapshot->slots[tier]};
 }
 
-void image_drop_copy(struct cache *cache, struct image *image, enum tier tier)
+void snapshot_drop_copy(struct cache *cache, struct snapshot *snapshot, enum tier tier)
 {
     if (tier != TIER_DISK)
-        place_release(cache, image_take_copy(cache, image, tier));
-    while (tier == TIER_DISK && !LIST_EMPTY(&image->records))
-        folder_discard(&cache->folder, LIST_FIRST(&image->records), RECORD_GONE);
+        place_release(cache, snapshot_take_copy(cache, snapshot, tier));
+    while (tier == TIER_DISK && !LIST_EMPTY(&snapshot->disk_files))
+        state_dir_discard(&cache->state_dir, LIST_FIRST(&snapshot->disk_files), FILE_GONE);
 }
 
-bool image_is_in(const struct image *image, enum tier tier)
+bool snapshot_is_in(const struct snapshot *snapshot, enum tier tier)
 {
-    return tier == TIER_DISK ? !LIST_EMPTY(&image->records) : image->in_memory[tier];
+    return tier == TIER_DISK ? !LIST_EMPTY(&snapshot->disk_files) : snapshot->in_memory[tier];
 }
 
-enum tier image_tier(const struct image *image, enum tier first)
+enum tier snapshot_tier(const struct snapshot *snapshot, enum tier first)
 {
     enum tier tier = first;
-    while (tier < TIER_NONE && !image_is_in(image, tier))
+    while (tier < TIER_NONE && !snapshot_is_in(snapshot, tier))
         tier++;
     return tier;
 }
 
-size_t image_file_bytes(const struct image *image)
+size_t snapshot_file_bytes(const struct snapshot *snapshot)
 {
-    return budget_file_bytes(image->model, image->bytes + image->extra_bytes);
+    return budget_file_bytes(snapshot->model, snapshot->bytes + snapshot->extra_bytes);
 }
 
-char *image_address(const struct cache *cache, const struct image *image)
+char *snapshot_address(const struct cache *cache, const struct snapshot *snapshot)
 {
-    const enum tier tier = image_tier(image, TIER_DEVICE);
-    return tier < TIER_DISK ? place_address(cache, (struct place){tier, image->slots[tier]}) : NULL;
+    const enum tier tier = snapshot_tier(snapshot, TIER_DEVICE);
+    return tier < TIER_DISK ? place_address(cache, (struct place){tier, snapshot->slots[tier]})
+                            : NULL;
 }
 
 bool place_take(struct cache *cache, enum tier tier, size_t bytes, struct place *place)

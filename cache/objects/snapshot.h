@@ -1,5 +1,5 @@
 /*
- * An image is a slot's bytes at one moment, followed by any attachments. It never changes, so it
+ * A snapshot is a slot's bytes at one moment, followed by any attachments. It never changes, so it
  * can be shared, and can have a copy in each tier at once. The tiers hold nothing else but the
  * slots of running sequences. Loop thread only, except that what never changes may be read.
  */
@@ -36,7 +36,7 @@ struct attachments {
 recurd_status attachments_of_file(const struct state_file *file, struct attachments *attachments,
                                   struct error *error);
 
-struct image {
+struct snapshot {
     struct model *model;
     size_t bytes;
     size_t extra_bytes; /* that token ids and the names of attachments may add to its file */
@@ -55,57 +55,57 @@ struct image {
 
     bool in_memory[TIER_DISK];
     struct slot slots[TIER_DISK];
-    TAILQ_ENTRY(image) tier_links[TIER_DISK];
-    LIST_HEAD(, record) records;
+    TAILQ_ENTRY(snapshot) tier_links[TIER_DISK];
+    LIST_HEAD(, disk_file) disk_files;
 
     uint64_t used; /* the cache's count of uses, when this last was */
     int64_t used_ms;
     int64_t cost; /* the tokens that would have to be sent again without it */
     bool evictable;
-    TAILQ_ENTRY(image) evictable_link;
+    TAILQ_ENTRY(snapshot) evictable_link;
 
     int64_t positions[];
 };
 
-TAILQ_HEAD(image_list, image);
+TAILQ_HEAD(snapshot_list, snapshot);
 
 /* One reference, no copy, and every position 0. `attachments` is copied, and may be NULL. */
-struct image *image_create(struct cache *cache, struct model *model,
-                           const struct attachments *attachments, struct error *error);
-struct image *image_retain(struct cache *cache, struct image *image);
-void image_release(struct cache *cache, struct image *image); /* takes NULL too */
+struct snapshot *snapshot_create(struct cache *cache, struct model *model,
+                                 const struct attachments *attachments, struct error *error);
+struct snapshot *snapshot_retain(struct cache *cache, struct snapshot *snapshot);
+void snapshot_release(struct cache *cache, struct snapshot *snapshot); /* takes NULL too */
 
 /* After a change to its counts. */
-void image_reconsider(struct cache *cache, struct image *image);
+void snapshot_reconsider(struct cache *cache, struct snapshot *snapshot);
 
 /* Makes it the last to be moved down or evicted; or the first to be moved down. */
-void image_touch(struct cache *cache, struct image *image);
-void image_chill(struct cache *cache, struct image *image);
+void snapshot_touch(struct cache *cache, struct snapshot *snapshot);
+void snapshot_mark_cold(struct cache *cache, struct snapshot *snapshot);
 
 /* Takes a place that holds its bytes; and gives one up, to whoever wants it or to the tier. */
-void image_add_copy(struct cache *cache, struct image *image, struct place place);
-struct place image_take_copy(struct cache *cache, struct image *image, enum tier tier);
-void image_drop_copy(struct cache *cache, struct image *image, enum tier tier);
+void snapshot_add_copy(struct cache *cache, struct snapshot *snapshot, struct place place);
+struct place snapshot_take_copy(struct cache *cache, struct snapshot *snapshot, enum tier tier);
+void snapshot_drop_copy(struct cache *cache, struct snapshot *snapshot, enum tier tier);
 
-bool image_is_in(const struct image *image, enum tier tier);
+bool snapshot_is_in(const struct snapshot *snapshot, enum tier tier);
 
 /* The fastest that holds it, from `first` down. */
-enum tier image_tier(const struct image *image, enum tier first);
+enum tier snapshot_tier(const struct snapshot *snapshot, enum tier first);
 
 /* A bound, to reserve room by. */
-size_t image_file_bytes(const struct image *image);
+size_t snapshot_file_bytes(const struct snapshot *snapshot);
 
-static inline size_t image_device_bytes(const struct image *image)
+static inline size_t snapshot_device_bytes(const struct snapshot *snapshot)
 {
-    return model_image_device_bytes(image->model, image->bytes);
+    return model_snapshot_device_bytes(snapshot->model, snapshot->bytes);
 }
 
 /* Of its fastest copy in memory; or NULL. */
-char *image_address(const struct cache *cache, const struct image *image);
+char *snapshot_address(const struct cache *cache, const struct snapshot *snapshot);
 
-static inline bool image_is_lost(const struct image *image)
+static inline bool snapshot_is_lost(const struct snapshot *snapshot)
 {
-    return !image->blank && image_tier(image, TIER_DEVICE) == TIER_NONE;
+    return !snapshot->blank && snapshot_tier(snapshot, TIER_DEVICE) == TIER_NONE;
 }
 
 /* Takes room that is free now. */

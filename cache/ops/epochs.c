@@ -1,40 +1,39 @@
-/* The errands that put a sequence at a checkpoint: fork, rewind, look-up and import. */
+/* The operations that put a sequence at a checkpoint: fork, rewind, look-up and import. */
 #include "cache/engine/evict.h"
 #include "cache/ops/capture.h"
 #include "cache/ops/scheduled_checkpoint.h"
 
-static recurd_status branch_off(struct errand *errand)
+static recurd_status branch_off(struct cache_op *op)
 {
-    struct cache *cache = errand->cache;
-    const struct checkpoint *point = errand->checkpoint;
+    struct cache *cache = op->cache;
+    const struct checkpoint *point = op->checkpoint;
     struct checkpoint *latest = NULL;
-    const struct checkpoint *each = TAILQ_FIRST(&errand->sequence->checkpoints);
+    const struct checkpoint *each = TAILQ_FIRST(&op->sequence->checkpoints);
     for (const struct checkpoint *end = TAILQ_NEXT(point, link); each != end;
          each = TAILQ_NEXT(each, link))
-        if (each->whole &&
-            !(latest = checkpoint_inherit(cache, each, errand->branch, &errand->error)))
-            return errand->error.status;
-    residence_reset(cache, errand->branch, latest);
-    cache_touch(cache, errand->sequence);
+        if (each->whole && !(latest = checkpoint_inherit(cache, each, op->branch, &op->error)))
+            return op->error.status;
+    residency_reset(cache, op->branch, latest);
+    cache_touch(cache, op->sequence);
     return RECURD_OK;
 }
 
-static void end_fork(struct errand *errand)
+static void end_fork(struct cache_op *op)
 {
-    errand_delete_if_failed(errand, errand->branch);
+    cache_op_delete_if_failed(op, op->branch);
 }
 
 recurd_status cache_fork(struct cache *cache, struct sequence *sequence, struct sequence *branch,
-                         const struct order *order, struct error *error)
+                         const struct cache_args *args, struct error *error)
 {
-    static errand_step_fn *const steps[] = {CAPTURE_STEPS, branch_off, NULL};
-    static const struct errand_plan plan = {steps, end_fork, true};
-    struct errand *errand = errand_start(cache, &plan, sequence, order, error);
-    if (!errand) {
+    static cache_op_step_fn *const steps[] = {CAPTURE_STEPS, branch_off, NULL};
+    static const struct cache_op_plan plan = {steps, end_fork, true};
+    struct cache_op *op = cache_op_start(cache, &plan, sequence, args, error);
+    if (!op) {
         cache_delete(cache, branch);
         return error->status;
     }
-    errand_add_branch(errand, branch);
+    cache_op_add_branch(op, branch);
     return RECURD_OK;
 }
 
@@ -47,191 +46,191 @@ static bool holds_after(const struct sequence *sequence, const struct checkpoint
     return each != NULL;
 }
 
-/* Moves to the errand's checkpoint, which is NULL for the start, and forgets what came after. */
-static recurd_status move_there(struct errand *errand)
+/* Moves to the operation's checkpoint, which is NULL for the start, and forgets what came after. */
+static recurd_status move_there(struct cache_op *op)
 {
-    struct cache *cache = errand->cache;
-    struct sequence *sequence = errand->sequence;
-    struct checkpoint *target = errand->checkpoint;
+    struct cache *cache = op->cache;
+    struct sequence *sequence = op->sequence;
+    struct checkpoint *target = op->checkpoint;
     const bool own = target && target->owner == sequence;
     if (target && !own) {
-        target = checkpoint_create(cache, errand->image, target->tokens, &errand->error);
+        target = checkpoint_create(cache, op->snapshot, target->tokens, &op->error);
         if (!target)
-            return errand->error.status;
-        target->inherited = errand->checkpoint->listed;
+            return op->error.status;
+        target->inherited = op->checkpoint->listed;
     }
     const bool held = own && !target->saved && holds_after(sequence, target);
-    residence_abandon_after(cache, sequence, own ? target : NULL);
+    residency_abandon_after(cache, sequence, own ? target : NULL);
     if (target && !own)
         checkpoint_list(cache, target, sequence);
     if (target && !own && !target->inherited)
         checkpoint_index(cache, target);
     if (held)
         checkpoint_set_held(cache, target, true);
-    residence_reset(cache, sequence, target);
-    errand->outcome.position = target ? target->position : 0;
+    residency_reset(cache, sequence, target);
+    op->result.position = target ? target->position : 0;
     if (!own)
         checkpoint_release(cache, target);
     return RECURD_OK;
 }
 
-static recurd_status make_durable(struct errand *errand)
+static recurd_status make_durable(struct cache_op *op)
 {
-    return errand->sequence->stored ? folder_pay_debt(errand) : RECURD_OK;
+    return op->sequence->stored ? state_dir_sync_pending_deletes(op) : RECURD_OK;
 }
 
-static errand_step_fn *const moving_steps[] = {move_there, make_durable, NULL};
+static cache_op_step_fn *const moving_steps[] = {move_there, make_durable, NULL};
 
-static void end_epoch(struct errand *errand)
+static void end_epoch(struct cache_op *op)
 {
-    struct sequence *sequence = errand->sequence;
-    for (int32_t layer = 0; !errand->created && layer < sequence->model->layer_count; layer++)
+    struct sequence *sequence = op->sequence;
+    for (int32_t layer = 0; !op->created && layer < sequence->model->layer_count; layer++)
         sequence->layers[layer].changes++;
-    declaration_abandon_all(errand->cache, sequence); /* even if nothing moved: the future is new */
-    if (errand->created)
-        errand_delete_if_failed(errand, sequence);
-    cache_touch(errand->cache, sequence);
+    scheduled_checkpoint_abandon_all(op->cache,
+                                     sequence); /* even if nothing moved: the future is new */
+    if (op->created)
+        cache_op_delete_if_failed(op, sequence);
+    cache_touch(op->cache, sequence);
     if (sequence->pinned)
-        residence_summon(errand->cache, sequence);
+        residency_page_in(op->cache, sequence);
 }
 
 /*
  * The epoch changes at once, so that no request from before can follow. And it counts as a change,
  * so that none can follow that was told the new epoch by an `open` which came before.
  */
-static struct errand *start_epoch(struct cache *cache, errand_step_fn *const *steps,
-                                  struct sequence *sequence, bool created,
-                                  const struct order *order, struct error *error)
+static struct cache_op *start_epoch(struct cache *cache, cache_op_step_fn *const *steps,
+                                    struct sequence *sequence, bool created,
+                                    const struct cache_args *args, struct error *error)
 {
-    static const struct errand_plan plan = {NULL, end_epoch, true};
+    static const struct cache_op_plan plan = {NULL, end_epoch, true};
     uint64_t epoch = 0;
-    struct errand *errand = NULL;
+    struct cache_op *op = NULL;
     if (!sequence_check_unleased(sequence, error) && !cache_draw_bits(&epoch, error))
-        errand = errand_start(cache, &plan, sequence, order, error);
-    if (!errand) {
+        op = cache_op_start(cache, &plan, sequence, args, error);
+    if (!op) {
         if (created)
             cache_delete(cache, sequence);
         return NULL;
     }
-    errand_turn_to(errand, steps);
-    errand->created = created;
-    errand->outcome.position = -1;
+    cache_op_turn_to(op, steps);
+    op->created = created;
+    op->result.position = -1;
     sequence->epoch = epoch;
     for (int32_t layer = 0; !created && layer < sequence->model->layer_count; layer++)
         sequence_promise(sequence, layer, sequence->layers[layer].promised.position, 0);
-    return errand;
+    return op;
 }
 
 /* A target that turns out to be damaged is dropped, and the one before it is tried. */
-static recurd_status find_target(struct errand *errand, int64_t position)
+static recurd_status find_target(struct cache_op *op, int64_t position)
 {
     do {
-        errand_set_checkpoint(errand, checkpoint_before(errand->sequence, position));
-        const recurd_status status = errand->image ? room_verify(errand, errand->image) : RECURD_OK;
+        cache_op_set_checkpoint(op, checkpoint_before(op->sequence, position));
+        const recurd_status status = op->snapshot ? tier_verify(op, op->snapshot) : RECURD_OK;
         if (status)
             return status;
-    } while (errand->image && !errand->checkpoint->listed);
+    } while (op->snapshot && !op->checkpoint->listed);
     return RECURD_OK;
 }
 
-static recurd_status choose_rewind(struct errand *errand)
+static recurd_status choose_rewind(struct cache_op *op)
 {
-    struct sequence *sequence = errand->sequence;
+    struct sequence *sequence = op->sequence;
     const int64_t position = sequence->layers[0].position;
-    const struct checkpoint *target = checkpoint_before(sequence, errand->order.at.value);
+    const struct checkpoint *target = checkpoint_before(sequence, op->args.at.value);
     struct error ignored;
-    if (position > errand->order.at.value || (target && target->position >= position) ||
+    if (position > op->args.at.value || (target && target->position >= position) ||
         sequence->faulty_layers > 0 || sequence_check_level(sequence, &ignored)) {
-        const recurd_status status = find_target(errand, errand->order.at.value);
-        return status ? status : errand_turn_to(errand, moving_steps);
+        const recurd_status status = find_target(op, op->args.at.value);
+        return status ? status : cache_op_turn_to(op, moving_steps);
     }
-    sequence_drop_drafts(errand->cache, sequence);
-    errand->outcome.position = position;
+    sequence_drop_drafts(op->cache, sequence);
+    op->result.position = position;
     return RECURD_OK;
 }
 
 recurd_status cache_rewind(struct cache *cache, struct sequence *sequence,
-                           const struct order *order, struct error *error)
+                           const struct cache_args *args, struct error *error)
 {
-    static errand_step_fn *const steps[] = {errand_await_turn, errand_await_saves, residence_settle,
-                                            choose_rewind, NULL};
-    return errand_started(start_epoch(cache, steps, sequence, false, order, error), error);
+    static cache_op_step_fn *const steps[] = {cache_op_await_turn, cache_op_await_saves,
+                                              residency_settle, choose_rewind, NULL};
+    return cache_op_started(start_epoch(cache, steps, sequence, false, args, error), error);
 }
 
-static recurd_status choose_last(struct errand *errand)
+static recurd_status choose_last(struct cache_op *op)
 {
-    const recurd_status status = find_target(errand, INT64_MAX);
-    return status || !errand->checkpoint ? status : errand_turn_to(errand, moving_steps);
+    const recurd_status status = find_target(op, INT64_MAX);
+    return status || !op->checkpoint ? status : cache_op_turn_to(op, moving_steps);
 }
 
 void cache_fall_back(struct cache *cache, struct sequence *sequence)
 {
-    static errand_step_fn *const steps[] = {errand_await_turn, errand_await_saves, choose_last,
-                                            NULL};
+    static cache_op_step_fn *const steps[] = {cache_op_await_turn, cache_op_await_saves,
+                                              choose_last, NULL};
     struct error error;
     start_epoch(cache, steps, sequence, false, NULL, &error);
 }
 
 /* A prompt that is asked for is likely to be asked for again, so it is brought into memory. */
-static recurd_status choose_prefix(struct errand *errand)
+static recurd_status choose_prefix(struct cache_op *op)
 {
-    struct cache *cache = errand->cache;
-    while (!errand->checkpoint || !errand->checkpoint->listed) {
-        errand_set_checkpoint(
-            errand, prefixes_find(&cache->prefixes, errand->sequence->model, errand->order.tokens));
-        errand->outcome.tier = errand->image ? image_tier(errand->image, TIER_DEVICE) : TIER_NONE;
-        if (!errand->image) {
+    struct cache *cache = op->cache;
+    while (!op->checkpoint || !op->checkpoint->listed) {
+        cache_op_set_checkpoint(
+            op, prefixes_find(&cache->prefixes, op->sequence->model, op->args.tokens));
+        op->result.tier = op->snapshot ? snapshot_tier(op->snapshot, TIER_DEVICE) : TIER_NONE;
+        if (!op->snapshot) {
             cache->counters.prefix_misses++;
-            return errand_turn_to(errand, moving_steps);
+            return cache_op_turn_to(op, moving_steps);
         }
     }
-    recurd_status status = room_raise(errand, errand->image);
+    recurd_status status = tier_load(op, op->snapshot);
     if (status == RECURD_FULL)
-        status = room_verify(errand, errand->image);
+        status = tier_verify(op, op->snapshot);
     if (status)
         return status;
     cache->counters.prefix_hits++;
-    cache->counters.prefix_tokens += errand->checkpoint->position;
-    return errand_turn_to(errand, moving_steps);
+    cache->counters.prefix_tokens += op->checkpoint->position;
+    return cache_op_turn_to(op, moving_steps);
 }
 
 recurd_status cache_look_up(struct cache *cache, struct sequence *sequence, bool created,
-                            const struct order *order, struct error *error)
+                            const struct cache_args *args, struct error *error)
 {
-    static errand_step_fn *const steps[] = {errand_await_turn, errand_await_saves, choose_prefix,
-                                            NULL};
-    return errand_started(start_epoch(cache, steps, sequence, created, order, error), error);
+    static cache_op_step_fn *const steps[] = {cache_op_await_turn, cache_op_await_saves,
+                                              choose_prefix, NULL};
+    return cache_op_started(start_epoch(cache, steps, sequence, created, args, error), error);
 }
 
-static recurd_status describe_import(struct errand *errand)
+static recurd_status describe_import(struct cache_op *op)
 {
-    const struct order *order = &errand->order;
-    struct model *model = errand->sequence->model;
-    errand->image = image_create(errand->cache, model, &order->attachments, &errand->error);
-    if (!errand->image)
-        return errand->error.status;
+    const struct cache_args *args = &op->args;
+    struct model *model = op->sequence->model;
+    op->snapshot = snapshot_create(op->cache, model, &args->attachments, &op->error);
+    if (!op->snapshot)
+        return op->error.status;
     for (int32_t layer = 0; layer < model->layer_count; layer++)
-        errand->image->positions[layer] = order->positions[layer];
-    errand->checkpoint =
-        checkpoint_create(errand->cache, errand->image, order->tokens, &errand->error);
-    return errand->checkpoint ? RECURD_OK : errand->error.status;
+        op->snapshot->positions[layer] = args->positions[layer];
+    op->checkpoint = checkpoint_create(op->cache, op->snapshot, args->tokens, &op->error);
+    return op->checkpoint ? RECURD_OK : op->error.status;
 }
 
-static recurd_status copy_import(struct errand *errand)
+static recurd_status copy_import(struct cache_op *op)
 {
-    const struct span all = {NULL, errand->order.data, errand->image->bytes};
-    return room_assemble(errand, errand->checkpoint, (struct move){.spans = {all}});
+    const struct span all = {NULL, op->args.data, op->snapshot->bytes};
+    return tier_assemble(op, op->checkpoint, (struct io_request){.spans = {all}});
 }
 
 recurd_status cache_import(struct cache *cache, struct sequence *sequence, bool created,
-                           const struct order *order, struct error *error)
+                           const struct cache_args *args, struct error *error)
 {
-    static errand_step_fn *const steps[] = {errand_await_turn,
-                                            errand_await_saves,
-                                            describe_import,
-                                            copy_import,
-                                            move_there,
-                                            make_durable,
-                                            NULL};
-    return errand_started(start_epoch(cache, steps, sequence, created, order, error), error);
+    static cache_op_step_fn *const steps[] = {cache_op_await_turn,
+                                              cache_op_await_saves,
+                                              describe_import,
+                                              copy_import,
+                                              move_there,
+                                              make_durable,
+                                              NULL};
+    return cache_op_started(start_epoch(cache, steps, sequence, created, args, error), error);
 }

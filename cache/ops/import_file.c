@@ -8,28 +8,28 @@
 #include <stdlib.h>
 #include <string.h>
 
-struct adoption {
-    struct record *record; /* NULL once it is an image's */
-    struct record_name name;
+struct import_file {
+    struct disk_file *disk_file; /* NULL once it is a snapshot's */
+    struct file_name name;
     size_t bytes;
     struct stored stored;
 };
 
-recurd_status adoption_reserve(struct cache *cache, struct model *model, bool is_sequence,
-                               struct record **record, struct error *error)
+recurd_status import_file_reserve(struct cache *cache, struct model *model, bool is_sequence,
+                                  struct disk_file **disk_file, struct error *error)
 {
     if (is_sequence && (budget_check(cache, model, model->slot_bytes, 0, error) ||
                         budget_check_save(cache, model, model->slot_bytes, error)))
         return error->status;
-    *record = folder_add(&cache->folder, 0, RECORD_SCRATCH, 0, error);
-    return *record ? RECURD_OK : error->status;
+    *disk_file = state_dir_add(&cache->state_dir, 0, FILE_SCRATCH, 0, error);
+    return *disk_file ? RECURD_OK : error->status;
 }
 
-static recurd_status read_header(struct errand *errand, struct error *error)
+static recurd_status read_header(struct cache_op *op, struct error *error)
 {
-    struct adoption *self = errand->state;
-    struct disk_file file;
-    if (disk_open(errand->cache, self->name, &file, error))
+    struct import_file *self = op->state;
+    struct disk_reader file;
+    if (disk_open(op->cache, self->name, &file, error))
         return error->status;
     self->bytes = file.bytes;
     const recurd_status status = stored_read(&file, &self->stored, error);
@@ -37,78 +37,79 @@ static recurd_status read_header(struct errand *errand, struct error *error)
     return status;
 }
 
-static recurd_status start_reading(struct errand *errand)
+static recurd_status start_reading(struct cache_op *op)
 {
-    return move_start(errand, (struct move){IO_THREAD_DISK, read_header});
+    return io_request_start(op, (struct io_request){IO_THREAD_DISK, read_header});
 }
 
-static recurd_status describe(struct errand *errand)
+static recurd_status describe(struct cache_op *op)
 {
-    struct stored *stored = &((struct adoption *)errand->state)->stored;
+    struct stored *stored = &((struct import_file *)op->state)->stored;
     const char *id = stored->state.id;
-    if (strcmp(stored_tenant(stored), errand->model->tenant) != 0 ||
-        (errand->sequence ? !id || strcmp(id, errand->sequence->id) != 0 : !stored->tokens))
-        return error_set(&errand->error, RECURD_DAMAGED, "its file holds something else");
-    struct checkpoint *made = stored_describe(errand->cache, errand->model, stored, &errand->error);
-    errand_set_checkpoint(errand, made);
-    checkpoint_release(errand->cache, made);
-    return errand->checkpoint ? RECURD_OK : errand->error.status;
+    if (strcmp(stored_tenant(stored), op->model->tenant) != 0 ||
+        (op->sequence ? !id || strcmp(id, op->sequence->id) != 0 : !stored->tokens))
+        return error_set(&op->error, RECURD_DAMAGED, "its file holds something else");
+    struct checkpoint *made = stored_describe(op->cache, op->model, stored, &op->error);
+    cache_op_set_checkpoint(op, made);
+    checkpoint_release(op->cache, made);
+    return op->checkpoint ? RECURD_OK : op->error.status;
 }
 
-static recurd_status count_file(struct errand *errand)
+static recurd_status count_file(struct cache_op *op)
 {
-    struct adoption *self = errand->state;
-    const recurd_status status = room_make_on_disk(errand, errand->image, NULL);
+    struct import_file *self = op->state;
+    const recurd_status status = evict_from_disk(op, op->snapshot, NULL);
     if (status)
         return status;
-    folder_resize(&errand->cache->folder, self->record, self->bytes);
-    stored_attach(errand->cache, &self->stored, errand->checkpoint, self->record);
-    self->record = NULL;
+    state_dir_resize(&op->cache->state_dir, self->disk_file, self->bytes);
+    stored_attach(op->cache, &self->stored, op->checkpoint, self->disk_file);
+    self->disk_file = NULL;
     return RECURD_OK;
 }
 
-static recurd_status verify(struct errand *errand)
+static recurd_status verify(struct cache_op *op)
 {
-    const recurd_status status = room_verify(errand, errand->image);
-    if (status || !image_is_lost(errand->image))
+    const recurd_status status = tier_verify(op, op->snapshot);
+    if (status || !snapshot_is_lost(op->snapshot))
         return status;
-    return error_set(&errand->error, RECURD_DAMAGED, "its file does not match its checksums");
+    return error_set(&op->error, RECURD_DAMAGED, "its file does not match its checksums");
 }
 
-static recurd_status enlist(struct errand *errand)
+static recurd_status enlist(struct cache_op *op)
 {
-    struct cache *cache = errand->cache;
-    struct checkpoint *checkpoint = errand->checkpoint;
-    if (errand->model->undefined)
-        return error_set(&errand->error, RECURD_NOT_FOUND, "its model has been undefined");
-    checkpoint_list(cache, checkpoint, errand->sequence);
+    struct cache *cache = op->cache;
+    struct checkpoint *checkpoint = op->checkpoint;
+    if (op->model->undefined)
+        return error_set(&op->error, RECURD_NOT_FOUND, "its model has been undefined");
+    checkpoint_list(cache, checkpoint, op->sequence);
     checkpoint_index(cache, checkpoint);
-    if (errand->sequence) {
-        residence_reset(cache, errand->sequence, checkpoint);
+    if (op->sequence) {
+        residency_reset(cache, op->sequence, checkpoint);
     } else if (!checkpoint->indexed) {
         checkpoint_drop(cache, checkpoint);
         return RECURD_OK;
     }
-    return saving_start_checkpoint(
-        cache, checkpoint, errand->sequence ? RECORD_SAVE : RECORD_PREFIX, NULL, &errand->error);
+    return saving_start_checkpoint(cache, checkpoint, op->sequence ? FILE_SAVE : FILE_PREFIX, NULL,
+                                   &op->error);
 }
 
-static void end(struct errand *errand)
+static void end(struct cache_op *op)
 {
-    struct adoption *self = errand->state;
+    struct import_file *self = op->state;
     stored_close(&self->stored);
-    if (self->record)
-        folder_discard(&errand->cache->folder, self->record, RECORD_GONE);
-    if (errand->sequence)
-        errand_delete_if_failed(errand, errand->sequence);
+    if (self->disk_file)
+        state_dir_discard(&op->cache->state_dir, self->disk_file, FILE_GONE);
+    if (op->sequence)
+        cache_op_delete_if_failed(op, op->sequence);
 }
 
-recurd_status cache_adopt(struct cache *cache, struct model *model, const char *id,
-                          struct record *record, const struct order *order, struct error *error)
+recurd_status cache_import_file(struct cache *cache, struct model *model, const char *id,
+                                struct disk_file *disk_file, const struct cache_args *args,
+                                struct error *error)
 {
-    static errand_step_fn *const steps[] = {
-        errand_await_turn, start_reading, describe, count_file, verify, enlist, NULL};
-    static const struct errand_plan plans[] = {{steps + 1, end}, {steps, end, true}};
+    static cache_op_step_fn *const steps[] = {
+        cache_op_await_turn, start_reading, describe, count_file, verify, enlist, NULL};
+    static const struct cache_op_plan plans[] = {{steps + 1, end}, {steps, end, true}};
     struct sequence *sequence = NULL;
     struct error absent;
     if (cache->stopping || model->undefined)
@@ -118,17 +119,17 @@ recurd_status cache_adopt(struct cache *cache, struct model *model, const char *
         return error_set(error, RECURD_CONFLICT, "a sequence of that id was made here meanwhile");
     if (id && cache_create(cache, model, id, &sequence, error))
         return error->status;
-    struct adoption *self = calloc(1, sizeof *self);
-    struct errand *errand =
-        self ? errand_start(cache, &plans[id != NULL], sequence, order, error) : NULL;
-    if (!errand) {
+    struct import_file *self = calloc(1, sizeof *self);
+    struct cache_op *op =
+        self ? cache_op_start(cache, &plans[id != NULL], sequence, args, error) : NULL;
+    if (!op) {
         free(self);
         if (sequence)
             cache_delete(cache, sequence);
         return error_set(error, RECURD_NO_MEMORY, "no memory to take in a state file");
     }
-    *self = (struct adoption){record, folder_name(record->number, RECORD_SCRATCH)};
-    errand->state = self;
-    errand->model = model_retain(model);
+    *self = (struct import_file){disk_file, state_dir_file_name(disk_file->number, FILE_SCRATCH)};
+    op->state = self;
+    op->model = model_retain(model);
     return RECURD_OK;
 }

@@ -8,14 +8,15 @@
 #include "cache/ops/ops.h"
 
 /* Fails if there would be no room for the sequence. The record is the caller's to discard. */
-recurd_status adoption_reserve(struct cache *cache, struct model *model, bool is_sequence,
-                               struct record **record, struct error *error);
+recurd_status import_file_reserve(struct cache *cache, struct model *model, bool is_sequence,
+                                  struct disk_file **disk_file, struct error *error);
 
 /*
- * An errand that takes the record. The file is checked, and becomes the new sequence `id`, or a
+ * An operation that takes the record. The file is checked, and becomes the new sequence `id`, or a
  * prefix if that is NULL. It is then saved, but `done` does not wait for that.
  */
-recurd_status cache_adopt(struct cache *cache, struct model *model, const char *id,
-                          struct record *record, const struct order *order, struct error *error);
+recurd_status cache_import_file(struct cache *cache, struct model *model, const char *id,
+                                struct disk_file *disk_file, const struct cache_args *args,
+                                struct error *error);
 
 #endif

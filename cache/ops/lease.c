@@ -19,9 +19,9 @@ void lease_grant(struct cache *cache, struct sequence *sequence)
 {
     assert(sequence->resident);
     sequence->lease.phase = LEASE_HELD;
-    sequence->mirror = NULL;
+    sequence->clean_checkpoint = NULL;
     sequence_drop_drafts(cache, sequence);
-    declaration_abandon_all(cache, sequence);
+    scheduled_checkpoint_abandon_all(cache, sequence);
 }
 
 void lease_observe(struct sequence *sequence, const struct advance_progress *progress)
@@ -65,8 +65,8 @@ void lease_end(struct cache *cache, struct sequence *sequence,
         sequence_promise(sequence, layer, progress[layer].position, 0);
         sequence->layers[layer].changes++;
     }
-    upkeep_note_write(cache, sequence);
-    upkeep_note_rest(cache, sequence, 0);
+    maintenance_note_write(cache, sequence);
+    maintenance_note_rest(cache, sequence, 0);
 }
 
 bool lease_any_of(const struct cache *cache, uint64_t holder)

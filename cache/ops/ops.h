@@ -1,7 +1,7 @@
 /*
  * What the cache does for callers and has to wait for: a turn, room, a copy or the disk.
  *
- * Each function here either refuses, and then nothing has changed, or starts an errand, which is
+ * Each function here either refuses, and then nothing has changed, or starts an operation, which is
  * ordered after all that was accepted for the sequence before. cache_pump() later calls `done`,
  * once. What the order points to must last until then. Loop thread only.
  */
@@ -11,7 +11,7 @@
 #include "cache/cache.h"
 
 /* Its pointers last until `done` returns. */
-struct outcome {
+struct cache_result {
     const struct error *failure; /* NULL for success */
     struct sequence *sequence;   /* the one that was made or changed */
     int64_t position; /* for a new epoch it is also there after a failure: -1 if nothing moved */
@@ -22,8 +22,8 @@ struct outcome {
     void *data;                          /* what was read, for `done` to keep and free() */
 };
 
-struct order {
-    void (*done)(void *context, const struct outcome *outcome); /* may be NULL */
+struct cache_args {
+    void (*done)(void *context, const struct cache_result *result); /* may be NULL */
     void *context;
 
     struct wire_optional at;        /* a position other than the sequence's own */
@@ -36,21 +36,21 @@ struct order {
     void *(*room)(void *context, size_t bytes);
 };
 
-/* Takes errands as far as they can go. Returns whether any got on. */
+/* Takes operations as far as they can go. Returns whether any got on. */
 bool cache_pump(struct cache *cache);
 
 static inline bool cache_is_idle(const struct cache *cache)
 {
-    return TAILQ_EMPTY(&cache->errands);
+    return TAILQ_EMPTY(&cache->ops);
 }
 
 /* Models */
 
 /* Gives the model a file, so that it returns after a restart. */
-recurd_status cache_store_model(struct cache *cache, struct model *model, const struct order *order,
-                                struct error *error);
-recurd_status cache_undefine(struct cache *cache, struct model *model, const struct order *order,
-                             struct error *error);
+recurd_status cache_store_model(struct cache *cache, struct model *model,
+                                const struct cache_args *args, struct error *error);
+recurd_status cache_undefine(struct cache *cache, struct model *model,
+                             const struct cache_args *args, struct error *error);
 
 /* Tiers */
 
@@ -63,18 +63,18 @@ bool cache_needs_opening(const struct sequence *sequence);
  * also halts the sequence.
  */
 recurd_status cache_open(struct cache *cache, struct sequence *sequence, bool created,
-                         const struct order *order, struct error *error);
+                         const struct cache_args *args, struct error *error);
 
 recurd_status cache_prefetch(struct cache *cache, struct sequence *sequence,
-                             const struct order *order, struct error *error);
+                             const struct cache_args *args, struct error *error);
 recurd_status cache_pin(struct cache *cache, struct sequence *sequence, bool pinned,
-                        const struct order *order, struct error *error);
+                        const struct cache_args *args, struct error *error);
 recurd_status cache_offload(struct cache *cache, struct sequence *sequence, enum tier tier,
-                            const struct order *order, struct error *error);
+                            const struct cache_args *args, struct error *error);
 
 /* Deletes the sequence, and is done once its files are gone for good. */
 recurd_status cache_remove(struct cache *cache, struct sequence *sequence,
-                           const struct order *order, struct error *error);
+                           const struct cache_args *args, struct error *error);
 
 /*
  * Checkpoints. If the sequence's lease is held, the holder must leave the slot alone until `done`.
@@ -82,21 +82,21 @@ recurd_status cache_remove(struct cache *cache, struct sequence *sequence,
  */
 
 recurd_status cache_checkpoint(struct cache *cache, struct sequence *sequence,
-                               const struct order *order, struct error *error);
-recurd_status cache_save(struct cache *cache, struct sequence *sequence, const struct order *order,
-                         struct error *error);
+                               const struct cache_args *args, struct error *error);
+recurd_status cache_save(struct cache *cache, struct sequence *sequence,
+                         const struct cache_args *args, struct error *error);
 
 /* The branch comes from cache_create(), and is deleted after any failure. */
 recurd_status cache_fork(struct cache *cache, struct sequence *sequence, struct sequence *branch,
-                         const struct order *order, struct error *error);
+                         const struct cache_args *args, struct error *error);
 
-/* Reads the image at `at`, or else the sequence as it is: its slot, and then any attachments. */
+/* Reads the snapshot at `at`, or else the sequence as it is: its slot, and then any attachments. */
 recurd_status cache_read_state(struct cache *cache, struct sequence *sequence,
-                               const struct order *order, struct error *error);
+                               const struct cache_args *args, struct error *error);
 
 /* Finds the checkpoint at `at`, or else the latest, and reads its attachments if asked. */
 recurd_status cache_read_cargo(struct cache *cache, struct sequence *sequence, bool attachments,
-                               const struct order *order, struct error *error);
+                               const struct cache_args *args, struct error *error);
 
 /*
  * New epochs. The sequence has its new one when these return, and that counts as a change to each
@@ -105,14 +105,14 @@ recurd_status cache_read_cargo(struct cache *cache, struct sequence *sequence, b
 
 /* To the latest checkpoint at or before `at`, or else to the start. */
 recurd_status cache_rewind(struct cache *cache, struct sequence *sequence,
-                           const struct order *order, struct error *error);
+                           const struct cache_args *args, struct error *error);
 
 /* To the longest checkpoint that `tokens` begins with, or else to the start. */
 recurd_status cache_look_up(struct cache *cache, struct sequence *sequence, bool created,
-                            const struct order *order, struct error *error);
+                            const struct cache_args *args, struct error *error);
 
 recurd_status cache_import(struct cache *cache, struct sequence *sequence, bool created,
-                           const struct order *order, struct error *error);
+                           const struct cache_args *args, struct error *error);
 
 /* Rewinds a lost sequence to its last checkpoint. If that cannot be done, it stays lost. */
 void cache_fall_back(struct cache *cache, struct sequence *sequence);
@@ -121,6 +121,6 @@ void cache_fall_back(struct cache *cache, struct sequence *sequence);
 
 /* Saves every sequence, whole or not, and then checkpoints while there is room. Nothing may follow.
  */
-recurd_status cache_stop(struct cache *cache, const struct order *order, struct error *error);
+recurd_status cache_stop(struct cache *cache, const struct cache_args *args, struct error *error);
 
 #endif

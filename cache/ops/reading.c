@@ -1,113 +1,113 @@
-/* The errands that copy a state or its attachments out of the cache, from any tier. */
+/* The operations that copy a state or its attachments out of the cache, from any tier. */
 #include "cache/ops/capture.h"
 
 #include <stdlib.h>
 
-static recurd_status allocate(struct errand *errand, size_t bytes)
+static recurd_status allocate(struct cache_op *op, size_t bytes)
 {
-    if (!errand->outcome.data)
-        errand->outcome.data = calloc(1, bytes);
-    return errand->outcome.data
-               ? RECURD_OK
-               : error_set(&errand->error, RECURD_NO_MEMORY, "no memory to read the state");
+    if (!op->result.data)
+        op->result.data = calloc(1, bytes);
+    return op->result.data ? RECURD_OK
+                           : error_set(&op->error, RECURD_NO_MEMORY, "no memory to read the state");
 }
 
-/* A damaged file does not fail a move, since the image may have another. */
-static void note_success(struct errand *errand)
+/* A damaged file does not fail an I/O request, since the snapshot may have another. */
+static void note_success(struct cache_op *op)
 {
-    errand->fetched = errand->error.status == RECURD_OK;
+    op->fetched = op->error.status == RECURD_OK;
 }
 
-static recurd_status fetch(struct errand *errand, size_t offset)
+static recurd_status fetch(struct cache_op *op, size_t offset)
 {
-    struct image *image = errand->image;
-    if (errand->fetched)
+    struct snapshot *snapshot = op->snapshot;
+    if (op->fetched)
         return RECURD_OK;
-    const size_t bytes = image->bytes - offset;
-    if (image->blank)
-        return allocate(errand, bytes);
-    if (image_is_lost(image))
-        return error_set(&errand->error, RECURD_DAMAGED,
+    const size_t bytes = snapshot->bytes - offset;
+    if (snapshot->blank)
+        return allocate(op, bytes);
+    if (snapshot_is_lost(snapshot))
+        return error_set(&op->error, RECURD_DAMAGED,
                          "a file of sequence \"%.128s\" was damaged, and is set aside",
-                         errand->sequence->id);
-    const struct order *order = &errand->order;
-    void *to = order->room && !errand->outcome.data ? order->room(order->context, bytes) : NULL;
-    if (!to && allocate(errand, bytes))
-        return errand->error.status;
-    move_fetch(errand, (struct move){.land = note_success,
-                                     .source = image,
-                                     .offset = offset,
-                                     .spans = {{to ? to : errand->outcome.data, NULL, bytes}}});
+                         op->sequence->id);
+    const struct cache_args *args = &op->args;
+    void *to = args->room && !op->result.data ? args->room(args->context, bytes) : NULL;
+    if (!to && allocate(op, bytes))
+        return op->error.status;
+    io_request_fetch(op, (struct io_request){.on_complete = note_success,
+                                             .source = snapshot,
+                                             .offset = offset,
+                                             .spans = {{to ? to : op->result.data, NULL, bytes}}});
     return CACHE_WAIT;
 }
 
-static recurd_status choose_state(struct errand *errand)
+static recurd_status choose_state(struct cache_op *op)
 {
-    struct sequence *sequence = errand->sequence;
+    struct sequence *sequence = op->sequence;
     struct checkpoint *named = NULL;
-    if (capture_find(errand, &named))
-        return errand->error.status;
-    errand_set_checkpoint(errand, named ? named : sequence->mirror);
-    if (!errand->image)
-        errand_set_image(errand, sequence->base);
+    if (capture_find(op, &named))
+        return op->error.status;
+    cache_op_set_checkpoint(op, named ? named : sequence->clean_checkpoint);
+    if (!op->snapshot)
+        cache_op_set_image(op, sequence->backing);
     return RECURD_OK;
 }
 
-static recurd_status copy_state(struct errand *errand)
+static recurd_status copy_state(struct cache_op *op)
 {
-    const struct sequence *sequence = errand->sequence;
+    const struct sequence *sequence = op->sequence;
     const size_t bytes = sequence->model->slot_bytes;
-    if (errand->image)
-        return fetch(errand, 0);
-    if (allocate(errand, bytes))
-        return errand->error.status;
-    const char *slot = errand->cache->pool.base + sequence->slot.extent.offset;
+    if (op->snapshot)
+        return fetch(op, 0);
+    if (allocate(op, bytes))
+        return op->error.status;
+    const char *slot = op->cache->pool.base + sequence->slot.extent.offset;
     return sequence->resident
-               ? move_copy(errand, (struct move){.reads_slot = true,
-                                                 .spans = {{errand->outcome.data, slot, bytes}}})
+               ? io_request_copy(op, (struct io_request){.reads_slot = true,
+                                                         .spans = {{op->result.data, slot, bytes}}})
                : RECURD_OK;
 }
 
 recurd_status cache_read_state(struct cache *cache, struct sequence *sequence,
-                               const struct order *order, struct error *error)
+                               const struct cache_args *args, struct error *error)
 {
-    static errand_step_fn *const steps[] = {
-        errand_await_turn, residence_settle, errand_check_halt,     capture_observe,
-        choose_state,      copy_state,       capture_observe_again, NULL};
-    static const struct errand_plan plan = {steps, NULL, true};
-    return errand_started(errand_start(cache, &plan, sequence, order, error), error);
+    static cache_op_step_fn *const steps[] = {
+        cache_op_await_turn, residency_settle, cache_op_check_halt,   capture_observe,
+        choose_state,        copy_state,       capture_observe_again, NULL};
+    static const struct cache_op_plan plan = {steps, NULL, true};
+    return cache_op_started(cache_op_start(cache, &plan, sequence, args, error), error);
 }
 
-static recurd_status choose_cargo(struct errand *errand)
+static recurd_status choose_cargo(struct cache_op *op)
 {
-    const struct sequence *sequence = errand->sequence;
-    const struct wire_optional at = errand->order.at;
-    errand_set_checkpoint(errand, at.present ? checkpoint_at(sequence, at.value)
-                                             : checkpoint_before(sequence, INT64_MAX));
-    if (!errand->checkpoint && at.present)
-        return error_set(&errand->error, RECURD_NOT_FOUND,
+    const struct sequence *sequence = op->sequence;
+    const struct wire_optional at = op->args.at;
+    cache_op_set_checkpoint(op, at.present ? checkpoint_at(sequence, at.value)
+                                           : checkpoint_before(sequence, INT64_MAX));
+    if (!op->checkpoint && at.present)
+        return error_set(&op->error, RECURD_NOT_FOUND,
                          "sequence \"%.128s\" has no checkpoint at position %lld", sequence->id,
                          (long long)at.value);
-    if (!errand->checkpoint)
-        return error_set(&errand->error, RECURD_NOT_FOUND, "sequence \"%.128s\" has no checkpoint",
+    if (!op->checkpoint)
+        return error_set(&op->error, RECURD_NOT_FOUND, "sequence \"%.128s\" has no checkpoint",
                          sequence->id);
-    errand->outcome.position = errand->checkpoint->position;
-    errand_leave_turn(errand);
+    op->result.position = op->checkpoint->position;
+    cache_op_leave_turn(op);
     return RECURD_OK;
 }
 
-static recurd_status copy_attachments(struct errand *errand)
+static recurd_status copy_attachments(struct cache_op *op)
 {
-    const struct image *image = errand->image;
-    return image->attachments.bytes > 0 ? fetch(errand, image->model->slot_bytes) : RECURD_OK;
+    const struct snapshot *snapshot = op->snapshot;
+    return snapshot->attachments.bytes > 0 ? fetch(op, snapshot->model->slot_bytes) : RECURD_OK;
 }
 
 recurd_status cache_read_cargo(struct cache *cache, struct sequence *sequence, bool attachments,
-                               const struct order *order, struct error *error)
+                               const struct cache_args *args, struct error *error)
 {
-    static errand_step_fn *const finding[] = {errand_await_turn, choose_cargo, NULL};
-    static errand_step_fn *const reading[] = {errand_await_turn, choose_cargo, copy_attachments,
-                                              NULL};
-    static const struct errand_plan plans[] = {{finding, NULL, true}, {reading, NULL, true}};
-    return errand_started(errand_start(cache, &plans[attachments], sequence, order, error), error);
+    static cache_op_step_fn *const finding[] = {cache_op_await_turn, choose_cargo, NULL};
+    static cache_op_step_fn *const reading[] = {cache_op_await_turn, choose_cargo, copy_attachments,
+                                                NULL};
+    static const struct cache_op_plan plans[] = {{finding, NULL, true}, {reading, NULL, true}};
+    return cache_op_started(cache_op_start(cache, &plans[attachments], sequence, args, error),
+                            error);
 }

@@ -8,46 +8,46 @@
 #include <string.h>
 
 /* A file that is the checkpoint's, or that only has to be renamed to be. */
-static struct record *find_record(const struct checkpoint *checkpoint)
+static struct disk_file *find_record(const struct checkpoint *checkpoint)
 {
-    struct record *record = LIST_FIRST(&checkpoint->image->records);
-    while (record && (record->edition != checkpoint->edition || record->doubtful))
-        record = LIST_NEXT(record, image_link);
-    return record;
+    struct disk_file *disk_file = LIST_FIRST(&checkpoint->snapshot->disk_files);
+    while (disk_file && (disk_file->edition != checkpoint->edition || disk_file->doubtful))
+        disk_file = LIST_NEXT(disk_file, snapshot_link);
+    return disk_file;
 }
 
-static void begin(struct errand *errand)
+static void begin(struct cache_op *op)
 {
-    errand->model = model_retain(errand->image->model);
-    errand->checkpoint->saving = true;
-    errand->counted = true;
-    if (errand->sequence)
-        errand->sequence->saves_under_way++;
+    op->model = model_retain(op->snapshot->model);
+    op->checkpoint->saving = true;
+    op->counted = true;
+    if (op->sequence)
+        op->sequence->saves_under_way++;
 }
 
-static recurd_status write_state(struct errand *errand)
+static recurd_status write_state(struct cache_op *op)
 {
-    struct cache *cache = errand->cache;
-    struct checkpoint *checkpoint = errand->checkpoint;
-    struct image *image = errand->image;
-    if (capture_check_intact(errand))
-        return errand->error.status;
+    struct cache *cache = op->cache;
+    struct checkpoint *checkpoint = op->checkpoint;
+    struct snapshot *snapshot = op->snapshot;
+    if (capture_check_intact(op))
+        return op->error.status;
     if (find_record(checkpoint))
         return RECURD_OK;
 
     /* A stop would rather exceed the budget than lose a sequence, but evicts nothing for the rest.
      */
     recurd_status status = RECURD_OK;
-    if (errand->role >= RECORD_AUTO)
-        status = room_make_on_disk(errand, image, image);
-    else if (!room_is_on_disk(cache, image))
-        status = budget_refuse(cache, image->bytes, &errand->error);
-    if (status == RECURD_FULL && cache->stopping && errand->role >= RECORD_AUTO)
+    if (op->role >= FILE_AUTO)
+        status = evict_from_disk(op, snapshot, snapshot);
+    else if (!disk_has_room(cache, snapshot))
+        status = budget_refuse(cache, snapshot->bytes, &op->error);
+    if (status == RECURD_FULL && cache->stopping && op->role >= FILE_AUTO)
         status = RECURD_OK;
-    const struct move move = {
-        .source = image, .described = checkpoint, .drafts = checkpoint->drafts};
+    const struct io_request request = {
+        .source = snapshot, .described = checkpoint, .drafts = checkpoint->drafts};
     if (status == RECURD_OK)
-        status = room_write(errand, move, checkpoint->owner, true);
+        status = tier_write(op, request, checkpoint->owner, true);
     return status ? status : CACHE_WAIT;
 }
 
@@ -58,47 +58,47 @@ static bool is_namesake(const struct sequence *a, const struct sequence *b)
 }
 
 /* After a power cut, no file of an abandoned history may stand beside this one. */
-static recurd_status clear_the_way(struct errand *errand)
+static recurd_status clear_the_way(struct cache_op *op)
 {
-    const struct errand *earlier = TAILQ_FIRST(&errand->cache->errands);
-    for (; errand->sequence && earlier != errand; earlier = TAILQ_NEXT(earlier, link))
-        if (is_namesake(earlier->sequence, errand->sequence))
+    const struct cache_op *earlier = TAILQ_FIRST(&op->cache->ops);
+    for (; op->sequence && earlier != op; earlier = TAILQ_NEXT(earlier, link))
+        if (is_namesake(earlier->sequence, op->sequence))
             return CACHE_WAIT;
-    return folder_pay_debt(errand);
+    return state_dir_sync_pending_deletes(op);
 }
 
-/* NULL, with the errand's error set, if the file that was written can no longer be used. */
-static struct record *find_written(struct errand *errand)
+/* NULL, with the operation's error set, if the file that was written can no longer be used. */
+static struct disk_file *find_written(struct cache_op *op)
 {
-    if (capture_check_intact(errand))
+    if (capture_check_intact(op))
         return NULL;
-    struct record *record = find_record(errand->checkpoint);
-    if (!record)
-        error_set(&errand->error, RECURD_STORAGE, "its file could not be synced");
-    return record;
+    struct disk_file *disk_file = find_record(op->checkpoint);
+    if (!disk_file)
+        error_set(&op->error, RECURD_STORAGE, "its file could not be synced");
+    return disk_file;
 }
 
-static recurd_status name_file(struct errand *errand)
+static recurd_status name_file(struct cache_op *op)
 {
-    struct record *record = find_written(errand);
-    if (!record)
-        return errand->error.status;
-    model_file_name(errand->cache, errand->model);
-    if (errand->sequence)
-        errand->sequence->stored = true;
-    if (errand->role > record->wanted)
-        folder_rename(&errand->cache->folder, record, errand->role);
+    struct disk_file *disk_file = find_written(op);
+    if (!disk_file)
+        return op->error.status;
+    model_file_name(op->cache, op->model);
+    if (op->sequence)
+        op->sequence->stored = true;
+    if (op->role > disk_file->wanted)
+        state_dir_rename(&op->cache->state_dir, disk_file, op->role);
     return RECURD_OK;
 }
 
-static recurd_status commit(struct errand *errand)
+static recurd_status commit(struct cache_op *op)
 {
-    struct cache *cache = errand->cache;
-    struct checkpoint *checkpoint = errand->checkpoint;
-    struct record *record = find_written(errand);
-    if (!record)
-        return errand->error.status;
-    checkpoint_set_record(cache, checkpoint, record);
+    struct cache *cache = op->cache;
+    struct checkpoint *checkpoint = op->checkpoint;
+    struct disk_file *disk_file = find_written(op);
+    if (!disk_file)
+        return op->error.status;
+    checkpoint_set_file(cache, checkpoint, disk_file);
     if (!checkpoint->saved)
         return RECURD_OK;
     cache->counters.saves++;
@@ -109,113 +109,114 @@ static recurd_status commit(struct errand *errand)
     return RECURD_OK;
 }
 
-static errand_step_fn *const writing_steps[] = {
-    model_file_write, write_state, clear_the_way, name_file, folder_sweep_durably, commit, NULL};
+static cache_op_step_fn *const writing_steps[] = {
+    model_file_write, write_state, clear_the_way, name_file, state_dir_sweep_durably, commit, NULL};
 
-static void end(struct errand *errand)
+static void end(struct cache_op *op)
 {
-    struct cache *cache = errand->cache;
-    struct checkpoint *checkpoint = errand->checkpoint;
-    if (errand->error.status && errand->role >= RECORD_AUTO) {
+    struct cache *cache = op->cache;
+    struct checkpoint *checkpoint = op->checkpoint;
+    if (op->error.status && op->role >= FILE_AUTO) {
         cache->counters.failed_saves++;
-        error_wrap(&errand->error, "cannot save sequence \"%.128s\"", errand->sequence->id);
+        error_wrap(&op->error, "cannot save sequence \"%.128s\"", op->sequence->id);
     }
-    if (!errand->counted)
+    if (!op->counted)
         return;
     checkpoint->saving = false;
-    cache->folder.saving_bytes -= errand->reserved_bytes;
-    if (errand->sequence)
-        errand->sequence->saves_under_way--;
-    struct record *record = errand->error.status ? find_record(checkpoint) : NULL;
-    if (record && !record->checkpoint)
-        folder_rename(&cache->folder, record, RECORD_SCRATCH);
-    else if (record && checkpoint->owner)
-        folder_rename(&cache->folder, record, checkpoint->saved ? checkpoint->saved : RECORD_KEPT);
+    cache->state_dir.saving_bytes -= op->reserved_bytes;
+    if (op->sequence)
+        op->sequence->saves_under_way--;
+    struct disk_file *disk_file = op->error.status ? find_record(checkpoint) : NULL;
+    if (disk_file && !disk_file->checkpoint)
+        state_dir_rename(&cache->state_dir, disk_file, FILE_SCRATCH);
+    else if (disk_file && checkpoint->owner)
+        state_dir_rename(&cache->state_dir, disk_file,
+                         checkpoint->saved ? checkpoint->saved : FILE_KEPT);
 }
 
-static recurd_status hold(struct errand *errand)
+static recurd_status hold(struct cache_op *op)
 {
-    struct checkpoint *checkpoint = errand->checkpoint;
+    struct checkpoint *checkpoint = op->checkpoint;
     const struct checkpoint *later = TAILQ_NEXT(checkpoint, link);
     while (later && !later->held)
         later = TAILQ_NEXT(later, link);
     if (!later) {
-        checkpoint_set_held(errand->cache, checkpoint,
-                            !checkpoint->saved && checkpoint->image->saves == 0);
-        checkpoint_release_holds(errand->cache, checkpoint);
+        checkpoint_set_held(op->cache, checkpoint,
+                            !checkpoint->saved && checkpoint->snapshot->saves == 0);
+        checkpoint_release_holds(op->cache, checkpoint);
     }
     return RECURD_OK;
 }
 
 /* A save that will push out an older one needs its room only for a moment. */
-static bool replaces_a_save(const struct errand *errand)
+static bool replaces_a_save(const struct cache_op *op)
 {
     int64_t count = 0;
     const struct checkpoint *each = NULL;
-    TAILQ_FOREACH (each, &errand->sequence->checkpoints, link)
-        count += each->saved && each->saved <= errand->role;
-    return errand->sequence->saves_under_way == 0 && count >= errand->cache->config.keep_saves;
+    TAILQ_FOREACH (each, &op->sequence->checkpoints, link)
+        count += each->saved && each->saved <= op->role;
+    return op->sequence->saves_under_way == 0 && count >= op->cache->config.keep_saves;
 }
 
-static recurd_status hold_or_save(struct errand *errand)
+static recurd_status hold_or_save(struct cache_op *op)
 {
-    struct cache *cache = errand->cache;
-    struct sequence *sequence = errand->sequence;
-    struct checkpoint *checkpoint = errand->checkpoint;
+    struct cache *cache = op->cache;
+    struct sequence *sequence = op->sequence;
+    struct checkpoint *checkpoint = op->checkpoint;
     cache_touch(cache, sequence);
-    if (!errand->role)
-        return hold(errand);
-    if (!errand->order.at.present || checkpoint == sequence->mirror)
-        upkeep_note_save(sequence);
-    if (checkpoint->saved >= errand->role)
+    if (!op->role)
+        return hold(op);
+    if (!op->args.at.present || checkpoint == sequence->clean_checkpoint)
+        maintenance_note_save(sequence);
+    if (checkpoint->saved >= op->role)
         return RECURD_OK;
-    if (!checkpoint->saved && !replaces_a_save(errand)) {
-        if (budget_check_save(cache, sequence->model, errand->image->bytes, &errand->error))
-            return errand->error.status;
-        errand->reserved_bytes = image_file_bytes(errand->image);
-        cache->folder.saving_bytes += errand->reserved_bytes;
+    if (!checkpoint->saved && !replaces_a_save(op)) {
+        if (budget_check_save(cache, sequence->model, op->snapshot->bytes, &op->error))
+            return op->error.status;
+        op->reserved_bytes = snapshot_file_bytes(op->snapshot);
+        cache->state_dir.saving_bytes += op->reserved_bytes;
     }
-    begin(errand);
-    errand_leave_turn(errand);
-    return errand_turn_to(errand, writing_steps);
+    begin(op);
+    cache_op_leave_turn(op);
+    return cache_op_turn_to(op, writing_steps);
 }
 
-recurd_status saving_start(struct cache *cache, struct sequence *sequence, enum record_role role,
-                           const struct order *order, struct error *error)
+recurd_status saving_start(struct cache *cache, struct sequence *sequence, enum file_role role,
+                           const struct cache_args *args, struct error *error)
 {
-    static errand_step_fn *const steps[] = {CAPTURE_STEPS, hold_or_save, NULL};
-    static const struct errand_plan plan = {steps, end, true};
-    struct errand *errand = errand_start(cache, &plan, sequence, order, error);
-    if (errand)
-        errand->role = role;
-    return errand_started(errand, error);
+    static cache_op_step_fn *const steps[] = {CAPTURE_STEPS, hold_or_save, NULL};
+    static const struct cache_op_plan plan = {steps, end, true};
+    struct cache_op *op = cache_op_start(cache, &plan, sequence, args, error);
+    if (op)
+        op->role = role;
+    return cache_op_started(op, error);
 }
 
 recurd_status saving_start_checkpoint(struct cache *cache, struct checkpoint *checkpoint,
-                                      enum record_role role, const struct order *order,
+                                      enum file_role role, const struct cache_args *args,
                                       struct error *error)
 {
-    static const struct errand_plan plan = {writing_steps, end};
-    struct errand *errand = errand_start(cache, &plan, checkpoint->owner, order, error);
-    if (!errand)
+    static const struct cache_op_plan plan = {writing_steps, end};
+    struct cache_op *op = cache_op_start(cache, &plan, checkpoint->owner, args, error);
+    if (!op)
         return error->status;
-    errand->role = role;
-    errand_set_checkpoint(errand, checkpoint);
-    begin(errand);
+    op->role = role;
+    cache_op_set_checkpoint(op, checkpoint);
+    begin(op);
     return RECURD_OK;
 }
 
 recurd_status cache_checkpoint(struct cache *cache, struct sequence *sequence,
-                               const struct order *order, struct error *error)
+                               const struct cache_args *args, struct error *error)
 {
-    return saving_start(cache, sequence, RECORD_SCRATCH, order, error);
+    return saving_start(cache, sequence, FILE_SCRATCH, args, error);
 }
 
-recurd_status cache_save(struct cache *cache, struct sequence *sequence, const struct order *order,
-                         struct error *error)
+recurd_status cache_save(struct cache *cache, struct sequence *sequence,
+                         const struct cache_args *args, struct error *error)
 {
-    if (!cache->folder.present)
+    if (!cache->state_dir.present)
         return error_set(error, RECURD_STORAGE,
                          "nothing can be saved, since the daemon has no --state-dir");
-    return saving_start(cache, sequence, RECORD_SAVE, order, error);
+    return saving_start(cache, sequence, FILE_SAVE, args, error);
 }

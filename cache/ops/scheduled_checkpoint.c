@@ -5,25 +5,25 @@
 
 #include <inttypes.h>
 
-int32_t declaration_cut(const struct sequence *sequence, int32_t layer, int32_t tokens)
+int32_t scheduled_checkpoint_cut(const struct sequence *sequence, int32_t layer, int32_t tokens)
 {
     const int64_t position = sequence->layers[layer].position;
-    const struct checkpoint *next = TAILQ_FIRST(&sequence->declarations);
+    const struct checkpoint *next = TAILQ_FIRST(&sequence->scheduled_checkpoints);
     while (next && next->position <= position)
         next = TAILQ_NEXT(next, link);
     return next && next->position - position < tokens ? (int32_t)(next->position - position)
                                                       : tokens;
 }
 
-/* Until then its image is busy, and so stays where it is. The caller inherits the reference. */
+/* Until then its snapshot is busy, and so stays where it is. The caller inherits the reference. */
 static void withdraw(struct cache *cache, struct sequence *sequence, struct checkpoint *declared)
 {
-    struct image *image = declared->image;
-    TAILQ_REMOVE(&sequence->declarations, declared, link);
+    struct snapshot *snapshot = declared->snapshot;
+    TAILQ_REMOVE(&sequence->scheduled_checkpoints, declared, link);
     declared->unfilled = 0;
-    image->busy--;
-    if (image->in_memory[TIER_DEVICE])
-        budget_count(&cache->budget.fixed, image->model, image->bytes, false);
+    snapshot->busy--;
+    if (snapshot->in_memory[TIER_DEVICE])
+        budget_count(&cache->budget.fixed, snapshot->model, snapshot->bytes, false);
 }
 
 static void abandon(struct cache *cache, struct sequence *sequence, struct checkpoint *declared)
@@ -33,9 +33,10 @@ static void abandon(struct cache *cache, struct sequence *sequence, struct check
     checkpoint_release(cache, declared);
 }
 
-void declaration_abandon_all(struct cache *cache, struct sequence *sequence)
+void scheduled_checkpoint_abandon_all(struct cache *cache, struct sequence *sequence)
 {
-    for (struct checkpoint *each = TAILQ_FIRST(&sequence->declarations), *next; each; each = next) {
+    for (struct checkpoint *each = TAILQ_FIRST(&sequence->scheduled_checkpoints), *next; each;
+         each = next) {
         next = TAILQ_NEXT(each, link);
         abandon(cache, sequence, each);
     }
@@ -45,63 +46,64 @@ static void complete(struct cache *cache, struct sequence *sequence, struct chec
 {
     withdraw(cache, sequence, declared);
     declared->serial = declared->edition = cache_next_serial(cache);
-    image_touch(cache, declared->image);
+    snapshot_touch(cache, declared->snapshot);
     checkpoint_list(cache, declared, sequence);
     checkpoint_index(cache, declared);
     checkpoint_release_holds(cache, declared);
     checkpoint_release(cache, declared);
 }
 
-static recurd_status copy_layer(struct errand *errand)
+static recurd_status copy_layer(struct cache_op *op)
 {
-    const struct sequence *sequence = errand->sequence;
-    const struct model_layer *layer = &sequence->model->layers[errand->layer];
-    const char *from = errand->cache->pool.base + sequence->slot.extent.offset;
-    char *to = image_address(errand->cache, errand->image);
+    const struct sequence *sequence = op->sequence;
+    const struct model_layer *layer = &sequence->model->layers[op->layer];
+    const char *from = op->cache->pool.base + sequence->slot.extent.offset;
+    char *to = snapshot_address(op->cache, op->snapshot);
     const size_t bytes = size_round_up(op_layout(&layer->shape).bytes, POOL_ALIGNMENT);
-    if (sequence_check_layer_sound(sequence, errand->layer, &errand->error))
-        return errand->error.status;
-    return move_copy(
-        errand,
-        (struct move){.reads_slot = true,
-                      .spans = {{to + layer->state_offset, from + layer->state_offset, bytes},
-                                {to + layer->progress_offset, from + layer->progress_offset,
-                                 sizeof(struct advance_progress)}}});
+    if (sequence_check_layer_sound(sequence, op->layer, &op->error))
+        return op->error.status;
+    return io_request_copy(
+        op,
+        (struct io_request){.reads_slot = true,
+                            .spans = {{to + layer->state_offset, from + layer->state_offset, bytes},
+                                      {to + layer->progress_offset, from + layer->progress_offset,
+                                       sizeof(struct advance_progress)}}});
 }
 
-static void end_copy(struct errand *errand)
+static void end_copy(struct cache_op *op)
 {
-    struct sequence *sequence = errand->sequence;
-    struct checkpoint *declared = errand->checkpoint;
-    sequence->layers[errand->layer].owes = false;
+    struct sequence *sequence = op->sequence;
+    struct checkpoint *declared = op->checkpoint;
+    sequence->layers[op->layer].owes = false;
     sequence->owing_layers--;
-    if (declared->unfilled > 0 && errand->error.status)
-        abandon(errand->cache, sequence, declared);
+    if (declared->unfilled > 0 && op->error.status)
+        abandon(op->cache, sequence, declared);
     else if (declared->unfilled > 0 && --declared->unfilled == 0)
-        complete(errand->cache, sequence, declared);
+        complete(op->cache, sequence, declared);
 }
 
 static bool start_copy(struct cache *cache, struct sequence *sequence, int32_t layer,
                        struct checkpoint *declared)
 {
-    static errand_step_fn *const steps[] = {copy_layer, NULL};
-    static const struct errand_plan plan = {steps, end_copy};
+    static cache_op_step_fn *const steps[] = {copy_layer, NULL};
+    static const struct cache_op_plan plan = {steps, end_copy};
     struct error error;
-    struct errand *errand = errand_start(cache, &plan, sequence, NULL, &error);
-    if (!errand)
+    struct cache_op *op = cache_op_start(cache, &plan, sequence, NULL, &error);
+    if (!op)
         return false;
-    errand_set_checkpoint(errand, declared);
-    errand->layer = layer;
+    cache_op_set_checkpoint(op, declared);
+    op->layer = layer;
     sequence->layers[layer].owes = true;
     sequence->owing_layers++;
     return true;
 }
 
-void declaration_note_advance(struct cache *cache, struct sequence *sequence, int32_t layer,
-                              int32_t tokens)
+void scheduled_checkpoint_note_advance(struct cache *cache, struct sequence *sequence,
+                                       int32_t layer, int32_t tokens)
 {
     const int64_t position = sequence->layers[layer].position;
-    for (struct checkpoint *each = TAILQ_FIRST(&sequence->declarations), *next; each; each = next) {
+    for (struct checkpoint *each = TAILQ_FIRST(&sequence->scheduled_checkpoints), *next; each;
+         each = next) {
         next = TAILQ_NEXT(each, link);
         const bool reached = position - tokens < each->position && each->position <= position;
         if (reached && (each->position < position || !start_copy(cache, sequence, layer, each)))
@@ -110,99 +112,99 @@ void declaration_note_advance(struct cache *cache, struct sequence *sequence, in
 }
 
 /* The first at or after the order's position; or NULL. */
-static struct checkpoint *find_place(const struct errand *errand, int32_t *count)
+static struct checkpoint *find_place(const struct cache_op *op, int32_t *count)
 {
     struct checkpoint *found = NULL;
     struct checkpoint *each = NULL;
-    TAILQ_FOREACH (each, &errand->sequence->declarations, link) {
+    TAILQ_FOREACH (each, &op->sequence->scheduled_checkpoints, link) {
         ++*count;
-        if (!found && each->position >= errand->order.at.value)
+        if (!found && each->position >= op->args.at.value)
             found = each;
     }
     return found;
 }
 
-static recurd_status check(struct errand *errand)
+static recurd_status check(struct cache_op *op)
 {
-    const struct sequence *sequence = errand->sequence;
-    const int64_t position = errand->order.at.value;
+    const struct sequence *sequence = op->sequence;
+    const int64_t position = op->args.at.value;
     int32_t count = 0;
-    const struct checkpoint *next = find_place(errand, &count);
+    const struct checkpoint *next = find_place(op, &count);
     const bool again = next && next->position == position;
-    if (errand->leased)
-        return error_set(&errand->error, RECURD_LEASED,
+    if (op->leased)
+        return error_set(&op->error, RECURD_LEASED,
                          "sequence \"%.128s\" is leased, so its holder must stop at position "
                          "%" PRId64 " and checkpoint there",
                          sequence->id, position);
-    if (!again && count == DECLARATION_MOST)
-        return error_set(&errand->error, RECURD_TOO_LARGE,
+    if (!again && count == MAX_SCHEDULED_CHECKPOINTS)
+        return error_set(&op->error, RECURD_TOO_LARGE,
                          "sequence \"%.128s\" has %d declared checkpoints, which is the limit",
-                         sequence->id, DECLARATION_MOST);
-    if (budget_check(errand->cache, sequence->model,
-                     sequence->model->slot_bytes + errand->order.attachments.bytes,
-                     again ? next->image->bytes : 0, &errand->error))
-        return errand->error.status;
-    errand->image =
-        image_create(errand->cache, sequence->model, &errand->order.attachments, &errand->error);
-    return errand->image ? RECURD_OK : errand->error.status;
+                         sequence->id, MAX_SCHEDULED_CHECKPOINTS);
+    if (budget_check(op->cache, sequence->model,
+                     sequence->model->slot_bytes + op->args.attachments.bytes,
+                     again ? next->snapshot->bytes : 0, &op->error))
+        return op->error.status;
+    op->snapshot = snapshot_create(op->cache, sequence->model, &op->args.attachments, &op->error);
+    return op->snapshot ? RECURD_OK : op->error.status;
 }
 
-/* As its room lands, before anything can move that down. */
-static void declare(struct errand *errand)
+/* As its room completes, before anything can move that down. */
+static void declare(struct cache_op *op)
 {
-    if (errand->error.status)
+    if (op->error.status)
         return;
-    struct cache *cache = errand->cache;
-    struct sequence *sequence = errand->sequence;
-    struct image *image = errand->image;
-    for (int32_t layer = 0; layer < image->model->layer_count; layer++)
-        image->positions[layer] = errand->order.at.value;
-    struct checkpoint *declared =
-        checkpoint_create(cache, image, errand->order.tokens, &errand->error);
+    struct cache *cache = op->cache;
+    struct sequence *sequence = op->sequence;
+    struct snapshot *snapshot = op->snapshot;
+    for (int32_t layer = 0; layer < snapshot->model->layer_count; layer++)
+        snapshot->positions[layer] = op->args.at.value;
+    struct checkpoint *declared = checkpoint_create(cache, snapshot, op->args.tokens, &op->error);
     if (!declared)
         return;
-    declared->unfilled = image->model->layer_count;
+    declared->unfilled = snapshot->model->layer_count;
     checkpoint_set_held(cache, declared, true);
-    image->busy++;
-    if (image->in_memory[TIER_DEVICE])
-        budget_count(&cache->budget.fixed, image->model, image->bytes, true);
+    snapshot->busy++;
+    if (snapshot->in_memory[TIER_DEVICE])
+        budget_count(&cache->budget.fixed, snapshot->model, snapshot->bytes, true);
 
-    struct checkpoint *next = find_place(errand, &(int32_t){0});
+    struct checkpoint *next = find_place(op, &(int32_t){0});
     if (next)
         TAILQ_INSERT_BEFORE(next, declared, link);
     else
-        TAILQ_INSERT_TAIL(&sequence->declarations, declared, link);
+        TAILQ_INSERT_TAIL(&sequence->scheduled_checkpoints, declared, link);
     if (next && next->position == declared->position)
         abandon(cache, sequence, next);
-    errand->outcome.position = declared->position;
-    errand->outcome.declared = true;
+    op->result.position = declared->position;
+    op->result.declared = true;
 }
 
 /* It cannot move until it is filled, so on the device it must leave its sequence a slot. */
-static recurd_status take_room(struct errand *errand)
+static recurd_status take_room(struct cache_op *op)
 {
-    struct cache *cache = errand->cache;
-    struct image *image = errand->image;
-    const struct model *model = image->model;
-    const bool apart = !errand->sequence->fixed;
+    struct cache *cache = op->cache;
+    struct snapshot *snapshot = op->snapshot;
+    const struct model *model = snapshot->model;
+    const bool apart = !op->sequence->fixed;
     struct place place;
     recurd_status status = RECURD_FULL;
-    if (cache->host.bytes >= 2 * image->bytes)
-        status = room_take(errand, TIER_HOST, image->bytes, NULL, &place);
+    if (cache->host.bytes >= 2 * snapshot->bytes)
+        status = evict_and_take(op, TIER_HOST, snapshot->bytes, NULL, &place);
     if (status == RECURD_FULL &&
-        !budget_check_device(cache, image_device_bytes(image) + apart * model_device_bytes(model),
-                             1 + apart, &errand->error))
-        status = room_take(errand, TIER_DEVICE, image_device_bytes(image), NULL, &place);
+        !budget_check_device(cache,
+                             snapshot_device_bytes(snapshot) + apart * model_device_bytes(model),
+                             1 + apart, &op->error))
+        status = evict_and_take(op, TIER_DEVICE, snapshot_device_bytes(snapshot), NULL, &place);
     if (status)
         return status;
     char *to = place_address(cache, place);
-    return move_copy(errand, (struct move){.land = declare,
-                                           .has_place = true,
-                                           .place = place,
-                                           .target = image,
-                                           .spans = {{to, NULL, model->layers[0].state_offset},
-                                                     {to + model->slot_bytes, errand->order.data,
-                                                      image->attachments.bytes}}});
+    return io_request_copy(
+        op, (struct io_request){
+                .on_complete = declare,
+                .has_place = true,
+                .place = place,
+                .target = snapshot,
+                .spans = {{to, NULL, model->layers[0].state_offset},
+                          {to + model->slot_bytes, op->args.data, snapshot->attachments.bytes}}});
 }
 
-errand_step_fn *const declaration_steps[] = {check, take_room, NULL};
+cache_op_step_fn *const scheduled_checkpoint_steps[] = {check, take_room, NULL};

@@ -8,19 +8,19 @@
 #include "cache/engine/cache_op.h"
 
 enum {
-    DECLARATION_MOST = 64 /* of one sequence */
+    MAX_SCHEDULED_CHECKPOINTS = 64 /* of one sequence */
 };
 
 /* How many of a layer's next `tokens` come before the next declared position. */
-int32_t declaration_cut(const struct sequence *sequence, int32_t layer, int32_t tokens);
+int32_t scheduled_checkpoint_cut(const struct sequence *sequence, int32_t layer, int32_t tokens);
 
 /* The layer has just taken in that many. One that it has passed without a stop is abandoned. */
-void declaration_note_advance(struct cache *cache, struct sequence *sequence, int32_t layer,
-                              int32_t tokens);
+void scheduled_checkpoint_note_advance(struct cache *cache, struct sequence *sequence,
+                                       int32_t layer, int32_t tokens);
 
-void declaration_abandon_all(struct cache *cache, struct sequence *sequence);
+void scheduled_checkpoint_abandon_all(struct cache *cache, struct sequence *sequence);
 
-/* The steps that declare the order's checkpoint, for an errand that has its turn. */
-extern errand_step_fn *const declaration_steps[];
+/* The steps that declare the order's checkpoint, for an operation that has its turn. */
+extern cache_op_step_fn *const scheduled_checkpoint_steps[];
 
 #endif

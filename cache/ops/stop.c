@@ -19,9 +19,9 @@ struct stop {
     struct checkpoint *checkpoints[];
 };
 
-static recurd_status await_the_others(struct errand *errand)
+static recurd_status await_the_others(struct cache_op *op)
 {
-    const bool alone = TAILQ_FIRST(&errand->cache->errands) == errand && !TAILQ_NEXT(errand, link);
+    const bool alone = TAILQ_FIRST(&op->cache->ops) == op && !TAILQ_NEXT(op, link);
     return alone ? RECURD_OK : CACHE_WAIT;
 }
 
@@ -31,17 +31,17 @@ static void note_failure(struct stop *stop, const struct error *failure)
         stop->first_failure = *failure;
 }
 
-static void on_sequence_saved(void *context, const struct outcome *outcome)
+static void on_sequence_saved(void *context, const struct cache_result *result)
 {
     struct stop *stop = context;
     stop->under_way--;
-    if (outcome->failure)
-        note_failure(stop, outcome->failure);
+    if (result->failure)
+        note_failure(stop, result->failure);
 }
 
-static void on_checkpoint_saved(void *context, const struct outcome *outcome)
+static void on_checkpoint_saved(void *context, const struct cache_result *result)
 {
-    (void)outcome;
+    (void)result;
     ((struct stop *)context)->under_way--;
 }
 
@@ -49,10 +49,11 @@ static struct checkpoint *with_drafts(struct cache *cache, struct sequence *sequ
                                       struct error *error)
 {
     const int32_t layers = sequence->model->layer_count;
-    if (residence_seal(cache, sequence, error))
+    if (residency_seal(cache, sequence, error))
         return NULL;
     struct state_draft *drafts = calloc((size_t)layers, sizeof *drafts);
-    struct checkpoint *made = drafts ? checkpoint_create(cache, sequence->base, NULL, error) : NULL;
+    struct checkpoint *made =
+        drafts ? checkpoint_create(cache, sequence->backing, NULL, error) : NULL;
     if (!made) {
         free(drafts);
         error_set(error, RECURD_NO_MEMORY, "no memory to save sequence \"%.128s\"", sequence->id);
@@ -71,13 +72,13 @@ static struct checkpoint *with_drafts(struct cache *cache, struct sequence *sequ
 static recurd_status choose(struct cache *cache, struct sequence *sequence,
                             struct checkpoint **chosen, struct error *error)
 {
-    declaration_abandon_all(cache, sequence);
-    if (sequence->faulty_layers > 0 || (sequence->base && image_is_lost(sequence->base))) {
+    scheduled_checkpoint_abandon_all(cache, sequence);
+    if (sequence->faulty_layers > 0 || (sequence->backing && snapshot_is_lost(sequence->backing))) {
         struct checkpoint *save = checkpoint_latest_save(sequence);
         cache_warn(cache, "sequence \"%.128s\" is poisoned or lost, and %s", sequence->id,
                    save ? "goes back to its last save" : "was never saved");
-        residence_abandon_after(cache, sequence, save);
-        residence_reset(cache, sequence, NULL);
+        residency_abandon_after(cache, sequence, save);
+        residency_reset(cache, sequence, NULL);
         return RECURD_OK;
     }
     if (sequence->lease.phase != LEASE_NONE) {
@@ -88,18 +89,18 @@ static recurd_status choose(struct cache *cache, struct sequence *sequence,
     }
     sequence->pinned = false;
     budget_note_fixed(cache, sequence);
-    const bool new_drafts =
-        sequence->drafted_layers > 0 && !(sequence->mirror && !sequence->mirror->whole);
+    const bool new_drafts = sequence->drafted_layers > 0 &&
+                            !(sequence->clean_checkpoint && !sequence->clean_checkpoint->whole);
     *chosen =
-        new_drafts ? with_drafts(cache, sequence, error) : capture_mirror(cache, sequence, error);
+        new_drafts ? with_drafts(cache, sequence, error) : capture_clean(cache, sequence, error);
     return *chosen ? RECURD_OK : error->status;
 }
 
-static recurd_status save_sequences(struct errand *errand)
+static recurd_status save_sequences(struct cache_op *op)
 {
-    struct cache *cache = errand->cache;
-    struct stop *stop = errand->state;
-    const struct order order = {on_sequence_saved, stop};
+    struct cache *cache = op->cache;
+    struct stop *stop = op->state;
+    const struct cache_args args = {on_sequence_saved, stop};
     while (stop->under_way < MOST_AT_ONCE) {
         struct sequence *sequence = cache_next(cache, &stop->cursor);
         struct checkpoint *chosen = NULL;
@@ -109,7 +110,7 @@ static recurd_status save_sequences(struct errand *errand)
         const recurd_status status = choose(cache, sequence, &chosen, &error);
         if (status == RECURD_OK && (!chosen || chosen->saved))
             continue;
-        if (status || saving_start_checkpoint(cache, chosen, RECORD_AUTO, &order, &error))
+        if (status || saving_start_checkpoint(cache, chosen, FILE_AUTO, &args, &error))
             note_failure(stop, &error);
         else
             stop->under_way++;
@@ -121,7 +122,7 @@ static void gather(struct stop *stop, const struct checkpoint_list *list, bool i
 {
     struct checkpoint *each = NULL;
     TAILQ_FOREACH (each, list, link) {
-        if (each->indexed == indexed && !each->record && !each->inherited && each->whole) {
+        if (each->indexed == indexed && !each->disk_file && !each->inherited && each->whole) {
             each->references++;
             stop->checkpoints[stop->count++] = each;
         }
@@ -129,14 +130,14 @@ static void gather(struct stop *stop, const struct checkpoint_list *list, bool i
 }
 
 /* The last are written first, and those are the prefixes. */
-static recurd_status gather_checkpoints(struct errand *errand)
+static recurd_status gather_checkpoints(struct cache_op *op)
 {
-    struct cache *cache = errand->cache;
-    struct stop *stop = realloc(errand->state, sizeof *stop + (size_t)cache->checkpoint_count *
-                                                                  sizeof(struct checkpoint *));
+    struct cache *cache = op->cache;
+    struct stop *stop = realloc(op->state, sizeof *stop + (size_t)cache->checkpoint_count *
+                                                              sizeof(struct checkpoint *));
     if (!stop)
         return RECURD_OK;
-    errand->state = stop;
+    op->state = stop;
     for (int indexed = 0; indexed < 2; indexed++) {
         int64_t cursor = 0;
         for (const struct sequence *each; (each = cache_next(cache, &cursor)) != NULL;)
@@ -147,50 +148,50 @@ static recurd_status gather_checkpoints(struct errand *errand)
     return RECURD_OK;
 }
 
-static recurd_status save_checkpoints(struct errand *errand)
+static recurd_status save_checkpoints(struct cache_op *op)
 {
-    struct stop *stop = errand->state;
-    const struct order order = {on_checkpoint_saved, stop};
+    struct stop *stop = op->state;
+    const struct cache_args args = {on_checkpoint_saved, stop};
     while (stop->count > 0 && stop->under_way < MOST_AT_ONCE) {
         struct checkpoint *next = stop->checkpoints[--stop->count];
-        const enum record_role role = next->owner ? RECORD_KEPT : RECORD_PREFIX;
+        const enum file_role role = next->owner ? FILE_KEPT : FILE_PREFIX;
         struct error error;
         stop->under_way +=
-            next->listed && !saving_start_checkpoint(errand->cache, next, role, &order, &error);
-        checkpoint_release(errand->cache, next);
+            next->listed && !saving_start_checkpoint(op->cache, next, role, &args, &error);
+        checkpoint_release(op->cache, next);
     }
     return stop->under_way > 0 ? CACHE_WAIT : RECURD_OK;
 }
 
-static recurd_status report(struct errand *errand)
+static recurd_status report(struct cache_op *op)
 {
-    const struct stop *stop = errand->state;
+    const struct stop *stop = op->state;
     if (stop->unsaved == 0)
         return RECURD_OK;
-    errand->error = stop->first_failure;
-    return error_wrap(&errand->error, "sequences that were not saved: %lld; the first",
+    op->error = stop->first_failure;
+    return error_wrap(&op->error, "sequences that were not saved: %lld; the first",
                       (long long)stop->unsaved);
 }
 
-recurd_status cache_stop(struct cache *cache, const struct order *order, struct error *error)
+recurd_status cache_stop(struct cache *cache, const struct cache_args *args, struct error *error)
 {
-    static errand_step_fn *const waiting[] = {await_the_others, NULL};
-    static errand_step_fn *const saving[] = {await_the_others,
-                                             save_sequences,
-                                             gather_checkpoints,
-                                             save_checkpoints,
-                                             folder_sweep_durably,
-                                             report,
-                                             NULL};
-    static const struct errand_plan plans[] = {{waiting}, {saving}};
+    static cache_op_step_fn *const waiting[] = {await_the_others, NULL};
+    static cache_op_step_fn *const saving[] = {await_the_others,
+                                               save_sequences,
+                                               gather_checkpoints,
+                                               save_checkpoints,
+                                               state_dir_sweep_durably,
+                                               report,
+                                               NULL};
+    static const struct cache_op_plan plans[] = {{waiting}, {saving}};
     struct stop *stop = calloc(1, sizeof *stop);
-    struct errand *errand =
-        stop ? errand_start(cache, &plans[cache->folder.present], NULL, order, error) : NULL;
-    if (!errand) {
+    struct cache_op *op =
+        stop ? cache_op_start(cache, &plans[cache->state_dir.present], NULL, args, error) : NULL;
+    if (!op) {
         free(stop);
         return error_set(error, RECURD_NO_MEMORY, "no memory to save the sequences");
     }
-    errand->state = stop;
+    op->state = stop;
     cache->stopping = true;
     return RECURD_OK;
 }

@@ -1,66 +1,68 @@
-/* The errands that open, move and remove a sequence without changing its state. */
+/* The operations that open, move and remove a sequence without changing its state. */
 #include "cache/engine/evict.h"
 #include "cache/engine/residency.h"
 
 bool cache_needs_opening(const struct sequence *sequence)
 {
-    return sequence->base && (sequence->base->unverified || image_is_lost(sequence->base));
+    return sequence->backing &&
+           (sequence->backing->unverified || snapshot_is_lost(sequence->backing));
 }
 
 /* With nowhere else to be, a new sequence has not got its room until it has a slot. */
-static recurd_status take_free_slot(struct errand *errand)
+static recurd_status take_free_slot(struct cache_op *op)
 {
-    struct cache *cache = errand->cache;
+    struct cache *cache = op->cache;
     struct place place;
-    if (!errand->sequence->resident && (cache->host.bytes > 0 || cache->folder.present)) {
+    if (!op->sequence->resident && (cache->host.bytes > 0 || cache->state_dir.present)) {
         if (cache->crowded ||
-            !place_take(cache, TIER_DEVICE, model_device_bytes(errand->sequence->model), &place))
+            !place_take(cache, TIER_DEVICE, model_device_bytes(op->sequence->model), &place))
             return RECURD_OK;
         place_release(cache, place);
     }
-    return residence_bring(errand);
+    return residency_load(op);
 }
 
-static void end_creation(struct errand *errand)
+static void end_creation(struct cache_op *op)
 {
-    errand_delete_if_failed(errand, errand->sequence);
+    cache_op_delete_if_failed(op, op->sequence);
 }
 
-static void end_check(struct errand *errand)
+static void end_check(struct cache_op *op)
 {
-    if (errand->error.status)
-        sequence_halt(errand->sequence, &errand->error);
+    if (op->error.status)
+        sequence_halt(op->sequence, &op->error);
 }
 
 recurd_status cache_open(struct cache *cache, struct sequence *sequence, bool created,
-                         const struct order *order, struct error *error)
+                         const struct cache_args *args, struct error *error)
 {
-    static errand_step_fn *const creating[] = {errand_await_turn, take_free_slot, NULL};
-    static errand_step_fn *const checking[] = {errand_await_turn, residence_settle, NULL};
-    static const struct errand_plan plans[] = {{checking, end_check, true},
-                                               {creating, end_creation, true}};
-    if (errand_start(cache, &plans[created], sequence, order, error))
+    static cache_op_step_fn *const creating[] = {cache_op_await_turn, take_free_slot, NULL};
+    static cache_op_step_fn *const checking[] = {cache_op_await_turn, residency_settle, NULL};
+    static const struct cache_op_plan plans[] = {{checking, end_check, true},
+                                                 {creating, end_creation, true}};
+    if (cache_op_start(cache, &plans[created], sequence, args, error))
         return RECURD_OK;
     if (created)
         cache_delete(cache, sequence);
     return error->status;
 }
 
-static recurd_status touch(struct errand *errand)
+static recurd_status touch(struct cache_op *op)
 {
-    cache_touch(errand->cache, errand->sequence);
+    cache_touch(op->cache, op->sequence);
     return RECURD_OK;
 }
 
-static errand_step_fn *const fetching_steps[] = {errand_await_turn, residence_bring, touch, NULL};
+static cache_op_step_fn *const fetching_steps[] = {cache_op_await_turn, residency_load, touch,
+                                                   NULL};
 
 recurd_status cache_prefetch(struct cache *cache, struct sequence *sequence,
-                             const struct order *order, struct error *error)
+                             const struct cache_args *args, struct error *error)
 {
-    static const struct errand_plan plan = {fetching_steps, NULL, true};
+    static const struct cache_op_plan plan = {fetching_steps, NULL, true};
     if (budget_check_reach(cache, sequence, error))
         return error->status;
-    return errand_started(errand_start(cache, &plan, sequence, order, error), error);
+    return cache_op_started(cache_op_start(cache, &plan, sequence, args, error), error);
 }
 
 static void set_pinned(struct cache *cache, struct sequence *sequence, bool pinned)
@@ -69,109 +71,108 @@ static void set_pinned(struct cache *cache, struct sequence *sequence, bool pinn
     budget_note_fixed(cache, sequence);
 }
 
-static void end_pinning(struct errand *errand)
+static void end_pinning(struct cache_op *op)
 {
-    if (errand->error.status)
-        set_pinned(errand->cache, errand->sequence, false);
+    if (op->error.status)
+        set_pinned(op->cache, op->sequence, false);
 }
 
 recurd_status cache_pin(struct cache *cache, struct sequence *sequence, bool pinned,
-                        const struct order *order, struct error *error)
+                        const struct cache_args *args, struct error *error)
 {
-    static errand_step_fn *const unpinning_steps[] = {touch, NULL};
-    static const struct errand_plan plans[] = {{unpinning_steps},
-                                               {fetching_steps, end_pinning, true}};
+    static cache_op_step_fn *const unpinning_steps[] = {touch, NULL};
+    static const struct cache_op_plan plans[] = {{unpinning_steps},
+                                                 {fetching_steps, end_pinning, true}};
     if ((pinned && !sequence->fixed &&
          budget_check_device(cache, model_device_bytes(sequence->model), 1, error)) ||
-        !errand_start(cache, &plans[pinned], sequence, order, error))
+        !cache_op_start(cache, &plans[pinned], sequence, args, error))
         return error->status;
     set_pinned(cache, sequence, pinned);
     return RECURD_OK;
 }
 
-static recurd_status copy_down(struct errand *errand, struct image *image)
+static recurd_status copy_down(struct cache_op *op, struct snapshot *snapshot)
 {
     struct place place = {TIER_NONE};
-    recurd_status status = errand->tier == TIER_HOST
-                               ? room_take(errand, TIER_HOST, image->bytes, image, &place)
-                               : room_make_on_disk(errand, image, image);
+    recurd_status status = op->tier == TIER_HOST
+                               ? evict_and_take(op, TIER_HOST, snapshot->bytes, snapshot, &place)
+                               : evict_from_disk(op, snapshot, snapshot);
     if (status == RECURD_OK)
-        status =
-            errand->tier == TIER_HOST ? room_copy(errand, image, place) : room_spill(errand, image);
+        status = op->tier == TIER_HOST ? tier_copy(op, snapshot, place) : tier_spill(op, snapshot);
     return status ? status : CACHE_WAIT;
 }
 
-static recurd_status offload(struct errand *errand)
+static recurd_status offload(struct cache_op *op)
 {
-    struct sequence *sequence = errand->sequence;
-    const recurd_status status = residence_settle(errand);
-    if (status || errand_check_halt(errand))
-        return status ? status : errand->error.status;
-    if (sequence->resident && residence_seal(errand->cache, sequence, &errand->error))
-        return errand->error.status;
-    struct image *image = sequence->base;
-    if (!image || image->blank)
+    struct sequence *sequence = op->sequence;
+    const recurd_status status = residency_settle(op);
+    if (status || cache_op_check_halt(op))
+        return status ? status : op->error.status;
+    if (sequence->resident && residency_seal(op->cache, sequence, &op->error))
+        return op->error.status;
+    struct snapshot *snapshot = sequence->backing;
+    if (!snapshot || snapshot->blank)
         return RECURD_OK;
-    if (image->busy)
+    if (snapshot->busy)
         return CACHE_WAIT;
-    if (!image_is_in(image, errand->tier))
-        return copy_down(errand, image);
-    for (enum tier tier = TIER_DEVICE; tier < errand->tier; tier++)
-        if (image->in_memory[tier])
-            image_drop_copy(errand->cache, image, tier);
+    if (!snapshot_is_in(snapshot, op->tier))
+        return copy_down(op, snapshot);
+    for (enum tier tier = TIER_DEVICE; tier < op->tier; tier++)
+        if (snapshot->in_memory[tier])
+            snapshot_drop_copy(op->cache, snapshot, tier);
     return RECURD_OK;
 }
 
-static void end_offload(struct errand *errand)
+static void end_offload(struct cache_op *op)
 {
-    if (errand->sequence->pinned)
-        residence_summon(errand->cache, errand->sequence);
+    if (op->sequence->pinned)
+        residency_page_in(op->cache, op->sequence);
 }
 
 recurd_status cache_offload(struct cache *cache, struct sequence *sequence, enum tier tier,
-                            const struct order *order, struct error *error)
+                            const struct cache_args *args, struct error *error)
 {
-    static errand_step_fn *const steps[] = {errand_await_turn, offload, NULL};
-    static const struct errand_plan plan = {steps, end_offload, true};
+    static cache_op_step_fn *const steps[] = {cache_op_await_turn, offload, NULL};
+    static const struct cache_op_plan plan = {steps, end_offload, true};
     if (sequence_check_unleased(sequence, error))
         return error->status;
     if (sequence->pinned)
         return error_set(error, RECURD_CONFLICT, "sequence \"%.128s\" is pinned; unpin it first",
                          sequence->id);
-    if (tier == TIER_DISK && !cache->folder.present)
+    if (tier == TIER_DISK && !cache->state_dir.present)
         return error_set(error, RECURD_STORAGE,
                          "there is no disk tier, since the daemon has no --state-dir");
     if (tier == TIER_HOST && cache->host.bytes == 0)
         return error_set(error, RECURD_FULL,
                          "there is no host tier, since the daemon has no --host-memory");
-    struct errand *errand = errand_start(cache, &plan, sequence, order, error);
-    if (errand)
-        errand->tier = tier;
-    return errand_started(errand, error);
+    struct cache_op *op = cache_op_start(cache, &plan, sequence, args, error);
+    if (op)
+        op->tier = tier;
+    return cache_op_started(op, error);
 }
 
-static recurd_status clear(struct errand *errand)
+static recurd_status clear(struct cache_op *op)
 {
-    residence_abandon_after(errand->cache, errand->sequence, NULL);
-    residence_reset(errand->cache, errand->sequence, NULL);
+    residency_abandon_after(op->cache, op->sequence, NULL);
+    residency_reset(op->cache, op->sequence, NULL);
     return RECURD_OK;
 }
 
-static void end_removal(struct errand *errand)
+static void end_removal(struct cache_op *op)
 {
-    if (errand->error.status)
-        error_wrap(&errand->error, "sequence \"%.128s\" is deleted, but may return after a crash",
-                   errand->sequence->id);
+    if (op->error.status)
+        error_wrap(&op->error, "sequence \"%.128s\" is deleted, but may return after a crash",
+                   op->sequence->id);
 }
 
 recurd_status cache_remove(struct cache *cache, struct sequence *sequence,
-                           const struct order *order, struct error *error)
+                           const struct cache_args *args, struct error *error)
 {
-    static errand_step_fn *const steps[] = {errand_await_turn, errand_await_saves, clear,
-                                            folder_pay_debt, NULL};
-    static const struct errand_plan plan = {steps, end_removal, true};
+    static cache_op_step_fn *const steps[] = {cache_op_await_turn, cache_op_await_saves, clear,
+                                              state_dir_sync_pending_deletes, NULL};
+    static const struct cache_op_plan plan = {steps, end_removal, true};
     if (sequence_check_unleased(sequence, error) ||
-        !errand_start(cache, &plan, sequence, order, error))
+        !cache_op_start(cache, &plan, sequence, args, error))
         return error->status;
     cache_delete(cache, sequence);
     return RECURD_OK;

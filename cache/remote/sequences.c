@@ -1,6 +1,6 @@
 /* One owner at a time. Each change reads the head, decides, and writes it if it is still so. */
-#include "cache/remote/json_object.h"
 #include "cache/remote/store.h"
+#include "cache/remote/stored_json.h"
 #include "protocol/base/clock.h"
 
 #include <errno.h>
@@ -25,7 +25,7 @@ static struct key key_of(const char *id, const char *name)
     return key;
 }
 
-static recurd_status read_head(struct store *store, const char *id, struct record *head,
+static recurd_status read_head(struct store *store, const char *id, struct stored_json *head,
                                enum store_standing *standing, struct error *error)
 {
     /* Read first, since a save that ends meanwhile would make an absent head look deleted. */
@@ -33,7 +33,7 @@ static recurd_status read_head(struct store *store, const char *id, struct recor
     const struct key key = key_of(id, "head");
     memcpy(head->key, key.text, sizeof head->key);
     *standing = STORE_ABSENT;
-    if (record_read(store->s3, head, error))
+    if (stored_json_read(store->s3, head, error))
         return error->status;
     if (!head->fields) {
         bool deleted = false;
@@ -41,19 +41,19 @@ static recurd_status read_head(struct store *store, const char *id, struct recor
         *standing = deleted ? STORE_DELETED : STORE_ABSENT;
         return status;
     }
-    const char *object = record_text(head, "object");
-    if (strcmp(record_text(head, "id"), id) != 0 || !*object || strchr(object, '/'))
+    const char *object = stored_json_text(head, "object");
+    if (strcmp(stored_json_text(head, "id"), id) != 0 || !*object || strchr(object, '/'))
         return error_set(error, RECURD_DAMAGED, "the store's %s is not this sequence's", head->key);
     *standing =
-        notes_ran_here(&store->notes, record_text(head, "owner")) ? STORE_OURS : STORE_FOREIGN;
+        notes_ran_here(&store->notes, stored_json_text(head, "owner")) ? STORE_OURS : STORE_FOREIGN;
     return RECURD_OK;
 }
 
-static recurd_status check_model(const struct record *head, const struct store_model *model,
+static recurd_status check_model(const struct stored_json *head, const struct store_model *model,
                                  struct error *error)
 {
-    const char *name = record_text(head, "model");
-    const char *revision = record_text(head, "revision");
+    const char *name = stored_json_text(head, "model");
+    const char *revision = stored_json_text(head, "revision");
     if (!head->fields || !model ||
         (strcmp(name, model->name) == 0 && strcmp(revision, model->revision) == 0))
         return RECURD_OK;
@@ -71,16 +71,16 @@ static recurd_status contended(struct error *error)
 recurd_status store_look(struct store *store, const char *id, const struct store_model *model,
                          enum store_standing *standing, struct error *error)
 {
-    struct record head = {0};
+    struct stored_json head = {0};
     const bool failed =
         read_head(store, id, &head, standing, error) || check_model(&head, model, error);
-    record_free(&head);
+    stored_json_free(&head);
     return failed ? error->status : RECURD_OK;
 }
 
 /* Leaves in `head` one that is ours. */
 static recurd_status become_owner(struct store *store, const char *id,
-                                  const struct store_model *model, struct record *head,
+                                  const struct store_model *model, struct stored_json *head,
                                   struct error *error)
 {
     for (int round = 0; round < MAX_ROUNDS; round++) {
@@ -90,8 +90,8 @@ static recurd_status become_owner(struct store *store, const char *id,
         if (standing != STORE_FOREIGN)
             return head->fields ? RECURD_OK
                                 : error_set(error, RECURD_NOT_FOUND, "it is not in the store");
-        const recurd_status status =
-            record_write(store->s3, head, json_pack("{ss}", "owner", store->notes.run.text), error);
+        const recurd_status status = stored_json_write(
+            store->s3, head, json_pack("{ss}", "owner", store->notes.run.text), error);
         if (status != RECURD_CONFLICT)
             return status;
     }
@@ -101,7 +101,7 @@ static recurd_status become_owner(struct store *store, const char *id,
 recurd_status store_take(struct store *store, const char *id, const struct store_model *model,
                          int file, struct error *error)
 {
-    struct record head = {0};
+    struct stored_json head = {0};
     struct key missing = {""};
     recurd_status status = contended(error);
     notes_forget(&store->notes, id);
@@ -109,7 +109,7 @@ recurd_status store_take(struct store *store, const char *id, const struct store
         status = become_owner(store, id, model, &head, error);
         if (status)
             break;
-        const struct key key = key_of(id, record_text(&head, "object"));
+        const struct key key = key_of(id, stored_json_text(&head, "object"));
         const int64_t bytes = json_integer_value(json_object_get(head.fields, "bytes"));
         status = store_fetch(store, key.text, bytes, file, error);
 
@@ -121,8 +121,8 @@ recurd_status store_take(struct store *store, const char *id, const struct store
         missing = key;
     }
     if (!status)
-        notes_remember(&store->notes, id, file, record_text(&head, "object"));
-    record_free(&head);
+        notes_remember(&store->notes, id, file, stored_json_text(&head, "object"));
+    stored_json_free(&head);
     return status;
 }
 
@@ -149,23 +149,23 @@ static void discard(struct store *store, const char *id, const char *object)
 
 /* Points the head, as last read, at `object`, and removes the state that this leaves unnamed. */
 static recurd_status commit(struct store *store, const char *id, const struct store_model *model,
-                            struct record *head, const char *object, int64_t bytes,
+                            struct stored_json *head, const char *object, int64_t bytes,
                             struct error *error)
 {
     for (int round = 0; round < MAX_ROUNDS; round++) {
-        const struct key previous = key_of(id, record_text(head, "object"));
+        const struct key previous = key_of(id, stored_json_text(head, "object"));
         const bool replaces = head->fields != NULL;
         recurd_status status =
-            record_write(store->s3, head,
-                         json_pack("{ss ss ss ss ss sI}", "id", id, "model", model->name,
-                                   "revision", model->revision, "owner", store->notes.run.text,
-                                   "object", object, "bytes", (json_int_t)bytes),
-                         error);
+            stored_json_write(store->s3, head,
+                              json_pack("{ss ss ss ss ss sI}", "id", id, "model", model->name,
+                                        "revision", model->revision, "owner", store->notes.run.text,
+                                        "object", object, "bytes", (json_int_t)bytes),
+                              error);
         enum store_standing standing = STORE_OURS;
         if (status == RECURD_CONFLICT) {
             if (read_head(store, id, head, &standing, error))
                 return error->status;
-            if (strcmp(record_text(head, "object"), object) == 0)
+            if (strcmp(stored_json_text(head, "object"), object) == 0)
                 status = RECURD_OK; /* the conflict was with a try whose answer was lost */
         }
         if (!status && replaces)
@@ -181,8 +181,8 @@ static recurd_status commit(struct store *store, const char *id, const struct st
 }
 
 static recurd_status replace_state(struct store *store, const char *id,
-                                   const struct store_model *model, struct record *head, int file,
-                                   struct error *error)
+                                   const struct store_model *model, struct stored_json *head,
+                                   int file, struct error *error)
 {
     struct stat info;
     if (fstat(file, &info) != 0)
@@ -207,13 +207,13 @@ static recurd_status replace_state(struct store *store, const char *id,
 recurd_status store_save(struct store *store, const char *id, const struct store_model *model,
                          int file, struct error *error)
 {
-    struct record head = {0};
+    struct stored_json head = {0};
     enum store_standing standing;
     const bool failed = read_head(store, id, &head, &standing, error) ||
                         check_owner(standing, error) ||
-                        (!notes_match(&store->notes, id, file, record_text(&head, "object")) &&
+                        (!notes_match(&store->notes, id, file, stored_json_text(&head, "object")) &&
                          replace_state(store, id, model, &head, file, error));
-    record_free(&head);
+    stored_json_free(&head);
     return failed ? error->status : RECURD_OK;
 }
 
@@ -238,8 +238,9 @@ static recurd_status add_object(void *context, const struct s3_entry *entry, str
 }
 
 /* The objects are listed while the head stands, so none is of a new sequence with the same id. */
-static recurd_status remove_head(struct store *store, const char *id, const struct record *head,
-                                 struct objects *objects, struct error *error)
+static recurd_status remove_head(struct store *store, const char *id,
+                                 const struct stored_json *head, struct objects *objects,
+                                 struct error *error)
 {
     const struct key folder = key_of(id, "");
     objects->count = 0;
@@ -251,7 +252,7 @@ static recurd_status remove_head(struct store *store, const char *id, const stru
 
 recurd_status store_remove(struct store *store, const char *id, bool is_here, struct error *error)
 {
-    struct record head = {0};
+    struct stored_json head = {0};
     struct objects objects = {0};
     recurd_status status = RECURD_CONFLICT;
     for (int round = 0; round < MAX_ROUNDS && status == RECURD_CONFLICT; round++) {
@@ -264,7 +265,7 @@ recurd_status store_remove(struct store *store, const char *id, bool is_here, st
         else if (!status && round == 0)
             status = error_set(error, RECURD_NOT_FOUND, "it is not in the store");
     }
-    record_free(&head);
+    stored_json_free(&head);
     if (!status || status == RECURD_NOT_FOUND)
         notes_forget(&store->notes, id);
     for (int i = 0; !status && i < objects.count; i++)

@@ -1,6 +1,6 @@
 #include "cache/remote/store.h"
 
-#include "cache/remote/json_object.h"
+#include "cache/remote/stored_json.h"
 
 #include <errno.h>
 #include <stdio.h>
@@ -11,16 +11,17 @@
 static recurd_status read_name(struct store *store, bool create, struct label *name,
                                struct error *error)
 {
-    struct record record = {"recurd.json"};
-    recurd_status status = record_read(store->s3, &record, error);
+    struct stored_json record = {"recurd.json"};
+    recurd_status status = stored_json_read(store->s3, &record, error);
     if (!status && !record.fields && create) {
         const struct label drawn = label_draw();
-        status = record_write(store->s3, &record, json_pack("{ss}", "name", drawn.text), error);
+        status =
+            stored_json_write(store->s3, &record, json_pack("{ss}", "name", drawn.text), error);
         if (!status || status == RECURD_CONFLICT)
-            status = record_read(store->s3, &record, error);
+            status = stored_json_read(store->s3, &record, error);
     }
-    *name = record.fields ? label_of_text(record_text(&record, "name")) : (struct label){""};
-    record_free(&record);
+    *name = record.fields ? label_of_text(stored_json_text(&record, "name")) : (struct label){""};
+    stored_json_free(&record);
     if (!status && create && !*name->text)
         return error_set(error, RECURD_STORAGE, "recurd.json was written, but is not there");
     return status;

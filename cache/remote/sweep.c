@@ -1,6 +1,6 @@
 /* Removes what daemons that died, or lost their connection, have left in the store. */
-#include "cache/remote/json_object.h"
 #include "cache/remote/store.h"
+#include "cache/remote/stored_json.h"
 
 #include <stdlib.h>
 #include <string.h>
@@ -52,16 +52,16 @@ static recurd_status end_folder(struct sweep *sweep, struct error *error)
     struct s3 *s3 = sweep->store->s3;
     recurd_status status = RECURD_OK;
     if (sweep->old_count > 0 && !(sweep->has_head && sweep->states == 1)) {
-        struct record head = {0};
+        struct stored_json head = {0};
         snprintf(head.key, sizeof head.key, "%shead", sweep->folder);
-        status = record_read(s3, &head, error);
+        status = stored_json_read(s3, &head, error);
         for (int i = 0; !status && i < sweep->old_count; i++) {
-            if (strcmp(strrchr(sweep->old[i], '/') + 1, record_text(&head, "object")) == 0)
+            if (strcmp(strrchr(sweep->old[i], '/') + 1, stored_json_text(&head, "object")) == 0)
                 continue;
             status = s3_delete(s3, sweep->old[i], NULL, error);
             sweep->removed++;
         }
-        record_free(&head);
+        stored_json_free(&head);
     }
     sweep->has_head = false;
     sweep->states = sweep->old_count = 0;

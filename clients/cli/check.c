@@ -54,7 +54,7 @@ static recurd_status check_bytes(struct tally *tally, const char *path, const vo
     const void *data = NULL;
     if (state_file_parse(bytes, size, &file, &data, error))
         return error->status;
-    const recurd_status status = file.image_bytes && !file.checksums
+    const recurd_status status = file.snapshot_bytes && !file.checksums
                                      ? error_set(error, RECURD_DAMAGED, "it has lost its checksums")
                                      : check_finite(&file, error);
     if (status == RECURD_OK)

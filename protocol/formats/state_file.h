@@ -3,7 +3,7 @@
  * This module works on memory, and any thread may call it; reading and writing files is its
  * callers' business.
  *
- *   header | the slot's image | attachments | token ids | drafts
+ *   header | the slot's snapshot | attachments | token ids | drafts
  *
  * A stored file's header ends on a multiple of STATE_FILE_ALIGNMENT, and its data begins with the
  * slot byte for byte, so that it can be read straight into pinned memory. An exported file has only
@@ -30,7 +30,7 @@ struct state_draft {
 
 struct state_layer {
     struct op_shape shape;
-    size_t offset; /* of its block in the image; these rise from layer to layer */
+    size_t offset; /* of its block in the snapshot; these rise from layer to layer */
     int64_t position;
     struct state_draft draft;
 };
@@ -46,8 +46,8 @@ struct state_slot {
 
 struct state_contents {
     struct state_slot slot;
-    const void *image; /* like all data here, it is read only by an export */
-    const char *id;    /* may be NULL, like the salt and the notes */
+    const void *snapshot; /* like all data here, it is read only by an export */
+    const char *id;       /* may be NULL, like the salt and the notes */
     const char *salt;
     const void *tokens; /* little-endian int32_t */
     size_t token_count;
@@ -94,8 +94,8 @@ struct state_file {
     bool v_first;
     size_t layer_count;
     int64_t *positions;
-    int32_t *drafted;   /* each layer's count of drafted tokens */
-    size_t image_bytes; /* 0 unless the data begins with a slot's image */
+    int32_t *drafted;      /* each layer's count of drafted tokens */
+    size_t snapshot_bytes; /* 0 unless the data begins with a slot's snapshot */
 
     json_t *operators; /* may be NULL */
     json_t *checksums; /* NULL if it has none, which is never so for a file that recurd wrote */
@@ -137,16 +137,17 @@ recurd_status state_file_parse(const void *bytes, size_t size, struct state_file
 recurd_status state_file_check_slot(const struct state_file *file, const struct state_slot *slot,
                                     struct error *error);
 
-/* For a file that passed that check: whether its data begins with this very slot's image. */
-bool state_file_has_image(const struct state_file *file, const struct state_slot *slot);
+/* For a file that passed that check: whether its data begins with this very slot's snapshot. */
+bool state_file_has_snapshot(const struct state_file *file, const struct state_slot *slot);
 
 /*
- * Otherwise, and to import: makes the image from the tensors, whatever their layout and type. All
- * else in it is zero, the positions too. RECURD_NON_FINITE if it would hold an infinity or a NaN.
+ * Otherwise, and to import: makes the snapshot from the tensors, whatever their layout and type.
+ * All else in it is zero, the positions too. RECURD_NON_FINITE if it would hold an infinity or a
+ * NaN.
  */
-recurd_status state_file_make_image(const struct state_file *file, const void *data,
-                                    const struct state_slot *slot, void *image,
-                                    struct error *error);
+recurd_status state_file_make_snapshot(const struct state_file *file, const void *data,
+                                       const struct state_slot *slot, void *snapshot,
+                                       struct error *error);
 
 /* That of the layer which is furthest behind. */
 int64_t state_file_position(const struct state_file *file);

@@ -28,7 +28,8 @@ enum state_part_kind {
 /* A piece of a layer's block, as the slot has it. */
 struct state_part {
     struct state_text name;
-    struct safetensors_entry entry; /* no name or data; offset in the image; no bytes if absent */
+    struct safetensors_entry
+        entry; /* no name or data; offset in the snapshot; no bytes if absent */
 };
 
 struct state_part state_format_part(const struct state_slot *slot, size_t layer,

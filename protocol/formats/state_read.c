@@ -97,9 +97,9 @@ static recurd_status read_description(struct state_file *file, struct error *err
     file->v_first = layout && strcmp(layout, "HVK") == 0;
     if (!file->v_first && !(layout && strcmp(layout, "HKV") == 0))
         return refuse_key("layout", "HKV or HVK", error);
-    const int64_t image_bytes = load_count(file, "image_bytes");
-    if (image_bytes > 0 && (size_t)image_bytes <= file->data_bytes)
-        file->image_bytes = (size_t)image_bytes;
+    const int64_t snapshot_bytes = load_count(file, "image_bytes");
+    if (snapshot_bytes > 0 && (size_t)snapshot_bytes <= file->data_bytes)
+        file->snapshot_bytes = (size_t)snapshot_bytes;
     return RECURD_OK;
 }
 

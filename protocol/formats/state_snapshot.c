@@ -63,9 +63,9 @@ recurd_status state_file_check_slot(const struct state_file *file, const struct 
     return RECURD_OK;
 }
 
-bool state_file_has_image(const struct state_file *file, const struct state_slot *slot)
+bool state_file_has_snapshot(const struct state_file *file, const struct state_slot *slot)
 {
-    if (file->image_bytes != slot->bytes || file->v_first)
+    if (file->snapshot_bytes != slot->bytes || file->v_first)
         return false;
     for (size_t layer = 0; layer < slot->layer_count; layer++) {
         for (enum state_part_kind kind = 0; kind < STATE_PART_COUNT; kind++) {
@@ -81,11 +81,11 @@ bool state_file_has_image(const struct state_file *file, const struct state_slot
 }
 
 static recurd_status place_part(const struct state_file *file, const char *data,
-                                const struct state_part *part, char *image, struct error *error)
+                                const struct state_part *part, char *snapshot, struct error *error)
 {
     const struct safetensors_entry *entry = safetensors_find(&file->tensors, part->name.text);
     struct state_elements from = {.data = (char *)data + entry->offset};
-    struct state_elements to = {.data = image + part->entry.offset};
+    struct state_elements to = {.data = snapshot + part->entry.offset};
     if (!dtype_parse(entry->type, &from.dtype) || !dtype_parse(part->entry.type, &to.dtype)) {
         memcpy(to.data, from.data, entry->bytes);
         return RECURD_OK;
@@ -98,14 +98,15 @@ static recurd_status place_part(const struct state_file *file, const char *data,
     return RECURD_OK;
 }
 
-recurd_status state_file_make_image(const struct state_file *file, const void *data,
-                                    const struct state_slot *slot, void *image, struct error *error)
+recurd_status state_file_make_snapshot(const struct state_file *file, const void *data,
+                                       const struct state_slot *slot, void *snapshot,
+                                       struct error *error)
 {
-    memset(image, 0, slot->bytes);
+    memset(snapshot, 0, slot->bytes);
     for (size_t layer = 0; layer < slot->layer_count; layer++) {
         for (enum state_part_kind kind = 0; kind < STATE_PART_COUNT; kind++) {
             const struct state_part part = state_format_part(slot, layer, kind, false);
-            if (part.entry.bytes > 0 && place_part(file, data, &part, image, error))
+            if (part.entry.bytes > 0 && place_part(file, data, &part, snapshot, error))
                 return error->status;
         }
     }

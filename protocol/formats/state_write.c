@@ -1,4 +1,4 @@
-/* Writing state files: to be stored, with the slot's image, and to be exported, without. */
+/* Writing state files: to be stored, with the slot's snapshot, and to be exported, without. */
 #include "protocol/formats/state_format.h"
 
 #include <assert.h>
@@ -98,7 +98,7 @@ static void add_layers(struct listing *listing, bool padded)
             if (padded)
                 add_padding(listing, covered, part.entry.offset);
             else
-                part.entry.data = (const char *)listing->contents->image + part.entry.offset;
+                part.entry.data = (const char *)listing->contents->snapshot + part.entry.offset;
             add(listing, "", part.name.text, part.entry);
             covered = part.entry.offset + part.entry.bytes;
         }
@@ -161,7 +161,7 @@ static void note_sum(struct listing *listing, const char *name, struct state_tex
     listing->failed |= json_object_set_new(listing->sums, name, json_string(sum.text)) != 0;
 }
 
-static void make_metadata(struct listing *listing, size_t image_bytes)
+static void make_metadata(struct listing *listing, size_t snapshot_bytes)
 {
     const struct state_contents *contents = listing->contents;
     json_t *metadata =
@@ -171,8 +171,8 @@ static void make_metadata(struct listing *listing, size_t image_bytes)
     listing->failed |=
         !metadata || !set_json(metadata, "format_version", json_integer(STATE_FILE_VERSION)) ||
         !describe_layers(metadata, &contents->slot) ||
-        (image_bytes &&
-         !set_json(metadata, "image_bytes", json_integer((json_int_t)image_bytes))) ||
+        (snapshot_bytes &&
+         !set_json(metadata, "image_bytes", json_integer((json_int_t)snapshot_bytes))) ||
         (contents->notes && json_object_update_missing(metadata, contents->notes) != 0);
     listing->metadata = metadata;
     listing->sums = json_object();

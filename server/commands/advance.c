@@ -172,7 +172,7 @@ static recurd_status check(struct request *request)
     for (size_t i = 0; i < advances->count; i++)
         if (check_task(self, &self->tasks[i], &entries[i], error))
             return error->status;
-    return gate_expect(request, body->tether, &body->ready);
+    return input_fence_expect(request, body->tether, &body->ready);
 }
 
 /* Those of shared tasks if there is a transfer, and else the others. */
@@ -187,14 +187,14 @@ static recurd_status copy_drafts(struct advancing *self, struct transfer *transf
     return RECURD_OK;
 }
 
-static recurd_status copy_shared_drafts(struct job *job, struct transfer *transfer)
+static recurd_status copy_shared_drafts(struct layer_op *op, struct transfer *transfer)
 {
-    return copy_drafts(job->request->state, transfer);
+    return copy_drafts(op->request->state, transfer);
 }
 
-static void resume(struct job *job)
+static void resume(struct layer_op *op)
 {
-    request_resume(job->request);
+    request_resume(op->request);
 }
 
 static bool fetch(struct request *request)
@@ -203,12 +203,13 @@ static bool fetch(struct request *request)
     bool wanted = false;
     for (size_t i = 0; i < self->task_count; i++)
         wanted |= self->tasks[i].draft && self->tasks[i].shared;
-    struct job *job = wanted ? jobs_add(&request->server->buffers.jobs, request, NULL, 0) : NULL;
-    if (job) {
-        job->work = copy_shared_drafts;
-        job->finish = resume;
+    struct layer_op *op =
+        wanted ? layer_ops_add(&request->server->buffers.layer_ops, request, NULL, 0) : NULL;
+    if (op) {
+        op->work = copy_shared_drafts;
+        op->finish = resume;
     }
-    return job != NULL;
+    return op != NULL;
 }
 
 /*
@@ -317,7 +318,8 @@ static recurd_status accept_advance(struct request *request)
                                     : sequence_find_receipt(row->sequence, row->task->layer,
                                                             self->claims[i], request->digest);
         if (first)
-            return jobs_add_repeat(&server->jobs, request, first, row->sequence, row->task->layer);
+            return layer_ops_add_repeat(&server->layer_ops, request, first, row->sequence,
+                                        row->task->layer);
     }
     if (request_issue_receipt(request) || promise_all(self, &request->error))
         return request->error.status;

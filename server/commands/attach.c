@@ -60,16 +60,16 @@ static recurd_status accept_attach(struct request *request)
     return request_answer(request, &reply);
 }
 
-static recurd_status export_block(struct job *job, struct transfer *transfer)
+static recurd_status export_block(struct layer_op *op, struct transfer *transfer)
 {
-    const struct map_pool_request *map = job->request->body;
-    return pool_export(transfer->pool, (size_t)map->offset, job->request->state,
-                       &job->request->error);
+    const struct map_pool_request *map = op->request->body;
+    return pool_export(transfer->pool, (size_t)map->offset, op->request->state,
+                       &op->request->error);
 }
 
-static void finish_map(struct job *job)
+static void finish_map(struct layer_op *op)
 {
-    struct request *request = job->request;
+    struct request *request = op->request;
     const struct map_pool_request *map = request->body;
     const struct device_block *block = request->state;
     struct error *error = &request->error;
@@ -92,11 +92,11 @@ static recurd_status accept_map(struct request *request)
     if (!tethers_find(&server->tethers, map->tether, &request->error) ||
         !request_allocate(request, sizeof(struct device_block)))
         return request->error.status;
-    struct job *job = jobs_add(&server->jobs, request, NULL, 0);
-    if (!job)
+    struct layer_op *op = layer_ops_add(&server->layer_ops, request, NULL, 0);
+    if (!op)
         return request->error.status;
-    job->work = export_block;
-    job->finish = finish_map;
+    op->work = export_block;
+    op->finish = finish_map;
     return RECURD_OK;
 }
 

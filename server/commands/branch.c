@@ -11,69 +11,70 @@ static bool fetch_for_fork(struct request *request)
 static recurd_status accept_fork(struct request *request)
 {
     const struct fork_request *body = request->body;
-    const struct order order = {orders_answer_epoch, request, body->at};
+    const struct cache_args args = {cache_request_answer_epoch, request, body->at};
     struct cache *cache = &request->server->cache;
     struct sequence *sequence = NULL;
-    struct sequence *branch = orders_repeated(request, body->id);
+    struct sequence *branch = cache_request_repeated(request, body->id);
     if (branch)
-        return orders_answer_again(request, branch);
-    if (orders_find_claimed(request, &body->sequence, body->tether, &sequence) ||
-        orders_find_replaced(request, sequence->model, body->id, 0, &branch) ||
+        return cache_request_answer_again(request, branch);
+    if (cache_request_find_claimed(request, &body->sequence, body->tether, &sequence) ||
+        cache_request_find_replaced(request, sequence->model, body->id, 0, &branch) ||
         request_issue_receipt(request) ||
         cache_create(cache, sequence->model, body->id, &branch, &request->error) ||
-        cache_fork(cache, sequence, branch, &order, &request->error))
+        cache_fork(cache, sequence, branch, &args, &request->error))
         return request->error.status;
-    return orders_keep_receipt(request, branch);
+    return cache_request_keep_receipt(request, branch);
 }
 
 static recurd_status accept_rewind(struct request *request)
 {
     const struct rewind_request *body = request->body;
-    const struct order order = {orders_answer_epoch, request, {true, body->position}};
-    struct sequence *sequence = orders_repeated(request, body->sequence.id);
+    const struct cache_args args = {cache_request_answer_epoch, request, {true, body->position}};
+    struct sequence *sequence = cache_request_repeated(request, body->sequence.id);
     if (sequence)
-        return orders_answer_again(request, sequence);
+        return cache_request_answer_again(request, sequence);
     if (body->sequence.epoch == 0)
         return error_set(&request->error, RECURD_INVALID,
                          "a rewind needs the epoch that open reported");
-    if (orders_find_claimed(request, &body->sequence, 0, &sequence) ||
+    if (cache_request_find_claimed(request, &body->sequence, 0, &sequence) ||
         request_issue_receipt(request) ||
-        cache_rewind(&request->server->cache, sequence, &order, &request->error))
+        cache_rewind(&request->server->cache, sequence, &args, &request->error))
         return request->error.status;
-    return orders_keep_receipt(request, sequence);
+    return cache_request_keep_receipt(request, sequence);
 }
 
 static recurd_status prepare_lookup(struct request *request)
 {
     const struct lookup_request *body = request->body;
-    struct order *order = request_allocate(request, sizeof *order);
-    if (!order || cargo_check_tokens(body->tokens, -1, &request->error))
+    struct cache_args *args = request_allocate(request, sizeof *args);
+    if (!args || cargo_check_tokens(body->tokens, -1, &request->error))
         return request->error.status;
-    *order = (struct order){orders_answer_epoch, request};
-    order->tokens = prompt_create(body->tokens.data, body->tokens.length / sizeof(int32_t),
-                                  body->salt, &request->error);
-    return order->tokens ? RECURD_OK : request->error.status;
+    *args = (struct cache_args){cache_request_answer_epoch, request};
+    args->tokens = prompt_create(body->tokens.data, body->tokens.length / sizeof(int32_t),
+                                 body->salt, &request->error);
+    return args->tokens ? RECURD_OK : request->error.status;
 }
 
 static bool fetch_for_lookup(struct request *request)
 {
-    return store_before_lookup(request, ((struct order *)request->state)->tokens);
+    return store_before_lookup(request, ((struct cache_args *)request->state)->tokens);
 }
 
 static void release_lookup(struct request *request)
 {
-    prompt_release(((struct order *)request->state)->tokens);
+    prompt_release(((struct cache_args *)request->state)->tokens);
 }
 
 static recurd_status only_look(struct request *request, const struct model *model)
 {
-    const struct order *order = request->state;
+    const struct cache_args *args = request->state;
     const struct checkpoint *found =
-        prefixes_find(&request->server->cache.prefixes, model, order->tokens);
+        prefixes_find(&request->server->cache.prefixes, model, args->tokens);
     struct epoch_reply reply = {0};
     if (found)
-        reply = (struct epoch_reply){.position = found->position,
-                                     .tier = tier_name(image_tier(found->image, TIER_DEVICE))};
+        reply =
+            (struct epoch_reply){.position = found->position,
+                                 .tier = tier_name(snapshot_tier(found->snapshot, TIER_DEVICE))};
     return request_answer(request, &reply);
 }
 
@@ -82,21 +83,21 @@ static recurd_status accept_lookup(struct request *request)
     const struct lookup_request *body = request->body;
     struct cache *cache = &request->server->cache;
     struct model *model = NULL;
-    struct sequence *sequence = orders_repeated(request, body->id);
+    struct sequence *sequence = cache_request_repeated(request, body->id);
     if (sequence)
-        return orders_answer_again(request, sequence);
-    if (orders_find_model(request, body->model, body->revision, &model))
+        return cache_request_answer_again(request, sequence);
+    if (cache_request_find_model(request, body->model, body->revision, &model))
         return request->error.status;
     if (!body->id)
         return only_look(request, model);
 
     const bool created = body->replaces == 0;
-    if (orders_find_replaced(request, model, body->id, body->replaces, &sequence) ||
+    if (cache_request_find_replaced(request, model, body->id, body->replaces, &sequence) ||
         request_issue_receipt(request) ||
         (created && cache_create(cache, model, body->id, &sequence, &request->error)) ||
         cache_look_up(cache, sequence, created, request->state, &request->error))
         return request->error.status;
-    return orders_keep_receipt(request, sequence);
+    return cache_request_keep_receipt(request, sequence);
 }
 
 const struct handler handle_fork = {

@@ -11,16 +11,16 @@ struct creation {
     int descriptor;
 };
 
-static recurd_status back_buffer(struct job *job, struct transfer *transfer)
+static recurd_status back_buffer(struct layer_op *op, struct transfer *transfer)
 {
-    struct creation *creation = job->request->state;
+    struct creation *creation = op->request->state;
     return buffer_back(&creation->buffer->memory, transfer, &creation->descriptor,
-                       &job->request->error);
+                       &op->request->error);
 }
 
-static void finish_create(struct job *job)
+static void finish_create(struct layer_op *op)
 {
-    struct request *request = job->request;
+    struct request *request = op->request;
     const struct create_buffer_request *create = request->body;
     const struct creation *creation = request->state;
     struct error *error = &request->error;
@@ -62,11 +62,11 @@ static recurd_status accept_create(struct request *request)
     if (buffers_reserve(&server->buffers, on_device, (size_t)create->bytes, &creation->buffer,
                         error))
         return error->status;
-    struct job *job = jobs_add(&server->buffers.jobs, request, NULL, 0);
-    if (!job)
+    struct layer_op *op = layer_ops_add(&server->buffers.layer_ops, request, NULL, 0);
+    if (!op)
         return error->status;
-    job->work = back_buffer;
-    job->finish = finish_create;
+    op->work = back_buffer;
+    op->finish = finish_create;
     return RECURD_OK;
 }
 

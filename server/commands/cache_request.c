@@ -3,8 +3,8 @@
 #include "protocol/base/limits.h"
 #include "server/server.h"
 
-recurd_status orders_find(struct request *request, const char *id, uint64_t epoch,
-                          struct sequence **sequence)
+recurd_status cache_request_find(struct request *request, const char *id, uint64_t epoch,
+                                 struct sequence **sequence)
 {
     if (!id)
         error_set(&request->error, RECURD_INVALID, "sequence: id is missing");
@@ -14,10 +14,10 @@ recurd_status orders_find(struct request *request, const char *id, uint64_t epoc
     return request->error.status;
 }
 
-recurd_status orders_find_claimed(struct request *request, const struct claim *claim,
-                                  uint64_t tether, struct sequence **sequence)
+recurd_status cache_request_find_claimed(struct request *request, const struct claim *claim,
+                                         uint64_t tether, struct sequence **sequence)
 {
-    if (orders_find(request, claim->id, claim->epoch, sequence))
+    if (cache_request_find(request, claim->id, claim->epoch, sequence))
         return request->error.status;
     const struct lease *lease = &(*sequence)->lease;
     if (lease->phase == LEASE_HELD && lease->holder == tether)
@@ -27,28 +27,28 @@ recurd_status orders_find_claimed(struct request *request, const struct claim *c
     return sequence_check_whole_claim(*sequence, claim, &request->error);
 }
 
-recurd_status orders_find_model(struct request *request, const char *name, const char *revision,
-                                struct model **model)
+recurd_status cache_request_find_model(struct request *request, const char *name,
+                                       const char *revision, struct model **model)
 {
     if (cache_find_model(&request->server->cache, request->tenant, name, model, &request->error))
         return request->error.status;
     return model_check_revision(*model, revision, &request->error);
 }
 
-struct request *orders_take(void *context, const struct outcome *outcome)
+struct request *cache_request_args(void *context, const struct cache_result *result)
 {
     struct request *request = context;
-    if (outcome->failure && request->error.status == RECURD_OK)
-        request->error = *outcome->failure;
+    if (result->failure && request->error.status == RECURD_OK)
+        request->error = *result->failure;
     return request;
 }
 
-void orders_answer(void *context, const struct outcome *outcome)
+void cache_request_answer(void *context, const struct cache_result *result)
 {
-    request_conclude(orders_take(context, outcome), NULL);
+    request_conclude(cache_request_args(context, result), NULL);
 }
 
-struct sequence *orders_repeated(const struct request *request, const char *id)
+struct sequence *cache_request_repeated(const struct request *request, const char *id)
 {
     struct sequence *sequence = NULL;
     struct error absent;
@@ -57,13 +57,15 @@ struct sequence *orders_repeated(const struct request *request, const char *id)
     return sequence->receipt && sequence->receipt->digest == request->digest ? sequence : NULL;
 }
 
-recurd_status orders_answer_again(struct request *request, const struct sequence *repeated)
+recurd_status cache_request_answer_again(struct request *request, const struct sequence *repeated)
 {
-    return jobs_add_repeat(&request->server->jobs, request, repeated->receipt, repeated, 0);
+    return layer_ops_add_repeat(&request->server->layer_ops, request, repeated->receipt, repeated,
+                                0);
 }
 
-recurd_status orders_find_replaced(struct request *request, const struct model *model,
-                                   const char *id, uint64_t replaces, struct sequence **sequence)
+recurd_status cache_request_find_replaced(struct request *request, const struct model *model,
+                                          const char *id, uint64_t replaces,
+                                          struct sequence **sequence)
 {
     struct error *error = &request->error;
     struct error absent;
@@ -81,7 +83,7 @@ recurd_status orders_find_replaced(struct request *request, const struct model *
     return sequence_check_unleased(*sequence, error);
 }
 
-recurd_status orders_keep_receipt(struct request *request, struct sequence *sequence)
+recurd_status cache_request_keep_receipt(struct request *request, struct sequence *sequence)
 {
     receipt_release(sequence->receipt);
     sequence->receipt = receipt_retain(request->receipt);
@@ -89,17 +91,17 @@ recurd_status orders_keep_receipt(struct request *request, struct sequence *sequ
 }
 
 /* A failure is answered rather than refused, so that a repeat gets it too. */
-void orders_answer_epoch(void *context, const struct outcome *outcome)
+void cache_request_answer_epoch(void *context, const struct cache_result *result)
 {
-    struct request *request = orders_take(context, outcome);
-    const struct sequence *sequence = outcome->sequence;
+    struct request *request = cache_request_args(context, result);
+    const struct sequence *sequence = result->sequence;
     struct standing layers[LIMIT_LAYERS];
     for (int32_t layer = 0; layer < sequence->model->layer_count; layer++)
         layers[layer] = sequence_standing(sequence, layer);
-    const char *tier = outcome->tier == TIER_NONE ? NULL : tier_name(outcome->tier);
+    const char *tier = result->tier == TIER_NONE ? NULL : tier_name(result->tier);
     const struct epoch_reply reply = {sequence->epoch,
-                                      outcome->position,
+                                      result->position,
                                       {layers, (size_t)sequence->model->layer_count, NULL},
                                       request->found_in_store ? "store" : tier};
-    request_answer(request, outcome->failure ? NULL : &reply);
+    request_answer(request, result->failure ? NULL : &reply);
 }

@@ -1,4 +1,4 @@
-/* What the commands that become the cache's errands have in common. Failures fill the request's
+/* What the commands that become the cache's operations have in common. Failures fill the request's
  * error. */
 #ifndef SERVER_COMMANDS_CACHE_REQUEST_H
 #define SERVER_COMMANDS_CACHE_REQUEST_H
@@ -7,35 +7,36 @@
 #include "server/request/request.h"
 
 /* `epoch` may be 0. */
-recurd_status orders_find(struct request *request, const char *id, uint64_t epoch,
-                          struct sequence **sequence);
+recurd_status cache_request_find(struct request *request, const char *id, uint64_t epoch,
+                                 struct sequence **sequence);
 
 /* Checks a claim on every layer. A leased sequence is found only through its holder's tether. */
-recurd_status orders_find_claimed(struct request *request, const struct claim *claim,
-                                  uint64_t tether, struct sequence **sequence);
+recurd_status cache_request_find_claimed(struct request *request, const struct claim *claim,
+                                         uint64_t tether, struct sequence **sequence);
 
-recurd_status orders_find_model(struct request *request, const char *name, const char *revision,
-                                struct model **model);
+recurd_status cache_request_find_model(struct request *request, const char *name,
+                                       const char *revision, struct model **model);
 
 /* Takes the outcome's failure, if any, as the request's. Returns the request. */
-struct request *orders_take(void *context, const struct outcome *outcome);
+struct request *cache_request_args(void *context, const struct cache_result *result);
 
 /* An order's `done`, for a request whose reply has no body. */
-void orders_answer(void *context, const struct outcome *outcome);
+void cache_request_answer(void *context, const struct cache_result *result);
 
 /* The rest is for commands that give a sequence a new epoch. */
 
 /* The sequence of that id if this very request gave it its epoch; or NULL. */
-struct sequence *orders_repeated(const struct request *request, const char *id);
-recurd_status orders_answer_again(struct request *request, const struct sequence *repeated);
+struct sequence *cache_request_repeated(const struct request *request, const char *id);
+recurd_status cache_request_answer_again(struct request *request, const struct sequence *repeated);
 
 /* Finds the sequence that gives way, which has the epoch `replaces`; or NULL if that is 0. */
-recurd_status orders_find_replaced(struct request *request, const struct model *model,
-                                   const char *id, uint64_t replaces, struct sequence **sequence);
+recurd_status cache_request_find_replaced(struct request *request, const struct model *model,
+                                          const char *id, uint64_t replaces,
+                                          struct sequence **sequence);
 
-/* Once the errand has started, with the receipt that the request was issued before. */
-recurd_status orders_keep_receipt(struct request *request, struct sequence *sequence);
+/* Once the operation has started, with the receipt that the request was issued before. */
+recurd_status cache_request_keep_receipt(struct request *request, struct sequence *sequence);
 
-void orders_answer_epoch(void *context, const struct outcome *outcome);
+void cache_request_answer_epoch(void *context, const struct cache_result *result);
 
 #endif

@@ -11,37 +11,37 @@
 static recurd_status prepare_checkpoint(struct request *request)
 {
     const struct cargo *cargo = &((const struct checkpoint_request *)request->body)->cargo;
-    struct order *order = request_allocate(request, sizeof *order);
-    if (!order || cargo_check_tokens(cargo->tokens, -1, &request->error))
+    struct cache_args *args = request_allocate(request, sizeof *args);
+    if (!args || cargo_check_tokens(cargo->tokens, -1, &request->error))
         return request->error.status;
     if (cargo->tokens.length == 0)
         return RECURD_OK;
-    order->tokens = prompt_create(cargo->tokens.data, cargo->tokens.length / sizeof(int32_t),
-                                  cargo->salt, &request->error);
-    return order->tokens ? RECURD_OK : request->error.status;
+    args->tokens = prompt_create(cargo->tokens.data, cargo->tokens.length / sizeof(int32_t),
+                                 cargo->salt, &request->error);
+    return args->tokens ? RECURD_OK : request->error.status;
 }
 
 static void release_checkpoint(struct request *request)
 {
-    const struct order *order = request->state;
-    prompt_release(order->tokens);
-    free((void *)order->attachments.entries);
-    free((void *)order->data);
+    const struct cache_args *args = request->state;
+    prompt_release(args->tokens);
+    free((void *)args->attachments.entries);
+    free((void *)args->data);
 }
 
-static recurd_status take_attachments(struct request *request, struct order *order)
+static recurd_status take_attachments(struct request *request, struct cache_args *args)
 {
     const struct cargo *cargo = &((const struct checkpoint_request *)request->body)->cargo;
     struct safetensors_entry *entries = NULL;
     void *data = NULL;
-    if (parcels_take(request, &cargo->payload, &data, &order->attachments.bytes))
+    if (parcels_take(request, &cargo->payload, &data, &args->attachments.bytes))
         return request->error.status;
-    order->data = data;
-    if (cargo_read_specs(&cargo->attachments, NULL, order->attachments.bytes, &entries,
+    args->data = data;
+    if (cargo_read_specs(&cargo->attachments, NULL, args->attachments.bytes, &entries,
                          &request->error))
         return request->error.status;
-    order->attachments.entries = entries;
-    order->attachments.count = cargo->attachments.count;
+    args->attachments.entries = entries;
+    args->attachments.count = cargo->attachments.count;
     return RECURD_OK;
 }
 
@@ -50,13 +50,13 @@ static bool reaches_store(const struct checkpoint_request *body)
     return body->publish || (body->durability && strcmp(body->durability, "store") == 0);
 }
 
-static void on_checkpoint(void *context, const struct outcome *outcome)
+static void on_checkpoint(void *context, const struct cache_result *result)
 {
-    struct request *request = orders_take(context, outcome);
-    if (!outcome->failure && reaches_store(request->body))
-        store_after_save(request, outcome);
+    struct request *request = cache_request_args(context, result);
+    if (!result->failure && reaches_store(request->body))
+        store_after_save(request, result);
     else
-        request_conclude(request, &(struct checkpoint_reply){outcome->position, outcome->declared});
+        request_conclude(request, &(struct checkpoint_reply){result->position, result->declared});
 }
 
 static recurd_status check_durability(struct request *request)
@@ -80,39 +80,39 @@ static recurd_status accept_checkpoint(struct request *request)
 {
     const struct checkpoint_request *body = request->body;
     struct cache *cache = &request->server->cache;
-    struct order *order = request->state;
+    struct cache_args *args = request->state;
     struct sequence *sequence = NULL;
     if (check_durability(request) ||
-        orders_find_claimed(request, &body->sequence, body->tether, &sequence) ||
-        take_attachments(request, order))
+        cache_request_find_claimed(request, &body->sequence, body->tether, &sequence) ||
+        take_attachments(request, args))
         return request->error.status;
-    order->done = on_checkpoint;
-    order->context = request;
-    order->at = body->at;
+    args->done = on_checkpoint;
+    args->context = request;
+    args->at = body->at;
     return request->command == COMMAND_SAVE
-               ? cache_save(cache, sequence, order, &request->error)
-               : cache_checkpoint(cache, sequence, order, &request->error);
+               ? cache_save(cache, sequence, args, &request->error)
+               : cache_checkpoint(cache, sequence, args, &request->error);
 }
 
 static struct checkpoint_entry describe(const struct checkpoint *checkpoint)
 {
-    const struct image *image = checkpoint->image;
+    const struct snapshot *snapshot = checkpoint->snapshot;
     return (struct checkpoint_entry){
         .position = checkpoint->position,
-        .tier = tier_name(image_tier(image, TIER_DEVICE)),
+        .tier = tier_name(snapshot_tier(snapshot, TIER_DEVICE)),
         .saved = checkpoint->saved != 0,
         .declared = checkpoint->unfilled > 0,
         .has_tokens = checkpoint->tokens != NULL,
-        .attachment_bytes = (int64_t)image->attachments.bytes,
+        .attachment_bytes = (int64_t)snapshot->attachments.bytes,
     };
 }
 
 /* A checkpoint hides the earlier ones at or past its position, since no rewind would reach them. */
-static void on_listed(void *context, const struct outcome *outcome)
+static void on_listed(void *context, const struct cache_result *result)
 {
-    struct request *request = orders_take(context, outcome);
-    const struct sequence *sequence = outcome->sequence;
-    const size_t most = (size_t)sequence->checkpoint_count + DECLARATION_MOST;
+    struct request *request = cache_request_args(context, result);
+    const struct sequence *sequence = result->sequence;
+    const size_t most = (size_t)sequence->checkpoint_count + MAX_SCHEDULED_CHECKPOINTS;
     struct checkpoint_entry *entries = request_allocate(request, most * sizeof *entries);
     size_t count = 0;
     const struct checkpoint *each = NULL;
@@ -122,7 +122,7 @@ static void on_listed(void *context, const struct outcome *outcome)
         if (entries && each->whole)
             entries[count++] = describe(each);
     }
-    TAILQ_FOREACH (each, &sequence->declarations, link)
+    TAILQ_FOREACH (each, &sequence->scheduled_checkpoints, link)
         if (entries)
             entries[count++] = describe(each);
     request_conclude(request, &(struct checkpoints_reply){{entries, count, NULL}});
@@ -132,10 +132,10 @@ static recurd_status accept_checkpoints(struct request *request)
 {
     const struct cargo_request *body = request->body;
     struct sequence *sequence = NULL;
-    if (orders_find(request, body->id, body->epoch, &sequence))
+    if (cache_request_find(request, body->id, body->epoch, &sequence))
         return request->error.status;
-    return cache_open(&request->server->cache, sequence, false, &(struct order){on_listed, request},
-                      &request->error);
+    return cache_open(&request->server->cache, sequence, false,
+                      &(struct cache_args){on_listed, request}, &request->error);
 }
 
 /* The state of a get_cargo. Any may be NULL. */
@@ -167,26 +167,26 @@ static void release_delivery(struct request *request)
     free(delivery->specs);
 }
 
-static recurd_status report_buffer(struct request *request, const struct outcome *outcome,
+static recurd_status report_buffer(struct request *request, const struct cache_result *result,
                                    struct payload *payload)
 {
     const struct buffer *buffer = ((const struct delivery *)request->state)->buffer;
-    const size_t bytes = outcome->checkpoint->image->attachments.bytes;
+    const size_t bytes = result->checkpoint->snapshot->attachments.bytes;
     payload->bytes = (int64_t)bytes;
-    if (!outcome->data)
+    if (!result->data)
         return RECURD_OK;
-    free(outcome->data);
+    free(result->data);
     return error_set(&request->error, RECURD_INVALID,
                      "the attachments have %zu bytes, but the buffer has %zu", bytes,
                      buffer->memory.bytes);
 }
 
-static recurd_status pack_cargo(struct request *request, const struct outcome *outcome,
+static recurd_status pack_cargo(struct request *request, const struct cache_result *result,
                                 struct cargo *cargo)
 {
     const struct cargo_request *body = request->body;
-    const struct prompt *tokens = outcome->checkpoint->tokens;
-    const struct attachments *attached = &outcome->checkpoint->image->attachments;
+    const struct prompt *tokens = result->checkpoint->tokens;
+    const struct attachments *attached = &result->checkpoint->snapshot->attachments;
     if (tokens) {
         cargo->tokens = (struct wire_bytes){tokens->ids, tokens->count * sizeof(int32_t)};
         cargo->salt = tokens->salt[0] ? tokens->salt : NULL;
@@ -196,25 +196,25 @@ static recurd_status pack_cargo(struct request *request, const struct outcome *o
     struct delivery *delivery = request->state;
     struct attachment_spec *specs = delivery->specs = calloc(attached->count, sizeof *specs);
     if (!specs) {
-        free(outcome->data);
+        free(result->data);
         return error_set(&request->error, RECURD_NO_MEMORY, "no memory for the attachments' list");
     }
     for (size_t i = 0; i < attached->count; i++)
         specs[i] = cargo_spec(&attached->entries[i]);
     cargo->attachments = (struct wire_list){specs, attached->count, NULL};
     if (delivery->buffer)
-        return report_buffer(request, outcome, &cargo->payload);
+        return report_buffer(request, result, &cargo->payload);
     if (delivery->handover)
         return handover_give(delivery->handover, request, &cargo->payload);
-    return parcels_give(request, outcome->data, attached->bytes, &cargo->payload);
+    return parcels_give(request, result->data, attached->bytes, &cargo->payload);
 }
 
-static void on_cargo(void *context, const struct outcome *outcome)
+static void on_cargo(void *context, const struct cache_result *result)
 {
-    struct request *request = orders_take(context, outcome);
-    struct cargo_reply reply = {outcome->position};
-    if (!outcome->failure)
-        pack_cargo(request, outcome, &reply.cargo);
+    struct request *request = cache_request_args(context, result);
+    struct cargo_reply reply = {result->position};
+    if (!result->failure)
+        pack_cargo(request, result, &reply.cargo);
     request_conclude(request, &reply);
 }
 
@@ -235,12 +235,12 @@ static recurd_status accept_get_cargo(struct request *request)
 {
     const struct cargo_request *body = request->body;
     struct sequence *sequence = NULL;
-    if (orders_find(request, body->id, body->epoch, &sequence) ||
+    if (cache_request_find(request, body->id, body->epoch, &sequence) ||
         !request_allocate(request, sizeof(struct delivery)) ||
         (body->buffer && hold_buffer(request)))
         return request->error.status;
     return cache_read_cargo(&request->server->cache, sequence, !body->tokens_only,
-                            &(struct order){on_cargo, request, body->at, .room = make_room},
+                            &(struct cache_args){on_cargo, request, body->at, .room = make_room},
                             &request->error);
 }
 

@@ -167,7 +167,7 @@ static recurd_status accept_commit(struct request *request)
             return request->error.status;
         struct receipt *first = find_first(sequences[i], request->digest);
         if (first)
-            return jobs_add_repeat(&server->jobs, request, first, sequences[i], 0);
+            return layer_ops_add_repeat(&server->layer_ops, request, first, sequences[i], 0);
         layers += (size_t)sequences[i]->model->layer_count;
     }
     if (layers > LIMIT_COMMIT_LAYERS)

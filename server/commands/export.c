@@ -14,7 +14,7 @@ struct exporting {
 
     /* Each has a reference, or is NULL. */
     struct model *model;
-    struct image *image;
+    struct snapshot *snapshot;
     struct prompt *tokens;
 
     void *file;
@@ -31,10 +31,10 @@ static recurd_status encode(struct request *request, struct safetensors_entry *e
     for (int32_t layer = 0; layer < self->model->layer_count; layer++)
         positions[layer] = self->position;
     for (size_t i = 0; i < count; i++) {
-        entries[i] = self->image->attachments.entries[i];
+        entries[i] = self->snapshot->attachments.entries[i];
         entries[i].data = (const char *)self->state + self->model->slot_bytes + entries[i].offset;
     }
-    struct state_contents contents = {.image = self->state,
+    struct state_contents contents = {.snapshot = self->state,
                                       .id = body->sequence.id,
                                       .salt = tokens && tokens->salt[0] ? tokens->salt : NULL,
                                       .tokens = tokens ? tokens->ids : NULL,
@@ -53,7 +53,7 @@ static void make_file(uv_work_t *work)
 {
     struct request *request = work->data;
     struct exporting *self = request->state;
-    const size_t count = self->image ? self->image->attachments.count : 0;
+    const size_t count = self->snapshot ? self->snapshot->attachments.count : 0;
     struct safetensors_entry *entries = calloc(count + 1, sizeof *entries);
     request->error.status =
         entries ? encode(request, entries, count)
@@ -73,20 +73,20 @@ static void on_file_made(uv_work_t *work, int cancelled)
     request_conclude(request, &reply);
 }
 
-static void on_read(void *context, const struct outcome *outcome)
+static void on_read(void *context, const struct cache_result *result)
 {
-    struct request *request = orders_take(context, outcome);
+    struct request *request = cache_request_args(context, result);
     struct exporting *self = request->state;
-    const struct checkpoint *checkpoint = outcome->checkpoint;
-    if (outcome->failure) {
+    const struct checkpoint *checkpoint = result->checkpoint;
+    if (result->failure) {
         request_refuse(request);
         return;
     }
-    self->position = outcome->position;
-    self->state = outcome->data;
-    self->model = model_retain(outcome->sequence->model);
+    self->position = result->position;
+    self->state = result->data;
+    self->model = model_retain(result->sequence->model);
     if (checkpoint) {
-        self->image = image_retain(&request->server->cache, checkpoint->image);
+        self->snapshot = snapshot_retain(&request->server->cache, checkpoint->snapshot);
         self->tokens = prompt_retain(checkpoint->tokens);
     }
     self->work.data = request;
@@ -98,20 +98,20 @@ static recurd_status accept_export(struct request *request)
     const struct export_request *body = request->body;
     struct exporting *self = request_allocate(request, sizeof *self);
     struct sequence *sequence = NULL;
-    if (!self || orders_find_claimed(request, &body->sequence, body->tether, &sequence))
+    if (!self || cache_request_find_claimed(request, &body->sequence, body->tether, &sequence))
         return request->error.status;
     if (body->dtype && !dtype_parse(body->dtype, &self->dtype))
         return error_set(&request->error, RECURD_INVALID,
                          "the type \"%.64s\" is not fp32, fp16 or bf16", body->dtype);
     return cache_read_state(&request->server->cache, sequence,
-                            &(struct order){on_read, request, body->at}, &request->error);
+                            &(struct cache_args){on_read, request, body->at}, &request->error);
 }
 
 static void release(struct request *request)
 {
     const struct exporting *self = request->state;
     prompt_release(self->tokens);
-    image_release(&request->server->cache, self->image);
+    snapshot_release(&request->server->cache, self->snapshot);
     model_release(self->model);
 }
 

@@ -1,4 +1,5 @@
-/* import: libuv's pool checks the file and makes an image of it, which the cache then takes in. */
+/* import: libuv's pool checks the file and makes a snapshot of it, which the cache then takes in.
+ */
 #include "server/commands/cache_request.h"
 #include "server/server.h"
 
@@ -11,7 +12,7 @@ struct importing {
     void *bytes;
     size_t length;
     struct state_file file;
-    struct order order;
+    struct cache_args args;
 };
 
 static recurd_status take_tokens(struct importing *self, struct error *error)
@@ -26,34 +27,34 @@ static recurd_status take_tokens(struct importing *self, struct error *error)
             return error_set(error, RECURD_INVALID,
                              "it has %zu token ids, but layer %zu is at position %lld", count,
                              layer, (long long)file->positions[layer]);
-    self->order.tokens = prompt_create(entry->data, count, file->salt, error);
-    return self->order.tokens ? RECURD_OK : error->status;
+    self->args.tokens = prompt_create(entry->data, count, file->salt, error);
+    return self->args.tokens ? RECURD_OK : error->status;
 }
 
-static recurd_status make_image(struct importing *self, const struct state_slot *slot,
-                                struct error *error)
+static recurd_status make_snapshot(struct importing *self, const struct state_slot *slot,
+                                   struct error *error)
 {
     const struct model *model = self->model;
-    const struct attachments *attached = &self->order.attachments;
+    const struct attachments *attached = &self->args.attachments;
     const void *data = NULL;
     if (state_file_parse(self->bytes, self->length, &self->file, &data, error) ||
         state_file_check_slot(&self->file, slot, error) || take_tokens(self, error) ||
-        attachments_of_file(&self->file, &self->order.attachments, error))
+        attachments_of_file(&self->file, &self->args.attachments, error))
         return error->status;
-    char *image = malloc(model->slot_bytes + attached->bytes);
-    if (!image)
+    char *snapshot = malloc(model->slot_bytes + attached->bytes);
+    if (!snapshot)
         return error_set(error, RECURD_NO_MEMORY, "no memory for the state");
-    self->order.data = image;
-    self->order.positions = self->file.positions;
-    if (state_file_make_image(&self->file, data, slot, image, error))
+    self->args.data = snapshot;
+    self->args.positions = self->file.positions;
+    if (state_file_make_snapshot(&self->file, data, slot, snapshot, error))
         return error->status;
     for (int32_t layer = 0; layer < model->layer_count; layer++)
-        memcpy(image + model->layers[layer].progress_offset,
+        memcpy(snapshot + model->layers[layer].progress_offset,
                &(struct advance_progress){self->file.positions[layer]},
                sizeof(struct advance_progress));
     for (const struct safetensors_entry *entry = attached->entries;
          entry < attached->entries + attached->count; entry++)
-        memcpy(image + model->slot_bytes + entry->offset, entry->data, entry->bytes);
+        memcpy(snapshot + model->slot_bytes + entry->offset, entry->data, entry->bytes);
     return RECURD_OK;
 }
 
@@ -64,7 +65,7 @@ static void read_file(uv_work_t *work)
     struct error *error = &request->error;
     struct state_slot slot;
     const bool failed = model_describe_slot(self->model, NULL, NULL, &slot, error) ||
-                        make_image(self, &slot, error);
+                        make_snapshot(self, &slot, error);
     error->status = failed ? error_wrap(error, "cannot import the file") : RECURD_OK;
     free((void *)slot.layers);
     free(self->bytes);
@@ -78,15 +79,15 @@ static recurd_status start(struct request *request)
     struct importing *self = request->state;
     struct cache *cache = &request->server->cache;
     const bool created = body->replaces == 0;
-    struct sequence *sequence = orders_repeated(request, body->id);
+    struct sequence *sequence = cache_request_repeated(request, body->id);
     if (sequence)
-        return orders_answer_again(request, sequence);
-    if (orders_find_replaced(request, self->model, body->id, body->replaces, &sequence) ||
+        return cache_request_answer_again(request, sequence);
+    if (cache_request_find_replaced(request, self->model, body->id, body->replaces, &sequence) ||
         request_issue_receipt(request) ||
         (created && cache_create(cache, self->model, body->id, &sequence, &request->error)) ||
-        cache_import(cache, sequence, created, &self->order, &request->error))
+        cache_import(cache, sequence, created, &self->args, &request->error))
         return request->error.status;
-    return orders_keep_receipt(request, sequence);
+    return cache_request_keep_receipt(request, sequence);
 }
 
 static void on_file_read(uv_work_t *work, int cancelled)
@@ -106,17 +107,17 @@ static recurd_status accept_import(struct request *request)
 {
     const struct import_request *body = request->body;
     struct model *model = NULL;
-    struct sequence *sequence = orders_repeated(request, body->id);
+    struct sequence *sequence = cache_request_repeated(request, body->id);
     if (sequence)
-        return orders_answer_again(request, sequence);
+        return cache_request_answer_again(request, sequence);
     struct importing *self = request_allocate(request, sizeof *self);
-    if (!self || orders_find_model(request, body->model, body->revision, &model) ||
-        orders_find_replaced(request, model, body->id, body->replaces, &sequence) ||
+    if (!self || cache_request_find_model(request, body->model, body->revision, &model) ||
+        cache_request_find_replaced(request, model, body->id, body->replaces, &sequence) ||
         parcels_take(request, &body->file, &self->bytes, &self->length))
         return request->error.status;
     self->model = model;
     model->requests++;
-    self->order = (struct order){orders_answer_epoch, request};
+    self->args = (struct cache_args){cache_request_answer_epoch, request};
     self->work.data = request;
     uv_queue_work(&request->server->loop, &self->work, read_file, on_file_read);
     return RECURD_OK;
@@ -127,9 +128,9 @@ static void release(struct request *request)
     struct importing *self = request->state;
     if (self->model)
         self->model->requests--;
-    prompt_release(self->order.tokens);
-    free((void *)self->order.attachments.entries);
-    free((void *)self->order.data);
+    prompt_release(self->args.tokens);
+    free((void *)self->args.attachments.entries);
+    free((void *)self->args.data);
     state_file_close(&self->file);
 }
 

@@ -6,77 +6,78 @@
 #include <inttypes.h>
 #include <stdlib.h>
 
-recurd_status jobs_init(struct jobs *jobs, uv_loop_t *loop, struct device *device,
-                        struct cache *cache, struct error *error)
+recurd_status layer_ops_init(struct layer_ops *layer_ops, uv_loop_t *loop, struct device *device,
+                             struct cache *cache, struct error *error)
 {
-    *jobs = (struct jobs){.cache = cache};
-    TAILQ_INIT(&jobs->waiting);
-    if (transfer_init(&jobs->transfer, device, &cache->pool, error))
+    *layer_ops = (struct layer_ops){.cache = cache};
+    TAILQ_INIT(&layer_ops->waiting);
+    if (transfer_init(&layer_ops->transfer, device, &cache->pool, error))
         return error->status;
-    return worker_start(&jobs->worker, loop, error);
+    return worker_start(&layer_ops->worker, loop, error);
 }
 
-void jobs_destroy(struct jobs *jobs)
+void layer_ops_destroy(struct layer_ops *layer_ops)
 {
-    worker_stop(&jobs->worker);
-    transfer_destroy(&jobs->transfer);
+    worker_stop(&layer_ops->worker);
+    transfer_destroy(&layer_ops->transfer);
 }
 
 static int32_t ticket_count(const struct sequence *sequence, int32_t layer)
 {
     if (!sequence)
         return 0;
-    return layer == JOB_EVERY_LAYER ? sequence->model->layer_count : 1;
+    return layer == EVERY_LAYER ? sequence->model->layer_count : 1;
 }
 
-static int32_t ticket_layer(const struct job *job, int32_t ticket)
+static int32_t ticket_layer(const struct layer_op *op, int32_t ticket)
 {
-    return job->layer == JOB_EVERY_LAYER ? ticket : job->layer;
+    return op->layer == EVERY_LAYER ? ticket : op->layer;
 }
 
-struct job *jobs_add(struct jobs *jobs, struct request *request, struct sequence *sequence,
-                     int32_t layer)
+struct layer_op *layer_ops_add(struct layer_ops *layer_ops, struct request *request,
+                               struct sequence *sequence, int32_t layer)
 {
     const int32_t tickets = ticket_count(sequence, layer);
-    struct job *job = calloc(1, sizeof *job + (size_t)tickets * sizeof job->tickets[0]);
-    if (!job) {
+    struct layer_op *op = calloc(1, sizeof *op + (size_t)tickets * sizeof op->tickets[0]);
+    if (!op) {
         error_set(&request->error, RECURD_NO_MEMORY, "no memory to queue the request");
         return NULL;
     }
-    job->request = request;
-    job->sequence = sequence;
-    job->layer = layer;
+    op->request = request;
+    op->sequence = sequence;
+    op->layer = layer;
     for (int32_t i = 0; i < tickets; i++)
-        job->tickets[i] = sequence_take_ticket(sequence, ticket_layer(job, i));
-    TAILQ_INSERT_TAIL(&jobs->waiting, job, link);
-    return job;
+        op->tickets[i] = sequence_take_ticket(sequence, ticket_layer(op, i));
+    TAILQ_INSERT_TAIL(&layer_ops->waiting, op, link);
+    return op;
 }
 
-bool jobs_add_chore(struct jobs *jobs, job_work_fn *work, void *subject)
+bool layer_ops_add_chore(struct layer_ops *layer_ops, layer_op_work_fn *work, void *subject)
 {
-    struct job *job = calloc(1, sizeof *job);
-    if (!job)
+    struct layer_op *op = calloc(1, sizeof *op);
+    if (!op)
         return false;
-    job->work = work;
-    job->subject = subject;
-    TAILQ_INSERT_TAIL(&jobs->waiting, job, link);
+    op->work = work;
+    op->subject = subject;
+    TAILQ_INSERT_TAIL(&layer_ops->waiting, op, link);
     return true;
 }
 
-static void finish_repeat(struct job *job)
+static void finish_repeat(struct layer_op *op)
 {
-    request_answer_again(job->request, job->awaited);
-    receipt_release(job->awaited);
+    request_answer_again(op->request, op->awaited);
+    receipt_release(op->awaited);
 }
 
-recurd_status jobs_add_repeat(struct jobs *jobs, struct request *request, struct receipt *receipt,
-                              const struct sequence *sequence, int32_t layer)
+recurd_status layer_ops_add_repeat(struct layer_ops *layer_ops, struct request *request,
+                                   struct receipt *receipt, const struct sequence *sequence,
+                                   int32_t layer)
 {
-    struct job *job = jobs_add(jobs, request, NULL, layer);
-    if (!job)
+    struct layer_op *op = layer_ops_add(layer_ops, request, NULL, layer);
+    if (!op)
         return request->error.status;
-    job->awaited = receipt_retain(receipt);
-    job->finish = finish_repeat;
+    op->awaited = receipt_retain(receipt);
+    op->finish = finish_repeat;
     error_set(&request->error, RECURD_ALREADY_APPLIED,
               "the request was applied already, and its reply is no longer kept; layer %d of "
               "sequence \"%.128s\" is at position %" PRId64,
@@ -84,64 +85,64 @@ recurd_status jobs_add_repeat(struct jobs *jobs, struct request *request, struct
     return RECURD_OK;
 }
 
-static bool is_ready(const struct job *job)
+static bool is_ready(const struct layer_op *op)
 {
-    for (int32_t i = ticket_count(job->sequence, job->layer) - 1; i >= 0; i--)
-        if (!sequence_is_serving(job->sequence, ticket_layer(job, i), job->tickets[i]))
+    for (int32_t i = ticket_count(op->sequence, op->layer) - 1; i >= 0; i--)
+        if (!sequence_is_serving(op->sequence, ticket_layer(op, i), op->tickets[i]))
             return false;
-    return !job->awaited || job->awaited->answered;
+    return !op->awaited || op->awaited->answered;
 }
 
-static bool awaits_slot(struct jobs *jobs, struct job *job)
+static bool awaits_slot(struct layer_ops *layer_ops, struct layer_op *op)
 {
     recurd_status status = RECURD_OK;
-    const int32_t layers = job->needs_slot ? ticket_count(job->sequence, job->layer) : 0;
+    const int32_t layers = op->needs_slot ? ticket_count(op->sequence, op->layer) : 0;
     for (int32_t i = 0; i < layers && status == RECURD_OK; i++)
-        status =
-            residence_ready(jobs->cache, job->sequence, ticket_layer(job, i), &job->request->error);
-    job->halted = status != RECURD_OK && status != CACHE_WAIT;
+        status = residency_ready(layer_ops->cache, op->sequence, ticket_layer(op, i),
+                                 &op->request->error);
+    op->halted = status != RECURD_OK && status != CACHE_WAIT;
     return status == CACHE_WAIT;
 }
 
-static void finish(struct jobs *jobs, struct job *job)
+static void finish(struct layer_ops *layer_ops, struct layer_op *op)
 {
-    const int32_t tickets = ticket_count(job->sequence, job->layer);
-    if (job->finish)
-        job->finish(job);
+    const int32_t tickets = ticket_count(op->sequence, op->layer);
+    if (op->finish)
+        op->finish(op);
     for (int32_t i = 0; i < tickets; i++)
-        cache_return_ticket(jobs->cache, job->sequence, ticket_layer(job, i));
-    free(job);
+        cache_return_ticket(layer_ops->cache, op->sequence, ticket_layer(op, i));
+    free(op);
 }
 
 static void work(void *context)
 {
-    struct jobs *jobs = context;
-    struct job *job = jobs->working;
-    const recurd_status status = job->work(job, &jobs->transfer);
-    if (job->request)
-        job->request->error.status = status;
+    struct layer_ops *layer_ops = context;
+    struct layer_op *op = layer_ops->working;
+    const recurd_status status = op->work(op, &layer_ops->transfer);
+    if (op->request)
+        op->request->error.status = status;
 }
 
 static void on_worked(void *context)
 {
-    struct jobs *jobs = context;
-    finish(jobs, jobs->working);
+    struct layer_ops *layer_ops = context;
+    finish(layer_ops, layer_ops->working);
 }
 
-bool jobs_pump(struct jobs *jobs)
+bool layer_ops_pump(struct layer_ops *layer_ops)
 {
     bool finished = false;
-    for (struct job *job = TAILQ_FIRST(&jobs->waiting), *next; job; job = next) {
-        next = TAILQ_NEXT(job, link);
-        if ((job->work && worker_is_busy(&jobs->worker)) || !is_ready(job) ||
-            awaits_slot(jobs, job))
+    for (struct layer_op *op = TAILQ_FIRST(&layer_ops->waiting), *next; op; op = next) {
+        next = TAILQ_NEXT(op, link);
+        if ((op->work && worker_is_busy(&layer_ops->worker)) || !is_ready(op) ||
+            awaits_slot(layer_ops, op))
             continue;
-        TAILQ_REMOVE(&jobs->waiting, job, link);
-        if (job->work && !job->halted) {
-            jobs->working = job;
-            worker_run(&jobs->worker, work, on_worked, jobs);
+        TAILQ_REMOVE(&layer_ops->waiting, op, link);
+        if (op->work && !op->halted) {
+            layer_ops->working = op;
+            worker_run(&layer_ops->worker, work, on_worked, layer_ops);
         } else {
-            finish(jobs, job);
+            finish(layer_ops, op);
             finished = true;
         }
     }

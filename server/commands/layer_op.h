@@ -9,29 +9,30 @@
 #include "cache/memory/transfer.h"
 #include "server/sched/worker.h"
 
-struct job;
+struct layer_op;
 struct request;
 
-typedef recurd_status job_work_fn(struct job *job, struct transfer *transfer);
+typedef recurd_status layer_op_work_fn(struct layer_op *op, struct transfer *transfer);
 
 enum {
-    JOB_EVERY_LAYER = -1
+    EVERY_LAYER = -1
 };
 
-struct job {
-    TAILQ_ENTRY(job) link;
+struct layer_op {
+    TAILQ_ENTRY(layer_op) link;
     struct request *request;   /* NULL for a chore */
-    struct sequence *sequence; /* NULL if the job needs no turn */
+    struct sequence *sequence; /* NULL if the operation needs no turn */
     int32_t layer;
 
     bool needs_slot; /* the sequence is brought in first */
     bool halted;     /* that failed, with the request's error, and so `work` did not run */
 
-    /* NULL, or runs on the worker once it is the job's turn. A failure fills the request's error.
+    /* NULL, or runs on the worker once it is the operation's turn. A failure fills the request's
+     * error.
      */
-    job_work_fn *work;
-    /* Runs on the loop, still in the job's turn, and answers the request. */
-    void (*finish)(struct job *job);
+    layer_op_work_fn *work;
+    /* Runs on the loop, still in the operation's turn, and answers the request. */
+    void (*finish)(struct layer_op *op);
 
     void *subject;           /* of a chore */
     int64_t position;        /* for `work` to hand to `finish` */
@@ -39,37 +40,39 @@ struct job {
     uint64_t tickets[];
 };
 
-struct jobs {
-    TAILQ_HEAD(, job) waiting;
-    struct job *working;
+struct layer_ops {
+    TAILQ_HEAD(, layer_op) waiting;
+    struct layer_op *working;
     struct cache *cache;
     struct transfer transfer;
     struct worker worker;
 };
 
-/* The jobs must be destroyed even if this fails. */
-recurd_status jobs_init(struct jobs *jobs, uv_loop_t *loop, struct device *device,
-                        struct cache *cache, struct error *error);
-void jobs_destroy(struct jobs *jobs);
+/* The operations must be destroyed even if this fails. */
+recurd_status layer_ops_init(struct layer_ops *layer_ops, uv_loop_t *loop, struct device *device,
+                             struct cache *cache, struct error *error);
+void layer_ops_destroy(struct layer_ops *layer_ops);
 
-/* Takes the tickets, and queues a job for the caller to complete. NULL, with the request's error.
+/* Takes the tickets, and queues an operation for the caller to complete. NULL, with the request's
+ * error.
  */
-struct job *jobs_add(struct jobs *jobs, struct request *request, struct sequence *sequence,
-                     int32_t layer);
+struct layer_op *layer_ops_add(struct layer_ops *layer_ops, struct request *request,
+                               struct sequence *sequence, int32_t layer);
 
 /* Queues the answer to a request that repeats the one that made `receipt`. */
-recurd_status jobs_add_repeat(struct jobs *jobs, struct request *request, struct receipt *receipt,
-                              const struct sequence *sequence, int32_t layer);
+recurd_status layer_ops_add_repeat(struct layer_ops *layer_ops, struct request *request,
+                                   struct receipt *receipt, const struct sequence *sequence,
+                                   int32_t layer);
 
 /* Queues work that no request waits for. Returns false if there is no memory. */
-bool jobs_add_chore(struct jobs *jobs, job_work_fn *work, void *subject);
+bool layer_ops_add_chore(struct layer_ops *layer_ops, layer_op_work_fn *work, void *subject);
 
-static inline bool jobs_are_idle(const struct jobs *jobs)
+static inline bool layer_ops_are_idle(const struct layer_ops *layer_ops)
 {
-    return TAILQ_EMPTY(&jobs->waiting) && !worker_is_busy(&jobs->worker);
+    return TAILQ_EMPTY(&layer_ops->waiting) && !worker_is_busy(&layer_ops->worker);
 }
 
 /* Starts or finishes what can be. Returns whether anything finished. */
-bool jobs_pump(struct jobs *jobs);
+bool layer_ops_pump(struct layer_ops *layer_ops);
 
 #endif

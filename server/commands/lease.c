@@ -4,11 +4,11 @@
 #include "server/request/request.h"
 #include "server/server.h"
 
-static struct lease_reply describe(const struct job *job)
+static struct lease_reply describe(const struct layer_op *op)
 {
-    const struct slot *slot = &job->sequence->slot;
+    const struct slot *slot = &op->sequence->slot;
     return (struct lease_reply){slot->index, (int64_t)slot->extent.offset,
-                                (int64_t)slot->extent.bytes, survey_standings(job)};
+                                (int64_t)slot->extent.bytes, sequence_status_standings(op)};
 }
 
 static bool is_held_by(const struct sequence *sequence, uint64_t holder)
@@ -35,29 +35,29 @@ static recurd_status find_target(struct request *request, struct sequence **sequ
 }
 
 /* The work that came before may have poisoned the sequence, and the caller may have gone. */
-static recurd_status check_grant(const struct job *job, struct error *error)
+static recurd_status check_grant(const struct layer_op *op, struct error *error)
 {
-    const struct sequence *sequence = job->sequence;
-    if (job->halted || !tethers_find(&job->request->server->tethers, sequence->lease.holder, error))
+    const struct sequence *sequence = op->sequence;
+    if (op->halted || !tethers_find(&op->request->server->tethers, sequence->lease.holder, error))
         return error->status;
     return sequence_check_sound(sequence, error);
 }
 
-static void finish_grant(struct job *job)
+static void finish_grant(struct layer_op *op)
 {
-    struct request *request = job->request;
-    if (check_grant(job, &request->error))
-        lease_cancel(&request->server->cache, job->sequence);
+    struct request *request = op->request;
+    if (check_grant(op, &request->error))
+        lease_cancel(&request->server->cache, op->sequence);
     else
-        lease_grant(&request->server->cache, job->sequence);
-    const struct lease_reply reply = describe(job);
+        lease_grant(&request->server->cache, op->sequence);
+    const struct lease_reply reply = describe(op);
     request_conclude(request, &reply);
 }
 
-static void finish_unchanged(struct job *job)
+static void finish_unchanged(struct layer_op *op)
 {
-    const struct lease_reply reply = describe(job);
-    request_conclude(job->request, &reply);
+    const struct lease_reply reply = describe(op);
+    request_conclude(op->request, &reply);
 }
 
 static recurd_status check_free(struct request *request, const struct sequence *sequence)
@@ -80,23 +80,24 @@ static recurd_status accept_lease(struct request *request)
     const bool again = is_held_by(sequence, target->tether);
     if (!again && check_free(request, sequence))
         return request->error.status;
-    struct job *job = survey_add(request, sequence, again ? finish_unchanged : finish_grant);
-    if (!job)
+    struct layer_op *op =
+        sequence_status_add(request, sequence, again ? finish_unchanged : finish_grant);
+    if (!op)
         return request->error.status;
-    job->needs_slot = !again;
+    op->needs_slot = !again;
     if (!again)
         lease_ask(&request->server->cache, sequence, target->tether);
     return RECURD_OK;
 }
 
 /* The lease ends whatever the reply's status. */
-static void finish_return(struct job *job)
+static void finish_return(struct layer_op *op)
 {
-    struct request *request = job->request;
-    lease_end(&request->server->cache, job->sequence, survey_progress(job));
+    struct request *request = op->request;
+    lease_end(&request->server->cache, op->sequence, sequence_status_progress(op));
     if (request->error.status == RECURD_OK)
-        sequence_check_sound(job->sequence, &request->error);
-    const struct lease_reply reply = describe(job);
+        sequence_check_sound(op->sequence, &request->error);
+    const struct lease_reply reply = describe(op);
     request_answer(request, &reply);
 }
 
@@ -107,7 +108,7 @@ static recurd_status accept_end_lease(struct request *request)
     if (find_target(request, &sequence))
         return request->error.status;
     const bool held = is_held_by(sequence, target->tether);
-    if (!survey_add(request, sequence, held ? finish_return : finish_unchanged))
+    if (!sequence_status_add(request, sequence, held ? finish_return : finish_unchanged))
         return request->error.status;
     if (held)
         sequence->lease.phase = LEASE_RETURNED;

@@ -59,10 +59,10 @@ static recurd_status fill_page(struct request *request)
     return RECURD_OK;
 }
 
-static recurd_status read_slots(struct job *job, struct transfer *transfer)
+static recurd_status read_slots(struct layer_op *op, struct transfer *transfer)
 {
-    struct page *page = job->request->state;
-    struct error *error = &job->request->error;
+    struct page *page = op->request->state;
+    struct error *error = &op->request->error;
     page->progress = calloc(page->layer_count, sizeof *page->progress);
     if (!page->progress)
         return error_set(error, RECURD_NO_MEMORY, "no memory for the positions");
@@ -87,9 +87,9 @@ static void observe(struct cache *cache, const struct page *page)
 }
 
 /* Sequences may have come and gone meanwhile, so the page is filled anew. */
-static void finish_list(struct job *job)
+static void finish_list(struct layer_op *op)
 {
-    struct request *request = job->request;
+    struct request *request = op->request;
     const struct page *page = request->state;
     if (request->error.status == RECURD_OK) {
         observe(&request->server->cache, page);
@@ -105,11 +105,11 @@ static recurd_status accept_list(struct request *request)
         return request->error.status;
     if (page->reading_count == 0)
         return request_answer(request, &page->reply);
-    struct job *job = jobs_add(&request->server->jobs, request, NULL, 0);
-    if (!job)
+    struct layer_op *op = layer_ops_add(&request->server->layer_ops, request, NULL, 0);
+    if (!op)
         return request->error.status;
-    job->work = read_slots;
-    job->finish = finish_list;
+    op->work = read_slots;
+    op->finish = finish_list;
     return RECURD_OK;
 }
 

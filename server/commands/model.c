@@ -5,10 +5,10 @@
 #include "server/server.h"
 
 /* A model works without its file, and its first save tries again. */
-static void on_stored(void *context, const struct outcome *outcome)
+static void on_stored(void *context, const struct cache_result *result)
 {
-    if (outcome->failure)
-        log_line(LOG_LEVEL_WARNING, "a model has no file yet: %s", outcome->failure->message);
+    if (result->failure)
+        log_line(LOG_LEVEL_WARNING, "a model has no file yet: %s", result->failure->message);
     request_answer(context, NULL);
 }
 
@@ -21,16 +21,17 @@ static recurd_status accept_define(struct request *request)
     struct cache *cache = &request->server->cache;
     if (cache_define(cache, model, &model, &request->error))
         return request->error.status;
-    if (!cache->folder.present || model_file_is_stored(model))
+    if (!cache->state_dir.present || model_file_is_stored(model))
         return request_answer(request, NULL);
-    return cache_store_model(cache, model, &(struct order){on_stored, request}, &request->error);
+    return cache_store_model(cache, model, &(struct cache_args){on_stored, request},
+                             &request->error);
 }
 
 static recurd_status accept_describe(struct request *request)
 {
     const struct model_request *named = request->body;
     struct model *model = NULL;
-    if (orders_find_model(request, named->model, NULL, &model))
+    if (cache_request_find_model(request, named->model, NULL, &model))
         return request->error.status;
 
     const size_t count = (size_t)model->layer_count;
@@ -48,10 +49,10 @@ static recurd_status accept_undefine(struct request *request)
 {
     const struct model_request *named = request->body;
     struct model *model = NULL;
-    if (orders_find_model(request, named->model, NULL, &model))
+    if (cache_request_find_model(request, named->model, NULL, &model))
         return request->error.status;
-    return cache_undefine(&request->server->cache, model, &(struct order){orders_answer, request},
-                          &request->error);
+    return cache_undefine(&request->server->cache, model,
+                          &(struct cache_args){cache_request_answer, request}, &request->error);
 }
 
 const struct handler handle_define = {.accept = accept_define};

@@ -6,21 +6,21 @@
 #include <string.h>
 
 enum {
-    CREATED = -1 /* as a job's position, in place of the tier where the sequence lay */
+    CREATED = -1 /* as an operation's position, in place of the tier where the sequence lay */
 };
 
 /* Work that was halted does not concern it, unless that was its creation or the check of its file.
  */
-static void finish_open(struct job *job)
+static void finish_open(struct layer_op *op)
 {
-    struct request *request = job->request;
-    struct sequence *sequence = job->sequence;
+    struct request *request = op->request;
+    struct sequence *sequence = op->sequence;
     if (sequence->deleted || cache_needs_opening(sequence))
         sequence_check_halt(sequence, &request->error);
-    const bool lay = job->position != CREATED && job->position != TIER_NONE;
-    const char *tier = lay ? tier_name((enum tier)job->position) : NULL;
-    const struct open_reply reply = {sequence->epoch, job->position == CREATED,
-                                     survey_standings(job),
+    const bool lay = op->position != CREATED && op->position != TIER_NONE;
+    const char *tier = lay ? tier_name((enum tier)op->position) : NULL;
+    const struct open_reply reply = {sequence->epoch, op->position == CREATED,
+                                     sequence_status_standings(op),
                                      request->found_in_store ? "store" : tier};
     cache_touch(&request->server->cache, sequence);
     request_conclude(request, &reply);
@@ -52,7 +52,7 @@ static recurd_status accept_open(struct request *request)
     struct error *error = &request->error;
     struct model *model = NULL;
     struct sequence *sequence = NULL;
-    if (orders_find_model(request, open->model, open->revision, &model) ||
+    if (cache_request_find_model(request, open->model, open->revision, &model) ||
         find_to_open(cache, open, model, &sequence, error))
         return error->status;
 
@@ -61,13 +61,13 @@ static recurd_status accept_open(struct request *request)
         ((create || cache_needs_opening(sequence)) &&
          cache_open(cache, sequence, create, NULL, error)))
         return error->status;
-    struct job *job = survey_add(request, sequence, finish_open);
-    if (!job) {
+    struct layer_op *op = sequence_status_add(request, sequence, finish_open);
+    if (!op) {
         if (create)
             cache_delete(cache, sequence);
         return error->status;
     }
-    job->position = create ? CREATED : (int64_t)sequence_tier(sequence);
+    op->position = create ? CREATED : (int64_t)sequence_tier(sequence);
     return RECURD_OK;
 }
 
@@ -76,14 +76,14 @@ static recurd_status accept_delete(struct request *request)
 {
     const struct delete_request *target = request->body;
     struct sequence *sequence = NULL;
-    if (orders_find(request, target->id, target->epoch, &sequence)) {
+    if (cache_request_find(request, target->id, target->epoch, &sequence)) {
         if (request->error.status != RECURD_NOT_FOUND || !request->found_in_store)
             return request->error.status;
         request->error.status = RECURD_OK;
         return request_answer(request, NULL);
     }
-    return cache_remove(&request->server->cache, sequence, &(struct order){orders_answer, request},
-                        &request->error);
+    return cache_remove(&request->server->cache, sequence,
+                        &(struct cache_args){cache_request_answer, request}, &request->error);
 }
 
 const struct handler handle_open = {.fetch = store_before_open, .accept = accept_open};

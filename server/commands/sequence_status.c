@@ -5,43 +5,44 @@
 #include "server/server.h"
 
 /* The request's state is each layer's progress, and then each layer's standing. */
-static recurd_status read_progress(struct job *job, struct transfer *transfer)
+static recurd_status read_progress(struct layer_op *op, struct transfer *transfer)
 {
-    return transfer_read_progress(transfer, &job->sequence->slot, job->sequence->model->layer_count,
-                                  job->request->state, &job->request->error);
+    return transfer_read_progress(transfer, &op->sequence->slot, op->sequence->model->layer_count,
+                                  op->request->state, &op->request->error);
 }
 
-struct job *survey_add(struct request *request, struct sequence *sequence,
-                       void (*finish)(struct job *job))
+struct layer_op *sequence_status_add(struct request *request, struct sequence *sequence,
+                                     void (*finish)(struct layer_op *op))
 {
     const size_t layer_bytes = sizeof(struct advance_progress) + sizeof(struct standing);
     if (!request_allocate(request, (size_t)sequence->model->layer_count * layer_bytes))
         return NULL;
-    struct job *job = jobs_add(&request->server->jobs, request, sequence, JOB_EVERY_LAYER);
-    if (job) {
-        job->work = sequence->lease.phase == LEASE_HELD ? read_progress : NULL;
-        job->finish = finish;
+    struct layer_op *op =
+        layer_ops_add(&request->server->layer_ops, request, sequence, EVERY_LAYER);
+    if (op) {
+        op->work = sequence->lease.phase == LEASE_HELD ? read_progress : NULL;
+        op->finish = finish;
     }
-    return job;
+    return op;
 }
 
-static bool has_read(const struct job *job)
+static bool has_read(const struct layer_op *op)
 {
-    return job->work == read_progress && job->request->error.status == RECURD_OK;
+    return op->work == read_progress && op->request->error.status == RECURD_OK;
 }
 
-const struct advance_progress *survey_progress(const struct job *job)
+const struct advance_progress *sequence_status_progress(const struct layer_op *op)
 {
-    return has_read(job) ? job->request->state : NULL;
+    return has_read(op) ? op->request->state : NULL;
 }
 
-struct wire_list survey_standings(const struct job *job)
+struct wire_list sequence_status_standings(const struct layer_op *op)
 {
-    struct sequence *sequence = job->sequence;
+    struct sequence *sequence = op->sequence;
     const int32_t count = sequence->model->layer_count;
-    struct advance_progress *progress = job->request->state;
+    struct advance_progress *progress = op->request->state;
     struct standing *layers = (struct standing *)(progress + count);
-    if (has_read(job) && sequence->lease.phase == LEASE_HELD)
+    if (has_read(op) && sequence->lease.phase == LEASE_HELD)
         lease_observe(sequence, progress);
     for (int32_t layer = 0; layer < count; layer++)
         layers[layer] = sequence_standing(sequence, layer);

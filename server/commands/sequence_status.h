@@ -7,14 +7,14 @@
 
 #include "server/commands/layer_op.h"
 
-/* Queues a job on every layer, which reads the progress if the sequence is leased by now. */
-struct job *survey_add(struct request *request, struct sequence *sequence,
-                       void (*finish)(struct job *job));
+/* Queues an operation on every layer, which reads the progress if the sequence is leased by now. */
+struct layer_op *sequence_status_add(struct request *request, struct sequence *sequence,
+                                     void (*finish)(struct layer_op *op));
 
 /* For `finish`: what was read, or NULL if nothing was. */
-const struct advance_progress *survey_progress(const struct job *job);
+const struct advance_progress *sequence_status_progress(const struct layer_op *op);
 
 /* For `finish`: where each layer stands, after taking in what was read under a lease that lasts. */
-struct wire_list survey_standings(const struct job *job);
+struct wire_list sequence_status_standings(const struct layer_op *op);
 
 #endif

@@ -1,6 +1,6 @@
 /*
- * get_state and set_state. Their work runs on the worker while the job holds the layer's ticket, so
- * it may read that layer's position and whether it is poisoned.
+ * get_state and set_state. Their work runs on the worker while the operation holds the layer's
+ * ticket, so it may read that layer's position and whether it is poisoned.
  */
 #include "cache/engine/residency.h"
 #include "protocol/base/size.h"
@@ -13,58 +13,57 @@
 static recurd_status find_layer(struct request *request, const char *id, uint64_t epoch,
                                 int32_t layer, struct sequence **sequence)
 {
-    if (orders_find(request, id, epoch, sequence) ||
+    if (cache_request_find(request, id, epoch, sequence) ||
         budget_check_reach(&request->server->cache, *sequence, &request->error) ||
         model_check_layer((*sequence)->model, layer, &request->error))
         return request->error.status;
     return RECURD_OK;
 }
 
-/* It has been checked by the time that a job asks. */
-static struct layer_part part_of(const struct job *job, const char *name, bool v_first)
+/* It has been checked by the time that an operation asks. */
+static struct layer_part part_of(const struct layer_op *op, const char *name, bool v_first)
 {
     struct layer_part part;
     struct error none;
-    command_layer_part(&job->sequence->model->layers[job->layer].shape, name, v_first, &part,
-                       &none);
+    command_layer_part(&op->sequence->model->layers[op->layer].shape, name, v_first, &part, &none);
     return part;
 }
 
-static struct get_state_reply describe_state(const struct job *job)
+static struct get_state_reply describe_state(const struct layer_op *op)
 {
-    const struct get_state_request *get = job->request->body;
-    return (struct get_state_reply){part_of(job, get->part, get->state_v_first).shape,
-                                    job->position, job->sequence->layers[job->layer].changes};
+    const struct get_state_request *get = op->request->body;
+    return (struct get_state_reply){part_of(op, get->part, get->state_v_first).shape, op->position,
+                                    op->sequence->layers[op->layer].changes};
 }
 
-static recurd_status read_state(struct job *job, struct transfer *transfer)
+static recurd_status read_state(struct layer_op *op, struct transfer *transfer)
 {
-    struct request *request = job->request;
+    struct request *request = op->request;
     const struct get_state_request *get = request->body;
-    const struct sequence *sequence = job->sequence;
-    if (sequence->layers[job->layer].fault == RECURD_LOST)
-        return sequence_check_layer_sound(sequence, job->layer, &request->error);
-    if (sequence->layers[job->layer].fault)
+    const struct sequence *sequence = op->sequence;
+    if (sequence->layers[op->layer].fault == RECURD_LOST)
+        return sequence_check_layer_sound(sequence, op->layer, &request->error);
+    if (sequence->layers[op->layer].fault)
         return error_set(&request->error, RECURD_POISONED,
                          "layer %d of sequence \"%.128s\" is poisoned, and has no state to give",
-                         job->layer, sequence->id);
+                         op->layer, sequence->id);
 
-    const struct get_state_reply reply = describe_state(job);
+    const struct get_state_reply reply = describe_state(op);
     void *state = NULL;
-    if (request_make_reply(request, &reply, sizeof job->position, &state))
+    if (request_make_reply(request, &reply, sizeof op->position, &state))
         return request->error.status;
-    const struct layer_part part = part_of(job, get->part, get->state_v_first);
-    return transfer_read(transfer, sequence, job->layer, &part, state, &job->position,
+    const struct layer_part part = part_of(op, get->part, get->state_v_first);
+    return transfer_read(transfer, sequence, op->layer, &part, state, &op->position,
                          &request->error);
 }
 
-static void finish_get(struct job *job)
+static void finish_get(struct layer_op *op)
 {
-    const struct get_state_reply reply = describe_state(job);
-    if (job->request->error.status == RECURD_POISONED)
-        sequence_set_fault(job->sequence, job->layer, RECURD_POISONED);
-    cache_touch(&job->request->server->cache, job->sequence);
-    request_conclude(job->request, &reply);
+    const struct get_state_reply reply = describe_state(op);
+    if (op->request->error.status == RECURD_POISONED)
+        sequence_set_fault(op->sequence, op->layer, RECURD_POISONED);
+    cache_touch(&op->request->server->cache, op->sequence);
+    request_conclude(op->request, &reply);
 }
 
 static recurd_status accept_get(struct request *request)
@@ -84,12 +83,12 @@ static recurd_status accept_get(struct request *request)
                          "the state takes %s, but a message at most %s; raise --max-message-size",
                          size_text(tensor_bytes(&state)).text, size_text(max_bytes).text);
 
-    struct job *job = jobs_add(&request->server->jobs, request, sequence, get->layer);
-    if (!job)
+    struct layer_op *op = layer_ops_add(&request->server->layer_ops, request, sequence, get->layer);
+    if (!op)
         return request->error.status;
-    job->needs_slot = true;
-    job->work = read_state;
-    job->finish = finish_get;
+    op->needs_slot = true;
+    op->work = read_state;
+    op->finish = finish_get;
     return RECURD_OK;
 }
 
@@ -118,31 +117,31 @@ static recurd_status prepare_set(struct request *request)
     return tensor_check_finite(&set->state, set->part ? set->part : "state", &request->error);
 }
 
-static recurd_status write_state(struct job *job, struct transfer *transfer)
+static recurd_status write_state(struct layer_op *op, struct transfer *transfer)
 {
-    const struct set_state_request *set = job->request->body;
-    job->position =
-        set->position.present ? set->position.value : job->sequence->layers[job->layer].position;
-    const struct layer_part part = part_of(job, set->part, set->state_v_first);
-    return transfer_write(transfer, job->sequence, job->layer, &part, &set->state, job->position,
-                          &job->request->error);
+    const struct set_state_request *set = op->request->body;
+    op->position =
+        set->position.present ? set->position.value : op->sequence->layers[op->layer].position;
+    const struct layer_part part = part_of(op, set->part, set->state_v_first);
+    return transfer_write(transfer, op->sequence, op->layer, &part, &set->state, op->position,
+                          &op->request->error);
 }
 
-static void finish_set(struct job *job)
+static void finish_set(struct layer_op *op)
 {
-    const struct set_state_request *set = job->request->body;
-    struct sequence_layer *layer = &job->sequence->layers[job->layer];
-    const bool failed = job->request->error.status != RECURD_OK;
+    const struct set_state_request *set = op->request->body;
+    struct sequence_layer *layer = &op->sequence->layers[op->layer];
+    const bool failed = op->request->error.status != RECURD_OK;
     layer->changes++;
     if (!failed)
-        layer->position = job->position;
-    if (!job->halted) {
-        if (failed || part_of(job, set->part, set->state_v_first).is_state)
-            sequence_set_fault(job->sequence, job->layer, failed ? RECURD_POISONED : RECURD_OK);
-        residence_note_set(&job->request->server->cache, job->sequence);
+        layer->position = op->position;
+    if (!op->halted) {
+        if (failed || part_of(op, set->part, set->state_v_first).is_state)
+            sequence_set_fault(op->sequence, op->layer, failed ? RECURD_POISONED : RECURD_OK);
+        residency_note_set(&op->request->server->cache, op->sequence);
     }
     const struct standing reply = {NULL, layer->position, layer->changes};
-    request_answer(job->request, &reply);
+    request_answer(op->request, &reply);
 }
 
 static recurd_status check_state(const struct request *request, const struct model *model,
@@ -177,7 +176,7 @@ static recurd_status accept_set(struct request *request)
 {
     const struct set_state_request *set = request->body;
     const struct claim *claim = &set->sequence;
-    struct jobs *jobs = &request->server->jobs;
+    struct layer_ops *layer_ops = &request->server->layer_ops;
     struct sequence *sequence = NULL;
     if (!claim->id)
         return error_set(&request->error, RECURD_INVALID, "set_state: sequence: id is missing");
@@ -186,17 +185,17 @@ static recurd_status accept_set(struct request *request)
 
     struct receipt *first = sequence_find_receipt(sequence, set->layer, claim, request->digest);
     if (first)
-        return jobs_add_repeat(jobs, request, first, sequence, set->layer);
+        return layer_ops_add_repeat(layer_ops, request, first, sequence, set->layer);
     if (check_state(request, sequence->model, &request->error) ||
         sequence_check_claim(sequence, set->layer, claim, &request->error) ||
         request_issue_receipt(request))
         return request->error.status;
-    struct job *job = jobs_add(jobs, request, sequence, set->layer);
-    if (!job)
+    struct layer_op *op = layer_ops_add(layer_ops, request, sequence, set->layer);
+    if (!op)
         return request->error.status;
-    job->needs_slot = true;
-    job->work = write_state;
-    job->finish = finish_set;
+    op->needs_slot = true;
+    op->work = write_state;
+    op->finish = finish_set;
 
     const int64_t position = set->position.present ? set->position.value
                                                    : sequence->layers[set->layer].promised.position;

@@ -10,15 +10,15 @@ static recurd_status accept_pin(struct request *request)
 {
     const struct pin_request *body = request->body;
     struct sequence *sequence = NULL;
-    if (orders_find(request, body->id, body->epoch, &sequence))
+    if (cache_request_find(request, body->id, body->epoch, &sequence))
         return request->error.status;
     return cache_pin(&request->server->cache, sequence, body->pinned,
-                     &(struct order){orders_answer, request}, &request->error);
+                     &(struct cache_args){cache_request_answer, request}, &request->error);
 }
 
-static void on_prefetched(void *context, const struct outcome *outcome)
+static void on_prefetched(void *context, const struct cache_result *result)
 {
-    struct request *request = orders_take(context, outcome);
+    struct request *request = cache_request_args(context, result);
     size_t *left = request->state;
     if (--*left == 0)
         request_conclude(request, NULL);
@@ -35,17 +35,17 @@ static recurd_status accept_prefetch(struct request *request)
                          "the request has %zu sequences, but the limit is %d", body->ids.count,
                          LIMIT_ROWS);
     for (size_t i = 0; i < body->ids.count; i++)
-        if (orders_find(request, ids[i], 0, &sequence) ||
+        if (cache_request_find(request, ids[i], 0, &sequence) ||
             budget_check_reach(cache, sequence, &request->error))
             return request->error.status;
     size_t *left = request_allocate(request, sizeof *left);
     if (!left)
         return request->error.status;
 
-    const struct order order = {body->wait ? on_prefetched : NULL, request};
+    const struct cache_args args = {body->wait ? on_prefetched : NULL, request};
     for (size_t i = 0; i < body->ids.count; i++)
-        if (!orders_find(request, ids[i], 0, &sequence) &&
-            !cache_prefetch(cache, sequence, &order, &request->error))
+        if (!cache_request_find(request, ids[i], 0, &sequence) &&
+            !cache_prefetch(cache, sequence, &args, &request->error))
             *left += body->wait;
     if (*left == 0)
         request_conclude(request, NULL);
@@ -61,10 +61,10 @@ static recurd_status accept_offload(struct request *request)
     if (strcmp(name, tier_name(tier)) != 0)
         return error_set(&request->error, RECURD_INVALID, "the tier \"%.64s\" is not host or disk",
                          name);
-    if (orders_find(request, body->id, body->epoch, &sequence))
+    if (cache_request_find(request, body->id, body->epoch, &sequence))
         return request->error.status;
     return cache_offload(&request->server->cache, sequence, tier,
-                         &(struct order){orders_answer, request}, &request->error);
+                         &(struct cache_args){cache_request_answer, request}, &request->error);
 }
 
 static recurd_status accept_stats(struct request *request)

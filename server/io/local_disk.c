@@ -48,9 +48,9 @@ static int open_making(char *path, int *folder)
     return failure;
 }
 
-recurd_status state_dir_open(struct state_dir *dir, const char *path, struct error *error)
+recurd_status local_disk_open(struct local_disk *dir, const char *path, struct error *error)
 {
-    *dir = (struct state_dir){.opened = true, .folder = -1, .lock = -1, .file = -1};
+    *dir = (struct local_disk){.opened = true, .folder = -1, .lock = -1, .file = -1};
     signal(SIGXFSZ, SIG_IGN); /* a limit on files' sizes is a full disk, and no reason to die */
     char *copy = strdup(path);
     int place = -1;
@@ -75,7 +75,7 @@ recurd_status state_dir_open(struct state_dir *dir, const char *path, struct err
     return RECURD_OK;
 }
 
-void state_dir_close(struct state_dir *dir)
+void local_disk_close(struct local_disk *dir)
 {
     reclaimer_stop(&dir->reclaimer);
     lookahead_await(&dir->lookahead);
@@ -87,7 +87,7 @@ void state_dir_close(struct state_dir *dir)
     dir->opened = false;
 }
 
-size_t state_dir_free_bytes(const struct state_dir *dir)
+size_t local_disk_free_bytes(const struct local_disk *dir)
 {
     struct statvfs system;
     return fstatvfs(dir->folder, &system) == 0 ? (size_t)system.f_bavail * system.f_frsize : 0;
@@ -95,7 +95,7 @@ size_t state_dir_free_bytes(const struct state_dir *dir)
 
 static int close_file(void *context)
 {
-    struct state_dir *dir = context;
+    struct local_disk *dir = context;
     const int failure = failure_of(close(dir->file));
     dir->file = -1;
     dir->direct = false;
@@ -104,7 +104,7 @@ static int close_file(void *context)
 }
 
 /* Not every file system can go past the page cache, and it is no failure if this one cannot. */
-static void go_direct(struct state_dir *dir)
+static void go_direct(struct local_disk *dir)
 {
     if (!dir->direct)
         fcntl(dir->file, F_SETFL, O_DIRECT);
@@ -113,7 +113,7 @@ static void go_direct(struct state_dir *dir)
 
 static int open_file(void *context, const char *name, size_t *bytes)
 {
-    struct state_dir *dir = context;
+    struct local_disk *dir = context;
     struct stat status;
     dir->file = openat(dir->folder, name, O_RDONLY | O_CLOEXEC);
     if (dir->file < 0)
@@ -131,7 +131,7 @@ static int open_file(void *context, const char *name, size_t *bytes)
 /* With its room taken first, a file lies in one piece, and a full disk shows before any copy. */
 static int create_file(void *context, const char *name, size_t bytes)
 {
-    struct state_dir *dir = context;
+    struct local_disk *dir = context;
     reclaimer_drain(&dir->reclaimer);
     dir->file = openat(dir->folder, name, O_WRONLY | O_CREAT | O_TRUNC | O_CLOEXEC, 0600);
     if (dir->file < 0 || bytes < LARGE_BYTES)
@@ -145,7 +145,7 @@ static int create_file(void *context, const char *name, size_t bytes)
     return 0;
 }
 
-static int start(struct state_dir *dir, bool writes, void *buffer, size_t bytes, size_t offset)
+static int start(struct local_disk *dir, bool writes, void *buffer, size_t bytes, size_t offset)
 {
     const size_t aligned =
         writes ? bytes - bytes % IO_ALIGNMENT : size_round_up(bytes, IO_ALIGNMENT);
@@ -181,7 +181,7 @@ static ssize_t move_now(const struct disk_request *request, size_t from, size_t 
 /* What is left, such as a tail that is not aligned, goes through the page cache. */
 static int finish(void *context)
 {
-    struct state_dir *dir = context;
+    struct local_disk *dir = context;
     if (!dir->started)
         return 0;
     dir->started = false;
@@ -203,19 +203,19 @@ static int finish(void *context)
 
 static int sync_file(void *context)
 {
-    return failure_of(fsync(((struct state_dir *)context)->file));
+    return failure_of(fsync(((struct local_disk *)context)->file));
 }
 
 static int rename_file(void *context, const char *from, const char *to)
 {
-    const struct state_dir *dir = context;
+    const struct local_disk *dir = context;
     return failure_of(renameat(dir->folder, from, dir->folder, to));
 }
 
 /* A large file's blocks go with its last descriptor. */
 static int remove_file(void *context, const char *name)
 {
-    struct state_dir *dir = context;
+    struct local_disk *dir = context;
     struct stat status;
     if (fstatat(dir->folder, name, &status, 0) != 0 || status.st_size < LARGE_BYTES)
         return failure_of(unlinkat(dir->folder, name, 0));
@@ -228,12 +228,12 @@ static int remove_file(void *context, const char *name)
 
 static int sync_folder(void *context)
 {
-    return failure_of(fsync(((struct state_dir *)context)->folder));
+    return failure_of(fsync(((struct local_disk *)context)->folder));
 }
 
 static int list(void *context, io_visit_fn *visit, void *argument)
 {
-    const int folder = openat(((struct state_dir *)context)->folder, ".", O_RDONLY | O_CLOEXEC);
+    const int folder = openat(((struct local_disk *)context)->folder, ".", O_RDONLY | O_CLOEXEC);
     DIR *stream = folder < 0 ? NULL : fdopendir(folder);
     int failure = stream ? 0 : errno;
     for (bool more = stream != NULL; more && !failure;) {
@@ -251,11 +251,11 @@ static int list(void *context, io_visit_fn *visit, void *argument)
 
 static void expect(void *context, const struct io_names *files)
 {
-    struct state_dir *dir = context;
+    struct local_disk *dir = context;
     lookahead_start(&dir->lookahead, dir->folder, files);
 }
 
-void state_dir_serve(struct cache_io *io)
+void local_disk_serve(struct cache_io *io)
 {
     io->open = open_file;
     io->create = create_file;

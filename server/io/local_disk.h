@@ -12,7 +12,7 @@
 
 #include <stdbool.h>
 
-struct state_dir {
+struct local_disk {
     bool opened;
     int folder; /* a descriptor, like the next two */
     int lock;
@@ -30,12 +30,12 @@ struct state_dir {
 };
 
 /* Creates the folder if need be, and locks it. It must be closed even if this fails. */
-recurd_status state_dir_open(struct state_dir *dir, const char *path, struct error *error);
-void state_dir_close(struct state_dir *dir);
+recurd_status local_disk_open(struct local_disk *dir, const char *path, struct error *error);
+void local_disk_close(struct local_disk *dir);
 
-size_t state_dir_free_bytes(const struct state_dir *dir);
+size_t local_disk_free_bytes(const struct local_disk *dir);
 
-/* Fills in the disk's functions. The table's context must point to a state_dir. */
-void state_dir_serve(struct cache_io *io);
+/* Fills in the disk's functions. The table's context must point to a local_disk. */
+void local_disk_serve(struct cache_io *io);
 
 #endif

@@ -119,7 +119,7 @@ static void take_folding_rooms(struct cache_config *config)
 
 static void on_tick(uv_timer_t *ticker)
 {
-    upkeep_tick(ticker->data);
+    maintenance_tick(ticker->data);
 }
 
 static recurd_status configure(const struct options *options, size_t pool_bytes,
@@ -127,7 +127,7 @@ static recurd_status configure(const struct options *options, size_t pool_bytes,
 {
     *config = (struct cache_config){.pool_bytes = pool_bytes,
                                     .max_slots = (int32_t)options->max_sequences,
-                                    .has_folder = options->state_dir != NULL,
+                                    .has_state_dir = options->state_dir != NULL,
                                     .piece_bytes = CACHE_PIECE_BYTES,
                                     .keep_saves = options->keep_saves,
                                     .save_tokens = options->save_tokens,
@@ -138,7 +138,7 @@ static recurd_status configure(const struct options *options, size_t pool_bytes,
     if (size_parse(options->host_memory, constrained && constrained < total ? constrained : total,
                    &config->host_bytes, error))
         return error_wrap(error, "--host-memory");
-    if (!config->has_folder && (config->save_tokens > 0 || config->save_interval_ms > 0))
+    if (!config->has_state_dir && (config->save_tokens > 0 || config->save_interval_ms > 0))
         return error_set(error, RECURD_INVALID, "automatic saves need a --state-dir");
     return RECURD_OK;
 }
@@ -148,10 +148,10 @@ static recurd_status configure(const struct options *options, size_t pool_bytes,
 static recurd_status recover(struct tiers *tiers, const struct options *options,
                              struct cache *cache, struct error *error)
 {
-    struct folder *folder = &cache->folder;
+    struct state_dir *folder = &cache->state_dir;
     if (recovery_run(cache, error))
         return error_wrap(error, "--state-dir %s", options->state_dir);
-    const size_t whole = state_dir_free_bytes(&tiers->dir) + folder->used_bytes;
+    const size_t whole = local_disk_free_bytes(&tiers->dir) + folder->used_bytes;
     if (size_parse(options->disk_space, whole ? whole : 1, &folder->budget_bytes, error))
         return error_wrap(error, "--disk-space");
     log_line(LOG_LEVEL_INFO,
@@ -170,13 +170,13 @@ recurd_status tiers_open(struct tiers *tiers, uv_loop_t *loop, struct device *de
     struct cache_io io = {tiers, now_ms, date_us, warn, run, copy, await_copies, ring_bytes, fold};
     struct cache_config config;
     tiers->device = device;
-    state_dir_serve(&io);
+    local_disk_serve(&io);
     io.copy_ahead = copy_ahead;
     if (configure(options, pool_bytes, &config, error))
         return error->status;
     if (options->defer_writes && device_describe(device)->kind != DEVICE_CPU)
         take_folding_rooms(&config);
-    if (config.has_folder && state_dir_open(&tiers->dir, options->state_dir, error))
+    if (config.has_state_dir && local_disk_open(&tiers->dir, options->state_dir, error))
         return error_wrap(error, "--state-dir");
     if (cache_init(cache, device, &config, &io, error))
         return error_wrap(error, "%s", cache->pool.base ? "--host-memory" : "--device-memory");
@@ -186,7 +186,7 @@ recurd_status tiers_open(struct tiers *tiers, uv_loop_t *loop, struct device *de
             return error->status;
     if (config.host_bytes > 0 && transfer_init(&tiers->ahead, device, &cache->pool, error))
         return error->status;
-    if (config.has_folder && recover(tiers, options, cache, error))
+    if (config.has_state_dir && recover(tiers, options, cache, error))
         return error->status;
 
     uv_idle_init(loop, &tiers->spinner);
@@ -205,5 +205,5 @@ void tiers_close(struct tiers *tiers)
         transfer_destroy(&tiers->transfers[thread]);
     }
     transfer_destroy(&tiers->ahead);
-    state_dir_close(&tiers->dir);
+    local_disk_close(&tiers->dir);
 }

@@ -9,7 +9,7 @@
 #include "server/sched/worker.h"
 
 struct tiers {
-    struct state_dir dir; /* first, since the table has one context for both */
+    struct local_disk dir; /* first, since the table has one context for both */
     struct device *device;
     struct worker workers[IO_THREAD_COUNT];
     struct transfer transfers[IO_THREAD_COUNT];

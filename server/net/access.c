@@ -178,43 +178,44 @@ mode_t access_socket_mode(const struct access *access)
     return is_shared(access) ? 0666 : 0600;
 }
 
-recurd_status access_deny(const struct access_badge *badge, struct error *error)
+recurd_status access_deny(const struct access_credentials *credentials, struct error *error)
 {
-    if (badge->token)
+    if (credentials->token)
         return error_set(error, RECURD_DENIED, "this connection's token has been revoked");
-    if (badge->barred)
+    if (credentials->barred)
         return error_set(error, RECURD_DENIED, "the token is not one of this daemon's");
     return error_set(error, RECURD_DENIED,
                      "this daemon needs a token, in the first request, hello; its clients read "
                      "RECURD_TOKEN or RECURD_TOKEN_FILE");
 }
 
-static recurd_status check_token(const struct access *access, struct access_badge *badge,
-                                 const char *secret, struct error *error)
+static recurd_status check_token(const struct access *access,
+                                 struct access_credentials *credentials, const char *secret,
+                                 struct error *error)
 {
     static struct log_throttle throttle;
-    const struct token *token = badge->barred ? NULL : tokens_find(&access->tokens, secret);
-    if (badge->token && token != badge->token && !badge->token->revoked)
+    const struct token *token = credentials->barred ? NULL : tokens_find(&access->tokens, secret);
+    if (credentials->token && token != credentials->token && !credentials->token->revoked)
         return error_set(error, RECURD_DENIED, "a connection cannot change its token");
-    if (!badge->token) {
-        badge->token = token;
-        badge->barred = !token;
+    if (!credentials->token) {
+        credentials->token = token;
+        credentials->barred = !token;
     }
-    if (badge->barred && log_throttle_allows(&throttle))
+    if (credentials->barred && log_throttle_allows(&throttle))
         log_line(LOG_LEVEL_WARNING, "turned away a caller with a wrong token");
     return RECURD_OK;
 }
 
 /* Whoever maps the pool can read and write every sequence in it, of every tenant. */
-static recurd_status check_attach(const struct access *access, const struct access_badge *badge,
-                                  struct error *error)
+static recurd_status check_attach(const struct access *access,
+                                  const struct access_credentials *credentials, struct error *error)
 {
-    if (badge->user != ACCESS_NO_USER && !is_trusted(access, badge->user))
+    if (credentials->user != ACCESS_NO_USER && !is_trusted(access, credentials->user))
         return error_set(error, RECURD_DENIED,
                          "user %u may not attach, which opens every sequence to it; use shared "
                          "buffers, or add the user to --attach-users",
-                         badge->user);
-    const char *tenant = access_tenant(badge);
+                         credentials->user);
+    const char *tenant = access_tenant(credentials);
     const char *list = access->options->attach_tenants;
     bool listed = tenant[0] == '\0';
     for (char name[NAME_BYTES]; !listed && next_name(&list, name);)
@@ -228,16 +229,16 @@ static recurd_status check_attach(const struct access *access, const struct acce
     return RECURD_OK;
 }
 
-recurd_status access_check(const struct access *access, struct access_badge *badge,
+recurd_status access_check(const struct access *access, struct access_credentials *credentials,
                            enum command command, const void *body, struct error *error)
 {
     const char *secret =
         command == COMMAND_HELLO ? ((const struct hello_request *)body)->token : NULL;
-    if (secret && access->options->token_file && check_token(access, badge, secret, error))
+    if (secret && access->options->token_file && check_token(access, credentials, secret, error))
         return error->status;
-    if (!access_is_granted(access, badge))
-        return access_deny(badge, error);
+    if (!access_is_granted(access, credentials))
+        return access_deny(credentials, error);
     if (command == COMMAND_ATTACH || command == COMMAND_MAP_POOL || command == COMMAND_LEASE)
-        return check_attach(access, badge, error);
+        return check_attach(access, credentials, error);
     return RECURD_OK;
 }

@@ -28,7 +28,7 @@ struct access {
 };
 
 /* What one connection has shown. */
-struct access_badge {
+struct access_credentials {
     uid_t user;                /* ACCESS_NO_USER over a network */
     const struct token *token; /* NULL until a hello had a valid one */
     bool barred;               /* it gave a wrong token, and gets no second try */
@@ -52,21 +52,22 @@ bool access_admits(const struct access *access, uid_t user);
  */
 mode_t access_socket_mode(const struct access *access);
 
-static inline bool access_is_granted(const struct access *access, const struct access_badge *badge)
+static inline bool access_is_granted(const struct access *access,
+                                     const struct access_credentials *credentials)
 {
-    return !access->options->token_file || (badge->token && !badge->token->revoked);
+    return !access->options->token_file || (credentials->token && !credentials->token->revoked);
 }
 
-static inline const char *access_tenant(const struct access_badge *badge)
+static inline const char *access_tenant(const struct access_credentials *credentials)
 {
-    return badge->token ? badge->token->tenant : "";
+    return credentials->token ? credentials->token->tenant : "";
 }
 
-/* RECURD_DENIED, saying why the badge is not granted. */
-recurd_status access_deny(const struct access_badge *badge, struct error *error);
+/* RECURD_DENIED, saying why the credentials is not granted. */
+recurd_status access_deny(const struct access_credentials *credentials, struct error *error);
 
-/* Whether the caller may send this request. A hello's token goes on the badge. */
-recurd_status access_check(const struct access *access, struct access_badge *badge,
+/* Whether the caller may send this request. A hello's token goes on the credentials. */
+recurd_status access_check(const struct access *access, struct access_credentials *credentials,
                            enum command command, const void *body, struct error *error);
 
 #endif

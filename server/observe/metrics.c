@@ -17,37 +17,38 @@ enum {
 };
 
 static const char *const lane_names[] = {
-    [LANE_STEPS] = "step", [LANE_PREFILLS] = "prefill", [TALLY_NO_LANE] = "none"};
+    [LANE_STEPS] = "step", [LANE_PREFILLS] = "prefill", [STATS_NO_LANE] = "none"};
 
 /* Every series is there from the start, so that the first event of its kind shows in a rate. */
-static void show_requests(struct exposition *page, const struct request_tally *tally)
+static void show_requests(struct prometheus *page, const struct request_stats *request_stats)
 {
-    exposition_family(page, "requests_total", "Requests answered.");
-    for (int i = 0; i <= TALLY_UNREAD; i++)
-        exposition_sample(page, "command", i < TALLY_UNREAD ? command_name(i) : "unread",
-                          (double)tally->requests[i]);
-    exposition_family(page, "errors_total", "Replies whose status was not ok.");
-    for (recurd_status status = 1; (int)status < TALLY_STATUSES; status++)
+    prometheus_family(page, "requests_total", "Requests answered.");
+    for (int i = 0; i <= STATS_UNREAD; i++)
+        prometheus_sample(page, "command", i < STATS_UNREAD ? command_name(i) : "unread",
+                          (double)request_stats->requests[i]);
+    prometheus_family(page, "errors_total", "Replies whose status was not ok.");
+    for (recurd_status status = 1; (int)status < STATS_STATUSES; status++)
         if (error_status_named(error_status_name(status)) == status)
-            exposition_sample(page, "status", error_status_name(status),
-                              (double)tally->errors[status]);
-    exposition_single(page, "slow_requests_total", (double)tally->slow_requests,
+            prometheus_sample(page, "status", error_status_name(status),
+                              (double)request_stats->errors[status]);
+    prometheus_single(page, "slow_requests_total", (double)request_stats->slow_requests,
                       "Requests that took at least --slow-request.");
-    exposition_single(page, "received_bytes_total", (double)tally->received_bytes,
+    prometheus_single(page, "received_bytes_total", (double)request_stats->received_bytes,
                       "Bytes of requests.");
-    exposition_single(page, "sent_bytes_total", (double)tally->sent_bytes, "Bytes of replies.");
+    prometheus_single(page, "sent_bytes_total", (double)request_stats->sent_bytes,
+                      "Bytes of replies.");
 
-    exposition_histogram_family(page, "request_duration_seconds",
+    prometheus_histogram_family(page, "request_duration_seconds",
                                 "From a successful request's arrival to its reply.");
-    for (int i = 0; i <= TALLY_NO_LANE; i++)
-        exposition_histogram(page, lane_names[i], &tally->latency[i], 0);
-    exposition_histogram_family(page, "queue_duration_seconds",
+    for (int i = 0; i <= STATS_NO_LANE; i++)
+        prometheus_histogram(page, lane_names[i], &request_stats->latency[i], 0);
+    prometheus_histogram_family(page, "queue_duration_seconds",
                                 "From an advance's arrival to its first launch.");
     for (int i = 0; i < LANE_COUNT; i++)
-        exposition_histogram(page, lane_names[i], &tally->queue[i], 0);
+        prometheus_histogram(page, lane_names[i], &request_stats->queue[i], 0);
 }
 
-static void show_lanes(struct exposition *page, const struct server *server)
+static void show_lanes(struct prometheus *page, const struct server *server)
 {
     static const struct {
         const char *name;
@@ -65,53 +66,53 @@ static void show_lanes(struct exposition *page, const struct server *server)
          "Tokens in a launch."},
     };
     for (size_t i = 0; i < sizeof families / sizeof families[0]; i++) {
-        exposition_histogram_family(page, families[i].name, families[i].help);
+        prometheus_histogram_family(page, families[i].name, families[i].help);
         for (int lane = 0; lane < LANE_COUNT; lane++) {
             const char *base = (const char *)&server->scheduler.lanes[lane];
-            exposition_histogram(page, lane_names[lane], (const void *)(base + families[i].offset),
+            prometheus_histogram(page, lane_names[lane], (const void *)(base + families[i].offset),
                                  families[i].most);
         }
     }
-    exposition_single(page, "tokens_total", (double)server->scheduler.tokens,
+    prometheus_single(page, "tokens_total", (double)server->scheduler.tokens,
                       "Tokens advanced, summed over layers. Attached callers' are not counted.");
-    exposition_family(page, "waiting_callers", "Callers whose next advance waits for room.");
+    prometheus_family(page, "waiting_callers", "Callers whose next advance waits for room.");
     for (int lane = 0; lane < LANE_COUNT; lane++)
-        exposition_sample(page, "lane", lane_names[lane],
+        prometheus_sample(page, "lane", lane_names[lane],
                           (double)server->admission.queues[lane].length);
 }
 
-static void show_callers(struct exposition *page, const struct server *server)
+static void show_callers(struct prometheus *page, const struct server *server)
 {
-    exposition_single(page, "connections", (double)transport_connections(server->transport),
+    prometheus_single(page, "connections", (double)transport_connections(server->transport),
                       "Callers connected.");
-    exposition_single(page, "max_connections", (double)server->options.max_connections,
+    prometheus_single(page, "max_connections", (double)server->options.max_connections,
                       "The most that may be.");
-    exposition_single(page, "refused_connections_total",
+    prometheus_single(page, "refused_connections_total",
                       (double)transport_turned_away(server->transport),
                       "Connections closed at once: too many, or of a user who is not allowed.");
-    exposition_single(page, "open_requests", (double)server->intake.load.requests,
+    prometheus_single(page, "open_requests", (double)server->intake.load.requests,
                       "Requests received and not answered.");
-    exposition_single(page, "open_request_bytes", (double)server->intake.load.bytes, "Their size.");
-    exposition_single(page, "buffers", (double)server->buffers.count, "Shared buffers.");
-    exposition_family(page, "buffer_bytes", "Their size.");
-    exposition_sample(page, "memory", "device", (double)server->cache.pool.ceded_bytes);
-    exposition_sample(page, "memory", "host", (double)server->buffers.host_bytes);
+    prometheus_single(page, "open_request_bytes", (double)server->intake.load.bytes, "Their size.");
+    prometheus_single(page, "buffers", (double)server->buffers.count, "Shared buffers.");
+    prometheus_family(page, "buffer_bytes", "Their size.");
+    prometheus_sample(page, "memory", "device", (double)server->cache.pool.ceded_bytes);
+    prometheus_sample(page, "memory", "host", (double)server->buffers.host_bytes);
 }
 
-static void show_cache(struct exposition *page, const struct server *server)
+static void show_cache(struct prometheus *page, const struct server *server)
 {
     struct stat_entry entries[STORE_ALL_STATS_COUNT];
     const size_t count = store_tier_gather(server, entries);
     for (const struct stat_entry *entry = entries; entry < entries + count; entry++) {
         char name[sizeof page->family];
         snprintf(name, sizeof name, "%s%s", entry->name, entry->counts_up ? "_total" : "");
-        exposition_single(page, name, (double)entry->value, entry->help);
+        prometheus_single(page, name, (double)entry->value, entry->help);
     }
-    const bool stores = server->cache.folder.present;
-    exposition_single(page, "disk_free_bytes",
-                      stores ? (double)state_dir_free_bytes(&server->tiers.dir) : 0,
+    const bool stores = server->cache.state_dir.present;
+    prometheus_single(page, "disk_free_bytes",
+                      stores ? (double)local_disk_free_bytes(&server->tiers.dir) : 0,
                       "Free space in the state directory's file system.");
-    exposition_single(page, "max_sequences", server->cache.pool.slot_count, "Slots on the device.");
+    prometheus_single(page, "max_sequences", server->cache.pool.slot_count, "Slots on the device.");
 }
 
 /* Since Linux 6.2 the folder's size is the count, which spares the loop a long listing. */
@@ -134,7 +135,7 @@ static double to_seconds(struct timeval time)
     return (double)time.tv_sec + (double)time.tv_usec / 1e6;
 }
 
-static void show_process(struct exposition *page, const struct server *server)
+static void show_process(struct prometheus *page, const struct server *server)
 {
     struct rusage usage = {0};
     struct rlimit files = {0};
@@ -144,35 +145,35 @@ static void show_process(struct exposition *page, const struct server *server)
     uv_resident_set_memory(&resident_bytes);
     const struct device_info *device = device_describe(server->device);
 
-    exposition_family(page, "build_info", "Always 1.");
-    exposition_sample(page, "version", RECURD_VERSION, 1);
-    exposition_family(page, "device_info", "Always 1.");
-    exposition_sample(page, "device", device->id, 1);
-    exposition_single(page, "device_fallback", device->fallback_cause[0] != '\0',
+    prometheus_family(page, "build_info", "Always 1.");
+    prometheus_sample(page, "version", RECURD_VERSION, 1);
+    prometheus_family(page, "device_info", "Always 1.");
+    prometheus_sample(page, "device", device->id, 1);
+    prometheus_single(page, "device_fallback", device->fallback_cause[0] != '\0',
                       "1 if --device auto found no GPU.");
-    exposition_single(page, "mps", device->mps, "1 under NVIDIA's Multi-Process Service.");
-    exposition_single(page, "ready", !server->stopping, "0 once the daemon is stopping.");
-    exposition_single(page, "uptime_seconds",
+    prometheus_single(page, "mps", device->mps, "1 under NVIDIA's Multi-Process Service.");
+    prometheus_single(page, "ready", !server->stopping, "0 once the daemon is stopping.");
+    prometheus_single(page, "uptime_seconds",
                       (double)(uv_now(&server->loop) - server->started_at_ms) / 1000,
                       "Since the start.");
-    exposition_single(page, "cpu_seconds_total",
+    prometheus_single(page, "cpu_seconds_total",
                       to_seconds(usage.ru_utime) + to_seconds(usage.ru_stime),
                       "Processor time of all threads.");
-    exposition_single(page, "resident_memory_bytes", (double)resident_bytes, "Host memory in use.");
-    exposition_single(page, "open_descriptors", (double)count_descriptors(), "Files and sockets.");
-    exposition_single(page, "max_descriptors", (double)files.rlim_cur, "The most that may be.");
+    prometheus_single(page, "resident_memory_bytes", (double)resident_bytes, "Host memory in use.");
+    prometheus_single(page, "open_descriptors", (double)count_descriptors(), "Files and sockets.");
+    prometheus_single(page, "max_descriptors", (double)files.rlim_cur, "The most that may be.");
 }
 
 char *metrics_render(const struct server *server)
 {
     char *text = NULL;
     size_t bytes = 0;
-    struct exposition page = {.out = open_memstream(&text, &bytes)};
+    struct prometheus page = {.out = open_memstream(&text, &bytes)};
     if (!page.out)
         return NULL;
     show_process(&page, server);
     show_callers(&page, server);
-    show_requests(&page, &server->tally);
+    show_requests(&page, &server->request_stats);
     show_lanes(&page, server);
     show_cache(&page, server);
     const bool failed = ferror(page.out);

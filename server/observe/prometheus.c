@@ -9,18 +9,18 @@ static bool ends_with(const char *text, const char *end)
     return strlen(text) >= strlen(end) && strcmp(strchr(text, '\0') - strlen(end), end) == 0;
 }
 
-static void begin(struct exposition *page, const char *name, const char *type, const char *help)
+static void begin(struct prometheus *page, const char *name, const char *type, const char *help)
 {
     snprintf(page->family, sizeof page->family, "recurd_%s", name);
     fprintf(page->out, "# HELP %s %s\n# TYPE %s %s\n", page->family, help, page->family, type);
 }
 
-void exposition_family(struct exposition *page, const char *name, const char *help)
+void prometheus_family(struct prometheus *page, const char *name, const char *help)
 {
     begin(page, name, ends_with(name, "_total") ? "counter" : "gauge", help);
 }
 
-void exposition_sample(struct exposition *page, const char *label, const char *label_value,
+void prometheus_sample(struct prometheus *page, const char *label, const char *label_value,
                        double value)
 {
     if (label)
@@ -29,18 +29,18 @@ void exposition_sample(struct exposition *page, const char *label, const char *l
         fprintf(page->out, "%s %.15g\n", page->family, value);
 }
 
-void exposition_single(struct exposition *page, const char *name, double value, const char *help)
+void prometheus_single(struct prometheus *page, const char *name, double value, const char *help)
 {
-    exposition_family(page, name, help);
-    exposition_sample(page, NULL, NULL, value);
+    prometheus_family(page, name, help);
+    prometheus_sample(page, NULL, NULL, value);
 }
 
-void exposition_histogram_family(struct exposition *page, const char *name, const char *help)
+void prometheus_histogram_family(struct prometheus *page, const char *name, const char *help)
 {
     begin(page, name, "histogram", help);
 }
 
-void exposition_histogram(struct exposition *page, const char *lane,
+void prometheus_histogram(struct prometheus *page, const char *lane,
                           const struct histogram *histogram, int64_t most)
 {
     const char *name = page->family;

@@ -55,26 +55,27 @@ static void log_slow(const struct request *request, int64_t elapsed_ns)
     log_fields(LOG_LEVEL_WARNING, "slow request", fields, count);
 }
 
-void tally_request(struct request_tally *tally, const struct request *request, size_t reply_bytes)
+void request_stats_record(struct request_stats *request_stats, const struct request *request,
+                          size_t reply_bytes)
 {
     static struct log_throttle throttle;
     const recurd_status status = request->error.status;
     const int64_t elapsed_ns = clock_now_ns() - request->arrived_ns;
-    const int lane = request->admission.work > 0 ? (int)request->admission.lane : TALLY_NO_LANE;
-    assert((int)status < TALLY_STATUSES);
-    tally->requests[request->body ? (int)request->command : TALLY_UNREAD]++;
-    tally->received_bytes += (int64_t)message_bytes(request->message);
-    tally->sent_bytes += (int64_t)reply_bytes;
+    const int lane = request->admission.work > 0 ? (int)request->admission.lane : STATS_NO_LANE;
+    assert((int)status < STATS_STATUSES);
+    request_stats->requests[request->body ? (int)request->command : STATS_UNREAD]++;
+    request_stats->received_bytes += (int64_t)message_bytes(request->message);
+    request_stats->sent_bytes += (int64_t)reply_bytes;
     if (status)
-        tally->errors[status]++;
+        request_stats->errors[status]++;
     else
-        histogram_add_time(&tally->latency[lane], elapsed_ns);
-    if (request->started_ns && lane != TALLY_NO_LANE)
-        histogram_add_time(&tally->queue[lane], request->started_ns - request->arrived_ns);
+        histogram_add_time(&request_stats->latency[lane], elapsed_ns);
+    if (request->started_ns && lane != STATS_NO_LANE)
+        histogram_add_time(&request_stats->queue[lane], request->started_ns - request->arrived_ns);
 
     const int64_t slow_ms = request->server->options.slow_request_ms;
     if (slow_ms > 0 && elapsed_ns >= slow_ms * 1000000) {
-        tally->slow_requests++;
+        request_stats->slow_requests++;
         if (log_throttle_allows(&throttle))
             log_slow(request, elapsed_ns);
     }

@@ -9,21 +9,22 @@
 struct request;
 
 enum {
-    TALLY_UNREAD = COMMAND_COUNT, /* the command of a request that was refused undecoded */
-    TALLY_NO_LANE = LANE_COUNT,
-    TALLY_STATUSES = 64
+    STATS_UNREAD = COMMAND_COUNT, /* the command of a request that was refused undecoded */
+    STATS_NO_LANE = LANE_COUNT,
+    STATS_STATUSES = 64
 };
 
-struct request_tally {
-    int64_t requests[TALLY_UNREAD + 1];
-    int64_t errors[TALLY_STATUSES];
+struct request_stats {
+    int64_t requests[STATS_UNREAD + 1];
+    int64_t errors[STATS_STATUSES];
     int64_t slow_requests;
     int64_t received_bytes;
     int64_t sent_bytes;
-    struct histogram latency[TALLY_NO_LANE + 1]; /* of the requests that succeeded */
+    struct histogram latency[STATS_NO_LANE + 1]; /* of the requests that succeeded */
     struct histogram queue[LANE_COUNT];
 };
 
-void tally_request(struct request_tally *tally, const struct request *request, size_t reply_bytes);
+void request_stats_record(struct request_stats *request_stats, const struct request *request,
+                          size_t reply_bytes);
 
 #endif

@@ -14,7 +14,7 @@
 enum {
     MOST_LOAD = SCHEDULER_LAUNCH_WORK,
     LEAST_LOAD = SCHEDULER_LAUNCH_WORK / 16,
-    LANE_LOAD = 2 * (FLIGHTS + 1) * SCHEDULER_LAUNCH_WORK,
+    LANE_LOAD = 2 * (MAX_SUBMISSIONS + 1) * SCHEDULER_LAUNCH_WORK,
     NS_PER_MS = 1000000
 };
 
@@ -196,7 +196,7 @@ bool admission_holds(struct admission *admission, struct request *request)
 /* Rows that wait for something else, such as a state on disk, must not keep the device idle. */
 static bool is_stalled(const struct lane *lane)
 {
-    return !lane->busy && lane->flights_in_air == 0 && !TAILQ_EMPTY(&lane->waiting);
+    return !lane->busy && lane->in_flight_submissions == 0 && !TAILQ_EMPTY(&lane->waiting);
 }
 
 /* A caller that has had its half of the lane holds back those who are due later, but no others. */

@@ -10,19 +10,19 @@ recurd_status buffers_init(struct buffers *buffers, uv_loop_t *loop, struct devi
 {
     *buffers =
         (struct buffers){.device = device, .pool = &cache->pool, .max_host_bytes = max_host_bytes};
-    return jobs_init(&buffers->jobs, loop, device, cache, error);
+    return layer_ops_init(&buffers->layer_ops, loop, device, cache, error);
 }
 
 void buffers_destroy(struct buffers *buffers)
 {
-    jobs_destroy(&buffers->jobs);
+    layer_ops_destroy(&buffers->layer_ops);
 }
 
 static recurd_status take_room(struct buffers *buffers, const struct buffer_memory *memory,
                                struct error *error)
 {
     if (memory->on_device)
-        return budget_cede(buffers->jobs.cache, memory->bytes, error);
+        return budget_cede(buffers->layer_ops.cache, memory->bytes, error);
     const size_t left = buffers->max_host_bytes - buffers->host_bytes;
     if (memory->bytes > left)
         return error_set(error, RECURD_FULL,
@@ -61,10 +61,10 @@ static void destroy(struct buffer *buffer)
     free(buffer);
 }
 
-static recurd_status destroy_on_worker(struct job *job, struct transfer *transfer)
+static recurd_status destroy_on_worker(struct layer_op *op, struct transfer *transfer)
 {
     (void)transfer;
-    destroy(job->subject);
+    destroy(op->subject);
     return RECURD_OK;
 }
 
@@ -78,6 +78,6 @@ void buffer_drop(struct buffer *buffer)
         pool_regain(buffers->pool, buffer->memory.bytes);
     else
         buffers->host_bytes -= buffer->memory.bytes;
-    if (!jobs_add_chore(&buffers->jobs, destroy_on_worker, buffer))
+    if (!layer_ops_add_chore(&buffers->layer_ops, destroy_on_worker, buffer))
         destroy(buffer);
 }

@@ -16,14 +16,16 @@ struct buffer {
 struct buffers {
     struct device *device;
     struct pool *pool;
-    struct jobs jobs; /* apart from the sequences', since pinning a large buffer takes long */
+    struct layer_ops
+        layer_ops; /* apart from the sequences', since pinning a large buffer takes long */
     size_t max_host_bytes;
     size_t host_bytes;
     int64_t count;
     int64_t latest_number;
 };
 
-/* The buffers must be destroyed even if this fails. By then all are dropped, and the jobs idle. */
+/* The buffers must be destroyed even if this fails. By then all are dropped, and the operations
+ * idle. */
 recurd_status buffers_init(struct buffers *buffers, uv_loop_t *loop, struct device *device,
                            struct cache *cache, size_t max_host_bytes, struct error *error);
 void buffers_destroy(struct buffers *buffers);

@@ -15,13 +15,13 @@ struct request;
 struct server;
 
 /* Part of a request. It is all zero if there is nothing to wait for. */
-struct gate_pass {
+struct fence_wait {
     uint64_t tether;
     struct ready_signal signal;
     uint64_t deadline_ms;
 };
 
-struct gate {
+struct input_fence {
     struct server *server;
     STAILQ_HEAD(held_requests, request) held;
     uv_idle_t spinner; /* looks at first, when the signal is likely to come soon */
@@ -29,13 +29,13 @@ struct gate {
     uint64_t spin_until_ns;
 };
 
-void gate_init(struct gate *gate, struct server *server);
+void input_fence_init(struct input_fence *input_fence, struct server *server);
 
 /* Checks a request's signal, which may be absent, and fills its pass. */
-recurd_status gate_expect(struct request *request, uint64_t tether,
-                          const struct ready_signal *signal);
+recurd_status input_fence_expect(struct request *request, uint64_t tether,
+                                 const struct ready_signal *signal);
 
 /* If this returns true, request_resume() follows later. Either way the request may have failed. */
-bool gate_holds(struct gate *gate, struct request *request);
+bool input_fence_holds(struct input_fence *input_fence, struct request *request);
 
 #endif

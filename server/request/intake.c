@@ -25,7 +25,7 @@ enum {
 struct caller {
     LIST_ENTRY(caller) link;
     uint32_t id;
-    struct access_badge badge;
+    struct access_credentials credentials;
     struct admission_share share;
     struct intake_load load;
     STAILQ_HEAD(, request) waiting;
@@ -48,7 +48,7 @@ static struct caller *add_caller(struct intake *intake, uint32_t id, uid_t user)
     struct caller *caller = calloc(1, sizeof *caller);
     if (caller) {
         caller->id = id;
-        caller->badge.user = user;
+        caller->credentials.user = user;
         STAILQ_INIT(&caller->waiting);
         LIST_INSERT_HEAD(&intake->callers[id % INTAKE_BUCKETS], caller, link);
     }
@@ -134,8 +134,8 @@ static recurd_status check_limits(const struct intake *intake, const struct call
     const struct options *options = &server->options;
     if (server->stopping)
         return error_set(error, RECURD_UNAVAILABLE, "the daemon is stopping");
-    if (bytes > LIMIT_GREETING_BYTES && !access_is_granted(&server->access, &caller->badge))
-        return access_deny(&caller->badge, error);
+    if (bytes > LIMIT_GREETING_BYTES && !access_is_granted(&server->access, &caller->credentials))
+        return access_deny(&caller->credentials, error);
     if (bytes > (size_t)options->max_message_bytes)
         return error_set(error, RECURD_TOO_LARGE,
                          "the message has %zu bytes, but the limit is %" PRId64
@@ -180,7 +180,7 @@ static void on_received(void *context, struct exchange *exchange, uint32_t id,
     } else if (check_limits(intake, caller, message_bytes(message), &request->error)) {
         request_refuse(request);
     } else {
-        request->badge = &caller->badge;
+        request->credentials = &caller->credentials;
         request->admission.share = &caller->share;
         STAILQ_INSERT_TAIL(&caller->waiting, request, waiting);
         if (!caller->entering)
@@ -220,13 +220,13 @@ static void on_closed(void *context, uint32_t id)
     forget_if_gone(caller);
 }
 
-static void on_doorman(uv_timer_t *timer)
+static void on_auth_timer(uv_timer_t *timer)
 {
     struct intake *intake = timer->data;
     for (size_t i = 0; i < INTAKE_BUCKETS; i++) {
         for (struct caller *caller = LIST_FIRST(&intake->callers[i]); caller;
              caller = LIST_NEXT(caller, link)) {
-            const bool granted = access_is_granted(&intake->server->access, &caller->badge);
+            const bool granted = access_is_granted(&intake->server->access, &caller->credentials);
             if (!granted && caller->warned)
                 transport_disconnect(caller->id);
             caller->warned = !granted;
@@ -237,10 +237,10 @@ static void on_doorman(uv_timer_t *timer)
 struct transport_config intake_init(struct intake *intake, struct server *server)
 {
     *intake = (struct intake){.server = server};
-    uv_timer_init(&server->loop, &intake->doorman);
-    intake->doorman.data = intake;
+    uv_timer_init(&server->loop, &intake->auth_timer);
+    intake->auth_timer.data = intake;
     if (server->options.token_file)
-        uv_timer_start(&intake->doorman, on_doorman, GREETING_MS, GREETING_MS);
+        uv_timer_start(&intake->auth_timer, on_auth_timer, GREETING_MS, GREETING_MS);
     return (struct transport_config){
         .drop_above_bytes = OVERSIZE_ANSWERED * (size_t)server->options.max_message_bytes,
         .max_connections = server->options.max_connections,

@@ -29,7 +29,7 @@ struct intake {
     callers[INTAKE_BUCKETS]; /* connected, or with a request open */
     struct intake_load load;
     int64_t loaded_callers;
-    uv_timer_t doorman; /* disconnects callers without a valid token */
+    uv_timer_t auth_timer; /* disconnects callers without a valid token */
 };
 
 /* Returns what a transport needs to feed the intake. */

@@ -117,7 +117,7 @@ static void on_prepared(uv_work_t *work, int cancelled)
 {
     (void)cancelled;
     struct request *request = work->data;
-    if (!gate_holds(&request->server->gate, request))
+    if (!input_fence_holds(&request->server->input_fence, request))
         request_resume(request);
 }
 
@@ -128,10 +128,10 @@ static recurd_status decode_and_check(struct request *request)
         command_read_request(request->document, &request->command, &request->body,
                              &request->deadline_ms, &request->error))
         return request->error.status;
-    if (access_check(&request->server->access, request->badge, request->command, request->body,
-                     &request->error))
+    if (access_check(&request->server->access, request->credentials, request->command,
+                     request->body, &request->error))
         return request->error.status;
-    request->tenant = access_tenant(request->badge);
+    request->tenant = access_tenant(request->credentials);
     const struct handler *handler = handlers[request->command];
     if (!handler)
         return error_set(&request->error, RECURD_UNSUPPORTED, "this daemon cannot %s",
@@ -151,7 +151,7 @@ static bool proceed(struct request *request)
         return false;
     }
     prepare(&request->work);
-    if (gate_holds(&request->server->gate, request) || is_fetching(request))
+    if (input_fence_holds(&request->server->input_fence, request) || is_fetching(request))
         return false;
     decide(request);
     return true;
@@ -222,7 +222,7 @@ static void send_and_free(struct request *request, struct message *reply)
         health_suspect(&server->health);
     }
     admission_leave(&server->admission, request);
-    tally_request(&server->tally, request, reply ? message_bytes(reply) : 0);
+    request_stats_record(&server->request_stats, request, reply ? message_bytes(reply) : 0);
     transport_reply(server->transport, request->exchange, reply);
 
     if (request->state && handlers[request->command]->release)

@@ -35,7 +35,7 @@ struct request {
     struct exchange *exchange;
     uint32_t caller;
     const char *tenant; /* whose sequences and models it sees: "" by default; outlives everything */
-    struct access_badge *badge;
+    struct access_credentials *credentials;
     int64_t arrived_ns;
     int64_t started_ns;  /* of its first launch, if any */
     int64_t deadline_ms; /* from its arrival; 0 is none */
@@ -46,7 +46,7 @@ struct request {
     void *state;      /* the handler's own; freed with the request */
 
     struct admission_pass admission;
-    struct gate_pass pass;
+    struct fence_wait pass;
     bool fetched;
     bool found_in_store;     /* what it names was brought from there, or removed there */
     int64_t saved_position;  /* of a save that goes on to the store */

@@ -16,7 +16,7 @@
  */
 enum {
     STAY_AWAKE_NS = 300000,
-    FLIGHT_WAIT_MS = 60000
+    SUBMISSION_WAIT_MS = 60000
 };
 
 _Static_assert((int)CUT_CHUNK_TOKENS == (int)ADVANCE_CHUNK_TOKENS,
@@ -30,8 +30,8 @@ recurd_status lane_init(struct lane *lane, uv_loop_t *loop, struct device *devic
     lane->poller.data = lane;
     if (batch_init(&lane->batch, device, staging_bytes, workspace_bytes, error))
         return error->status;
-    for (size_t i = 0; i < FLIGHTS; i++)
-        if (flight_init(&lane->flights[i], &lane->batch, i, error))
+    for (size_t i = 0; i < MAX_SUBMISSIONS; i++)
+        if (submission_init(&lane->submissions[i], &lane->batch, i, error))
             return error->status;
     return worker_start(&lane->worker, loop, error);
 }
@@ -39,8 +39,8 @@ recurd_status lane_init(struct lane *lane, uv_loop_t *loop, struct device *devic
 void lane_destroy(struct lane *lane)
 {
     worker_stop(&lane->worker);
-    for (size_t i = 0; i < FLIGHTS; i++)
-        flight_destroy(&lane->flights[i]);
+    for (size_t i = 0; i < MAX_SUBMISSIONS; i++)
+        submission_destroy(&lane->submissions[i]);
     batch_destroy(&lane->batch);
 }
 
@@ -74,7 +74,7 @@ static size_t convolution_capacity(const struct lane *lane, const struct task *t
 int32_t lane_capacity(const struct lane *lane, const struct task *task)
 {
     const int32_t staged =
-        task->shared ? flight_capacity(&lane->batch, task) : batch_capacity(&lane->batch, task);
+        task->shared ? submission_capacity(&lane->batch, task) : batch_capacity(&lane->batch, task);
     return (int32_t)size_min((size_t)staged, convolution_capacity(lane, task));
 }
 
@@ -117,7 +117,7 @@ static void end_slice(struct lane *lane, const struct slice *slice, const struct
         if (row->task->draft)
             cache_touch(scheduler->cache, row->sequence);
         else
-            residence_note_advance(scheduler->cache, row->sequence, row->task->layer,
+            residency_note_advance(scheduler->cache, row->sequence, row->task->layer,
                                    slice->tokens);
         scheduler->launched_rows++;
         scheduler->tokens += slice->tokens;
@@ -159,12 +159,12 @@ static void count_launch(struct lane *lane, const struct slice *slices, int32_t 
 }
 
 static void end_launch(struct lane *lane, const struct slice *slices, int32_t count,
-                       const struct advance_plan *plan, const struct error *outcome)
+                       const struct advance_plan *plan, const struct error *result)
 {
-    lane->scheduler->launches += outcome->status == RECURD_OK;
+    lane->scheduler->launches += result->status == RECURD_OK;
     for (int32_t i = 0; i < count; i++) {
-        if (outcome->status)
-            poison_row(lane->scheduler, slices[i].row, outcome);
+        if (result->status)
+            poison_row(lane->scheduler, slices[i].row, result);
         else
             end_slice(lane, &slices[i], plan);
     }
@@ -183,38 +183,39 @@ static void end_batch(void *context)
     lane->busy = false;
 }
 
-static void end_flight(struct lane *lane, const struct flight *flight)
+static void end_submission(struct lane *lane, const struct submission *submission)
 {
-    /* A flight runs from when it was queued, or from when the one before it ended. */
+    /* A submission runs from when it was queued, or from when the one before it ended. */
     const int64_t started_ns =
-        flight->queued_ns > lane->landed_ns ? flight->queued_ns : lane->landed_ns;
-    lane->landed_ns = clock_now_ns();
-    histogram_add_time(&lane->kernel_time, lane->landed_ns - started_ns);
-    for (int32_t i = 0; i < flight->launch_count; i++) {
-        const struct launch *launch = &flight->launches[i];
+        submission->queued_ns > lane->completed_ns ? submission->queued_ns : lane->completed_ns;
+    lane->completed_ns = clock_now_ns();
+    histogram_add_time(&lane->kernel_time, lane->completed_ns - started_ns);
+    for (int32_t i = 0; i < submission->launch_count; i++) {
+        const struct launch *launch = &submission->launches[i];
         count_launch(lane, launch->slices, launch->slice_count, started_ns);
         for (int32_t row = 0; row < launch->slice_count; row++)
             launch->slices[row].state_non_finite = launch->non_finite[row] != 0;
         end_launch(lane, launch->slices, launch->slice_count, &launch->plan,
-                   flight->error.status ? &flight->error : &launch->error);
+                   submission->error.status ? &submission->error : &launch->error);
     }
 }
 
-static void land_oldest(void *context)
+static void complete_oldest(void *context)
 {
     struct lane *lane = context;
-    end_flight(lane, &lane->flights[lane->oldest_flight]);
-    lane->oldest_flight = (lane->oldest_flight + 1) % FLIGHTS;
-    lane->flights_in_air--;
+    end_submission(lane, &lane->submissions[lane->oldest_submission]);
+    lane->oldest_submission = (lane->oldest_submission + 1) % MAX_SUBMISSIONS;
+    lane->in_flight_submissions--;
 }
 
 static void await_oldest(void *context)
 {
     struct lane *lane = context;
-    struct flight *flight = &lane->flights[lane->oldest_flight];
+    struct submission *submission = &lane->submissions[lane->oldest_submission];
     do
-        flight->error.status = device_event_wait(flight->event, FLIGHT_WAIT_MS, &flight->error);
-    while (flight->error.status == RECURD_TIMEOUT);
+        submission->error.status =
+            device_event_wait(submission->event, SUBMISSION_WAIT_MS, &submission->error);
+    while (submission->error.status == RECURD_TIMEOUT);
 }
 
 static void run_on_worker(void *context)
@@ -226,29 +227,29 @@ static void run_on_worker(void *context)
         batch_unpack(batch);
 }
 
-/* `outcome` keeps its first failure. */
-static bool is_over(struct device_event *event, struct error *outcome)
+/* `result` keeps its first failure. */
+static bool is_over(struct device_event *event, struct error *result)
 {
     struct error later;
     bool done = false;
-    return device_event_poll(event, &done, outcome->status ? &later : outcome) || done;
+    return device_event_poll(event, &done, result->status ? &later : result) || done;
 }
 
 static void on_poll(uv_idle_t *poller)
 {
     struct lane *lane = poller->data;
     struct batch *batch = &lane->batch;
-    struct flight *flight = &lane->flights[lane->oldest_flight];
+    struct submission *submission = &lane->submissions[lane->oldest_submission];
     if (lane->busy && !worker_is_busy(&lane->worker)) {
         if (!is_over(batch->event, &batch->error))
             return;
         if (batch->error.status == RECURD_OK)
             batch_unpack(batch);
         end_batch(lane);
-    } else if (lane->flights_in_air > 0 && lane->polls_flights) {
-        if (!is_over(flight->event, &flight->error))
+    } else if (lane->in_flight_submissions > 0 && lane->polls_submissions) {
+        if (!is_over(submission->event, &submission->error))
             return;
-        land_oldest(lane);
+        complete_oldest(lane);
     } else {
         if (uv_hrtime() >= lane->awake_until_ns)
             uv_idle_stop(poller);
@@ -284,7 +285,7 @@ static bool is_due(struct lane *lane, struct row *row, bool *ended)
     if (sequence && sequence->layers[layer].fault && !sequence->halt)
         status = error_set(&failure, RECURD_POISONED, "an earlier request poisoned the state");
     else if (sequence && (row->tokens > 0 || sequence->halt))
-        status = residence_ready(lane->scheduler->cache, sequence, layer, &failure);
+        status = residency_ready(lane->scheduler->cache, sequence, layer, &failure);
     if (status == CACHE_WAIT || (status == RECURD_OK && row->tokens > 0))
         return status == RECURD_OK;
     TAILQ_REMOVE(&lane->waiting, row, link);
@@ -298,7 +299,7 @@ static int32_t tokens_ahead(const struct row *row)
 {
     const int32_t left = row->tokens - row->done;
     return row->sequence && !row->task->draft
-               ? declaration_cut(row->sequence, row->task->layer, left)
+               ? scheduled_checkpoint_cut(row->sequence, row->task->layer, left)
                : left;
 }
 
@@ -349,12 +350,13 @@ static bool pump_batch(struct lane *lane)
     return ended || !lane->busy;
 }
 
-/* A flight takes about as much work as one launch may, which bounds the wait of the next comer. */
-static bool form_flight(struct lane *lane, struct flight *flight)
+/* A submission takes about as much work as one launch may, which bounds the wait of the next comer.
+ */
+static bool form_submission(struct lane *lane, struct submission *submission)
 {
     bool ended = false;
     double load = 0;
-    flight_clear(flight);
+    submission_clear(submission);
     for (struct row *row = TAILQ_FIRST(&lane->waiting), *next; row; row = next) {
         next = TAILQ_NEXT(row, link);
         if (!is_due(lane, row, &ended))
@@ -363,38 +365,39 @@ static bool form_flight(struct lane *lane, struct flight *flight)
             break;
         const int32_t most = lane_launch_tokens(lane, row->task);
         const int32_t tokens = cut_next(tokens_ahead(row), most);
-        const struct launch *neighbour = flight_neighbour(flight, row);
+        const struct launch *neighbour = submission_neighbour(submission, row);
         const bool joins = neighbour && tokens <= most - neighbour->tokens;
         load += (double)tokens / most;
-        if ((!joins && load > 1 && flight->launch_count > 0) ||
-            !flight_add(flight, row, tokens, joins))
+        if ((!joins && load > 1 && submission->launch_count > 0) ||
+            !submission_add(submission, row, tokens, joins))
             break;
         TAILQ_REMOVE(&lane->waiting, row, link);
     }
     return ended;
 }
 
-static bool pump_flights(struct lane *lane)
+static bool pump_submissions(struct lane *lane)
 {
     bool ended = false;
-    while (lane->flights_in_air < FLIGHTS) {
-        struct flight *flight =
-            &lane->flights[(lane->oldest_flight + lane->flights_in_air) % FLIGHTS];
-        ended |= form_flight(lane, flight);
-        if (flight->launch_count == 0)
+    while (lane->in_flight_submissions < MAX_SUBMISSIONS) {
+        struct submission *submission =
+            &lane->submissions[(lane->oldest_submission + lane->in_flight_submissions) %
+                               MAX_SUBMISSIONS];
+        ended |= form_submission(lane, submission);
+        if (submission->launch_count == 0)
             break;
-        flight->queued_ns = clock_now_ns();
-        if (flight_take_off(flight, lane->scheduler->cache) == RECURD_OK) {
-            lane->flights_in_air++;
+        submission->queued_ns = clock_now_ns();
+        if (submission_submit(submission, lane->scheduler->cache) == RECURD_OK) {
+            lane->in_flight_submissions++;
         } else {
-            end_flight(lane, flight);
+            end_submission(lane, submission);
             ended = true;
         }
     }
-    if (lane->flights_in_air > 0 && lane->polls_flights)
+    if (lane->in_flight_submissions > 0 && lane->polls_submissions)
         uv_idle_start(&lane->poller, on_poll);
-    else if (lane->flights_in_air > 0 && !worker_is_busy(&lane->worker))
-        worker_run(&lane->worker, await_oldest, land_oldest, lane);
+    else if (lane->in_flight_submissions > 0 && !worker_is_busy(&lane->worker))
+        worker_run(&lane->worker, await_oldest, complete_oldest, lane);
     return ended;
 }
 
@@ -402,10 +405,10 @@ bool lane_pump(struct lane *lane)
 {
     if (lane->busy)
         return false;
-    if (lane->owes_trim && lane->flights_in_air == 0) {
+    if (lane->owes_trim && lane->in_flight_submissions == 0) {
         batch_trim(&lane->batch);
         lane->owes_trim = false;
     }
-    const bool ended = pump_flights(lane);
-    return (lane->flights_in_air == 0 && pump_batch(lane)) || ended;
+    const bool ended = pump_submissions(lane);
+    return (lane->in_flight_submissions == 0 && pump_batch(lane)) || ended;
 }

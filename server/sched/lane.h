@@ -22,20 +22,20 @@ struct lane {
     bool busy;      /* with the batch */
     bool owes_trim; /* of its buffers, once nothing runs in them */
 
-    struct flight flights[FLIGHTS]; /* a ring */
-    size_t oldest_flight;
-    size_t flights_in_air;
-    bool polls_flights;
+    struct submission submissions[MAX_SUBMISSIONS]; /* a ring */
+    size_t oldest_submission;
+    size_t in_flight_submissions;
+    bool polls_submissions;
 
     struct histogram kernel_time;
     struct histogram transfer_time;
     struct histogram launch_rows;
     struct histogram launch_tokens;
-    int64_t landed_ns; /* the latest flight */
+    int64_t completed_ns; /* the latest submission */
 
     uint64_t awake_until_ns;
     uv_idle_t poller;     /* awaits a small batch, which the loop packs and launches itself */
-    struct worker worker; /* runs a large one, and awaits flights that are not polled */
+    struct worker worker; /* runs a large one, and awaits submissions that are not polled */
 };
 
 /* The lane must be destroyed even if this fails. */

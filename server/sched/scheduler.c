@@ -66,8 +66,9 @@ recurd_status scheduler_check(const struct scheduler *scheduler, struct task *ta
     if (!has_no_choice(task) || task->longest == 0)
         return RECURD_OK;
     const int32_t tokens = cut_next(task->longest, most);
-    return task->shared ? flight_check_choice(&lane->batch, scheduler->cache, task, tokens, error)
-                        : batch_check_choice(&lane->batch, scheduler->cache, task, tokens, error);
+    return task->shared
+               ? submission_check_choice(&lane->batch, scheduler->cache, task, tokens, error)
+               : batch_check_choice(&lane->batch, scheduler->cache, task, tokens, error);
 }
 
 int64_t scheduler_weigh(const struct scheduler *scheduler, const struct task *task, size_t rows,
@@ -111,7 +112,7 @@ recurd_status scheduler_init(struct scheduler *scheduler, uv_loop_t *loop, struc
     for (size_t i = 0; i < LANE_COUNT; i++) {
         struct lane *lane = &scheduler->lanes[i];
         lane->scheduler = scheduler;
-        lane->polls_flights = scheduler->may_spin || i == LANE_STEPS;
+        lane->polls_submissions = scheduler->may_spin || i == LANE_STEPS;
         if (lane_init(lane, loop, device, take_share(shares[i].staging, budget_bytes),
                       gpu ? take_share(shares[i].workspace, budget_bytes) : 0, error))
             return error->status;

@@ -25,18 +25,18 @@ static size_t control_bytes(const struct batch *batch)
     return share > MIN_CONTROL_BYTES ? share : MIN_CONTROL_BYTES;
 }
 
-recurd_status flight_init(struct flight *flight, const struct batch *batch, size_t index,
-                          struct error *error)
+recurd_status submission_init(struct submission *submission, const struct batch *batch,
+                              size_t index, struct error *error)
 {
-    flight->batch = batch;
-    flight->control_start = index * control_bytes(batch);
-    return device_event_create(batch->device, &flight->event, error);
+    submission->batch = batch;
+    submission->control_start = index * control_bytes(batch);
+    return device_event_create(batch->device, &submission->event, error);
 }
 
-void flight_destroy(struct flight *flight)
+void submission_destroy(struct submission *submission)
 {
-    if (flight->event)
-        device_event_destroy(flight->event);
+    if (submission->event)
+        device_event_destroy(submission->event);
 }
 
 static bool is_in_control(const struct task *task, size_t input)
@@ -85,28 +85,30 @@ static size_t staged_token_bytes(const struct task *task)
     return bytes;
 }
 
-int32_t flight_capacity(const struct batch *batch, const struct task *task)
+int32_t submission_capacity(const struct batch *batch, const struct task *task)
 {
-    const size_t fixed = FLIGHTS * control_bytes(batch) + (size_t)(OP_INPUT_COUNT + 1) * ALIGNMENT;
+    const size_t fixed =
+        MAX_SUBMISSIONS * control_bytes(batch) + (size_t)(OP_INPUT_COUNT + 1) * ALIGNMENT;
     if (batch->staging_bytes < fixed || lay_out_control(task, 1).end > control_bytes(batch))
         return 0;
     const size_t token_bytes = staged_token_bytes(task);
     return token_bytes > 0 ? (int32_t)((batch->staging_bytes - fixed) / token_bytes) : INT32_MAX;
 }
 
-void flight_clear(struct flight *flight)
+void submission_clear(struct submission *submission)
 {
-    flight->control_end = flight->control_start;
-    flight->slice_count = 0;
-    flight->launch_count = 0;
-    flight->error.status = RECURD_OK;
+    submission->control_end = submission->control_start;
+    submission->slice_count = 0;
+    submission->launch_count = 0;
+    submission->error.status = RECURD_OK;
 }
 
-const struct launch *flight_neighbour(const struct flight *flight, const struct row *row)
+const struct launch *submission_neighbour(const struct submission *submission,
+                                          const struct row *row)
 {
-    if (flight->launch_count == 0)
+    if (submission->launch_count == 0)
         return NULL;
-    const struct launch *latest = &flight->launches[flight->launch_count - 1];
+    const struct launch *latest = &submission->launches[submission->launch_count - 1];
     const bool follows =
         latest->task == row->task && latest->first_token + latest->tokens == row->start + row->done;
     const bool skips_parameters = op_call_sequence_bytes(&row->task->call) > 0 &&
@@ -114,26 +116,26 @@ const struct launch *flight_neighbour(const struct flight *flight, const struct 
     return follows && !skips_parameters ? latest : NULL;
 }
 
-bool flight_add(struct flight *flight, struct row *row, int32_t tokens, bool joins)
+bool submission_add(struct submission *submission, struct row *row, int32_t tokens, bool joins)
 {
-    if (flight->slice_count == BATCH_MAX_SLICES ||
-        (!joins && flight->launch_count == FLIGHT_MAX_LAUNCHES))
+    if (submission->slice_count == BATCH_MAX_SLICES ||
+        (!joins && submission->launch_count == SUBMISSION_MAX_LAUNCHES))
         return false;
-    struct launch *launch = &flight->launches[flight->launch_count - joins];
+    struct launch *launch = &submission->launches[submission->launch_count - joins];
     if (!joins)
         *launch = (struct launch){.task = row->task,
-                                  .slices = &flight->slices[flight->slice_count],
+                                  .slices = &submission->slices[submission->slice_count],
                                   .first_row = row->index,
                                   .first_token = row->start + row->done,
-                                  .control_offset = flight->control_end};
+                                  .control_offset = submission->control_end};
     const size_t end =
         launch->control_offset + lay_out_control(row->task, launch->slice_count + 1).end;
-    if (end > flight->control_start + control_bytes(flight->batch))
+    if (end > submission->control_start + control_bytes(submission->batch))
         return false;
 
-    flight->control_end = end;
-    flight->launch_count += !joins;
-    flight->slices[flight->slice_count++] = (struct slice){row, tokens, false};
+    submission->control_end = end;
+    submission->launch_count += !joins;
+    submission->slices[submission->slice_count++] = (struct slice){row, tokens, false};
     launch->slice_count++;
     launch->tokens += tokens;
     return true;
@@ -158,7 +160,7 @@ static void point(struct launch *launch, const struct batch *batch, char *contro
     const struct task *task = launch->task;
     const struct control_layout layout = lay_out_control(task, launch->slice_count);
     struct advance *advance = &launch->advance;
-    char *staging = batch->local + FLIGHTS * control_bytes(batch);
+    char *staging = batch->local + MAX_SUBMISSIONS * control_bytes(batch);
     control += launch->control_offset;
     for (size_t i = 0; i < OP_INPUT_COUNT; i++) {
         const struct tensor *input = &task->call.inputs[i];
@@ -198,8 +200,8 @@ static void describe(struct launch *launch, const struct batch *batch, const str
     point(launch, batch, batch->local);
 }
 
-recurd_status flight_check_choice(const struct batch *batch, const struct cache *cache,
-                                  struct task *task, int32_t tokens, struct error *error)
+recurd_status submission_check_choice(const struct batch *batch, const struct cache *cache,
+                                      struct task *task, int32_t tokens, struct error *error)
 {
     struct slice slice = {.tokens = tokens};
     struct launch launch = {.task = task, .slices = &slice, .slice_count = 1, .tokens = tokens};
@@ -250,7 +252,7 @@ static void write_control(const struct launch *launch, char *pinned)
 
 static recurd_status stage_inputs(struct launch *launch, const struct batch *batch)
 {
-    char *staging = batch->local + FLIGHTS * control_bytes(batch);
+    char *staging = batch->local + MAX_SUBMISSIONS * control_bytes(batch);
     const struct task *task = launch->task;
     for (size_t i = 0; i < OP_INPUT_COUNT; i++) {
         const struct residence *residence = &task->residences[i];
@@ -280,20 +282,20 @@ static recurd_status queue(struct launch *launch, const struct batch *batch)
                        &launch->error);
 }
 
-recurd_status flight_take_off(struct flight *flight, const struct cache *cache)
+recurd_status submission_submit(struct submission *submission, const struct cache *cache)
 {
-    const struct batch *batch = flight->batch;
+    const struct batch *batch = submission->batch;
     bool copy_control = false;
-    for (int32_t i = 0; i < flight->launch_count; i++) {
-        copy_control |= plan(&flight->launches[i], batch, cache);
-        write_control(&flight->launches[i], batch->pinned);
+    for (int32_t i = 0; i < submission->launch_count; i++) {
+        copy_control |= plan(&submission->launches[i], batch, cache);
+        write_control(&submission->launches[i], batch->pinned);
     }
-    const size_t start = flight->control_start;
+    const size_t start = submission->control_start;
     if (copy_control && device_copy(batch->stream, batch->local + start, batch->pinned + start,
-                                    flight->control_end - start, &flight->error))
-        return flight->error.status;
-    for (int32_t i = 0; i < flight->launch_count; i++)
-        if (flight->launches[i].error.status == RECURD_OK)
-            flight->launches[i].error.status = queue(&flight->launches[i], batch);
-    return device_event_record(flight->event, batch->stream, &flight->error);
+                                    submission->control_end - start, &submission->error))
+        return submission->error.status;
+    for (int32_t i = 0; i < submission->launch_count; i++)
+        if (submission->launches[i].error.status == RECURD_OK)
+            submission->launches[i].error.status = queue(&submission->launches[i], batch);
+    return device_event_record(submission->event, batch->stream, &submission->error);
 }

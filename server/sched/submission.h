@@ -1,9 +1,9 @@
 /*
  * Launches of shared tasks, queued together and awaited through one event. Kernels read and write
- * device buffers where they are, so a lane can have several flights in the air.
+ * device buffers where they are, so a lane can have several submissions in flight.
  *
- * A flight borrows the stream, the workspace and the staging buffer of its lane's batch, which is
- * idle meanwhile:
+ * A submission borrows the stream, the workspace and the staging buffer of its lane's batch, which
+ * is idle meanwhile:
  *
  *   pinned   control 0 | control 1 | control 2
  *   local    control 0 | control 1 | control 2 | tensors of host buffers, on their way | workspace
@@ -17,8 +17,8 @@
 #include "server/sched/batch.h"
 
 enum {
-    FLIGHTS = 3, /* of one lane */
-    FLIGHT_MAX_LAUNCHES = 64
+    MAX_SUBMISSIONS = 3, /* of one lane */
+    SUBMISSION_MAX_LAUNCHES = 64
 };
 
 /* Neighbouring rows of one task. */
@@ -38,7 +38,7 @@ struct launch {
     struct error error; /* its status is RECURD_OK unless the launch has failed */
 };
 
-struct flight {
+struct submission {
     const struct batch *batch;
     struct device_event *event;
     size_t control_start; /* in the staging buffer */
@@ -46,33 +46,34 @@ struct flight {
 
     struct slice slices[BATCH_MAX_SLICES];
     int32_t slice_count;
-    struct launch launches[FLIGHT_MAX_LAUNCHES];
+    struct launch launches[SUBMISSION_MAX_LAUNCHES];
     int32_t launch_count;
     int64_t queued_ns;
-    struct error error; /* of the flight as a whole */
+    struct error error; /* of the submission as a whole */
 };
 
-/* The flight must be destroyed even if this fails. */
-recurd_status flight_init(struct flight *flight, const struct batch *batch, size_t index,
-                          struct error *error);
-void flight_destroy(struct flight *flight);
+/* The submission must be destroyed even if this fails. */
+recurd_status submission_init(struct submission *submission, const struct batch *batch,
+                              size_t index, struct error *error);
+void submission_destroy(struct submission *submission);
 
 /* How many of the task's tokens one launch can take. */
-int32_t flight_capacity(const struct batch *batch, const struct task *task);
+int32_t submission_capacity(const struct batch *batch, const struct task *task);
 
 /* Whether what a task forces, or its model's determinism, can take `tokens` of it on their own. */
-recurd_status flight_check_choice(const struct batch *batch, const struct cache *cache,
-                                  struct task *task, int32_t tokens, struct error *error);
+recurd_status submission_check_choice(const struct batch *batch, const struct cache *cache,
+                                      struct task *task, int32_t tokens, struct error *error);
 
-void flight_clear(struct flight *flight);
+void submission_clear(struct submission *submission);
 
 /* The latest launch, if the row's next token follows it; or NULL. */
-const struct launch *flight_neighbour(const struct flight *flight, const struct row *row);
+const struct launch *submission_neighbour(const struct submission *submission,
+                                          const struct row *row);
 
 /* Adds to that launch if `joins`, and else begins another. Returns false if there is no room. */
-bool flight_add(struct flight *flight, struct row *row, int32_t tokens, bool joins);
+bool submission_add(struct submission *submission, struct row *row, int32_t tokens, bool joins);
 
 /* Plans and queues every launch, and then the event. Fails only if the event will never come. */
-recurd_status flight_take_off(struct flight *flight, const struct cache *cache);
+recurd_status submission_submit(struct submission *submission, const struct cache *cache);
 
 #endif

@@ -52,9 +52,9 @@ recurd_status arrival_reserve_file(struct store_job *job)
 {
     struct server *server = job->server;
     if (arrival_check_wanted(job) ||
-        adoption_reserve(&server->cache, job->model, !job->prompt, &job->record, &job->error))
+        import_file_reserve(&server->cache, job->model, !job->prompt, &job->disk_file, &job->error))
         return job->error.status;
-    job->file_name = folder_name(job->record->number, RECORD_SCRATCH);
+    job->file_name = state_dir_file_name(job->disk_file->number, FILE_SCRATCH);
     return RECURD_OK;
 }
 
@@ -62,7 +62,7 @@ recurd_status arrival_create_file(struct store_job *job)
 {
     job->file = openat(job->server->tiers.dir.folder, job->file_name.text,
                        O_WRONLY | O_CREAT | O_TRUNC | O_CLOEXEC, 0600);
-    return folder_failure(job->file < 0 ? errno : 0, "create", job->file_name.text, &job->error);
+    return state_dir_failure(job->file < 0 ? errno : 0, "create", job->file_name.text, &job->error);
 }
 
 void arrival_end(struct store_job *job)
@@ -74,30 +74,30 @@ void arrival_end(struct store_job *job)
     store_job_end(job);
 }
 
-static void on_adopted(void *context, const struct outcome *outcome)
+static void on_imported(void *context, const struct cache_result *result)
 {
     struct store_job *job = context;
     struct store_tier *tier = &job->server->store;
-    if (outcome->failure)
-        job->error = *outcome->failure;
+    if (result->failure)
+        job->error = *result->failure;
     else if (job->prompt)
         tier->prefix_hits++;
     else
         tier->takeovers++;
-    if (!outcome->failure && job->request)
+    if (!result->failure && job->request)
         job->request->found_in_store = true;
     arrival_end(job);
 }
 
-void arrival_adopt(struct store_job *job)
+void arrival_import(struct store_job *job)
 {
-    const struct order order = {on_adopted, job};
+    const struct cache_args args = {on_imported, job};
     if (job->error.status ||
-        cache_adopt(&job->server->cache, job->model, job->prompt ? NULL : job->id, job->record,
-                    &order, &job->error))
+        cache_import_file(&job->server->cache, job->model, job->prompt ? NULL : job->id,
+                          job->disk_file, &args, &job->error))
         arrival_end(job);
     else
-        job->record = NULL;
+        job->disk_file = NULL;
 }
 
 recurd_status arrival_before_look(struct store_job *job)

@@ -21,7 +21,7 @@ recurd_status arrival_reserve_file(struct store_job *job);
 recurd_status arrival_create_file(struct store_job *job); /* on the thread */
 
 /* Hands the file to the cache, as a prefix if the job has a prompt, and then ends the job. */
-void arrival_adopt(struct store_job *job);
+void arrival_import(struct store_job *job);
 void arrival_end(struct store_job *job);
 
 #endif

@@ -240,8 +240,8 @@ void store_job_end(struct store_job *job)
     jobs_of(job)->count--;
     if (job->file >= 0)
         close(job->file);
-    if (job->record)
-        folder_discard(&cache->folder, job->record, RECORD_GONE);
+    if (job->disk_file)
+        state_dir_discard(&cache->state_dir, job->disk_file, FILE_GONE);
     checkpoint_release(cache, job->checkpoint);
     prompt_release(job->prompt);
     if (job->model)

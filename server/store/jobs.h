@@ -67,8 +67,8 @@ struct store_job {
     struct store_model stored_model;
     struct prompt *prompt;
     struct checkpoint *checkpoint;
-    struct record *record; /* a file on its way in */
-    struct record_name file_name;
+    struct disk_file *disk_file; /* a file on its way in */
+    struct file_name file_name;
     int file;
 
     uint64_t epoch;

@@ -35,7 +35,7 @@ static recurd_status fetch(struct store_job *job)
 
 static void after_match(struct store_job *job)
 {
-    static const struct store_step fetching = {STORE_FETCHING, before_fetch, fetch, arrival_adopt};
+    static const struct store_step fetching = {STORE_FETCHING, before_fetch, fetch, arrival_import};
     if (job->error.status || !job->request || longest_here(job) >= job->match.token_count) {
         store_job_end(job);
         return;

@@ -64,9 +64,9 @@ static void upload_owed(struct server *server)
     }
 }
 
-static void on_moved_out(void *context, const struct outcome *outcome)
+static void on_moved_out(void *context, const struct cache_result *result)
 {
-    (void)outcome;
+    (void)result;
     end_background(context);
 }
 
@@ -79,18 +79,18 @@ static void after_idle(struct store_job *job)
     store_count_upload(job);
     if (!is_safe || !sequence || sequence->used != job->used || sequence->tickets_out > 0 ||
         job->server->stopping ||
-        cache_remove(&job->server->cache, sequence, &(struct order){on_moved_out, job},
+        cache_remove(&job->server->cache, sequence, &(struct cache_args){on_moved_out, job},
                      &job->error))
         end_background(job);
 }
 
-static void on_idle_saved(void *context, const struct outcome *outcome)
+static void on_idle_saved(void *context, const struct cache_result *result)
 {
     static const struct store_step uploading = {STORE_SENDING, store_before_upload, store_upload,
                                                 after_idle};
     struct store_job *job = context;
-    job->used = outcome->sequence->used;
-    if (outcome->failure)
+    job->used = result->sequence->used;
+    if (result->failure)
         end_background(job);
     else
         store_job_run(job, &uploading);
@@ -113,7 +113,7 @@ static void move_out_idle(struct server *server)
         struct store_job *job = !sequence->fixed && sequence_will_be_whole(sequence)
                                     ? store_upload_job(server, sequence, &error)
                                     : NULL;
-        if (job && cache_save(cache, sequence, &(struct order){on_idle_saved, job}, &error))
+        if (job && cache_save(cache, sequence, &(struct cache_args){on_idle_saved, job}, &error))
             store_job_end(job);
         else
             server->store.background_jobs += job != NULL;

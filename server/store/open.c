@@ -22,7 +22,7 @@ static recurd_status take(struct store_job *job)
 static void after_take(struct store_job *job)
 {
     if (job->error.status != RECURD_NOT_FOUND) {
-        arrival_adopt(job);
+        arrival_import(job);
         return;
     }
     job->error.status = RECURD_OK; /* it was deleted meanwhile */
@@ -33,14 +33,14 @@ static void after_look(struct store_job *job);
 static const struct store_step looking = {STORE_ASKING, arrival_before_look, arrival_look,
                                           after_look};
 
-static void on_removed(void *context, const struct outcome *outcome)
+static void on_removed(void *context, const struct cache_result *result)
 {
     struct store_job *job = context;
-    if (!outcome->failure) {
+    if (!result->failure) {
         store_job_run(job, &looking);
         return;
     }
-    job->error = *outcome->failure;
+    job->error = *result->failure;
     arrival_end(job);
 }
 
@@ -59,7 +59,7 @@ static void after_look(struct store_job *job)
     if (goes_on && !sequence)
         store_job_run(job, &taking);
     else if (!goes_on || cache_remove(&job->server->cache, sequence,
-                                      &(struct order){on_removed, job}, &job->error))
+                                      &(struct cache_args){on_removed, job}, &job->error))
         arrival_end(job);
 }
 

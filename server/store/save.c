@@ -15,16 +15,16 @@
 /* The descriptor keeps the bytes, whatever becomes of the name. A sweep may be renaming it now. */
 static recurd_status open_file(struct store_job *job, const struct checkpoint *checkpoint)
 {
-    const struct record *record = checkpoint ? checkpoint->record : NULL;
-    if (!record)
+    const struct disk_file *disk_file = checkpoint ? checkpoint->disk_file : NULL;
+    if (!disk_file)
         return error_set(&job->error, RECURD_NOT_FOUND, "it has no save on the disk any more");
     const int folder = job->server->tiers.dir.folder;
-    const struct record_name name = folder_name(record->number, record->role);
+    const struct file_name name = state_dir_file_name(disk_file->number, disk_file->role);
     job->file = openat(folder, name.text, O_RDONLY | O_CLOEXEC);
-    if (job->file < 0 && record->listed && record->swept_to < RECORD_GONE)
-        job->file = openat(folder, folder_name(record->number, record->swept_to).text,
+    if (job->file < 0 && disk_file->listed && disk_file->swept_to < FILE_GONE)
+        job->file = openat(folder, state_dir_file_name(disk_file->number, disk_file->swept_to).text,
                            O_RDONLY | O_CLOEXEC);
-    return folder_failure(job->file < 0 ? errno : 0, "open", name.text, &job->error);
+    return state_dir_failure(job->file < 0 ? errno : 0, "open", name.text, &job->error);
 }
 
 struct store_job *store_upload_job(struct server *server, const struct sequence *sequence,
@@ -116,7 +116,7 @@ static void answer_save(struct request *request, const struct error *failure)
     request_conclude(request, &(struct checkpoint_reply){request->saved_position});
 }
 
-void store_after_save(struct request *request, const struct outcome *saved)
+void store_after_save(struct request *request, const struct cache_result *saved)
 {
     static const struct store_step uploading = {STORE_SENDING, store_before_upload, store_upload,
                                                 after_upload};

@@ -63,7 +63,7 @@ bool store_before_creation(struct request *request, const char *id);
 bool store_before_delete(struct request *request);
 
 /* Goes on from a save on the disk, and answers the request. */
-void store_after_save(struct request *request, const struct outcome *saved);
+void store_after_save(struct request *request, const struct cache_result *saved);
 
 /* Starts uploads that failed before, and moves out sequences that are idle. */
 void store_catch_up(struct server *server);

@@ -24,9 +24,9 @@ static void use(const struct state_file *file, const void *data)
     }
     if (!fuzz_passed(state_file_check_slot(file, &sample_slot, &error), &error))
         return;
-    assert(!state_file_has_image(file, &sample_slot) || file->data_bytes >= sample_slot.bytes);
-    char image[SAMPLE_SLOT_BYTES];
-    fuzz_passed(state_file_make_image(file, data, &sample_slot, image, &error), &error);
+    assert(!state_file_has_snapshot(file, &sample_slot) || file->data_bytes >= sample_slot.bytes);
+    char snapshot[SAMPLE_SLOT_BYTES];
+    fuzz_passed(state_file_make_snapshot(file, data, &sample_slot, snapshot, &error), &error);
 }
 
 static bool reads_whole(const char *bytes, size_t size)

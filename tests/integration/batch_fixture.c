@@ -33,183 +33,184 @@ static bool would_defer(const struct device *device, const struct op_shape *shap
     return plan.defers;
 }
 
-static void size_up(struct troop *troop)
+static void size_up(struct batch_fixture *batch)
 {
-    const recurd_daemon_info info = session_info(troop->session);
+    const recurd_daemon_info info = session_info(batch->session);
     struct device *device = NULL;
     struct error error;
     assert_device(device_open(info.device, &device, &error), error);
     const bool large =
-        troop->defers && device_describe(device)->processors >= LARGE_CARD_PROCESSORS;
-    troop->shape = large ? (struct op_shape){OP_GATED_DELTA_RULE, 16, 32, 128, 128}
+        batch->defers && device_describe(device)->processors >= LARGE_CARD_PROCESSORS;
+    batch->shape = large ? (struct op_shape){OP_GATED_DELTA_RULE, 16, 32, 128, 128}
                          : (struct op_shape){OP_GATED_DELTA_RULE, 2, 4, 32, 32};
-    troop->count = TROOP_LEAST_MEMBERS;
-    while (troop->defers && !would_defer(device, &troop->shape, troop->count))
-        if (++troop->count > TROOP_MOST_MEMBERS)
-            fail_msg("%s defers no batch of up to %d", info.device, TROOP_MOST_MEMBERS);
-    troop->shape.conv_width = 4;
-    troop->shape.conv_channels = op_channels(&troop->shape);
+    batch->count = BATCH_LEAST_MEMBERS;
+    while (batch->defers && !would_defer(device, &batch->shape, batch->count))
+        if (++batch->count > BATCH_MOST_MEMBERS)
+            fail_msg("%s defers no batch of up to %d", info.device, BATCH_MOST_MEMBERS);
+    batch->shape.conv_width = 4;
+    batch->shape.conv_channels = op_channels(&batch->shape);
     device_close(device);
 }
 
 /* A layer always gets the same parameters. Convolved keys are long enough to blow up the state. */
-static struct chunk inputs_for(const struct troop *troop, size_t layer, int32_t tokens_each)
+static struct chunk inputs_for(const struct batch_fixture *batch, size_t layer, int32_t tokens_each)
 {
-    struct op_options options = op_default_options(&troop->shape);
+    struct op_options options = op_default_options(&batch->shape);
     options.qk_l2norm = true;
-    return chunk_make(&troop->shape, RECURD_BF16, troop->count * tokens_each,
+    return chunk_make(&batch->shape, RECURD_BF16, batch->count * tokens_each,
                       &(struct synth_recipe){.seed = layer + 1}, &options);
 }
 
-struct troop *troop_muster(struct session *session, bool deterministic)
+struct batch_fixture *batch_open(struct session *session, bool deterministic)
 {
-    struct troop *troop = test_calloc(1, sizeof *troop);
-    troop->session = session;
-    troop->defers = session_on_gpu(session);
-    size_up(troop);
-    troop->defers &= !deterministic;
-    troop->model = (deterministic ? session_define_deterministic
-                                  : session_define)(session->client, &troop->shape, TROOP_LAYERS);
-    for (size_t layer = 0; layer < TROOP_LAYERS; layer++)
-        troop->histories[layer] = inputs_for(troop, layer, TROOP_TOKENS);
-    for (int32_t i = 0; i < troop->count; i++) {
+    struct batch_fixture *batch = test_calloc(1, sizeof *batch);
+    batch->session = session;
+    batch->defers = session_on_gpu(session);
+    size_up(batch);
+    batch->defers &= !deterministic;
+    batch->model = (deterministic ? session_define_deterministic
+                                  : session_define)(session->client, &batch->shape, BATCH_LAYERS);
+    for (size_t layer = 0; layer < BATCH_LAYERS; layer++)
+        batch->histories[layer] = inputs_for(batch, layer, BATCH_TOKENS);
+    for (int32_t i = 0; i < batch->count; i++) {
         char id[32];
         snprintf(id, sizeof id, "member-%d", i);
-        assert_ok(recurd_open(troop->model, id, 0, &troop->members[i].sequence));
+        assert_ok(recurd_open(batch->model, id, 0, &batch->members[i].sequence));
     }
-    return troop;
+    return batch;
 }
 
-void troop_dismiss(struct troop *troop)
+void batch_close(struct batch_fixture *batch)
 {
-    for (int32_t i = 0; i < troop->count; i++)
-        recurd_sequence_release(troop->members[i].sequence);
-    for (size_t layer = 0; layer < TROOP_LAYERS; layer++)
-        chunk_free(&troop->histories[layer]);
-    recurd_model_release(troop->model);
-    test_free(troop);
+    for (int32_t i = 0; i < batch->count; i++)
+        recurd_sequence_release(batch->members[i].sequence);
+    for (size_t layer = 0; layer < BATCH_LAYERS; layer++)
+        chunk_free(&batch->histories[layer]);
+    recurd_model_release(batch->model);
+    test_free(batch);
 }
 
-void troop_replace(struct member *member, recurd_sequence *sequence)
+void batch_replace(struct member *member, recurd_sequence *sequence)
 {
     recurd_sequence_release(member->sequence);
     member->sequence = sequence;
 }
 
-void troop_reopen(struct troop *troop)
+void batch_reopen(struct batch_fixture *batch)
 {
-    for (struct member *each = troop->members; each < troop->members + troop->count; each++) {
+    for (struct member *each = batch->members; each < batch->members + batch->count; each++) {
         recurd_sequence *again = NULL;
-        assert_ok(recurd_open(troop->model, recurd_sequence_id(each->sequence), 0, &again));
-        troop_replace(each, again);
+        assert_ok(recurd_open(batch->model, recurd_sequence_id(each->sequence), 0, &again));
+        batch_replace(each, again);
     }
 }
 
-static int32_t next_token(const struct troop *troop, int32_t index, int32_t tokens)
+static int32_t next_token(const struct batch_fixture *batch, int32_t index, int32_t tokens)
 {
-    assert_true(troop->members[index].position + tokens <= TROOP_TOKENS);
-    return index * TROOP_TOKENS + troop->members[index].position;
+    assert_true(batch->members[index].position + tokens <= BATCH_TOKENS);
+    return index * BATCH_TOKENS + batch->members[index].position;
 }
 
-void drill_begin(struct drill *drill, const struct troop *troop, size_t layer, int32_t tokens)
+void drill_begin(struct drill *drill, const struct batch_fixture *batch, size_t layer,
+                 int32_t tokens)
 {
-    drill->chunk = inputs_for(troop, layer, tokens);
+    drill->chunk = inputs_for(batch, layer, tokens);
     drill->tokens = tokens;
-    chunk_prepare(&drill->call, &drill->chunk, NULL, (struct span){0, troop->count * tokens});
+    chunk_prepare(&drill->call, &drill->chunk, NULL, (struct span){0, batch->count * tokens});
     drill->cu_seqlens[0] = 0;
-    for (int32_t i = 0; i < troop->count; i++) {
-        drill->sequences[i] = troop->members[i].sequence;
+    for (int32_t i = 0; i < batch->count; i++) {
+        drill->sequences[i] = batch->members[i].sequence;
         drill->cu_seqlens[i + 1] = (i + 1) * tokens;
     }
     drill->call.args.layer = layer;
     drill->call.args.sequences = drill->sequences;
-    drill->call.args.sequence_count = (size_t)troop->count;
+    drill->call.args.sequence_count = (size_t)batch->count;
     drill->call.args.cu_seqlens = drill->cu_seqlens;
-    drill_gather(drill, troop);
+    drill_gather(drill, batch);
 }
 
-void drill_gather(struct drill *drill, const struct troop *troop)
+void drill_gather(struct drill *drill, const struct batch_fixture *batch)
 {
-    const struct op_call *history = &troop->histories[drill->call.args.layer].call;
+    const struct op_call *history = &batch->histories[drill->call.args.layer].call;
     for (size_t input = 0; input < OP_INPUT_COUNT; input++) {
         char *to = (char *)drill->chunk.call.inputs[input].data;
-        if (!to || op_parameter_inputs(troop->shape.kind) & 1U << input)
+        if (!to || op_parameter_inputs(batch->shape.kind) & 1U << input)
             continue;
-        for (int32_t i = 0; i < troop->count; i++) {
+        for (int32_t i = 0; i < batch->count; i++) {
             const struct tensor own = tensor_rows(
-                &history->inputs[input], next_token(troop, i, drill->tokens), drill->tokens);
+                &history->inputs[input], next_token(batch, i, drill->tokens), drill->tokens);
             to = mempcpy(to, own.data, tensor_bytes(&own));
         }
     }
 }
 
-void drill_scatter(const struct drill *drill, struct troop *troop)
+void drill_scatter(const struct drill *drill, struct batch_fixture *batch)
 {
-    struct chunk *history = &troop->histories[drill->call.args.layer];
+    struct chunk *history = &batch->histories[drill->call.args.layer];
     const size_t row_bytes = tensor_row_bytes(&history->call.output);
     const size_t bytes = (size_t)drill->tokens * row_bytes;
-    for (int32_t i = 0; i < troop->count; i++)
-        memcpy(history->output + (size_t)next_token(troop, i, drill->tokens) * row_bytes,
+    for (int32_t i = 0; i < batch->count; i++)
+        memcpy(history->output + (size_t)next_token(batch, i, drill->tokens) * row_bytes,
                drill->chunk.output + (size_t)i * bytes, bytes);
-    if (troop->defers)
+    if (batch->defers)
         assert_string_equal(drill->call.report.kernel, "recurrent+ring");
     else
         assert_null(strstr(drill->call.report.kernel, "ring"));
 }
 
 /* A batch does not wait for those that have no slot yet, and might then be too small. */
-static void gather_on_device(const struct troop *troop)
+static void gather_on_device(const struct batch_fixture *batch)
 {
-    const char *ids[TROOP_MOST_MEMBERS];
-    for (int32_t i = 0; i < troop->count; i++)
-        ids[i] = recurd_sequence_id(troop->members[i].sequence);
+    const char *ids[BATCH_MOST_MEMBERS];
+    for (int32_t i = 0; i < batch->count; i++)
+        ids[i] = recurd_sequence_id(batch->members[i].sequence);
     assert_ok(
-        recurd_prefetch(troop->session->client, ids, (size_t)troop->count, RECURD_PREFETCH_WAIT));
+        recurd_prefetch(batch->session->client, ids, (size_t)batch->count, RECURD_PREFETCH_WAIT));
 }
 
-void troop_send(struct troop *troop, struct route *route, int32_t tokens, bool draft)
+void batch_send(struct batch_fixture *batch, struct route *route, int32_t tokens, bool draft)
 {
-    gather_on_device(troop);
-    for (size_t layer = 0; layer < TROOP_LAYERS; layer++) {
+    gather_on_device(batch);
+    for (size_t layer = 0; layer < BATCH_LAYERS; layer++) {
         struct drill drill;
-        drill_begin(&drill, troop, layer, tokens);
+        drill_begin(&drill, batch, layer, tokens);
         drill.call.args.draft = draft;
         assert_ok(route_advance(route, &drill.call));
-        drill_scatter(&drill, troop);
+        drill_scatter(&drill, batch);
         chunk_free(&drill.chunk);
     }
-    for (int32_t i = 0; !draft && i < troop->count; i++)
-        troop->members[i].position += tokens;
+    for (int32_t i = 0; !draft && i < batch->count; i++)
+        batch->members[i].position += tokens;
 }
 
-void troop_march(struct troop *troop, struct route *route, int32_t steps)
+void batch_advance(struct batch_fixture *batch, struct route *route, int32_t steps)
 {
     for (int32_t step = 0; step < steps; step++)
-        troop_send(troop, route, 1, false);
+        batch_send(batch, route, 1, false);
 }
 
-void troop_send_alone(struct troop *troop, int32_t index, int32_t tokens)
+void batch_send_alone(struct batch_fixture *batch, int32_t index, int32_t tokens)
 {
-    for (size_t layer = 0; layer < TROOP_LAYERS; layer++) {
+    for (size_t layer = 0; layer < BATCH_LAYERS; layer++) {
         struct chunk_call call;
-        chunk_prepare(&call, &troop->histories[layer], troop->members[index].sequence,
-                      (struct span){next_token(troop, index, tokens), tokens});
+        chunk_prepare(&call, &batch->histories[layer], batch->members[index].sequence,
+                      (struct span){next_token(batch, index, tokens), tokens});
         call.args.layer = layer;
         assert_ok(recurd_advance(&call.args));
     }
-    troop->members[index].position += tokens;
+    batch->members[index].position += tokens;
 }
 
-void troop_verify_as(const struct troop *troop, int32_t index, recurd_sequence *sequence,
+void batch_verify_as(const struct batch_fixture *batch, int32_t index, recurd_sequence *sequence,
                      int32_t position)
 {
-    for (size_t layer = 0; layer < TROOP_LAYERS; layer++)
-        chunk_verify(&troop->histories[layer], (struct span){index * TROOP_TOKENS, position},
+    for (size_t layer = 0; layer < BATCH_LAYERS; layer++)
+        chunk_verify(&batch->histories[layer], (struct span){index * BATCH_TOKENS, position},
                      sequence, layer);
 }
 
-void troop_verify(const struct troop *troop)
+void batch_verify(const struct batch_fixture *batch)
 {
-    for (int32_t i = 0; i < troop->count; i++)
-        troop_verify_as(troop, i, troop->members[i].sequence, troop->members[i].position);
+    for (int32_t i = 0; i < batch->count; i++)
+        batch_verify_as(batch, i, batch->members[i].sequence, batch->members[i].position);
 }

@@ -9,11 +9,11 @@
 #include "tests/support/session.h"
 
 enum {
-    TROOP_LAYERS = 2,
-    TROOP_LEAST_MEMBERS = 12,
-    TROOP_MOST_MEMBERS = 128,
-    TROOP_TOKENS = 48, /* of each member */
-    TROOP_ROUTE_BYTES = 32 << 20
+    BATCH_LAYERS = 2,
+    BATCH_LEAST_MEMBERS = 12,
+    BATCH_MOST_MEMBERS = 128,
+    BATCH_TOKENS = 48, /* of each member */
+    BATCH_ROUTE_BYTES = 32 << 20
 };
 
 struct member {
@@ -21,13 +21,13 @@ struct member {
     int32_t position;
 };
 
-struct troop {
+struct batch_fixture {
     struct session *session;
     struct op_shape shape;
     recurd_model *model;
     bool defers; /* is expected to */
-    struct chunk histories[TROOP_LAYERS];
-    struct member members[TROOP_MOST_MEMBERS];
+    struct chunk histories[BATCH_LAYERS];
+    struct member members[BATCH_MOST_MEMBERS];
     int32_t count;
 };
 
@@ -35,41 +35,42 @@ struct troop {
 struct drill {
     struct chunk chunk;
     struct chunk_call call;
-    recurd_sequence *sequences[TROOP_MOST_MEMBERS];
-    int32_t cu_seqlens[TROOP_MOST_MEMBERS + 1];
+    recurd_sequence *sequences[BATCH_MOST_MEMBERS];
+    int32_t cu_seqlens[BATCH_MOST_MEMBERS + 1];
     int32_t tokens; /* of each */
 };
 
 /* The layers have a convolution, and are as large as the daemon's device calls for. */
-struct troop *troop_muster(struct session *session, bool deterministic);
-void troop_dismiss(struct troop *troop);
+struct batch_fixture *batch_open(struct session *session, bool deterministic);
+void batch_close(struct batch_fixture *batch);
 
 /* Puts the sequence in a member's place. */
-void troop_replace(struct member *member, recurd_sequence *sequence);
+void batch_replace(struct member *member, recurd_sequence *sequence);
 
 /* Opens every member by its id, as after a restart. */
-void troop_reopen(struct troop *troop);
+void batch_reopen(struct batch_fixture *batch);
 
-void drill_begin(struct drill *drill, const struct troop *troop, size_t layer, int32_t tokens);
+void drill_begin(struct drill *drill, const struct batch_fixture *batch, size_t layer,
+                 int32_t tokens);
 
 /* Fetches the members' tokens again, from where they stand now. */
-void drill_gather(struct drill *drill, const struct troop *troop);
+void drill_gather(struct drill *drill, const struct batch_fixture *batch);
 
 /* Files the outputs with the members' own, and checks the kernel that the call reported. */
-void drill_scatter(const struct drill *drill, struct troop *troop);
+void drill_scatter(const struct drill *drill, struct batch_fixture *batch);
 
 /* Every layer of every member, in one advance each. Not for the attached path. */
-void troop_send(struct troop *troop, struct route *route, int32_t tokens, bool draft);
+void batch_send(struct batch_fixture *batch, struct route *route, int32_t tokens, bool draft);
 
 /* So many advances of one token. */
-void troop_march(struct troop *troop, struct route *route, int32_t steps);
+void batch_advance(struct batch_fixture *batch, struct route *route, int32_t steps);
 
 /* One member alone, inline. */
-void troop_send_alone(struct troop *troop, int32_t index, int32_t tokens);
+void batch_send_alone(struct batch_fixture *batch, int32_t index, int32_t tokens);
 
 /* `sequence` holds the first `position` tokens of that member, whose outputs were right. */
-void troop_verify_as(const struct troop *troop, int32_t index, recurd_sequence *sequence,
+void batch_verify_as(const struct batch_fixture *batch, int32_t index, recurd_sequence *sequence,
                      int32_t position);
-void troop_verify(const struct troop *troop);
+void batch_verify(const struct batch_fixture *batch);
 
 #endif

@@ -246,8 +246,8 @@ static void verifying_notices_a_state_that_took_an_extra_token(void **state)
     assert_false(inputs_make(&inputs, &load, &error) || inputs_define(&inputs, client, &error) ||
                  caller_open(&caller, &inputs, NULL, CALLER_PREFILLS, &error) ||
                  caller_take_turn(&caller, &turn, &error));
-    const struct conduit_pass extra = {caller.handles, NULL, 1, 1};
-    assert_int_equal(conduit_send(&caller.conduit, &extra, 0, 0, false, &error), RECURD_OK);
+    const struct connection_pass extra = {caller.handles, NULL, 1, 1};
+    assert_int_equal(connection_send(&caller.connection, &extra, 0, 0, false, &error), RECURD_OK);
     assert_int_not_equal(caller_take_turn(&caller, &turn, &error), RECURD_OK);
     assert_true(caller.is_wrong);
     assert_contains(error.message, "layer 0, head 0, position 16");

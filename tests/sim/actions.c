@@ -36,8 +36,8 @@ static int64_t furthest(const struct life *life)
 /* Usually every layer, to one position; sometimes not all of them. */
 static void advance(struct sim *sim, struct life *life)
 {
-    const int64_t target = furthest(life) + 1 + dice_below(sim->dice, 6);
-    const int32_t layers = dice_one_in(sim->dice, 8) ? 1 : PLAIN_LAYERS;
+    const int64_t target = furthest(life) + 1 + rng_below(sim->rng, 6);
+    const int32_t layers = rng_one_in(sim->rng, 8) ? 1 : PLAIN_LAYERS;
     if (target > PLAIN_MAX_TOKENS || life->sequence->faulty_layers > 0 ||
         budget_check_reach(sim->cache, life->sequence, &refusal))
         return;
@@ -46,7 +46,7 @@ static void advance(struct sim *sim, struct life *life)
     life->drafted = false;
     for (int32_t layer = 0; layer < layers; layer++)
         sim_add_row(sim, life, layer, (int32_t)(target - promised(life, layer)),
-                    dice_one_in(sim->dice, 200));
+                    rng_one_in(sim->rng, 200));
 }
 
 static void draft(struct sim *sim, struct life *life)
@@ -68,63 +68,63 @@ static void draft(struct sim *sim, struct life *life)
 /* Often that of a checkpoint. */
 static int64_t some_position(struct sim *sim, const struct life *life)
 {
-    const int64_t position = dice_below(sim->dice, life->history.count + 2);
+    const int64_t position = rng_below(sim->rng, life->history.count + 2);
     const struct checkpoint *near = checkpoint_before(life->sequence, position);
-    return near && !dice_one_in(sim->dice, 3) ? near->position : position;
+    return near && !rng_one_in(sim->rng, 3) ? near->position : position;
 }
 
 /* The attachment's bytes follow `offset` others in the order's data. */
 static char *give_cargo(struct call *call, const struct history *history, int64_t position,
                         size_t offset)
 {
-    struct dice *dice = call->sim->dice;
-    const size_t bytes = call->sim->mixed && dice_one_in(dice, 4) ? 8 << dice_below(dice, 11) : 0;
+    struct rng *rng = call->sim->rng;
+    const size_t bytes = call->sim->mixed && rng_one_in(rng, 4) ? 8 << rng_below(rng, 11) : 0;
     char *data = calloc(1, offset + bytes + 1);
     assert(data);
-    call->order.data = data;
+    call->args.data = data;
     plain_fill(history, position, SIM_ATTACHMENT_USE, data + offset, bytes);
     call->attachment = (struct safetensors_entry){"kv", "U8", 1, {(int64_t)bytes}, NULL, bytes};
-    call->order.attachments = (struct attachments){&call->attachment, bytes > 0, bytes};
-    if (position > 0 && dice_one_in(dice, 2))
-        call->order.tokens =
+    call->args.attachments = (struct attachments){&call->attachment, bytes > 0, bytes};
+    if (position > 0 && rng_one_in(rng, 2))
+        call->args.tokens =
             prompt_create(history->tokens, (size_t)position, plain_salt(history), &refusal);
     return data;
 }
 
-static void on_saved(struct call *call, const struct outcome *outcome)
+static void on_saved(struct call *call, const struct cache_result *result)
 {
     struct life *life = call->life;
-    if (outcome->failure)
+    if (result->failure)
         return;
-    sim_trace(call->sim, "  %s is saved at %" PRId64, life->name->label, outcome->position);
+    sim_trace(call->sim, "  %s is saved at %" PRId64, life->name->label, result->position);
     if (life == life->name->life && life->keeps_up_to == INT64_MAX && call->replaces)
         life->name->ghost_count = 0;
-    life->saved[outcome->position] = true;
-    sim_age_saves(call->sim, life, outcome->sequence);
+    life->saved[result->position] = true;
+    sim_age_saves(call->sim, life, result->sequence);
 }
 
 static void checkpoint_or_save(struct sim *sim, struct life *life, bool saves)
 {
     struct call *call = sim_call(sim, life, saves ? on_saved : NULL);
     call->replaces = life->name->ghost_count > 0 && life->sequence->checkpoint_count == 0 &&
-                     life->sequence->errands == 0;
+                     life->sequence->ops == 0;
     const bool leased = life->sequence->lease.phase == LEASE_HELD;
     int64_t position = leased ? life->positions[0] : promised(life, 0);
-    const int32_t choice = dice_below(sim->dice, 6);
+    const int32_t choice = rng_below(sim->rng, 6);
     if (choice == 0)
         position = some_position(sim, life);
     if (choice == 1 && !saves)
-        position = furthest(life) + 1 + dice_below(sim->dice, 8);
+        position = furthest(life) + 1 + rng_below(sim->rng, 8);
     position = position < PLAIN_MAX_TOKENS ? position : PLAIN_MAX_TOKENS;
-    plain_extend(&life->history, position, sim->dice);
+    plain_extend(&life->history, position, sim->rng);
     give_cargo(call, &life->history, position, 0);
-    call->order.at = (struct wire_optional){choice < 2 || call->order.attachments.count, position};
+    call->args.at = (struct wire_optional){choice < 2 || call->args.attachments.count, position};
     sim->was_tight |= choice == 1;
     sim_trace(sim, "%s %s at %" PRId64 ", with %zu bytes%s", saves ? "save" : "checkpoint",
               life->name->label, position, call->attachment.bytes,
-              call->order.tokens ? " and tokens" : "");
-    accepted(call, saves ? cache_save(sim->cache, life->sequence, &call->order, &refusal)
-                         : cache_checkpoint(sim->cache, life->sequence, &call->order, &refusal));
+              call->args.tokens ? " and tokens" : "");
+    accepted(call, saves ? cache_save(sim->cache, life->sequence, &call->args, &refusal)
+                         : cache_checkpoint(sim->cache, life->sequence, &call->args, &refusal));
 }
 
 static void checkpoint(struct sim *sim, struct life *life)
@@ -139,30 +139,29 @@ static void save(struct sim *sim, struct life *life)
 
 static void read_state(struct sim *sim, struct life *life)
 {
-    sim_read(sim, life,
-             (struct wire_optional){dice_one_in(sim->dice, 2), some_position(sim, life)});
+    sim_read(sim, life, (struct wire_optional){rng_one_in(sim->rng, 2), some_position(sim, life)});
 }
 
 /* What the sweep did not make final may still come back in a crash. */
-static void on_moved(struct call *call, const struct outcome *outcome)
+static void on_moved(struct call *call, const struct cache_result *result)
 {
     struct life *life = call->life;
-    const struct sequence *sequence = outcome->sequence;
+    const struct sequence *sequence = result->sequence;
     life->waiting = false;
     if (sequence->deleted) {
         life->name->life = NULL;
         return;
     }
-    if (outcome->failure && sequence->stored)
+    if (result->failure && sequence->stored)
         sim_add_ghost(life->name, &life->history);
     for (int64_t position = 0; position <= PLAIN_MAX_TOKENS; position++)
         life->saved[position] &= position <= life->keeps_up_to;
-    if (call->replaces && outcome->position >= 0)
+    if (call->replaces && result->position >= 0)
         life->history = call->history;
-    if (call->order.at.present && !outcome->failure && !call->replaces)
-        sim_require(call->sim, outcome->position <= call->order.at.value, "a rewind went ahead");
-    for (int64_t position = outcome->position + 1;
-         !outcome->failure && !call->sim->plan->rots && position <= PLAIN_MAX_TOKENS; position++)
+    if (call->args.at.present && !result->failure && !call->replaces)
+        sim_require(call->sim, result->position <= call->args.at.value, "a rewind went ahead");
+    for (int64_t position = result->position + 1;
+         !result->failure && !call->sim->plan->rots && position <= PLAIN_MAX_TOKENS; position++)
         sim_require(call->sim, !life->saved[position], "a rewind passed the save at %" PRId64,
                     position);
     sim_learn(call->sim, life);
@@ -171,17 +170,16 @@ static void on_moved(struct call *call, const struct outcome *outcome)
 static void rewind_life(struct sim *sim, struct life *life)
 {
     struct call *call = sim_call(sim, life, on_moved);
-    call->order.at = (struct wire_optional){true, some_position(sim, life)};
-    sim_trace(sim, "rewind %s to %" PRId64, life->name->label, call->order.at.value);
-    life->keeps_up_to = call->order.at.value;
-    life->waiting =
-        accepted(call, cache_rewind(sim->cache, life->sequence, &call->order, &refusal));
+    call->args.at = (struct wire_optional){true, some_position(sim, life)};
+    sim_trace(sim, "rewind %s to %" PRId64, life->name->label, call->args.at.value);
+    life->keeps_up_to = call->args.at.value;
+    life->waiting = accepted(call, cache_rewind(sim->cache, life->sequence, &call->args, &refusal));
 }
 
 /* Another name of the same model that is free, with its sequence created; or NULL. */
 static struct life *create_beside(struct sim *sim, const struct life *life)
 {
-    struct name *name = &sim->names[dice_below(sim->dice, SIM_IDS)];
+    struct name *name = &sim->names[rng_below(sim->rng, SIM_IDS)];
     struct sequence *sequence = NULL;
     if (name->life || name->model != life->name->model ||
         cache_create(sim->cache, name->model, name->id, &sequence, &refusal))
@@ -195,12 +193,11 @@ static void fork_life(struct sim *sim, struct life *life)
     if (!branch)
         return;
     struct call *call = sim_call(sim, branch, on_moved);
-    call->order.at = (struct wire_optional){dice_one_in(sim->dice, 3), some_position(sim, life)};
+    call->args.at = (struct wire_optional){rng_one_in(sim->rng, 3), some_position(sim, life)};
     call->history = life->history;
     call->replaces = branch->waiting = true;
     sim_trace(sim, "fork %s from %s", branch->name->label, life->name->label);
-    accepted(call,
-             cache_fork(sim->cache, life->sequence, branch->sequence, &call->order, &refusal));
+    accepted(call, cache_fork(sim->cache, life->sequence, branch->sequence, &call->args, &refusal));
 }
 
 /* By a look-up of this life's history, or an import of it; as a new sequence, or over itself. */
@@ -208,22 +205,21 @@ static void replace(struct sim *sim, struct life *life)
 {
     struct life *target = create_beside(sim, life);
     const bool created = target != NULL;
-    const bool imports = dice_one_in(sim->dice, 3);
+    const bool imports = rng_one_in(sim->rng, 3);
     target = created ? target : life;
     struct call *call = sim_call(sim, target, on_moved);
     struct history *history = &call->history;
     *history = life->history;
     history->count =
-        dice_one_in(sim->dice, 2) ? history->count : dice_below(sim->dice, history->count + 1);
-    history->salt ^= dice_one_in(sim->dice, 8);
+        rng_one_in(sim->rng, 2) ? history->count : rng_below(sim->rng, history->count + 1);
+    history->salt ^= rng_one_in(sim->rng, 8);
     call->replaces = target->waiting = true;
     target->keeps_up_to = -1;
     sim_trace(sim, "%s into %s", imports ? "import" : "look up", target->name->label);
     if (!imports) {
-        call->order.tokens =
+        call->args.tokens =
             prompt_create(history->tokens, (size_t)history->count, plain_salt(history), &refusal);
-        accepted(call,
-                 cache_look_up(sim->cache, target->sequence, created, &call->order, &refusal));
+        accepted(call, cache_look_up(sim->cache, target->sequence, created, &call->args, &refusal));
         return;
     }
     const struct model *model = life->name->model;
@@ -232,8 +228,8 @@ static void replace(struct sim *sim, struct life *life)
         call->positions[layer] = history->count;
         plain_fill_layer(history, history->count, model, layer, slot);
     }
-    call->order.positions = call->positions;
-    accepted(call, cache_import(sim->cache, target->sequence, created, &call->order, &refusal));
+    call->args.positions = call->positions;
+    accepted(call, cache_import(sim->cache, target->sequence, created, &call->args, &refusal));
 }
 
 static bool is_same(const struct history *a, const struct history *b)
@@ -242,10 +238,10 @@ static bool is_same(const struct history *a, const struct history *b)
            memcmp(a->tokens, b->tokens, sizeof a->tokens) == 0;
 }
 
-static void on_removed(struct call *call, const struct outcome *outcome)
+static void on_removed(struct call *call, const struct cache_result *result)
 {
     struct name *name = call->life->name;
-    for (size_t i = name->ghost_count; !outcome->failure && i-- > 0;)
+    for (size_t i = name->ghost_count; !result->failure && i-- > 0;)
         if (is_same(&name->ghosts[i], &call->history)) {
             name->ghosts[i] = name->ghosts[--name->ghost_count];
             return;
@@ -260,21 +256,21 @@ static void remove_life(struct sim *sim, struct life *life)
     call->history = life->history;
     sim_add_ghost(life->name, &life->history);
     life->name->life = NULL;
-    accepted(call, cache_remove(sim->cache, life->sequence, &call->order, &refusal));
+    accepted(call, cache_remove(sim->cache, life->sequence, &call->args, &refusal));
 }
 
 static void move(struct sim *sim, struct life *life)
 {
     struct call *call = sim_call(sim, life, NULL);
     struct sequence *sequence = life->sequence;
-    const int32_t choice = dice_below(sim->dice, 8);
+    const int32_t choice = rng_below(sim->rng, 8);
     sim_trace(sim, "move %s in way %d", life->name->label, choice);
     sim->was_tight |= choice == 0;
-    accepted(call, choice < 3 ? cache_pin(sim->cache, sequence, choice == 0, &call->order, &refusal)
+    accepted(call, choice < 3 ? cache_pin(sim->cache, sequence, choice == 0, &call->args, &refusal)
                    : choice < 5
-                       ? cache_prefetch(sim->cache, sequence, &call->order, &refusal)
+                       ? cache_prefetch(sim->cache, sequence, &call->args, &refusal)
                        : cache_offload(sim->cache, sequence, choice == 5 ? TIER_HOST : TIER_DISK,
-                                       &call->order, &refusal));
+                                       &call->args, &refusal));
 }
 
 static void lease(struct sim *sim, struct life *life)
@@ -293,11 +289,10 @@ static void rot(struct sim *sim, struct life *life)
     const struct drive_folder *folder = &sim->machine->drive.now;
     if (!sim->plan->rots || folder->count == 0)
         return;
-    const struct drive_entry *entry =
-        &folder->entries[dice_below(sim->dice, (int64_t)folder->count)];
+    const struct drive_entry *entry = &folder->entries[rng_below(sim->rng, (int64_t)folder->count)];
     sim_trace(sim, "damage %s", entry->name);
     if (entry->inode->bytes > 0)
-        entry->inode->data[dice_below(sim->dice, (int64_t)entry->inode->bytes)] ^= 4;
+        entry->inode->data[rng_below(sim->rng, (int64_t)entry->inode->bytes)] ^= 4;
 }
 
 static action_fn *const actions[] = {
@@ -310,14 +305,14 @@ static action_fn *const actions[] = {
 static action_fn *const actions_under_lease[] = {
     sim_use_lease, sim_use_lease, sim_use_lease, checkpoint, save, fork_life, read_state};
 
-#define ONE_OF(sim, list) (list)[dice_below((sim)->dice, sizeof(list) / sizeof((list)[0]))]
+#define ONE_OF(sim, list) (list)[rng_below((sim)->rng, sizeof(list) / sizeof((list)[0]))]
 
 void sim_act(struct sim *sim)
 {
-    struct name *name = &sim->names[dice_below(sim->dice, SIM_IDS)];
+    struct name *name = &sim->names[rng_below(sim->rng, SIM_IDS)];
     struct life *life = name->life;
     struct sequence *sequence = NULL;
-    if (!life && dice_one_in(sim->dice, 3) &&
+    if (!life && rng_one_in(sim->rng, 3) &&
         !cache_create(sim->cache, name->model, name->id, &sequence, &refusal))
         sim_open(sim, sim_begin_life(sim, name, sequence), true);
     if (!life || life->waiting || name->ghost_count == SIM_MAX_GHOSTS)

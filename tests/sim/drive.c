@@ -66,7 +66,7 @@ static void settle(struct drive *drive, bool all)
 {
     for (size_t i = 0; i < drive->change_count; i++) {
         struct drive_change *made = &drive->changes[i];
-        const bool reached = all || dice_one_in(drive->dice, 2);
+        const bool reached = all || rng_one_in(drive->rng, 2);
         for (size_t j = 0; reached && made->to.inode && j < drive->safe.count; j++)
             if (drive->safe.entries[j].inode == made->to.inode)
                 memcpy(made->from, drive->safe.entries[j].name, sizeof made->from);
@@ -83,12 +83,12 @@ static void empty(struct drive_folder *folder)
         release(folder->entries[--folder->count].inode);
 }
 
-static void tear(struct dice *dice, struct inode *inode)
+static void tear(struct rng *rng, struct inode *inode)
 {
-    if (dice_one_in(dice, 3))
-        inode->bytes = (size_t)dice_below(dice, (int64_t)inode->bytes + 1);
+    if (rng_one_in(rng, 3))
+        inode->bytes = (size_t)rng_below(rng, (int64_t)inode->bytes + 1);
     for (size_t offset = 0; offset < inode->bytes; offset += SECTOR_BYTES)
-        if (dice_one_in(dice, 8))
+        if (rng_one_in(rng, 8))
             memset(inode->data + offset, 0, size_min(SECTOR_BYTES, inode->bytes - offset));
 }
 
@@ -99,7 +99,7 @@ void drive_lose_power(struct drive *drive)
     for (size_t i = 0; i < drive->safe.count; i++) {
         struct inode *inode = drive->safe.entries[i].inode;
         if (!inode->synced)
-            tear(drive->dice, inode);
+            tear(drive->rng, inode);
         inode->synced = true;
         inode->references++;
         drive->now.entries[drive->now.count++] = drive->safe.entries[i];
@@ -133,7 +133,7 @@ bool drive_fails(struct drive *drive)
 {
     const struct faults *faults = &drive->faults;
     const bool fails = ++drive->calls == faults->failing_call || drive->dead ||
-                       (faults->failure_odds > 0 && dice_one_in(drive->dice, faults->failure_odds));
+                       (faults->failure_odds > 0 && rng_one_in(drive->rng, faults->failure_odds));
     drive->failures += fails;
     return fails;
 }

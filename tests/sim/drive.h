@@ -48,7 +48,7 @@ struct faults {
 };
 
 struct drive {
-    struct dice *dice;
+    struct rng *rng;
     struct faults faults;
     int64_t calls;
     int64_t writes;

@@ -95,14 +95,14 @@ struct machine *machine_create(uint64_t seed)
     struct machine *machine = calloc(1, sizeof *machine);
     assert(machine);
     setenv("RECURD_CPU_THREADS", "1", 1); /* no kernel runs */
-    machine->dice.seed = seed;
-    machine->drive.dice = &machine->dice;
+    machine->rng.seed = seed;
+    machine->drive.rng = &machine->rng;
     const recurd_status status = device_open("cpu", &machine->device, &error);
     assert(status == RECURD_OK);
     machine->config = (struct cache_config){
         .pool_bytes = device_describe(machine->device)->block_bytes,
         .max_slots = 4,
-        .has_folder = true,
+        .has_state_dir = true,
         .piece_bytes = IO_ALIGNMENT,
         .keep_saves = 2,
     };
@@ -134,11 +134,11 @@ recurd_status machine_boot(struct machine *machine, struct error *error)
     io.fold = fold;
     machine->running = true;
     if (cache_init(&machine->cache, machine->device, &machine->config, &io, error) ||
-        (machine->config.has_folder && recovery_run(&machine->cache, error))) {
+        (machine->config.has_state_dir && recovery_run(&machine->cache, error))) {
         machine_kill(machine);
         return error->status;
     }
-    machine->cache.folder.budget_bytes = machine->config.has_folder ? machine->disk_bytes : 0;
+    machine->cache.state_dir.budget_bytes = machine->config.has_state_dir ? machine->disk_bytes : 0;
     return RECURD_OK;
 }
 
@@ -158,7 +158,7 @@ void machine_kill(struct machine *machine)
 
 bool machine_step(struct machine *machine)
 {
-    struct machine_thread *thread = &machine->threads[dice_below(&machine->dice, IO_THREAD_COUNT)];
+    struct machine_thread *thread = &machine->threads[rng_below(&machine->rng, IO_THREAD_COUNT)];
     for (size_t i = 0; !thread->done && i < IO_THREAD_COUNT; i++)
         thread = &machine->threads[i];
     io_work_fn *next = thread->work ? thread->work : thread->done;

@@ -29,7 +29,7 @@ struct machine_thread {
 
 struct machine {
     struct drive drive; /* first, since the table has one context for both */
-    struct dice dice;
+    struct rng rng;
     struct device *device;
     struct cache_config config;
     size_t disk_bytes;
@@ -48,7 +48,7 @@ void machine_destroy(struct machine *machine);
 /* Makes the cache, and recovers. After a failure it is not running. */
 recurd_status machine_boot(struct machine *machine, struct error *error);
 
-/* Ends the cache where it stands, as a kill does. No errand's `done` is called. */
+/* Ends the cache where it stands, as a kill does. No operation's `done` is called. */
 void machine_kill(struct machine *machine);
 
 /* Lets one thread work, or land. Returns false if all are idle. */

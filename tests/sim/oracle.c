@@ -10,7 +10,7 @@ struct life *sim_begin_life(struct sim *sim, struct name *name, struct sequence 
 {
     struct life *life = malloc(sizeof *life);
     assert(life);
-    *life = (struct life){sim->lives, name, sequence, .history.salt = dice_one_in(sim->dice, 4),
+    *life = (struct life){sim->lives, name, sequence, .history.salt = rng_one_in(sim->rng, 4),
                           .keeps_up_to = INT64_MAX};
     sim->lives = name->life = life;
     return life;
@@ -57,7 +57,7 @@ void sim_age_saves(const struct sim *sim, struct life *life, const struct sequen
     bool kept[PLAIN_MAX_TOKENS + 1] = {0};
     const struct checkpoint *each = NULL;
     TAILQ_FOREACH (each, &sequence->checkpoints, link)
-        kept[each->position] |= each->saved == RECORD_SAVE;
+        kept[each->position] |= each->saved == FILE_SAVE;
     for (int64_t position = PLAIN_MAX_TOKENS, later = 0; position >= 0; later += kept[position--])
         life->saved[position] &= later < sim->cache->config.keep_saves;
 }
@@ -65,39 +65,39 @@ void sim_age_saves(const struct sim *sim, struct life *life, const struct sequen
 void sim_end_call(struct call *call)
 {
     LIST_REMOVE(call, link);
-    prompt_release(call->order.tokens);
-    free((void *)call->order.data);
+    prompt_release(call->args.tokens);
+    free((void *)call->args.data);
     free(call);
 }
 
-static void on_done(void *context, const struct outcome *outcome)
+static void on_done(void *context, const struct cache_result *result)
 {
     struct call *call = context;
-    if (outcome->failure)
-        sim_judge_failure(call->sim, outcome->failure);
+    if (result->failure)
+        sim_judge_failure(call->sim, result->failure);
     if (call->done)
-        call->done(call, outcome);
-    free(outcome->data);
+        call->done(call, result);
+    free(result->data);
     sim_end_call(call);
 }
 
 struct call *sim_call(struct sim *sim, struct life *life,
-                      void (*done)(struct call *call, const struct outcome *outcome))
+                      void (*done)(struct call *call, const struct cache_result *result))
 {
     struct call *call = malloc(sizeof *call);
     assert(call);
-    *call = (struct call){.sim = sim, .life = life, .order = {on_done, call}, .done = done};
+    *call = (struct call){.sim = sim, .life = life, .args = {on_done, call}, .done = done};
     LIST_INSERT_HEAD(&sim->calls, call, link);
     return call;
 }
 
-static void on_opened(struct call *call, const struct outcome *outcome)
+static void on_opened(struct call *call, const struct cache_result *result)
 {
     struct life *life = call->life;
     life->waiting = false;
-    if (outcome->sequence->deleted)
+    if (result->sequence->deleted)
         life->name->life = NULL;
-    else if (!outcome->failure)
+    else if (!result->failure)
         sim_learn(call->sim, life);
 }
 
@@ -107,28 +107,29 @@ void sim_open(struct sim *sim, struct life *life, bool created)
     life->waiting = true;
     sim_trace(sim, "open %s", life->name->label);
     const recurd_status status = cache_open(sim->cache, life->sequence, created,
-                                            &sim_call(sim, life, on_opened)->order, &error);
+                                            &sim_call(sim, life, on_opened)->args, &error);
     assert(status == RECURD_OK);
 }
 
-static void on_read(struct call *call, const struct outcome *outcome)
+static void on_read(struct call *call, const struct cache_result *result)
 {
-    if (outcome->failure)
+    if (result->failure)
         return;
     const struct history *history = &call->life->history;
-    const struct model *model = outcome->sequence->model;
-    const char *data = outcome->data;
-    const size_t attached = outcome->checkpoint ? outcome->checkpoint->image->attachments.bytes : 0;
-    bool right = plain_matches(history, outcome->position, SIM_ATTACHMENT_USE,
+    const struct model *model = result->sequence->model;
+    const char *data = result->data;
+    const size_t attached =
+        result->checkpoint ? result->checkpoint->snapshot->attachments.bytes : 0;
+    bool right = plain_matches(history, result->position, SIM_ATTACHMENT_USE,
                                data + model->slot_bytes, attached);
     for (int32_t layer = 0; layer < PLAIN_LAYERS; layer++)
-        right = right && plain_layer_matches(history, outcome->position, model, layer, data);
-    const struct prompt *tokens = outcome->checkpoint ? outcome->checkpoint->tokens : NULL;
+        right = right && plain_layer_matches(history, result->position, model, layer, data);
+    const struct prompt *tokens = result->checkpoint ? result->checkpoint->tokens : NULL;
     if (tokens)
-        right = right && (int64_t)tokens->count == outcome->position &&
+        right = right && (int64_t)tokens->count == result->position &&
                 memcmp(tokens->ids, history->tokens, tokens->count * sizeof(int32_t)) == 0;
     sim_require(call->sim, right, "what was read of %s is wrong for position %" PRId64,
-                call->life->name->label, outcome->position);
+                call->life->name->label, result->position);
     call->sim->report.states_checked++;
 }
 
@@ -136,8 +137,8 @@ void sim_read(struct sim *sim, struct life *life, struct wire_optional at)
 {
     struct error error;
     struct call *call = sim_call(sim, life, on_read);
-    call->order.at = at;
+    call->args.at = at;
     sim_trace(sim, "read %s at %" PRId64, life->name->label, at.present ? at.value : -1);
-    const recurd_status status = cache_read_state(sim->cache, life->sequence, &call->order, &error);
+    const recurd_status status = cache_read_state(sim->cache, life->sequence, &call->args, &error);
     assert(status == RECURD_OK);
 }

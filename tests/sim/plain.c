@@ -17,11 +17,11 @@ struct model *plain_create_model(const char *tenant, const char *name, int32_t s
     return model;
 }
 
-void plain_extend(struct history *history, int64_t count, struct dice *dice)
+void plain_extend(struct history *history, int64_t count, struct rng *rng)
 {
     assert(count <= PLAIN_MAX_TOKENS);
     while (history->count < count)
-        history->tokens[history->count++] = dice_one_in(dice, 4);
+        history->tokens[history->count++] = rng_one_in(rng, 4);
 }
 
 const char *plain_salt(const struct history *history)

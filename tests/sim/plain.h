@@ -23,7 +23,7 @@ struct history {
 struct model *plain_create_model(const char *tenant, const char *name, int32_t size);
 
 /* Makes up tokens as far as `count`, from so few that histories often begin alike. */
-void plain_extend(struct history *history, int64_t count, struct dice *dice);
+void plain_extend(struct history *history, int64_t count, struct rng *rng);
 
 const char *plain_salt(const struct history *history);
 

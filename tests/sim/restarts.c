@@ -35,7 +35,7 @@ static void define_models(struct sim *sim)
                     error.message);
     }
     struct error error;
-    if (sim->cache->folder.present)
+    if (sim->cache->state_dir.present)
         cache_store_model(sim->cache, sim->names[0].model, NULL, &error);
 }
 
@@ -72,14 +72,14 @@ static void identify(struct sim *sim, struct name *name, struct sequence *sequen
 {
     struct drive *drive = &sim->machine->drive;
     const struct faults faults = drive->faults;
-    const size_t budget_bytes = sim->cache->folder.budget_bytes;
+    const size_t budget_bytes = sim->cache->state_dir.budget_bytes;
     struct error error;
     drive->faults = (struct faults){0};
-    sim->cache->folder.budget_bytes = SIZE_MAX / 2;
+    sim->cache->state_dir.budget_bytes = SIZE_MAX / 2;
     cache_prefetch(sim->cache, sequence, NULL, &error);
     sim_drain(sim);
     drive->faults = faults;
-    sim->cache->folder.budget_bytes = budget_bytes;
+    sim->cache->state_dir.budget_bytes = budget_bytes;
     if (name->life && is_at(&name->life->history, sim->cache, sequence))
         return;
     for (size_t i = 0; i < name->ghost_count; i++) {
@@ -134,12 +134,12 @@ void sim_boot(struct sim *sim)
     }
 }
 
-static void on_stopped(struct call *call, const struct outcome *outcome)
+static void on_stopped(struct call *call, const struct cache_result *result)
 {
     struct sim *sim = call->sim;
-    sim_require(sim, !outcome->failure || sim->machine->drive.failures > 0 || sim->plan->rots,
-                "the stop failed: %s", outcome->failure ? outcome->failure->message : "");
-    sim->stopped = !outcome->failure;
+    sim_require(sim, !result->failure || sim->machine->drive.failures > 0 || sim->plan->rots,
+                "the stop failed: %s", result->failure ? result->failure->message : "");
+    sim->stopped = !result->failure;
 }
 
 static void stop(struct sim *sim)
@@ -152,10 +152,10 @@ static void stop(struct sim *sim)
     for (size_t i = 0; i < SIM_IDS; i++) {
         const struct life *life = sim->names[i].life;
         exact[i] = life && life->known && life->sequence->faulty_layers == 0 &&
-                   life->sequence->lease.phase == LEASE_NONE && sim->cache->folder.present;
+                   life->sequence->lease.phase == LEASE_NONE && sim->cache->state_dir.present;
     }
     sim->stopped = false;
-    cache_stop(sim->cache, &sim_call(sim, NULL, on_stopped)->order, &error);
+    cache_stop(sim->cache, &sim_call(sim, NULL, on_stopped)->args, &error);
     sim_drain(sim);
     for (size_t i = 0; i < SIM_IDS; i++)
         if (exact[i] && sim->stopped)

@@ -4,19 +4,19 @@
 
 #include "kernels/reference/synth.h"
 
-struct dice {
+struct rng {
     uint64_t seed;
     uint64_t throws;
 };
 
-static inline int32_t dice_below(struct dice *dice, int64_t bound)
+static inline int32_t rng_below(struct rng *rng, int64_t bound)
 {
-    return (int32_t)(synth_bits(dice->seed, dice->throws++) % (uint64_t)bound);
+    return (int32_t)(synth_bits(rng->seed, rng->throws++) % (uint64_t)bound);
 }
 
-static inline bool dice_one_in(struct dice *dice, int64_t count)
+static inline bool rng_one_in(struct rng *rng, int64_t count)
 {
-    return dice_below(dice, count) == 0;
+    return rng_below(rng, count) == 0;
 }
 
 #endif

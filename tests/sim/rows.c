@@ -24,7 +24,7 @@ static struct sim_row *add(struct sim *sim, struct life *life, int32_t layer)
 void sim_add_row(struct sim *sim, struct life *life, int32_t layer, int32_t tokens, bool poisons)
 {
     const int64_t position = life->sequence->layers[layer].promised.position + tokens;
-    plain_extend(&life->history, position, sim->dice);
+    plain_extend(&life->history, position, sim->rng);
     sequence_promise(life->sequence, layer, position, 0);
     struct sim_row *row = add(sim, life, layer);
     row->tokens = tokens;
@@ -58,7 +58,7 @@ static void advance(struct sim *sim, struct life *life, const struct sequence *s
                 *position);
     sim->report.states_checked++;
     *position += tokens;
-    plain_extend(&life->history, *position, sim->dice);
+    plain_extend(&life->history, *position, sim->rng);
     plain_fill_layer(&life->history, *position, sequence->model, layer, slot);
     plain_defer_layer(sequence->model, layer, slot, *position);
 }
@@ -71,7 +71,7 @@ static void spoil(const struct sim *sim, const struct sequence *sequence, int32_
 void sim_use_lease(struct sim *sim, struct life *life)
 {
     struct sequence *sequence = life->sequence;
-    const int32_t choice = dice_below(sim->dice, 6);
+    const int32_t choice = rng_below(sim->rng, 6);
     sim_trace(sim, "the holder of %s does %d", life->name->label, choice);
     if (choice == 0) {
         spoil(sim, sequence, 0);
@@ -131,7 +131,7 @@ static void land(struct sim *sim, struct sim_row *row)
     sim_require(sim, sequence->layers[row->layer].position == row->life->positions[row->layer],
                 "%s reports a wrong position", row->life->name->label);
     advance(sim, row->life, sequence, row->layer, row->launched);
-    residence_note_advance(sim->cache, sequence, row->layer, row->launched);
+    residency_note_advance(sim->cache, sequence, row->layer, row->launched);
     row->tokens -= row->launched;
     row->launched = 0;
     if (row->poisons) {
@@ -147,7 +147,7 @@ static bool launch(struct sim *sim, struct sim_row *row)
     struct error failure;
     recurd_status status = sequence_check_sound(row->sequence, &failure);
     if (status == RECURD_OK)
-        status = residence_ready(sim->cache, row->sequence, row->layer, &failure);
+        status = residency_ready(sim->cache, row->sequence, row->layer, &failure);
     if (status == CACHE_WAIT)
         return false;
     if (status)
@@ -155,7 +155,7 @@ static bool launch(struct sim *sim, struct sim_row *row)
     if (status || row->leases)
         end(sim, row, status);
     else
-        row->launched = declaration_cut(row->sequence, row->layer, row->tokens);
+        row->launched = scheduled_checkpoint_cut(row->sequence, row->layer, row->tokens);
     return true;
 }
 
@@ -165,7 +165,7 @@ bool sim_step_rows(struct sim *sim)
     for (struct sim_row *row = TAILQ_FIRST(&sim->rows), *next; row; row = next) {
         next = TAILQ_NEXT(row, link);
         moved |= row->launched > 0;
-        if (row->launched > 0 && dice_one_in(sim->dice, 2))
+        if (row->launched > 0 && rng_one_in(sim->rng, 2))
             land(sim, row);
         else if (row->launched == 0 && has_turn(row))
             moved |= launch(sim, row);

@@ -77,10 +77,11 @@ void sim_drain(struct sim *sim)
 static size_t bytes_in(const struct cache *cache, enum tier tier)
 {
     size_t bytes = 0;
-    const struct image *image = NULL;
-    TAILQ_FOREACH (image, &cache->images[tier], tier_links[tier])
-        bytes += size_round_up(tier == TIER_DEVICE ? image_device_bytes(image) : image->bytes,
-                               POOL_ALIGNMENT);
+    const struct snapshot *snapshot = NULL;
+    TAILQ_FOREACH (snapshot, &cache->snapshots[tier], tier_links[tier])
+        bytes +=
+            size_round_up(tier == TIER_DEVICE ? snapshot_device_bytes(snapshot) : snapshot->bytes,
+                          POOL_ALIGNMENT);
     const struct sequence *sequence = NULL;
     TAILQ_FOREACH (sequence, &cache->residents, resident_link)
         bytes += tier == TIER_DEVICE ? model_device_bytes(sequence->model) : 0;
@@ -101,52 +102,52 @@ static void check_accounts(struct sim *sim)
                         cache->host.bytes,
                 "memory is taken that nothing holds");
     sim_require(sim,
-                drive_used_bytes(drive) == cache->folder.used_bytes || sim->plan->rots ||
-                    !STAILQ_EMPTY(&cache->folder.stale),
+                drive_used_bytes(drive) == cache->state_dir.used_bytes || sim->plan->rots ||
+                    !STAILQ_EMPTY(&cache->state_dir.stale),
                 "the files take %zu bytes, not %zu", drive_used_bytes(drive),
-                cache->folder.used_bytes);
+                cache->state_dir.used_bytes);
 }
 
 static void choose_machine(struct sim *sim)
 {
     struct machine *machine = sim->machine;
     struct cache_config *config = &machine->config;
-    struct dice *dice = sim->dice;
-    sim->mixed = dice_one_in(dice, 2);
-    config->max_slots = 1 + dice_below(dice, 6);
-    config->host_bytes = dice_one_in(dice, 3) ? 0 : (size_t)dice_below(dice, 64) << 10;
-    config->has_folder = !dice_one_in(dice, 5) || sim->plan->has_folder;
-    config->keep_saves = 1 + dice_below(dice, 3);
-    config->save_tokens = config->has_folder && dice_one_in(dice, 4) ? 8 : 0;
-    config->save_interval_ms = config->has_folder && dice_one_in(dice, 4) ? 300 : 0;
+    struct rng *rng = sim->rng;
+    sim->mixed = rng_one_in(rng, 2);
+    config->max_slots = 1 + rng_below(rng, 6);
+    config->host_bytes = rng_one_in(rng, 3) ? 0 : (size_t)rng_below(rng, 64) << 10;
+    config->has_state_dir = !rng_one_in(rng, 5) || sim->plan->has_state_dir;
+    config->keep_saves = 1 + rng_below(rng, 3);
+    config->save_tokens = config->has_state_dir && rng_one_in(rng, 4) ? 8 : 0;
+    config->save_interval_ms = config->has_state_dir && rng_one_in(rng, 4) ? 300 : 0;
     config->fold_bytes = sim->plan->seed % 2 ? FOLD_BYTES : 0;
-    machine->disk_bytes = (size_t)(dice_one_in(dice, 2) ? 2048 : 48 + dice_below(dice, 256)) << 10;
+    machine->disk_bytes = (size_t)(rng_one_in(rng, 2) ? 2048 : 48 + rng_below(rng, 256)) << 10;
     machine->drive.faults = sim->plan->faults;
     sim_trace(sim, "slots %d, host %zu, disk %zu, mixed %d", config->max_slots, config->host_bytes,
-              config->has_folder ? machine->disk_bytes : 0, sim->mixed);
+              config->has_state_dir ? machine->disk_bytes : 0, sim->mixed);
 }
 
 static void operate(struct sim *sim)
 {
-    const size_t used_bytes = sim->cache->folder.used_bytes;
-    sim->machine->now_ms += dice_below(sim->dice, 20);
-    upkeep_tick(sim->cache);
+    const size_t used_bytes = sim->cache->state_dir.used_bytes;
+    sim->machine->now_ms += rng_below(sim->rng, 20);
+    maintenance_tick(sim->cache);
     sim_act(sim);
-    for (int32_t steps = dice_below(sim->dice, 8); steps > 0 && goes_on(sim); steps--)
+    for (int32_t steps = rng_below(sim->rng, 8); steps > 0 && goes_on(sim); steps--)
         step(sim);
-    if (dice_one_in(sim->dice, 12)) {
+    if (rng_one_in(sim->rng, 12)) {
         sim_drain(sim);
         check_accounts(sim);
     }
-    const struct folder *folder = &sim->cache->folder;
+    const struct state_dir *folder = &sim->cache->state_dir;
     sim_require(sim,
                 folder->used_bytes <= folder->budget_bytes ||
                     folder->used_bytes <= used_bytes + MODEL_BYTES,
                 "the disk's budget is exceeded");
     if (sim->machine->drive.dead)
         sim_restart(sim, SIM_POWER_CUT);
-    else if (dice_one_in(sim->dice, RESTART_ODDS))
-        sim_restart(sim, (enum sim_ending)dice_below(sim->dice, SIM_STOP + 1));
+    else if (rng_one_in(sim->rng, RESTART_ODDS))
+        sim_restart(sim, (enum sim_ending)rng_below(sim->rng, SIM_STOP + 1));
 }
 
 /* Reads every checkpoint, deletes everything, and looks for what is left. */
@@ -176,7 +177,7 @@ static void audit(struct sim *sim)
     check_accounts(sim);
     sim_require(sim,
                 bytes_in(cache, TIER_DEVICE) + bytes_in(cache, TIER_HOST) +
-                        drive_used_bytes(&sim->machine->drive) + cache->folder.saved_bytes +
+                        drive_used_bytes(&sim->machine->drive) + cache->state_dir.saved_bytes +
                         cache->budget.promised.bytes + cache->budget.fixed.bytes +
                         cache->budget.promised.device_bytes + cache->budget.fixed.device_bytes +
                         cache->draft_bytes + cache->token_bytes ==
@@ -189,7 +190,7 @@ struct sim_report sim_run(const struct sim_plan *plan)
     struct sim sim = {plan, .machine = machine_create(plan->seed)};
     struct drive *drive = &sim.machine->drive;
     sim.cache = &sim.machine->cache;
-    sim.dice = &sim.machine->dice;
+    sim.rng = &sim.machine->rng;
     TAILQ_INIT(&sim.rows);
     choose_machine(&sim);
     sim_boot(&sim);

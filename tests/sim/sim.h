@@ -13,8 +13,8 @@ struct sim_plan {
     uint64_t seed; /* also picks the tiers, their budgets and the options */
     int64_t operations;
     struct faults faults;
-    bool has_folder; /* whatever the seed */
-    bool rots;       /* files get damaged, so saves may be lost; but no state may be wrong */
+    bool has_state_dir; /* whatever the seed */
+    bool rots;          /* files get damaged, so saves may be lost; but no state may be wrong */
     bool traces;
 };
 
@@ -87,8 +87,8 @@ struct call {
     int64_t positions[PLAIN_LAYERS];
     struct safetensors_entry attachment;
     bool replaces; /* the life's history */
-    struct order order;
-    void (*done)(struct call *call, const struct outcome *outcome);
+    struct cache_args args;
+    void (*done)(struct call *call, const struct cache_result *result);
 };
 
 struct sim {
@@ -96,7 +96,7 @@ struct sim {
     struct sim_report report;
     struct machine *machine;
     struct cache *cache;
-    struct dice *dice;
+    struct rng *rng;
     bool mixed;     /* states of several sizes, so that gaps may be too small */
     bool was_tight; /* something was fixed on the device since the last start */
     bool stopped;   /* cleanly */
@@ -122,7 +122,7 @@ void sim_add_ghost(struct name *name, const struct history *history);
 void sim_learn(struct sim *sim, struct life *life); /* where the cache says that it stands */
 void sim_age_saves(const struct sim *sim, struct life *life, const struct sequence *sequence);
 struct call *sim_call(struct sim *sim, struct life *life,
-                      void (*done)(struct call *call, const struct outcome *outcome));
+                      void (*done)(struct call *call, const struct cache_result *result));
 void sim_end_call(struct call *call);
 void sim_open(struct sim *sim, struct life *life, bool created);
 void sim_read(struct sim *sim, struct life *life, struct wire_optional at);

@@ -19,13 +19,13 @@ static struct {
     struct error error;
 } rig;
 
-static void on_done(void *context, const struct outcome *outcome)
+static void on_done(void *context, const struct cache_result *result)
 {
     (void)context;
-    rig.error = outcome->failure ? *outcome->failure : (struct error){0};
+    rig.error = result->failure ? *result->failure : (struct error){0};
 }
 
-static const struct order plainly = {on_done};
+static const struct cache_args plainly = {on_done};
 
 static void settle(void)
 {
@@ -33,7 +33,7 @@ static void settle(void)
     }
 }
 
-/* Takes what an errand's start returned. */
+/* Takes what an operation's start returned. */
 static void finish(recurd_status status)
 {
     settle();
@@ -55,7 +55,7 @@ static int set_up(void **state)
     memset(&rig, 0, sizeof rig);
     rig.machine = machine_create(1);
     rig.cache = &rig.machine->cache;
-    plain_extend(&rig.history, PLAIN_MAX_TOKENS, &rig.machine->dice);
+    plain_extend(&rig.history, PLAIN_MAX_TOKENS, &rig.machine->rng);
     return 0;
 }
 
@@ -89,14 +89,14 @@ static void advance_to(struct sequence *sequence, int64_t position)
         const int64_t from = sequence->layers[layer].position;
         recurd_status status = RECURD_OK;
         sequence_take_ticket(sequence, layer);
-        while ((status = residence_ready(rig.cache, sequence, layer, &rig.error)) == CACHE_WAIT)
+        while ((status = residency_ready(rig.cache, sequence, layer, &rig.error)) == CACHE_WAIT)
             settle();
         if (status)
             fail_msg("%s", rig.error.message);
         char *slot = rig.cache->pool.base + sequence->slot.extent.offset;
         assert_true(plain_layer_matches(&rig.history, from, rig.model, layer, slot));
         plain_fill_layer(&rig.history, position, rig.model, layer, slot);
-        residence_note_advance(rig.cache, sequence, layer, (int32_t)(position - from));
+        residency_note_advance(rig.cache, sequence, layer, (int32_t)(position - from));
         cache_return_ticket(rig.cache, sequence, layer);
     }
     settle();
@@ -105,21 +105,21 @@ static void advance_to(struct sequence *sequence, int64_t position)
 static void pass_time(int64_t ms)
 {
     rig.machine->now_ms += ms;
-    upkeep_tick(rig.cache);
+    maintenance_tick(rig.cache);
     settle();
 }
 
 /* Leaves a checkpoint that no sequence refers to, under `count` ids that begin with `first`. */
 static void leave_prefix(int32_t first, int64_t count)
 {
-    struct order order = {on_done};
-    order.tokens = prompt_create(rig.history.tokens, (size_t)count, NULL, &rig.error);
-    order.tokens->ids[0] = first;
+    struct cache_args args = {on_done};
+    args.tokens = prompt_create(rig.history.tokens, (size_t)count, NULL, &rig.error);
+    args.tokens->ids[0] = first;
     struct sequence *sequence = open_sequence("prompt");
     advance_to(sequence, count);
-    finish(cache_checkpoint(rig.cache, sequence, &order, &rig.error));
+    finish(cache_checkpoint(rig.cache, sequence, &args, &rig.error));
     finish(cache_remove(rig.cache, sequence, &plainly, &rig.error));
-    prompt_release(order.tokens);
+    prompt_release(args.tokens);
 }
 
 static int64_t matched(int32_t first, int64_t count)
@@ -152,7 +152,7 @@ static void test_a_look_up_is_not_fooled_when_every_hash_collides(void **state)
 static void test_the_cheapest_and_the_longest_unused_checkpoints_are_evicted(void **state)
 {
     (void)state;
-    rig.machine->config.has_folder = false;
+    rig.machine->config.has_state_dir = false;
     boot();
     leave_prefix(1, 90);
     pass_time(3600000);
@@ -171,7 +171,7 @@ static void test_the_cheapest_and_the_longest_unused_checkpoints_are_evicted(voi
 static void test_the_latest_checkpoint_has_room_reserved_and_earlier_ones_give_way(void **state)
 {
     (void)state;
-    rig.machine->config.has_folder = false;
+    rig.machine->config.has_state_dir = false;
     boot();
     struct sequence *sequence = open_sequence("a");
     for (int64_t position = 1; position <= 3; position++) {
@@ -297,14 +297,16 @@ static void test_a_file_that_rots_under_a_running_daemon_costs_only_what_it_held
     finish(cache_save(rig.cache, sequence, &plainly, &rig.error));
     advance_to(sequence, 9);
     finish(cache_offload(rig.cache, sequence, TIER_DISK, &plainly, &rig.error));
-    const uint64_t number = LIST_FIRST(&sequence->base->records)->number;
-    drive_find(&rig.machine->drive, folder_name(number, RECORD_SCRATCH).text)->data[5000] ^= 1;
+    const uint64_t number = LIST_FIRST(&sequence->backing->disk_files)->number;
+    drive_find(&rig.machine->drive, state_dir_file_name(number, FILE_SCRATCH).text)->data[5000] ^=
+        1;
 
     assert_int_equal(cache_prefetch(rig.cache, sequence, &plainly, &rig.error), RECURD_OK);
     settle();
     assert_int_equal(rig.error.status, RECURD_DAMAGED);
     assert_contains(rig.error.message, "back at position 5");
-    assert_non_null(drive_find(&rig.machine->drive, folder_name(number, RECORD_DAMAGED).text));
+    assert_non_null(
+        drive_find(&rig.machine->drive, state_dir_file_name(number, FILE_DAMAGED).text));
     assert_true(sequence->epoch != epoch);
     advance_to(sequence, 9);
 }

@@ -65,7 +65,7 @@ static void break_each_in_turn(bool cuts_power)
 {
     int64_t runs = 0;
     for (int64_t seed = 1; seed <= SHORT_SEEDS; seed++) {
-        struct sim_plan plan = {(uint64_t)seed, SHORT_OPERATIONS, .has_folder = true};
+        struct sim_plan plan = {(uint64_t)seed, SHORT_OPERATIONS, .has_state_dir = true};
         const struct sim_report whole = run_well(&plan);
         int64_t *broken = cuts_power ? &plan.faults.fatal_write : &plan.faults.failing_call;
         for (*broken = 1; *broken <= (cuts_power ? whole.writes : whole.calls); ++*broken, runs++)
@@ -89,7 +89,7 @@ static void test_the_power_may_go_at_each_write(void **state)
 
 static void expect_violation(struct faults faults)
 {
-    struct sim_plan plan = {1, OPERATIONS_PER_SEED, faults, .has_folder = true};
+    struct sim_plan plan = {1, OPERATIONS_PER_SEED, faults, .has_state_dir = true};
     while (!sim_run(&plan).violation[0])
         assert_true(++plan.seed < 5);
 }

@@ -38,7 +38,7 @@ static struct {
     int64_t ended_after[MAX_ROWS]; /* launches */
     recurd_status statuses[MAX_ROWS];
 
-    uv_sem_t gate; /* holds back each launch of a long row */
+    uv_sem_t input_fence; /* holds back each launch of a long row */
     bool gated;
     bool failing;
 } rig;
@@ -63,7 +63,7 @@ static recurd_status launch(struct device_stream *stream, const struct advance *
                             const struct advance_plan *plan, void *workspace, struct error *error)
 {
     if (rig.gated && advance->longest >= SPLIT_FROM_TOKENS)
-        uv_sem_wait(&rig.gate);
+        uv_sem_wait(&rig.input_fence);
     if (rig.failing)
         return error_set(error, RECURD_DEVICE, "the launch failed");
     memset(workspace, 0xff, plan->workspace_bytes);
@@ -87,7 +87,7 @@ static void build(size_t budget_bytes)
     const struct layer_definition layers[] = {layer, layer};
     const struct options options = {.host_memory = "0", .max_sequences = MAX_ROWS};
     uv_loop_init(&rig.loop);
-    uv_sem_init(&rig.gate, 0);
+    uv_sem_init(&rig.input_fence, 0);
     assert_false(
         scheduler_init(&rig.scheduler, &rig.loop, rig.device, &rig.cache, budget_bytes, &error) ||
         tiers_open(&rig.tiers, &rig.loop, rig.device, &options, 4 << 20, &rig.cache, &error) ||
@@ -124,7 +124,7 @@ static int tear_down(void **state)
     uv_close((uv_handle_t *)&rig.tiers.spinner, NULL);
     uv_run(&rig.loop, UV_RUN_DEFAULT);
     assert_int_equal(uv_loop_close(&rig.loop), 0);
-    uv_sem_destroy(&rig.gate);
+    uv_sem_destroy(&rig.input_fence);
     cache_destroy(&rig.cache);
     device_close(rig.device);
     for (size_t i = 0; i < MAX_ROWS; i++)
@@ -230,7 +230,7 @@ static void test_a_step_passes_a_running_slice_and_a_prompt_the_next(void **stat
 
     const int slices = (MAX_TOKENS + SLICE_TOKENS - 1) / SLICE_TOKENS;
     for (int i = 0; i < slices; i++)
-        uv_sem_post(&rig.gate);
+        uv_sem_post(&rig.input_fence);
     run();
     assert_int_equal(rig.ended_after[1], 3);
     assert_int_equal(rig.ended_after[0], 2 + slices);
@@ -297,9 +297,9 @@ static void test_shared_prefills_are_queued_ahead_but_not_past_an_inline_one(voi
     add("inline", 0, 100);
     add_shared("e", 100);
     scheduler_pump(&rig.scheduler);
-    assert_int_equal(lane->flights_in_air, 2);
-    assert_int_equal(lane->flights[1].launch_count, 2);
-    assert_ptr_equal(lane->flights[1].launches[1].advance.inputs[OP_Q].data, zeros);
+    assert_int_equal(lane->in_flight_submissions, 2);
+    assert_int_equal(lane->submissions[1].launch_count, 2);
+    assert_ptr_equal(lane->submissions[1].launches[1].advance.inputs[OP_Q].data, zeros);
     run();
     for (size_t i = 0; i < rig.row_count; i++)
         assert_int_equal(rig.ended_after[i], i + 1);

@@ -14,7 +14,7 @@ struct sample {
     struct state_layer layers[LAYERS];
     struct state_contents contents;
     struct safetensors_entry attachments[2];
-    char *image;
+    char *snapshot;
 };
 
 struct file {
@@ -31,16 +31,16 @@ static struct error error;
     assert_string_equal(error_status_name(call), error_status_name(status))
 
 /* Every value fits each of the three types, and a square state is not symmetric. */
-static void fill(const struct state_layer *layer, char *image)
+static void fill(const struct state_layer *layer, char *snapshot)
 {
     const struct op_layout layout = op_layout(&layer->shape);
-    float *state = (float *)(image + layer->offset);
-    float *window = (float *)(image + layer->offset + layout.window.offset);
+    float *state = (float *)(snapshot + layer->offset);
+    float *window = (float *)(snapshot + layer->offset + layout.window.offset);
     for (size_t i = 0; i < layout.state.bytes / sizeof *state; i++)
         state[i] = (float)i / 4;
     for (size_t i = 0; i < layout.window.bytes / sizeof *window; i++)
         window[i] = -(float)i;
-    memset(image + layer->offset + layout.spare.offset, 0xff, layout.spare.bytes);
+    memset(snapshot + layer->offset + layout.spare.offset, 0xff, layout.spare.bytes);
 }
 
 static int make_sample(void **state)
@@ -55,11 +55,11 @@ static int make_sample(void **state)
     sample->layers[1] = (struct state_layer){rich, second, 4};
     sample->attachments[0] = (struct safetensors_entry){"kv", "BF16", 2, {2, 4}, attached, 16};
     sample->attachments[1] = (struct safetensors_entry){"empty", "U8", 1, {0}, attached, 0};
-    sample->image = calloc(1, bytes);
+    sample->snapshot = calloc(1, bytes);
     for (size_t i = 0; i < LAYERS; i++)
-        fill(&sample->layers[i], sample->image);
+        fill(&sample->layers[i], sample->snapshot);
     sample->contents = (struct state_contents){{"model", "r1", sample->layers, LAYERS, bytes},
-                                               sample->image,
+                                               sample->snapshot,
                                                "chat \"17\"\n",
                                                .tokens = tokens,
                                                .token_count = COUNT(tokens),
@@ -72,7 +72,7 @@ static int make_sample(void **state)
 static int free_sample(void **state)
 {
     struct sample *sample = *state;
-    free(sample->image);
+    free(sample->snapshot);
     free(sample);
     return 0;
 }
@@ -86,7 +86,7 @@ static struct file store(const struct sample *sample, size_t piece_bytes)
         state_writer_begin(&sample->contents, &writer, &header_bytes, &data_bytes, &error),
         RECURD_OK);
     const struct file file = {malloc(header_bytes + data_bytes), header_bytes + data_bytes};
-    char *end = mempcpy(file.bytes + header_bytes, sample->image, sample->contents.slot.bytes);
+    char *end = mempcpy(file.bytes + header_bytes, sample->snapshot, sample->contents.slot.bytes);
     end = mempcpy(mempcpy(end, attached, sizeof attached), tokens, sizeof tokens);
     assert_ptr_equal(mempcpy(end, draft, sizeof draft), file.bytes + file.size);
     for (size_t at = header_bytes; at < file.size; at += piece_bytes)
@@ -126,17 +126,17 @@ static recurd_status read_in_pieces(struct file given, size_t piece_bytes)
     return status;
 }
 
-/* Returns whether the data begins with the image. Frees the file. */
+/* Returns whether the data begins with the snapshot. Frees the file. */
 static bool assert_holds_sample(const struct sample *sample, struct file given)
 {
     const struct state_slot *slot = &sample->contents.slot;
     struct state_file file;
     const void *data = NULL;
-    char *image = malloc(slot->bytes);
+    char *snapshot = malloc(slot->bytes);
     assert_status(state_file_parse(given.bytes, given.size, &file, &data, &error), RECURD_OK);
     assert_status(state_file_check_slot(&file, slot, &error), RECURD_OK);
-    assert_status(state_file_make_image(&file, data, slot, image, &error), RECURD_OK);
-    assert_memory_equal(image, sample->image, slot->bytes);
+    assert_status(state_file_make_snapshot(&file, data, slot, snapshot, &error), RECURD_OK);
+    assert_memory_equal(snapshot, sample->snapshot, slot->bytes);
     assert_string_equal(file.id, sample->contents.id);
     assert_true(file.positions[0] == 3 && file.positions[1] == 4 &&
                 state_file_position(&file) == 3);
@@ -147,13 +147,13 @@ static bool assert_holds_sample(const struct sample *sample, struct file given)
     assert_string_equal(state_file_attachment_name(kv), "kv");
     assert_memory_equal(kv->data, attached, sizeof attached);
 
-    const bool direct = state_file_has_image(&file, slot);
+    const bool direct = state_file_has_snapshot(&file, slot);
     if (direct) {
         assert_int_equal(file.header_bytes % STATE_FILE_ALIGNMENT, 0);
-        assert_memory_equal(data, sample->image, slot->bytes);
+        assert_memory_equal(data, sample->snapshot, slot->bytes);
     }
     state_file_close(&file);
-    free(image);
+    free(snapshot);
     free(given.bytes);
     return direct;
 }
@@ -173,9 +173,9 @@ static void a_slot_that_is_laid_out_anew_is_made_from_the_tensors(void **state)
     struct sample *sample = *state;
     const struct file file = store(sample, 64);
     sample->layers[1].offset += 16;
-    memset(sample->image, 0, sample->contents.slot.bytes);
+    memset(sample->snapshot, 0, sample->contents.slot.bytes);
     for (size_t i = 0; i < LAYERS; i++)
-        fill(&sample->layers[i], sample->image);
+        fill(&sample->layers[i], sample->snapshot);
     assert_false(assert_holds_sample(sample, file));
 }
 
@@ -190,7 +190,7 @@ static void a_value_that_a_type_cannot_hold_is_refused(void **state)
 {
     struct sample *sample = *state;
     const recurd_dtype half = RECURD_F16;
-    float *values = (float *)(sample->image + FIRST_OFFSET);
+    float *values = (float *)(sample->snapshot + FIRST_OFFSET);
     struct file file;
     void *bytes = NULL;
     values[3] = 1e6F;
@@ -204,7 +204,7 @@ static void a_value_that_a_type_cannot_hold_is_refused(void **state)
     const void *data = NULL;
     assert_status(state_file_parse(file.bytes, file.size, &parsed, &data, &error), RECURD_OK);
     assert_status(
-        state_file_make_image(&parsed, data, &sample->contents.slot, sample->image, &error),
+        state_file_make_snapshot(&parsed, data, &sample->contents.slot, sample->snapshot, &error),
         RECURD_NON_FINITE);
     state_file_close(&parsed);
     free(file.bytes);

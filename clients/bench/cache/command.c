@@ -100,12 +100,12 @@ static recurd_status apply(int option, const char *value, void *context, struct 
                    ? error->status
                    : flag_integer(value, plan->counts[0] + 1, MAX_STORED, &plan->counts[1], error);
     case 'L':
-        return flag_integer(value, 1, VISIT_MAX_LAYERS, &plan->site.layers, error);
+        return flag_integer(value, 1, VISIT_MAX_LAYERS, &plan->fixture.layers, error);
     case 'd':
-        plan->site.device = value;
+        plan->fixture.device = value;
         return RECURD_OK;
     case 'D':
-        plan->site.parent = value;
+        plan->fixture.parent = value;
         return RECURD_OK;
     case 'j':
         settings->json = true;
@@ -114,25 +114,27 @@ static recurd_status apply(int option, const char *value, void *context, struct 
         settings->help = true;
         return RECURD_OK;
     default:
-        return flag_model(option, value, &plan->site.shape, &unused, error);
+        return flag_model(option, value, &plan->fixture.shape, &unused, error);
     }
 }
 
 /* Returns NULL, with the error set, if no daemon can be had. */
 static json_t *begin_report(const struct settings *settings, struct error *error)
 {
-    struct site site = settings->plan.site;
+    struct fixture fixture = settings->plan.fixture;
     recurd_daemon_info daemon = {.size = sizeof daemon};
     json_t *report = NULL;
-    if (!site_open(&site, error) && !visit_check(recurd_info(site.client, &daemon), error)) {
-        report = visit_begin_report(&daemon, &site.shape, RECURD_F32, site.layers, !settings->json);
+    if (!fixture_open(&fixture, error) &&
+        !visit_check(recurd_info(fixture.client, &daemon), error)) {
+        report = visit_begin_report(&daemon, &fixture.shape, RECURD_F32, fixture.layers,
+                                    !settings->json);
         json_object_set_new(report, "state_bytes",
-                            json_integer((json_int_t)site_state_bytes(&site)));
+                            json_integer((json_int_t)fixture_state_bytes(&fixture)));
         if (!settings->json)
-            printf("%d layers, %s for each sequence\n", site.layers,
-                   size_text(site_state_bytes(&site)).text);
+            printf("%d layers, %s for each sequence\n", fixture.layers,
+                   size_text(fixture_state_bytes(&fixture)).text);
     }
-    site_close(&site);
+    fixture_close(&fixture);
     return report;
 }
 
@@ -149,10 +151,10 @@ static recurd_status run(const struct settings *settings, struct error *error)
     for (size_t i = 0; status == RECURD_OK && i < TRIAL_COUNT; i++) {
         if (settings->chosen && !(settings->chosen & 1U << i))
             continue;
-        struct site site = settings->plan.site;
-        if (trials[i].run(&settings->plan, &site, &findings, error))
+        struct fixture fixture = settings->plan.fixture;
+        if (trials[i].run(&settings->plan, &fixture, &findings, error))
             status = error_wrap(error, "%s", trials[i].name);
-        site_close(&site);
+        fixture_close(&fixture);
     }
     if (status == RECURD_OK && settings->json) {
         json_dumpf(report, stdout, JSON_INDENT(2) | JSON_REAL_PRECISION(6));
@@ -165,13 +167,13 @@ static recurd_status run(const struct settings *settings, struct error *error)
 int bench_cache(int argc, char **argv)
 {
     struct settings settings = {
-        .plan = {.site = {"auto", ".", {OP_GATED_DELTA_RULE, 16, 32, 128, 128}, 24, SLOTS},
+        .plan = {.fixture = {"auto", ".", {OP_GATED_DELTA_RULE, 16, 32, 128, 128}, 24, SLOTS},
                  .repeats = 15,
                  .seconds = 8,
                  .counts = {10000, 100000}}};
     struct error error;
     if (flag_parse(argc, argv, options, apply, &settings, &error) ||
-        op_check_shape(&settings.plan.site.shape, &error))
+        op_check_shape(&settings.plan.fixture.shape, &error))
         return bench_complain("cache", &error, BENCH_EXIT_USAGE);
     if (settings.help)
         fputs(help, stdout);

@@ -14,21 +14,21 @@ enum {
     MIN_BUDGET_BYTES = 32 << 20
 };
 
-size_t site_state_bytes(const struct site *site)
+size_t fixture_state_bytes(const struct fixture *fixture)
 {
-    return (size_t)site->layers * op_layout(&site->shape).bytes;
+    return (size_t)fixture->layers * op_layout(&fixture->shape).bytes;
 }
 
 /* A third of the budget goes to staging, workspace and folding rooms, and a sixth to rings. */
-static recurd_status start(struct site *site, struct error *error)
+static recurd_status start(struct fixture *fixture, struct error *error)
 {
     char device_memory[32];
     char host_memory[32];
-    const size_t bytes = (size_t)site->slots * site_state_bytes(site);
+    const size_t bytes = (size_t)fixture->slots * fixture_state_bytes(fixture);
     snprintf(device_memory, sizeof device_memory, "%zu", 2 * bytes + MIN_BUDGET_BYTES);
     snprintf(host_memory, sizeof host_memory, "%zu", bytes + MIN_BUDGET_BYTES);
     const char *const options[] = {"--state-dir",
-                                   site->folder,
+                                   fixture->folder,
                                    "--device-memory",
                                    device_memory,
                                    "--host-memory",
@@ -41,23 +41,24 @@ static recurd_status start(struct site *site, struct error *error)
                                    "warning",
                                    NULL};
     const int64_t start_ns = clock_now_ns();
-    if (own_daemon_start(&site->daemon, site->device, options, error))
+    if (own_daemon_start(&fixture->daemon, fixture->device, options, error))
         return error->status;
-    site->start_ms = (double)(clock_now_ns() - start_ns) / 1e6;
-    if (visit_check(recurd_connect(site->daemon.url,
+    fixture->start_ms = (double)(clock_now_ns() - start_ns) / 1e6;
+    if (visit_check(recurd_connect(fixture->daemon.url,
                                    &RECURD_INIT(recurd_connect_options, .timeout_ms = 120000),
-                                   &site->client),
+                                   &fixture->client),
                     error))
         return error->status;
-    return visit_define(site->client, "bench", &site->shape, site->layers, &site->model, error);
+    return visit_define(fixture->client, "bench", &fixture->shape, fixture->layers, &fixture->model,
+                        error);
 }
 
-static void disconnect(struct site *site)
+static void disconnect(struct fixture *fixture)
 {
-    recurd_model_release(site->model);
-    recurd_close(site->client);
-    site->model = NULL;
-    site->client = NULL;
+    recurd_model_release(fixture->model);
+    recurd_close(fixture->client);
+    fixture->model = NULL;
+    fixture->client = NULL;
 }
 
 static size_t row_elements(const struct op_shape *shape)
@@ -67,32 +68,33 @@ static size_t row_elements(const struct op_shape *shape)
 }
 
 /* One row serves as q, k and v. Its keys are shorter than 1, so that a state stays finite. */
-static recurd_status make_inputs(struct site *site, struct error *error)
+static recurd_status make_inputs(struct fixture *fixture, struct error *error)
 {
-    const size_t count = row_elements(&site->shape);
+    const size_t count = row_elements(&fixture->shape);
     float *values = malloc(count * sizeof *values);
-    site->inputs = values;
+    fixture->inputs = values;
     if (!values)
         return error_set(error, RECURD_NO_MEMORY, "no memory for the inputs");
     for (size_t i = 0; i < count; i++)
-        values[i] = sinf((float)i) / sqrtf((float)site->shape.key_dim);
+        values[i] = sinf((float)i) / sqrtf((float)fixture->shape.key_dim);
     return RECURD_OK;
 }
 
-recurd_status site_open(struct site *site, struct error *error)
+recurd_status fixture_open(struct fixture *fixture, struct error *error)
 {
     char folder[PATH_MAX];
-    snprintf(folder, sizeof folder, "%s/recurd-bench-XXXXXX", site->parent);
+    snprintf(folder, sizeof folder, "%s/recurd-bench-XXXXXX", fixture->parent);
     if (!mkdtemp(folder))
-        return error_set(error, RECURD_STORAGE, "cannot make a folder in %.300s: %s", site->parent,
-                         strerror(errno));
-    memcpy(site->folder, folder, sizeof folder);
-    return make_inputs(site, error) ? error->status : start(site, error);
+        return error_set(error, RECURD_STORAGE, "cannot make a folder in %.300s: %s",
+                         fixture->parent, strerror(errno));
+    memcpy(fixture->folder, folder, sizeof folder);
+    return make_inputs(fixture, error) ? error->status : start(fixture, error);
 }
 
-static void for_each_file(const struct site *site, void (*visit)(int folder, const char *name))
+static void for_each_file(const struct fixture *fixture,
+                          void (*visit)(int folder, const char *name))
 {
-    DIR *files = opendir(site->folder);
+    DIR *files = opendir(fixture->folder);
     if (!files)
         return;
     for (const struct dirent *entry; (entry = readdir(files));)
@@ -116,41 +118,41 @@ static void drop_pages(int folder, const char *name)
     close(file);
 }
 
-void site_drop_cache(const struct site *site)
+void fixture_drop_cache(const struct fixture *fixture)
 {
-    for_each_file(site, drop_pages);
+    for_each_file(fixture, drop_pages);
 }
 
-void site_close(struct site *site)
+void fixture_close(struct fixture *fixture)
 {
-    disconnect(site);
-    own_daemon_stop(&site->daemon);
-    for_each_file(site, remove_file);
-    rmdir(site->folder);
-    free(site->inputs);
+    disconnect(fixture);
+    own_daemon_stop(&fixture->daemon);
+    for_each_file(fixture, remove_file);
+    rmdir(fixture->folder);
+    free(fixture->inputs);
 }
 
-recurd_status site_restart(struct site *site, struct error *error)
+recurd_status fixture_restart(struct fixture *fixture, struct error *error)
 {
-    disconnect(site);
-    if (own_daemon_finish(&site->daemon, error))
+    disconnect(fixture);
+    if (own_daemon_finish(&fixture->daemon, error))
         return error->status;
-    site_drop_cache(site);
-    return start(site, error);
+    fixture_drop_cache(fixture);
+    return start(fixture, error);
 }
 
-recurd_status site_connect(const struct site *site, recurd_client **client, recurd_model **model,
-                           struct error *error)
+recurd_status fixture_connect(const struct fixture *fixture, recurd_client **client,
+                              recurd_model **model, struct error *error)
 {
-    if (visit_check(recurd_connect(site->daemon.url, NULL, client), error))
+    if (visit_check(recurd_connect(fixture->daemon.url, NULL, client), error))
         return error->status;
-    return visit_check(recurd_find_model(*client, recurd_model_name(site->model), model), error);
+    return visit_check(recurd_find_model(*client, recurd_model_name(fixture->model), model), error);
 }
 
-recurd_status site_step_layer(const struct site *site, recurd_sequence *sequence, int32_t layer,
-                              struct error *error)
+recurd_status fixture_step_layer(const struct fixture *fixture, recurd_sequence *sequence,
+                                 int32_t layer, struct error *error)
 {
-    const struct op_shape *shape = &site->shape;
+    const struct op_shape *shape = &fixture->shape;
     const size_t output_bytes = row_elements(shape) * sizeof(float);
     recurd_tensor inputs[3];
     for (size_t i = 0; i < 3; i++)
@@ -158,7 +160,7 @@ recurd_status site_step_layer(const struct site *site, recurd_sequence *sequence
             RECURD_INIT(recurd_tensor, .name = (const char *[]){"q", "k", "v"}[i], .rank = 3,
                         .shape = {1, i < 2 ? shape->key_heads : shape->value_heads,
                                   i < 2 ? shape->key_dim : shape->value_dim},
-                        .data = site->inputs);
+                        .data = fixture->inputs);
     const recurd_advance_args args =
         RECURD_INIT(recurd_advance_args, .layer = (size_t)layer, .sequences = &sequence,
                     .sequence_count = 1, .inputs = inputs, .input_count = 3,
@@ -168,10 +170,11 @@ recurd_status site_step_layer(const struct site *site, recurd_sequence *sequence
     return status;
 }
 
-recurd_status site_step(const struct site *site, recurd_sequence *sequence, struct error *error)
+recurd_status fixture_step(const struct fixture *fixture, recurd_sequence *sequence,
+                           struct error *error)
 {
-    for (int32_t layer = 0; layer < site->layers; layer++)
-        if (site_step_layer(site, sequence, layer, error))
+    for (int32_t layer = 0; layer < fixture->layers; layer++)
+        if (fixture_step_layer(fixture, sequence, layer, error))
             return error->status;
     return RECURD_OK;
 }
@@ -188,17 +191,17 @@ static void note_counter(void *context, const char *name, int64_t value)
         search->value = value;
 }
 
-int64_t site_counter(const struct site *site, const char *name)
+int64_t fixture_counter(const struct fixture *fixture, const char *name)
 {
     struct search search = {name, -1};
-    recurd_stats(site->client, note_counter, &search);
+    recurd_stats(fixture->client, note_counter, &search);
     return search.value;
 }
 
-size_t site_memory_bytes(const struct site *site)
+size_t fixture_memory_bytes(const struct fixture *fixture)
 {
     char text[128] = {0};
-    snprintf(text, sizeof text, "/proc/%d/statm", (int)site->daemon.pid);
+    snprintf(text, sizeof text, "/proc/%d/statm", (int)fixture->daemon.pid);
     FILE *file = fopen(text, "re");
     if (!file)
         return 0;

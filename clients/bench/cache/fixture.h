@@ -7,7 +7,7 @@
 
 #include <limits.h>
 
-struct site {
+struct fixture {
     /* Set these; the rest starts as zero. */
     const char *device;
     const char *parent; /* the folder in which the state directory is made */
@@ -24,30 +24,31 @@ struct site {
 };
 
 /* The site must be closed even if this fails. */
-recurd_status site_open(struct site *site, struct error *error);
-void site_close(struct site *site);
+recurd_status fixture_open(struct fixture *fixture, struct error *error);
+void fixture_close(struct fixture *fixture);
 
 /* Stops the daemon cleanly, and starts another on the same directory, with none of it cached. */
-recurd_status site_restart(struct site *site, struct error *error);
+recurd_status fixture_restart(struct fixture *fixture, struct error *error);
 
-size_t site_state_bytes(const struct site *site);
+size_t fixture_state_bytes(const struct fixture *fixture);
 
 /* Has the system forget the pages of every file in the directory. */
-void site_drop_cache(const struct site *site);
+void fixture_drop_cache(const struct fixture *fixture);
 
 /* Another connection, and the model through it. The caller releases both. */
-recurd_status site_connect(const struct site *site, recurd_client **client, recurd_model **model,
-                           struct error *error);
+recurd_status fixture_connect(const struct fixture *fixture, recurd_client **client,
+                              recurd_model **model, struct error *error);
 
 /* One token through one layer, and through each in turn. Any thread may call these. */
-recurd_status site_step_layer(const struct site *site, recurd_sequence *sequence, int32_t layer,
-                              struct error *error);
-recurd_status site_step(const struct site *site, recurd_sequence *sequence, struct error *error);
+recurd_status fixture_step_layer(const struct fixture *fixture, recurd_sequence *sequence,
+                                 int32_t layer, struct error *error);
+recurd_status fixture_step(const struct fixture *fixture, recurd_sequence *sequence,
+                           struct error *error);
 
 /* One of the cache's counters, or -1. */
-int64_t site_counter(const struct site *site, const char *name);
+int64_t fixture_counter(const struct fixture *fixture, const char *name);
 
 /* The daemon's resident memory, or 0 if the system does not say. */
-size_t site_memory_bytes(const struct site *site);
+size_t fixture_memory_bytes(const struct fixture *fixture);
 
 #endif

@@ -5,13 +5,13 @@ enum {
     FORKS = 1000
 };
 
-static recurd_status time_pair(const struct site *site, recurd_sequence *sequence, int64_t at,
+static recurd_status time_pair(const struct fixture *fixture, recurd_sequence *sequence, int64_t at,
                                struct samples *pings, struct samples *forks, struct error *error)
 {
     const recurd_fork_options options = RECURD_INIT(recurd_fork_options, .at = &at);
     recurd_sequence *branch = NULL;
     samples_start(pings);
-    if (visit_check(recurd_ping(site->client), error))
+    if (visit_check(recurd_ping(fixture->client), error))
         return error->status;
     samples_stop(pings);
     samples_start(forks);
@@ -19,22 +19,23 @@ static recurd_status time_pair(const struct site *site, recurd_sequence *sequenc
         return error->status;
     samples_stop(forks);
     recurd_sequence_release(branch);
-    return visit_check(recurd_delete(site->client, "branch"), error);
+    return visit_check(recurd_delete(fixture->client, "branch"), error);
 }
 
-static recurd_status time_forks(const struct site *site, const char *name,
+static recurd_status time_forks(const struct fixture *fixture, const char *name,
                                 struct findings *findings, struct error *error)
 {
     struct samples pings = {0};
     struct samples forks = {0};
     recurd_sequence *sequence = NULL;
     int64_t at = 0;
-    bool failed = visit_check(recurd_open(site->model, "trunk", 0, &sequence), error) ||
-                  site_step(site, sequence, error) ||
+    bool failed = visit_check(recurd_open(fixture->model, "trunk", 0, &sequence), error) ||
+                  fixture_step(fixture, sequence, error) ||
                   visit_check(recurd_checkpoint(sequence, NULL, &at), error) ||
-                  site_step(site, sequence, error);
+                  fixture_step(fixture, sequence, error);
     for (int32_t i = 0; !failed && i < FORKS; i++)
-        failed = trial_check_going(error) || time_pair(site, sequence, at, &pings, &forks, error);
+        failed =
+            trial_check_going(error) || time_pair(fixture, sequence, at, &pings, &forks, error);
     recurd_sequence_release(sequence);
     if (failed)
         return error->status;
@@ -43,16 +44,16 @@ static recurd_status time_forks(const struct site *site, const char *name,
     return RECURD_OK;
 }
 
-recurd_status trial_fork(const struct trial_plan *plan, struct site *site,
+recurd_status trial_fork(const struct trial_plan *plan, struct fixture *fixture,
                          struct findings *findings, struct error *error)
 {
-    struct site tiny = plan->site;
+    struct fixture tiny = plan->fixture;
     tiny.shape = trial_tiny_shape;
     tiny.layers = 1;
-    const bool failed = site_open(site, error) ||
-                        time_forks(site, "fork from a checkpoint", findings, error) ||
-                        site_open(&tiny, error) ||
+    const bool failed = fixture_open(fixture, error) ||
+                        time_forks(fixture, "fork from a checkpoint", findings, error) ||
+                        fixture_open(&tiny, error) ||
                         time_forks(&tiny, "the same with a state of 1 KiB", findings, error);
-    site_close(&tiny);
+    fixture_close(&tiny);
     return failed ? error->status : RECURD_OK;
 }

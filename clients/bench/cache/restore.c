@@ -6,7 +6,7 @@
 #include <stdlib.h>
 
 struct restoring {
-    struct site *site;
+    struct fixture *fixture;
     recurd_sequence *sequence;
     recurd_model *tiny_model;
     recurd_sequence *tiny;
@@ -22,20 +22,20 @@ static recurd_status restore_from(struct restoring *self, const char *tier, stru
     const char *id = recurd_sequence_id(self->sequence);
     if (visit_check(recurd_offload(self->sequence, tier), error))
         return error->status;
-    site_drop_cache(self->site);
-    const int64_t restores = site_counter(self->site, "restores");
+    fixture_drop_cache(self->fixture);
+    const int64_t restores = fixture_counter(self->fixture, "restores");
     samples_start(samples);
-    if (visit_check(recurd_prefetch(self->site->client, &id, 1, RECURD_PREFETCH_WAIT), error))
+    if (visit_check(recurd_prefetch(self->fixture->client, &id, 1, RECURD_PREFETCH_WAIT), error))
         return error->status;
     samples_stop(samples);
-    if (site_counter(self->site, "restores") == restores)
+    if (fixture_counter(self->fixture, "restores") == restores)
         return error_set(error, RECURD_INVALID, "the state had not left the device for %s", tier);
     return RECURD_OK;
 }
 
 static recurd_status save(struct restoring *self, struct error *error)
 {
-    if (site_step(self->site, self->sequence, error))
+    if (fixture_step(self->fixture, self->sequence, error))
         return error->status;
     samples_start(&self->saves);
     if (visit_check(recurd_save(self->sequence, NULL, NULL), error))
@@ -61,7 +61,7 @@ static recurd_status await_quiet_disk(struct restoring *self, struct error *erro
 static recurd_status take_turns(struct restoring *self, int32_t repeats, struct error *error)
 {
     for (int32_t i = 0; i < repeats; i++)
-        if (trial_check_going(error) || site_step(self->site, self->sequence, error) ||
+        if (trial_check_going(error) || fixture_step(self->fixture, self->sequence, error) ||
             restore_from(self, "host", &self->from_host, error) ||
             ceiling_copy(&self->ceiling, error))
             return error->status;
@@ -75,7 +75,8 @@ static recurd_status take_turns(struct restoring *self, int32_t repeats, struct 
 
 static void report(struct restoring *self, struct findings *findings)
 {
-    const double kilobytes = (double)site_state_bytes(self->site) / 1e3; /* over us, gives GB/s */
+    const double kilobytes =
+        (double)fixture_state_bytes(self->fixture) / 1e3; /* over us, gives GB/s */
     findings_add(findings,
                  (struct finding){"restore from host memory", "GB/s",
                                   kilobytes / samples_median_us(&self->from_host), "a pinned copy",
@@ -90,18 +91,19 @@ static void report(struct restoring *self, struct findings *findings)
                                kilobytes / ceiling_best_us(self->ceiling.writes), 0.7, true});
 }
 
-recurd_status trial_restore(const struct trial_plan *plan, struct site *site,
+recurd_status trial_restore(const struct trial_plan *plan, struct fixture *fixture,
                             struct findings *findings, struct error *error)
 {
     struct restoring *self = calloc(1, sizeof *self);
     if (!self)
         return error_set(error, RECURD_NO_MEMORY, "no memory for the samples");
-    self->site = site;
+    self->fixture = fixture;
     const bool failed =
-        site_open(site, error) ||
-        ceiling_open(&self->ceiling, site->device, site->folder, site_state_bytes(site), error) ||
-        visit_check(recurd_open(site->model, "restored", 0, &self->sequence), error) ||
-        visit_define(site->client, "tiny", &trial_tiny_shape, 1, &self->tiny_model, error) ||
+        fixture_open(fixture, error) ||
+        ceiling_open(&self->ceiling, fixture->device, fixture->folder, fixture_state_bytes(fixture),
+                     error) ||
+        visit_check(recurd_open(fixture->model, "restored", 0, &self->sequence), error) ||
+        visit_define(fixture->client, "tiny", &trial_tiny_shape, 1, &self->tiny_model, error) ||
         visit_check(recurd_open(self->tiny_model, "tiny", 0, &self->tiny), error) ||
         take_turns(self, plan->repeats, error);
     if (!failed)

@@ -33,7 +33,7 @@ static struct stored describe(int32_t number)
     return stored;
 }
 
-static recurd_status store(const struct site *site, int32_t number, struct error *error)
+static recurd_status store(const struct fixture *fixture, int32_t number, struct error *error)
 {
     const struct stored stored = describe(number);
     float values[16 * 16] = {(float)number};
@@ -43,14 +43,14 @@ static recurd_status store(const struct site *site, int32_t number, struct error
         recurd_checkpoint_options, .tokens = stored.tokens, .token_count = PROMPT_TOKENS);
     recurd_sequence *sequence = NULL;
     const bool failed =
-        visit_check(recurd_open(site->model, stored.id, RECURD_OPEN_NEW, &sequence), error) ||
+        visit_check(recurd_open(fixture->model, stored.id, RECURD_OPEN_NEW, &sequence), error) ||
         visit_check(recurd_set_state(sequence, 0, 0, &state, PROMPT_TOKENS), error) ||
         visit_check(recurd_save(sequence, &options, NULL), error);
     recurd_sequence_release(sequence);
     return failed ? error->status : RECURD_OK;
 }
 
-static recurd_status probe(const struct site *site, int32_t number, struct samples *opens,
+static recurd_status probe(const struct fixture *fixture, int32_t number, struct samples *opens,
                            struct samples *lookups, struct error *error)
 {
     const struct stored stored = describe(number);
@@ -59,54 +59,54 @@ static recurd_status probe(const struct site *site, int32_t number, struct sampl
     recurd_sequence *sequence = NULL;
     int64_t matched = 0;
     samples_start(opens);
-    if (visit_check(recurd_open(site->model, stored.id, RECURD_OPEN_EXISTING, &sequence), error))
+    if (visit_check(recurd_open(fixture->model, stored.id, RECURD_OPEN_EXISTING, &sequence), error))
         return error->status;
     samples_stop(opens);
     recurd_sequence_release(sequence);
 
     samples_start(lookups);
-    if (visit_check(recurd_lookup(site->model, "probe", &prefix, 0, &sequence, &matched), error))
+    if (visit_check(recurd_lookup(fixture->model, "probe", &prefix, 0, &sequence, &matched), error))
         return error->status;
     samples_stop(lookups);
     recurd_sequence_release(sequence);
     if (matched != PROMPT_TOKENS)
         return error_set(error, RECURD_NOT_FOUND, "the prompt of %s was not found", stored.id);
-    return visit_check(recurd_delete(site->client, "probe"), error);
+    return visit_check(recurd_delete(fixture->client, "probe"), error);
 }
 
-static recurd_status take_census(struct site *site, int32_t had, int32_t count,
+static recurd_status take_census(struct fixture *fixture, int32_t had, int32_t count,
                                  struct census *census, struct error *error)
 {
     struct samples opens = {0};
     struct samples lookups = {0};
     struct samples starts = {0};
     for (int32_t number = had; number < count; number++)
-        if (trial_check_going(error) || store(site, number, error))
+        if (trial_check_going(error) || store(fixture, number, error))
             return error->status;
     while (starts.count < STARTS) {
-        if (trial_check_going(error) || site_restart(site, error))
+        if (trial_check_going(error) || fixture_restart(fixture, error))
             return error->status;
-        starts.us[starts.count++] = site->start_ms * 1e3;
+        starts.us[starts.count++] = fixture->start_ms * 1e3;
     }
     census->start_ms = samples_median_us(&starts) / 1e3;
-    census->memory_mib = (double)site_memory_bytes(site) / (1 << 20);
+    census->memory_mib = (double)fixture_memory_bytes(fixture) / (1 << 20);
     for (uint64_t i = 0; i < PROBES; i++)
-        if (probe(site, (int32_t)(synth_bits(1, i) % (uint64_t)count), &opens, &lookups, error))
+        if (probe(fixture, (int32_t)(synth_bits(1, i) % (uint64_t)count), &opens, &lookups, error))
             return error->status;
     census->open_us = samples_median_us(&opens);
     census->lookup_us = samples_median_us(&lookups);
     return RECURD_OK;
 }
 
-recurd_status trial_scale(const struct trial_plan *plan, struct site *site,
+recurd_status trial_scale(const struct trial_plan *plan, struct fixture *fixture,
                           struct findings *findings, struct error *error)
 {
     struct census few = {0};
     struct census many = {0};
-    site->shape = trial_tiny_shape;
-    site->layers = 1;
-    if (site_open(site, error) || take_census(site, 0, plan->counts[0], &few, error) ||
-        take_census(site, plan->counts[0], plan->counts[1], &many, error))
+    fixture->shape = trial_tiny_shape;
+    fixture->layers = 1;
+    if (fixture_open(fixture, error) || take_census(fixture, 0, plan->counts[0], &few, error) ||
+        take_census(fixture, plan->counts[0], plan->counts[1], &many, error))
         return error->status;
 
     const double growth = (double)plan->counts[1] / plan->counts[0];

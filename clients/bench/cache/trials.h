@@ -6,7 +6,7 @@
 #include "clients/bench/cache/fixture.h"
 
 struct trial_plan {
-    struct site site; /* not open: the device, the folder and the model */
+    struct fixture fixture; /* not open: the device, the folder and the model */
     int32_t repeats;
     int32_t seconds;
     int32_t counts[2]; /* of stored sequences */
@@ -15,10 +15,10 @@ struct trial_plan {
 /* A state of 1 KiB. */
 extern const struct op_shape trial_tiny_shape;
 
-typedef recurd_status trial_fn(const struct trial_plan *plan, struct site *site,
+typedef recurd_status trial_fn(const struct trial_plan *plan, struct fixture *fixture,
                                struct findings *findings, struct error *error);
 
-/* `site` is a copy of the plan's, for the trial to adjust and open. Its caller closes it. */
+/* `fixture` is a copy of the plan's, for the trial to adjust and open. Its caller closes it. */
 trial_fn trial_restore, trial_fork, trial_neighbours, trial_scale;
 
 static inline recurd_status trial_check_going(struct error *error)

@@ -4,7 +4,7 @@
 
 #include "clients/bench/load/inputs.h"
 
-struct conduit {
+struct connection {
     const struct inputs *inputs;
     recurd_client *client;
     recurd_model *model;
@@ -24,7 +24,7 @@ struct conduit {
 };
 
 /* The same tokens of some sequences, on their way through the layers. */
-struct conduit_pass {
+struct connection_pass {
     recurd_sequence *const *handles;
     const int32_t *slots; /* on the attached path */
     int32_t count;
@@ -33,24 +33,25 @@ struct conduit_pass {
 
 /*
  * For requests of up to `sequences` sequences and `tokens` in all. Only one thread at a time may
- * open conduits. One starts as all zero, and needs closing after a failure too.
+ * open connections. One starts as all zero, and needs closing after a failure too.
  */
-recurd_status conduit_open(struct conduit *conduit, struct inputs *inputs, const char *url,
-                           int32_t sequences, int32_t tokens, struct error *error);
-void conduit_close(struct conduit *conduit);
+recurd_status connection_open(struct connection *connection, struct inputs *inputs, const char *url,
+                              int32_t sequences, int32_t tokens, struct error *error);
+void connection_close(struct connection *connection);
 
 /* Around the passes of a sequence. They do nothing unless the path is the attached one. */
-recurd_status conduit_lease(struct conduit *conduit, recurd_sequence *handle, int32_t *slot,
-                            struct error *error);
-recurd_status conduit_end_lease(struct conduit *conduit, recurd_sequence *handle,
-                                struct error *error);
+recurd_status connection_lease(struct connection *connection, recurd_sequence *handle,
+                               int32_t *slot, struct error *error);
+recurd_status connection_end_lease(struct connection *connection, recurd_sequence *handle,
+                                   struct error *error);
 
-/* Advances a layer by the inputs from `row` on. Work may be left for conduit_wait(). */
-recurd_status conduit_send(struct conduit *conduit, const struct conduit_pass *pass, int32_t layer,
-                           int32_t row, bool keep_outputs, struct error *error);
-recurd_status conduit_wait(struct conduit *conduit, struct error *error);
+/* Advances a layer by the inputs from `row` on. Work may be left for connection_wait(). */
+recurd_status connection_send(struct connection *connection, const struct connection_pass *pass,
+                              int32_t layer, int32_t row, bool keep_outputs, struct error *error);
+recurd_status connection_wait(struct connection *connection, struct error *error);
 
 /* Copies the first kept outputs to host memory. */
-recurd_status conduit_fetch(struct conduit *conduit, void *to, size_t bytes, struct error *error);
+recurd_status connection_fetch(struct connection *connection, void *to, size_t bytes,
+                               struct error *error);
 
 #endif

@@ -31,7 +31,7 @@ recurd_status agenda_init(struct agenda *agenda, const struct load *load, double
 
 static void free_conversation(struct conversation *conversation)
 {
-    witness_end(&conversation->witness);
+    verifier_end(&conversation->verifier);
     free(conversation);
 }
 

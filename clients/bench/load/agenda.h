@@ -15,7 +15,7 @@ struct conversation {
     uint64_t number;  /* not 0, and unique in the run */
     bool exists;      /* in the daemon, as far as is known */
     int64_t position; /* of every layer */
-    struct witness witness;
+    struct verifier verifier;
 
     /* The agenda's. */
     int32_t turns_done;

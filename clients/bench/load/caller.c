@@ -11,8 +11,8 @@ enum {
 
 static void count(struct caller *caller, const char *group, const char *name)
 {
-    if (caller->tally)
-        tally_count(caller->tally, group, name);
+    if (caller->stats)
+        stats_count(caller->stats, group, name);
 }
 
 /* Sequences */
@@ -20,7 +20,7 @@ static void count(struct caller *caller, const char *group, const char *name)
 static recurd_status open_member(struct caller *caller, struct conversation *conversation,
                                  int32_t member, bool is_new, struct error *error)
 {
-    const struct inputs *inputs = caller->conduit.inputs;
+    const struct inputs *inputs = caller->connection.inputs;
     const struct caller_id id = feed_id(inputs->load, conversation, member);
     recurd_sequence **handle = &caller->handles[member];
     const recurd_prefix prefix = RECURD_INIT(recurd_prefix, .tokens = inputs->prefix,
@@ -28,9 +28,9 @@ static recurd_status open_member(struct caller *caller, struct conversation *con
     const bool looks_up = is_new && caller->role == CALLER_CONVERSES && prefix.token_count > 0;
     recurd_status status;
     do
-        status = visit_check(looks_up ? recurd_lookup(caller->conduit.model, id.text, &prefix, 0,
+        status = visit_check(looks_up ? recurd_lookup(caller->connection.model, id.text, &prefix, 0,
                                                       handle, &conversation->position)
-                                      : recurd_open(caller->conduit.model, id.text,
+                                      : recurd_open(caller->connection.model, id.text,
                                                     is_new ? RECURD_OPEN_NEW : RECURD_OPEN_EXISTING,
                                                     handle),
                              error);
@@ -46,16 +46,16 @@ static recurd_status open_member(struct caller *caller, struct conversation *con
         count(caller, "tiers", is_new && !conversation->position ? "new" : tier);
     }
     do
-        status = conduit_lease(&caller->conduit, *handle, &caller->slots[member], error);
+        status = connection_lease(&caller->connection, *handle, &caller->slots[member], error);
     while (feed_try_again(caller, status, error));
     return status;
 }
 
-/* Computes the shared prefix and leaves it for the others, or has the witness catch up with it. */
+/* Computes the shared prefix and leaves it for the others, or has the verifier catch up with it. */
 static recurd_status pass_prefix(struct caller *caller, struct conversation *conversation,
                                  struct error *error)
 {
-    const struct inputs *inputs = caller->conduit.inputs;
+    const struct inputs *inputs = caller->connection.inputs;
     const int32_t tokens = inputs->load->prefix_tokens;
     if (feed_catch_up(caller, conversation, error))
         return error->status;
@@ -65,9 +65,9 @@ static recurd_status pass_prefix(struct caller *caller, struct conversation *con
         return error->status;
     if (conversation->position < tokens)
         return RECURD_OK;
-    const recurd_checkpoint_options options =
-        RECURD_INIT(recurd_checkpoint_options, .tokens = inputs->prefix, .token_count = tokens,
-                    .stream = caller->conduit.attachment ? caller->conduit.stream->native : NULL);
+    const recurd_checkpoint_options options = RECURD_INIT(
+        recurd_checkpoint_options, .tokens = inputs->prefix, .token_count = tokens,
+        .stream = caller->connection.attachment ? caller->connection.stream->native : NULL);
     return visit_check(recurd_checkpoint(caller->handles[0], &options, NULL), error);
 }
 
@@ -78,7 +78,7 @@ static recurd_status open_sequences(struct caller *caller, struct conversation *
     const bool is_new = !conversation->exists;
     conversation->exists = true;
     if (is_new && load->verify &&
-        witness_begin(&conversation->witness, load, conversation->number, error))
+        verifier_begin(&conversation->verifier, load, conversation->number, error))
         return error->status;
     for (int32_t member = 0; member < caller->count; member++)
         if (open_member(caller, conversation, member, is_new, error))
@@ -92,7 +92,7 @@ static void release_handles(struct caller *caller, bool end_leases)
     struct error not_leased;
     for (int32_t member = 0; member < caller->count && caller->handles[member]; member++) {
         if (end_leases)
-            conduit_end_lease(&caller->conduit, caller->handles[member], &not_leased);
+            connection_end_lease(&caller->connection, caller->handles[member], &not_leased);
         recurd_sequence_release(caller->handles[member]);
         caller->handles[member] = NULL;
     }
@@ -109,7 +109,7 @@ bool caller_delete(recurd_client *client, const struct load *load,
         else
             i++;
     }
-    witness_end(&conversation->witness);
+    verifier_end(&conversation->verifier);
     conversation->exists = false;
     conversation->position = 0;
     return status != RECURD_TIMEOUT;
@@ -130,7 +130,7 @@ static recurd_status converse(struct caller *caller, const struct turn *turn, st
         if (feed_step(caller, conversation,
                       i == 0 && turn->input_tokens == 0 ? turn->start_ns : clock_now_ns(), error))
             return error->status;
-    if (conduit_end_lease(&caller->conduit, caller->handles[0], error))
+    if (connection_end_lease(&caller->connection, caller->handles[0], error))
         return error->status;
     recurd_status status = RECURD_OK;
     while (saving.durability &&
@@ -159,7 +159,7 @@ recurd_status caller_take_turn(struct caller *caller, const struct turn *turn, s
     if (status || turn->conversation)
         release_handles(caller, status != RECURD_OK);
     if ((status && status != RECURD_TIMEOUT) || (!status && turn->is_last))
-        caller_delete(caller->conduit.client, caller_load(caller), conversation, caller->count);
+        caller_delete(caller->connection.client, caller_load(caller), conversation, caller->count);
     return status;
 }
 
@@ -194,8 +194,8 @@ recurd_status caller_open(struct caller *caller, struct inputs *inputs, const ch
     if (!caller->handles || !caller->slots || !caller->fetched)
         return error_set(error, RECURD_NO_MEMORY, "no memory for a caller");
     caller->count = members;
-    return conduit_open(&caller->conduit, inputs, url, members, chunk > members ? chunk : members,
-                        error);
+    return connection_open(&caller->connection, inputs, url, members,
+                           chunk > members ? chunk : members, error);
 }
 
 void caller_close(struct caller *caller, recurd_client *client)
@@ -203,8 +203,8 @@ void caller_close(struct caller *caller, recurd_client *client)
     release_handles(caller, client != NULL);
     if (client && caller->own.exists)
         caller_delete(client, caller_load(caller), &caller->own, caller->count);
-    witness_end(&caller->own.witness);
-    conduit_close(&caller->conduit);
+    verifier_end(&caller->own.verifier);
+    connection_close(&caller->connection);
     free(caller->handles);
     free(caller->slots);
     free(caller->fetched);

@@ -15,7 +15,7 @@ enum caller_role {
 
 struct caller {
     enum caller_role role;
-    struct conduit conduit;
+    struct connection connection;
     struct verdict verdict;
     char *fetched; /* outputs to check, in host memory */
     bool is_wrong; /* they were not what float64 gives */
@@ -26,7 +26,7 @@ struct caller {
     int32_t *slots;
 
     /* Set these for the measurement. */
-    struct tally *tally;
+    struct stage_stats *stats;
     const atomic_bool *is_over;
     bool is_background; /* it drops its chunk when the measurement is over */
 };
@@ -37,7 +37,7 @@ struct caller_id {
 
 static inline const struct load *caller_load(const struct caller *caller)
 {
-    return caller->conduit.inputs->load;
+    return caller->connection.inputs->load;
 }
 
 /* A caller starts as all zero, and needs closing after a failure too. */

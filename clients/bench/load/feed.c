@@ -23,8 +23,8 @@ bool feed_try_again(struct caller *caller, recurd_status status, const struct er
 {
     if ((status != RECURD_BUSY && status != RECURD_EXPIRED) || feed_should_stop(caller))
         return false;
-    if (caller->tally)
-        tally_failure(caller->tally, error);
+    if (caller->stats)
+        stats_failure(caller->stats, error);
     nanosleep(&(struct timespec){0, FEED_BUSY_PAUSE_NS / 2 + clock_now_ns() % FEED_BUSY_PAUSE_NS},
               NULL);
     return true;
@@ -50,42 +50,42 @@ static int32_t next_chunk(const struct caller *caller, int64_t left)
 static recurd_status check(struct caller *caller, struct conversation *conversation, int32_t length,
                            struct error *error)
 {
-    const struct inputs *inputs = caller->conduit.inputs;
-    struct witness *witness = &conversation->witness;
-    if (conduit_fetch(&caller->conduit, caller->fetched, length * inputs_output_row_bytes(inputs),
-                      error))
+    const struct inputs *inputs = caller->connection.inputs;
+    struct verifier *verifier = &conversation->verifier;
+    if (connection_fetch(&caller->connection, caller->fetched,
+                         length * inputs_output_row_bytes(inputs), error))
         return error->status;
-    if (!witness_follow(witness, inputs,
-                        row_of(caller, conversation, conversation->position, witness->layer),
-                        length, caller->fetched, &caller->verdict, error))
+    if (!verifier_follow(verifier, inputs,
+                         row_of(caller, conversation, conversation->position, verifier->layer),
+                         length, caller->fetched, &caller->verdict, error))
         return RECURD_OK;
     caller->is_wrong = true;
     return error_wrap(error, "sequence %s, layer %d, head %d, position %" PRId64,
-                      feed_id(inputs->load, conversation, 0).text, witness->layer, witness->head,
+                      feed_id(inputs->load, conversation, 0).text, verifier->layer, verifier->head,
                       conversation->position);
 }
 
-/* Takes members from `first` on through every layer. The witness follows member 0. */
+/* Takes members from `first` on through every layer. The verifier follows member 0. */
 static recurd_status pass(struct caller *caller, struct conversation *conversation, int32_t first,
                           int32_t members, int32_t length, int64_t *done_ns, struct error *error)
 {
-    const struct conduit_pass sent = {caller->handles + first, caller->slots + first, members,
-                                      length};
-    const bool is_followed = first == 0 && conversation->witness.state;
+    const struct connection_pass sent = {caller->handles + first, caller->slots + first, members,
+                                         length};
+    const bool is_followed = first == 0 && conversation->verifier.state;
     *done_ns = 0;
     for (int32_t layer = 0; layer < caller_load(caller)->layers; layer++) {
         if (caller->is_background && feed_should_stop(caller))
-            return conduit_wait(&caller->conduit, error);
+            return connection_wait(&caller->connection, error);
         const int32_t row = row_of(caller, conversation, conversation->position + first, layer);
         recurd_status status;
         do
-            status = conduit_send(&caller->conduit, &sent, layer, row,
-                                  is_followed && layer == conversation->witness.layer, error);
+            status = connection_send(&caller->connection, &sent, layer, row,
+                                     is_followed && layer == conversation->verifier.layer, error);
         while (feed_try_again(caller, status, error));
         if (status)
             return status;
     }
-    if (caller->conduit.attachment && conduit_wait(&caller->conduit, error))
+    if (caller->connection.attachment && connection_wait(&caller->connection, error))
         return error->status;
     *done_ns = clock_now_ns();
     return is_followed ? check(caller, conversation, length, error) : RECURD_OK;
@@ -102,8 +102,8 @@ recurd_status feed_prompt(struct caller *caller, struct conversation *conversati
                 return error->status;
         conversation->position += length;
         const bool ends_wait = length == tokens && start_ns != FEED_NOT_TIMED;
-        if (caller->tally && done_ns)
-            tally_pass(caller->tally, TALLY_FIRST, length * caller->count,
+        if (caller->stats && done_ns)
+            stats_pass(caller->stats, STATS_FIRST, length * caller->count,
                        ends_wait ? done_ns - start_ns : FEED_NOT_TIMED);
         if (feed_should_stop(caller))
             break;
@@ -118,20 +118,20 @@ recurd_status feed_step(struct caller *caller, struct conversation *conversation
     if (pass(caller, conversation, 0, caller->count, 1, &done_ns, error))
         return error->status;
     conversation->position++;
-    if (caller->tally)
-        tally_pass(caller->tally, TALLY_STEP, caller->count, done_ns - start_ns);
+    if (caller->stats)
+        stats_pass(caller->stats, STATS_STEP, caller->count, done_ns - start_ns);
     return RECURD_OK;
 }
 
 recurd_status feed_catch_up(struct caller *caller, struct conversation *conversation,
                             struct error *error)
 {
-    const struct inputs *inputs = caller->conduit.inputs;
+    const struct inputs *inputs = caller->connection.inputs;
     const int64_t tokens = conversation->position;
-    struct witness *witness = &conversation->witness;
-    for (int64_t at = 0; witness->state && at < tokens; at += next_chunk(caller, tokens - at))
-        if (witness_follow(witness, inputs, row_of(caller, conversation, at, witness->layer),
-                           next_chunk(caller, tokens - at), NULL, &caller->verdict, error))
+    struct verifier *verifier = &conversation->verifier;
+    for (int64_t at = 0; verifier->state && at < tokens; at += next_chunk(caller, tokens - at))
+        if (verifier_follow(verifier, inputs, row_of(caller, conversation, at, verifier->layer),
+                            next_chunk(caller, tokens - at), NULL, &caller->verdict, error))
             return error->status;
     return RECURD_OK;
 }

@@ -23,7 +23,7 @@ recurd_status feed_prompt(struct caller *caller, struct conversation *conversati
 recurd_status feed_step(struct caller *caller, struct conversation *conversation, int64_t start_ns,
                         struct error *error);
 
-/* Has the witness take in the prefix that a look-up found. */
+/* Has the verifier take in the prefix that a look-up found. */
 recurd_status feed_catch_up(struct caller *caller, struct conversation *conversation,
                             struct error *error);
 

@@ -7,26 +7,27 @@ enum {
 };
 
 /* Device memory that holds a copy of `from`, or zeros if that is NULL. Returns NULL on failure. */
-static void *place(struct solo *solo, const void *from, size_t bytes, struct error *error)
+static void *place(struct kernel_only *kernel_only, const void *from, size_t bytes,
+                   struct error *error)
 {
     void *memory;
-    if (device_alloc(solo->device, DEVICE_MEMORY_LOCAL, bytes, &memory, error))
+    if (device_alloc(kernel_only->device, DEVICE_MEMORY_LOCAL, bytes, &memory, error))
         return NULL;
-    solo->memory[solo->memory_count++] = memory;
-    const recurd_status status = from ? device_copy(solo->stream, memory, from, bytes, error)
-                                      : device_fill(solo->stream, memory, 0, bytes, error);
+    kernel_only->memory[kernel_only->memory_count++] = memory;
+    const recurd_status status = from ? device_copy(kernel_only->stream, memory, from, bytes, error)
+                                      : device_fill(kernel_only->stream, memory, 0, bytes, error);
     return status ? NULL : memory;
 }
 
-static recurd_status place_tensors(struct solo *solo, struct error *error)
+static recurd_status place_tensors(struct kernel_only *kernel_only, struct error *error)
 {
-    struct advance *advance = &solo->advance;
+    struct advance *advance = &kernel_only->advance;
     for (struct advance_tensor *input = advance->inputs; input < advance->inputs + OP_INPUT_COUNT;
          input++) {
         if (!input->data)
             continue;
         const size_t elements = (size_t)(advance->tokens * input->token_stride);
-        input->data = place(solo, input->data, elements * dtype_bytes(input->dtype), error);
+        input->data = place(kernel_only, input->data, elements * dtype_bytes(input->dtype), error);
         if (!input->data)
             return error->status;
     }
@@ -34,46 +35,50 @@ static recurd_status place_tensors(struct solo *solo, struct error *error)
     const struct tensor state = op_state(&advance->shape);
     const struct tensor output =
         op_expect(&op_describe(advance->shape.kind)->output, &advance->shape, advance->tokens);
-    float *states = place(solo, NULL, sequences * tensor_bytes(&state), error);
+    float *states = place(kernel_only, NULL, sequences * tensor_bytes(&state), error);
     advance->states = (struct advance_states){states, states, .slot_count = advance->sequences,
                                               .slot_bytes = (int64_t)tensor_bytes(&state)};
-    advance->output = place(solo, NULL, tensor_bytes(&output), error);
+    advance->output = place(kernel_only, NULL, tensor_bytes(&output), error);
     advance->cu_seqlens =
-        place(solo, advance->cu_seqlens, (sequences + 1) * sizeof(int32_t), error);
+        place(kernel_only, advance->cu_seqlens, (sequences + 1) * sizeof(int32_t), error);
     return states && advance->output && advance->cu_seqlens ? RECURD_OK : error->status;
 }
 
-recurd_status solo_open(struct solo *solo, const char *device, const struct advance *advance,
-                        struct error *error)
+recurd_status kernel_only_open(struct kernel_only *kernel_only, const char *device,
+                               const struct advance *advance, struct error *error)
 {
-    solo->advance = *advance;
-    if (device_open(device, &solo->device, error) ||
-        device_stream_create(solo->device, &solo->stream, error) ||
-        device_event_create(solo->device, &solo->start, error) ||
-        device_event_create(solo->device, &solo->end, error) || place_tensors(solo, error) ||
-        advance_plan(solo->device, &solo->advance, (struct advance_choice){0}, &solo->plan, error))
+    kernel_only->advance = *advance;
+    if (device_open(device, &kernel_only->device, error) ||
+        device_stream_create(kernel_only->device, &kernel_only->stream, error) ||
+        device_event_create(kernel_only->device, &kernel_only->start, error) ||
+        device_event_create(kernel_only->device, &kernel_only->end, error) ||
+        place_tensors(kernel_only, error) ||
+        advance_plan(kernel_only->device, &kernel_only->advance, (struct advance_choice){0},
+                     &kernel_only->plan, error))
         return error_wrap(error, "running the kernel alone on %s", device);
-    solo->workspace = place(solo, NULL, solo->plan.workspace_bytes, error);
+    kernel_only->workspace = place(kernel_only, NULL, kernel_only->plan.workspace_bytes, error);
     double unused_us;
-    return solo->workspace ? solo_run(solo, &unused_us, error) : error->status;
+    return kernel_only->workspace ? kernel_only_run(kernel_only, &unused_us, error) : error->status;
 }
 
-void solo_close(struct solo *solo)
+void kernel_only_close(struct kernel_only *kernel_only)
 {
-    device_stream_destroy(solo->stream);
-    device_event_destroy(solo->start);
-    device_event_destroy(solo->end);
-    for (int i = 0; i < solo->memory_count; i++)
-        device_free(solo->device, DEVICE_MEMORY_LOCAL, solo->memory[i]);
-    device_close(solo->device);
+    device_stream_destroy(kernel_only->stream);
+    device_event_destroy(kernel_only->start);
+    device_event_destroy(kernel_only->end);
+    for (int i = 0; i < kernel_only->memory_count; i++)
+        device_free(kernel_only->device, DEVICE_MEMORY_LOCAL, kernel_only->memory[i]);
+    device_close(kernel_only->device);
 }
 
-recurd_status solo_run(struct solo *solo, double *elapsed_us, struct error *error)
+recurd_status kernel_only_run(struct kernel_only *kernel_only, double *elapsed_us,
+                              struct error *error)
 {
-    if (device_event_record(solo->start, solo->stream, error) ||
-        advance_launch(solo->stream, &solo->advance, &solo->plan, solo->workspace, error) ||
-        device_event_record(solo->end, solo->stream, error) ||
-        device_event_wait(solo->end, TIMEOUT_MS, error))
+    if (device_event_record(kernel_only->start, kernel_only->stream, error) ||
+        advance_launch(kernel_only->stream, &kernel_only->advance, &kernel_only->plan,
+                       kernel_only->workspace, error) ||
+        device_event_record(kernel_only->end, kernel_only->stream, error) ||
+        device_event_wait(kernel_only->end, TIMEOUT_MS, error))
         return error->status;
-    return device_event_elapsed(solo->start, solo->end, elapsed_us, error);
+    return device_event_elapsed(kernel_only->start, kernel_only->end, elapsed_us, error);
 }

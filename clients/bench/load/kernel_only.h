@@ -5,7 +5,7 @@
 
 #include "kernels/advance.h"
 
-struct solo {
+struct kernel_only {
     struct device *device;
     struct device_stream *stream;
     struct device_event *start;
@@ -17,13 +17,14 @@ struct solo {
     int memory_count;
 };
 
-/* `advance` is over host memory, without states. `solo` starts as all zero, and always needs
+/* `advance` is over host memory, without states. `kernel_only` starts as all zero, and always needs
  * closing. */
-recurd_status solo_open(struct solo *solo, const char *device, const struct advance *advance,
-                        struct error *error);
-void solo_close(struct solo *solo);
+recurd_status kernel_only_open(struct kernel_only *kernel_only, const char *device,
+                               const struct advance *advance, struct error *error);
+void kernel_only_close(struct kernel_only *kernel_only);
 
 /* The time on the device. */
-recurd_status solo_run(struct solo *solo, double *elapsed_us, struct error *error);
+recurd_status kernel_only_run(struct kernel_only *kernel_only, double *elapsed_us,
+                              struct error *error);
 
 #endif

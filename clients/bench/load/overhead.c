@@ -33,7 +33,7 @@ struct contest {
     struct inputs *inputs;
     struct caller caller;
     struct echo *echo;
-    struct solo solo;
+    struct kernel_only kernel_only;
     struct hdr_histogram *latency[SUBJECT_COUNT];
     size_t request_bytes;
     size_t reply_bytes;
@@ -49,24 +49,25 @@ static recurd_status teach_echo(struct contest *contest, const char *daemon_url,
                         caller_open(&relayed, contest->inputs, url, CALLER_DECODES, error) ||
                         caller_take_turn(&relayed, &(struct turn){0}, error) ||
                         echo_freeze(contest->echo, &contest->request_bytes, error);
-    caller_close(&relayed, contest->caller.conduit.client);
+    caller_close(&relayed, contest->caller.connection.client);
     return failed ? error->status : RECURD_OK;
 }
 
 static recurd_status send_request(struct caller *caller, struct error *error)
 {
-    const struct conduit_pass pass = {caller->handles, NULL, caller->count, 1};
-    return conduit_send(&caller->conduit, &pass, 0, 0, false, error);
+    const struct connection_pass pass = {caller->handles, NULL, caller->count, 1};
+    return connection_send(&caller->connection, &pass, 0, 0, false, error);
 }
 
-static recurd_status open_solo(struct contest *contest, const char *device, struct error *error)
+static recurd_status open_kernel_only(struct contest *contest, const char *device,
+                                      struct error *error)
 {
     const int32_t batch = contest->caller.count;
     struct advance advance = inputs_view(contest->inputs, 0, batch);
-    advance.cu_seqlens = contest->caller.conduit.lists;
+    advance.cu_seqlens = contest->caller.connection.lists;
     advance.sequences = batch;
     advance.shortest = advance.longest = 1;
-    return solo_open(&contest->solo, device, &advance, error);
+    return kernel_only_open(&contest->kernel_only, device, &advance, error);
 }
 
 static recurd_status take_sample(struct contest *contest, enum subject subject, int64_t *elapsed_ns,
@@ -80,7 +81,7 @@ static recurd_status take_sample(struct contest *contest, enum subject subject, 
     else if (subject == ECHO)
         status = echo_round_trip(contest->echo, &contest->reply_bytes, error);
     else
-        status = solo_run(&contest->solo, &device_us, error);
+        status = kernel_only_run(&contest->kernel_only, &device_us, error);
     *elapsed_ns = subject == KERNEL ? (int64_t)(device_us * 1e3) : clock_now_ns() - start_ns;
     return status;
 }
@@ -140,9 +141,9 @@ static recurd_status run(const struct load *load, struct contest *contest, json_
     struct caller *caller = &contest->caller;
     const char *device = json_string_value(json_object_get(report, "device"));
     if (caller_open(caller, contest->inputs, load->url, CALLER_DECODES, error) ||
-        teach_echo(contest, recurd_url(caller->conduit.client), error) ||
-        caller_take_turn(caller, &(struct turn){0}, error) || open_solo(contest, device, error) ||
-        take_turns(contest, error))
+        teach_echo(contest, recurd_url(caller->connection.client), error) ||
+        caller_take_turn(caller, &(struct turn){0}, error) ||
+        open_kernel_only(contest, device, error) || take_turns(contest, error))
         return error->status;
 
     double median_us[SUBJECT_COUNT];
@@ -152,13 +153,14 @@ static recurd_status run(const struct load *load, struct contest *contest, json_
     }
     json_object_update_new(
         report,
-        json_pack(
-            "{s:I, s:I, s:I, s:f, s:f, s:o}", "samples",
-            (json_int_t)contest->latency[REQUEST]->total_count, "request_bytes",
-            (json_int_t)contest->request_bytes, "reply_bytes", (json_int_t)contest->reply_bytes,
-            "ratio", median_us[REQUEST] / (median_us[ECHO] + median_us[KERNEL]),
-            "ratio_without_kernel", (median_us[REQUEST] - median_us[KERNEL]) / median_us[ECHO],
-            "idle_cpu_percent", idle_percent(recurd_url(caller->conduit.client), load->seconds)));
+        json_pack("{s:I, s:I, s:I, s:f, s:f, s:o}", "samples",
+                  (json_int_t)contest->latency[REQUEST]->total_count, "request_bytes",
+                  (json_int_t)contest->request_bytes, "reply_bytes",
+                  (json_int_t)contest->reply_bytes, "ratio",
+                  median_us[REQUEST] / (median_us[ECHO] + median_us[KERNEL]),
+                  "ratio_without_kernel",
+                  (median_us[REQUEST] - median_us[KERNEL]) / median_us[ECHO], "idle_cpu_percent",
+                  idle_percent(recurd_url(caller->connection.client), load->seconds)));
     return RECURD_OK;
 }
 
@@ -167,8 +169,8 @@ recurd_status load_overhead(struct inputs *inputs, struct echo *echo, json_t *re
 {
     struct contest contest = {.inputs = inputs, .echo = echo};
     const recurd_status status = run(inputs->load, &contest, report, error);
-    solo_close(&contest.solo);
-    caller_close(&contest.caller, contest.caller.conduit.client);
+    kernel_only_close(&contest.kernel_only);
+    caller_close(&contest.caller, contest.caller.connection.client);
     for (int subject = 0; subject < SUBJECT_COUNT; subject++)
         latency_destroy(contest.latency[subject]);
     return status;

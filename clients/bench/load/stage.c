@@ -37,7 +37,7 @@ struct crowd {
     struct member *members;
     int32_t count;
     struct agenda agenda;
-    struct tally tally;
+    struct stage_stats stats;
     _Atomic int32_t paced; /* callers that still take turns from the agenda */
     sem_t all_done;
     json_t *timeline;
@@ -84,7 +84,7 @@ static void *take_turns(void *argument)
             member->error = error;
             visit_stopping = true;
         } else if (status) {
-            tally_failure(&crowd->tally, &error);
+            stats_failure(&crowd->stats, &error);
         }
     }
     if ((crowd->load->requests || !member->caller.is_background) && --crowd->paced == 0)
@@ -94,7 +94,7 @@ static void *take_turns(void *argument)
 
 static void add_point(struct crowd *crowd, pid_t daemon, int64_t now_ns, int64_t last_ns)
 {
-    json_t *point = tally_take_recent(&crowd->tally, (double)(now_ns - last_ns) / 1e9);
+    json_t *point = stats_take_recent(&crowd->stats, (double)(now_ns - last_ns) / 1e9);
     json_object_set_new(point, "seconds",
                         json_real((double)(now_ns - crowd->agenda.start_ns) / 1e9));
     watch_sample(daemon, point);
@@ -178,7 +178,7 @@ static recurd_status gather(struct crowd *crowd, struct inputs *inputs, struct e
     /* Beside decode streams, prefill streams are a steady background that the rate leaves out. */
     for (int32_t i = 0; i < crowd->count; i++) {
         struct caller *caller = &crowd->members[i].caller;
-        caller->tally = &crowd->tally;
+        caller->stats = &crowd->stats;
         caller->is_over = &crowd->agenda.is_over;
         caller->is_background = caller->role == CALLER_PREFILLS && load->decode_streams > 0;
         crowd->paced += load->requests || !caller->is_background;
@@ -230,7 +230,7 @@ static recurd_status measure(struct crowd *crowd, json_t **figures, struct error
                   "rate", agenda->rate > 0 ? json_real(agenda->rate) : json_null(), "turns",
                   (json_int_t)agenda->started, "turns_per_s", (double)agenda->started / seconds,
                   "unserved", (json_int_t)agenda_unserved(agenda));
-    json_object_update_new(*figures, tally_report(&crowd->tally, seconds));
+    json_object_update_new(*figures, stats_report(&crowd->stats, seconds));
     json_object_set(*figures, "goodput",
                     json_object_get(*figures, crowd->load->decode_streams ? "decode_tokens_per_s"
                                                                           : "tokens_per_s"));
@@ -251,7 +251,7 @@ static void disperse(struct crowd *crowd, bool answers)
     for (int32_t i = 0; crowd->members && i < crowd->count; i++)
         caller_close(&crowd->members[i].caller, answers ? crowd->client : NULL);
     agenda_destroy(&crowd->agenda);
-    tally_destroy(&crowd->tally);
+    stats_destroy(&crowd->stats);
     sem_destroy(&crowd->all_done);
     json_decref(crowd->timeline);
     free(crowd->members);
@@ -271,7 +271,7 @@ recurd_status load_stage_run(const struct load_stage *stage, struct inputs *inpu
     recurd_status status = agenda_init(&crowd.agenda, load, stage->rate, stage->idle_s, error);
     if (!status && !crowd.members)
         status = error_set(error, RECURD_NO_MEMORY, "no memory for %d callers", crowd.count);
-    else if (!status && (tally_init(&crowd.tally, error) || gather(&crowd, inputs, error) ||
+    else if (!status && (stats_init(&crowd.stats, error) || gather(&crowd, inputs, error) ||
                          measure(&crowd, figures, error)))
         status = error->status;
     disperse(&crowd, status != RECURD_TIMEOUT || recurd_ping(client) == RECURD_OK);

@@ -11,7 +11,7 @@ enum {
     MAX_COLUMNS = 12
 };
 
-static const char *const wait_labels[TALLY_WAIT_COUNT] = {"first output", "step"};
+static const char *const wait_labels[STATS_WAIT_COUNT] = {"first output", "step"};
 
 struct tables_text tables_duration(double us)
 {
@@ -42,9 +42,9 @@ static struct tables_text figure(const json_t *object, const char *key)
                                                         : (struct tables_text){"-"};
 }
 
-static struct tables_text percentile(const json_t *stage, enum tally_wait wait, const char *name)
+static struct tables_text percentile(const json_t *stage, enum stats_wait wait, const char *name)
 {
-    const json_t *waits = json_object_get(stage, tally_keys[wait]);
+    const json_t *waits = json_object_get(stage, stats_keys[wait]);
     return json_is_object(waits) ? tables_duration(visit_figure(waits, name))
                                  : (struct tables_text){"-"};
 }
@@ -141,8 +141,8 @@ static json_t *latency_table(const json_t *report)
 {
     static const char *const names[] = {"", "p50", "p90", "p99", "p99.9", "max"};
     json_t *rows = json_array();
-    for (int wait = -1; wait < TALLY_WAIT_COUNT; wait++) {
-        if (wait >= 0 && !json_is_object(json_object_get(report, tally_keys[wait])))
+    for (int wait = -1; wait < STATS_WAIT_COUNT; wait++) {
+        if (wait >= 0 && !json_is_object(json_object_get(report, stats_keys[wait])))
             continue;
         json_t *row = json_pack("[s]", wait < 0 ? "latency" : wait_labels[wait]);
         for (size_t i = 1; i < sizeof names / sizeof *names; i++)
@@ -165,9 +165,9 @@ static json_t *stage_table(const json_t *stages)
         json_array_append_new(
             rows, json_pack("[ssssssssos]", text_of(stage, "name"), figure(stage, "rate").text,
                             figure(stage, "turns_per_s").text, figure(stage, "goodput").text,
-                            percentile(stage, TALLY_FIRST, "p99").text,
-                            percentile(stage, TALLY_STEP, "p50").text,
-                            percentile(stage, TALLY_STEP, "p99").text,
+                            percentile(stage, STATS_FIRST, "p99").text,
+                            percentile(stage, STATS_STEP, "p50").text,
+                            percentile(stage, STATS_STEP, "p99").text,
                             resident > 0 ? size_text((size_t)resident).text : "-",
                             errors ? errors : json_string("0"),
                             !meets                ? "-"
@@ -221,5 +221,5 @@ void tables_print_progress(const char *stage, const json_t *point, double second
     fprintf(stderr, "\r\033[K%s: %.0f%s%s s, %s tokens/s, p99 first %s, step %s", stage,
             visit_figure(point, "seconds"), isinf(seconds) ? "" : " of ",
             isinf(seconds) ? "" : tables_number(seconds).text, figure(point, "tokens_per_s").text,
-            percentile(point, TALLY_FIRST, "p99").text, percentile(point, TALLY_STEP, "p99").text);
+            percentile(point, STATS_FIRST, "p99").text, percentile(point, STATS_STEP, "p99").text);
 }

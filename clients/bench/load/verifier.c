@@ -9,27 +9,27 @@ enum {
     JUDGED_TOKENS = 16
 };
 
-recurd_status witness_begin(struct witness *witness, const struct load *load, uint64_t number,
-                            struct error *error)
+recurd_status verifier_begin(struct verifier *verifier, const struct load *load, uint64_t number,
+                             struct error *error)
 {
     const struct op_shape *shape = &load->shape;
-    *witness = (struct witness){
+    *verifier = (struct verifier){
         .layer = (int32_t)(number % (uint64_t)load->layers),
         .head =
             (int32_t)((number + number / (uint64_t)load->layers) % (uint64_t)shape->value_heads),
         .state = calloc((size_t)shape->key_dim * shape->value_dim, sizeof(double)),
         .window = shape->conv_width ? calloc(1, op_layout(shape).window.bytes) : NULL,
     };
-    if (!witness->state || (shape->conv_width && !witness->window))
+    if (!verifier->state || (shape->conv_width && !verifier->window))
         return error_set(error, RECURD_NO_MEMORY, "no memory for the reference's states");
     return RECURD_OK;
 }
 
-void witness_end(struct witness *witness)
+void verifier_end(struct verifier *verifier)
 {
-    free(witness->state);
-    free(witness->window);
-    *witness = (struct witness){0};
+    free(verifier->state);
+    free(verifier->window);
+    *verifier = (struct verifier){0};
 }
 
 recurd_status verdict_reach(struct verdict *verdict, recurd_dtype dtype, struct error *error)
@@ -46,9 +46,9 @@ recurd_status verdict_reach(struct verdict *verdict, recurd_dtype dtype, struct 
                      accuracy_error(&recent), bound, recent.largest_error);
 }
 
-recurd_status witness_follow(struct witness *witness, const struct inputs *inputs, int32_t row,
-                             int32_t tokens, const char *outputs, struct verdict *verdict,
-                             struct error *error)
+recurd_status verifier_follow(struct verifier *verifier, const struct inputs *inputs, int32_t row,
+                              int32_t tokens, const char *outputs, struct verdict *verdict,
+                              struct error *error)
 {
     const recurd_dtype dtype = inputs->load->dtype;
     const size_t width = (size_t)inputs->load->shape.value_dim;
@@ -58,12 +58,12 @@ recurd_status witness_follow(struct witness *witness, const struct inputs *input
     struct advance advance = inputs_view(inputs, row, tokens);
     advance.cu_seqlens = (const int32_t[]){0, tokens};
     advance.sequences = 1;
-    reference_advance(&advance, &(struct reference_result){&witness->head, 1, witness->state,
-                                                           wanted, .windows = witness->window});
+    reference_advance(&advance, &(struct reference_result){&verifier->head, 1, verifier->state,
+                                                           wanted, .windows = verifier->window});
     for (int32_t token = 0; outputs && token < tokens; token++)
         accuracy_add(&verdict->recent, dtype,
                      outputs + token * inputs_output_row_bytes(inputs) +
-                         witness->head * width * dtype_bytes(dtype),
+                         verifier->head * width * dtype_bytes(dtype),
                      wanted + token * width, width);
     free(wanted);
     return verdict->recent.count < JUDGED_TOKENS * width ? RECURD_OK

@@ -8,7 +8,7 @@
 #include "clients/bench/load/inputs.h"
 #include "kernels/reference/accuracy.h"
 
-struct witness {
+struct verifier {
     int32_t layer;
     int32_t head;
     double *state; /* NULL if the sequence is not followed */
@@ -22,14 +22,14 @@ struct verdict {
 };
 
 /* `number` picks the layer and the head. */
-recurd_status witness_begin(struct witness *witness, const struct load *load, uint64_t number,
-                            struct error *error);
-void witness_end(struct witness *witness);
+recurd_status verifier_begin(struct verifier *verifier, const struct load *load, uint64_t number,
+                             struct error *error);
+void verifier_end(struct verifier *verifier);
 
 /* Takes in `tokens` inputs from `row` on. `outputs` is what the daemon gave for them, or NULL. */
-recurd_status witness_follow(struct witness *witness, const struct inputs *inputs, int32_t row,
-                             int32_t tokens, const char *outputs, struct verdict *verdict,
-                             struct error *error);
+recurd_status verifier_follow(struct verifier *verifier, const struct inputs *inputs, int32_t row,
+                              int32_t tokens, const char *outputs, struct verdict *verdict,
+                              struct error *error);
 
 /* Holds the recent outputs to the bound by themselves, so that good ones cannot hide them. */
 recurd_status verdict_reach(struct verdict *verdict, recurd_dtype dtype, struct error *error);

@@ -41,15 +41,16 @@ DECODE_FLAGS = ["--defer=auto", "--samples=64"]  # as in the daemon, and through
 
 
 def parse_arguments() -> argparse.Namespace:
-    # The first is in an install tree, the second in a checkout.
-    near = [HERE.parent.parent / folder / "recurd-bench" for folder in ("bin", "build/bin")]
-    bench = next((str(path) for path in near if path.exists()), shutil.which("recurd-bench"))
+    installed = HERE.name == "recurd"  # in share/recurd, and not in a checkout
+    near = HERE / ("../../bin" if installed else "../../../build/bin") / "recurd-bench"
+    bench = str(near) if near.exists() else shutil.which("recurd-bench")
+    cases = (HERE if installed else HERE.parent) / "prefill.csv"
 
     parser = argparse.ArgumentParser(description=__doc__)
     add = parser.add_argument
     add("--bench", default=bench, help="the path of recurd-bench")
     add("--operators", help="all, or some such as kda,rwkv7; --cases none leaves out prefill")
-    add("--cases", default=str(HERE / "prefill.csv"), help="a CSV file of prefills, or none")
+    add("--cases", default=str(cases), help="a CSV file of prefills, or none")
     add("--batches", default="1,8,64,256", help="decode batch sizes, or none")
     add("--kernels", default="auto", help="our prefill kernels to time, such as auto,portable")
     add("--dtype", default="bf16", choices=("bf16", "fp16"))

@@ -104,7 +104,7 @@ def time_transformers(case: Case, dtype: str, seconds: float) -> float:
 
 def parse_arguments() -> argparse.Namespace:
     parser = argparse.ArgumentParser(description=__doc__)
-    built = Path(__file__).resolve().parents[2] / "build" / "bin" / "recurd-bench"
+    built = Path(__file__).resolve().parents[3] / "build" / "bin" / "recurd-bench"
     parser.add_argument("--bench", type=Path, default=built, help="the recurd-bench program")
     parser.add_argument(
         "--threads", type=int, default=torch.get_num_threads(), help="for both (PyTorch's choice)"

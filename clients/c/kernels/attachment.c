@@ -87,30 +87,30 @@ recurd_status attachment_map(recurd_attachment *attachment, size_t bytes, struct
 }
 
 /* What is uploaded once: built on the host, with the same offsets as on the device. */
-struct image {
+struct snapshot {
     char *host;
     size_t used;
 };
 
-static size_t place(struct image *image, size_t bytes)
+static size_t place(struct snapshot *snapshot, size_t bytes)
 {
-    const size_t offset = image->used;
-    image->used += size_round_up(bytes, ALIGNMENT);
+    const size_t offset = snapshot->used;
+    snapshot->used += size_round_up(bytes, ALIGNMENT);
     return offset;
 }
 
-static size_t image_bytes(const struct attach_reply *reply)
+static size_t snapshot_bytes(const struct attach_reply *reply)
 {
-    struct image image = {0};
-    place(&image, (size_t)reply->slot_count * sizeof(int64_t));
-    place(&image, (ATTACHMENT_MAX_STEPS + 1) * sizeof(int32_t));
+    struct snapshot snapshot = {0};
+    place(&snapshot, (size_t)reply->slot_count * sizeof(int64_t));
+    place(&snapshot, (ATTACHMENT_MAX_STEPS + 1) * sizeof(int32_t));
     const struct layer_layout *layers = reply->layers.items;
     for (size_t i = 0; i < reply->layers.count; i++) {
         const struct wire_list *parameters = &layers[i].definition.parameters;
         for (size_t p = 0; p < parameters->count; p++)
-            place(&image, tensor_bytes((const struct tensor *)parameters->items + p));
+            place(&snapshot, tensor_bytes((const struct tensor *)parameters->items + p));
     }
-    return image.used;
+    return snapshot.used;
 }
 
 static recurd_status take_ring(const recurd_attachment *self, struct attached_layer *layer,
@@ -129,7 +129,7 @@ static recurd_status take_ring(const recurd_attachment *self, struct attached_la
 }
 
 static recurd_status take_layer(recurd_attachment *self, struct attached_layer *layer,
-                                const struct layer_layout *given, struct image *image,
+                                const struct layer_layout *given, struct snapshot *snapshot,
                                 struct error *error)
 {
     char *pool = device_arena_base(self->pool);
@@ -152,8 +152,8 @@ static recurd_status take_layer(recurd_attachment *self, struct attached_layer *
         const struct tensor *values = &held.inputs[input];
         if (values->rank == 0)
             continue;
-        const size_t offset = place(image, tensor_bytes(values));
-        memcpy(image->host + offset, values->data, tensor_bytes(values));
+        const size_t offset = place(snapshot, tensor_bytes(values));
+        memcpy(snapshot->host + offset, values->data, tensor_bytes(values));
         layer->parameters[input] = (struct advance_tensor){self->memory + offset, values->dtype,
                                                            held.token_strides[input]};
     }
@@ -161,22 +161,22 @@ static recurd_status take_layer(recurd_attachment *self, struct attached_layer *
 }
 
 static recurd_status fill_memory(recurd_attachment *self, const struct attach_reply *reply,
-                                 struct image *image, struct error *error)
+                                 struct snapshot *snapshot, struct error *error)
 {
     const size_t table_bytes = (size_t)self->slot_count * sizeof(int64_t);
-    self->slot_table = (int64_t *)(self->memory + place(image, table_bytes));
-    memset(image->host, 0xff, table_bytes); /* -1 in every entry */
-    const size_t steps = place(image, (ATTACHMENT_MAX_STEPS + 1) * sizeof(int32_t));
+    self->slot_table = (int64_t *)(self->memory + place(snapshot, table_bytes));
+    memset(snapshot->host, 0xff, table_bytes); /* -1 in every entry */
+    const size_t steps = place(snapshot, (ATTACHMENT_MAX_STEPS + 1) * sizeof(int32_t));
     self->steps = (const int32_t *)(self->memory + steps);
     for (int32_t i = 0; i <= ATTACHMENT_MAX_STEPS; i++)
-        ((int32_t *)(image->host + steps))[i] = i;
+        ((int32_t *)(snapshot->host + steps))[i] = i;
 
     const struct layer_layout *layers = reply->layers.items;
     for (size_t i = 0; i < reply->layers.count; i++)
-        if (take_layer(self, &self->layers[i], &layers[i], image, error))
+        if (take_layer(self, &self->layers[i], &layers[i], snapshot, error))
             return error->status;
-    self->workspace = self->memory + image->used;
-    return attachment_upload(self, self->memory, image->host, image->used, error);
+    self->workspace = self->memory + snapshot->used;
+    return attachment_upload(self, self->memory, snapshot->host, snapshot->used, error);
 }
 
 /* A GPU convolves a prefill into the workspace. */
@@ -202,8 +202,8 @@ static recurd_status open_device(recurd_attachment *self, const struct attach_re
         (gpu && device_stream_create(self->device, &self->stream, error)) ||
         device_event_create(self->device, &self->event, error) ||
         device_arena_create(self->device, (size_t)reply->pool_bytes, &self->pool, error) ||
-        device_alloc(self->device, DEVICE_MEMORY_LOCAL, image_bytes(reply) + self->workspace_bytes,
-                     &memory, error);
+        device_alloc(self->device, DEVICE_MEMORY_LOCAL,
+                     snapshot_bytes(reply) + self->workspace_bytes, &memory, error);
     self->memory = memory;
     return failed ? error->status : RECURD_OK;
 }
@@ -228,13 +228,13 @@ static recurd_status on_attached(void *context, const void *body, struct error *
     if (open_device(self, reply, error))
         return error->status;
 
-    struct image image = {.host = calloc(1, image_bytes(reply))};
+    struct snapshot snapshot = {.host = calloc(1, snapshot_bytes(reply))};
     self->layers = calloc(self->model->layer_count, sizeof *self->layers);
     const recurd_status status =
-        image.host && self->layers
-            ? fill_memory(self, reply, &image, error)
+        snapshot.host && self->layers
+            ? fill_memory(self, reply, &snapshot, error)
             : error_set(error, RECURD_NO_MEMORY, "no memory for an attachment");
-    free(image.host);
+    free(snapshot.host);
     return status;
 }
 

@@ -1,4 +1,4 @@
-"""A client written from docs/reference/protocol.md alone, with pynng and msgpack and nothing of recurd's.
+"""A client written from the protocol reference alone, with pynng and msgpack and none of recurd.
 
     python bare_protocol.py ipc:///path/to/recurd.sock
 

@@ -24,10 +24,10 @@ from recurd._arrays import Array, ArrayT
 from recurd._buffer import Buffer, Memory
 from recurd._cargo import Attachments, Framework, Tokens
 from recurd._client import Url
-from recurd._worker import Worker
 from recurd._layer import Source
 from recurd._model import OpenMode
 from recurd._sequence import Durability, Tier
+from recurd._worker import Worker
 
 __all__ = ["Client", "Model", "Sequence", "connect", "serve"]
 

@@ -89,7 +89,7 @@ class Advancer
             int end = job.tokens * per_token;
             if (job.chunk_states)
                 end = min(end, done - done % chunk_rows + chunk_rows);
-            if (has_eraser<FORM>(call))
+            if (has_delta_key<FORM>(call))
                 launch.has_outputs() ? sweep<true, true>(end) : sweep<true, false>(end);
             else
                 launch.has_outputs() ? sweep<false, true>(end) : sweep<false, false>(end);
@@ -122,15 +122,15 @@ class Advancer
     }
 
     // Takes blocks up to row `end`, or up to one that needs care.
-    template <bool ERASES, bool OUTPUTS>
+    template <bool HAS_DELTA, bool OUTPUTS>
     DEVICE void sweep(int end)
     {
         do {
             Stage &stage = stages[turn];
             roles.prepared(turn).sync();
-            if (__builtin_expect(!apply<ERASES, OUTPUTS>(stage), false))
+            if (__builtin_expect(!apply<HAS_DELTA, OUTPUTS>(stage), false))
                 return;
-            release(!ERASES && !OUTPUTS);
+            release(!HAS_DELTA && !OUTPUTS);
         } while (done < end);
     }
 
@@ -144,17 +144,17 @@ class Advancer
     }
 
     // ((E A) S)' and ((E Q) S)', in one pass over the state.
-    template <bool ERASES, bool OUTPUTS>
+    template <bool HAS_DELTA, bool OUTPUTS>
     DEVICE void read_state(Stage &stage, float *erased, float *o) const
     {
         pipelined<KEY_BLOCKS>(
             [&](int i) {
-                return FragmentPair{ERASES ? stage.erasers().right_operand(i) : Fragment{},
+                return FragmentPair{HAS_DELTA ? stage.delta_keys().right_operand(i) : Fragment{},
                                     OUTPUTS ? stage.tiles.q.right_operand(i) : Fragment{}};
             },
             [&](int i, const FragmentPair &rows) {
                 const Fragment s = state.operand(i);
-                if (ERASES)
+                if (HAS_DELTA)
                     multiply_transposed<T>(erased, s, rows.first);
                 if (OUTPUTS)
                     multiply_transposed<T>(o, s, rows.second);
@@ -163,26 +163,26 @@ class Advancer
 
     // Changes nothing, and returns false, if the block needs care or an operand of any warp
     // overflows.
-    template <bool ERASES, bool OUTPUTS>
+    template <bool HAS_DELTA, bool OUTPUTS>
     DEVICE bool apply(Stage &stage)
     {
         const bool careful = stage.careful;
         float erased[8] = {}, o[8] = {};
-        read_state<ERASES, OUTPUTS>(stage, erased, o);
+        read_state<HAS_DELTA, OUTPUTS>(stage, erased, o);
 
         // These are all transposed, like the state.
         const Fragment v = stage.tiles.v.block(warp).load_transposed();
         if constexpr (RANK_TWO)
-            multiply_transposed<T>(erased, v, stage.eraser_key.right_operand());
+            multiply_transposed<T>(erased, v, stage.delta_key_source.right_operand());
         float u[8];
 #pragma unroll
         for (int i = 0; i < 8; i++)
-            u[i] = RANK_TWO ? erased[i]
-                   : ERASES ? element_of<T>(v, i) - stage.erase.across(i) * erased[i]
-                            : element_of<T>(v, i);
-        if (ERASES)
+            u[i] = RANK_TWO    ? erased[i]
+                   : HAS_DELTA ? element_of<T>(v, i) - stage.erase.across(i) * erased[i]
+                               : element_of<T>(v, i);
+        if (HAS_DELTA)
             multiply_transposed<T>(u, pack_floats<T>(u), stage.inverse.right_operand());
-        const Fragment plain = ERASES ? pack_floats<T>(u) : v;
+        const Fragment plain = HAS_DELTA ? pack_floats<T>(u) : v;
 #pragma unroll
         for (int i = 0; i < 8; i++)
             u[i] *= RANK_TWO ? 1 : stage.write.across(i);
@@ -210,7 +210,7 @@ class Advancer
         }
         const Fragment rest =
             pack_block<T>([&](int i) { return u[i] - element_of<T>(written, i); });
-        update<ERASES && !IS_HALF<T>>(stage, v, written, rest);
+        update<HAS_DELTA && !IS_HALF<T>>(stage, v, written, rest);
         return true;
     }
 
@@ -288,7 +288,7 @@ class Advancer
         }
     }
 
-    // Without an eraser, M is the diagonal of these products.
+    // Without a delta key, M is the diagonal of these products.
     DEVICE void follow_decay(const Stage &stage)
     {
 #pragma unroll

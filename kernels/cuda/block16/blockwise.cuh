@@ -1,5 +1,5 @@
 // The blockwise kernel's entry points, of which a small file compiles those of each form.
-// blockwise_stage.cuh explains the kernel.
+// stage.cuh explains the kernel.
 #pragma once
 
 #include "kernels/cuda/block16/advance.cuh"

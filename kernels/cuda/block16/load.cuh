@@ -69,7 +69,7 @@ DEVICE void describe_job(const Launch &launch, Header<K> &header, int warp, int 
     describe(QUERIES, launch.has_outputs(), tiles.q, OP_Q, keys);
     describe(VALUES, true, tiles.v, OP_V, values);
     describe(GATES, gates_channels(FORM), tiles.g, OP_G, keys);
-    describe(ERASERS, FORM == Form::RANK_TWO, tiles.a, OP_A, keys);
+    describe(DELTA_KEYS, FORM == Form::RANK_TWO, tiles.a, OP_A, keys);
     describe(WRITERS, FORM == Form::RANK_TWO, tiles.b, call.inputs[OP_KK].data ? OP_KK : OP_B,
              keys);
     describe(OUTPUT_GATES, FORM == Form::PER_HEAD && launch.has_outputs() && call.inputs[OP_Z].data,
@@ -116,7 +116,7 @@ class BlockRows
             unfinished |= !copy_whole(sources[KEYS], tiles.k);
             unfinished |= !copy_whole(sources[QUERIES], tiles.q);
             unfinished |= !copy_whole(sources[GATES], tiles.g);
-            unfinished |= !copy_whole(sources[ERASERS], tiles.a);
+            unfinished |= !copy_whole(sources[DELTA_KEYS], tiles.a);
             unfinished |= !copy_whole(sources[WRITERS], tiles.b);
             unfinished |= !copy_whole(sources[VALUES], tiles.v);
             unfinished |= !copy_whole(sources[OUTPUT_GATES], tiles.z);

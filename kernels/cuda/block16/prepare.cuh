@@ -87,16 +87,16 @@ class Preparer
                                [&](int i) { return products.query_b[i]; });
         }
         if constexpr (RANK_TWO)
-            store_triangle(stage.eraser_key.block(), 1,
-                           [&](int i) { return products.eraser_key[i]; });
+            store_triangle(stage.delta_key_source.block(), 1,
+                           [&](int i) { return products.delta_key_source[i]; });
 
         bool sound = true;
-        if (has_eraser<FORM>(call)) {
+        if (has_delta_key<FORM>(call)) {
 #pragma unroll
             for (int i = 0; i < 8; i++)
                 stage.triangle[fragment_row(i)][fragment_column(i)] =
-                    RANK_TWO ? products.eraser_b[i]
-                             : -stage.key_scale.down(i) * products.eraser_key[i] * weights[i];
+                    RANK_TWO ? products.delta_b[i]
+                             : -stage.key_scale.down(i) * products.delta_key_source[i] * weights[i];
             __syncwarp();
             const float gate_share =
                 gates_channels(FORM) ? products.mildest_gate / BLOCK : gate_log2(gate.g);

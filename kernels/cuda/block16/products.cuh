@@ -19,9 +19,9 @@ namespace recurd::blockwise
 
 using Floats = float[8]; // a lane's part of 16 x 16
 
-// Above the diagonal they hold nothing of use, and those of erasers hold nothing on it either.
+// Above the diagonal they hold nothing of use, and those of delta keys hold nothing on it either.
 struct Products {
-    Floats query_key = {}, eraser_key = {}, query_b = {}, eraser_b = {};
+    Floats query_key = {}, delta_key_source = {}, query_b = {}, delta_b = {};
     float mildest_gate = 0; // no channel's gates add up to more
     bool overflowed = false;
 };
@@ -49,15 +49,15 @@ DEVICE Products multiply_rows(const Launch &launch, Stage<K, Form::PER_HEAD> &st
     Floats query_query = {};
     if (outputs)
         multiply(products.query_key, stage.tiles.q, stage.tiles.k);
-    if (!norms && !has_eraser<Form::PER_HEAD>(launch.call))
+    if (!norms && !has_delta_key<Form::PER_HEAD>(launch.call))
         return products;
-    multiply(products.eraser_key, stage.tiles.k, stage.tiles.k);
+    multiply(products.delta_key_source, stage.tiles.k, stage.tiles.k);
     if (outputs && norms)
         multiply(query_query, stage.tiles.q, stage.tiles.q);
 #pragma unroll
     for (const int i : {0, 1, 6, 7})
         if (on_diagonal(i)) {
-            stage.key_norm.of[fragment_row(i)] = products.eraser_key[i];
+            stage.key_norm.of[fragment_row(i)] = products.delta_key_source[i];
             stage.query_norm.of[fragment_row(i)] = query_query[i];
         }
     return products;
@@ -116,7 +116,7 @@ class ChannelProducts
     DEVICE ChannelProducts(const Launch &launch, Stage<K, FORM> &stage, int rows,
                            const float *parameters)
         : call(launch.call), stage(stage), rows(rows), parameters(parameters),
-          outputs(launch.has_outputs()), erases(has_eraser<FORM>(call)),
+          outputs(launch.has_outputs()), has_delta(has_delta_key<FORM>(call)),
           lag(RANK_TWO || reads_first<FORM>(call))
     {
     }
@@ -124,11 +124,11 @@ class ChannelProducts
     DEVICE Products run(const ChannelGates &transform)
     {
         products.mildest_gate = LOWEST_LOG * BLOCK;
-        int index = !outputs ? (erases ? take_mild<false, true, RANK_TWO>(transform)
-                                       : take_mild<false, false, false>(transform))
-                    : erases ? take_mild<true, true, RANK_TWO>(transform)
-                    : lag    ? take_mild<true, false, true>(transform)
-                             : take_mild<true, false, false>(transform);
+        int index = !outputs    ? (has_delta ? take_mild<false, true, RANK_TWO>(transform)
+                                             : take_mild<false, false, false>(transform))
+                    : has_delta ? take_mild<true, true, RANK_TWO>(transform)
+                    : lag       ? take_mild<true, false, true>(transform)
+                                : take_mild<true, false, false>(transform);
 #pragma unroll 1
         for (; __builtin_expect(index < K / BLOCK, false); index++)
             take_steep(index, read_gates(index, transform));
@@ -188,7 +188,7 @@ class ChannelProducts
     }
 
     // Also adds to the diagonals and the norms, which no gate enters.
-    DEVICE Channels read_channels(int index, bool outputs, bool erases, bool lag)
+    DEVICE Channels read_channels(int index, bool outputs, bool has_delta, bool lag)
     {
         Channels x;
         if (outputs)
@@ -212,9 +212,9 @@ class ChannelProducts
                 x.a[i] = x.k[i];
             if (outputs)
                 sums.query_key += x.q[i] * (lag && !RANK_TWO ? x.k[i] * parameter(i) : x.k[i]);
-            if (outputs && erases)
+            if (outputs && has_delta)
                 sums.query_other += x.q[i] * (RANK_TWO ? x.b[i] : x.q[i]);
-            if (erases)
+            if (has_delta)
                 sums.strength += x.a[i] * (RANK_TWO ? -x.b[i] : x.k[i]);
         }
         return x;
@@ -242,7 +242,7 @@ class ChannelProducts
 
     // With the block's start as the anchor, for as many of the channels as that serves. Returns
     // their number, in sixteens.
-    template <bool OUTPUTS, bool ERASES, bool LAG>
+    template <bool OUTPUTS, bool HAS_DELTA, bool LAG>
     DEVICE int take_mild(const ChannelGates &transform)
     {
 #pragma unroll 1
@@ -268,14 +268,14 @@ class ChannelProducts
                 whole[i - 2] = whole[i] =
                     __shfl_sync(ALL_LANES, factors[i], WARP - 4 + lane_index() % 4);
 
-            Channels x = read_channels(index, OUTPUTS, ERASES, LAG);
+            Channels x = read_channels(index, OUTPUTS, HAS_DELTA, LAG);
             const Fragment q = scaled(x.q, RANK_TWO ? factors : lagging), a = scaled(x.a, lagging);
             if (OUTPUTS)
                 stage.tiles.q.block(index).store(q);
-            if (ERASES)
-                stage.erasers().block(index).store(a);
+            if (HAS_DELTA)
+                stage.delta_keys().block(index).store(a);
             const auto take_writers = [&](Floats &writers, const BlockAddress &to,
-                                          Floats &with_query, Floats &with_eraser) {
+                                          Floats &with_query, Floats &with_delta_key) {
 #pragma unroll
                 for (int i = 0; i < 8; i++)
                     writers[i] *= inverses[i];
@@ -283,20 +283,20 @@ class ChannelProducts
                 const Fragment anchored = pack_floats<T>(writers);
                 if (OUTPUTS)
                     multiply_transposed<T>(with_query, q, anchored);
-                if (ERASES)
-                    multiply_transposed<T>(with_eraser, a, anchored);
+                if (HAS_DELTA)
+                    multiply_transposed<T>(with_delta_key, a, anchored);
             };
             take_writers(x.k, stage.written_keys().block(index), products.query_key,
-                         products.eraser_key);
+                         products.delta_key_source);
             if constexpr (RANK_TWO)
-                take_writers(x.b, stage.tiles.b.block(index), products.query_b, products.eraser_b);
+                take_writers(x.b, stage.tiles.b.block(index), products.query_b, products.delta_b);
         }
         return K / BLOCK;
     }
 
     DEVICE void take_steep(int index, const GateBlock &gates)
     {
-        const Channels x = read_channels(index, outputs, erases, lag);
+        const Channels x = read_channels(index, outputs, has_delta, lag);
         Floats sums, factors;
         gates.sum(so_far(), sums);
 #pragma unroll
@@ -309,15 +309,15 @@ class ChannelProducts
             gates.decay(before(), factors);
         if (outputs && !RANK_TWO && lag)
             stage.tiles.q.block(index).store(scaled(x.q, factors));
-        if (erases)
-            stage.erasers().block(index).store(scaled(x.a, factors));
+        if (has_delta)
+            stage.delta_keys().block(index).store(scaled(x.a, factors));
 
         gates.decay(GateBlock::span([](int row, int m) { return m > row; }), factors);
         keep(stage.written_keys().block(index), scaled(x.k, factors));
         if constexpr (RANK_TWO)
             keep(stage.tiles.b.block(index), scaled(x.b, factors));
 #pragma unroll 1
-        for (int side = outputs || erases ? BLOCK / 2 : 0; side > 0; side /= 2)
+        for (int side = outputs || has_delta ? BLOCK / 2 : 0; side > 0; side /= 2)
             add_squares(x, gates, side);
     }
 
@@ -352,12 +352,12 @@ class ChannelProducts
         };
         if (outputs)
             add(products.query_key, q, x.k);
-        if (erases)
-            add(products.eraser_key, a, x.k);
+        if (has_delta)
+            add(products.delta_key_source, a, x.k);
         if constexpr (RANK_TWO) {
             if (outputs)
                 add(products.query_b, q, x.b);
-            add(products.eraser_b, a, x.b);
+            add(products.delta_b, a, x.b);
         }
     }
 
@@ -393,7 +393,7 @@ class ChannelProducts
     Stage<K, FORM> &stage;
     const int rows;
     const float *parameters;
-    const bool outputs, erases;
+    const bool outputs, has_delta;
     const bool lag; // a's decay, or RWKV-6's r's, stops short of its own row
     Products products;
     RowSums row_sums[2];

@@ -1,18 +1,18 @@
 // The blockwise kernel: every operator on mma.sync, in blocks of 16 rows.
 //
-// With the rows of a block stacked in Q, K, V and the erasers in A; E the decay from the block's
+// With the rows of a block stacked in Q, K, V and the delta keys in A; E the decay from the block's
 // start to each row, and D from each row to its end; and <X, Y> the lower triangle of X Y', each
 // term weighted by the decay between its two rows:
 //
-//   no eraser   U = V                                  O = (E Q) S + <Q, K> U
+//   no delta key   U = V                                  O = (E Q) S + <Q, K> U
 //   delta       U = (I + <K, K>)^-1 (V - (E K) S)      S = e S + (D K)' U
 //
 //   rank two    U = (I - <A, B>)^-1 ((E A) S + <A, K> V)
 //               O = (E Q) S + <Q, K> V + <Q, B> U      S = e S + (D K)' V + (D B)' U
 //
-// The triangles of erasers are strict, and e is the decay across the whole block. Beta and the L2
-// norms are factors per row, applied in fp32. So is a gate per head, which leaves Q and K as they
-// came; a gate per channel is multiplied into them.
+// The triangles of delta keys are strict, and e is the decay across the whole block. Beta and the
+// L2 norms are factors per row, applied in fp32. So is a gate per head, which leaves Q and K as
+// they came; a gate per channel is multiplied into them.
 //
 // All that does not involve S is *prepared* ahead. Each preparing warp has a stage of shared memory
 // to itself, and loads and prepares every n-th block there, while the *advancing* warps, which hold
@@ -111,7 +111,7 @@ struct Stage {
 
     Tile<BLOCK> inverse; // less the identity, whose part of U then escapes rounding
     Tile<BLOCK> query_key;
-    Tile<RANK_TWO ? BLOCK : 0> query_b, eraser_key;
+    Tile<RANK_TWO ? BLOCK : 0> query_b, delta_key_source;
 
     // Factors on (E A) S, on (E Q) S, and on U in the update.
     PerRow erase, query, write;
@@ -125,7 +125,7 @@ struct Stage {
 
     bool careful; // 16-bit operands would lose too much, so take the block row by row
 
-    DEVICE auto &erasers()
+    DEVICE auto &delta_keys()
     {
         if constexpr (RANK_TWO)
             return tiles.a;
@@ -169,7 +169,7 @@ enum {
     QUERIES,
     VALUES,
     GATES,
-    ERASERS,
+    DELTA_KEYS,
     WRITERS,
     OUTPUT_GATES,
     SOURCE_COUNT

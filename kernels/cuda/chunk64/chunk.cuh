@@ -2,11 +2,11 @@
 //
 // With the tokens as rows of Q, K and V; G the running sum of g; and * elementwise:
 //
-//   W_ij = e^(G_i - G_j) beta_j, for j <= i                    chunk_weights.cuh
+//   W_ij = e^(G_i - G_j) beta_j, for j <= i                    weights.cuh
 //   P    = W * (Q K')
-//   T    = (I + strictly_lower(W * (K K')))^-1                 chunk_inverse.cuh
+//   T    = (I + strictly_lower(W * (K K')))^-1                 inverse.cuh
 //
-//   U    = T (V - diag(e^G) K S)                               the kernels, on chunk_state.cuh
+//   U    = T (V - diag(e^G) K S)                               the kernels, on state.cuh
 //   O    = scale (diag(e^G) Q S + P U)
 //   S    = e^(G_63) S + K' diag(W_63j) U
 //

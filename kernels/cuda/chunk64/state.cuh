@@ -48,7 +48,7 @@ struct ChunkState : FragmentState<T, K> {
 
     // The plain recurrence in fp32, for a careful chunk. `warp` picks the columns of `v` and `o`,
     // which may be the same panel. An output is stored as finish(it, its token, its column).
-    template <bool ERASES, class Finish = Unfinished>
+    template <bool HAS_DELTA, class Finish = Unfinished>
     DEVICE void step_through(KeyPanels (&keys)[PANELS], Panel &v, ChunkFactors &factors, int rows,
                              int warp, bool outputs, float output_scale, Panel &o,
                              Finish finish = {})
@@ -58,7 +58,7 @@ struct ChunkState : FragmentState<T, K> {
         for (int token = 0; token < rows; token++) {
             const float decay = exp2f(factors.gate[token]), key_scale = factors.key_scale[token];
             float u[2] = {};
-            if constexpr (ERASES)
+            if constexpr (HAS_DELTA)
                 project(keys, &KeyPanels::k, token, u);
 #pragma unroll
             for (int side = 0; side < 2; side++) {

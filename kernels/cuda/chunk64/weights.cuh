@@ -81,7 +81,7 @@ DEVICE void scale_tokens(ChunkFactors &factors, const op_options &options, int w
 // Stores P and, if the operator ERASES, in `t` the fp16 matrix -W * (K K'), of which only the
 // strictly lower part means anything. Blocks above the diagonal are never written: they are cleared
 // once and stay zero.
-template <class T, bool ERASES>
+template <class T, bool HAS_DELTA>
 DEVICE void store_weighted(ChunkFactors &factors, int warp, const float *kk, const float *qk,
                            bool outputs, Panel &t, Panel &p)
 {
@@ -101,7 +101,7 @@ DEVICE void store_weighted(ChunkFactors &factors, int warp, const float *kk, con
 #pragma unroll
         for (int i = 0; i < 8; i++)
             w[i] = fast_exp2(rows[i / 2 % 2].x - column_logs[i]);
-        if constexpr (ERASES)
+        if constexpr (HAS_DELTA)
             t.block(warp, block).store(pack_block<half>([&](int i) {
                 return -w[i] * kk[8 * block + i];
             }));

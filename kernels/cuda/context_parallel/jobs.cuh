@@ -176,8 +176,8 @@ class JobQueue
     {
         if (launch.pass == Pass::OUTPUTS) {
             const Partition partition(launch);
-            at = partition.start_of(worker() / launch.crew);
-            end = partition.start_of(worker() / launch.crew + 1);
+            at = partition.start_of(worker() / launch.head_group);
+            end = partition.start_of(worker() / launch.head_group + 1);
         }
     }
 
@@ -201,7 +201,8 @@ class JobQueue
     DEVICE bool next_in_share(Job &job)
     {
         for (; at.before(end); at = {at.sequence + 1, 0, 0}) {
-            job = whole_run(launch, at.sequence, at.team * launch.crew + worker() % launch.crew);
+            job = whole_run(launch, at.sequence,
+                            at.team * launch.head_group + worker() % launch.head_group);
             if (job.tokens < launch.short_below)
                 continue;
             if (at.chunk == 0 && blockIdx.y == 0 && lane_index() == 0)
@@ -210,7 +211,7 @@ class JobQueue
                 stop_at_cut(job);
             if (at.chunk > 0)
                 start_at_cut(job);
-            at = at.next_run(launch.call.shape.value_heads / launch.crew);
+            at = at.next_run(launch.call.shape.value_heads / launch.head_group);
             return true;
         }
         return false;
@@ -218,7 +219,7 @@ class JobQueue
 
     DEVICE void stop_at_cut(Job &job) const
     {
-        const int successor = worker() + launch.crew;
+        const int successor = worker() + launch.head_group;
         Cut &cut = launch.workspace.agenda->cuts[successor];
         const void *from = overwrites_origin(job) ? launch.workspace.origins[successor] : job.from;
         job = segment_of(job, 0, end.chunk);

@@ -1,7 +1,8 @@
 // Sharing the runs out among workers, on the device, so that a graph can replay any lengths.
 //
-// Workers go in crews, one per value head of a team of neighbouring heads. The (sequence, team)
-// pairs are laid end to end, and crew c starts c / crews of the way along. Costs are in chunks.
+// Workers go in head groups, one per value head of a team of neighbouring heads. The (sequence,
+// team) pairs are laid end to end, and head group c starts c / head groups of the way along. Costs
+// are in chunks.
 #pragma once
 
 #include "kernels/cuda/primitives/launch.cuh"
@@ -26,11 +27,11 @@ HOST_DEVICE float smallest_share(int longest)
 }
 
 // Compares whole runs, in waves, with even shares plus the stages that find their start states.
-HOST_DEVICE bool cutting_pays(int total, int longest, int crews, int stages_cost)
+HOST_DEVICE bool cutting_pays(int total, int longest, int head_groups, int stages_cost)
 {
     constexpr float SUMMARY_COST =
         0.4; // per chunk before a cut, if a quarter of the heads remember
-    const float even = float(total) / crews;
+    const float even = float(total) / head_groups;
     const float share = fmaxf(even, smallest_share(longest));
     const float whole = ceilf(even / longest) * longest;
     return share + SUMMARY_COST * fminf(share, longest) + stages_cost < whole;
@@ -64,8 +65,8 @@ class Partition
 {
   public:
     DEVICE explicit Partition(const Launch &launch)
-        : launch(launch), teams(launch.call.shape.value_heads / launch.crew),
-          crews(launch.workers / launch.crew)
+        : launch(launch), teams(launch.call.shape.value_heads / launch.head_group),
+          head_groups(launch.workers / launch.head_group)
     {
         int sum = 0, longest = 1;
         for (int sequence = lane_index(); sequence < launch.call.sequences; sequence += WARP) {
@@ -77,15 +78,16 @@ class Partition
         longest = __reduce_max_sync(ALL_LANES, longest);
         cutting = launch.split == ADVANCE_SPLIT_ON ||
                   (launch.split == ADVANCE_SPLIT_AUTO &&
-                   cutting_pays(total, longest, crews, launch.stages_cost));
+                   cutting_pays(total, longest, head_groups, launch.stages_cost));
         if (cutting)
-            crews = int(fminf(fmaxf(float(total) / smallest_share(longest), 1), crews));
+            head_groups = int(fminf(fmaxf(float(total) / smallest_share(longest), 1), head_groups));
     }
 
-    DEVICE Place start_of(int crew) const
+    DEVICE Place start_of(int head_group) const
     {
-        const unsigned share = unsigned(total) / crews, rest = total - share * crews;
-        const int target = crew < crews ? share * crew + rest * crew / crews : total;
+        const unsigned share = unsigned(total) / head_groups, rest = total - share * head_groups;
+        const int target =
+            head_group < head_groups ? share * head_group + rest * head_group / head_groups : total;
         int passed = 0;
         for (int first = 0; target < total; first += WARP) {
             const int sequence = first + lane_index();
@@ -122,7 +124,7 @@ class Partition
 
     const Launch &launch;
     int teams;
-    int crews;
+    int head_groups;
     int total;
     bool cutting;
 };

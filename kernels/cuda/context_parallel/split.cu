@@ -8,7 +8,7 @@ namespace recurd
 namespace
 {
 
-constexpr int SURVEY_WARPS = 8;
+constexpr int SCAN_WARPS = 8;
 constexpr int LONGEST_WARMUP = 64;  // chunks
 constexpr float FORGOTTEN = -11.5f; // a sum of gates that shrinks the past 100,000 times
 
@@ -30,7 +30,7 @@ DEVICE void find_warmup(const Launch &launch, const Job &run, Cut &cut)
     RowGates<Form::PER_HEAD> gates(launch.call, cut.head);
     gates.fetch_parameters();
     const int limit = warmup_limit(launch, cut);
-    for (int back = warp_index(); back < limit; back += SURVEY_WARPS) {
+    for (int back = warp_index(); back < limit; back += SCAN_WARPS) {
         const int first = run.first_token + (cut.chunk - 1 - back) * CHUNK;
         const Row early(first, lane_index(), 1), late(first, WARP + lane_index(), 1);
         const auto raw_early = gates.fetch(early), raw_late = gates.fetch(late);
@@ -54,12 +54,12 @@ DEVICE void find_warmup(const Launch &launch, const Job &run, Cut &cut)
 // for, and give up once a channel is too far behind to do so.
 DEVICE void find_channel_warmup(const Launch &launch, const Job &run, Cut &cut)
 {
-    static_assert(SURVEY_WARPS * WARP >= OP_MAX_HEAD_DIM);
-    __shared__ float sums[SURVEY_WARPS * WARP];
+    static_assert(SCAN_WARPS * WARP >= OP_MAX_HEAD_DIM);
+    __shared__ float sums[SCAN_WARPS * WARP];
     const advance &call = launch.call;
     const advance_tensor &tensor = call.inputs[OP_G];
     const int limit = warmup_limit(launch, cut), key_dim = call.shape.key_dim;
-    const int channel = threadIdx.x % key_dim, at_once = SURVEY_WARPS * WARP / key_dim;
+    const int channel = threadIdx.x % key_dim, at_once = SCAN_WARPS * WARP / key_dim;
     const ChannelGates gates(call, cut.head);
     const float bias = ChannelParameter(launch, cut.sequence, cut.head)[channel];
     float sum = 0;
@@ -99,23 +99,23 @@ DEVICE void keep_origin(const Launch &launch, const Job &run)
     float *__restrict__ to = launch.workspace.origins[blockIdx.x];
     with_state_type(launch, run.from, [&](const auto *__restrict__ from) {
 #pragma unroll 16
-        for (int i = threadIdx.x; i < elements; i += SURVEY_WARPS * WARP)
+        for (int i = threadIdx.x; i < elements; i += SCAN_WARPS * WARP)
             to[i] = float(from[i]);
     });
 }
 
 // One block per worker.
-__global__ void __launch_bounds__(SURVEY_WARPS *WARP, 2)
-    survey(const __grid_constant__ Launch launch)
+__global__ void __launch_bounds__(SCAN_WARPS *WARP, 2)
+    cp_scan(const __grid_constant__ Launch launch)
 {
     await_earlier_kernels();
-    const int worker = blockIdx.x, crew = worker / launch.crew;
+    const int worker = blockIdx.x, head_group = worker / launch.head_group;
     const Partition partition(launch);
-    const Place place = partition.start_of(crew);
+    const Place place = partition.start_of(head_group);
     Cut cut{};
     if (place.chunk > 0) {
-        const Place before = partition.start_of(crew - 1);
-        const int head = place.team * launch.crew + worker % launch.crew;
+        const Place before = partition.start_of(head_group - 1);
+        const int head = place.team * launch.head_group + worker % launch.head_group;
         const Job run = whole_run(launch, place.sequence, head);
         if (run.kind != Job::BLANK) {
             cut = {place.sequence, head, place.chunk, before.same_run(place) ? before.chunk : 0};
@@ -243,7 +243,8 @@ DEVICE void list_chains(const Launch &launch, int worker, const Cut &cut, int li
     Agenda &agenda = *launch.workspace.agenda;
     if (leads)
         agenda.chains[chains.before] = {
-            launch.workspace.starts[cut.previous ? worker - launch.crew : worker], first_link};
+            launch.workspace.starts[cut.previous ? worker - launch.head_group : worker],
+            first_link};
     if (links > 0 && (self + 1 == MAX_WORKERS || !continues[self + 1]))
         agenda.links[first_link + links - 1].last = true;
     if (self == 0)
@@ -251,12 +252,12 @@ DEVICE void list_chains(const Launch &launch, int worker, const Cut &cut, int li
 }
 
 // One thread per worker, in an order that makes the cuts of one run neighbours.
-__global__ void __launch_bounds__(MAX_WORKERS) deal(const __grid_constant__ Launch launch)
+__global__ void __launch_bounds__(MAX_WORKERS) cp_assign(const __grid_constant__ Launch launch)
 {
     await_earlier_kernels();
     Agenda &agenda = *launch.workspace.agenda;
-    const int self = threadIdx.x, crews = launch.workers / launch.crew;
-    const int worker = self % crews * launch.crew + self / crews;
+    const int self = threadIdx.x, head_groups = launch.workers / launch.head_group;
+    const int worker = self % head_groups * launch.head_group + self / head_groups;
     const Cut cut = self < launch.workers ? agenda.cuts[worker] : Cut{};
     const Job run = whole_run(launch, cut.sequence, cut.head);
 
@@ -287,22 +288,23 @@ __global__ void __launch_bounds__(MAX_WORKERS) deal(const __grid_constant__ Laun
 bool kernels_await_each_other()
 {
     cudaFuncAttributes attributes{};
-    return cudaFuncGetAttributes(&attributes, deal) == cudaSuccess && attributes.ptxVersion >= 90;
+    return cudaFuncGetAttributes(&attributes, cp_assign) == cudaSuccess &&
+           attributes.ptxVersion >= 90;
 }
 
 cudaError_t load_split()
 {
-    return load_kernels({survey, deal});
+    return load_kernels({cp_scan, cp_assign});
 }
 
-void run_survey(Queue &queue, const Launch &launch)
+void run_cp_scan(Queue &queue, const Launch &launch)
 {
-    queue.launch(survey, launch.workers, SURVEY_WARPS * WARP, 0, launch);
+    queue.launch(cp_scan, launch.workers, SCAN_WARPS * WARP, 0, launch);
 }
 
-void run_deal(Queue &queue, const Launch &launch)
+void run_cp_assign(Queue &queue, const Launch &launch)
 {
-    queue.launch(deal, 1, MAX_WORKERS, 0, launch);
+    queue.launch(cp_assign, 1, MAX_WORKERS, 0, launch);
 }
 
 } // namespace recurd

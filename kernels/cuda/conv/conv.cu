@@ -82,7 +82,7 @@ __global__ void __launch_bounds__(THREADS) convolve(const __grid_constant__ Laun
 }
 
 // Block (sequence, group of channels).
-__global__ void __launch_bounds__(THREADS) cross_edges(const __grid_constant__ Launch launch)
+__global__ void __launch_bounds__(THREADS) conv_boundaries(const __grid_constant__ Launch launch)
 {
     const advance &call = launch.call;
     const int sequence = blockIdx.x, channel = blockIdx.y * THREADS + threadIdx.x;
@@ -90,7 +90,7 @@ __global__ void __launch_bounds__(THREADS) cross_edges(const __grid_constant__ L
     const int64_t slot = slot_offset(launch, sequence);
     if (slot == PADDING)
         return;
-    const Edges edges(launch, sequence, slot);
+    const Conv edges(launch, sequence, slot);
     edges.keep_spare(channel, gridDim.y * THREADS);
     if (call.shape.conv_width == 0 || channel >= call.shape.conv_channels)
         return;
@@ -136,15 +136,15 @@ bool comes_in_fours(const Launch &launch)
 
 } // namespace
 
-cudaError_t load_edges()
+cudaError_t load_conv()
 {
     for (const auto &kernels : CONVOLVE)
         if (const cudaError_t result = load_kernels({kernels[0], kernels[1]}))
             return result;
-    return load_kernels({cross_edges});
+    return load_kernels({conv_boundaries});
 }
 
-void run_edges(Queue &queue, Launch &launch)
+void run_conv(Queue &queue, Launch &launch)
 {
     advance &call = launch.call;
     const recurd_dtype dtype = call.inputs[OP_Q].dtype;
@@ -156,7 +156,7 @@ void run_edges(Queue &queue, Launch &launch)
         queue.launch(CONVOLVE[dtype][fours], blocks, THREADS, 0, launch);
     }
     const int threads = std::max({channels, call.shape.spare_bytes / 8, 1});
-    queue.launch(cross_edges, dim3(call.sequences, divide_up(threads, THREADS)), THREADS, 0,
+    queue.launch(conv_boundaries, dim3(call.sequences, divide_up(threads, THREADS)), THREADS, 0,
                  launch);
     use_convolved(call, launch.convolved);
 }

@@ -73,11 +73,11 @@ class Filter
 };
 
 // Of one sequence that is not padding.
-class Edges
+class Conv
 {
   public:
     // `slot` is its offset.
-    DEVICE Edges(const Launch &launch, int sequence, int64_t slot)
+    DEVICE Conv(const Launch &launch, int sequence, int64_t slot)
         : launch(launch), call(launch.call), sequence(sequence), slot(slot)
     {
     }

@@ -1,4 +1,5 @@
-// Choosing a kernel and a split, and all that follows from the choice: workers, crews, workspace.
+// Choosing a kernel and a split, and all that follows from the choice: workers, head groups,
+// workspace.
 #include "kernels/cuda/context_parallel/partition.cuh"
 #include "kernels/cuda/primitives/kernels.cuh"
 
@@ -27,12 +28,12 @@ constexpr int MOST_ROWS = INT32_MAX - 1024;
 
 constexpr size_t MAX_WORKSPACE_BYTES = size_t(40) << 20;
 
-int crew_for(const op_shape &shape)
+int head_group_for(const op_shape &shape)
 {
-    int crew = 4;
-    while (shape.value_heads / shape.key_heads % crew != 0)
-        crew--;
-    return crew;
+    int head_group = 4;
+    while (shape.value_heads / shape.key_heads % head_group != 0)
+        head_group--;
+    return head_group;
 }
 
 // In floats, keeping every matrix aligned for vector loads.
@@ -63,7 +64,7 @@ int workers_for(const gpu_device &gpu, const Launch &launch, const struct advanc
             : int64_t(call.sequences) * call.shape.value_heads;
     const Family &family = family_of(plan.kernel, call.shape);
     const int workers = int(std::min<int64_t>(family.workers(gpu, launch), limit));
-    return std::max(workers / launch.crew, 1) * launch.crew;
+    return std::max(workers / launch.head_group, 1) * launch.head_group;
 }
 
 size_t lay_out(Launch &launch, void *memory)
@@ -91,13 +92,13 @@ bool may_gain_from_cuts(const gpu_device &gpu, const advance &call, struct advan
     const int per_team = call.shortest == call.longest
                              ? call.sequences * longest
                              : std::max(chunks_in(call.tokens) + RUN_COST, longest);
-    return cutting_pays(per_team * (call.shape.value_heads / launch.crew), longest,
-                        launch.workers / launch.crew, launch.stages_cost);
+    return cutting_pays(per_team * (call.shape.value_heads / launch.head_group), longest,
+                        launch.workers / launch.head_group, launch.stages_cost);
 }
 
 // Only a step whose rows are staged at once: every block would repeat the work on q and k. A
 // deferred commit has few blocks.
-bool fuses_edges(const advance &call, const struct advance_plan &plan)
+bool fuses_conv(const advance &call, const struct advance_plan &plan)
 {
     const bool shares_window = call.shape.conv_width > 0 && call.states.final_window;
     return plan.kernel == ADVANCE_KERNEL_RECURRENT && !plan.context_parallel &&
@@ -139,7 +140,7 @@ const Family &family_of(advance_kernel kernel, const op_shape &shape)
     if (kernel == ADVANCE_KERNEL_RECURRENT)
         return RECURRENT;
     if (kernel == ADVANCE_KERNEL_HOPPER)
-        return has_eraser(shape.kind) ? HOPPER_DELTA : HOPPER_ADDITIVE;
+        return has_delta_key(shape.kind) ? HOPPER_DELTA : HOPPER_ADDITIVE;
     return is_plain_delta_rule(shape) ? PORTABLE : BLOCKWISE;
 }
 
@@ -152,18 +153,18 @@ Launch prepare_launch(const gpu_device &gpu, const advance &call, const struct a
     launch.warms_up = plan.kernel != ADVANCE_KERNEL_RECURRENT;
     launch.short_below = plan.recurrent_below;
     const Family &family = family_of(plan.kernel, call.shape);
-    launch.diagonal = &family != &RECURRENT && !has_eraser(call.shape.kind);
+    launch.diagonal = &family != &RECURRENT && !has_delta_key(call.shape.kind);
     launch.stages_cost = family.stages_cost;
     launch.slice_columns = &family == &BLOCKWISE ? blockwise_slice_columns(call.shape) : SLICE;
     launch.defers = plan.defers;
-    launch.fuses_edges = fuses_edges(call, plan);
-    launch.crew = crew_for(call.shape);
+    launch.fuses_conv = fuses_conv(call, plan);
+    launch.head_group = head_group_for(call.shape);
     launch.workers = workers_for(gpu, launch, plan);
     size_t bytes = plan.context_parallel ? lay_out(launch, workspace) : 0;
     if (call.shape.conv_width > 0)
         for (const op_input input : {OP_Q, OP_K, OP_V})
             launch.first_channels[input] = op_conv_offset(&call.shape, &call.options, input);
-    if (call.shape.conv_width > 0 && !launch.fuses_edges) {
+    if (call.shape.conv_width > 0 && !launch.fuses_conv) {
         launch.convolved = reinterpret_cast<void *>(uintptr_t(workspace) + bytes);
         bytes +=
             size_t(call.tokens) * call.shape.conv_channels * element_bytes(call.inputs[OP_Q].dtype);

@@ -30,8 +30,8 @@ void queue_stages(Queue &queue, Launch launch, const Family &family, bool apart,
     };
     carry_steering(launch);
     const advance &call = launch.call;
-    if (!launch.fuses_edges && (call.shape.conv_width > 0 || call.inputs[OP_SPARE].data)) {
-        run_edges(queue, launch);
+    if (!launch.fuses_conv && (call.shape.conv_width > 0 || call.inputs[OP_SPARE].data)) {
+        run_conv(queue, launch);
         finished("convolution");
     }
     if (launch.defers) {
@@ -52,8 +52,8 @@ void queue_stages(Queue &queue, Launch launch, const Family &family, bool apart,
         return pass(Pass::OUTPUTS, "outputs");
 
     launch.pass = Pass::STARTS;
-    run_survey(queue, launch);
-    run_deal(queue, launch);
+    run_cp_scan(queue, launch);
+    run_cp_assign(queue, launch);
     finished("plan");
     if (apart) {
         pass(Pass::WARMUPS, "warmup");
@@ -158,7 +158,7 @@ recurd_status gpu_load_kernels(gpu_device *gpu, error *error)
     gpu->runs_hopper = gpu->base.info.compute_capability == 90 && hopper_is_built();
     gpu->overlaps_launches = kernels_await_each_other();
     for (const cudaError_t result :
-         {load_chain(), load_split(), load_edges(), load_deferred(), load_key_update(),
+         {load_chain(), load_split(), load_conv(), load_deferred(), load_key_update(),
           RECURRENT.load(*gpu), PORTABLE.load(*gpu), BLOCKWISE.load(*gpu),
           gpu->runs_hopper ? HOPPER_DELTA.load(*gpu) : cudaSuccess,
           gpu->runs_hopper ? HOPPER_ADDITIVE.load(*gpu) : cudaSuccess})

@@ -3,9 +3,10 @@
 //   PER_HEAD, PER_CHANNEL     S = d S;  S += k (beta (v - S'k))', or without a delta term k (beta
 //   v)' RANK_TWO                  S = d S + b (a'S) + k v'
 //
-// and o = scale S'q. What reads the state so as to change it, k or a, is called the *eraser*. The
-// delta product takes several such *rows* for a token, with its gate on the first and its output
-// from the last. Mamba2's step size is a beta. RWKV-6 reads the state before the token changes it.
+// and o = scale S'q. What reads the state so as to change it, k or a, is called the *delta key*.
+// The delta product takes several such *rows* for a token, with its gate on the first and its
+// output from the last. Mamba2's step size is a beta. RWKV-6 reads the state before the token
+// changes it.
 #pragma once
 
 #include "kernels/cuda/primitives/elements.cuh"
@@ -37,16 +38,16 @@ HOST_DEVICE bool is_plain_delta_rule(const op_shape &shape)
     return shape.kind == OP_GATED_DELTA_RULE && shape.state_type == RECURD_F32;
 }
 
-HOST_DEVICE bool has_eraser(op_kind kind)
+HOST_DEVICE bool has_delta_key(op_kind kind)
 {
     return kind == OP_GATED_DELTA_RULE || kind == OP_GATED_DELTA_PRODUCT || kind == OP_KDA ||
            kind == OP_RWKV7;
 }
 
 template <Form FORM>
-DEVICE bool has_eraser(const advance &call)
+DEVICE bool has_delta_key(const advance &call)
 {
-    return FORM == Form::RANK_TWO || has_eraser(call.shape.kind);
+    return FORM == Form::RANK_TWO || has_delta_key(call.shape.kind);
 }
 
 template <Form FORM>

@@ -79,8 +79,8 @@ extern const Family HOPPER_ADDITIVE; // without a delta term
 int blockwise_slice_columns(const op_shape &shape);
 
 // Convolves into the workspace, and makes that the launch's q, k and v. Also keeps the spare bytes.
-cudaError_t load_edges();
-void run_edges(Queue &queue, Launch &launch);
+cudaError_t load_conv();
+void run_conv(Queue &queue, Launch &launch);
 void use_convolved(advance &call, void *convolved);
 
 // The recurrent kernel on whole runs, a block for each slice: the short ones if there is a limit.
@@ -102,8 +102,8 @@ bool hopper_is_built();
 bool kernels_await_each_other();
 
 cudaError_t load_split();
-void run_survey(Queue &queue, const Launch &launch);
-void run_deal(Queue &queue, const Launch &launch);
+void run_cp_scan(Queue &queue, const Launch &launch);
+void run_cp_assign(Queue &queue, const Launch &launch);
 
 cudaError_t load_key_update();
 

@@ -149,10 +149,10 @@ struct Launch {
     advance_split split; // OFF unless there is a workspace
     bool warms_up;       // the kernel can vouch for a warmup; the recurrent one is always exact
     bool diagonal;       // so is M, and the job that finds N writes that diagonal too
-    bool fuses_edges;    // the recurrent kernel does the work of edges.cuh itself
+    bool fuses_conv;     // the recurrent kernel does the work of conv.cuh itself
     bool defers;         // the recurrent kernel leaves its writes in the rings
     int workers;
-    int crew;          // value heads of one key head that run abreast, and so share q and k in L2
+    int head_group;    // value heads of one key head that run abreast, and so share q and k in L2
     int short_below;   // shorter sequences are left to a launch of the recurrent kernel
     int stages_cost;   // what a split adds, in chunks
     int slice_columns; // of the blocks that take jobs

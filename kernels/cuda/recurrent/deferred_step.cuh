@@ -233,7 +233,7 @@ class Deferrer
         for (int t = 0; t < ROWS; t++) {
             const Staged<K, FORM> &row = room.rows[t];
             Step<Column> step{{sums[t].x}, {sums[t].y}};
-            o[t] = step.solve(row, column, has_eraser<FORM>(launch.call));
+            o[t] = step.solve(row, column, has_delta_key<FORM>(launch.call));
             u[t] = step.u;
             // All of S_0 reaches w, and the row adds at most |k| u to the state.
             watch(t < feed.rows() ? step.w + row.key_norm * step.u : 0);

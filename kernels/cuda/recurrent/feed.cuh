@@ -1,4 +1,4 @@
-// A job's inputs for one block of the recurrent kernel, with the work of edges.cuh if that is
+// A job's inputs for one block of the recurrent kernel, with the work of conv.cuh if that is
 // fused.
 #pragma once
 
@@ -44,7 +44,7 @@ class Feed
     {
         if (convolves() && moves_window(launch) && came_last())
             move_windows();
-        if (call.inputs[OP_SPARE].data && has_edges() && job.head == 0 && band.first == 0)
+        if (call.inputs[OP_SPARE].data && has_conv() && job.head == 0 && band.first == 0)
             edges().keep_spare(thread(), THREADS);
     }
 
@@ -54,19 +54,19 @@ class Feed
         return threadIdx.x % THREADS;
     }
 
-    DEVICE Edges edges() const
+    DEVICE Conv edges() const
     {
         return {launch, job.sequence, slot};
     }
 
-    DEVICE bool has_edges() const
+    DEVICE bool has_conv() const
     {
-        return launch.fuses_edges && job.kind != Job::BLANK;
+        return launch.fuses_conv && job.kind != Job::BLANK;
     }
 
     DEVICE bool convolves() const
     {
-        return call.shape.conv_width > 0 && has_edges();
+        return call.shape.conv_width > 0 && has_conv();
     }
 
     DEVICE static bool &came_last()

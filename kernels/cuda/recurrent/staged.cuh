@@ -38,7 +38,7 @@ struct alignas(16) Staged {
     float q[K]; // times d, where that is per channel
     float v[WIDEST];
     Decay decay[gates_channels(FORM) ? K : UNUSED];
-    float eraser[gates_channels(FORM) ? K : UNUSED];
+    float delta_key[gates_channels(FORM) ? K : UNUSED];
     float b[FORM == Form::RANK_TWO ? K : UNUSED];
     float2 finish[FORM == Form::PER_HEAD ? WIDEST : UNUSED]; // o becomes (o + x) y
     struct alignas(16) Scalars {
@@ -254,7 +254,7 @@ class Stager
             q[i] *= q_scale;
             if constexpr (gates_channels(FORM)) {
                 const Decay decay = to.decay[channel] = Decay::of(g[i]);
-                to.eraser[channel] = RANK_TWO ? a[i] : decay(k[i]);
+                to.delta_key[channel] = RANK_TWO ? a[i] : decay(k[i]);
                 q[i] = reads_first<FORM>(call) ? q[i] : decay(q[i]);
             }
             if constexpr (RANK_TWO)

@@ -26,16 +26,16 @@ struct Step {
     template <int K, Form FORM>
     DEVICE void read(State &state, const Staged<K, FORM> &row)
     {
-        const float *erasers = gates_channels(FORM) ? row.eraser : row.k;
+        const float *delta_keys = gates_channels(FORM) ? row.delta_key : row.k;
 #pragma unroll
         for (int run = 0; run < State::ROWS; run += RUN) {
             const auto q = neighbours<RUN>(row.q[State::row(run)]);
-            const auto eraser = neighbours<RUN>(erasers[State::row(run)]);
+            const auto delta_key = neighbours<RUN>(delta_keys[State::row(run)]);
 #pragma unroll
             for (int i = 0; i < RUN; i++)
 #pragma unroll
                 for (int c = 0; c < COLUMNS; c++) {
-                    erased[c] += state.at(run + i, c) * eraser.of[i];
+                    erased[c] += state.at(run + i, c) * delta_key.of[i];
                     along_q[c] += state.at(run + i, c) * q.of[i];
                 }
         }
@@ -44,7 +44,7 @@ struct Step {
     // Adds up the shares, and finds u. Returns the output, before `scale`, in this lane's `column`
     // of the staged ones.
     template <int K, Form FORM>
-    DEVICE float solve(const Staged<K, FORM> &row, int column, bool erases)
+    DEVICE float solve(const Staged<K, FORM> &row, int column, bool has_delta)
     {
         const auto scalars = row.scalars;
         const auto total = [&](const float(&x)[COLUMNS]) {
@@ -52,7 +52,7 @@ struct Step {
         };
         const float v = row.v[column];
         w = total(erased);
-        u = FORM == Form::RANK_TWO ? v : scalars.beta * (erases ? v - w : v);
+        u = FORM == Form::RANK_TWO ? v : scalars.beta * (has_delta ? v - w : v);
         const float output = total(along_q) + scalars.k_overlap * u;
         return FORM == Form::RANK_TWO ? output + row.b_overlap * w : output;
     }
@@ -145,7 +145,7 @@ DEVICE void run_rows(const advance &call, State &state, const Staged<K, FORM> *r
     for (int i = 0; i < count; i++) {
         Step<State> step;
         step.read(state, rows[i]);
-        float output[] = {step.solve(rows[i], outputs.column, has_eraser<FORM>(call))};
+        float output[] = {step.solve(rows[i], outputs.column, has_delta_key<FORM>(call))};
         step.write(state, rows[i]);
         outputs.store(rows + i, 1, output);
     }

@@ -19,7 +19,7 @@ HOST_DEVICE constexpr int resident_blocks(int key_dim, Form form)
 
 DEVICE bool convolves(const Launch &launch)
 {
-    return launch.fuses_edges && launch.call.shape.conv_width > 0;
+    return launch.fuses_conv && launch.call.shape.conv_width > 0;
 }
 
 // NARROW columns from `column` on, in every `step`th row from `row` on.
@@ -153,9 +153,9 @@ __global__ void __launch_bounds__(2 * THREADS, 2)
     } else {
         if (warp == 2 * THREADS / WARP - 1 && sharing.rows == 1 && !convolves(launch))
             prefetch_band(launch, band);
-        const bool has_edges = convolves(launch) || launch.call.inputs[OP_SPARE].data;
+        const bool has_conv = convolves(launch) || launch.call.inputs[OP_SPARE].data;
         const OwnSequence sequence(launch, sharing,
-                                   has_edges ? OwnSequence::OFFSET : OwnSequence::TOKENS);
+                                   has_conv ? OwnSequence::OFFSET : OwnSequence::TOKENS);
         const Job job = sequence.run(launch, blockIdx.y, launch.call.longest);
         run_band<K, FORM, STAGES_ROWS>(launch, sharing, job, sequence.offset, band, tile);
     }

@@ -7,7 +7,7 @@
 namespace recurd::hopper
 {
 
-template <class T, bool ERASES, bool OUTPUTS>
+template <class T, bool HAS_DELTA, bool OUTPUTS>
 class AdvanceRole
 {
   public:
@@ -31,8 +31,8 @@ class AdvanceRole
   private:
     DEVICE void run_job()
     {
-        const Extent extent = state_extent<ERASES>(launch);
-        const int group_column = slice_column<ERASES>() + group * SLICE;
+        const Extent extent = state_extent<HAS_DELTA>(launch);
+        const int group_column = slice_column<HAS_DELTA>() + group * SLICE;
         const int first_column = group_column + warp * BLOCK;
         __builtin_assume(first_column >= 0 && first_column <= extent.columns - BLOCK);
 
@@ -42,7 +42,7 @@ class AdvanceRole
         const int output_column = uniform(job.head) * extent.columns + group_column;
         const bool watched = OUTPUTS && __any_sync(ALL_LANES, job.warmup || job.chunk_states);
         state.load(job, extent, first_column);
-        if constexpr (!ERASES && OUTPUTS)
+        if constexpr (!HAS_DELTA && OUTPUTS)
             finish = OutputFinish<T>(launch.call, job, first_column);
         transition = 1;
 
@@ -54,7 +54,8 @@ class AdvanceRole
                 if (OUTPUTS && done > 0)
                     output.send(output_column, {first_token + done - CHUNK, CHUNK});
             };
-            const bool sound = ERASES ? solve_through(send_previous) : add_through(send_previous);
+            const bool sound =
+                HAS_DELTA ? solve_through(send_previous) : add_through(send_previous);
             if (__builtin_expect(!sound, false))
                 step_through(min(CHUNK, tokens - done));
             if (done + CHUNK >= tokens)
@@ -67,7 +68,7 @@ class AdvanceRole
             output.send(output_column, {first_token + done, tokens - done});
         if (void *to = notes().job.to)
             state.store(to, extent, first_column);
-        if constexpr (!ERASES && !OUTPUTS)
+        if constexpr (!HAS_DELTA && !OUTPUTS)
             store_transition();
         report_end(launch, notes().job, state.size());
         release();
@@ -263,11 +264,11 @@ class AdvanceRole
     {
         if (OUTPUTS)
             output.claim();
-        state.template step_through<ERASES>(tiles().keys, tiles().v[group], notes().factors, rows,
-                                            warp, OUTPUTS, launch.call.options.scale, output.panel,
-                                            [&](float o, int token, int column) {
-                                                return finish.apply(o, tiles(), token, column);
-                                            });
+        state.template step_through<HAS_DELTA>(tiles().keys, tiles().v[group], notes().factors,
+                                               rows, warp, OUTPUTS, launch.call.options.scale,
+                                               output.panel, [&](float o, int token, int column) {
+                                                   return finish.apply(o, tiles(), token, column);
+                                               });
         if (threadIdx.x == 0)
             count_careful_chunk(launch);
     }

@@ -1,4 +1,4 @@
-// The Hopper kernel's entry points and tensor maps. hopper_pipeline.cuh explains its roles.
+// The Hopper kernel's entry points and tensor maps. pipeline.cuh explains its roles.
 #include "kernels/cuda/chunk64/sm90/additive.cuh"
 #include "kernels/cuda/chunk64/sm90/advance.cuh"
 #include "kernels/cuda/chunk64/sm90/prepare.cuh"
@@ -11,25 +11,25 @@ namespace hopper
 namespace
 {
 
-template <bool ERASES>
+template <bool HAS_DELTA>
 DEVICE void set_up(const Maps &maps, Shared &shared)
 {
     if (threadIdx.x < STAGES) {
         Notes &notes = shared.notes[threadIdx.x];
         notes.loaded.init(1);
         notes.weighed.init(4);
-        notes.ready.init(ERASES ? INVERTING_WARPS : 4);
+        notes.ready.init(HAS_DELTA ? INVERTING_WARPS : 4);
         notes.announced.init(1);
         notes.scaled.init(1);
-        notes.released.init(4 * ADVANCING_GROUPS<ERASES>);
+        notes.released.init(4 * ADVANCING_GROUPS<HAS_DELTA>);
     }
     if (threadIdx.x == WARP)
         for (const CUtensorMap *map : {&maps.k, &maps.q, &maps.v, &maps.o})
             prefetch_map(*map);
     for (Tiles &tiles : shared.tiles) {
-        if (ERASES)
-            tiles.t.clear(threadIdx.x, THREADS<ERASES>);
-        tiles.p.clear(threadIdx.x, THREADS<ERASES>);
+        if (HAS_DELTA)
+            tiles.t.clear(threadIdx.x, THREADS<HAS_DELTA>);
+        tiles.p.clear(threadIdx.x, THREADS<HAS_DELTA>);
     }
     fence_for_async_reads();
     __syncthreads();
@@ -76,15 +76,15 @@ DEVICE void run_additive_roles(const Launch &launch, const Maps &maps, Shared &s
     }
 }
 
-template <class T, bool ERASES, bool OUTPUTS>
-__global__ void __launch_bounds__(THREADS<ERASES>, 1)
+template <class T, bool HAS_DELTA, bool OUTPUTS>
+__global__ void __launch_bounds__(THREADS<HAS_DELTA>, 1)
     chunked(const __grid_constant__ Launch launch, const __grid_constant__ Maps maps)
 {
 #ifdef __CUDA_ARCH_FEAT_SM90_ALL
     extern __shared__ __align__(1024) unsigned char memory[];
     Shared &shared = *reinterpret_cast<Shared *>(memory);
-    set_up<ERASES>(maps, shared);
-    if constexpr (ERASES)
+    set_up<HAS_DELTA>(maps, shared);
+    if constexpr (HAS_DELTA)
         run_delta_roles<T, OUTPUTS>(launch, maps, shared);
     else
         run_additive_roles<T, OUTPUTS>(launch, maps, shared);
@@ -94,10 +94,10 @@ __global__ void __launch_bounds__(THREADS<ERASES>, 1)
 }
 
 // By fp16 or not, and by outputs or not.
-template <bool ERASES>
+template <bool HAS_DELTA>
 constexpr void (*VARIANTS[2][2])(Launch, Maps) = {
-    {chunked<bf16, ERASES, false>, chunked<bf16, ERASES, true>},
-    {chunked<half, ERASES, false>, chunked<half, ERASES, true>}};
+    {chunked<bf16, HAS_DELTA, false>, chunked<bf16, HAS_DELTA, true>},
+    {chunked<half, HAS_DELTA, false>, chunked<half, HAS_DELTA, true>}};
 
 // The axes are explained at TokenSpan.
 cudaError_t map_tokens(const gpu_device &gpu, CUtensorMap &map, const void *data,
@@ -115,27 +115,27 @@ cudaError_t map_tokens(const gpu_device &gpu, CUtensorMap &map, const void *data
     return result == CUDA_SUCCESS ? cudaSuccess : cudaErrorInvalidValue;
 }
 
-template <bool ERASES>
+template <bool HAS_DELTA>
 cudaError_t load(const gpu_device &)
 {
-    const auto &variants = VARIANTS<ERASES>;
+    const auto &variants = VARIANTS<HAS_DELTA>;
     return load_kernels({variants[0][0], variants[0][1], variants[1][0], variants[1][1]},
                         sizeof(Shared));
 }
 
-template <bool ERASES>
+template <bool HAS_DELTA>
 int slices(const Launch &launch)
 {
-    return ERASES ? 1 : launch.slices();
+    return HAS_DELTA ? 1 : launch.slices();
 }
 
-template <bool ERASES>
+template <bool HAS_DELTA>
 int workers(const gpu_device &gpu, const Launch &launch)
 {
-    return gpu.base.info.processors / slices<ERASES>(launch);
+    return gpu.base.info.processors / slices<HAS_DELTA>(launch);
 }
 
-template <bool ERASES>
+template <bool HAS_DELTA>
 void run(Queue &queue, const Launch &launch)
 {
     const advance &call = launch.call;
@@ -154,9 +154,9 @@ void run(Queue &queue, const Launch &launch)
     map_input(maps.v, OP_V, values);
     map_input(maps.z, OP_Z, values);
     queue.note(map_tokens(queue.gpu, maps.o, call.output, values, values, call.tokens));
-    queue.launch(VARIANTS<ERASES>[call.inputs[OP_Q].dtype == RECURD_F16][launch.has_outputs()],
-                 dim3(launch.workers, slices<ERASES>(launch)), THREADS<ERASES>, sizeof(Shared),
-                 launch, maps);
+    queue.launch(VARIANTS<HAS_DELTA>[call.inputs[OP_Q].dtype == RECURD_F16][launch.has_outputs()],
+                 dim3(launch.workers, slices<HAS_DELTA>(launch)), THREADS<HAS_DELTA>,
+                 sizeof(Shared), launch, maps);
 }
 
 const char *shape_objection(const gpu_device &gpu, const op_shape &shape)

@@ -10,7 +10,7 @@
 // Only the last role depends on the chunk before, and its two groups fill each other's gaps on the
 // tensor cores. The others run ahead, into the next job too.
 //
-// That is for an operator that ERASES, with V = 128. hopper_additive.cuh has the roles for one that
+// That is for an operator that ERASES, with V = 128. additive.cuh has the roles for one that
 // does not.
 #pragma once
 
@@ -27,11 +27,11 @@ constexpr int PANELS = DIM / Panel::SIDE;
 constexpr int KEY_BLOCKS = DIM / BLOCK;
 constexpr int STAGES = 3;
 
-template <bool ERASES>
-constexpr int ADVANCING_GROUPS = ERASES ? PANELS : 1;
+template <bool HAS_DELTA>
+constexpr int ADVANCING_GROUPS = HAS_DELTA ? PANELS : 1;
 
-template <bool ERASES>
-constexpr int THREADS = (ADVANCING_GROUPS<ERASES> + 2) * wgmma::GROUP;
+template <bool HAS_DELTA>
+constexpr int THREADS = (ADVANCING_GROUPS<HAS_DELTA> + 2) * wgmma::GROUP;
 
 enum BarrierNumber {
     WEIGH_BARRIER = 1,
@@ -101,37 +101,38 @@ DEVICE void multiply_keys(float *sums, const Panel &x, const Tiles &tiles)
 }
 
 // Within a head, the first value column of this block.
-template <bool ERASES>
+template <bool HAS_DELTA>
 DEVICE int slice_column()
 {
-    return ERASES ? 0 : blockIdx.y * SLICE;
+    return HAS_DELTA ? 0 : blockIdx.y * SLICE;
 }
 
-template <bool ERASES>
+template <bool HAS_DELTA>
 DEVICE Extent state_extent(const Launch &launch)
 {
-    return {DIM, ERASES ? DIM : launch.call.shape.value_dim};
+    return {DIM, HAS_DELTA ? DIM : launch.call.shape.value_dim};
 }
 
 // Where a job's heads begin in a token.
 struct Columns {
     int key, value;
 
-    template <bool ERASES>
+    template <bool HAS_DELTA>
     DEVICE static Columns of(const Launch &launch, const Job &job)
     {
         return {uniform(launch.key_head(job.head)) * DIM,
-                uniform(job.head) * state_extent<ERASES>(launch).columns + slice_column<ERASES>()};
+                uniform(job.head) * state_extent<HAS_DELTA>(launch).columns +
+                    slice_column<HAS_DELTA>()};
     }
 };
 
 // One thread calls this. Unless the job `has_values`, those are zero.
-template <bool ERASES, bool OUTPUTS>
+template <bool HAS_DELTA, bool OUTPUTS>
 DEVICE void load_chunk(const Launch &launch, const Maps &maps, Tiles &tiles, AsyncBarrier &loaded,
                        Columns columns, TokenSpan span, bool has_values)
 {
-    constexpr int VALUE_PANELS = ADVANCING_GROUPS<ERASES>;
-    const bool has_z = !ERASES && OUTPUTS && launch.call.inputs[OP_Z].data;
+    constexpr int VALUE_PANELS = ADVANCING_GROUPS<HAS_DELTA>;
+    const bool has_z = !HAS_DELTA && OUTPUTS && launch.call.inputs[OP_Z].data;
     loaded.expect_bytes(((1 + OUTPUTS) * PANELS + VALUE_PANELS + has_z) * sizeof(Panel));
 #pragma unroll
     for (int i = 0; i < PANELS; i++) {

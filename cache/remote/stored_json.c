@@ -1,13 +1,13 @@
-#include "cache/remote/json_object.h"
+#include "cache/remote/stored_json.h"
 
 #include "cache/remote/label.h"
 
 #include <stdlib.h>
 #include <string.h>
 
-recurd_status record_read(struct s3 *s3, struct record *record, struct error *error)
+recurd_status stored_json_read(struct s3 *s3, struct stored_json *record, struct error *error)
 {
-    record_free(record);
+    stored_json_free(record);
     struct s3_object object;
     const recurd_status status = s3_get(s3, record->key, &object, error);
     if (status)
@@ -16,7 +16,7 @@ recurd_status record_read(struct s3 *s3, struct record *record, struct error *er
     memcpy(record->etag, object.etag, sizeof record->etag);
     free(object.bytes);
     const json_int_t format = json_integer_value(json_object_get(record->fields, "format"));
-    if (format > RECORD_FORMAT)
+    if (format > STORED_JSON_FORMAT)
         return error_set(error, RECURD_UNSUPPORTED,
                          "the store's %s is of format %lld, which needs a newer recurd",
                          record->key, format);
@@ -26,7 +26,7 @@ recurd_status record_read(struct s3 *s3, struct record *record, struct error *er
     return RECURD_OK;
 }
 
-void record_free(struct record *record)
+void stored_json_free(struct stored_json *record)
 {
     json_decref(record->fields);
     record->fields = NULL;
@@ -34,11 +34,11 @@ void record_free(struct record *record)
 }
 
 /* An ETag follows from the content, so the stamp keeps an old one from ever matching again. */
-recurd_status record_write(struct s3 *s3, const struct record *record, json_t *changes,
-                           struct error *error)
+recurd_status stored_json_write(struct s3 *s3, const struct stored_json *record, json_t *changes,
+                                struct error *error)
 {
     const struct label stamp = label_draw();
-    json_t *fields = json_pack("{si ss}", "format", RECORD_FORMAT, "stamp", stamp.text);
+    json_t *fields = json_pack("{si ss}", "format", STORED_JSON_FORMAT, "stamp", stamp.text);
     const bool merged =
         json_object_update_new(fields, changes) == 0 &&
         (!record->fields || json_object_update_missing(fields, record->fields) == 0);
@@ -51,7 +51,7 @@ recurd_status record_write(struct s3 *s3, const struct record *record, json_t *c
     return status;
 }
 
-const char *record_text(const struct record *record, const char *name)
+const char *stored_json_text(const struct stored_json *record, const char *name)
 {
     const char *text = json_string_value(json_object_get(record->fields, name));
     return text ? text : "";
