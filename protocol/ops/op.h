@@ -141,8 +141,13 @@ struct op_descriptor {
     const struct op_option_spec *options;
     size_t option_count;
     struct op_tensor_spec output;
-    bool channel_gates; /* g has a value for each key channel */
-    bool delta;         /* a token reads the state before it writes: the delta term, or rank two */
+
+    /* The form of the recurrence. Kernels choose their code by these, not by the operator. */
+    bool channel_gates; /* g has a value for each key channel, rather than one for each head */
+    bool delta;         /* a token's write depends on the state: the delta term, or rank two */
+    bool rank_two;      /* a token adds b (a'S) as well as k v' */
+    bool reads_first;   /* the output reads the state before the token's write, plus a bonus term */
+    bool step_gate; /* g is a step size d: the decay is exp(d A), and the write is scaled by d */
 };
 
 const struct op_descriptor *op_describe(enum op_kind kind);

@@ -137,11 +137,12 @@ static const struct op_descriptor descriptors[OP_KIND_COUNT] = {
                                 .delta = true},
     [OP_KDA] = {OPERATOR("kda", kda_tensors, kda_options), .channel_gates = true, .delta = true},
     [OP_SIMPLE_GLA] = {OPERATOR("simple_gla", simple_gla_tensors, scale_alone)},
-    [OP_MAMBA2] = {OPERATOR("mamba2", mamba2_tensors, mamba2_options)},
+    [OP_MAMBA2] = {OPERATOR("mamba2", mamba2_tensors, mamba2_options), .step_gate = true},
     [OP_GLA] = {OPERATOR("gla", gla_tensors, scale_alone), .channel_gates = true},
-    [OP_RWKV6] = {OPERATOR("rwkv6", rwkv6_tensors, scale_alone), .channel_gates = true},
+    [OP_RWKV6] = {OPERATOR("rwkv6", rwkv6_tensors, scale_alone), .channel_gates = true,
+                  .reads_first = true},
     [OP_RWKV7] = {OPERATOR("rwkv7", rwkv7_tensors, scale_alone), .channel_gates = true,
-                  .delta = true},
+                  .delta = true, .rank_two = true},
 };
 
 const struct op_descriptor *op_describe(enum op_kind kind)
