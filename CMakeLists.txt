@@ -4,6 +4,12 @@ project(recurd VERSION 0.1.0 LANGUAGES C
 
 set(RECURD_CUDA AUTO CACHE STRING "Build the CUDA back end: AUTO (if nvcc is found), ON or OFF")
 set_property(CACHE RECURD_CUDA PROPERTY STRINGS AUTO ON OFF)
+set(default_architectures all)
+if(DEFINED ENV{RECURD_CUDA_ARCHITECTURES})
+  set(default_architectures "$ENV{RECURD_CUDA_ARCHITECTURES}")
+endif()
+set(RECURD_CUDA_ARCHITECTURES "${default_architectures}" CACHE STRING
+    "GPUs to build for: all, native (this machine's), or a list such as 80-real;90a-real")
 set(RECURD_SANITIZE "" CACHE STRING "Sanitizers for the C code, such as address,undefined")
 set(RECURD_DEPS_DIR "${PROJECT_SOURCE_DIR}/.deps/libraries" CACHE PATH
     "Where dependencies that the system lacks are installed")
@@ -13,6 +19,7 @@ option(RECURD_EMULATOR "Run the CUDA kernels on the CPU, for tests" OFF)
 
 list(APPEND CMAKE_MODULE_PATH "${PROJECT_SOURCE_DIR}/cmake")
 include(Toolchain)
+include(Cuda)
 include(Dependencies)
 include(Conventions)
 include(Bundle)

@@ -1,7 +1,3 @@
-# sm_80 code also runs on 8.6 and 8.9, and later cards compile the PTX for 9.0 when they load it.
-set(RECURD_CUDA_ARCHITECTURES "80-real;90a-real;90-virtual" CACHE STRING
-    "GPUs to build for; the Hopper kernel needs 90a")
-
 find_package(CUDAToolkit 12.5 REQUIRED)
 
 add_library(recurd_cuda OBJECT
@@ -10,11 +6,11 @@ add_library(recurd_cuda OBJECT
             context_parallel/correction.cu recurrent/deferred.cu conv/conv.cu chunk64/sm90/hopper.cu recurrent/key_update.cu dispatch/plan.cu chunk64/sm80/portable.cu recurrent/jobs.cu
             recurrent/steps.cu context_parallel/split.cu dispatch/stages.cu)
 set_target_properties(recurd_cuda PROPERTIES
-                      CUDA_ARCHITECTURES "${RECURD_CUDA_ARCHITECTURES}"
+                      CUDA_ARCHITECTURES "${RECURD_GPU_CODE}"
                       CUDA_STANDARD 17
                       CUDA_VISIBILITY_PRESET hidden)
 target_compile_definitions(recurd_cuda PRIVATE
-                           RECURD_WITH_HOPPER=$<BOOL:$<FILTER:${RECURD_CUDA_ARCHITECTURES},INCLUDE,^90a>>)
+                           RECURD_WITH_HOPPER=$<BOOL:$<FILTER:${RECURD_GPU_CODE},INCLUDE,^90a>>)
 target_compile_options(recurd_cuda PRIVATE
                        $<$<COMPILE_LANGUAGE:CUDA>:-Xcompiler=-Wall,-fno-exceptions,-fno-threadsafe-statics>)
 # The portable kernel does spill a little, by choice: it gains more from a further resident block.

@@ -1,0 +1,97 @@
+# Decides whether the CUDA back end is built (RECURD_WITH_CUDA), and for which GPUs (RECURD_GPU_CODE,
+# a list as CUDA_ARCHITECTURES takes it). Only RECURD_CUDA=ON makes a missing toolkit an error.
+
+# The toolkit's installer does not put nvcc on the PATH.
+find_program(nvcc nvcc NO_CACHE PATHS ENV CUDA_HOME ENV CUDA_PATH /usr/local/cuda PATH_SUFFIXES bin)
+if(nvcc AND NOT DEFINED ENV{CUDACXX})
+  set(ENV{CUDACXX} "${nvcc}")
+endif()
+
+# A toolkit that is too old, or that refuses the host's compiler, should not stop a CPU build.
+function(find_usable_nvcc usable)
+  set(${usable} OFF PARENT_SCOPE)
+  if(NOT CMAKE_CUDA_COMPILER AND NOT DEFINED ENV{CUDACXX})
+    return()
+  endif()
+  include(CheckLanguage)
+  check_language(CUDA)
+  if(NOT CMAKE_CUDA_COMPILER)
+    unset(CMAKE_CUDA_COMPILER CACHE) # look again next time
+    message(WARNING "$ENV{CUDACXX} cannot compile; -DRECURD_CUDA=ON shows why")
+    return()
+  endif()
+  execute_process(COMMAND "${CMAKE_CUDA_COMPILER}" --version OUTPUT_VARIABLE banner)
+  if(banner MATCHES "release ([0-9.]+)" AND CMAKE_MATCH_1 VERSION_LESS 12.5)
+    message(WARNING "${CMAKE_CUDA_COMPILER} is CUDA ${CMAKE_MATCH_1}, but 12.5 or later is needed")
+    unset(CMAKE_CUDA_COMPILER CACHE)
+    return()
+  endif()
+  set(${usable} ON PARENT_SCOPE)
+endfunction()
+
+# Lists the major compute capabilities of this machine's GPUs, from 8 on.
+function(find_gpu_generations result)
+  execute_process(COMMAND nvidia-smi --query-gpu=compute_cap --format=csv,noheader
+                  OUTPUT_VARIABLE answer ERROR_QUIET)
+  string(REPLACE "\n" ";" generations "${answer}")
+  list(FILTER generations INCLUDE REGEX "^([89]|[1-9][0-9])\\.[0-9]+$")
+  list(TRANSFORM generations REPLACE "\\..*" "")
+  set(${result} "${generations}" PARENT_SCOPE)
+endfunction()
+
+# Machine code runs on every card of its generation. A card that has none here compiles the PTX for
+# 9.0 when the daemon starts, which takes minutes.
+function(choose_gpu_code generations result)
+  set(code)
+  foreach(generation IN LISTS generations)
+    if(generation EQUAL 8)
+      list(APPEND code 80-real)
+    elseif(generation EQUAL 9)
+      list(APPEND code 90a-real)
+    elseif(generation MATCHES "^(10|12)$" AND CMAKE_CUDA_COMPILER_VERSION VERSION_GREATER_EQUAL 12.8)
+      list(APPEND code ${generation}0-real)
+    else()
+      list(APPEND code 90-virtual)
+    endif()
+  endforeach()
+  list(REMOVE_DUPLICATES code)
+  set(${result} "${code}" PARENT_SCOPE)
+endfunction()
+
+set(generations)
+if(RECURD_CUDA_ARCHITECTURES STREQUAL "native")
+  find_gpu_generations(generations)
+endif()
+
+string(TOUPPER "${RECURD_CUDA}" cuda_choice)
+set(RECURD_WITH_CUDA OFF)
+set(cpu_only_reason "")
+if(cuda_choice MATCHES "^(ON|YES|TRUE|1)$")
+  set(RECURD_WITH_CUDA ON)
+elseif(NOT cuda_choice MATCHES "^(AUTO|OFF|NO|FALSE|0)$")
+  message(FATAL_ERROR "RECURD_CUDA is \"${RECURD_CUDA}\", but must be AUTO, ON or OFF")
+elseif(cuda_choice STREQUAL "AUTO" AND RECURD_CUDA_ARCHITECTURES STREQUAL "native" AND NOT generations)
+  set(cpu_only_reason ", since nvidia-smi shows no GPU from 8.0 on. To compile CUDA all the same:")
+  string(APPEND cpu_only_reason " deploy/build -DRECURD_CUDA=ON")
+elseif(cuda_choice STREQUAL "AUTO")
+  find_usable_nvcc(RECURD_WITH_CUDA)
+  set(cpu_only_reason ", since there is no usable nvcc")
+endif()
+
+if(NOT RECURD_WITH_CUDA)
+  message(STATUS "Back ends: CPU only${cpu_only_reason}")
+  return()
+endif()
+
+enable_language(CUDA)
+if(NOT RECURD_CUDA_ARCHITECTURES MATCHES "^(all|native)$")
+  set(RECURD_GPU_CODE "${RECURD_CUDA_ARCHITECTURES}")
+elseif(RECURD_EMULATOR)
+  set(RECURD_GPU_CODE 80-virtual) # all that the emulator reads
+elseif(generations)
+  choose_gpu_code("${generations}" RECURD_GPU_CODE)
+else()
+  choose_gpu_code("8;9;10;12;later" RECURD_GPU_CODE)
+endif()
+list(JOIN RECURD_GPU_CODE ", " names)
+message(STATUS "Back ends: CPU, and CUDA ${CMAKE_CUDA_COMPILER_VERSION} for ${names}")
