@@ -14,7 +14,7 @@ target_compile_definitions(recurd_server PUBLIC RECURD_VERSION="${PROJECT_VERSIO
 # The cache's threads, disk and commands.
 target_sources(recurd_server PRIVATE
   commands/branch.c commands/checkpoint.c commands/export.c commands/import.c commands/tier.c commands/cache_request.c
-  io/disk_queue.c request/handover.c io/lookahead.c io/reclaimer.c io/local_disk.c io/tiers.c)
+  io/disk_queue.c io/lookahead.c io/reclaimer.c io/local_disk.c io/tiers.c)
 
 # The store.
 target_sources(recurd_server PRIVATE

@@ -13,8 +13,7 @@
 struct payload {
     struct wire_bytes data;
     uint64_t parcel;
-    int64_t bytes;       /* of the parcel, or of the memory that is handed over */
-    uint64_t descriptor; /* its number on the tether; only in a reply, if the request named one */
+    int64_t bytes; /* of the parcel, or of what was written into a shared buffer */
 };
 
 /* The first upload under a number, which the caller chooses, makes the parcel. */
@@ -110,8 +109,8 @@ struct cargo_request {
     uint64_t epoch;
     struct wire_optional at; /* absent means the latest checkpoint */
     bool tokens_only;
-    uint64_t tether; /* 0, or one on which large attachments may come as a descriptor */
-    int64_t buffer;  /* 0, or one of that tether's, which takes the attachments instead */
+    uint64_t tether;
+    int64_t buffer; /* 0, or one of the tether's buffers, into which the attachments are written */
 };
 
 struct cargo_reply {

@@ -276,8 +276,7 @@ RECORD(lease_reply,
 RECORD(payload,
     MAY(payload, data, wire_bytes),
     MAY(payload, parcel, wire_bits),
-    MAY(payload, bytes, wire_int64),
-    MAY(payload, descriptor, wire_bits));
+    MAY(payload, bytes, wire_int64));
 
 RECORD(upload_request,
     MUST(upload_request, parcel, wire_bits),

@@ -2,7 +2,6 @@
 #include "cache/ops/scheduled_checkpoint.h"
 #include "protocol/formats/cargo.h"
 #include "server/commands/cache_request.h"
-#include "server/request/handover.h"
 #include "server/server.h"
 
 #include <stdlib.h>
@@ -138,23 +137,18 @@ static recurd_status accept_checkpoints(struct request *request)
                       &(struct cache_args){on_listed, request}, &request->error);
 }
 
-/* The state of a get_cargo. Any may be NULL. */
+/* The state of a get_cargo. Either may be NULL. */
 struct delivery {
     struct buffer *buffer;
-    struct handover *handover;
     struct attachment_spec *specs;
 };
 
+/* Attachments are read straight into the caller's buffer, if it named one that is large enough. */
 static void *make_room(void *context, size_t bytes)
 {
-    struct request *request = context;
-    const struct cargo_request *body = request->body;
-    struct delivery *delivery = request->state;
-    if (delivery->buffer)
-        return bytes <= delivery->buffer->memory.bytes ? delivery->buffer->memory.data : NULL;
-    if (!delivery->handover)
-        delivery->handover = handover_create(request, body->tether, bytes);
-    return delivery->handover ? handover_data(delivery->handover) : NULL;
+    const struct request *request = context;
+    const struct buffer *buffer = ((const struct delivery *)request->state)->buffer;
+    return buffer && bytes <= buffer->memory.bytes ? buffer->memory.data : NULL;
 }
 
 static void release_delivery(struct request *request)
@@ -162,8 +156,6 @@ static void release_delivery(struct request *request)
     struct delivery *delivery = request->state;
     if (delivery->buffer)
         buffer_drop(delivery->buffer);
-    if (delivery->handover)
-        handover_destroy(delivery->handover);
     free(delivery->specs);
 }
 
@@ -204,8 +196,6 @@ static recurd_status pack_cargo(struct request *request, const struct cache_resu
     cargo->attachments = (struct wire_list){specs, attached->count, NULL};
     if (delivery->buffer)
         return report_buffer(request, result, &cargo->payload);
-    if (delivery->handover)
-        return handover_give(delivery->handover, request, &cargo->payload);
     return parcels_give(request, result->data, attached->bytes, &cargo->payload);
 }
 

@@ -149,7 +149,7 @@ def test_tokens_and_attachments_travel_with_their_checkpoint(chat, name, torch):
         assert got["none"].shape == (0, 2)
 
 
-@pytest.mark.parametrize("address", [None, "tcp://127.0.0.1:0"], ids=["handed over", "in parcels"])
+@pytest.mark.parametrize("address", [None, "tcp://127.0.0.1:0"], ids=["ipc", "tcp"])
 def test_an_attachment_may_be_far_larger_than_a_message(address):
     with serve(device="cpu", max_message_size="64K", listen=address) as client:
         sequence = fed(define(client), "chat", text(2))
@@ -158,9 +158,7 @@ def test_an_attachment_may_be_far_larger_than_a_message(address):
         given = {"kv": np.random.default_rng(0).random(600_001), "last": b"123"}
         given["misaligned"] = given["kv"][:5]
         sequence.checkpoint(2, attachments=given)
-        before = client.info().requests
         got = sequence.attachments(2)
-        assert (client.info().requests - before > 10) == bool(address)
         assert got["misaligned"].flags.aligned
         assert_same(got["misaligned"], given["misaligned"])
         assert_same(got["kv"], given["kv"])

@@ -1,19 +1,19 @@
-/* Reading back a checkpoint's token ids and attachments. */
+/*
+ * Reads back a checkpoint's token ids and attachments. The reply lists them; the attachments' bytes
+ * then come as a payload, or were written into the caller's shared buffer. A failure frees all that
+ * was allocated, here and in the daemon.
+ */
 #include "protocol/formats/cargo.h"
 
 #include "clients/c/connection/buffer.h"
 #include "clients/c/connection/parcel.h"
 #include "protocol/base/size.h"
 
-#include <errno.h>
 #include <stdlib.h>
 #include <string.h>
-#include <sys/mman.h>
-#include <unistd.h>
 
 enum {
-    ALIGNMENT = 64,
-    ELEMENT_ALIGNMENT = 8 /* suits every type */
+    ALIGNMENT = 64
 };
 
 struct held_cargo {
@@ -25,9 +25,7 @@ struct held_cargo {
     const recurd_blob **pointers;
     struct span *spans;
     char *data;
-    struct tether *tether;       /* borrowed for the request; may be NULL */
     const recurd_buffer *buffer; /* that takes the attachments; may be NULL */
-    struct span mapping;         /* of what the daemon handed over, if it did */
 };
 
 void recurd_cargo_free(recurd_cargo *cargo)
@@ -41,8 +39,6 @@ void recurd_cargo_free(recurd_cargo *cargo)
     free((void *)self->pointers);
     free(self->spans);
     free(self->data);
-    if (self->mapping.data)
-        munmap(self->mapping.data, self->mapping.bytes);
     free(self);
 }
 
@@ -60,46 +56,12 @@ static void place_blobs(struct held_cargo *self)
     }
 }
 
-static recurd_status map(struct held_cargo *self, const struct payload *payload,
-                         struct error *error)
-{
-    int descriptor = -1;
-    if (!self->tether)
-        return error_set(error, RECURD_MALFORMED, "the daemon sent a descriptor on no tether");
-    if (tether_take(self->tether, payload->descriptor, &descriptor, error))
-        return error->status;
-    const size_t bytes = (size_t)payload->bytes;
-    void *data =
-        mmap(NULL, bytes, PROT_READ | PROT_WRITE, MAP_SHARED | MAP_POPULATE, descriptor, 0);
-    const int failure = errno;
-    close(descriptor);
-    if (data == MAP_FAILED)
-        return error_set(error, RECURD_NO_MEMORY, "cannot map %s of attachments: %s",
-                         size_text(bytes).text, strerror(failure));
-    self->mapping = (struct span){data, bytes};
-    return RECURD_OK;
-}
-
-/* Only one that follows another of an odd size is copied. The room of the others is never touched.
- */
-static void point_into_mapping(struct held_cargo *self)
-{
-    const char *next = self->mapping.data;
-    for (size_t i = 0; i < self->cargo.attachment_count; next += self->spans[i++].bytes) {
-        if ((uintptr_t)next % ELEMENT_ALIGNMENT == 0)
-            self->blobs[i].data = next;
-        else
-            memcpy(self->spans[i].data, next, self->spans[i].bytes);
-    }
-}
-
 static recurd_status take_payload(struct held_cargo *self, const struct payload *payload,
                                   size_t *bytes, struct error *error)
 {
-    *bytes = self->buffer || payload->descriptor ? (size_t)payload->bytes : parcel_bytes(payload);
+    *bytes = self->buffer ? (size_t)payload->bytes : parcel_bytes(payload);
     if (!self->buffer)
-        return payload->descriptor ? map(self, payload, error)
-                                   : parcel_keep(payload, &self->payload, error);
+        return parcel_keep(payload, &self->payload, error);
     if (*bytes > self->buffer->bytes)
         return error_set(error, RECURD_INVALID,
                          "the attachments have %zu bytes, but the buffer has %zu", *bytes,
@@ -149,20 +111,15 @@ static recurd_status fetch(recurd_sequence *sequence, int64_t position, uint32_t
     if (!self)
         return error_set(error, RECURD_NO_MEMORY, "no memory for a checkpoint's cargo");
     client_settle_all(client);
-    struct error untethered; /* as over TCP: large attachments then come as a parcel */
     self->buffer = buffer;
-    if (!flags)
-        self->tether = buffer ? buffer->tether : buffer_obtain_tether(client, &untethered);
-    const struct cargo_request request = {sequence->id,
-                                          sequence->epoch,
-                                          {position >= 0, position},
-                                          flags != 0,
-                                          self->tether ? self->tether->token : 0,
-                                          buffer ? buffer->number : 0};
+    const struct cargo_request request = {.id = sequence->id,
+                                          .epoch = sequence->epoch,
+                                          .at = {position >= 0, position},
+                                          .tokens_only = flags != 0,
+                                          .tether = buffer ? buffer->tether->token : 0,
+                                          .buffer = buffer ? buffer->number : 0};
     recurd_status status = client_ask(client, COMMAND_GET_CARGO, &request, on_cargo, self, error);
-    if (status == RECURD_OK && self->mapping.data)
-        point_into_mapping(self);
-    else if (status == RECURD_OK && !buffer)
+    if (status == RECURD_OK && !buffer)
         status = parcel_receive(client, &self->payload, self->spans, self->cargo.attachment_count,
                                 error);
     parcel_end(client, &self->payload, status);

@@ -18,7 +18,8 @@ const recurd_buffer *buffer_find(const recurd_client *client, const void *addres
     return buffer;
 }
 
-struct tether *buffer_obtain_tether(recurd_client *client, struct error *error)
+/* A client's buffers share one tether, for as long as that daemon lives. NULL is a failure. */
+static struct tether *obtain_tether(recurd_client *client, struct error *error)
 {
     if (client_ensure_link(client, error))
         return NULL;
@@ -106,7 +107,7 @@ static recurd_status create(recurd_client *client, recurd_memory memory, size_t 
                          (int)memory);
     if (bytes == 0 || bytes > INT64_MAX)
         return error_set(error, RECURD_INVALID, "a buffer cannot have %zu bytes", bytes);
-    struct tether *tether = buffer_obtain_tether(client, error);
+    struct tether *tether = obtain_tether(client, error);
     if (!tether)
         return error->status;
     recurd_buffer *self = malloc(sizeof *self);

@@ -17,9 +17,6 @@ struct recurd_buffer {
     struct device_arena *arena;
 };
 
-/* A client's buffers share one tether, for as long as that daemon lives. NULL is a failure. */
-struct tether *buffer_obtain_tether(recurd_client *client, struct error *error);
-
 /* The client's buffer that holds this address, or NULL. */
 const recurd_buffer *buffer_find(const recurd_client *client, const void *address);
 
