@@ -31,6 +31,7 @@ if(RECURD_EMULATOR)
 endif()
 
 add_subdirectory(protocol)
+add_subdirectory(settings)
 add_subdirectory(kernels)
 add_subdirectory(kernels/reference)
 add_subdirectory(cache)

@@ -1,6 +1,6 @@
 add_library(recurd_descriptors STATIC
   wire/address.c ops/cut.c base/dtype.c base/error.c ops/op.c ops/op_call.c ops/op_form.c ops/op_shape.c ops/op_table.c
-  base/size.c base/spelling.c base/tensor.c base/text.c base/text_file.c)
+  base/size.c base/tensor.c base/text.c base/text_file.c)
 target_link_libraries(recurd_descriptors PUBLIC m)
 
 add_library(recurd_protocol STATIC wire/command.c wire/command_table.c wire/tether.c wire/wire_framing.c wire/wire_read.c wire/wire_write.c)

@@ -1,6 +1,6 @@
 add_library(recurd_options STATIC
-  config/config_line.c observe/log.c config/option_pages.c config/option_table.c config/option_value.c config/options.c config/tokens.c)
-target_link_libraries(recurd_options PUBLIC recurd_descriptors)
+  observe/log.c config/option_pages.c config/option_table.c config/options.c config/tokens.c)
+target_link_libraries(recurd_options PUBLIC recurd_settings)
 
 add_library(recurd_server STATIC
   sched/batch.c request/buffers.c commands/advance.c commands/attach.c commands/buffer.c commands/lease.c

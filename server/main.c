@@ -66,8 +66,7 @@ int main(int argc, char **argv)
     struct options options;
     struct error error;
     int status = EXIT_USAGE;
-    if (options_parse(argc - 1, (const char *const *)argv + 1, (const char *const *)environ,
-                      &options, &error))
+    if (options_parse(argv + (argc > 0), environ, &options, &error))
         log_line(LOG_LEVEL_ERROR, "%s", error.message);
     else
         status = run(&options);

@@ -1,82 +1,32 @@
 #include "protocol/base/text_file.h"
 
 #include "protocol/base/size.h"
+#include "protocol/base/text.h"
 
 #include <ctype.h>
 #include <errno.h>
 #include <stdbool.h>
-#include <stdint.h>
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
 
-static char *put_utf8(char *out, uint32_t character)
-{
-    static const uint8_t leads[] = {0, 0xc0, 0xe0, 0xf0};
-    const int more = (character >= 0x80) + (character >= 0x800) + (character >= 0x10000);
-    *out++ = (char)(leads[more] | character >> 6 * more);
-    for (int i = more - 1; i >= 0; i--)
-        *out++ = (char)(0x80 | (character >> 6 * i & 0x3f));
-    return out;
-}
-
-static size_t from_utf16(const uint8_t *bytes, size_t size, bool big_endian, char *text)
-{
-    char *out = text;
-    uint32_t high = 0;
-    for (size_t at = 0; at + 1 < size; at += 2) {
-        const uint32_t unit = (uint32_t)bytes[at + !big_endian] << 8 | bytes[at + big_endian];
-        if ((unit & 0xf800) != 0xd800)
-            out = put_utf8(out, unit);
-        else if (unit >= 0xdc00 && high)
-            out = put_utf8(out, 0x10000 + ((high & 0x3ff) << 10 | (unit & 0x3ff)));
-        high = (unit & 0xfc00) == 0xd800 ? unit : 0;
-    }
-    return (size_t)(out - text);
-}
-
-/* Each replacement is no longer than what it replaces. */
-static void tidy(char *text)
-{
-    static const char *const replacements[][2] = {
-        {"\r\r\n", "\n"}, {"\r\n", "\n"}, {"\r", "\n"},    {"\x1a", ""}, /* DOS's end of file */
-        {"\ufeff", ""},   {"\u200b", ""}, {"\u00a0", " "}, {"\u2009", " "}, {"\u202f", " "},
-    };
-    const size_t count = sizeof replacements / sizeof replacements[0];
-    char *out = text;
-    while (*text) {
-        size_t i = isprint((unsigned char)*text) ? count : 0;
-        while (i < count && strncmp(text, replacements[i][0], strlen(replacements[i][0])) != 0)
-            i++;
-        if (i == count) {
-            *out++ = *text++;
-            continue;
-        }
-        text += strlen(replacements[i][0]);
-        out = mempcpy(out, replacements[i][1], strlen(replacements[i][1]));
-    }
-    *out = '\0';
-}
-
 recurd_status text_file_decode(const char *bytes, size_t size, char **text, struct error *error)
 {
-    char *decoded = calloc(size + size / 2 + 1, 1);
-    if (!decoded)
+    if (!text_is_utf8(bytes, size))
+        return error_set(error, RECURD_INVALID,
+                         "it is not UTF-8 text; if it is UTF-16 or Latin-1, save it as UTF-8 or "
+                         "convert it with iconv");
+    char *out = *text = malloc(size + 1);
+    if (!out)
         return error_set(error, RECURD_NO_MEMORY, "no memory for %s of text", size_text(size).text);
-    const bool big_endian = size >= 2 && (memcmp(bytes, "\xfe\xff", 2) == 0 || bytes[0] == 0);
-    const bool little_endian = size >= 2 && (memcmp(bytes, "\xff\xfe", 2) == 0 || bytes[1] == 0);
-    if (big_endian || little_endian)
-        size = from_utf16((const uint8_t *)bytes, size, big_endian, decoded);
-    else if (size > 0)
-        memcpy(decoded, bytes, size);
-    while (size > 0 && decoded[size - 1] == '\0')
-        size--;
-    if (strlen(decoded) != size) {
-        free(decoded);
-        return error_set(error, RECURD_INVALID, "it is not text: it holds NUL bytes");
+    const bool has_mark = size >= 3 && memcmp(bytes, "\ufeff", 3) == 0;
+    for (size_t at = has_mark ? 3 : 0; at < size; at++) {
+        if (bytes[at] != '\r')
+            *out++ = bytes[at];
+        else if (at + 1 == size || bytes[at + 1] != '\n')
+            *out++ = '\n';
     }
-    tidy(decoded);
-    *text = decoded;
+    *out = '\0';
     return RECURD_OK;
 }
 

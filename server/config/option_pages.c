@@ -1,12 +1,10 @@
 /* The options table as --help, as the reference page, and as a config file. */
-#include "server/config/option_table.h"
+#include "server/config/options.h"
+#include "settings/command_line.h"
 
-#include <ctype.h>
 #include <string.h>
 
 enum {
-    HELP_COLUMNS = 100,
-    HELP_INDENT = 6,
     SOURCE_COLUMN = 44
 };
 
@@ -24,11 +22,10 @@ static const char page_head[] =
     "| A line of the `--config` file | `device-memory = 8G` |\n"
     "\n"
     "A config file has one option on each line, as `name = value`, `name: value` or `name value`.\n"
-    "Letter case, `_` for `-`, quotes, `#` comments, `[sections]`, line endings, a byte order "
-    "mark\n"
-    "and UTF-16 make no difference. A relative path starts at the file's folder. An unknown or\n"
-    "repeated name stops the daemon with status 2, and `--print-config` checks without starting "
-    "it.\n"
+    "Letter case, `_` for `-`, quotes, `#` comments, `[sections]` and line endings make no\n"
+    "difference. The file is UTF-8, with or without a byte order mark. A relative path starts at\n"
+    "the file's folder. An unknown or repeated name, a curly quote or a no-break space stops the\n"
+    "daemon with status 2, and `--print-config` checks without starting it.\n"
     "\n"
     "| Value | Examples |\n"
     "|---|---|\n"
@@ -36,29 +33,8 @@ static const char page_head[] =
     "allowed, `80%` |\n"
     "| `TIME` | `500ms`, `30s`, `1m30s`, `2 hours`, `7d`. A number alone is seconds. `off` is 0 |\n"
     "| `N` | `65536`, `65,536`, `65_536` |\n"
-    "| A switch | `yes`, `true`, `on`, `1` and their opposites. The name alone is `yes` |\n";
-
-struct option_variable option_variable(const char *name)
-{
-    struct option_variable variable;
-    snprintf(variable.text, sizeof variable.text, OPTION_VARIABLE_PREFIX "%s", name);
-    for (char *at = variable.text; *at; at++)
-        *at = (char)(*at == '-' ? '_' : toupper((unsigned char)*at));
-    return variable;
-}
-
-static void print_wrapped(FILE *out, const char *text)
-{
-    while (*text) {
-        size_t length = strlen(text);
-        if (length > HELP_COLUMNS - HELP_INDENT) {
-            const char *space = memrchr(text, ' ', HELP_COLUMNS - HELP_INDENT + 1);
-            length = space ? (size_t)(space - text) : length;
-        }
-        fprintf(out, "%*s%.*s\n", HELP_INDENT, "", (int)length, text);
-        text += length + (text[length] == ' ');
-    }
-}
+    "| A switch | `yes`, `true`, `on`, `1` and their opposites. `--NAME` is `yes`, `--no-NAME` is "
+    "`no` |\n";
 
 void options_print_help(FILE *out)
 {
@@ -69,31 +45,23 @@ void options_print_help(FILE *out)
         "A flag such as --device-memory 8G overrides the variable RECURD_DEVICE_MEMORY, which\n"
         "overrides the line \"device-memory = 8G\" in the --config file.\n",
         out);
-    for (const struct option *row = option_table; row < option_table + option_table_length; row++) {
-        if (row->heading)
-            fprintf(out, "\n%s:\n", row->heading);
-        fprintf(out, "  --%s%s%s", row->name, row->placeholder[0] ? " " : "", row->placeholder);
-        if (row->preset)
-            fprintf(out, "  (default %s)", row->preset);
-        fputc('\n', out);
-        print_wrapped(out, row->help);
-    }
+    command_line_print_help((struct flag_group[]){{option_table}, {0}}, out);
 }
 
 static void print_cell_text(FILE *out, const char *text)
 {
-    for (; *text; text++)
+    for (; text && *text; text++)
         fprintf(out, "%s%c", *text == '|' ? "\\" : "", *text);
 }
 
 void options_print_reference(FILE *out)
 {
     fputs(page_head, out);
-    for (const struct option *row = option_table; row < option_table + option_table_length; row++) {
+    for (const struct flag *row = option_table; row->name; row++) {
         if (row->heading)
             fprintf(out, "\n## %s\n\n| Option | Meaning | Default | Range |\n|---|---|---|---|\n",
                     row->heading);
-        fprintf(out, "| `--%s%s", row->name, row->placeholder[0] ? " " : "");
+        fprintf(out, "| `--%s%s", row->name, row->placeholder ? " " : "");
         print_cell_text(out, row->placeholder);
         fputs("` | ", out);
         print_cell_text(out, row->help);
@@ -101,8 +69,9 @@ void options_print_reference(FILE *out)
         if (row->preset)
             fprintf(out, " `%s`", row->preset);
         fputs(" |", out);
-        if (row->least)
-            fprintf(out, " %s to %s", row->least, row->most);
+        if (row->most > 0)
+            fprintf(out, " %s to %s", flag_bound(row, row->least).text,
+                    flag_bound(row, row->most).text);
         fputs(" |\n", out);
     }
 }
@@ -121,10 +90,10 @@ static int print_setting(FILE *out, const char *name, const char *text)
 
 void options_print_config(const struct options *options, FILE *out)
 {
-    for (size_t i = 0; i < option_table_length; i++) {
-        const struct option *row = &option_table[i];
+    for (size_t i = 0; option_table[i].name; i++) {
+        const struct flag *row = &option_table[i];
         const struct option_setting *setting = &options->settings[i];
-        if (row->kind == OPTION_ACTION || row->offset == offsetof(struct options, config))
+        if (row->kind == FLAG_ACTION || row->offset == offsetof(struct options, config))
             continue;
         if (!setting->text) {
             fprintf(out, "# %s is not set\n", row->name);

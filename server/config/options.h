@@ -1,15 +1,32 @@
 /*
  * The daemon's options. Flags, RECURD_* variables, the config file, --help and
  * docs/reference/options.md all come from the table in option_table.c.
+ *
+ * options_parse() sets the defaults, and then reads the flags, the variables and the file. An
+ * unknown name or a bad value is RECURD_INVALID, with a message that says where it stands.
  */
 #ifndef SERVER_CONFIG_OPTIONS_H
 #define SERVER_CONFIG_OPTIONS_H
 
-#include "protocol/base/error.h"
+#include "settings/flag.h"
 
-#include <stdbool.h>
 #include <stdint.h>
-#include <stdio.h>
+
+enum {
+    OPTIONS_MAX = 96
+};
+
+/* The text behind an option's field, and where it came from. */
+struct option_setting {
+    char *text;
+    enum option_source { /* in rising order of precedence */
+        OPTION_FROM_DEFAULT,
+        OPTION_FROM_FILE,
+        OPTION_FROM_VARIABLE,
+        OPTION_FROM_FLAG
+    } source;
+    int line; /* of the config file, if that names the option */
+};
 
 /* A text that has no default, and was not given, is NULL. */
 struct options {
@@ -66,20 +83,29 @@ struct options {
     bool help;
     bool version;
 
-    struct option_setting *settings; /* one for each row of the table; owns the texts above */
+    struct option_setting settings[OPTIONS_MAX]; /* by row of the table; they own the texts above */
 };
 
+extern const struct flag option_table[];
+
 /*
- * A flag overrides a variable, which overrides the config file. `environment` ends with NULL, and
- * may be NULL. The options must be destroyed even if this fails.
+ * A flag overrides a variable, which overrides the config file. Both lists end with NULL.
+ * The options must be destroyed even if this fails.
  */
-recurd_status options_parse(int count, const char *const *arguments, const char *const *environment,
-                            struct options *options, struct error *error);
+recurd_status options_parse(char *const *words, char *const *environment, struct options *options,
+                            struct error *error);
 void options_destroy(struct options *options);
 
 /* Takes from a decoded config file what is not set yet. Relative paths start at its folder. */
 recurd_status options_apply_config(struct options *options, const char *path, char *text,
                                    struct error *error);
+
+struct option_variable {
+    char text[64];
+};
+
+/* "RECURD_DEVICE_MEMORY" for "device-memory" */
+struct option_variable option_variable(const char *name);
 
 void options_print_help(FILE *out);
 void options_print_reference(FILE *out);

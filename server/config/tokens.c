@@ -1,7 +1,7 @@
 #include "server/config/tokens.h"
 
 #include "protocol/base/text_file.h"
-#include "server/config/config_line.h"
+#include "settings/name_value.h"
 
 #include <ctype.h>
 #include <stdio.h>
@@ -15,12 +15,18 @@ enum {
     MAX_FILE_BYTES = 1 << 20
 };
 
-static bool is_tenant_name(const char *name)
+/* The tokens of one file, while it is read. */
+struct token_list {
+    struct tokens tokens;
+    int count;
+};
+
+static bool is_tenant_name(const char *name, size_t length)
 {
-    size_t length = 0;
-    while (isalnum((unsigned char)name[length]) || (name[length] && strchr("._-", name[length])))
-        length++;
-    return name[length] == '\0' && length <= LIMIT_TENANT_BYTES;
+    for (size_t i = 0; i < length; i++)
+        if (!isalnum((unsigned char)name[i]) && !strchr("._-", name[i]))
+            return false;
+    return length <= LIMIT_TENANT_BYTES;
 }
 
 static recurd_status check_secret(const char *secret, struct error *error)
@@ -46,56 +52,38 @@ static struct token *find_exactly(const struct tokens *tokens, const char *secre
     return token;
 }
 
-/* A token in base64 may end in "=", which is then no separator. */
-static bool stands_alone(const char *text)
+/* Whether the line is a token with no tenant. In base64 it may end in "=", which is padding. */
+static bool stands_alone(const struct name_value *entry)
 {
-    const char *separator = text + strcspn(text, " \t=:");
-    const size_t padding = strspn(separator, "=");
-    const size_t length = strlen(text);
-    const bool base64 = length % 4 == 0 && length >= MIN_PADDED_BYTES;
-    return !strchr("#;[\"'", text[0]) && separator[padding] == '\0' && (padding == 0 || base64);
+    const char *rest = entry->name + entry->name_length;
+    const size_t length = strlen(entry->name);
+    return !entry->value ||
+           (rest[strspn(rest, "=")] == '\0' && length % 4 == 0 && length >= MIN_PADDED_BYTES);
 }
 
-static recurd_status add_line(struct tokens *read, char *text, struct error *error)
+static recurd_status add_token(const struct name_value *entry, void *context, struct error *error)
 {
-    struct config_line line = {.value = text};
-    if (!stands_alone(text) && config_line_parse(text, &line, error))
-        return error->status;
-    if (!line.name && !line.value)
-        return RECURD_OK;
-    const char *tenant = line.value && line.name ? line.name : "";
-    const char *secret = line.value ? line.value : line.name;
-    if (!is_tenant_name(tenant))
+    struct token_list *list = context;
+    const size_t tenant_length = stands_alone(entry) ? 0 : entry->name_length;
+    const char *secret = tenant_length > 0 ? entry->value : entry->name;
+    if (!is_tenant_name(entry->name, tenant_length))
         return error_set(error, RECURD_INVALID,
                          "a tenant's name has up to %d letters, digits, \".\", \"_\" and \"-\"",
                          LIMIT_TENANT_BYTES);
     if (check_secret(secret, error))
         return error->status;
-    if (find_exactly(read, secret, NULL))
+    if (find_exactly(&list->tokens, secret, NULL))
         return error_set(error, RECURD_INVALID, "an earlier line has the same token");
+    if (++list->count > MAX_TOKENS)
+        return error_set(error, RECURD_INVALID, "a file has at most %d tokens", MAX_TOKENS);
 
     struct token *token = calloc(1, sizeof *token);
     if (!token)
         return error_set(error, RECURD_NO_MEMORY, "no memory for a token");
-    snprintf(token->tenant, sizeof token->tenant, "%s", tenant);
+    memcpy(token->tenant, entry->name, tenant_length);
     snprintf(token->secret, sizeof token->secret, "%s", secret);
-    SLIST_INSERT_HEAD(read, token, link);
+    SLIST_INSERT_HEAD(&list->tokens, token, link);
     return RECURD_OK;
-}
-
-static recurd_status read_lines(struct tokens *read, char *text, struct error *error)
-{
-    int count = 0;
-    int number = 1;
-    for (char *line; (line = text_file_next_line(&text)); number++) {
-        const struct token *latest = SLIST_FIRST(read);
-        if (add_line(read, line, error))
-            return error_wrap(error, "line %d", number);
-        count += SLIST_FIRST(read) != latest;
-        if (count > MAX_TOKENS)
-            return error_set(error, RECURD_INVALID, "it has more than %d tokens", MAX_TOKENS);
-    }
-    return count > 0 ? RECURD_OK : error_set(error, RECURD_INVALID, "it has no token");
 }
 
 static void discard(struct token *token)
@@ -106,16 +94,18 @@ static void discard(struct token *token)
 
 recurd_status tokens_apply(struct tokens *tokens, char *text, struct error *error)
 {
-    struct tokens read = SLIST_HEAD_INITIALIZER(read);
-    if (read_lines(&read, text, error)) {
-        tokens_destroy(&read);
+    struct token_list list = {0};
+    if (name_value_read(text, add_token, &list, error)) {
+        tokens_destroy(&list.tokens);
         return error->status;
     }
+    if (list.count == 0)
+        return error_set(error, RECURD_INVALID, "it has no token");
     for (struct token *old = SLIST_FIRST(tokens); old; old = SLIST_NEXT(old, link))
-        old->revoked = !find_exactly(&read, old->secret, old->tenant);
-    while (!SLIST_EMPTY(&read)) {
-        struct token *token = SLIST_FIRST(&read);
-        SLIST_REMOVE_HEAD(&read, link);
+        old->revoked = !find_exactly(&list.tokens, old->secret, old->tenant);
+    while (!SLIST_EMPTY(&list.tokens)) {
+        struct token *token = SLIST_FIRST(&list.tokens);
+        SLIST_REMOVE_HEAD(&list.tokens, link);
         if (find_exactly(tokens, token->secret, token->tenant))
             discard(token);
         else

@@ -11,7 +11,7 @@ static void read_config(char *text)
 {
     struct options options;
     struct error error = {0};
-    if (options_parse(0, NULL, NULL, &options, &error))
+    if (options_parse((char *[]){NULL}, (char *[]){NULL}, &options, &error))
         abort();
     if (fuzz_passed(options_apply_config(&options, "etc/recurd.conf", text, &error), &error)) {
         assert(options.max_in_flight > 0 && options.max_queue_ms > 0 && options.device[0]);

@@ -110,12 +110,20 @@ def test_a_config_gives_its_recurrent_layers(family, tmp_path):
         assert summary(recurd.preset(source)) == want
 
 
-@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16", "cp1252"])
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig"])
 def test_a_config_may_be_saved_by_any_editor(encoding, tmp_path):
     config = MAMBA2 | {"_name_or_path": 'C:\\mod\u00e8les\\"NaN"\\', "limit": -math.inf}
     text = json.dumps(config, indent=1, ensure_ascii=False)
     (tmp_path / "config.json").write_text(text, encoding, newline="\r\n")
     assert recurd.preset(tmp_path) == recurd.preset(MAMBA2)
+
+
+@pytest.mark.parametrize("encoding", ["utf-16", "utf-16-be", "cp1252"])
+def test_a_config_that_is_not_utf8_is_refused(encoding, tmp_path):
+    text = json.dumps(MAMBA2 | {"_name_or_path": "mod\u00e8les"}, ensure_ascii=False)
+    (tmp_path / "config.json").write_text(text, encoding)
+    with pytest.raises(recurd.Error, match=r"config\.json: it is not UTF-8"):
+        recurd.preset(tmp_path)
 
 
 @pytest.mark.parametrize(

@@ -106,7 +106,7 @@ def test_the_programs_take_credentials_from_flags_and_variables(
     secure: Running, ca: Path, tmp_path: Path, monkeypatch: pytest.MonkeyPatch
 ) -> None:
     own = tmp_path / "token"
-    own.write_text(f"# from the vault\r\n{BETA}\r\n", encoding="utf-16")
+    own.write_text(f"# from the vault\r\n{BETA}\r\n", encoding="utf-8-sig")
     assert secure.json("ping", "--tls-ca", ca, "--token-file", own)["status"] == "ok"
     doctor = cli("--url", secure.url, "--tls-ca", ca, "--json", "doctor")
     assert doctor.returncode == 1

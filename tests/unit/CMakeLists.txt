@@ -7,6 +7,7 @@ recurd_add_test(test_disk_queue SOURCES test_disk_queue.c LIBRARIES recurd_serve
 recurd_add_test(test_op SOURCES test_op.c LIBRARIES recurd_descriptors)
 recurd_add_test(test_options SOURCES test_options.c LIBRARIES recurd_options)
 target_compile_definitions(test_options PRIVATE OPTIONS_PAGE="${PROJECT_SOURCE_DIR}/docs/reference/options.md")
+recurd_add_test(test_command_line SOURCES test_command_line.c LIBRARIES recurd_settings)
 recurd_add_test(test_reclaimer SOURCES test_reclaimer.c LIBRARIES recurd_server)
 recurd_add_test(test_scheduler SOURCES test_scheduler.c LIBRARIES recurd_server)
 recurd_add_test(test_wire SOURCES test_wire.c LIBRARIES recurd_protocol recurd_reference)

@@ -8,6 +8,14 @@
 #include <stdlib.h>
 #include <unistd.h>
 
+static const char *const nothing[] = {NULL};
+
+static recurd_status parse(const char *const *words, const char *const *environment,
+                           struct options *options, struct error *error)
+{
+    return options_parse((char *const *)words, (char *const *)environment, options, error);
+}
+
 static void test_sizes_as_people_type_them(void **state)
 {
     (void)state;
@@ -72,11 +80,16 @@ static void test_addresses_with_and_without_a_scheme(void **state)
 static void test_options_have_defaults_and_take_both_spellings(void **state)
 {
     (void)state;
-    static const char *const arguments[] = {"--device=cuda:1",       "--max-message-size", "2 mb",
-                                            "--reply-timeout=1.5 S", "--stop-timeout",     "2m"};
+    static const char *const arguments[] = {"--device=cuda:1",
+                                            "--max-message-size",
+                                            "2 mb",
+                                            "--reply-timeout=1.5 S",
+                                            "--stop-timeout",
+                                            "2m",
+                                            NULL};
     struct options options;
     struct error error;
-    assert_int_equal(options_parse(COUNT(arguments), arguments, NULL, &options, &error), RECURD_OK);
+    assert_int_equal(parse(arguments, nothing, &options, &error), RECURD_OK);
     assert_string_equal(options.device, "cuda:1");
     assert_int_equal(options.max_message_bytes, 2 << 20);
     assert_int_equal(options.reply_timeout_ms, 1500);
@@ -93,7 +106,7 @@ static void test_a_wrong_option_is_named(void **state)
         {"--dev", "cpu", "no option \"--dev\"; did you mean --device?"},
         {"--device-memroy", "8G", "did you mean --device-memory?"},
         {"--max_conections=5", "--help", "did you mean --max-connections?"},
-        {"--colour", "red", "no option \"--colour\"; recurd --help lists them"},
+        {"--colour", "red", "no option \"--colour\"; --help lists them"},
         {"--device-memory=8", "gb", "\"gb\" belongs to no option"},
         {"--config", "/nonexistent/recurd.conf", "/nonexistent/recurd.conf: No such file"},
         {"--max-sequences", "1,5", "not a whole number"},
@@ -101,7 +114,7 @@ static void test_a_wrong_option_is_named(void **state)
         {"--listen", "--help", "--listen needs a value"},
         {"--help", "--device", "--device needs a value"},
         {"--device-memory", "lots", "--device-memory: \"lots\" is not a size"},
-        {"--max-message-size", "1K", "1K is not between 64KiB and 1GiB"},
+        {"--max-message-size", "1K", "1K is not between 64 KiB and 1 GiB"},
         {"--max-sequences", "3.5", "not a whole number"},
         {"--stop-timeout", "nan", "not a time"},
         {"--version=2", "--help", "takes no value"},
@@ -109,7 +122,9 @@ static void test_a_wrong_option_is_named(void **state)
     for (size_t i = 0; i < COUNT(cases); i++) {
         struct options options;
         struct error error;
-        assert_int_equal(options_parse(2, cases[i], NULL, &options, &error), RECURD_INVALID);
+        assert_int_equal(
+            parse((const char *[]){cases[i][0], cases[i][1], NULL}, nothing, &options, &error),
+            RECURD_INVALID);
         assert_contains(error.message, cases[i][2]);
         options_destroy(&options);
     }
@@ -119,7 +134,7 @@ static recurd_status apply(const char *bytes, size_t size, struct options *optio
                            struct error *error)
 {
     char *text = NULL;
-    assert_int_equal(options_parse(0, NULL, NULL, options, error), RECURD_OK);
+    assert_int_equal(parse(nothing, nothing, options, error), RECURD_OK);
     recurd_status status = text_file_decode(bytes, size, &text, error);
     if (status == RECURD_OK)
         status = options_apply_config(options, "etc/r.conf", text, error);
@@ -134,10 +149,10 @@ static void test_config_files_as_people_save_them(void **state)
         "device-memory = 8 gb\nmax-sequences = 2000\nstop-timeout = 90s\n",
         "\ufeff# recurd\r\n\r\nDevice-Memory 8 gb\r\nMAX_SEQUENCES\t2,000\r\nstop-timeout 1m30s",
         "[recurd]\rdevice_memory = \"8 gb\" # all\rmax_sequences = 2_000\rstop_timeout='90'\r",
-        "---\n  device-memory: 8\u00a0gb\n  max-sequences: 2000 ; few\n  stop-timeout: 1.5 "
+        "---\n  device-memory: 8 gb\n  max-sequences: 2000 ; few\n  stop-timeout: 1.5 "
         "Minutes\n",
-        "export RECURD_DEVICE_MEMORY=\u201c8 gb\u201d\n--max-sequences=2000\nlisten =\n"
-        "--stop-timeout 90000ms\n\x1a",
+        "export RECURD_DEVICE_MEMORY=\"8 gb\"\n--max-sequences=2000\nlisten =\n"
+        "--stop-timeout 90000ms\n// done",
     };
     struct options options;
     struct error error;
@@ -152,7 +167,12 @@ static void test_config_files_as_people_save_them(void **state)
     }
 
     static const uint16_t utf16[] = u"\ufefflisten = /run/\u00e9\U0001f600#1\r\n";
-    assert_int_equal(apply((const char *)utf16, sizeof utf16 - 2, &options, &error), RECURD_OK);
+    static const char utf8[] = "\ufefflisten = /run/\u00e9\U0001f600#1 # \u201cmine\u201d\r\n";
+    assert_int_equal(apply((const char *)utf16, sizeof utf16 - 2, &options, &error),
+                     RECURD_INVALID);
+    assert_contains(error.message, "not UTF-8");
+    options_destroy(&options);
+    assert_int_equal(apply(utf8, strlen(utf8), &options, &error), RECURD_OK);
     assert_string_equal(options.listen, "/run/\u00e9\U0001f600#1");
     options_destroy(&options);
 }
@@ -161,11 +181,14 @@ static void test_a_wrong_line_is_named(void **state)
 {
     (void)state;
     static const char *const cases[][2] = {
-        {"\r\ndevise = cpu", "r.conf, line 2: there is no option \"devise\"; did you mean device?"},
+        {"\r\ndevise = cpu", "r.conf: line 2: there is no option \"devise\"; did you mean device?"},
         {"device cpu\n\ndevice auto", "line 3: device is already set on line 1"},
         {"device", "line 1: device needs a value"},
         {"device = \"cpu", "closing quote is missing"},
         {"device = 'cpu' 0", "follows the closing quote"},
+        {"state-dir = /caf\xe9", "not UTF-8"},
+        {"state-dir = \u201c/var/recurd\u201d", "line 1: it has a curly quote"},
+        {"\nstate-dir = /var/recurd\u00a0", "line 2: it has a no-break space"},
         {"= cpu", "does not start with a name"},
         {"config = other.conf", "cannot be set in a file"},
         {"max-in-flight = 0", "line 1: max-in-flight: 0 is not between 1 and 4096"},
@@ -187,7 +210,7 @@ static void test_flags_override_variables_which_override_the_file(void **state)
     const int file = mkstemp(path);
     assert_true(dprintf(file, "max-sequences 1\nmax-connections 1\nmax-in-flight 1\n") > 0);
     close(file);
-    const char *const arguments[] = {"--max-sequences=3"};
+    const char *const arguments[] = {"--max-sequences=3", NULL};
     const char *const environment[] = {"RECURD_MAX_SEQUENCES=2",
                                        "RECURD_MAX_CONNECTIONS=2",
                                        "RECURD_MAX_IN_FLIGHT=",
@@ -197,7 +220,7 @@ static void test_flags_override_variables_which_override_the_file(void **state)
                                        NULL};
     struct options options;
     struct error error;
-    const recurd_status status = options_parse(1, arguments, environment, &options, &error);
+    const recurd_status status = parse(arguments, environment, &options, &error);
     unlink(path);
     assert_int_equal(status, RECURD_OK);
     assert_int_equal(options.max_sequences, 3);
@@ -207,7 +230,7 @@ static void test_flags_override_variables_which_override_the_file(void **state)
     options_destroy(&options);
 
     const char *const wrong[] = {"RECURD_DEVICE_MEMORY=lots", NULL};
-    assert_int_equal(options_parse(0, NULL, wrong, &options, &error), RECURD_INVALID);
+    assert_int_equal(parse(nothing, wrong, &options, &error), RECURD_INVALID);
     assert_contains(error.message, "RECURD_DEVICE_MEMORY: \"lots\" is not a size");
     options_destroy(&options);
 }
@@ -215,12 +238,13 @@ static void test_flags_override_variables_which_override_the_file(void **state)
 static void test_the_printed_config_reads_back(void **state)
 {
     (void)state;
-    const char *const arguments[] = {"--listen", "/run/a #\"b\".sock", "--reply-timeout", "2 m"};
+    const char *const arguments[] = {"--listen", "/run/a #\"b\".sock", "--reply-timeout", "2 m",
+                                     NULL};
     struct options options;
     struct error error;
     char *text = NULL;
     size_t size = 0;
-    assert_int_equal(options_parse(COUNT(arguments), arguments, NULL, &options, &error), RECURD_OK);
+    assert_int_equal(parse(arguments, nothing, &options, &error), RECURD_OK);
     FILE *out = open_memstream(&text, &size);
     options_print_config(&options, out);
     fclose(out);

@@ -1,4 +1,4 @@
-#include "protocol/base/spelling.h"
+#include "settings/spelling.h"
 
 #include "protocol/base/size.h"
 

@@ -1,6 +1,6 @@
 /* Names as people type them: in either case, with "-" or "_", and sometimes wrongly. */
-#ifndef PROTOCOL_BASE_SPELLING_H
-#define PROTOCOL_BASE_SPELLING_H
+#ifndef SETTINGS_SPELLING_H
+#define SETTINGS_SPELLING_H
 
 #include <stdbool.h>
 #include <stddef.h>
