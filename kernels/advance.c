@@ -37,8 +37,8 @@ void advance_point_at_block(struct advance_states *states, const struct op_shape
     const struct op_layout layout = op_layout(shape);
     char *base = block;
     states->initial = states->final = base;
-    states->initial_window = states->final_window =
-        layout.window.bytes ? (float *)(base + layout.window.offset) : NULL;
+    void *window = layout.window.bytes ? base + layout.window.offset : NULL;
+    states->windows = (struct advance_windows){window, window, RECURD_F32, shape->conv_channels, 1};
     states->spare = layout.spare.bytes ? base + layout.spare.offset : NULL;
     states->arrivals = layout.arrivals.bytes ? (int32_t *)(base + layout.arrivals.offset) : NULL;
 }
@@ -46,7 +46,7 @@ void advance_point_at_block(struct advance_states *states, const struct op_shape
 void advance_make_draft(struct advance_states *states)
 {
     states->final = NULL;
-    states->final_window = NULL;
+    states->windows.final = NULL;
     states->spare = NULL;
     states->progress = NULL;
 }
@@ -139,6 +139,8 @@ static recurd_status check_launch(const struct advance *advance, const struct ad
         return error_set(error, RECURD_INVALID, "the output is missing");
     if (advance->chunk_states && !advance->first_chunks)
         return error_set(error, RECURD_INVALID, "chunk states need each sequence's first chunk");
+    if (advance->checkpoint_tokens && (!advance->checkpoint_slots || !advance->states.final))
+        return error_set(error, RECURD_INVALID, "checkpoints need their slots, and a final pool");
     if (!workspace && plan->workspace_bytes > 0)
         return error_set(error, RECURD_INVALID, "the plan needs a workspace of %zu bytes",
                          plan->workspace_bytes);
@@ -151,10 +153,39 @@ static recurd_status check_ring(const struct device *device, const struct advanc
     const struct advance_states *states = &advance->states;
     if (!states->ring)
         return RECURD_OK;
-    if (advance_ring_bytes(device, &advance->shape) == 0)
+    if (advance_caller_ring_bytes(device, &advance->shape) == 0)
         return error_set(error, RECURD_INVALID, "such a layer has no ring on this device");
     if (!states->initial || (states->final && states->final != states->initial))
         return error_set(error, RECURD_INVALID, "an advance with rings must be in place");
+    return RECURD_OK;
+}
+
+static recurd_status check_speculation(const struct advance *advance, struct error *error)
+{
+    const struct advance_states *states = &advance->states;
+    if (advance->speculation == ADVANCE_CERTAIN)
+        return RECURD_OK;
+    if (!states->final || states->final != states->initial || advance->kept ||
+        advance->chunk_states || advance->checkpoint_tokens)
+        return error_set(error, RECURD_INVALID,
+                         "a speculative advance must be in place, and leave no checkpoint");
+    if (advance->longest > ADVANCE_MAX_DRAFT)
+        return error_set(error, RECURD_INVALID, "a draft has at most %d tokens, not %d",
+                         ADVANCE_MAX_DRAFT, advance->longest);
+    if (advance->speculation == ADVANCE_SLOT_PER_TOKEN) {
+        if (states->ring)
+            return error_set(error, RECURD_INVALID, "a draft with a slot a token takes no rings");
+        if (!states->slots || states->slots_stride < advance->longest)
+            return error_set(error, RECURD_INVALID, "a draft of %d tokens needs that many slots",
+                             advance->longest);
+        return RECURD_OK;
+    }
+    if (!states->ring)
+        return error_set(error, RECURD_INVALID, "a draft needs rings, or a slot for each token");
+    if (advance->longest * advance->options.householders > ADVANCE_MAX_PENDING_ROWS)
+        return error_set(error, RECURD_INVALID, "a ring holds a draft of at most %d tokens, not %d",
+                         ADVANCE_MAX_PENDING_ROWS / advance->options.householders,
+                         advance->longest);
     return RECURD_OK;
 }
 
@@ -170,7 +201,8 @@ recurd_status advance_plan(const struct device *device, const struct advance *ad
     if (choice.deterministic && choice.split == ADVANCE_SPLIT_ON)
         return error_set(error, RECURD_INVALID,
                          "a deterministic advance cannot be context parallel");
-    if (check_description(advance, error) || check_ring(device, advance, error))
+    if (check_description(advance, error) || check_ring(device, advance, error) ||
+        check_speculation(advance, error))
         return error->status;
     BACKEND_ENTER(device);
     return backend->plan(device, advance, choice, plan, error);
@@ -198,9 +230,15 @@ recurd_status advance_profile(struct device_stream *stream, const struct advance
     return backend->profile(stream, advance, plan, workspace, timeout_ms, profile, error);
 }
 
-size_t advance_ring_bytes(const struct device *device, const struct op_shape *shape)
+size_t advance_caller_ring_bytes(const struct device *device, const struct op_shape *shape)
 {
     return device->backend->ring_bytes ? device->backend->ring_bytes(shape) : 0;
+}
+
+size_t advance_ring_bytes(const struct device *device, const struct op_shape *shape)
+{
+    const bool suits = device->info.kind == DEVICE_CUDA && shape->state_type == RECURD_F32;
+    return suits ? advance_caller_ring_bytes(device, shape) : 0;
 }
 
 recurd_status advance_fold(struct device_stream *stream, const struct op_shape *shape,

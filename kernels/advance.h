@@ -29,17 +29,45 @@ struct advance_progress {
 };
 
 /*
- * Where the parts of `struct op_layout` are. States are aligned to 16 bytes if their rows are; a
- * bf16 one is widened when it is loaded and rounded to nearest even when it is stored, once per
- * advance. Sequence i has slot `slots[i]`, and its data lies that slot's offset in bytes past each
- * of the bases. A slot outside [0, slot_count) marks padding, as does a negative offset: no state
- * changes and the outputs are zero. No slot may appear twice in one advance.
+ * The convolution's last raw inputs: conv_width - 1 rows of conv_channels, oldest first. Element
+ * (row, channel) of slot 0 lies row * row_stride + channel * channel_stride elements past a base.
+ */
+struct advance_windows {
+    const void *initial; /* NULL starts from zero */
+    void *final;         /* NULL discards; may equal `initial` */
+    recurd_dtype dtype;
+    int32_t row_stride;
+    int32_t channel_stride;
+    int64_t slot_bytes; /* from one slot to the next; 0 if they lie at the states' offsets */
+};
+
+/*
+ * A pool of slots. Sequence i has slot `slots[i]`, and its data lies that slot's offset in bytes
+ * past each of the bases. A slot outside [0, slot_count) marks padding, as do the null slot and a
+ * negative offset: no state changes and the outputs are zero. No slot may appear twice in one
+ * advance.
+ *
+ * A state is dense, of the shape's state_type, and aligned to 16 bytes if its rows are multiples of
+ * 4 elements. A 16-bit one is widened when it is loaded, and rounded to nearest even when it is
+ * stored, which is at most once per advance.
  */
 struct advance_states {
-    const void *initial;               /* NULL starts from zero */
-    void *final;                       /* NULL discards; may equal `initial` */
+    const void *initial; /* NULL starts from zero */
+    void *final;         /* NULL discards; may equal `initial` */
+    bool v_first;        /* a state is [value_heads, V, K], and not [value_heads, K, V] */
+    struct advance_windows windows;
     struct advance_progress *progress; /* may be NULL */
-    const int32_t *slots;              /* NULL gives sequence i slot i */
+
+    const int32_t *slots; /* NULL gives sequence i slot i */
+    int32_t slots_stride; /* from one sequence's entry to the next; 0 counts as 1 */
+    bool has_null_slot;
+    int32_t null_slot;
+
+    /*
+     * [sequences] or NULL. A sequence whose entry is 0 starts from a zero state and window and an
+     * empty ring, whatever its slot holds.
+     */
+    const uint8_t *has_initial;
 
     /*
      * The slot table; NULL places slots `slot_bytes` apart. Only copies may write it, since kernels
@@ -49,18 +77,49 @@ struct advance_states {
     int64_t slot_bytes;
     int32_t slot_count;
 
-    const float *initial_window; /* the convolution's raw inputs; NULL as for the state */
-    float *final_window;
     void *spare;       /* NULL, or written if OP_SPARE is given and the sequence takes a token */
-    int32_t *arrivals; /* may be NULL; lets a GPU fuse the convolution with a step */
+    int32_t *arrivals; /* may be NULL; lets a GPU fuse the convolution with any step */
 
     /*
-     * NULL, or advance_ring_bytes() of room, aligned to 16 and at first zero, in which a step may
-     * leave its write to the state for later. The advance must then be in place, or a draft. From
-     * then on the state is whole only to advances that have the ring, until advance_fold(). Whoever
-     * replaces the state must zero the ring.
+     * NULL, or advance_caller_ring_bytes() of room, aligned to 16 and at first zero, in which a
+     * step may leave its write to the state for later. The advance must then be in place, or a
+     * draft. From then on the state is whole only to advances that have the ring, until
+     * advance_fold(). Whoever replaces the state must zero the ring.
      */
     void *ring;
+    int64_t ring_slot_bytes; /* from one slot's ring to the next; 0 if at the states' offsets */
+
+    /*
+     * [sequences] or NULL: how many tokens count, from 1, of each sequence's last advance, if that
+     * was speculative (see enum advance_speculation). After any other advance it must be 1.
+     */
+    const int32_t *accepted;
+};
+
+/*
+ * How an engine speculates without a commit: an advance leaves the means to go on from any of its
+ * tokens, and `accepted` in the next one picks the token. Such an advance is in place, and has at
+ * most ADVANCE_MAX_DRAFT tokens a sequence.
+ *
+ * Its window needs conv_width - 2 + longest rows. It leaves the old window without its oldest row,
+ * and then all of its tokens; so the next advance reads its window from row accepted - 1. A
+ * sequence without tokens is padding.
+ */
+enum advance_speculation {
+    ADVANCE_CERTAIN,
+
+    /*
+     * Sequence i has the slots `slots[i * slots_stride + t]`. It starts from the one at t =
+     * accepted - 1, and leaves the state after token t in the one at t, unless that is padding. The
+     * one at t = 0 has its window, and says whether it is padding. There are no rings.
+     */
+    ADVANCE_SLOT_PER_TOKEN,
+
+    /*
+     * The tokens stay in the ring, pending. The next advance or fold takes in the first `accepted`
+     * of them, or none without that array. A sequence has at most ADVANCE_MAX_PENDING_ROWS rows.
+     */
+    ADVANCE_PENDING_IN_RING
 };
 
 /* Points every base but `progress` and `ring` into slot 0's block, for an advance in place. */
@@ -73,7 +132,8 @@ void advance_make_draft(struct advance_states *states);
 enum {
     ADVANCE_CHUNK_TOKENS = 64,
     ADVANCE_CARRIED_ROWS = 16,
-    ADVANCE_MAX_DRAFT = 16
+    ADVANCE_MAX_DRAFT = 16,
+    ADVANCE_MAX_PENDING_ROWS = 8
 };
 
 struct advance {
@@ -111,6 +171,17 @@ struct advance {
      */
     float *chunk_states;
     const int32_t *first_chunks;
+
+    /*
+     * Both [sequences], or NULL. If checkpoint_tokens[i] is a multiple of ADVANCE_CHUNK_TOKENS,
+     * above 0 and below its length, sequence i also leaves its state and window after that many
+     * tokens in slot checkpoint_slots[i] of the final pool, with an empty ring; unless either slot
+     * is padding.
+     */
+    const int32_t *checkpoint_tokens;
+    const int32_t *checkpoint_slots;
+
+    enum advance_speculation speculation;
 };
 
 /* Replaces OP_PACKED, if it is among the inputs, by strided views of q, k and v. */
@@ -186,10 +257,19 @@ recurd_status advance_profile(struct device_stream *stream, const struct advance
                               const struct advance_plan *plan, void *workspace, int timeout_ms,
                               struct advance_profile *profile, struct error *error);
 
-/* 0 if the device never defers the writes of such a layer. */
+/* The size of one slot's ring; 0 if the device cannot defer the writes of such a layer. */
+size_t advance_caller_ring_bytes(const struct device *device, const struct op_shape *shape);
+
+/*
+ * The same for the daemon's pool, which has rings only where they save time and a fold rounds
+ * nothing: on a GPU, for fp32 states.
+ */
 size_t advance_ring_bytes(const struct device *device, const struct op_shape *shape);
 
-/* Queues the folding of these sequences' rings, if they have any, into their states. */
+/*
+ * Queues the folding of these sequences' rings, if they have any, into their states. With
+ * `accepted`, each window also moves to row 0, so that the slot is as a plain advance leaves it.
+ */
 recurd_status advance_fold(struct device_stream *stream, const struct op_shape *shape,
                            const struct advance_states *states, int32_t sequences,
                            struct error *error);

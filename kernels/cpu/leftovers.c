@@ -22,11 +22,11 @@ static void slide_window(const struct advance *advance, int64_t offset, int32_t 
 {
     const struct op_shape *shape = &advance->shape;
     const int32_t past = shape->conv_width - 1;
-    const float *initial = advance->states.initial_window;
+    const float *initial = advance->states.windows.initial;
     const int64_t start = offset / (int64_t)sizeof *initial;
     const struct advance_tensor old = {initial ? initial + start : NULL, RECURD_F32,
                                        shape->conv_channels};
-    float *to = advance->states.final_window + start;
+    float *to = (float *)advance->states.windows.final + start;
     for (int32_t row = end - past; row < end; row++, to += shape->conv_channels) {
         if (row < first) {
             reader_load(&old, past - (first - row), 0, to, shape->conv_channels);
@@ -43,7 +43,7 @@ static void slide_window(const struct advance *advance, int64_t offset, int32_t 
 
 static bool slides(const struct advance *advance)
 {
-    return advance->shape.conv_width > 0 && advance->states.final_window;
+    return advance->shape.conv_width > 0 && advance->states.windows.final;
 }
 
 static bool keeps_spare(const struct advance *advance)

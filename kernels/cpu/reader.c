@@ -90,7 +90,7 @@ void reader_open(struct reader *reader, const struct advance *advance, const str
 {
     const struct op_shape *shape = &advance->shape;
     const int64_t offset = reader_slot_offset(advance, strip->sequence);
-    const float *windows = advance->states.initial_window;
+    const float *windows = advance->states.windows.initial;
     reader->advance = advance;
     reader->math = math;
     reader->strip = *strip;

@@ -106,7 +106,7 @@ static void place_states(struct trial *trial)
             advance_point_at_block(&from, &problem->advance.shape,
                                    place(trial, BUFFER_INITIAL, 0, problem->pool_bytes, NULL));
         states->initial = from.initial;
-        states->initial_window = from.initial_window;
+        states->windows.initial = from.windows.initial;
     }
     if (problem_has(problem, NO_ARRIVALS))
         states->arrivals = NULL;

@@ -57,7 +57,7 @@ static struct advance_states place_states(const struct op_shape *shape, const re
     if (args->final_states)
         advance_point_at_block(&states, shape, args->final_states);
     states.initial = from.initial;
-    states.initial_window = from.initial_window;
+    states.windows.initial = from.windows.initial;
     states.arrivals = NULL;
     return states;
 }

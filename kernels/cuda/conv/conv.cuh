@@ -84,7 +84,7 @@ class Conv
 
     DEVICE Window window(int channel, bool present = true) const
     {
-        const float *stored = call.states.initial_window;
+        auto *stored = static_cast<const float *>(call.states.windows.initial);
         Window window{};
         if (stored && present)
             for_each_input(in_global(in_slot(stored, slot)), channel,
@@ -95,7 +95,7 @@ class Conv
     // Once nothing reads this channel of the old window any more.
     DEVICE void keep(int channel, const Window &window) const
     {
-        if (float *stored = call.states.final_window)
+        if (auto *stored = static_cast<float *>(call.states.windows.final))
             for_each_input(in_global(in_slot(stored, slot)), channel,
                            [&](int back, float &x) { x = window.inputs[back]; });
     }

@@ -100,7 +100,7 @@ bool may_gain_from_cuts(const gpu_device &gpu, const advance &call, struct advan
 // deferred commit has few blocks.
 bool fuses_conv(const advance &call, const struct advance_plan &plan)
 {
-    const bool shares_window = call.shape.conv_width > 0 && call.states.final_window;
+    const bool shares_window = call.shape.conv_width > 0 && call.states.windows.final;
     return plan.kernel == ADVANCE_KERNEL_RECURRENT && !plan.context_parallel &&
            !(plan.defers && call.kept) && most_rows(call) <= most_staged_rows(call.shape.key_dim) &&
            (call.states.arrivals || !shares_window);

@@ -148,7 +148,8 @@ struct Room {
 
 HOST_DEVICE bool moves_window(const Launch &launch)
 {
-    return launch.fuses_conv && launch.call.shape.conv_width > 0 && launch.call.states.final_window;
+    return launch.fuses_conv && launch.call.shape.conv_width > 0 &&
+           launch.call.states.windows.final;
 }
 
 // With what sizes its Room.
