@@ -137,7 +137,7 @@ static void delta_rule(const struct reader *reader, struct chunk *chunk)
 }
 
 /* S = e^(d A) S + B (d x)' */
-static void mamba2(const struct reader *reader, struct chunk *chunk)
+static void step_sum(const struct reader *reader, struct chunk *chunk)
 {
     const struct op_options *options = &reader->advance->options;
     double d = reader_scalar(reader, OP_G, 0) + reader_scalar(reader, OP_DT_BIAS, 0);
@@ -148,7 +148,7 @@ static void mamba2(const struct reader *reader, struct chunk *chunk)
 }
 
 /* o = scale (S + diag(u) k v')' r; then S = decay S + k v' */
-static void rwkv6(const struct reader *reader, struct chunk *chunk)
+static void read_then_write(const struct reader *reader, struct chunk *chunk)
 {
     double norm;
     struct sweep_step *step = load_step(reader, chunk, 0, &norm);
@@ -168,7 +168,7 @@ static void rwkv6(const struct reader *reader, struct chunk *chunk)
 }
 
 /* S = decay S + b (a'S) + k v', in two steps. */
-static void rwkv7(const struct reader *reader, struct chunk *chunk)
+static void rank_two(const struct reader *reader, struct chunk *chunk)
 {
     const bool from_rate = reader_has(reader, OP_KK);
     struct sweep_vector *a = chunk_probe(chunk);
@@ -197,20 +197,25 @@ static void rwkv7(const struct reader *reader, struct chunk *chunk)
     answer(reader, chunk, step);
 }
 
-static void (*const rules[OP_KIND_COUNT])(const struct reader *, struct chunk *) = {
-    [OP_GATED_DELTA_RULE] = delta_rule,
-    [OP_GATED_DELTA_PRODUCT] = delta_rule,
-    [OP_KDA] = delta_rule,
-    [OP_SIMPLE_GLA] = gated_sum,
-    [OP_MAMBA2] = mamba2,
-    [OP_GLA] = gated_sum,
-    [OP_RWKV6] = rwkv6,
-    [OP_RWKV7] = rwkv7,
-};
+/* Records the reader's next token in the chunk, by the form that the descriptor gives. */
+static void take_token(const struct op_descriptor *op, const struct reader *reader,
+                       struct chunk *chunk)
+{
+    if (op->rank_two)
+        rank_two(reader, chunk);
+    else if (op->delta)
+        delta_rule(reader, chunk);
+    else if (op->reads_first)
+        read_then_write(reader, chunk);
+    else if (op->step_gate)
+        step_sum(reader, chunk);
+    else
+        gated_sum(reader, chunk);
+}
 
 int32_t rules_steps(const struct advance *advance)
 {
-    return advance->shape.kind == OP_RWKV7 ? 2 : advance->options.householders;
+    return op_describe(advance->shape.kind)->rank_two ? 2 : advance->options.householders;
 }
 
 void rules_prepare(struct reader *reader, struct chunk *chunk)
@@ -218,7 +223,7 @@ void rules_prepare(struct reader *reader, struct chunk *chunk)
     const int32_t last_start = SWEEP_STEPS - rules_steps(reader->advance);
     chunk_begin(chunk, reader);
     for (; reader->next < reader->end && chunk->sweep.count <= last_start; reader->next++)
-        rules[reader->advance->shape.kind](reader, chunk);
+        take_token(op_describe(reader->advance->shape.kind), reader, chunk);
     chunk_end(chunk);
 }
 
@@ -239,8 +244,8 @@ static char *output_row(const struct reader *reader, int64_t row)
     return (char *)reader->advance->output + element * (int64_t)dtype_bytes(output_type(reader));
 }
 
-/* o = (o + D x) silu(z) */
-static void finish_mamba2(const struct reader *reader, int32_t row, struct sweep_step *step)
+/* o = (o + D x) silu(z), where the operator has Mamba2's D or z. */
+static void finish_output(const struct reader *reader, int32_t row, struct sweep_step *step)
 {
     const struct advance_tensor *inputs = reader->advance->inputs;
     const int32_t columns = reader->strip.columns;
@@ -271,8 +276,7 @@ void rules_store_outputs(const struct reader *reader, struct chunk *chunk)
         if (t < reader->end - reader->next)
             reader_prefetch(output_row(reader, reader->next + t),
                             columns * dtype_bytes(output_type(reader)));
-        if (reader->advance->shape.kind == OP_MAMBA2)
-            finish_mamba2(reader, row, step);
+        finish_output(reader, row, step);
         dtype_from_f32(output_type(reader), step->outputs.at, output_row(reader, row), columns);
     }
 }

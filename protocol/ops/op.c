@@ -78,9 +78,19 @@ unsigned op_parameter_inputs(enum op_kind kind)
     return inputs;
 }
 
+static bool has_option(enum op_kind kind, size_t offset)
+{
+    const struct op_descriptor *op = op_describe(kind);
+    for (size_t i = 0; i < op->option_count; i++)
+        if (op->options[i].offset == offset)
+            return true;
+    return false;
+}
+
 struct op_options op_default_options(const struct op_shape *shape)
 {
-    const bool scaled = shape->kind != OP_MAMBA2 && shape->key_dim > 0;
+    const bool scaled =
+        has_option(shape->kind, offsetof(struct op_options, scale)) && shape->key_dim > 0;
     return (struct op_options){.scale = scaled ? (float)(1 / sqrt(shape->key_dim)) : 1,
                                .householders = shape->householders ? shape->householders : 1,
                                .dt_max = FLT_MAX};

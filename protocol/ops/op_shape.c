@@ -14,7 +14,7 @@ static int32_t steps_of(const struct op_shape *shape)
 
 static recurd_status check_extras(const struct op_shape *shape, struct error *error)
 {
-    if (shape->householders > 1 && shape->kind != OP_GATED_DELTA_PRODUCT)
+    if (shape->householders > 1 && op_tensor(shape->kind, OP_K)->axes[1] != OP_AXIS_STEPS)
         return error_set(error, RECURD_INVALID, "%s has no num_householder",
                          op_describe(shape->kind)->name);
     if (shape->conv_width < 0 || shape->conv_width == 1 || shape->conv_width > OP_MAX_CONV_WIDTH)
@@ -77,7 +77,7 @@ int32_t op_conv_offset(const struct op_shape *shape, const struct op_options *op
 {
     const int32_t keys = shape->key_heads * shape->key_dim;
     const int32_t values = shape->value_heads * shape->value_dim;
-    if (shape->kind == OP_MAMBA2)
+    if (op_describe(shape->kind)->tensors[0].input == OP_V) /* packed as v, k, q */
         return input == OP_V ? 0 : input == OP_K ? values : values + keys;
     return input == OP_Q ? 0 : input == OP_K ? keys : keys + options->householders * keys;
 }

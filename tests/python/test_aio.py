@@ -72,7 +72,7 @@ def test_the_loop_goes_on_and_a_cancelled_advance_still_counts(own_client: recur
         with frozen(own_client):
             task = asyncio.create_task(sequence.advance(0, **rows(inputs, 0, 3)))
             await asyncio.sleep(0)
-            await aio._worker.run(int)  # it has been sent once a later errand is done
+            await aio._worker.run(int)  # it has been sent once a later task is done
             assert not task.done()
             task.cancel()
         o = await sequence.advance(0, **rows(inputs, 3, 5))

@@ -1,59 +1,64 @@
-"""The ctypes declarations against the headers."""
+"""The binding that Python derives from the headers, against what a C compiler makes of them."""
 
 import ctypes
-import re
 import shutil
 import subprocess
 from pathlib import Path
 
 import pytest
-from support import ROOT
 
-from recurd import _library, _structs
-
-INCLUDES = [ROOT / "clients/c/include", ROOT / "protocol/include"]
+from _recurd_programs import prefix
+from recurd._descriptors import OPERANDS, PARAMETERS
+from recurd._headers import Declarations
+from recurd._library import c
 
 
 def test_the_structs_are_laid_out_as_in_c(tmp_path: Path) -> None:
     if not shutil.which("cc"):
         pytest.skip("needs a C compiler")
-    lines = ["#include <recurd/recurd.h>", "#include <recurd/ops.h>"]
-    for name, struct in vars(_structs).items():
-        if not hasattr(struct, "_fields_"):
-            continue
-        c_name = "recurd" + re.sub("[A-Z]", lambda capital: f"_{capital[0].lower()}", name)
-        facts = {f"sizeof({c_name})": ctypes.sizeof(struct)}
-        for field, *_ in struct._fields_:
-            facts[f"offsetof({c_name}, {field})"] = getattr(struct, field).offset
-            facts[f"sizeof((({c_name} *)0)->{field})"] = getattr(struct, field).size
-        lines += [f'_Static_assert({what} == {value}, "{what}");' for what, value in facts.items()]
-    assert len(lines) > 100
+    facts = {name: value for name, value in vars(c).items() if isinstance(value, int)}
+    for name, struct in vars(c).items():
+        for field, _ in getattr(struct, "_fields_", ()):
+            facts[f"sizeof({name})"] = ctypes.sizeof(struct)
+            facts[f"offsetof({name}, {field})"] = getattr(struct, field).offset
+            facts[f"sizeof((({name} *)0)->{field})"] = getattr(struct, field).size
+    assert len(facts) > 300
+    lines = [f'#include "{header}"' for header in (prefix() / "include/recurd").iterdir()]
+    lines += [f'_Static_assert({what} == {value}, "{what}");' for what, value in facts.items()]
     source = tmp_path / "layout.c"
     source.write_text("\n".join(lines))
-    includes = [f"-I{folder}" for folder in INCLUDES]
-    subprocess.run(["cc", "-fsyntax-only", *includes, source], check=True)
+    subprocess.run(["cc", "-fsyntax-only", f"-I{prefix()}/include", source], check=True)
 
 
-def test_the_functions_take_what_the_headers_say() -> None:
-    headers = "".join(path.read_text() for path in INCLUDES[0].glob("recurd/*.h"))
-    declared = re.findall(r"RECURD_API ([\w *]+?)(recurd_\w+)\(([^)]*)\);", headers)
-    plain = {
-        "void": None,
-        "bool": ctypes.c_bool,
-        "size_t": ctypes.c_size_t,
-        "int64_t": ctypes.c_int64,
-        "uint32_t": ctypes.c_uint32,
-    }
+def test_every_exported_function_is_bound() -> None:
+    headers = "".join(path.read_text() for path in (prefix() / "include/recurd").iterdir())
+    bound = [each for each in vars(c).values() if isinstance(each, ctypes._CFuncPtr)]
+    assert len(bound) == headers.count("\nRECURD_API ")
 
-    def ctype(declaration: str) -> object:
-        if "*" not in declaration:
-            return plain.get(declaration.split()[0], ctypes.c_int)
-        is_text = "char" in declaration.split() and declaration.count("*") == 1
-        return ctypes.c_char_p if is_text else ctypes.c_void_p
 
-    want = {
-        name: (ctype(result), *(ctype(each) for each in arguments.split(",") if each != "void"))
-        for result, name, arguments in declared
-        if name in _library._PROTOTYPES
-    }
-    assert want == _library._PROTOTYPES
+def test_parameters_get_their_c_types() -> None:
+    declared = Declarations("""
+typedef struct recurd_a {\n size_t size; /* not; a field */\n} recurd_a;
+RECURD_API const char *recurd_f(const recurd_a *a, const char *const *ids,
+                                int64_t at, recurd_opaque *handle, bool wait);
+""")
+    a, pointer = ctypes.POINTER(declared.types["recurd_a"]), ctypes.c_void_p
+    want = [ctypes.c_char_p, a, pointer, ctypes.c_int64, pointer, ctypes.c_bool]
+    assert declared.functions == {"recurd_f": want}
+
+
+def test_a_declaration_that_cannot_be_read_is_not_skipped() -> None:
+    with pytest.raises(ValueError, match="int32_t x, y"):
+        Declarations("typedef struct recurd_a { int32_t x, y; } recurd_a;")
+
+
+def test_a_misspelt_field_is_refused() -> None:
+    with pytest.raises(AttributeError):
+        c.recurd_prefix(token=0)
+
+
+def test_a_name_is_a_parameter_in_every_operator_or_in_none() -> None:
+    assert {"A_log", "u", "conv_weight"} < PARAMETERS
+    for operands in OPERANDS.values():
+        for name, operand in operands.items():
+            assert (operand.role == "parameter") == (name in PARAMETERS)

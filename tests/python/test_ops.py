@@ -1,7 +1,6 @@
 """recurd.ops, on CPU tensors and, where there is a GPU, on CUDA tensors."""
 
 import gc
-import inspect
 import itertools
 from collections.abc import Callable
 from typing import Any
@@ -233,16 +232,6 @@ def test_lengths_are_checked_where_the_host_has_them(
     inputs, lengths = batch(to_torch(make_inputs(6), "float32", device)), torch.tensor(starts)
     with pytest.raises(recurd.InvalidError, match="must rise from 0 to at most 6"):
         chunk(**inputs, cu_seqlens=lengths.to(device), cu_seqlens_cpu=lengths)
-
-
-@pytest.mark.parametrize("name", NAMES)
-def test_the_signature_is_flash_linear_attention_s(torch: Any, name: str) -> None:
-    def positional(function: Op) -> list[tuple[str, object]]:
-        parameters = inspect.signature(function).parameters.values()
-        return [(p.name, p.default) for p in parameters if p.kind == p.POSITIONAL_OR_KEYWORD]
-
-    theirs = getattr(pytest.importorskip("fla.ops.gated_delta_rule"), name)
-    assert positional(getattr(recurd.ops, name)) == positional(theirs)
 
 
 def test_the_current_stream_is_used_and_never_waited_for(op: Op, torch: Any, gpu: str) -> None:

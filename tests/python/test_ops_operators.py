@@ -160,6 +160,21 @@ def test_kda_makes_its_gate_from_raw_input(bound, device):
     assert_close(states[0, 1], reference("kda", rows("kda", inputs | {"g": gate}, 0, 64))[1])
 
 
+@pytest.mark.parametrize("op", ["gated_delta_rule", "gla"])
+def test_intermediate_states_have_the_type_of_k(op, device):
+    given = tensors(make_inputs(op, 70), device, "bfloat16")
+    _, _, h = call(op, "chunk", given, return_intermediate_states=True)
+    assert h.dtype == torch.bfloat16
+    assert_close(h[0, 1], reference(op, rows(op, unbatched(given), 0, 64))[1], "bfloat16")
+
+
+@pytest.mark.parametrize("op", ["simple_gla", "gla"])
+def test_the_recurrent_form_fills_out(op, device):
+    inputs, out = make_inputs(op, 5), torch.empty(1, 5, 4, 24, device=device)
+    assert call(op, "fused_recurrent", tensors(inputs, device), out=out)[0] is out
+    assert_close(out[0], reference(op, inputs)[0])
+
+
 def test_mamba_ssm_s_signature_has_the_state_transposed(device):
     inputs = make_inputs("mamba2", 70)
     initial = torch.linspace(-1, 1, 4 * 24 * 16, device=device).view(1, 4, 24, 16)

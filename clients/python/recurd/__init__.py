@@ -40,11 +40,11 @@ from recurd._errors import (
     UnsupportedError,
 )
 from recurd._layer import Layer, preset, presets
-from recurd._library import librecurd as _librecurd
+from recurd._library import c as _c
 from recurd._model import Model
 from recurd._sequence import CheckpointInfo, Sequence
 
-__version__: str = _librecurd.recurd_version().decode()
+__version__: str = _c.recurd_version().decode()
 
 __all__ = [
     "Advance",

@@ -1,7 +1,12 @@
-"""Advances that the daemon runs, on the inline and shared paths, and the calls that carry them."""
+"""Advances that the daemon runs, on the inline and shared paths, and the calls that carry them.
+
+An `Advance` checks the arguments and holds the output. A `Call` submits one or several and polls
+for the reply. A call that nobody waits for goes to `Abandoned`, which reports its failure later.
+"""
 
 from __future__ import annotations
 
+import contextlib
 import ctypes
 import os
 import sys
@@ -12,10 +17,11 @@ from collections import deque
 from collections.abc import Callable, Iterable
 from typing import TYPE_CHECKING, Any, Generic, Literal, TypeVar
 
-from recurd import _arrays, _checks, _operands, _structs
+from recurd import _arrays, _checks, _operands
 from recurd._arrays import View
+from recurd._descriptors import PARAMETERS
 from recurd._errors import Error, InvalidError, OutcomeUnknownError
-from recurd._library import check, decode, last_error, librecurd, status_name
+from recurd._library import c, decode, status_name
 
 if TYPE_CHECKING:
     from recurd._model import Model
@@ -24,14 +30,14 @@ if TYPE_CHECKING:
 T = TypeVar("T")
 Path = Literal["inline", "shared"]
 
-_PATHS = {"inline": 0, "shared": 1}
+_PATHS = {"inline": c.RECURD_PATH_INLINE, "shared": c.RECURD_PATH_SHARED}
 _DEFAULT_STREAM = 1
 _SPIN_S = 0.0005
 _INTERRUPTED = OutcomeUnknownError("an interrupt came just as the reply was read")
 
 
 def _place_shared(name: str, array: Any, given: View) -> View:
-    if name in _operands.PARAMETERS:
+    if name in PARAMETERS:
         return _arrays.dense_on_host(name, array, given)
     if given.token_stride is None:
         raise InvalidError(f"{name} has gaps within a token, which the shared path cannot take")
@@ -66,16 +72,15 @@ class Advance:
             *(each._handle.pointer if each else ctypes.c_void_p() for each in self._sequences)
         )
         self._statuses = (ctypes.c_int * count)()
-        self._report = _structs.sized(_structs.AdvanceReport)
-        self._args = args = _structs.sized(
-            _structs.AdvanceArgs,
+        self._report = c.recurd_advance_report()
+        self._args = args = c.recurd_advance_args(
             layer=model._check_layer(layer),
             sequences=ctypes.addressof(self._handles),
             sequence_count=count,
             kernel=_checks.optional_text("kernel", kernel),
             context_parallel=_operands.context_parallel(context_parallel),
             statuses=ctypes.addressof(self._statuses),
-            report=ctypes.addressof(self._report),
+            report=ctypes.pointer(self._report),
             path=_checks.choice("path", path, _PATHS),
             draft=_checks.flag("draft", draft),
         )
@@ -122,7 +127,7 @@ def pause_s(waited_s: float) -> float:
     return 0 if waited_s < _SPIN_S else min(waited_s / 32, 0.005)
 
 
-class _Flight:
+class _Submission:
     """A recurd_call, and everything that librecurd may touch until that has been waited for."""
 
     def __init__(self, advances: list[Advance]) -> None:
@@ -134,11 +139,14 @@ class _Flight:
     def poll(self) -> bool:
         """Ends the call if that takes no waiting, and says whether it has ended."""
         with self._lock:
-            if self.pointer and librecurd.recurd_call_done(self.pointer):
+            if self.pointer and c.recurd_call_done(self.pointer):
                 self.error = _INTERRUPTED
                 pointer, self.pointer = self.pointer, ctypes.c_void_p()
-                status = librecurd.recurd_wait(pointer)
-                self.error = last_error(status) if status else None
+                try:
+                    c.recurd_wait(pointer)
+                    self.error = None
+                except Error as error:
+                    self.error = error.with_traceback(None)  # whose frames would hold `self`
             return not self.pointer
 
     def wait(self) -> None:
@@ -153,38 +161,39 @@ class _Flight:
 
     def answered(self) -> bool:
         with self._lock:
-            return not self.pointer or bool(librecurd.recurd_call_done(self.pointer))
+            return not self.pointer or bool(c.recurd_call_done(self.pointer))
 
     def __del__(self) -> None:
         pointer, self.pointer = self.pointer, ctypes.c_void_p()
         if pointer and not sys.is_finalizing():
-            librecurd.recurd_wait(pointer)
+            with contextlib.suppress(Error):
+                c.recurd_wait(pointer)
 
 
 class Abandoned:
     """The calls that nobody will wait for, after an interrupt or for want of a reference."""
 
     def __init__(self) -> None:
-        self._flights: deque[_Flight] = deque()
+        self._submissions: deque[_Submission] = deque()
 
-    def add(self, flight: _Flight) -> None:
-        self._flights.append(flight)
+    def add(self, submission: _Submission) -> None:
+        self._submissions.append(submission)
 
     def collect(self, *, wait: bool = False) -> None:
-        for _ in range(len(self._flights)):
+        for _ in range(len(self._submissions)):
             try:
-                flight = self._flights.popleft()
+                submission = self._submissions.popleft()
             except IndexError:  # another thread is collecting too
                 return
             try:
                 if wait:
-                    flight.wait()
-                flight.poll()
+                    submission.wait()
+                submission.poll()
             finally:
-                if flight.pointer:
-                    self.add(flight)
-            if flight.error:
-                message = f"an advance that nobody waited for failed: {flight.error}"
+                if submission.pointer:
+                    self.add(submission)
+            if submission.error:
+                message = f"an advance that nobody waited for failed: {submission.error}"
                 warnings.warn(message, RuntimeWarning, stacklevel=2)
 
 
@@ -193,7 +202,7 @@ class Call(Generic[T]):
     """Advances that have been sent. Those on one sequence and layer run in the order sent."""
 
     def __init__(self, advances: list[Advance], gather: Callable[[list[Any]], T]) -> None:
-        self._flight = _Flight(advances)
+        self._submission = _Submission(advances)
         self._abandoned = advances[0]._client._abandoned
         self._gather = gather
         self._outputs: list[Any] | None = None
@@ -201,12 +210,12 @@ class Call(Generic[T]):
 
     def _send(self) -> Call[T]:
         self._abandoned.collect()
-        advances, receiver = self._flight.advances, ctypes.byref(self._flight.pointer)
+        advances, receiver = self._submission.advances, ctypes.byref(self._submission.pointer)
         if len(advances) == 1:
-            check(librecurd.recurd_submit(ctypes.byref(advances[0]._args), receiver))
+            c.recurd_submit(advances[0]._args, receiver)
         else:
-            args = (_structs.AdvanceArgs * len(advances))(*(each._args for each in advances))
-            check(librecurd.recurd_submit_many(args, len(args), receiver))
+            args = (c.recurd_advance_args * len(advances))(*(each._args for each in advances))
+            c.recurd_submit_many(args, len(args), receiver)
         return self
 
     def _run(self) -> T:
@@ -217,17 +226,17 @@ class Call(Generic[T]):
 
     def done(self) -> bool:
         """Whether `result` would return at once."""
-        return self._flight.answered()
+        return self._submission.answered()
 
     def result(self) -> T:
         """Waits, and returns the output or raises the failure. It may be asked again."""
-        self._flight.wait()
+        self._submission.wait()
         self._wanted = False
-        advances = self._flight.advances
-        if self._flight.error is None:
+        advances = self._submission.advances
+        if self._submission.error is None:
             return self._gather_outputs()
-        error = type(self._flight.error)(*self._flight.error.args)
-        error.status = self._flight.error.status
+        error = type(self._submission.error)(*self._submission.error.args)
+        error.status = self._submission.error.status
         error.statuses = tuple(status_name(code) for each in advances for code in each._statuses)
         rows = [row for each in advances for row in each._sequences]
         if any(row and status == "ok" for row, status in zip(rows, error.statuses, strict=True)):
@@ -239,18 +248,18 @@ class Call(Generic[T]):
 
     def _gather_outputs(self) -> T:
         if self._outputs is None:
-            self._outputs = [each._output() for each in self._flight.advances]
+            self._outputs = [each._output() for each in self._submission.advances]
         return self._gather(self._outputs)
 
     @property
     def kernel(self) -> str:
         """What ran the first advance, such as "hopper+cp". Empty until `result` has returned."""
-        return decode(self._flight.advances[0]._report.kernel)
+        return decode(self._submission.advances[0]._report.kernel)
 
     def _abandon(self) -> None:
-        if self._wanted and (self._flight.pointer or self._flight.error):
+        if self._wanted and (self._submission.pointer or self._submission.error):
             self._wanted = False
-            self._abandoned.add(self._flight)
+            self._abandoned.add(self._submission)
 
     def __del__(self) -> None:
         self._abandon()

@@ -3,7 +3,6 @@
 PyTorch is never imported here: whoever passes a tensor has imported it already.
 """
 
-import ctypes
 import functools
 import math
 import sys
@@ -11,12 +10,12 @@ from typing import Any, Protocol, TypeVar
 
 import numpy as np
 
-from recurd import _checks, _dlpack, _structs
+from recurd import _checks, _dlpack
 from recurd._errors import InvalidError, UnsupportedError
+from recurd._library import c
 
-DTYPES = {"float32": 0, "float16": 1, "bfloat16": 2}
+DTYPES = {"float32": c.RECURD_F32, "float16": c.RECURD_F16, "bfloat16": c.RECURD_BF16}
 ITEM_BYTES = {"float32": 4, "float16": 2, "bfloat16": 2, "int32": 4, "int64": 8}
-_TENSOR_BYTES = ctypes.sizeof(_structs.Tensor)
 
 
 class Array(Protocol):
@@ -53,15 +52,15 @@ class View:
     def nbytes(self) -> int:
         return math.prod(self.shape) * ITEM_BYTES[self.dtype]
 
-    def tensor(self, name: str) -> _structs.Tensor:
+    def tensor(self, name: str) -> Any:
         dtype = DTYPES.get(self.dtype)
         if dtype is None:
             raise InvalidError(f"{name} is {self.dtype}, but must be float32, float16 or bfloat16")
         rank = len(self.shape)
-        if not 1 <= rank <= _structs.MAX_RANK:
-            raise InvalidError(f"{name} has {rank} axes, but a tensor has 1 to {_structs.MAX_RANK}")
-        return _structs.Tensor(
-            _TENSOR_BYTES, _name(name), dtype, rank, self.shape, self.address, self.token_stride
+        if not 1 <= rank <= c.RECURD_MAX_RANK:
+            raise InvalidError(f"{name} has {rank} axes, but a tensor has 1 to {c.RECURD_MAX_RANK}")
+        return c.recurd_tensor(
+            _name(name), dtype, rank, self.shape, self.address, self.token_stride
         )
 
 
@@ -88,6 +87,11 @@ def token_stride(shape: tuple[int, ...], strides: tuple[int, ...]) -> int | None
 @functools.cache
 def torch_name(dtype_or_device: object) -> str:
     return str(dtype_or_device).removeprefix("torch.")
+
+
+def type_name(dtype: object) -> str:
+    """The name of a NumPy or PyTorch type. A name stays as it is."""
+    return getattr(dtype, "__name__", str(dtype)).removeprefix("torch.")
 
 
 @functools.cache

@@ -13,10 +13,10 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from recurd import _arrays, _checks, _drafts, _operands, _structs
+from recurd import _arrays, _checks, _drafts, _operands
 from recurd._arrays import Array, View
 from recurd._errors import Error, InvalidError, NotWholeError
-from recurd._library import check, decode, librecurd, status_name
+from recurd._library import c, decode
 
 if TYPE_CHECKING:
     from recurd._model import Model
@@ -35,18 +35,18 @@ class Attachment:
     """From `Model.attach`. It lasts until `close`, or the end of the program."""
 
     def __init__(self, model: Model, workspace_bytes: int | None) -> None:
-        options = _structs.sized(_structs.AttachOptions)
+        options = c.recurd_attach_options()
         if workspace_bytes is not None:
-            size = _checks.integer("workspace_bytes", workspace_bytes, 0, _checks.INT64_MAX)
+            size = _checks.size("workspace_bytes", workspace_bytes)
             options.workspace_bytes = size or -1
         self.model = model
         self._pointer = ctypes.c_void_p()
         receiver = ctypes.byref(self._pointer)
-        check(librecurd.recurd_attach(model._handle, ctypes.byref(options), receiver))
-        self.device = decode(librecurd.recurd_attachment_device(self._pointer))
+        c.recurd_attach(model._handle, options, receiver)
+        self.device = decode(c.recurd_attachment_device(self._pointer))
         """Where its tensors must be: "cpu", or "cuda:N" as this process numbers its GPUs."""
 
-        # Both keep close() away. They are two so that launches never wait for the daemon.
+        # close() takes both locks. A launch has its own, so that it never waits for the daemon.
         self._launching = threading.Lock()
         self._leasing = threading.Lock()
         self._leases: dict[str, Lease] = {}
@@ -76,7 +76,7 @@ class Attachment:
             self._leases.clear()
             self._drafts.clear()
             self._captured.clear()
-            check(librecurd.recurd_detach(pointer, _arrays.current_stream(self.device)))
+            c.recurd_detach(pointer, _arrays.current_stream(self.device))
 
     def _open_pointer(self) -> ctypes.c_void_p:
         if not self._pointer:
@@ -90,7 +90,7 @@ class Attachment:
         slot = ctypes.c_int32()
         with self._leasing:
             pointer = self._open_pointer()
-            check(librecurd.recurd_lease(pointer, sequence._handle, ctypes.byref(slot)))
+            c.recurd_lease(pointer, sequence._handle, ctypes.byref(slot))
             sequence._leased_on = self.device
             return self._leases.setdefault(sequence.id, Lease(self, sequence, slot.value))
 
@@ -99,12 +99,18 @@ class Attachment:
             if self._leases.get(lease.sequence.id) is not lease:
                 return
             stream = _arrays.current_stream(self.device)
-            status = librecurd.recurd_end_lease(self._pointer, lease.sequence._handle, stream)
-            if status_name(status) not in _STILL_LEASED:
-                del self._leases[lease.sequence.id]
-                for draft in self._drafts.values():
-                    draft.forget_slot(lease.slot)
-            check(status)
+            try:
+                c.recurd_end_lease(self._pointer, lease.sequence._handle, stream)
+            except Error as error:
+                if error.status not in _STILL_LEASED:
+                    self._forget(lease)
+                raise
+            self._forget(lease)
+
+    def _forget(self, lease: Lease) -> None:
+        del self._leases[lease.sequence.id]
+        for draft in self._drafts.values():
+            draft.forget_slot(lease.slot)
 
     def advance(
         self,
@@ -132,10 +138,7 @@ class Attachment:
             raise NotWholeError(f"layer {index} has a draft; commit it first")
         if _checks.flag("draft", draft):
             keywords = _drafts.snapshot_inputs(keywords)
-            slots, cu_seqlens = (
-                _drafts.snapshot("slots", slots),
-                _drafts.check_lengths(cu_seqlens),
-            )
+            slots, cu_seqlens = _drafts.snapshot("slots", slots), _drafts.check_lengths(cu_seqlens)
         operands = _operands.Operands(keywords, self._place)
         rows = self._indices("slots", slots)
         starts = None if cu_seqlens is None else self._indices("cu_seqlens", cu_seqlens)
@@ -192,8 +195,7 @@ class Attachment:
     def _launch(
         self, operands: _operands.Operands, rows: View, starts: View | None, **fields: Any
     ) -> None:
-        args = _structs.sized(
-            _structs.LaunchArgs,
+        args = c.recurd_launch_args(
             slots=rows.address,
             sequence_count=rows.shape[0],
             cu_seqlens=starts and starts.address,
@@ -203,18 +205,14 @@ class Attachment:
         operands.fill(args)
         with self._launching:
             _workspace = self._lend_workspace(args, operands.lead) if starts else None
-            check(librecurd.recurd_launch(self._open_pointer(), ctypes.byref(args)))
+            c.recurd_launch(self._open_pointer(), args)
 
-    def _lend_workspace(self, args: _structs.LaunchArgs, lead: Any) -> Any:
+    def _lend_workspace(self, args: ctypes.Structure, lead: Any) -> Any:
         """From PyTorch, for a convolution that the attachment's own workspace is too small for."""
         if not self.model.layers[args.layer].conv_width or not _arrays.is_torch(lead):
             return None
         size = ctypes.c_size_t()
-        check(
-            librecurd.recurd_launch_workspace_bytes(
-                self._open_pointer(), ctypes.byref(args), ctypes.byref(size)
-            )
-        )
+        c.recurd_launch_workspace_bytes(self._open_pointer(), args, ctypes.byref(size))
         if not size.value:
             return None
         workspace = lead.new_empty(size.value, dtype=sys.modules["torch"].uint8)

@@ -13,7 +13,7 @@ import numpy.typing as npt
 
 from recurd import _arrays, _checks
 from recurd._errors import InvalidError
-from recurd._library import Handle, check, decode, librecurd
+from recurd._library import Handle, c, decode
 
 if TYPE_CHECKING:
     import torch
@@ -23,14 +23,14 @@ if TYPE_CHECKING:
 Memory = Literal["host", "device"]
 Shape = int | Iterable[int]
 
-_MEMORIES = {"host": 0, "device": 1}
+_MEMORIES = {"host": c.RECURD_MEMORY_HOST, "device": c.RECURD_MEMORY_DEVICE}
 _ALIGNMENT = 256
 
 
 def _free(pointer: ctypes.c_void_p) -> None:
     """Kernels that were queued on the buffer's tensors must not find it unmapped."""
-    _arrays.synchronize(decode(librecurd.recurd_buffer_device(pointer)))
-    librecurd.recurd_buffer_free(pointer)
+    _arrays.synchronize(decode(c.recurd_buffer_device(pointer)))
+    c.recurd_buffer_free(pointer)
 
 
 class _Bytes:
@@ -56,10 +56,10 @@ class Buffer:
         self._handle = Handle(_free)
         kind = _checks.choice("memory", memory, _MEMORIES)
         receiver = self._handle.receiver
-        check(librecurd.recurd_buffer_create(client._handle, kind, self.nbytes, receiver))
-        self.device = decode(librecurd.recurd_buffer_device(self._handle))
+        c.recurd_buffer_create(client._handle, kind, self.nbytes, receiver)
+        self.device = decode(c.recurd_buffer_device(self._handle))
         """The CPU, or "cuda:N" as this process numbers its GPUs."""
-        self._address: int = librecurd.recurd_buffer_data(self._handle)
+        self._address: int = c.recurd_buffer_data(self._handle)
         self._taken = 0
 
     def __repr__(self) -> str:
@@ -103,7 +103,7 @@ class Buffer:
     def _place(self, nbytes: int, item_bytes: int, offset: int | None) -> int:
         if offset is None:
             offset = -(-self._taken // _ALIGNMENT) * _ALIGNMENT
-        start = _checks.integer("offset", offset, 0, _checks.INT64_MAX)
+        start = _checks.size("offset", offset)
         if start % item_bytes:
             raise InvalidError(f"offset is {start}, but must be a multiple of {item_bytes}")
         if start + nbytes > self.nbytes:

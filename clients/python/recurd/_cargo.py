@@ -9,16 +9,15 @@ from typing import Any, Literal
 import numpy as np
 import numpy.typing as npt
 
-from recurd import _arrays, _checks, _structs
+from recurd import _arrays, _checks
 from recurd._buffer import Buffer
 from recurd._errors import InvalidError, UnsupportedError
-from recurd._library import Handle, check, decode, librecurd
+from recurd._library import Handle, c, decode
 
 Tokens = _arrays.Array | Iterable[int]
 Attachments = Mapping[str, _arrays.Array | bytes | bytearray | memoryview]
 Framework = Literal["numpy", "torch"]
 
-_TOKENS_ONLY = 1
 _TYPES = {
     "bool": "BOOL",
     "bfloat16": "BF16",
@@ -55,23 +54,22 @@ def position(at: object, keep: list[object]) -> int | None:
     """The address of an `at`, or None. Adds to `keep` what it points to."""
     if at is None:
         return None
-    value = ctypes.c_int64(_checks.integer("at", at, 0, _checks.INT64_MAX))
+    value = ctypes.c_int64(_checks.size("at", at))
     keep.append(value)
     return ctypes.addressof(value)
 
 
-def _blob(name: str, subject: str, value: Any, keep: list[object]) -> _structs.Blob:
+def _blob(name: str, subject: str, value: Any, keep: list[object]) -> Any:
     if isinstance(value, bytes | bytearray | memoryview):
         value = np.frombuffer(value.tobytes() if isinstance(value, memoryview) else value, np.uint8)
     value = value.detach() if _arrays.is_torch(value) else value
     view = _arrays.view(subject, value)
     if view.device != "cpu" or view.token_stride != 0:
         view = _arrays.dense_on_host(subject, value, view)
-    if view.dtype not in _TYPES or len(view.shape) > _structs.BLOB_MAX_RANK:
+    if view.dtype not in _TYPES or len(view.shape) > c.RECURD_BLOB_MAX_RANK:
         raise InvalidError(f"{subject} is {view.dtype} {list(view.shape)}, which no file can hold")
     keep.append(view)
-    return _structs.sized(
-        _structs.Blob,
+    return c.recurd_blob(
         name=_checks.text("an attachment's name", name),
         dtype=_TYPES[view.dtype].encode(),
         rank=len(view.shape),
@@ -93,7 +91,7 @@ def options(
     salt: str | None,
     attachments: Attachments | None,
     keep: list[object],
-) -> _structs.CheckpointOptions:
+) -> Any:
     """Adds to `keep` what the struct points to."""
     if not isinstance(attachments, Mapping | None):
         raise _checks.wrong_type("attachments", attachments, "a dict of arrays or bytes")
@@ -102,39 +100,38 @@ def options(
         _blob(name, f"attachment {name!r}", value, keep)
         for name, value in (attachments or {}).items()
     ]
-    blobs = (_structs.Blob * len(listed))(*listed)
-    keep += [ids, blobs]
-    return _structs.sized(
-        _structs.CheckpointOptions,
+    blobs = (c.recurd_blob * len(listed))(*listed)
+    keep.append(ids)
+    return c.recurd_checkpoint_options(
         at=position(at, keep),
         tokens=ids.ctypes.data,
         token_count=len(ids),
         salt=_checks.optional_text("salt", salt),
-        attachments=ctypes.addressof(blobs),
+        attachments=blobs,
         attachment_count=len(blobs),
     )
 
 
 def _fetch(
     call: Any, sequence: Handle, at: int | None, how: int | Handle
-) -> tuple[Handle, _structs.Cargo]:
-    handle = Handle(librecurd.recurd_cargo_free)
-    where = -1 if at is None else _checks.integer("at", at, 0, _checks.INT64_MAX)
-    check(call(sequence, where, how, handle.receiver))
-    return handle, _structs.Cargo.from_address(handle.pointer.value or 0)
+) -> tuple[Handle, ctypes.Structure]:
+    handle = Handle(lambda pointer: c.recurd_cargo_free(c.recurd_cargo.from_address(pointer.value)))
+    where = -1 if at is None else _checks.size("at", at)
+    call(sequence, where, how, handle.receiver)
+    return handle, c.recurd_cargo.from_address(handle.pointer.value or 0)
 
 
-def _blobs(cargo: _structs.Cargo) -> list[_structs.Blob]:
+def _blobs(cargo: ctypes.Structure) -> list[ctypes.Structure]:
     pointers = (ctypes.c_void_p * cargo.attachment_count).from_address(cargo.attachments)
-    return [_structs.Blob.from_address(pointer) for pointer in pointers]
+    return [c.recurd_blob.from_address(pointer) for pointer in pointers]
 
 
-def _layout(blob: _structs.Blob) -> tuple[str, tuple[int, ...]]:
+def _layout(blob: ctypes.Structure) -> tuple[str, tuple[int, ...]]:
     return _NAMES.get(decode(blob.dtype), "uint8"), tuple(blob.shape[: blob.rank])
 
 
 def fetch_tokens(sequence: Handle, at: int | None) -> list[int] | None:
-    _handle, cargo = _fetch(librecurd.recurd_get_cargo, sequence, at, _TOKENS_ONLY)
+    _handle, cargo = _fetch(c.recurd_get_cargo, sequence, at, c.RECURD_CARGO_TOKENS_ONLY)
     if not cargo.tokens:
         return None
     return list((ctypes.c_int32 * cargo.token_count).from_address(cargo.tokens))
@@ -150,7 +147,7 @@ def _as_torch(memory: Any, dtype: str, shape: tuple[int, ...], name: str) -> Any
     return torch.frombuffer(memory, dtype=getattr(torch, dtype)).view(shape)
 
 
-def _unpack(blob: _structs.Blob, owner: Handle, as_torch: bool) -> Any:
+def _unpack(blob: ctypes.Structure, owner: Handle, as_torch: bool) -> Any:
     """The arrays share the library's memory, and keep it."""
     memory: Any = (ctypes.c_char * blob.bytes).from_address(blob.data)
     memory.owner = owner
@@ -164,11 +161,11 @@ def _unpack(blob: _structs.Blob, owner: Handle, as_torch: bool) -> Any:
 
 def fetch_attachments(sequence: Handle, at: int | None, framework: Framework) -> dict[str, Any]:
     as_torch = _checks.choice("framework", framework, {"numpy": False, "torch": True})
-    handle, cargo = _fetch(librecurd.recurd_get_cargo, sequence, at, 0)
+    handle, cargo = _fetch(c.recurd_get_cargo, sequence, at, 0)
     return {decode(blob.name): _unpack(blob, handle, as_torch) for blob in _blobs(cargo)}
 
 
-def _in_buffer(blob: _structs.Blob, buffer: Buffer) -> Any:
+def _in_buffer(blob: ctypes.Structure, buffer: Buffer) -> Any:
     """One that follows another of an odd size is copied, to align it."""
     torch, (name, shape) = sys.modules["torch"], _layout(blob)
     dtype, offset = getattr(torch, name), blob.data - buffer._address
@@ -184,5 +181,5 @@ def fetch_into(sequence: Handle, at: int | None, buffer: Buffer) -> dict[str, An
     if "torch" not in sys.modules:
         raise UnsupportedError("attachments in a buffer are PyTorch's tensors; import torch first")
     _arrays.synchronize(buffer.device)
-    _handle, cargo = _fetch(librecurd.recurd_get_cargo_into, sequence, at, buffer._handle)
+    _handle, cargo = _fetch(c.recurd_get_cargo_into, sequence, at, buffer._handle)
     return {decode(blob.name): _in_buffer(blob, buffer) for blob in _blobs(cargo)}

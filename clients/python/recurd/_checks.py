@@ -5,6 +5,7 @@ import inspect
 import math
 import numbers
 import operator
+import os
 from collections.abc import Callable, Iterable
 from typing import Any, ParamSpec, TypeVar
 
@@ -56,6 +57,23 @@ def optional_text(name: str, value: object) -> bytes | None:
     return None if value is None else text(name, value)
 
 
+def path(name: str, value: object, wanted: str = "a str or a path") -> bytes:
+    if not isinstance(value, str | os.PathLike):
+        raise wrong_type(name, value, wanted)
+    if b"\0" in (encoded := os.fsencode(value)):
+        raise InvalidError(f"{name} holds a NUL character")
+    return encoded
+
+
+def optional_path(name: str, value: object) -> bytes | None:
+    return None if value is None else path(name, value)
+
+
+def size(name: str, value: object) -> int:
+    """A count of bytes or tokens, which C holds in 64 bits."""
+    return integer(name, value, 0, INT64_MAX)
+
+
 def choice(name: str, value: object, choices: dict[str, T]) -> T:
     if not isinstance(value, str) or value not in choices:
         raise InvalidError(f"{name} is {value!r}, but must be {' or '.join(map(repr, choices))}")
@@ -68,12 +86,12 @@ def items(name: str, values: Iterable[T], wanted: str) -> list[T]:
     return list(values)
 
 
-def timeout_ms(seconds: float | None) -> int:
+def milliseconds(name: str, seconds: float | None) -> int:
     """librecurd's form of a time-out, in which a negative one is no limit."""
     if seconds is None or seconds == math.inf:
         return -1
     if not isinstance(seconds, numbers.Real) or not float(seconds) > 0:
-        raise InvalidError(f"timeout is {seconds!r}, but must be a time in seconds, or None")
+        raise InvalidError(f"{name} is {seconds!r}, but must be a time in seconds, or None")
     return min(math.ceil(seconds * 1000), INT32_MAX)
 
 

@@ -9,19 +9,16 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Any, NoReturn
 
-from recurd import _advance, _checks, _layer, _records, _structs
+from recurd import _advance, _checks, _layer, _records
 from recurd._advance import Advance, Call
 from recurd._buffer import Buffer, Memory
 from recurd._daemon import Daemon
 from recurd._errors import InvalidError, UnsupportedError
 from recurd._layer import Layer
-from recurd._library import Handle, check, decode, librecurd
+from recurd._library import Handle, c
 from recurd._model import Model
 
 Url = str | os.PathLike[str]
-
-_SampleVisitor = ctypes.CFUNCTYPE(None, ctypes.c_void_p, ctypes.c_char_p, ctypes.c_double)
-_CounterVisitor = ctypes.CFUNCTYPE(None, ctypes.c_void_p, ctypes.c_char_p, ctypes.c_int64)
 
 
 @dataclass(frozen=True)
@@ -75,24 +72,6 @@ class SequenceInfo:
     """The fastest that holds it: "device", "host", "disk" or "store"."""
 
 
-def _optional_path(name: str, value: Url | None) -> bytes | None:
-    if not isinstance(value, str | os.PathLike | None):
-        raise _checks.wrong_type(name, value, "a str or a path")
-    encoded = None if value is None else os.fsencode(value)
-    if encoded and b"\0" in encoded:
-        raise InvalidError(f"{name} holds a NUL character")
-    return encoded
-
-
-def _deadline_ms(seconds: float | None) -> int:
-    try:
-        return _checks.timeout_ms(seconds)
-    except InvalidError:
-        raise InvalidError(
-            f"deadline is {seconds!r}, but must be a time in seconds, or None"
-        ) from None
-
-
 @_checks.signatures
 class Client:
     """From `connect` or `serve`. Threads may share one. Its handles keep it alive."""
@@ -108,21 +87,20 @@ class Client:
         token_file: Url | None = None,
         tls_ca: Url | None = None,
     ) -> None:
-        address = _optional_path("url", url)
+        address = _checks.optional_path("url", url)
         if not isinstance(token, str | None) or (token and (not token.isascii() or "\0" in token)):
             raise InvalidError("token must be a str of ASCII characters")  # never quoted
-        options = _structs.sized(
-            _structs.ConnectOptions,
-            timeout_ms=_checks.timeout_ms(timeout),
-            deadline_ms=_deadline_ms(deadline),
+        options = c.recurd_connect_options(
+            timeout_ms=_checks.milliseconds("timeout", timeout),
+            deadline_ms=_checks.milliseconds("deadline", deadline),
             token=None if token is None else token.encode(),
-            token_file=_optional_path("token_file", token_file),
-            tls_ca=_optional_path("tls_ca", tls_ca),
+            token_file=_checks.optional_path("token_file", token_file),
+            tls_ca=_checks.optional_path("tls_ca", tls_ca),
         )
-        handle = Handle(librecurd.recurd_close)
-        check(librecurd.recurd_connect(address, ctypes.byref(options), handle.receiver))
+        handle = Handle(c.recurd_close)
+        c.recurd_connect(address, options, handle.receiver)
 
-        self.url = os.fsdecode(librecurd.recurd_url(handle))
+        self.url = os.fsdecode(c.recurd_url(handle))
         self.daemon = daemon
         """The private daemon, if `serve` made this client."""
         self._open_handle: Handle | None = handle
@@ -167,7 +145,7 @@ class Client:
 
     @timeout.setter
     def timeout(self, seconds: float | None) -> None:
-        librecurd.recurd_set_timeout(self._handle, _checks.timeout_ms(seconds))
+        c.recurd_set_timeout(self._handle, _checks.milliseconds("timeout", seconds))
         self._timeout = seconds
 
     @property
@@ -177,15 +155,15 @@ class Client:
 
     @deadline.setter
     def deadline(self, seconds: float | None) -> None:
-        librecurd.recurd_set_deadline(self._handle, _deadline_ms(seconds))
+        c.recurd_set_deadline(self._handle, _checks.milliseconds("deadline", seconds))
         self._deadline = seconds
 
     def ping(self) -> None:
-        check(librecurd.recurd_ping(self._handle))
+        c.recurd_ping(self._handle)
 
     def info(self) -> DaemonInfo:
-        struct = _structs.sized(_structs.DaemonInfo)
-        check(librecurd.recurd_info(self._handle, ctypes.byref(struct)))
+        struct = c.recurd_daemon_info()
+        c.recurd_info(self._handle, struct)
         return _records.copy(DaemonInfo, struct)
 
     def define(
@@ -203,39 +181,32 @@ class Client:
         """
         keep: list[object] = []
         listed = _layer.listed(layers)
-        structs = (_structs.Layer * len(listed))(*(_layer.to_struct(each, keep) for each in listed))
-        definition = _structs.sized(
-            _structs.ModelDefinition,
+        structs = (c.recurd_layer * len(listed))(*(_layer.to_struct(each, keep) for each in listed))
+        definition = c.recurd_model_definition(
             name=_checks.text("name", name),
             revision=_checks.text("revision", revision),
-            layers=ctypes.addressof(structs),
+            layers=structs,
             layer_count=len(structs),
             deterministic=_checks.flag("deterministic", deterministic),
         )
-        handle = Handle(librecurd.recurd_model_release)
-        check(librecurd.recurd_define(self._handle, ctypes.byref(definition), handle.receiver))
+        handle = Handle(c.recurd_model_release)
+        c.recurd_define(self._handle, definition, handle.receiver)
         return Model(self, handle)
 
     def model(self, name: str) -> Model:
         """A model that is defined already."""
-        handle = Handle(librecurd.recurd_model_release)
-        check(
-            librecurd.recurd_find_model(self._handle, _checks.text("name", name), handle.receiver)
-        )
+        handle = Handle(c.recurd_model_release)
+        c.recurd_find_model(self._handle, _checks.text("name", name), handle.receiver)
         return Model(self, handle)
 
     def undefine(self, name: str) -> None:
         """Makes the daemon forget a model that has no sequences."""
-        check(librecurd.recurd_undefine(self._handle, _checks.text("name", name)))
+        c.recurd_undefine(self._handle, _checks.text("name", name))
 
     def sequences(self, model: str | Model | None = None) -> list[SequenceInfo]:
         """The sequences of one model or of all, by id."""
         name = _checks.optional_text("model", model.name if isinstance(model, Model) else model)
-        found = _records.collect(
-            SequenceInfo,
-            _structs.SequenceInfo,
-            lambda visit: librecurd.recurd_list(self._handle, name, visit, None),
-        )
+        found = _records.collect(SequenceInfo, c.recurd_list_fn, c.recurd_list, self._handle, name)
         found = [
             dataclasses.replace(each, saved=None) if each.saved == -1 else each for each in found
         ]
@@ -243,29 +214,21 @@ class Client:
 
     def stats(self) -> dict[str, int]:
         """The cache's counters, such as "host_used_bytes"."""
-        found: dict[str, int] = {}
-        visit = _CounterVisitor(lambda _context, name, value: found.update({decode(name): value}))
-        check(librecurd.recurd_stats(self._handle, visit, None))
-        return found
+        return _records.named_values(c.recurd_counter_fn, c.recurd_stats, self._handle)
 
     def metrics(self) -> dict[str, float]:
         """What /metrics shows, by names such as 'recurd_errors_total{status="busy"}'."""
-        found: dict[str, float] = {}
-        visit = _SampleVisitor(lambda _context, name, value: found.update({decode(name): value}))
-        check(librecurd.recurd_metrics(self._handle, visit, None))
-        return found
+        return _records.named_values(c.recurd_sample_fn, c.recurd_metrics, self._handle)
 
     def prefetch(self, ids: Iterable[str], *, wait: bool = False) -> None:
         """Starts to bring sequences to the device, ahead of their next advance."""
         texts = [_checks.text("an id", id) for id in _checks.items("ids", ids, "a list of ids")]
         array = (ctypes.c_char_p * len(texts))(*texts)
-        check(
-            librecurd.recurd_prefetch(self._handle, array, len(texts), _checks.flag("wait", wait))
-        )
+        c.recurd_prefetch(self._handle, array, len(texts), _checks.flag("wait", wait))
 
     def delete(self, id: str) -> None:
         """Deletes a sequence."""
-        check(librecurd.recurd_delete(self._handle, _checks.text("id", id)))
+        c.recurd_delete(self._handle, _checks.text("id", id))
 
     def buffer(self, nbytes: int, *, memory: Memory = "host") -> Buffer:
         """Zeroed memory for the shared path, on the host or on the daemon's device."""
@@ -307,7 +270,7 @@ def serve(*, timeout: float | None = 30, **options: Url | float | None) -> Clien
     The daemon stops when the client is closed, when the client and its handles have gone, or when
     this process ends in any way.
     """
-    _checks.timeout_ms(timeout)
+    _checks.milliseconds("timeout", timeout)
     daemon = Daemon(options)
     try:
         tokens = options.get("token_file")

@@ -96,11 +96,9 @@ class Daemon:
 
 
 def _flag(name: str, value: object) -> str:
-    if isinstance(value, bool) or not isinstance(value, str | int | float | os.PathLike):
-        raise _checks.wrong_type(name, value, "a str, a number or a path")
-    text = os.fspath(value) if isinstance(value, os.PathLike) else str(value)
-    if "\0" in text:
-        raise InvalidError(f"{name} holds a NUL character")
+    if isinstance(value, int | float) and not isinstance(value, bool):
+        value = str(value)
+    text = os.fsdecode(_checks.path(name, value, "a str, a number or a path"))
     return f"--{name.replace('_', '-')}={text}"
 
 

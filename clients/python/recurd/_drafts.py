@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 
 from recurd import _arrays, _operands
+from recurd._descriptors import PARAMETERS
 from recurd._errors import InvalidError
 
 _MAX_TOKENS = 16
@@ -24,7 +25,7 @@ def snapshot(name: str, array: Any) -> Any:
 def snapshot_inputs(keywords: Mapping[str, Any]) -> dict[str, Any]:
     """Learned parameters do not change between a draft and its commit."""
     return {
-        name: value if name in _operands.PARAMETERS else snapshot(name, value)
+        name: value if name in PARAMETERS else snapshot(name, value)
         for name, value in keywords.items()
     }
 

@@ -6,17 +6,13 @@ from pathlib import Path
 from typing import Any
 
 from recurd import _checks
-from recurd._errors import InvalidError, NotFoundError, StorageError
+from recurd._errors import NotFoundError, StorageError
 
 Place = str | os.PathLike[str]
 
 
 def _path(place: Place) -> Path:
-    if not isinstance(place, str | os.PathLike):
-        raise _checks.wrong_type("the file", place, "a path")
-    if "\0" in os.fsdecode(place):
-        raise InvalidError("the path holds a NUL character")
-    return Path(os.fsdecode(place)).expanduser()
+    return Path(os.fsdecode(_checks.path("the file", place, "a path"))).expanduser()
 
 
 def read(source: Place | bytes | bytearray | memoryview) -> bytes:

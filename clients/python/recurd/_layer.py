@@ -9,9 +9,8 @@ from collections.abc import Mapping
 from dataclasses import KW_ONLY, dataclass, field
 from typing import Any
 
-from recurd import _arrays, _checks, _structs
-from recurd._errors import InvalidError
-from recurd._library import check, decode, librecurd
+from recurd import _arrays, _checks
+from recurd._library import c, decode
 
 Source = str | os.PathLike[str] | Mapping[str, Any]
 """A known model's name, the path of a config.json or of its folder, or that file's contents."""
@@ -46,7 +45,7 @@ class Layer:
     parameters: Mapping[str, _arrays.Array] = field(default_factory=dict, compare=False, repr=False)
 
     def __post_init__(self) -> None:
-        name = getattr(self.state_type, "__name__", str(self.state_type)).removeprefix("torch.")
+        name = _arrays.type_name(self.state_type)
         object.__setattr__(self, "state_type", _SHORT_NAMES.get(name, name))
 
 
@@ -60,20 +59,16 @@ def preset(source: Source, *, bare: bool = False, state_type: Any = "float32") -
         source = source.to_dict()
     if isinstance(source, Mapping):
         source = json.dumps(dict(source), default=str, skipkeys=True)
-    if not isinstance(source, str | os.PathLike):
-        raise _checks.wrong_type("source", source, "a name, a path or a config")
-    text = os.fsencode(source)
-    if b"\0" in text:
-        raise InvalidError("source holds a NUL character")
-    struct, count = _structs.sized(_structs.Layer), ctypes.c_size_t()
-    flags = _checks.flag("bare", bare)
-    check(librecurd.recurd_preset(text, flags, ctypes.byref(struct), ctypes.byref(count)))
+    text = _checks.path("source", source, "a name, a path or a config")
+    struct, count = c.recurd_layer(), ctypes.c_size_t()
+    flags = c.RECURD_PRESET_BARE * _checks.flag("bare", bare)
+    c.recurd_preset(text, flags, struct, ctypes.byref(count))
     return [dataclasses.replace(from_struct(struct), state_type=state_type)] * count.value
 
 
 def presets() -> list[str]:
     """The names of the known models."""
-    names = map(librecurd.recurd_preset_name, itertools.count())
+    names = map(c.recurd_preset_name, itertools.count())
     return [decode(name) for name in itertools.takewhile(bool, names)]
 
 
@@ -84,19 +79,18 @@ def listed(layers: Any) -> list[Layer]:
     return _checks.items("layers", layers, "a list of recurd.Layer, or a model's name or config")
 
 
-def to_struct(layer: Layer, keep: list[object]) -> _structs.Layer:
+def to_struct(layer: Layer, keep: list[object]) -> Any:
     """Adds to `keep` what the struct points to."""
     if not isinstance(layer, Layer):
         raise _checks.wrong_type("a layer", layer, "a recurd.Layer")
     if not isinstance(layer.parameters, Mapping):
         raise _checks.wrong_type("parameters", layer.parameters, "a dict of arrays")
     views = {name: stored(name, array) for name, array in layer.parameters.items()}
-    tensors = (_structs.Tensor * len(views))(*(view.tensor(name) for name, view in views.items()))
-    keep += [views, tensors]
-    return _structs.sized(
-        _structs.Layer,
+    tensors = (c.recurd_tensor * len(views))(*(view.tensor(name) for name, view in views.items()))
+    keep.append(views)
+    return c.recurd_layer(
         op=_checks.text("op", layer.op),
-        parameters=ctypes.addressof(tensors),
+        parameters=tensors,
         parameter_count=len(tensors),
         **{name: _checks.integer(name, getattr(layer, name), least=1) for name in _SIZES},
         **{name: _checks.integer(name, getattr(layer, name)) for name in _EXTRAS},
@@ -104,7 +98,7 @@ def to_struct(layer: Layer, keep: list[object]) -> _structs.Layer:
     )
 
 
-def from_struct(struct: _structs.Layer) -> Layer:
+def from_struct(struct: ctypes.Structure) -> Layer:
     state_type = next(name for name, code in _STATE_TYPES.items() if code == struct.state_type)
     sizes = {name: getattr(struct, name) for name in (*_SIZES, *_EXTRAS)}
     return Layer(decode(struct.op), state_type=state_type, **sizes)

@@ -6,12 +6,12 @@ import ctypes
 from collections.abc import Iterable
 from typing import TYPE_CHECKING, Any, Literal
 
-from recurd import _advance, _cargo, _checks, _files, _layer, _operands, _structs
+from recurd import _advance, _cargo, _checks, _files, _layer, _operands
 from recurd._advance import Advance, Call
 from recurd._attachment import Attachment
 from recurd._errors import InvalidError
 from recurd._layer import Layer
-from recurd._library import Handle, check, decode, librecurd
+from recurd._library import Handle, c, decode
 from recurd._sequence import Sequence
 
 if TYPE_CHECKING:
@@ -19,7 +19,7 @@ if TYPE_CHECKING:
 
 OpenMode = Literal["any", "existing", "new"]
 
-_OPEN_FLAGS = {"any": 0, "existing": 1, "new": 2}
+_OPEN_FLAGS = {"any": 0, "existing": c.RECURD_OPEN_EXISTING, "new": c.RECURD_OPEN_NEW}
 
 
 @_checks.signatures
@@ -29,14 +29,14 @@ class Model:
     def __init__(self, client: Client, handle: Handle) -> None:
         self.client = client
         self._handle = handle
-        self.name = decode(librecurd.recurd_model_name(handle))
-        self.revision = decode(librecurd.recurd_model_revision(handle))
-        self.deterministic = bool(librecurd.recurd_model_deterministic(handle))
-        self.layers = tuple(map(self._describe, range(librecurd.recurd_model_layer_count(handle))))
+        self.name = decode(c.recurd_model_name(handle))
+        self.revision = decode(c.recurd_model_revision(handle))
+        self.deterministic = bool(c.recurd_model_deterministic(handle))
+        self.layers = tuple(map(self._describe, range(c.recurd_model_layer_count(handle))))
 
     def _describe(self, index: int) -> Layer:
-        struct = _structs.sized(_structs.Layer)
-        check(librecurd.recurd_model_layer(self._handle, index, ctypes.byref(struct)))
+        struct = c.recurd_layer()
+        c.recurd_model_layer(self._handle, index, struct)
         return _layer.from_struct(struct)
 
     def __repr__(self) -> str:
@@ -44,9 +44,9 @@ class Model:
 
     def open(self, id: str, *, mode: OpenMode = "any") -> Sequence:
         """Creates the sequence with a zero state, or resumes it. `mode` can rule out either."""
-        handle = Handle(librecurd.recurd_sequence_release)
+        handle = Handle(c.recurd_sequence_release)
         flags = _checks.choice("mode", mode, _OPEN_FLAGS)
-        check(librecurd.recurd_open(self._handle, _checks.text("id", id), flags, handle.receiver))
+        c.recurd_open(self._handle, _checks.text("id", id), flags, handle.receiver)
         return Sequence(self, id, handle)
 
     def lookup(
@@ -57,8 +57,8 @@ class Model:
         Its `position` says how many of them that covers, and is 0 if no checkpoint matches. With
         `replace`, a sequence of that id gives way.
         """
-        handle = Handle(librecurd.recurd_sequence_release)
-        flags = _checks.flag("replace", replace)
+        handle = Handle(c.recurd_sequence_release)
+        flags = c.RECURD_REPLACE * _checks.flag("replace", replace)
         self._look(_checks.text("id", id), tokens, salt, flags, handle.receiver)
         return Sequence(self, id, handle)
 
@@ -70,17 +70,12 @@ class Model:
         self, id: bytes | None, tokens: Any, salt: str | None, flags: int, receiver: int | None
     ) -> int:
         ids, matched = _cargo.token_ids(tokens), ctypes.c_int64()
-        prefix = _structs.sized(
-            _structs.Prefix,
+        prefix = c.recurd_prefix(
             tokens=ids.ctypes.data,
             token_count=len(ids),
             salt=_checks.optional_text("salt", salt),
         )
-        check(
-            librecurd.recurd_lookup(
-                self._handle, id, ctypes.byref(prefix), flags, receiver, ctypes.byref(matched)
-            )
-        )
+        c.recurd_lookup(self._handle, id, prefix, flags, receiver, ctypes.byref(matched))
         return matched.value
 
     def import_state(
@@ -91,9 +86,9 @@ class Model:
         replace: bool = False,
     ) -> Sequence:
         """Creates a sequence from what `Sequence.export` gave: a file's path, or its bytes."""
-        name, flags = _checks.text("id", id), _checks.flag("replace", replace)
-        data, handle = _files.read(source), Handle(librecurd.recurd_sequence_release)
-        check(librecurd.recurd_import(self._handle, name, data, len(data), flags, handle.receiver))
+        name, flags = _checks.text("id", id), c.RECURD_REPLACE * _checks.flag("replace", replace)
+        data, handle = _files.read(source), Handle(c.recurd_sequence_release)
+        c.recurd_import(self._handle, name, data, len(data), flags, handle.receiver)
         return Sequence(self, id, handle)
 
     def commit(self, sequences: Iterable[Sequence | None], counts: _cargo.Tokens) -> None:
@@ -105,14 +100,9 @@ class Model:
         handles = (ctypes.c_void_p * len(pairs))(*(handle for handle, _ in pairs))
         numbers = (ctypes.c_int32 * len(pairs))(*(count for _, count in pairs))
         self.client._abandoned.collect(wait=True)
-        check(librecurd.recurd_commit(handles, numbers, len(pairs)))
+        c.recurd_commit(handles, numbers, len(pairs))
 
-    def advance(
-        self,
-        layer: int,
-        sequences: Iterable[Sequence | None],
-        **keywords: Any,
-    ) -> Any:
+    def advance(self, layer: int, sequences: Iterable[Sequence | None], **keywords: Any) -> Any:
         """Advances one layer of the sequences by their packed tokens, and returns the output.
 
         The operator's tensors and options are keywords. So are `cu_seqlens`, `path`, `out`,

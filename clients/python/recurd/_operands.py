@@ -6,17 +6,13 @@ from typing import Any
 
 import numpy as np
 
-from recurd import _arrays, _checks, _structs
+from recurd import _arrays, _checks
 from recurd._arrays import View
+from recurd._descriptors import LEADS, NULLABLE, PARAMETERS
 from recurd._errors import InvalidError
 from recurd._layer import Layer
+from recurd._library import c
 
-PARAMETERS = frozenset(
-    {"A_log", "dt_bias", "g_gamma", "A", "D", "u", "ka", "conv_weight", "conv_bias"}
-)
-# librecurd never hears of a keyword that is None, so it could not refuse a misspelt one.
-_MAY_BE_NONE = PARAMETERS | {"g", "beta", "b", "kk", "z", "spare", "scale", "lower_bound"}
-_LEADS = ("q", "r", "x", "mixed_qkv", "xBC")  # one of these gives the output its type and length
 _NUMBERS = (int, float, np.bool_, np.integer, np.floating)
 
 Placement = Callable[[str, Any, View], View]
@@ -29,12 +25,12 @@ class Operands:
     __slots__ = ("dtype", "inputs", "lead", "options", "tokens", "views")
 
     def __init__(self, keywords: Mapping[str, Any], place: Placement) -> None:
-        for lead in _LEADS:
+        for lead in LEADS:
             if keywords.get(lead) is not None:
                 break
         else:
             raise InvalidError(
-                f"an advance needs q (or {', '.join(_LEADS[1:])}), but was given {_list(keywords)}"
+                f"an advance needs q (or {', '.join(LEADS[1:])}), but was given {_list(keywords)}"
             )
         self.lead = keywords[lead]
         first = _arrays.view(lead, self.lead)
@@ -44,7 +40,7 @@ class Operands:
         tensors, options = [], []
         for name, value in keywords.items():
             if value is None:
-                if name not in _MAY_BE_NONE:
+                if name not in NULLABLE:  # librecurd never sees it, so cannot refuse a misspelling
                     raise InvalidError(f"{name} is None, but is not an optional tensor or scale")
             elif not hasattr(value, "__dlpack__"):
                 options.append(_option(name, value))
@@ -57,12 +53,12 @@ class Operands:
                 self.views.append(place(name, value, given))
                 tensors.append(self.views[-1].tensor(name))
         self.tokens = first.shape[0]
-        self.inputs = (_structs.Tensor * len(tensors))(*tensors)
-        self.options = (_structs.Option * len(options))(*options)
+        self.inputs = (c.recurd_tensor * len(tensors))(*tensors)
+        self.options = (c.recurd_option * len(options))(*options)
 
     def fill(self, args: ctypes.Structure) -> None:
-        args.inputs, args.input_count = ctypes.addressof(self.inputs), len(self.inputs)
-        args.options, args.option_count = ctypes.addressof(self.options), len(self.options)
+        args.inputs, args.input_count = self.inputs, len(self.inputs)
+        args.options, args.option_count = self.options, len(self.options)
 
     def output_shape(self, layer: Layer) -> tuple[int, ...]:
         return self.tokens, layer.value_heads, layer.value_dim
@@ -85,11 +81,11 @@ def _list(keywords: Mapping[str, Any]) -> str:
     return ", ".join(name for name, value in keywords.items() if value is not None) or "nothing"
 
 
-def _option(name: str, value: Any) -> _structs.Option:
+def _option(name: str, value: Any) -> Any:
     if not isinstance(value, _NUMBERS):
         raise _checks.wrong_type(name, value, "an array, a number or a flag")
     try:
-        return _structs.Option(_checks.text("an option's name", name), float(value))
+        return c.recurd_option(_checks.text("an option's name", name), float(value))
     except OverflowError:
         raise InvalidError(f"{name} is too large for a float") from None
 

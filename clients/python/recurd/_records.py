@@ -5,11 +5,9 @@ import dataclasses
 from collections.abc import Callable
 from typing import Any, TypeVar
 
-from recurd._library import check, decode
+from recurd._library import decode
 
 Record = TypeVar("Record")
-
-_Visitor = ctypes.CFUNCTYPE(ctypes.c_bool, ctypes.c_void_p, ctypes.c_void_p)
 
 
 def copy(kind: type[Record], struct: ctypes.Structure) -> Record:
@@ -19,20 +17,27 @@ def copy(kind: type[Record], struct: ctypes.Structure) -> Record:
 
 
 def collect(
-    kind: type[Record], struct: type[ctypes.Structure], run: Callable[[Any], int]
+    kind: type[Record], visitor: Any, function: Callable[..., object], *arguments: object
 ) -> list[Record]:
-    """`run` makes the call, with the visitor that it is given."""
+    """Calls a function that ends in a callback of type `visitor` and its context."""
     found: list[Record] = []
     interrupts: list[BaseException] = []
 
-    def visit(_context: int, address: int) -> bool:
+    def visit(_context: int, pointer: Any) -> bool:
         try:
-            found.append(copy(kind, struct.from_address(address)))
-        except BaseException as interrupt:  # it cannot pass through C
+            found.append(copy(kind, pointer.contents))
+        except BaseException as interrupt:  # an exception cannot pass through C
             interrupts.append(interrupt)
         return not interrupts
 
-    check(run(_Visitor(visit)))
+    function(*arguments, visitor(visit), None)
     if interrupts:
         raise interrupts.pop()
+    return found
+
+
+def named_values(visitor: Any, function: Callable[..., object], client: object) -> dict[str, Any]:
+    """The same for a callback that takes a name and a number."""
+    found: dict[str, Any] = {}
+    function(client, visitor(lambda _, name, value: found.update({decode(name): value})), None)
     return found

@@ -9,21 +9,19 @@ from typing import TYPE_CHECKING, Any, Literal, overload
 import numpy as np
 import numpy.typing as npt
 
-from recurd import _advance, _arrays, _cargo, _checks, _files, _layer, _records, _structs
-from recurd._advance import Advance, Call
+from recurd import _arrays, _cargo, _checks, _files, _layer, _records
+from recurd._advance import Call
 from recurd._arrays import Array, ArrayT
 from recurd._buffer import Buffer
 from recurd._cargo import Attachments, Framework, Tokens
 from recurd._errors import InvalidError
-from recurd._library import Handle, check, decode, librecurd
+from recurd._library import Handle, c, decode
 
 if TYPE_CHECKING:
     from recurd._model import Model
 
 Durability = Literal["disk", "store"]
 Tier = Literal["host", "disk"]
-
-_WINDOW, _SPARE = 2, 4
 
 
 @dataclass(frozen=True)
@@ -56,7 +54,7 @@ class Sequence:
         """The tokens that each layer had taken in when this handle last heard from the daemon."""
         self.model.client._abandoned.collect()
         layers = range(len(self.model.layers))
-        positions = tuple(librecurd.recurd_position(self._handle, layer) for layer in layers)
+        positions = tuple(c.recurd_position(self._handle, layer) for layer in layers)
         if positions[0] < 0:
             self.refresh()  # which raises the cause
         return positions
@@ -71,32 +69,28 @@ class Sequence:
         """The most tokens that wait for a `commit` in any layer."""
         self.model.client._abandoned.collect()
         layers = range(len(self.model.layers))
-        return max(int(librecurd.recurd_drafted(self._handle, layer)) for layer in layers)
+        return max(int(c.recurd_drafted(self._handle, layer)) for layer in layers)
 
     @property
     def found_in(self) -> str | None:
         """The tier that held its state when it was opened, looked up or refreshed, if any did."""
-        return decode(librecurd.recurd_sequence_tier(self._handle)) or None
+        return decode(c.recurd_sequence_tier(self._handle)) or None
 
     def refresh(self) -> None:
         """Learns where the sequence is, once the requests that the daemon has accepted are done."""
         self.model.client._abandoned.collect(wait=True)
-        check(librecurd.recurd_refresh(self._handle))
+        c.recurd_refresh(self._handle)
 
     def advance(self, layer: int, **keywords: Any) -> Any:
         """Advances one layer by tensors of [T, H, D], and returns the output.
 
         The keywords are those of `Model.advance`.
         """
-        call = _advance.one(self._prepare(layer, keywords))
-        return call._run()
+        return self.model.advance(layer, [self], **keywords)
 
     def submit(self, layer: int, **keywords: Any) -> Call[Any]:
         """Like `advance`, but returns once the request has been sent."""
-        return _advance.one(self._prepare(layer, keywords))._send()
-
-    def _prepare(self, layer: int, keywords: dict[str, Any]) -> Advance:
-        return Advance(self.model, layer, [self], **keywords)
+        return self.model.submit(layer, [self], **keywords)
 
     @overload
     def get_state(self, layer: int, *, state_v_first: bool = ...) -> npt.NDArray[np.float32]: ...
@@ -111,10 +105,8 @@ class Sequence:
         """
         if like is not None and not hasattr(like, "__dlpack__"):
             raise _checks.wrong_type("like", like, "an array")
-        index, v_first = (
-            self.model._check_layer(layer),
-            _checks.flag("state_v_first", state_v_first),
-        )
+        index = self.model._check_layer(layer)
+        v_first = c.RECURD_STATE_V_FIRST * _checks.flag("state_v_first", state_v_first)
         shape = self.model.layers[index]
         sides = (shape.value_dim, shape.key_dim) if v_first else (shape.key_dim, shape.value_dim)
         state = self._get(index, v_first, (shape.value_heads, *sides))
@@ -122,25 +114,22 @@ class Sequence:
 
     def _get(self, index: int, flags: int, shape: tuple[int, ...]) -> npt.NDArray[np.float32]:
         part = np.empty(shape, np.float32)
-        check(librecurd.recurd_get_state(self._handle, index, flags, part.ctypes.data, part.size))
+        c.recurd_get_state(self._handle, index, flags, part.ctypes.data, part.size)
         return part
 
     def set_state(
         self, layer: int, state: Array, *, state_v_first: bool = False, position: int | None = None
     ) -> None:
         """Replaces a layer's state, and its position if one is given."""
-        index, v_first = (
-            self.model._check_layer(layer),
-            _checks.flag("state_v_first", state_v_first),
-        )
-        at = -1 if position is None else _checks.integer("position", position, 0, _checks.INT64_MAX)
+        index = self.model._check_layer(layer)
+        v_first = c.RECURD_STATE_V_FIRST * _checks.flag("state_v_first", state_v_first)
+        at = -1 if position is None else _checks.size("position", position)
         self._set(index, v_first, "state", state, at)
 
     def _set(self, index: int, flags: int, name: str, part: Any, position: int = -1) -> None:
         view = _layer.stored(name, part)
-        tensor = ctypes.byref(view.tensor(name))
         self.model.client._abandoned.collect(wait=True)
-        check(librecurd.recurd_set_state(self._handle, index, flags, tensor, position))
+        c.recurd_set_state(self._handle, index, flags, view.tensor(name), position)
 
     def get_window(self, layer: int) -> npt.NDArray[np.float32]:
         """The latest inputs of a layer's convolution, oldest first: [conv_width - 1, channels]."""
@@ -148,15 +137,17 @@ class Sequence:
         shape = self.model.layers[index]
         keys, values = shape.key_heads * shape.key_dim, shape.value_heads * shape.value_dim
         channels = keys + max(shape.num_householder, 1) * (keys + values)
-        return self._get(index, _WINDOW, (max(shape.conv_width - 1, 0), channels))
+        return self._get(index, c.RECURD_STATE_WINDOW, (max(shape.conv_width - 1, 0), channels))
 
     def set_window(self, layer: int, window: Array) -> None:
-        self._set(self.model._check_layer(layer), _WINDOW, "window", window)
+        self._set(self.model._check_layer(layer), c.RECURD_STATE_WINDOW, "window", window)
 
     def get_spare(self, layer: int) -> bytes:
         """A layer's spare bytes: the `spare` row of the last token that it took."""
         index = self.model._check_layer(layer)
-        return self._get(index, _SPARE, (self.model.layers[index].spare_bytes // 4,)).tobytes()
+        return self._get(
+            index, c.RECURD_STATE_SPARE, (self.model.layers[index].spare_bytes // 4,)
+        ).tobytes()
 
     def set_spare(self, layer: int, spare: Array | bytes | bytearray | memoryview) -> None:
         """Takes bytes, or those of an array of any type."""
@@ -164,20 +155,20 @@ class Sequence:
         wanted = self.model.layers[index].spare_bytes
         if len(data) != wanted or not data:
             raise InvalidError(f"spare has {len(data)} bytes, but layer {index} has {wanted}")
-        self._set(index, _SPARE, "spare", np.frombuffer(data, np.float32))
+        self._set(index, c.RECURD_STATE_SPARE, "spare", np.frombuffer(data, np.float32))
 
     def commit(self, count: int) -> None:
         """Keeps the first `count` tokens of each layer's draft, and drops the rest."""
         self.model.commit([self], [_checks.integer("count", count)])
 
-    def _at_rest(self) -> int:
-        """Returns the stream that librecurd is to wait for, if this handle holds a lease."""
+    def _finish_calls(self) -> int:
+        """Waits for abandoned advances. Returns the stream on which a lease's kernels run."""
         self.model.client._abandoned.collect(wait=True)
         return _arrays.current_stream(self._leased_on)
 
-    def _keep(self, function: Any, options: _structs.CheckpointOptions) -> int:
-        options.stream, position = self._at_rest(), ctypes.c_int64()
-        check(function(self._handle, ctypes.byref(options), ctypes.byref(position)))
+    def _checkpoint_with(self, function: Any, options: ctypes.Structure) -> int:
+        options.stream, position = self._finish_calls(), ctypes.c_int64()
+        function(self._handle, options, ctypes.byref(position))
         return position.value
 
     def checkpoint(
@@ -196,7 +187,7 @@ class Sequence:
         """
         keep: list[object] = []
         options = _cargo.options(at, tokens, salt, attachments, keep)
-        return self._keep(librecurd.recurd_checkpoint, options)
+        return self._checkpoint_with(c.recurd_checkpoint, options)
 
     def save(
         self,
@@ -216,14 +207,12 @@ class Sequence:
         options = _cargo.options(at, tokens, salt, attachments, keep)
         options.durability = _checks.text("durability", durability)
         options.publish = _checks.flag("publish", publish)
-        return self._keep(librecurd.recurd_save, options)
+        return self._checkpoint_with(c.recurd_save, options)
 
     def checkpoints(self) -> list[CheckpointInfo]:
         """Those that `rewind` can reach, by position."""
         return _records.collect(
-            CheckpointInfo,
-            _structs.CheckpointInfo,
-            lambda visit: librecurd.recurd_list_checkpoints(self._handle, visit, None),
+            CheckpointInfo, c.recurd_checkpoint_fn, c.recurd_list_checkpoints, self._handle
         )
 
     def tokens(self, at: int | None = None) -> list[int] | None:
@@ -249,21 +238,16 @@ class Sequence:
     def fork(self, id: str, *, at: int | None = None) -> Sequence:
         """Creates a branch from where the sequence is, or from its checkpoint `at` a position."""
         keep: list[object] = []
-        name, handle = _checks.text("id", id), Handle(librecurd.recurd_sequence_release)
-        options = _structs.sized(
-            _structs.ForkOptions, at=_cargo.position(at, keep), stream=self._at_rest()
-        )
-        check(librecurd.recurd_fork(self._handle, name, ctypes.byref(options), handle.receiver))
+        name, handle = _checks.text("id", id), Handle(c.recurd_sequence_release)
+        options = c.recurd_fork_options(at=_cargo.position(at, keep), stream=self._finish_calls())
+        c.recurd_fork(self._handle, name, options, handle.receiver)
         return Sequence(self.model, id, handle)
 
     def rewind(self, position: int) -> int:
         """Goes back to the latest checkpoint at or before `position`, or to 0, and says which."""
-        wanted, reached = (
-            _checks.integer("position", position, 0, _checks.INT64_MAX),
-            ctypes.c_int64(),
-        )
-        self._at_rest()
-        check(librecurd.recurd_rewind(self._handle, wanted, ctypes.byref(reached)))
+        wanted, reached = _checks.size("position", position), ctypes.c_int64()
+        self._finish_calls()
+        c.recurd_rewind(self._handle, wanted, ctypes.byref(reached))
         return reached.value
 
     @overload
@@ -294,20 +278,14 @@ class Sequence:
         `dtype`, by name or as a dtype, converts the states. By default they keep every bit.
         """
         keep: list[object] = []
-        name = getattr(dtype, "__name__", str(dtype)).removeprefix("torch.")
-        options = _structs.sized(
-            _structs.ExportOptions,
+        options = c.recurd_export_options(
             at=_cargo.position(at, keep),
             state_v_first=_checks.flag("state_v_first", state_v_first),
-            dtype=None if dtype is None else _checks.text("dtype", name),
-            stream=self._at_rest(),
+            dtype=None if dtype is None else _checks.text("dtype", _arrays.type_name(dtype)),
+            stream=self._finish_calls(),
         )
-        file, size = Handle(librecurd.recurd_file_free), ctypes.c_size_t()
-        check(
-            librecurd.recurd_export(
-                self._handle, ctypes.byref(options), file.receiver, ctypes.byref(size)
-            )
-        )
+        file, size = Handle(c.recurd_file_free), ctypes.c_size_t()
+        c.recurd_export(self._handle, options, file.receiver, ctypes.byref(size))
         data = (ctypes.c_char * size.value).from_address(file.pointer.value or 0)
         if path is None:
             return bytes(data)
@@ -316,10 +294,10 @@ class Sequence:
 
     def pin(self) -> None:
         """Keeps the sequence on the device."""
-        check(librecurd.recurd_pin(self._handle, True))
+        c.recurd_pin(self._handle, True)
 
     def unpin(self) -> None:
-        check(librecurd.recurd_pin(self._handle, False))
+        c.recurd_pin(self._handle, False)
 
     def prefetch(self, *, wait: bool = False) -> None:
         """Starts to bring the sequence to the device, ahead of its next advance."""
@@ -327,7 +305,7 @@ class Sequence:
 
     def offload(self, tier: Tier = "host") -> None:
         """Moves the sequence down now, rather than when its room is needed."""
-        check(librecurd.recurd_offload(self._handle, _checks.text("tier", tier)))
+        c.recurd_offload(self._handle, _checks.text("tier", tier))
 
     def delete(self) -> None:
         """Deletes the sequence in the daemon."""

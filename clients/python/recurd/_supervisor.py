@@ -27,7 +27,7 @@ def _tie_to_supervisor() -> None:
     os.write(1, b"%d\n" % os.getpid())
 
 
-def _keep(owner: int, command: list[str]) -> int:
+def _supervise(owner: int, command: list[str]) -> int:
     daemon = subprocess.Popen(command, preexec_fn=_tie_to_supervisor)
     os.close(1)  # so that the owner sees the end of the output when the daemon ends
     while daemon.poll() is None and os.getppid() == owner:
@@ -48,7 +48,7 @@ def main(owner: str, folder: str, *command: str) -> int:
     signal.signal(signal.SIGCHLD, signal.SIG_DFL)
     signal.pthread_sigmask(signal.SIG_SETMASK, _WATCHED)
     try:
-        status = _keep(int(owner), list(command))
+        status = _supervise(int(owner), list(command))
     except OSError as error:
         print(f"cannot run {command[0]}: {error.strerror}", file=sys.stderr)
         return 1

@@ -21,23 +21,23 @@ T = TypeVar("T")
 _SHORTEST_PAUSE_S = 0.00002
 
 # What to call, the advance to watch afterwards if any, and where the outcome goes.
-_Errand = tuple[Callable[[], Any], Call[Any] | None, Future[Any]]
-_Errands = queue.SimpleQueue[_Errand | None]  # None ends the thread
+_Task = tuple[Callable[[], Any], Call[Any] | None, Future[Any]]
+_Tasks = queue.SimpleQueue[_Task | None]  # None ends the thread
 
 
 class Worker:
     def __init__(self) -> None:
         self._process = os.getpid()
-        self._errands = _Errands()
-        threading.Thread(target=_Rounds(self._errands).run, name="recurd", daemon=True).start()
-        weakref.finalize(self, self._errands.put, None)
+        self._tasks = _Tasks()
+        threading.Thread(target=_Loop(self._tasks).run, name="recurd", daemon=True).start()
+        weakref.finalize(self, self._tasks.put, None)
 
     async def run(self, function: Callable[P, T], *args: P.args, **kwargs: P.kwargs) -> T:
         result: T = await self._hand_over(functools.partial(function, *args, **kwargs), None)
         return result
 
     async def carry(self, call: Call[T]) -> T:
-        """Sends the call and awaits its reply. Other errands go on in the meantime."""
+        """Sends the call and awaits its reply. Other tasks go on in the meantime."""
         await self._hand_over(call._send, call)
         return call.result()
 
@@ -45,34 +45,34 @@ class Worker:
         if os.getpid() != self._process:
             raise ForkedError("this client was made before the process was forked")
         future: Future[Any] = Future()
-        self._errands.put((work, call, future))
+        self._tasks.put((work, call, future))
         return asyncio.wrap_future(future)
 
 
-class _Rounds:
-    """The thread's side. It holds nothing of the client's between errands, so that that can go."""
+class _Loop:
+    """The thread's side. Between tasks it holds no reference that would keep the client alive."""
 
-    def __init__(self, errands: _Errands) -> None:
-        self._errands = errands
+    def __init__(self, tasks: _Tasks) -> None:
+        self._tasks = tasks
         self._in_flight: list[tuple[Call[Any], Future[Any]]] = []
         self._latest_send = 0.0
 
     def run(self) -> None:
-        while self._take_errands():
+        while self._take_tasks():
             self._deliver()
 
-    def _take_errands(self) -> bool:
+    def _take_tasks(self) -> bool:
         pause = max(pause_s(time.monotonic() - self._latest_send), _SHORTEST_PAUSE_S)
         with contextlib.suppress(queue.Empty):
-            errand = self._errands.get(timeout=pause if self._in_flight else None)
-            for _ in range(self._errands.qsize()):
-                if errand is None:
+            task = self._tasks.get(timeout=pause if self._in_flight else None)
+            for _ in range(self._tasks.qsize()):
+                if task is None:
                     break
-                self._start(*errand)
-                errand = self._errands.get_nowait()
-            if errand is None:
+                self._start(*task)
+                task = self._tasks.get_nowait()
+            if task is None:
                 return False
-            self._start(*errand)
+            self._start(*task)
         return True
 
     def _start(self, work: Callable[[], Any], call: Call[Any] | None, future: Future[Any]) -> None:
@@ -92,7 +92,7 @@ class _Rounds:
     def _deliver(self) -> None:
         waiting = []
         for call, future in self._in_flight:
-            if call._flight.poll():
+            if call._submission.poll():
                 future.set_result(None)
             else:
                 waiting.append((call, future))

@@ -12,66 +12,72 @@ its blocking counterpart.
 from __future__ import annotations
 
 import asyncio
-from collections.abc import Iterable, Mapping
-from typing import Any, overload
+import functools
+from collections.abc import Callable, Coroutine, Iterable, Mapping
+from typing import Any, Concatenate, ParamSpec, TypeVar, overload
 
 import numpy as np
 import numpy.typing as npt
 
 import recurd
 from recurd import _advance, _arrays, _checks, _files
-from recurd._arrays import Array, ArrayT
-from recurd._buffer import Buffer, Memory
-from recurd._cargo import Attachments, Framework, Tokens
-from recurd._client import Url
-from recurd._layer import Source
-from recurd._model import OpenMode
-from recurd._sequence import Durability, Tier
+from recurd._arrays import ArrayT
+from recurd._cargo import Tokens
 from recurd._worker import Worker
 
 __all__ = ["Client", "Model", "Sequence", "connect", "serve"]
 
+P = ParamSpec("P")
+T = TypeVar("T")
+Awaited = Coroutine[Any, Any, T]
 
-def _on_host(value: Any) -> Any:
-    """A GPU's tensor is copied here, behind this thread's stream, and not on the worker's."""
+
+def _for_worker(value: Any) -> Any:
+    """An argument as the blocking client takes it. A GPU's tensor is copied to the host here,
+    behind the calling thread's stream, which the worker's thread does not share."""
     if isinstance(value, Mapping):
-        return {name: _on_host(each) for name, each in value.items()}
+        return {name: _for_worker(each) for name, each in value.items()}
+    if isinstance(value, Model | Sequence):
+        return value.sync
     return value.cpu() if _arrays.is_torch(value) and value.is_cuda else value
 
 
+def _awaited(
+    method: Callable[Concatenate[Any, P], T],
+) -> Callable[Concatenate[Any, P], Awaited[T]]:
+    """A method of the blocking client, as a coroutine that runs it on the worker's thread."""
+    return _wrapped(method, lambda _, result: result)
+
+
+def _wrapped(
+    method: Callable[Concatenate[Any, P], Any], wrap: Callable[[Any, Any], T]
+) -> Callable[Concatenate[Any, P], Awaited[T]]:
+    """The same for a method that returns a handle, which `wrap(self, handle)` makes awaitable."""
+
+    @functools.wraps(method)
+    async def run(self: Any, /, *args: P.args, **kwargs: P.kwargs) -> T:
+        bound = functools.partial(method, self.sync, *map(_for_worker, args), **_for_worker(kwargs))
+        return wrap(self, await self._worker.run(bound))
+
+    return run
+
+
 def _blocking(sequences: Iterable[Sequence | None]) -> list[recurd.Sequence | None]:
-    listed = _checks.items("sequences", sequences, "a list of sequences")
-    return [each.sync if isinstance(each, Sequence) else each for each in listed]
+    return [
+        _for_worker(each) for each in _checks.items("sequences", sequences, "a list of sequences")
+    ]
 
 
-@_checks.signature
-async def connect(
-    url: Url | None = None,
-    *,
-    timeout: float | None = 30,
-    deadline: float | None = None,
-    token: str | None = None,
-    token_file: Url | None = None,
-    tls_ca: Url | None = None,
-) -> Client:
-    """See `recurd.connect`."""
-    return Client(
-        await asyncio.to_thread(
-            recurd.connect,
-            url,
-            timeout=timeout,
-            deadline=deadline,
-            token=token,
-            token_file=token_file,
-            tls_ca=tls_ca,
-        )
-    )
+def _connector(function: Callable[P, recurd.Client]) -> Callable[P, Awaited[Client]]:
+    @functools.wraps(function)
+    async def run(*args: P.args, **kwargs: P.kwargs) -> Client:
+        return Client(await asyncio.to_thread(function, *args, **kwargs))
+
+    return run
 
 
-@_checks.signature
-async def serve(*, timeout: float | None = 30, **options: Url | float | None) -> Client:
-    """See `recurd.serve`."""
-    return Client(await asyncio.to_thread(recurd.serve, timeout=timeout, **options))
+connect = _connector(recurd.connect)
+serve = _connector(recurd.serve)
 
 
 @_checks.signatures
@@ -89,52 +95,20 @@ class Client:
     async def __aexit__(self, *exception: object) -> None:
         await self.close()
 
-    async def close(self) -> None:
-        await self._worker.run(self.sync.close)
-
-    async def ping(self) -> None:
-        await self._worker.run(self.sync.ping)
-
-    async def info(self) -> recurd.DaemonInfo:
-        return await self._worker.run(self.sync.info)
-
-    async def define(
-        self,
-        name: str,
-        layers: Iterable[recurd.Layer] | Source,
-        *,
-        revision: str = "",
-        deterministic: bool = False,
-    ) -> Model:
-        model = await self._worker.run(
-            self.sync.define, name, layers, revision=revision, deterministic=deterministic
-        )
-        return Model(self, model)
-
-    async def model(self, name: str) -> Model:
-        return Model(self, await self._worker.run(self.sync.model, name))
-
-    async def undefine(self, name: str) -> None:
-        await self._worker.run(self.sync.undefine, name)
+    close = _awaited(recurd.Client.close)
+    ping = _awaited(recurd.Client.ping)
+    info = _awaited(recurd.Client.info)
+    undefine = _awaited(recurd.Client.undefine)
+    delete = _awaited(recurd.Client.delete)
+    stats = _awaited(recurd.Client.stats)
+    metrics = _awaited(recurd.Client.metrics)
+    prefetch = _awaited(recurd.Client.prefetch)
+    buffer = _awaited(recurd.Client.buffer)
+    define = _wrapped(recurd.Client.define, lambda self, model: Model(self, model))
+    model = _wrapped(recurd.Client.model, lambda self, model: Model(self, model))
 
     async def sequences(self, model: str | Model | None = None) -> list[recurd.SequenceInfo]:
-        name = model.name if isinstance(model, Model) else model
-        return await self._worker.run(self.sync.sequences, name)
-
-    async def delete(self, id: str) -> None:
-        await self._worker.run(self.sync.delete, id)
-
-    async def stats(self) -> dict[str, int]:
-        return await self._worker.run(self.sync.stats)
-
-    async def metrics(self) -> dict[str, float]:
-        return await self._worker.run(self.sync.metrics)
-
-    async def prefetch(self, ids: Iterable[str], *, wait: bool = False) -> None:
-        await self._worker.run(self.sync.prefetch, ids, wait=wait)
-
-    async def buffer(self, nbytes: int, *, memory: Memory = "host") -> recurd.Buffer:
-        return await self._worker.run(self.sync.buffer, nbytes, memory=memory)
+        return await self._worker.run(self.sync.sequences, _for_worker(model))
 
     async def advance_many(self, advances: Iterable[recurd.Advance]) -> list[Any]:
         return await self._worker.carry(_advance.many(self.sync, advances))
@@ -151,40 +125,22 @@ class Model:
         self.revision = sync.revision
         self.deterministic = sync.deterministic
         self.layers = sync.layers
+        self._worker = client._worker
 
-    async def open(self, id: str, *, mode: OpenMode = "any") -> Sequence:
-        return Sequence(self, await self.client._worker.run(self.sync.open, id, mode=mode))
-
-    async def lookup(
-        self, id: str, tokens: Tokens, *, salt: str | None = None, replace: bool = False
-    ) -> Sequence:
-        run = self.client._worker.run
-        return Sequence(
-            self, await run(self.sync.lookup, id, _on_host(tokens), salt=salt, replace=replace)
-        )
-
-    async def match(self, tokens: Tokens, *, salt: str | None = None) -> int:
-        return await self.client._worker.run(self.sync.match, _on_host(tokens), salt=salt)
-
-    async def import_state(
-        self,
-        id: str,
-        source: _files.Place | bytes | bytearray | memoryview,
-        *,
-        replace: bool = False,
-    ) -> Sequence:
-        run = self.client._worker.run
-        return Sequence(self, await run(self.sync.import_state, id, source, replace=replace))
+    open = _wrapped(recurd.Model.open, lambda self, sequence: Sequence(self, sequence))
+    lookup = _wrapped(recurd.Model.lookup, lambda self, sequence: Sequence(self, sequence))
+    import_state = _wrapped(recurd.Model.import_state, lambda self, made: Sequence(self, made))
+    match = _awaited(recurd.Model.match)
 
     async def commit(self, sequences: Iterable[Sequence | None], counts: Tokens) -> None:
-        await self.client._worker.run(self.sync.commit, _blocking(sequences), _on_host(counts))
+        await self._worker.run(self.sync.commit, _blocking(sequences), _for_worker(counts))
 
     async def advance(
         self, layer: int, sequences: Iterable[Sequence | None], **keywords: Any
     ) -> Any:
         advance = recurd.Advance(self.sync, layer, _blocking(sequences), **keywords)
         call = _advance.one(advance)
-        return await self.client._worker.carry(call)
+        return await self._worker.carry(call)
 
 
 @_checks.signatures
@@ -213,8 +169,26 @@ class Sequence:
     def found_in(self) -> str | None:
         return self.sync.found_in
 
-    async def refresh(self) -> None:
-        await self._worker.run(self.sync.refresh)
+    refresh = _awaited(recurd.Sequence.refresh)
+    set_state = _awaited(recurd.Sequence.set_state)
+    get_window = _awaited(recurd.Sequence.get_window)
+    set_window = _awaited(recurd.Sequence.set_window)
+    get_spare = _awaited(recurd.Sequence.get_spare)
+    set_spare = _awaited(recurd.Sequence.set_spare)
+    commit = _awaited(recurd.Sequence.commit)
+    checkpoint = _awaited(recurd.Sequence.checkpoint)
+    save = _awaited(recurd.Sequence.save)
+    checkpoints = _awaited(recurd.Sequence.checkpoints)
+    tokens = _awaited(recurd.Sequence.tokens)
+    attachments = _awaited(recurd.Sequence.attachments)
+    attachments_into = _awaited(recurd.Sequence.attachments_into)
+    rewind = _awaited(recurd.Sequence.rewind)
+    pin = _awaited(recurd.Sequence.pin)
+    unpin = _awaited(recurd.Sequence.unpin)
+    prefetch = _awaited(recurd.Sequence.prefetch)
+    offload = _awaited(recurd.Sequence.offload)
+    delete = _awaited(recurd.Sequence.delete)
+    fork = _wrapped(recurd.Sequence.fork, lambda self, branch: Sequence(self.model, branch))
 
     async def advance(self, layer: int, **keywords: Any) -> Any:
         return await self.model.advance(layer, [self], **keywords)
@@ -235,78 +209,6 @@ class Sequence:
         )
         return state if like is None else _arrays.like(like, state)
 
-    async def set_state(
-        self, layer: int, state: Array, *, state_v_first: bool = False, position: int | None = None
-    ) -> None:
-        await self._worker.run(
-            self.sync.set_state,
-            layer,
-            _on_host(state),
-            state_v_first=state_v_first,
-            position=position,
-        )
-
-    async def get_window(self, layer: int) -> npt.NDArray[np.float32]:
-        return await self._worker.run(self.sync.get_window, layer)
-
-    async def set_window(self, layer: int, window: Array) -> None:
-        await self._worker.run(self.sync.set_window, layer, _on_host(window))
-
-    async def get_spare(self, layer: int) -> bytes:
-        return await self._worker.run(self.sync.get_spare, layer)
-
-    async def set_spare(self, layer: int, spare: Array | bytes | bytearray | memoryview) -> None:
-        await self._worker.run(self.sync.set_spare, layer, _on_host(spare))
-
-    async def commit(self, count: int) -> None:
-        await self._worker.run(self.sync.commit, count)
-
-    async def checkpoint(
-        self,
-        at: int | None = None,
-        *,
-        tokens: Tokens | None = None,
-        salt: str | None = None,
-        attachments: Attachments | None = None,
-    ) -> int:
-        cargo = _on_host({"tokens": tokens, "salt": salt, "attachments": attachments})
-        return await self._worker.run(self.sync.checkpoint, at, **cargo)
-
-    async def save(
-        self,
-        at: int | None = None,
-        *,
-        tokens: Tokens | None = None,
-        salt: str | None = None,
-        attachments: Attachments | None = None,
-        durability: Durability = "disk",
-        publish: bool = False,
-    ) -> int:
-        cargo = _on_host({"tokens": tokens, "salt": salt, "attachments": attachments})
-        return await self._worker.run(
-            self.sync.save, at, durability=durability, publish=publish, **cargo
-        )
-
-    async def checkpoints(self) -> list[recurd.CheckpointInfo]:
-        return await self._worker.run(self.sync.checkpoints)
-
-    async def tokens(self, at: int | None = None) -> list[int] | None:
-        return await self._worker.run(self.sync.tokens, at)
-
-    async def attachments(
-        self, at: int | None = None, *, framework: Framework = "numpy"
-    ) -> dict[str, Any]:
-        return await self._worker.run(self.sync.attachments, at, framework=framework)
-
-    async def attachments_into(self, buffer: Buffer, at: int | None = None) -> dict[str, Any]:
-        return await self._worker.run(self.sync.attachments_into, buffer, at)
-
-    async def fork(self, id: str, *, at: int | None = None) -> Sequence:
-        return Sequence(self.model, await self._worker.run(self.sync.fork, id, at=at))
-
-    async def rewind(self, position: int) -> int:
-        return await self._worker.run(self.sync.rewind, position)
-
     async def export(
         self,
         path: _files.Place | None = None,
@@ -318,18 +220,3 @@ class Sequence:
         return await self._worker.run(
             lambda: self.sync.export(path, at=at, state_v_first=state_v_first, dtype=dtype)
         )
-
-    async def pin(self) -> None:
-        await self._worker.run(self.sync.pin)
-
-    async def unpin(self) -> None:
-        await self._worker.run(self.sync.unpin)
-
-    async def prefetch(self, *, wait: bool = False) -> None:
-        await self._worker.run(self.sync.prefetch, wait=wait)
-
-    async def offload(self, tier: Tier = "host") -> None:
-        await self._worker.run(self.sync.offload, tier)
-
-    async def delete(self) -> None:
-        await self._worker.run(self.sync.delete)

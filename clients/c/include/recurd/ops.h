@@ -15,6 +15,28 @@
 extern "C" {
 #endif
 
+/* A tensor or an option that an operator takes. Its strings last for good. */
+typedef struct recurd_operand {
+    size_t size;
+    const char *op;
+    const char *name;
+
+    /*
+     * A tensor with a row for each token is the "query", the "key", the "value", all three "packed"
+     * or another "input". A learned tensor is a "parameter". An option is a "flag", a "number" or a
+     * "count".
+     */
+    const char *role;
+    bool main_type; /* it has the query's type */
+    bool per_step;  /* it has num_householder rows for each token */
+} recurd_operand;
+
+/* Returns false to stop the listing. */
+typedef bool recurd_operand_fn(void *context, const recurd_operand *operand);
+
+/* Visits the operands of every operator. */
+RECURD_API void recurd_ops_describe(recurd_operand_fn *visit, void *context);
+
 /* The distance between the states that `chunk_states` receives. */
 #define RECURD_OPS_CHUNK_TOKENS 64
 

@@ -5,9 +5,9 @@ import ctypes
 import torch
 from torch import Tensor
 
-from recurd import _arrays, _structs
+from recurd import _arrays
 from recurd._errors import InvalidError
-from recurd._library import check, librecurd
+from recurd._library import c
 from recurd.ops import _launch
 
 
@@ -34,15 +34,14 @@ def _run(k: Tensor, a: Tensor, ka: Tensor) -> Tensor:
             views[name] = _arrays.dense_copy(name, rows[name], on_host=False)
     tensors = {name: view.tensor(name) for name, view in views.items()}
     output, device = k.new_empty(k.shape), views["k"].device
-    args = _structs.sized(
-        _structs.KeyUpdateArgs,
+    args = c.recurd_key_update_args(
         device=device.encode(),
         stream=_arrays.current_stream(device),
         output=output.data_ptr(),
         output_bytes=output.nbytes,
-        **{name: ctypes.addressof(tensor) for name, tensor in tensors.items()},
+        **{name: ctypes.pointer(tensor) for name, tensor in tensors.items()},
     )
-    check(librecurd.recurd_ops_update_keys(ctypes.byref(args)))
+    c.recurd_ops_update_keys(args)
     return output
 
 

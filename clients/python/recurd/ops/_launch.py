@@ -3,14 +3,13 @@
 Either way the results are the output, then the final states and the chunk states if asked for.
 """
 
-import ctypes
 from collections.abc import Sequence
 
 import torch
 from torch import Tensor
 
 from recurd._errors import InvalidError, UnsupportedError
-from recurd._library import check, librecurd
+from recurd._library import c
 from recurd.ops import _lengths, _plan
 from recurd.ops._plan import ALIGNMENT, Plan, Settings
 
@@ -63,7 +62,7 @@ def run(
     tensors = type(plan.inputs).from_buffer_copy(plan.inputs)
     for i, tensor in enumerate([each for each in inputs if each is not None]):
         tensors[i].data = tensor.data_ptr()
-    args.inputs = ctypes.addressof(tensors)
+    args.inputs = tensors
     if workspace_bytes := plan.workspace_bytes(args):
         workspace = q.new_empty(workspace_bytes, dtype=torch.uint8)
         args.workspace, args.workspace_bytes = workspace.data_ptr(), workspace_bytes
@@ -84,7 +83,7 @@ def run(
         first_chunks = _lengths.first_chunks(starts)
         results.append(_chunk_states(plan, cu_seqlens is not None, lengths))
         args.first_chunks, args.chunk_states = first_chunks.data_ptr(), results[-1].data_ptr()
-    check(librecurd.recurd_ops_advance(ctypes.byref(args)))
+    c.recurd_ops_advance(args)
 
     if settings.state_v_first:
         results[1:] = [states.mT.contiguous() for states in results[1:]]

@@ -6,8 +6,8 @@ from collections.abc import Sequence
 
 import torch
 
+from recurd._descriptors import PARAMETERS
 from recurd._errors import InvalidError
-from recurd._operands import PARAMETERS
 
 CHUNK_TOKENS = 64
 

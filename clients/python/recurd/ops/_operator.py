@@ -7,6 +7,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from recurd._descriptors import OPERANDS
 from recurd._errors import InvalidError, UnsupportedError
 from recurd.ops import _launch, _lengths
 from recurd.ops._plan import Settings
@@ -16,24 +17,26 @@ Results = tuple[Tensor, Tensor | None]
 
 _STATE_TENSORS = ("initial_state", "cu_seqlens", "cu_seqlens_cpu")
 _CHOICES = ("recurrent", "auto_cp", "state_v_first", "output_final_state", "output_h")
-_SCHEMA_TYPES = {float: "float?", int: "int", bool: "bool"}
+_SCHEMA_TYPES = {"number": "float?", "count": "int", "flag": "bool"}
 
 
 class Operator:
     """Registers `torch.ops.recurd.NAME`, through which tracers see a call.
 
-    `inputs` begins with the query, the key and the value. Each option is a float, an int or a bool.
+    `inputs` and `options` name the operands in the order in which the functions pass them, which
+    begins with the query, the key and the value.
     """
 
-    def __init__(self, name: str, inputs: tuple[str, ...], **options: type) -> None:
+    def __init__(self, name: str, inputs: tuple[str, ...], *options: str) -> None:
         self._name = name
         self._inputs = inputs
         self._tensors = (*inputs, *_STATE_TENSORS)
-        self._options = tuple(options)
-        self._option_types = tuple(options.values())
+        self._options = options
+        self._option_roles = tuple(OPERANDS[name][each].role for each in options)
+        self._main = tuple(OPERANDS[name][each].main_type for each in inputs)
         schema = [
             *(f"Tensor{'?' * (i >= 3)} {each}" for i, each in enumerate(self._tensors)),
-            *(f"{_SCHEMA_TYPES[kind]} {each}" for each, kind in options.items()),
+            *(f"{_SCHEMA_TYPES[OPERANDS[name][each].role]} {each}" for each in options),
             *(f"bool {each}" for each in _CHOICES),
         ]
         full_name, tags = f"recurd::{name}", (torch.Tag.pt2_compliant_tag,)
@@ -64,7 +67,7 @@ class Operator:
         direct = _launch.screen(self._tensors, tensors)
         if tensors[0] is None or tensors[1] is None or tensors[2] is None:
             raise InvalidError(f"{', '.join(self._inputs[:3])} must be tensors, but one is None")
-        typed = zip(self._options, self._option_types, options, strict=True)
+        typed = zip(self._options, self._option_roles, options, strict=True)
         arguments = (*tensors, *[_convert(*each) for each in typed], *[bool(on) for on in choices])
         if direct:
             return _launch.run(*self._unpack(arguments), direct=True)
@@ -81,12 +84,15 @@ class Operator:
         cu_seqlens_cpu: Tensor | None,
         keywords: dict[str, Any],
     ) -> Any:
-        """Runs whichever kernel suits the lengths. With `output_h` there is a third result.
+        """Runs whichever kernel suits the lengths. With `output_h` there is a third result,
+        which `return_intermediate_states` gives in the type of k.
 
         `keywords` are those that every chunk_ function takes, whether or not it names them.
         """
         keywords = dict(keywords)
         output_h, auto_cp = keywords.pop("output_h", False), keywords.pop("auto_cp", True)
+        intermediate = keywords.pop("return_intermediate_states", False)
+        output_h = output_h or intermediate
         _check_chunk_size(keywords.pop("chunk_size", None), output_h)
         if keywords.pop("cp_context", None) is not None:
             raise UnsupportedError("cp_context is not supported: a sequence cannot span devices")
@@ -98,7 +104,13 @@ class Operator:
             (False, auto_cp, _read_layout(keywords), output_final_state, output_h),
         )
         final_state = results[1] if output_final_state else None
-        return (results[0], final_state, results[-1]) if output_h else (results[0], final_state)
+        if not output_h:
+            return results[0], final_state
+        return (
+            results[0],
+            final_state,
+            results[-1].to(results[0].dtype) if intermediate else results[-1],
+        )
 
     def recurrent(
         self,
@@ -110,15 +122,15 @@ class Operator:
         keywords: dict[str, Any],
         *,
         reverse: bool = False,
-        main: int = 3,
+        out: Tensor | None = None,
     ) -> Results:
-        """Goes token by token. The first `main` inputs may differ in type; the output takes v's."""
+        """Goes token by token. Inputs of the main type may differ in it; the output takes v's."""
         v, v_first = inputs[2], _read_layout(keywords)
-        mixed = _are_mixed(inputs[:main])
+        mixed = _are_mixed([each for each, main in zip(inputs, self._main, strict=True) if main])
         if mixed:
-            inputs = (
-                *[each if each is None else each.float() for each in inputs[:main]],
-                *inputs[main:],
+            inputs = tuple(
+                each.float() if main and each is not None else each
+                for each, main in zip(inputs, self._main, strict=True)
             )
         if reverse:
             _launch.screen(self._tensors, (*inputs, initial_state, cu_seqlens, None))
@@ -130,19 +142,28 @@ class Operator:
         )
         o = _lengths.reverse_inputs(("o",), results[:1], cu_seqlens)[0] if reverse else results[0]
         assert o is not None and v is not None
-        return o.to(v.dtype) if mixed else o, results[1] if output_final_state else None
+        if out is not None:
+            _launch.screen(("out",), (out,))
+            if out.shape != o.shape:
+                raise InvalidError(
+                    f"out has the shape {list(out.shape)}, but must have {list(o.shape)}"
+                )
+            o = out.copy_(o)
+        elif mixed:
+            o = o.to(v.dtype)
+        return o, results[1] if output_final_state else None
 
 
-def _convert(name: str, kind: type, value: object) -> float | None:
-    if kind is bool:
+def _convert(name: str, role: str, value: object) -> float | None:
+    if role == "flag":
         return bool(value)
-    if value is None and kind is float:
+    if value is None and role == "number":
         return None
-    if kind is int and isinstance(value, (int, np.integer)):
+    if role == "count" and isinstance(value, (int, np.integer)):
         return int(value)
-    if kind is float and isinstance(value, (int, float, np.floating)):
+    if role == "number" and isinstance(value, (int, float, np.floating)):
         return float(value)
-    wanted = "an integer" if kind is int else "a number"
+    wanted = "an integer" if role == "count" else "a number"
     raise InvalidError(f"{name} is of type {type(value).__name__}, but must be {wanted}")
 
 
@@ -174,7 +195,7 @@ def _read_layout(keywords: dict[str, Any]) -> bool:
     return bool(v_first)
 
 
-def _are_mixed(tensors: tuple[object, ...]) -> bool:
+def _are_mixed(tensors: list[Tensor | None]) -> bool:
     """Whether their types differ, but float32 holds them all. Any other mix gets refused."""
     types = [getattr(each, "dtype", None) for each in tensors if each is not None]
     if not types or types.count(types[0]) == len(types):

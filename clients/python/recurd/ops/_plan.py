@@ -8,12 +8,12 @@ from typing import NamedTuple
 
 import torch
 
-from recurd import _arrays, _operands, _structs
+from recurd import _arrays
+from recurd._descriptors import OPERANDS, PARAMETERS
 from recurd._errors import InvalidError
-from recurd._library import check, librecurd
+from recurd._library import c
 
 ALIGNMENT = 16
-_PER_STEP = ("k", "v", "beta")  # the delta product has num_householder rows of these per token
 
 Layout = tuple[torch.Size, tuple[int, ...], torch.dtype, torch.device, int]
 """A tensor's shape, strides, type and device, and its address modulo ALIGNMENT, on which the
@@ -63,7 +63,7 @@ class Plan:
         if steps < 1:
             raise InvalidError(f"num_householder is {steps}, but must be at least 1")
         views = {
-            name: self._flatten(name, layout, steps if name in _PER_STEP else 1)
+            name: self._flatten(name, layout, steps if OPERANDS[settings.op][name].per_step else 1)
             for name, layout in given.items()
         }
         self.needs_copy = {name for name, view in views.items() if view.token_stride is None}
@@ -77,7 +77,7 @@ class Plan:
         shape, foldable = tuple(size), True
         if device != self.device:
             raise InvalidError(f"{name} is on {device}, but {self.lead} is on {self.device}")
-        if name not in _operands.PARAMETERS:
+        if name not in PARAMETERS:
             length = self.length * rows
             if shape[:2] != (self.batch, length):
                 raise InvalidError(
@@ -90,25 +90,25 @@ class Plan:
             strides = (strides[0 if length == 1 else 1], *strides[2:])
             shape = (self.batch * length, *shape[2:])
         view = _arrays.View(None, 0, str(device), _arrays.torch_name(dtype), shape, strides)
-        if not foldable or (view.token_stride and (rows > 1 or name in _operands.PARAMETERS)):
+        if not foldable or (view.token_stride and (rows > 1 or name in PARAMETERS)):
             view.token_stride = None
         return view
 
     def _prepare(
         self, settings: Settings, views: dict[str, _arrays.View], bounds: tuple[int, int]
     ) -> None:
-        self._tensors = [view.tensor(name) for name, view in views.items()]  # they own the names
-        self.inputs = (_structs.Tensor * len(views))(*self._tensors)
-        self._options = (_structs.Option * len(settings.options))(
-            *(_structs.Option(name.encode(), value) for name, value in settings.options)
+        self.inputs = (c.recurd_tensor * len(views))(
+            *(view.tensor(name) for name, view in views.items())
         )
-        self.args = _structs.sized(
-            _structs.OpsArgs,
+        self._options = (c.recurd_option * len(settings.options))(
+            *(c.recurd_option(name.encode(), value) for name, value in settings.options)
+        )
+        self.args = c.recurd_ops_args(
             op=settings.op.encode(),
             device=str(self.device).encode(),
-            inputs=ctypes.addressof(self.inputs),
+            inputs=self.inputs,
             input_count=len(self.inputs),
-            options=ctypes.addressof(self._options),
+            options=self._options,
             option_count=len(self._options),
             sequence_count=self.sequences,
             shortest=bounds[0],
@@ -119,11 +119,11 @@ class Plan:
         )
         self._workspace_bytes: int | None = None
 
-    def workspace_bytes(self, args: _structs.OpsArgs) -> int:
+    def workspace_bytes(self, args: ctypes.Structure) -> int:
         """Asks librecurd the first time, which also checks the inputs that `args` points to."""
         if self._workspace_bytes is None:
             size = ctypes.c_size_t()
-            check(librecurd.recurd_ops_workspace_bytes(ctypes.byref(args), ctypes.byref(size)))
+            c.recurd_ops_workspace_bytes(args, ctypes.byref(size))
             self._workspace_bytes = size.value
         return self._workspace_bytes
 

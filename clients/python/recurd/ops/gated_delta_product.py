@@ -15,9 +15,9 @@ __all__ = ["chunk_gated_delta_product", "fused_recurrent_gated_delta_product"]
 _OPERATOR = Operator(
     "gated_delta_product",
     ("q", "k", "v", "g", "beta"),
-    scale=float,
-    num_householder=int,
-    use_qk_l2norm_in_kernel=bool,
+    "scale",
+    "num_householder",
+    "use_qk_l2norm_in_kernel",
 )
 
 
@@ -34,10 +34,12 @@ def chunk_gated_delta_product(
     use_qk_l2norm_in_kernel: bool = False,
     cu_seqlens: Tensor | None = None,
     cu_seqlens_cpu: Tensor | None = None,
+    cp_context: None = None,
     **kwargs: Any,
 ) -> Any:
     """Advances sequences with whichever kernel suits their lengths."""
     inputs, options = (q, k, v, g, beta), (scale, num_householder, use_qk_l2norm_in_kernel)
+    kwargs["cp_context"] = cp_context
     return _OPERATOR.chunk(
         inputs, options, initial_state, output_final_state, cu_seqlens, cu_seqlens_cpu, kwargs
     )

@@ -3,7 +3,7 @@
 S <- exp(g) S,    S <- S + beta k (v - S'k)',    o = scale S'q
 """
 
-from typing import Any, Literal, overload
+from typing import Any
 
 from torch import Tensor
 
@@ -20,48 +20,15 @@ __all__ = [
 _OPERATOR = Operator(
     "gated_delta_rule",
     ("q", "k", "v", "g", "beta", "A_log", "dt_bias"),
-    scale=float,
-    use_qk_l2norm_in_kernel=bool,
-    use_gate_in_kernel=bool,
-    use_beta_sigmoid_in_kernel=bool,
-    allow_neg_eigval=bool,
+    "scale",
+    "use_qk_l2norm_in_kernel",
+    "use_gate_in_kernel",
+    "use_beta_sigmoid_in_kernel",
+    "allow_neg_eigval",
 )
 
 
-@overload
 def chunk_gated_delta_rule(
-    *args: Any, output_h: Literal[True], **kwargs: Any
-) -> tuple[Tensor, Tensor | None, Tensor]: ...
-
-
-@overload
-def chunk_gated_delta_rule(
-    q: Tensor,
-    k: Tensor,
-    v: Tensor,
-    g: Tensor | None,
-    beta: Tensor | None,
-    scale: float | None = ...,
-    initial_state: Tensor | None = ...,
-    output_final_state: bool = ...,
-    use_qk_l2norm_in_kernel: bool = ...,
-    use_beta_sigmoid_in_kernel: bool = ...,
-    allow_neg_eigval: bool = ...,
-    state_v_first: bool = ...,
-    cu_seqlens: Tensor | None = ...,
-    cu_seqlens_cpu: Tensor | None = ...,
-    cp_context: None = ...,
-    *,
-    use_gate_in_kernel: bool = ...,
-    A_log: Tensor | None = ...,
-    dt_bias: Tensor | None = ...,
-    chunk_size: int = ...,
-    output_h: Literal[False] = ...,
-    auto_cp: bool = ...,
-) -> tuple[Tensor, Tensor | None]: ...
-
-
-def chunk_gated_delta_rule(  # type: ignore[misc]
     q: Tensor,
     k: Tensor,
     v: Tensor,
@@ -76,7 +43,12 @@ def chunk_gated_delta_rule(  # type: ignore[misc]
     state_v_first: bool = False,
     cu_seqlens: Tensor | None = None,
     cu_seqlens_cpu: Tensor | None = None,
+    chunk_indices: Tensor | None = None,
     cp_context: None = None,
+    return_intermediate_states: bool = False,
+    disable_recompute: bool = False,
+    use_graph: bool = False,
+    max_num_seqs: int | None = None,
     *,
     use_gate_in_kernel: bool = False,
     A_log: Tensor | None = None,
@@ -92,11 +64,13 @@ def chunk_gated_delta_rule(  # type: ignore[misc]
     Returns the output and the final state, which is None unless `output_final_state` is set.
     `output_h` adds a third result: the float32 state before each chunk of 64 tokens, as
     [B, chunks, Hv, K, V]. `auto_cp=False` keeps long sequences from being cut into parallel parts.
+    `chunk_indices`, `use_graph` and `max_num_seqs` are not needed: any call can be captured.
     """
     check_gate(use_gate_in_kernel, A_log, dt_bias)
     flags = (use_qk_l2norm_in_kernel, use_gate_in_kernel, use_beta_sigmoid_in_kernel)
     inputs, options = (q, k, v, g, beta, A_log, dt_bias), (scale, *flags, allow_neg_eigval)
     kwargs.update(state_v_first=state_v_first, cp_context=cp_context)
+    kwargs["return_intermediate_states"] = return_intermediate_states
     return _OPERATOR.chunk(
         inputs, options, initial_state, output_final_state, cu_seqlens, cu_seqlens_cpu, kwargs
     )

@@ -12,7 +12,7 @@ from recurd.ops._operator import Operator, Results
 
 __all__ = ["chunk_gla", "fused_chunk_gla", "fused_recurrent_gla"]
 
-_OPERATOR = Operator("gla", ("q", "k", "v", "g"), scale=float)
+_OPERATOR = Operator("gla", ("q", "k", "v", "g"), "scale")
 
 
 def chunk_gla(
@@ -26,10 +26,12 @@ def chunk_gla(
     state_v_first: bool = False,
     cu_seqlens: Tensor | None = None,
     cu_seqlens_cpu: Tensor | None = None,
+    return_intermediate_states: bool = False,
     **kwargs: Any,
 ) -> Any:
     """Advances sequences with whichever kernel suits their lengths."""
     kwargs["state_v_first"] = state_v_first
+    kwargs["return_intermediate_states"] = return_intermediate_states
     return _OPERATOR.chunk(
         (q, k, v, g),
         (scale,),
@@ -53,6 +55,7 @@ def fused_recurrent_gla(
     reverse: bool = False,
     state_v_first: bool = False,
     cu_seqlens: Tensor | None = None,
+    out: Tensor | None = None,
     **kwargs: Any,
 ) -> Results:
     """Advances sequences token by token in float32. The gate is called `gk` here."""
@@ -69,6 +72,7 @@ def fused_recurrent_gla(
         cu_seqlens,
         kwargs,
         reverse=reverse,
+        out=out,
     )
 
 

@@ -16,12 +16,12 @@ __all__ = ["chunk_kda", "fused_recurrent_kda"]
 _OPERATOR = Operator(
     "kda",
     ("q", "k", "v", "g", "beta", "A_log", "dt_bias"),
-    scale=float,
-    use_qk_l2norm_in_kernel=bool,
-    use_gate_in_kernel=bool,
-    use_beta_sigmoid_in_kernel=bool,
-    allow_neg_eigval=bool,
-    lower_bound=float,
+    "scale",
+    "use_qk_l2norm_in_kernel",
+    "use_gate_in_kernel",
+    "use_beta_sigmoid_in_kernel",
+    "allow_neg_eigval",
+    "lower_bound",
 )
 
 
@@ -46,6 +46,8 @@ def chunk_kda(
     cu_seqlens: Tensor | None = None,
     cu_seqlens_cpu: Tensor | None = None,
     cp_context: None = None,
+    use_graph: bool = False,
+    max_num_seqs: int | None = None,
     *,
     A_log: Tensor | None = None,
     dt_bias: Tensor | None = None,
@@ -64,12 +66,10 @@ def chunk_kda(
     flags = (use_qk_l2norm_in_kernel, use_gate_in_kernel, use_beta_sigmoid_in_kernel)
     inputs, options = (q, k, v, g, beta, A_log, dt_bias), (scale, *flags, allow_neg_eigval, bound)
     kwargs.update(state_v_first=state_v_first, cp_context=cp_context)
-    if return_intermediate_states:
-        kwargs["output_h"] = True
-    results = _OPERATOR.chunk(
+    kwargs["return_intermediate_states"] = return_intermediate_states
+    return _OPERATOR.chunk(
         inputs, options, initial_state, output_final_state, cu_seqlens, cu_seqlens_cpu, kwargs
     )
-    return (*results[:2], results[2].to(k.dtype)) if return_intermediate_states else results
 
 
 def fused_recurrent_kda(

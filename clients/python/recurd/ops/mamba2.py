@@ -18,11 +18,7 @@ from recurd.ops._operator import Operator, Results
 __all__ = ["chunk_mamba2", "fused_recurrent_mamba2", "mamba_chunk_scan_combined"]
 
 _OPERATOR = Operator(
-    "mamba2",
-    ("C", "B", "x", "z", "dt", "A", "D", "dt_bias"),
-    dt_softplus=bool,
-    dt_min=float,
-    dt_max=float,
+    "mamba2", ("C", "B", "x", "z", "dt", "A", "D", "dt_bias"), "dt_softplus", "dt_min", "dt_max"
 )
 _NO_LIMIT = (0.0, math.inf)
 
@@ -76,7 +72,7 @@ def fused_recurrent_mamba2(
     """Advances sequences token by token in float32."""
     inputs, options = (C, B, x, z, dt, A, D, dt_bias), _options(dt_softplus, dt_limit)
     return _OPERATOR.recurrent(
-        inputs, options, initial_state, output_final_state, cu_seqlens, kwargs, main=4
+        inputs, options, initial_state, output_final_state, cu_seqlens, kwargs
     )
 
 

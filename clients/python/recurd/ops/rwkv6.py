@@ -13,7 +13,7 @@ from recurd.ops._operator import Operator, Results
 
 __all__ = ["chunk_rwkv6", "fused_recurrent_rwkv6"]
 
-_OPERATOR = Operator("rwkv6", ("r", "k", "v", "w", "u"), scale=float)
+_OPERATOR = Operator("rwkv6", ("r", "k", "v", "w", "u"), "scale")
 
 
 def chunk_rwkv6(

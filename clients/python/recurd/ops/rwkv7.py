@@ -14,8 +14,7 @@ from recurd.ops._operator import Operator, Results
 
 __all__ = ["chunk_rwkv7", "fused_k_rwkv7", "fused_mul_recurrent_rwkv7", "fused_recurrent_rwkv7"]
 
-_OPERATOR = Operator("rwkv7", ("r", "k", "v", "a", "b", "kk", "w", "ka"), scale=float)
-_MAIN = 6
+_OPERATOR = Operator("rwkv7", ("r", "k", "v", "a", "b", "kk", "w", "ka"), "scale")
 
 
 def chunk_rwkv7(
@@ -34,6 +33,7 @@ def chunk_rwkv7(
     chunk_size: int | None = None,
     disable_recompute: bool = False,
     cp_context: None = None,
+    lower_bound: float | None = None,
     *,
     kk: Tensor | None = None,
     ka: Tensor | None = None,
@@ -66,7 +66,7 @@ def fused_recurrent_rwkv7(
     """Advances sequences token by token in float32."""
     inputs = (r, k, v, a, b, None, w, None)
     return _OPERATOR.recurrent(
-        inputs, (scale,), initial_state, output_final_state, cu_seqlens, kwargs, main=_MAIN
+        inputs, (scale,), initial_state, output_final_state, cu_seqlens, kwargs
     )
 
 
@@ -92,14 +92,7 @@ def fused_mul_recurrent_rwkv7(
     """
     inputs = (r, k, v, a, None, kk, w, ka)
     return _OPERATOR.recurrent(
-        inputs,
-        (scale,),
-        initial_state,
-        output_final_state,
-        cu_seqlens,
-        kwargs,
-        reverse=reverse,
-        main=_MAIN,
+        inputs, (scale,), initial_state, output_final_state, cu_seqlens, kwargs, reverse=reverse
     )
 
 

@@ -18,7 +18,7 @@ __all__ = [
     "parallel_simple_gla",
 ]
 
-_OPERATOR = Operator("simple_gla", ("q", "k", "v", "g", "g_gamma"), scale=float)
+_OPERATOR = Operator("simple_gla", ("q", "k", "v", "g", "g_gamma"), "scale")
 
 
 def chunk_simple_gla(
@@ -74,13 +74,21 @@ def fused_recurrent_simple_gla(
     reverse: bool = False,
     state_v_first: bool = False,
     cu_seqlens: Tensor | None = None,
+    out: Tensor | None = None,
     **kwargs: Any,
 ) -> Results:
     """Advances sequences token by token in float32."""
     inputs = (q, k, v, g, g_gamma)
     kwargs["state_v_first"] = state_v_first
     return _OPERATOR.recurrent(
-        inputs, (scale,), initial_state, output_final_state, cu_seqlens, kwargs, reverse=reverse
+        inputs,
+        (scale,),
+        initial_state,
+        output_final_state,
+        cu_seqlens,
+        kwargs,
+        reverse=reverse,
+        out=out,
     )
 
 
