@@ -1,5 +1,5 @@
 /*
- * A state file: one sequence at rest, as safetensors. docs/reference/cache.md gives the format.
+ * A state file: one sequence at rest, as safetensors. docs/reference/formats.md gives the format.
  * This module works on memory, and any thread may call it; reading and writing files is its
  * callers' business.
  *
