@@ -52,20 +52,30 @@ static int cuda_index(const char *spec)
     return isdigit((unsigned char)*digits) && !*end && index < INT_MAX ? (int)index : -1;
 }
 
+static bool is_uuid(const char *spec)
+{
+    return strncasecmp(spec, "GPU-", strlen("GPU-")) == 0;
+}
+
+recurd_status device_check_spec(const char *spec, struct error *error)
+{
+    if (strcasecmp(spec, "auto") == 0 || strcasecmp(spec, "cpu") == 0 || is_uuid(spec) ||
+        cuda_index(spec) >= 0)
+        return RECURD_OK;
+    return error_set(error, RECURD_INVALID, "unknown device \"%s\": use auto, cpu or cuda:N", spec);
+}
+
 recurd_status device_open(const char *spec, struct device **device, struct error *error)
 {
     *device = NULL;
+    if (device_check_spec(spec, error))
+        return error->status;
     if (strcasecmp(spec, "auto") == 0)
         return open_auto(device, error);
     if (strcasecmp(spec, "cpu") == 0)
         return backend_open_cpu(device, error);
-    if (strncasecmp(spec, "GPU-", strlen("GPU-")) == 0)
-        return open_cuda(spec, 0, device, error);
-    const int index = cuda_index(spec);
-    if (index < 0)
-        return error_set(error, RECURD_INVALID, "unknown device \"%s\": use auto, cpu or cuda:N",
-                         spec);
-    return open_cuda(NULL, index, device, error);
+    return is_uuid(spec) ? open_cuda(spec, 0, device, error)
+                         : open_cuda(NULL, cuda_index(spec), device, error);
 }
 
 void device_close(struct device *device)

@@ -48,6 +48,8 @@ struct device_info {
 
 /* `spec` is "auto", "cpu", "cuda", "cuda:N" or a UUID. Only "auto" falls back to the CPU. */
 recurd_status device_open(const char *spec, struct device **device, struct error *error);
+/* Refuses a misspelt `spec`, without looking for the device. */
+recurd_status device_check_spec(const char *spec, struct error *error);
 void device_close(struct device *device);
 const struct device_info *device_describe(const struct device *device);
 

@@ -31,6 +31,6 @@ if(TARGET deps::ssl AND TARGET deps::crypto)
   target_compile_definitions(recurd_server PUBLIC RECURD_WITH_OPENSSL)
 endif()
 
-add_executable(recurd main.c)
+add_executable(recurd main.c preflight.c)
 target_link_libraries(recurd PRIVATE recurd_server)
 install(TARGETS recurd)

@@ -1,4 +1,5 @@
 #include "server/observe/log.h"
+#include "server/preflight.h"
 #include "server/server.h"
 
 #include <signal.h>
@@ -66,7 +67,8 @@ int main(int argc, char **argv)
     struct options options;
     struct error error;
     int status = EXIT_USAGE;
-    if (options_parse(argv + (argc > 0), environ, &options, &error))
+    if (options_parse(argv + (argc > 0), environ, &options, &error) ||
+        (options.print_config && preflight_check(&options, &error)))
         log_line(LOG_LEVEL_ERROR, "%s", error.message);
     else
         status = run(&options);

@@ -11,7 +11,6 @@
 #include <sys/resource.h>
 
 enum {
-    MIN_BUDGET_BYTES = 4 << 20,
     LINGER_CHECK_MS = 5,
     FAILED_STOP_MS = 2000, /* for open requests to hear that the device is lost */
     OWN_DESCRIPTORS = 128  /* for the driver, state files, the store and the metrics */
@@ -148,9 +147,10 @@ static recurd_status settle_budget(struct server *server, struct error *error)
     const size_t free_bytes = device_describe(server->device)->free_bytes;
     if (size_parse(server->options.device_memory, free_bytes, &server->budget_bytes, error))
         return error->status;
-    if (server->budget_bytes < MIN_BUDGET_BYTES)
+    if (server->budget_bytes < OPTIONS_MIN_DEVICE_BYTES)
         return error_set(error, RECURD_INVALID, "%s is too little; give at least %s",
-                         size_text(server->budget_bytes).text, size_text(MIN_BUDGET_BYTES).text);
+                         size_text(server->budget_bytes).text,
+                         size_text(OPTIONS_MIN_DEVICE_BYTES).text);
     if (server->budget_bytes > free_bytes)
         log_line(LOG_LEVEL_WARNING, "--device-memory is %s, but only %s is free now",
                  size_text(server->budget_bytes).text, size_text(free_bytes).text);
@@ -220,6 +220,8 @@ static void fit_connections(struct options *options)
 recurd_status server_open(struct server *server, const struct options *options, struct error *error)
 {
     *server = (struct server){.options = *options};
+    if (options_check(options, error))
+        return error->status;
     if (address_parse(options->listen, &server->address, error))
         return error_wrap(error, "--listen");
     if (access_open(&server->access, &server->options, &server->address, error))

@@ -61,7 +61,7 @@ static int choose_threads(struct error *error)
 {
     const char *text = getenv("RECURD_CPU_THREADS");
     if (!text || !*text)
-        return host_processors();
+        return host_processors("");
     char *end;
     const long threads = strtol(text, &end, 10);
     while (isspace((unsigned char)*end))
@@ -119,7 +119,7 @@ recurd_status backend_open_cpu(struct device **device, struct error *error)
         .id = "cpu",
         .uuid = "cpu",
         .processors = threads,
-        .free_bytes = host_free_bytes(),
+        .free_bytes = host_free_bytes(""),
         .block_bytes = BLOCK_BYTES,
     };
     snprintf(cpu->base.info.name, sizeof cpu->base.info.name, "%d thread%s, %s", threads,

@@ -79,7 +79,9 @@ void options_print_reference(FILE *out)
 /* A URL's user and password are not shown. */
 static int print_setting(FILE *out, const char *name, const char *text)
 {
-    const char *quote = !strpbrk(text, "#;\"'") ? "" : strchr(text, '"') ? "'" : "\"";
+    const bool is_plain =
+        !strpbrk(text, "#;\"'") && text[0] != ' ' && text[strlen(text) - 1] != ' ';
+    const char *quote = is_plain ? "" : strchr(text, '"') ? "'" : "\"";
     const char *scheme_end = strstr(text, "://");
     const char *host = scheme_end && scheme_end[3] != '/' ? strrchr(scheme_end, '@') : NULL;
     if (host)

@@ -124,7 +124,8 @@ const struct flag option_table[] = {
     {"config", "FILE", FLAG_PATH, FIELD(config), .heading = "The program",
      .help = "read options from this file"},
     {"print-config", NULL, FLAG_ACTION, FIELD(print_config),
-     .help = "check the options, print each with its source, and exit"},
+     .help = "check the options, the token file and the certificate, print each option with its "
+             "source, and exit"},
     {"reference", NULL, FLAG_ACTION, FIELD(reference),
      .help = "print this reference as Markdown, and exit"},
     {"help", NULL, FLAG_ACTION, FIELD(help), .help = "print the options and exit"},

@@ -1,5 +1,6 @@
 #include "server/config/options.h"
 
+#include "protocol/base/size.h"
 #include "protocol/base/text_file.h"
 #include "server/observe/log.h"
 #include "settings/command_line.h"
@@ -142,6 +143,26 @@ static recurd_status read_config(struct options *options, struct error *error)
     const recurd_status status = options_apply_config(options, options->config, text, error);
     free(text);
     return status;
+}
+
+recurd_status options_check(const struct options *options, struct error *error)
+{
+    size_t device_bytes = 0;
+    if (size_parse(options->device_memory, (size_t)1 << 50, &device_bytes, error))
+        return error_wrap(error, "--device-memory");
+    if (device_bytes < OPTIONS_MIN_DEVICE_BYTES)
+        return error_set(error, RECURD_INVALID,
+                         "--device-memory: %s is too little; give at least %s",
+                         size_text(device_bytes).text, size_text(OPTIONS_MIN_DEVICE_BYTES).text);
+    if (!options->state_dir && (options->save_tokens > 0 || options->save_interval_ms > 0))
+        return error_set(error, RECURD_INVALID, "automatic saves need a --state-dir");
+    if (!options->store && options->store_after_ms > 0)
+        return error_set(error, RECURD_INVALID, "--store-after needs a --store");
+    if (options->store && !options->state_dir)
+        return error_set(error, RECURD_INVALID,
+                         "--store needs a --state-dir, through which states pass; it may be one "
+                         "that does not outlast the machine");
+    return RECURD_OK;
 }
 
 recurd_status options_parse(char *const *words, char *const *environment, struct options *options,

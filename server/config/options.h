@@ -13,7 +13,8 @@
 #include <stdint.h>
 
 enum {
-    OPTIONS_MAX = 96
+    OPTIONS_MAX = 96,
+    OPTIONS_MIN_DEVICE_BYTES = 4 << 20
 };
 
 /* The text behind an option's field, and where it came from. */
@@ -95,6 +96,9 @@ extern const struct flag option_table[];
 recurd_status options_parse(char *const *words, char *const *environment, struct options *options,
                             struct error *error);
 void options_destroy(struct options *options);
+
+/* The rules that involve several options, and the least --device-memory. */
+recurd_status options_check(const struct options *options, struct error *error);
 
 /* Takes from a decoded config file what is not set yet. Relative paths start at its folder. */
 recurd_status options_apply_config(struct options *options, const char *path, char *text,

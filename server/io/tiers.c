@@ -2,6 +2,7 @@
 
 #include "cache/disk/recovery.h"
 #include "cache/engine/maintenance.h"
+#include "kernels/cpu/host.h"
 #include "protocol/base/clock.h"
 #include "protocol/base/size.h"
 #include "server/observe/log.h"
@@ -133,13 +134,8 @@ static recurd_status configure(const struct options *options, size_t pool_bytes,
                                     .save_tokens = options->save_tokens,
                                     .save_interval_ms = options->save_interval_ms,
                                     .delete_after_ms = options->delete_after_ms};
-    const uint64_t constrained = uv_get_constrained_memory();
-    const uint64_t total = uv_get_total_memory();
-    if (size_parse(options->host_memory, constrained && constrained < total ? constrained : total,
-                   &config->host_bytes, error))
+    if (size_parse(options->host_memory, host_total_bytes(""), &config->host_bytes, error))
         return error_wrap(error, "--host-memory");
-    if (!config->has_state_dir && (config->save_tokens > 0 || config->save_interval_ms > 0))
-        return error_set(error, RECURD_INVALID, "automatic saves need a --state-dir");
     return RECURD_OK;
 }
 

@@ -158,6 +158,15 @@ static recurd_status resolve(const char *text, struct addrinfo **found, struct e
     return RECURD_OK;
 }
 
+recurd_status monitor_check_address(const char *address, struct error *error)
+{
+    struct addrinfo *found = NULL;
+    if (resolve(address, &found, error))
+        return error->status;
+    freeaddrinfo(found);
+    return RECURD_OK;
+}
+
 static void announce(int listener)
 {
     struct sockaddr_storage bound = {0};

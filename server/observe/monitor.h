@@ -25,6 +25,9 @@ enum monitor_phase {
 recurd_status monitor_open(struct server *server, const char *address, struct monitor **monitor,
                            struct error *error);
 
+/* Resolves such an address, without listening on it. */
+recurd_status monitor_check_address(const char *address, struct error *error);
+
 /* Both take NULL. Close it after the loop has closed its handles. */
 void monitor_enter(struct monitor *monitor, enum monitor_phase phase);
 void monitor_close(struct monitor *monitor);

@@ -72,13 +72,7 @@ recurd_status store_tier_open(struct server *server, struct error *error)
     const struct options *options = &server->options;
     struct store_tier *tier = &server->store;
     if (!options->store)
-        return options->store_after_ms == 0
-                   ? RECURD_OK
-                   : error_set(error, RECURD_INVALID, "--store-after needs a --store");
-    if (!options->state_dir)
-        return error_set(error, RECURD_INVALID,
-                         "--store needs a --state-dir, through which states pass; it may be one "
-                         "that does not outlast the machine");
+        return RECURD_OK;
     const struct store_config config = {
         options->store,
         options->store_endpoint,

@@ -1,0 +1,42 @@
+#include "server/preflight.h"
+
+#include "cache/remote/s3/address.h"
+#include "kernels/device.h"
+#include "server/net/access.h"
+#include "server/net/tls.h"
+#include "server/observe/monitor.h"
+
+#include <sys/stat.h>
+
+static recurd_status check_access(const struct options *options, struct error *error)
+{
+    struct address address;
+    struct access access;
+    if (address_parse(options->listen, &address, error))
+        return error_wrap(error, "--listen");
+    recurd_status status = access_open(&access, options, &address, error);
+    access_close(&access);
+    if (!status && options->tls_cert && tls_load(options->tls_cert, options->tls_key, error))
+        status = error_wrap(error, "cannot use TLS");
+    tls_unload();
+    return status;
+}
+
+recurd_status preflight_check(const struct options *options, struct error *error)
+{
+    struct stat found;
+    struct s3_address bucket;
+    if (options_check(options, error))
+        return error->status;
+    if (device_check_spec(options->device, error))
+        return error_wrap(error, "--device");
+    if (options->metrics && monitor_check_address(options->metrics, error))
+        return error_wrap(error, "--metrics");
+    if (options->state_dir && stat(options->state_dir, &found) == 0 && !S_ISDIR(found.st_mode))
+        return error_set(error, RECURD_INVALID, "--state-dir: %s is not a folder",
+                         options->state_dir);
+    if (options->store &&
+        s3_address_parse(options->store, options->store_endpoint, NULL, &bucket, error))
+        return error_wrap(error, "--store");
+    return check_access(options, error);
+}
