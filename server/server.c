@@ -30,7 +30,7 @@ static void on_cache_stopped(void *context, const struct cache_result *result)
     if (result->failure)
         server->stop_error = *result->failure;
     server->saved = true;
-    store_begin_drain(server);
+    store_begin_drain(&server->services);
 }
 
 /* A lost device's states cannot be read. */
@@ -48,11 +48,10 @@ static void on_before_sleep(uv_prepare_t *handle)
     struct server *server = handle->data;
     for (bool moved = true; moved;) {
         moved = layer_ops_pump(&server->layer_ops);
-        moved |= layer_ops_pump(&server->buffers.layer_ops);
         moved |= scheduler_pump(&server->scheduler);
-        moved |= admission_pump(&server->admission);
-        if (server->stopping && server->open_requests == 0 && !server->cache.stopping &&
-            !server->saved)
+        moved |= pipeline_pump(&server->pipeline);
+        if (server->services.stopping && request_stats_open(&server->request_stats) == 0 &&
+            !server->cache.stopping && !server->saved)
             stop_cache(server);
         moved |= cache_pump(&server->cache);
         moved |= store_jobs_pump(&server->store.jobs);
@@ -75,7 +74,8 @@ static void on_stop_deadline(uv_timer_t *timer)
 
 static void begin_stop(struct server *server, int64_t timeout_ms)
 {
-    server->stopping = true;
+    server->services.stopping = true;
+    server->pipeline.input_fence.closed = true;
     monitor_enter(server->monitor, server->health.failed ? MONITOR_FAILED : MONITOR_DRAINING);
     supervisor_tell("STOPPING=1");
     server->stop_deadline.data = server;
@@ -104,11 +104,12 @@ static void on_signal(uv_signal_t *handle, int number)
     struct server *server = handle->data;
     if (number == SIGHUP) {
         reload_secrets(server);
-    } else if (server->stopping) {
+    } else if (server->services.stopping) {
         uv_stop(&server->loop);
     } else {
         log_line(LOG_LEVEL_INFO, "%s: stopping; requests to finish: %" PRId64,
-                 number == SIGTERM ? "SIGTERM" : "SIGINT", server->open_requests);
+                 number == SIGTERM ? "SIGTERM" : "SIGINT",
+                 request_stats_open(&server->request_stats));
         begin_stop(server, server->options.stop_timeout_ms);
     }
 }
@@ -136,45 +137,43 @@ static recurd_status open_loop(struct server *server, struct error *error)
     uv_prepare_start(&server->before_sleep, on_before_sleep);
     heap_init(&server->heap, &server->loop, &server->scheduler);
     parcels_init(&server->parcels, &server->loop);
-    admission_init(&server->admission, server);
-    input_fence_init(&server->input_fence, server);
-    server->started_at_ms = uv_now(&server->loop);
+    server->metrics.started_at_ms = uv_now(&server->loop);
     return RECURD_OK;
 }
 
 static recurd_status settle_budget(struct server *server, struct error *error)
 {
-    const size_t free_bytes = device_describe(server->device)->free_bytes;
-    if (size_parse(server->options.device_memory, free_bytes, &server->budget_bytes, error))
+    const size_t free_bytes = device_describe(server->services.device)->free_bytes;
+    if (size_parse(server->options.device_memory, free_bytes, &server->metrics.budget_bytes, error))
         return error->status;
-    if (server->budget_bytes < OPTIONS_MIN_DEVICE_BYTES)
+    if (server->metrics.budget_bytes < OPTIONS_MIN_DEVICE_BYTES)
         return error_set(error, RECURD_INVALID, "%s is too little; give at least %s",
-                         size_text(server->budget_bytes).text,
+                         size_text(server->metrics.budget_bytes).text,
                          size_text(OPTIONS_MIN_DEVICE_BYTES).text);
-    if (server->budget_bytes > free_bytes)
+    if (server->metrics.budget_bytes > free_bytes)
         log_line(LOG_LEVEL_WARNING, "--device-memory is %s, but only %s is free now",
-                 size_text(server->budget_bytes).text, size_text(free_bytes).text);
+                 size_text(server->metrics.budget_bytes).text, size_text(free_bytes).text);
     return RECURD_OK;
 }
 
 static recurd_status open_device(struct server *server, struct error *error)
 {
-    if (device_open(server->options.device, &server->device, error))
+    if (device_open(server->options.device, &server->services.device, error))
         return error_wrap(error, "--device");
     if (settle_budget(server, error) ||
-        scheduler_init(&server->scheduler, &server->loop, server->device, &server->cache,
-                       server->budget_bytes, error))
+        scheduler_init(&server->scheduler, &server->loop, server->services.device, &server->cache,
+                       server->metrics.budget_bytes, error))
         return error_wrap(error, "--device-memory");
     server->tiers.may_spin = server->scheduler.may_spin;
-    if (tiers_open(&server->tiers, &server->loop, server->device, &server->options,
-                   server->budget_bytes - scheduler_device_bytes(&server->scheduler),
+    if (tiers_open(&server->tiers, &server->loop, server->services.device, &server->options,
+                   server->metrics.budget_bytes - scheduler_device_bytes(&server->scheduler),
                    &server->cache, error))
         return error->status;
 
-    const struct device_info *info = device_describe(server->device);
+    const struct device_info *info = device_describe(server->services.device);
     log_line(LOG_LEVEL_INFO, "device %s (%s), with %s of %s for sequences", info->id, info->name,
              size_text(server->cache.pool.capacity_bytes).text,
-             size_text(server->budget_bytes).text);
+             size_text(server->metrics.budget_bytes).text);
     if (info->fallback_cause[0])
         log_line(LOG_LEVEL_INFO, "no GPU is used: %s", info->fallback_cause);
     if (info->kind == DEVICE_CUDA)
@@ -182,11 +181,12 @@ static recurd_status open_device(struct server *server, struct error *error)
                  info->mps ? "MPS is on: callers on this GPU run alongside, and share its faults"
                            : "MPS is off: callers on this GPU take turns with the daemon, unless "
                              "they attach");
-    if (health_init(&server->health, &server->loop, server->device, on_device_lost, server,
+    if (health_init(&server->health, &server->loop, server->services.device, on_device_lost, server,
                     error) ||
-        layer_ops_init(&server->layer_ops, &server->loop, server->device, &server->cache, error))
+        layer_ops_init(&server->layer_ops, &server->loop, server->services.device, &server->cache,
+                       error))
         return error->status;
-    return buffers_init(&server->buffers, &server->loop, server->device, &server->cache,
+    return buffers_init(&server->buffers, &server->loop, server->services.device, &server->cache,
                         (size_t)server->options.host_buffer_bytes, error);
 }
 
@@ -217,9 +217,47 @@ static void fit_connections(struct options *options)
              limit, options->max_connections);
 }
 
+static void wire_parts(struct server *server)
+{
+    server->services = (struct services){
+        .options = &server->options,
+        .loop = &server->loop,
+        .cache = &server->cache,
+        .tiers = &server->tiers,
+        .store = &server->store,
+        .scheduler = &server->scheduler,
+        .layer_ops = &server->layer_ops,
+        .buffers = &server->buffers,
+        .tethers = &server->tethers,
+        .parcels = &server->parcels,
+        .metrics = &server->metrics,
+    };
+    server->metrics = (struct metrics){
+        .services = &server->services,
+        .intake = &server->pipeline.intake,
+        .admission = &server->pipeline.admission,
+        .requests = &server->request_stats,
+    };
+    server->request_stats.slow_ms = server->options.slow_request_ms;
+}
+
+static recurd_status open_transport(struct server *server, struct error *error)
+{
+    server->pipeline.reply_path =
+        (struct reply_path){.stats = &server->request_stats, .health = &server->health};
+    const struct transport_config config =
+        pipeline_init(&server->pipeline, &server->services, &server->access, &server->heap);
+    if (transport_open(&server->loop, &server->address, &config, &server->transport, error))
+        return error_wrap(error, "cannot listen on %s", server->address.url);
+    server->pipeline.reply_path.transport = server->transport;
+    server->metrics.transport = server->transport;
+    return RECURD_OK;
+}
+
 recurd_status server_open(struct server *server, const struct options *options, struct error *error)
 {
     *server = (struct server){.options = *options};
+    wire_parts(server);
     if (options_check(options, error))
         return error->status;
     if (address_parse(options->listen, &server->address, error))
@@ -234,14 +272,12 @@ recurd_status server_open(struct server *server, const struct options *options, 
         return error_wrap(error, "cannot listen on %s", server->address.url);
     if (open_loop(server, error))
         return error->status;
-    if (options->metrics && monitor_open(server, options->metrics, &server->monitor, error))
+    if (options->metrics &&
+        monitor_open(&server->metrics, options->metrics, &server->monitor, error))
         return error_wrap(error, "--metrics");
-    if (open_device(server, error) || store_tier_open(server, error) || open_tethers(server, error))
+    if (open_device(server, error) || store_tier_open(&server->services, error) ||
+        open_tethers(server, error) || open_transport(server, error))
         return error->status;
-
-    const struct transport_config config = intake_init(&server->intake, server);
-    if (transport_open(&server->loop, &server->address, &config, &server->transport, error))
-        return error_wrap(error, "cannot listen on %s", server->address.url);
     monitor_enter(server->monitor, MONITOR_SERVING);
     return RECURD_OK;
 }
@@ -256,9 +292,9 @@ recurd_status server_run(struct server *server, struct error *error)
             error, RECURD_DEVICE,
             "the device is lost (%s); after a restart, each sequence is at its last save",
             server->health.cause.message);
-    if (server->open_requests > 0)
+    if (request_stats_open(&server->request_stats) > 0)
         return error_set(error, RECURD_TIMEOUT, "stopped with %" PRId64 " requests unfinished",
-                         server->open_requests);
+                         request_stats_open(&server->request_stats));
     if (!server->saved && (server->cache.state_dir.present || !cache_is_idle(&server->cache)))
         return error_set(error, RECURD_TIMEOUT, "stopped before every sequence was saved");
     *error = server->stop_error;
@@ -274,10 +310,10 @@ static void close_handle(uv_handle_t *handle, void *context)
 
 void server_close(struct server *server)
 {
-    store_tier_close(server);
+    store_tier_close(&server->services);
     tethers_close(&server->tethers);
     transport_close(server->transport);
-    while (!layer_ops_are_idle(&server->buffers.layer_ops))
+    while (worker_is_busy(&server->buffers.worker))
         uv_run(&server->loop, UV_RUN_ONCE);
     parcels_destroy(&server->parcels);
     buffers_destroy(&server->buffers);
@@ -291,11 +327,11 @@ void server_close(struct server *server)
     }
     monitor_close(server->monitor);
     transport_free(server->transport);
-    intake_destroy(&server->intake);
+    intake_destroy(&server->pipeline.intake);
     cache_destroy(&server->cache);
     health_destroy(&server->health);
-    if (server->device)
-        device_close(server->device);
+    if (server->services.device)
+        device_close(server->services.device);
     socket_path_release(&server->socket_path);
     access_close(&server->access);
     tls_unload();

@@ -1,24 +1,18 @@
-/* The daemon: one loop that owns all bookkeeping, and the parts that it drives. */
+/*
+ * The daemon: it opens its parts, wires them together, and drives them from one loop. On a signal
+ * it refuses new requests, finishes the others, saves, and lets the replies leave. Only main.c
+ * includes this; every other module is given the parts that it uses.
+ */
 #ifndef SERVER_SERVER_H
 #define SERVER_SERVER_H
 
-#include "cache/cache.h"
 #include "server/commands/layer_op.h"
-#include "server/config/options.h"
 #include "server/io/tiers.h"
-#include "server/net/access.h"
 #include "server/net/socket_path.h"
-#include "server/net/tethers.h"
-#include "server/net/transport.h"
 #include "server/observe/health.h"
 #include "server/observe/monitor.h"
-#include "server/observe/request_stats.h"
-#include "server/request/admission.h"
-#include "server/request/heap.h"
-#include "server/request/input_fence.h"
-#include "server/request/intake.h"
 #include "server/request/parcels.h"
-#include "server/sched/scheduler.h"
+#include "server/request/pipeline.h"
 #include "server/store/tier.h"
 
 #include <uv.h>
@@ -27,8 +21,7 @@ struct server {
     struct options options;
     struct address address;
     struct socket_path socket_path;
-    struct device *device;
-    size_t budget_bytes;
+    struct services services;
 
     uv_loop_t loop;
     bool has_loop;
@@ -37,8 +30,7 @@ struct server {
     uv_timer_t stop_deadline;
     uv_timer_t linger;
     uint64_t linger_until_ms;
-    bool stopping; /* new requests are refused */
-    bool saved;    /* the cache has stopped too */
+    bool saved; /* the cache has stopped */
     int64_t writes_at_deadline;
     struct error stop_error;
 
@@ -46,10 +38,8 @@ struct server {
     struct heap heap;
     struct access access;
     struct transport *transport;
-    struct intake intake;
-    struct admission admission;
+    struct pipeline pipeline;
     struct tethers tethers;
-    struct input_fence input_fence;
     struct tiers tiers;
     struct cache cache;
     struct store_tier store;
@@ -60,11 +50,7 @@ struct server {
 
     struct monitor *monitor; /* NULL without --metrics */
     struct request_stats request_stats;
-    uint64_t started_at_ms;
-    int64_t open_requests;
-    int64_t requests;
-    int64_t failures;
-    uint64_t advances_checked;
+    struct metrics metrics;
 };
 
 /* Opens the device and starts to listen. The server must be closed even if this fails. */

@@ -2,7 +2,6 @@
 
 #include "protocol/base/dtype.h"
 #include "protocol/base/text.h"
-#include "protocol/wire/command_table.h"
 
 #include <inttypes.h>
 #include <string.h>
@@ -21,7 +20,7 @@ void command_write_timed_request(struct wire_writer *writer, enum command comman
                                  int64_t deadline_ms)
 {
     const struct request_head head = {command_table[command].name, deadline_ms};
-    wire_write(writer, (struct wire_part){command_request_head, &head},
+    wire_write(writer, (struct wire_part){&wire_request_head, &head},
                (struct wire_part){command_table[command].request, body});
 }
 
@@ -36,14 +35,14 @@ void command_write_reply(struct wire_writer *writer, enum command command, const
         head = (struct reply_head){error_status_name(printable.status), printable.message};
     }
     wire_write(writer, (struct wire_part){command_table[command].reply, body},
-               (struct wire_part){command_reply_head, &head});
+               (struct wire_part){&wire_reply_head, &head});
 }
 
 recurd_status command_read_request(struct wire_document *document, enum command *command,
                                    const void **body, int64_t *deadline_ms, struct error *error)
 {
     const void *head = NULL;
-    if (wire_read(document, command_request_head, NULL, &head, error))
+    if (wire_read(document, &wire_request_head, NULL, &head, error))
         return error->status;
     const char *name = ((const struct request_head *)head)->command;
     *deadline_ms = ((const struct request_head *)head)->deadline_ms;
@@ -52,7 +51,7 @@ recurd_status command_read_request(struct wire_document *document, enum command 
         if (strcmp(name, command_table[i].name) != 0)
             continue;
         *command = (enum command)i;
-        if (wire_read(document, command_table[i].request, command_request_head, body, error))
+        if (wire_read(document, command_table[i].request, &wire_request_head, body, error))
             return error_wrap(error, "%s", name);
         return RECURD_OK;
     }
@@ -67,7 +66,7 @@ recurd_status command_read_reply(struct wire_document *document, enum command co
 {
     const void *value = NULL;
     *body = NULL;
-    if (wire_read(document, command_reply_head, NULL, &value, error) == RECURD_OK) {
+    if (wire_read(document, &wire_reply_head, NULL, &value, error) == RECURD_OK) {
         const struct reply_head *head = value;
         const recurd_status status = error_status_named(head->status);
         const recurd_status read =

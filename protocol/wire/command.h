@@ -1,4 +1,7 @@
-/* The commands, and the request and reply of each. docs/reference/protocol.md gives their meaning.
+/*
+ * The protocol's commands and messages as C types, made from schema.h, and the functions that
+ * encode and decode them. Decoding fails on a missing, mistyped or (in a request) unknown field,
+ * with a message that names it. The checks that both ends make of a message are here too.
  */
 #ifndef PROTOCOL_WIRE_COMMAND_H
 #define PROTOCOL_WIRE_COMMAND_H
@@ -6,325 +9,47 @@
 #include "protocol/ops/op.h"
 #include "protocol/wire/wire.h"
 
+#define MESSAGE(name, fields)                                                                      \
+    typedef struct name {                                                                          \
+        fields                                                                                     \
+    } wire_##name##_t;                                                                             \
+    extern const struct wire_type wire_##name;
+#define MUST(type, member) wire_##type##_t member;
+#define MAY(type, member) wire_##type##_t member;
+#define MUST_LIST(type, member) struct wire_list member;
+#define MAY_LIST MUST_LIST
+#define MUST_MAP MUST_LIST
+#define MAY_MAP MUST_LIST
+#include "protocol/wire/schema.h"
+#undef MESSAGE
+#undef MUST
+#undef MAY
+#undef MUST_LIST
+#undef MAY_LIST
+#undef MUST_MAP
+#undef MAY_MAP
+
+#define COMMAND_CONSTANT(constant, ...) COMMAND_##constant,
 enum command {
-    COMMAND_HELLO,
-    COMMAND_PING,
-    COMMAND_INFO,
-    COMMAND_DEFINE,
-    COMMAND_DESCRIBE,
-    COMMAND_UNDEFINE,
-    COMMAND_OPEN,
-    COMMAND_LIST,
-    COMMAND_DELETE,
-    COMMAND_GET_STATE,
-    COMMAND_SET_STATE,
-    COMMAND_ADVANCE,
-    COMMAND_CREATE_BUFFER,
-    COMMAND_FREE_BUFFER,
-    COMMAND_ATTACH,
-    COMMAND_MAP_POOL,
-    COMMAND_LEASE,
-    COMMAND_END_LEASE,
-    COMMAND_UPLOAD,
-    COMMAND_DOWNLOAD,
-    COMMAND_DISCARD,
-    COMMAND_CHECKPOINT,
-    COMMAND_SAVE,
-    COMMAND_CHECKPOINTS,
-    COMMAND_GET_CARGO,
-    COMMAND_FORK,
-    COMMAND_REWIND,
-    COMMAND_LOOKUP,
-    COMMAND_PIN,
-    COMMAND_PREFETCH,
-    COMMAND_OFFLOAD,
-    COMMAND_EXPORT,
-    COMMAND_IMPORT,
-    COMMAND_COMMIT,
-    COMMAND_STATS,
-    COMMAND_METRICS,
-    COMMAND_COUNT
+    COMMANDS(COMMAND_CONSTANT) COMMAND_COUNT
 };
 
-struct hello_request {
-    int32_t version;
-    const char *token;
+/* Who may send a command. docs/guides/access.md has the rules. */
+enum command_right {
+    RIGHT_NONE,  /* nobody: a row must name one of the others */
+    RIGHT_GREET, /* a caller that has a valid token, or shows one in this request */
+    RIGHT_USE,   /* a caller that has a valid token, if the daemon needs any */
+    RIGHT_ATTACH /* such a caller, if it is also trusted with every sequence in the pool */
 };
 
-struct hello_reply {
-    int32_t version;
-    int64_t max_message_bytes;
-    int64_t max_in_flight;
-    int64_t max_in_flight_bytes;
-    int64_t max_advances;
-    int64_t max_rows;
-    int64_t max_id_bytes;
-    const char *tenant;
+struct command_spec {
+    const char *name;
+    enum command_right right;
+    const struct wire_type *request;
+    const struct wire_type *reply;
 };
 
-struct info_reply {
-    const char *version;
-    const char *device;
-    const char *device_name;
-    const char *fallback_cause;
-    int64_t uptime_ms;
-    int64_t connections;
-    int64_t models;
-    int64_t sequences;
-    int64_t max_sequences;
-    int64_t budget_bytes;
-    int64_t overhead_bytes;
-    int64_t slot_bytes;
-    int64_t free_bytes;
-    int64_t requests;
-    int64_t failures;
-    int64_t launches;
-    int64_t launched_rows;
-    int64_t tokens;
-    int64_t leases;
-    int64_t buffers;
-    int64_t device_buffer_bytes;
-    int64_t host_buffer_bytes;
-    bool mps;
-};
-
-struct metrics_reply {
-    struct wire_list samples; /* named double */
-};
-
-struct layer_definition {
-    const char *op;
-    int32_t key_heads;
-    int32_t value_heads;
-    int32_t key_dim;
-    int32_t value_dim;
-    struct wire_list parameters; /* named struct tensor */
-    int32_t num_householder;
-    int32_t conv_width;
-    int32_t spare_bytes;
-    const char *state_type; /* NULL is fp32 */
-};
-
-/* The request of `define`, and the reply of `describe`. */
-struct model_definition {
-    const char *model;
-    const char *revision;
-    struct wire_list layers; /* struct layer_definition */
-    bool deterministic;
-};
-
-/* The request of `describe` and of `undefine`. */
-struct model_request {
-    const char *model;
-};
-
-struct open_request {
-    const char *model;
-    const char *revision;
-    const char *id;
-    const char *mode;
-};
-
-/* Where one layer of one sequence stands. The reply of `set_state`, and part of others. */
-struct standing {
-    const char *status;
-    int64_t position;
-    int64_t changes;
-    int32_t drafted; /* tokens that wait for a commit */
-};
-
-struct open_reply {
-    uint64_t epoch;
-    bool created;
-    struct wire_list layers; /* struct standing */
-    const char *tier;        /* where it lay */
-};
-
-struct list_request {
-    const char *model;
-    int64_t cursor;
-};
-
-struct list_entry {
-    const char *id;
-    const char *model;
-    int64_t position;
-    int64_t bytes;
-    bool whole;
-    bool poisoned;
-    bool leased;
-    bool lost;
-    const char *tier; /* the fastest that holds it: "device", "host", "disk" or "store" */
-    bool pinned;
-    int32_t drafted; /* the most of any layer */
-    int64_t checkpoints;
-    struct wire_optional saved; /* the position of its latest save */
-};
-
-struct list_reply {
-    struct wire_list sequences; /* struct list_entry */
-    struct wire_optional cursor;
-};
-
-struct delete_request {
-    const char *id;
-    uint64_t epoch;
-};
-
-/* Where the caller believes one layer of a sequence to stand. Without an id it is padding. */
-struct claim {
-    const char *id;
-    uint64_t epoch;
-    struct wire_optional changes;
-    struct wire_optional position;
-    uint64_t tag; /* tells one writer's requests from another's that are otherwise the same */
-    bool chained; /* the previous change must have had this tag */
-};
-
-struct get_state_request {
-    const char *id;
-    uint64_t epoch;
-    int32_t layer;
-    bool state_v_first;
-    const char *part; /* "state", the default, "window" or "spare" */
-};
-
-struct get_state_reply {
-    struct tensor state;
-    int64_t position;
-    int64_t changes;
-};
-
-struct set_state_request {
-    struct claim sequence;
-    int32_t layer;
-    struct tensor state;
-    bool state_v_first;
-    struct wire_optional position;
-    const char *part;
-};
-
-/* A place in one of the caller's buffers. No buffer has the number 0. */
-struct shared_place {
-    int64_t buffer;
-    int64_t offset;
-};
-
-struct shared_tensor {
-    const char *dtype;
-    struct wire_list shape; /* int64_t */
-    int64_t buffer;
-    int64_t offset;
-    int64_t token_stride;
-};
-
-struct advance_entry {
-    const char *model;
-    int32_t layer;
-    struct wire_list sequences;  /* struct claim */
-    struct wire_list cu_seqlens; /* int32_t */
-    struct wire_list inputs;     /* named struct tensor */
-    struct wire_list options;    /* named double */
-    const char *kernel;
-    const char *context_parallel;
-    struct wire_list shared_inputs; /* named struct shared_tensor */
-    struct shared_place output;     /* if there is one, the advance takes the shared path */
-    bool draft;                     /* the states stay as they are until a commit */
-};
-
-/* The inputs are ready once this one of the tether's signals holds the value, which is not 0. */
-struct ready_signal {
-    int64_t index;
-    int64_t value;
-    int64_t timeout_ms;
-};
-
-struct advance_request {
-    struct wire_list advances; /* struct advance_entry */
-    uint64_t tether;
-    struct ready_signal ready;
-};
-
-struct advance_result {
-    const char *kernel;
-    struct wire_list sequences; /* struct standing */
-};
-
-/* The outputs are written first, so their place in a message does not depend on the outcome. */
-struct advance_reply {
-    struct wire_list outputs; /* struct tensor */
-    struct wire_list results; /* struct advance_result */
-};
-
-struct create_buffer_request {
-    uint64_t tether;
-    const char *memory;
-    int64_t bytes;
-};
-
-struct create_buffer_reply {
-    int64_t buffer;
-    int64_t bytes;       /* to map */
-    const char *device;  /* "cpu", or the GPU's UUID; that of the daemon, also for host memory */
-    uint64_t descriptor; /* the number under which it was sent over the tether */
-};
-
-struct free_buffer_request {
-    uint64_t tether;
-    int64_t buffer;
-};
-
-struct attach_request {
-    uint64_t tether;
-    const char *model;
-    const char *revision;
-};
-
-struct layer_layout {
-    int64_t progress_offset;
-    int64_t state_offset;
-    struct layer_definition definition;
-    int64_t ring_offset;
-    int64_t ring_bytes; /* 0 if the layer has no ring */
-};
-
-struct attach_reply {
-    const char *device;
-    int32_t layout_version;
-    int64_t pool_bytes;
-    int32_t slot_count;
-    uint64_t instance;       /* tells the model from a later one of its name */
-    struct wire_list layers; /* struct layer_layout */
-    bool deterministic;
-};
-
-struct map_pool_request {
-    uint64_t tether;
-    int64_t offset;
-};
-
-struct map_pool_reply {
-    int64_t bytes;
-    uint64_t descriptor;
-};
-
-/* The request of `lease` and of `end_lease`. */
-struct lease_request {
-    uint64_t tether;
-    const char *id;
-    uint64_t epoch;
-    uint64_t instance;
-};
-
-/* Likewise the reply. */
-struct lease_reply {
-    int32_t slot;
-    int64_t offset;
-    int64_t bytes;
-    struct wire_list layers; /* struct standing */
-};
-
-#include "protocol/wire/command_cache.h"
+extern const struct command_spec command_table[COMMAND_COUNT];
 
 const char *command_name(enum command command);
 

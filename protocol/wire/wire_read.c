@@ -1,3 +1,4 @@
+/* The reading half of wire.h. */
 #include "protocol/base/dtype.h"
 #include "protocol/base/limits.h"
 #include "protocol/base/text.h"
@@ -18,7 +19,7 @@ struct wire_document {
 };
 
 struct reader {
-    msgpack_zone *zone;
+    struct wire_document *document;
     bool strict;
     struct error *error;
 };
@@ -29,10 +30,9 @@ struct tensor_fields {
     struct wire_list shape;
 };
 
-static const struct wire_type shape_type = {WIRE_LIST, sizeof(struct wire_list), &wire_int64, NULL};
 static const struct wire_field tensor_head_fields[] = {
     {"dtype", offsetof(struct tensor_fields, dtype), &wire_text, true},
-    {"shape", offsetof(struct tensor_fields, shape), &shape_type, true},
+    {"shape", offsetof(struct tensor_fields, shape), &wire_int64, true, WIRE_LIST},
     {0},
 };
 static const struct wire_field tensor_data_field[] = {{.name = "data"}, {0}};
@@ -71,14 +71,18 @@ static recurd_status mismatch(struct reader *reader, const msgpack_object *objec
                      describe(object));
 }
 
+void *wire_allocate(struct wire_document *document, size_t bytes)
+{
+    void *memory = msgpack_zone_malloc(&document->zone, bytes);
+    return memory ? memset(memory, 0, bytes) : NULL;
+}
+
 static void *allocate(struct reader *reader, size_t bytes)
 {
-    void *memory = msgpack_zone_malloc(reader->zone, bytes);
-    if (!memory) {
+    void *memory = wire_allocate(reader->document, bytes);
+    if (!memory)
         error_set(reader->error, RECURD_NO_MEMORY, "no memory to decode the message");
-        return NULL;
-    }
-    return memset(memory, 0, bytes);
+    return memory;
 }
 
 static bool is_key(const msgpack_object *key, const char *name)
@@ -161,13 +165,13 @@ static recurd_status refuse_key(struct reader *reader, const msgpack_object *key
 }
 
 /* NOLINTBEGIN(misc-no-recursion): no deeper than the message's type */
-static recurd_status read_value(struct reader *reader, const msgpack_object *object,
-                                const struct wire_type *type, void *value);
+static recurd_status read_field(struct reader *reader, const msgpack_object *object,
+                                const struct wire_field *field, void *value);
 
 /* Nil reads as an empty map. */
-static recurd_status read_record(struct reader *reader, const msgpack_object *object,
+static recurd_status read_struct(struct reader *reader, const msgpack_object *object,
                                  const struct wire_field *fields, const struct wire_field *others,
-                                 void *record)
+                                 void *value)
 {
     if (object->type != MSGPACK_OBJECT_MAP && object->type != MSGPACK_OBJECT_NIL)
         return mismatch(reader, object, "a map");
@@ -184,7 +188,7 @@ static recurd_status read_record(struct reader *reader, const msgpack_object *ob
         if (seen & 1U << (field - fields))
             return error_set(reader->error, RECURD_INVALID, "%s is given twice", field->name);
         seen |= 1U << (field - fields);
-        if (read_value(reader, &entry->val, field->type, (char *)record + field->offset))
+        if (read_field(reader, &entry->val, field, (char *)value + field->offset))
             return error_wrap(reader->error, "%s", field->name);
     }
     for (const struct wire_field *field = fields; field->name; field++)
@@ -217,53 +221,11 @@ static recurd_status read_tensor(struct reader *reader, const msgpack_object *ob
                                  struct tensor *tensor)
 {
     struct tensor_fields head = {0};
-    if (read_record(reader, object, tensor_head_fields, tensor_data_field, &head))
+    if (read_struct(reader, object, tensor_head_fields, tensor_data_field, &head))
         return reader->error->status;
     if (tensor_from_names(head.dtype, head.shape.items, head.shape.count, tensor, reader->error))
         return reader->error->status;
     return read_tensor_data(reader, object, tensor);
-}
-
-static recurd_status read_list(struct reader *reader, const msgpack_object *object,
-                               const struct wire_type *item, struct wire_list *list)
-{
-    if (object->type != MSGPACK_OBJECT_ARRAY)
-        return mismatch(reader, object, "an array");
-    const size_t count = object->via.array.size;
-    char *items = allocate(reader, count * item->bytes);
-    if (!items)
-        return RECURD_NO_MEMORY;
-    for (size_t i = 0; i < count; i++)
-        if (read_value(reader, &object->via.array.ptr[i], item, items + i * item->bytes))
-            return error_wrap(reader->error, "entry %zu", i);
-    *list = (struct wire_list){items, count, NULL};
-    return RECURD_OK;
-}
-
-/* An entry whose value is nil is left out. */
-static recurd_status read_named(struct reader *reader, const msgpack_object *object,
-                                const struct wire_type *item, struct wire_list *list)
-{
-    if (object->type != MSGPACK_OBJECT_MAP)
-        return mismatch(reader, object, "a map");
-    const msgpack_object_map *map = &object->via.map;
-    char *items = allocate(reader, map->size * item->bytes);
-    const char **names = allocate(reader, map->size * sizeof *names);
-    if (!items || !names)
-        return RECURD_NO_MEMORY;
-
-    size_t count = 0;
-    for (uint32_t i = 0; i < map->size; i++) {
-        if (read_text(reader, &map->ptr[i].key, &names[count]))
-            return error_wrap(reader->error, "a key");
-        if (map->ptr[i].val.type == MSGPACK_OBJECT_NIL)
-            continue;
-        if (read_value(reader, &map->ptr[i].val, item, items + count * item->bytes))
-            return error_wrap(reader->error, "%.64s", names[count]);
-        count++;
-    }
-    *list = (struct wire_list){items, count, names};
-    return RECURD_OK;
 }
 
 static recurd_status read_value(struct reader *reader, const msgpack_object *object,
@@ -304,24 +266,70 @@ static recurd_status read_value(struct reader *reader, const msgpack_object *obj
         return RECURD_OK;
     case WIRE_TENSOR:
         return read_tensor(reader, object, value);
-    case WIRE_LIST:
-        return read_list(reader, object, type->item, value);
-    case WIRE_NAMED:
-        return read_named(reader, object, type->item, value);
-    case WIRE_RECORD:
+    case WIRE_STRUCT:
         break;
     }
-    return read_record(reader, object, type->fields, NULL, value);
+    return read_struct(reader, object, type->fields(), NULL, value);
+}
+
+static recurd_status read_list(struct reader *reader, const msgpack_object *object,
+                               const struct wire_type *item, struct wire_list *list)
+{
+    if (object->type != MSGPACK_OBJECT_ARRAY)
+        return mismatch(reader, object, "an array");
+    const size_t count = object->via.array.size;
+    char *items = allocate(reader, count * item->bytes);
+    if (!items)
+        return RECURD_NO_MEMORY;
+    for (size_t i = 0; i < count; i++)
+        if (read_value(reader, &object->via.array.ptr[i], item, items + i * item->bytes))
+            return error_wrap(reader->error, "entry %zu", i);
+    *list = (struct wire_list){items, count, NULL};
+    return RECURD_OK;
+}
+
+/* An entry whose value is nil is left out. */
+static recurd_status read_map(struct reader *reader, const msgpack_object *object,
+                              const struct wire_type *item, struct wire_list *list)
+{
+    if (object->type != MSGPACK_OBJECT_MAP)
+        return mismatch(reader, object, "a map");
+    const msgpack_object_map *map = &object->via.map;
+    char *items = allocate(reader, map->size * item->bytes);
+    const char **names = allocate(reader, map->size * sizeof *names);
+    if (!items || !names)
+        return RECURD_NO_MEMORY;
+
+    size_t count = 0;
+    for (uint32_t i = 0; i < map->size; i++) {
+        if (read_text(reader, &map->ptr[i].key, &names[count]))
+            return error_wrap(reader->error, "a key");
+        if (map->ptr[i].val.type == MSGPACK_OBJECT_NIL)
+            continue;
+        if (read_value(reader, &map->ptr[i].val, item, items + count * item->bytes))
+            return error_wrap(reader->error, "%.64s", names[count]);
+        count++;
+    }
+    *list = (struct wire_list){items, count, names};
+    return RECURD_OK;
+}
+
+static recurd_status read_field(struct reader *reader, const msgpack_object *object,
+                                const struct wire_field *field, void *value)
+{
+    if (field->form == WIRE_ONE)
+        return read_value(reader, object, field->type, value);
+    return (field->form == WIRE_LIST ? read_list : read_map)(reader, object, field->type, value);
 }
 /* NOLINTEND(misc-no-recursion) */
 
-recurd_status wire_read(struct wire_document *document, const struct wire_type *record,
+recurd_status wire_read(struct wire_document *document, const struct wire_type *type,
                         const struct wire_type *others, const void **value, struct error *error)
 {
-    struct reader reader = {&document->zone, others != NULL, error};
-    void *result = allocate(&reader, record->bytes);
-    if (!result || read_record(&reader, &document->root, record->fields,
-                               others ? others->fields : NULL, result))
+    struct reader reader = {document, others != NULL, error};
+    void *result = allocate(&reader, type->bytes);
+    if (!result || read_struct(&reader, &document->root, type->fields(),
+                               others ? others->fields() : NULL, result))
         return error->status;
     *value = result;
     return RECURD_OK;

@@ -1,3 +1,4 @@
+/* The writing half of wire.h. */
 #include "protocol/base/dtype.h"
 #include "protocol/wire/wire.h"
 
@@ -52,10 +53,14 @@ static void write_tensor(msgpack_packer *packer, const struct tensor *tensor)
     write_bytes(packer, (struct wire_bytes){tensor->data, tensor_bytes(tensor)});
 }
 
+/* Whether a field of the struct at `parent` is other than zero. */
 /* NOLINTNEXTLINE(misc-no-recursion): no deeper than the message's type */
-static bool is_set(const struct wire_type *type, const void *value)
+static bool is_set(const struct wire_field *field, const void *parent)
 {
-    switch (type->kind) {
+    const void *value = (const char *)parent + field->offset;
+    if (field->form != WIRE_ONE)
+        return ((const struct wire_list *)value)->count > 0;
+    switch (field->type->kind) {
     case WIRE_BOOL:
         return *(const bool *)value;
     case WIRE_INT32:
@@ -73,58 +78,51 @@ static bool is_set(const struct wire_type *type, const void *value)
         return ((const struct wire_bytes *)value)->length > 0;
     case WIRE_TENSOR:
         return ((const struct tensor *)value)->rank > 0;
-    case WIRE_LIST:
-    case WIRE_NAMED:
-        return ((const struct wire_list *)value)->count > 0;
-    case WIRE_RECORD:
+    case WIRE_STRUCT:
         break;
     }
-    for (const struct wire_field *field = type->fields; field->name; field++)
-        if (is_set(field->type, (const char *)value + field->offset))
+    for (const struct wire_field *inner = field->type->fields(); inner->name; inner++)
+        if (is_set(inner, value))
             return true;
     return false;
-}
-
-static bool is_sent(const struct wire_field *field, const void *record)
-{
-    return field->required || is_set(field->type, (const char *)record + field->offset);
 }
 
 static size_t count_fields(struct wire_part part)
 {
     size_t count = 0;
     if (part.value)
-        for (const struct wire_field *field = part.record->fields; field->name; field++)
-            count += is_sent(field, part.value);
+        for (const struct wire_field *field = part.type->fields(); field->name; field++)
+            count += field->required || is_set(field, part.value);
     return count;
 }
 
 /* NOLINTBEGIN(misc-no-recursion): no deeper than the message's type */
 static void write_value(msgpack_packer *packer, const struct wire_type *type, const void *value);
 
+static void write_list(msgpack_packer *packer, const struct wire_field *field,
+                       const struct wire_list *list)
+{
+    (field->form == WIRE_MAP ? msgpack_pack_map : msgpack_pack_array)(packer, list->count);
+    for (size_t i = 0; i < list->count; i++) {
+        if (field->form == WIRE_MAP)
+            write_text(packer, list->names[i]);
+        write_value(packer, field->type, (const char *)list->items + i * field->type->bytes);
+    }
+}
+
 static void write_fields(msgpack_packer *packer, struct wire_part part)
 {
     if (!part.value)
         return;
-    for (const struct wire_field *field = part.record->fields; field->name; field++) {
-        if (is_sent(field, part.value)) {
-            write_text(packer, field->name);
-            write_value(packer, field->type, (const char *)part.value + field->offset);
-        }
-    }
-}
-
-static void write_list(msgpack_packer *packer, const struct wire_type *type,
-                       const struct wire_list *list)
-{
-    if (type->kind == WIRE_NAMED)
-        msgpack_pack_map(packer, list->count);
-    else
-        msgpack_pack_array(packer, list->count);
-    for (size_t i = 0; i < list->count; i++) {
-        if (type->kind == WIRE_NAMED)
-            write_text(packer, list->names[i]);
-        write_value(packer, type->item, (const char *)list->items + i * type->item->bytes);
+    for (const struct wire_field *field = part.type->fields(); field->name; field++) {
+        const void *value = (const char *)part.value + field->offset;
+        if (!field->required && !is_set(field, part.value))
+            continue;
+        write_text(packer, field->name);
+        if (field->form == WIRE_ONE)
+            write_value(packer, field->type, value);
+        else
+            write_list(packer, field, value);
     }
 }
 
@@ -158,11 +156,7 @@ static void write_value(msgpack_packer *packer, const struct wire_type *type, co
     case WIRE_TENSOR:
         write_tensor(packer, value);
         break;
-    case WIRE_LIST:
-    case WIRE_NAMED:
-        write_list(packer, type, value);
-        break;
-    case WIRE_RECORD:
+    case WIRE_STRUCT:
         msgpack_pack_map(packer, count_fields((struct wire_part){type, value}));
         write_fields(packer, (struct wire_part){type, value});
         break;

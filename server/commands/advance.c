@@ -2,9 +2,12 @@
 #include "kernels/choice.h"
 #include "protocol/base/limits.h"
 #include "server/commands/draft.h"
+#include "server/commands/layer_op.h"
 #include "server/commands/task_shared.h"
+#include "server/net/tethers.h"
+#include "server/request/buffers.h"
 #include "server/request/request.h"
-#include "server/server.h"
+#include "server/sched/scheduler.h"
 
 #include <stdlib.h>
 #include <string.h>
@@ -15,12 +18,13 @@ enum {
     SPARE_PER_ROW = 64
 };
 
-/* The request's state, followed in memory by its arrays. */
+/* The request's state. The first group of arrays is by task, and the second by row. */
 struct advancing {
     struct request *request;
     size_t task_count;
     size_t row_count;
     size_t rows_left;
+    struct chore copying; /* of shared drafts */
 
     struct task *tasks;
     struct tensor *outputs;
@@ -33,34 +37,23 @@ struct advancing {
     struct standing *standings;
 };
 
-static void *carve(char **memory, size_t count, size_t item_bytes)
-{
-    void *array = *memory;
-    *memory += count * item_bytes;
-    return array;
-}
-
 static struct advancing *allocate(struct request *request, size_t tasks, size_t rows)
 {
-    struct advancing *self = NULL;
-    const size_t per_task = sizeof(struct task) + sizeof(struct tensor) + sizeof(void *) +
-                            sizeof(struct advance_result);
-    const size_t per_row = sizeof(struct row) + sizeof(const struct claim *) +
-                           sizeof(struct promise) + sizeof(struct standing);
-    char *memory = request_allocate(request, sizeof *self + tasks * per_task + rows * per_row);
-    if (!memory)
+    struct advancing *self = request_allocate(request, sizeof *self);
+    if (!self)
         return NULL;
-    self = carve(&memory, 1, sizeof *self);
-    *self = (struct advancing){.request = request, .task_count = tasks};
-    self->tasks = carve(&memory, tasks, sizeof(struct task));
-    self->outputs = carve(&memory, tasks, sizeof(struct tensor));
-    self->holes = carve(&memory, tasks, sizeof(void *));
-    self->results = carve(&memory, tasks, sizeof(struct advance_result));
-    self->rows = carve(&memory, rows, sizeof(struct row));
-    self->claims = carve(&memory, rows, sizeof(const struct claim *));
-    self->before = carve(&memory, rows, sizeof(struct promise));
-    self->standings = carve(&memory, rows, sizeof(struct standing));
-    return self;
+    *self = (struct advancing){
+        .request = request,
+        .tasks = request_array(request, tasks, sizeof(struct task)),
+        .outputs = request_array(request, tasks, sizeof(struct tensor)),
+        .holes = request_array(request, tasks, sizeof(void *)),
+        .results = request_array(request, tasks, sizeof(struct advance_result)),
+        .rows = request_array(request, rows, sizeof(struct row)),
+        .claims = request_array(request, rows, sizeof(struct claim *)),
+        .before = request_array(request, rows, sizeof(struct promise)),
+        .standings = request_array(request, rows, sizeof(struct standing)),
+    };
+    return request->error.status ? NULL : self;
 }
 
 static void answer(struct advancing *self)
@@ -93,7 +86,7 @@ static recurd_status read_tensors(const struct request *request, struct task *ta
         return task_read_call(task, entry, error);
 
     const struct advance_request *body = request->body;
-    const struct tether *tether = tethers_find(&request->server->tethers, body->tether, error);
+    const struct tether *tether = tethers_find(request->services->tethers, body->tether, error);
     if (!tether || task_share_inputs(task, tether, entry, error) ||
         task_read_call(task, entry, error))
         return error->status;
@@ -124,10 +117,10 @@ static recurd_status wrap_task(struct error *error, const struct task *task)
 static recurd_status check_task(struct advancing *self, struct task *task,
                                 const struct advance_entry *entry, struct error *error)
 {
-    struct server *server = self->request->server;
+    struct services *services = self->request->services;
     *task = (struct task){
         .layer = entry->layer, .draft = entry->draft, .row_ended = on_row_ended, .owner = self};
-    if (cache_find_model(&server->cache, self->request->tenant, entry->model, &task->model, error))
+    if (cache_find_model(services->cache, self->request->tenant, entry->model, &task->model, error))
         return error->status;
     task->model->requests++;
     task->choice.deterministic = task->model->deterministic;
@@ -140,10 +133,11 @@ static recurd_status check_task(struct advancing *self, struct task *task,
         op_call_check_sequences(&task->call, entry->sequences.count, error))
         return wrap_task(error, task);
     add_rows(self, task, entry);
-    if (draft_check_lengths(task, entry, error) || scheduler_check(&server->scheduler, task, error))
+    if (draft_check_lengths(task, entry, error) ||
+        scheduler_check(services->scheduler, task, error))
         return wrap_task(error, task);
     task->started_ns = &self->request->started_ns;
-    admission_weigh(self->request, task, entry->sequences.count);
+    admission_weigh(&self->request->admission, services->scheduler, task, entry->sequences.count);
     self->outputs[task - self->tasks] =
         tensor_rows(&task->call.output, 0, task->shared ? 0 : task->call.tokens);
     return RECURD_OK;
@@ -170,9 +164,9 @@ static recurd_status check(struct request *request)
     if (!self)
         return error->status;
     for (size_t i = 0; i < advances->count; i++)
-        if (check_task(self, &self->tasks[i], &entries[i], error))
+        if (check_task(self, &self->tasks[self->task_count++], &entries[i], error))
             return error->status;
-    return input_fence_expect(request, body->tether, &body->ready);
+    return input_fence_expect(&request->fence, body->tether, &body->ready, error);
 }
 
 /* Those of shared tasks if there is a transfer, and else the others. */
@@ -187,29 +181,27 @@ static recurd_status copy_drafts(struct advancing *self, struct transfer *transf
     return RECURD_OK;
 }
 
-static recurd_status copy_shared_drafts(struct layer_op *op, struct transfer *transfer)
+static void copy_shared_drafts(void *context)
 {
-    return copy_drafts(op->request->state, transfer);
+    struct request *request = context;
+    copy_drafts(request->state, &request->services->buffers->transfer);
 }
 
-static void resume(struct layer_op *op)
+static void on_drafts_copied(void *request)
 {
-    request_resume(op->request);
+    request_resume(request);
 }
 
 static bool fetch(struct request *request)
 {
-    const struct advancing *self = request->state;
+    struct advancing *self = request->state;
     bool wanted = false;
     for (size_t i = 0; i < self->task_count; i++)
         wanted |= self->tasks[i].draft && self->tasks[i].shared;
-    struct layer_op *op =
-        wanted ? layer_ops_add(&request->server->buffers.layer_ops, request, NULL, 0) : NULL;
-    if (op) {
-        op->work = copy_shared_drafts;
-        op->finish = resume;
-    }
-    return op != NULL;
+    self->copying = (struct chore){copy_shared_drafts, on_drafts_copied, request};
+    if (wanted)
+        worker_queue(&request->services->buffers->worker, &self->copying);
+    return wanted;
 }
 
 /*
@@ -255,7 +247,7 @@ static recurd_status find_sequence(struct advancing *self, size_t index, struct 
         return error_set(error, RECURD_INVALID, "a sequence has no id; padding is nil or {}");
     if (!claim->id)
         return RECURD_OK;
-    const struct cache *cache = &self->request->server->cache;
+    const struct cache *cache = self->request->services->cache;
     if (cache_find(cache, self->request->tenant, claim->id, &row->sequence, error) ||
         sequence_check_model(row->sequence, row->task->model, error))
         return error->status;
@@ -268,13 +260,15 @@ static recurd_status promise_row(struct advancing *self, size_t index, struct er
     const struct request *request = self->request;
     struct sequence_layer *layer = &row->sequence->layers[row->task->layer];
     const uint64_t task_serial =
-        request->server->advances_checked + (uint64_t)(row->task - self->tasks);
+        request->serial * LIMIT_ADVANCES + (uint64_t)(row->task - self->tasks);
     if (layer->listed_in == task_serial)
         return error_set(error, RECURD_INVALID, "sequence \"%.128s\" is in one advance twice",
                          row->sequence->id);
     layer->listed_in = task_serial;
     if (sequence_check_claim(row->sequence, row->task->layer, self->claims[index], error) ||
-        sequence_check_sound(row->sequence, error) || draft_hand_over(row, request->server, error))
+        sequence_check_sound(row->sequence, error) ||
+        draft_hand_over(row, request->services->cache,
+                        (size_t)request->services->options->host_buffer_bytes, error))
         return error->status;
     self->before[index] = sequence_promise(
         row->sequence, row->task->layer,
@@ -285,7 +279,6 @@ static recurd_status promise_row(struct advancing *self, size_t index, struct er
 /* A request may name one layer of one sequence twice, so each row is checked after the last. */
 static recurd_status promise_all(struct advancing *self, struct error *error)
 {
-    self->request->server->advances_checked += LIMIT_ADVANCES;
     size_t promised = 0;
     while (promised < self->row_count &&
            (!self->rows[promised].sequence || promise_row(self, promised, error) == RECURD_OK))
@@ -299,8 +292,8 @@ static recurd_status promise_all(struct advancing *self, struct error *error)
             continue;
         row->sequence->layers[row->task->layer].promised = self->before[promised];
         if (row->task->draft && row->tokens > 0)
-            row->draft =
-                sequence_take_draft(&self->request->server->cache, row->sequence, row->task->layer);
+            row->draft = sequence_take_draft(self->request->services->cache, row->sequence,
+                                             row->task->layer);
     }
     return error->status;
 }
@@ -308,7 +301,7 @@ static recurd_status promise_all(struct advancing *self, struct error *error)
 static recurd_status accept_advance(struct request *request)
 {
     struct advancing *self = request->state;
-    struct server *server = request->server;
+    struct services *services = request->services;
     for (size_t i = 0; i < self->row_count; i++) {
         const struct row *row = &self->rows[i];
         if (find_sequence(self, i, &request->error))
@@ -318,7 +311,7 @@ static recurd_status accept_advance(struct request *request)
                                     : sequence_find_receipt(row->sequence, row->task->layer,
                                                             self->claims[i], request->digest);
         if (first)
-            return layer_ops_add_repeat(&server->layer_ops, request, first, row->sequence,
+            return layer_ops_add_repeat(services->layer_ops, request, first, row->sequence,
                                         row->task->layer);
     }
     if (request_issue_receipt(request) || promise_all(self, &request->error))
@@ -331,7 +324,7 @@ static recurd_status accept_advance(struct request *request)
         if (row->sequence)
             sequence_keep_receipt(row->sequence, row->task->layer, self->before[i].changes,
                                   request->receipt);
-        scheduler_add(&server->scheduler, row);
+        scheduler_add(services->scheduler, row);
         self->rows_left++;
     }
     if (self->rows_left == 0)

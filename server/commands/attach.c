@@ -1,7 +1,8 @@
 /* attach and map_pool: what a caller needs to run the kernels on the pool itself. */
 #include "protocol/base/limits.h"
+#include "server/commands/layer_op.h"
+#include "server/net/tethers.h"
 #include "server/request/request.h"
-#include "server/server.h"
 
 #include <unistd.h>
 
@@ -27,11 +28,11 @@ static struct wire_list list_parameters(const struct model_layer *layer,
 static recurd_status accept_attach(struct request *request)
 {
     const struct attach_request *attach = request->body;
-    const struct server *server = request->server;
+    const struct services *services = request->services;
     struct error *error = &request->error;
     struct model *model = NULL;
-    if (!tethers_find(&server->tethers, attach->tether, error) ||
-        cache_find_model(&server->cache, request->tenant, attach->model, &model, error) ||
+    if (!tethers_find(services->tethers, attach->tether, error) ||
+        cache_find_model(services->cache, request->tenant, attach->model, &model, error) ||
         model_check_revision(model, attach->revision, error))
         return error->status;
 
@@ -49,10 +50,10 @@ static recurd_status accept_attach(struct request *request)
         layers[i].definition.parameters = list_parameters(layer, &parameters[i]);
     }
     const struct attach_reply reply = {
-        .device = device_describe(server->device)->uuid,
+        .device = device_describe(services->device)->uuid,
         .layout_version = model->ring_bytes > 0 ? POOL_LAYOUT_WITH_RINGS : POOL_LAYOUT_VERSION,
-        .pool_bytes = (int64_t)server->cache.pool.reserved_bytes,
-        .slot_count = server->cache.pool.slot_count,
+        .pool_bytes = (int64_t)services->cache->pool.reserved_bytes,
+        .slot_count = services->cache->pool.slot_count,
         .instance = model->instance,
         .layers = {layers, count, NULL},
         .deterministic = model->deterministic,
@@ -78,7 +79,7 @@ static void finish_map(struct layer_op *op)
         return;
     }
     struct map_pool_reply reply = {.bytes = (int64_t)block->bytes};
-    struct tether *tether = tethers_find(&request->server->tethers, map->tether, error);
+    struct tether *tether = tethers_find(request->services->tethers, map->tether, error);
     if (tether)
         tether_pass(tether, block->descriptor, &reply.descriptor, error);
     close(block->descriptor);
@@ -88,11 +89,11 @@ static void finish_map(struct layer_op *op)
 static recurd_status accept_map(struct request *request)
 {
     const struct map_pool_request *map = request->body;
-    struct server *server = request->server;
-    if (!tethers_find(&server->tethers, map->tether, &request->error) ||
+    struct services *services = request->services;
+    if (!tethers_find(services->tethers, map->tether, &request->error) ||
         !request_allocate(request, sizeof(struct device_block)))
         return request->error.status;
-    struct layer_op *op = layer_ops_add(&server->layer_ops, request, NULL, 0);
+    struct layer_op *op = layer_ops_add(services->layer_ops, request, NULL, 0);
     if (!op)
         return request->error.status;
     op->work = export_block;

@@ -1,7 +1,7 @@
 /* fork, rewind and lookup. */
 #include "protocol/formats/cargo.h"
 #include "server/commands/cache_request.h"
-#include "server/server.h"
+#include "server/store/tier.h"
 
 static bool fetch_for_fork(struct request *request)
 {
@@ -12,7 +12,7 @@ static recurd_status accept_fork(struct request *request)
 {
     const struct fork_request *body = request->body;
     const struct cache_args args = {cache_request_answer_epoch, request, body->at};
-    struct cache *cache = &request->server->cache;
+    struct cache *cache = request->services->cache;
     struct sequence *sequence = NULL;
     struct sequence *branch = cache_request_repeated(request, body->id);
     if (branch)
@@ -38,7 +38,7 @@ static recurd_status accept_rewind(struct request *request)
                          "a rewind needs the epoch that open reported");
     if (cache_request_find_claimed(request, &body->sequence, 0, &sequence) ||
         request_issue_receipt(request) ||
-        cache_rewind(&request->server->cache, sequence, &args, &request->error))
+        cache_rewind(request->services->cache, sequence, &args, &request->error))
         return request->error.status;
     return cache_request_keep_receipt(request, sequence);
 }
@@ -69,7 +69,7 @@ static recurd_status only_look(struct request *request, const struct model *mode
 {
     const struct cache_args *args = request->state;
     const struct checkpoint *found =
-        prefixes_find(&request->server->cache.prefixes, model, args->tokens);
+        prefixes_find(&request->services->cache->prefixes, model, args->tokens);
     struct epoch_reply reply = {0};
     if (found)
         reply =
@@ -81,7 +81,7 @@ static recurd_status only_look(struct request *request, const struct model *mode
 static recurd_status accept_lookup(struct request *request)
 {
     const struct lookup_request *body = request->body;
-    struct cache *cache = &request->server->cache;
+    struct cache *cache = request->services->cache;
     struct model *model = NULL;
     struct sequence *sequence = cache_request_repeated(request, body->id);
     if (sequence)

@@ -1,7 +1,8 @@
 /* create_buffer and free_buffer. */
 #include "protocol/base/limits.h"
+#include "server/net/tethers.h"
+#include "server/request/buffers.h"
 #include "server/request/request.h"
-#include "server/server.h"
 
 #include <string.h>
 #include <unistd.h>
@@ -9,26 +10,29 @@
 struct creation {
     struct buffer *buffer;
     int descriptor;
+    struct chore backing;
 };
 
-static recurd_status back_buffer(struct layer_op *op, struct transfer *transfer)
+static void back_buffer(void *context)
 {
-    struct creation *creation = op->request->state;
-    return buffer_back(&creation->buffer->memory, transfer, &creation->descriptor,
-                       &op->request->error);
+    struct request *request = context;
+    struct creation *creation = request->state;
+    request->error.status =
+        buffer_back(&creation->buffer->memory, &creation->buffer->buffers->transfer,
+                    &creation->descriptor, &request->error);
 }
 
-static void finish_create(struct layer_op *op)
+static void finish_create(void *context)
 {
-    struct request *request = op->request;
+    struct request *request = context;
     const struct create_buffer_request *create = request->body;
     const struct creation *creation = request->state;
     struct error *error = &request->error;
     struct create_buffer_reply reply = {.buffer = creation->buffer->number,
                                         .bytes = (int64_t)creation->buffer->memory.bytes,
-                                        .device = device_describe(request->server->device)->uuid};
+                                        .device = device_describe(request->services->device)->uuid};
     struct tether *tether =
-        error->status ? NULL : tethers_find(&request->server->tethers, create->tether, error);
+        error->status ? NULL : tethers_find(request->services->tethers, create->tether, error);
     if (!tether || tether_pass(tether, creation->descriptor, &reply.descriptor, error)) {
         request_refuse(request);
         return;
@@ -40,7 +44,7 @@ static void finish_create(struct layer_op *op)
 static recurd_status accept_create(struct request *request)
 {
     const struct create_buffer_request *create = request->body;
-    struct server *server = request->server;
+    struct services *services = request->services;
     struct error *error = &request->error;
     const bool on_device = strcmp(create->memory, "device") == 0;
     if (!on_device && strcmp(create->memory, "host") != 0)
@@ -48,7 +52,7 @@ static recurd_status accept_create(struct request *request)
                          create->memory);
     if (create->bytes == 0)
         return error_set(error, RECURD_INVALID, "a buffer has at least 1 byte");
-    const struct tether *tether = tethers_find(&server->tethers, create->tether, error);
+    const struct tether *tether = tethers_find(services->tethers, create->tether, error);
     if (!tether)
         return error->status;
     if (tether->buffer_count >= LIMIT_BUFFERS)
@@ -59,14 +63,11 @@ static recurd_status accept_create(struct request *request)
     if (!creation)
         return error->status;
     creation->descriptor = -1;
-    if (buffers_reserve(&server->buffers, on_device, (size_t)create->bytes, &creation->buffer,
+    if (buffers_reserve(services->buffers, on_device, (size_t)create->bytes, &creation->buffer,
                         error))
         return error->status;
-    struct layer_op *op = layer_ops_add(&server->buffers.layer_ops, request, NULL, 0);
-    if (!op)
-        return error->status;
-    op->work = back_buffer;
-    op->finish = finish_create;
+    creation->backing = (struct chore){back_buffer, finish_create, request};
+    worker_queue(&services->buffers->worker, &creation->backing);
     return RECURD_OK;
 }
 
@@ -83,7 +84,7 @@ static recurd_status accept_free(struct request *request)
 {
     const struct free_buffer_request *target = request->body;
     struct error *error = &request->error;
-    struct tether *tether = tethers_find(&request->server->tethers, target->tether, error);
+    struct tether *tether = tethers_find(request->services->tethers, target->tether, error);
     struct buffer *buffer = tether ? tether_find_buffer(tether, target->buffer, error) : NULL;
     if (!buffer)
         return error->status;

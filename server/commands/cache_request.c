@@ -1,14 +1,14 @@
 #include "server/commands/cache_request.h"
 
 #include "protocol/base/limits.h"
-#include "server/server.h"
+#include "server/commands/layer_op.h"
 
 recurd_status cache_request_find(struct request *request, const char *id, uint64_t epoch,
                                  struct sequence **sequence)
 {
     if (!id)
         error_set(&request->error, RECURD_INVALID, "sequence: id is missing");
-    else if (cache_find(&request->server->cache, request->tenant, id, sequence, &request->error) ==
+    else if (cache_find(request->services->cache, request->tenant, id, sequence, &request->error) ==
              RECURD_OK)
         return sequence_check_epoch(*sequence, epoch, &request->error);
     return request->error.status;
@@ -30,7 +30,7 @@ recurd_status cache_request_find_claimed(struct request *request, const struct c
 recurd_status cache_request_find_model(struct request *request, const char *name,
                                        const char *revision, struct model **model)
 {
-    if (cache_find_model(&request->server->cache, request->tenant, name, model, &request->error))
+    if (cache_find_model(request->services->cache, request->tenant, name, model, &request->error))
         return request->error.status;
     return model_check_revision(*model, revision, &request->error);
 }
@@ -52,14 +52,14 @@ struct sequence *cache_request_repeated(const struct request *request, const cha
 {
     struct sequence *sequence = NULL;
     struct error absent;
-    if (!id || cache_find(&request->server->cache, request->tenant, id, &sequence, &absent))
+    if (!id || cache_find(request->services->cache, request->tenant, id, &sequence, &absent))
         return NULL;
     return sequence->receipt && sequence->receipt->digest == request->digest ? sequence : NULL;
 }
 
 recurd_status cache_request_answer_again(struct request *request, const struct sequence *repeated)
 {
-    return layer_ops_add_repeat(&request->server->layer_ops, request, repeated->receipt, repeated,
+    return layer_ops_add_repeat(request->services->layer_ops, request, repeated->receipt, repeated,
                                 0);
 }
 
@@ -69,7 +69,7 @@ recurd_status cache_request_find_replaced(struct request *request, const struct 
 {
     struct error *error = &request->error;
     struct error absent;
-    if (cache_find(&request->server->cache, request->tenant, id, sequence, &absent))
+    if (cache_find(request->services->cache, request->tenant, id, sequence, &absent))
         return replaces == 0
                    ? RECURD_OK
                    : error_set(error, RECURD_STALE,

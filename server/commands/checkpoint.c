@@ -2,7 +2,9 @@
 #include "cache/ops/scheduled_checkpoint.h"
 #include "protocol/formats/cargo.h"
 #include "server/commands/cache_request.h"
-#include "server/server.h"
+#include "server/net/tethers.h"
+#include "server/request/parcels.h"
+#include "server/store/tier.h"
 
 #include <stdlib.h>
 #include <string.h>
@@ -70,7 +72,7 @@ static recurd_status check_durability(struct request *request)
         return RECURD_OK;
     if (request->command != COMMAND_SAVE)
         return error_set(error, RECURD_INVALID, "only a save can go to the store");
-    if (!request->server->store.is_open)
+    if (!request->services->store->is_open)
         return error_set(error, RECURD_STORAGE, "the daemon has no --store");
     return RECURD_OK;
 }
@@ -78,7 +80,7 @@ static recurd_status check_durability(struct request *request)
 static recurd_status accept_checkpoint(struct request *request)
 {
     const struct checkpoint_request *body = request->body;
-    struct cache *cache = &request->server->cache;
+    struct cache *cache = request->services->cache;
     struct cache_args *args = request->state;
     struct sequence *sequence = NULL;
     if (check_durability(request) ||
@@ -133,7 +135,7 @@ static recurd_status accept_checkpoints(struct request *request)
     struct sequence *sequence = NULL;
     if (cache_request_find(request, body->id, body->epoch, &sequence))
         return request->error.status;
-    return cache_open(&request->server->cache, sequence, false,
+    return cache_open(request->services->cache, sequence, false,
                       &(struct cache_args){on_listed, request}, &request->error);
 }
 
@@ -213,7 +215,7 @@ static recurd_status hold_buffer(struct request *request)
     const struct cargo_request *body = request->body;
     struct delivery *delivery = request->state;
     struct error *error = &request->error;
-    const struct tether *tether = tethers_find(&request->server->tethers, body->tether, error);
+    const struct tether *tether = tethers_find(request->services->tethers, body->tether, error);
     delivery->buffer = tether ? tether_find_buffer(tether, body->buffer, error) : NULL;
     if (!delivery->buffer)
         return error->status;
@@ -229,12 +231,14 @@ static recurd_status accept_get_cargo(struct request *request)
         !request_allocate(request, sizeof(struct delivery)) ||
         (body->buffer && hold_buffer(request)))
         return request->error.status;
-    return cache_read_cargo(&request->server->cache, sequence, !body->tokens_only,
+    return cache_read_cargo(request->services->cache, sequence, !body->tokens_only,
                             &(struct cache_args){on_cargo, request, body->at, .room = make_room},
                             &request->error);
 }
 
 const struct handler handle_checkpoint = {
+    .prepare = prepare_checkpoint, .accept = accept_checkpoint, .release = release_checkpoint};
+const struct handler handle_save = {
     .prepare = prepare_checkpoint, .accept = accept_checkpoint, .release = release_checkpoint};
 const struct handler handle_checkpoints = {.accept = accept_checkpoints};
 const struct handler handle_get_cargo = {.accept = accept_get_cargo, .release = release_delivery};

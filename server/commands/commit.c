@@ -4,8 +4,9 @@
  */
 #include "protocol/base/limits.h"
 #include "server/commands/draft.h"
+#include "server/commands/layer_op.h"
 #include "server/request/request.h"
-#include "server/server.h"
+#include "server/sched/scheduler.h"
 
 #include <assert.h>
 #include <stdlib.h>
@@ -73,18 +74,18 @@ static recurd_status plan_replay(struct committing *self, struct sequence *seque
                          draft->tokens, kept);
     if (draft_read(draft, &replay->task, &replay->document, error))
         return error->status;
-    return scheduler_check(&self->request->server->scheduler, &replay->task, error);
+    return scheduler_check(self->request->services->scheduler, &replay->task, error);
 }
 
 static recurd_status plan_entry(struct committing *self, struct sequence *sequence,
                                 const struct commit_entry *entry, struct error *error)
 {
-    const uint64_t serial = self->request->server->advances_checked;
+    const uint64_t serial = self->request->serial * LIMIT_ADVANCES;
     if (sequence->layers[0].listed_in == serial)
         return error_set(error, RECURD_INVALID, "it is in the commit twice");
     sequence->layers[0].listed_in = serial;
     if (check_claim(sequence, &entry->sequence, error) ||
-        budget_check_reach(&self->request->server->cache, sequence, error))
+        budget_check_reach(self->request->services->cache, sequence, error))
         return error->status;
     bool drafted = false;
     for (int32_t layer = 0; layer < sequence->model->layer_count; layer++) {
@@ -114,14 +115,11 @@ static recurd_status plan(struct committing *self, struct sequence *const *seque
         ((const struct commit_request *)self->request->body)->commits.items;
     struct error *error = &self->request->error;
     self->sequence_count = count;
-    self->results = calloc(count, sizeof *self->results);
-    self->standings = calloc(layers, sizeof *self->standings);
-    self->replays = calloc(layers, sizeof *self->replays);
-    if (!self->results || !self->standings || !self->replays) {
-        error_set(error, RECURD_NO_MEMORY, "no memory for the request");
+    self->results = request_array(self->request, count, sizeof *self->results);
+    self->standings = request_array(self->request, layers, sizeof *self->standings);
+    self->replays = request_array(self->request, layers, sizeof *self->replays);
+    if (!self->results || !self->standings || !self->replays)
         return RECURD_NO_MEMORY;
-    }
-    self->request->server->advances_checked += LIMIT_ADVANCES;
     for (size_t i = 0; i < count; i++) {
         self->results[i].sequences = (struct wire_list){&self->standings[self->replay_count],
                                                         (size_t)sequences[i]->model->layer_count};
@@ -133,15 +131,15 @@ static recurd_status plan(struct committing *self, struct sequence *const *seque
 
 static void start(struct committing *self, struct replay *replay)
 {
-    struct server *server = self->request->server;
+    struct services *services = self->request->services;
     struct sequence *sequence = replay->row.sequence;
     const int32_t layer = replay->task.layer;
     assert(sequence);
     const int64_t position = sequence->layers[layer].promised.position + replay->row.tokens;
     const struct promise before = sequence_promise(sequence, layer, position, replay->tag);
     sequence_keep_receipt(sequence, layer, before.changes, self->request->receipt);
-    replay->row.draft = sequence_take_draft(&server->cache, sequence, layer);
-    scheduler_add(&server->scheduler, &replay->row);
+    replay->row.draft = sequence_take_draft(services->cache, sequence, layer);
+    scheduler_add(services->scheduler, &replay->row);
 }
 
 static recurd_status accept_commit(struct request *request)
@@ -149,7 +147,7 @@ static recurd_status accept_commit(struct request *request)
     const struct commit_request *body = request->body;
     const struct commit_entry *entries = body->commits.items;
     const size_t count = body->commits.count;
-    struct server *server = request->server;
+    struct services *services = request->services;
     if (count == 0 || count > LIMIT_ROWS)
         return error_set(&request->error, count ? RECURD_TOO_LARGE : RECURD_INVALID,
                          "a commit has 1 to %d sequences, not %zu", LIMIT_ROWS, count);
@@ -162,12 +160,12 @@ static recurd_status accept_commit(struct request *request)
     size_t layers = 0;
     for (size_t i = 0; i < count; i++) {
         const char *id = entries[i].sequence.id;
-        if (cache_find(&server->cache, request->tenant, id ? id : "", &sequences[i],
+        if (cache_find(services->cache, request->tenant, id ? id : "", &sequences[i],
                        &request->error))
             return request->error.status;
         struct receipt *first = find_first(sequences[i], request->digest);
         if (first)
-            return layer_ops_add_repeat(&server->layer_ops, request, first, sequences[i], 0);
+            return layer_ops_add_repeat(services->layer_ops, request, first, sequences[i], 0);
         layers += (size_t)sequences[i]->model->layer_count;
     }
     if (layers > LIMIT_COMMIT_LAYERS)
@@ -190,9 +188,6 @@ static void release(struct request *request)
         wire_free(self->replays[i].document);
         free((void *)self->replays[i].row.draft.data);
     }
-    free(self->results);
-    free(self->standings);
-    free(self->replays);
 }
 
 const struct handler handle_commit = {

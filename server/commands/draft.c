@@ -3,8 +3,7 @@
 #include "protocol/base/dtype.h"
 #include "protocol/base/limits.h"
 #include "protocol/base/size.h"
-#include "protocol/wire/command_table.h"
-#include "server/server.h"
+#include "server/request/buffers.h"
 
 #include <stdlib.h>
 #include <string.h>
@@ -32,7 +31,7 @@ static void add_input(struct extract *self, const struct op_tensor_spec *spec,
 {
     const struct op_call *call = &row->task->call;
     const struct tensor *whole = &call->inputs[spec->input];
-    const struct buffer *buffer = row->task->residences[spec->input].buffer;
+    const struct buffer *buffer = row->task->buffers[spec->input];
     struct tensor part =
         op_call_is_per_sequence(call, spec->input) ? tensor_rows(whole, row->index, 1) : *whole;
     struct source source = {part.data, 1, tensor_bytes(&part), tensor_bytes(&part),
@@ -107,7 +106,7 @@ recurd_status draft_copy(struct row *row, struct transfer *transfer, struct erro
 {
     struct extract self;
     void *holes[OP_INPUT_COUNT];
-    const struct wire_part entry = {command_advance_entry, &self.entry};
+    const struct wire_part entry = {&wire_advance_entry, &self.entry};
     struct wire_writer writer = {0};
     extract(&self, row);
     wire_write(&writer, entry, (struct wire_part){0});
@@ -126,7 +125,8 @@ recurd_status draft_copy(struct row *row, struct transfer *transfer, struct erro
     return queued ? transfer_await(transfer->stream, transfer->event, status, error) : status;
 }
 
-recurd_status draft_hand_over(struct row *row, struct server *server, struct error *error)
+recurd_status draft_hand_over(struct row *row, struct cache *cache, size_t max_bytes,
+                              struct error *error)
 {
     struct sequence *sequence = row->sequence;
     const int32_t layer = row->task->layer;
@@ -138,12 +138,12 @@ recurd_status draft_hand_over(struct row *row, struct server *server, struct err
             sequence->id, pending);
     if (row->draft.tokens == 0)
         return RECURD_OK;
-    if (server->cache.draft_bytes + row->draft.bytes > (size_t)server->options.host_buffer_bytes)
+    if (cache->draft_bytes + row->draft.bytes > max_bytes)
         return error_set(
             error, RECURD_FULL,
             "pending drafts hold %s already; commit some, or raise --host-buffer-memory",
-            size_text(server->cache.draft_bytes).text);
-    sequence_set_draft(&server->cache, sequence, layer, row->draft);
+            size_text(cache->draft_bytes).text);
+    sequence_set_draft(cache, sequence, layer, row->draft);
     row->draft = (struct state_draft){0};
     return RECURD_OK;
 }
@@ -154,7 +154,7 @@ recurd_status draft_read(const struct state_draft *draft, struct task *task,
     const void *entry = NULL;
     op_call_init(&task->call, &task->model->layers[task->layer].shape);
     if (wire_parse(draft->data, draft->bytes, document, error) ||
-        wire_read(*document, command_advance_entry, NULL, &entry, error) ||
+        wire_read(*document, &wire_advance_entry, NULL, &entry, error) ||
         task_read_call(task, entry, error) || op_call_check_sequences(&task->call, 1, error))
         return error_wrap(error, "its draft cannot be read");
     if (task->call.tokens != draft->tokens)

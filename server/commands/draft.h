@@ -10,8 +10,6 @@
 #include "protocol/formats/state_file.h"
 #include "server/sched/task.h"
 
-struct server;
-
 /* Passes any task that is no draft. */
 recurd_status draft_check_lengths(const struct task *task, const struct advance_entry *entry,
                                   struct error *error);
@@ -22,9 +20,12 @@ recurd_status draft_check_lengths(const struct task *task, const struct advance_
  */
 recurd_status draft_copy(struct row *row, struct transfer *transfer, struct error *error);
 
-/* For a row that is being accepted: refuses it if a draft is pending, and leaves its own, if any.
+/*
+ * For a row that is being accepted: refuses it if its layer has a draft pending, and else gives the
+ * layer the row's own draft, if any. All pending drafts together may hold `max_bytes`.
  */
-recurd_status draft_hand_over(struct row *row, struct server *server, struct error *error);
+recurd_status draft_hand_over(struct row *row, struct cache *cache, size_t max_bytes,
+                              struct error *error);
 
 /*
  * Gives a task that has its model and layer the call of the draft. That points into the draft, and

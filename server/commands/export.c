@@ -2,7 +2,7 @@
 #include "protocol/base/dtype.h"
 #include "protocol/base/limits.h"
 #include "server/commands/cache_request.h"
-#include "server/server.h"
+#include "server/request/parcels.h"
 
 #include <stdlib.h>
 
@@ -86,11 +86,11 @@ static void on_read(void *context, const struct cache_result *result)
     self->state = result->data;
     self->model = model_retain(result->sequence->model);
     if (checkpoint) {
-        self->snapshot = snapshot_retain(&request->server->cache, checkpoint->snapshot);
+        self->snapshot = snapshot_retain(request->services->cache, checkpoint->snapshot);
         self->tokens = prompt_retain(checkpoint->tokens);
     }
     self->work.data = request;
-    uv_queue_work(&request->server->loop, &self->work, make_file, on_file_made);
+    uv_queue_work(request->services->loop, &self->work, make_file, on_file_made);
 }
 
 static recurd_status accept_export(struct request *request)
@@ -103,7 +103,7 @@ static recurd_status accept_export(struct request *request)
     if (body->dtype && !dtype_parse(body->dtype, &self->dtype))
         return error_set(&request->error, RECURD_INVALID,
                          "the type \"%.64s\" is not fp32, fp16 or bf16", body->dtype);
-    return cache_read_state(&request->server->cache, sequence,
+    return cache_read_state(request->services->cache, sequence,
                             &(struct cache_args){on_read, request, body->at}, &request->error);
 }
 
@@ -111,7 +111,7 @@ static void release(struct request *request)
 {
     const struct exporting *self = request->state;
     prompt_release(self->tokens);
-    snapshot_release(&request->server->cache, self->snapshot);
+    snapshot_release(request->services->cache, self->snapshot);
     model_release(self->model);
 }
 

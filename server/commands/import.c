@@ -1,7 +1,8 @@
 /* import: libuv's pool checks the file and makes a snapshot of it, which the cache then takes in.
  */
 #include "server/commands/cache_request.h"
-#include "server/server.h"
+#include "server/request/parcels.h"
+#include "server/store/tier.h"
 
 #include <stdlib.h>
 #include <string.h>
@@ -77,7 +78,7 @@ static recurd_status start(struct request *request)
 {
     const struct import_request *body = request->body;
     struct importing *self = request->state;
-    struct cache *cache = &request->server->cache;
+    struct cache *cache = request->services->cache;
     const bool created = body->replaces == 0;
     struct sequence *sequence = cache_request_repeated(request, body->id);
     if (sequence)
@@ -119,7 +120,7 @@ static recurd_status accept_import(struct request *request)
     model->requests++;
     self->args = (struct cache_args){cache_request_answer_epoch, request};
     self->work.data = request;
-    uv_queue_work(&request->server->loop, &self->work, read_file, on_file_read);
+    uv_queue_work(request->services->loop, &self->work, read_file, on_file_read);
     return RECURD_OK;
 }
 

@@ -52,17 +52,6 @@ struct layer_op *layer_ops_add(struct layer_ops *layer_ops, struct request *requ
     return op;
 }
 
-bool layer_ops_add_chore(struct layer_ops *layer_ops, layer_op_work_fn *work, void *subject)
-{
-    struct layer_op *op = calloc(1, sizeof *op);
-    if (!op)
-        return false;
-    op->work = work;
-    op->subject = subject;
-    TAILQ_INSERT_TAIL(&layer_ops->waiting, op, link);
-    return true;
-}
-
 static void finish_repeat(struct layer_op *op)
 {
     request_answer_again(op->request, op->awaited);
@@ -107,8 +96,7 @@ static bool awaits_slot(struct layer_ops *layer_ops, struct layer_op *op)
 static void finish(struct layer_ops *layer_ops, struct layer_op *op)
 {
     const int32_t tickets = ticket_count(op->sequence, op->layer);
-    if (op->finish)
-        op->finish(op);
+    op->finish(op);
     for (int32_t i = 0; i < tickets; i++)
         cache_return_ticket(layer_ops->cache, op->sequence, ticket_layer(op, i));
     free(op);
@@ -118,9 +106,7 @@ static void work(void *context)
 {
     struct layer_ops *layer_ops = context;
     struct layer_op *op = layer_ops->working;
-    const recurd_status status = op->work(op, &layer_ops->transfer);
-    if (op->request)
-        op->request->error.status = status;
+    op->request->error.status = op->work(op, &layer_ops->transfer);
 }
 
 static void on_worked(void *context)

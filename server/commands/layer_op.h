@@ -20,7 +20,7 @@ enum {
 
 struct layer_op {
     TAILQ_ENTRY(layer_op) link;
-    struct request *request;   /* NULL for a chore */
+    struct request *request;
     struct sequence *sequence; /* NULL if the operation needs no turn */
     int32_t layer;
 
@@ -34,7 +34,6 @@ struct layer_op {
     /* Runs on the loop, still in the operation's turn, and answers the request. */
     void (*finish)(struct layer_op *op);
 
-    void *subject;           /* of a chore */
     int64_t position;        /* for `work` to hand to `finish` */
     struct receipt *awaited; /* a repeat waits for the first request's answer instead of a turn */
     uint64_t tickets[];
@@ -63,14 +62,6 @@ struct layer_op *layer_ops_add(struct layer_ops *layer_ops, struct request *requ
 recurd_status layer_ops_add_repeat(struct layer_ops *layer_ops, struct request *request,
                                    struct receipt *receipt, const struct sequence *sequence,
                                    int32_t layer);
-
-/* Queues work that no request waits for. Returns false if there is no memory. */
-bool layer_ops_add_chore(struct layer_ops *layer_ops, layer_op_work_fn *work, void *subject);
-
-static inline bool layer_ops_are_idle(const struct layer_ops *layer_ops)
-{
-    return TAILQ_EMPTY(&layer_ops->waiting) && !worker_is_busy(&layer_ops->worker);
-}
 
 /* Starts or finishes what can be. Returns whether anything finished. */
 bool layer_ops_pump(struct layer_ops *layer_ops);

@@ -1,8 +1,8 @@
 /* lease and end_lease. Either may be sent again, after a time-out, to the same effect. */
 #include "cache/ops/lease.h"
 #include "server/commands/sequence_status.h"
+#include "server/net/tethers.h"
 #include "server/request/request.h"
-#include "server/server.h"
 
 static struct lease_reply describe(const struct layer_op *op)
 {
@@ -21,8 +21,8 @@ static recurd_status find_target(struct request *request, struct sequence **sequ
 {
     const struct lease_request *target = request->body;
     struct error *error = &request->error;
-    if (cache_find(&request->server->cache, request->tenant, target->id, sequence, error) ||
-        !tethers_find(&request->server->tethers, target->tether, error) ||
+    if (cache_find(request->services->cache, request->tenant, target->id, sequence, error) ||
+        !tethers_find(request->services->tethers, target->tether, error) ||
         sequence_check_epoch(*sequence, target->epoch, error))
         return error->status;
     if (target->instance != 0 && target->instance != (*sequence)->model->instance)
@@ -38,7 +38,7 @@ static recurd_status find_target(struct request *request, struct sequence **sequ
 static recurd_status check_grant(const struct layer_op *op, struct error *error)
 {
     const struct sequence *sequence = op->sequence;
-    if (op->halted || !tethers_find(&op->request->server->tethers, sequence->lease.holder, error))
+    if (op->halted || !tethers_find(op->request->services->tethers, sequence->lease.holder, error))
         return error->status;
     return sequence_check_sound(sequence, error);
 }
@@ -47,9 +47,9 @@ static void finish_grant(struct layer_op *op)
 {
     struct request *request = op->request;
     if (check_grant(op, &request->error))
-        lease_cancel(&request->server->cache, op->sequence);
+        lease_cancel(request->services->cache, op->sequence);
     else
-        lease_grant(&request->server->cache, op->sequence);
+        lease_grant(request->services->cache, op->sequence);
     const struct lease_reply reply = describe(op);
     request_conclude(request, &reply);
 }
@@ -67,7 +67,7 @@ static recurd_status check_free(struct request *request, const struct sequence *
                          "sequence \"%.128s\" has a draft pending; commit it first", sequence->id);
     return sequence->fixed
                ? RECURD_OK
-               : budget_check_device(&request->server->cache, model_device_bytes(sequence->model),
+               : budget_check_device(request->services->cache, model_device_bytes(sequence->model),
                                      1, &request->error);
 }
 
@@ -86,7 +86,7 @@ static recurd_status accept_lease(struct request *request)
         return request->error.status;
     op->needs_slot = !again;
     if (!again)
-        lease_ask(&request->server->cache, sequence, target->tether);
+        lease_ask(request->services->cache, sequence, target->tether);
     return RECURD_OK;
 }
 
@@ -94,7 +94,7 @@ static recurd_status accept_lease(struct request *request)
 static void finish_return(struct layer_op *op)
 {
     struct request *request = op->request;
-    lease_end(&request->server->cache, op->sequence, sequence_status_progress(op));
+    lease_end(request->services->cache, op->sequence, sequence_status_progress(op));
     if (request->error.status == RECURD_OK)
         sequence_check_sound(op->sequence, &request->error);
     const struct lease_reply reply = describe(op);

@@ -1,10 +1,9 @@
 /* list. If a page has leased sequences, their positions are first read from the device. */
 #include "cache/ops/lease.h"
 #include "protocol/base/limits.h"
+#include "server/commands/layer_op.h"
 #include "server/request/request.h"
-#include "server/server.h"
 
-#include <stdlib.h>
 #include <string.h>
 
 /* Enough to read a slot with no ticket, and to tell afterwards whether the same lease lasts. */
@@ -28,7 +27,7 @@ struct page {
 static recurd_status fill_page(struct request *request)
 {
     const struct list_request *list = request->body;
-    const struct cache *cache = &request->server->cache;
+    const struct cache *cache = request->services->cache;
     struct page *page = request->state;
     struct model *model = NULL;
     if (list->model &&
@@ -63,9 +62,9 @@ static recurd_status read_slots(struct layer_op *op, struct transfer *transfer)
 {
     struct page *page = op->request->state;
     struct error *error = &op->request->error;
-    page->progress = calloc(page->layer_count, sizeof *page->progress);
+    page->progress = request_array(op->request, page->layer_count, sizeof *page->progress);
     if (!page->progress)
-        return error_set(error, RECURD_NO_MEMORY, "no memory for the positions");
+        return error->status;
     struct advance_progress *progress = page->progress;
     for (size_t i = 0; i < page->reading_count; progress += page->readings[i++].layers)
         if (transfer_read_progress(transfer, &page->readings[i].slot, page->readings[i].layers,
@@ -92,7 +91,7 @@ static void finish_list(struct layer_op *op)
     struct request *request = op->request;
     const struct page *page = request->state;
     if (request->error.status == RECURD_OK) {
-        observe(&request->server->cache, page);
+        observe(request->services->cache, page);
         fill_page(request);
     }
     request_conclude(request, &page->reply);
@@ -105,7 +104,7 @@ static recurd_status accept_list(struct request *request)
         return request->error.status;
     if (page->reading_count == 0)
         return request_answer(request, &page->reply);
-    struct layer_op *op = layer_ops_add(&request->server->layer_ops, request, NULL, 0);
+    struct layer_op *op = layer_ops_add(request->services->layer_ops, request, NULL, 0);
     if (!op)
         return request->error.status;
     op->work = read_slots;
@@ -113,9 +112,4 @@ static recurd_status accept_list(struct request *request)
     return RECURD_OK;
 }
 
-static void release(struct request *request)
-{
-    free(((struct page *)request->state)->progress);
-}
-
-const struct handler handle_list = {.accept = accept_list, .release = release};
+const struct handler handle_list = {.accept = accept_list};

@@ -2,7 +2,6 @@
 #include "cache/disk/model_file.h"
 #include "server/commands/cache_request.h"
 #include "server/observe/log.h"
-#include "server/server.h"
 
 /* A model works without its file, and its first save tries again. */
 static void on_stored(void *context, const struct cache_result *result)
@@ -18,7 +17,7 @@ static recurd_status accept_define(struct request *request)
     struct model *model = NULL;
     if (model_create(request->tenant, definition, &model, &request->error))
         return error_wrap(&request->error, "model \"%.128s\"", definition->model);
-    struct cache *cache = &request->server->cache;
+    struct cache *cache = request->services->cache;
     if (cache_define(cache, model, &model, &request->error))
         return request->error.status;
     if (!cache->state_dir.present || model_file_is_stored(model))
@@ -51,7 +50,7 @@ static recurd_status accept_undefine(struct request *request)
     struct model *model = NULL;
     if (cache_request_find_model(request, named->model, NULL, &model))
         return request->error.status;
-    return cache_undefine(&request->server->cache, model,
+    return cache_undefine(request->services->cache, model,
                           &(struct cache_args){cache_request_answer, request}, &request->error);
 }
 

@@ -1,7 +1,7 @@
 /* open and delete. */
 #include "server/commands/cache_request.h"
 #include "server/commands/sequence_status.h"
-#include "server/server.h"
+#include "server/store/tier.h"
 
 #include <string.h>
 
@@ -22,7 +22,7 @@ static void finish_open(struct layer_op *op)
     const struct open_reply reply = {sequence->epoch, op->position == CREATED,
                                      sequence_status_standings(op),
                                      request->found_in_store ? "store" : tier};
-    cache_touch(&request->server->cache, sequence);
+    cache_touch(request->services->cache, sequence);
     request_conclude(request, &reply);
 }
 
@@ -48,7 +48,7 @@ static recurd_status find_to_open(const struct cache *cache, const struct open_r
 static recurd_status accept_open(struct request *request)
 {
     const struct open_request *open = request->body;
-    struct cache *cache = &request->server->cache;
+    struct cache *cache = request->services->cache;
     struct error *error = &request->error;
     struct model *model = NULL;
     struct sequence *sequence = NULL;
@@ -82,7 +82,7 @@ static recurd_status accept_delete(struct request *request)
         request->error.status = RECURD_OK;
         return request_answer(request, NULL);
     }
-    return cache_remove(&request->server->cache, sequence,
+    return cache_remove(request->services->cache, sequence,
                         &(struct cache_args){cache_request_answer, request}, &request->error);
 }
 

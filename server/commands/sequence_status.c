@@ -1,8 +1,8 @@
 #include "server/commands/sequence_status.h"
 
 #include "cache/ops/lease.h"
+#include "server/commands/layer_op.h"
 #include "server/request/request.h"
-#include "server/server.h"
 
 /* The request's state is each layer's progress, and then each layer's standing. */
 static recurd_status read_progress(struct layer_op *op, struct transfer *transfer)
@@ -18,7 +18,7 @@ struct layer_op *sequence_status_add(struct request *request, struct sequence *s
     if (!request_allocate(request, (size_t)sequence->model->layer_count * layer_bytes))
         return NULL;
     struct layer_op *op =
-        layer_ops_add(&request->server->layer_ops, request, sequence, EVERY_LAYER);
+        layer_ops_add(request->services->layer_ops, request, sequence, EVERY_LAYER);
     if (op) {
         op->work = sequence->lease.phase == LEASE_HELD ? read_progress : NULL;
         op->finish = finish;

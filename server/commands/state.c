@@ -5,7 +5,7 @@
 #include "cache/engine/residency.h"
 #include "protocol/base/size.h"
 #include "server/commands/cache_request.h"
-#include "server/server.h"
+#include "server/commands/layer_op.h"
 
 #include <math.h>
 #include <string.h>
@@ -14,7 +14,7 @@ static recurd_status find_layer(struct request *request, const char *id, uint64_
                                 int32_t layer, struct sequence **sequence)
 {
     if (cache_request_find(request, id, epoch, sequence) ||
-        budget_check_reach(&request->server->cache, *sequence, &request->error) ||
+        budget_check_reach(request->services->cache, *sequence, &request->error) ||
         model_check_layer((*sequence)->model, layer, &request->error))
         return request->error.status;
     return RECURD_OK;
@@ -62,7 +62,7 @@ static void finish_get(struct layer_op *op)
     const struct get_state_reply reply = describe_state(op);
     if (op->request->error.status == RECURD_POISONED)
         sequence_set_fault(op->sequence, op->layer, RECURD_POISONED);
-    cache_touch(&op->request->server->cache, op->sequence);
+    cache_touch(op->request->services->cache, op->sequence);
     request_conclude(op->request, &reply);
 }
 
@@ -77,13 +77,14 @@ static recurd_status accept_get(struct request *request)
                            get->state_v_first, &part, &request->error))
         return request->error.status;
     const struct tensor state = part.shape;
-    const size_t max_bytes = (size_t)request->server->options.max_message_bytes;
+    const size_t max_bytes = (size_t)request->services->options->max_message_bytes;
     if (tensor_bytes(&state) > max_bytes)
         return error_set(&request->error, RECURD_TOO_LARGE,
                          "the state takes %s, but a message at most %s; raise --max-message-size",
                          size_text(tensor_bytes(&state)).text, size_text(max_bytes).text);
 
-    struct layer_op *op = layer_ops_add(&request->server->layer_ops, request, sequence, get->layer);
+    struct layer_op *op =
+        layer_ops_add(request->services->layer_ops, request, sequence, get->layer);
     if (!op)
         return request->error.status;
     op->needs_slot = true;
@@ -138,7 +139,7 @@ static void finish_set(struct layer_op *op)
     if (!op->halted) {
         if (failed || part_of(op, set->part, set->state_v_first).is_state)
             sequence_set_fault(op->sequence, op->layer, failed ? RECURD_POISONED : RECURD_OK);
-        residency_note_set(&op->request->server->cache, op->sequence);
+        residency_note_set(op->request->services->cache, op->sequence);
     }
     const struct standing reply = {NULL, layer->position, layer->changes};
     request_answer(op->request, &reply);
@@ -176,7 +177,7 @@ static recurd_status accept_set(struct request *request)
 {
     const struct set_state_request *set = request->body;
     const struct claim *claim = &set->sequence;
-    struct layer_ops *layer_ops = &request->server->layer_ops;
+    struct layer_ops *layer_ops = request->services->layer_ops;
     struct sequence *sequence = NULL;
     if (!claim->id)
         return error_set(&request->error, RECURD_INVALID, "set_state: sequence: id is missing");
@@ -200,7 +201,7 @@ static recurd_status accept_set(struct request *request)
     const int64_t position = set->position.present ? set->position.value
                                                    : sequence->layers[set->layer].promised.position;
     sequence_promise(sequence, set->layer, position, claim->tag);
-    sequence_set_draft(&request->server->cache, sequence, set->layer, (struct state_draft){0});
+    sequence_set_draft(request->services->cache, sequence, set->layer, (struct state_draft){0});
     sequence_keep_receipt(sequence, set->layer, claim->changes.value, request->receipt);
     return RECURD_OK;
 }

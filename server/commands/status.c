@@ -1,12 +1,18 @@
-/* hello, ping and info: the commands that only tell about the daemon. */
+/* hello, ping, info and metrics: the commands that only tell about the daemon. */
 #include "protocol/base/limits.h"
+#include "protocol/base/text_file.h"
+#include "server/observe/metrics.h"
 #include "server/request/request.h"
-#include "server/server.h"
+
+#include "server/request/buffers.h"
+#include "server/sched/scheduler.h"
+#include <stdlib.h>
+#include <string.h>
 
 static recurd_status accept_hello(struct request *request)
 {
     const struct hello_request *hello = request->body;
-    const struct options *options = &request->server->options;
+    const struct options *options = request->services->options;
     if (hello->version < PROTOCOL_VERSION)
         return error_set(&request->error, RECURD_UNSUPPORTED,
                          "the caller speaks protocol version %d, but this daemon speaks %d",
@@ -31,37 +37,69 @@ static recurd_status accept_ping(struct request *request)
 
 static recurd_status accept_info(struct request *request)
 {
-    struct server *server = request->server;
-    const struct device_info *device = device_describe(server->device);
-    const struct pool *pool = &server->cache.pool;
+    struct services *services = request->services;
+    const struct metrics *metrics = services->metrics;
+    const struct launch_counts *launched = &services->scheduler->launched;
+    const struct device_info *device = device_describe(services->device);
+    const struct pool *pool = &services->cache->pool;
     const struct info_reply reply = {
         .version = RECURD_VERSION,
         .device = device->id,
         .device_name = device->name,
         .fallback_cause = device->fallback_cause,
-        .uptime_ms = (int64_t)(uv_now(&server->loop) - server->started_at_ms),
-        .connections = transport_connections(server->transport),
-        .models = server->cache.model_count,
-        .sequences = server->cache.sequence_count,
+        .uptime_ms = (int64_t)(uv_now(services->loop) - metrics->started_at_ms),
+        .connections = transport_connections(metrics->transport),
+        .models = services->cache->model_count,
+        .sequences = services->cache->sequence_count,
         .max_sequences = pool->slot_count,
-        .budget_bytes = (int64_t)server->budget_bytes,
-        .overhead_bytes = (int64_t)(server->budget_bytes - pool->capacity_bytes),
+        .budget_bytes = (int64_t)metrics->budget_bytes,
+        .overhead_bytes = (int64_t)(metrics->budget_bytes - pool->capacity_bytes),
         .slot_bytes = (int64_t)(pool->capacity_bytes - pool->extents.free_bytes),
         .free_bytes = (int64_t)pool_free_bytes(pool),
-        .requests = server->requests,
-        .failures = server->failures,
-        .launches = server->scheduler.launches,
-        .launched_rows = server->scheduler.launched_rows,
-        .tokens = server->scheduler.tokens,
-        .leases = server->cache.lease_count,
-        .buffers = server->buffers.count,
+        .requests = metrics->requests->received,
+        .failures = metrics->requests->failures,
+        .launches = launched->launches,
+        .launched_rows = launched->rows,
+        .tokens = launched->tokens,
+        .leases = services->cache->lease_count,
+        .buffers = services->buffers->count,
         .device_buffer_bytes = (int64_t)pool->ceded_bytes,
-        .host_buffer_bytes = (int64_t)server->buffers.host_bytes,
+        .host_buffer_bytes = (int64_t)services->buffers->host_bytes,
         .mps = device->mps,
     };
     return request_answer(request, &reply);
 }
 
+/* Gives the samples of the /metrics page, by name. */
+static recurd_status accept_metrics(struct request *request)
+{
+    char *text = metrics_render(request->services->metrics);
+    if (!text)
+        return error_set(&request->error, RECURD_NO_MEMORY, "no memory for the metrics");
+    size_t lines = 1;
+    for (const char *at = text; (at = strchr(at, '\n')); at++)
+        lines++;
+    double *values = request_allocate(request, lines * (sizeof(double) + sizeof(char *)));
+    if (!values) {
+        free(text);
+        return request->error.status;
+    }
+    const char **names = (const char **)(values + lines);
+    size_t count = 0;
+    for (char *rest = text, *line; (line = text_file_next_line(&rest));) {
+        char *space = strrchr(line, ' ');
+        if (line[0] == '#' || !space)
+            continue;
+        *space = '\0';
+        names[count] = line;
+        values[count++] = strtod(space + 1, NULL);
+    }
+    request_answer(request, &(struct metrics_reply){{values, count, names}});
+    free(text);
+    return RECURD_OK;
+}
+
 const struct handler handle_hello = {.accept = accept_hello};
 const struct handler handle_ping = {.accept = accept_ping};
 const struct handler handle_info = {.accept = accept_info};
+const struct handler handle_metrics = {.accept = accept_metrics};

@@ -4,10 +4,10 @@
 
 #include <inttypes.h>
 
-/* Points `tensor` into the buffer. It settles the stride, and the residence takes a reference. */
+/* Points `tensor` into the buffer. It settles the stride, and `*held` takes a reference. */
 static recurd_status locate(const struct tether *tether, struct shared_place place,
-                            struct tensor *tensor, int64_t *token_stride,
-                            struct residence *residence, struct error *error)
+                            struct tensor *tensor, int64_t *token_stride, struct buffer **held,
+                            struct error *error)
 {
     struct buffer *buffer = tether_find_buffer(tether, place.buffer, error);
     if (!buffer || tensor_settle_stride(tensor, token_stride, error))
@@ -22,7 +22,7 @@ static recurd_status locate(const struct tether *tether, struct shared_place pla
         return error_set(error, RECURD_INVALID, "its offset, %zu, is not aligned to %s", offset,
                          dtype_name(tensor->dtype));
     tensor->data = buffer->memory.data + offset;
-    residence->buffer = buffer;
+    *held = buffer;
     buffer->references++;
     return RECURD_OK;
 }
@@ -34,13 +34,12 @@ static recurd_status share_input(struct task *task, const struct tether *tether,
     struct tensor tensor;
     if (op_find_tensor(task->call.shape.kind, name, &spec, error))
         return error->status;
-    struct residence *residence = &task->residences[spec->input];
-    if (residence->buffer)
+    if (task->buffers[spec->input])
         return error_set(error, RECURD_INVALID, "%s is given twice", name);
     int64_t stride = given->token_stride;
     if (tensor_from_names(given->dtype, given->shape.items, given->shape.count, &tensor, error) ||
         locate(tether, (struct shared_place){given->buffer, given->offset}, &tensor, &stride,
-               residence, error))
+               &task->buffers[spec->input], error))
         return error_wrap(error, "%s", name);
     return op_call_set_strided(&task->call, name, &tensor, stride, error);
 }
@@ -60,11 +59,11 @@ static recurd_status check_apart(const struct task *task, const struct op_tensor
                                  struct error *error)
 {
     const struct tensor *input = &task->call.inputs[spec->input];
-    const struct residence *residence = &task->residences[spec->input];
-    if (input->rank > 0 && !residence->buffer && !op_is_parameter(spec))
+    const struct buffer *buffer = task->buffers[spec->input];
+    if (input->rank > 0 && !buffer && !op_is_parameter(spec))
         return error_set(error, RECURD_INVALID, "the output is in a buffer, so %s must be too",
                          spec->name);
-    if (residence->buffer != task->output_residence.buffer)
+    if (buffer != task->output_buffer)
         return RECURD_OK;
     const char *start = input->data;
     const char *output = task->output;
@@ -78,7 +77,7 @@ recurd_status task_share_output(struct task *task, const struct tether *tether,
                                 const struct advance_entry *entry, struct error *error)
 {
     struct tensor output = task->call.output;
-    if (locate(tether, entry->output, &output, &(int64_t){0}, &task->output_residence, error))
+    if (locate(tether, entry->output, &output, &(int64_t){0}, &task->output_buffer, error))
         return error_wrap(error, "the output");
     task->output = (void *)output.data;
 
@@ -92,8 +91,8 @@ recurd_status task_share_output(struct task *task, const struct tether *tether,
 void task_release_buffers(struct task *task)
 {
     for (size_t i = 0; i < OP_INPUT_COUNT; i++)
-        if (task->residences[i].buffer)
-            buffer_drop(task->residences[i].buffer);
-    if (task->output_residence.buffer)
-        buffer_drop(task->output_residence.buffer);
+        if (task->buffers[i])
+            buffer_drop(task->buffers[i]);
+    if (task->output_buffer)
+        buffer_drop(task->output_buffer);
 }

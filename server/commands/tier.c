@@ -1,8 +1,8 @@
 /* pin, prefetch, offload and stats. */
+#include "server/store/tier.h"
 #include "cache/stats.h"
 #include "protocol/base/limits.h"
 #include "server/commands/cache_request.h"
-#include "server/server.h"
 
 #include <string.h>
 
@@ -12,7 +12,7 @@ static recurd_status accept_pin(struct request *request)
     struct sequence *sequence = NULL;
     if (cache_request_find(request, body->id, body->epoch, &sequence))
         return request->error.status;
-    return cache_pin(&request->server->cache, sequence, body->pinned,
+    return cache_pin(request->services->cache, sequence, body->pinned,
                      &(struct cache_args){cache_request_answer, request}, &request->error);
 }
 
@@ -28,7 +28,7 @@ static recurd_status accept_prefetch(struct request *request)
 {
     const struct prefetch_request *body = request->body;
     const char *const *ids = body->ids.items;
-    struct cache *cache = &request->server->cache;
+    struct cache *cache = request->services->cache;
     struct sequence *sequence = NULL;
     if (body->ids.count > LIMIT_ROWS)
         return error_set(&request->error, RECURD_TOO_LARGE,
@@ -63,14 +63,14 @@ static recurd_status accept_offload(struct request *request)
                          name);
     if (cache_request_find(request, body->id, body->epoch, &sequence))
         return request->error.status;
-    return cache_offload(&request->server->cache, sequence, tier,
+    return cache_offload(request->services->cache, sequence, tier,
                          &(struct cache_args){cache_request_answer, request}, &request->error);
 }
 
 static recurd_status accept_stats(struct request *request)
 {
     struct stat_entry entries[STORE_ALL_STATS_COUNT];
-    const size_t count = store_tier_gather(request->server, entries);
+    const size_t count = store_tier_gather(request->services, entries);
     const char *names[STORE_ALL_STATS_COUNT];
     int64_t values[STORE_ALL_STATS_COUNT];
     for (size_t i = 0; i < count; i++) {

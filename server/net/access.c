@@ -232,13 +232,15 @@ static recurd_status check_attach(const struct access *access,
 recurd_status access_check(const struct access *access, struct access_credentials *credentials,
                            enum command command, const void *body, struct error *error)
 {
-    const char *secret =
-        command == COMMAND_HELLO ? ((const struct hello_request *)body)->token : NULL;
+    const enum command_right right = command_table[command].right;
+    const char *secret = right == RIGHT_GREET ? ((const struct hello_request *)body)->token : NULL;
     if (secret && access->options->token_file && check_token(access, credentials, secret, error))
         return error->status;
     if (!access_is_granted(access, credentials))
         return access_deny(credentials, error);
-    if (command == COMMAND_ATTACH || command == COMMAND_MAP_POOL || command == COMMAND_LEASE)
+    if (right == RIGHT_GREET || right == RIGHT_USE)
+        return RECURD_OK;
+    if (right == RIGHT_ATTACH)
         return check_attach(access, credentials, error);
-    return RECURD_OK;
+    return error_set(error, RECURD_DENIED, "nobody may send %s", command_name(command));
 }

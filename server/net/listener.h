@@ -3,11 +3,13 @@
 #ifndef SERVER_NET_LISTENER_H
 #define SERVER_NET_LISTENER_H
 
-#include "server/net/transport.h"
+#include "protocol/wire/address.h"
+#include "server/net/transport_config.h"
 
 #include <nng/nng.h>
 #include <stdatomic.h>
 #include <sys/queue.h>
+#include <uv.h>
 
 STAILQ_HEAD(listener_notes, listener_note);
 

@@ -173,7 +173,7 @@ static void on_inbox(uv_async_t *handle)
         next = TAILQ_NEXT(exchange, link);
         struct message *message = (struct message *)exchange->request;
         exchange->request = NULL;
-        transport->config.received(transport->config.context, exchange,
+        transport->config.received(transport->config.receiver, exchange,
                                    (uint32_t)nng_pipe_id(exchange->pipe), message);
     }
     listener_report_closed(&transport->listener, &closed);

@@ -6,14 +6,11 @@
 #define SERVER_NET_TRANSPORT_H
 
 #include "protocol/wire/address.h"
+#include "server/net/transport_config.h"
 
-#include <stddef.h>
-#include <stdint.h>
 #include <uv.h>
 
 struct transport;
-struct exchange; /* a request's way back */
-struct message;
 
 /* Returns NULL if there is no memory. */
 struct message *message_create(size_t bytes);
@@ -21,25 +18,6 @@ void message_destroy(struct message *message);
 char *message_data(struct message *message);
 size_t message_bytes(const struct message *message);
 void message_shorten(struct message *message, size_t bytes);
-
-struct transport_config {
-    size_t drop_above_bytes; /* a larger message costs its sender the connection */
-    int64_t max_connections;
-    int64_t reply_timeout_ms;
-    mode_t socket_mode;
-
-    void *context;
-    /* Whether a user may connect to a Unix socket. This one alone is called off the loop. */
-    bool (*admits)(void *context, uid_t user);
-    /* Over a network, the user is -1. A caller that was turned away is only reported closed. */
-    void (*opened)(void *context, uint32_t caller, uid_t user);
-    void (*closed)(void *context, uint32_t caller);
-    /* The callee owns the message, and ends the exchange with transport_reply(). */
-    void (*received)(void *context, struct exchange *exchange, uint32_t caller,
-                     struct message *message);
-    /* An exchange is over: its reply is on its way, or was given up. */
-    void (*ended)(void *context, uint32_t caller, size_t request_bytes);
-};
 
 /*
  * Starts to listen. A tcp port of 0 in `address` becomes the one that was chosen. The transport

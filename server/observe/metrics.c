@@ -1,14 +1,13 @@
 #include "server/observe/metrics.h"
 
 #include "cache/stats.h"
-#include "protocol/base/text_file.h"
+#include "server/io/tiers.h"
 #include "server/observe/prometheus.h"
-#include "server/request/request.h"
-#include "server/server.h"
+#include "server/request/buffers.h"
+#include "server/store/tier.h"
 
 #include <dirent.h>
 #include <stdlib.h>
-#include <string.h>
 #include <sys/resource.h>
 #include <sys/stat.h>
 
@@ -48,8 +47,9 @@ static void show_requests(struct prometheus *page, const struct request_stats *r
         prometheus_histogram(page, lane_names[i], &request_stats->queue[i], 0);
 }
 
-static void show_lanes(struct prometheus *page, const struct server *server)
+static void show_lanes(struct prometheus *page, const struct metrics *metrics)
 {
+    const struct services *services = metrics->services;
     static const struct {
         const char *name;
         size_t offset;
@@ -68,51 +68,55 @@ static void show_lanes(struct prometheus *page, const struct server *server)
     for (size_t i = 0; i < sizeof families / sizeof families[0]; i++) {
         prometheus_histogram_family(page, families[i].name, families[i].help);
         for (int lane = 0; lane < LANE_COUNT; lane++) {
-            const char *base = (const char *)&server->scheduler.lanes[lane];
+            const char *base = (const char *)&services->scheduler->lanes[lane];
             prometheus_histogram(page, lane_names[lane], (const void *)(base + families[i].offset),
                                  families[i].most);
         }
     }
-    prometheus_single(page, "tokens_total", (double)server->scheduler.tokens,
+    prometheus_single(page, "tokens_total", (double)services->scheduler->launched.tokens,
                       "Tokens advanced, summed over layers. Attached callers' are not counted.");
     prometheus_family(page, "waiting_callers", "Callers whose next advance waits for room.");
     for (int lane = 0; lane < LANE_COUNT; lane++)
         prometheus_sample(page, "lane", lane_names[lane],
-                          (double)server->admission.queues[lane].length);
+                          (double)metrics->admission->queues[lane].length);
 }
 
-static void show_callers(struct prometheus *page, const struct server *server)
+static void show_callers(struct prometheus *page, const struct metrics *metrics)
 {
-    prometheus_single(page, "connections", (double)transport_connections(server->transport),
+    const struct services *services = metrics->services;
+    prometheus_single(page, "connections", (double)transport_connections(metrics->transport),
                       "Callers connected.");
-    prometheus_single(page, "max_connections", (double)server->options.max_connections,
+    prometheus_single(page, "max_connections", (double)services->options->max_connections,
                       "The most that may be.");
     prometheus_single(page, "refused_connections_total",
-                      (double)transport_turned_away(server->transport),
+                      (double)transport_turned_away(metrics->transport),
                       "Connections closed at once: too many, or of a user who is not allowed.");
-    prometheus_single(page, "open_requests", (double)server->intake.load.requests,
+    prometheus_single(page, "open_requests", (double)metrics->intake->load.requests,
                       "Requests received and not answered.");
-    prometheus_single(page, "open_request_bytes", (double)server->intake.load.bytes, "Their size.");
-    prometheus_single(page, "buffers", (double)server->buffers.count, "Shared buffers.");
+    prometheus_single(page, "open_request_bytes", (double)metrics->intake->load.bytes,
+                      "Their size.");
+    prometheus_single(page, "buffers", (double)services->buffers->count, "Shared buffers.");
     prometheus_family(page, "buffer_bytes", "Their size.");
-    prometheus_sample(page, "memory", "device", (double)server->cache.pool.ceded_bytes);
-    prometheus_sample(page, "memory", "host", (double)server->buffers.host_bytes);
+    prometheus_sample(page, "memory", "device", (double)services->cache->pool.ceded_bytes);
+    prometheus_sample(page, "memory", "host", (double)services->buffers->host_bytes);
 }
 
-static void show_cache(struct prometheus *page, const struct server *server)
+static void show_cache(struct prometheus *page, const struct metrics *metrics)
 {
+    const struct services *services = metrics->services;
     struct stat_entry entries[STORE_ALL_STATS_COUNT];
-    const size_t count = store_tier_gather(server, entries);
+    const size_t count = store_tier_gather(services, entries);
     for (const struct stat_entry *entry = entries; entry < entries + count; entry++) {
         char name[sizeof page->family];
         snprintf(name, sizeof name, "%s%s", entry->name, entry->counts_up ? "_total" : "");
         prometheus_single(page, name, (double)entry->value, entry->help);
     }
-    const bool stores = server->cache.state_dir.present;
+    const bool stores = services->cache->state_dir.present;
     prometheus_single(page, "disk_free_bytes",
-                      stores ? (double)local_disk_free_bytes(&server->tiers.dir) : 0,
+                      stores ? (double)local_disk_free_bytes(&services->tiers->dir) : 0,
                       "Free space in the state directory's file system.");
-    prometheus_single(page, "max_sequences", server->cache.pool.slot_count, "Slots on the device.");
+    prometheus_single(page, "max_sequences", services->cache->pool.slot_count,
+                      "Slots on the device.");
 }
 
 /* Since Linux 6.2 the folder's size is the count, which spares the loop a long listing. */
@@ -135,15 +139,16 @@ static double to_seconds(struct timeval time)
     return (double)time.tv_sec + (double)time.tv_usec / 1e6;
 }
 
-static void show_process(struct prometheus *page, const struct server *server)
+static void show_process(struct prometheus *page, const struct metrics *metrics)
 {
+    const struct services *services = metrics->services;
     struct rusage usage = {0};
     struct rlimit files = {0};
     size_t resident_bytes = 0;
     getrusage(RUSAGE_SELF, &usage);
     getrlimit(RLIMIT_NOFILE, &files);
     uv_resident_set_memory(&resident_bytes);
-    const struct device_info *device = device_describe(server->device);
+    const struct device_info *device = device_describe(services->device);
 
     prometheus_family(page, "build_info", "Always 1.");
     prometheus_sample(page, "version", RECURD_VERSION, 1);
@@ -152,9 +157,9 @@ static void show_process(struct prometheus *page, const struct server *server)
     prometheus_single(page, "device_fallback", device->fallback_cause[0] != '\0',
                       "1 if --device auto found no GPU.");
     prometheus_single(page, "mps", device->mps, "1 under NVIDIA's Multi-Process Service.");
-    prometheus_single(page, "ready", !server->stopping, "0 once the daemon is stopping.");
+    prometheus_single(page, "ready", !services->stopping, "0 once the daemon is stopping.");
     prometheus_single(page, "uptime_seconds",
-                      (double)(uv_now(&server->loop) - server->started_at_ms) / 1000,
+                      (double)(uv_now(services->loop) - metrics->started_at_ms) / 1000,
                       "Since the start.");
     prometheus_single(page, "cpu_seconds_total",
                       to_seconds(usage.ru_utime) + to_seconds(usage.ru_stime),
@@ -164,52 +169,21 @@ static void show_process(struct prometheus *page, const struct server *server)
     prometheus_single(page, "max_descriptors", (double)files.rlim_cur, "The most that may be.");
 }
 
-char *metrics_render(const struct server *server)
+char *metrics_render(const struct metrics *metrics)
 {
     char *text = NULL;
     size_t bytes = 0;
     struct prometheus page = {.out = open_memstream(&text, &bytes)};
     if (!page.out)
         return NULL;
-    show_process(&page, server);
-    show_callers(&page, server);
-    show_requests(&page, &server->request_stats);
-    show_lanes(&page, server);
-    show_cache(&page, server);
+    show_process(&page, metrics);
+    show_callers(&page, metrics);
+    show_requests(&page, metrics->requests);
+    show_lanes(&page, metrics);
+    show_cache(&page, metrics);
     const bool failed = ferror(page.out);
     if (fclose(page.out) == 0 && !failed)
         return text;
     free(text);
     return NULL;
 }
-
-/* The same samples, for callers. */
-static recurd_status accept_metrics(struct request *request)
-{
-    char *text = metrics_render(request->server);
-    if (!text)
-        return error_set(&request->error, RECURD_NO_MEMORY, "no memory for the metrics");
-    size_t lines = 1;
-    for (const char *at = text; (at = strchr(at, '\n')); at++)
-        lines++;
-    double *values = request_allocate(request, lines * (sizeof(double) + sizeof(char *)));
-    if (!values) {
-        free(text);
-        return request->error.status;
-    }
-    const char **names = (const char **)(values + lines);
-    size_t count = 0;
-    for (char *rest = text, *line; (line = text_file_next_line(&rest));) {
-        char *space = strrchr(line, ' ');
-        if (line[0] == '#' || !space)
-            continue;
-        *space = '\0';
-        names[count] = line;
-        values[count++] = strtod(space + 1, NULL);
-    }
-    request_answer(request, &(struct metrics_reply){{values, count, names}});
-    free(text);
-    return RECURD_OK;
-}
-
-const struct handler handle_metrics = {.accept = accept_metrics};

@@ -1,8 +1,6 @@
 #include "server/observe/monitor.h"
 
 #include "server/observe/log.h"
-#include "server/observe/metrics.h"
-#include "server/server.h"
 
 #include <errno.h>
 #include <event2/buffer.h>
@@ -25,7 +23,7 @@ enum {
 };
 
 struct monitor {
-    struct server *server;
+    const struct metrics *metrics;
     uv_async_t wake_loop;
 
     struct event_base *events;
@@ -53,7 +51,7 @@ static void on_asked(uv_async_t *handle)
     struct monitor *monitor = handle->data;
     uv_mutex_lock(&monitor->lock);
     if (monitor->asking && monitor->wants_page)
-        monitor->page = metrics_render(monitor->server);
+        monitor->page = metrics_render(monitor->metrics);
     monitor->asking = false;
     uv_cond_signal(&monitor->changed);
     uv_mutex_unlock(&monitor->lock);
@@ -226,17 +224,17 @@ static bool prepare(struct monitor *monitor)
     evhttp_set_max_headers_size(monitor->http, MAX_HEADER_BYTES);
     evhttp_set_max_body_size(monitor->http, 0);
     evhttp_set_gencb(monitor->http, on_request, monitor);
-    return uv_async_init(&monitor->server->loop, &monitor->wake_loop, on_asked) == 0;
+    return uv_async_init(monitor->metrics->services->loop, &monitor->wake_loop, on_asked) == 0;
 }
 
-recurd_status monitor_open(struct server *server, const char *address, struct monitor **monitor,
-                           struct error *error)
+recurd_status monitor_open(const struct metrics *metrics, const char *address,
+                           struct monitor **monitor, struct error *error)
 {
     struct monitor *self = calloc(1, sizeof *self);
     *monitor = self;
     if (!self)
         return error_set(error, RECURD_NO_MEMORY, "no memory for the HTTP server");
-    self->server = server;
+    self->metrics = metrics;
     self->wake_loop.data = self;
     uv_mutex_init(&self->lock);
     uv_cond_init(&self->changed);

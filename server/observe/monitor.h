@@ -5,10 +5,9 @@
 #ifndef SERVER_OBSERVE_MONITOR_H
 #define SERVER_OBSERVE_MONITOR_H
 
-#include "protocol/base/error.h"
+#include "server/observe/metrics.h"
 
 struct monitor;
-struct server;
 
 enum monitor_phase {
     MONITOR_STARTING,
@@ -19,11 +18,12 @@ enum monitor_phase {
 };
 
 /*
- * `address` is HOST:PORT, ":PORT" for every interface, or PORT for loopback. The server's loop must
- * exist. The monitor must be closed even if this fails.
+ * `address` is HOST:PORT, ":PORT" for every interface, or PORT for loopback. The loop must
+ * exist, but the rest of `metrics` is read only from MONITOR_SERVING on. The monitor must be closed
+ * even if this fails.
  */
-recurd_status monitor_open(struct server *server, const char *address, struct monitor **monitor,
-                           struct error *error);
+recurd_status monitor_open(const struct metrics *metrics, const char *address,
+                           struct monitor **monitor, struct error *error);
 
 /* Resolves such an address, without listening on it. */
 recurd_status monitor_check_address(const char *address, struct error *error);

@@ -2,8 +2,6 @@
 
 #include "protocol/base/clock.h"
 #include "server/observe/log.h"
-#include "server/request/request.h"
-#include "server/server.h"
 
 #include <assert.h>
 
@@ -33,13 +31,13 @@ static size_t describe_advance(const struct advance_request *body, struct log_fi
     return count;
 }
 
-static void log_slow(const struct request *request, int64_t elapsed_ns)
+static void log_slow(const struct request_summary *request, int64_t elapsed_ns)
 {
     struct log_field fields[MAX_FIELDS] = {
         {"command", request->body ? command_name(request->command) : "unread"},
-        {"status", error_status_name(request->error.status)},
+        {"status", error_status_name(request->status)},
         {"total_ms", .number = to_ms(elapsed_ns)},
-        {"bytes", .number = (double)message_bytes(request->message)},
+        {"bytes", .number = (double)request->request_bytes},
         {"caller", .number = request->caller},
     };
     size_t count = 0;
@@ -50,32 +48,32 @@ static void log_slow(const struct request *request, int64_t elapsed_ns)
     if (request->started_ns)
         fields[count++] = (struct log_field){
             "queue_ms", .number = to_ms(request->started_ns - request->arrived_ns)};
-    if (request->body && request->command == COMMAND_ADVANCE)
+    if (request->command == COMMAND_ADVANCE)
         count += describe_advance(request->body, &fields[count]);
     log_fields(LOG_LEVEL_WARNING, "slow request", fields, count);
 }
 
-void request_stats_record(struct request_stats *request_stats, const struct request *request,
-                          size_t reply_bytes)
+void request_stats_add(struct request_stats *stats, const struct request_summary *request)
 {
     static struct log_throttle throttle;
-    const recurd_status status = request->error.status;
+    const recurd_status status = request->status;
     const int64_t elapsed_ns = clock_now_ns() - request->arrived_ns;
-    const int lane = request->admission.work > 0 ? (int)request->admission.lane : STATS_NO_LANE;
+    const int lane = request->lane;
     assert((int)status < STATS_STATUSES);
-    request_stats->requests[request->body ? (int)request->command : STATS_UNREAD]++;
-    request_stats->received_bytes += (int64_t)message_bytes(request->message);
-    request_stats->sent_bytes += (int64_t)reply_bytes;
+    stats->answered++;
+    stats->failures += status != RECURD_OK;
+    stats->requests[request->command]++;
+    stats->received_bytes += (int64_t)request->request_bytes;
+    stats->sent_bytes += (int64_t)request->reply_bytes;
     if (status)
-        request_stats->errors[status]++;
+        stats->errors[status]++;
     else
-        histogram_add_time(&request_stats->latency[lane], elapsed_ns);
+        histogram_add_time(&stats->latency[lane], elapsed_ns);
     if (request->started_ns && lane != STATS_NO_LANE)
-        histogram_add_time(&request_stats->queue[lane], request->started_ns - request->arrived_ns);
+        histogram_add_time(&stats->queue[lane], request->started_ns - request->arrived_ns);
 
-    const int64_t slow_ms = request->server->options.slow_request_ms;
-    if (slow_ms > 0 && elapsed_ns >= slow_ms * 1000000) {
-        request_stats->slow_requests++;
+    if (stats->slow_ms > 0 && elapsed_ns >= stats->slow_ms * 1000000) {
+        stats->slow_requests++;
         if (log_throttle_allows(&throttle))
             log_slow(request, elapsed_ns);
     }

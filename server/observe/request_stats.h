@@ -1,12 +1,10 @@
-/* What is noted of each request as it is answered: a few counts, and a log line if it was slow. */
+/* Counts each request as it is answered, and logs it if it was slow. Loop thread only. */
 #ifndef SERVER_OBSERVE_REQUEST_STATS_H
 #define SERVER_OBSERVE_REQUEST_STATS_H
 
 #include "protocol/wire/command.h"
 #include "server/observe/histogram.h"
 #include "server/sched/scheduler.h"
-
-struct request;
 
 enum {
     STATS_UNREAD = COMMAND_COUNT, /* the command of a request that was refused undecoded */
@@ -15,6 +13,10 @@ enum {
 };
 
 struct request_stats {
+    int64_t slow_ms; /* a request that takes this long is slow; 0 is never */
+    int64_t received;
+    int64_t answered;
+    int64_t failures;
     int64_t requests[STATS_UNREAD + 1];
     int64_t errors[STATS_STATUSES];
     int64_t slow_requests;
@@ -24,7 +26,24 @@ struct request_stats {
     struct histogram queue[LANE_COUNT];
 };
 
-void request_stats_record(struct request_stats *request_stats, const struct request *request,
-                          size_t reply_bytes);
+struct request_summary {
+    int command;
+    const void *body;
+    recurd_status status;
+    uint32_t caller;
+    const char *tenant;
+    int lane;
+    int64_t arrived_ns;
+    int64_t started_ns; /* of its first launch; 0 if it had none */
+    size_t request_bytes;
+    size_t reply_bytes;
+};
+
+void request_stats_add(struct request_stats *stats, const struct request_summary *request);
+
+static inline int64_t request_stats_open(const struct request_stats *stats)
+{
+    return stats->received - stats->answered;
+}
 
 #endif

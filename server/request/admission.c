@@ -1,10 +1,6 @@
 #include "server/request/admission.h"
 
 #include "protocol/base/clock.h"
-#include "server/request/request.h"
-#include "server/server.h"
-
-#include <inttypes.h>
 
 /*
  * A lane's load counts a request as one launch at most, since a longer one runs in slices and lets
@@ -18,20 +14,21 @@ enum {
     NS_PER_MS = 1000000
 };
 
-void admission_init(struct admission *admission, struct server *server)
+void admission_init(struct admission *admission, uv_loop_t *loop, const struct scheduler *scheduler)
 {
-    *admission = (struct admission){.server = server, .expiry_ns = INT64_MAX};
+    *admission = (struct admission){.scheduler = scheduler, .expiry_ns = INT64_MAX};
+    TAILQ_INIT(&admission->released);
     for (size_t i = 0; i < LANE_COUNT; i++)
         TAILQ_INIT(&admission->queues[i].waiting);
-    uv_timer_init(&server->loop, &admission->expiry);
+    uv_timer_init(loop, &admission->expiry);
     admission->expiry.data = admission;
 }
 
-void admission_weigh(struct request *request, const struct task *task, size_t rows)
+void admission_weigh(struct admission_pass *pass, const struct scheduler *scheduler,
+                     const struct task *task, size_t rows)
 {
-    struct admission_pass *pass = &request->admission;
     enum lane_kind lane = LANE_STEPS;
-    pass->work += scheduler_weigh(&request->server->scheduler, task, rows, &lane);
+    pass->work += scheduler_weigh(scheduler, task, rows, &lane);
     pass->work = pass->work > LEAST_LOAD ? pass->work : LEAST_LOAD;
     pass->lane = lane > pass->lane ? lane : pass->lane;
 }
@@ -53,23 +50,22 @@ static void set_admitted(struct admission *admission, struct admission_pass *pas
     admission->queues[pass->lane].load += change * load_of(pass);
 }
 
-void admission_enter(struct admission *admission, struct request *request)
+void admission_enter(struct admission *admission, struct admission_pass *pass)
 {
-    set_admitted(admission, &request->admission, true);
+    set_admitted(admission, pass, true);
 }
 
-void admission_leave(struct admission *admission, struct request *request)
+void admission_leave(struct admission *admission, struct admission_pass *pass)
 {
-    set_admitted(admission, &request->admission, false);
+    set_admitted(admission, pass, false);
 }
 
-static void take_turn(struct admission *admission, struct request *request)
+static void take_turn(struct admission *admission, struct admission_pass *pass)
 {
-    struct admission_pass *pass = &request->admission;
     struct admission_queue *queue = &admission->queues[pass->lane];
     queue->now = pass->start > queue->now ? pass->start : queue->now;
     pass->share->finish[pass->lane] = pass->start + pass->work;
-    admission_enter(admission, request);
+    admission_enter(admission, pass);
 }
 
 static bool has_room(const struct admission_queue *queue, const struct admission_pass *pass)
@@ -82,51 +78,20 @@ static int64_t latest_due(const struct admission_queue *queue)
     return queue->entering ? queue->entering->start + queue->entering->work : INT64_MAX;
 }
 
-recurd_status admission_check_deadline(struct request *request)
+static void release(struct admission *admission, struct admission_pass *pass)
 {
-    if (request->deadline_ms == 0 ||
-        (clock_now_ns() - request->arrived_ns) / NS_PER_MS < request->deadline_ms)
-        return RECURD_OK;
-    return error_set(&request->error, RECURD_EXPIRED,
-                     "the request could not start within its deadline of %" PRId64
-                     " ms; nothing was done",
-                     request->deadline_ms);
-}
-
-static int64_t wait_ends_ns(const struct request *request)
-{
-    const int64_t most_ms = request->server->options.max_queue_ms;
-    const bool sooner = request->deadline_ms > 0 && request->deadline_ms < most_ms;
-    return request->arrived_ns + (sooner ? request->deadline_ms : most_ms) * NS_PER_MS;
-}
-
-static void give_up(struct request *request)
-{
-    if (admission_check_deadline(request) == RECURD_OK)
-        error_set(&request->error, RECURD_BUSY,
-                  "the daemon is overloaded: the request waited for its --max-queue-time of "
-                  "%" PRId64 " ms, and nothing was done; send less, or try again later",
-                  request->server->options.max_queue_ms);
-}
-
-static void take_out(struct admission_queue *queue, struct request *request,
-                     struct admission_list *list)
-{
-    TAILQ_REMOVE(&queue->waiting, request, admission.link);
+    struct admission_queue *queue = &admission->queues[pass->lane];
+    TAILQ_REMOVE(&queue->waiting, pass, link);
     queue->length--;
-    TAILQ_INSERT_TAIL(list, request, admission.link);
+    TAILQ_INSERT_TAIL(&admission->released, pass, link);
 }
 
-/* Sending one on may bring its caller's next request here, so they are taken out first. */
-static bool send_on(struct admission_list *list)
+struct admission_pass *admission_next(struct admission *admission)
 {
-    const bool any = !TAILQ_EMPTY(list);
-    while (!TAILQ_EMPTY(list)) {
-        struct request *request = TAILQ_FIRST(list);
-        TAILQ_REMOVE(list, request, admission.link);
-        request_admit(request);
-    }
-    return any;
+    struct admission_pass *pass = TAILQ_FIRST(&admission->released);
+    if (pass)
+        TAILQ_REMOVE(&admission->released, pass, link);
+    return pass;
 }
 
 static void on_expiry(uv_timer_t *timer);
@@ -142,29 +107,28 @@ static void expire_by(struct admission *admission, int64_t due_ns, int64_t now_n
 static void on_expiry(uv_timer_t *timer)
 {
     struct admission *admission = timer->data;
-    struct admission_list late = TAILQ_HEAD_INITIALIZER(late);
     const int64_t now_ns = clock_now_ns();
     admission->expiry_ns = INT64_MAX;
     for (size_t i = 0; i < LANE_COUNT; i++) {
         struct admission_queue *queue = &admission->queues[i];
-        for (struct request *each = TAILQ_FIRST(&queue->waiting), *next; each; each = next) {
-            next = TAILQ_NEXT(each, admission.link);
-            if (now_ns < wait_ends_ns(each)) {
-                expire_by(admission, wait_ends_ns(each), now_ns);
-            } else {
-                give_up(each);
-                take_out(queue, each, &late);
-            }
+        for (struct admission_pass *pass = TAILQ_FIRST(&queue->waiting), *next; pass; pass = next) {
+            next = TAILQ_NEXT(pass, link);
+            pass->timed_out = now_ns >= pass->until_ns;
+            if (pass->timed_out)
+                release(admission, pass);
+            else
+                expire_by(admission, pass->until_ns, now_ns);
         }
     }
-    send_on(&late);
 }
 
-bool admission_holds(struct admission *admission, struct request *request)
+bool admission_must_wait(struct admission *admission, struct admission_pass *pass,
+                         struct admission_share *share, int64_t until_ns)
 {
-    struct admission_pass *pass = &request->admission;
-    if (admission_check_deadline(request) || pass->work == 0)
+    if (pass->work == 0)
         return false;
+    pass->share = share;
+    pass->until_ns = until_ns;
     struct admission_queue *queue = &admission->queues[pass->lane];
     const int64_t finish = pass->share->finish[pass->lane];
     /* Idle time earns no credit. But a caller at work keeps its place, if others went on while its
@@ -172,24 +136,23 @@ bool admission_holds(struct admission *admission, struct request *request)
     const bool at_work = pass->share->admitted[pass->lane] > 0;
     pass->start = at_work || finish > queue->now ? finish : queue->now;
 
-    struct request *ahead = TAILQ_LAST(&queue->waiting, admission_list);
-    while (ahead && ahead->admission.start > pass->start)
-        ahead = TAILQ_PREV(ahead, admission_list, admission.link);
+    struct admission_pass *ahead = TAILQ_LAST(&queue->waiting, admission_list);
+    while (ahead && ahead->start > pass->start)
+        ahead = TAILQ_PREV(ahead, admission_list, link);
     if (!ahead && pass->start <= latest_due(queue) && has_room(queue, pass)) {
-        take_turn(admission, request);
+        take_turn(admission, pass);
         return false;
     }
     const int64_t now_ns = clock_now_ns();
-    if (now_ns >= wait_ends_ns(request)) {
-        give_up(request);
+    pass->timed_out = now_ns >= until_ns;
+    if (pass->timed_out)
         return false;
-    }
     if (ahead)
-        TAILQ_INSERT_AFTER(&queue->waiting, ahead, request, admission.link);
+        TAILQ_INSERT_AFTER(&queue->waiting, ahead, pass, link);
     else
-        TAILQ_INSERT_HEAD(&queue->waiting, request, admission.link);
+        TAILQ_INSERT_HEAD(&queue->waiting, pass, link);
     queue->length++;
-    expire_by(admission, wait_ends_ns(request), now_ns);
+    expire_by(admission, until_ns, now_ns);
     return true;
 }
 
@@ -200,20 +163,19 @@ static bool is_stalled(const struct lane *lane)
 }
 
 /* A caller that has had its half of the lane holds back those who are due later, but no others. */
-static void choose(struct admission *admission, enum lane_kind lane, struct admission_list *chosen)
+static void choose(struct admission *admission, enum lane_kind lane)
 {
     struct admission_queue *queue = &admission->queues[lane];
-    bool stalled = is_stalled(&admission->server->scheduler.lanes[lane]);
+    bool stalled = is_stalled(&admission->scheduler->lanes[lane]);
     int64_t latest_start = latest_due(queue);
-    for (struct request *each = TAILQ_FIRST(&queue->waiting), *next; each; each = next) {
-        const struct admission_pass *pass = &each->admission;
-        next = TAILQ_NEXT(each, admission.link);
+    for (struct admission_pass *pass = TAILQ_FIRST(&queue->waiting), *next; pass; pass = next) {
+        next = TAILQ_NEXT(pass, link);
         if (!stalled && (queue->load >= LANE_LOAD || pass->start > latest_start))
             return;
         if (has_room(queue, pass) || (stalled && pass->share->admitted[lane] == 0)) {
             stalled = false;
-            take_turn(admission, each);
-            take_out(queue, each, chosen);
+            take_turn(admission, pass);
+            release(admission, pass);
             if (pass->start + pass->work < latest_start) {
                 queue->entering = pass;
                 latest_start = latest_due(queue);
@@ -224,10 +186,8 @@ static void choose(struct admission *admission, enum lane_kind lane, struct admi
     }
 }
 
-bool admission_pump(struct admission *admission)
+void admission_choose(struct admission *admission)
 {
-    struct admission_list chosen = TAILQ_HEAD_INITIALIZER(chosen);
     for (enum lane_kind lane = 0; lane < LANE_COUNT; lane++)
-        choose(admission, lane, &chosen);
-    return send_on(&chosen);
+        choose(admission, lane);
 }

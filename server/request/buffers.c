@@ -8,21 +8,23 @@
 recurd_status buffers_init(struct buffers *buffers, uv_loop_t *loop, struct device *device,
                            struct cache *cache, size_t max_host_bytes, struct error *error)
 {
-    *buffers =
-        (struct buffers){.device = device, .pool = &cache->pool, .max_host_bytes = max_host_bytes};
-    return layer_ops_init(&buffers->layer_ops, loop, device, cache, error);
+    *buffers = (struct buffers){.device = device, .cache = cache, .max_host_bytes = max_host_bytes};
+    if (transfer_init(&buffers->transfer, device, &cache->pool, error))
+        return error->status;
+    return worker_start(&buffers->worker, loop, error);
 }
 
 void buffers_destroy(struct buffers *buffers)
 {
-    layer_ops_destroy(&buffers->layer_ops);
+    worker_stop(&buffers->worker);
+    transfer_destroy(&buffers->transfer);
 }
 
 static recurd_status take_room(struct buffers *buffers, const struct buffer_memory *memory,
                                struct error *error)
 {
     if (memory->on_device)
-        return budget_cede(buffers->layer_ops.cache, memory->bytes, error);
+        return budget_cede(buffers->cache, memory->bytes, error);
     const size_t left = buffers->max_host_bytes - buffers->host_bytes;
     if (memory->bytes > left)
         return error_set(error, RECURD_FULL,
@@ -36,7 +38,8 @@ static recurd_status take_room(struct buffers *buffers, const struct buffer_memo
 recurd_status buffers_reserve(struct buffers *buffers, bool on_device, size_t bytes,
                               struct buffer **buffer, struct error *error)
 {
-    const size_t unit = on_device ? buffers->pool->block_bytes : (size_t)sysconf(_SC_PAGESIZE);
+    const size_t unit =
+        on_device ? buffers->cache->pool.block_bytes : (size_t)sysconf(_SC_PAGESIZE);
     struct buffer *self = malloc(sizeof *self);
     if (!self)
         return error_set(error, RECURD_NO_MEMORY, "no memory for a buffer");
@@ -55,17 +58,10 @@ recurd_status buffers_reserve(struct buffers *buffers, bool on_device, size_t by
     return RECURD_OK;
 }
 
-static void destroy(struct buffer *buffer)
+static void release_memory(void *context)
 {
+    struct buffer *buffer = context;
     buffer_release(&buffer->memory, buffer->buffers->device);
-    free(buffer);
-}
-
-static recurd_status destroy_on_worker(struct layer_op *op, struct transfer *transfer)
-{
-    (void)transfer;
-    destroy(op->subject);
-    return RECURD_OK;
 }
 
 void buffer_drop(struct buffer *buffer)
@@ -75,9 +71,9 @@ void buffer_drop(struct buffer *buffer)
         return;
     buffers->count--;
     if (buffer->memory.on_device)
-        pool_regain(buffers->pool, buffer->memory.bytes);
+        pool_regain(&buffers->cache->pool, buffer->memory.bytes);
     else
         buffers->host_bytes -= buffer->memory.bytes;
-    if (!layer_ops_add_chore(&buffers->layer_ops, destroy_on_worker, buffer))
-        destroy(buffer);
+    buffer->freeing = (struct chore){release_memory, free, buffer};
+    worker_queue(&buffers->worker, &buffer->freeing);
 }

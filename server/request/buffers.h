@@ -1,9 +1,14 @@
-/* The callers' shared buffers: their limits, and their lives. Loop thread only. */
+/*
+ * The callers' shared buffers. A buffer takes its room on the loop, is allocated and pinned on the
+ * buffers' worker, and is freed there after its last reference. Taking room fails with `full`.
+ * Loop thread only.
+ */
 #ifndef SERVER_REQUEST_BUFFERS_H
 #define SERVER_REQUEST_BUFFERS_H
 
+#include "cache/cache.h"
 #include "cache/memory/buffer.h"
-#include "server/commands/layer_op.h"
+#include "server/sched/worker.h"
 
 struct buffer {
     LIST_ENTRY(buffer) link; /* in its tether, once the caller has been told of it */
@@ -11,21 +16,21 @@ struct buffer {
     int64_t number;
     int64_t references; /* the tether's, and one for each use by a request */
     struct buffer_memory memory;
+    struct chore freeing;
 };
 
 struct buffers {
     struct device *device;
-    struct pool *pool;
-    struct layer_ops
-        layer_ops; /* apart from the sequences', since pinning a large buffer takes long */
+    struct cache *cache;
+    struct worker worker;     /* apart from the cache's, since pinning a large buffer takes long */
+    struct transfer transfer; /* the worker's */
     size_t max_host_bytes;
     size_t host_bytes;
     int64_t count;
     int64_t latest_number;
 };
 
-/* The buffers must be destroyed even if this fails. By then all are dropped, and the operations
- * idle. */
+/* Destroy the buffers even if this fails, once all are dropped and the worker is idle. */
 recurd_status buffers_init(struct buffers *buffers, uv_loop_t *loop, struct device *device,
                            struct cache *cache, size_t max_host_bytes, struct error *error);
 void buffers_destroy(struct buffers *buffers);

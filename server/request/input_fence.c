@@ -1,8 +1,7 @@
 #include "server/request/input_fence.h"
 
+#include "protocol/base/clock.h"
 #include "protocol/base/limits.h"
-#include "server/request/request.h"
-#include "server/server.h"
 
 #include <inttypes.h>
 #include <stdatomic.h>
@@ -13,98 +12,101 @@ enum {
     TICK_MS = 1
 };
 
-void input_fence_init(struct input_fence *input_fence, struct server *server)
+void input_fence_init(struct input_fence *fence, uv_loop_t *loop, const struct tethers *tethers,
+                      bool may_spin)
 {
-    *input_fence = (struct input_fence){.server = server};
-    STAILQ_INIT(&input_fence->held);
-    uv_idle_init(&server->loop, &input_fence->spinner);
-    uv_timer_init(&server->loop, &input_fence->ticker);
-    input_fence->spinner.data = input_fence;
-    input_fence->ticker.data = input_fence;
+    *fence = (struct input_fence){
+        .tethers = tethers, .may_spin = may_spin, .spinner.data = fence, .ticker.data = fence};
+    STAILQ_INIT(&fence->held);
+    STAILQ_INIT(&fence->released);
+    uv_idle_init(loop, &fence->spinner);
+    uv_timer_init(loop, &fence->ticker);
 }
 
-recurd_status input_fence_expect(struct request *request, uint64_t tether,
-                                 const struct ready_signal *signal)
+recurd_status input_fence_expect(struct fence_wait *wait, uint64_t tether,
+                                 const struct ready_signal *signal, struct error *error)
 {
     if (signal->index == 0 && signal->value == 0)
         return RECURD_OK;
     if (signal->index >= TETHER_SIGNALS || signal->value == 0 || signal->value > UINT32_MAX)
-        return error_set(&request->error, RECURD_INVALID,
+        return error_set(error, RECURD_INVALID,
                          "ready: the index must be below %d, and the value 1 to %" PRIu32,
                          TETHER_SIGNALS, UINT32_MAX);
-    request->pass = (struct fence_wait){.tether = tether, .signal = *signal};
-    int64_t *timeout_ms = &request->pass.signal.timeout_ms;
-    if (*timeout_ms == 0)
-        *timeout_ms = DEFAULT_TIMEOUT_MS;
-    if (*timeout_ms > LIMIT_READY_TIMEOUT_MS)
-        *timeout_ms = LIMIT_READY_TIMEOUT_MS;
+    *wait = (struct fence_wait){.tether = tether, .signal = *signal};
+    if (signal->timeout_ms == 0)
+        wait->signal.timeout_ms = DEFAULT_TIMEOUT_MS;
+    if (signal->timeout_ms > LIMIT_READY_TIMEOUT_MS)
+        wait->signal.timeout_ms = LIMIT_READY_TIMEOUT_MS;
     return RECURD_OK;
 }
 
-static bool must_wait(const struct server *server, struct request *request)
+static bool is_pending(const struct input_fence *fence, const struct fence_wait *wait)
 {
-    const struct fence_wait *pass = &request->pass;
-    const struct tether *tether = tethers_find(&server->tethers, pass->tether, &request->error);
-    if (!tether || atomic_load(&tether->signals[pass->signal.index]) == pass->signal.value)
+    const struct tether *tether = tethers_find(fence->tethers, wait->tether, wait->error);
+    if (!tether || atomic_load(&tether->signals[wait->signal.index]) == wait->signal.value)
         return false;
-    if (server->stopping)
-        error_set(&request->error, RECURD_UNAVAILABLE, "the daemon is stopping");
-    else if (uv_now(&server->loop) >= pass->deadline_ms)
-        error_set(&request->error, RECURD_NOT_READY,
+    const int64_t now_ns = clock_now_ns();
+    if (fence->closed)
+        error_set(wait->error, RECURD_UNAVAILABLE, "the daemon is stopping");
+    else if (now_ns >= wait->timeout_at_ns)
+        error_set(wait->error, RECURD_NOT_READY,
                   "the caller's stream did not signal within %" PRId64
                   " ms that the inputs are ready; nothing was done",
-                  pass->signal.timeout_ms);
-    else
-        admission_check_deadline(request);
-    return request->error.status == RECURD_OK;
+                  wait->signal.timeout_ms);
+    return wait->error->status == RECURD_OK && now_ns < wait->until_ns;
 }
 
-/* Resuming one request may bring its caller's next one here, so the list is taken first. */
-static void look(struct input_fence *input_fence)
+static void poll_signals(struct input_fence *fence)
 {
-    struct held_requests held = STAILQ_HEAD_INITIALIZER(held);
-    STAILQ_CONCAT(&held, &input_fence->held);
-    while (!STAILQ_EMPTY(&held)) {
-        struct request *request = STAILQ_FIRST(&held);
-        STAILQ_REMOVE_HEAD(&held, waiting);
-        if (must_wait(input_fence->server, request))
-            STAILQ_INSERT_TAIL(&input_fence->held, request, waiting);
-        else
-            request_resume(request);
+    struct fence_waits held = STAILQ_HEAD_INITIALIZER(held);
+    STAILQ_CONCAT(&held, &fence->held);
+    for (struct fence_wait *wait; (wait = STAILQ_FIRST(&held));) {
+        struct fence_waits *list = is_pending(fence, wait) ? &fence->held : &fence->released;
+        STAILQ_REMOVE_HEAD(&held, link);
+        STAILQ_INSERT_TAIL(list, wait, link);
     }
-    if (STAILQ_EMPTY(&input_fence->held))
-        uv_timer_stop(&input_fence->ticker);
-    if (STAILQ_EMPTY(&input_fence->held) || uv_hrtime() >= input_fence->spin_until_ns)
-        uv_idle_stop(&input_fence->spinner);
+    if (STAILQ_EMPTY(&fence->held))
+        uv_timer_stop(&fence->ticker);
+    if (STAILQ_EMPTY(&fence->held) || clock_now_ns() >= fence->spin_until_ns)
+        uv_idle_stop(&fence->spinner);
 }
 
 static void on_spin(uv_idle_t *spinner)
 {
-    look(spinner->data);
+    poll_signals(spinner->data);
 }
 
 static void on_tick(uv_timer_t *ticker)
 {
-    look(ticker->data);
+    poll_signals(ticker->data);
 }
 
-bool input_fence_holds(struct input_fence *input_fence, struct request *request)
+bool input_fence_must_wait(struct input_fence *fence, struct fence_wait *wait, int64_t until_ns,
+                           struct error *error)
 {
-    struct fence_wait *pass = &request->pass;
-    if (pass->signal.value == 0 || request->error.status)
+    if (wait->signal.value == 0)
         return false;
-    pass->deadline_ms = uv_now(&input_fence->server->loop) + (uint64_t)pass->signal.timeout_ms;
-    if (!must_wait(input_fence->server, request))
+    const int64_t now_ns = clock_now_ns();
+    wait->timeout_at_ns = now_ns + wait->signal.timeout_ms * 1000000;
+    wait->until_ns = until_ns;
+    wait->error = error;
+    if (!is_pending(fence, wait))
         return false;
 
-    admission_leave(&input_fence->server->admission,
-                    request); /* a late stream must keep nobody out */
-    STAILQ_INSERT_TAIL(&input_fence->held, request, waiting);
-    if (!uv_is_active((uv_handle_t *)&input_fence->ticker))
-        uv_timer_start(&input_fence->ticker, on_tick, TICK_MS, TICK_MS);
-    if (input_fence->server->scheduler.may_spin) {
-        input_fence->spin_until_ns = uv_hrtime() + SPIN_NS;
-        uv_idle_start(&input_fence->spinner, on_spin);
+    STAILQ_INSERT_TAIL(&fence->held, wait, link);
+    if (!uv_is_active((uv_handle_t *)&fence->ticker))
+        uv_timer_start(&fence->ticker, on_tick, TICK_MS, TICK_MS);
+    if (fence->may_spin) {
+        fence->spin_until_ns = now_ns + SPIN_NS;
+        uv_idle_start(&fence->spinner, on_spin);
     }
     return true;
+}
+
+struct fence_wait *input_fence_next(struct input_fence *fence)
+{
+    struct fence_wait *wait = STAILQ_FIRST(&fence->released);
+    if (wait)
+        STAILQ_REMOVE_HEAD(&fence->released, link);
+    return wait;
 }

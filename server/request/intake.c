@@ -1,9 +1,8 @@
 #include "server/request/intake.h"
 
+#include "protocol/base/limits.h"
 #include "protocol/base/size.h"
 #include "server/observe/log.h"
-#include "server/request/request.h"
-#include "server/server.h"
 
 #include <inttypes.h>
 #include <stdlib.h>
@@ -19,20 +18,7 @@ enum {
 };
 
 enum {
-    GREETING_MS = 5000 /* a caller that lacks a token at two rounds of the doorman is dropped */
-};
-
-struct caller {
-    LIST_ENTRY(caller) link;
-    uint32_t id;
-    struct access_credentials credentials;
-    struct admission_share share;
-    struct intake_load load;
-    STAILQ_HEAD(, request) waiting;
-    bool connected;
-    bool entering; /* a request is between request_start() and its verdict */
-    bool warned;   /* by the doorman */
-    bool dropped;
+    GREETING_MS = 5000 /* a caller that lacks a token at two ticks of the auth timer is dropped */
 };
 
 static struct caller *find_caller(struct intake *intake, uint32_t id)
@@ -63,22 +49,25 @@ static void forget_if_gone(struct caller *caller)
     }
 }
 
-static void let_in(struct caller *caller)
+bool intake_must_wait(struct intake_place *place)
 {
+    struct caller *caller = place->caller;
+    const bool waits = caller->entering;
+    if (waits)
+        STAILQ_INSERT_TAIL(&caller->waiting, place, link);
     caller->entering = true;
-    while (!STAILQ_EMPTY(&caller->waiting)) {
-        struct request *request = STAILQ_FIRST(&caller->waiting);
-        STAILQ_REMOVE_HEAD(&caller->waiting, waiting);
-        if (!request_start(request))
-            return;
-    }
-    caller->entering = false;
-    forget_if_gone(caller);
+    return waits;
 }
 
-void intake_resume(struct intake *intake, uint32_t caller)
+struct intake_place *intake_next(struct caller *caller)
 {
-    let_in(find_caller(intake, caller));
+    struct intake_place *next = STAILQ_FIRST(&caller->waiting);
+    caller->entering = next != NULL;
+    if (next)
+        STAILQ_REMOVE_HEAD(&caller->waiting, link);
+    else
+        forget_if_gone(caller);
+    return next;
 }
 
 static void add_load(struct intake *intake, struct caller *caller, int64_t requests, int64_t bytes)
@@ -89,7 +78,7 @@ static void add_load(struct intake *intake, struct caller *caller, int64_t reque
     intake->loaded_callers += caller->load.requests > 0;
     intake->load.requests += requests;
     intake->load.bytes += bytes;
-    heap_note_load(&intake->server->heap, intake->load.bytes);
+    heap_note_load(intake->heap, intake->load.bytes);
 }
 
 static bool is_over(const struct caller *caller, const struct options *options, int64_t multiple)
@@ -107,7 +96,7 @@ static bool must_give_way(int64_t own, int64_t all, int64_t limit, int64_t calle
 static recurd_status check_queue(const struct intake *intake, const struct caller *caller,
                                  struct error *error)
 {
-    const struct options *options = &intake->server->options;
+    const struct options *options = intake->options;
     const struct intake_load *all = &intake->load;
     if (caller->load.requests == 1 &&
         (caller->load.bytes <= LIMIT_GREETING_BYTES || all->requests == 1))
@@ -127,14 +116,11 @@ static recurd_status check_queue(const struct intake *intake, const struct calle
     return RECURD_OK;
 }
 
-static recurd_status check_limits(const struct intake *intake, const struct caller *caller,
-                                  size_t bytes, struct error *error)
+recurd_status intake_check(const struct intake *intake, const struct caller *caller, size_t bytes,
+                           struct error *error)
 {
-    const struct server *server = intake->server;
-    const struct options *options = &server->options;
-    if (server->stopping)
-        return error_set(error, RECURD_UNAVAILABLE, "the daemon is stopping");
-    if (bytes > LIMIT_GREETING_BYTES && !access_is_granted(&server->access, &caller->credentials))
+    const struct options *options = intake->options;
+    if (bytes > LIMIT_GREETING_BYTES && !access_is_granted(intake->access, &caller->credentials))
         return access_deny(&caller->credentials, error);
     if (bytes > (size_t)options->max_message_bytes)
         return error_set(error, RECURD_TOO_LARGE,
@@ -152,40 +138,23 @@ static recurd_status check_limits(const struct intake *intake, const struct call
     return check_queue(intake, caller, error);
 }
 
-static void on_received(void *context, struct exchange *exchange, uint32_t id,
-                        struct message *message)
+struct caller *intake_receive(struct intake *intake, struct transport *transport, uint32_t id,
+                              size_t bytes)
 {
-    struct intake *intake = context;
-    struct server *server = intake->server;
     struct caller *caller = find_caller(intake, id);
-    struct request *request = NULL;
     if (!caller) /* a last message may come after the news that its connection has closed */
         caller = add_caller(intake, id, ACCESS_NO_USER);
-    if (caller) {
-        add_load(intake, caller, 1, (int64_t)message_bytes(message));
-        if (is_over(caller, &server->options, REFUSE_AT))
-            transport_collect(server->transport);
-        if (!caller->dropped && is_over(caller, &server->options, DISCONNECT_AT)) {
-            caller->dropped = true;
-            log_line(LOG_LEVEL_WARNING, "disconnected a caller with %" PRId64 " requests in flight",
-                     caller->load.requests);
-        }
-        if (!caller->dropped)
-            request = request_create(server, exchange, id, message);
+    if (!caller)
+        return NULL;
+    add_load(intake, caller, 1, (int64_t)bytes);
+    if (is_over(caller, intake->options, REFUSE_AT))
+        transport_collect(transport);
+    if (!caller->dropped && is_over(caller, intake->options, DISCONNECT_AT)) {
+        caller->dropped = true;
+        log_line(LOG_LEVEL_WARNING, "disconnected a caller with %" PRId64 " requests in flight",
+                 caller->load.requests);
     }
-
-    if (!request) {
-        message_destroy(message);
-        transport_reply(server->transport, exchange, NULL);
-    } else if (check_limits(intake, caller, message_bytes(message), &request->error)) {
-        request_refuse(request);
-    } else {
-        request->credentials = &caller->credentials;
-        request->admission.share = &caller->share;
-        STAILQ_INSERT_TAIL(&caller->waiting, request, waiting);
-        if (!caller->entering)
-            let_in(caller);
-    }
+    return caller->dropped ? NULL : caller;
 }
 
 static void on_ended(void *context, uint32_t id, size_t request_bytes)
@@ -199,7 +168,7 @@ static void on_ended(void *context, uint32_t id, size_t request_bytes)
 
 static bool admits(void *context, uid_t user)
 {
-    return access_admits(&((struct intake *)context)->server->access, user);
+    return access_admits(((struct intake *)context)->access, user);
 }
 
 static void on_opened(void *context, uint32_t id, uid_t user)
@@ -226,7 +195,7 @@ static void on_auth_timer(uv_timer_t *timer)
     for (size_t i = 0; i < INTAKE_BUCKETS; i++) {
         for (struct caller *caller = LIST_FIRST(&intake->callers[i]); caller;
              caller = LIST_NEXT(caller, link)) {
-            const bool granted = access_is_granted(&intake->server->access, &caller->credentials);
+            const bool granted = access_is_granted(intake->access, &caller->credentials);
             if (!granted && caller->warned)
                 transport_disconnect(caller->id);
             caller->warned = !granted;
@@ -234,23 +203,24 @@ static void on_auth_timer(uv_timer_t *timer)
     }
 }
 
-struct transport_config intake_init(struct intake *intake, struct server *server)
+struct transport_config intake_init(struct intake *intake, uv_loop_t *loop,
+                                    const struct options *options, const struct access *access,
+                                    struct heap *heap)
 {
-    *intake = (struct intake){.server = server};
-    uv_timer_init(&server->loop, &intake->auth_timer);
+    *intake = (struct intake){.options = options, .access = access, .heap = heap};
+    uv_timer_init(loop, &intake->auth_timer);
     intake->auth_timer.data = intake;
-    if (server->options.token_file)
+    if (options->token_file)
         uv_timer_start(&intake->auth_timer, on_auth_timer, GREETING_MS, GREETING_MS);
     return (struct transport_config){
-        .drop_above_bytes = OVERSIZE_ANSWERED * (size_t)server->options.max_message_bytes,
-        .max_connections = server->options.max_connections,
-        .reply_timeout_ms = server->options.reply_timeout_ms,
-        .socket_mode = access_socket_mode(&server->access),
+        .drop_above_bytes = OVERSIZE_ANSWERED * (size_t)options->max_message_bytes,
+        .max_connections = options->max_connections,
+        .reply_timeout_ms = options->reply_timeout_ms,
+        .socket_mode = access_socket_mode(access),
         .context = intake,
         .admits = admits,
         .opened = on_opened,
         .closed = on_closed,
-        .received = on_received,
         .ended = on_ended,
     };
 }

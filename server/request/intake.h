@@ -1,16 +1,15 @@
 /*
- * Holds each caller to its limits, and lets its requests in one at a time, in the order sent. A
- * large request is checked off the loop, and only its own caller's later requests wait for that.
+ * Keeps a table of the callers, holds each to its limits, and lets its requests in one at a time,
+ * in the order sent. A request past a limit is refused as `busy` or `too_large`. A caller far past
+ * its limits, or without a valid token, is disconnected. Loop thread only.
  */
 #ifndef SERVER_REQUEST_INTAKE_H
 #define SERVER_REQUEST_INTAKE_H
 
+#include "server/net/access.h"
 #include "server/net/transport.h"
-
-#include <sys/queue.h>
-
-struct server;
-struct request;
+#include "server/request/admission.h"
+#include "server/request/heap.h"
 
 enum {
     INTAKE_BUCKETS = 1024,
@@ -23,20 +22,54 @@ struct intake_load {
     int64_t bytes;
 };
 
-struct intake {
-    struct server *server;
-    LIST_HEAD(caller_bucket, caller)
-    callers[INTAKE_BUCKETS]; /* connected, or with a request open */
-    struct intake_load load;
-    int64_t loaded_callers;
-    uv_timer_t auth_timer; /* disconnects callers without a valid token */
+/* A request's place in its caller's queue. */
+struct intake_place {
+    STAILQ_ENTRY(intake_place) link;
+    struct caller *caller; /* may be freed once intake_next() has returned NULL */
 };
 
-/* Returns what a transport needs to feed the intake. */
-struct transport_config intake_init(struct intake *intake, struct server *server);
+/* One connection, for as long as it is open or has a request open. */
+struct caller {
+    LIST_ENTRY(caller) link;
+    uint32_t id;
+    struct access_credentials credentials;
+    struct admission_share share;
+    struct intake_load load;
+    STAILQ_HEAD(, intake_place) waiting;
+    bool connected;
+    bool entering; /* one of its requests was let in, and is not yet accepted or refused */
+    bool warned;   /* it had no valid token at the auth timer's last tick */
+    bool dropped;  /* it is being disconnected, and its messages are ignored */
+};
+
+struct intake {
+    const struct options *options;
+    const struct access *access;
+    struct heap *heap;
+    LIST_HEAD(, caller) callers[INTAKE_BUCKETS];
+    struct intake_load load;
+    int64_t loaded_callers; /* that have a request open */
+    uv_timer_t auth_timer;
+};
+
+/* Returns a transport's configuration, complete but for `received`. */
+struct transport_config intake_init(struct intake *intake, uv_loop_t *loop,
+                                    const struct options *options, const struct access *access,
+                                    struct heap *heap);
 void intake_destroy(struct intake *intake);
 
-/* The caller's request that request_start() left unfinished is now accepted or refused. */
-void intake_resume(struct intake *intake, uint32_t caller);
+/* Counts a message against its caller. Returns the caller, or NULL if it must be disconnected. */
+struct caller *intake_receive(struct intake *intake, struct transport *transport, uint32_t id,
+                              size_t bytes);
+
+/* Checks a message that was just counted against the limits. */
+recurd_status intake_check(const struct intake *intake, const struct caller *caller, size_t bytes,
+                           struct error *error);
+
+/* Lets a request in, or queues it behind the one that its caller has in and returns true. */
+bool intake_must_wait(struct intake_place *place);
+
+/* Call it once the request that was let in is accepted or refused. Lets in the next one, if any. */
+struct intake_place *intake_next(struct caller *caller);
 
 #endif

@@ -3,7 +3,6 @@
 #include "protocol/base/limits.h"
 #include "protocol/base/size.h"
 #include "server/request/request.h"
-#include "server/server.h"
 
 #include <inttypes.h>
 #include <stdlib.h>
@@ -78,15 +77,15 @@ void parcels_destroy(struct parcels *parcels)
 
 static struct parcel *touch(const struct request *request, struct parcel *parcel)
 {
-    const struct server *server = request->server;
-    parcel->expires_at_ms = uv_now(&server->loop) + (uint64_t)server->options.reply_timeout_ms;
+    const struct services *services = request->services;
+    parcel->expires_at_ms = uv_now(services->loop) + (uint64_t)services->options->reply_timeout_ms;
     return parcel;
 }
 
 static struct parcel *find(struct request *request, uint64_t number, struct error *error)
 {
     struct parcel *parcel;
-    LIST_FOREACH (parcel, &request->server->parcels.all, link)
+    LIST_FOREACH (parcel, &request->services->parcels->all, link)
         if (parcel->caller == request->caller && parcel->number == number)
             return touch(request, parcel);
     error_set(error, RECURD_NOT_FOUND,
@@ -97,8 +96,8 @@ static struct parcel *find(struct request *request, uint64_t number, struct erro
 /* Returns NULL, with the request's error. The parcel has no data yet. */
 static struct parcel *add(struct request *request, uint64_t number, size_t bytes)
 {
-    struct parcels *parcels = &request->server->parcels;
-    const size_t most = (size_t)request->server->options.host_buffer_bytes;
+    struct parcels *parcels = request->services->parcels;
+    const size_t most = (size_t)request->services->options->host_buffer_bytes;
     if (bytes > most - parcels->bytes || parcels->count == MAX_PARCELS) {
         error_set(&request->error, RECURD_FULL,
                   "there is no room for a parcel of %s beside %" PRId64 " others of %s; raise "
@@ -161,7 +160,7 @@ recurd_status parcels_take(struct request *request, const struct payload *payloa
     *data = parcel->data;
     *bytes = parcel->bytes;
     parcel->data = NULL;
-    drop(&request->server->parcels, parcel);
+    drop(request->services->parcels, parcel);
     return RECURD_OK;
 }
 
@@ -174,7 +173,7 @@ recurd_status parcels_give(struct request *request, void *data, size_t bytes,
         payload->data = (struct wire_bytes){data, bytes};
         return RECURD_OK;
     }
-    struct parcel *parcel = add(request, ++request->server->parcels.latest_number, bytes);
+    struct parcel *parcel = add(request, ++request->services->parcels->latest_number, bytes);
     if (!parcel) {
         free(data);
         return request->error.status;
@@ -200,7 +199,7 @@ static struct parcel *begin_upload(struct request *request, const struct upload_
         return parcel;
     error_set(&request->error, RECURD_NO_MEMORY, "no memory for a parcel of %s",
               size_text(parcel->bytes).text);
-    drop(&request->server->parcels, parcel);
+    drop(request->services->parcels, parcel);
     return NULL;
 }
 
@@ -252,7 +251,7 @@ static recurd_status accept_discard(struct request *request)
     struct error absent;
     struct parcel *parcel = find(request, discard->parcel, &absent);
     if (parcel)
-        drop(&request->server->parcels, parcel);
+        drop(request->services->parcels, parcel);
     return request_answer(request, NULL);
 }
 

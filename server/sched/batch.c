@@ -222,8 +222,8 @@ recurd_status batch_plan_advance(const struct batch *batch, const struct advance
     return plan_within(batch, advance, choice, plan, error);
 }
 
-recurd_status batch_check_choice(const struct batch *batch, const struct cache *cache,
-                                 const struct task *task, int32_t tokens, struct error *error)
+struct advance batch_sample(const struct batch *batch, const struct cache *cache,
+                            const struct task *task, int32_t tokens)
 {
     const struct batch_layout layout = lay_out(&task->call, 1, tokens);
     struct advance advance = {.states = cache_states(cache, &task->model->layers[task->layer]),
@@ -232,8 +232,7 @@ recurd_status batch_check_choice(const struct batch *batch, const struct cache *
                               .shortest = tokens,
                               .longest = tokens};
     point_at(&advance, task, &layout, batch->local);
-    struct advance_plan plan;
-    return batch_plan_advance(batch, &advance, task->choice, &plan, error);
+    return advance;
 }
 
 void batch_measure(struct advance *advance, const struct slice *slices, int32_t count)

@@ -67,9 +67,9 @@ recurd_status batch_plan_advance(const struct batch *batch, const struct advance
                                  struct advance_choice choice, struct advance_plan *plan,
                                  struct error *error);
 
-/* Whether the kernel and the split that a task forces can take `tokens` of it on their own. */
-recurd_status batch_check_choice(const struct batch *batch, const struct cache *cache,
-                                 const struct task *task, int32_t tokens, struct error *error);
+/* Describes `tokens` of an inline task as one row, for planning only. */
+struct advance batch_sample(const struct batch *batch, const struct cache *cache,
+                            const struct task *task, int32_t tokens);
 
 /* Whether a plan's kernel had better reach this many bytes of pinned memory than have them copied.
  */

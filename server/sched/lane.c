@@ -7,8 +7,6 @@
 #include "protocol/base/dtype.h"
 #include "protocol/base/size.h"
 #include "protocol/ops/cut.h"
-#include "server/request/request.h"
-#include "server/sched/scheduler.h"
 
 /*
  * After a step the loop stays awake for a moment, since a decode stream's next step is about to
@@ -49,15 +47,12 @@ void lane_destroy(struct lane *lane)
  * of a state taking in one token, and the bound is for each processor: about half a millisecond on
  * a multiprocessor, and a millisecond or two on a CPU thread.
  */
-static int64_t work_bound(const struct device_info *device, const struct task *task)
+static int64_t work_bound(const struct lane *lane, enum advance_kernel kernel)
 {
-    const struct op_shape *shape = &task->call.shape;
-    const bool tensor_cores = device->kind != DEVICE_CPU && task->call.output.dtype != RECURD_F32 &&
-                              task->choice.kernel != ADVANCE_KERNEL_RECURRENT;
-    const bool hopper = device->compute_capability == 90 && shape->kind == OP_GATED_DELTA_RULE &&
-                        shape->key_dim == 128 && shape->value_dim == 128 &&
-                        task->choice.kernel != ADVANCE_KERNEL_PORTABLE;
-    return (int64_t)device->processors << (!tensor_cores ? 23 : hopper ? 27 : 26);
+    const int log2_bound = kernel == ADVANCE_KERNEL_HOPPER     ? 27
+                           : kernel == ADVANCE_KERNEL_PORTABLE ? 26
+                                                               : 23;
+    return (int64_t)device_describe(lane->batch.device)->processors << log2_bound;
 }
 
 /* A GPU convolves a prefill into the workspace. Half of that is left for a split. */
@@ -65,8 +60,7 @@ static size_t convolution_capacity(const struct lane *lane, const struct task *t
 {
     const size_t token_bytes =
         (size_t)task->call.shape.conv_channels * dtype_bytes(task->call.output.dtype);
-    if (token_bytes == 0 || lane->batch.workspace_bytes == 0 ||
-        lane == &lane->scheduler->lanes[LANE_STEPS])
+    if (token_bytes == 0 || lane->batch.workspace_bytes == 0 || lane->kind == LANE_STEPS)
         return INT32_MAX;
     return lane->batch.workspace_bytes / 2 / token_bytes;
 }
@@ -82,14 +76,14 @@ int32_t lane_launch_tokens(const struct lane *lane, const struct task *task)
 {
     const struct tensor state = op_state(&task->call.shape);
     const size_t least = task->choice.deterministic ? CUT_DETERMINISTIC_TOKENS : CUT_CHUNK_TOKENS;
-    const size_t by_work = (size_t)work_bound(lane->scheduler->device, task) /
+    const size_t by_work = (size_t)work_bound(lane, task->planned_kernel) /
                            tensor_elements(&state) / (size_t)task->call.options.householders;
     const size_t tokens =
         size_min(by_work > least ? by_work : least, (size_t)lane_capacity(lane, task));
     return (int32_t)(tokens > CUT_CHUNK_TOKENS ? tokens - tokens % CUT_CHUNK_TOKENS : tokens);
 }
 
-static void end_row(struct scheduler *scheduler, struct row *row, const struct error *failure)
+static void end_row(struct lane *lane, struct row *row, const struct error *failure)
 {
     struct sequence *sequence = row->sequence;
     const int32_t layer = row->task->layer;
@@ -97,30 +91,28 @@ static void end_row(struct scheduler *scheduler, struct row *row, const struct e
         sequence->layers[layer].changes++;
     row->task->row_ended(row, failure);
     if (sequence)
-        cache_return_ticket(scheduler->cache, sequence, layer);
+        cache_return_ticket(lane->cache, sequence, layer);
 }
 
 /* Later rows must not build on a state that is wrong, or that lacks some of this row's tokens. */
-static void poison_row(struct scheduler *scheduler, struct row *row, const struct error *cause)
+static void poison_row(struct lane *lane, struct row *row, const struct error *cause)
 {
     if (row->sequence)
         sequence_set_fault(row->sequence, row->task->layer, RECURD_POISONED);
-    end_row(scheduler, row, cause);
+    end_row(lane, row, cause);
 }
 
 static void end_slice(struct lane *lane, const struct slice *slice, const struct advance_plan *plan)
 {
-    struct scheduler *scheduler = lane->scheduler;
     struct row *row = slice->row;
     row->done += slice->tokens;
     if (row->sequence) {
         if (row->task->draft)
-            cache_touch(scheduler->cache, row->sequence);
+            cache_touch(lane->cache, row->sequence);
         else
-            residency_note_advance(scheduler->cache, row->sequence, row->task->layer,
-                                   slice->tokens);
-        scheduler->launched_rows++;
-        scheduler->tokens += slice->tokens;
+            residency_note_advance(lane->cache, row->sequence, row->task->layer, slice->tokens);
+        lane->launched->rows++;
+        lane->launched->tokens += slice->tokens;
     }
     if (slice->tokens > row->task->kernel_tokens) {
         row->task->kernel = advance_plan_name(plan);
@@ -132,15 +124,15 @@ static void end_slice(struct lane *lane, const struct slice *slice, const struct
         error_set(&failure, RECURD_POISONED,
                   "the state turned non-finite; are the keys normalised? Set the state, or delete "
                   "the sequence");
-        poison_row(scheduler, row, &failure);
+        poison_row(lane, row, &failure);
     } else if (row->done < row->tokens) {
         TAILQ_INSERT_TAIL(&lane->waiting, row, link);
     } else if (row->output_non_finite) {
         error_set(&failure, RECURD_NON_FINITE,
                   "an output overflowed its type; the state is finite, and took every token");
-        end_row(scheduler, row, &failure);
+        end_row(lane, row, &failure);
     } else {
-        end_row(scheduler, row, NULL);
+        end_row(lane, row, NULL);
     }
 }
 
@@ -161,10 +153,10 @@ static void count_launch(struct lane *lane, const struct slice *slices, int32_t 
 static void end_launch(struct lane *lane, const struct slice *slices, int32_t count,
                        const struct advance_plan *plan, const struct error *result)
 {
-    lane->scheduler->launches += result->status == RECURD_OK;
+    lane->launched->launches += result->status == RECURD_OK;
     for (int32_t i = 0; i < count; i++) {
         if (result->status)
-            poison_row(lane->scheduler, slices[i].row, result);
+            poison_row(lane, slices[i].row, result);
         else
             end_slice(lane, &slices[i], plan);
     }
@@ -235,6 +227,12 @@ static bool is_over(struct device_event *event, struct error *result)
     return device_event_poll(event, &done, result->status ? &later : result) || done;
 }
 
+/* A step is over too soon to be worth a worker's wake-up. */
+static bool polls_submissions(const struct lane *lane)
+{
+    return lane->may_spin || lane->kind == LANE_STEPS;
+}
+
 static void on_poll(uv_idle_t *poller)
 {
     struct lane *lane = poller->data;
@@ -246,7 +244,7 @@ static void on_poll(uv_idle_t *poller)
         if (batch->error.status == RECURD_OK)
             batch_unpack(batch);
         end_batch(lane);
-    } else if (lane->in_flight_submissions > 0 && lane->polls_submissions) {
+    } else if (lane->in_flight_submissions > 0 && polls_submissions(lane)) {
         if (!is_over(submission->event, &submission->error))
             return;
         complete_oldest(lane);
@@ -255,7 +253,7 @@ static void on_poll(uv_idle_t *poller)
             uv_idle_stop(poller);
         return;
     }
-    if (lane->scheduler->may_spin)
+    if (lane->may_spin)
         lane->awake_until_ns = uv_hrtime() + STAY_AWAKE_NS;
 }
 
@@ -285,11 +283,11 @@ static bool is_due(struct lane *lane, struct row *row, bool *ended)
     if (sequence && sequence->layers[layer].fault && !sequence->halt)
         status = error_set(&failure, RECURD_POISONED, "an earlier request poisoned the state");
     else if (sequence && (row->tokens > 0 || sequence->halt))
-        status = residency_ready(lane->scheduler->cache, sequence, layer, &failure);
+        status = residency_ready(lane->cache, sequence, layer, &failure);
     if (status == CACHE_WAIT || (status == RECURD_OK && row->tokens > 0))
         return status == RECURD_OK;
     TAILQ_REMOVE(&lane->waiting, row, link);
-    end_row(lane->scheduler, row, status ? &failure : NULL);
+    end_row(lane, row, status ? &failure : NULL);
     *ended = true;
     return false;
 }
@@ -337,13 +335,13 @@ static bool pump_batch(struct lane *lane)
     if (batch->slice_count == 0)
         return ended;
 
-    const recurd_status planned = batch_plan(batch, lane->scheduler->cache);
+    const recurd_status planned = batch_plan(batch, lane->cache);
     for (int32_t i = 0; i < batch->slice_count; i++)
         TAILQ_REMOVE(&lane->waiting, batch->slices[i].row, link);
     lane->busy = true;
     if (planned != RECURD_OK)
         end_batch(lane);
-    else if (batch->layout.end <= REQUEST_SMALL_BYTES)
+    else if (batch->layout.end <= LOOP_MAX_BYTES)
         run_on_loop(lane);
     else
         worker_run(&lane->worker, run_on_worker, end_batch, lane);
@@ -387,14 +385,14 @@ static bool pump_submissions(struct lane *lane)
         if (submission->launch_count == 0)
             break;
         submission->queued_ns = clock_now_ns();
-        if (submission_submit(submission, lane->scheduler->cache) == RECURD_OK) {
+        if (submission_submit(submission, lane->cache) == RECURD_OK) {
             lane->in_flight_submissions++;
         } else {
             end_submission(lane, submission);
             ended = true;
         }
     }
-    if (lane->in_flight_submissions > 0 && lane->polls_submissions)
+    if (lane->in_flight_submissions > 0 && polls_submissions(lane))
         uv_idle_start(&lane->poller, on_poll);
     else if (lane->in_flight_submissions > 0 && !worker_is_busy(&lane->worker))
         worker_run(&lane->worker, await_oldest, complete_oldest, lane);

@@ -44,10 +44,37 @@ static enum lane_kind lane_for(const struct scheduler *scheduler, const struct t
     return step ? LANE_STEPS : LANE_PREFILLS;
 }
 
+/* Plans `tokens` of a task as if they were a launch of their own. */
+static recurd_status plan_alone(const struct lane *lane, struct task *task, int32_t tokens,
+                                struct advance_choice choice, struct advance_plan *plan,
+                                struct error *error)
+{
+    const struct advance advance = task->shared
+                                       ? submission_sample(&lane->batch, lane->cache, task, tokens)
+                                       : batch_sample(&lane->batch, lane->cache, task, tokens);
+    return batch_plan_advance(&lane->batch, &advance, choice, plan, error);
+}
+
+/*
+ * Asks the planner which kernel the task's longest row gets, since that bounds a launch's work. One
+ * chunk is long enough for any kernel. A task that cannot be planned keeps the lowest bound.
+ */
+static void find_kernel(const struct lane *lane, struct task *task)
+{
+    struct advance_plan plan;
+    struct error reported_later;
+    struct advance_choice unsplit = task->choice;
+    unsplit.split = ADVANCE_SPLIT_OFF;
+    const int32_t tokens = task->longest < CUT_CHUNK_TOKENS ? task->longest : CUT_CHUNK_TOKENS;
+    if (tokens > 0 && plan_alone(lane, task, tokens, unsplit, &plan, &reported_later) == RECURD_OK)
+        task->planned_kernel = plan.kernel;
+}
+
 recurd_status scheduler_check(const struct scheduler *scheduler, struct task *task,
                               struct error *error)
 {
     const struct lane *lane = &scheduler->lanes[lane_for(scheduler, task, task->longest)];
+    find_kernel(lane, task);
     const int32_t most = lane_launch_tokens(lane, task);
     if (most == 0)
         return error_set(error, RECURD_TOO_LARGE,
@@ -65,10 +92,8 @@ recurd_status scheduler_check(const struct scheduler *scheduler, struct task *ta
                          CUT_DETERMINISTIC_TOKENS, most);
     if (!has_no_choice(task) || task->longest == 0)
         return RECURD_OK;
-    const int32_t tokens = cut_next(task->longest, most);
-    return task->shared
-               ? submission_check_choice(&lane->batch, scheduler->cache, task, tokens, error)
-               : batch_check_choice(&lane->batch, scheduler->cache, task, tokens, error);
+    struct advance_plan plan;
+    return plan_alone(lane, task, cut_next(task->longest, most), task->choice, &plan, error);
 }
 
 int64_t scheduler_weigh(const struct scheduler *scheduler, const struct task *task, size_t rows,
@@ -106,13 +131,12 @@ static size_t take_share(struct share share, size_t budget_bytes)
 recurd_status scheduler_init(struct scheduler *scheduler, uv_loop_t *loop, struct device *device,
                              struct cache *cache, size_t budget_bytes, struct error *error)
 {
-    *scheduler = (struct scheduler){.device = device_describe(device), .cache = cache};
-    const bool gpu = scheduler->device->kind != DEVICE_CPU;
+    const bool gpu = device_describe(device)->kind != DEVICE_CPU;
+    *scheduler = (struct scheduler){0};
     scheduler->may_spin = gpu && uv_available_parallelism() >= SPARE_CORE_FROM;
     for (size_t i = 0; i < LANE_COUNT; i++) {
         struct lane *lane = &scheduler->lanes[i];
-        lane->scheduler = scheduler;
-        lane->polls_submissions = scheduler->may_spin || i == LANE_STEPS;
+        *lane = (struct lane){(enum lane_kind)i, cache, &scheduler->launched, scheduler->may_spin};
         if (lane_init(lane, loop, device, take_share(shares[i].staging, budget_bytes),
                       gpu ? take_share(shares[i].workspace, budget_bytes) : 0, error))
             return error->status;

@@ -9,24 +9,14 @@
 
 #include "server/sched/lane.h"
 
-enum lane_kind {
-    LANE_STEPS,
-    LANE_PREFILLS,
-    LANE_COUNT
-};
-
 enum {
     SCHEDULER_LAUNCH_WORK = 1 << 16
 };
 
 struct scheduler {
-    const struct device_info *device;
-    struct cache *cache;
     struct lane lanes[LANE_COUNT];
     bool may_spin; /* the device is a GPU, and the host has a core to spare */
-    int64_t launches;
-    int64_t launched_rows;
-    int64_t tokens;
+    struct launch_counts launched;
 };
 
 /* Takes a share of the budget for buffers. The scheduler must be destroyed even if this fails. */
@@ -35,7 +25,7 @@ recurd_status scheduler_init(struct scheduler *scheduler, uv_loop_t *loop, struc
 void scheduler_destroy(struct scheduler *scheduler);
 size_t scheduler_device_bytes(const struct scheduler *scheduler);
 
-/* Whether a task can run. */
+/* Checks that a task can run, and notes which kernel it will take. */
 recurd_status scheduler_check(const struct scheduler *scheduler, struct task *task,
                               struct error *error);
 

@@ -41,12 +41,12 @@ void submission_destroy(struct submission *submission)
 
 static bool is_in_control(const struct task *task, size_t input)
 {
-    return task->call.inputs[input].rank > 0 && !task->residences[input].buffer;
+    return task->call.inputs[input].rank > 0 && !task->buffers[input];
 }
 
-static bool is_on_host(const struct residence *residence)
+static bool is_on_host(const struct buffer *buffer)
 {
-    return residence->buffer && !residence->buffer->memory.on_device;
+    return buffer && !buffer->memory.on_device;
 }
 
 static struct control_layout lay_out_control(const struct task *task, int32_t rows)
@@ -78,9 +78,9 @@ static size_t stride_bytes(const struct task *task, size_t input)
 /* What one token takes in the staging buffer. Strided tensors keep their gaps there. */
 static size_t staged_token_bytes(const struct task *task)
 {
-    size_t bytes = is_on_host(&task->output_residence) ? tensor_row_bytes(&task->call.output) : 0;
+    size_t bytes = is_on_host(task->output_buffer) ? tensor_row_bytes(&task->call.output) : 0;
     for (size_t i = 0; i < OP_INPUT_COUNT; i++)
-        if (has_tokens(task, i) && is_on_host(&task->residences[i]))
+        if (has_tokens(task, i) && is_on_host(task->buffers[i]))
             bytes += stride_bytes(task, i);
     return bytes;
 }
@@ -164,20 +164,20 @@ static void point(struct launch *launch, const struct batch *batch, char *contro
     control += launch->control_offset;
     for (size_t i = 0; i < OP_INPUT_COUNT; i++) {
         const struct tensor *input = &task->call.inputs[i];
-        const struct residence *residence = &task->residences[i];
+        const struct buffer *buffer = task->buffers[i];
         const void *data = is_in_control(task, i) ? control + layout.parameters[i] : input->data;
         if (has_tokens(task, i))
-            data = launch->staged && is_on_host(residence)
+            data = launch->staged && is_on_host(buffer)
                        ? in_staging(launch, &staging, stride_bytes(task, i))
                        : in_buffer(launch, data, stride_bytes(task, i));
-        else if (residence->buffer && op_call_is_per_sequence(&task->call, i))
+        else if (buffer && op_call_is_per_sequence(&task->call, i))
             data = tensor_rows(input, launch->first_row, 1).data;
         advance->inputs[i] =
             (struct advance_tensor){data, input->dtype, task->call.token_strides[i]};
     }
     advance_unpack(advance);
     const size_t output_bytes = tensor_row_bytes(&task->call.output);
-    advance->output = launch->staged && is_on_host(&task->output_residence)
+    advance->output = launch->staged && is_on_host(task->output_buffer)
                           ? in_staging(launch, &staging, output_bytes)
                           : in_buffer(launch, task->output, output_bytes);
     advance->cu_seqlens = (const int32_t *)control;
@@ -200,13 +200,13 @@ static void describe(struct launch *launch, const struct batch *batch, const str
     point(launch, batch, batch->local);
 }
 
-recurd_status submission_check_choice(const struct batch *batch, const struct cache *cache,
-                                      struct task *task, int32_t tokens, struct error *error)
+struct advance submission_sample(const struct batch *batch, const struct cache *cache,
+                                 struct task *task, int32_t tokens)
 {
     struct slice slice = {.tokens = tokens};
     struct launch launch = {.task = task, .slices = &slice, .slice_count = 1, .tokens = tokens};
     describe(&launch, batch, cache);
-    return batch_plan_advance(batch, &launch.advance, task->choice, &launch.plan, error);
+    return launch.advance;
 }
 
 /* Returns whether the launch reads the control area's local twin. */
@@ -255,8 +255,8 @@ static recurd_status stage_inputs(struct launch *launch, const struct batch *bat
     char *staging = batch->local + MAX_SUBMISSIONS * control_bytes(batch);
     const struct task *task = launch->task;
     for (size_t i = 0; i < OP_INPUT_COUNT; i++) {
-        const struct residence *residence = &task->residences[i];
-        if (!has_tokens(task, i) || !is_on_host(residence))
+        const struct buffer *buffer = task->buffers[i];
+        if (!has_tokens(task, i) || !is_on_host(buffer))
             continue;
         const struct tensor part = tensor_rows(&task->call.inputs[i], 0, launch->tokens);
         if (device_copy(batch->stream, in_staging(launch, &staging, stride_bytes(task, i)),
@@ -274,7 +274,7 @@ static recurd_status queue(struct launch *launch, const struct batch *batch)
         advance_launch(batch->stream, &launch->advance, &launch->plan,
                        batch->local + batch->staging_bytes, &launch->error))
         return launch->error.status;
-    if (!launch->staged || !is_on_host(&task->output_residence))
+    if (!launch->staged || !is_on_host(task->output_buffer))
         return RECURD_OK;
     const size_t token_bytes = tensor_row_bytes(&task->call.output);
     return device_copy(batch->stream, in_buffer(launch, task->output, token_bytes),

@@ -60,9 +60,9 @@ void submission_destroy(struct submission *submission);
 /* How many of the task's tokens one launch can take. */
 int32_t submission_capacity(const struct batch *batch, const struct task *task);
 
-/* Whether what a task forces, or its model's determinism, can take `tokens` of it on their own. */
-recurd_status submission_check_choice(const struct batch *batch, const struct cache *cache,
-                                      struct task *task, int32_t tokens, struct error *error);
+/* Describes `tokens` of a shared task as one row, for planning only. */
+struct advance submission_sample(const struct batch *batch, const struct cache *cache,
+                                 struct task *task, int32_t tokens);
 
 void submission_clear(struct submission *submission);
 

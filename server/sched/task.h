@@ -7,11 +7,6 @@
 struct buffer;
 struct row;
 
-/* Where a tensor of a shared task lies. */
-struct residence {
-    struct buffer *buffer; /* holds a reference; NULL for a parameter that is in no buffer */
-};
-
 /* One advance of a request, checked. Its tensors lie in the message, the model, or buffers. */
 struct task {
     struct model *model;
@@ -21,10 +16,11 @@ struct task {
     void *output;    /* in the reply, or in a buffer; NULL for a commit, which has none */
     bool draft;      /* it gives outputs, but moves no state and no position */
     int32_t longest; /* of its rows */
+    enum advance_kernel planned_kernel; /* for the longest row; see scheduler_check() */
 
     bool shared; /* the output, and every input with tokens, is in a buffer */
-    struct residence residences[OP_INPUT_COUNT];
-    struct residence output_residence;
+    struct buffer *buffers[OP_INPUT_COUNT]; /* each has a reference; NULL for an inline parameter */
+    struct buffer *output_buffer;
 
     /* Called in the row's turn, which is the last use of it. `failure` is NULL, or says why. */
     void (*row_ended)(struct row *row, const struct error *failure);

@@ -12,6 +12,15 @@ static void serve(void *argument)
     }
 }
 
+static void start_chore(struct worker *worker)
+{
+    const struct chore *chore = STAILQ_FIRST(&worker->chores);
+    if (!chore || worker_is_busy(worker))
+        return;
+    STAILQ_REMOVE_HEAD(&worker->chores, link);
+    worker_run(worker, chore->work, chore->done, chore->context);
+}
+
 static void on_finished(uv_async_t *handle)
 {
     struct worker *worker = handle->data;
@@ -19,11 +28,13 @@ static void on_finished(uv_async_t *handle)
         return;
     worker->work = NULL;
     worker->done(worker->context);
+    start_chore(worker);
 }
 
 recurd_status worker_start(struct worker *worker, uv_loop_t *loop, struct error *error)
 {
     *worker = (struct worker){.wake_loop.data = worker};
+    STAILQ_INIT(&worker->chores);
     uv_sem_init(&worker->started, 0);
     uv_sem_init(&worker->finished, 0);
     int failure = uv_async_init(loop, &worker->wake_loop, on_finished);
@@ -55,4 +66,10 @@ void worker_run(struct worker *worker, worker_fn *work, worker_fn *done, void *c
     worker->done = done;
     worker->context = context;
     uv_sem_post(&worker->started);
+}
+
+void worker_queue(struct worker *worker, struct chore *chore)
+{
+    STAILQ_INSERT_TAIL(&worker->chores, chore, link);
+    start_chore(worker);
 }

@@ -1,8 +1,9 @@
 #include "server/store/arrival.h"
 
+#include "server/io/tiers.h"
 #include "server/observe/log.h"
 #include "server/request/request.h"
-#include "server/server.h"
+#include "server/store/tier.h"
 
 #include <errno.h>
 #include <fcntl.h>
@@ -13,8 +14,8 @@ struct model *arrival_find_model(const struct request *request, const char *name
 {
     struct model *model = NULL;
     struct error unknown;
-    return !request->server->store.is_open ||
-                   cache_find_model(&request->server->cache, request->tenant, name, &model,
+    return !request->services->store->is_open ||
+                   cache_find_model(request->services->cache, request->tenant, name, &model,
                                     &unknown) ||
                    model_check_revision(model, revision, &unknown)
                ? NULL
@@ -25,7 +26,7 @@ struct sequence *arrival_find_sequence(const struct request *request, const char
 {
     struct sequence *sequence = NULL;
     struct error absent;
-    cache_find(&request->server->cache, request->tenant, id, &sequence, &absent);
+    cache_find(request->services->cache, request->tenant, id, &sequence, &absent);
     return sequence;
 }
 
@@ -37,7 +38,7 @@ bool arrival_is_id(const char *id)
 struct store_job *arrival_start(struct request *request, struct model *model, const char *id)
 {
     struct store_job *job =
-        store_job_create(request->server, request->tenant, model, id, &request->error);
+        store_job_create(request->services, request->tenant, model, id, &request->error);
     if (job)
         store_job_serve(job, request, store_job_resume);
     return job;
@@ -50,9 +51,9 @@ recurd_status arrival_check_wanted(struct store_job *job)
 
 recurd_status arrival_reserve_file(struct store_job *job)
 {
-    struct server *server = job->server;
-    if (arrival_check_wanted(job) ||
-        import_file_reserve(&server->cache, job->model, !job->prompt, &job->disk_file, &job->error))
+    struct services *services = job->services;
+    if (arrival_check_wanted(job) || import_file_reserve(services->cache, job->model, !job->prompt,
+                                                         &job->disk_file, &job->error))
         return job->error.status;
     job->file_name = state_dir_file_name(job->disk_file->number, FILE_SCRATCH);
     return RECURD_OK;
@@ -60,7 +61,7 @@ recurd_status arrival_reserve_file(struct store_job *job)
 
 recurd_status arrival_create_file(struct store_job *job)
 {
-    job->file = openat(job->server->tiers.dir.folder, job->file_name.text,
+    job->file = openat(job->services->tiers->dir.folder, job->file_name.text,
                        O_WRONLY | O_CREAT | O_TRUNC | O_CLOEXEC, 0600);
     return state_dir_failure(job->file < 0 ? errno : 0, "create", job->file_name.text, &job->error);
 }
@@ -77,7 +78,7 @@ void arrival_end(struct store_job *job)
 static void on_imported(void *context, const struct cache_result *result)
 {
     struct store_job *job = context;
-    struct store_tier *tier = &job->server->store;
+    struct store_tier *tier = job->services->store;
     if (result->failure)
         job->error = *result->failure;
     else if (job->prompt)
@@ -93,7 +94,7 @@ void arrival_import(struct store_job *job)
 {
     const struct cache_args args = {on_imported, job};
     if (job->error.status ||
-        cache_import_file(&job->server->cache, job->model, job->prompt ? NULL : job->id,
+        cache_import_file(job->services->cache, job->model, job->prompt ? NULL : job->id,
                           job->disk_file, &args, &job->error))
         arrival_end(job);
     else

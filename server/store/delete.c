@@ -1,6 +1,6 @@
 /* A sequence leaves the store before it leaves the cache, so a failure deletes nothing here. */
 #include "server/request/request.h"
-#include "server/server.h"
+#include "server/store/tier.h"
 
 #include <string.h>
 
@@ -38,10 +38,10 @@ bool store_before_delete(struct request *request)
     static const struct store_step removing = {STORE_ASKING, before_removal, remove_objects,
                                                after_removal};
     const struct delete_request *body = request->body;
-    if (!request->server->store.is_open || !body->id || strlen(body->id) > LIMIT_ID_BYTES)
+    if (!request->services->store->is_open || !body->id || strlen(body->id) > LIMIT_ID_BYTES)
         return false;
     struct store_job *job =
-        store_job_create(request->server, request->tenant, NULL, body->id, &request->error);
+        store_job_create(request->services, request->tenant, NULL, body->id, &request->error);
     if (job) {
         job->epoch = body->epoch;
         store_job_serve(job, request, store_job_resume);

@@ -2,7 +2,7 @@
 
 #include "server/observe/log.h"
 #include "server/request/request.h"
-#include "server/server.h"
+#include "server/store/tier.h"
 
 #include <stdlib.h>
 #include <string.h>
@@ -18,7 +18,7 @@ static const int32_t lane_widths[STORE_LANE_COUNT] = {STORE_THREADS - 2 * STORE_
 
 static struct store_jobs *jobs_of(const struct store_job *job)
 {
-    return &job->server->store.jobs;
+    return &job->services->store->jobs;
 }
 
 static void set_doubt(struct store_jobs *jobs, const struct error *cause)
@@ -57,10 +57,10 @@ static void check_deadlines(uv_timer_t *timer)
         uv_timer_stop(timer);
 }
 
-void store_jobs_init(struct store_jobs *jobs, struct server *server)
+void store_jobs_init(struct store_jobs *jobs, struct services *services)
 {
     TAILQ_INIT(&jobs->all);
-    uv_timer_init(&server->loop, &jobs->deadlines);
+    uv_timer_init(services->loop, &jobs->deadlines);
     jobs->deadlines.data = jobs;
 }
 
@@ -101,7 +101,7 @@ static void start(struct store_jobs *jobs, struct store_job *job)
         worker++;
     job->error.status = job->step->before ? job->step->before(job) : RECURD_OK;
     if (job->error.status ||
-        (!worker->running && worker_start(worker, &job->server->loop, &job->error))) {
+        (!worker->running && worker_start(worker, job->services->loop, &job->error))) {
         follow(job);
         return;
     }
@@ -132,17 +132,17 @@ bool store_jobs_pump(struct store_jobs *jobs)
     return moved;
 }
 
-struct store_job *store_job_create(struct server *server, const char *tenant, struct model *model,
-                                   const char *id, struct error *error)
+struct store_job *store_job_create(struct services *services, const char *tenant,
+                                   struct model *model, const char *id, struct error *error)
 {
-    struct store_jobs *jobs = &server->store.jobs;
+    struct store_jobs *jobs = &services->store->jobs;
     struct store_job *job = jobs->count < STORE_MAX_JOBS ? calloc(1, sizeof *job) : NULL;
     if (!job) {
         error_set(error, RECURD_BUSY, "%d requests already wait for the store", jobs->count);
         return NULL;
     }
-    job->server = server;
-    job->store = &server->store.store;
+    job->services = services;
+    job->store = &services->store->store;
     job->file = -1;
     snprintf(job->name, sizeof job->name, "%s/%s", tenant, id ? id : "");
     job->id = job->name + strlen(tenant) + 1;
@@ -187,7 +187,7 @@ void store_job_serve(struct store_job *job, struct request *request, store_let_g
 {
     job->request = request;
     job->let_go = release;
-    store_job_allow(job, job->server->options.store_timeout_ms);
+    store_job_allow(job, job->services->options->store_timeout_ms);
 }
 
 void store_job_resume(struct request *request, const struct error *failure)
@@ -208,7 +208,7 @@ void store_job_allow(struct store_job *job, int64_t duration_ms)
 void store_job_make_optional(struct store_job *job)
 {
     job->is_optional = true;
-    store_job_allow(job, job->server->options.store_check_ms);
+    store_job_allow(job, job->services->options->store_check_ms);
 }
 
 void store_job_run(struct store_job *job, const struct store_step *step)
@@ -221,8 +221,8 @@ struct sequence *store_job_find(const struct store_job *job)
 {
     struct sequence *sequence = NULL;
     struct error absent;
-    return cache_find(&job->server->cache, job->tenant, job->id, &sequence, &absent) ? NULL
-                                                                                     : sequence;
+    return cache_find(job->services->cache, job->tenant, job->id, &sequence, &absent) ? NULL
+                                                                                      : sequence;
 }
 
 struct store_prefix store_job_prefix(const struct store_job *job)
@@ -234,7 +234,7 @@ struct store_prefix store_job_prefix(const struct store_job *job)
 /* The request goes first, so that it is accepted before the lock passes on. */
 void store_job_end(struct store_job *job)
 {
-    struct cache *cache = &job->server->cache;
+    struct cache *cache = job->services->cache;
     let_go(job, job->error.status ? &job->error : NULL);
     leave_queue(job);
     jobs_of(job)->count--;

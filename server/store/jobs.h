@@ -28,7 +28,7 @@ enum store_lane {
 };
 
 struct request;
-struct server;
+struct services;
 struct store_job;
 
 /* Answers or resumes a request. `failure` is NULL if it can go on. */
@@ -44,7 +44,7 @@ struct store_step {
 
 struct store_job {
     TAILQ_ENTRY(store_job) link;
-    struct server *server;
+    struct services *services;
     struct store *store;
     const struct store_step *step; /* NULL while the job waits for the cache */
     struct worker *worker;         /* while the step runs */
@@ -90,7 +90,7 @@ struct store_jobs {
     struct worker workers[STORE_THREADS];
 };
 
-void store_jobs_init(struct store_jobs *jobs, struct server *server);
+void store_jobs_init(struct store_jobs *jobs, struct services *services);
 
 /* No job may be left. */
 void store_jobs_destroy(struct store_jobs *jobs);
@@ -99,8 +99,8 @@ void store_jobs_destroy(struct store_jobs *jobs);
 bool store_jobs_pump(struct store_jobs *jobs);
 
 /* `model` and `id` may be NULL. Returns NULL, with the error set, if there are too many jobs. */
-struct store_job *store_job_create(struct server *server, const char *tenant, struct model *model,
-                                   const char *id, struct error *error);
+struct store_job *store_job_create(struct services *services, const char *tenant,
+                                   struct model *model, const char *id, struct error *error);
 
 /* Makes its next step wait for every other job that holds or waits for that name. */
 void store_job_lock(struct store_job *job, const char *name);

@@ -1,7 +1,7 @@
 /* What the store is asked before a prefix is sought, or a sequence is made. */
 #include "server/request/request.h"
-#include "server/server.h"
 #include "server/store/arrival.h"
+#include "server/store/tier.h"
 
 /* Prefixes */
 
@@ -14,7 +14,7 @@ static recurd_status match(struct store_job *job)
 static size_t longest_here(const struct store_job *job)
 {
     const struct checkpoint *found =
-        prefixes_find(&job->server->cache.prefixes, job->model, job->prompt);
+        prefixes_find(&job->services->cache->prefixes, job->model, job->prompt);
     return found ? (size_t)found->position : 0;
 }
 
@@ -40,7 +40,7 @@ static void after_match(struct store_job *job)
         store_job_end(job);
         return;
     }
-    store_job_allow(job, job->server->options.store_timeout_ms);
+    store_job_allow(job, job->services->options->store_timeout_ms);
     store_job_lock(job, job->match.key);
     store_job_run(job, &fetching);
 }
@@ -88,7 +88,7 @@ static bool claim(struct store_job *job)
 
 bool store_before_creation(struct request *request, const char *id)
 {
-    return request->server->store.is_open && arrival_is_id(id) &&
+    return request->services->store->is_open && arrival_is_id(id) &&
            !arrival_find_sequence(request, id) && claim(arrival_start(request, NULL, id));
 }
 
@@ -99,7 +99,8 @@ bool store_before_lookup(struct request *request, struct prompt *prompt)
     if (!model || (body->id && !arrival_is_id(body->id)))
         return false;
     const bool creates = body->id && !arrival_find_sequence(request, body->id);
-    const struct checkpoint *found = prefixes_find(&request->server->cache.prefixes, model, prompt);
+    const struct checkpoint *found =
+        prefixes_find(&request->services->cache->prefixes, model, prompt);
     if (!creates && (size_t)(found ? found->position : 0) == prompt->count)
         return false;
     struct store_job *job = arrival_start(request, model, body->id);

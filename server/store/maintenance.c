@@ -1,7 +1,8 @@
 /* Uploads that no request waits for: those that failed, idle sequences, and the drain. */
 #include "server/observe/log.h"
-#include "server/server.h"
+#include "server/request/services.h"
 #include "server/store/save.h"
+#include "server/store/tier.h"
 
 enum {
     BACKGROUND_JOBS = 2 * STORE_TRANSFERS,
@@ -10,15 +11,15 @@ enum {
 
 static void end_background(struct store_job *job)
 {
-    struct server *server = job->server;
-    struct store_tier *tier = &server->store;
+    struct services *services = job->services;
+    struct store_tier *tier = services->store;
     const bool failed = store_may_pass(job->error.status);
     if (failed && tier->is_draining && !tier->drain_failure.status)
         tier->drain_failure = job->error;
     tier->background_jobs--;
     store_job_end(job);
     if (!failed)
-        store_catch_up(server);
+        store_catch_up(services);
 }
 
 static void after_owed(struct store_job *job)
@@ -40,19 +41,19 @@ static recurd_status before_owed(struct store_job *job)
     return store_before_upload(job);
 }
 
-static void upload_owed(struct server *server)
+static void upload_owed(struct services *services)
 {
     static const struct store_step uploading = {STORE_SENDING, before_owed, store_upload,
                                                 after_owed};
-    struct store_tier *tier = &server->store;
+    struct store_tier *tier = services->store;
     while (tier->is_owed && tier->background_jobs < BACKGROUND_JOBS &&
            !tier->drain_failure.status) {
-        struct sequence *sequence = cache_next(&server->cache, &tier->owed_cursor);
+        struct sequence *sequence = cache_next(services->cache, &tier->owed_cursor);
         tier->is_owed = sequence != NULL;
         if (!sequence || !sequence->owed_to_store)
             continue;
         struct error too_many;
-        struct store_job *job = store_upload_job(server, sequence, &too_many);
+        struct store_job *job = store_upload_job(services, sequence, &too_many);
         if (!job) {
             store_owe(tier, sequence);
             return;
@@ -78,8 +79,8 @@ static void after_idle(struct store_job *job)
         !job->error.status || (job->error.status == RECURD_CONFLICT && job->file >= 0);
     store_count_upload(job);
     if (!is_safe || !sequence || sequence->used != job->used || sequence->tickets_out > 0 ||
-        job->server->stopping ||
-        cache_remove(&job->server->cache, sequence, &(struct cache_args){on_moved_out, job},
+        job->services->stopping ||
+        cache_remove(job->services->cache, sequence, &(struct cache_args){on_moved_out, job},
                      &job->error))
         end_background(job);
 }
@@ -98,12 +99,12 @@ static void on_idle_saved(void *context, const struct cache_result *result)
 
 /* Looking at a sequence counts as a use, so one that must stay is not looked at again for a while.
  */
-static void move_out_idle(struct server *server)
+static void move_out_idle(struct services *services)
 {
-    struct cache *cache = &server->cache;
-    const int64_t after_ms = server->options.store_after_ms;
-    for (int seen = 0; after_ms > 0 && !server->stopping && seen < IDLE_SEQUENCES_SEEN &&
-                       server->store.background_jobs < BACKGROUND_JOBS;
+    struct cache *cache = services->cache;
+    const int64_t after_ms = services->options->store_after_ms;
+    for (int seen = 0; after_ms > 0 && !services->stopping && seen < IDLE_SEQUENCES_SEEN &&
+                       services->store->background_jobs < BACKGROUND_JOBS;
          seen++) {
         struct sequence *sequence = TAILQ_FIRST(&cache->by_use);
         if (!sequence || cache->now_ms - sequence->used_ms < after_ms)
@@ -111,33 +112,33 @@ static void move_out_idle(struct server *server)
         cache_touch(cache, sequence);
         struct error error;
         struct store_job *job = !sequence->fixed && sequence_will_be_whole(sequence)
-                                    ? store_upload_job(server, sequence, &error)
+                                    ? store_upload_job(services, sequence, &error)
                                     : NULL;
         if (job && cache_save(cache, sequence, &(struct cache_args){on_idle_saved, job}, &error))
             store_job_end(job);
         else
-            server->store.background_jobs += job != NULL;
+            services->store->background_jobs += job != NULL;
     }
 }
 
-void store_catch_up(struct server *server)
+void store_catch_up(struct services *services)
 {
-    if (!server->stopping || server->store.is_draining)
-        upload_owed(server);
-    move_out_idle(server);
+    if (!services->stopping || services->store->is_draining)
+        upload_owed(services);
+    move_out_idle(services);
 }
 
-void store_begin_drain(struct server *server)
+void store_begin_drain(struct services *services)
 {
-    struct store_tier *tier = &server->store;
-    if (!tier->is_open || !server->options.store_drain)
+    struct store_tier *tier = services->store;
+    if (!tier->is_open || !services->options->store_drain)
         return;
     tier->is_draining = true;
     int64_t cursor = 0;
-    for (struct sequence *each; (each = cache_next(&server->cache, &cursor));)
+    for (struct sequence *each; (each = cache_next(services->cache, &cursor));)
         if (checkpoint_latest_save(each))
             store_owe(tier, each);
-    upload_owed(server);
+    upload_owed(services);
 }
 
 bool store_is_draining(const struct store_tier *tier)

@@ -7,8 +7,8 @@
  *   adopt   the file becomes the sequence's save
  */
 #include "server/request/request.h"
-#include "server/server.h"
 #include "server/store/arrival.h"
+#include "server/store/tier.h"
 
 #include <string.h>
 
@@ -58,7 +58,7 @@ static void after_look(struct store_job *job)
                          (sequence ? is_outdated(job) : job->standing != STORE_ABSENT);
     if (goes_on && !sequence)
         store_job_run(job, &taking);
-    else if (!goes_on || cache_remove(&job->server->cache, sequence,
+    else if (!goes_on || cache_remove(job->services->cache, sequence,
                                       &(struct cache_args){on_removed, job}, &job->error))
         arrival_end(job);
 }

@@ -4,8 +4,9 @@
  */
 #include "server/store/save.h"
 
+#include "server/io/tiers.h"
 #include "server/request/request.h"
-#include "server/server.h"
+#include "server/store/tier.h"
 
 #include <errno.h>
 #include <fcntl.h>
@@ -18,7 +19,7 @@ static recurd_status open_file(struct store_job *job, const struct checkpoint *c
     const struct disk_file *disk_file = checkpoint ? checkpoint->disk_file : NULL;
     if (!disk_file)
         return error_set(&job->error, RECURD_NOT_FOUND, "it has no save on the disk any more");
-    const int folder = job->server->tiers.dir.folder;
+    const int folder = job->services->tiers->dir.folder;
     const struct file_name name = state_dir_file_name(disk_file->number, disk_file->role);
     job->file = openat(folder, name.text, O_RDONLY | O_CLOEXEC);
     if (job->file < 0 && disk_file->listed && disk_file->swept_to < FILE_GONE)
@@ -27,11 +28,11 @@ static recurd_status open_file(struct store_job *job, const struct checkpoint *c
     return state_dir_failure(job->file < 0 ? errno : 0, "open", name.text, &job->error);
 }
 
-struct store_job *store_upload_job(struct server *server, const struct sequence *sequence,
+struct store_job *store_upload_job(struct services *services, const struct sequence *sequence,
                                    struct error *error)
 {
     struct store_job *job =
-        store_job_create(server, sequence->model->tenant, sequence->model, sequence->id, error);
+        store_job_create(services, sequence->model->tenant, sequence->model, sequence->id, error);
     if (job) {
         job->epoch = sequence->epoch;
         store_job_lock(job, job->name);
@@ -69,7 +70,7 @@ bool store_may_pass(recurd_status status)
 
 void store_count_upload(struct store_job *job)
 {
-    struct store_tier *tier = &job->server->store;
+    struct store_tier *tier = job->services->store;
     struct sequence *sequence = store_job_find(job);
     const recurd_status status = job->error.status;
     tier->saves += status == RECURD_OK;
@@ -129,8 +130,8 @@ void store_after_save(struct request *request, const struct cache_result *saved)
         error_set(&error, RECURD_INVALID, "it has yet to reach that position; save it again then");
     else if (body->publish && !saved->checkpoint->tokens)
         error_set(&error, RECURD_INVALID, "only a checkpoint with tokens can be published");
-    else if (!(job = store_upload_job(request->server, saved->sequence, &error)) && uploads)
-        store_owe(&request->server->store, saved->sequence);
+    else if (!(job = store_upload_job(request->services, saved->sequence, &error)) && uploads)
+        store_owe(request->services->store, saved->sequence);
     if (!job) {
         answer_save(request, &error);
         return;

@@ -5,7 +5,7 @@
 #include "server/store/tier.h"
 
 /* A job that holds the sequence's lock, or NULL. */
-struct store_job *store_upload_job(struct server *server, const struct sequence *sequence,
+struct store_job *store_upload_job(struct services *services, const struct sequence *sequence,
                                    struct error *error);
 
 /* The parts of a step: it opens the latest save, uploads that, and counts the outcome. */

@@ -1,7 +1,7 @@
 #include "server/store/tier.h"
 
 #include "server/observe/log.h"
-#include "server/server.h"
+#include "server/request/services.h"
 
 #include <inttypes.h>
 #include <string.h>
@@ -10,10 +10,10 @@ enum {
     TICK_MS = 500
 };
 
-static void run_alone(struct server *server, const struct store_step *step, bool *is_running)
+static void run_alone(struct services *services, const struct store_step *step, bool *is_running)
 {
     struct error too_many;
-    struct store_job *job = store_job_create(server, "", NULL, NULL, &too_many);
+    struct store_job *job = store_job_create(services, "", NULL, NULL, &too_many);
     *is_running = job != NULL;
     if (job)
         store_job_run(job, step);
@@ -27,7 +27,7 @@ static recurd_status probe(struct store_job *job)
 
 static void after_probe(struct store_job *job)
 {
-    job->server->store.is_probing = false;
+    job->services->store->is_probing = false;
     store_job_end(job);
 }
 
@@ -38,14 +38,14 @@ static recurd_status sweep(struct store_job *job)
 
 static void after_sweep(struct store_job *job)
 {
-    struct server *server = job->server;
+    struct services *services = job->services;
     if (job->swept > 0)
         log_line(LOG_LEVEL_INFO, "removed %" PRId64 " abandoned uploads from the store",
                  job->swept);
-    server->store.swept += job->swept;
-    server->store.is_sweeping = false;
-    server->store.sweep_at_ms =
-        uv_now(&server->loop) + (uint64_t)server->options.store_abandoned_ms;
+    services->store->swept += job->swept;
+    services->store->is_sweeping = false;
+    services->store->sweep_at_ms =
+        uv_now(services->loop) + (uint64_t)services->options->store_abandoned_ms;
     store_job_end(job);
 }
 
@@ -53,24 +53,24 @@ static void on_tick(uv_timer_t *ticker)
 {
     static const struct store_step probing = {STORE_ASKING, NULL, probe, after_probe};
     static const struct store_step sweeping = {STORE_SENDING, NULL, sweep, after_sweep};
-    struct server *server = ticker->data;
-    struct store_tier *tier = &server->store;
-    if (server->stopping)
+    struct services *services = ticker->data;
+    struct store_tier *tier = services->store;
+    if (services->stopping)
         return;
     if (tier->jobs.is_doubted) {
         if (!tier->is_probing)
-            run_alone(server, &probing, &tier->is_probing);
+            run_alone(services, &probing, &tier->is_probing);
         return;
     }
     if (!tier->is_sweeping && uv_now(ticker->loop) >= tier->sweep_at_ms)
-        run_alone(server, &sweeping, &tier->is_sweeping);
-    store_catch_up(server);
+        run_alone(services, &sweeping, &tier->is_sweeping);
+    store_catch_up(services);
 }
 
-recurd_status store_tier_open(struct server *server, struct error *error)
+recurd_status store_tier_open(struct services *services, struct error *error)
 {
-    const struct options *options = &server->options;
-    struct store_tier *tier = &server->store;
+    const struct options *options = services->options;
+    struct store_tier *tier = services->store;
     if (!options->store)
         return RECURD_OK;
     const struct store_config config = {
@@ -83,34 +83,34 @@ recurd_status store_tier_open(struct server *server, struct error *error)
     if (store_open(&tier->store, &config, error))
         return error_wrap(error, "--store");
     tier->is_open = true;
-    store_jobs_init(&tier->jobs, server);
-    uv_timer_init(&server->loop, &tier->ticker);
-    tier->ticker.data = server;
+    store_jobs_init(&tier->jobs, services);
+    uv_timer_init(services->loop, &tier->ticker);
+    tier->ticker.data = services;
     uv_timer_start(&tier->ticker, on_tick, TICK_MS, TICK_MS);
     log_line(LOG_LEVEL_INFO, "store %s, which honours conditional writes", options->store);
     return RECURD_OK;
 }
 
-void store_tier_close(struct server *server)
+void store_tier_close(struct services *services)
 {
-    struct store_tier *tier = &server->store;
+    struct store_tier *tier = services->store;
     if (tier->is_open) {
         s3_cancel(tier->store.s3);
         uv_timer_stop(&tier->ticker);
         while (tier->jobs.count > 0)
             if (!store_jobs_pump(&tier->jobs))
-                uv_run(&server->loop, UV_RUN_ONCE);
+                uv_run(services->loop, UV_RUN_ONCE);
         store_jobs_destroy(&tier->jobs);
     }
     store_close(&tier->store);
     tier->is_open = false;
 }
 
-size_t store_tier_gather(const struct server *server,
+size_t store_tier_gather(const struct services *services,
                          struct stat_entry entries[STORE_ALL_STATS_COUNT])
 {
-    const struct store_tier *tier = &server->store;
-    const struct stats stats = stats_gather(&server->cache);
+    const struct store_tier *tier = services->store;
+    const struct stats stats = stats_gather(services->cache);
     memcpy(entries, stats.entries, sizeof stats.entries);
     if (!tier->is_open)
         return STATS_COUNT;

@@ -39,13 +39,13 @@ struct store_tier {
 };
 
 /* Waits for the store, and refuses one that ignores conditions. Close the tier even then. */
-recurd_status store_tier_open(struct server *server, struct error *error);
+recurd_status store_tier_open(struct services *services, struct error *error);
 
 /* Ends what is under way, running the loop until it has. */
-void store_tier_close(struct server *server);
+void store_tier_close(struct services *services);
 
 /* The cache's figures, and the store's if there is one. Returns how many. */
-size_t store_tier_gather(const struct server *server,
+size_t store_tier_gather(const struct services *services,
                          struct stat_entry entries[STORE_ALL_STATS_COUNT]);
 
 /* Each store_before function serves as the `fetch` step of a handler. */
@@ -66,10 +66,10 @@ bool store_before_delete(struct request *request);
 void store_after_save(struct request *request, const struct cache_result *saved);
 
 /* Starts uploads that failed before, and moves out sequences that are idle. */
-void store_catch_up(struct server *server);
+void store_catch_up(struct services *services);
 
 /* After the cache has stopped: uploads every sequence's latest save. */
-void store_begin_drain(struct server *server);
+void store_begin_drain(struct services *services);
 bool store_is_draining(const struct store_tier *tier);
 recurd_status store_check_drained(const struct store_tier *tier, struct error *error);
 

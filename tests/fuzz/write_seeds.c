@@ -3,7 +3,7 @@
  * They go into the folders request and state_file of the current one.
  */
 #include "protocol/formats/state_format.h"
-#include "protocol/wire/command_table.h"
+#include "protocol/wire/command.h"
 #include "tests/fuzz/sample_slot.h"
 
 #include <assert.h>
@@ -60,16 +60,14 @@ static void fill(const struct wire_type *type, void *value)
     case WIRE_TENSOR:
         *(struct tensor *)value = (struct tensor){RECURD_F32, 2, {1, 2}, zeros};
         break;
-    case WIRE_LIST:
-    case WIRE_NAMED: {
-        void *item = allocate(type->item->bytes);
-        fill(type->item, item);
-        *(struct wire_list *)value = (struct wire_list){item, 1, names};
-        break;
-    }
-    case WIRE_RECORD:
-        for (const struct wire_field *field = type->fields; field->name; field++)
-            fill(field->type, (char *)value + field->offset);
+    case WIRE_STRUCT:
+        for (const struct wire_field *field = type->fields(); field->name; field++) {
+            void *member = (char *)value + field->offset;
+            void *item = field->form == WIRE_ONE ? member : allocate(field->type->bytes);
+            fill(field->type, item);
+            if (field->form != WIRE_ONE)
+                *(struct wire_list *)member = (struct wire_list){item, 1, names};
+        }
         break;
     default: /* a number, a flag or an optional, for each of which this is not zero */
         *(char *)value = 1;

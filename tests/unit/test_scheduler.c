@@ -14,8 +14,8 @@
 
 enum {
     DIM = 128,
-    MAX_TOKENS = 10000,
-    SLICE_TOKENS = 4096, /* the bound on work, for one multiprocessor and one head of DIM x DIM */
+    MAX_TOKENS = 17000,
+    SLICE_TOKENS = 8192, /* Hopper's work bound, for one multiprocessor and one head of DIM x DIM */
     SPLIT_FROM_TOKENS = 1000,
     SPLIT_WORKSPACE_BYTES = 20 << 20,
     MAX_ROWS = 8
@@ -38,7 +38,7 @@ static struct {
     int64_t ended_after[MAX_ROWS]; /* launches */
     recurd_status statuses[MAX_ROWS];
 
-    uv_sem_t input_fence; /* holds back each launch of a long row */
+    uv_sem_t launch_gate; /* holds back each launch of a long row */
     bool gated;
     bool failing;
 } rig;
@@ -53,7 +53,10 @@ static recurd_status plan_like_a_gpu(const struct device *device, const struct a
     const bool long_enough = advance->longest >= SPLIT_FROM_TOKENS;
     if (choice.split == ADVANCE_SPLIT_ON && !long_enough)
         return error_set(error, RECURD_UNSUPPORTED, "too short to split");
-    plan->kernel = advance->longest > 16 ? ADVANCE_KERNEL_HOPPER : ADVANCE_KERNEL_RECURRENT;
+    const bool suits_hopper = advance->shape.state_type == RECURD_F32;
+    plan->kernel = advance->longest <= 16 ? ADVANCE_KERNEL_RECURRENT
+                   : suits_hopper         ? ADVANCE_KERNEL_HOPPER
+                                          : ADVANCE_KERNEL_PORTABLE;
     plan->context_parallel = long_enough && choice.split != ADVANCE_SPLIT_OFF;
     plan->workspace_bytes = plan->context_parallel ? SPLIT_WORKSPACE_BYTES : 0;
     return RECURD_OK;
@@ -63,7 +66,7 @@ static recurd_status launch(struct device_stream *stream, const struct advance *
                             const struct advance_plan *plan, void *workspace, struct error *error)
 {
     if (rig.gated && advance->longest >= SPLIT_FROM_TOKENS)
-        uv_sem_wait(&rig.input_fence);
+        uv_sem_wait(&rig.launch_gate);
     if (rig.failing)
         return error_set(error, RECURD_DEVICE, "the launch failed");
     memset(workspace, 0xff, plan->workspace_bytes);
@@ -87,7 +90,7 @@ static void build(size_t budget_bytes)
     const struct layer_definition layers[] = {layer, layer};
     const struct options options = {.host_memory = "0", .max_sequences = MAX_ROWS};
     uv_loop_init(&rig.loop);
-    uv_sem_init(&rig.input_fence, 0);
+    uv_sem_init(&rig.launch_gate, 0);
     assert_false(
         scheduler_init(&rig.scheduler, &rig.loop, rig.device, &rig.cache, budget_bytes, &error) ||
         tiers_open(&rig.tiers, &rig.loop, rig.device, &options, 4 << 20, &rig.cache, &error) ||
@@ -124,7 +127,7 @@ static int tear_down(void **state)
     uv_close((uv_handle_t *)&rig.tiers.spinner, NULL);
     uv_run(&rig.loop, UV_RUN_DEFAULT);
     assert_int_equal(uv_loop_close(&rig.loop), 0);
-    uv_sem_destroy(&rig.input_fence);
+    uv_sem_destroy(&rig.launch_gate);
     cache_destroy(&rig.cache);
     device_close(rig.device);
     for (size_t i = 0; i < MAX_ROWS; i++)
@@ -135,7 +138,7 @@ static int tear_down(void **state)
 static void on_row_ended(struct row *row, const struct error *failure)
 {
     rig.statuses[row - rig.rows] = failure ? failure->status : RECURD_OK;
-    rig.ended_after[row - rig.rows] = rig.scheduler.launches;
+    rig.ended_after[row - rig.rows] = rig.scheduler.launched.launches;
     rig.ended_count++;
 }
 
@@ -152,11 +155,12 @@ static struct task *add(const char *id, int32_t layer, int32_t tokens)
             uv_run(&rig.loop, UV_RUN_ONCE);
 
     struct task *task = &rig.tasks[rig.row_count];
-    *task = (struct task){rig.model, layer, .row_ended = on_row_ended};
+    *task = (struct task){rig.model, layer, .longest = tokens, .row_ended = on_row_ended};
     op_call_init(&task->call, &rig.model->layers[layer].shape);
     for (size_t input = OP_Q; input <= OP_V; input++)
         task->call.inputs[input] = (struct tensor){RECURD_BF16, 3, {tokens, 1, DIM}, zeros};
     assert_int_equal(op_call_check(&task->call, 0, &error), RECURD_OK);
+    assert_int_equal(scheduler_check(&rig.scheduler, task, &error), RECURD_OK);
     task->output = malloc(tensor_bytes(&task->call.output));
 
     struct row *row = &rig.rows[rig.row_count++];
@@ -185,8 +189,8 @@ static void test_waiting_requests_share_a_launch(void **state)
     add("b", 0, 3);
     add("c", 0, 1);
     run();
-    assert_int_equal(rig.scheduler.launches, 1);
-    assert_int_equal(rig.scheduler.launched_rows, 3);
+    assert_int_equal(rig.scheduler.launched.launches, 1);
+    assert_int_equal(rig.scheduler.launched.rows, 3);
     assert_int_equal(rig.rows[1].sequence->layers[0].position, 3);
 }
 
@@ -201,7 +205,7 @@ static void test_other_layers_options_and_parameters_do_not(void **state)
         add((const char *const[]){"d", "e", "f"}[i], 0, 1)->call.inputs[OP_A_LOG] =
             (struct tensor){RECURD_F32, 1, {1}, &parameters[i]};
     run();
-    assert_int_equal(rig.scheduler.launches, 5);
+    assert_int_equal(rig.scheduler.launched.launches, 5);
     assert_int_equal(rig.ended_after[3], rig.ended_after[5]);
 }
 
@@ -230,7 +234,7 @@ static void test_a_step_passes_a_running_slice_and_a_prompt_the_next(void **stat
 
     const int slices = (MAX_TOKENS + SLICE_TOKENS - 1) / SLICE_TOKENS;
     for (int i = 0; i < slices; i++)
-        uv_sem_post(&rig.input_fence);
+        uv_sem_post(&rig.launch_gate);
     run();
     assert_int_equal(rig.ended_after[1], 3);
     assert_int_equal(rig.ended_after[0], 2 + slices);
@@ -248,9 +252,21 @@ static void test_a_small_budget_turns_the_split_off_unless_it_is_forced(void **s
 
     struct error error;
     task->choice.split = ADVANCE_SPLIT_ON;
-    task->longest = 2000;
     assert_int_equal(scheduler_check(&rig.scheduler, task, &error), RECURD_UNSUPPORTED);
     assert_contains(error.message, "needs 20 MiB of workspace, but has 8 MiB");
+}
+
+static void test_the_work_bound_is_that_of_the_kernel_that_the_planner_chooses(void **state)
+{
+    (void)state;
+    struct error error;
+    const struct lane *lane = &rig.scheduler.lanes[LANE_PREFILLS];
+    struct task task = *add("a", 0, 100);
+    run();
+    assert_int_equal(lane_launch_tokens(lane, &task), SLICE_TOKENS);
+    task.call.shape.state_type = RECURD_BF16;
+    assert_int_equal(scheduler_check(&rig.scheduler, &task, &error), RECURD_OK);
+    assert_int_equal(lane_launch_tokens(lane, &task), SLICE_TOKENS / 2);
 }
 
 static void test_a_forced_split_spares_a_row_too_short_for_it(void **state)
@@ -283,9 +299,9 @@ static void add_shared(const char *id, int32_t tokens)
     static struct buffer on_device = {.memory.on_device = true};
     struct task *task = add(id, 0, tokens);
     task->shared = true;
-    task->output_residence = (struct residence){&on_device};
+    task->output_buffer = &on_device;
     for (size_t input = OP_Q; input <= OP_V; input++)
-        task->residences[input] = task->output_residence;
+        task->buffers[input] = &on_device;
 }
 
 static void test_shared_prefills_are_queued_ahead_but_not_past_an_inline_one(void **state)
@@ -340,6 +356,7 @@ int main(void)
         on_rig(test_a_step_passes_a_running_slice_and_a_prompt_the_next),
         cmocka_unit_test_setup_teardown(test_a_small_budget_turns_the_split_off_unless_it_is_forced,
                                         set_up_small, tear_down),
+        on_rig(test_the_work_bound_is_that_of_the_kernel_that_the_planner_chooses),
         on_rig(test_a_forced_split_spares_a_row_too_short_for_it),
         on_rig(test_a_failed_launch_poisons_its_rows_and_stops_those_behind),
         on_rig(test_shared_prefills_are_queued_ahead_but_not_past_an_inline_one),

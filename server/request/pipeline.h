@@ -1,0 +1,31 @@
+/*
+ * Takes each request that the transport receives through the stages of request.h, and calls its
+ * command's handler. Intake, admission and the input fence each answer "go" or "wait", and hand a
+ * waiting request back when they are asked for the next one; none of them calls the pipeline.
+ *
+ * A caller has one request at a time between intake and acceptance, so its requests are accepted in
+ * the order sent. A failure, or a deadline that passes, at any stage refuses the request.
+ */
+#ifndef SERVER_REQUEST_PIPELINE_H
+#define SERVER_REQUEST_PIPELINE_H
+
+#include "server/request/request.h"
+
+struct pipeline {
+    struct services *services;
+    const struct access *access;
+    struct intake intake;
+    struct admission admission;
+    struct input_fence input_fence;
+    struct reply_path reply_path;
+};
+
+/* The services must be open. Returns what the transport needs to feed the pipeline. */
+struct transport_config pipeline_init(struct pipeline *pipeline, struct services *services,
+                                      const struct access *access, struct heap *heap);
+
+/* Takes on the requests whose wait is over. Call it after scheduler_pump(). True if there were any.
+ */
+bool pipeline_pump(struct pipeline *pipeline);
+
+#endif

@@ -1,0 +1,28 @@
+/*
+ * The parts of the daemon that commands work on. Each lives as long as the daemon, and is for the
+ * loop's thread only. A file includes the headers of the parts that it uses.
+ */
+#ifndef SERVER_REQUEST_SERVICES_H
+#define SERVER_REQUEST_SERVICES_H
+
+#include "server/config/options.h"
+
+#include <uv.h>
+
+struct services {
+    const struct options *options;
+    uv_loop_t *loop;
+    struct device *device;
+    struct cache *cache;
+    struct tiers *tiers;
+    struct store_tier *store;
+    struct scheduler *scheduler;
+    struct layer_ops *layer_ops;
+    struct buffers *buffers;
+    struct tethers *tethers;
+    struct parcels *parcels;
+    const struct metrics *metrics;
+    bool stopping; /* new requests are refused */
+};
+
+#endif
