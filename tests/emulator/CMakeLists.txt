@@ -7,7 +7,6 @@ add_library(recurd_emulator SHARED
             allocations.c arithmetic.c block.c card.c collectives.c decode.c memory.c parse.c
             races.c streams.c tokens.c)
 set_target_properties(recurd_emulator PROPERTIES C_VISIBILITY_PRESET default)
-target_include_directories(recurd_emulator SYSTEM PUBLIC ${CMAKE_CUDA_TOOLKIT_INCLUDE_DIRECTORIES})
 target_compile_options(recurd_emulator PRIVATE -O3 -march=x86-64-v3 -fno-strict-aliasing -fwrapv
                        -fno-math-errno -fno-trapping-math -fno-semantic-interposition)
 target_link_options(recurd_emulator PRIVATE LINKER:-Bsymbolic)
@@ -18,4 +17,12 @@ recurd_add_test(test_emulator SOURCES test_emulator.c LIBRARIES recurd_emulator)
 add_library(CUDA::cudart_static INTERFACE IMPORTED GLOBAL)
 target_link_libraries(CUDA::cudart_static INTERFACE recurd_emulator)
 set(CMAKE_CUDA_RUNTIME_LIBRARY None PARENT_SCOPE)
-set(CMAKE_CUDA_FLAGS "${CMAKE_CUDA_FLAGS} --no-compress -lineinfo" PARENT_SCOPE)
+find_package(CUDAToolkit REQUIRED)
+target_include_directories(recurd_emulator SYSTEM PUBLIC ${CUDAToolkit_INCLUDE_DIRS})
+
+# Where CUDAFLAGS has these already, nvcc's command lines stay the same as in a build for a GPU, and
+# ccache serves both builds from one compile.
+set(plain_ptx "--no-compress -lineinfo")
+if(NOT CMAKE_CUDA_FLAGS MATCHES "${plain_ptx}")
+  set(CMAKE_CUDA_FLAGS "${CMAKE_CUDA_FLAGS} ${plain_ptx}" PARENT_SCOPE)
+endif()

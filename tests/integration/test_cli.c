@@ -64,7 +64,7 @@ static void the_published_vectors_match(void **state)
     (void)state;
     const char *folder = getenv("RECURD_VECTORS");
     if (!folder || !*folder) {
-        skip();
+        skip_because("needs RECURD_VECTORS");
         return;
     }
     const char *const names[] = {"gated_delta_rule",

@@ -303,7 +303,7 @@ static void test_a_lease_lasts_as_long_as_its_process_not_its_socket(void **stat
 {
     (void)state;
     if (!has_pidfds())
-        skip();
+        skip_because("needs a kernel with pidfds");
     struct session *session = session_start(OPTIONS(ON_CPU));
     static struct process holder;
     start_victim(&holder, session, "hangs-up", "a");

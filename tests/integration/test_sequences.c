@@ -298,7 +298,7 @@ static void test_a_full_pool_drops_nothing_and_leaks_nothing(void **state)
 static void test_a_slot_past_2_to_the_31_elements_is_its_own(void **state)
 {
     if (!session_on_gpu(*state) && !getenv("RECURD_TEST_LARGE"))
-        skip();
+        skip_because("needs a GPU");
     const struct op_shape shape = {OP_GATED_DELTA_RULE, 16, 48, 128, 128};
     struct session *session = session_start(OPTIONS("--device-memory", "11G"));
     struct chunk chunk = chunk_usual(&shape, RECURD_BF16, 71, 7);

@@ -76,7 +76,7 @@ const struct tool_result *tool_run(bool on_terminal, const char *const *words)
     int err[2] = {-1, -1};
     process_find_program(words[0], program);
     if (on_terminal && open_terminal(out) != 0)
-        skip();
+        skip_because("needs a pseudo-terminal");
     assert_true((on_terminal || pipe(out) == 0) && pipe(err) == 0);
 
     posix_spawn_file_actions_t actions;

@@ -104,7 +104,7 @@ static void run_family(void **state)
                 run_case(request, outcomes);
     assert_int_equal(outcomes[TRIAL_FAILED], 0);
     if (outcomes[TRIAL_PASSED] == 0)
-        skip();
+        skip_because("no selected case runs on this device");
 }
 
 /* Returns how many runs there were. */

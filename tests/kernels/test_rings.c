@@ -116,7 +116,7 @@ static struct scene *scene_with_rings(void **state)
 {
     struct scene *scene = *state;
     if (scene->progress_offset == scene->layout.bytes)
-        skip();
+        skip_because("needs a GPU");
     return scene;
 }
 

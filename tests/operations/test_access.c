@@ -195,7 +195,7 @@ static void test_only_listed_users_get_in(void **state)
 {
     (void)state;
     if (geteuid() != 0 || seteuid(60001) != 0 || seteuid(0) != 0)
-        skip(); /* it takes root to be another user */
+        skip_because("needs root, to become another user");
     struct session *session =
         session_start(OPTIONS(ON_CPU, "--allow-users", "root,60001", "--attach-users", "60002"));
     assert_int_equal(chmod(session->daemon.folder, 0711), 0);

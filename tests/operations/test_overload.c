@@ -233,7 +233,7 @@ static void test_1000_connections_decode_at_once(void **state)
     assert_int_equal(getrlimit(RLIMIT_NOFILE, &files), 0);
     files.rlim_cur = files.rlim_max;
     if (files.rlim_max < 2 * CALLERS || setrlimit(RLIMIT_NOFILE, &files) != 0)
-        skip();
+        skip_because("needs a limit of 2,000 open files");
     struct session *session = session_start(OPTIONS("--slow-request", "off"));
     static struct caller callers[CALLERS];
     for (size_t i = 0; i < CALLERS; i++)

@@ -102,7 +102,10 @@ def test_pip_installs_the_wheel(wheel: Path, tmp_path: Path) -> None:
 
 def test_pip_installs_from_a_git_url(tmp_path: Path) -> None:
     """This takes the last commit. The wheel has shown that CUDA builds, so here it is left out."""
-    bin = install(tmp_path, f"git+{ROOT.as_uri()}", CMAKE_ARGS="-DRECURD_CUDA=OFF")
+    options = f"{os.environ.get('CMAKE_ARGS', '')} -DRECURD_CUDA=OFF"
+    # pip clones into TMPDIR. With that as its base, ccache recognises the clone's files.
+    folders = {"TMPDIR": str(tmp_path), "CCACHE_BASEDIR": str(tmp_path)}
+    bin = install(tmp_path, f"git+{ROOT.as_uri()}", CMAKE_ARGS=options, **folders)
     check_installation(bin, tmp_path)
 
 

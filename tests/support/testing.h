@@ -21,4 +21,7 @@ static inline void check_contains(const char *text, const char *part, const char
 
 #define assert_contains(text, part) check_contains(text, part, __FILE__, __LINE__)
 
+/* Use this in place of skip(). CI fails on a reason that is not in .ci/skips. */
+#define skip_because(reason) (print_message("[  REASON  ] %s\n", reason), skip())
+
 #endif

@@ -218,7 +218,7 @@ static void no_call_leaves_a_context_current(void **state)
     struct rig *rig = *state;
     const struct device_info *info = device_describe(rig->device);
     if (info->kind != DEVICE_CUDA || strcmp(info->name, "emulator") == 0)
-        skip();
+        skip_because("needs a GPU");
     void *driver = dlopen("libcuda.so.1", RTLD_NOW);
     assert_non_null(driver);
     int (*get_current)(void **);

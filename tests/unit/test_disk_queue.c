@@ -13,7 +13,7 @@ static FILE *write_digits(struct disk_queue *queue)
         disk_queue_start(queue, &(struct disk_request){fileno(file), true, digits, 10, 100});
     if (!queue->context) {
         fclose(file);
-        skip();
+        skip_because("needs the kernel's asynchronous I/O");
     }
     assert_true(started);
     assert_int_equal(disk_queue_await(queue), 10);

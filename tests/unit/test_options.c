@@ -260,7 +260,7 @@ static void test_the_reference_page_is_in_step(void **state)
 {
     (void)state;
     if (access(OPTIONS_PAGE, F_OK) != 0)
-        skip(); /* an installed test, away from the sources */
+        skip_because("needs the source tree");
     struct error error;
     char *page = NULL;
     char *expected = NULL;
