@@ -1,4 +1,4 @@
-add_executable(recurd-faulty ../../server/main.c faulty_device.c)
+add_executable(recurd-faulty ../../server/main.c ../../server/preflight.c faulty_device.c)
 target_link_libraries(recurd-faulty PRIVATE recurd_server)
 target_link_options(recurd-faulty PRIVATE LINKER:--wrap=device_open)
 install(TARGETS recurd-faulty COMPONENT tests EXCLUDE_FROM_ALL)
