@@ -38,7 +38,7 @@ recurd_status command_line_refuse(const char *dashes, const struct spelling_gues
 /* Takes "no-NAME" as the switch NAME, turned off. Returns false if there is no such switch. */
 static bool read_negated(struct command_line *line, const char *name)
 {
-    if (strncmp(name, "no-", 3) != 0)
+    if (!spelling_is_same(name, 3, "no-"))
         return false;
     struct spelling_guess guess = {name + 3, strlen(name + 3)};
     line->flag = command_line_find(line->groups, &guess, &line->target);
@@ -137,7 +137,9 @@ void command_line_print_help(const struct flag_group *groups, FILE *out)
         for (const struct flag *flag = groups->flags; flag->name; flag++) {
             if (flag->heading)
                 fprintf(out, "\n%s:\n", flag->heading);
-            int column = fprintf(out, "  --%s", flag->name);
+            int column = fprintf(out, "  --");
+            for (const char *at = flag->name; *at; at++, column++)
+                fputc(*at == '_' ? '-' : *at, out);
             if (flag->placeholder)
                 column += fprintf(out, " %s", flag->placeholder);
             char text[1024];

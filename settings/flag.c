@@ -92,7 +92,7 @@ static bool read_real(const char *text, const char *unit, double *number)
     *number = strtod(text, &end);
     const bool percent = strcmp(end, "%") == 0;
     *number /= percent ? 100 : 1;
-    return end != text && isfinite(*number) &&
+    return end != text && !isnan(*number) &&
            (*end == '\0' || percent || (unit && strcmp(end, unit) == 0));
 }
 

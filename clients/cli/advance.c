@@ -3,7 +3,6 @@
  * touched; and if the command fails, it leaves behind neither a file nor a sequence that it
  * created.
  */
-#include "clients/cli/arguments.h"
 #include "clients/cli/file.h"
 #include "clients/cli/print.h"
 #include "clients/cli/target.h"
@@ -60,16 +59,15 @@ static uint32_t state_flags(const struct batch *batch)
     return batch->state_v_first ? RECURD_STATE_V_FIRST : 0;
 }
 
-/* The convolution's window and the spare bytes. */
-static recurd_status clear_the_rest(const struct target *target, recurd_sequence *sequence,
-                                    struct error *error)
+/* Zeroes the convolution's window and the spare bytes. */
+static recurd_status clear_window_and_spare(const struct target *target, recurd_sequence *sequence,
+                                            struct error *error)
 {
     const struct op_shape *shape = &target->shape;
     const int64_t past = shape->conv_width ? shape->conv_width - 1 : 0;
     const int64_t spare_floats = shape->spare_bytes / (int64_t)sizeof(float);
-    float *zeros = calloc((size_t)(past * op_channels(shape) + spare_floats + 1), sizeof *zeros);
-    if (!zeros)
-        return error_set(error, RECURD_NO_MEMORY, "no memory for a restart");
+    float *zeros =
+        print_allocate((size_t)(past * op_channels(shape) + spare_floats) * sizeof *zeros);
     const recurd_tensor window =
         RECURD_INIT(recurd_tensor, .rank = 2, .shape = {past, op_channels(shape)}, .data = zeros);
     const recurd_tensor spare =
@@ -110,7 +108,7 @@ static recurd_status start_sequence(const struct run *run, size_t index, bool re
     if (command_check(recurd_set_state(sequence, run->target.layer, state_flags(batch), &state, 0),
                       error))
         return error->status;
-    return restart ? clear_the_rest(&run->target, sequence, error) : RECURD_OK;
+    return restart ? clear_window_and_spare(&run->target, sequence, error) : RECURD_OK;
 }
 
 /* With `dry`, no token is sent: the daemon only checks the call, before any state is replaced. */
@@ -148,8 +146,8 @@ static recurd_status send_tokens(const struct invocation *invocation, struct run
         .input_count = input_count,
         .options = options,
         .option_count = op->option_count,
-        .kernel = arguments_value(invocation, "kernel"),
-        .context_parallel = arguments_value(invocation, "context-parallel"),
+        .kernel = invocation->args.kernel,
+        .context_parallel = invocation->args.context_parallel,
         .output = run->outputs,
         .output_bytes = dry ? 0 : tensor_bytes(&call->output),
         .report = &run->report,
@@ -162,7 +160,7 @@ static recurd_status compute(const struct invocation *invocation, struct run *ru
 {
     const struct tensor states = batch_states(&run->batch);
     const size_t state_floats = tensor_row_elements(&states);
-    const bool restart = arguments_switch(invocation, "restart");
+    const bool restart = invocation->args.restart;
     run->outputs = malloc(tensor_bytes(&run->batch.call.output) + 1);
     run->states = calloc(run->target.count, state_floats * sizeof(float));
     if (!run->outputs || !run->states)
@@ -259,12 +257,14 @@ static json_t *summary(const struct run *run, const char *path)
     return result;
 }
 
-static recurd_status advance(struct invocation *invocation, struct error *error)
+recurd_status command_advance(struct invocation *invocation, struct error *error)
 {
-    const char *input = arguments_value(invocation, "input");
-    const char *output = arguments_value(invocation, "output");
+    const char *input = invocation->args.input;
+    const char *output = invocation->args.output;
     struct run run = {0};
-    bool failed = batch_read(invocation, input, &run.batch, error);
+    bool failed = target_find(invocation, &run.target, error) ||
+                  batch_read(&invocation->args, invocation->model ? &run.target.shape : NULL,
+                             &run.batch, error);
     defer_interruptions();
     failed = failed || file_check_distinct(input, output, error) ||
              file_begin(output, &run.draft, error) ||
@@ -276,7 +276,7 @@ static recurd_status advance(struct invocation *invocation, struct error *error)
         error_wrap(error, "the tokens were taken in, but their outputs are lost");
 
     file_discard(&run.draft);
-    target_close(&run.target, run.advanced);
+    target_close(invocation, &run.target, run.advanced);
     batch_free(&run.batch);
     free(run.outputs);
     free(run.states);
@@ -284,26 +284,3 @@ static recurd_status advance(struct invocation *invocation, struct error *error)
         raise(interruption);
     return failed ? error->status : RECURD_OK;
 }
-
-static const struct flag flags[] = {
-    {"input", "FILE", "a safetensors file of inputs, or - for standard input", .required = true},
-    {"output", "FILE", "where to write o and final_state", .required = true},
-    {"sequence", "ID", .help = "advance this sequence and keep it; once for each in the file"},
-    {"restart", NULL, .help = "first set it back to position 0 and initial_state, or zero"},
-    {"model", "NAME", .help = "the model of a new sequence (default: the file's shape)"},
-    {"layer", "N", .help = "which layer, if the model has several"},
-    {"op", "NAME", .help = "the operator (default: op in the file's metadata)"},
-    {"state_v_first", NULL, .help = "states are [heads, V, K] rather than [heads, K, V]"},
-    {"state-type", "TYPE", .help = "fp32 or bf16, for a model of the file's shape"},
-    {"kernel", "NAME", .help = "force cpu, recurrent, portable or hopper"},
-    {"context-parallel", "WHEN", .help = "auto, on or off"},
-    {0},
-};
-
-const struct command command_advance = {
-    .name = "advance",
-    .summary = "Run the tokens of a safetensors file, and write the outputs and the state",
-    .flags = flags,
-    .takes_op_options = true,
-    .run = advance,
-};

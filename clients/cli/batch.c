@@ -1,12 +1,10 @@
 #include "clients/cli/batch.h"
 
-#include "clients/cli/arguments.h"
 #include "clients/cli/file.h"
-#include "clients/cli/target.h"
+#include "clients/cli/print.h"
 #include "protocol/base/dtype.h"
 
 #include <inttypes.h>
-#include <math.h>
 #include <stdlib.h>
 #include <string.h>
 
@@ -22,7 +20,7 @@ static void narrow_in_place(const struct safetensors_entry *entry)
     }
 }
 
-/* Call it once for an entry. */
+/* Call it only once for an entry, since it overwrites float64 data. */
 static recurd_status to_tensor(const struct safetensors_entry *entry, struct tensor *tensor,
                                struct error *error)
 {
@@ -88,8 +86,7 @@ static recurd_status read_inputs(struct batch *batch, const char *op_name, struc
     return RECURD_OK;
 }
 
-/* Unless an option says otherwise, the delta product has as many steps as k has rows for a token.
- */
+/* By default, the delta product has as many steps as k has rows for each token. */
 static int32_t count_steps(const struct op_call *call)
 {
     const int64_t tokens = call->inputs[OP_Q].shape[0];
@@ -98,13 +95,20 @@ static int32_t count_steps(const struct op_call *call)
     return has_steps && steps > 1 && steps <= OP_MAX_HOUSEHOLDERS ? (int32_t)steps : 0;
 }
 
-static recurd_status find_shape(struct op_call *call, const struct invocation *invocation,
+/* `layer` is the shape of the layer to run on, which only packed inputs need. */
+static recurd_status find_shape(struct op_call *call, const struct op_shape *layer,
                                 struct error *error)
 {
     const enum op_kind kind = call->shape.kind;
-    if (call->inputs[OP_PACKED].rank > 0 && target_find_shape(invocation, &call->shape, error))
-        return error_wrap(error, "%s does not show its heads", op_tensor(kind, OP_PACKED)->name);
-    call->shape.kind = kind;
+    if (call->inputs[OP_PACKED].rank > 0) {
+        if (!layer)
+            return error_set(
+                error, RECURD_INVALID,
+                "%s does not show its heads: give a --model, or a --sequence that exists",
+                op_tensor(kind, OP_PACKED)->name);
+        call->shape = *layer;
+        call->shape.kind = kind;
+    }
     if (call->shape.householders == 0)
         call->shape.householders = count_steps(call);
     if (op_call_infer_shape(call, &call->shape, error))
@@ -128,7 +132,19 @@ static recurd_status set_option(struct batch *batch, const char *name, const jso
     return RECURD_OK;
 }
 
-static recurd_status read_file_options(struct batch *batch, const struct invocation *invocation,
+/* Skips the options that `overrides` has, so that a flag can stand in for a wrong value. */
+static recurd_status set_options(struct batch *batch, json_t *options, const json_t *overrides,
+                                 struct error *error)
+{
+    const char *name;
+    json_t *value;
+    json_object_foreach (options, name, value)
+        if (!json_object_get(overrides, name) && set_option(batch, name, value, error))
+            return error->status;
+    return RECURD_OK;
+}
+
+static recurd_status read_file_options(struct batch *batch, const json_t *overrides,
                                        struct error *error)
 {
     const char *text = safetensors_metadata(&batch->file, "options");
@@ -136,45 +152,12 @@ static recurd_status read_file_options(struct batch *batch, const struct invocat
         return RECURD_OK;
     json_error_t cause;
     json_t *options = json_loads(text, JSON_REJECT_DUPLICATES, &cause);
-    recurd_status status = RECURD_OK;
-    if (!json_is_object(options))
-        status = error_set(error, RECURD_INVALID, "not a JSON object (%s)",
-                           options ? "it is a list" : cause.text);
-    const char *name;
-    json_t *value;
-    json_object_foreach (options, name, value)
-        if (!status && !arguments_value(invocation, name))
-            status = set_option(batch, name, value, error);
+    const recurd_status status = json_is_object(options)
+                                     ? set_options(batch, options, overrides, error)
+                                     : error_set(error, RECURD_INVALID, "not a JSON object (%s)",
+                                                 options ? "it is a list" : cause.text);
     json_decref(options);
     return status ? error_wrap(error, "the metadata's options") : RECURD_OK;
-}
-
-static bool is_op_option(const char *name)
-{
-    const struct op_option_spec *spec = NULL;
-    struct error ignored;
-    for (int kind = 0; name && kind < OP_KIND_COUNT; kind++)
-        if (op_find_option((enum op_kind)kind, name, &spec, &ignored) == RECURD_OK)
-            return true;
-    return false;
-}
-
-static recurd_status read_flag_options(struct batch *batch, const struct invocation *invocation,
-                                       struct error *error)
-{
-    for (size_t i = 0; i < invocation->count; i++) {
-        const char *name = invocation->arguments[i].name;
-        if (!is_op_option(name))
-            continue;
-        double value =
-            strtod(arguments_value(invocation, name), NULL); /* a limit may be infinite */
-        if ((!isinf(value) && arguments_number(invocation, name, &value, error)) ||
-            op_call_set_option(&batch->call, name, value, error))
-            return error->status;
-    }
-    if (arguments_value(invocation, "state_v_first"))
-        batch->state_v_first = arguments_switch(invocation, "state_v_first");
-    return RECURD_OK;
 }
 
 /* Whether the model holds a parameter that the file lacks is for the daemon to say. */
@@ -231,9 +214,7 @@ static recurd_status read_bounds(struct batch *batch, struct error *error)
         return error_set(error, RECURD_TOO_LARGE,
                          "%" PRId64 " sequences are more than the %d allowed", count,
                          BATCH_MAX_SEQUENCES);
-    batch->cu_seqlens = calloc((size_t)count + 1, sizeof *batch->cu_seqlens);
-    if (!batch->cu_seqlens)
-        return error_set(error, RECURD_NO_MEMORY, "no memory for cu_seqlens");
+    batch->cu_seqlens = print_allocate(((size_t)count + 1) * sizeof *batch->cu_seqlens);
     for (int64_t i = 0; i <= count; i++)
         batch->cu_seqlens[i] =
             (int32_t)(entry ? bound_at(entry, i) : i * batch->call.tokens / rows);
@@ -280,19 +261,19 @@ static recurd_status read_states(struct batch *batch, struct error *error)
     return tensor_check_finite(&given, entry->name, error);
 }
 
-recurd_status batch_read(const struct invocation *invocation, const char *path, struct batch *batch,
-                         struct error *error)
+recurd_status batch_read(const struct arguments *args, const struct op_shape *layer,
+                         struct batch *batch, struct error *error)
 {
+    const char *path = args->input;
     size_t size;
     if (file_read(path, &batch->bytes, &size, error))
         return error->status;
     if (safetensors_parse(batch->bytes, size, &batch->file, error))
         return error_wrap(error, "%.200s", path);
-    const char *op = arguments_value(invocation, "op");
-    if (read_inputs(batch, op ? op : safetensors_metadata(&batch->file, "op"), error) ||
-        find_shape(&batch->call, invocation, error) || read_file_options(batch, invocation, error))
+    if (read_inputs(batch, args->op ? args->op : safetensors_metadata(&batch->file, "op"), error) ||
+        find_shape(&batch->call, layer, error) || read_file_options(batch, args->op_options, error))
         return error_wrap(error, "%.200s", path);
-    if (read_flag_options(batch, invocation, error))
+    if (set_options(batch, args->op_options, NULL, error))
         return error->status;
     if (check_call(&batch->call, error) || read_bounds(batch, error) ||
         op_call_check_sequences(&batch->call, (size_t)batch->sequences, error) ||

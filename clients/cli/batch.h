@@ -1,4 +1,8 @@
-/* The arguments of an advance, taken from a safetensors file and the command line, and checked. */
+/*
+ * The inputs of an advance, from a safetensors file and the command line. batch_read() packs the
+ * tokens, infers the shape, applies the options and checks all of it without the daemon. A failure
+ * names the file and the tensor or option.
+ */
 #ifndef CLIENTS_CLI_BATCH_H
 #define CLIENTS_CLI_BATCH_H
 
@@ -26,9 +30,12 @@ struct batch {
     struct safetensors file;
 };
 
-/* `batch` starts as all zero, and needs batch_free() after a failure too. */
-recurd_status batch_read(const struct invocation *invocation, const char *path, struct batch *batch,
-                         struct error *error);
+/*
+ * `layer` is the shape of the layer to run on, or NULL if the file is to decide it. `batch` starts
+ * as all zero, and needs batch_free() after a failure too.
+ */
+recurd_status batch_read(const struct arguments *args, const struct op_shape *layer,
+                         struct batch *batch, struct error *error);
 void batch_free(struct batch *batch);
 
 /* [sequences, value_heads, K, V] in fp32, or with V before K; without data. */

@@ -1,5 +1,5 @@
 /* The command that checks state files, and state directories, with no daemon. */
-#include "clients/cli/arguments.h"
+#include "clients/cli/command.h"
 #include "clients/cli/file.h"
 #include "clients/cli/print.h"
 #include "protocol/base/dtype.h"
@@ -12,10 +12,10 @@
 #include <sys/stat.h>
 #include <unistd.h>
 
-struct tally {
+struct findings {
     json_t *rows;
     size_t failures;
-    struct error latest;
+    struct error *latest;
 };
 
 static bool ends_with(const char *name, const char *ending)
@@ -24,12 +24,10 @@ static bool ends_with(const char *name, const char *ending)
     return length >= strlen(ending) && strcmp(name + length - strlen(ending), ending) == 0;
 }
 
-/* The last failure is the command's result; earlier ones are printed. */
-static void note_failure(struct tally *tally, const struct error *error)
+static void note_failure(struct findings *findings, const struct error *error)
 {
-    if (tally->failures++ > 0)
-        print_error(&tally->latest, false);
-    tally->latest = *error;
+    findings->failures++;
+    print_keep_failure(findings->latest, error);
 }
 
 static recurd_status check_finite(const struct state_file *file, struct error *error)
@@ -47,7 +45,7 @@ static recurd_status check_finite(const struct state_file *file, struct error *e
     return RECURD_OK;
 }
 
-static recurd_status check_bytes(struct tally *tally, const char *path, const void *bytes,
+static recurd_status check_bytes(struct findings *findings, const char *path, const void *bytes,
                                  size_t size, struct error *error)
 {
     struct state_file file;
@@ -59,7 +57,7 @@ static recurd_status check_bytes(struct tally *tally, const char *path, const vo
                                      : check_finite(&file, error);
     if (status == RECURD_OK)
         json_array_append_new(
-            tally->rows,
+            findings->rows,
             json_pack("{s:o, s:s, s:o, s:o, s:o, s:I, s:s, s:I}", "file", print_string(path),
                       "status", file.checksums ? "ok" : "no checksums", "id",
                       print_string(file.id ? file.id : ""), "model", print_string(file.model),
@@ -71,29 +69,29 @@ static recurd_status check_bytes(struct tally *tally, const char *path, const vo
 }
 
 /* A daemon that is running may remove a file of its directory at any time. */
-static void check_file(struct tally *tally, const char *path, bool may_vanish)
+static void check_file(struct findings *findings, const char *path, bool may_vanish)
 {
     struct error error;
     void *bytes = NULL;
     size_t size = 0;
     if (file_read(path, &bytes, &size, &error)) {
         if (!may_vanish || access(path, F_OK) == 0)
-            note_failure(tally, &error);
+            note_failure(findings, &error);
     } else if (ends_with(path, ".model") ? state_file_verify_model(bytes, size, &error)
-                                         : check_bytes(tally, path, bytes, size, &error)) {
+                                         : check_bytes(findings, path, bytes, size, &error)) {
         error_wrap(&error, "%.200s", path);
-        note_failure(tally, &error);
+        note_failure(findings, &error);
     }
     free(bytes);
 }
 
-static void check_entry(struct tally *tally, const char *folder, const char *name)
+static void check_entry(struct findings *findings, const char *folder, const char *name)
 {
     struct error note;
     char path[PATH_MAX + NAME_MAX + 2];
     snprintf(path, sizeof path, "%s%s%s", folder, ends_with(folder, "/") ? "" : "/", name);
     if (name[0] != '.' && (ends_with(name, ".safetensors") || ends_with(name, ".model"))) {
-        check_file(tally, path, true);
+        check_file(findings, path, true);
     } else if (ends_with(name, ".damaged")) {
         error_set(&note, RECURD_DAMAGED, "%.300s was set aside as damaged, and may be removed",
                   path);
@@ -101,45 +99,36 @@ static void check_entry(struct tally *tally, const char *folder, const char *nam
     }
 }
 
-static void check_folder(struct tally *tally, const char *folder)
+static void check_folder(struct findings *findings, const char *folder)
 {
     struct dirent **entries = NULL;
     const int count = scandir(folder, &entries, NULL, alphasort);
     if (count < 0) {
         struct error error;
         error_set(&error, RECURD_INVALID, "cannot read %.300s: %s", folder, strerror(errno));
-        note_failure(tally, &error);
+        note_failure(findings, &error);
     }
     for (int i = 0; i < count; i++) {
-        check_entry(tally, folder, entries[i]->d_name);
+        check_entry(findings, folder, entries[i]->d_name);
         free(entries[i]);
     }
     free((void *)entries);
 }
 
-static recurd_status check(struct invocation *invocation, struct error *error)
+recurd_status command_check_files(struct invocation *invocation, struct error *error)
 {
-    struct tally tally = {invocation->result = json_array()};
-    const char *path;
-    for (size_t i = 0; (path = arguments_operand(invocation, i)); i++) {
+    struct findings findings = {invocation->result = json_array(), .latest = error};
+    for (size_t i = 0; i < invocation->args.operands.count; i++) {
+        const char *path = invocation->args.operands.items[i];
         struct stat status;
         if (stat(path, &status) == 0 && S_ISDIR(status.st_mode))
-            check_folder(&tally, path);
+            check_folder(&findings, path);
         else
-            check_file(&tally, path, false);
+            check_file(&findings, path, false);
     }
-    if (tally.failures == 0)
+    if (findings.failures == 0)
         return RECURD_OK;
-    *error = tally.latest;
-    const size_t files = tally.failures + json_array_size(tally.rows);
+    const size_t files = findings.failures + json_array_size(findings.rows);
     return files == 1 ? error->status
-                      : error_wrap(error, "%zu of %zu files failed", tally.failures, files);
+                      : error_wrap(error, "%zu of %zu files failed", findings.failures, files);
 }
-
-const struct command command_check_files = {
-    .name = "check",
-    .operands = "PATH...",
-    .summary = "Check state files, or all in a state directory, with no daemon",
-    .offline = true,
-    .run = check,
-};

@@ -1,68 +1,79 @@
-/* A command of recurd-cli: its flags, from which parsing and help follow, and what it does. */
+/*
+ * What a command of recurd-cli is given, and what it leaves behind.
+ *
+ * main.c parses the command line by the table in arguments.c, connects, runs one command, and then
+ * prints its result or its error. A wrong command line exits with 2, and any other failure with 1.
+ */
 #ifndef CLIENTS_CLI_COMMAND_H
 #define CLIENTS_CLI_COMMAND_H
 
-#include "protocol/base/error.h"
+#include "settings/flag.h"
 
 #include <jansson.h>
 #include <recurd/recurd.h>
 
-/* Tables of flags end with a NULL name. */
-struct flag {
-    const char *name; /* a user may type '_' for '-' */
-    const char
-        *value; /* what help calls it; NULL for a switch, which also takes =false and --no- */
-    const char *help;
-    bool required;
+#define COMMAND_MAX_COUNT 0x1p53 /* the parser counts in doubles */
+
+/* The operands, or the values of a flag that may be repeated. The word after the last is NULL. */
+struct words {
+    const char **items;
+    size_t count;
 };
 
-/* A flag that was given, or an operand if the name is NULL. A switch is "true" or "false". */
-struct argument {
-    const char *name;
-    const char *value;
+/* The values of all commands' flags. Where a flag is absent, a text is NULL and a number -1. */
+struct arguments {
+    const char *url;
+    recurd_connect_options connect;
+    bool json, help, version;
+
+    struct words operands, sequences, sources;
+    const char *model, *revision, *durability, *dtype;
+    const char *input, *output, *op, *kernel, *context_parallel;
+    int64_t at, layer, count, interval_ms;
+    recurd_dtype state_type;
+    bool force, bare, deterministic, publish, replace, restart, state_v_first;
+    json_t *op_options; /* numbers, by the option's name */
 };
 
+/* main.c releases whatever a command leaves here. */
 struct invocation {
     const struct command *command;
-    struct argument *arguments;
-    size_t count;
-    const recurd_connect_options *connect;
+    struct arguments args;
     recurd_client *client;
-    bool failed;    /* set by a command whose result tells of a failure */
+    recurd_model *model;
+    recurd_sequence *sequence;
     json_t *result; /* an object is printed as fields, an array as a table, NULL not at all */
+    bool failed;    /* set by a command whose result tells of a failure */
 };
+
+/* `error` starts as RECURD_OK. */
+typedef recurd_status command_fn(struct invocation *invocation, struct error *error);
 
 struct command {
     const char *name;
-    const char *operands; /* as help shows them; NULL if it takes none, else it needs one or more */
-    size_t least_operands; /* if more than one */
-    size_t most_operands;  /* 0 for any number */
+    command_fn *run;
     const char *summary;
     const struct flag *flags;
-    bool takes_op_options; /* every operator's options are flags too */
-    bool offline;          /* it needs no daemon, and gets no client */
-    recurd_status (*run)(struct invocation *invocation, struct error *error);
+    const char *operands; /* as the help shows them; NULL if it takes none */
+    size_t least_operands;
+    size_t most_operands;
+    bool offline; /* it needs no daemon, and gets no client */
 };
 
-extern const struct command command_ping;
-extern const struct command command_info;
-extern const struct command command_top;
-extern const struct command command_metrics;
-extern const struct command command_doctor;
-extern const struct command command_ls;
-extern const struct command command_rm;
-extern const struct command command_advance;
-extern const struct command command_presets;
-extern const struct command command_define;
-extern const struct command command_undefine;
-extern const struct command command_stats;
-extern const struct command command_save;
-extern const struct command command_history;
-extern const struct command command_rewind;
-extern const struct command command_fork;
-extern const struct command command_export;
-extern const struct command command_import;
-extern const struct command command_check_files;
+command_fn command_ping, command_info, command_stats;             /* inspect.c */
+command_fn command_ls, command_rm, command_save, command_history; /* sequences.c */
+command_fn command_rewind, command_fork;                          /* sequences.c */
+command_fn command_presets, command_define, command_undefine;     /* models.c */
+command_fn command_export, command_import;                        /* transfer.c */
+command_fn command_top, command_metrics;                          /* top.c */
+command_fn command_advance, command_check_files, command_doctor;  /* a file each */
+
+/* Sets the model to the one that --model names, or else that of the sequence `id`, or else NULL. */
+recurd_status command_find_model(struct invocation *invocation, const char *id,
+                                 struct error *error);
+
+/* Sets the model and the sequence to those of an existing `id`. */
+recurd_status command_open(struct invocation *invocation, const char *id, struct error *error);
 
 /* Passes on a status of librecurd's, with its message. */
 static inline recurd_status command_check(recurd_status status, struct error *error)

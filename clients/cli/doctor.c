@@ -1,5 +1,5 @@
 /* doctor: what is wrong with a daemon or the way to it, and what to do about each thing. */
-#include "clients/cli/arguments.h"
+#include "clients/cli/command.h"
 #include "clients/cli/print.h"
 #include "clients/cli/samples.h"
 #include "protocol/base/size.h"
@@ -21,14 +21,14 @@ enum verdict {
     FAILURE /* the daemon cannot serve */
 };
 
-struct visit {
+struct checkup {
     json_t *findings;
     struct address address;
     recurd_daemon_info daemon;
     json_t *samples;
 };
 
-__attribute__((format(printf, 5, 6))) static void report(struct visit *visit, const char *check,
+__attribute__((format(printf, 5, 6))) static void report(struct checkup *checkup, const char *check,
                                                          enum verdict verdict, const char *remedy,
                                                          const char *format, ...)
 {
@@ -38,7 +38,7 @@ __attribute__((format(printf, 5, 6))) static void report(struct visit *visit, co
     va_start(arguments, format);
     vsnprintf(finding, sizeof finding, format, arguments);
     va_end(arguments);
-    json_array_append_new(visit->findings,
+    json_array_append_new(checkup->findings,
                           json_pack("{s:s, s:s, s:o, s:s}", "check", check, "status",
                                     names[verdict], "finding", print_string(finding), "remedy",
                                     verdict == GOOD ? "" : remedy));
@@ -63,48 +63,50 @@ static const char *remedy_for(const struct address *address, recurd_status statu
     return "see the daemon's log, and start it again if it has ended";
 }
 
-static void check_socket(struct visit *visit)
+static void check_socket(struct checkup *checkup)
 {
-    const char *path = address_path(&visit->address);
+    const char *path = address_path(&checkup->address);
     struct sockaddr_un tether;
     struct error error;
-    if (address_is_tls(&visit->address))
-        report(visit, "socket", GOOD, NULL, "TLS, and the certificate is verified");
+    if (address_is_tls(&checkup->address))
+        report(checkup, "socket", GOOD, NULL, "TLS, and the certificate is verified");
     else if (!path)
-        report(visit, "socket", WARNING, "listen on a Unix socket, or on tls:// with --token-file",
+        report(checkup, "socket", WARNING,
+               "listen on a Unix socket, or on tls:// with --token-file",
                "TCP without encryption, and without the shared and attached paths");
-    else if (tether_address(&visit->address, &tether, &error) || access(tether.sun_path, W_OK) != 0)
-        report(visit, "socket", WARNING,
+    else if (tether_address(&checkup->address, &tether, &error) ||
+             access(tether.sun_path, W_OK) != 0)
+        report(checkup, "socket", WARNING,
                "shorten the socket's path; into a container, mount its whole folder",
                "%s.fds cannot be reached, so only the inline path works", path);
     else
-        report(visit, "socket", GOOD, NULL, "a Unix socket, with all three paths");
+        report(checkup, "socket", GOOD, NULL, "a Unix socket, with all three paths");
 }
 
-static void check_device(struct visit *visit)
+static void check_device(struct checkup *checkup)
 {
-    const recurd_daemon_info *daemon = &visit->daemon;
+    const recurd_daemon_info *daemon = &checkup->daemon;
     if (daemon->fallback_cause[0])
-        report(visit, "driver", WARNING,
+        report(checkup, "driver", WARNING,
                "get nvidia-smi to work where a CUDA build of recurd runs; or give --device cpu",
                "the daemon fell back to the CPU: %s", daemon->fallback_cause);
     else
-        report(visit, "driver", GOOD, NULL, "%s (%s)", daemon->device, daemon->device_name);
+        report(checkup, "driver", GOOD, NULL, "%s (%s)", daemon->device, daemon->device_name);
 
     if (strcmp(daemon->device, "cpu") == 0)
-        report(visit, "mps", GOOD, NULL, "not needed on the CPU");
+        report(checkup, "mps", GOOD, NULL, "not needed on the CPU");
     else if (daemon->mps)
-        report(visit, "mps", GOOD, NULL, "on: callers on this GPU run alongside the daemon");
+        report(checkup, "mps", GOOD, NULL, "on: callers on this GPU run alongside the daemon");
     else
-        report(visit, "mps", WARNING,
+        report(checkup, "mps", WARNING,
                "run nvidia-cuda-mps-control -d, then restart the daemon and its callers; callers "
                "that attach, or use another GPU, need none",
                "off: a caller on the same GPU takes turns with the daemon, twice in each call");
 }
 
-static void check_disk(struct visit *visit)
+static void check_disk(struct checkup *checkup)
 {
-    json_t *samples = visit->samples;
+    json_t *samples = checkup->samples;
     const double capacity = samples_sum(samples, "disk_budget_bytes");
     const double used = samples_sum(samples, "disk_used_bytes");
     const double saved = samples_sum(samples, "disk_saved_bytes");
@@ -112,53 +114,53 @@ static void check_disk(struct visit *visit)
     const double failed = samples_sum(samples, "failed_saves_total");
     const double damaged = samples_sum(samples, "damaged_files_total");
     if (capacity == 0)
-        report(visit, "disk", WARNING, "give --state-dir",
+        report(checkup, "disk", WARNING, "give --state-dir",
                "nothing is stored, so every sequence ends with the daemon");
     else if (failed > 0 || damaged > 0)
-        report(visit, "disk", WARNING,
+        report(checkup, "disk", WARNING,
                "see the daemon's log, and run recurd-cli check on the files",
                "failed saves: %.0f; damaged files: %.0f", failed, damaged);
     else if (free_bytes < capacity - used)
-        report(visit, "disk", WARNING, "free some space there, or lower --disk-space",
+        report(checkup, "disk", WARNING, "free some space there, or lower --disk-space",
                "the daemon counts on %s more, but the file system has %s",
                size_text((size_t)(capacity - used)).text, size_text((size_t)free_bytes).text);
     else
-        report(visit, "disk", saved > NEARLY_FULL * capacity ? WARNING : GOOD,
+        report(checkup, "disk", saved > NEARLY_FULL * capacity ? WARNING : GOOD,
                "delete sequences, or raise --disk-space", "saves take %s of %s",
                size_text((size_t)saved).text, size_text((size_t)capacity).text);
 }
 
-static void check_share(struct visit *visit, const char *what, const char *metric,
+static void check_share(struct checkup *checkup, const char *what, const char *metric,
                         const char *remedy)
 {
-    const double used = samples_sum(visit->samples, "%s", metric);
-    const double most = samples_sum(visit->samples, "max_%s", what);
-    report(visit, what, used > NEARLY_FULL * most ? WARNING : GOOD, remedy, "%.0f of %.0f", used,
+    const double used = samples_sum(checkup->samples, "%s", metric);
+    const double most = samples_sum(checkup->samples, "max_%s", what);
+    report(checkup, what, used > NEARLY_FULL * most ? WARNING : GOOD, remedy, "%.0f of %.0f", used,
            most);
 }
 
-static void check_limits(struct visit *visit)
+static void check_limits(struct checkup *checkup)
 {
-    json_t *samples = visit->samples;
+    json_t *samples = checkup->samples;
     /* With another tier, sequences that have no slot simply move there. */
     if (samples_sum(samples, "host_budget_bytes") + samples_sum(samples, "disk_budget_bytes") == 0)
-        check_share(visit, "sequences", "sequences", "delete some, or raise --max-sequences");
-    check_share(visit, "connections", "connections", "raise --max-connections");
-    check_share(visit, "descriptors", "open_descriptors", "raise ulimit -Hn, or LimitNOFILE");
+        check_share(checkup, "sequences", "sequences", "delete some, or raise --max-sequences");
+    check_share(checkup, "connections", "connections", "raise --max-connections");
+    check_share(checkup, "descriptors", "open_descriptors", "raise ulimit -Hn, or LimitNOFILE");
     const double descriptors = samples_sum(samples, "max_descriptors");
     if (descriptors < 2 * samples_sum(samples, "max_connections"))
-        report(visit, "descriptors", WARNING,
+        report(checkup, "descriptors", WARNING,
                "raise ulimit -Hn, or LimitNOFILE, to four times --max-connections",
                "the daemon may open only %.0f files, which its connections can use up",
                descriptors);
 
     const double full = samples_sum(samples, "errors_total{status=\"full\"}");
-    report(visit, "memory", full > 0 ? WARNING : GOOD,
+    report(checkup, "memory", full > 0 ? WARNING : GOOD,
            "delete sequences, or raise --device-memory, --host-memory or --disk-space",
            "requests refused as full since the start: %.0f", full);
     const double shed = samples_sum(samples, "errors_total{status=\"busy\"}") +
                         samples_sum(samples, "errors_total{status=\"expired\"}");
-    report(visit, "load", shed > 0 ? WARNING : GOOD,
+    report(checkup, "load", shed > 0 ? WARNING : GOOD,
            "watch recurd-cli top; send less, or batch more sequences in each request",
            "requests refused as busy or expired since the start: %.0f", shed);
 }
@@ -178,47 +180,42 @@ static void show(const json_t *findings)
     }
 }
 
-static recurd_status reach(struct invocation *invocation, struct visit *visit, struct error *error)
+static recurd_status reach(struct invocation *invocation, struct checkup *checkup,
+                           struct error *error)
 {
-    const char *url = arguments_value(invocation, "url");
+    const char *url = invocation->args.url;
     const char *variable = getenv("RECURD_URL");
     url = url || !variable || !variable[0] ? url : variable;
-    if (address_parse(url, &visit->address, error) ||
-        command_check(recurd_connect(url, invocation->connect, &invocation->client), error) ||
-        command_check(recurd_info(invocation->client, &visit->daemon), error))
+    if (address_parse(url, &checkup->address, error) ||
+        command_check(recurd_connect(url, &invocation->args.connect, &invocation->client), error) ||
+        command_check(recurd_info(invocation->client, &checkup->daemon), error))
         return error->status;
-    return samples_fetch(invocation->client, &visit->samples, error);
+    return samples_fetch(invocation->client, &checkup->samples, error);
 }
 
-static recurd_status doctor(struct invocation *invocation, struct error *error)
+recurd_status command_doctor(struct invocation *invocation, struct error *error)
 {
-    struct visit visit = {.findings = json_array(), .daemon.size = sizeof visit.daemon};
-    invocation->failed = reach(invocation, &visit, error) != RECURD_OK;
+    struct checkup checkup = {.findings = json_array(), .daemon.size = sizeof checkup.daemon};
+    invocation->failed = reach(invocation, &checkup, error) != RECURD_OK;
     if (invocation->failed) {
-        report(&visit, "daemon", FAILURE, remedy_for(&visit.address, error->status), "%s",
+        report(&checkup, "daemon", FAILURE, remedy_for(&checkup.address, error->status), "%s",
                error->message);
     } else {
-        report(&visit, "daemon", strcmp(visit.daemon.version, recurd_version()) ? WARNING : GOOD,
+        report(&checkup, "daemon",
+               strcmp(checkup.daemon.version, recurd_version()) ? WARNING : GOOD,
                "this client is of another version; restart the daemon after an upgrade",
-               "recurd %s answers at %s", visit.daemon.version, visit.address.url);
-        check_socket(&visit);
-        check_device(&visit);
-        check_disk(&visit);
-        check_limits(&visit);
+               "recurd %s answers at %s", checkup.daemon.version, checkup.address.url);
+        check_socket(&checkup);
+        check_device(&checkup);
+        check_disk(&checkup);
+        check_limits(&checkup);
     }
-    json_decref(visit.samples);
-    if (!isatty(STDOUT_FILENO) || arguments_switch(invocation, "json")) {
-        invocation->result = visit.findings;
+    json_decref(checkup.samples);
+    if (!isatty(STDOUT_FILENO) || invocation->args.json) {
+        invocation->result = checkup.findings;
     } else {
-        show(visit.findings);
-        json_decref(visit.findings);
+        show(checkup.findings);
+        json_decref(checkup.findings);
     }
     return RECURD_OK;
 }
-
-const struct command command_doctor = {
-    .name = "doctor",
-    .summary = "Check the socket, driver, MPS, disk and limits, and name the remedies",
-    .offline = true,
-    .run = doctor,
-};

@@ -3,7 +3,7 @@
 #include "clients/cli/print.h"
 #include "protocol/base/clock.h"
 
-static recurd_status ping(struct invocation *invocation, struct error *error)
+recurd_status command_ping(struct invocation *invocation, struct error *error)
 {
     const int64_t start_ns = clock_now_ns();
     if (command_check(recurd_ping(invocation->client), error))
@@ -21,7 +21,7 @@ static bool count_lost(void *count, const recurd_sequence_info *info)
     return true;
 }
 
-static recurd_status info(struct invocation *invocation, struct error *error)
+recurd_status command_info(struct invocation *invocation, struct error *error)
 {
     recurd_daemon_info daemon = {.size = sizeof daemon};
     json_int_t lost = 0;
@@ -65,26 +65,8 @@ static void add_counter(void *result, const char *name, int64_t value)
     json_object_set_new(result, name, json_integer(value));
 }
 
-static recurd_status stats(struct invocation *invocation, struct error *error)
+recurd_status command_stats(struct invocation *invocation, struct error *error)
 {
     invocation->result = json_object();
     return command_check(recurd_stats(invocation->client, add_counter, invocation->result), error);
 }
-
-const struct command command_ping = {
-    .name = "ping",
-    .summary = "Check that the daemon answers",
-    .run = ping,
-};
-
-const struct command command_info = {
-    .name = "info",
-    .summary = "Show the daemon's device, memory and counters",
-    .run = info,
-};
-
-const struct command command_stats = {
-    .name = "stats",
-    .summary = "Show what each tier holds, and the cache's counters",
-    .run = stats,
-};

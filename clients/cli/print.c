@@ -37,11 +37,16 @@ static void *or_exit(void *memory)
     return memory;
 }
 
+void *print_allocate(size_t bytes)
+{
+    return or_exit(calloc(bytes + 1, 1));
+}
+
 /* The escapes are those that printf(1) undoes with %b. The result is the caller's to free(). */
 static char *escaped(const char *text)
 {
     static const char named[] = "\\\t\n\r";
-    char *result = or_exit(malloc(4 * strlen(text) + 1));
+    char *result = print_allocate(4 * strlen(text) + 1);
     char *out = result;
     while (*text) {
         uint32_t point;
@@ -202,4 +207,11 @@ void print_error(const struct error *error, bool json)
                                print_string(error->message));
     print_result(result, true);
     json_decref(result);
+}
+
+void print_keep_failure(struct error *kept, const struct error *failure)
+{
+    if (kept->status)
+        print_note(kept->message);
+    *kept = *failure;
 }

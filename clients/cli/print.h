@@ -17,11 +17,20 @@ void print_result(json_t *result, bool json);
 /* To standard error; with `json`, to standard output as well. */
 void print_error(const struct error *error, bool json);
 
+/*
+ * For a command that goes on past a failure, like rm(1). The last failure stays in `kept`, which
+ * starts as RECURD_OK and becomes the command's error. Each earlier one is printed.
+ */
+void print_keep_failure(struct error *kept, const struct error *failure);
+
 /* To standard output. */
 void print_line(const char *text);
 
 /* To standard error. */
 void print_note(const char *text);
+
+/* Returns zeros, or prints an error and exits. main.c gives it to Jansson too. */
+void *print_allocate(size_t bytes);
 
 /* A JSON string of any bytes: text that is not UTF-8, as a path may be, comes out escaped. */
 json_t *print_string(const char *text);

@@ -1,5 +1,5 @@
 /* The commands that show the daemon's metrics: as they stand, and as rates on a live screen. */
-#include "clients/cli/arguments.h"
+#include "clients/cli/command.h"
 #include "clients/cli/print.h"
 #include "clients/cli/samples.h"
 #include "protocol/base/clock.h"
@@ -9,9 +9,7 @@
 #include <poll.h>
 #include <unistd.h>
 
-static const char *const lanes[] = {"step", "prefill"};
-static const char *const tiers[] = {"device", "host", "disk"};
-
+/* One screen: the latest metrics, and how they have grown since the screen before. */
 struct frame {
     json_t *now;
     json_t *growth;
@@ -21,16 +19,6 @@ struct frame {
 static json_t *rounded(double value)
 {
     return isfinite(value) ? json_real(round(value * 1000) / 1000) : json_null();
-}
-
-static json_t *gauge(const struct frame *frame, const char *name)
-{
-    return json_integer((json_int_t)samples_sum(frame->now, "%s", name));
-}
-
-static json_t *rate(const struct frame *frame, const char *name)
-{
-    return rounded(samples_sum(frame->growth, "%s", name) / frame->seconds);
 }
 
 static double growth_in(const struct frame *frame, const char *name, const char *part,
@@ -87,17 +75,18 @@ static json_t *describe(const struct frame *frame)
         {"saves_per_s", "saves_total"},
     };
     for (size_t i = 0; i < sizeof gauges / sizeof gauges[0]; i++)
-        json_object_set_new(result, gauges[i], gauge(frame, gauges[i]));
+        json_object_set_new(result, gauges[i],
+                            json_integer((json_int_t)samples_sum(frame->now, "%s", gauges[i])));
     for (size_t i = 0; i < sizeof rates / sizeof rates[0]; i++)
-        json_object_set_new(result, rates[i][0], rate(frame, rates[i][1]));
-    json_t *lane_rows = json_array();
-    json_t *tier_rows = json_array();
-    for (size_t i = 0; i < sizeof lanes / sizeof lanes[0]; i++)
-        json_array_append_new(lane_rows, describe_lane(frame, lanes[i]));
-    for (size_t i = 0; i < sizeof tiers / sizeof tiers[0]; i++)
-        json_array_append_new(tier_rows, describe_tier(frame, tiers[i]));
-    json_object_set_new(result, "lanes", lane_rows);
-    json_object_set_new(result, "tiers", tier_rows);
+        json_object_set_new(
+            result, rates[i][0],
+            rounded(samples_sum(frame->growth, "%s", rates[i][1]) / frame->seconds));
+    json_object_set_new(
+        result, "lanes",
+        json_pack("[oo]", describe_lane(frame, "step"), describe_lane(frame, "prefill")));
+    json_object_set_new(result, "tiers",
+                        json_pack("[ooo]", describe_tier(frame, "device"),
+                                  describe_tier(frame, "host"), describe_tier(frame, "disk")));
     return result;
 }
 
@@ -117,24 +106,16 @@ static void show(json_t *result, bool json, bool live)
     fflush(stdout);
 }
 
-static recurd_status top(struct invocation *invocation, struct error *error)
+recurd_status command_top(struct invocation *invocation, struct error *error)
 {
-    const bool json = arguments_switch(invocation, "json");
+    const bool json = invocation->args.json;
     const bool live = !json && isatty(STDOUT_FILENO);
-    double interval_s = 1;
-    double count = live ? 0 : 1;
-    if (arguments_number(invocation, "interval", &interval_s, error) ||
-        arguments_number(invocation, "count", &count, error))
-        return error->status;
-    if (!(interval_s >= 0.01 && interval_s <= 86400) || count < 0)
-        return error_set(error, RECURD_INVALID,
-                         "--interval must be 0.01 to 86400 seconds, and --count 0 or more");
-
+    const int64_t count = invocation->args.count >= 0 ? invocation->args.count : live ? 0 : 1;
     json_t *before = NULL;
     int64_t before_ns = clock_now_ns();
     recurd_status status = samples_fetch(invocation->client, &before, error);
-    for (int64_t shown = 0; !status && !ferror(stdout) && (count == 0 || (double)shown < count);) {
-        poll(NULL, 0, (int)(interval_s * 1000));
+    for (int64_t shown = 0; !status && !ferror(stdout) && (count == 0 || shown < count);) {
+        poll(NULL, 0, (int)invocation->args.interval_ms);
         const int64_t now_ns = clock_now_ns();
         struct frame frame = {.seconds = (double)(now_ns - before_ns) / 1e9};
         status = samples_fetch(invocation->client, &frame.now, error);
@@ -155,25 +136,7 @@ static recurd_status top(struct invocation *invocation, struct error *error)
     return status;
 }
 
-static recurd_status metrics(struct invocation *invocation, struct error *error)
+recurd_status command_metrics(struct invocation *invocation, struct error *error)
 {
     return samples_fetch(invocation->client, &invocation->result, error);
 }
-
-const struct command command_top = {
-    .name = "top",
-    .summary = "Watch rates, latencies, batches and tiers",
-    .flags =
-        (const struct flag[]){
-            {"interval", "SECONDS", .help = "between two screens (default: 1)"},
-            {"count", "N", .help = "screens, or 0 for no end (default: 0 on a terminal, else 1)"},
-            {0},
-        },
-    .run = top,
-};
-
-const struct command command_metrics = {
-    .name = "metrics",
-    .summary = "Show every metric, as /metrics does",
-    .run = metrics,
-};

@@ -50,10 +50,13 @@ static void a_wrong_command_line_is_explained(void **state)
     (void)state;
     tool_assert_failed(CLI("--json"), 2, "no command");
     tool_assert_failed(CLI("list"), 2, "the choices are ping, info, ls");
-    tool_assert_failed(CLI("ls", "--input", "x"), 2, "no flag \"--input\"");
-    tool_assert_failed(CLI("ls", "x"), 2, "takes no operand");
+    tool_assert_failed(CLI("ls", "--input", "x"), 2, "no option \"--input\"");
+    tool_assert_failed(CLI("ls", "x"), 2, "\"x\" belongs to no option");
     tool_assert_failed(CLI("rm"), 2, "needs ID");
-    tool_assert_failed(CLI("ping", "--url"), 2, "needs its URL");
+    tool_assert_failed(CLI("ping", "--url"), 2, "--url needs a value");
+    tool_assert_failed(CLI("rm", "--froce", "a"), 2, "did you mean --force?");
+    tool_assert_failed(CLI("undefine", "a", "b"), 2, "\"b\" too");
+    tool_assert_failed(CLI("fork", "a", "b", "--at", "-1"), 2, "--at: \"-1\"");
     tool_assert_failed(CLI("ping", "--timeout", "soon"), 2, "\"soon\"");
     tool_assert_failed(CLI("advance", "--input", "in"), 2, "needs --output");
     assert_contains(tool_output(CLI("advance", "-h")), "--use-qk-l2norm-in-kernel");
@@ -134,6 +137,18 @@ static void a_named_sequence_goes_on_until_it_is_restarted(void **state)
     assert_advanced(ADVANCE("--sequence", "chat", "--restart"));
     assert_contains(tool_output(CLI("ls")), "\t5\t");
     assert_string_equal(tool_output(CLI("rm", "chat")), "chat\n");
+}
+
+static void a_rewind_with_no_earlier_checkpoint_changes_nothing(void **state)
+{
+    (void)state;
+    save((struct sample_form){.tokens = 10});
+    assert_advanced(ADVANCE("--sequence", "chat"));
+    tool_assert_failed(CLI("rewind", "chat", "7"), 1, "no checkpoint at or before 7");
+    tool_assert_failed(CLI("rewind", "chat", "200"), 1, "no checkpoint at or before 200");
+    assert_contains(tool_output(CLI("ls")), "\t10\t");
+    assert_contains(tool_output(CLI("rewind", "chat", "0")), "position\t0\n");
+    tool_output(CLI("rm", "chat"));
 }
 
 static void a_sequence_of_another_program_is_advanced_in_its_own_model(void **state)
@@ -306,6 +321,7 @@ int main(int argc, char **argv)
         cmocka_unit_test(every_form_of_file_gives_results_of_that_form_and_leaves_nothing),
         cmocka_unit_test(flags_override_the_metadata),
         cmocka_unit_test(a_named_sequence_goes_on_until_it_is_restarted),
+        cmocka_unit_test(a_rewind_with_no_earlier_checkpoint_changes_nothing),
         cmocka_unit_test(a_sequence_of_another_program_is_advanced_in_its_own_model),
         cmocka_unit_test(leases_losses_and_deterministic_models_are_shown),
         cmocka_unit_test(ids_are_listed_as_text_and_removed_one_by_one),

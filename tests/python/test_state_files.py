@@ -142,6 +142,7 @@ def test_the_command_line_saves_forks_rewinds_exports_and_imports(tmp_path):
             (["import", path, "e", "--model", "other"], 1, 'model "chat", not "other"'),
             (["export", "absent", path], 1, 'no sequence "absent"'),
             (["export", "a", path, "--dtype", "int8"], 1, "int8"),
+            (["rewind", "a", 3], 1, "no checkpoint at or before 3"),
             (["rewind", "a", "soon"], 1, '"soon"'),
             (["save", "absent", "b"], 1, "absent"),
             (["check", tmp_path / "absent"], 1, "No such file"),
