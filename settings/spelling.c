@@ -28,8 +28,7 @@ bool spelling_is_same(const char *typed, size_t length, const char *name)
     return strlen(name) == length && starts_alike(typed, name, length);
 }
 
-/* The fewest insertions, deletions, changes and swaps of neighbours that turn one into the other.
- */
+/* The fewest insertions, deletions, changes and swaps of neighbours that turn `a` into `b`. */
 static size_t count_edits(const char *a, size_t a_length, const char *b, size_t b_length)
 {
     size_t edits[MAX_LENGTH + 1][MAX_LENGTH + 1];

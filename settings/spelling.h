@@ -1,4 +1,7 @@
-/* Names as people type them: in either case, with "-" or "_", and sometimes wrongly. */
+/*
+ * Compares names as people type them, in either case and with "-" or "_", and finds the nearest
+ * name to a mistyped one for "did you mean". Nothing here can fail.
+ */
 #ifndef SETTINGS_SPELLING_H
 #define SETTINGS_SPELLING_H
 
@@ -7,7 +10,7 @@
 
 bool spelling_is_same(const char *typed, size_t length, const char *name);
 
-/* Collects the likeliest of the names that are offered to it. Set `typed` and `length` alone. */
+/* Set `typed` and `length`, and call spelling_consider() with each name that would be right. */
 struct spelling_guess {
     const char *typed;
     size_t length;

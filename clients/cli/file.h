@@ -1,4 +1,7 @@
-/* Whole files, read at once and replaced at once. */
+/*
+ * Reads whole files, and writes one under a temporary name that is renamed once it is complete.
+ * A failure names the path and the system's reason, and leaves an existing file as it was.
+ */
 #ifndef CLIENTS_CLI_FILE_H
 #define CLIENTS_CLI_FILE_H
 
@@ -17,11 +20,10 @@ recurd_status file_check_distinct(const char *input, const char *output, struct 
 struct file_draft {
     FILE *stream;
     char path[PATH_MAX];
-    char temporary[PATH_MAX +
-                   32]; /* empty if the path is a pipe or a device, and written directly */
+    char temporary[PATH_MAX + 32]; /* empty for a pipe or a device, which is written directly */
 };
 
-/* Most reasons for which writing could fail show here already. */
+/* Opens the draft. Call it before the work, so that a bad path is found before anything changes. */
 recurd_status file_begin(const char *path, struct file_draft *draft, struct error *error);
 
 /* Fails if any write to the stream did. */

@@ -9,7 +9,7 @@ recurd_status samples_fetch(recurd_client *client, json_t **samples, struct erro
 /* Names here lack the prefix "recurd_". One without labels sums over them. 0 if there is none. */
 double samples_sum(json_t *samples, const char *format, ...) __attribute__((format(printf, 2, 3)));
 
-/* What each has grown by. */
+/* A new object, with the growth of each metric. */
 json_t *samples_subtract(json_t *later, json_t *earlier);
 
 /* Estimated within its bucket, as Prometheus does. NaN if the histogram is empty. */

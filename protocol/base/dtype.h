@@ -1,4 +1,4 @@
-/* Element types. Buffers given to these functions need not be aligned. */
+/* Element types: their names, and conversions, which cannot fail. Buffers need not be aligned. */
 #ifndef PROTOCOL_BASE_DTYPE_H
 #define PROTOCOL_BASE_DTYPE_H
 

@@ -1,4 +1,4 @@
-/* The protocol's fixed limits. Those that a daemon can be told are announced in its greeting. */
+/* The protocol's fixed limits. A daemon announces its configurable ones in its greeting. */
 #ifndef PROTOCOL_BASE_LIMITS_H
 #define PROTOCOL_BASE_LIMITS_H
 

@@ -1,4 +1,4 @@
-/* Sizes in bytes, as people write them. */
+/* Sizes in bytes, as people write them. Text that is no size is RECURD_INVALID, with examples. */
 #ifndef PROTOCOL_BASE_SIZE_H
 #define PROTOCOL_BASE_SIZE_H
 

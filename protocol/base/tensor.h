@@ -1,4 +1,7 @@
-/* A dense, row-major tensor in host memory that belongs to someone else. */
+/*
+ * A view of a dense, row-major tensor in host memory, which it does not own. A view from outside
+ * goes through tensor_check() first, which refuses a bad type, rank or size as RECURD_INVALID.
+ */
 #ifndef PROTOCOL_BASE_TENSOR_H
 #define PROTOCOL_BASE_TENSOR_H
 

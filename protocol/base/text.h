@@ -1,4 +1,4 @@
-/* Text that came from a caller. */
+/* Checks on text from outside the program, which may hold any bytes. Nothing here allocates. */
 #ifndef PROTOCOL_BASE_TEXT_H
 #define PROTOCOL_BASE_TEXT_H
 
@@ -12,8 +12,7 @@ size_t text_read_character(const char *bytes, size_t available, uint32_t *charac
 /* Whether the bytes are well-formed UTF-8 without a NUL. */
 bool text_is_utf8(const char *bytes, size_t length);
 
-/* Overwrites control characters and broken UTF-8 with '?', leaving one line that is safe to show.
- */
+/* Overwrites control characters and broken UTF-8 with '?', so that the text is safe to show. */
 void text_make_printable(char *text);
 
 #endif

@@ -55,7 +55,7 @@ static bool take_word(const char **text, const char *word)
     return true;
 }
 
-/* A hub's name has an owner before it, and endings that do not change the shape. */
+/* Also takes a hub's name: "OWNER/" before it, and endings that do not change the shape. */
 static bool is_named(const char *name, const char *typed)
 {
     static const char *const endings[] = {"a3b", "a17b", "base", "instruct", "world", "fp8", "hf"};
@@ -84,9 +84,7 @@ static recurd_status find_known(const char *source, struct preset *preset, struc
     return RECURD_NOT_FOUND;
 }
 
-/*
- * Python writes Infinity and NaN, which JSON lacks, and Mamba2's configs have one. None of those is
- * read, and no text but ASCII, so a code page does no harm either.
+/* Python writes Infinity and NaN, which JSON lacks. No key that is read has one, so they become 0.
  */
 static void make_strict(char *text)
 {
@@ -97,8 +95,6 @@ static void make_strict(char *text)
             at++;
         else if (*at == '"')
             quoted = !quoted;
-        else if (!isascii((unsigned char)*at))
-            *at = '?';
         for (size_t i = 0; !quoted && i < sizeof words / sizeof *words; i++) {
             if (strncmp(at, words[i], strlen(words[i])) == 0) {
                 memset(at, ' ', strlen(words[i]));
@@ -108,7 +104,7 @@ static void make_strict(char *text)
     }
 }
 
-/* Frees the text. */
+/* Parses a config, and frees its text. */
 static recurd_status parse(char *text, struct preset *preset, struct error *error)
 {
     make_strict(text);
@@ -122,7 +118,7 @@ static recurd_status parse(char *text, struct preset *preset, struct error *erro
     return status;
 }
 
-static recurd_status settle(struct preset *preset, struct error *error)
+static recurd_status check_preset(struct preset *preset, struct error *error)
 {
     if (preset->layers < 1 || preset->layers > LIMIT_LAYERS)
         return error_set(error, RECURD_INVALID, "it has %d recurrent layers, but must have 1 to %d",
@@ -143,9 +139,9 @@ recurd_status preset_find(const char *source, struct preset *preset, struct erro
     } else if (source[strspn(source, " \t\r\n")] == '{') {
         status = text_file_decode(source, strlen(source), &text, error);
     } else {
-        return find_known(source, preset, error) ? error->status : settle(preset, error);
+        return find_known(source, preset, error) ? error->status : check_preset(preset, error);
     }
-    if (status || parse(text, preset, error) || settle(preset, error))
+    if (status || parse(text, preset, error) || check_preset(preset, error))
         return error_wrap(error, "%.200s", path);
     return RECURD_OK;
 }

@@ -1,4 +1,9 @@
-/* Models by name: the recurrent layers of a known model, or of a Hugging Face config.json. */
+/*
+ * Models by name: the recurrent layers of a known model, or of a Hugging Face config.json.
+ *
+ * A source that is neither is RECURD_NOT_FOUND, with the known names. A config that cannot be read,
+ * or whose shape no kernel takes, fails with a message that names the file and the key.
+ */
 #ifndef PROTOCOL_MODELS_PRESET_H
 #define PROTOCOL_MODELS_PRESET_H
 
@@ -6,7 +11,7 @@
 
 /* A model's recurrent layers, which are all alike. Its attention layers are not counted. */
 struct preset {
-    struct op_shape shape; /* whole: with the convolution and the token shift that the model has */
+    struct op_shape shape; /* including the model's convolution and token shift */
     int32_t layers;
 };
 

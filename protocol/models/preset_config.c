@@ -1,7 +1,3 @@
-/*
- * A config is recognised by its keys where they are its own, so that a family's later members need
- * no change here, and otherwise by its model_type.
- */
 #include "protocol/models/preset_config.h"
 
 #include <math.h>
@@ -10,12 +6,18 @@
 
 enum {
     MAX_NUMBER = 1 << 24,
-    NEEDED = -1 /* as a fallback: there is none */
+    NEEDED = -1 /* in place of a fallback: the key is required */
+};
+
+struct key_default {
+    const char *key; /* NULL ends a list */
+    double value;
 };
 
 /* After a failure every number reads as 1, so that a family's formulas need no checks. */
 struct reader {
     const json_t *config;
+    const struct key_default *defaults;
     struct error *error;
     bool failed;
 };
@@ -23,18 +25,16 @@ struct reader {
 /* `keys` lists spellings, parted by '|'. A '.' goes into an object. A null counts as absent. */
 static const json_t *look_up(const json_t *config, const char *keys)
 {
-    const json_t *value = config;
+    const json_t *object = config;
     for (const char *key = keys;; key++) {
         const size_t length = strcspn(key, ".|");
-        value = json_object_getn(value, key, length);
+        const json_t *value = json_object_getn(object, key, length);
         key += length;
-        if (*key == '.')
-            continue;
-        if (value && !json_is_null(value))
+        object = *key == '.' ? value : config;
+        if (*key != '.' && value && !json_is_null(value))
             return value;
         if (*key == '\0')
             return NULL;
-        value = config;
     }
 }
 
@@ -46,11 +46,29 @@ static double refuse(struct reader *reader, const char *keys, const char *why)
     return 1;
 }
 
-/* Some configs have a list, with an entry for each layer, and some have "auto". */
+static bool is_among(const char *key, const char *keys)
+{
+    for (const char *at = keys; (at = strstr(at, key)); at++)
+        if ((at == keys || at[-1] == '|') && strchr("|", at[strlen(key)]))
+            return true;
+    return false;
+}
+
+/* As in Python, a key that is null does not take its library's default. */
+static double default_of(const struct reader *reader, const char *keys, double fallback)
+{
+    for (const struct key_default *each = reader->defaults; each->key; each++)
+        if (is_among(each->key, keys) && !json_object_get(reader->config, each->key))
+            return each->value;
+    return fallback;
+}
+
+/* A list, with an entry for each layer, must hold one value throughout. "auto" counts as absent. */
 static double number(struct reader *reader, const char *keys, double fallback)
 {
     const json_t *value = look_up(reader->config, keys);
     const char *text = json_string_value(value);
+    fallback = default_of(reader, keys, fallback);
     if (!value || (text && strcmp(text, "auto") == 0))
         return fallback == NEEDED ? refuse(reader, keys, "is missing") : fallback;
     for (size_t i = 1; i < json_array_size(value); i++)
@@ -98,7 +116,7 @@ static void read_kimi(struct reader *reader, struct op_shape *shape)
         4);
 }
 
-/* A hybrid's head_dim and num_heads are its attention's. */
+/* In a hybrid, head_dim and num_heads describe the attention layers, so they are not read. */
 static void read_hybrid_mamba2(struct reader *reader, struct op_shape *shape)
 {
     shape->key_heads = integer(reader, "mamba_n_groups|mamba_ngroups|n_groups", 1);
@@ -111,26 +129,33 @@ static void read_hybrid_mamba2(struct reader *reader, struct op_shape *shape)
     shape->conv_width = integer(reader, "mamba_d_conv|conv_kernel", 4);
 }
 
-/* mamba_ssm's own configs leave out what has its default. */
+/*
+ * Three libraries write these configs, and only transformers defaults to 8 groups. A config is one
+ * of transformers' if it has a model_type, and its num_heads, by default 128, fits its width.
+ */
 static void read_mamba2(struct reader *reader, struct op_shape *shape)
 {
     const int32_t inner = scaled(reader, width(reader), "expand|ssm_cfg.expand", 2);
-    shape->key_heads = integer(reader, "n_groups|ssm_cfg.ngroups", 1);
     shape->key_dim = integer(reader, "state_size|ssm_cfg.d_state", 128);
     shape->value_dim = integer(reader, "head_dim|ssm_cfg.headdim", 64);
     shape->value_heads = inner / shape->value_dim;
+    const bool of_transformers = look_up(reader->config, "model_type") &&
+                                 integer(reader, "num_heads", 128) == shape->value_heads;
+    shape->key_heads = integer(reader, "n_groups|ssm_cfg.ngroups", of_transformers ? 8 : 1);
     shape->conv_width = integer(reader, "conv_kernel|ssm_cfg.d_conv", 4);
 }
 
-/* A head's size goes before the count of heads, which some configs leave at a default. */
+/* The size of a head overrides num_heads, which some configs leave at a stale default. */
 static void read_rwkv(struct reader *reader, struct op_shape *shape)
 {
     const int32_t hidden = width(reader);
+    const int32_t head = integer(reader, "head_size|head_dim", 0);
+    /* flash-linear-attention's RWKV-6, which has no head size, halves the keys by default. */
+    const double expand_k = shape->kind == OP_RWKV6 && !head ? 0.5 : 1;
     const int32_t keys =
-        integer(reader, "attention_hidden_size", scaled(reader, hidden, "expand_k", 1));
+        integer(reader, "attention_hidden_size", scaled(reader, hidden, "expand_k", expand_k));
     const int32_t values =
         integer(reader, "value_dim|attention_hidden_size", scaled(reader, hidden, "expand_v", 1));
-    const int32_t head = integer(reader, "head_size|head_dim", 0);
     const int32_t heads = head && head <= keys ? keys / head : integer(reader, "num_heads", NEEDED);
     shape->key_heads = shape->value_heads = heads;
     shape->key_dim = keys / heads;
@@ -140,7 +165,11 @@ static void read_rwkv(struct reader *reader, struct op_shape *shape)
 
 static int32_t short_convolution(struct reader *reader)
 {
-    const bool has_one = json_is_true(look_up(reader->config, "use_short_conv"));
+    const json_t *flag = look_up(reader->config, "use_short_conv");
+    if (flag && !json_is_boolean(flag) && !json_is_number(flag))
+        refuse(reader, "use_short_conv", "must be true or false");
+    const bool has_one = flag ? json_is_true(flag) || json_number_value(flag) != 0
+                              : default_of(reader, "use_short_conv", 0) != 0;
     return has_one ? integer(reader, "conv_size", 4) : 0;
 }
 
@@ -152,15 +181,11 @@ static void read_fla_by_head(struct reader *reader, struct op_shape *shape)
     shape->key_dim = integer(reader, "head_dim", NEEDED);
     shape->value_dim = scaled(reader, shape->key_dim, "expand_v", NEEDED);
     shape->conv_width = short_convolution(reader);
+    if (shape->kind == OP_GATED_DELTA_PRODUCT)
+        shape->householders = integer(reader, "num_householder", 1);
 }
 
-static void read_product(struct reader *reader, struct op_shape *shape)
-{
-    read_fla_by_head(reader, shape);
-    shape->householders = integer(reader, "num_householder", 1);
-}
-
-/* The others give all heads' share of the model's width. */
+/* Its other models give the size of all heads together, as a multiple of the model's width. */
 static void read_fla_by_width(struct reader *reader, struct op_shape *shape)
 {
     shape->key_heads = shape->value_heads = integer(reader, "num_heads", NEEDED);
@@ -169,25 +194,56 @@ static void read_fla_by_width(struct reader *reader, struct op_shape *shape)
     shape->conv_width = short_convolution(reader);
 }
 
+#define FLA(layers, heads)                                                                         \
+    {"hidden_size", 2048}, {"num_hidden_layers", layers},                                          \
+    {                                                                                              \
+        "num_heads", heads                                                                         \
+    }
+#define WITH_CONV                                                                                  \
+    {                                                                                              \
+        "use_short_conv", 1                                                                        \
+    }
+
+/* The defaults are those of transformers 5 and of flash-linear-attention 0.6. */
 static const struct family {
     const char *model_type;
-    const char *telltale; /* keys, any of which marks the family whatever its model_type */
     enum op_kind kind;
     void (*read)(struct reader *reader, struct op_shape *shape);
-    int32_t attention_interval; /* unless the config says: every so many layers, one is attention */
+    struct key_default defaults[8];
+    const char *telltale; /* keys, any of which marks the family whatever its model_type */
 } families[] = {
-    {"qwen3_5", "linear_num_value_heads", OP_GATED_DELTA_RULE, read_qwen, 4},
-    {"kimi_linear", "linear_attn_config|linear_num_heads|kda_safe_gate", OP_KDA, read_kimi, 0},
-    {"bamba", "mamba_n_heads|mamba_num_heads|n_mamba_heads", OP_MAMBA2, read_hybrid_mamba2, 0},
-    {"mamba2", NULL, OP_MAMBA2, read_mamba2, 0},
-    {"rwkv6", NULL, OP_RWKV6, read_rwkv, 0},
-    {"rwkv7", NULL, OP_RWKV7, read_rwkv, 0},
-    {"gated_deltanet", NULL, OP_GATED_DELTA_RULE, read_fla_by_head, 0},
-    {"gated_deltaproduct", NULL, OP_GATED_DELTA_PRODUCT, read_product, 0},
-    {"kda", NULL, OP_KDA, read_fla_by_head, 0},
-    {"delta_net", NULL, OP_GATED_DELTA_RULE, read_fla_by_width, 0},
-    {"gla", NULL, OP_GLA, read_fla_by_width, 0},
-    {"retnet", NULL, OP_SIMPLE_GLA, read_fla_by_width, 0},
+    {"qwen3_5",
+     OP_GATED_DELTA_RULE,
+     read_qwen,
+     {{"full_attention_interval", 4}},
+     "linear_num_value_heads"},
+    {"kimi_linear", OP_KDA, read_kimi,
+     .telltale = "linear_attn_config|linear_num_heads|kda_safe_gate"},
+    {"nemotron_h", OP_MAMBA2, read_hybrid_mamba2, {{"n_groups", 8}, {"mamba_head_dim", 64}}},
+    {"falcon_h1", OP_MAMBA2, read_hybrid_mamba2, {{"mamba_d_ssm", 1024}}},
+    {"bamba", OP_MAMBA2, read_hybrid_mamba2,
+     .telltale = "mamba_n_heads|mamba_num_heads|n_mamba_heads"},
+    {"mamba2", OP_MAMBA2, read_mamba2},
+    {"rwkv6", OP_RWKV6, read_rwkv, {FLA(24, 4)}},
+    {"rwkv7",
+     OP_RWKV7,
+     read_rwkv,
+     {{"hidden_size", 2048}, {"num_hidden_layers", 24}, {"head_dim", 64}}},
+    {"gated_deltanet",
+     OP_GATED_DELTA_RULE,
+     read_fla_by_head,
+     {FLA(21, 6), {"head_dim", 256}, {"expand_v", 2}, WITH_CONV}},
+    {"gated_deltaproduct",
+     OP_GATED_DELTA_PRODUCT,
+     read_fla_by_head,
+     {FLA(21, 6), {"head_dim", 256}, {"expand_v", 2}, WITH_CONV}},
+    {"kda", OP_KDA, read_fla_by_head, {FLA(24, 16), {"head_dim", 128}, {"expand_v", 1}, WITH_CONV}},
+    {"delta_net",
+     OP_GATED_DELTA_RULE,
+     read_fla_by_width,
+     {FLA(24, 16), {"expand_k", 1}, {"expand_v", 1}, WITH_CONV}},
+    {"gla", OP_GLA, read_fla_by_width, {FLA(24, 4), {"expand_k", 0.5}, {"expand_v", 1}}},
+    {"retnet", OP_SIMPLE_GLA, read_fla_by_width, {FLA(24, 8), {"expand_k", 1}, {"expand_v", 2}}},
 };
 
 static const char *model_type(const json_t *config)
@@ -211,7 +267,7 @@ static bool is_recurrent(const char *type)
                     strcmp(type, "hybrid") == 0);
 }
 
-static int32_t count_layers(struct reader *reader, const struct family *family)
+static int32_t count_layers(struct reader *reader)
 {
     const json_t *config = reader->config;
     const json_t *types = look_up(config, "layer_types|layers_block_type");
@@ -228,10 +284,13 @@ static int32_t count_layers(struct reader *reader, const struct family *family)
         count = (int32_t)json_array_size(listed);
     } else {
         const int32_t all = integer(reader, "num_hidden_layers|n_layer", NEEDED);
-        const int32_t interval =
-            integer(reader, "full_attention_interval|layer_group_size", family->attention_interval);
+        const int32_t interval = integer(reader, "full_attention_interval|layer_group_size", 0);
         const json_t *attention = look_up(config, "attn_layer_indices|attn_layer_idx|attn.layers");
         count = all - (interval ? all / interval : (int32_t)json_array_size(attention));
+        /* flash-linear-attention's attn may also be a list, of several kinds of attention. */
+        const json_t *kinds = look_up(config, "attn");
+        for (size_t i = 0; i < json_array_size(kinds); i++)
+            count -= (int32_t)json_array_size(look_up(json_array_get(kinds, i), "layers"));
     }
     return count;
 }
@@ -239,8 +298,8 @@ static int32_t count_layers(struct reader *reader, const struct family *family)
 recurd_status preset_from_config(const json_t *config, struct preset *preset, struct error *error)
 {
     const json_t *nested = look_up(config, "text_config|llm_config|language_config");
-    struct reader reader = {nested && find_family(nested) ? nested : config, error, false};
-    const struct family *family = find_family(reader.config);
+    config = nested && find_family(nested) ? nested : config;
+    const struct family *family = find_family(config);
     if (!family && !*model_type(config))
         return error_set(error, RECURD_INVALID, "it has no model_type: is it a config.json?");
     if (!family) {
@@ -251,8 +310,9 @@ recurd_status preset_from_config(const json_t *config, struct preset *preset, st
             error_offer(error, i, families[i].model_type);
         return RECURD_UNSUPPORTED;
     }
+    struct reader reader = {config, family->defaults, error, false};
     *preset = (struct preset){.shape.kind = family->kind};
     family->read(&reader, &preset->shape);
-    preset->layers = count_layers(&reader, family);
+    preset->layers = count_layers(&reader);
     return reader.failed ? RECURD_INVALID : RECURD_OK;
 }

@@ -1,6 +1,8 @@
 /*
  * The secrets of --token-file, and the tenant that each stands for. A line is "TENANT = TOKEN", or
  * a token alone for the default tenant, whose name is "". No message ever quotes the file.
+ *
+ * A file that cannot be read, has no token, or has a short or repeated one is RECURD_INVALID.
  */
 #ifndef SERVER_CONFIG_TOKENS_H
 #define SERVER_CONFIG_TOKENS_H
@@ -11,7 +13,7 @@
 #include <stdbool.h>
 #include <sys/queue.h>
 
-/* It lasts until tokens_destroy(), also once it is revoked. */
+/* A token stays allocated until tokens_destroy(), so connections may point to a revoked one. */
 struct token {
     SLIST_ENTRY(token) link;
     bool revoked;

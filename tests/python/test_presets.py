@@ -67,6 +67,42 @@ CONFIGS = {
         | {"use_short_conv": True, "num_householder": 2},
         "gated_delta_product 6 4 4 32 64 4 0",
     ),
+    # Keys that are left out have the defaults of the model's own library.
+    "product_defaults": (
+        FLA | {"model_type": "gated_deltaproduct", "head_dim": 32},
+        "gated_delta_product 6 4 4 32 64 4 0",
+    ),
+    "deltanet_defaults": (
+        {"model_type": "gated_deltanet", "expand_v": 1},
+        "gated_delta_rule 21 6 6 256 256 4 0",
+    ),
+    "delta_net_defaults": ({"model_type": "delta_net"}, "gated_delta_rule 24 16 16 128 128 4 0"),
+    "kda_defaults": ({"model_type": "kda"}, "kda 24 16 16 128 128 4 0"),
+    "kda_no_conv": ({"model_type": "kda", "use_short_conv": False}, "kda 24 16 16 128 128 0 0"),
+    "gla_defaults": (FLA | {"model_type": "gla"}, "gla 6 4 4 64 128 0 0"),
+    "retnet_defaults": (FLA | {"model_type": "retnet"}, "simple_gla 6 4 4 128 256 0 0"),
+    "rwkv6_defaults": ({"model_type": "rwkv6", "num_heads": 8}, "rwkv6 24 8 8 128 256 0 16384"),
+    "two_kinds_of_attention": (
+        {"model_type": "kda", "attn": [{"layers": [0, 5]}, {"layers": [9]}]},
+        "kda 21 16 16 128 128 4 0",
+    ),
+    "rwkv7_defaults": (FLA | {"model_type": "rwkv7"}, "rwkv7 6 8 8 64 64 0 4096"),
+    "rwkv7_by_heads": (
+        FLA | {"model_type": "rwkv7", "head_dim": None},
+        "rwkv7 6 4 4 128 128 0 4096",
+    ),
+    "mamba2_defaults": (MAMBA2 | {"num_heads": 24}, "mamba2 24 8 24 96 64 4 0"),
+    "nemotron_defaults": (
+        HYBRID
+        | {"model_type": "nemotron_h", "mamba_num_heads": 8, "ssm_state_size": 16}
+        | {"hybrid_override_pattern": "M*"},
+        "mamba2 1 8 8 16 64 4 0",
+    ),
+    "falcon_defaults": (
+        HYBRID
+        | {"model_type": "falcon_h1", "mamba_n_heads": 8, "mamba_d_state": 16, "hidden_size": 256},
+        "mamba2 5 1 8 16 128 4 0",
+    ),
 }
 
 
@@ -138,6 +174,7 @@ def test_a_config_that_is_not_utf8_is_refused(encoding, tmp_path):
         (QWEN | {"linear_key_head_dim": 512}, "key_dim is 512"),
         (QWEN | {"layer_types": ["full_attention"]}, "0 recurrent layers"),
         (CONFIGS["rwkv7"][0] | {"value_dim": [512, 1024]}, "value_dim differs between layers"),
+        ({"model_type": "kda", "use_short_conv": "no"}, "use_short_conv must be true or false"),
         (7, "source is of type int"),
     ],
 )
