@@ -95,7 +95,7 @@ static recurd_status check_description(const struct advance *advance, struct err
 {
     if ((unsigned)advance->shape.kind >= OP_KIND_COUNT)
         return error_set(error, RECURD_INVALID, "unknown operator %d", (int)advance->shape.kind);
-    if (op_check_shape(&advance->shape, error))
+    if (op_check_kernel_shape(&advance->shape, error))
         return error->status;
     if (advance->sequences < 0 || advance->tokens < 0)
         return error_set(error, RECURD_INVALID, "an advance cannot have %d sequences and %d tokens",
@@ -133,7 +133,7 @@ static recurd_status check_launch(const struct advance *advance, const struct ad
         return error->status;
     if (advance->sequences == 0)
         return RECURD_OK;
-    if (!advance->cu_seqlens)
+    if (!advance->cu_seqlens && (advance->shortest != 1 || advance->longest != 1))
         return error_set(error, RECURD_INVALID, "cu_seqlens is missing");
     if (!advance->output && !advance->kept && advance->tokens > 0)
         return error_set(error, RECURD_INVALID, "the output is missing");

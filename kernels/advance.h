@@ -143,7 +143,10 @@ struct advance {
     void *output; /* dense [tokens, value_heads, value_dim], of q's type; may be NULL with `kept` */
     struct advance_states states;
 
-    /* [sequences + 1], from 0 and never falling. An empty sequence's final state is its initial. */
+    /*
+     * [sequences + 1], from 0 and never falling. An empty sequence's final state is its initial. It
+     * may be NULL if `shortest` and `longest` are 1.
+     */
     const int32_t *cu_seqlens;
     int32_t sequences;
     int32_t tokens;   /* rows in each tensor: at least cu_seqlens[sequences] */
@@ -166,8 +169,9 @@ struct advance {
     int32_t *non_finite;
 
     /*
-     * NULL, or room for dense fp32 states. Each sequence leaves the one before its tokens 0, 64,
-     * 128 and so on there, from number `first_chunks[i]`. Empty sequences and padding leave none.
+     * NULL, or room for dense fp32 states in the layout of `states`. Each sequence leaves the one
+     * before its tokens 0, 64, 128 and so on there, from number `first_chunks[i]`. Empty sequences
+     * and padding leave none.
      */
     float *chunk_states;
     const int32_t *first_chunks;

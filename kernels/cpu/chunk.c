@@ -21,6 +21,7 @@ struct sweep_step *chunk_step(struct chunk *chunk)
     struct sweep_step *step = &chunk->sweep.steps[chunk->sweep.count];
     step->recall.probe = -1;
     step->query.probe = -1;
+    chunk->recall_gains[chunk->sweep.count] = 0;
     return step;
 }
 
@@ -68,6 +69,13 @@ void chunk_read(struct chunk *chunk, struct sweep_read *read, const struct sweep
     }
     read->probe = sweep->probe_count++;
     sweep->probes[read->probe] = x->at;
+}
+
+void chunk_recall_key(struct chunk *chunk, double gain)
+{
+    struct sweep_step *step = &chunk->sweep.steps[chunk->sweep.count];
+    chunk->recall_gains[chunk->sweep.count] = (float)gain;
+    chunk_read(chunk, &step->recall, &step->k, gain);
 }
 
 void chunk_write(struct chunk *chunk, double value_gain)

@@ -20,6 +20,7 @@ struct chunk {
     /* With one for each row, the written keys decay instead. */
     struct sweep_vector of_rows;
 
+    float recall_gains[SWEEP_STEPS]; /* from chunk_recall_key(), or 0; a ring keeps them */
     struct sweep_vector probes[2 * SWEEP_STEPS];
 };
 
@@ -43,6 +44,9 @@ void chunk_decay_rows(struct chunk *chunk, struct sweep_vector *gates);
 /* Makes `read` give gain S'x, of the state as it is now. `x` must last as long as the chunk. */
 void chunk_read(struct chunk *chunk, struct sweep_read *read, const struct sweep_vector *x,
                 double gain);
+
+/* Makes the next step recall gain S'k, for its own key. */
+void chunk_recall_key(struct chunk *chunk, double gain);
 
 /* S += k (value_gain v + its recall)', which ends the step. */
 void chunk_write(struct chunk *chunk, double value_gain);

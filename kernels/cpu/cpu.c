@@ -3,6 +3,7 @@
 
 #include "kernels/cpu/host.h"
 #include "kernels/cpu/recurrence.h"
+#include "kernels/cpu/ring.h"
 
 #include <ctype.h>
 #include <stdio.h>
@@ -53,6 +54,8 @@ static const struct backend cpu_backend = {
     .plan = cpu_plan,
     .launch = cpu_launch,
     .profile = cpu_profile,
+    .ring_bytes = ring_slot_bytes,
+    .fold = cpu_fold,
     .update_keys = cpu_update_keys,
 };
 

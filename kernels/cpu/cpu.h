@@ -73,6 +73,8 @@ recurd_status cpu_launch(struct device_stream *stream, const struct advance *adv
 recurd_status cpu_profile(struct device_stream *stream, const struct advance *advance,
                           const struct advance_plan *plan, void *workspace, int timeout_ms,
                           struct advance_profile *profile, struct error *error);
+recurd_status cpu_fold(struct device_stream *stream, const struct advance *advance,
+                       struct error *error);
 
 /* leftovers.c: stores the convolution's window and the spare bytes, behind an advance. */
 recurd_status cpu_keep_leftovers(struct device_stream *stream, const struct advance *advance,

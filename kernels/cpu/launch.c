@@ -1,6 +1,11 @@
-/* Cuts an advance into strips of value columns, which are independent, and queues them. */
+/*
+ * Cuts an advance into strips of value columns, which are independent, and queues them: behind a
+ * job that settles the rings, and ahead of one that moves the windows. Only queueing a job can
+ * fail.
+ */
 #include "kernels/cpu/cpu.h"
 #include "kernels/cpu/recurrence.h"
+#include "kernels/cpu/ring.h"
 #include "kernels/cpu/rules.h"
 
 #include <math.h>
@@ -49,7 +54,38 @@ static int32_t strip_columns(const struct cpu_device *cpu, const struct advance 
     const int32_t strips =
         threads > 1 ? (int32_t)ceil(STRIPS_PER_THREAD * threads / longest_heads) : 1;
     const int32_t tiles = divide_up(advance->shape.value_dim, cpu->sweeper->tile_columns);
-    return divide_up(tiles, strips) * cpu->sweeper->tile_columns;
+    const int32_t fewest = divide_up(advance->shape.value_dim, OP_MAX_HEAD_DIM);
+    return divide_up(tiles, strips > fewest ? strips : fewest) * cpu->sweeper->tile_columns;
+}
+
+static void settle_head(const struct job *job, int64_t item, void *scratch)
+{
+    (void)scratch;
+    const struct advance *advance = &((const struct advance_job *)job)->advance;
+    const int32_t heads = advance->shape.value_heads;
+    ring_settle(advance, (int32_t)(item / heads), (int32_t)(item % heads));
+}
+
+static recurd_status settle_rings(struct device_stream *stream, const struct advance *advance,
+                                  struct error *error)
+{
+    const struct op_shape *shape = &advance->shape;
+    const int64_t heads = (int64_t)advance->sequences * shape->value_heads;
+    const int64_t head_ns = advance->states.accepted ? shape->key_dim * shape->value_dim : 1;
+    const struct advance_job self = {.job = {.run = settle_head,
+                                             .bytes = sizeof self,
+                                             .items = heads,
+                                             .cost_ns = heads * head_ns},
+                                     .advance = *advance};
+    return advance->states.ring ? cpu_stream_submit(stream, &self.job, error) : RECURD_OK;
+}
+
+recurd_status cpu_fold(struct device_stream *stream, const struct advance *advance,
+                       struct error *error)
+{
+    if (settle_rings(stream, advance, error))
+        return error->status;
+    return advance->states.accepted ? cpu_keep_leftovers(stream, advance, error) : RECURD_OK;
 }
 
 recurd_status cpu_plan(const struct device *device, const struct advance *advance,
@@ -88,7 +124,7 @@ recurd_status cpu_launch(struct device_stream *stream, const struct advance *adv
         .strip_columns = columns,
         .head_strips = strips,
     };
-    if (cpu_stream_submit(stream, &self.job, error))
+    if (settle_rings(stream, advance, error) || cpu_stream_submit(stream, &self.job, error))
         return error->status;
     return cpu_keep_leftovers(stream, advance, error);
 }

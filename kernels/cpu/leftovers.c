@@ -1,14 +1,17 @@
 /*
- * What an advance leaves in a slot besides the state. Every strip reads the convolution's window,
- * so it slides in a job of its own, once they all have.
+ * What an advance leaves in a slot besides the state: the convolution's window, the spare bytes and
+ * a checkpoint's empty ring. Every strip reads the window, so it moves in a job of its own, queued
+ * behind them. Only queueing that job can fail.
  */
 #include "kernels/cpu/cpu.h"
 #include "kernels/cpu/reader.h"
+#include "kernels/cpu/ring.h"
 #include "protocol/base/dtype.h"
 
 #include <string.h>
 
 enum {
+    PIECE_CHANNELS = 1024,
     BYTES_PER_NS = 10
 };
 
@@ -17,31 +20,39 @@ struct leftovers_job {
     struct advance advance;
 };
 
-/* Rows move towards the front, so that each is read before it is written. */
-static void slide_window(const struct advance *advance, int64_t offset, int32_t first, int32_t end)
+/* Copies the raw inputs of a token to a row of a window. Earlier tokens are in the old window. */
+static void copy_token(const struct advance *advance, const struct member *member, int32_t token,
+                       int32_t slot, int32_t row)
 {
     const struct op_shape *shape = &advance->shape;
-    const int32_t past = shape->conv_width - 1;
-    const float *initial = advance->states.windows.initial;
-    const int64_t start = offset / (int64_t)sizeof *initial;
-    const struct advance_tensor old = {initial ? initial + start : NULL, RECURD_F32,
-                                       shape->conv_channels};
-    float *to = (float *)advance->states.windows.final + start;
-    for (int32_t row = end - past; row < end; row++, to += shape->conv_channels) {
-        if (row < first) {
-            reader_load(&old, past - (first - row), 0, to, shape->conv_channels);
-            continue;
-        }
-        for (enum op_input input = OP_Q; input <= OP_V; input++) {
-            const struct tensor token = op_expect(op_tensor(shape->kind, input), shape, 1);
-            reader_load(&advance->inputs[input], row, 0,
-                        to + op_conv_offset(shape, &advance->options, input),
-                        (int32_t)tensor_elements(&token));
+    const struct op_options options = op_default_options(shape);
+    const int32_t old_row = shape->conv_width - 1 - (member->first - token);
+    float piece[PIECE_CHANNELS];
+    for (enum op_input input = OP_Q; input <= OP_V; input++) {
+        const struct tensor one = op_expect(op_tensor(shape->kind, input), shape, 1);
+        const int32_t width = (int32_t)tensor_elements(&one);
+        const int32_t channel = op_conv_offset(shape, &options, input);
+        for (int32_t at = 0; at < width; at += PIECE_CHANNELS) {
+            const int32_t count = width - at < PIECE_CHANNELS ? width - at : PIECE_CHANNELS;
+            if (token < member->first)
+                slot_read_window(advance, member, old_row, channel + at, piece, count);
+            else
+                reader_load(&advance->inputs[input], token, at, piece, count);
+            slot_write_window(advance, slot, row, channel + at, piece, count);
         }
     }
 }
 
-static bool slides(const struct advance *advance)
+/* Writes the tokens from `first` up to `end`. Rows only move to the front, so this works in place.
+ */
+static void write_window(const struct advance *advance, const struct member *member, int32_t slot,
+                         int32_t first, int32_t end)
+{
+    for (int32_t token = first; token < end; token++)
+        copy_token(advance, member, token, slot, token - first);
+}
+
+static bool has_windows(const struct advance *advance)
 {
     return advance->shape.conv_width > 0 && advance->states.windows.final;
 }
@@ -55,18 +66,29 @@ static void keep(const struct job *job, int64_t sequence, void *scratch)
 {
     (void)scratch;
     const struct advance *advance = &((const struct leftovers_job *)job)->advance;
-    const int64_t offset = reader_slot_offset(advance, (int32_t)sequence);
-    const int32_t first = advance->cu_seqlens[sequence];
-    const int32_t end = reader_end(advance, (int32_t)sequence);
-    if (offset < 0)
+    const struct advance_states *states = &advance->states;
+    const struct member member = slot_member(advance, (int32_t)sequence);
+    const int32_t checkpoint = slot_of_checkpoint(advance, (int32_t)sequence, &member);
+    const int32_t past = advance->shape.conv_width - 1;
+    if (member.slot < 0)
         return;
-    if (slides(advance))
-        slide_window(advance, offset, first, end);
-    if (keeps_spare(advance) && end > first) {
+    if (has_windows(advance) && checkpoint >= 0) {
+        const int32_t end = member.first + advance->checkpoint_tokens[sequence];
+        write_window(advance, &member, checkpoint, end - past, end);
+    }
+    if (states->ring && checkpoint >= 0)
+        memset(slot_part(states, states->ring, states->ring_slot_bytes, checkpoint), 0,
+               ring_slot_bytes(&advance->shape));
+    if (has_windows(advance)) {
+        const int32_t earliest_end =
+            advance->speculation == ADVANCE_CERTAIN ? member.end : member.first + 1;
+        write_window(advance, &member, member.slot, earliest_end - past, member.end);
+    }
+    if (keeps_spare(advance) && member.end > member.first) {
         const struct advance_tensor *spare = &advance->inputs[OP_SPARE];
         const size_t row_bytes = (size_t)spare->token_stride * dtype_bytes(spare->dtype);
-        memcpy((char *)advance->states.spare + offset,
-               (const char *)spare->data + (size_t)(end - 1) * row_bytes,
+        memcpy(slot_part(states, states->spare, 0, member.slot),
+               (const char *)spare->data + (size_t)(member.end - 1) * row_bytes,
                (size_t)advance->shape.spare_bytes);
     }
 }
@@ -74,7 +96,7 @@ static void keep(const struct job *job, int64_t sequence, void *scratch)
 recurd_status cpu_keep_leftovers(struct device_stream *stream, const struct advance *advance,
                                  struct error *error)
 {
-    if (!slides(advance) && !keeps_spare(advance))
+    if (!has_windows(advance) && !keeps_spare(advance) && !advance->checkpoint_tokens)
         return RECURD_OK;
     const struct op_layout layout = op_layout(&advance->shape);
     const int64_t bytes = (int64_t)(layout.window.bytes + layout.spare.bytes);

@@ -14,23 +14,6 @@ struct span {
     int32_t count;
 };
 
-int64_t reader_slot_offset(const struct advance *advance, int32_t sequence)
-{
-    const struct advance_states *states = &advance->states;
-    const int32_t slot = states->slots ? states->slots[sequence] : sequence;
-    if (slot < 0 || slot >= states->slot_count)
-        return -1;
-    return states->slot_offsets ? states->slot_offsets[slot] : slot * states->slot_bytes;
-}
-
-int32_t reader_end(const struct advance *advance, int32_t sequence)
-{
-    const int32_t *bounds = advance->cu_seqlens + sequence;
-    if (!advance->kept || advance->kept[sequence] >= bounds[1] - bounds[0])
-        return bounds[1];
-    return bounds[0] + (advance->kept[sequence] > 0 ? advance->kept[sequence] : 0);
-}
-
 static const char *address(const struct advance_tensor *tensor, int64_t row, int64_t index)
 {
     const int64_t element = row * tensor->token_stride + index;
@@ -89,17 +72,14 @@ void reader_open(struct reader *reader, const struct advance *advance, const str
                  const struct elementwise *math)
 {
     const struct op_shape *shape = &advance->shape;
-    const int64_t offset = reader_slot_offset(advance, strip->sequence);
-    const float *windows = advance->states.windows.initial;
     reader->advance = advance;
     reader->math = math;
     reader->strip = *strip;
     reader->key_head = strip->head / (shape->value_heads / shape->key_heads);
-    reader->first = reader->next = advance->cu_seqlens[strip->sequence];
-    reader->end = reader_end(advance, strip->sequence);
-    if (shape->conv_width == 0 || offset < 0 || reader->first == reader->end)
+    reader->member = slot_member(advance, strip->sequence);
+    reader->next = reader->member.first;
+    if (shape->conv_width == 0 || reader->member.slot < 0 || reader->next == reader->member.end)
         return;
-    reader->window = windows ? windows + offset / (int64_t)sizeof *windows : NULL;
     load_filter(reader, OP_Q, 0);
     for (int32_t step = 0; step < advance->options.householders; step++) {
         load_filter(reader, OP_K, step);
@@ -111,7 +91,7 @@ static void load_ahead(const struct reader *reader, enum op_input input, int32_t
                        struct span span, struct sweep_vector *to)
 {
     const struct advance_tensor *tensor = &reader->advance->inputs[input];
-    if (tensor->data && row == reader->next && reader->end - row > PREFETCH_TOKENS)
+    if (tensor->data && row == reader->next && reader->member.end - row > PREFETCH_TOKENS)
         reader_prefetch(address(tensor, row + PREFETCH_TOKENS, span.index),
                         (size_t)span.count * dtype_bytes(tensor->dtype));
     reader_load(tensor, row, span.index, to->at, span.count);
@@ -123,17 +103,16 @@ static void convolve(const struct reader *reader, enum op_input input, int32_t s
     const struct op_shape *shape = &reader->advance->shape;
     const struct filter *filter = &reader->filters[input][step];
     const struct span span = span_of(reader, input, step);
-    const struct advance_tensor window = {reader->window, RECURD_F32, shape->conv_channels};
     const int32_t past = shape->conv_width - 1;
     struct sweep_vector x;
     memcpy(to->at, filter->bias.at, (size_t)span.count * sizeof *to->at);
     for (int32_t tap = 0; tap <= past; tap++) {
         const int32_t row = reader->next - past + tap;
-        if (row >= reader->first)
+        if (row >= reader->member.first)
             load_ahead(reader, input, row, span, &x);
         else
-            reader_load(&window, past - (reader->first - row), first_channel(reader, input, span),
-                        x.at, span.count);
+            slot_read_window(reader->advance, &reader->member, past - (reader->member.first - row),
+                             first_channel(reader, input, span), x.at, span.count);
         reader->math->add_product(to, &filter->taps[tap], &x, span.count);
     }
     reader->math->silu(to, span.count);

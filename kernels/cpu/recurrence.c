@@ -1,142 +1,153 @@
 #include "kernels/cpu/recurrence.h"
 
+#include "kernels/cpu/pane.h"
+#include "kernels/cpu/ring.h"
 #include "kernels/cpu/rules.h"
-#include "protocol/base/dtype.h"
 
-#include <string.h>
-
-/* Some columns of a head's state, where they start and where they end up. Either may be NULL. */
-struct pane {
-    const char *initial;
-    char *final;
-    recurd_dtype dtype;
-    ptrdiff_t stride;
-    int32_t rows;
-    int32_t columns;
-};
-
-static ptrdiff_t bytes_of(const struct pane *pane, ptrdiff_t elements)
+/* The strip's columns of the state at `state`, which may be NULL. */
+static struct pane strip_pane(const struct reader *reader, recurd_dtype dtype, void *state)
 {
-    return elements * (ptrdiff_t)dtype_bytes(pane->dtype);
+    const struct advance *advance = reader->advance;
+    const struct pane head =
+        pane_of_head(&advance->shape, dtype, advance->states.v_first, state, reader->strip.head);
+    return pane_narrow(head, reader->strip.column, reader->strip.columns);
 }
 
-static struct pane shifted(struct pane pane, ptrdiff_t bytes)
+static struct pane slot_pane(const struct reader *reader, const void *pool, int32_t slot)
 {
-    pane.initial = pane.initial ? pane.initial + bytes : NULL;
-    pane.final = pane.final ? pane.final + bytes : NULL;
-    return pane;
+    const struct advance *advance = reader->advance;
+    return strip_pane(reader, advance->shape.state_type,
+                      slot_part(&advance->states, pool, 0, slot));
 }
 
-static void load_rows(const struct pane *pane, float *to, ptrdiff_t stride)
+static float *packed_tile(struct recurrence_scratch *scratch, int32_t column)
 {
-    for (int32_t i = 0; i < pane->rows; i++) {
-        if (pane->initial)
-            dtype_to_f32(pane->dtype, pane->initial + bytes_of(pane, i * pane->stride),
-                         to + i * stride, (size_t)pane->columns);
-        else
-            memset(to + i * stride, 0, (size_t)pane->columns * sizeof *to);
+    return scratch->tiles + (ptrdiff_t)column * scratch->reader.advance->shape.key_dim;
+}
+
+static void load_tiles(struct recurrence_scratch *scratch, const struct pane *from, int32_t width)
+{
+    for (int32_t column = 0; column < from->columns; column += width) {
+        const struct pane pane = pane_narrow(*from, column, width);
+        pane_load(&pane, packed_tile(scratch, column), width);
     }
 }
 
-static void store_rows(const struct pane *pane, const float *from, ptrdiff_t stride)
+static void store_tiles(struct recurrence_scratch *scratch, const struct pane *to, int32_t width)
 {
-    for (int32_t i = 0; i < pane->rows; i++)
-        dtype_from_f32(pane->dtype, from + i * stride,
-                       pane->final + bytes_of(pane, i * pane->stride), (size_t)pane->columns);
+    for (int32_t column = 0; to->data && column < to->columns; column += width) {
+        const struct pane pane = pane_narrow(*to, column, width);
+        pane_store(&pane, packed_tile(scratch, column), width);
+    }
 }
 
-static bool rows_are_finite(const struct pane *pane, recurd_dtype dtype, const void *rows,
-                            ptrdiff_t stride)
+/* Whether the sweep can use the pane where it lies, as a tile. */
+static bool is_tile(const struct pane *pane, int32_t width)
 {
-    const size_t columns = (size_t)pane->columns;
-    for (int32_t i = 0; i < pane->rows; i++) {
-        const char *row = (const char *)rows + i * stride * (ptrdiff_t)dtype_bytes(dtype);
-        if (dtype_find_non_finite(dtype, row, columns) < columns)
-            return false;
-    }
-    return true;
+    return pane->data && pane->dtype == RECURD_F32 && !pane->v_first && pane->columns == width;
 }
 
 /*
- * Sweeps a chunk over one tile, and returns false if that leaves the final state non-finite. A
- * whole fp32 tile is read from the state and written to it directly, so a decode step makes no
- * copy. Any other goes through the packed form, padded with zeros.
+ * Sweeps a chunk over one tile, and returns false if that leaves the final state non-finite. The
+ * first chunk reads `initial`, and the last writes `final`: directly where they have a tile's form,
+ * so that a decode step makes no copy, and otherwise through the packed tile.
  */
 static bool advance_tile(const struct sweeper *sweeper, struct recurrence_scratch *scratch,
-                         struct pane pane, int32_t column, bool first)
+                         struct pane initial, struct pane final, int32_t column, bool first)
 {
     const int32_t width = sweeper->tile_columns;
-    const bool last = scratch->reader.next == scratch->reader.end;
-    const bool whole = pane.columns - column >= width;
-    const bool direct = whole && pane.dtype == RECURD_F32;
-    pane = shifted(pane, bytes_of(&pane, column));
-    pane.columns = whole ? width : pane.columns - column;
+    const bool last = scratch->reader.next == scratch->reader.member.end;
+    initial = pane_narrow(initial, column, width);
+    final = pane_narrow(final, column, width);
 
-    float *packed = scratch->tiles + (ptrdiff_t)column * pane.rows;
-    struct sweep_tile tile = {packed, width, packed, width, pane.rows, column};
-    if (first && direct && pane.initial) {
-        tile.from = (const float *)pane.initial;
-        tile.from_stride = pane.stride;
+    float *packed = packed_tile(scratch, column);
+    struct sweep_tile tile = {packed, width, packed, width, initial.keys, column};
+    if (first && is_tile(&initial, width)) {
+        tile.from = (const float *)initial.data;
+        tile.from_stride = initial.stride;
     } else if (first) {
-        if (!whole)
-            memset(packed, 0, (size_t)pane.rows * (size_t)width * sizeof *packed);
-        load_rows(&pane, packed, width);
+        pane_load(&initial, packed, width);
     }
-    if (last && direct && pane.final) {
-        tile.to = (float *)pane.final;
-        tile.to_stride = pane.stride;
+    if (last && is_tile(&final, width)) {
+        tile.to = (float *) final.data;
+        tile.to_stride = final.stride;
     }
     const bool surely_finite = sweeper->sweep(&tile, &scratch->chunk.sweep);
-    if (last && !direct && pane.final) {
-        store_rows(&pane, packed, width);
-        return rows_are_finite(&pane, pane.dtype, pane.final, pane.stride);
+    if (last && final.data && tile.to == packed) {
+        pane_store(&final, packed, width);
+        return (surely_finite && final.dtype == RECURD_F32) || pane_is_finite(&final);
     }
-    return !last || surely_finite || rows_are_finite(&pane, RECURD_F32, tile.to, tile.to_stride);
+    const struct pane swept = {(char *)tile.to, RECURD_F32, false,
+                               tile.to_stride,  final.keys, final.columns};
+    return !last || surely_finite || pane_is_finite(&swept);
 }
 
-/* Leaves a copy of the state before the next token, if the advance asks for one there. */
-static void show_state(const struct recurrence_scratch *scratch, struct pane pane, int32_t width)
+/* Leaves the copies that the advance asks for of the state before the next token. */
+static void copy_between_chunks(struct recurrence_scratch *scratch, const struct pane *initial,
+                                int32_t width)
 {
     _Static_assert(ADVANCE_CHUNK_TOKENS % SWEEP_STEPS == 0, "no sweep spans such a place");
-    const struct advance *advance = scratch->reader.advance;
-    const struct strip *strip = &scratch->reader.strip;
-    const int32_t done = scratch->reader.next - scratch->reader.first;
-    if (!advance->chunk_states || done % ADVANCE_CHUNK_TOKENS)
-        return;
-    const int64_t chunk = advance->first_chunks[strip->sequence] + done / ADVANCE_CHUNK_TOKENS;
-    const int64_t head = chunk * advance->shape.value_heads + strip->head;
-    float *to = advance->chunk_states + head * pane.rows * pane.stride + strip->column;
-    if (done == 0) {
-        load_rows(&pane, to, pane.stride);
+    const struct reader *reader = &scratch->reader;
+    const struct advance *advance = reader->advance;
+    const int32_t sequence = reader->strip.sequence;
+    const int32_t done = reader->next - reader->member.first;
+    if (advance->chunk_states && done % ADVANCE_CHUNK_TOKENS == 0) {
+        const struct tensor state = op_state(&advance->shape);
+        const size_t chunk = (size_t)advance->first_chunks[sequence] + done / ADVANCE_CHUNK_TOKENS;
+        const struct pane to =
+            strip_pane(reader, RECURD_F32, advance->chunk_states + chunk * tensor_elements(&state));
+        if (done == 0)
+            load_tiles(scratch, initial, width);
+        store_tiles(scratch, &to, width);
+    }
+    if (advance->checkpoint_tokens && done == advance->checkpoint_tokens[sequence]) {
+        const struct pane to = slot_pane(reader, advance->states.final,
+                                         slot_of_checkpoint(advance, sequence, &reader->member));
+        store_tiles(scratch, &to, width);
+    }
+}
+
+/* Leaves the means to go on from the draft's token that has just been swept. */
+static void keep_draft_token(struct recurrence_scratch *scratch, int32_t width)
+{
+    const struct reader *reader = &scratch->reader;
+    const struct advance *advance = reader->advance;
+    if (advance->speculation == ADVANCE_PENDING_IN_RING) {
+        ring_record(reader, &scratch->chunk);
         return;
     }
-    pane.dtype = RECURD_F32;
-    for (int32_t column = 0; column < strip->columns; column += width) {
-        pane.final = (char *)(to + column);
-        pane.columns = strip->columns - column < width ? strip->columns - column : width;
-        store_rows(&pane, scratch->tiles + (ptrdiff_t)column * pane.rows, width);
-    }
+    const int32_t token = reader->next - 1 - reader->member.first;
+    const struct pane to = slot_pane(reader, advance->states.final,
+                                     slot_of_token(advance, reader->strip.sequence, token));
+    store_tiles(scratch, &to, width);
 }
 
 /* Returns whether the final state is finite. */
-static bool advance_pane(const struct sweeper *sweeper, const struct pane *pane,
-                         struct recurrence_scratch *scratch)
+static bool advance_strip(const struct sweeper *sweeper, struct recurrence_scratch *scratch)
 {
     struct reader *reader = &scratch->reader;
-    if (reader->next >= reader->end) {
-        if (pane->final && pane->final != pane->initial) {
-            load_rows(pane, scratch->tiles, pane->columns);
-            store_rows(pane, scratch->tiles, pane->columns);
+    const struct member *member = &reader->member;
+    const struct advance_states *states = &reader->advance->states;
+    const int32_t width = sweeper->tile_columns;
+    const bool drafts = reader->advance->speculation != ADVANCE_CERTAIN;
+    const struct pane initial = slot_pane(reader, states->initial, member->start);
+    const struct pane final = slot_pane(reader, drafts ? NULL : states->final, member->slot);
+    if (member->first >= member->end) {
+        if (final.data != initial.data) {
+            load_tiles(scratch, &initial, width);
+            store_tiles(scratch, &final, width);
         }
-        return !pane->initial || rows_are_finite(pane, pane->dtype, pane->initial, pane->stride);
+        return pane_is_finite(&initial);
     }
     bool finite = true;
-    while (reader->next < reader->end) {
-        const bool first = reader->next == reader->first;
-        show_state(scratch, *pane, sweeper->tile_columns);
-        rules_prepare(reader, &scratch->chunk);
-        for (int32_t column = 0; column < pane->columns; column += sweeper->tile_columns)
-            finite &= advance_tile(sweeper, scratch, *pane, column, first);
+    while (reader->next < member->end) {
+        const bool first = reader->next == member->first;
+        copy_between_chunks(scratch, &initial, width);
+        rules_prepare(reader, drafts ? reader->next + 1 : member->end, &scratch->chunk);
+        for (int32_t column = 0; column < initial.columns; column += width)
+            finite &= advance_tile(sweeper, scratch, initial, final, column, first);
+        if (drafts)
+            keep_draft_token(scratch, width);
         rules_store_outputs(reader, &scratch->chunk);
     }
     return finite;
@@ -145,28 +156,20 @@ static bool advance_pane(const struct sweeper *sweeper, const struct pane *pane,
 void recurrence_run(const struct advance *advance, const struct strip *strip,
                     const struct sweeper *sweeper, struct recurrence_scratch *scratch)
 {
-    const struct advance_states *states = &advance->states;
-    const struct op_shape *shape = &advance->shape;
-    const struct reader *reader = &scratch->reader;
-    const int64_t offset = reader_slot_offset(advance, strip->sequence);
+    const struct member *member = &scratch->reader.member;
     reader_open(&scratch->reader, advance, strip, sweeper->elementwise);
-    if (offset < 0) {
-        rules_clear_outputs(reader);
+    if (member->slot < 0) {
+        rules_clear_outputs(&scratch->reader);
         return;
     }
-    struct pane pane = {states->initial,  states->final,  shape->state_type,
-                        shape->value_dim, shape->key_dim, strip->columns};
-    pane = shifted(pane,
-                   offset + bytes_of(&pane, strip->head * pane.rows * pane.stride + strip->column));
-    struct advance_progress *progress =
-        states->progress ? (struct advance_progress *)((char *)states->progress + offset) : NULL;
-
-    if (!advance_pane(sweeper, &pane, scratch)) {
+    struct advance_progress *progress = (struct advance_progress *)slot_part(
+        &advance->states, advance->states.progress, 0, member->slot);
+    if (!advance_strip(sweeper, scratch)) {
         if (progress)
             __atomic_store_n(&progress->non_finite, 1, __ATOMIC_RELAXED);
         if (advance->non_finite)
             __atomic_store_n(&advance->non_finite[strip->sequence], 1, __ATOMIC_RELAXED);
     }
     if (progress && strip->head == 0 && strip->column == 0)
-        progress->position += reader->end - reader->first;
+        progress->position += member->end - member->first;
 }

@@ -130,7 +130,7 @@ static void delta_rule(const struct reader *reader, struct chunk *chunk)
         double norm;
         step = load_step(reader, chunk, number, &norm);
         const double gain = load_beta(reader, number) * norm;
-        chunk_read(chunk, &step->recall, &step->k, -gain * norm);
+        chunk_recall_key(chunk, -gain * norm);
         chunk_write(chunk, gain);
     } while (++number < reader->advance->options.householders);
     answer(reader, chunk, step);
@@ -218,11 +218,11 @@ int32_t rules_steps(const struct advance *advance)
     return op_describe(advance->shape.kind)->rank_two ? 2 : advance->options.householders;
 }
 
-void rules_prepare(struct reader *reader, struct chunk *chunk)
+void rules_prepare(struct reader *reader, int32_t end, struct chunk *chunk)
 {
     const int32_t last_start = SWEEP_STEPS - rules_steps(reader->advance);
     chunk_begin(chunk, reader);
-    for (; reader->next < reader->end && chunk->sweep.count <= last_start; reader->next++)
+    for (; reader->next < end && chunk->sweep.count <= last_start; reader->next++)
         take_token(op_describe(reader->advance->shape.kind), reader, chunk);
     chunk_end(chunk);
 }
@@ -273,7 +273,7 @@ void rules_store_outputs(const struct reader *reader, struct chunk *chunk)
     for (int32_t t = 0; reader->advance->output && t < tokens; t++) {
         struct sweep_step *step = &chunk->sweep.steps[(t + 1) * steps - 1];
         const int32_t row = reader->next - tokens + t;
-        if (t < reader->end - reader->next)
+        if (t < reader->member.end - reader->next)
             reader_prefetch(output_row(reader, reader->next + t),
                             columns * dtype_bytes(output_type(reader)));
         finish_output(reader, row, step);
@@ -283,7 +283,8 @@ void rules_store_outputs(const struct reader *reader, struct chunk *chunk)
 
 void rules_clear_outputs(const struct reader *reader)
 {
-    for (int32_t row = reader->first; reader->advance->output && row < reader->end; row++)
+    for (int32_t row = reader->member.first; reader->advance->output && row < reader->member.end;
+         row++)
         memset(output_row(reader, row), 0,
                (size_t)reader->strip.columns * dtype_bytes(output_type(reader)));
 }

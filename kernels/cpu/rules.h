@@ -7,8 +7,8 @@
 /* The steps that one token takes. */
 int32_t rules_steps(const struct advance *advance);
 
-/* Fills the chunk with the reader's next tokens, of which there must be some. */
-void rules_prepare(struct reader *reader, struct chunk *chunk);
+/* Fills the chunk with the reader's next tokens before the row `end`: at least one. */
+void rules_prepare(struct reader *reader, int32_t end, struct chunk *chunk);
 
 /* Stores the outputs that sweeps have left in the chunk prepared last. */
 void rules_store_outputs(const struct reader *reader, struct chunk *chunk);

@@ -123,7 +123,7 @@ static bool is_held(const struct job *job)
 }
 
 /* Nothing signals the end of a hold, which may come from another process, so it is polled. */
-static void bide(struct entry *entry)
+static void pause_while_held(struct entry *entry)
 {
     const int64_t now_ns = clock_now_ns();
     if (!entry->held_ns)
@@ -146,7 +146,7 @@ static void serve(struct workers_queue *queue, void *scratch)
     pthread_mutex_unlock(&workers->lock);
     do {
         if (is_held(job)) {
-            bide(entry);
+            pause_while_held(entry);
             break;
         }
         const int64_t item = atomic_fetch_add(&entry->next_item, 1);

@@ -27,7 +27,7 @@ struct accuracy_bounds accuracy_bounds(recurd_dtype inputs, bool hard);
 /* What a state's stored type adds to its bound: enough to round once to nearest, not to cut off. */
 static inline double accuracy_of_storing(recurd_dtype state_type)
 {
-    return state_type == RECURD_F32 ? 0 : 0x1p-9;
+    return state_type == RECURD_F32 ? 0 : state_type == RECURD_F16 ? 0x1p-12 : 0x1p-9;
 }
 
 void accuracy_add(struct accuracy *accuracy, recurd_dtype dtype, const void *got,

@@ -71,9 +71,9 @@ static void take_delta_step(struct strip *state, const double *decay, const stru
 static void take_token(const struct advance *advance, struct strip *state,
                        const struct token *token, double *output)
 {
-    const enum op_kind kind = advance->shape.kind;
+    const struct op_descriptor *op = op_describe(advance->shape.kind);
     const struct token_step *first = token->steps;
-    if (kind == OP_RWKV6) {
+    if (op->reads_first) {
         double own = 0;
         for (int32_t row = 0; row < state->rows; row++)
             own += token->q[row] * token->bonus[row] * first->k[row];
@@ -83,12 +83,12 @@ static void take_token(const struct advance *advance, struct strip *state,
         write_state(state, token->decay, first->k, first->v);
         return;
     }
-    if (kind == OP_RWKV7) {
+    if (op->rank_two) {
         double recalled[TOKEN_COLUMNS];
         read_state(state, token->a, NULL, recalled);
         write_state(state, token->decay, token->b, recalled);
         write_state(state, NULL, first->k, first->v);
-    } else if (op_describe(kind)->delta) {
+    } else if (op->delta) {
         take_delta_step(state, token->decay, first);
         for (int32_t step = 1; step < advance->options.householders; step++)
             take_delta_step(state, NULL, &token->steps[step]);

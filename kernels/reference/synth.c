@@ -148,7 +148,7 @@ static void make_gates(const struct synth *synth, int64_t token, int64_t head, f
     for (int32_t i = 0; i < count; i++) {
         if (synth->options.gate_in_kernel || synth->options.dt_softplus)
             row[i] *= row[i] * row[i]; /* wide enough to reach both asymptotes of softplus */
-        else if (synth->shape.kind == OP_MAMBA2)
+        else if (op_describe(synth->shape.kind)->step_gate)
             row[i] = log1pf(expf(row[i]));
         else
             row[i] = shape_gate(synth, gate_of(synth, head, i, count), token, row[i]);
@@ -247,7 +247,7 @@ static void fill_tokens(const void *context, int64_t job)
     const struct fill *fill = context;
     const int64_t first = job * tokens_per_job(fill);
     const int64_t end = first + tokens_per_job(fill);
-    float row[OP_MAX_HEAD_DIM] = {0};
+    float row[OP_MAX_VALUE_DIM] = {0};
     for (int64_t token = first; token < end && token < fill->tokens; token++) {
         for (int64_t head = 0; head < fill->heads; head++) {
             const int64_t offset = token * fill->token_stride + head * fill->dim;

@@ -209,11 +209,11 @@ void token_load(const struct token_source *source, int64_t index, struct token *
         token->skip[i] = 0;
         token->gain[i] = 1;
     }
-    if (shape->kind == OP_MAMBA2)
+    if (op_describe(shape->kind)->step_gate)
         finish_mamba2(source, index, token);
-    if (shape->kind == OP_RWKV6)
+    if (op_describe(shape->kind)->reads_first)
         load(&advance->inputs[OP_BONUS], source->sequence, source->head * shape->key_dim,
              shape->key_dim, token->bonus, 0);
-    if (shape->kind == OP_RWKV7)
+    if (op_describe(shape->kind)->rank_two)
         finish_rwkv7(source, index, token);
 }

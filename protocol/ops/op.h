@@ -10,7 +10,8 @@
 #include <stdint.h>
 
 enum {
-    OP_MAX_HEAD_DIM = 256,
+    OP_MAX_HEAD_DIM = 256, /* K */
+    OP_MAX_VALUE_DIM = 1024,
     OP_MAX_HEADS = 1024,
     OP_MAX_OPTIONS = 16, /* of one operator */
     OP_MAX_HOUSEHOLDERS = 4,
@@ -71,7 +72,7 @@ struct op_shape {
     int32_t conv_width;      /* 0, or from 2: a causal convolution with SiLU over q, k and v */
     int32_t conv_channels;   /* op_channels() if there is a convolution, else 0 */
     int32_t spare_bytes;     /* a multiple of 4 */
-    recurd_dtype state_type; /* fp32 or bf16 */
+    recurd_dtype state_type; /* fp32 or bf16; in a caller's own pool, also fp16 */
 };
 
 struct op_options {
@@ -178,6 +179,10 @@ unsigned op_parameter_inputs(enum op_kind kind);
 
 /* Shapes */
 
+/* That the kernels take such a layer. */
+recurd_status op_check_kernel_shape(const struct op_shape *shape, struct error *error);
+
+/* That a model may have it too, which rules out fp16 states. */
 recurd_status op_check_shape(const struct op_shape *shape, struct error *error);
 bool op_same_shape(const struct op_shape *a, const struct op_shape *b);
 

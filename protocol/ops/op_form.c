@@ -198,5 +198,5 @@ recurd_status op_call_infer_shape(const struct op_call *call, struct op_shape *s
         found.spare_bytes = narrow((int64_t)tensor_row_bytes(spare));
     found.conv_channels = found.conv_width ? op_channels(&found) : 0;
     *shape = found;
-    return op_check_shape(shape, error);
+    return op_check_kernel_shape(shape, error);
 }

@@ -27,12 +27,13 @@ static recurd_status check_extras(const struct op_shape *shape, struct error *er
         return error_set(error, RECURD_INVALID,
                          "spare_bytes is %d, but must be a multiple of 4 from 0 to %d",
                          shape->spare_bytes, OP_MAX_SPARE_BYTES);
-    if (shape->state_type != RECURD_F32 && shape->state_type != RECURD_BF16)
-        return error_set(error, RECURD_INVALID, "state_type must be fp32 or bf16");
+    if ((unsigned)shape->state_type > RECURD_BF16)
+        return error_set(error, RECURD_INVALID, "state_type is the unknown type %d",
+                         (int)shape->state_type);
     return RECURD_OK;
 }
 
-recurd_status op_check_shape(const struct op_shape *shape, struct error *error)
+recurd_status op_check_kernel_shape(const struct op_shape *shape, struct error *error)
 {
     const struct {
         const char *name;
@@ -42,7 +43,7 @@ recurd_status op_check_shape(const struct op_shape *shape, struct error *error)
         {"key_heads", shape->key_heads, OP_MAX_HEADS},
         {"value_heads", shape->value_heads, OP_MAX_HEADS},
         {"key_dim", shape->key_dim, OP_MAX_HEAD_DIM},
-        {"value_dim", shape->value_dim, OP_MAX_HEAD_DIM},
+        {"value_dim", shape->value_dim, OP_MAX_VALUE_DIM},
         {"num_householder", shape->householders ? shape->householders : 1, OP_MAX_HOUSEHOLDERS},
     };
     for (size_t i = 0; i < sizeof fields / sizeof *fields; i++)
@@ -54,6 +55,13 @@ recurd_status op_check_shape(const struct op_shape *shape, struct error *error)
                          "value_heads is %d, but must be a multiple of key_heads, which is %d",
                          shape->value_heads, shape->key_heads);
     return check_extras(shape, error);
+}
+
+recurd_status op_check_shape(const struct op_shape *shape, struct error *error)
+{
+    if (shape->state_type == RECURD_F16)
+        return error_set(error, RECURD_INVALID, "state_type must be fp32 or bf16");
+    return op_check_kernel_shape(shape, error);
 }
 
 bool op_same_shape(const struct op_shape *a, const struct op_shape *b)

@@ -1,7 +1,7 @@
-add_library(recurd_test_trials STATIC compare.c expectation.c pieces.c problem.c rig.c trial.c)
+add_library(recurd_test_trials STATIC compare.c expectation.c pieces.c pool.c problem.c rig.c trial.c)
 target_link_libraries(recurd_test_trials PUBLIC recurd_kernels recurd_reference)
 
-recurd_add_test(test_kernels TIMEOUT 1200 SOURCES test_kernels.c cases.c cases_layer.c cases_operators.c
+recurd_add_test(test_kernels TIMEOUT 1200 SOURCES test_kernels.c cases.c cases_engine.c cases_layer.c cases_operators.c
                 worker.c
                 LIBRARIES recurd_test_trials)
 recurd_add_test(test_ops SOURCES test_ops.c LIBRARIES recurd_test_trials librecurd)

@@ -69,6 +69,15 @@ static const struct kernel_case shapes[] = {
     SIZE(1, 256, F16, .flags = 0),
     SIZE(255, 129, F32 | BF16, .flags = 0),
     SIZE(256, 256, ANY_TYPE, .flags = 0),
+    SIZE(96, 192, HALVES, .flags = POOL | IN_PLACE),
+    SIZE(72, 136, BF16, .flags = POOL),
+    CASE("128x384", F32 | BF16, "1030+1", 1, 1, .dims = {128, 384}, .flags = POOL | IN_PLACE),
+    CASE("256x512", BF16, "130+1", 1, 1, .dims = {256, 512}, .flags = CHUNK_STATES),
+    CASE("64x640", F32 | F16, "1030+1", 1, 2, .dims = {64, 640},
+         .recipe = {.gates = "un", .with = EVERY_EXTRA}, .flags = WIDE),
+    CASE("32x1024", F32 | BF16, "70+1", 1, 1, .dims = {32, 1024}, .flags = BRIEF),
+    CASE("20x1001", BF16, "70+1", 1, 1, .dims = {20, 1001}),
+    CASE("decode_256x1024", F32 | BF16, "3x1", 1, 2, .dims = {256, 1024}, .flags = POOL | IN_PLACE),
     CASE("60x100", F32 | F16, "3+200", 1, 2, .dims = {60, 100}, .flags = BRIEF,
          .recipe.gates = "un"),
     CASE("decode_100x60", F32 | BF16, "5x1", 2, 2, .dims = {100, 60}, .flags = POOL | IN_PLACE),
@@ -220,9 +229,10 @@ static FAMILY(chunks, "the_state_before_each_chunk_is_left");
 static FAMILY(deterministic, "deterministic_bits_depend_on_neither_batch_nor_cuts");
 
 const struct case_family *const case_families[CASE_FAMILY_COUNT] = {
-    &lengths_family, &batches_family,       &shapes_family,      &layouts_family,
-    &states_family,  &non_finite_family,    &options_family,     &forms_family,
-    &gates_family,   &splits_family,        &hard_family,        &launches_family,
-    &chunks_family,  &deterministic_family, &convolution_family, &storage_family,
-    &drafts_family,
+    &lengths_family,     &batches_family,       &shapes_family,      &layouts_family,
+    &states_family,      &non_finite_family,    &options_family,     &forms_family,
+    &gates_family,       &splits_family,        &hard_family,        &launches_family,
+    &chunks_family,      &deterministic_family, &convolution_family, &storage_family,
+    &drafts_family,      &narrow_states_family, &windows_family,     &fresh_family,
+    &checkpoints_family, &speculation_family,
 };

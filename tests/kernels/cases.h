@@ -1,4 +1,4 @@
-/* The one list of cases, and the operators and kernels that each is run on. */
+/* The one list of cases, and the operators and kernels that each is run on, in both layouts. */
 #ifndef TESTS_KERNELS_CASES_H
 #define TESTS_KERNELS_CASES_H
 
@@ -62,7 +62,13 @@ enum case_flag {
     CHUNK_STATES = 1 << 22,
     DETERMINISTIC = 1 << 23, /* sequences also run alone and in pieces; needs POOL, IN_PLACE */
     EVERY_CUT = 1 << 24,     /* likewise: sequence i is cut after token t if i has bit t */
-    NO_ARRIVALS = 1 << 25
+    NO_ARRIVALS = 1 << 25,
+
+    /* As engines keep things */
+    HALF_STATE = 1 << 26,  /* fp16 */
+    WINDOW_POOL = 1 << 27, /* windows of q's type in a padded pool of their own, and no arrivals */
+    CHANNELS_FIRST = 1 << 28, /* ... as [channels, rows] */
+    NO_LENGTHS = 1 << 29      /* one token each, without cu_seqlens */
 };
 
 /* What a sequence of the batch is. */
@@ -70,6 +76,8 @@ enum case_role {
     ROLE_ORDINARY = '.',
     ROLE_PADDING = '-',      /* slot -1 */
     ROLE_PADDING_HIGH = '+', /* a slot past the last */
+    ROLE_NULL = '0',         /* the pool's null slot, 0 */
+    ROLE_FRESH = 'f',        /* it has no initial state, and its slot holds NaN */
     ROLE_ALL_NAN = 'N',      /* every input is NaN */
     ROLE_ONE_NAN = 'n',      /* one element of the last token's v is */
     ROLE_OVERFLOW = 'x'      /* keys so long that the state overflows */
@@ -87,6 +95,8 @@ struct kernel_case {
     int32_t conv_width;
     const char *cuts; /* the lengths of pieces in which each sequence also runs, as for EVERY_CUT */
     const char *kept; /* a draft, and then a commit of this many tokens of each sequence */
+    const char *accepted;    /* a draft with a slot for each token, after one that kept this many */
+    const char *checkpoints; /* each sequence asks for one after this many tokens */
 
     /* Each operator takes those that it has. 0 is the default, but 2 for householders. */
     struct op_options options;
@@ -130,7 +140,7 @@ struct variant {
 };
 
 enum {
-    CASE_FAMILY_COUNT = 17,
+    CASE_FAMILY_COUNT = 22,
     VARIANT_COUNT = 8
 };
 
@@ -139,6 +149,10 @@ extern const struct case_family options_family, forms_family, hard_family;
 
 /* cases_layer.c: the rest of a layer's state */
 extern const struct case_family convolution_family, storage_family, drafts_family;
+
+/* cases_engine.c: an engine's own pool */
+extern const struct case_family narrow_states_family, windows_family, fresh_family,
+    checkpoints_family, speculation_family;
 
 extern const struct case_family *const case_families[CASE_FAMILY_COUNT];
 extern const struct variant variants[VARIANT_COUNT];

@@ -147,33 +147,42 @@ struct comparison compare_outputs(const struct problem *problem, const char *out
     return judge(&tiling, bound);
 }
 
-static struct tiling state_tiling(const struct op_shape *shape, size_t states)
+static int32_t state_rows(const struct pool *pool)
 {
+    return pool->v_first ? pool->shape.value_dim : pool->shape.key_dim;
+}
+
+static struct tiling state_tiling(const struct pool *pool, size_t states)
+{
+    const size_t row = pool->v_first ? pool->shape.key_dim : pool->shape.value_dim;
     return (struct tiling){.row_name = "row",
                            .dtype = RECURD_F32,
-                           .row_elements = shape->value_dim,
-                           .row_stride = shape->value_dim,
-                           .tiles = rig_malloc(states * shape->value_heads * sizeof(struct tile))};
+                           .row_elements = row,
+                           .row_stride = row,
+                           .tiles =
+                               rig_malloc(states * pool->shape.value_heads * sizeof(struct tile))};
 }
 
 struct comparison compare_states(const struct problem *problem, const char *pool, double bound)
 {
     const struct op_shape *shape = &problem->advance.shape;
-    struct tiling tiling = state_tiling(shape, problem->lengths.sequences);
+    struct tiling tiling = state_tiling(&problem->pool, problem->state_count);
     tiling.dtype = shape->state_type;
 
-    for (int32_t i = 0; i < problem->lengths.sequences; i++) {
-        if (problem_is_padding(problem, i) || problem_turns_non_finite(problem, i))
+    for (int32_t i = 0; i < problem->state_count; i++) {
+        const struct problem_state *state = &problem->states[i];
+        if (problem_turns_non_finite(problem, state->sequence))
             continue;
         for (int32_t head = 0; head < shape->value_heads; head++) {
             const size_t offset = (size_t)head * shape->key_dim * shape->value_dim;
-            tiling.tiles[tiling.count++] = (struct tile){
-                .sequence = i,
-                .head = head,
-                .rows = shape->key_dim,
-                .exact = problem_taken(problem, i) == 0,
-                .got = pool + problem_slot_offset(problem, i) + offset * dtype_bytes(tiling.dtype),
-                .want = problem->want_states + i * problem->state_elements + offset};
+            tiling.tiles[tiling.count++] =
+                (struct tile){.sequence = state->sequence,
+                              .head = head,
+                              .rows = state_rows(&problem->pool),
+                              .exact = state->tokens == 0,
+                              .got = pool + problem->pool.slot_offsets[state->slot] +
+                                     offset * dtype_bytes(tiling.dtype),
+                              .want = state->want + offset};
         }
     }
     return judge(&tiling, bound);
@@ -186,7 +195,7 @@ struct comparison compare_chunk_states(const struct problem *problem, const char
     const struct op_shape *shape = &problem->advance.shape;
     const int32_t *first = problem->first_chunks;
     const int32_t heads = shape->value_heads;
-    struct tiling tiling = state_tiling(shape, first[problem->lengths.sequences]);
+    struct tiling tiling = state_tiling(&problem->pool, first[problem->lengths.sequences]);
 
     for (int32_t i = 0; i < problem->lengths.sequences; i++) {
         if (problem_is_padding(problem, i))
@@ -197,8 +206,8 @@ struct comparison compare_chunk_states(const struct problem *problem, const char
             tiling.tiles[tiling.count++] =
                 (struct tile){.sequence = i,
                               .head = matrix % heads,
-                              .first_row = chunk * shape->key_dim,
-                              .rows = shape->key_dim,
+                              .first_row = chunk * state_rows(&problem->pool),
+                              .rows = state_rows(&problem->pool),
                               .exact = chunk == 0,
                               .got = states + offset * sizeof(float),
                               .want = problem->want_chunk_states + offset};

@@ -25,6 +25,8 @@ static bool takes(const struct device_info *device, const struct problem *proble
                   enum advance_kernel kernel)
 {
     const struct op_shape *shape = &problem->advance.shape;
+    if (problem->accepted && expectation_is_chunked(kernel))
+        return false;
     switch (kernel) {
     case ADVANCE_KERNEL_CPU:
         return device->kind == DEVICE_CPU;

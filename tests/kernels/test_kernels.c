@@ -4,9 +4,10 @@
  *   RECURD_TEST_DEVICE   auto, cpu or cuda:N
  *   RECURD_TEST_OPS      patterns that the operator must match, such as "kda,rwkv*"
  *   RECURD_TEST_CASES    patterns that a case's full name must contain, such as "hard/,1000/bf16"
+ *                        or, for the layouts [K, V] and [V, K], "/kv" and "/vk"
  *   RECURD_TEST_KERNELS  patterns that the kernel must match, such as "hopper*,auto"
  *   RECURD_TEST_BRIEF    1 for the short list, without guards, that suits a sanitizer
- *   RECURD_TEST_FULL     1 to run every operator in every type on the CPU too
+ *   RECURD_TEST_FULL     1 to run every operator in every type and layout on the CPU too
  *   RECURD_TEST_VERBOSE  1 for a line about each run, not only those that fail
  */
 #include "protocol/base/dtype.h"
@@ -76,8 +77,8 @@ static void run_case(struct worker_request request, int *outcomes)
     const struct kernel_case *source = &family->cases[request.index];
     const char *op = op_describe(request.kind)->name;
     char name[128];
-    snprintf(name, sizeof name, "%s/%s/%s/%s", op, family->name, source->name,
-             dtype_name(request.dtype));
+    snprintf(name, sizeof name, "%s/%s/%s/%s/%s", op, family->name, source->name,
+             dtype_name(request.dtype), request.v_first ? "vk" : "kv");
     if ((source->ops && !(source->ops & 1U << request.kind)) ||
         !is_selected("RECURD_TEST_OPS", op, "") || !(source->types & (1U << request.dtype)) ||
         !is_selected("RECURD_TEST_CASES", name, "*") ||
@@ -101,7 +102,10 @@ static void run_family(void **state)
     for (; request.index < (int)case_families[request.family]->count; request.index++)
         for (request.kind = 0; request.kind < OP_KIND_COUNT; request.kind++)
             for (request.dtype = RECURD_F32; request.dtype <= RECURD_BF16; request.dtype++)
-                run_case(request, outcomes);
+                for (int layout = 0; layout < 2; layout++) {
+                    request.v_first = layout;
+                    run_case(request, outcomes);
+                }
     assert_int_equal(outcomes[TRIAL_FAILED], 0);
     if (outcomes[TRIAL_PASSED] == 0)
         skip_because("no selected case runs on this device");

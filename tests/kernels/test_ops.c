@@ -141,7 +141,7 @@ static void assert_untouched(struct call *call)
 {
     const struct trial *trial = &call->trial;
     fetch(call);
-    assert_memory_equal(trial->first.pool, trial->problem.final_pool, trial->problem.pool_bytes);
+    assert_memory_equal(trial->first.pool, trial->problem.final_pool, trial->problem.pool.bytes);
     for (size_t i = 0; i < trial->problem.output_bytes; i++)
         assert_int_equal((unsigned char)trial->first.output[i], RIG_NAN_BYTE);
 }
@@ -188,7 +188,7 @@ static void a_graph_reads_its_lengths_and_indices_when_it_runs(void **state)
     rig_require(&rig, device_graph_launch(graph, rig.stream, &rig.error)); /* all padding */
     fetch(&call);
     assert_memory_equal(call.trial.first.pool, call.trial.problem.final_pool,
-                        call.trial.problem.pool_bytes);
+                        call.trial.problem.pool.bytes);
     buffer_upload(&rig, &indices, call.trial.slots);
     rig_require(&rig, device_graph_launch(graph, rig.stream, &rig.error));
     assert_right(&call);
@@ -314,9 +314,10 @@ static void every_operator_finds_its_shape_and_its_blocks(void **state)
         const struct problem *problem = &call.trial.problem;
         recurd_ops_block block = {.size = sizeof block};
         assert_ok(recurd_ops_layout(&call.args, &block));
-        assert_int_equal(block.bytes, problem->slot_bytes);
-        assert_memory_equal(call.trial.first.pool + block.window_offset, problem->want_windows,
-                            problem->layout.window.bytes);
+        assert_int_equal(block.bytes, problem->pool.slot_bytes);
+        assert_memory_equal(call.trial.first.pool + block.window_offset,
+                            problem->want_pool + problem->pool.windows_offset,
+                            problem->pool.layout.window.bytes);
         trial_destroy(&call.trial);
     }
 }

@@ -2,7 +2,6 @@
 
 #include "kernels/reference/accuracy.h"
 #include "protocol/base/dtype.h"
-#include "protocol/base/size.h"
 #include "tests/kernels/compare.h"
 #include "tests/kernels/expectation.h"
 #include "tests/kernels/pieces.h"
@@ -20,9 +19,21 @@ enum {
 
 static const char *buffer_name(const struct trial *trial, int index)
 {
-    static const char *const names[] = {"output",       "initial",      "final",    "cu_seqlens",
-                                        "slots",        "slot_offsets", "flags",    "chunk_states",
-                                        "first_chunks", "kept",         "workspace"};
+    static const char *const names[] = {"output",
+                                        "initial",
+                                        "final",
+                                        "cu_seqlens",
+                                        "slots",
+                                        "slot_offsets",
+                                        "flags",
+                                        "chunk_states",
+                                        "first_chunks",
+                                        "kept",
+                                        "has_initial",
+                                        "accepted",
+                                        "checkpoint_tokens",
+                                        "checkpoint_slots",
+                                        "workspace"};
     return index < OP_INPUT_COUNT ? op_tensor(trial->advance.shape.kind, index)->name
                                   : names[index - OP_INPUT_COUNT];
 }
@@ -68,7 +79,8 @@ static void place_tokens(struct trial *trial)
     trial->cu_seqlens = memcpy(rig_malloc(bytes), problem->lengths.cu_seqlens, bytes);
     for (int32_t i = 1; i <= advance->sequences; i++)
         trial->cu_seqlens[i] += lead;
-    advance->cu_seqlens = place(trial, BUFFER_CU_SEQLENS, 0, bytes, NULL);
+    advance->cu_seqlens =
+        problem_has(problem, NO_LENGTHS) ? NULL : place(trial, BUFFER_CU_SEQLENS, 0, bytes, NULL);
     advance->tokens += lead;
     if (lead > 0 || (problem_has(problem, REPLAY) && advance->longest > 1))
         advance->longest = advance->tokens;
@@ -78,44 +90,50 @@ static void place_states(struct trial *trial)
 {
     const struct problem *problem = &trial->problem;
     struct advance_states *states = &trial->advance.states;
-    const int32_t lead = skipped(problem, problem->slot_bytes / sizeof(float));
+    const int32_t lead = skipped(problem, problem->pool.slot_bytes / sizeof(float));
     const size_t list_bytes = problem->lengths.sequences * sizeof(int32_t);
+    const size_t slots_bytes = list_bytes * problem->columns;
 
-    trial->slots = rig_malloc(list_bytes);
-    trial->flags = rig_malloc(list_bytes);
-    for (int32_t i = 0; i < problem->lengths.sequences; i++) {
+    trial->slots = rig_malloc(slots_bytes);
+    for (size_t i = 0; i < slots_bytes / sizeof(int32_t); i++)
         trial->slots[i] = problem->slots[i] < 0 ? -1 : lead + problem->slots[i];
+    trial->flags = rig_malloc(list_bytes);
+    for (int32_t i = 0; i < problem->lengths.sequences; i++)
         trial->flags[i] = FLAG_UNTOUCHED;
-    }
-    states->slot_count = lead + problem->slot_count;
+    states->slot_count = lead + problem->pool.slot_count;
     if (problem_has(problem, SLOT_TABLE))
-        states->slot_offsets = place(trial, BUFFER_SLOT_OFFSETS, 0,
-                                     problem->slot_count * sizeof(int64_t), problem->slot_offsets);
+        states->slot_offsets =
+            place(trial, BUFFER_SLOT_OFFSETS, 0, problem->pool.slot_count * sizeof(int64_t),
+                  problem->pool.slot_offsets);
     else
-        states->slot_bytes = (int64_t)problem->slot_bytes;
+        states->slot_bytes = (int64_t)problem->pool.slot_bytes;
 
     if (!problem_has(problem, NO_FINAL)) {
-        advance_point_at_block(
-            states, &problem->advance.shape,
-            place(trial, BUFFER_FINAL, lead * problem->slot_bytes, problem->pool_bytes, NULL));
+        pool_point_at(
+            &problem->pool,
+            place(trial, BUFFER_FINAL, lead * problem->pool.slot_bytes, problem->pool.bytes, NULL),
+            states);
         trial->advance.non_finite = place(trial, BUFFER_FLAGS, 0, list_bytes, NULL);
     }
     if (!problem_has(problem, IN_PLACE)) {
         struct advance_states from = {0};
         if (!problem_has(problem, NO_INITIAL))
-            advance_point_at_block(&from, &problem->advance.shape,
-                                   place(trial, BUFFER_INITIAL, 0, problem->pool_bytes, NULL));
+            pool_point_at(&problem->pool,
+                          place(trial, BUFFER_INITIAL, 0, problem->pool.bytes, NULL), &from);
+        if (!states->final)
+            states->windows = from.windows;
         states->initial = from.initial;
         states->windows.initial = from.windows.initial;
+        states->windows.final = states->final ? states->windows.final : NULL;
     }
     if (problem_has(problem, NO_ARRIVALS))
         states->arrivals = NULL;
     if (problem->kept)
         place(trial, BUFFER_KEPT, 0, list_bytes, problem->kept);
-    if (problem_has(problem, POOL)) {
-        states->slots = place(trial, BUFFER_SLOTS, 0, list_bytes, NULL);
-        states->progress = (void *)((char *)states->final + problem->progress_offset);
-    }
+    if (problem_has(problem, POOL))
+        states->slots = place(trial, BUFFER_SLOTS, 0, slots_bytes, NULL);
+    if (problem_has_progress(problem))
+        states->progress = (void *)((char *)states->final + problem->pool.progress_offset);
     if (problem_has(problem, CHUNK_STATES)) {
         trial->advance.chunk_states =
             place(trial, BUFFER_CHUNK_STATES, 0, problem->chunk_states_bytes, NULL);
@@ -124,10 +142,39 @@ static void place_states(struct trial *trial)
     }
 }
 
+/* What only an engine's advance has. */
+static void place_engine_arrays(struct trial *trial)
+{
+    const struct problem *problem = &trial->problem;
+    struct advance *advance = &trial->advance;
+    const size_t count = problem->lengths.sequences;
+    const size_t list_bytes = count * sizeof(int32_t);
+    advance->states.slots_stride = problem->columns > 1 ? problem->columns : 0;
+    advance->states.has_null_slot =
+        problem->source->roles && strchr(problem->source->roles, ROLE_NULL);
+    if (problem->has_initial)
+        advance->states.has_initial =
+            place(trial, BUFFER_HAS_INITIAL, 0, count, problem->has_initial);
+    if (problem->accepted) {
+        advance->speculation = ADVANCE_SLOT_PER_TOKEN;
+        advance->states.accepted = place(trial, BUFFER_ACCEPTED, 0, list_bytes, problem->accepted);
+    }
+    if (!problem->checkpoint_tokens)
+        return;
+    int32_t *slots = rig_malloc(list_bytes);
+    for (size_t i = 0; i < count; i++)
+        slots[i] = problem->slots[i * problem->columns + 1];
+    advance->checkpoint_tokens =
+        place(trial, BUFFER_CHECKPOINT_TOKENS, 0, list_bytes, problem->checkpoint_tokens);
+    advance->checkpoint_slots = place(trial, BUFFER_CHECKPOINT_SLOTS, 0, list_bytes, slots);
+    rig_wait(trial->rig);
+    free(slots);
+}
+
 static struct trial_results allocate_results(const struct problem *problem)
 {
     return (struct trial_results){rig_malloc(problem->output_bytes),
-                                  rig_malloc(problem->pool_bytes),
+                                  rig_malloc(problem->pool.bytes),
                                   rig_malloc(problem->lengths.sequences * sizeof(int32_t)),
                                   rig_malloc(problem->chunk_states_bytes)};
 }
@@ -148,8 +195,15 @@ void trial_create(struct trial *trial, struct rig *rig, const struct kernel_case
     trial->advance = trial->problem.advance;
     place_tokens(trial);
     place_states(trial);
+    place_engine_arrays(trial);
     trial->first = allocate_results(&trial->problem);
     trial->again = allocate_results(&trial->problem);
+}
+
+void trial_set_layout(struct trial *trial, bool v_first)
+{
+    problem_set_layout(&trial->problem, v_first);
+    trial->advance.states.v_first = v_first;
 }
 
 void trial_destroy(struct trial *trial)
@@ -309,43 +363,37 @@ static bool padding_left_chunk_states(const struct problem *problem, const char 
 }
 
 /* Holds the flags, and all of the final pool apart from the states, against what they must be. */
-static const char *bookkeeping_fault(struct trial *trial)
+static void check_bookkeeping(struct trial *trial, struct trial_verdict *verdict)
 {
     const struct problem *problem = &trial->problem;
-    char *expected = memcpy(trial->again.pool, problem->final_pool, problem->pool_bytes);
+    const struct pool *pool = &problem->pool;
     for (int32_t i = 0; i < problem->lengths.sequences; i++) {
         const bool non_finite = problem_turns_non_finite(problem, i);
         if (trial->first.flags[i] != (non_finite ? 1 : FLAG_UNTOUCHED))
-            return non_finite ? "non_finite not set" : "non_finite written";
-        if (problem_is_padding(problem, i))
-            continue;
-
-        size_t offset = problem_slot_offset(problem, i);
-        const size_t unchecked_bytes =
-            non_finite ? problem->layout.spare.offset : problem->layout.state.bytes;
-        problem_expect_leftovers(problem, i, expected + offset);
-        memcpy(expected + offset, trial->first.pool + offset,
-               size_min(unchecked_bytes, problem->slot_bytes));
-        if (memcmp(expected + offset, trial->first.pool + offset,
-                   size_min(problem->layout.bytes, problem->slot_bytes)) != 0)
-            return "wrong window, spare bytes or arrivals";
-        if (!problem_has(problem, POOL))
-            continue;
-        offset += problem->progress_offset;
-        struct advance_progress *progress = (void *)(expected + offset);
-        progress->position += problem_taken(problem, i);
-        progress->non_finite |= non_finite;
-        if (memcmp(progress, trial->first.pool + offset, sizeof *progress) != 0)
-            return "wrong progress record";
+            remark(verdict, true, " [non_finite %s for seq %d]", non_finite ? "not set" : "written",
+                   i);
     }
-    return memcmp(expected, trial->first.pool, problem->pool_bytes) ? "wrote outside its slots"
-                                                                    : NULL;
+    char *expected = memcpy(trial->again.pool, problem->want_pool, pool->bytes);
+    for (int32_t i = 0; i < problem->state_count; i++) {
+        const struct problem_state *state = &problem->states[i];
+        const int64_t offset = pool->slot_offsets[state->slot];
+        memcpy(expected + offset, trial->first.pool + offset, pool->layout.state.bytes);
+        if (problem_turns_non_finite(problem, state->sequence)) /* a NaN's bits may change */
+            pool_copy_window(pool, expected, trial->first.pool, state->slot);
+    }
+    if (memcmp(expected, trial->first.pool, pool->bytes) == 0)
+        return;
+    size_t at = 0;
+    while (expected[at] == trial->first.pool[at])
+        at++;
+    remark(verdict, true, " [byte %zu of the pool is wrong, in %s]", at, pool_part_at(pool, at));
 }
 
 static void check_surroundings(struct trial *trial, struct trial_verdict *verdict)
 {
     const struct problem *problem = &trial->problem;
-    const size_t first_slot_bytes = problem_has(problem, FAR_OFFSETS) ? problem->slot_bytes : 0;
+    const size_t first_slot_bytes =
+        problem_has(problem, FAR_OFFSETS) ? problem->pool.slot_bytes : 0;
     for (int i = 0; i < BUFFER_COUNT; i++)
         if (!buffer_is_intact(trial->rig, &trial->buffers[i],
                               i == BUFFER_FINAL ? first_slot_bytes : 0))
@@ -355,11 +403,11 @@ static void check_surroundings(struct trial *trial, struct trial_verdict *verdic
         padding_left_chunk_states(problem, trial->first.chunk_states))
         remark_fault(verdict, "padding left chunk states");
     if (trial->buffers[BUFFER_FINAL].memory)
-        remark_fault(verdict, bookkeeping_fault(trial));
+        check_bookkeeping(trial, verdict);
     if (trial->buffers[BUFFER_INITIAL].memory) {
         buffer_download(trial->rig, &trial->buffers[BUFFER_INITIAL], trial->again.pool);
         rig_wait(trial->rig);
-        if (memcmp(trial->again.pool, problem->initial_pool, problem->pool_bytes) != 0)
+        if (memcmp(trial->again.pool, problem->initial_pool, problem->pool.bytes) != 0)
             remark_fault(verdict, "initial state changed");
     }
 }

@@ -17,6 +17,10 @@ enum trial_buffer {
     BUFFER_CHUNK_STATES,
     BUFFER_FIRST_CHUNKS,
     BUFFER_KEPT,
+    BUFFER_HAS_INITIAL,
+    BUFFER_ACCEPTED,
+    BUFFER_CHECKPOINT_TOKENS,
+    BUFFER_CHECKPOINT_SLOTS,
     BUFFER_WORKSPACE,
     BUFFER_COUNT
 };
@@ -55,6 +59,9 @@ struct trial_verdict {
 void trial_create(struct trial *trial, struct rig *rig, const struct kernel_case *source,
                   enum op_kind kind, recurd_dtype dtype);
 void trial_destroy(struct trial *trial);
+
+/* A new trial has [K, V] states. */
+void trial_set_layout(struct trial *trial, bool v_first);
 
 struct trial_verdict trial_run(struct trial *trial, struct advance_choice choice);
 

@@ -76,12 +76,18 @@ bool worker_ask(struct worker *worker, struct worker_request request, struct tri
     return false;
 }
 
-/* On the CPU all types share their arithmetic, so most operators take a case in one type alone. */
+/*
+ * On the CPU all types share their arithmetic, and all operators their loads and stores. So most
+ * operators take a case in one type and layout alone. Forcing the only kernel adds nothing either.
+ */
 static bool is_redundant(const struct kernel_case *source, struct worker_request request)
 {
     const bool has_earlier_type = source->types & ((1U << request.dtype) - 1);
-    return has_earlier_type && request.kind != OP_GATED_DELTA_RULE && !(source->flags & BRIEF) &&
-           !request.every_type;
+    const bool is_forced = variants[request.variant].choice.kernel != ADVANCE_KERNEL_AUTO;
+    if (source->flags & BRIEF || request.every_type)
+        return false;
+    return is_forced ||
+           ((has_earlier_type || request.v_first) && request.kind != OP_GATED_DELTA_RULE);
 }
 
 /* A trial stays in place from one request to the next, so its reference serves every kernel. */
@@ -100,6 +106,7 @@ static struct trial_verdict answer(struct rig *rig, struct trial *trial,
         trial_destroy(trial);
         trial_create(trial, rig, source, request.kind, request.dtype);
     }
+    trial_set_layout(trial, request.v_first);
     return trial_run(trial, variants[request.variant].choice);
 }
 

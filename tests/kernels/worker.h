@@ -22,6 +22,7 @@ struct worker_request {
     int index;
     enum op_kind kind;
     recurd_dtype dtype;
+    bool v_first;
     int variant;
     bool every_type;
 };
