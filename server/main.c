@@ -1,7 +1,9 @@
+/* The daemon's entry point. It exits with 0 after a clean stop, 1 after a failure, or as below. */
 #include "server/observe/log.h"
 #include "server/preflight.h"
 #include "server/server.h"
 
+#include <poll.h>
 #include <signal.h>
 #include <stdlib.h>
 #include <sys/resource.h>
@@ -35,7 +37,9 @@ static int serve(const struct options *options)
         server_close(&server);
         return EXIT_FAILURE;
     }
-    printf("listening on %s\n", server.address.url);
+    /* As with the log, a full pipe that nobody reads must not keep the daemon from serving. */
+    if (poll(&(struct pollfd){STDOUT_FILENO, POLLOUT}, 1, 1000) > 0)
+        printf("listening on %s\n", server.address.url);
     fflush(stdout);
 
     if (server_run(&server, &error)) {

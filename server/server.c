@@ -53,6 +53,8 @@ static void on_before_sleep(uv_prepare_t *handle)
         if (server->services.stopping && request_stats_open(&server->request_stats) == 0 &&
             !server->cache.stopping && !server->saved)
             stop_cache(server);
+        if (!server->services.stopping)
+            temporaries_pump(&server->temporaries, uv_now(&server->loop));
         moved |= cache_pump(&server->cache);
         moved |= store_jobs_pump(&server->store.jobs);
     }
@@ -136,7 +138,7 @@ static recurd_status open_loop(struct server *server, struct error *error)
     server->before_sleep.data = server;
     uv_prepare_start(&server->before_sleep, on_before_sleep);
     heap_init(&server->heap, &server->loop, &server->scheduler);
-    parcels_init(&server->parcels, &server->loop);
+    parcels_init(&server->parcels, &server->loop, &server->pipeline.intake);
     server->metrics.started_at_ms = uv_now(&server->loop);
     return RECURD_OK;
 }
@@ -238,6 +240,7 @@ static void wire_parts(struct server *server)
         .admission = &server->pipeline.admission,
         .requests = &server->request_stats,
     };
+    server->temporaries = (struct temporaries){&server->cache, &server->pipeline.intake};
     server->request_stats.slow_ms = server->options.slow_request_ms;
 }
 

@@ -13,6 +13,7 @@
 #include "server/observe/monitor.h"
 #include "server/request/parcels.h"
 #include "server/request/pipeline.h"
+#include "server/request/temporaries.h"
 #include "server/store/tier.h"
 
 #include <uv.h>
@@ -45,6 +46,7 @@ struct server {
     struct store_tier store;
     struct buffers buffers;
     struct parcels parcels;
+    struct temporaries temporaries;
     struct layer_ops layer_ops;
     struct scheduler scheduler;
 

@@ -134,11 +134,8 @@ void cache_delete(struct cache *cache, struct sequence *sequence)
     cache_reap(cache, sequence);
 }
 
-/* No request may follow, by its tag, one that was counted as a change but did not run. */
 static void lift_halt(struct sequence *sequence)
 {
-    for (int32_t layer = 0; layer < sequence->model->layer_count; layer++)
-        sequence->layers[layer].promised.tag = 0;
     free(sequence->halt_message);
     sequence->halt_message = NULL;
     sequence->halt = RECURD_OK;

@@ -166,6 +166,51 @@ struct promise sequence_promise(struct sequence *sequence, int32_t layer, int64_
     return before;
 }
 
+recurd_status sequence_check_position(const struct sequence *sequence, int32_t layer,
+                                      int64_t tokens, struct error *error)
+{
+    const int64_t position = sequence->layers[layer].promised.position;
+    if (tokens >= SEQUENCE_POSITION_LIMIT - position)
+        return error_set(error, RECURD_INVALID,
+                         "layer %d of sequence \"%.128s\" is at position %" PRId64
+                         ", and a position must stay below 2^62; set a lower one",
+                         layer, sequence->id, position);
+    return RECURD_OK;
+}
+
+bool sequence_list_once(struct sequence *sequence, int32_t layer, uint64_t serial)
+{
+    const bool first = sequence->layers[layer].listed_in != serial;
+    sequence->layers[layer].listed_in = serial;
+    return first;
+}
+
+void sequence_swap_draft(struct cache *cache, struct sequence *sequence, int32_t layer,
+                         struct change *change)
+{
+    struct sequence_layer *track = &sequence->layers[layer];
+    const struct change given = *change;
+    change->drafted_at = track->drafted_at;
+    change->draft = sequence_take_draft(cache, sequence, layer);
+    sequence_set_draft(cache, sequence, layer, given.draft);
+    track->drafted_at = given.drafted_at;
+}
+
+void sequence_withdraw_change(struct cache *cache, struct sequence *sequence, int32_t layer,
+                              struct change *change)
+{
+    struct sequence_layer *track = &sequence->layers[layer];
+    track->promised.changes--;
+    if (change->before.changes == track->changes)
+        track->promised.tag = change->before.tag;
+    if (track->drafted_at > track->changes)
+        sequence_set_draft(cache, sequence, layer, (struct state_draft){0});
+    /* After a fall back to a checkpoint, the draft is of a history that was abandoned. */
+    if (change->draft.tokens > 0 && change->drafted_at <= track->changes &&
+        sequence->halt != RECURD_DAMAGED)
+        sequence_swap_draft(cache, sequence, layer, change);
+}
+
 void sequence_keep_receipt(struct sequence *sequence, int32_t layer, int64_t changes,
                            struct receipt *receipt)
 {
@@ -192,6 +237,7 @@ struct state_draft sequence_take_draft(struct cache *cache, struct sequence *seq
 {
     const struct state_draft draft = sequence->layers[layer].draft;
     sequence->layers[layer].draft = (struct state_draft){0};
+    sequence->layers[layer].drafted_at = 0;
     sequence->drafted_layers -= draft.tokens > 0;
     cache->draft_bytes -= draft.bytes;
     if (draft.tokens > 0)

@@ -23,12 +23,24 @@ struct promise {
     uint64_t tag; /* of the latest change */
 };
 
+/* A position stays below this. Files may hold a little more, since a lease's holder is not asked.
+ */
+#define SEQUENCE_POSITION_LIMIT (INT64_C(1) << 62)
+
+/* What a promised change replaced in its layer, kept until it has run, to take it back with. */
+struct change {
+    struct promise before;
+    struct state_draft draft; /* owned; the change's own draft until that is swapped in */
+    int64_t drafted_at;       /* the count of changes that includes the one that made the draft */
+};
+
 struct sequence_layer {
     int64_t position;
     int64_t changes;
     recurd_status fault;      /* RECURD_POISONED or RECURD_LOST if it has no usable state */
     bool owes;                /* a declared checkpoint has yet to get its copy of this layer */
     struct state_draft draft; /* owned */
+    int64_t drafted_at;       /* as in a struct change; 0 if the draft came from a file */
 
     struct promise promised;
     uint64_t next_ticket;
@@ -69,6 +81,9 @@ struct sequence {
     int32_t owing_layers;
     struct lease lease;
     struct receipt *receipt; /* of the request that gave it its epoch; may be NULL */
+
+    bool temporary; /* it is never saved, and goes when the connection `owner` closes */
+    uint32_t owner;
 
     bool resident;
     bool pinned;
@@ -149,6 +164,31 @@ struct receipt *sequence_find_receipt(const struct sequence *sequence, int32_t l
 /* Promises one more change. Returns the promise before it, which may be put back to undo this. */
 struct promise sequence_promise(struct sequence *sequence, int32_t layer, int64_t position,
                                 uint64_t tag);
+
+/* RECURD_INVALID if the layer, once all that was accepted is done, has no room for more tokens. */
+recurd_status sequence_check_position(const struct sequence *sequence, int32_t layer,
+                                      int64_t tokens, struct error *error);
+
+/* Notes that advance number `serial` names the layer. Returns false if it has done so before. */
+bool sequence_list_once(struct sequence *sequence, int32_t layer, uint64_t serial);
+
+/* Exchanges the layer's draft with that of a change that is being promised. */
+void sequence_swap_draft(struct cache *cache, struct sequence *sequence, int32_t layer,
+                         struct change *change);
+
+/*
+ * Takes back, in its turn, a promised change that was halted before it did anything. It is not
+ * counted, so claims that follow it are stale, and it may be sent again. The changes
+ * promised behind it are halted too, and are withdrawn in their turn.
+ */
+void sequence_withdraw_change(struct cache *cache, struct sequence *sequence, int32_t layer,
+                              struct change *change);
+
+static inline void sequence_make_temporary(struct sequence *sequence, uint32_t owner)
+{
+    sequence->temporary = true;
+    sequence->owner = owner;
+}
 
 /* Files the receipt of the change that followed `changes` others. */
 void sequence_keep_receipt(struct sequence *sequence, int32_t layer, int64_t changes,

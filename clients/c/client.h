@@ -58,12 +58,20 @@ struct recurd_model {
     struct op_shape layers[];
 };
 
-/* What a handle knows of one layer. */
+/*
+ * What a handle knows of one layer. A change is counted as soon as it is sent, so that the next can
+ * follow at once. Each claim is chained to this handle's previous change, so the daemon refuses
+ * whatever was sent behind a change that it did not apply.
+ */
 struct cursor {
     int64_t position; /* as the daemon last reported it, like the next two */
     int64_t changes;
     int32_t drafted;
-    int64_t next_changes; /* what the next request follows: ahead while some are in flight */
+
+    int64_t first_changes; /* where the handle began; the changes after that are its own */
+    int64_t confirmed;     /* how far the daemon has confirmed those */
+    int64_t next_changes;  /* what the next request follows */
+    int64_t doubted;       /* how far requests of unknown outcome may have taken the layer */
 
     /* Calls made before the latest rewind of `next_changes` must not undo what came after it. */
     uint64_t rewound_at_call;
@@ -75,7 +83,7 @@ struct recurd_sequence {
     int64_t references;
     char *id;
     uint64_t epoch;
-    uint64_t tag; /* random, so that another handle's request is never taken for a repeat */
+    uint64_t tag; /* random, and new after each refresh, so that no other writer has it */
     char tier[16];
     recurd_attachment *holder; /* through which this handle has its lease, or NULL */
     struct cursor layers[];
@@ -129,8 +137,18 @@ static inline recurd_client *sequence_client(const recurd_sequence *sequence)
 /* A handle that has heard nothing yet. */
 recurd_status sequence_create(recurd_model *model, const char *id, recurd_sequence **sequence,
                               struct error *error);
-recurd_status sequence_open(recurd_sequence *sequence, const char *mode, struct error *error);
+recurd_status sequence_open(recurd_sequence *sequence, uint32_t flags, struct error *error);
 void sequence_drop(recurd_sequence *sequence);
+
+/*
+ * RECURD_STALE unless another change may be sent behind those in flight. A chain cannot tell the
+ * request in flight from an earlier one of this handle's with the same count, so where such a one
+ * may have been applied, this first waits for the replies.
+ */
+recurd_status sequence_check_chain(recurd_sequence *sequence, size_t layer, struct error *error);
+
+/* RECURD_STALE after a failed call that has not been waited for. Nothing may be in flight. */
+recurd_status sequence_check_settled(const recurd_sequence *sequence, struct error *error);
 
 /* The claim for the next change to a layer. */
 struct claim sequence_claim(const recurd_sequence *sequence, size_t layer);

@@ -36,6 +36,36 @@ void sequence_drop(recurd_sequence *sequence)
     free(sequence);
 }
 
+static recurd_status check_confirmed(const recurd_sequence *sequence, size_t layer,
+                                     struct error *error)
+{
+    if (sequence->layers[layer].next_changes > sequence->layers[layer].confirmed)
+        return error_set(
+            error, RECURD_STALE,
+            "stale position: layer %zu of sequence \"%.128s\" did not take the request "
+            "that this one follows",
+            layer, sequence->id);
+    return RECURD_OK;
+}
+
+recurd_status sequence_check_chain(recurd_sequence *sequence, size_t layer, struct error *error)
+{
+    const struct cursor *cursor = &sequence->layers[layer];
+    if (cursor->next_changes <= cursor->confirmed ||
+        (cursor->next_changes > cursor->doubted && cursor->next_changes > cursor->changes))
+        return RECURD_OK;
+    client_settle_all(sequence->model->client);
+    return check_confirmed(sequence, layer, error);
+}
+
+recurd_status sequence_check_settled(const recurd_sequence *sequence, struct error *error)
+{
+    for (size_t layer = 0; layer < sequence->model->layer_count; layer++)
+        if (check_confirmed(sequence, layer, error))
+            return error->status;
+    return RECURD_OK;
+}
+
 struct claim sequence_claim(const recurd_sequence *sequence, size_t layer)
 {
     const struct cursor *cursor = &sequence->layers[layer];
@@ -44,7 +74,7 @@ struct claim sequence_claim(const recurd_sequence *sequence, size_t layer)
         .epoch = sequence->epoch,
         .changes = {true, cursor->next_changes},
         .tag = sequence->tag,
-        .chained = cursor->next_changes > cursor->changes,
+        .chained = cursor->next_changes > cursor->first_changes,
     };
 }
 
@@ -70,8 +100,11 @@ recurd_status sequence_adopt(recurd_sequence *sequence, const struct wire_list *
         sequence->layers[i] = (struct cursor){.position = layers[i].position,
                                               .changes = layers[i].changes,
                                               .drafted = layers[i].drafted,
+                                              .first_changes = layers[i].changes,
+                                              .confirmed = layers[i].changes,
                                               .next_changes = layers[i].changes,
                                               .rewound_at_call = sequence_client(sequence)->calls};
+    sequence->tag++;
     return RECURD_OK;
 }
 
@@ -92,26 +125,30 @@ static recurd_status on_opened(void *context, const void *body, struct error *er
     return sequence_begin_epoch(context, reply->epoch, &reply->layers, reply->tier, error);
 }
 
-recurd_status sequence_open(recurd_sequence *sequence, const char *mode, struct error *error)
+recurd_status sequence_open(recurd_sequence *sequence, uint32_t flags, struct error *error)
 {
     const recurd_model *model = sequence->model;
-    const struct open_request request = {model->name, model->revision, sequence->id, mode};
+    const char *mode = flags & RECURD_OPEN_EXISTING ? "existing"
+                       : flags & RECURD_OPEN_NEW    ? "new"
+                                                    : NULL;
+    const struct open_request request = {model->name, model->revision, sequence->id, mode,
+                                         flags & RECURD_TEMPORARY};
     return client_ask(model->client, COMMAND_OPEN, &request, on_opened, sequence, error);
 }
 
 static recurd_status open_handle(recurd_model *model, const char *id, uint32_t flags,
                                  recurd_sequence **sequence, struct error *error)
 {
-    static const char *const modes[] = {
-        [RECURD_OPEN_EXISTING] = "existing", [RECURD_OPEN_NEW] = "new"};
-    if (flags > RECURD_OPEN_NEW)
-        return error_set(error, RECURD_INVALID,
-                         "the flags are %u, but must be 0, RECURD_OPEN_EXISTING or RECURD_OPEN_NEW",
-                         flags);
+    if ((flags & ~(uint32_t)RECURD_TEMPORARY) > RECURD_OPEN_NEW)
+        return error_set(
+            error, RECURD_INVALID,
+            "the flags are %u, but must be 0, RECURD_OPEN_EXISTING or RECURD_OPEN_NEW, "
+            "with or without RECURD_TEMPORARY",
+            flags);
     recurd_sequence *self = NULL;
     if (sequence_create(model, id, &self, error))
         return error->status;
-    const recurd_status status = sequence_open(self, modes[flags], error);
+    const recurd_status status = sequence_open(self, flags, error);
     if (status)
         sequence_drop(self);
     else
@@ -141,7 +178,7 @@ recurd_status recurd_refresh(recurd_sequence *sequence)
     if (status)
         return status;
     client_settle_all(client);
-    return client_leave(client, sequence_open(sequence, "existing", &error), &error);
+    return client_leave(client, sequence_open(sequence, RECURD_OPEN_EXISTING, &error), &error);
 }
 
 void recurd_sequence_release(recurd_sequence *sequence)

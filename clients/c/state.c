@@ -77,8 +77,9 @@ static recurd_status on_state_set(void *context, const void *body, struct error 
 {
     (void)error;
     const struct state_call *call = context;
+    struct cursor *cursor = &call->sequence->layers[call->layer];
     sequence_hear(call->sequence, call->layer, body);
-    call->sequence->layers[call->layer].next_changes++;
+    cursor->confirmed = ++cursor->next_changes;
     return RECURD_OK;
 }
 
@@ -90,12 +91,17 @@ static recurd_status set_state(struct state_call *call, uint32_t flags, const re
                                         .state_v_first = flags & RECURD_STATE_V_FIRST,
                                         .position = {position >= 0, position}};
     if (check_state_call(call, flags, error) ||
-        sized_read_tensor(state, 0, &name, &request.state, NULL, error))
+        sized_read_tensor(state, 0, &name, &request.state, NULL, error) ||
+        sequence_check_chain(call->sequence, call->layer, error))
         return error->status;
     request.part = call->part_name;
     request.sequence = sequence_claim(call->sequence, call->layer);
-    return client_ask(sequence_client(call->sequence), COMMAND_SET_STATE, &request, on_state_set,
-                      call, error);
+    const recurd_status status = client_ask(sequence_client(call->sequence), COMMAND_SET_STATE,
+                                            &request, on_state_set, call, error);
+    struct cursor *cursor = &call->sequence->layers[call->layer];
+    if (client_outcome_is_unknown(status) && cursor->doubted <= cursor->next_changes)
+        cursor->doubted = cursor->next_changes + 1;
+    return status;
 }
 
 recurd_status recurd_set_state(recurd_sequence *sequence, size_t layer, uint32_t flags,

@@ -109,7 +109,9 @@ static recurd_status read_layer(struct state_file *file, size_t layer, const jso
     const struct state_text name = state_format_name(layer, "state");
     const int64_t drafted = drafts ? as_count(json_array_get(drafts, layer)) : 0;
     file->positions[layer] = as_count(json_array_get(positions, layer));
-    if (file->positions[layer] < 0 || file->positions[layer] > INT64_MAX / 2)
+    /* A leased sequence may have passed 2^62, but no token count brings it to half as much again.
+     */
+    if (file->positions[layer] < 0 || file->positions[layer] > INT64_MAX / 4 * 3)
         return refuse_key("positions", "a list of counts below 2^62", error);
     if (drafted < 0 || drafted > LIMIT_DRAFT_TOKENS ||
         (drafted > 0 && !state_file_draft(file, layer)))

@@ -136,7 +136,8 @@ MESSAGE(open_request,
     MUST(text, model)
     MAY(text, revision)
     MUST(text, id)
-    MAY(text, mode))
+    MAY(text, mode)
+    MAY(bool, temporary)) /* if this creates the sequence, it goes when the connection closes */
 
 /* Where one layer of one sequence stands. The reply of `set_state`, and part of others. */
 MESSAGE(standing,
@@ -404,8 +405,9 @@ MESSAGE(checkpoints_reply,
 MESSAGE(fork_request,
     MUST(claim, sequence)
     MAY(bits, tether)
-    MUST(text, id)     /* of the branch, which must not exist */
-    MAY(optional, at)) /* the position of one of the sequence's checkpoints */
+    MUST(text, id)    /* of the branch, which must not exist */
+    MAY(optional, at) /* the position of one of the sequence's checkpoints */
+    MAY(bool, temporary))
 
 /* Goes back to the latest checkpoint at or before `position`, or else to the start. */
 MESSAGE(rewind_request,
@@ -420,7 +422,8 @@ MESSAGE(lookup_request,
     MAY(text, salt)
     MAY(text, id)
     MAY(bits, replaces) /* the epoch of a sequence of that id, which then gives way */
-    MAY(bits, tag))
+    MAY(bits, tag)
+    MAY(bool, temporary))
 
 /* The reply of `fork`, `rewind`, `lookup` and `import`: where the sequence now stands. */
 MESSAGE(epoch_reply,

@@ -33,7 +33,6 @@ struct advancing {
 
     struct row *rows;
     const struct claim **claims;
-    struct promise *before;
     struct standing *standings;
 };
 
@@ -50,7 +49,6 @@ static struct advancing *allocate(struct request *request, size_t tasks, size_t 
         .results = request_array(request, tasks, sizeof(struct advance_result)),
         .rows = request_array(request, rows, sizeof(struct row)),
         .claims = request_array(request, rows, sizeof(struct claim *)),
-        .before = request_array(request, rows, sizeof(struct promise)),
         .standings = request_array(request, rows, sizeof(struct standing)),
     };
     return request->error.status ? NULL : self;
@@ -258,21 +256,22 @@ static recurd_status promise_row(struct advancing *self, size_t index, struct er
 {
     struct row *row = &self->rows[index];
     const struct request *request = self->request;
-    struct sequence_layer *layer = &row->sequence->layers[row->task->layer];
+    const int32_t taken = row->task->draft ? 0 : row->tokens;
+    const struct sequence_layer *layer = &row->sequence->layers[row->task->layer];
     const uint64_t task_serial =
         request->serial * LIMIT_ADVANCES + (uint64_t)(row->task - self->tasks);
-    if (layer->listed_in == task_serial)
+    if (!sequence_list_once(row->sequence, row->task->layer, task_serial))
         return error_set(error, RECURD_INVALID, "sequence \"%.128s\" is in one advance twice",
                          row->sequence->id);
-    layer->listed_in = task_serial;
     if (sequence_check_claim(row->sequence, row->task->layer, self->claims[index], error) ||
         sequence_check_sound(row->sequence, error) ||
+        sequence_check_position(row->sequence, row->task->layer, row->tokens, error) ||
         draft_hand_over(row, request->services->cache,
                         (size_t)request->services->options->host_buffer_bytes, error))
         return error->status;
-    self->before[index] = sequence_promise(
-        row->sequence, row->task->layer,
-        layer->promised.position + (row->task->draft ? 0 : row->tokens), self->claims[index]->tag);
+    row->change.before =
+        sequence_promise(row->sequence, row->task->layer, layer->promised.position + taken,
+                         self->claims[index]->tag);
     return RECURD_OK;
 }
 
@@ -290,10 +289,10 @@ static recurd_status promise_all(struct advancing *self, struct error *error)
         struct row *row = &self->rows[promised];
         if (!row->sequence)
             continue;
-        row->sequence->layers[row->task->layer].promised = self->before[promised];
+        row->sequence->layers[row->task->layer].promised = row->change.before;
         if (row->task->draft && row->tokens > 0)
-            row->draft = sequence_take_draft(self->request->services->cache, row->sequence,
-                                             row->task->layer);
+            sequence_swap_draft(self->request->services->cache, row->sequence, row->task->layer,
+                                &row->change);
     }
     return error->status;
 }
@@ -322,7 +321,7 @@ static recurd_status accept_advance(struct request *request)
         if (!row->sequence && !row->task->shared)
             continue;
         if (row->sequence)
-            sequence_keep_receipt(row->sequence, row->task->layer, self->before[i].changes,
+            sequence_keep_receipt(row->sequence, row->task->layer, row->change.before.changes,
                                   request->receipt);
         scheduler_add(services->scheduler, row);
         self->rows_left++;
@@ -341,7 +340,7 @@ static void release(struct request *request)
             self->tasks[i].model->requests--;
     }
     for (size_t i = 0; i < self->row_count; i++)
-        free((void *)self->rows[i].draft.data);
+        free((void *)self->rows[i].change.draft.data);
 }
 
 const struct handler handle_advance = {.check = check,

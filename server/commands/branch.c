@@ -1,6 +1,7 @@
 /* fork, rewind and lookup. */
 #include "protocol/formats/cargo.h"
 #include "server/commands/cache_request.h"
+#include "server/request/temporaries.h"
 #include "server/store/tier.h"
 
 static bool fetch_for_fork(struct request *request)
@@ -23,6 +24,8 @@ static recurd_status accept_fork(struct request *request)
         cache_create(cache, sequence->model, body->id, &branch, &request->error) ||
         cache_fork(cache, sequence, branch, &args, &request->error))
         return request->error.status;
+    if (body->temporary)
+        temporaries_add(request, branch);
     return cache_request_keep_receipt(request, branch);
 }
 
@@ -97,6 +100,8 @@ static recurd_status accept_lookup(struct request *request)
         (created && cache_create(cache, model, body->id, &sequence, &request->error)) ||
         cache_look_up(cache, sequence, created, request->state, &request->error))
         return request->error.status;
+    if (created && body->temporary)
+        temporaries_add(request, sequence);
     return cache_request_keep_receipt(request, sequence);
 }
 

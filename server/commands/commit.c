@@ -72,7 +72,8 @@ static recurd_status plan_replay(struct committing *self, struct sequence *seque
     if (kept > draft->tokens)
         return error_set(error, RECURD_INVALID, "it has %d drafted, so %d cannot be kept",
                          draft->tokens, kept);
-    if (draft_read(draft, &replay->task, &replay->document, error))
+    if (sequence_check_position(sequence, layer, kept, error) ||
+        draft_read(draft, &replay->task, &replay->document, error))
         return error->status;
     return scheduler_check(self->request->services->scheduler, &replay->task, error);
 }
@@ -81,9 +82,8 @@ static recurd_status plan_entry(struct committing *self, struct sequence *sequen
                                 const struct commit_entry *entry, struct error *error)
 {
     const uint64_t serial = self->request->serial * LIMIT_ADVANCES;
-    if (sequence->layers[0].listed_in == serial)
+    if (!sequence_list_once(sequence, 0, serial))
         return error_set(error, RECURD_INVALID, "it is in the commit twice");
-    sequence->layers[0].listed_in = serial;
     if (check_claim(sequence, &entry->sequence, error) ||
         budget_check_reach(self->request->services->cache, sequence, error))
         return error->status;
@@ -99,9 +99,16 @@ static recurd_status plan_entry(struct committing *self, struct sequence *sequen
     return RECURD_OK;
 }
 
-/* The request's bytes name the changes that they follow, so its digest alone tells a repeat. */
-static struct receipt *find_first(const struct sequence *sequence, uint64_t digest)
+/*
+ * The request's bytes name the changes that they follow, so its digest tells a repeat. But if the
+ * claim still holds, the first request was withdrawn, and this one is a new try.
+ */
+static struct receipt *find_first(const struct sequence *sequence, const struct claim *claim,
+                                  uint64_t digest)
 {
+    struct error stale;
+    if (sequence_check_whole_claim(sequence, claim, &stale) == RECURD_OK)
+        return NULL;
     for (size_t i = 0; i < SEQUENCE_RECEIPTS; i++)
         if (sequence->layers[0].receipts[i] && sequence->layers[0].receipts[i]->digest == digest)
             return sequence->layers[0].receipts[i];
@@ -136,9 +143,10 @@ static void start(struct committing *self, struct replay *replay)
     const int32_t layer = replay->task.layer;
     assert(sequence);
     const int64_t position = sequence->layers[layer].promised.position + replay->row.tokens;
-    const struct promise before = sequence_promise(sequence, layer, position, replay->tag);
-    sequence_keep_receipt(sequence, layer, before.changes, self->request->receipt);
-    replay->row.draft = sequence_take_draft(services->cache, sequence, layer);
+    struct change *change = &replay->row.change;
+    change->before = sequence_promise(sequence, layer, position, replay->tag);
+    sequence_keep_receipt(sequence, layer, change->before.changes, self->request->receipt);
+    sequence_swap_draft(services->cache, sequence, layer, change);
     scheduler_add(services->scheduler, &replay->row);
 }
 
@@ -163,7 +171,7 @@ static recurd_status accept_commit(struct request *request)
         if (cache_find(services->cache, request->tenant, id ? id : "", &sequences[i],
                        &request->error))
             return request->error.status;
-        struct receipt *first = find_first(sequences[i], request->digest);
+        struct receipt *first = find_first(sequences[i], &entries[i].sequence, request->digest);
         if (first)
             return layer_ops_add_repeat(services->layer_ops, request, first, sequences[i], 0);
         layers += (size_t)sequences[i]->model->layer_count;
@@ -186,7 +194,7 @@ static void release(struct request *request)
     struct committing *self = request->state;
     for (size_t i = 0; i < self->replay_count; i++) {
         wire_free(self->replays[i].document);
-        free((void *)self->replays[i].row.draft.data);
+        free((void *)self->replays[i].row.change.draft.data);
     }
 }
 

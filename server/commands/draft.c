@@ -111,7 +111,7 @@ recurd_status draft_copy(struct row *row, struct transfer *transfer, struct erro
     extract(&self, row);
     wire_write(&writer, entry, (struct wire_part){0});
     writer = (struct wire_writer){malloc(writer.length), writer.length, .holes = holes};
-    row->draft = (struct state_draft){row->tokens, writer.buffer, writer.capacity};
+    row->change.draft = (struct state_draft){row->tokens, writer.buffer, writer.capacity};
     if (!writer.buffer)
         return error_set(error, RECURD_NO_MEMORY, "no memory to keep a draft");
     wire_write(&writer, entry, (struct wire_part){0});
@@ -136,15 +136,15 @@ recurd_status draft_hand_over(struct row *row, struct cache *cache, size_t max_b
             error, RECURD_NOT_WHOLE,
             "layer %d of sequence \"%.128s\" has a draft of %d tokens; commit it first", layer,
             sequence->id, pending);
-    if (row->draft.tokens == 0)
+    if (row->change.draft.tokens == 0)
         return RECURD_OK;
-    if (cache->draft_bytes + row->draft.bytes > max_bytes)
+    if (cache->draft_bytes + row->change.draft.bytes > max_bytes)
         return error_set(
             error, RECURD_FULL,
             "pending drafts hold %s already; commit some, or raise --host-buffer-memory",
             size_text(cache->draft_bytes).text);
-    sequence_set_draft(cache, sequence, layer, row->draft);
-    row->draft = (struct state_draft){0};
+    row->change.drafted_at = sequence->layers[layer].promised.changes + 1;
+    sequence_swap_draft(cache, sequence, layer, &row->change);
     return RECURD_OK;
 }
 

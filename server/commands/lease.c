@@ -65,6 +65,9 @@ static recurd_status check_free(struct request *request, const struct sequence *
     if (sequence->drafted_layers > 0)
         return error_set(&request->error, RECURD_NOT_WHOLE,
                          "sequence \"%.128s\" has a draft pending; commit it first", sequence->id);
+    for (int32_t layer = 0; layer < sequence->model->layer_count; layer++)
+        if (sequence_check_position(sequence, layer, 0, &request->error))
+            return request->error.status;
     return sequence->fixed
                ? RECURD_OK
                : budget_check_device(request->services->cache, model_device_bytes(sequence->model),

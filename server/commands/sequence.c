@@ -1,6 +1,7 @@
 /* open and delete. */
 #include "server/commands/cache_request.h"
 #include "server/commands/sequence_status.h"
+#include "server/request/temporaries.h"
 #include "server/store/tier.h"
 
 #include <string.h>
@@ -67,6 +68,8 @@ static recurd_status accept_open(struct request *request)
             cache_delete(cache, sequence);
         return error->status;
     }
+    if (create && open->temporary)
+        temporaries_add(request, sequence);
     op->position = create ? CREATED : (int64_t)sequence_tier(sequence);
     return RECURD_OK;
 }

@@ -8,6 +8,7 @@
 #include "server/commands/layer_op.h"
 
 #include <math.h>
+#include <stdlib.h>
 #include <string.h>
 
 static recurd_status find_layer(struct request *request, const char *id, uint64_t epoch,
@@ -105,17 +106,27 @@ static bool fits_bf16(const struct tensor *state)
     return true;
 }
 
-/* Leaves that answer as the request's state, since the layer's type is not known here. */
+/* The state of a set_state. */
+struct setting {
+    bool fits_bf16; /* found out off the loop, where the layer's type is not known */
+    struct change change;
+};
+
 static recurd_status prepare_set(struct request *request)
 {
     const struct set_state_request *set = request->body;
-    bool *fits = request_allocate(request, sizeof *fits);
-    if (!fits)
+    struct setting *self = request_allocate(request, sizeof *self);
+    if (!self)
         return request->error.status;
     if (set->part && strcmp(set->part, "spare") == 0)
         return RECURD_OK;
-    *fits = fits_bf16(&set->state);
+    self->fits_bf16 = fits_bf16(&set->state);
     return tensor_check_finite(&set->state, set->part ? set->part : "state", &request->error);
+}
+
+static void release_set(struct request *request)
+{
+    free((void *)((struct setting *)request->state)->change.draft.data);
 }
 
 static recurd_status write_state(struct layer_op *op, struct transfer *transfer)
@@ -132,15 +143,20 @@ static void finish_set(struct layer_op *op)
 {
     const struct set_state_request *set = op->request->body;
     struct sequence_layer *layer = &op->sequence->layers[op->layer];
+    struct cache *cache = op->request->services->cache;
     const bool failed = op->request->error.status != RECURD_OK;
+    if (op->halted) {
+        struct setting *self = op->request->state;
+        sequence_withdraw_change(cache, op->sequence, op->layer, &self->change);
+        request_answer(op->request, NULL);
+        return;
+    }
     layer->changes++;
     if (!failed)
         layer->position = op->position;
-    if (!op->halted) {
-        if (failed || part_of(op, set->part, set->state_v_first).is_state)
-            sequence_set_fault(op->sequence, op->layer, failed ? RECURD_POISONED : RECURD_OK);
-        residency_note_set(op->request->services->cache, op->sequence);
-    }
+    if (failed || part_of(op, set->part, set->state_v_first).is_state)
+        sequence_set_fault(op->sequence, op->layer, failed ? RECURD_POISONED : RECURD_OK);
+    residency_note_set(cache, op->sequence);
     const struct standing reply = {NULL, layer->position, layer->changes};
     request_answer(op->request, &reply);
 }
@@ -166,9 +182,10 @@ static recurd_status check_state(const struct request *request, const struct mod
                          set->part);
     if (part.is_spare && set->state.dtype != RECURD_F32)
         return error_set(error, RECURD_INVALID, "spare bytes travel as the bits of fp32");
-    if (part.is_state && shape->state_type == RECURD_BF16 && !*(const bool *)request->state)
+    if (part.is_state && shape->state_type == RECURD_BF16 &&
+        !((const struct setting *)request->state)->fits_bf16)
         return error_set(error, RECURD_NON_FINITE, "the state holds a value too large for bf16");
-    if (set->position.value > INT64_MAX / 2)
+    if (set->position.value >= SEQUENCE_POSITION_LIMIT)
         return error_set(error, RECURD_INVALID, "the position must be less than 2^62");
     return RECURD_OK;
 }
@@ -200,12 +217,13 @@ static recurd_status accept_set(struct request *request)
 
     const int64_t position = set->position.present ? set->position.value
                                                    : sequence->layers[set->layer].promised.position;
-    sequence_promise(sequence, set->layer, position, claim->tag);
-    sequence_set_draft(request->services->cache, sequence, set->layer, (struct state_draft){0});
+    struct change *change = &((struct setting *)request->state)->change;
+    change->before = sequence_promise(sequence, set->layer, position, claim->tag);
+    sequence_swap_draft(request->services->cache, sequence, set->layer, change);
     sequence_keep_receipt(sequence, set->layer, claim->changes.value, request->receipt);
     return RECURD_OK;
 }
 
 const struct handler handle_get_state = {.accept = accept_get};
 const struct handler handle_set_state = {
-    .prepare = prepare_set, .accept = accept_set, .changes_state = true};
+    .prepare = prepare_set, .accept = accept_set, .release = release_set, .changes_state = true};

@@ -3,6 +3,7 @@
 #include "protocol/base/clock.h"
 #include "protocol/base/text.h"
 
+#include <poll.h>
 #include <stdarg.h>
 #include <stdatomic.h>
 #include <stdio.h>
@@ -13,7 +14,8 @@
 
 enum {
     TEXT_BYTES = 1024,
-    LINES_PER_SECOND = 10
+    LINES_PER_SECOND = 10,
+    READER_PATIENCE_MS = 100 /* for the first line that finds no room; later ones do not wait */
 };
 
 static const struct {
@@ -79,13 +81,10 @@ static void put_text(const char *text, bool quoted)
     fputs(quoted ? "\"" : "", stderr);
 }
 
-void log_fields(enum log_level level, const char *message, const struct log_field *fields,
-                size_t count)
+static void put_line(enum log_level level, const char *message, const struct log_field *fields,
+                     size_t count)
 {
     const bool json = settings.format == LOG_FORMAT_JSON;
-    if (level < settings.least)
-        return;
-    flockfile(stderr);
     if (settings.with_priority)
         fprintf(stderr, "<%d>", levels[level].priority);
     fputs(json ? "{\"time\":\"" : "", stderr);
@@ -104,6 +103,30 @@ void log_fields(enum log_level level, const char *message, const struct log_fiel
             fprintf(stderr, "%.12g", fields[i].number);
     }
     fputs(json ? "}\n" : "\n", stderr);
+}
+
+/* A pipe that polls as writable has room for PIPE_BUF bytes, which is more than any line. */
+static bool has_room(int timeout_ms)
+{
+    return poll(&(struct pollfd){STDERR_FILENO, POLLOUT}, 1, timeout_ms) > 0;
+}
+
+void log_fields(enum log_level level, const char *message, const struct log_field *fields,
+                size_t count)
+{
+    static int64_t dropped; /* guarded by the lock of stderr */
+    if (level < settings.least)
+        return;
+    flockfile(stderr);
+    if (dropped > 0 && has_room(0)) {
+        put_line(LOG_LEVEL_WARNING, "the log's reader fell behind",
+                 &(struct log_field){"lines_dropped", .number = (double)dropped}, 1);
+        dropped = 0;
+    }
+    if (dropped == 0 && has_room(READER_PATIENCE_MS))
+        put_line(level, message, fields, count);
+    else
+        dropped++;
     funlockfile(stderr);
 }
 

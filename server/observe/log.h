@@ -1,6 +1,9 @@
 /*
  * The daemon's log: one line on standard error for each thing that an operator should know. Any
  * thread may write. Control characters are replaced, so a caller's text cannot forge a line.
+ *
+ * The daemon does not wait for a reader that has stopped: lines are dropped while a pipe, socket or
+ * terminal is full, and their number is logged once it takes lines again.
  */
 #ifndef SERVER_OBSERVE_LOG_H
 #define SERVER_OBSERVE_LOG_H

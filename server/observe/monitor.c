@@ -13,6 +13,7 @@
 #include <string.h>
 #include <strings.h>
 #include <sys/eventfd.h>
+#include <sys/stat.h>
 #include <unistd.h>
 
 enum {
@@ -21,6 +22,8 @@ enum {
     MAX_HEADER_BYTES = 8 << 10,
     ACCEPT_PAUSE_MS = 100
 };
+
+static const char plain[] = "text/plain; charset=utf-8";
 
 struct monitor {
     const struct metrics *metrics;
@@ -39,6 +42,7 @@ struct monitor {
     bool asking;
     bool wants_page;
     char *page;
+    struct stat state_dir; /* as it was when the daemon began to serve */
 };
 
 static bool loop_runs(enum monitor_phase phase)
@@ -85,9 +89,26 @@ static void reply(struct evhttp_request *request, int code, const char *type, co
     evhttp_send_reply(request, code, NULL, NULL);
 }
 
+/* Says why saves cannot work, or returns NULL. Here, a disk that hangs delays no request. */
+static const char *probe_state_dir(const struct monitor *monitor)
+{
+    const char *path = monitor->metrics->services->options->state_dir;
+    struct stat now;
+    if (!path)
+        return NULL;
+    if (stat(path, &now) != 0 || now.st_dev != monitor->state_dir.st_dev ||
+        now.st_ino != monitor->state_dir.st_ino)
+        return "the state directory is gone\n";
+    return access(path, R_OK | W_OK | X_OK) == 0 ? NULL : "the state directory cannot be written\n";
+}
+
+static void reply_to_probe(struct evhttp_request *request, const char *fault, const char *phase)
+{
+    reply(request, fault ? HTTP_SERVUNAVAIL : HTTP_OK, plain, fault ? fault : phase);
+}
+
 static void on_request(struct evhttp_request *request, void *context)
 {
-    static const char plain[] = "text/plain; charset=utf-8";
     static const char *const phases[] = {
         [MONITOR_STARTING] = "starting\n",         [MONITOR_SERVING] = "ok\n",
         [MONITOR_DRAINING] = "stopping\n",         [MONITOR_CLOSING] = "stopping\n",
@@ -104,10 +125,10 @@ static void on_request(struct evhttp_request *request, void *context)
         reply(request, HTTP_SERVUNAVAIL, plain, "the loop does not answer\n");
     else if (page)
         reply(request, HTTP_OK, "text/plain; version=0.0.4; charset=utf-8", page);
-    else if (health ? phase != MONITOR_FAILED : !metrics && phase == MONITOR_SERVING)
-        reply(request, HTTP_OK, plain, phases[phase]);
-    else
+    else if (metrics || (health ? phase == MONITOR_FAILED : phase != MONITOR_SERVING))
         reply(request, HTTP_SERVUNAVAIL, plain, phases[phase]);
+    else
+        reply_to_probe(request, health ? NULL : probe_state_dir(context), phases[phase]);
     free(page);
 }
 
@@ -250,7 +271,10 @@ void monitor_enter(struct monitor *monitor, enum monitor_phase phase)
 {
     if (!monitor)
         return;
+    const char *state_dir = monitor->metrics->services->options->state_dir;
     uv_mutex_lock(&monitor->lock);
+    if (phase == MONITOR_SERVING && state_dir)
+        stat(state_dir, &monitor->state_dir);
     monitor->phase = phase > monitor->phase ? phase : monitor->phase;
     uv_cond_signal(&monitor->changed);
     uv_mutex_unlock(&monitor->lock);

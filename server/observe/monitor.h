@@ -1,6 +1,7 @@
 /*
  * /metrics, /healthz and /readyz, served by libevent on a thread of its own. So the probes are
- * answered while the daemon starts and stops, and can tell when its loop hangs.
+ * answered while the daemon starts and stops, and can tell when its loop hangs. /readyz also
+ * fails while saves cannot work, because the state directory is gone or cannot be written.
  */
 #ifndef SERVER_OBSERVE_MONITOR_H
 #define SERVER_OBSERVE_MONITOR_H

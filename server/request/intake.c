@@ -21,7 +21,7 @@ enum {
     GREETING_MS = 5000 /* a caller that lacks a token at two ticks of the auth timer is dropped */
 };
 
-static struct caller *find_caller(struct intake *intake, uint32_t id)
+static struct caller *find_caller(const struct intake *intake, uint32_t id)
 {
     struct caller *caller = LIST_FIRST(&intake->callers[id % INTAKE_BUCKETS]);
     while (caller && caller->id != id)
@@ -29,10 +29,17 @@ static struct caller *find_caller(struct intake *intake, uint32_t id)
     return caller;
 }
 
+bool intake_is_connected(const struct intake *intake, uint32_t id)
+{
+    const struct caller *caller = find_caller(intake, id);
+    return caller && caller->connected;
+}
+
 static struct caller *add_caller(struct intake *intake, uint32_t id, uid_t user)
 {
     struct caller *caller = calloc(1, sizeof *caller);
     if (caller) {
+        caller->intake = intake;
         caller->id = id;
         caller->credentials.user = user;
         STAILQ_INIT(&caller->waiting);
@@ -44,6 +51,7 @@ static struct caller *add_caller(struct intake *intake, uint32_t id, uid_t user)
 static void forget_if_gone(struct caller *caller)
 {
     if (!caller->connected && caller->load.requests == 0 && !caller->entering) {
+        caller->intake->owner_has_gone |= caller->owns_temporaries;
         LIST_REMOVE(caller, link);
         free(caller);
     }

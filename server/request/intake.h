@@ -25,12 +25,13 @@ struct intake_load {
 /* A request's place in its caller's queue. */
 struct intake_place {
     STAILQ_ENTRY(intake_place) link;
-    struct caller *caller; /* may be freed once intake_next() has returned NULL */
+    struct caller *caller; /* lasts until the request is answered */
 };
 
 /* One connection, for as long as it is open or has a request open. */
 struct caller {
     LIST_ENTRY(caller) link;
+    struct intake *intake;
     uint32_t id;
     struct access_credentials credentials;
     struct admission_share share;
@@ -39,7 +40,8 @@ struct caller {
     bool connected;
     bool entering; /* one of its requests was let in, and is not yet accepted or refused */
     bool warned;   /* it had no valid token at the auth timer's last tick */
-    bool dropped;  /* it is being disconnected, and its messages are ignored */
+    bool owns_temporaries;
+    bool dropped; /* it is being disconnected, and its messages are ignored */
 };
 
 struct intake {
@@ -49,6 +51,7 @@ struct intake {
     LIST_HEAD(, caller) callers[INTAKE_BUCKETS];
     struct intake_load load;
     int64_t loaded_callers; /* that have a request open */
+    bool owner_has_gone;    /* a caller with temporary sequences; temporaries.h clears this */
     uv_timer_t auth_timer;
 };
 
@@ -57,6 +60,8 @@ struct transport_config intake_init(struct intake *intake, uv_loop_t *loop,
                                     const struct options *options, const struct access *access,
                                     struct heap *heap);
 void intake_destroy(struct intake *intake);
+
+bool intake_is_connected(const struct intake *intake, uint32_t id);
 
 /* Counts a message against its caller. Returns the caller, or NULL if it must be disconnected. */
 struct caller *intake_receive(struct intake *intake, struct transport *transport, uint32_t id,

@@ -53,7 +53,8 @@ static void drop_expired(struct parcels *parcels, uint64_t now_ms)
 {
     for (struct parcel *parcel = LIST_FIRST(&parcels->all), *next; parcel; parcel = next) {
         next = LIST_NEXT(parcel, link);
-        if (parcel->expires_at_ms <= now_ms)
+        if (parcel->expires_at_ms <= now_ms ||
+            !intake_is_connected(parcels->intake, parcel->caller))
             drop(parcels, parcel);
     }
 }
@@ -63,9 +64,9 @@ static void on_sweep(uv_timer_t *timer)
     drop_expired(timer->data, uv_now(timer->loop));
 }
 
-void parcels_init(struct parcels *parcels, uv_loop_t *loop)
+void parcels_init(struct parcels *parcels, uv_loop_t *loop, const struct intake *intake)
 {
-    *parcels = (struct parcels){.latest_number = GIVEN};
+    *parcels = (struct parcels){.intake = intake, .latest_number = GIVEN};
     uv_timer_init(loop, &parcels->sweeper);
     parcels->sweeper.data = parcels;
 }
@@ -98,6 +99,7 @@ static struct parcel *add(struct request *request, uint64_t number, size_t bytes
 {
     struct parcels *parcels = request->services->parcels;
     const size_t most = (size_t)request->services->options->host_buffer_bytes;
+    drop_expired(parcels, uv_now(request->services->loop));
     if (bytes > most - parcels->bytes || parcels->count == MAX_PARCELS) {
         error_set(&request->error, RECURD_FULL,
                   "there is no room for a parcel of %s beside %" PRId64 " others of %s; raise "

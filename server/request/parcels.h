@@ -1,7 +1,8 @@
 /*
  * Parcels carry what is too large for a message: state files and attachments. Each belongs to one
  * connection, travels in pieces small enough for the loop to copy, and is dropped once it has gone
- * unused for the reply time-out. Loop thread only.
+ * unused for the reply time-out, or its caller has hung up. All parcels share one budget, past
+ * which a new one is `full`. Loop thread only.
  */
 #ifndef SERVER_REQUEST_PARCELS_H
 #define SERVER_REQUEST_PARCELS_H
@@ -11,9 +12,11 @@
 #include <sys/queue.h>
 #include <uv.h>
 
+struct intake;
 struct request;
 
 struct parcels {
+    const struct intake *intake;
     LIST_HEAD(, parcel) all;
     uv_timer_t sweeper;
     uint64_t latest_number;
@@ -21,7 +24,7 @@ struct parcels {
     size_t bytes;
 };
 
-void parcels_init(struct parcels *parcels, uv_loop_t *loop);
+void parcels_init(struct parcels *parcels, uv_loop_t *loop, const struct intake *intake);
 void parcels_destroy(struct parcels *parcels);
 
 /*

@@ -128,13 +128,24 @@ static bool decide(struct pipeline *pipeline, struct request *request)
     return true;
 }
 
+/*
+ * A request that had to queue is dropped if its caller has hung up meanwhile. Otherwise a dead
+ * caller's requests would go on moving sequences that its successor has opened since.
+ */
+static struct request *dequeued(struct request *request)
+{
+    if (!request->place.caller->connected)
+        error_set(&request->error, RECURD_DISCONNECTED, "the caller hung up; nothing was done");
+    return request;
+}
+
 /* Takes a request on, and after it those of its caller that wait in the intake. */
 static void resume(struct request *request)
 {
     struct pipeline *pipeline = request->pipeline;
     struct caller *caller = request->place.caller;
     for (struct intake_place *next; decide(pipeline, request) && (next = intake_next(caller));)
-        request = REQUEST_OF(next, place);
+        request = dequeued(REQUEST_OF(next, place));
 }
 
 static void on_received(void *context, struct exchange *exchange, uint32_t id,
@@ -177,7 +188,7 @@ bool pipeline_pump(struct pipeline *pipeline)
         resume(REQUEST_OF(wait, fence));
     admission_choose(&pipeline->admission);
     for (struct admission_pass *pass; (pass = admission_next(&pipeline->admission)); moved = true)
-        resume(REQUEST_OF(pass, admission));
+        resume(dequeued(REQUEST_OF(pass, admission)));
     return moved;
 }
 

@@ -83,15 +83,20 @@ int32_t lane_launch_tokens(const struct lane *lane, const struct task *task)
     return (int32_t)(tokens > CUT_CHUNK_TOKENS ? tokens - tokens % CUT_CHUNK_TOKENS : tokens);
 }
 
-static void end_row(struct lane *lane, struct row *row, const struct error *failure)
+static void finish_row(struct lane *lane, struct row *row, const struct error *failure)
 {
     struct sequence *sequence = row->sequence;
     const int32_t layer = row->task->layer;
-    if (sequence)
-        sequence->layers[layer].changes++;
     row->task->row_ended(row, failure);
     if (sequence)
         cache_return_ticket(lane->cache, sequence, layer);
+}
+
+static void end_row(struct lane *lane, struct row *row, const struct error *failure)
+{
+    if (row->sequence)
+        row->sequence->layers[row->task->layer].changes++;
+    finish_row(lane, row, failure);
 }
 
 /* Later rows must not build on a state that is wrong, or that lacks some of this row's tokens. */
@@ -100,6 +105,17 @@ static void poison_row(struct lane *lane, struct row *row, const struct error *c
     if (row->sequence)
         sequence_set_fault(row->sequence, row->task->layer, RECURD_POISONED);
     end_row(lane, row, cause);
+}
+
+/* The row's state could not be brought to the device. Unless the row has begun, nothing changed. */
+static void halt_row(struct lane *lane, struct row *row, const struct error *cause)
+{
+    if (row->done > 0) {
+        poison_row(lane, row, cause);
+        return;
+    }
+    sequence_withdraw_change(lane->cache, row->sequence, row->task->layer, &row->change);
+    finish_row(lane, row, cause);
 }
 
 static void end_slice(struct lane *lane, const struct slice *slice, const struct advance_plan *plan)
@@ -270,8 +286,7 @@ static void run_on_loop(struct lane *lane)
     on_poll(&lane->poller);
 }
 
-/* Whether a row can be launched now. One in its turn that needs no launch, or can have none, ends.
- */
+/* Whether a row can be launched now. A row that needs no launch, or can have none, ends. */
 static bool is_due(struct lane *lane, struct row *row, bool *ended)
 {
     struct sequence *sequence = row->sequence;
@@ -280,14 +295,18 @@ static bool is_due(struct lane *lane, struct row *row, bool *ended)
         return false;
     struct error failure;
     recurd_status status = RECURD_OK;
-    if (sequence && sequence->layers[layer].fault && !sequence->halt)
+    const bool poisoned = sequence && sequence->layers[layer].fault && !sequence->halt;
+    if (poisoned)
         status = error_set(&failure, RECURD_POISONED, "an earlier request poisoned the state");
     else if (sequence && (row->tokens > 0 || sequence->halt))
         status = residency_ready(lane->cache, sequence, layer, &failure);
     if (status == CACHE_WAIT || (status == RECURD_OK && row->tokens > 0))
         return status == RECURD_OK;
     TAILQ_REMOVE(&lane->waiting, row, link);
-    end_row(lane, row, status ? &failure : NULL);
+    if (status && !poisoned)
+        halt_row(lane, row, &failure);
+    else
+        end_row(lane, row, status ? &failure : NULL);
     *ended = true;
     return false;
 }

@@ -42,8 +42,7 @@ struct row {
     int32_t tokens;
     int32_t done;
     bool output_non_finite;
-    struct state_draft
-        draft; /* its own until its layer takes it, or since it was taken from there */
+    struct change change;
 };
 
 struct slice {

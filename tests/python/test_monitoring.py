@@ -3,6 +3,7 @@
 import json
 import os
 import re
+import shutil
 import socket
 import threading
 from pathlib import Path
@@ -166,3 +167,24 @@ def test_doctor_fails_without_a_daemon() -> None:
     done = cli("--url", "/tmp/recurd-test-absent/socket", "--json", "doctor")
     assert done.returncode == 1
     assert "start recurd" in warnings_of(json.loads(done.stdout))["daemon"]
+
+
+@pytest.mark.parametrize("mishap", ["removed", "replaced", "read-only"])
+def test_a_daemon_that_cannot_save_is_alive_but_not_ready(tmp_path, mishap):
+    folder = tmp_path / "state"
+    # Without this capability, root is held to a folder's mode like any other user.
+    as_user = ("setpriv", "--bounding-set=-dac_override") if os.geteuid() == 0 else ()
+    with running(f"--state-dir={folder}", before=as_user) as daemon:
+        assert daemon.get("/readyz") == (200, "ok\n")
+        if mishap == "read-only":
+            folder.chmod(0o500)
+        else:
+            shutil.rmtree(folder)
+        if mishap == "replaced":
+            folder.mkdir()
+        code, text = daemon.get("/readyz")
+        assert (code, text.startswith("the state directory")) == (503, True)
+        assert daemon.get("/healthz")[0] == 200
+        if mishap == "read-only":
+            folder.chmod(0o700)
+            assert daemon.get("/readyz")[0] == 200

@@ -32,13 +32,27 @@ static struct advance_entry claim_piece(const struct call_advance *advance, stru
             command_row_start(&outline->whole, outline->op.tokens, row + 1) - piece.first_token;
         if (sequence) {
             outline->claims[row] = sequence_claim(sequence, advance->args.layer);
-            sequence->layers[advance->args.layer].next_changes++;
+            advance->rows[row].last_changes = ++sequence->layers[advance->args.layer].next_changes;
         }
     }
     outline_list_arguments(outline, &entry, piece);
     return entry;
 }
 
+static recurd_status check_chains(const struct call_request *request, struct error *error)
+{
+    for (size_t i = 0; i < request->call->advance_count; i++) {
+        const struct call_advance *advance = &request->call->advances[i];
+        const struct piece piece = call_piece(request, i);
+        for (size_t row = piece.first_row; row < piece.first_row + piece.rows; row++)
+            if (advance->rows[row].sequence &&
+                sequence_check_chain(advance->rows[row].sequence, advance->args.layer, error))
+                return error->status;
+    }
+    return RECURD_OK;
+}
+
+/* A request that is not sent is counted all the same, so that those behind it are refused. */
 static void send_requests(recurd_call *call, struct submission *self, const struct split *split)
 {
     struct piece piece = {0};
@@ -50,17 +64,17 @@ static void send_requests(recurd_call *call, struct submission *self, const stru
             split_next(split, &piece);
         request->piece = piece;
         request->call = call;
-        if (unsent) {
-            request->pending.error = *unsent;
-            continue;
-        }
+        request->pending = (struct pending){
+            .command = COMMAND_ADVANCE, .on_reply = call_take_reply, .context = request};
+        if (!unsent && check_chains(request, &request->pending.error))
+            unsent = &request->pending.error;
         for (size_t i = 0; i < self->count; i++)
             self->entries[i] =
                 claim_piece(&call->advances[i], &self->outlines[i], call_piece(request, i));
-        request->pending = (struct pending){
-            .command = COMMAND_ADVANCE, .on_reply = call_take_reply, .context = request};
-        if (client_send(call->client, &request->pending, &self->request))
+        if (!unsent && client_send(call->client, &request->pending, &self->request))
             unsent = &request->pending.error;
+        if (unsent)
+            request->pending.error = *unsent;
     }
 }
 

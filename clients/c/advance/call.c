@@ -87,14 +87,29 @@ static void note_status(const struct call_advance *advance, size_t row, recurd_s
         advance->args.statuses[row] = status;
 }
 
-static void take_result(struct call_advance *advance, const struct piece *piece,
-                        const struct advance_result *result, bool repeat)
+/* A call from before the latest rewind confirms nothing past the point of that rewind. */
+static void confirm(const recurd_call *call, struct call_row *row, size_t layer,
+                    const struct standing *standing)
+{
+    struct cursor *cursor = &row->sequence->layers[layer];
+    const bool outdated =
+        call->number < cursor->rewound_at_call && standing->changes > cursor->rewound_to;
+    const int64_t confirmed = outdated ? cursor->rewound_to : standing->changes;
+    sequence_hear(row->sequence, layer, standing);
+    if (confirmed > cursor->confirmed)
+        cursor->confirmed = confirmed;
+    if (standing->changes > row->reached)
+        row->reached = standing->changes;
+}
+
+static void take_result(const recurd_call *call, struct call_advance *advance,
+                        const struct piece *piece, const struct advance_result *result, bool repeat)
 {
     const struct standing *standings = result->sequences.items;
     for (size_t i = 0; i < piece->rows; i++) {
         const size_t row = piece->first_row + i;
         if (advance->rows[row].sequence)
-            sequence_hear(advance->rows[row].sequence, advance->args.layer, &standings[i]);
+            confirm(call, &advance->rows[row], advance->args.layer, &standings[i]);
         if (standings[i].status)
             note_status(advance, row, error_status_named(standings[i].status));
         if (repeat)
@@ -125,7 +140,7 @@ recurd_status call_take_reply(void *request, const void *body, struct error *err
         const struct piece piece = call_piece(self, i);
         if (!repeat && take_output(&call->advances[i], &piece, &outputs[i], error))
             return error->status;
-        take_result(&call->advances[i], &piece, &results[i], repeat);
+        take_result(call, &call->advances[i], &piece, &results[i], repeat);
     }
     self->confirmed = true;
     return RECURD_OK;
@@ -144,12 +159,17 @@ bool recurd_call_done(recurd_call *call)
     return done;
 }
 
-static void take_back(const recurd_call *call, const struct call_row *row, size_t layer)
+static void take_back(const recurd_call *call, const struct call_row *row, size_t layer,
+                      bool unknown)
 {
     struct cursor *cursor = &row->sequence->layers[layer];
+    if (unknown && row->last_changes > cursor->doubted)
+        cursor->doubted = row->last_changes;
     if (call->number < cursor->rewound_at_call && row->first_changes >= cursor->rewound_to)
         return;
     cursor->next_changes = row->first_changes;
+    if (cursor->confirmed > row->first_changes)
+        cursor->confirmed = row->first_changes;
     cursor->rewound_to = row->first_changes;
     cursor->rewound_at_call = call->client->calls;
 }
@@ -168,14 +188,17 @@ static void settle_request(struct call_request *request, struct error *error)
     }
 }
 
-/* If any request is unconfirmed, every row goes back, so that all can be sent again. */
+/*
+ * If any request is unconfirmed, every row goes back, so that all can be sent again. So does a row
+ * whose change the daemon has withdrawn.
+ */
 static void end_advance(const recurd_call *call, const struct call_advance *advance, bool confirmed,
-                        struct error *error)
+                        bool unknown, struct error *error)
 {
     for (size_t i = 0; i < advance->args.sequence_count; i++) {
         const struct call_row *row = &advance->rows[i];
-        if (row->sequence && !confirmed)
-            take_back(call, row, advance->args.layer);
+        if (row->sequence && (!confirmed || row->reached < row->last_changes))
+            take_back(call, row, advance->args.layer, unknown);
         if (row->sequence)
             sequence_drop(row->sequence);
     }
@@ -196,12 +219,15 @@ recurd_status recurd_wait(recurd_call *call)
     struct error error;
     error.status = RECURD_OK;
     bool confirmed = true;
+    bool unknown = false; /* a request that is unconfirmed may have been applied */
     for (size_t i = 0; i < call->request_count; i++) {
         settle_request(&call->requests[i], &error);
+        const recurd_status outcome = call->requests[i].pending.error.status;
         confirmed &= call->requests[i].confirmed;
+        unknown |= client_outcome_is_unknown(outcome) || outcome == RECURD_ALREADY_APPLIED;
     }
     for (size_t i = 0; i < call->advance_count; i++)
-        end_advance(call, &call->advances[i], confirmed, &error);
+        end_advance(call, &call->advances[i], confirmed, unknown, &error);
     if (call->signalled)
         call->signalled->signals_unseen -= confirmed;
     tether_drop(call->signalled);

@@ -13,6 +13,8 @@
 struct call_row {
     recurd_sequence *sequence; /* NULL for padding */
     int64_t first_changes;     /* what the call's first change to it follows */
+    int64_t last_changes;      /* the layer's count once all of the call is applied */
+    int64_t reached;           /* the highest count that its replies reported */
 };
 
 struct call_advance {

@@ -42,6 +42,7 @@ static recurd_status ask_to_fork(recurd_sequence *sequence, const char *id,
         sequence_hold(sequence, options.stream, &request.sequence, &request.tether, error) ||
         sequence_create(sequence->model, id, &arrival->sequence, error))
         return error->status;
+    request.temporary = options.temporary;
     request.sequence.tag = arrival->sequence->tag;
     if (client_ask(sequence->model->client, COMMAND_FORK, &request, on_arrived, arrival, error))
         return error->status;
@@ -93,11 +94,11 @@ recurd_status recurd_rewind(recurd_sequence *sequence, int64_t position, int64_t
 static recurd_status make_way(recurd_model *model, const char *id, uint32_t flags,
                               struct arrival *arrival, struct error *error)
 {
-    if (client_check_flags(flags, RECURD_REPLACE, error) ||
-        sequence_create(model, id, &arrival->sequence, error))
+    if (sequence_create(model, id, &arrival->sequence, error))
         return error->status;
-    const recurd_status status =
-        flags ? sequence_open(arrival->sequence, "existing", error) : RECURD_OK;
+    const recurd_status status = flags & RECURD_REPLACE
+                                     ? sequence_open(arrival->sequence, RECURD_OPEN_EXISTING, error)
+                                     : RECURD_OK;
     return status == RECURD_NOT_FOUND ? RECURD_OK : status;
 }
 
@@ -107,11 +108,13 @@ static recurd_status ask_to_look(recurd_model *model, const char *id, const recu
     recurd_prefix prefix;
     struct lookup_request request = {.model = model->name, .revision = model->revision, .id = id};
     client_settle_all(model->client);
-    if (sized_read(&prefix, sizeof prefix, given, "recurd_prefix", error) ||
+    if (client_check_flags(flags, RECURD_REPLACE | RECURD_TEMPORARY, error) ||
+        sized_read(&prefix, sizeof prefix, given, "recurd_prefix", error) ||
         sequence_read_tokens(prefix.tokens, prefix.token_count, &request.tokens, error) ||
         (id && make_way(model, id, flags, arrival, error)))
         return error->status;
     request.salt = prefix.salt;
+    request.temporary = flags & RECURD_TEMPORARY;
     if (arrival->sequence) {
         request.replaces = arrival->sequence->epoch;
         request.tag = arrival->sequence->tag;
@@ -144,7 +147,8 @@ static recurd_status ask_to_import(recurd_model *model, const char *id, struct s
     if (!file.data && file.bytes > 0)
         return error_set(error, RECURD_INVALID, "the file's bytes are NULL");
     client_settle_all(client);
-    if (make_way(model, id, flags, arrival, error))
+    if (client_check_flags(flags, RECURD_REPLACE, error) ||
+        make_way(model, id, flags, arrival, error))
         return error->status;
     assert(arrival->sequence);
     struct import_request request = {model->name, model->revision, id,

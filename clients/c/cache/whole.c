@@ -5,11 +5,12 @@
 
 _Static_assert(__BYTE_ORDER__ == __ORDER_LITTLE_ENDIAN__, "token ids are sent as they lie");
 
+/* It has a tag of its own, so that no later claim is chained to a commit of unknown outcome. */
 struct claim sequence_claim_whole(const recurd_sequence *sequence)
 {
-    struct claim claim = {sequence->id, sequence->epoch, {true, 0}, .tag = sequence->tag};
+    struct claim claim = {sequence->id, sequence->epoch, {true, 0}, .tag = ~sequence->tag};
     for (size_t i = 0; i < sequence->model->layer_count; i++)
-        claim.changes.value += sequence->layers[i].changes;
+        claim.changes.value += sequence->layers[i].next_changes;
     return claim;
 }
 

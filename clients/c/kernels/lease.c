@@ -28,6 +28,8 @@ static recurd_status ask(struct lease_call *call, enum command command, struct e
     const struct lease_request request = {attachment->tether->token, call->sequence->id,
                                           call->sequence->epoch, attachment->instance};
     client_settle_all(client);
+    if (command == COMMAND_LEASE && sequence_check_settled(call->sequence, error))
+        return error->status;
     return client_ask(client, command, &request, on_answer, call, error);
 }
 

@@ -42,23 +42,34 @@ class Model:
     def __repr__(self) -> str:
         return f"<recurd.Model {self.name!r} of {len(self.layers)} layers>"
 
-    def open(self, id: str, *, mode: OpenMode = "any") -> Sequence:
-        """Creates the sequence with a zero state, or resumes it. `mode` can rule out either."""
+    def open(self, id: str, *, mode: OpenMode = "any", temporary: bool = False) -> Sequence:
+        """Creates the sequence with a zero state, or resumes it. `mode` can rule out either.
+
+        The daemon deletes a `temporary` one when this client's connection closes, however that is.
+        """
         handle = Handle(c.recurd_sequence_release)
         flags = _checks.choice("mode", mode, _OPEN_FLAGS)
+        flags |= c.RECURD_TEMPORARY * _checks.flag("temporary", temporary)
         c.recurd_open(self._handle, _checks.text("id", id), flags, handle.receiver)
         return Sequence(self, id, handle)
 
     def lookup(
-        self, id: str, tokens: _cargo.Tokens, *, salt: str | None = None, replace: bool = False
+        self,
+        id: str,
+        tokens: _cargo.Tokens,
+        *,
+        salt: str | None = None,
+        replace: bool = False,
+        temporary: bool = False,
     ) -> Sequence:
         """Creates a sequence at the longest checkpoint whose token ids `tokens` begins with.
 
         Its `position` says how many of them that covers, and is 0 if no checkpoint matches. With
-        `replace`, a sequence of that id gives way.
+        `replace`, a sequence of that id gives way. `temporary` is as for `open`.
         """
         handle = Handle(c.recurd_sequence_release)
         flags = c.RECURD_REPLACE * _checks.flag("replace", replace)
+        flags |= c.RECURD_TEMPORARY * _checks.flag("temporary", temporary)
         self._look(_checks.text("id", id), tokens, salt, flags, handle.receiver)
         return Sequence(self, id, handle)
 

@@ -235,11 +235,15 @@ class Sequence:
         """
         return _cargo.fetch_into(self._handle, at, buffer)
 
-    def fork(self, id: str, *, at: int | None = None) -> Sequence:
-        """Creates a branch from where the sequence is, or from its checkpoint `at` a position."""
+    def fork(self, id: str, *, at: int | None = None, temporary: bool = False) -> Sequence:
+        """Creates a branch from where the sequence is, or from its checkpoint `at` a position.
+
+        `temporary` is as for `Model.open`.
+        """
         keep: list[object] = []
         name, handle = _checks.text("id", id), Handle(c.recurd_sequence_release)
         options = c.recurd_fork_options(at=_cargo.position(at, keep), stream=self._finish_calls())
+        options.temporary = _checks.flag("temporary", temporary)
         c.recurd_fork(self._handle, name, options, handle.receiver)
         return Sequence(self.model, id, handle)
 

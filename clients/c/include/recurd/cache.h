@@ -106,6 +106,7 @@ typedef struct recurd_fork_options {
     size_t size;
     const int64_t *at; /* the position of a checkpoint; NULL means where the sequence is */
     void *stream;      /* as for a checkpoint */
+    bool temporary;    /* as for RECURD_TEMPORARY */
 } recurd_fork_options;
 
 /* Creates the sequence `id`, which shares the state until it is advanced. */
@@ -133,7 +134,8 @@ enum {
 
 /*
  * Creates the sequence `id` at the longest checkpoint whose tokens the prefix begins with, or at 0.
- * `matched` receives that position. With `id` and `sequence` NULL, it only looks.
+ * `matched` receives that position. With `id` and `sequence` NULL, it only looks. The flags are
+ * RECURD_REPLACE and RECURD_TEMPORARY.
  */
 RECURD_API recurd_status recurd_lookup(recurd_model *model, const char *id,
                                        const recurd_prefix *prefix, uint32_t flags,

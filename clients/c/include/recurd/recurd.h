@@ -203,7 +203,13 @@ RECURD_API void recurd_model_release(recurd_model *model);
 
 enum {
     RECURD_OPEN_EXISTING = 1, /* RECURD_NOT_FOUND rather than create it */
-    RECURD_OPEN_NEW = 2       /* RECURD_CONFLICT rather than resume it */
+    RECURD_OPEN_NEW = 2,      /* RECURD_CONFLICT rather than resume it */
+
+    /*
+     * If the call creates the sequence, the daemon never saves it by itself, and deletes it when
+     * this client's connection closes, also because the process was killed.
+     */
+    RECURD_TEMPORARY = 4
 };
 
 /* Creates the sequence with a zero state, or resumes it. `id` is 1 to 1,024 bytes of UTF-8. */

@@ -1,0 +1,29 @@
+#include "server/request/temporaries.h"
+
+#include "cache/ops/ops.h"
+
+enum {
+    RETRY_MS = 1000
+};
+
+void temporaries_add(const struct request *request, struct sequence *sequence)
+{
+    sequence_make_temporary(sequence, request->caller);
+    request->place.caller->owns_temporaries = true;
+}
+
+void temporaries_pump(struct temporaries *temporaries, uint64_t now_ms)
+{
+    const bool retries = temporaries->retry_at_ms != 0 && now_ms >= temporaries->retry_at_ms;
+    if (!temporaries->intake->owner_has_gone && !retries)
+        return;
+    temporaries->intake->owner_has_gone = false;
+    temporaries->retry_at_ms = 0;
+    int64_t cursor = 0;
+    for (struct sequence *each; (each = cache_next(temporaries->cache, &cursor));) {
+        struct error leased;
+        if (each->temporary && !intake_is_connected(temporaries->intake, each->owner) &&
+            cache_remove(temporaries->cache, each, &(struct cache_args){0}, &leased))
+            temporaries->retry_at_ms = now_ms + RETRY_MS;
+    }
+}
