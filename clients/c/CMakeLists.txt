@@ -21,7 +21,7 @@ target_sources(librecurd PRIVATE
 target_link_libraries(librecurd PRIVATE recurd_state_file)
 
 # The kernels that run in the caller's process.
-target_sources(librecurd PRIVATE kernels/attached_launch.c kernels/attachment.c kernels/describe.c kernels/devices.c kernels/key_update.c kernels/launch.c kernels/lease.c kernels/ops.c)
+target_sources(librecurd PRIVATE kernels/attached_launch.c kernels/attachment.c kernels/caller_pool.c kernels/describe.c kernels/devices.c kernels/key_update.c kernels/launch.c kernels/lease.c kernels/ops.c)
 target_link_libraries(librecurd PRIVATE recurd_kernels)
 
 target_sources(librecurd PRIVATE connection/credentials.c metrics.c)

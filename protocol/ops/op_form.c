@@ -170,6 +170,31 @@ static recurd_status infer_from(const struct op_tensor_spec *spec, const struct 
     return RECURD_OK;
 }
 
+/* Packed channels are those of q, and then of k and v for each step. */
+static recurd_status infer_key_heads(const struct op_call *call, struct op_shape *found,
+                                     struct error *error)
+{
+    const struct tensor *packed = &call->inputs[OP_PACKED];
+    const int64_t channels = packed->shape[packed->rank - 1];
+    const int64_t steps = found->householders ? found->householders : 1;
+    struct op_shape smallest = *found;
+    smallest.key_heads = 1;
+    smallest.conv_width = 0;
+    if (op_check_kernel_shape(&smallest, error))
+        return error->status;
+    const int64_t keys = channels - steps * found->value_heads * found->value_dim;
+    const int64_t per_head = (1 + steps) * found->key_dim;
+    if (keys <= 0 || keys % per_head)
+        return error_set(
+            error, RECURD_INVALID,
+            "%s has %" PRId64
+            " channels, which no count of key heads gives with %d value heads, K = %d and V = %d",
+            op_form_leader(call)->name, channels, found->value_heads, found->key_dim,
+            found->value_dim);
+    found->key_heads = narrow(keys / per_head);
+    return RECURD_OK;
+}
+
 recurd_status op_call_infer_shape(const struct op_call *call, struct op_shape *shape,
                                   struct error *error)
 {
@@ -178,7 +203,7 @@ recurd_status op_call_infer_shape(const struct op_call *call, struct op_shape *s
     const struct tensor *spare = &call->inputs[OP_SPARE];
     const bool packed = call->inputs[OP_PACKED].rank > 0;
     struct op_shape found = call->shape;
-    if (packed && !(found.key_heads && found.value_heads && found.key_dim && found.value_dim))
+    if (packed && !(found.value_heads && found.key_dim && found.value_dim))
         return error_set(error, RECURD_INVALID, "%s does not show the head counts and sizes",
                          op_form_leader(call)->name);
     for (size_t i = 0; i < op->tensor_count && !packed; i++) {
@@ -192,6 +217,8 @@ recurd_status op_call_infer_shape(const struct op_call *call, struct op_shape *s
     }
     if (found.householders == 0 && call->options.householders > 1)
         found.householders = call->options.householders;
+    if (packed && found.key_heads == 0 && infer_key_heads(call, &found, error))
+        return error->status;
     if (found.conv_width == 0 && weight->rank > 0)
         found.conv_width = narrow(weight->shape[weight->rank - 1]);
     if (found.spare_bytes == 0 && spare->rank > 0)

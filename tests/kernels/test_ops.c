@@ -233,7 +233,7 @@ static void a_wrong_argument_is_named_and_nothing_runs(void **state)
     REFUSE(args.cu_seqlens, NULL, "cu_seqlens");
     REFUSE(args.shortest, 30, "at least 30");
     REFUSE(args.state_count, 2, "only 2 states");
-    REFUSE(args.final_states, (float *)call.args.final_states + 1, "final_states must be aligned");
+    REFUSE(args.final_states, (char *)call.args.final_states + 2, "final_states must be aligned");
     REFUSE(args.chunk_states, call.args.final_states, "first_chunks");
     if (on_gpu()) {
         REFUSE(inputs[OP_K].data, call.trial.problem.inputs[OP_K].memory, "k is in host memory");

@@ -10,7 +10,7 @@ import recurd
 
 pytest.importorskip("torch")
 
-OWN = {"fused_recurrent_gated_delta_product", *recurd.ops.mamba2.__all__}
+OWN = {"fused_recurrent_gated_delta_product", *recurd.ops.mamba2.__all__, *recurd.ops.pool.__all__}
 FUNCTIONS = sorted({getattr(recurd.ops, name).__name__ for name in recurd.ops.__all__} - OWN)
 
 

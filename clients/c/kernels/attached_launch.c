@@ -52,7 +52,8 @@ static recurd_status plan_fastest(const recurd_attachment *attachment, recurd_la
         advance_make_draft(&launch->advance.states);
     memcpy(launch->advance.inputs, layer->parameters, sizeof layer->parameters);
     if (fill_defaults(attachment, args, error) || bound_draft(args, error) ||
-        launch_plan(launch, args, error) || choice_check_model(&launch->choice, error))
+        launch_read(launch, args, error) || launch_plan(launch, error) ||
+        choice_check_model(&launch->choice, error))
         return error->status;
     return RECURD_OK;
 }
@@ -67,7 +68,7 @@ static recurd_status fit_workspace(struct launch *launch, size_t bytes, struct e
         return RECURD_OK;
     launch->choice.deterministic |= launch->plan.defers;
     launch->choice.split = ADVANCE_SPLIT_OFF;
-    return advance_plan(launch->device, &launch->advance, launch->choice, &launch->plan, error);
+    return launch_plan(launch, error);
 }
 
 static recurd_status run(const recurd_attachment *attachment, recurd_launch_args *args,

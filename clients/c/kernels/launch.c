@@ -94,14 +94,23 @@ static recurd_status read_lengths(struct advance *advance, const recurd_launch_a
     return RECURD_OK;
 }
 
-recurd_status launch_plan(struct launch *launch, const recurd_launch_args *args,
+recurd_status launch_read(struct launch *launch, const recurd_launch_args *args,
                           struct error *error)
 {
     launch->advance.output = args->output;
-    if (read_call(launch, args, error) || read_lengths(&launch->advance, args, error) ||
-        choice_read(args->kernel, args->context_parallel, &launch->choice, error))
+    if (read_call(launch, args, error) || read_lengths(&launch->advance, args, error))
         return error->status;
+    return choice_read(args->kernel, args->context_parallel, &launch->choice, error);
+}
+
+recurd_status launch_plan(struct launch *launch, struct error *error)
+{
     return advance_plan(launch->device, &launch->advance, launch->choice, &launch->plan, error);
+}
+
+bool launch_is_immediate(const struct launch *launch, const void *stream)
+{
+    return device_describe(launch->device)->kind == DEVICE_CPU && !stream;
 }
 
 static recurd_status check_room(const struct launch *launch, const recurd_launch_args *args,
@@ -124,7 +133,6 @@ static recurd_status check_room(const struct launch *launch, const recurd_launch
     return RECURD_OK;
 }
 
-/* Only where the call itself does the work are the lengths final, and readable, by now. */
 static recurd_status check_lengths(const struct advance *advance, struct error *error)
 {
     const int32_t *bounds = advance->cu_seqlens;
@@ -159,7 +167,7 @@ static recurd_status write_report(const struct launch *launch, recurd_advance_re
 recurd_status launch_queue(struct launch *launch, const recurd_launch_args *args,
                            struct error *error)
 {
-    const bool immediate = device_describe(launch->device)->kind == DEVICE_CPU && !args->stream;
+    const bool immediate = launch_is_immediate(launch, args->stream);
     struct device_stream stream;
     if (check_room(launch, args, error) || (immediate && check_lengths(&launch->advance, error)) ||
         device_stream_borrow(launch->device, args->stream, &stream, error) ||

@@ -22,9 +22,14 @@ struct launch {
     size_t output_bytes; /* that the inputs call for */
 };
 
-/* Checks the inputs, options, lengths and choice of kernel, and plans. It leaves `states` alone. */
-recurd_status launch_plan(struct launch *launch, const recurd_launch_args *args,
+/* Checks the inputs, options, lengths and choice of kernel. It leaves `states` alone. */
+recurd_status launch_read(struct launch *launch, const recurd_launch_args *args,
                           struct error *error);
+
+recurd_status launch_plan(struct launch *launch, struct error *error);
+
+/* Whether the call itself does the work, so that the arrays that steer it can be checked first. */
+bool launch_is_immediate(const struct launch *launch, const void *stream);
 
 /* Checks the remaining arguments, queues the kernels on `advance.states`, and fills the report. */
 recurd_status launch_queue(struct launch *launch, const recurd_launch_args *args,

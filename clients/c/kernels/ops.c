@@ -1,8 +1,13 @@
+/*
+ * The entries of <recurd/ops.h>. An advance reads its inputs (launch.c), describes the caller's
+ * pool (caller_pool.c), plans, checks the addresses and queues the kernels. A refused call queues
+ * nothing.
+ */
 #include "clients/c/client.h"
+#include "clients/c/kernels/caller_pool.h"
 #include "clients/c/kernels/devices.h"
 #include "clients/c/kernels/launch.h"
 #include "clients/c/sized.h"
-#include "protocol/base/dtype.h"
 
 #include <recurd/ops.h>
 
@@ -32,88 +37,69 @@ static recurd_launch_args common_part(const recurd_ops_args *args)
     };
 }
 
-static bool is_bare(const struct op_shape *shape)
+/* Copies the arguments, and finds the operator and the device. */
+static recurd_status begin(const recurd_ops_args *given, recurd_ops_args *args,
+                           struct launch *launch, struct error *error)
 {
-    return shape->conv_width == 0 && shape->spare_bytes == 0;
-}
-
-static size_t block_bytes(const struct op_shape *shape)
-{
-    const struct op_layout layout = op_layout(shape);
-    return is_bare(shape) ? layout.state.bytes : layout.bytes;
-}
-
-/* The caller's final blocks may hold anything, so their counters are not used. */
-static struct advance_states place_states(const struct op_shape *shape, const recurd_ops_args *args)
-{
-    struct advance_states from = {0};
-    struct advance_states states = {
-        .slots = args->state_indices,
-        .slot_bytes = (int64_t)block_bytes(shape),
-        .slot_count = (int32_t)(args->state_count ? args->state_count : args->sequence_count),
-    };
-    if (args->initial_states)
-        advance_point_at_block(&from, shape, (void *)args->initial_states);
-    if (args->final_states)
-        advance_point_at_block(&states, shape, args->final_states);
-    states.initial = from.initial;
-    states.windows.initial = from.windows.initial;
-    states.arrivals = NULL;
-    return states;
+    *launch = (struct launch){.infers_shape = true};
+    if (sized_read(args, sizeof *args, given, "recurd_ops_args", error))
+        return error->status;
+    launch->choice.deterministic = args->deterministic;
+    launch->choice.always_defers = args->always_defer;
+    launch->advance.shape = (struct op_shape){.key_heads = args->key_heads,
+                                              .value_heads = args->value_heads,
+                                              .key_dim = args->key_dim,
+                                              .value_dim = args->value_dim,
+                                              .state_type = args->state_type};
+    if (op_find(args->op ? args->op : "", &launch->advance.shape.kind, error))
+        return error->status;
+    return devices_get(args->device ? args->device : "", &launch->device, error);
 }
 
 static recurd_status plan(const recurd_ops_args *given, recurd_ops_args *args,
                           struct launch *launch, struct error *error)
 {
-    *launch = (struct launch){.infers_shape = true};
-    if (sized_read(args, sizeof *args, given, "recurd_ops_args", error) ||
-        op_find(args->op ? args->op : "", &launch->advance.shape.kind, error) ||
-        devices_get(args->device ? args->device : "", &launch->device, error))
+    if (begin(given, args, launch, error))
         return error->status;
-    struct op_shape *shape = &launch->advance.shape;
-    *shape = (struct op_shape){shape->kind,   args->key_heads, args->value_heads,
-                               args->key_dim, args->value_dim, .state_type = args->state_type};
-    launch->choice.deterministic = args->deterministic;
     const recurd_launch_args common = common_part(args);
-    if (launch_plan(launch, &common, error))
+    if (launch_read(launch, &common, error) || caller_pool_describe(launch, args, error))
         return error->status;
-    /* Their layout follows from the shape, and with a convolution the plan depends on them. */
-    launch->advance.states = place_states(shape, args);
-    if (shape->conv_width == 0)
-        return RECURD_OK;
-    return advance_plan(launch->device, &launch->advance, launch->choice, &launch->plan, error);
+    return launch_plan(launch, error);
 }
 
-static recurd_status check_states(const struct launch *launch, const recurd_ops_args *args,
-                                  struct error *error)
+/* For a call without inputs, whose arguments give the whole shape. */
+static recurd_status begin_without_inputs(const recurd_ops_args *given, recurd_ops_args *args,
+                                          struct launch *launch, struct error *error)
 {
-    const struct op_shape *shape = &launch->advance.shape;
-    const size_t wide = shape->value_dim % 4 ? sizeof(float) : 4 * sizeof(float);
-    const size_t rows =
-        is_bare(shape) && shape->value_dim % 4 ? dtype_bytes(shape->state_type) : 4 * sizeof(float);
-    const struct {
-        const char *name;
-        const void *address;
-        size_t alignment;
-    } arrays[] = {
-        {"initial_states", args->initial_states, rows},
-        {"final_states", args->final_states, rows},
-        {"chunk_states", args->chunk_states, wide},
-        {"state_indices", args->state_indices, sizeof(int32_t)},
-        {"first_chunks", args->first_chunks, sizeof(int32_t)},
-    };
-    for (size_t i = 0; i < sizeof arrays / sizeof *arrays; i++)
-        if (launch_check_address(launch, arrays[i].name, arrays[i].address, arrays[i].alignment,
-                                 error))
-            return error->status;
-    if (args->chunk_states && !args->first_chunks)
-        return error_set(error, RECURD_INVALID, "chunk_states needs first_chunks");
-    if (args->state_count > INT32_MAX)
-        return error_set(error, RECURD_TOO_LARGE, "%zu states are too many", args->state_count);
-    if (!args->state_indices && args->state_count && args->state_count < args->sequence_count)
-        return error_set(error, RECURD_INVALID, "there are %zu sequences, but only %zu states",
-                         args->sequence_count, args->state_count);
-    return RECURD_OK;
+    struct op_shape *shape = &launch->advance.shape;
+    if (begin(given, args, launch, error))
+        return error->status;
+    shape->householders = args->num_householder;
+    shape->conv_width = args->conv_width;
+    shape->conv_channels = shape->conv_width ? op_channels(shape) : 0;
+    return op_check_kernel_shape(shape, error);
+}
+
+static recurd_status fold(const recurd_ops_args *given, struct error *error)
+{
+    struct launch launch;
+    struct device_stream stream;
+    recurd_ops_args args;
+    if (begin_without_inputs(given, &args, &launch, error))
+        return error->status;
+    if (args.sequence_count >= INT32_MAX)
+        return error_set(error, RECURD_TOO_LARGE, "%zu sequences are too many",
+                         args.sequence_count);
+    if (!args.final_states && args.sequence_count > 0)
+        return error_set(error, RECURD_INVALID, "final_states is missing");
+    args.initial_states = args.final_states;
+    args.draft = RECURD_DRAFT_NONE;
+    launch.advance.sequences = (int32_t)args.sequence_count;
+    if (caller_pool_describe(&launch, &args, error) || caller_pool_check(&launch, &args, error) ||
+        device_stream_borrow(launch.device, args.stream, &stream, error))
+        return error->status;
+    return advance_fold(&stream, &launch.advance.shape, &launch.advance.states,
+                        launch.advance.sequences, error);
 }
 
 recurd_status recurd_ops_layout(const recurd_ops_args *args, recurd_ops_block *block)
@@ -124,7 +110,7 @@ recurd_status recurd_ops_layout(const recurd_ops_args *args, recurd_ops_block *b
     if (plan(args, &own, &launch, &error))
         return client_fail(&error);
     const struct op_layout layout = op_layout(&launch.advance.shape);
-    const recurd_ops_block found = {.bytes = block_bytes(&launch.advance.shape),
+    const recurd_ops_block found = {.bytes = caller_pool_slot_bytes(&launch.advance.shape, &own),
                                     .window_offset = layout.window.offset,
                                     .spare_offset = layout.spare.offset};
     return sized_write(block, &found, sizeof found, "recurd_ops_block", &error)
@@ -151,10 +137,28 @@ recurd_status recurd_ops_advance(const recurd_ops_args *args)
     struct error error;
     struct launch launch;
     recurd_ops_args own;
-    if (plan(args, &own, &launch, &error) || check_states(&launch, &own, &error))
+    if (plan(args, &own, &launch, &error) || caller_pool_check(&launch, &own, &error))
         return client_fail(&error);
-    launch.advance.chunk_states = own.chunk_states;
-    launch.advance.first_chunks = own.first_chunks;
     const recurd_launch_args common = common_part(&own);
     return launch_queue(&launch, &common, &error) ? client_fail(&error) : RECURD_OK;
+}
+
+recurd_status recurd_ops_ring_bytes(const recurd_ops_args *args, size_t *bytes)
+{
+    struct error error;
+    struct launch launch;
+    recurd_ops_args own;
+    if (!bytes)
+        return client_refuse_null();
+    *bytes = 0;
+    if (begin_without_inputs(args, &own, &launch, &error))
+        return client_fail(&error);
+    *bytes = advance_caller_ring_bytes(launch.device, &launch.advance.shape);
+    return RECURD_OK;
+}
+
+recurd_status recurd_ops_fold(const recurd_ops_args *args)
+{
+    struct error error;
+    return fold(args, &error) ? client_fail(&error) : RECURD_OK;
 }

@@ -41,6 +41,25 @@ RECURD_API void recurd_ops_describe(recurd_operand_fn *visit, void *context);
 #define RECURD_OPS_CHUNK_TOKENS 64
 
 /*
+ * How an advance leaves the means to go on from any of its tokens. `num_accepted_tokens` in the
+ * sequence's next advance or fold picks the token. A draft is in place, its `conv_states` need
+ * width - 2 + longest rows, and a sequence without tokens is padding to it.
+ */
+typedef enum recurd_draft {
+    RECURD_DRAFT_NONE = 0,
+
+    /*
+     * vLLM's form, for up to 16 tokens. Sequence i has the slots state_indices[i * index_stride +
+     * t]. It starts from the one at t = num_accepted_tokens[i] - 1, and leaves the state after
+     * token t in the one at t. Its window stays with the one at t = 0.
+     */
+    RECURD_DRAFT_SLOT_PER_TOKEN = 1,
+
+    /* Up to 8 / num_householder tokens wait in the sequence's ring. */
+    RECURD_DRAFT_IN_RINGS = 2
+} recurd_draft;
+
+/*
  * Head counts and sizes follow from the inputs. The tensors' data, the int32 arrays, the states,
  * the output and the workspace are on the device, and are touched only when the kernels run.
  */
@@ -60,7 +79,7 @@ typedef struct recurd_ops_args {
 
     /*
      * [sequence_count + 1]: from 0, never falling, and at most T, which only the CPU can check.
-     * Outputs past the last sequence are left as they are.
+     * Outputs past the last sequence are left as they are. It may be NULL if both bounds are 1.
      */
     const int32_t *cu_seqlens;
     size_t sequence_count;
@@ -68,9 +87,9 @@ typedef struct recurd_ops_args {
     int32_t longest;
 
     /*
-     * Each [state_count, value_heads, K, V] of `state_type`, aligned to 16 bytes if V is a multiple
-     * of 4. With conv_weight or spare among the inputs, each is state_count blocks instead, laid
-     * out as recurd_ops_layout() says.
+     * Each [state_count, value_heads, K, V] of `state_type`. On a GPU a state is aligned to 16
+     * bytes if its last axis is a multiple of 4. With spare among the inputs, or conv_weight and no
+     * `conv_states`, each is state_count blocks instead, laid out as recurd_ops_layout() says.
      */
     const void *initial_states; /* NULL starts from zero */
     void *final_states;         /* NULL discards them; may be `initial_states` */
@@ -102,13 +121,58 @@ typedef struct recurd_ops_args {
 
     recurd_advance_report *report; /* may be NULL */
 
-    recurd_dtype state_type; /* RECURD_F32 or RECURD_BF16 */
+    recurd_dtype state_type;
 
-    /* 0 unless the inputs are packed, as mixed_qkv or xBC, which does not show them. */
+    /* 0 follows from the inputs. Packed ones, mixed_qkv or xBC, need all but key_heads. */
     int32_t key_heads;
     int32_t value_heads;
     int32_t key_dim;
     int32_t value_dim;
+
+    /* The rest describes an engine's own pool. */
+
+    int64_t state_stride_bytes; /* from one slot to the next; 0 is dense */
+    bool state_v_first;         /* every state, a chunk's too, is [value_heads, V, K] */
+    bool has_null_index;        /* a sequence with the index `null_index` is padding */
+    int32_t null_index;
+    int32_t index_stride; /* from one sequence's entry of state_indices to the next; 0 means 1 */
+
+    /* NULL, or [sequence_count]. Where it is 0, the state, window and ring may hold anything. */
+    const uint8_t *has_initial_state;
+
+    /* NULL, or the convolution's last inputs, oldest first: [state_count, conv_rows, channels]. */
+    void *conv_states;
+    recurd_dtype conv_type;
+    int32_t conv_rows;       /* at least the convolution's width - 1 */
+    int64_t conv_strides[3]; /* of those axes, in elements */
+
+    /*
+     * NULL, or `ring_bytes` for each slot, aligned to 16 and at first zero, where a step may leave
+     * its write for later. The advance must be in place. A state is then whole only together with
+     * its ring, until recurd_ops_fold(). Rings of a layer that has no use for them are ignored.
+     */
+    void *rings;
+    size_t ring_bytes;        /* at least what recurd_ops_ring_bytes() gives */
+    size_t ring_stride_bytes; /* 0 means `ring_bytes` */
+    bool always_defer;        /* even in a batch that is too small to gain by it */
+
+    recurd_draft draft;
+
+    /* NULL, or [sequence_count]: the tokens kept of each one's last draft; 1 after anything else.
+     */
+    const int32_t *num_accepted_tokens;
+
+    /*
+     * Both NULL, or [sequence_count]. If checkpoint_tokens[i] is a multiple of 64, above 0 and
+     * below its length, sequence i also leaves its state and window after that many tokens in the
+     * slot checkpoint_indices[i] of the final states, with an empty ring.
+     */
+    const int32_t *checkpoint_tokens;
+    const int32_t *checkpoint_indices;
+
+    /* For the calls that have no inputs to show them. */
+    int32_t num_householder;
+    int32_t conv_width;
 } recurd_ops_args;
 
 /* Where the parts of one sequence's block lie, in bytes. Its state comes first. */
@@ -126,8 +190,8 @@ RECURD_API recurd_status recurd_ops_layout(const recurd_ops_args *args, recurd_o
  * The workspace that recurd_ops_advance() needs for these arguments: often none, and never over
  * 48 MiB but for a convolution, which may need room for a copy of q, k and v. Only the op, the
  * device, the inputs, the options, the count and bounds of the sequences and the choice of kernel
- * need be set yet (and with a convolution, `final_states`), if the output will be aligned to 16
- * bytes.
+ * need be set yet, if the output will be aligned to 16 bytes. A call with a convolution or an
+ * engine's pool needs all but the output and the workspace.
  */
 RECURD_API recurd_status recurd_ops_workspace_bytes(const recurd_ops_args *args, size_t *bytes);
 
@@ -136,6 +200,20 @@ RECURD_API recurd_status recurd_ops_workspace_bytes(const recurd_ops_args *args,
  * captured in a CUDA graph. A refused call queues nothing. Inputs are not scanned for NaNs.
  */
 RECURD_API recurd_status recurd_ops_advance(const recurd_ops_args *args);
+
+/*
+ * The size of one slot's ring, or 0 if such a layer's writes are never deferred. It reads the op,
+ * the device, the state type, the four sizes and num_householder.
+ */
+RECURD_API recurd_status recurd_ops_ring_bytes(const recurd_ops_args *args, size_t *bytes);
+
+/*
+ * Queues the folding of the sequences' rings into `final_states`, which are then whole. With
+ * `num_accepted_tokens` it takes in that much of each draft, and moves `conv_states` to match;
+ * without, it drops a draft. It reads what the function above does, conv_width, the stream and
+ * what describes the sequences' slots, and can be captured like an advance.
+ */
+RECURD_API recurd_status recurd_ops_fold(const recurd_ops_args *args);
 
 typedef struct recurd_key_update_args {
     size_t size;

@@ -8,11 +8,11 @@ from torch import Tensor
 from recurd import _arrays
 from recurd._errors import InvalidError
 from recurd._library import c
-from recurd.ops import _launch
+from recurd.ops import _call
 
 
 def update_keys(k: Tensor, a: Tensor, ka: Tensor) -> Tensor:
-    direct = _launch.screen(("k", "a", "ka"), (k, a, ka))
+    direct = _call.screen(("k", "a", "ka"), (k, a, ka))
     if k is None or a is None or ka is None:
         raise InvalidError("k, a and ka must be tensors, but one is None")
     if k.dim() < 3 or a.shape != k.shape or ka.numel() != k.shape[2:].numel():

@@ -1,4 +1,4 @@
-"""Runs an operator on PyTorch's current stream and memory, or only works out its results' shapes.
+"""Runs one of flash-linear-attention's functions, or only works out its results' shapes.
 
 Either way the results are the output, then the final states and the chunk states if asked for.
 """
@@ -8,36 +8,12 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from recurd._errors import InvalidError, UnsupportedError
-from recurd._library import c
-from recurd.ops import _lengths, _plan
-from recurd.ops._plan import ALIGNMENT, Plan, Settings
+from recurd._errors import InvalidError
+from recurd.ops import _call, _lengths, _plan
+from recurd.ops._call import ALIGNMENT
+from recurd.ops._plan import Plan, Settings
 
-_PLAIN = (Tensor, torch.nn.Parameter)
 FLOAT_TYPES = (torch.float32, torch.float16, torch.bfloat16)
-
-
-def screen(names: Sequence[str], tensors: Sequence[object]) -> bool:
-    """Refuses what is not a tensor, or needs a gradient. Says whether to skip the dispatcher, which
-    costs more than a decode step's kernel but is how tracers and tensor subclasses see a call."""
-    direct, gradients = True, torch.is_grad_enabled()
-    for name, tensor in zip(names, tensors, strict=True):
-        if tensor is None:
-            continue
-        if not isinstance(tensor, Tensor):
-            raise InvalidError(f"{name} is of type {type(tensor).__name__}, but must be a tensor")
-        if gradients and tensor.requires_grad:
-            raise UnsupportedError(
-                f"{name} requires a gradient, but recurd computes none; use torch.no_grad() or "
-                "detach()"
-            )
-        if type(tensor) not in _PLAIN or tensor.is_meta:
-            direct = False
-    return direct and not (
-        torch.compiler.is_compiling()
-        or torch._C._len_torch_dispatch_stack()
-        or torch._C._is_tracing()
-    )
 
 
 def run(
@@ -58,23 +34,15 @@ def run(
         lengths = _lengths.on_host(cu_seqlens, cu_seqlens_cpu, q.shape[:2].numel())
     plan, inputs = _find_plan(settings, inputs, sequences, lengths)
 
-    args = type(plan.args).from_buffer_copy(plan.args)
-    tensors = type(plan.inputs).from_buffer_copy(plan.inputs)
-    for i, tensor in enumerate([each for each in inputs if each is not None]):
-        tensors[i].data = tensor.data_ptr()
-    args.inputs = tensors
-    if workspace_bytes := plan.workspace_bytes(args):
-        workspace = q.new_empty(workspace_bytes, dtype=torch.uint8)
-        args.workspace, args.workspace_bytes = workspace.data_ptr(), workspace_bytes
-    stream = 0 if q.is_cpu else torch._C._cuda_getCurrentRawStream(plan.device.index)
-    args.stream = stream
+    stream = _call.current_stream(plan.device)
+    args = plan.template.fill([each for each in inputs if each is not None], stream)
     starts = _starts(plan, cu_seqlens, stream, reuse=direct)
     args.cu_seqlens = starts.data_ptr()
 
     results = [q.new_empty(plan.output_shape)]
     args.output = results[0].data_ptr()
     if initial_state is not None:
-        initial_state = _kernel_layout(initial_state, plan, settings.state_v_first)
+        initial_state = _as_float32(initial_state, plan)
         args.initial_states = initial_state.data_ptr()
     if settings.output_final_state:
         results.append(q.new_empty(plan.state_shape, dtype=torch.float32))
@@ -83,10 +51,7 @@ def run(
         first_chunks = _lengths.first_chunks(starts)
         results.append(_chunk_states(plan, cu_seqlens is not None, lengths))
         args.first_chunks, args.chunk_states = first_chunks.data_ptr(), results[-1].data_ptr()
-    c.recurd_ops_advance(args)
-
-    if settings.state_v_first:
-        results[1:] = [states.mT.contiguous() for states in results[1:]]
+    plan.template.advance(args, q)
     return results
 
 
@@ -98,27 +63,14 @@ def _find_plan(
 ) -> tuple[Plan, Sequence[Tensor | None]]:
     """Also returns the inputs, with a copy in place of any that the kernels cannot read."""
     bounds = (min(lengths), max(lengths)) if lengths else (0, 0)
-    plan = _plan.find(settings, _layouts(inputs), sequences, bounds)
+    plan = _plan.find(settings, _call.layouts_of(inputs), sequences, bounds)
     if not plan.needs_copy:
         return plan, inputs
     inputs = [
         tensor.contiguous() if tensor is not None and name in plan.needs_copy else tensor
         for name, tensor in zip(settings.names, inputs, strict=True)
     ]
-    return _plan.find(settings, _layouts(inputs), sequences, bounds), inputs
-
-
-def _layouts(inputs: Sequence[Tensor | None]) -> tuple[_plan.Layout | None, ...]:
-    try:
-        layouts = [
-            None
-            if t is None
-            else (t.shape, t.stride(), t.dtype, t.device, t.data_ptr() % ALIGNMENT)
-            for t in inputs
-        ]
-    except RuntimeError as error:
-        raise InvalidError(f"an input is not an ordinary strided tensor: {error}") from None
-    return tuple(layouts)
+    return _plan.find(settings, _call.layouts_of(inputs), sequences, bounds), inputs
 
 
 def _starts(plan: Plan, cu_seqlens: Tensor | None, stream: int, *, reuse: bool) -> Tensor:
@@ -132,10 +84,9 @@ def _starts(plan: Plan, cu_seqlens: Tensor | None, stream: int, *, reuse: bool) 
     return _lengths.even_for_stream(plan.batch, plan.length, plan.device, stream)
 
 
-def _kernel_layout(state: Tensor, plan: Plan, v_first: bool) -> Tensor:
-    """The initial states as dense, aligned float32 [N, Hv, K, V]."""
-    count, heads, key_dim, value_dim = plan.state_shape
-    shape = (count, heads, value_dim, key_dim) if v_first else plan.state_shape
+def _as_float32(state: Tensor, plan: Plan) -> Tensor:
+    """The initial states, dense and aligned, in the type of the final ones."""
+    count, shape = plan.sequences, plan.state_shape
     if state.shape != shape:
         raise InvalidError(
             f"initial_state has the shape {list(state.shape)}, but {count} sequences need "
@@ -149,7 +100,6 @@ def _kernel_layout(state: Tensor, plan: Plan, v_first: bool) -> Tensor:
         raise InvalidError(
             f"initial_state is {state.dtype}, but must be float32, float16 or bfloat16"
         )
-    state = state.mT if v_first else state
     if state.dtype == torch.float32 and state.is_contiguous() and state.data_ptr() % ALIGNMENT == 0:
         return state
     return state.new_empty(state.shape, dtype=torch.float32).copy_(state)

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from recurd._descriptors import OPERANDS
 from recurd._errors import InvalidError, UnsupportedError
-from recurd.ops import _launch, _lengths
+from recurd.ops import _call, _launch, _lengths
 from recurd.ops._plan import Settings
 
 Results = tuple[Tensor, Tensor | None]
@@ -64,7 +64,7 @@ class Operator:
         choices: tuple[object, ...],
     ) -> list[Tensor]:
         """The arguments are in the schema's order."""
-        direct = _launch.screen(self._tensors, tensors)
+        direct = _call.screen(self._tensors, tensors)
         if tensors[0] is None or tensors[1] is None or tensors[2] is None:
             raise InvalidError(f"{', '.join(self._inputs[:3])} must be tensors, but one is None")
         typed = zip(self._options, self._option_roles, options, strict=True)
@@ -133,7 +133,7 @@ class Operator:
                 for each, main in zip(inputs, self._main, strict=True)
             )
         if reverse:
-            _launch.screen(self._tensors, (*inputs, initial_state, cu_seqlens, None))
+            _call.screen(self._tensors, (*inputs, initial_state, cu_seqlens, None))
             inputs = _lengths.reverse_inputs(self._inputs, inputs, cu_seqlens)
         results = self._run(
             (*inputs, initial_state, cu_seqlens, None),
@@ -143,7 +143,7 @@ class Operator:
         o = _lengths.reverse_inputs(("o",), results[:1], cu_seqlens)[0] if reverse else results[0]
         assert o is not None and v is not None
         if out is not None:
-            _launch.screen(("out",), (out,))
+            _call.screen(("out",), (out,))
             if out.shape != o.shape:
                 raise InvalidError(
                     f"out has the shape {list(out.shape)}, but must have {list(o.shape)}"

@@ -1,7 +1,5 @@
-"""What follows from a call's shapes, strides and options. It is checked once and then remembered,
-because a model makes the same call in every layer, for every token."""
+"""What follows from the shapes, strides and options of a call with a batch axis."""
 
-import ctypes
 import functools
 import math
 from typing import NamedTuple
@@ -11,13 +9,7 @@ import torch
 from recurd import _arrays
 from recurd._descriptors import OPERANDS, PARAMETERS
 from recurd._errors import InvalidError
-from recurd._library import c
-
-ALIGNMENT = 16
-
-Layout = tuple[torch.Size, tuple[int, ...], torch.dtype, torch.device, int]
-"""A tensor's shape, strides, type and device, and its address modulo ALIGNMENT, on which the
-choice of a kernel depends."""
+from recurd.ops._call import Layout, Template, check_device
 
 
 class Settings(NamedTuple):
@@ -34,7 +26,7 @@ class Settings(NamedTuple):
 
 
 class Plan:
-    """librecurd's arguments for a call, complete but for the addresses."""
+    """It has a `template` unless some input `needs_copy`."""
 
     def __init__(
         self,
@@ -49,15 +41,14 @@ class Plan:
         check_ranks(settings, q[0], v[0])
         self.batch, self.length, _, key_dim = q[0]
         self.device = q[3]
-        if self.device.type not in ("cpu", "cuda"):
-            raise InvalidError(
-                f"{self.lead} is on {self.device}, but must be on the CPU or a CUDA GPU"
-            )
+        check_device(self.lead, self.device)
         if sequences is not None and self.batch != 1:
             raise InvalidError(f"with cu_seqlens the batch size must be 1, but it is {self.batch}")
         self.sequences = self.batch if sequences is None else sequences
         self.output_shape = (self.batch, self.length, *v[0][2:])
-        self.state_shape = (self.sequences, self.output_shape[2], key_dim, self.output_shape[3])
+        heads, value_dim = v[0][2:]
+        sides = (value_dim, key_dim) if settings.state_v_first else (key_dim, value_dim)
+        self.state_shape = (self.sequences, heads, *sides)
 
         steps = int(dict(settings.options).get("num_householder", 1))
         if steps < 1:
@@ -97,19 +88,12 @@ class Plan:
     def _prepare(
         self, settings: Settings, views: dict[str, _arrays.View], bounds: tuple[int, int]
     ) -> None:
-        self.inputs = (c.recurd_tensor * len(views))(
-            *(view.tensor(name) for name, view in views.items())
-        )
-        self._options = (c.recurd_option * len(settings.options))(
-            *(c.recurd_option(name.encode(), value) for name, value in settings.options)
-        )
-        self.args = c.recurd_ops_args(
+        self.template = Template(
+            views,
+            settings.options,
             op=settings.op.encode(),
             device=str(self.device).encode(),
-            inputs=self.inputs,
-            input_count=len(self.inputs),
-            options=self._options,
-            option_count=len(self._options),
+            state_v_first=settings.state_v_first,
             sequence_count=self.sequences,
             shortest=bounds[0],
             longest=bounds[1],
@@ -117,15 +101,6 @@ class Plan:
             kernel=b"recurrent" if settings.recurrent and self.device.type == "cuda" else None,
             context_parallel=None if settings.auto_cp else b"off",
         )
-        self._workspace_bytes: int | None = None
-
-    def workspace_bytes(self, args: ctypes.Structure) -> int:
-        """Asks librecurd the first time, which also checks the inputs that `args` points to."""
-        if self._workspace_bytes is None:
-            size = ctypes.c_size_t()
-            c.recurd_ops_workspace_bytes(args, ctypes.byref(size))
-            self._workspace_bytes = size.value
-        return self._workspace_bytes
 
 
 def check_ranks(settings: Settings, q: torch.Size, v: torch.Size) -> None:
