@@ -57,7 +57,7 @@ declare_dependency(event HEADER event2/http.h LIBRARY event
   COMMIT 5df3037d10556bfcb675bc73e516978b75fc7bc7 # 2.1.12
   OPTIONS EVENT__DISABLE_OPENSSL=ON EVENT__DISABLE_TESTS=ON EVENT__DISABLE_REGRESS=ON
           EVENT__DISABLE_SAMPLES=ON EVENT__DISABLE_BENCHMARK=ON EVENT__LIBRARY_TYPE=SHARED)
-# For serving TLS.
+# For serving TLS, and for the checksums of uploads.
 foreach(part ssl crypto)
   declare_dependency(${part} HEADER openssl/ssl.h LIBRARY ${part}
     ACCEPT "OPENSSL_VERSION_MAJOR >= 3" CONDA "openssl=3")
@@ -179,8 +179,8 @@ foreach(name ${missing})
   if(dep_${name}_GIT)
     build_from_upstream(${name})
   else()
-    message(STATUS "${name}: not found; building without it")
-    list(REMOVE_ITEM dependencies ${name})
+    message(FATAL_ERROR "${name} was not found. Install OpenSSL 3 with its headers (libssl-dev), or "
+                        "micromamba, which fetches it")
   endif()
 endforeach()
 find_dependencies()

@@ -9,10 +9,7 @@ add_library(recurd_server STATIC server.c ${sources})
 target_link_libraries(recurd_server PUBLIC recurd_cache recurd_options recurd_store deps::uv
                       PRIVATE deps::event deps::nng deps::xxhash)
 target_compile_definitions(recurd_server PUBLIC RECURD_VERSION="${PROJECT_VERSION}")
-if(TARGET deps::ssl AND TARGET deps::crypto)
-  target_link_libraries(recurd_server PRIVATE deps::ssl deps::crypto)
-  target_compile_definitions(recurd_server PUBLIC RECURD_WITH_OPENSSL)
-endif()
+target_link_libraries(recurd_server PRIVATE deps::ssl deps::crypto)
 
 add_executable(recurd main.c preflight.c)
 target_link_libraries(recurd PRIVATE recurd_server)

@@ -1,9 +1,6 @@
 #include "server/net/tls.h"
 
 #include <nng/nng.h>
-
-#ifdef RECURD_WITH_OPENSSL
-
 #include <nng/supplemental/tls/engine.h>
 #include <openssl/err.h>
 #include <openssl/ssl.h>
@@ -212,24 +209,3 @@ void tls_unload(void)
 {
     serve(NULL);
 }
-
-#else
-
-recurd_status tls_load(const char *chain_path, const char *key_path, struct error *error)
-{
-    (void)chain_path;
-    (void)key_path;
-    return error_set(error, RECURD_UNSUPPORTED,
-                     "this recurd was built without OpenSSL 3; install that, and build it again");
-}
-
-void tls_unload(void)
-{
-}
-
-int tls_register(void)
-{
-    return NNG_ENOTSUP;
-}
-
-#endif

@@ -21,13 +21,17 @@ static struct store_jobs *jobs_of(const struct store_job *job)
     return &job->services->store->jobs;
 }
 
-static void set_doubt(struct store_jobs *jobs, const struct error *cause)
+static void set_doubt(const struct store_job *job, const struct error *cause)
 {
+    struct store_jobs *jobs = jobs_of(job);
     if (cause && !jobs->is_doubted)
         log_line(LOG_LEVEL_WARNING, "the store is in doubt: %s", cause->message);
     else if (!cause && jobs->is_doubted)
         log_line(LOG_LEVEL_INFO, "the store answers again");
     jobs->is_doubted = cause != NULL;
+    /* S3 authorises and throttles writes apart from reads, which may go on working. */
+    const struct s3_counts counts = s3_count(job->store->s3);
+    jobs->reads_doubted = cause && (counts.reads_fail || (job->worker && !counts.writes_fail));
     jobs->has_news = true;
 }
 
@@ -50,7 +54,7 @@ static void check_deadlines(uv_timer_t *timer)
         if (!job->request || uv_now(timer->loop) < job->deadline_ms)
             continue;
         if (job->worker && job->step->lane == STORE_ASKING)
-            set_doubt(jobs, &late);
+            set_doubt(job, &late);
         let_go(job, &late);
     }
     if (jobs->count == 0)
@@ -89,7 +93,7 @@ static void on_worked(void *context)
     struct store_jobs *jobs = jobs_of(job);
     job->worker = NULL;
     jobs->running[job->step->lane]--;
-    set_doubt(jobs, job->error.status == RECURD_STORAGE ? &job->error : NULL);
+    set_doubt(job, job->error.status == RECURD_STORAGE ? &job->error : NULL);
     follow(job);
 }
 
@@ -121,7 +125,7 @@ bool store_jobs_pump(struct store_jobs *jobs)
         next = TAILQ_NEXT(job, link);
         if (!job->step || job->worker || job->blockers > 0)
             continue;
-        if (job->is_optional && jobs->is_doubted) {
+        if (job->is_optional && jobs->reads_doubted) {
             store_job_end(job);
             moved = true;
         } else if (jobs->running[job->step->lane] < lane_widths[job->step->lane]) {

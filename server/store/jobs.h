@@ -84,8 +84,9 @@ struct store_jobs {
     TAILQ_HEAD(, store_job) all;
     int32_t count;
     int32_t running[STORE_LANE_COUNT];
-    bool has_news;   /* for the next pump */
-    bool is_doubted; /* the store's latest answer was a failure, or is overdue */
+    bool has_news;      /* for the next pump */
+    bool is_doubted;    /* the store's latest answer was a failure, or is overdue */
+    bool reads_doubted; /* the doubt extends to reads, so optional jobs are skipped */
     uv_timer_t deadlines;
     struct worker workers[STORE_THREADS];
 };

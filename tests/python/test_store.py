@@ -357,6 +357,43 @@ def test_a_newer_format_is_refused(fleet):
         fleet.model().open("chat")
 
 
+def test_an_upload_that_is_damaged_on_its_way_is_sent_again(fleet):
+    relay, damaged = fleet.relay(), set()
+
+    def flip_a_bit_once(exchange):
+        if exchange.command == "PUT" and exchange.path not in damaged:
+            damaged.add(exchange.path)
+            exchange.body = exchange.body[:-1] + bytes([exchange.body[-1] ^ 1])
+        exchange.pass_on()
+
+    client = fleet.serve(through=relay, device_memory="128M")
+    relay.handle = flip_a_bit_once
+    small, big = stored(chats.define(client), "chat", text(10)), big_sequence(client, "big", 0)
+    big.save(durability="store")
+    assert sum("partNumber" in path for path in damaged) == 3
+    other = fleet.serve(device_memory="128M")
+    assert contents(chats.define(other).open("chat")) == contents(small)
+    assert np.array_equal(other.define("big", [BIG]).open("big").get_state(0), big.get_state(0))
+
+
+def test_a_refused_upload_does_not_hide_a_newer_state(fleet):
+    relay = fleet.relay()
+    here = fleet.model(through=relay)
+    stored(here, "chat", text(10))
+    stored(fleet.model(), "chat", text(5, 1))
+
+    def refuse_states(exchange):
+        if exchange.command == "PUT" and not exchange.is_commit():
+            exchange.wfile.write(b"HTTP/1.1 403 Forbidden\r\nContent-Length: 0\r\n\r\n")
+        else:
+            exchange.pass_on()
+
+    relay.handle = refuse_states
+    with pytest.raises(recurd.StorageError, match="HTTP 403"):
+        stored(here, "other", text(3))
+    assert here.open("chat").position == 15
+
+
 def test_a_store_that_cannot_be_trusted_or_reached_is_refused_at_the_start(fleet, monkeypatch):
     relay = fleet.relay()
 
@@ -434,7 +471,7 @@ def test_a_frozen_store_holds_up_only_what_needs_it(fleet):
 
 def test_a_store_killed_during_an_upload_shows_no_part_of_it_and_catches_up(fleet):
     relay = fleet.relay()
-    client = fleet.serve(through=relay, device_memory="128M")
+    client = fleet.serve(through=relay, device_memory="128M", store_timeout="5s")
     big_sequence(client, "big", 0).save(durability="store")
     before = fleet.objects()
     first_part = threading.Event()

@@ -1,6 +1,6 @@
 /* The S3 client, against answers that a healthy server does not give. Addresses are only parsed. */
-#include "cache/remote/s3/keys.h"
 #include "cache/remote/s3/s3.h"
+#include "protocol/base/clock.h"
 #include "tests/store/script.h"
 #include "tests/support/testing.h"
 
@@ -26,10 +26,12 @@ static const char completed[] =
 static struct script script;
 static struct s3 *s3;
 static struct error error;
+static int64_t timeout_ms;
 
 static int set_up(void **state)
 {
     (void)state;
+    timeout_ms = 60000;
     clearenv();
     setenv("AWS_ACCESS_KEY_ID", "id", 1);
     setenv("AWS_SECRET_ACCESS_KEY", "secret", 1);
@@ -42,7 +44,7 @@ static void begin(const struct script_step *steps, size_t count)
     struct s3_address address;
     script_start(&script, steps, count);
     assert_int_equal(s3_address_parse("s3://b/p q", script.url, NULL, &address, &error), RECURD_OK);
-    assert_int_equal(s3_open(&address, 60000, &s3, &error), RECURD_OK);
+    assert_int_equal(s3_open(&address, timeout_ms, &s3, &error), RECURD_OK);
 }
 
 static void end(size_t requests)
@@ -80,6 +82,27 @@ static void addresses_follow_the_endpoint(void **state)
     }
 }
 
+static void an_amazon_endpoint_is_signed_for_its_own_region(void **state)
+{
+    (void)state;
+    static const char *const cases[][2] = {
+        {"s3.dualstack.eu-west-1.amazonaws.com", "eu-west-1"},
+        {"s3-fips.us-gov-west-1.amazonaws.com", "us-gov-west-1"},
+        {"S3-FIPS.DualStack.us-east-2.AmazonAWS.com", "us-east-2"},
+        {"s3-ap-southeast-2.amazonaws.com", "ap-southeast-2"},
+        {"s3-fips-us-gov-west-1.amazonaws.com", "us-gov-west-1"},
+        {"s3.dualstack.cn-north-1.amazonaws.com.cn", "cn-north-1"},
+        {"bucket.vpce-1a2b-3c.s3.eu-north-1.vpce.amazonaws.com", "eu-north-1"},
+        {"s3-external-1.amazonaws.com", "us-east-1"},
+        {"s3-accelerate.dualstack.amazonaws.com", "us-east-1"},
+    };
+    for (size_t i = 0; i < COUNT(cases); i++) {
+        struct s3_address address;
+        assert_false(s3_address_parse("s3://b", cases[i][0], NULL, &address, &error));
+        assert_string_equal(address.region, cases[i][1]);
+    }
+}
+
 static void a_wrong_address_is_explained_and_none_is_assumed(void **state)
 {
     (void)state;
@@ -97,34 +120,6 @@ static void a_wrong_address_is_explained_and_none_is_assumed(void **state)
     }
 }
 
-static void keys_come_from_variables_or_a_profile(void **state)
-{
-    (void)state;
-    struct s3_keys keys;
-    setenv("AWS_SECRET_ACCESS_KEY", "pasted\n", 1);
-    assert_int_equal(s3_keys_find(&keys, &error), RECURD_OK);
-    assert_string_equal(keys.secret, "pasted");
-    unsetenv("AWS_SECRET_ACCESS_KEY");
-    assert_int_equal(s3_keys_find(&keys, &error), RECURD_INVALID);
-    assert_contains(error.message, "AWS_SECRET_ACCESS_KEY is not");
-    unsetenv("AWS_ACCESS_KEY_ID");
-    assert_int_equal(s3_keys_find(&keys, &error), RECURD_INVALID);
-    assert_contains(error.message, "/nonexistent/.aws/credentials");
-
-    char path[64];
-    const int file = file_of(0);
-    dprintf(file, "\xef\xbb\xbf[work]\r\nAWS_Access_Key_Id = a\r\n# aws_session_token=no\r\n\r\n"
-                  "aws_secret_access_key=b=\r\n[default]\r\naws_access_key_id=c");
-    snprintf(path, sizeof path, "/proc/self/fd/%d", file);
-    setenv("AWS_SHARED_CREDENTIALS_FILE", path, 1);
-    assert_int_equal(s3_keys_find(&keys, &error), RECURD_INVALID);
-    assert_contains(error.message, "[default] needs");
-    setenv("AWS_PROFILE", "work", 1);
-    assert_int_equal(s3_keys_find(&keys, &error), RECURD_OK);
-    assert_true(!strcmp(keys.id, "a") && !strcmp(keys.secret, "b=") && !*keys.token);
-    close(file);
-}
-
 static void passing_failures_are_retried_with_the_whole_request(void **state)
 {
     (void)state;
@@ -140,15 +135,13 @@ static void passing_failures_are_retried_with_the_whole_request(void **state)
     assert_contains(script.asked[4], "the body");
 }
 
-static void retries_end_and_refusals_get_none(void **state)
+static void refusals_are_not_retried(void **state)
 {
     (void)state;
     struct s3_object object;
-    ANSWER({500}, {500}, {500}, {500}, {500}, {502}, REFUSAL(403, "AccessDenied"),
-           REFUSAL(404, "NoSuchBucket"), REFUSAL(404, "NoSuchKey"), REFUSAL(404, "NoSuchKey"),
-           {412}, {301, NULL, "x-amz-bucket-region: eu-north-1\r\nLocation: /elsewhere\r\n"});
-    assert_int_equal(s3_get(s3, "k", &object, &error), RECURD_STORAGE);
-    assert_contains(error.message, "HTTP 502");
+    ANSWER(REFUSAL(403, "AccessDenied"), REFUSAL(404, "NoSuchBucket"), REFUSAL(404, "NoSuchKey"),
+           REFUSAL(404, "NoSuchKey"), {412},
+           {301, NULL, "x-amz-bucket-region: eu-north-1\r\nLocation: /elsewhere\r\n"});
     assert_int_equal(s3_get(s3, "k", &object, &error), RECURD_STORAGE);
     assert_contains(error.message, "AccessDenied: Why.");
     assert_int_equal(s3_get(s3, "k", &object, &error), RECURD_STORAGE);
@@ -157,7 +150,78 @@ static void retries_end_and_refusals_get_none(void **state)
     assert_int_equal(s3_put(s3, "k", "x", "\"e\"", &error), RECURD_CONFLICT);
     assert_int_equal(s3_get(s3, "k", &object, &error), RECURD_STORAGE);
     assert_contains(error.message, "eu-north-1");
-    end(12);
+    end(6);
+}
+
+static void retries_go_on_until_the_timeout(void **state)
+{
+    (void)state;
+    struct s3_object object;
+    ANSWER({503}, {503}, {503}, {503}, {503}, {503}, {503}, {200, "late"});
+    assert_int_equal(s3_get(s3, "k", &object, &error), RECURD_OK);
+    assert_string_equal(object.bytes, "late");
+    free(object.bytes);
+    end(8);
+
+    timeout_ms = 300;
+    ANSWER({502}, {502}, {502}, {502}, {502}, {502}, {502}, {502});
+    const int64_t start_ns = clock_now_ns();
+    assert_int_equal(s3_get(s3, "k", &object, &error), RECURD_STORAGE);
+    assert_true(clock_now_ns() - start_ns >= timeout_ms * 1000000);
+    assert_true(s3_count(s3).reads_fail && !s3_count(s3).writes_fail);
+    end((size_t)s3_count(s3).requests);
+}
+
+static void an_upload_that_was_damaged_is_sent_again_with_its_checksum(void **state)
+{
+    (void)state;
+    const int file = file_of(S3_PART_BYTES + 3);
+    assert_int_equal(pwrite(file, "abc", 3, S3_PART_BYTES), 3);
+    ANSWER(REFUSAL(400, "BadDigest"), {200}, {200, started}, {200}, {200}, {200, completed});
+    assert_int_equal(s3_put(s3, "k", "abc", NULL, &error), RECURD_OK);
+    assert_int_equal(s3_upload(s3, "k", file, S3_PART_BYTES + 3, &error), RECURD_OK);
+    end(6);
+    const size_t second = strstr(script.asked[3], "partNumber=2") ? 3 : 4;
+    assert_contains(script.asked[1], "Content-MD5: kAFQmDzST7DWlj99KOF/cg==");
+    assert_contains(script.asked[second], "Content-MD5: kAFQmDzST7DWlj99KOF/cg==");
+    assert_contains(script.asked[7 - second], "Content-MD5: lplbWNTL9qqpBBtPAMf2rg==");
+    close(file);
+}
+
+static void a_failing_write_does_not_count_against_reads(void **state)
+{
+    (void)state;
+    struct s3_object object;
+    ANSWER(REFUSAL(403, "AccessDenied"), REFUSAL(404, "NoSuchKey"), {200});
+    assert_int_equal(s3_put(s3, "k", "x", NULL, &error), RECURD_STORAGE);
+    assert_true(s3_count(s3).writes_fail && !s3_count(s3).reads_fail);
+    assert_int_equal(s3_get(s3, "k", &object, &error), RECURD_NOT_FOUND);
+    assert_true(s3_count(s3).writes_fail && !s3_count(s3).reads_fail);
+    assert_int_equal(s3_put(s3, "k", "x", NULL, &error), RECURD_OK);
+    assert_false(s3_count(s3).writes_fail);
+    end(3);
+}
+
+static void keys_that_the_store_calls_expired_are_renewed(void **state)
+{
+    (void)state;
+    static struct script source;
+    static const struct script_step keys[] = {
+        {200, "{\"AccessKeyId\": \"old\", \"SecretAccessKey\": \"s\", \"Token\": \"t\"}"},
+        {200, "{\"AccessKeyId\": \"new\", \"SecretAccessKey\": \"s\", \"Token\": \"u\"}"}};
+    script_start(&source, keys, COUNT(keys));
+    clearenv();
+    setenv("HOME", "/nonexistent", 1);
+    setenv("AWS_CONTAINER_CREDENTIALS_FULL_URI", source.url, 1);
+#define EXPIRED REFUSAL(400, "ExpiredToken")
+    ANSWER({200}, EXPIRED, EXPIRED, EXPIRED, EXPIRED, {200}); /* four pauses outlast a fetch's */
+    assert_int_equal(s3_put(s3, "k", "x", NULL, &error), RECURD_OK);
+    assert_int_equal(s3_put(s3, "k", "x", NULL, &error), RECURD_OK);
+    end(6);
+    script_stop(&source);
+    assert_contains(script.asked[0], "Credential=old/");
+    assert_contains(script.asked[5], "Credential=new/");
+    assert_contains(script.asked[5], "x-amz-security-token: u");
 }
 
 static void an_error_inside_a_200_is_an_error(void **state)
@@ -242,14 +306,36 @@ static void the_probe_names_the_condition_that_is_ignored(void **state)
     end(7);
 }
 
+static void a_condition_on_deletes_is_sent_only_where_it_is_taken(void **state)
+{
+    (void)state;
+#define PROBED_WRITES {200}, {200, "first"}, {412}, {200}, {200, "second"}, {412}
+    ANSWER(PROBED_WRITES, {204}, {412});
+    assert_int_equal(s3_probe(s3, "k", &error), RECURD_OK);
+    assert_int_equal(s3_delete(s3, "k", "\"old\"", &error), RECURD_CONFLICT);
+    end(8);
+    assert_contains(script.asked[7], "If-Match: \"old\"");
+
+    ANSWER(PROBED_WRITES, REFUSAL(501, "NotImplemented"), {204}, {204});
+    assert_int_equal(s3_probe(s3, "k", &error), RECURD_OK);
+    assert_int_equal(s3_delete(s3, "k", "\"old\"", &error), RECURD_OK);
+    end(9);
+    assert_null(strstr(script.asked[8], "If-Match"));
+}
+
 int main(void)
 {
     const struct CMUnitTest tests[] = {
         cmocka_unit_test_setup(addresses_follow_the_endpoint, set_up),
         cmocka_unit_test_setup(a_wrong_address_is_explained_and_none_is_assumed, set_up),
-        cmocka_unit_test_setup(keys_come_from_variables_or_a_profile, set_up),
+        cmocka_unit_test_setup(an_amazon_endpoint_is_signed_for_its_own_region, set_up),
+        cmocka_unit_test_setup(retries_go_on_until_the_timeout, set_up),
+        cmocka_unit_test_setup(an_upload_that_was_damaged_is_sent_again_with_its_checksum, set_up),
+        cmocka_unit_test_setup(a_failing_write_does_not_count_against_reads, set_up),
+        cmocka_unit_test_setup(keys_that_the_store_calls_expired_are_renewed, set_up),
+        cmocka_unit_test_setup(a_condition_on_deletes_is_sent_only_where_it_is_taken, set_up),
         cmocka_unit_test_setup(passing_failures_are_retried_with_the_whole_request, set_up),
-        cmocka_unit_test_setup(retries_end_and_refusals_get_none, set_up),
+        cmocka_unit_test_setup(refusals_are_not_retried, set_up),
         cmocka_unit_test_setup(an_error_inside_a_200_is_an_error, set_up),
         cmocka_unit_test_setup(a_download_of_another_length_fails, set_up),
         cmocka_unit_test_setup(listings_are_followed_to_their_end, set_up),

@@ -1,6 +1,7 @@
 #include "cache/remote/s3/address.h"
 
 #include <arpa/inet.h>
+#include <ctype.h>
 #include <curl/curl.h>
 #include <stdlib.h>
 #include <string.h>
@@ -77,6 +78,8 @@ static recurd_status split_endpoint(const char *text, struct endpoint *endpoint,
     if (parsed)
         curl_url_get(url, CURLUPART_PORT, &endpoint->port, CURLU_NO_DEFAULT_PORT);
     curl_url_cleanup(url);
+    for (char *at = endpoint->host; at && *at; at++)
+        *at = (char)tolower((unsigned char)*at);
     if (parsed && (!strcmp(endpoint->scheme, "http") || !strcmp(endpoint->scheme, "https")))
         return RECURD_OK;
     error_set(error, RECURD_INVALID,
@@ -84,9 +87,17 @@ static recurd_status split_endpoint(const char *text, struct endpoint *endpoint,
     return RECURD_INVALID;
 }
 
+static void free_endpoint(struct endpoint *endpoint)
+{
+    curl_free(endpoint->scheme);
+    curl_free(endpoint->host);
+    curl_free(endpoint->port);
+    curl_free(endpoint->path);
+}
+
 static bool is_amazon(const char *host)
 {
-    return strstr(host, ".amazonaws.com") != NULL;
+    return strcasestr(host, ".amazonaws.com") != NULL;
 }
 
 static bool is_loopback(const char *host)
@@ -96,12 +107,30 @@ static bool is_loopback(const char *host)
            (inet_pton(AF_INET, host, &address) == 1 && ntohl(address.s_addr) >> 24 == 127);
 }
 
+/*
+ * The region is the label before "amazonaws", as in s3.dualstack.R, s3-fips.R, s3-R and
+ * bucket.vpce-1a2b.s3.R.vpce. The global endpoints have none.
+ */
+static bool find_region(const char *host, char region[64])
+{
+    const char *end = strstr(host, ".vpce.amazonaws.com");
+    end = end ? end : strstr(host, ".amazonaws.com");
+    if (!end)
+        return false;
+    const char *dot = memrchr(host, '.', (size_t)(end - host));
+    const char *label = dot ? dot + 1 : host;
+    label += strncmp(label, "s3-", 3) == 0 ? 3 : 0;
+    label += strncmp(label, "fips-", 5) == 0 ? 5 : 0;
+    snprintf(region, 64, "%.*s", (int)(end - label), label);
+    char next;
+    return sscanf(region, "%*[a-z]-%*[a-z]-%c", &next) == 1;
+}
+
 static recurd_status settle_region(const char *host, struct s3_address *address,
                                    struct error *error)
 {
     const char *region = s3_variable("AWS_REGION", "AWS_DEFAULT_REGION");
-    if (!region && is_amazon(host) && sscanf(host, "s3.%63[^.]", address->region) == 1 &&
-        strchr(address->region, '-'))
+    if (!region && find_region(host, address->region))
         return RECURD_OK;
     region = region ? region : "us-east-1";
     if (region[strspn(region, name_characters)] || strlen(region) >= sizeof address->region)
@@ -153,9 +182,52 @@ recurd_status s3_address_parse(const char *url, const char *endpoint_text, const
     recurd_status status = split_endpoint(endpoint_text, &endpoint, error);
     if (!status)
         status = join(&endpoint, bucket, style, address, error);
-    curl_free(endpoint.scheme);
-    curl_free(endpoint.host);
-    curl_free(endpoint.port);
-    curl_free(endpoint.path);
+    free_endpoint(&endpoint);
     return status;
+}
+
+recurd_status s3_address_of_sts(const struct s3_address *address, char url[S3_PLACE_BYTES],
+                                bool *loopback, struct error *error)
+{
+    const char *named = s3_variable("AWS_ENDPOINT_URL_STS", NULL);
+    const char *general = s3_variable("AWS_ENDPOINT_URL", NULL);
+    named = named || !general || is_amazon(general) ? named : general;
+    if (named)
+        snprintf(url, S3_PLACE_BYTES, "%s%s", strstr(named, "://") ? "" : "https://", named);
+    else if (is_amazon(address->bucket_url))
+        snprintf(url, S3_PLACE_BYTES, "https://sts.%s.amazonaws.com%s/", address->region,
+                 strncmp(address->region, "cn-", 3) == 0 ? ".cn" : "");
+    else
+        return error_set(error, RECURD_INVALID,
+                         "name the STS that takes the web identity in AWS_ENDPOINT_URL_STS");
+    struct endpoint endpoint = {0};
+    const recurd_status status = split_endpoint(url, &endpoint, error);
+    *loopback = !status && is_loopback(endpoint.host);
+    free_endpoint(&endpoint);
+    return status ? error_wrap(error, "AWS_ENDPOINT_URL_STS") : RECURD_OK;
+}
+
+static bool is_container_agent(const char *host)
+{
+    return strcmp(host, "169.254.170.2") == 0 || strcmp(host, "169.254.170.23") == 0 ||
+           strcmp(host, "[fd00:ec2::23]") == 0;
+}
+
+recurd_status s3_address_of_container(char url[S3_PLACE_BYTES], struct error *error)
+{
+    const char *relative = s3_variable("AWS_CONTAINER_CREDENTIALS_RELATIVE_URI", NULL);
+    const char *full = s3_variable("AWS_CONTAINER_CREDENTIALS_FULL_URI", NULL);
+    if (relative)
+        snprintf(url, S3_PLACE_BYTES, "http://169.254.170.2/%s", relative + (*relative == '/'));
+    else
+        snprintf(url, S3_PLACE_BYTES, "%s", full ? full : "");
+    struct endpoint endpoint = {0};
+    const bool allowed = strstr(url, "://") && !split_endpoint(url, &endpoint, error) &&
+                         (strcmp(endpoint.scheme, "https") == 0 || is_loopback(endpoint.host) ||
+                          is_container_agent(endpoint.host));
+    free_endpoint(&endpoint);
+    return allowed ? RECURD_OK
+                   : error_set(error, RECURD_INVALID,
+                               "AWS_CONTAINER_CREDENTIALS_FULL_URI must be https://, or http:// on "
+                               "loopback or at the agent of ECS or EKS");
 }

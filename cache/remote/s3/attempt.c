@@ -1,35 +1,18 @@
 /* Turns a request into a libcurl transfer, which libcurl signs. */
 #include "cache/remote/s3/request.h"
-#include "protocol/base/clock.h"
 
-#include <ctype.h>
 #include <errno.h>
 #include <inttypes.h>
+#include <openssl/evp.h>
 #include <stdarg.h>
 #include <stdlib.h>
 #include <string.h>
 #include <unistd.h>
 
 enum {
-    MAX_ANSWER_BYTES = 16 << 20,
     BUFFER_BYTES = 512 << 10,
-    KEYS_LAST_S = 10 /* then a file of temporary keys is read again */
+    DIGEST_BUFFER_BYTES = 64 << 10
 };
-
-long s3_attempt_code(const struct s3_attempt *attempt)
-{
-    long code = 0;
-    curl_easy_getinfo(attempt->exchange.easy, CURLINFO_RESPONSE_CODE, &code);
-    return code;
-}
-
-const char *s3_attempt_header(const struct s3_attempt *attempt, const char *name)
-{
-    struct curl_header *header;
-    return curl_easy_header(attempt->exchange.easy, name, 0, CURLH_HEADER, -1, &header)
-               ? ""
-               : header->value;
-}
 
 static int64_t body_bytes(const struct s3_request *request)
 {
@@ -85,35 +68,41 @@ static size_t receive_span(struct s3_attempt *attempt, const char *bytes, size_t
 static size_t receive_body(char *bytes, size_t size, size_t count, void *context)
 {
     struct s3_attempt *attempt = context;
-    struct s3_request *request = attempt->request;
-    struct s3_object *answer = &request->answer;
-    const size_t length = size * count;
-    if (request->bytes && strcmp(request->method, "GET") == 0 && s3_attempt_code(attempt) < 300)
-        return receive_span(attempt, bytes, length);
-    char *grown = answer->length + length <= MAX_ANSWER_BYTES
-                      ? realloc(answer->bytes, answer->length + length + 1)
-                      : NULL;
-    if (!grown)
-        return 0;
-    answer->bytes = grown;
-    memcpy(grown + answer->length, bytes, length);
-    answer->length += length;
-    grown[answer->length] = '\0';
-    attempt->received_bytes += (int64_t)length;
-    return length;
+    const struct s3_request *request = attempt->request;
+    if (request->bytes && strcmp(request->method, "GET") == 0 && http_code(attempt->transfer) < 300)
+        return receive_span(attempt, bytes, size * count);
+    attempt->received_bytes += (int64_t)(size * count);
+    return http_append(bytes, size, count, &attempt->body);
 }
 
-static void write_escaped(FILE *url, const char *text, const char *unescaped)
+/*
+ * S3 verifies an upload only against a checksum that comes with it. Content-MD5 is the one that all
+ * servers verify: SeaweedFS, for one, accepts a body whose signed SHA-256 is wrong.
+ */
+static recurd_status compute_md5(struct s3_request *request, struct error *error)
 {
-    for (const unsigned char *at = (const unsigned char *)text; *at; at++) {
-        if ((*at < 128 && isalnum(*at)) || strchr(unescaped, *at))
-            fputc(*at, url);
-        else
-            fprintf(url, "%%%02X", *at);
-    }
+    struct s3_attempt reader = {request};
+    char buffer[DIGEST_BUFFER_BYTES];
+    unsigned char digest[EVP_MAX_MD_SIZE];
+    EVP_MD *md5 = EVP_MD_fetch(NULL, "MD5", "-fips"); /* it guards against accidents only */
+    EVP_MD_CTX *state = EVP_MD_CTX_new();
+    bool good = md5 && state && EVP_DigestInit(state, md5);
+    for (size_t length; good && (length = send_body(buffer, 1, sizeof buffer, &reader)) > 0;)
+        good = !reader.file_errno && EVP_DigestUpdate(state, buffer, length);
+    good = good && EVP_DigestFinal(state, digest, NULL);
+    if (good)
+        EVP_EncodeBlock((unsigned char *)request->md5, digest, EVP_MD_get_size(md5));
+    EVP_MD_CTX_free(state);
+    EVP_MD_free(md5);
+    if (reader.file_errno)
+        return error_set(error, RECURD_STORAGE, "the local file: %s", strerror(reader.file_errno));
+    return good ? RECURD_OK
+                : error_set(
+                      error, RECURD_STORAGE,
+                      "OpenSSL offers no MD5 for the upload's checksum; load its default provider");
 }
 
-/* The URL is in the signature's canonical form already, which every libcurl then agrees on. */
+/* The URL is written in the signature's canonical form, so that every libcurl signs it alike. */
 static bool set_url(CURL *easy, const struct s3_address *address, const struct s3_request *request)
 {
     char *text = NULL;
@@ -123,15 +112,15 @@ static bool set_url(CURL *easy, const struct s3_address *address, const struct s
         return false;
     fprintf(url, "%s/", address->bucket_url);
     if (request->key) {
-        write_escaped(url, address->prefix, "-._~/");
-        write_escaped(url, request->key, "-._~/");
+        http_write_escaped(url, address->prefix, "/");
+        http_write_escaped(url, request->key, "/");
     }
     char separator = '?';
     for (size_t i = 0; i < sizeof request->query / sizeof *request->query; i++) {
         if (!request->query[i].value)
             continue;
         fprintf(url, "%c%s=", separator, request->query[i].name);
-        write_escaped(url, request->query[i].value, "-._~");
+        http_write_escaped(url, request->query[i].value, "");
         separator = '&';
     }
     const bool set = fclose(url) == 0 && curl_easy_setopt(easy, CURLOPT_URL, text) == CURLE_OK;
@@ -152,42 +141,31 @@ __attribute__((format(printf, 2, 3))) static bool add_header(struct s3_attempt *
     return headers != NULL;
 }
 
-static bool set_keys(struct s3_attempt *attempt, struct s3 *s3)
+static bool set_keys(struct s3_attempt *attempt, const char *region, const struct s3_keys *keys)
 {
-    CURL *easy = attempt->exchange.easy;
-    char signing[sizeof s3->address.region + 16];
-    snprintf(signing, sizeof signing, "aws:amz:%s:s3", s3->address.region);
-    uv_mutex_lock(&s3->keys_lock);
-    if (clock_now_ns() - s3->keys_read_ns > KEYS_LAST_S * INT64_C(1000000000)) {
-        struct s3_keys keys;
-        struct error half_written;
-        if (s3_keys_find(&keys, &half_written) == RECURD_OK)
-            s3->keys = keys;
-        s3->keys_read_ns = clock_now_ns();
-    }
-    const bool set =
-        !curl_easy_setopt(easy, CURLOPT_AWS_SIGV4, signing) &&
-        !curl_easy_setopt(easy, CURLOPT_USERNAME, s3->keys.id) &&
-        !curl_easy_setopt(easy, CURLOPT_PASSWORD, s3->keys.secret) &&
-        (!*s3->keys.token || add_header(attempt, "x-amz-security-token: %s", s3->keys.token));
-    uv_mutex_unlock(&s3->keys_lock);
-    return set;
+    char signing[128];
+    snprintf(signing, sizeof signing, "aws:amz:%s:s3", region);
+    return !curl_easy_setopt(attempt->transfer, CURLOPT_AWS_SIGV4, signing) &&
+           !curl_easy_setopt(attempt->transfer, CURLOPT_USERNAME, keys->id) &&
+           !curl_easy_setopt(attempt->transfer, CURLOPT_PASSWORD, keys->secret) &&
+           (!*keys->token || add_header(attempt, "x-amz-security-token: %s", keys->token));
 }
 
-/* Bodies are not hashed for the signature: state files carry checksums of their own. */
+/* The signature covers Content-MD5, so the body needs no second hash for it. */
 static bool set_headers(struct s3_attempt *attempt)
 {
     const struct s3_request *request = attempt->request;
     const char *expected = request->expected;
     return add_header(attempt, "x-amz-content-sha256: UNSIGNED-PAYLOAD") &&
+           (!*request->md5 || add_header(attempt, "Content-MD5: %s", request->md5)) &&
            (!expected || (*expected ? add_header(attempt, "If-Match: %s", expected)
                                     : add_header(attempt, "If-None-Match: *"))) &&
-           !curl_easy_setopt(attempt->exchange.easy, CURLOPT_HTTPHEADER, attempt->headers);
+           !curl_easy_setopt(attempt->transfer, CURLOPT_HTTPHEADER, attempt->headers);
 }
 
 static void set_bodies(struct s3_attempt *attempt)
 {
-    CURL *easy = attempt->exchange.easy;
+    CURL *easy = attempt->transfer;
     const struct s3_request *request = attempt->request;
     curl_easy_setopt(easy, CURLOPT_CUSTOMREQUEST, request->method);
     curl_easy_setopt(easy, CURLOPT_NOBODY, (long)(strcmp(request->method, "HEAD") == 0));
@@ -212,36 +190,33 @@ static void set_bodies(struct s3_attempt *attempt)
     }
 }
 
-/* HTTP/2 would put parallel parts back on one connection. Redirects are not followed. */
-static void set_connection(CURL *easy, const struct s3 *s3)
-{
-    curl_easy_setopt(easy, CURLOPT_HTTP_VERSION, (long)CURL_HTTP_VERSION_1_1);
-    curl_easy_setopt(easy, CURLOPT_NOSIGNAL, 1L);
-    curl_easy_setopt(easy, CURLOPT_CONNECTTIMEOUT_MS, (long)s3->timeout_ms);
-    curl_easy_setopt(easy, CURLOPT_LOW_SPEED_LIMIT, 1L);
-    curl_easy_setopt(easy, CURLOPT_LOW_SPEED_TIME, (long)(s3->timeout_ms + 999) / 1000);
-    if (s3->address.authorities)
-        curl_easy_setopt(easy, CURLOPT_CAINFO, s3->address.authorities);
-    if (s3->address.loopback)
-        curl_easy_setopt(easy, CURLOPT_PROXY, "");
-}
-
 recurd_status s3_attempt_begin(struct s3_attempt *attempt, struct s3 *s3,
-                               struct s3_request *request, struct error *error)
+                               struct s3_request *request, CURLM *session, struct error *error)
 {
-    CURL *easy = curl_easy_init();
-    *attempt = (struct s3_attempt){.exchange.easy = easy, .request = request};
-    if (!easy || !set_url(easy, &s3->address, request) || !set_keys(attempt, s3) ||
-        !set_headers(attempt))
+    struct s3_keys keys;
+    *attempt = (struct s3_attempt){request};
+    if ((strcmp(request->method, "PUT") == 0 && !*request->md5 && compute_md5(request, error)) ||
+        s3_keyring_get(s3->keyring, &keys, error))
+        return error->status;
+    CURL *easy = attempt->transfer =
+        http_create_transfer(s3->http, s3->timeout_ms, s3->address.loopback);
+    if (!easy || !set_url(easy, &s3->address, request) ||
+        !set_keys(attempt, s3->address.region, &keys) || !set_headers(attempt))
         return error_set(error, RECURD_NO_MEMORY, "libcurl cannot make a signed request");
     curl_easy_setopt(easy, CURLOPT_ERRORBUFFER, attempt->problem);
     set_bodies(attempt);
-    set_connection(easy, s3);
-    return RECURD_OK;
+    attempt->session = session;
+    return curl_multi_add_handle(session, easy) == CURLM_OK
+               ? RECURD_OK
+               : error_set(error, RECURD_NO_MEMORY, "libcurl cannot start a request");
 }
 
 void s3_attempt_end(struct s3_attempt *attempt)
 {
-    curl_easy_cleanup(attempt->exchange.easy);
+    if (attempt->session)
+        curl_multi_remove_handle(attempt->session, attempt->transfer);
+    curl_easy_cleanup(attempt->transfer);
     curl_slist_free_all(attempt->headers);
+    free(attempt->body.bytes);
+    *attempt = (struct s3_attempt){0};
 }

@@ -2,246 +2,165 @@
 
 #include "protocol/base/clock.h"
 
-#include <signal.h>
+#include <ctype.h>
+#include <pthread.h>
+#include <stdatomic.h>
 #include <stdlib.h>
+#include <string.h>
+#include <sys/eventfd.h>
+#include <unistd.h>
 
 enum {
-    IDLE_CONNECTIONS = 64
+    IDLE_SESSIONS = 6, /* of each kind, which bounds the descriptors that are kept open */
+    MAX_BODY_BYTES = 16 << 20,
+    MAX_POLL_MS = 1000
+};
+
+struct idle_sessions {
+    CURLM *sessions[IDLE_SESSIONS];
+    size_t count;
 };
 
 struct http {
-    uv_loop_t loop;
-    uv_async_t wake;
-    uv_timer_t timer;
-    uv_thread_t thread;
-    CURLM *multi;
-    struct http_exchanges running;
-
-    uv_mutex_t lock; /* for what follows, and each group's list */
-    uv_cond_t on_cancel;
-    struct http_exchanges arrived;
-    bool cancelled;
-    bool closing;
+    const char *authorities;
+    int on_cancel; /* an eventfd that every wait polls, and that stays readable */
+    atomic_bool cancelled;
+    pthread_mutex_t lock;
+    struct idle_sessions idle[2]; /* those with one connection, and those with several */
 };
 
-static void finish(struct http *http, struct http_exchange *exchange, CURLcode result)
-{
-    curl_multi_remove_handle(http->multi, exchange->easy);
-    TAILQ_REMOVE(&http->running, exchange, link);
-    exchange->result = result;
-    uv_mutex_lock(&http->lock);
-    TAILQ_INSERT_TAIL(&exchange->group->finished, exchange, link);
-    uv_sem_post(&exchange->group->ready);
-    uv_mutex_unlock(&http->lock);
-}
-
-static void drive(struct http *http, curl_socket_t socket, int events)
-{
-    int count;
-    curl_multi_socket_action(http->multi, socket, events, &count);
-    for (const CURLMsg *message; (message = curl_multi_info_read(http->multi, &count));) {
-        char *exchange;
-        curl_easy_getinfo(message->easy_handle, CURLINFO_PRIVATE, &exchange);
-        finish(http, (struct http_exchange *)exchange, message->data.result);
-    }
-}
-
-static void on_ready(uv_poll_t *poll, int status, int events)
-{
-    uv_os_fd_t socket;
-    uv_fileno((const uv_handle_t *)poll, &socket);
-    drive(poll->loop->data, socket,
-          (status < 0 ? CURL_CSELECT_ERR : 0) | (events & UV_READABLE ? CURL_CSELECT_IN : 0) |
-              (events & UV_WRITABLE ? CURL_CSELECT_OUT : 0));
-}
-
-static void on_timer(uv_timer_t *timer)
-{
-    drive(timer->loop->data, CURL_SOCKET_TIMEOUT, 0);
-}
-
-static void free_handle(uv_handle_t *handle)
-{
-    free(handle);
-}
-
-static int watch_socket(CURL *easy, curl_socket_t socket, int wanted, void *context, void *watcher)
-{
-    (void)easy;
-    struct http *http = context;
-    uv_poll_t *poll = watcher;
-    if (wanted == CURL_POLL_REMOVE) {
-        if (poll)
-            uv_close((uv_handle_t *)poll, free_handle);
-        return 0;
-    }
-    if (!poll) {
-        poll = malloc(sizeof *poll);
-        if (!poll || uv_poll_init_socket(&http->loop, poll, socket) != 0) {
-            free(poll);
-            return 0; /* the exchange times out; -1 would end all the others too */
-        }
-        curl_multi_assign(http->multi, socket, poll);
-    }
-    uv_poll_start(poll,
-                  (wanted & CURL_POLL_IN ? UV_READABLE : 0) |
-                      (wanted & CURL_POLL_OUT ? UV_WRITABLE : 0),
-                  on_ready);
-    return 0;
-}
-
-static int set_timer(CURLM *multi, long timeout_ms, void *context)
-{
-    (void)multi;
-    struct http *http = context;
-    if (timeout_ms < 0)
-        uv_timer_stop(&http->timer);
-    else
-        uv_timer_start(&http->timer, on_timer, (uint64_t)timeout_ms, 0);
-    return 0;
-}
-
-static void on_wake(uv_async_t *wake)
-{
-    struct http *http = wake->loop->data;
-    struct http_exchanges arrived = TAILQ_HEAD_INITIALIZER(arrived);
-    uv_mutex_lock(&http->lock);
-    TAILQ_CONCAT(&arrived, &http->arrived, link);
-    const bool cancelled = http->cancelled;
-    const bool closing = http->closing;
-    uv_mutex_unlock(&http->lock);
-
-    for (struct http_exchange *exchange; (exchange = TAILQ_FIRST(&arrived));) {
-        TAILQ_REMOVE(&arrived, exchange, link);
-        TAILQ_INSERT_TAIL(&http->running, exchange, link);
-        if (curl_multi_add_handle(http->multi, exchange->easy) != CURLM_OK)
-            finish(http, exchange, CURLE_OUT_OF_MEMORY);
-    }
-    while (cancelled && !TAILQ_EMPTY(&http->running))
-        finish(http, TAILQ_FIRST(&http->running), CURLE_ABORTED_BY_CALLBACK);
-    if (closing)
-        uv_stop(&http->loop);
-}
-
-static void serve(void *argument)
-{
-    struct http *http = argument;
-    sigset_t broken_pipe;
-    sigemptyset(&broken_pipe);
-    sigaddset(&broken_pipe, SIGPIPE);
-    pthread_sigmask(SIG_BLOCK, &broken_pipe, NULL);
-    uv_run(&http->loop, UV_RUN_DEFAULT);
-}
-
-static void close_handle(uv_handle_t *handle, void *context)
-{
-    (void)context;
-    if (!uv_is_closing(handle))
-        uv_close(handle, handle->type == UV_POLL ? free_handle : NULL);
-}
-
-static void destroy(struct http *http)
-{
-    curl_multi_cleanup(http->multi);
-    curl_global_cleanup();
-    uv_walk(&http->loop, close_handle, NULL);
-    uv_run(&http->loop, UV_RUN_DEFAULT);
-    uv_loop_close(&http->loop);
-    uv_cond_destroy(&http->on_cancel);
-    uv_mutex_destroy(&http->lock);
-    free(http);
-}
-
-recurd_status http_open(struct http **opened, struct error *error)
+recurd_status http_open(const char *authorities, struct http **opened, struct error *error)
 {
     struct http *http = calloc(1, sizeof *http);
-    if (!http || uv_loop_init(&http->loop) != 0) {
+    if (!http || curl_global_init(CURL_GLOBAL_DEFAULT) != CURLE_OK ||
+        (http->on_cancel = eventfd(0, EFD_CLOEXEC)) < 0) {
         free(http);
-        return error_set(error, RECURD_NO_MEMORY, "cannot start the store's loop");
+        return error_set(error, RECURD_NO_MEMORY, "cannot start libcurl");
     }
-    http->loop.data = http;
-    TAILQ_INIT(&http->running);
-    TAILQ_INIT(&http->arrived);
-    uv_mutex_init(&http->lock);
-    uv_cond_init(&http->on_cancel);
-    uv_timer_init(&http->loop, &http->timer);
-    if (curl_global_init(CURL_GLOBAL_DEFAULT) == CURLE_OK)
-        http->multi = curl_multi_init();
-    curl_multi_setopt(http->multi, CURLMOPT_SOCKETFUNCTION, watch_socket);
-    curl_multi_setopt(http->multi, CURLMOPT_SOCKETDATA, http);
-    curl_multi_setopt(http->multi, CURLMOPT_TIMERFUNCTION, set_timer);
-    curl_multi_setopt(http->multi, CURLMOPT_TIMERDATA, http);
-    curl_multi_setopt(http->multi, CURLMOPT_MAXCONNECTS, (long)IDLE_CONNECTIONS);
-    if (!http->multi || uv_async_init(&http->loop, &http->wake, on_wake) != 0 ||
-        uv_thread_create(&http->thread, serve, http) != 0) {
-        destroy(http);
-        return error_set(error, RECURD_NO_MEMORY, "cannot start libcurl on a thread");
-    }
+    http->authorities = authorities;
+    pthread_mutex_init(&http->lock, NULL);
     *opened = http;
     return RECURD_OK;
 }
 
-static void raise_flag(struct http *http, bool *flag)
-{
-    uv_mutex_lock(&http->lock);
-    *flag = true;
-    uv_cond_broadcast(&http->on_cancel);
-    uv_async_send(&http->wake);
-    uv_mutex_unlock(&http->lock);
-}
-
 void http_close(struct http *http)
 {
-    raise_flag(http, &http->closing);
-    uv_thread_join(&http->thread);
-    destroy(http);
+    for (struct idle_sessions *idle = http->idle; idle < http->idle + 2; idle++)
+        while (idle->count > 0)
+            curl_multi_cleanup(idle->sessions[--idle->count]);
+    curl_global_cleanup();
+    close(http->on_cancel);
+    pthread_mutex_destroy(&http->lock);
+    free(http);
 }
 
 void http_cancel(struct http *http)
 {
-    raise_flag(http, &http->cancelled);
+    http->cancelled = true;
+    eventfd_write(http->on_cancel, 1);
 }
 
-bool http_pause(struct http *http, int64_t duration_ms)
+bool http_is_cancelled(const struct http *http)
 {
-    const int64_t until_ns = clock_now_ns() + duration_ms * 1000000;
-    uv_mutex_lock(&http->lock);
-    for (int64_t left_ns; !http->cancelled && (left_ns = until_ns - clock_now_ns()) > 0;)
-        uv_cond_timedwait(&http->on_cancel, &http->lock, (uint64_t)left_ns);
-    const bool slept = !http->cancelled;
-    uv_mutex_unlock(&http->lock);
-    return slept;
+    return http->cancelled;
 }
 
-void http_group_init(struct http_group *group, struct http *http)
+CURL *http_create_transfer(const struct http *http, int64_t stall_ms, bool direct)
 {
-    group->http = http;
-    TAILQ_INIT(&group->finished);
-    uv_sem_init(&group->ready, 0);
+    CURL *transfer = curl_easy_init();
+    if (!transfer)
+        return NULL;
+    /* HTTP/2 would put parallel parts back on one connection. */
+    curl_easy_setopt(transfer, CURLOPT_HTTP_VERSION, (long)CURL_HTTP_VERSION_1_1);
+    curl_easy_setopt(transfer, CURLOPT_NOSIGNAL, 1L);
+    curl_easy_setopt(transfer, CURLOPT_CONNECTTIMEOUT_MS, (long)stall_ms);
+    curl_easy_setopt(transfer, CURLOPT_LOW_SPEED_LIMIT, 1L);
+    curl_easy_setopt(transfer, CURLOPT_LOW_SPEED_TIME, (long)(stall_ms + 999) / 1000);
+    if (http->authorities)
+        curl_easy_setopt(transfer, CURLOPT_CAINFO, http->authorities);
+    if (direct)
+        curl_easy_setopt(transfer, CURLOPT_PROXY, "");
+    return transfer;
 }
 
-void http_group_destroy(struct http_group *group)
+CURLM *http_borrow(struct http *http, bool parallel)
 {
-    uv_sem_destroy(&group->ready);
+    struct idle_sessions *idle = &http->idle[parallel];
+    pthread_mutex_lock(&http->lock);
+    CURLM *session = idle->count > 0 ? idle->sessions[--idle->count] : NULL;
+    pthread_mutex_unlock(&http->lock);
+    if (!session && (session = curl_multi_init()))
+        curl_multi_setopt(session, CURLMOPT_MAXCONNECTS,
+                          parallel ? (long)HTTP_PARALLEL_TRANSFERS : 1L);
+    return session;
 }
 
-void http_start(struct http_group *group, struct http_exchange *exchange)
+void http_give_back(struct http *http, CURLM *session, bool parallel)
 {
-    struct http *http = group->http;
-    exchange->group = group;
-    curl_easy_setopt(exchange->easy, CURLOPT_PRIVATE, exchange);
-    uv_mutex_lock(&http->lock);
-    TAILQ_INSERT_TAIL(&http->arrived, exchange, link);
-    uv_mutex_unlock(&http->lock);
-    uv_async_send(&http->wake);
+    struct idle_sessions *idle = &http->idle[parallel];
+    pthread_mutex_lock(&http->lock);
+    const bool kept = idle->count < IDLE_SESSIONS;
+    if (kept)
+        idle->sessions[idle->count++] = session;
+    pthread_mutex_unlock(&http->lock);
+    if (!kept)
+        curl_multi_cleanup(session);
 }
 
-struct http_exchange *http_await(struct http_group *group)
+CURL *http_wait(struct http *http, CURLM *session, int64_t until_ns, CURLcode *result)
 {
-    uv_sem_wait(&group->ready);
-    uv_mutex_lock(&group->http->lock);
-    struct http_exchange *exchange = TAILQ_FIRST(&group->finished);
-    TAILQ_REMOVE(&group->finished, exchange, link);
-    uv_mutex_unlock(&group->http->lock);
-    return exchange;
+    while (!http->cancelled) {
+        int count;
+        curl_multi_perform(session, &count);
+        const CURLMsg *ended = curl_multi_info_read(session, &count);
+        if (ended) {
+            CURL *transfer = ended->easy_handle;
+            *result = ended->data.result;
+            curl_multi_remove_handle(session, transfer);
+            return transfer;
+        }
+        const int64_t left_ns = until_ns - clock_now_ns();
+        if (left_ns <= 0)
+            break;
+        const int64_t left_ms = left_ns / 1000000 + 1;
+        curl_multi_poll(session, &(struct curl_waitfd){http->on_cancel, CURL_WAIT_POLLIN}, 1,
+                        left_ms < MAX_POLL_MS ? (int)left_ms : MAX_POLL_MS, NULL);
+    }
+    return NULL;
+}
+
+size_t http_append(char *bytes, size_t size, size_t count, void *context)
+{
+    struct http_body *body = context;
+    const size_t length = body->length + size * count;
+    char *grown = length <= MAX_BODY_BYTES ? realloc(body->bytes, length + 1) : NULL;
+    if (!grown)
+        return 0;
+    memcpy(grown + body->length, bytes, size * count);
+    grown[length] = '\0';
+    *body = (struct http_body){grown, length};
+    return size * count;
+}
+
+void http_write_escaped(FILE *out, const char *text, const char *kept)
+{
+    for (const unsigned char *at = (const unsigned char *)text; *at; at++) {
+        if ((*at < 128 && isalnum(*at)) || strchr("-._~", *at) || strchr(kept, *at))
+            fputc(*at, out);
+        else
+            fprintf(out, "%%%02X", *at);
+    }
+}
+
+long http_code(CURL *transfer)
+{
+    long code = 0;
+    curl_easy_getinfo(transfer, CURLINFO_RESPONSE_CODE, &code);
+    return code;
+}
+
+const char *http_header(CURL *transfer, const char *name)
+{
+    struct curl_header *header;
+    return curl_easy_header(transfer, name, 0, CURLH_HEADER, -1, &header) ? "" : header->value;
 }

@@ -4,7 +4,6 @@
 
 #include <stdlib.h>
 #include <string.h>
-#include <time.h>
 
 enum {
     TEXT_BYTES = 2048
@@ -31,12 +30,6 @@ struct listing {
     int64_t bytes;
     int64_t made_at_s;
 };
-
-static int64_t parse_time(const char *text)
-{
-    struct tm time = {0};
-    return strptime(text, "%Y-%m-%dT%H:%M:%S", &time) ? timegm(&time) : 0;
-}
 
 static void end_entry(struct listing *listing)
 {
@@ -67,7 +60,7 @@ static void on_element(void *context, const char *path, const char *text)
     else if (is_either(name, "/Contents/Key", "/Upload/Key"))
         snprintf(listing->key, TEXT_BYTES, "%s", text);
     else if (is_either(name, "/Contents/LastModified", "/Upload/Initiated"))
-        listing->made_at_s = parse_time(text);
+        listing->made_at_s = xml_parse_time(text);
     else if (is_either(name, "/NextContinuationToken", "/NextKeyMarker"))
         snprintf(listing->marker, TEXT_BYTES, "%s", text);
     else if (strcmp(name, "/Contents/Size") == 0)

@@ -1,4 +1,9 @@
-/* What an answer means, and when to ask again. */
+/*
+ * Runs requests side by side, judges their answers, and tries again what may succeed later.
+ *
+ * In this file a failure that may pass is RECURD_BUSY if the server asked for patience, and
+ * RECURD_UNAVAILABLE if it was not reached. Callers see both as RECURD_STORAGE.
+ */
 #include "cache/remote/s3/request.h"
 
 #include "cache/remote/s3/xml.h"
@@ -8,17 +13,21 @@
 #include <stdlib.h>
 #include <string.h>
 
+#define MS_NS INT64_C(1000000)
+
 enum {
-    PARALLEL_REQUESTS = 8,
-    MAX_TRIES = 6,
-    FIRST_PAUSE_MS = 50
+    FIRST_PAUSE_MS = 50,
+    LONGEST_PAUSE_MS = 1000,
+    FIRST_CONTACT_MS = 1500 /* a store that has never worked is probably misnamed: say so soon */
 };
 
-/* A request on its way, through all its tries. */
+/* One request through all its tries. It is running, or pausing until `resume_ns`, or free. */
 struct lane {
-    struct s3_attempt attempt; /* first, so that it stands for the lane */
-    int tries;
+    struct s3_request *request; /* NULL if the lane is free */
+    struct s3_attempt attempt;  /* has a transfer while it runs */
     int64_t first_failed_ns;
+    int64_t pause_ms;
+    int64_t resume_ns;
 };
 
 static bool is_among(const char *name, const char *const *names)
@@ -28,156 +37,185 @@ static bool is_among(const char *name, const char *const *names)
     return *names != NULL;
 }
 
-static recurd_status judge_transport(const struct s3_attempt *attempt, bool *passing,
+static recurd_status judge_transport(const struct s3_attempt *attempt, CURLcode result,
                                      struct error *error)
 {
-    const CURLcode result = attempt->exchange.result;
     const int cause = attempt->file_errno;
     if (cause)
         return error_set(error, cause == ENOSPC || cause == EDQUOT ? RECURD_FULL : RECURD_STORAGE,
                          "the local file: %s", strerror(cause));
-    if (result == CURLE_ABORTED_BY_CALLBACK)
-        return error_set(error, RECURD_STORAGE, "the daemon is stopping");
     if (result == CURLE_WRITE_ERROR)
         return error_set(error, RECURD_STORAGE, "the answer is longer than what was asked for");
-    *passing = result != CURLE_PEER_FAILED_VERIFICATION && result != CURLE_SSL_CACERT_BADFILE;
-    return error_set(error, RECURD_STORAGE, "%s",
+    const bool lasting =
+        result == CURLE_PEER_FAILED_VERIFICATION || result == CURLE_SSL_CACERT_BADFILE;
+    return error_set(error, lasting ? RECURD_STORAGE : RECURD_UNAVAILABLE, "%s",
                      *attempt->problem ? attempt->problem : curl_easy_strerror(result));
 }
 
-static recurd_status judge_refusal(const struct s3_attempt *attempt, const char *name,
-                                   bool *passing, struct error *error)
+static recurd_status status_of_refusal(struct s3 *s3, const struct s3_request *request, long code,
+                                       const char *name)
 {
-    static const char *const passing_names[] = {"ConditionalRequestConflict",
-                                                "InternalError",
-                                                "OperationAborted",
-                                                "RequestTimeout",
-                                                "SlowDown",
-                                                NULL};
-    const struct s3_request *request = attempt->request;
-    const long code = s3_attempt_code(attempt);
-    const bool missing =
-        code == 404 && (!strcmp(name, "NoSuchKey") || !strcmp(name, "NoSuchUpload"));
-    const char *region = s3_attempt_header(attempt, "x-amz-bucket-region");
-    char message[200];
-    xml_find(request->answer.bytes, request->answer.length, "Error/Message", message,
-             sizeof message);
-    *passing =
-        (code >= 500 && code != 501) || code == 408 || code == 429 || is_among(name, passing_names);
-    const recurd_status status = code == 412 || (missing && request->expected) ? RECURD_CONFLICT
-                                 : missing                                     ? RECURD_NOT_FOUND
-                                                                               : RECURD_STORAGE;
-    return error_set(error, status, "HTTP %ld %s%s%s%s%.40s", code, name, *message ? ": " : "",
-                     message, *region ? "; the bucket's region is " : "", region);
+    static const char *const passing[] = {"BadDigest", /* the body was damaged on its way */
+                                          "ConditionalRequestConflict",
+                                          "IncompleteBody",
+                                          "InternalError",
+                                          "OperationAborted",
+                                          "RequestTimeout",
+                                          "SlowDown",
+                                          NULL};
+    static const char *const expired[] = {"ExpiredToken", "TokenRefreshRequired", NULL};
+    static const char *const missing[] = {"NoSuchKey", "NoSuchUpload", NULL};
+    if (code == 412)
+        return RECURD_CONFLICT;
+    if (code == 404 && is_among(name, missing))
+        return request->expected ? RECURD_CONFLICT : RECURD_NOT_FOUND;
+    if ((code >= 500 && code != 501) || code == 408 || code == 429 || is_among(name, passing))
+        return RECURD_BUSY;
+    return is_among(name, expired) && s3_keyring_renew_soon(s3->keyring) ? RECURD_UNAVAILABLE
+                                                                         : RECURD_STORAGE;
 }
 
-/* `passing` is set if the failure may be gone on another try. */
-static recurd_status judge(const struct s3_attempt *attempt, bool *passing, struct error *error)
+static recurd_status judge(struct s3 *s3, struct s3_attempt *attempt, struct error *error)
 {
     struct s3_request *request = attempt->request;
-    const long code = s3_attempt_code(attempt);
-    if (attempt->exchange.result != CURLE_OK)
-        return judge_transport(attempt, passing, error);
+    const struct http_body *body = &attempt->body;
+    const long code = http_code(attempt->transfer);
 
     /* Completing an upload can fail after its 200 has been sent. */
     char name[64] = "";
-    const bool is_error =
-        (code >= 300 || strcmp(request->method, "POST") == 0) &&
-        xml_find(request->answer.bytes, request->answer.length, "Error/Code", name, sizeof name);
-    if (is_error || code >= 300)
-        return judge_refusal(attempt, name, passing, error);
+    const bool has_error = (code >= 300 || strcmp(request->method, "POST") == 0) &&
+                           xml_find(body->bytes, body->length, "Error/Code", name, sizeof name);
+    if (has_error || code >= 300) {
+        const char *region = http_header(attempt->transfer, "x-amz-bucket-region");
+        char message[200];
+        xml_find(body->bytes, body->length, "Error/Message", message, sizeof message);
+        return error_set(error, status_of_refusal(s3, request, code, name),
+                         "HTTP %ld %s%s%s%s%.40s", code, name, *message ? ": " : "", message,
+                         *region ? "; the bucket's region is " : "", region);
+    }
     if (request->bytes && strcmp(request->method, "GET") == 0 &&
         (attempt->received_bytes != request->bytes || (request->offset > 0 && code != 206)))
         return error_set(error, RECURD_STORAGE, "the answer is not the range that was asked for");
 
     snprintf(request->answer.etag, sizeof request->answer.etag, "%s",
-             s3_attempt_header(attempt, "ETag"));
-    request->answered_at_s = curl_getdate(s3_attempt_header(attempt, "Date"), NULL);
+             http_header(attempt->transfer, "ETag"));
+    request->answered_at_s = curl_getdate(http_header(attempt->transfer, "Date"), NULL);
+    if (request->keep_body) {
+        request->answer.bytes = body->bytes;
+        request->answer.length = body->length;
+        attempt->body.bytes = NULL;
+    }
     return RECURD_OK;
-}
-
-static void drop_body(struct s3_request *request)
-{
-    free(request->answer.bytes);
-    request->answer.bytes = NULL;
-    request->answer.length = 0;
 }
 
 /* Waits from half to all of a pause that doubles, so that a fleet does not come back in step. */
-static bool back_off(struct s3 *s3, struct lane *lane)
+static bool back_off(struct s3 *s3, struct lane *lane, recurd_status status)
 {
     const int64_t now_ns = clock_now_ns();
-    if (lane->tries == 1)
+    if (lane->pause_ms == 0)
         lane->first_failed_ns = now_ns;
-    if (lane->tries == MAX_TRIES || (now_ns - lane->first_failed_ns) / 1000000 >= s3->timeout_ms)
+    const bool brief =
+        status == RECURD_UNAVAILABLE && !s3->has_worked && FIRST_CONTACT_MS < s3->timeout_ms;
+    const int64_t until_ns =
+        lane->first_failed_ns + (brief ? FIRST_CONTACT_MS : s3->timeout_ms) * MS_NS;
+    if (now_ns >= until_ns)
         return false;
-    const int64_t half_ms = (int64_t)FIRST_PAUSE_MS << (lane->tries - 1) >> 1;
+    lane->pause_ms = lane->pause_ms ? lane->pause_ms * 2 : FIRST_PAUSE_MS;
+    if (lane->pause_ms > LONGEST_PAUSE_MS)
+        lane->pause_ms = LONGEST_PAUSE_MS;
+    const int64_t half_ms = lane->pause_ms / 2;
+    const int64_t resume_ns = now_ns + (half_ms + now_ns / 1000 % half_ms) * MS_NS;
+    lane->resume_ns = resume_ns < until_ns ? resume_ns : until_ns;
     s3->retries++;
-    return http_pause(s3->http, half_ms + now_ns / 1000 % half_ms);
+    return true;
 }
 
-static recurd_status start(struct s3 *s3, struct http_group *group, struct lane *lane,
-                           struct s3_request *request, struct error *error)
+/* Ends a try, and frees or pauses its lane. Fails if the request has failed for good. */
+static recurd_status end_try(struct s3 *s3, struct lane *lane, recurd_status status,
+                             struct error *error)
 {
-    if (s3_attempt_begin(&lane->attempt, s3, request, error)) {
-        s3_attempt_end(&lane->attempt);
-        return error->status;
+    const struct s3_request *request = lane->request;
+    const bool passing = status == RECURD_BUSY || status == RECURD_UNAVAILABLE;
+    if (strcmp(request->method, "GET") == 0 || strcmp(request->method, "HEAD") == 0)
+        s3->reads_fail = passing;
+    else
+        s3->writes_fail = passing || status == RECURD_STORAGE;
+    s3->sent_bytes += lane->attempt.sent_bytes;
+    s3->received_bytes += lane->attempt.received_bytes;
+    s3_attempt_end(&lane->attempt);
+    if (passing && back_off(s3, lane, status))
+        return RECURD_OK;
+    *lane = (struct lane){0};
+    if (!status) {
+        s3->has_worked = true;
+        return RECURD_OK;
     }
-    lane->tries++;
+    if (status != RECURD_NOT_FOUND && status != RECURD_CONFLICT && status != RECURD_FULL)
+        error->status = RECURD_STORAGE;
+    return error_wrap(error, "%s %s/%s%s", request->method, s3->address.bucket_url,
+                      request->key ? s3->address.prefix : "", request->key ? request->key : "");
+}
+
+static recurd_status start_try(struct s3 *s3, CURLM *session, struct lane *lane,
+                               struct error *error)
+{
+    if (s3_attempt_begin(&lane->attempt, s3, lane->request, session, error))
+        return end_try(s3, lane, error->status, error);
     s3->requests++;
-    http_start(group, &lane->attempt.exchange);
     return RECURD_OK;
 }
 
-static recurd_status conclude(struct s3 *s3, struct s3_attempt *attempt, bool *passing,
-                              struct error *error)
+static recurd_status run_lanes(struct s3 *s3, CURLM *session, struct lane *lanes,
+                               struct s3_request *next, const struct s3_request *end,
+                               struct error *error)
 {
-    struct s3_request *request = attempt->request;
-    const recurd_status status = judge(attempt, passing, error);
-    s3->sent_bytes += attempt->sent_bytes;
-    s3->received_bytes += attempt->received_bytes;
-    s3_attempt_end(attempt);
-    if (status || !request->keep_body)
-        drop_body(request);
-    return status ? error_wrap(error, "%s %s/%s%s", request->method, s3->address.bucket_url,
-                               request->key ? s3->address.prefix : "",
-                               request->key ? request->key : "")
-                  : RECURD_OK;
+    while (!http_is_cancelled(s3->http)) {
+        bool is_done = true;
+        int64_t wake_ns = INT64_MAX;
+        for (struct lane *lane = lanes; lane < lanes + HTTP_PARALLEL_TRANSFERS; lane++) {
+            if (!lane->request && next < end)
+                lane->request = next++;
+            if (!lane->request)
+                continue;
+            is_done = false;
+            if (!lane->attempt.transfer && lane->resume_ns <= clock_now_ns() &&
+                start_try(s3, session, lane, error))
+                return error->status;
+            if (!lane->attempt.transfer && lane->resume_ns < wake_ns)
+                wake_ns = lane->resume_ns;
+        }
+        if (is_done)
+            return RECURD_OK;
+
+        CURLcode result = CURLE_OK;
+        const CURL *ended = http_wait(s3->http, session, wake_ns, &result);
+        if (!ended)
+            continue;
+        struct lane *lane = lanes;
+        while (lane->attempt.transfer != ended)
+            lane++;
+        if (end_try(s3, lane,
+                    result ? judge_transport(&lane->attempt, result, error)
+                           : judge(s3, &lane->attempt, error),
+                    error))
+            return error->status;
+    }
+    return error_set(error, RECURD_STORAGE, "the daemon is stopping");
 }
 
 recurd_status s3_run(struct s3 *s3, struct s3_request *requests, size_t count, struct error *error)
 {
-    struct lane lanes[PARALLEL_REQUESTS] = {0};
-    struct http_group group;
-    http_group_init(&group, s3->http);
-    recurd_status status = RECURD_OK;
-    size_t started = 0;
-    size_t running = 0;
-    for (; !status && started < count && started < PARALLEL_REQUESTS; started++) {
-        status = start(s3, &group, &lanes[started], &requests[started], error);
-        running += !status;
-    }
-    while (running > 0) {
-        struct lane *lane = (struct lane *)http_await(&group);
-        struct s3_request *next = lane->attempt.request;
-        struct error later;
-        bool passing = false;
-        const recurd_status outcome =
-            conclude(s3, &lane->attempt, &passing, status ? &later : error);
-        running--;
-        if (!status && outcome && !(passing && back_off(s3, lane)))
-            status = outcome;
-        if (status || (!outcome && started == count))
-            continue;
-        if (!outcome) {
-            next = &requests[started++];
-            lane->tries = 0;
-        }
-        status = start(s3, &group, lane, next, error);
-        running += !status;
-    }
-    http_group_destroy(&group);
-    for (size_t i = 0; status && i < count; i++)
-        drop_body(&requests[i]);
+    struct lane lanes[HTTP_PARALLEL_TRANSFERS] = {0};
+    CURLM *session = http_borrow(s3->http, count > 1);
+    if (!session)
+        return error_set(error, RECURD_NO_MEMORY, "no memory for libcurl");
+    struct error failure; /* a try that fails, and is repeated, must leave `error` alone */
+    const recurd_status status =
+        run_lanes(s3, session, lanes, requests, requests + count, &failure);
+    for (size_t i = 0; i < HTTP_PARALLEL_TRANSFERS; i++)
+        s3_attempt_end(&lanes[i].attempt);
+    http_give_back(s3->http, session, count > 1);
+    if (status)
+        *error = failure;
     return status;
 }

@@ -1,4 +1,7 @@
-/* One request of the S3 client: how it is signed and sent, and what its answer means. */
+/*
+ * Inside the S3 client. s3_run(), in request.c, makes attempts at each request until one is
+ * answered for good or the time-out has passed. attempt.c turns a request into a signed transfer.
+ */
 #ifndef CACHE_REMOTE_S3_REQUEST_H
 #define CACHE_REMOTE_S3_REQUEST_H
 
@@ -12,11 +15,12 @@ struct s3 {
     struct s3_address address;
     int64_t timeout_ms;
     struct http *http;
+    struct s3_keyring *keyring;
+    bool refuses_delete_if_match; /* set by s3_probe(), before other threads use the client */
 
-    uv_mutex_t keys_lock;
-    struct s3_keys keys;
-    int64_t keys_read_ns;
-
+    atomic_bool has_worked; /* some request has succeeded */
+    atomic_bool reads_fail;
+    atomic_bool writes_fail;
     _Atomic int64_t requests;
     _Atomic int64_t retries;
     _Atomic int64_t sent_bytes;
@@ -41,32 +45,33 @@ struct s3_request {
     int64_t offset;
     int64_t bytes;
 
+    char md5[25]; /* of the body, in base64; computed for the first try */
     struct s3_object answer;
     int64_t answered_at_s; /* by the server's clock */
 };
 
-/* Runs the requests, several at a time, until one fails. Only a success leaves bodies to free. */
+/* Runs the requests, several at a time, until one fails. Only a lone request may keep its body. */
 recurd_status s3_run(struct s3 *s3, struct s3_request *requests, size_t count, struct error *error);
 
 /* One try of a request. */
 struct s3_attempt {
-    struct http_exchange exchange; /* first, so that it stands for the attempt */
     struct s3_request *request;
+    CURL *transfer;
+    CURLM *session;
     struct curl_slist *headers;
+    struct http_body body; /* of the answer, unless that goes to the request's file */
     int64_t sent_bytes;
     int64_t received_bytes;
     int file_errno;
     char problem[CURL_ERROR_SIZE];
 };
 
-/* Prepares `attempt->exchange`. The attempt must be ended even if this fails. */
+/* Adds the request to `session`. It can fail as s3_keyring_get() does, and must be ended even so.
+ */
 recurd_status s3_attempt_begin(struct s3_attempt *attempt, struct s3 *s3,
-                               struct s3_request *request, struct error *error);
+                               struct s3_request *request, CURLM *session, struct error *error);
+
+/* Stops the transfer if it still runs, and leaves the attempt all zero. */
 void s3_attempt_end(struct s3_attempt *attempt);
-
-long s3_attempt_code(const struct s3_attempt *attempt);
-
-/* A header of the answer, or "". */
-const char *s3_attempt_header(const struct s3_attempt *attempt, const char *name);
 
 #endif

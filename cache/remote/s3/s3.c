@@ -1,5 +1,5 @@
+/* Opening the client, requests for small objects, and the probe of a server's conditions. */
 #include "cache/remote/s3/request.h"
-#include "protocol/base/clock.h"
 
 #include <stdlib.h>
 #include <string.h>
@@ -12,20 +12,21 @@ recurd_status s3_open(const struct s3_address *address, int64_t timeout_ms, stru
         return error_set(error, RECURD_NO_MEMORY, "no memory for the store's client");
     s3->address = *address;
     s3->timeout_ms = timeout_ms;
-    s3->keys_read_ns = clock_now_ns();
-    if (s3_keys_find(&s3->keys, error) || http_open(&s3->http, error)) {
+    if (http_open(address->authorities, &s3->http, error) ||
+        s3_keyring_open(address, s3->http, &s3->keyring, error)) {
+        if (s3->http)
+            http_close(s3->http);
         free(s3);
         return error->status;
     }
-    uv_mutex_init(&s3->keys_lock);
     *opened = s3;
     return RECURD_OK;
 }
 
 void s3_close(struct s3 *s3)
 {
+    s3_keyring_close(s3->keyring);
     http_close(s3->http);
-    uv_mutex_destroy(&s3->keys_lock);
     free(s3);
 }
 
@@ -36,7 +37,8 @@ void s3_cancel(struct s3 *s3)
 
 struct s3_counts s3_count(const struct s3 *s3)
 {
-    return (struct s3_counts){s3->requests, s3->retries, s3->sent_bytes, s3->received_bytes};
+    return (struct s3_counts){s3->requests,       s3->retries,    s3->sent_bytes,
+                              s3->received_bytes, s3->reads_fail, s3->writes_fail};
 }
 
 recurd_status s3_get(struct s3 *s3, const char *key, struct s3_object *object, struct error *error)
@@ -56,8 +58,9 @@ recurd_status s3_put(struct s3 *s3, const char *key, const char *text, const cha
 
 recurd_status s3_delete(struct s3 *s3, const char *key, const char *expected, struct error *error)
 {
-    const recurd_status status =
-        s3_run(s3, &(struct s3_request){"DELETE", key, .expected = expected}, 1, error);
+    struct s3_request request = {"DELETE", key,
+                                 .expected = s3->refuses_delete_if_match ? NULL : expected};
+    const recurd_status status = s3_run(s3, &request, 1, error);
     return status == RECURD_NOT_FOUND ? RECURD_OK : status;
 }
 
@@ -73,7 +76,7 @@ static recurd_status expect_refusal(struct s3 *s3, const char *key, const char *
                      s3->address.bucket_url, *expected ? "If-Match" : "If-None-Match");
 }
 
-/* A conflict here is with the write's own first try, or else the reading back shows it. */
+/* A conflict may be with this write's own first try, so reading the object back decides. */
 static recurd_status expect_write(struct s3 *s3, const char *key, const char *text,
                                   const char *expected, struct s3_object *object,
                                   struct error *error)
@@ -95,10 +98,17 @@ recurd_status s3_probe(struct s3 *s3, const char *key, struct error *error)
     struct s3_object second = {0};
     if (expect_write(s3, key, "first", "", &first, error))
         return error->status;
-    const bool failed = expect_refusal(s3, key, "", error) ||
-                        expect_write(s3, key, "second", first.etag, &second, error) ||
-                        expect_refusal(s3, key, first.etag, error);
-    struct error later;
-    const recurd_status deleted = s3_delete(s3, key, NULL, failed ? &later : error);
-    return failed ? error->status : deleted;
+    struct error ignored;
+    if (expect_refusal(s3, key, "", error) ||
+        expect_write(s3, key, "second", first.etag, &second, error) ||
+        expect_refusal(s3, key, first.etag, error)) {
+        s3_delete(s3, key, NULL, &ignored);
+        return error->status == RECURD_STORAGE
+                   ? error_wrap(error, "the server must take If-Match and If-None-Match on PUT")
+                   : error->status;
+    }
+    /* Some servers answer If-Match on a DELETE with an error, and then get it no more. */
+    const recurd_status status = s3_delete(s3, key, second.etag, &ignored);
+    s3->refuses_delete_if_match = status == RECURD_STORAGE;
+    return status ? s3_delete(s3, key, NULL, error) : RECURD_OK;
 }

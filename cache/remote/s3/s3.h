@@ -2,15 +2,18 @@
  * A client of one prefix of an S3-compatible bucket. Keys are relative to that prefix. Calls block,
  * and any number of threads may make them, but never the daemon's loop.
  *
- * Broken connections, throttling and server errors are retried with back-off. RECURD_NOT_FOUND
- * means that there is no such object, RECURD_CONFLICT that a condition did not hold, and
- * RECURD_STORAGE that the store could not be reached or refused: a write may then have happened.
+ * Every upload carries a checksum. Broken connections, throttling, server errors, damaged uploads
+ * and expired keys are retried with back-off, until the time-out has passed since the first
+ * failure. RECURD_NOT_FOUND means that there is no such object, RECURD_CONFLICT that a condition
+ * did not hold, and RECURD_STORAGE that the store could not be reached or refused: a write may then
+ * have happened.
  */
 #ifndef CACHE_REMOTE_S3_S3_H
 #define CACHE_REMOTE_S3_S3_H
 
 #include "cache/remote/s3/address.h"
 
+#include <stddef.h>
 #include <stdint.h>
 
 enum {
@@ -21,7 +24,7 @@ enum {
 
 struct s3;
 
-/* Sends nothing. A request on which no byte moves for `timeout_ms` is given up. */
+/* Sends nothing. `timeout_ms` bounds a request's retries, and the time for which no byte moves. */
 recurd_status s3_open(const struct s3_address *address, int64_t timeout_ms, struct s3 **opened,
                       struct error *error);
 void s3_close(struct s3 *s3);
@@ -34,6 +37,8 @@ struct s3_counts {
     int64_t retries;
     int64_t sent_bytes;
     int64_t received_bytes;
+    bool reads_fail;  /* the latest try of a read found the store out of reach or overloaded */
+    bool writes_fail; /* the latest try of a write failed in any way but a conflict */
 };
 
 /* This does not block. */
@@ -55,7 +60,7 @@ recurd_status s3_get(struct s3 *s3, const char *key, struct s3_object *object, s
 recurd_status s3_put(struct s3 *s3, const char *key, const char *text, const char *expected,
                      struct error *error);
 
-/* A missing object is no failure. `expected` is NULL or an ETag, which some servers ignore. */
+/* A missing object is no failure. `expected` is NULL or an ETag, which not every server checks. */
 recurd_status s3_delete(struct s3 *s3, const char *key, const char *expected, struct error *error);
 
 /* Moves the first `bytes` of a file, in parallel parts if they are many. */
@@ -83,7 +88,10 @@ recurd_status s3_list(struct s3 *s3, const char *prefix, s3_visit_fn *visit, voi
 recurd_status s3_list_uploads(struct s3 *s3, const char *prefix, s3_visit_fn *visit, void *context,
                               struct error *error);
 
-/* RECURD_UNSUPPORTED unless the server honours both conditions on writes. `key` must be unused. */
+/*
+ * Tries each condition that the client sends. RECURD_UNSUPPORTED if the server ignores one on a
+ * write. Call it before other threads use the client, with a `key` that is unused.
+ */
 recurd_status s3_probe(struct s3 *s3, const char *key, struct error *error);
 
 #endif

@@ -5,13 +5,14 @@
 #include <limits.h>
 #include <stdio.h>
 #include <string.h>
+#include <time.h>
 
 struct reader {
     XML_Parser parser;
     xml_element_fn *visit;
     void *context;
     char path[256];
-    char text[4096];
+    char text[16384];
     size_t text_bytes;
 };
 
@@ -82,4 +83,15 @@ bool xml_find(const char *bytes, size_t length, const char *path, char *text, si
     struct search search = {path, text, capacity, false};
     *text = '\0';
     return xml_read(bytes, length, take_if_sought, &search) && search.found;
+}
+
+int64_t xml_parse_time(const char *text)
+{
+    struct tm time = {0};
+    struct tm zone = {0};
+    const char *rest = strptime(text, "%Y-%m-%dT%H:%M:%S", &time);
+    if (!rest)
+        return 0;
+    strptime(rest + strspn(rest, ".0123456789"), "%z", &zone); /* without one, it is UTC */
+    return timegm(&time) - zone.tm_gmtoff;
 }
