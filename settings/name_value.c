@@ -4,6 +4,7 @@
 
 #include <stdbool.h>
 #include <string.h>
+#include <strings.h>
 
 #define BLANKS " \t"
 
@@ -76,15 +77,17 @@ static recurd_status refuse_look_alikes(const char *text, struct error *error)
     return RECURD_OK;
 }
 
-recurd_status name_value_read(char *text, name_value_fn *visit, void *context, struct error *error)
+recurd_status name_value_read(char *text, const char *section, name_value_fn *visit, void *context,
+                              struct error *error)
 {
-    struct name_value entry = {.line = 1, .section = ""};
+    struct name_value entry = {.line = 1};
+    bool inside = !section;
     for (char *line; (line = text_file_next_line(&text)); entry.line++) {
         char *section_end = *line == '[' ? strchr(line, ']') : NULL;
         if (section_end && is_blank_or_comment(text_file_trim(section_end + 1))) {
             *section_end = '\0';
-            entry.section = text_file_trim(line + 1);
-        } else if (!is_blank_or_comment(line) &&
+            inside = !section || strcasecmp(text_file_trim(line + 1), section) == 0;
+        } else if (inside && !is_blank_or_comment(line) &&
                    (read_entry(line, &entry, error) || refuse_look_alikes(line, error) ||
                     visit(&entry, context, error))) {
             return error_wrap(error, "line %d", entry.line);

@@ -13,8 +13,7 @@
 
 struct name_value {
     int line;
-    const char *section; /* from the latest "[section]" line; "" before the first */
-    const char *name;    /* not terminated: the rest of the line follows, without its comment */
+    const char *name; /* not terminated: the rest of the line follows, without its comment */
     size_t name_length;
     const char *value; /* NULL if the name stands alone */
 };
@@ -22,7 +21,12 @@ struct name_value {
 typedef recurd_status name_value_fn(const struct name_value *entry, void *context,
                                     struct error *error);
 
-/* Cuts up a text from text_file_read(), and calls `visit` for each entry until a call fails. */
-recurd_status name_value_read(char *text, name_value_fn *visit, void *context, struct error *error);
+/*
+ * Cuts up a text from text_file_read(), and calls `visit` for each entry until a call fails. Given
+ * a `section`, it reads only the lines under "[section]", since the others may be another
+ * program's.
+ */
+recurd_status name_value_read(char *text, const char *section, name_value_fn *visit, void *context,
+                              struct error *error);
 
 #endif

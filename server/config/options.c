@@ -130,7 +130,7 @@ static recurd_status apply_line(const struct name_value *entry, void *context, s
 recurd_status options_apply_config(struct options *options, const char *path, char *text,
                                    struct error *error)
 {
-    if (name_value_read(text, apply_line, &(struct config_file){options, path}, error))
+    if (name_value_read(text, NULL, apply_line, &(struct config_file){options, path}, error))
         return error_wrap(error, "%s", path);
     return RECURD_OK;
 }

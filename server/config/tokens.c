@@ -95,7 +95,7 @@ static void discard(struct token *token)
 recurd_status tokens_apply(struct tokens *tokens, char *text, struct error *error)
 {
     struct token_list list = {0};
-    if (name_value_read(text, add_token, &list, error)) {
+    if (name_value_read(text, NULL, add_token, &list, error)) {
         tokens_destroy(&list.tokens);
         return error->status;
     }

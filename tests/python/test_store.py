@@ -380,7 +380,9 @@ def test_a_refused_upload_does_not_hide_a_newer_state(fleet):
     relay = fleet.relay()
     here = fleet.model(through=relay)
     stored(here, "chat", text(10))
-    stored(fleet.model(), "chat", text(5, 1))
+    moved = fleet.model().open("chat")
+    feed(moved, text(5, 1))
+    moved.save(durability="store")
 
     def refuse_states(exchange):
         if exchange.command == "PUT" and not exchange.is_commit():

@@ -134,7 +134,8 @@ static void keys_come_from_variables_or_a_profile(void **state)
     assert_contains(error.message, "/nonexistent/.aws/credentials");
     put_file("AWS_SHARED_CREDENTIALS_FILE",
              "\ufeff[work]\r\nAWS_Access_Key_Id = a\r\n# aws_session_token=no\r\n\r\n"
-             "aws_secret_access_key=b=\r\n[default]\r\naws_access_key_id=c");
+             "aws_secret_access_key=b=\r\n[default]\r\naws_access_key_id=c\r\n"
+             "[other]\r\ncredential_process = \"/a b\" --flag");
     assert_int_equal(find_keys(), RECURD_INVALID);
     assert_contains(error.message, "[default] needs");
     setenv("AWS_PROFILE", "work", 1);

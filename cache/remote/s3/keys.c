@@ -11,7 +11,6 @@
 #include <pthread.h>
 #include <stdlib.h>
 #include <string.h>
-#include <strings.h>
 #include <unistd.h>
 
 #define MS_NS INT64_C(1000000)
@@ -94,16 +93,9 @@ static recurd_status read_variables(const struct s3_keyring *ring, struct s3_key
     return RECURD_OK;
 }
 
-static const char *profile_name(void)
-{
-    const char *name = s3_variable("AWS_PROFILE", NULL);
-    return name ? name : "default";
-}
-
 static recurd_status read_entry(const struct name_value *entry, void *keys, struct error *error)
 {
-    const bool inside = strcasecmp(entry->section, profile_name()) == 0;
-    for (const struct field *field = fields; inside && field->variable; field++)
+    for (const struct field *field = fields; field->variable; field++)
         if (spelling_is_same(entry->name, entry->name_length, field->variable))
             return set(keys, field, entry->value, error);
     return RECURD_OK;
@@ -112,17 +104,18 @@ static recurd_status read_entry(const struct name_value *entry, void *keys, stru
 static recurd_status read_file(const struct s3_keyring *ring, struct s3_keys *keys,
                                struct error *error)
 {
+    const char *profile = s3_variable("AWS_PROFILE", NULL);
+    profile = profile ? profile : "default";
     char *text = NULL;
     if (text_file_read(ring->place, MAX_FILE_BYTES, &text, error))
         return error_wrap(error,
                           "set AWS_ACCESS_KEY_ID and AWS_SECRET_ACCESS_KEY, or put them in %s",
                           ring->place);
-    recurd_status status = name_value_read(text, read_entry, keys, error);
+    recurd_status status = name_value_read(text, profile, read_entry, keys, error);
     free(text);
     if (!status && !(*keys->id && *keys->secret))
-        status =
-            error_set(error, RECURD_INVALID,
-                      "[%.64s] needs aws_access_key_id and aws_secret_access_key", profile_name());
+        status = error_set(error, RECURD_INVALID,
+                           "[%.64s] needs aws_access_key_id and aws_secret_access_key", profile);
     return status ? error_wrap(error, "%s", ring->place) : RECURD_OK;
 }
 
