@@ -1,4 +1,7 @@
-/* Chooses a back end, checks what all of them would, and dispatches. */
+/*
+ * Opens the back end that a device's name chooses, checks the arguments that every back end would,
+ * and dispatches through its table. A bad argument is RECURD_INVALID; other failures are its own.
+ */
 #include "kernels/device.h"
 
 #include "kernels/backend.h"
@@ -11,6 +14,13 @@
 #include <strings.h>
 #include <unistd.h>
 
+#ifdef RECURD_WITH_CUDA
+#define WITHOUT_A_GPU RECURD_DEVICE
+#else
+#define WITHOUT_A_GPU RECURD_UNSUPPORTED
+#endif
+
+/* RECURD_NOT_FOUND if this build, or this process, has no GPU at all. */
 static recurd_status open_cuda(const char *uuid, int index, struct device **device,
                                struct error *error)
 {
@@ -20,15 +30,21 @@ static recurd_status open_cuda(const char *uuid, int index, struct device **devi
     (void)uuid;
     (void)index;
     (void)device;
-    return error_set(error, RECURD_UNSUPPORTED, "this build has no CUDA back end");
+    return error_set(error, RECURD_NOT_FOUND, "this build has no CUDA back end");
 #endif
 }
 
+/* A GPU that is there and cannot be opened is an error, not a reason to take the CPU. */
 static recurd_status open_auto(struct device **device, struct error *error)
 {
     struct error cause;
-    if (open_cuda(NULL, 0, device, &cause) == RECURD_OK)
+    const recurd_status opened = open_cuda(NULL, 0, device, &cause);
+    if (opened == RECURD_OK)
         return RECURD_OK;
+    if (opened != RECURD_NOT_FOUND)
+        return error_set(error, opened,
+                         "cannot use the GPU: %s; to run without it, choose the device \"cpu\"",
+                         cause.message);
     const recurd_status status = backend_open_cpu(device, error);
     if (status == RECURD_OK) {
         struct device_info *info = &(*device)->info;
@@ -74,8 +90,11 @@ recurd_status device_open(const char *spec, struct device **device, struct error
         return open_auto(device, error);
     if (strcasecmp(spec, "cpu") == 0)
         return backend_open_cpu(device, error);
-    return is_uuid(spec) ? open_cuda(spec, 0, device, error)
-                         : open_cuda(NULL, cuda_index(spec), device, error);
+    const recurd_status status = is_uuid(spec) ? open_cuda(spec, 0, device, error)
+                                               : open_cuda(NULL, cuda_index(spec), device, error);
+    if (status == RECURD_NOT_FOUND) /* to callers, that status means a model or a sequence */
+        return error->status = WITHOUT_A_GPU;
+    return status;
 }
 
 void device_close(struct device *device)

@@ -46,7 +46,10 @@ struct device_info {
     bool mps;                 /* this process shares the GPU through NVIDIA MPS, not by turns */
 };
 
-/* `spec` is "auto", "cpu", "cuda", "cuda:N" or a UUID. Only "auto" falls back to the CPU. */
+/*
+ * `spec` is "auto", "cpu", "cuda", "cuda:N" or a UUID. "auto" takes the CPU only if there is no
+ * GPU, or the build has no CUDA: a GPU that cannot be opened is an error.
+ */
 recurd_status device_open(const char *spec, struct device **device, struct error *error);
 /* Refuses a misspelt `spec`, without looking for the device. */
 recurd_status device_check_spec(const char *spec, struct error *error);

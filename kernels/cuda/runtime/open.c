@@ -1,6 +1,8 @@
 /* Finds the driver and a GPU, and joins the GPU's primary context. */
 #include "kernels/cuda/runtime/gpu.h"
+#include "kernels/no_gpu.h"
 
+#include <glob.h>
 #include <stdio.h>
 #include <stdlib.h>
 #include <strings.h>
@@ -48,13 +50,28 @@ static recurd_status find_driver(struct gpu_driver *driver, struct error *error)
     return RECURD_OK;
 }
 
+static bool has_device_files(void)
+{
+    glob_t files;
+    const bool found = glob("/dev/nvidia[0-9]*", GLOB_NOSORT, NULL, &files) == 0;
+    globfree(&files);
+    return found;
+}
+
+/* RECURD_NOT_FOUND only if there is no GPU for this process. A stub library is no driver. */
 static recurd_status count_gpus(int *count, struct error *error)
 {
-    int driver_version = 0;
-    cudaDriverGetVersion(&driver_version);
-    if (driver_version == 0)
-        return error_set(error, RECURD_DEVICE, "no NVIDIA driver is installed");
-    return gpu_check(cudaGetDeviceCount(count), "find a GPU", error);
+    const cudaError_t result = cudaGetDeviceCount(count);
+    if (result == cudaSuccess && *count > 0)
+        return RECURD_OK;
+    const bool works = result == cudaSuccess || result == cudaErrorNoDevice;
+    struct no_gpu found = {.runtime_version = CUDART_VERSION,
+                           .failure = works ? NULL : cudaGetErrorString(result),
+                           .has_device_files = has_device_files(),
+                           .visible_devices = getenv("CUDA_VISIBLE_DEVICES")};
+    if (result != cudaErrorStubLibrary)
+        cudaDriverGetVersion(&found.driver_version);
+    return no_gpu_explain(&found, error);
 }
 
 /* Takes the GPU with this index, without making a context on it. The UUID is nvidia-smi's. */
