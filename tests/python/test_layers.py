@@ -4,6 +4,7 @@ import dataclasses
 
 import numpy as np
 import pytest
+import support
 from operators import OPS, PARAMETERS, make_inputs, make_layer, options, reference, rows, silu
 from support import assert_close
 
@@ -96,3 +97,27 @@ def test_a_bfloat16_state_is_rounded_once_for_each_advance(run):
 def test_a_wrong_layer_is_refused(client, name, change, cause):
     with pytest.raises(recurd.InvalidError, match=cause):
         client.define(name, [dataclasses.replace(make_layer("gla"), **change)])
+
+
+@pytest.mark.parametrize(
+    ("config", "value_dim"),
+    [
+        ({"model_type": "gated_deltanet", "num_heads": 6, "head_dim": 256, "expand_v": 1.5}, 384),
+        ({"model_type": "gla", "num_heads": 4, "expand_k": 0.5, "expand_v": 1.0}, 512),
+        ({"hidden_size": 2560, "n_mamba_heads": 8, "mamba_headdim": 640, "mamba_d_state": 64}, 640),
+    ],
+)
+def test_configs_with_wide_values_are_accepted(client, name, config, value_dim):
+    model = client.define(name, {"hidden_size": 2048, "num_hidden_layers": 1} | config)
+    assert model.layers[0].value_dim == value_dim
+
+
+def test_values_may_be_1024_wide_and_no_wider(client, name):
+    sizes = {"key_heads": 1, "value_heads": 2, "key_dim": 32}
+    layer = recurd.Layer("gated_delta_rule", **sizes, value_dim=1024)
+    sequence, inputs = client.define(name, [layer]).open(name), support.make_inputs(70, layer)
+    o, state = support.reference(inputs)
+    support.assert_close(sequence.advance(0, **inputs), o)
+    support.assert_close(sequence.get_state(0, state_v_first=True).swapaxes(1, 2), state)
+    with pytest.raises(recurd.InvalidError, match="value_dim is 1025, but must be 1 to 1024"):
+        client.define(f"{name}-wider", [recurd.Layer("gated_delta_rule", **sizes, value_dim=1025)])

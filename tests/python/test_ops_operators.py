@@ -190,6 +190,46 @@ def test_mamba_ssm_s_signature_has_the_state_transposed(device):
     assert_close(final[0].mT, state)
 
 
+def scan(given, **keywords):
+    return recurd.ops.mamba_chunk_scan_combined(
+        **given, chunk_size=256, dt_softplus=True, return_final_states=True, **keywords
+    )
+
+
+@pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
+def test_mamba_ssm_s_seq_idx_resets_the_state_in_each_row(dtype, device):
+    given = tensors(make_inputs("mamba2", 200), device, dtype, batch=2)
+    initial = torch.linspace(-1, 1, 2 * 4 * 24 * 16, device=device).view(2, 4, 24, 16)
+    seq_idx = torch.tensor(
+        [[0] * 3 + [1] * 70 + [2] * 27, [0] * 99 + [1]], dtype=torch.int32, device=device
+    )
+    y, final = scan(given, seq_idx=seq_idx, initial_states=initial)
+    for start, end in itertools.pairwise([0, 3, 73, 100, 199, 200]):
+        before = None if start % 100 else initial[start // 100].mT
+        want, state = reference("mamba2", rows("mamba2", unbatched(given), start, end), before)
+        assert_close(y.flatten(0, 1)[start:end], want, dtype)
+        if end % 100 == 0:
+            assert_close(final[end // 100 - 1].mT, state, dtype)
+
+
+@pytest.mark.parametrize("resets", [False, True])
+def test_mamba_ssm_s_cu_seqlens_only_picks_the_states_to_return(resets, device):
+    inputs, initial = make_inputs("mamba2", 70), torch.ones(1, 4, 24, 16, device=device)
+    y, final, each = scan(
+        tensors(inputs, device),
+        initial_states=initial,
+        seq_idx=torch.tensor([[0] * 5 + [1] * 65], device=device) if resets else None,
+        cu_seqlens=torch.tensor([0, 5, 70], device=device),
+        return_varlen_states=True,
+    )
+    first = reference("mamba2", rows("mamba2", inputs, 0, 5), initial[0].mT)
+    alone = reference("mamba2", rows("mamba2", inputs, 5, 70))
+    second = alone if resets else reference("mamba2", rows("mamba2", inputs, 5, 70), first[1])
+    assert_close(y[0], np.concatenate([first[0], second[0]]))
+    assert_close(final[0].mT, second[1])
+    assert_close(each.mT, np.stack([first[1], alone[1]]))
+
+
 @pytest.mark.parametrize(
     ("op", "function", "change", "cause"),
     [

@@ -17,7 +17,7 @@ from collections import deque
 from collections.abc import Callable, Iterable
 from typing import TYPE_CHECKING, Any, Generic, Literal, TypeVar
 
-from recurd import _arrays, _checks, _operands
+from recurd import _arrays, _checks, _dlpack, _operands
 from recurd._arrays import View
 from recurd._descriptors import PARAMETERS
 from recurd._errors import Error, InvalidError, OutcomeUnknownError
@@ -31,7 +31,6 @@ T = TypeVar("T")
 Path = Literal["inline", "shared"]
 
 _PATHS = {"inline": c.RECURD_PATH_INLINE, "shared": c.RECURD_PATH_SHARED}
-_DEFAULT_STREAM = 1
 _SPIN_S = 0.0005
 _INTERRUPTED = OutcomeUnknownError("an interrupt came just as the reply was read")
 
@@ -116,7 +115,7 @@ class Advance:
         if gpus and not gpus[0].startswith("cuda"):
             raise InvalidError(f"a tensor is on {gpus[0]}, but must be in one of Client.buffer()")
         if gpus:
-            self._args.stream = _arrays.current_stream(gpus[0]) or _DEFAULT_STREAM
+            self._args.stream = _arrays.current_stream(gpus[0]) or _dlpack.DEFAULT_STREAM
 
     def _output(self) -> Any:
         return self._out if self._out_is_callers else _arrays.like(self._operands.lead, self._out)

@@ -30,7 +30,7 @@ ArrayT = TypeVar("ArrayT", bound=Array)
 class View:
     """Where an array's elements are. `owner` keeps them there; strides count elements."""
 
-    __slots__ = ("address", "device", "dtype", "owner", "shape", "token_stride")
+    __slots__ = ("address", "device", "dtype", "owner", "read_only", "shape", "token_stride")
 
     def __init__(
         self,
@@ -46,6 +46,7 @@ class View:
         self.device = device
         self.dtype = dtype
         self.shape = shape
+        self.read_only = False
         self.token_stride = 0 if strides is None else token_stride(shape, strides)
 
     @property
@@ -124,20 +125,25 @@ def _view_numpy(array: np.ndarray[Any, Any]) -> View:
     flags, item = array.flags, array.itemsize or 1
     strides = None if flags.c_contiguous else tuple(stride // item for stride in array.strides)
     view = View(array, array.ctypes.data, "cpu", _numpy_name(array.dtype), array.shape, strides)
+    view.read_only = not flags.writeable
     if not flags.aligned:
         view.token_stride = None
     return view
 
 
 def _view_dlpack(name: str, array: Any) -> View:
+    device = _dlpack.device(array)
+    stream = current_stream(device) or _dlpack.DEFAULT_STREAM if device.startswith("cuda") else None
     try:
-        capsule, tensor = _dlpack.borrow(array)
+        capsule, tensor, read_only = _dlpack.borrow(array, stream)
     except (BufferError, RuntimeError, TypeError, ValueError) as error:
         raise InvalidError(f"{name} cannot be read through DLPack: {error}") from None
     address = (tensor.data or 0) + tensor.byte_offset
     shape = tuple(tensor.shape[: tensor.ndim])
     strides = tuple(tensor.strides[: tensor.ndim]) if tensor.strides else None
-    return View(capsule, address, _dlpack.device(array), tensor.dtype(), shape, strides)
+    view = View(capsule, address, device, tensor.dtype(), shape, strides)
+    view.read_only = read_only
+    return view
 
 
 def view(name: str, array: Any) -> View:

@@ -72,7 +72,7 @@ class Operands:
             )
         if given.token_stride != 0:
             raise InvalidError("out must be contiguous")
-        if isinstance(out, np.ndarray) and not out.flags.writeable:
+        if given.read_only:
             raise InvalidError("out is read-only")
         return given
 

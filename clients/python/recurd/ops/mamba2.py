@@ -11,9 +11,12 @@ import math
 from typing import Any
 
 from torch import Tensor
+from torch.nn import functional
 
-from recurd._errors import InvalidError, UnsupportedError
+from recurd._errors import InvalidError
+from recurd.ops import _call
 from recurd.ops._operator import Operator, Results
+from recurd.ops.simple_gla import chunk_simple_gla
 
 __all__ = ["chunk_mamba2", "fused_recurrent_mamba2", "mamba_chunk_scan_combined"]
 
@@ -21,6 +24,7 @@ _OPERATOR = Operator(
     "mamba2", ("C", "B", "x", "z", "dt", "A", "D", "dt_bias"), "dt_softplus", "dt_min", "dt_max"
 )
 _NO_LIMIT = (0.0, math.inf)
+_RESET_GATE = -128.0  # its exponential is 0 in float32
 
 
 def _options(dt_softplus: bool, dt_limit: tuple[float, float]) -> tuple[object, ...]:
@@ -94,22 +98,57 @@ def mamba_chunk_scan_combined(
     return_final_states: bool = False,
     return_varlen_states: bool = False,
 ) -> Any:
-    """`chunk_mamba2` under mamba_ssm's signature, in which states are [N, H, V, K].
+    """`chunk_mamba2` under mamba_ssm's signature, in which states are [batch, H, V, K].
 
-    Returns y, followed by the last sequence's state and by each packed sequence's, if asked for.
+    As there, only `seq_idx` resets the state, wherever it changes; `cu_seqlens` only tells
+    `return_varlen_states` where the sequences lie. Returns y, followed by the state after the last
+    token and by each packed sequence's, if asked for.
     """
-    if cu_seqlens is None and (seq_idx is not None or return_varlen_states):
-        raise UnsupportedError("packed sequences need cu_seqlens; seq_idx alone is not supported")
-    y, states = chunk_mamba2(
-        *(x, dt, A, B, C, D, z, dt_bias, dt_softplus, dt_limit),
-        initial_state=initial_states,
-        output_final_state=return_final_states or return_varlen_states,
-        cu_seqlens=cu_seqlens,
-        state_v_first=True,
-    )
-    results = [y]
-    if return_final_states:
-        results.append(states if cu_seqlens is None else states[-1:])
+    if return_varlen_states and cu_seqlens is None:
+        raise InvalidError("return_varlen_states needs cu_seqlens")
+    inputs = (x, dt, A, B, C, D, z, dt_bias, dt_softplus, dt_limit)
+    states: dict[str, Any] = {
+        "initial_state": initial_states,
+        "output_final_state": return_final_states,
+        "state_v_first": True,
+    }
+    if seq_idx is None:
+        y, final = chunk_mamba2(*inputs, **states)
+    else:
+        y, final = _scan_with_resets(seq_idx, states, *inputs)
+    results = [y, final] if return_final_states else [y]
     if return_varlen_states:
-        results.append(states)
+        assert cu_seqlens is not None
+        if initial_states is not None:  # it belongs to the first sequence
+            initial_states = functional.pad(
+                initial_states, (0, 0) * 3 + (0, cu_seqlens.shape[0] - 2)
+            )
+        results.append(
+            chunk_mamba2(*inputs, initial_states, True, cu_seqlens, state_v_first=True)[1]
+        )
     return y if len(results) == 1 else tuple(results)
+
+
+def _scan_with_resets(seq_idx: Tensor, states: dict[str, Any], *inputs: Any) -> Results:
+    """Runs as simple_gla, whose gate can be steep enough to reset. Cutting the tokens into
+    sequences instead would need their count, which only the GPU has."""
+    x, dt, A, B, C, D, z, dt_bias, dt_softplus, dt_limit = inputs  # noqa: N806
+    _call.screen(("seq_idx", "x", "dt", "A", "B", "C", "D", "z", "dt_bias"), (seq_idx, *inputs[:8]))
+    _options(dt_softplus, dt_limit)
+    if x.dim() != 4 or seq_idx.shape != x.shape[:2] or dt.shape != x.shape[:3]:
+        raise InvalidError(
+            f"seq_idx, dt and x are {list(seq_idx.shape)}, {list(dt.shape)} and {list(x.shape)}, "
+            "but must be [B, T], [B, T, H] and [B, T, H, V]"
+        )
+    step = dt.float() if dt_bias is None else dt.float() + dt_bias.float()
+    step = (functional.softplus(step) if dt_softplus else step).clamp(*dt_limit)
+    begins = seq_idx != functional.pad(seq_idx, (1, 0))[:, :-1]
+    gate = (step * A.float()).masked_fill(begins.unsqueeze(-1), _RESET_GATE)
+    y, final = chunk_simple_gla(
+        C, B, (x * step.unsqueeze(-1)).to(x.dtype), gate, scale=1.0, **states
+    )
+    if D is not None:
+        y = y + x * D.float().reshape(x.shape[2], -1)
+    if z is not None:
+        y = y * functional.silu(z.float())
+    return y.to(x.dtype), final
