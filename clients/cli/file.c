@@ -1,37 +1,19 @@
 #include "clients/cli/file.h"
 
+#include "protocol/base/text_file.h"
+
 #include <errno.h>
 #include <stdbool.h>
+#include <stdint.h>
 #include <stdlib.h>
 #include <string.h>
 #include <sys/stat.h>
 #include <unistd.h>
 
-enum {
-    FIRST_READ_BYTES = 1 << 16
-};
-
 static recurd_status fail(const char *verb, const char *path, struct error *error)
 {
     return error_set(error, errno == ENOMEM ? RECURD_NO_MEMORY : RECURD_INVALID,
                      "cannot %s %.300s: %s", verb, path, strerror(errno));
-}
-
-static bool read_all(FILE *stream, void **bytes, size_t *size)
-{
-    struct stat status;
-    size_t capacity = FIRST_READ_BYTES;
-    if (fstat(fileno(stream), &status) == 0 && S_ISREG(status.st_mode))
-        capacity += (size_t)status.st_size;
-    for (;; capacity *= 2) {
-        char *larger = realloc(*bytes, capacity);
-        if (!larger)
-            return false;
-        *bytes = larger;
-        *size += fread(larger + *size, 1, capacity - *size, stream);
-        if (*size < capacity)
-            return !ferror(stream);
-    }
 }
 
 recurd_status file_read(const char *path, void **bytes, size_t *size, struct error *error)
@@ -41,11 +23,12 @@ recurd_status file_read(const char *path, void **bytes, size_t *size, struct err
     FILE *stream = strcmp(path, "-") == 0 ? stdin : fopen(path, "rbe");
     if (!stream)
         return fail("read", path, error);
-    const recurd_status status =
-        read_all(stream, bytes, size) ? RECURD_OK : fail("read", path, error);
+    char *read = NULL;
+    const recurd_status status = text_file_read_bytes(stream, SIZE_MAX, &read, size, error);
+    *bytes = read;
     if (stream != stdin)
         fclose(stream);
-    return status;
+    return status ? error_wrap(error, "cannot read %.300s", path) : RECURD_OK;
 }
 
 static bool same_file(const struct stat *a, const struct stat *b)

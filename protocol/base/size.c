@@ -4,6 +4,7 @@
 #include <math.h>
 #include <stdbool.h>
 #include <stdio.h>
+#include <stdlib.h>
 #include <string.h>
 #include <strings.h>
 
@@ -14,28 +15,6 @@ static const char *skip_spaces(const char *text)
     while (isspace((unsigned char)*text))
         text++;
     return text;
-}
-
-/* Unlike strtod(), takes no sign, exponent, hexadecimal or "inf", and ignores the locale. */
-static bool read_decimal(const char **text, double *value)
-{
-    const char *at = *text;
-    double digits = 0;
-    double divisor = 1;
-    bool fraction = false;
-    bool any = false;
-    for (; isdigit((unsigned char)*at) || (*at == '.' && !fraction); at++) {
-        if (*at == '.') {
-            fraction = true;
-            continue;
-        }
-        digits = digits * 10 + (*at - '0');
-        divisor *= fraction ? 10 : 1;
-        any = true;
-    }
-    *text = at;
-    *value = digits / divisor;
-    return any;
 }
 
 static double read_unit(const char **text)
@@ -55,9 +34,11 @@ static double read_unit(const char **text)
 recurd_status size_parse(const char *text, size_t whole, size_t *bytes, struct error *error)
 {
     const char *at = skip_spaces(text);
-    double value = 0;
-    const bool numeric = read_decimal(&at, &value);
-    at = skip_spaces(at);
+    char *end = NULL;
+    double value = strtod(at, &end);
+    const bool numeric =
+        end > at && end == at + strspn(at, "0123456789."); /* no sign or exponent */
+    at = skip_spaces(end);
 
     const bool share = *at == '%' && whole > 0;
     if (numeric && share && value > 100)

@@ -30,8 +30,8 @@ recurd_status text_file_decode(const char *bytes, size_t size, char **text, stru
     return RECURD_OK;
 }
 
-static recurd_status read_all(FILE *file, size_t max_bytes, char **bytes, size_t *size,
-                              struct error *error)
+recurd_status text_file_read_bytes(FILE *file, size_t max_bytes, char **bytes, size_t *size,
+                                   struct error *error)
 {
     for (size_t room = 1 << 12; !feof(file); room *= 2) {
         char *larger = realloc(*bytes, room);
@@ -55,7 +55,7 @@ recurd_status text_file_read(const char *path, size_t max_bytes, char **text, st
         return error_set(error, RECURD_INVALID, "%s", strerror(errno));
     char *bytes = NULL;
     size_t size = 0;
-    recurd_status status = read_all(file, max_bytes, &bytes, &size, error);
+    recurd_status status = text_file_read_bytes(file, max_bytes, &bytes, &size, error);
     fclose(file);
     if (status == RECURD_OK)
         status = text_file_decode(bytes, size, text, error);

@@ -10,13 +10,17 @@
 
 #include "protocol/base/error.h"
 
-#include <stddef.h>
+#include <stdio.h>
 
 /* `path` may also be a pipe. */
 recurd_status text_file_read(const char *path, size_t max_bytes, char **text, struct error *error);
 
 /* The same for a file's bytes that are already in memory. */
 recurd_status text_file_decode(const char *bytes, size_t size, char **text, struct error *error);
+
+/* Reads a stream to its end, unchecked. `*bytes` and `*size` start as 0; free even on failure. */
+recurd_status text_file_read_bytes(FILE *file, size_t max_bytes, char **bytes, size_t *size,
+                                   struct error *error);
 
 /* Cuts the next line out of `*rest`, without the spaces around it. NULL after the last. */
 char *text_file_next_line(char **rest);
