@@ -13,7 +13,7 @@ endfunction()
 add_fuzzer(config recurd_options)
 add_fuzzer(request recurd_protocol)
 add_fuzzer(state_file recurd_state_file)
-add_fuzzer(trace recurd_bench_trace)
+add_fuzzer(trace recurd_bench_readers)
 
 add_executable(write_seeds write_seeds.c)
 target_link_libraries(write_seeds PRIVATE recurd_protocol recurd_state_file)

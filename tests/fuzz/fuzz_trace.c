@@ -1,5 +1,6 @@
 /* The reader of recurd-bench's traces: CSV, JSON Lines and JSON. */
-#include "clients/bench/load/trace/trace.h"
+#include "clients/bench/load/trace.h"
+#include "protocol/base/text_file.h"
 #include "tests/fuzz/fuzz.h"
 
 #include <math.h>
@@ -26,7 +27,7 @@ static void check_reads_back(const struct trace *trace)
     FILE *out = open_memstream(&text, &size);
     trace_print(trace, out);
     fclose(out);
-    if (trace_parse(text, size, 0, &again, &error)) {
+    if (trace_parse(text, 0, &again, &error)) {
         fprintf(stderr, "%s\n%s\n", text, error.message);
         abort();
     }
@@ -39,7 +40,12 @@ int LLVMFuzzerTestOneInput(const uint8_t *bytes, size_t size)
 {
     struct trace trace;
     struct error error = {0};
-    if (!fuzz_passed(trace_parse((const char *)bytes, size, 0, &trace, &error), &error))
+    char *text = NULL;
+    const bool passed =
+        fuzz_passed(text_file_decode((const char *)bytes, size, &text, &error), &error) &&
+        fuzz_passed(trace_parse(text, 0, &trace, &error), &error);
+    free(text);
+    if (!passed)
         return 0;
     check_turns(&trace);
     check_reads_back(&trace);

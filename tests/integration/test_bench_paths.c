@@ -1,5 +1,5 @@
 /* recurd-bench paths: what it reports, checks and leaves behind, but not how fast anything is. */
-#include "clients/bench/harness/visit.h"
+#include "clients/bench/harness/report.h"
 #include "tests/integration/tool.h"
 
 #include <math.h>
@@ -18,19 +18,19 @@ static void every_route_is_timed_and_checked_and_leaves_nothing(void **state)
     const json_t *row = json_array_get(json_object_get(report, "decode"), 0);
     const char *const keys[] = {"inline",   "shared_host",    "shared_device",
                                 "attached", "attached_graph", "private_graph"};
-    assert_true(visit_figure(row, "batch") == 3);
+    assert_true(report_figure(row, "batch") == 3);
     for (size_t i = 0; i < COUNT(keys); i++)
-        assert_true(visit_figure(row, keys[i]) > 0);
-    const double ratio = visit_figure(row, "attached_graph") / visit_figure(row, "private_graph");
-    assert_true(fabs(visit_figure(row, "ratio") / ratio - 1) < 1e-4);
+        assert_true(report_figure(row, keys[i]) > 0);
+    const double ratio = report_figure(row, "attached_graph") / report_figure(row, "private_graph");
+    assert_true(fabs(report_figure(row, "ratio") / ratio - 1) < 1e-4);
 
     const json_t *prefill = json_object_get(report, "prefill");
-    assert_true(visit_figure(json_object_get(prefill, "pipelined"), "ratio") > 0);
-    assert_true(visit_figure(json_object_get(prefill, "one_request"), "ratio") > 0);
+    assert_true(report_figure(json_object_get(prefill, "pipelined"), "ratio") > 0);
+    assert_true(report_figure(json_object_get(prefill, "one_request"), "ratio") > 0);
     const json_t *replays = json_object_get(report, "replays");
     assert_true(json_is_true(json_object_get(replays, "positions_right")));
-    assert_true(visit_figure(replays, "position") > 1000);
-    assert_true(visit_figure(report, "output_error") > 0);
+    assert_true(report_figure(replays, "position") > 1000);
+    assert_true(report_figure(report, "output_error") > 0);
     assert_true(json_is_boolean(json_object_get(report, "mps")));
 
     const char *const held[] = {"sequences", "models", "leases"};

@@ -18,21 +18,16 @@ static void assert_nothing_is_left(void)
 
 static void assert_ordered(const json_t *latency)
 {
-    assert_true(visit_figure(latency, "p50") > 0);
-    assert_true(visit_figure(latency, "p50") <= visit_figure(latency, "p99"));
-    assert_true(visit_figure(latency, "p99") <= visit_figure(latency, "max"));
-}
-
-static double figure_in(const json_t *report, const char *group, const char *key)
-{
-    return visit_figure(json_object_get(report, group), key);
+    assert_true(report_figure(latency, "p50") > 0);
+    assert_true(report_figure(latency, "p50") <= report_figure(latency, "p99"));
+    assert_true(report_figure(latency, "p99") <= report_figure(latency, "max"));
 }
 
 static void assert_verified(const json_t *report)
 {
-    assert_true(figure_in(report, "verified", "output_error") > 0);
-    assert_true(figure_in(report, "verified", "output_error") <=
-                figure_in(report, "verified", "output_bound"));
+    assert_true(report_figure(report, "verified/output_error") > 0);
+    assert_true(report_figure(report, "verified/output_error") <=
+                report_figure(report, "verified/output_bound"));
     assert_nothing_is_left();
 }
 
@@ -51,9 +46,9 @@ static void streams_are_verified_and_counted(void **state)
     const json_t *report =
         tool_json(LOAD(SMALL, "--json", "--verify", "--requests", "20", "--decode-streams", "3",
                        "--batch", "2", "--prefill-streams", "2", "--prefill-tokens", "100"));
-    assert_true(visit_figure(report, "decode_tokens") == 3 * 20 * 2);
-    assert_true(visit_figure(report, "prefill_tokens") == 2 * 20 * 100);
-    assert_true(figure_in(report, "verified", "outputs") == (3 * (64 + 16 + 20) + 2 * 2100) * 48);
+    assert_true(report_figure(report, "decode_tokens") == 3 * 20 * 2);
+    assert_true(report_figure(report, "prefill_tokens") == 2 * 20 * 100);
+    assert_true(report_figure(report, "verified/outputs") == (3 * (64 + 16 + 20) + 2 * 2100) * 48);
     assert_ordered(json_object_get(report, "step_us"));
     assert_ordered(json_object_get(report, "first_output_us"));
     assert_verified(report);
@@ -84,18 +79,18 @@ static void a_chat_shares_its_prefix_and_resumes_its_conversations(void **state)
             LOAD(SMALL, "--json", "--verify", "--workload", "chat", "--path", paths[i], "--callers",
                  "1", "--conversations", "3", "--turns", "2", "--requests", "3", "--idle", "0",
                  "--prefix-tokens", "300", "--prompt-tokens", "10", "--reply-tokens", "4"));
-        assert_true(figure_in(report, "prefixes", "misses") == 1);
-        assert_true(figure_in(report, "prefixes", "hits") == 2);
-        assert_true(visit_figure(report, "prefill_tokens") == 300 + 3 * 10);
-        assert_true(visit_figure(report, "decode_tokens") == 3 * 4);
+        assert_true(report_figure(report, "prefixes/misses") == 1);
+        assert_true(report_figure(report, "prefixes/hits") == 2);
+        assert_true(report_figure(report, "prefill_tokens") == 300 + 3 * 10);
+        assert_true(report_figure(report, "decode_tokens") == 3 * 4);
         assert_verified(report);
     }
     const json_t *report = tool_json(
         LOAD(SMALL, "--json", "--verify", "--workload", "chat", "--callers", "1", "--conversations",
              "1", "--turns", "3", "--requests", "6", "--idle", "100ms", "--prefix-tokens", "0"));
-    assert_true(figure_in(report, "tiers", "new") == 2 &&
-                figure_in(report, "tiers", "device") == 4);
-    assert_true(visit_figure(report, "seconds") > 4 * 0.05);
+    assert_true(report_figure(report, "tiers/new") == 2 &&
+                report_figure(report, "tiers/device") == 4);
+    assert_true(report_figure(report, "seconds") > 4 * 0.05);
     assert_verified(report);
 }
 
@@ -106,8 +101,8 @@ static void a_thousand_connections_decode_at_once(void **state)
         tool_json(LOAD("--heads", "1", "--key-dim", "16", "--value-dim", "16", "--layers", "1",
                        "--json", "--verify", "--workload", "decode", "--decode-streams", "1000",
                        "--requests", "4", "--prompt-tokens", "0"));
-    assert_true(visit_figure(report, "peak_sequences") == 1000);
-    assert_true(figure_in(report, "verified", "outputs") == 1000 * (16 + 4) * 16);
+    assert_true(report_figure(report, "peak_sequences") == 1000);
+    assert_true(report_figure(report, "verified/outputs") == 1000 * (16 + 4) * 16);
     assert_verified(report);
 }
 
@@ -116,11 +111,11 @@ static void prefills_are_compared_with_their_absence(void **state)
     (void)state;
     const json_t *report = tool_json(LOAD(SMALL, "--json", "--compare-alone", "--requests", "5"));
     const json_t *alone = json_array_get(json_object_get(report, "stages"), 0);
-    assert_true(visit_figure(alone, "prefill_tokens") == 0);
-    assert_true(visit_figure(report, "prefill_tokens") == 5 * 256);
+    assert_true(report_figure(alone, "prefill_tokens") == 0);
+    assert_true(report_figure(report, "prefill_tokens") == 5 * 256);
     const double added_us =
-        figure_in(report, "step_us", "p99") - figure_in(alone, "step_us", "p99");
-    assert_true(fabs(visit_figure(report, "added_p99_us") - added_us) < 10);
+        report_figure(report, "step_us/p99") - report_figure(alone, "step_us/p99");
+    assert_true(fabs(report_figure(report, "added_p99_us") - added_us) < 10);
 }
 
 static void the_table_has_a_row_for_each_kind_that_ran(void **state)
@@ -139,14 +134,14 @@ static void an_open_loop_times_turns_from_their_arrival(void **state)
     (void)state;
     const json_t *report = tool_json(LOAD(SMALL, "--json", "--workload", "decode", "--rate", "1e9",
                                           "--decode-streams", "1", "--requests", "1000"));
-    const double mean_step_us = 1e6 * visit_figure(report, "seconds") / 1000;
-    assert_true(figure_in(report, "step_us", "max") > 100 * mean_step_us);
+    const double mean_step_us = 1e6 * report_figure(report, "seconds") / 1000;
+    assert_true(report_figure(report, "step_us/max") > 100 * mean_step_us);
 
     report = tool_json(
         LOAD(SMALL, "--json", "--workload", "decode", "--rate", "1e6", "--seconds", "0.2"));
-    assert_in_range(visit_figure(report, "turns") + visit_figure(report, "unserved"), 195000,
+    assert_in_range(report_figure(report, "turns") + report_figure(report, "unserved"), 195000,
                     205000);
-    assert_true(visit_figure(report, "unserved") > 0);
+    assert_true(report_figure(report, "unserved") > 0);
 }
 
 static void a_sweep_brackets_the_highest_rate(void **state)
@@ -155,15 +150,15 @@ static void a_sweep_brackets_the_highest_rate(void **state)
     const json_t *report = tool_json(LOAD(SMALL, "--json", "--workload", "decode", "--sweep",
                                           "--target", "1m", "--seconds", "0.2"));
     const json_t *stages = json_object_get(report, "stages");
-    const double rate = figure_in(report, "sweep", "rate");
+    const double rate = report_figure(report, "sweep/rate");
     assert_int_equal(json_array_size(stages), 8);
-    assert_true(rate > 0 && rate == visit_figure(report, "rate"));
+    assert_true(rate > 0 && rate == report_figure(report, "rate"));
     for (size_t i = 1; i < 7; i++) {
         const json_t *stage = json_array_get(stages, i);
         assert_int_equal(json_is_true(json_object_get(stage, "meets_targets")),
-                         visit_figure(stage, "rate") <= rate);
+                         report_figure(stage, "rate") <= rate);
     }
-    assert_true(figure_in(report, "sweep", "overload_goodput_share") > 0);
+    assert_true(report_figure(report, "sweep/overload_goodput_share") > 0);
     tool_assert_failed(LOAD(SMALL, "--sweep", "--target", "1ns", "--seconds", "20ms"), 1,
                        "no rate");
     assert_nothing_is_left();
@@ -176,10 +171,10 @@ static void a_trace_is_replayed_whole_and_in_order(void **state)
                           "0,a,300,5\n0,a,10,0\n1,b,0,7\n2,a,1,1\n250,,20,3\n");
     const json_t *report =
         tool_json(LOAD(SMALL, "--json", "--verify", "--trace", "<b>.csv", "--html", "report.html"));
-    assert_true(visit_figure(report, "prefill_tokens") == 331);
-    assert_true(visit_figure(report, "decode_tokens") == 16);
-    assert_true(visit_figure(report, "seconds") >= 0.25);
-    assert_true(figure_in(report, "tiers", "new") == 3);
+    assert_true(report_figure(report, "prefill_tokens") == 331);
+    assert_true(report_figure(report, "decode_tokens") == 16);
+    assert_true(report_figure(report, "seconds") >= 0.25);
+    assert_true(report_figure(report, "tiers/new") == 3);
     assert_verified(report);
 
     char *page;
@@ -198,13 +193,13 @@ static void overhead_is_measured_with_the_bytes_of_a_real_request(void **state)
     const json_t *report =
         tool_json(LOAD(SMALL, "--json", "--overhead", "--requests", "150", "--seconds", "0.05"));
     const double tensor_bytes = 2 * (2 * 2 * 32 + 4 * 48);
-    assert_true(visit_figure(report, "samples") == 150);
-    assert_in_range(visit_figure(report, "request_bytes"), tensor_bytes, tensor_bytes + 1024);
-    assert_in_range(visit_figure(report, "reply_bytes"), 2 * 4 * 48, tensor_bytes);
+    assert_true(report_figure(report, "samples") == 150);
+    assert_in_range(report_figure(report, "request_bytes"), tensor_bytes, tensor_bytes + 1024);
+    assert_in_range(report_figure(report, "reply_bytes"), 2 * 4 * 48, tensor_bytes);
     assert_ordered(json_object_get(report, "request_us"));
     assert_ordered(json_object_get(report, "echo_us"));
     assert_ordered(json_object_get(report, "kernel_us"));
-    assert_true(visit_figure(report, "ratio") > 0);
+    assert_true(report_figure(report, "ratio") > 0);
     assert_true(json_is_real(json_object_get(report, "idle_cpu_percent")));
     assert_nothing_is_left();
 }
@@ -215,11 +210,11 @@ static void mistakes_are_explained(void **state)
     tool_assert_failed(LOAD("--batch", "0"), 2, "--batch");
     tool_assert_failed(LOAD("--seconds", "-1"), 2, "--seconds");
     tool_assert_failed(LOAD("--heads", "3/4"), 2, "multiple");
-    tool_assert_failed(LOAD("--path", "pigeon"), 2, "the choices are inline, shared");
+    tool_assert_failed(LOAD("--path", "pigeon"), 2, "inline|shared");
     tool_assert_failed(LOAD("--sweep"), 2, "--target");
     tool_assert_failed(LOAD("--trace", "absent.csv"), 2, "absent.csv");
     tool_assert_failed(LOAD("--html", "absent/report.html"), 1, "cannot write absent/report.html");
-    tool_assert_failed(LOAD("--fast"), 2, "--fast is not an option");
+    tool_assert_failed(LOAD("--fast"), 2, "no option \"--fast\"");
     tool_assert_failed(LOAD("--decode-streams=0", "--prefill-streams=0"), 2, "stream");
     tool_assert_failed(LOAD("--url", "ipc://./nobody", "--overhead"), 1, "nobody");
     tool_assert_failed(
@@ -231,31 +226,26 @@ static void mistakes_are_explained(void **state)
 static void verifying_notices_a_state_that_took_an_extra_token(void **state)
 {
     (void)state;
-    const struct load load = {.shape = {OP_GATED_DELTA_RULE, 1, 1, 16, 16},
-                              .layers = 1,
-                              .batch = 1,
+    const struct load load = {.options.model = {{OP_GATED_DELTA_RULE, 1, 1, 16, 16}, .layers = 1},
                               .prefill_tokens = 16,
-                              .verify = true,
-                              .model = "astray"};
-    recurd_client *client;
-    assert_int_equal(recurd_connect(NULL, NULL, &client), RECURD_OK);
-    struct inputs inputs;
-    struct caller caller = {0};
+                              .verify = true};
+    struct session session = {load.options.model};
+    struct caller caller = {&load, CALLER_PREFILLS};
     const struct turn turn = {0};
     struct error error;
-    assert_false(inputs_make(&inputs, &load, &error) || inputs_define(&inputs, client, &error) ||
-                 caller_open(&caller, &inputs, NULL, CALLER_PREFILLS, &error) ||
+    inputs_generate(&session.inputs, &session.model, load.prefill_tokens, true);
+    assert_false(session_connect(&session, NULL, &error) || session_define(&session, &error) ||
+                 caller_open(&caller, &session, NULL, &error) ||
                  caller_take_turn(&caller, &turn, &error));
-    const struct connection_pass extra = {caller.handles, NULL, 1, 1};
-    assert_int_equal(connection_send(&caller.connection, &extra, 0, 0, false, &error), RECURD_OK);
+    connection_select(&caller.connection, 0, 1, 1, 0);
+    assert_int_equal(connection_send(&caller.connection, 0, 0, &error), RECURD_OK);
     assert_int_not_equal(caller_take_turn(&caller, &turn, &error), RECURD_OK);
     assert_true(caller.is_wrong);
     assert_contains(error.message, "layer 0, head 0, position 16");
 
-    caller_close(&caller, client);
-    inputs_free(&inputs);
-    assert_int_equal(recurd_undefine(client, load.model), RECURD_OK);
-    recurd_close(client);
+    caller_close(&caller, true);
+    session_close(&session, true);
+    assert_nothing_is_left();
 }
 
 int main(void)

@@ -7,6 +7,6 @@ recurd_add_test(test_kernels TIMEOUT 1200 SOURCES test_kernels.c cases.c cases_e
 recurd_add_test(test_ops SOURCES test_ops.c LIBRARIES recurd_test_trials librecurd)
 recurd_add_test(test_rings SOURCES test_rings.c LIBRARIES recurd_test_trials)
 recurd_add_test(test_reference SOURCES test_reference.c LIBRARIES recurd_reference)
-recurd_add_test(test_case_file SOURCES test_case_file.c LIBRARIES recurd_bench_cases)
+recurd_add_test(test_case_file SOURCES test_case_file.c LIBRARIES recurd_bench_readers)
 recurd_add_test(test_bench SOURCES test_bench.c LIBRARIES recurd_test_support deps::jansson m)
 add_dependencies(test_bench recurd-bench)

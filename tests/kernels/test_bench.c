@@ -149,9 +149,9 @@ static void a_bad_option_is_named(void **unused)
 {
     (void)unused;
     static const char *const options[][2] = {
-        {"--forgetting=3", "--forgetting: \"3\""}, {"--tflops=0", "--tflops: \"0\""},
-        {"--kernel=fast", "--kernel: \"fast\""},   {"--batches=1,x", "--batches: \"x\""},
-        {"--lengths=8k", "lengths \"8k\""},        {"--colour", "--colour"},
+        {"--forgetting=3", "--forgetting: 3 is not"}, {"--tflops=0", "--tflops: 0 is not"},
+        {"--kernel=fast", "no kernel \"fast\""},      {"--batches=1,x", "--batches: \"x\""},
+        {"--lengths=8k", "lengths \"8k\""},           {"--colour", "--colour"},
         {"--cases=/", "/: Is a directory"},
     };
     for (size_t i = 0; i < COUNT(options); i++) {

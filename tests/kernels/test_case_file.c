@@ -32,7 +32,7 @@ static void assert_reads_as_plain(const void *bytes, size_t size)
         fail_msg("%s", error.message);
     assert_int_equal(list.count, 2);
     assert_int_equal(list.peer_count, 1);
-    assert_string_equal(list.peers[0], "fla");
+    assert_string_equal(list.peers[0].text, "fla");
 
     const struct bench_case *rows = list.cases;
     assert_true(op_same_shape(&rows[0].shape, &(struct op_shape){0, 2, 8, 128, 64}));
@@ -44,6 +44,15 @@ static void assert_reads_as_plain(const void *bytes, size_t size)
     case_list_free(&list);
 }
 
+static void assert_refused(const void *bytes, size_t size, const char *cause)
+{
+    struct case_list list;
+    struct error error;
+    assert_int_equal(read_bytes(bytes, size, &list, &error), RECURD_INVALID);
+    assert_contains(error.message, cause);
+    case_list_free(&list);
+}
+
 static void files_as_people_save_them_give_the_same_cases(void **unused)
 {
     (void)unused;
@@ -52,18 +61,19 @@ static void files_as_people_save_them_give_the_same_cases(void **unused)
         "\xef\xbb\xbfkey_heads,value_heads,lengths,fla_us\r\n2,8,32768,1655.5\r\n16,32,2x100+7",
         "key_heads,value_heads,lengths,fla_us\r2,8,32768,1.6555e3\r16,32,100+100+7,N/A\r",
         "sep=;\nKey Heads;Value Heads;Lengths;FLA "
-        "(\xb5s)\n2;8;32.768;1.655,5\n16;32;2x100+7;\n;;;\n",
+        "(µs)\n2;8;32.768;1.655,5\n16;32;2x100+7;\n;;;\n",
         "lengths\tnote\tfla_us\tvalueHeads\tkeyHeads\n32 "
         "768\t\t1655,5\t8\t2\n2*100+7\ta\t-\t32\t16\n",
         "Shapes, \"mine\"\n\n" HEADER "# one\n2.0, 8, \"32,768\", \"1,655.5\",\n" HEADER
         "\"16\",32,2 \xc3\x97 100 + 7,\n",
+        HEADER "#4,4,64,\n2,8,32\u202f768,1655.5\nlengths,value_heads,key_heads\n2x100+7,32,16\n",
         "note," HEADER "\"two\nlines, \"\"quoted\"\"\",2,8,32768,1655.5\n,16,32,2x100+7,\n",
     };
     for (size_t i = 0; i < COUNT(files); i++)
         assert_reads_as_plain(files[i], strlen(files[i]));
 }
 
-static void utf16_of_either_byte_order_is_read(void **unused)
+static void another_encoding_is_refused_by_name(void **unused)
 {
     (void)unused;
     for (int big_endian = 0; big_endian < 2; big_endian++) {
@@ -72,8 +82,10 @@ static void utf16_of_either_byte_order_is_read(void **unused)
         file[!big_endian] = 0xfe;
         for (size_t i = 1; i < sizeof PLAIN; i++)
             file[2 * i + big_endian] = PLAIN[i - 1];
-        assert_reads_as_plain(file, sizeof file);
+        assert_refused(file, sizeof file, "UTF-16");
     }
+    static const char latin1[] = "key_heads,value_heads,lengths,fla (\xb5s)\n1,1,1,1\n";
+    assert_refused(latin1, strlen(latin1), "UTF-8");
 }
 
 static void a_row_may_give_its_own_head_sizes(void **unused)
@@ -106,21 +118,15 @@ static void a_bad_file_is_refused_with_the_line_and_the_cause(void **unused)
         {"key_heads;value_heads;lengths;a_us\n2;8;64;1.655\n", "can be read in two ways"},
         {"PK\3\4", "save it as CSV"},
     };
-    for (size_t i = 0; i < COUNT(files); i++) {
-        struct case_list list;
-        struct error error;
-        assert_int_equal(read_bytes(files[i][0], strlen(files[i][0]), &list, &error),
-                         RECURD_INVALID);
-        assert_contains(error.message, files[i][1]);
-        case_list_free(&list);
-    }
+    for (size_t i = 0; i < COUNT(files); i++)
+        assert_refused(files[i][0], strlen(files[i][0]), files[i][1]);
 }
 
 int main(void)
 {
     const struct CMUnitTest tests[] = {
         cmocka_unit_test(files_as_people_save_them_give_the_same_cases),
-        cmocka_unit_test(utf16_of_either_byte_order_is_read),
+        cmocka_unit_test(another_encoding_is_refused_by_name),
         cmocka_unit_test(a_row_may_give_its_own_head_sizes),
         cmocka_unit_test(a_bad_file_is_refused_with_the_line_and_the_cause),
     };

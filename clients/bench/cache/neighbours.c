@@ -1,9 +1,8 @@
 /*
- * A resident stream's steps, alone and while another caller's sequences spill and save. The two
- * phases alternate, so that both meet the same noise.
+ * The trial of a resident stream's steps, alone and while another caller's sequences spill and
+ * save. The two phases alternate, so that both meet the same noise.
  */
-#include "clients/bench/cache/trials.h"
-#include "clients/bench/harness/latency.h"
+#include "clients/bench/cache/trial.h"
 #include "protocol/base/clock.h"
 
 #include <pthread.h>
@@ -13,54 +12,56 @@ enum {
     NEIGHBOURS = 12 /* more than the device and host memory hold together */
 };
 
-struct crowd {
-    const struct fixture *fixture;
-    recurd_client *client;
-    recurd_model *model;
+struct neighbours {
+    const struct trial *trial;
+    struct session session; /* a second connection, to the same model */
     recurd_sequence *sequences[NEIGHBOURS];
-    size_t turns;
-    atomic_bool resting;
-    struct error error;
+    size_t saves;
+    atomic_bool paused;
+    struct error error; /* of their thread */
 };
 
-static recurd_status take_turn(struct crowd *crowd, struct error *error)
+static recurd_status step_and_save_next(struct neighbours *self, struct error *error)
 {
-    recurd_sequence *sequence = crowd->sequences[crowd->turns++ % NEIGHBOURS];
-    if (fixture_step(crowd->fixture, sequence, error))
+    recurd_sequence *sequence = self->sequences[self->saves++ % NEIGHBOURS];
+    if (trial_step(self->trial, sequence, error))
         return error->status;
-    return visit_check(recurd_save(sequence, NULL, NULL), error);
+    return check_call(recurd_save(sequence, NULL, NULL), error);
 }
 
-static void *churn(void *argument)
+static void *run_neighbours(void *argument)
 {
-    struct crowd *crowd = argument;
-    while (!crowd->resting && crowd->error.status == RECURD_OK)
-        crowd->error.status = take_turn(crowd, &crowd->error);
+    struct neighbours *self = argument;
+    while (!self->paused && !step_and_save_next(self, &self->error))
+        continue;
     return NULL;
 }
 
-static recurd_status gather(struct crowd *crowd, struct error *error)
+static recurd_status open_neighbours(struct neighbours *self, struct error *error)
 {
-    if (fixture_connect(crowd->fixture, &crowd->client, &crowd->model, error))
+    const struct session *first = &self->trial->session;
+    struct session *own = &self->session;
+    if (session_connect(own, first->url, error) ||
+        check_call(recurd_find_model(own->client, first->name, &own->handle), error))
         return error->status;
-    for (size_t i = 0; i < NEIGHBOURS; i++) {
-        char id[32];
-        snprintf(id, sizeof id, "neighbour-%zu", i);
-        if (visit_check(recurd_open(crowd->model, id, 0, &crowd->sequences[i]), error) ||
-            take_turn(crowd, error))
+    for (int32_t i = 0; i < NEIGHBOURS; i++) {
+        const struct sequence_id id = session_sequence_id(own, 0, i);
+        if (check_call(recurd_open(own->handle, id.text, 0, &self->sequences[i]), error) ||
+            step_and_save_next(self, error))
             return error->status;
     }
     return RECURD_OK;
 }
 
-static recurd_status stream(const struct fixture *fixture, recurd_sequence *sequence,
-                            int64_t length_ns, struct hdr_histogram *steps, struct error *error)
+/* Steps for one round's time, and records how long each layer takes. */
+static recurd_status stream(const struct trial *trial, recurd_sequence *sequence,
+                            struct hdr_histogram *steps, struct error *error)
 {
-    const int64_t end_ns = clock_now_ns() + length_ns;
+    const int64_t end_ns = clock_now_ns() + trial->settings->seconds * INT64_C(1000000000) / ROUNDS;
     while (clock_now_ns() < end_ns) {
-        for (int32_t layer = 0; layer < fixture->layers; layer++) {
+        for (int32_t layer = 0; layer < trial->session.model.layers; layer++) {
             const int64_t start_ns = clock_now_ns();
-            if (trial_check_going(error) || fixture_step_layer(fixture, sequence, layer, error))
+            if (program_check_stopping(error) || trial_step_layer(trial, sequence, layer, error))
                 return error->status;
             hdr_record_value(steps, clock_now_ns() - start_ns);
         }
@@ -68,52 +69,46 @@ static recurd_status stream(const struct fixture *fixture, recurd_sequence *sequ
     return RECURD_OK;
 }
 
-static recurd_status stream_in_crowd(struct crowd *crowd, recurd_sequence *sequence,
-                                     int64_t length_ns, struct hdr_histogram *steps,
-                                     struct error *error)
+static recurd_status stream_among(struct neighbours *self, recurd_sequence *sequence,
+                                  struct hdr_histogram *steps, struct error *error)
 {
     pthread_t thread;
-    crowd->resting = false;
-    if (pthread_create(&thread, NULL, churn, crowd) != 0)
+    self->paused = false;
+    if (pthread_create(&thread, NULL, run_neighbours, self) != 0)
         return error_set(error, RECURD_NO_MEMORY, "cannot start a thread");
-    const recurd_status status = stream(crowd->fixture, sequence, length_ns, steps, error);
-    crowd->resting = true;
+    const recurd_status status = stream(self->trial, sequence, steps, error);
+    self->paused = true;
     pthread_join(thread, NULL);
-    if (status == RECURD_OK && crowd->error.status) {
-        *error = crowd->error;
-        return error_wrap(error, "a neighbour");
-    }
-    return status;
+    if (status || !self->error.status)
+        return status;
+    *error = self->error;
+    return error_wrap(error, "a neighbour");
 }
 
-recurd_status trial_neighbours(const struct trial_plan *plan, struct fixture *fixture,
-                               struct findings *findings, struct error *error)
+recurd_status trial_neighbours(struct trial *trial, struct error *error)
 {
-    const int64_t length_ns = plan->seconds * INT64_C(1000000000) / ROUNDS;
-    struct crowd crowd = {.fixture = fixture};
+    struct neighbours self = {trial};
     recurd_sequence *resident = NULL;
-    struct hdr_histogram *alone = NULL;
-    struct hdr_histogram *crowded = NULL;
-    bool failed = fixture_open(fixture, error) || latency_create(&alone, error) ||
-                  latency_create(&crowded, error) ||
-                  visit_check(recurd_open(fixture->model, "resident", 0, &resident), error) ||
-                  visit_check(recurd_pin(resident, true), error) ||
-                  fixture_step(fixture, resident, error) || gather(&crowd, error);
-    const int64_t restores = failed ? 0 : fixture_counter(fixture, "restores");
+    struct hdr_histogram *alone = histogram_create();
+    struct hdr_histogram *crowded = histogram_create();
+    bool failed = trial_open(trial, &trial->settings->options.model, error) ||
+                  check_call(recurd_open(trial->session.handle, "resident", 0, &resident), error) ||
+                  check_call(recurd_pin(resident, true), error) ||
+                  trial_step(trial, resident, error) || open_neighbours(&self, error);
+    const int64_t restores = failed ? 0 : trial_count_restores(trial);
     for (int32_t i = 0; !failed && i < ROUNDS; i++)
-        failed = stream(fixture, resident, length_ns, alone, error) ||
-                 stream_in_crowd(&crowd, resident, length_ns, crowded, error);
+        failed =
+            stream(trial, resident, alone, error) || stream_among(&self, resident, crowded, error);
     if (!failed) {
         char name[64];
-        snprintf(name, sizeof name, "p99 step, %zu saves, %lld restores", crowd.turns - NEIGHBOURS,
-                 (long long)(fixture_counter(fixture, "restores") - restores));
-        findings_add(findings, (struct finding){name, "us", latency_us(crowded, 99),
-                                                "the stream alone", latency_us(alone, 99), 1.5});
+        snprintf(name, sizeof name, "p99 step, %zu saves, %lld restores", self.saves - NEIGHBOURS,
+                 (long long)(trial_count_restores(trial) - restores));
+        trial_report(trial, (struct finding){name, "us", histogram_us(crowded, 99),
+                                             "the stream alone", histogram_us(alone, 99), 1.5});
     }
     for (size_t i = 0; i < NEIGHBOURS; i++)
-        recurd_sequence_release(crowd.sequences[i]);
-    recurd_model_release(crowd.model);
-    recurd_close(crowd.client);
+        recurd_sequence_release(self.sequences[i]);
+    session_close(&self.session, false);
     recurd_sequence_release(resident);
     hdr_close(alone);
     hdr_close(crowded);

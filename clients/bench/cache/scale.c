@@ -1,25 +1,23 @@
-/* Opens, look-ups, start-up and memory, with few stored sequences and with many. */
-#include "clients/bench/cache/trials.h"
-#include "kernels/reference/synth.h"
+/* The trial of opens, look-ups, start-up and memory, with few stored sequences and with many. */
+#include "clients/bench/cache/trial.h"
 
 enum {
-    PROMPT_TOKENS = 64, /* the first half is the same in all */
+    PROMPT_TOKENS = 64, /* the first half is the same in all prompts */
     PROBES = 2000,
     STARTS = 3
 };
 
-const struct op_shape trial_tiny_shape = {OP_GATED_DELTA_RULE, 1, 1, 16, 16};
+enum figure {
+    OPEN,
+    LOOKUP,
+    START,
+    MEMORY,
+    FIGURE_COUNT
+};
 
 struct stored {
     char id[32];
     int32_t tokens[PROMPT_TOKENS + 1];
-};
-
-struct census {
-    double open_us;
-    double lookup_us;
-    double start_ms;
-    double memory_mib;
 };
 
 static struct stored describe(int32_t number)
@@ -28,29 +26,25 @@ static struct stored describe(int32_t number)
     snprintf(stored.id, sizeof stored.id, "stored-%d", number);
     for (int32_t i = 0; i <= PROMPT_TOKENS; i++)
         stored.tokens[i] =
-            (int32_t)(synth_bits(i < PROMPT_TOKENS / 2 ? 0 : (uint64_t)number + 1, (uint64_t)i) %
-                      200000);
+            (int32_t)(synth_bits(i < PROMPT_TOKENS / 2 ? 0 : number + 1, i) % 200000);
     return stored;
 }
 
-static recurd_status store(const struct fixture *fixture, int32_t number, struct error *error)
+static recurd_status store(const struct session *session, int32_t number, struct error *error)
 {
     const struct stored stored = describe(number);
-    float values[16 * 16] = {(float)number};
-    const recurd_tensor state =
-        RECURD_INIT(recurd_tensor, .rank = 3, .shape = {1, 16, 16}, .data = values);
     const recurd_checkpoint_options options = RECURD_INIT(
         recurd_checkpoint_options, .tokens = stored.tokens, .token_count = PROMPT_TOKENS);
     recurd_sequence *sequence = NULL;
-    const bool failed =
-        visit_check(recurd_open(fixture->model, stored.id, RECURD_OPEN_NEW, &sequence), error) ||
-        visit_check(recurd_set_state(sequence, 0, 0, &state, PROMPT_TOKENS), error) ||
-        visit_check(recurd_save(sequence, &options, NULL), error);
+    if (check_call(recurd_open(session->handle, stored.id, RECURD_OPEN_NEW, &sequence), error))
+        return error->status;
+    const recurd_status status = trial_save_tiny(sequence, number, PROMPT_TOKENS, &options, error);
     recurd_sequence_release(sequence);
-    return failed ? error->status : RECURD_OK;
+    return status;
 }
 
-static recurd_status probe(const struct fixture *fixture, int32_t number, struct samples *opens,
+/* Times an open of a stored sequence by its id, and a look-up of it by its prompt. */
+static recurd_status probe(const struct session *session, int32_t number, struct samples *opens,
                            struct samples *lookups, struct error *error)
 {
     const struct stored stored = describe(number);
@@ -59,71 +53,64 @@ static recurd_status probe(const struct fixture *fixture, int32_t number, struct
     recurd_sequence *sequence = NULL;
     int64_t matched = 0;
     samples_start(opens);
-    if (visit_check(recurd_open(fixture->model, stored.id, RECURD_OPEN_EXISTING, &sequence), error))
+    if (check_call(recurd_open(session->handle, stored.id, RECURD_OPEN_EXISTING, &sequence), error))
         return error->status;
     samples_stop(opens);
     recurd_sequence_release(sequence);
 
     samples_start(lookups);
-    if (visit_check(recurd_lookup(fixture->model, "probe", &prefix, 0, &sequence, &matched), error))
+    if (check_call(recurd_lookup(session->handle, "probe", &prefix, 0, &sequence, &matched), error))
         return error->status;
     samples_stop(lookups);
     recurd_sequence_release(sequence);
     if (matched != PROMPT_TOKENS)
         return error_set(error, RECURD_NOT_FOUND, "the prompt of %s was not found", stored.id);
-    return visit_check(recurd_delete(fixture->client, "probe"), error);
+    return check_call(recurd_delete(session->client, "probe"), error);
 }
 
-static recurd_status take_census(struct fixture *fixture, int32_t had, int32_t count,
-                                 struct census *census, struct error *error)
+/* Goes from `before` stored sequences to `count`, and measures after restarts. */
+static recurd_status measure(struct trial *trial, int32_t before, int32_t count,
+                             double figures[FIGURE_COUNT], struct error *error)
 {
     struct samples opens = {0};
     struct samples lookups = {0};
-    struct samples starts = {0};
-    for (int32_t number = had; number < count; number++)
-        if (trial_check_going(error) || store(fixture, number, error))
+    double start_us[STARTS];
+    for (int32_t number = before; number < count; number++)
+        if (program_check_stopping(error) || store(&trial->session, number, error))
             return error->status;
-    while (starts.count < STARTS) {
-        if (trial_check_going(error) || fixture_restart(fixture, error))
+    for (int i = 0; i < STARTS; i++) {
+        if (program_check_stopping(error) || trial_restart(trial, error))
             return error->status;
-        starts.us[starts.count++] = fixture->start_ms * 1e3;
+        start_us[i] = trial->start_us;
     }
-    census->start_ms = samples_median_us(&starts) / 1e3;
-    census->memory_mib = (double)fixture_memory_bytes(fixture) / (1 << 20);
+    figures[START] = timing_median(start_us, STARTS) / 1e3;
+    figures[MEMORY] = (double)daemon_process_resident_bytes(trial->daemon.pid) / (1 << 20);
     for (uint64_t i = 0; i < PROBES; i++)
-        if (probe(fixture, (int32_t)(synth_bits(1, i) % (uint64_t)count), &opens, &lookups, error))
+        if (probe(&trial->session, (int32_t)(synth_bits(1, i) % count), &opens, &lookups, error))
             return error->status;
-    census->open_us = samples_median_us(&opens);
-    census->lookup_us = samples_median_us(&lookups);
+    figures[OPEN] = samples_median_us(&opens);
+    figures[LOOKUP] = samples_median_us(&lookups);
     return RECURD_OK;
 }
 
-recurd_status trial_scale(const struct trial_plan *plan, struct fixture *fixture,
-                          struct findings *findings, struct error *error)
+recurd_status trial_scale(struct trial *trial, struct error *error)
 {
-    struct census few = {0};
-    struct census many = {0};
-    fixture->shape = trial_tiny_shape;
-    fixture->layers = 1;
-    if (fixture_open(fixture, error) || take_census(fixture, 0, plan->counts[0], &few, error) ||
-        take_census(fixture, plan->counts[0], plan->counts[1], &many, error))
+    static const char *const names[FIGURE_COUNT] = {"open", "look-up", "start-up", "memory"};
+    static const char *const units[FIGURE_COUNT] = {"us", "us", "ms", "MiB"};
+    const int32_t *counts = trial->settings->stored.values;
+    double few[FIGURE_COUNT] = {0};
+    double many[FIGURE_COUNT] = {0};
+    if (trial_open(trial, &trial_tiny_model, error) || measure(trial, 0, counts[0], few, error) ||
+        measure(trial, counts[0], counts[1], many, error))
         return error->status;
 
-    const double growth = (double)plan->counts[1] / plan->counts[0];
-    char against[32];
-    snprintf(against, sizeof against, "with %d", plan->counts[0]);
-    const struct finding found[] = {
-        {"open", "us", many.open_us, against, few.open_us, 1.5},
-        {"look-up", "us", many.lookup_us, against, few.lookup_us, 1.5},
-        {"start-up", "ms", many.start_ms, against, few.start_ms, growth},
-        {"memory", "MiB", many.memory_mib, against, few.memory_mib, growth},
-    };
-    for (size_t i = 0; i < sizeof found / sizeof *found; i++) {
+    for (int i = 0; i < FIGURE_COUNT; i++) {
         char name[64];
-        struct finding finding = found[i];
-        snprintf(name, sizeof name, "%s with %d stored", finding.name, plan->counts[1]);
-        finding.name = name;
-        findings_add(findings, finding);
+        char against[32];
+        snprintf(name, sizeof name, "%s with %d stored", names[i], counts[1]);
+        snprintf(against, sizeof against, "with %d", counts[0]);
+        const double goal = i == OPEN || i == LOOKUP ? 1.5 : (double)counts[1] / counts[0];
+        trial_report(trial, (struct finding){name, units[i], many[i], against, few[i], goal});
     }
     return RECURD_OK;
 }

@@ -1,6 +1,8 @@
 #include "clients/bench/harness/csv.h"
 
-#include <errno.h>
+#include "protocol/base/text_file.h"
+
+#include <ctype.h>
 #include <math.h>
 #include <stdio.h>
 #include <stdlib.h>
@@ -9,161 +11,182 @@
 
 #define DIGITS "0123456789"
 
-struct bytes {
-    const unsigned char *next;
-    const unsigned char *end;
+enum {
+    HEADER_LINES = 200, /* titles and notes may come before the header */
+    HEADER_BYTES = 16384
 };
 
-static unsigned take_utf16(struct bytes *bytes, bool big_endian)
-{
-    const unsigned first = *bytes->next++;
-    const unsigned second = bytes->next < bytes->end ? *bytes->next++ : 0;
-    return big_endian ? first << 8 | second : second << 8 | first;
-}
+/* Rows */
 
-/* A byte that starts no short UTF-8 sequence is taken as Latin-1. */
-static unsigned take_utf8(struct bytes *bytes)
+/* Cuts one field out of `*text`, and returns the character that ended it. */
+static char take_field(char **text, struct csv_row *row, const char **field)
 {
-    const unsigned lead = *bytes->next++;
-    const int more = (lead & 0xe0) == 0xc0 ? 1 : (lead & 0xf0) == 0xe0 ? 2 : 0;
-    unsigned point = lead & (0x3fU >> more);
-    for (int i = 0; i < more; i++) {
-        if (bytes->next + i == bytes->end || (bytes->next[i] & 0xc0) != 0x80)
-            return lead;
-        point = point << 6 | (bytes->next[i] & 0x3fU);
+    char *from = *text + strspn(*text, " ");
+    char *to = *text;
+
+    /* A quote that is never closed is an ordinary character. */
+    if (*from == '"' && strchr(from + 1, '"')) {
+        for (from++; *from && (*from != '"' || *++from == '"'); from++) {
+            row->line += *from == '\n';
+            *to++ = *from;
+        }
     }
-    bytes->next += more;
-    return more ? point : lead;
-}
-
-/* 0 for what is invisible. */
-static char to_ascii(unsigned point)
-{
-    switch (point) {
-    case 0x1a:   /* DOS's end of file */
-    case 0x200b: /* zero-width space */
-    case 0xfeff: /* byte order mark */
-        return 0;
-    case 0xa0:
-    case 0x2009:
-    case 0x202f:
-        return ' ';
-    case 0xb5:
-    case 0x3bc:
-        return 'u';
-    case 0xd7:
-        return 'x';
-    case 0x2013:
-    case 0x2014:
-        return '-';
-    case 0x2019:
-        return '\'';
-    case '\r':
-    case '\n':
-        return '\n';
-    default:
-        return (char)(point == '\t' || (point >= ' ' && point <= '~') ? point : '?');
-    }
-}
-
-static void decode_in_place(char *text, size_t size)
-{
-    struct bytes bytes = {(unsigned char *)text, (unsigned char *)text + size};
-    const bool big_endian = size >= 2 && (memcmp(text, "\xfe\xff", 2) == 0 || text[0] == 0);
-    const bool little_endian = size >= 2 && (memcmp(text, "\xff\xfe", 2) == 0 || text[1] == 0);
-    unsigned previous = 0;
-    while (bytes.next < bytes.end) {
-        const unsigned point =
-            big_endian || little_endian ? take_utf16(&bytes, big_endian) : take_utf8(&bytes);
-        if (to_ascii(point) && !(point == '\n' && previous == '\r'))
-            *text++ = to_ascii(point);
-        previous = point;
-    }
-    *text = '\0';
-}
-
-static recurd_status read_text(FILE *file, char *text, struct error *error)
-{
-    const size_t size = fread(text, 1, CSV_MAX_BYTES + 1, file);
-    if (ferror(file))
-        return error_set(error, RECURD_INVALID, "%s", strerror(errno));
-    if (size > CSV_MAX_BYTES)
-        return error_set(error, RECURD_INVALID, "it is larger than %d MiB", CSV_MAX_BYTES >> 20);
-    if (size >= 4 && memcmp(text, "PK\3\4", 4) == 0)
-        return error_set(error, RECURD_INVALID, "it is a workbook or an archive; save it as CSV");
-    decode_in_place(text, size);
-    return RECURD_OK;
-}
-
-recurd_status csv_load(const char *path, char **text, struct error *error)
-{
-    FILE *file = strcmp(path, "-") == 0 ? stdin : fopen(path, "rb");
-    if (!file)
-        return error_set(error, RECURD_INVALID, "%s", strerror(errno));
-    *text = malloc(CSV_MAX_BYTES + 1);
-    const recurd_status status =
-        *text ? read_text(file, *text, error) : error_set(error, RECURD_NO_MEMORY, "out of memory");
-    if (file != stdin)
-        fclose(file);
-    if (status != RECURD_OK) {
-        free(*text);
-        *text = NULL;
-    }
-    return status;
-}
-
-static bool is_blank(const struct csv_reader *reader, char letter)
-{
-    return letter == ' ' || (letter == '\t' && reader->delimiter != '\t');
-}
-
-/* Copies a quoted part down to `to`. A quote that is never closed is an ordinary character. */
-static char *unquote(struct csv_reader *reader, char *to)
-{
-    if (*reader->next != '"' || !strchr(reader->next + 1, '"'))
-        return to;
-    for (reader->next++; *reader->next; reader->next++) {
-        if (*reader->next == '"' && *++reader->next != '"')
-            break;
-        reader->lines_read += *reader->next == '\n';
-        *to++ = *reader->next;
-    }
-    return to;
-}
-
-/* Returns the character that ended the field. */
-static char take_field(struct csv_reader *reader, const char **field)
-{
-    while (is_blank(reader, *reader->next))
-        reader->next++;
-    char *start = reader->next;
-    char *end = unquote(reader, start);
-    while (*reader->next && *reader->next != '\n' && *reader->next != reader->delimiter)
-        *end++ = *reader->next++;
-    const char terminator = *reader->next;
-    reader->next += terminator != '\0';
-
-    while (end > start && is_blank(reader, end[-1]))
-        end--;
-    *end = '\0';
-    *field = start + strspn(start, " \t");
+    while (*from && *from != '\n' && *from != row->delimiter)
+        *to++ = *from++;
+    const char terminator = *from;
+    *to = '\0';
+    *field = text_file_trim(*text);
+    *text = from + (terminator != '\0');
     return terminator;
 }
 
-bool csv_next(struct csv_reader *reader, struct csv_record *record)
+/* Cuts one row out of `*text`. Empty fields at its end are not counted. */
+static void take_row(char **text, struct csv_row *row)
 {
-    if (*reader->next == '\0')
-        return false;
-    record->line = ++reader->lines_read;
-    record->count = 0;
-    for (char terminator = reader->delimiter; terminator == reader->delimiter;) {
-        const char *field = NULL;
-        terminator = take_field(reader, &field);
-        if (record->count < CSV_MAX_FIELDS)
-            record->fields[record->count++] = field;
+    const int filled_before = row->count;
+    int index = 0;
+    row->line++;
+    row->count = 0;
+    for (char terminator = row->delimiter; terminator == row->delimiter; index++) {
+        const char *field;
+        terminator = take_field(text, row, &field);
+        if (index < CSV_MAX_FIELDS) {
+            row->fields[index] = field;
+            row->count = *field ? index + 1 : row->count;
+        }
     }
-    return true;
+    for (; index < filled_before; index++)
+        row->fields[index] = "";
 }
+
+static int count_columns(const struct csv_row *row, const struct csv_format *format)
+{
+    int count = 0;
+    for (int i = 0; i < row->count; i++)
+        count += format->is_column(row->fields[i]);
+    return count;
+}
+
+/*
+ * The header is the first line that names two known columns, or else the first that names one. Its
+ * delimiter is the one that shows the most. Returns NULL if there is no such line.
+ */
+static char *find_header(char *text, const struct csv_format *format, struct csv_row *header)
+{
+    char *found = NULL;
+    int most = 0;
+    for (int line = 0; line < HEADER_LINES && *text && most < 2; line++) {
+        const size_t length = strcspn(text, "\n");
+        for (const char *delimiter = ",;\t|"; *delimiter; delimiter++) {
+            char copy[HEADER_BYTES];
+            struct csv_row row = {*delimiter};
+            snprintf(copy, sizeof copy, "%.*s", (int)length, text);
+            take_row(&(char *){copy}, &row);
+            if (count_columns(&row, format) > most) {
+                most = count_columns(&row, format);
+                found = text;
+                *header = (struct csv_row){*delimiter, line};
+            }
+        }
+        text += length + (text[length] != '\0');
+    }
+    return found;
+}
+
+static bool is_blank_or_comment(const struct csv_row *row)
+{
+    const char *first = row->fields[0];
+    return row->count == 0 || strncmp(first, "# ", 2) == 0 || strncmp(first, "//", 2) == 0 ||
+           strncmp(first, "```", 3) == 0;
+}
+
+/* Asked only of rows that cannot be read, since #7 may be a name. #REF! is a spreadsheet's error.
+ */
+static bool is_commented_out(const struct csv_row *row)
+{
+    const char *first = row->fields[0];
+    return first[0] == '#' && !strpbrk(first, "!?") && !csv_is_missing(first);
+}
+
+recurd_status csv_read(char *text, const struct csv_format *format, void *context,
+                       struct error *error)
+{
+    struct csv_row row;
+    if (strncmp(text, "PK\3\4", 4) == 0)
+        return error_set(error, RECURD_INVALID, "it is a workbook or an archive; save it as CSV");
+    text = find_header(text, format, &row);
+    if (!text)
+        return error_set(error, RECURD_INVALID,
+                         "no line names the columns; the first should be like %s", format->example);
+    for (int i = 0; i < CSV_MAX_FIELDS; i++)
+        row.fields[i] = "";
+    row.decimals.mark = row.delimiter == ',' ? '.' : 0;
+
+    int headings = 0;
+    int known = 0;
+    while (*text) {
+        const int line = row.line + 1;
+        take_row(&text, &row);
+        if (headings > 0 && is_blank_or_comment(&row))
+            continue;
+        recurd_status status = row.count > headings ? error_set(error, RECURD_INVALID,
+                                                                "%d fields, but the header has %d",
+                                                                row.count, headings)
+                                                    : format->read_row(context, &row, error);
+        if (status && count_columns(&row, format) >= known) {
+            headings = row.count;
+            known = count_columns(&row, format);
+            status = format->read_header(context, &row, error);
+        } else if (status && is_commented_out(&row)) {
+            continue;
+        }
+        if (status)
+            return error_wrap(error, "line %d", line);
+    }
+    const struct csv_decimals *decimals = &row.decimals;
+    if (decimals->assumed_mark && decimals->assumed_mark != decimals->mark)
+        return error_set(error, RECURD_INVALID,
+                         "line %d: \"%s\" can be read in two ways; leave out the thousands mark, "
+                         "or write another number of decimals",
+                         decimals->doubtful_line, decimals->doubtful);
+    return RECURD_OK;
+}
+
+/* Names */
+
+struct csv_name csv_name(const char *heading)
+{
+    struct csv_name name = {""};
+    size_t length = 0;
+    bool in_word = false;
+    for (const char *at = heading; *at && length + 2 < sizeof name.text; at++) {
+        const bool is_micro = strncmp(at, "\u00b5", 2) == 0 || strncmp(at, "\u03bc", 2) == 0;
+        const int letter = is_micro ? 'u' : (unsigned char)*at;
+        if (isalnum(letter) && length > 0 && (!in_word || strcmp(at, "Us") == 0))
+            name.text[length++] = '_';
+        if (isalnum(letter))
+            name.text[length++] = (char)tolower(letter);
+        in_word = isalnum(letter);
+        at += is_micro;
+    }
+    return name;
+}
+
+bool csv_name_is(const char *name, const char *names)
+{
+    for (; *names; names += strcspn(names, " "), names += *names == ' ') {
+        const char *rest = name;
+        while (*(rest += strspn(rest, "_")) && *rest == *(names += *names == '_')) {
+            rest++;
+            names++;
+        }
+        if (rest > name && *rest == '\0' && strchr(" ", *names))
+            return true;
+    }
+    return false;
+}
+
+/* Values */
 
 bool csv_is_missing(const char *field)
 {
@@ -174,50 +197,81 @@ bool csv_is_missing(const char *field)
     return false;
 }
 
-/* The length of a start such as "1,234,567", or 0. */
-static size_t grouped_length(const char *text)
+/* The length of the thousands mark at `text`, if exactly three digits follow it; otherwise 0. */
+static size_t group_mark_length(const char *text)
 {
-    size_t length = strspn(text, DIGITS);
-    const char mark = text[length];
-    if (length == 0 || length > 3 || text[0] == '0' || !mark || !strchr(",. '", mark))
-        return 0;
-    const size_t first_group = length;
-    while (text[length] == mark && strspn(text + length + 1, DIGITS) == 3)
-        length += 4;
-    return length > first_group && !strpbrk(text, "eE") ? length : 0;
+    static const char *const marks[] = {",", ".", " ", "'", "\u00a0", "\u2009", "\u202f", "\u2019"};
+    for (size_t i = 0; i < sizeof marks / sizeof *marks; i++) {
+        const size_t length = strlen(marks[i]);
+        if (strncmp(text, marks[i], length) == 0 && strspn(text + length, DIGITS) == 3)
+            return length;
+    }
+    return 0;
 }
 
-recurd_status csv_number(const char *field, char delimiter, bool whole, double *number,
-                         struct error *error)
+/* Whether the one point or comma in a number such as 1.250 is taken as its decimal mark. */
+static bool has_decimal_mark(struct csv_row *row, const char *field, char mark, bool whole)
 {
-    size_t grouped = grouped_length(field);
-    const char mark = field[strspn(field, DIGITS)];
-
-    /* One mark before three digits may also be a decimal mark. */
-    if (grouped > 0 && grouped < 8 && field[grouped] == '\0' && (mark == '.' || mark == ',')) {
-        const bool either_way = !whole || strcmp(field + grouped - 3, "000") == 0;
-        if (either_way && delimiter != ',')
-            return error_set(error, RECURD_INVALID,
-                             "\"%s\" can be read in two ways; leave out the thousands mark, or "
-                             "write another number of decimals",
-                             field);
-        if (either_way && mark == '.')
-            grouped = 0;
+    const bool has_fraction = strcmp(strchr(field, mark) + 1, "000") != 0;
+    if (whole && (has_fraction || mark == row->delimiter))
+        return false;
+    const char assumed = (char)(row->delimiter == ',' ? '.' : mark);
+    struct csv_decimals *decimals = &row->decimals;
+    if (assumed != decimals->assumed_mark) {
+        /* Once both marks have been assumed, nothing can confirm them. */
+        decimals->assumed_mark = (char)(decimals->assumed_mark ? '?' : assumed);
+        decimals->doubtful_line = row->line;
+        snprintf(decimals->doubtful, sizeof decimals->doubtful, "%s", field);
     }
+    return assumed == mark;
+}
+
+static recurd_status read_number(struct csv_row *row, const char *field, bool whole, double *number,
+                                 struct error *error)
+{
+    const size_t lead = strspn(field, DIGITS);
+    const char mark = field[lead];
+    bool is_grouped = lead >= 1 && lead <= 3 && field[0] != '0' && !strpbrk(field, "eE");
+    const bool is_doubtful = is_grouped && (mark == '.' || mark == ',') &&
+                             group_mark_length(field + lead) && field[lead + 4] == '\0';
+    if (is_doubtful && has_decimal_mark(row, field, mark, whole))
+        is_grouped = false;
 
     char plain[64];
     size_t length = 0;
-    size_t i = 0;
-    for (; field[i] && length < sizeof plain - 1; i++)
-        if (i >= grouped || field[i] != mark)
-            plain[length++] = (char)(field[i] == ',' ? '.' : field[i]);
+    const char *at = field;
+    for (; *at && length + 1 < sizeof plain; at++) {
+        if (is_grouped && *at == mark)
+            at += group_mark_length(at);
+        if ((*at == ',' || *at == '.') && !is_doubtful)
+            row->decimals.mark = *at;
+        plain[length++] = (char)(*at == ',' ? '.' : *at);
+    }
     plain[length] = '\0';
 
-    char *end = NULL;
+    char *end;
     *number = strtod(plain, &end);
-    if (field[i] || length == 0 || *end || strspn(plain, DIGITS ".eE+-") < length ||
+    if (*at || length == 0 || *end || strspn(plain, DIGITS ".eE+-") < length ||
         !isfinite(*number) || (whole && *number != floor(*number)))
         return error_set(error, RECURD_INVALID, "\"%.40s\" is not a %snumber", field,
                          whole ? "whole " : "");
+    return RECURD_OK;
+}
+
+recurd_status csv_number(struct csv_row *row, const char *field, double *number,
+                         struct error *error)
+{
+    return read_number(row, field, false, number, error);
+}
+
+recurd_status csv_count(struct csv_row *row, const char *field, int32_t most, int32_t *count,
+                        struct error *error)
+{
+    double number;
+    if (read_number(row, field, true, &number, error))
+        return error->status;
+    if (number < 0 || number > most)
+        return error_set(error, RECURD_INVALID, "%.40s is not from 0 to %d", field, most);
+    *count = (int32_t)number;
     return RECURD_OK;
 }

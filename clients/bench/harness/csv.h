@@ -1,4 +1,11 @@
-/* Delimited text as editors and spreadsheets save it: UTF-8, UTF-16 or a code page, any line end.
+/*
+ * The one CSV reader, for traces and for lists of kernel cases as people and spreadsheets save
+ * them.
+ *
+ * It finds the header and the delimiter (comma, semicolon, tab or bar) by the column names that its
+ * caller knows, and hands over the header and then each row. It passes over titles above the
+ * header, blank rows and comments. A header further down, where files were joined, is handed over
+ * again. Every failure is RECURD_INVALID, and names its line.
  */
 #ifndef CLIENTS_BENCH_HARNESS_CSV_H
 #define CLIENTS_BENCH_HARNESS_CSV_H
@@ -6,40 +13,64 @@
 #include "protocol/base/error.h"
 
 #include <stdbool.h>
+#include <stdint.h>
 
 enum {
-    CSV_MAX_FIELDS = 256,
-    CSV_MAX_BYTES = 16 << 20
-};
-
-/* A place in a text, which reading changes. To read it another way, start from a copy. */
-struct csv_reader {
-    char *next;
-    char delimiter;
-    int lines_read;
-};
-
-/* The fields point into the text, without their quotes and surrounding blanks. */
-struct csv_record {
-    int line;
-    int count;
-    const char *fields[CSV_MAX_FIELDS];
+    CSV_MAX_FIELDS = 256
 };
 
 /*
- * Reads a file, or standard input for "-", as ASCII with \n line ends, for the caller to free.
- * Other spaces become ' ', the micro sign 'u', the multiplication sign 'x', and the rest '?'.
+ * In 1.250 the mark may be a decimal point or may group thousands. Such a number is read on trust,
+ * and the file is refused at its end unless other numbers have confirmed that reading.
  */
-recurd_status csv_load(const char *path, char **text, struct error *error);
+struct csv_decimals {
+    char mark;         /* the decimal mark that the file has shown, or 0 */
+    char assumed_mark; /* the one that the first doubtful number was read with, or 0 */
+    char doubtful[16];
+    int doubtful_line;
+};
 
-/* False at the end of the text. */
-bool csv_next(struct csv_reader *reader, struct csv_record *record);
+/* Fields have no quotes and no blanks around them. Those that a short row lacks are empty. */
+struct csv_row {
+    char delimiter;
+    int line;
+    int count;
+    const char *fields[CSV_MAX_FIELDS];
+    struct csv_decimals decimals;
+};
+
+struct csv_format {
+    const char *example; /* a header, for the message if there is none */
+    bool (*is_column)(const char *heading);
+    recurd_status (*read_header)(void *context, struct csv_row *row, struct error *error);
+
+    /* After a failure it must have changed nothing, since the row may be another header. */
+    recurd_status (*read_row)(void *context, struct csv_row *row, struct error *error);
+};
+
+/* `text` is from text_file_read(), and is overwritten. */
+recurd_status csv_read(char *text, const struct csv_format *format, void *context,
+                       struct error *error);
+
+/* A heading as lower-case words: "FLA (µs)" and "flaUs" both give "fla_us". */
+struct csv_name {
+    char text[64];
+};
+
+struct csv_name csv_name(const char *heading);
+
+/* Whether `name` is among `names`, which spaces separate. Underscores do not count. */
+bool csv_name_is(const char *name, const char *names);
 
 /* Whether the field holds nothing, or a usual mark for that such as "N/A". */
 bool csv_is_missing(const char *field);
 
-/* Numbers may have a decimal comma and grouped thousands, where that leaves no doubt. */
-recurd_status csv_number(const char *field, char delimiter, bool whole, double *number,
+/* Reads a field of `row` as a number, which may have a decimal comma and grouped thousands. */
+recurd_status csv_number(struct csv_row *row, const char *field, double *number,
                          struct error *error);
+
+/* The same for a whole number from 0 to `most`. */
+recurd_status csv_count(struct csv_row *row, const char *field, int32_t most, int32_t *count,
+                        struct error *error);
 
 #endif

@@ -1,17 +1,19 @@
 /*
- * The cases to time. In a file, each is a row with key_heads, value_heads and lengths, and perhaps
- * op, key_dim, value_dim and num_householder. A column NAME_us holds a peer's times; other columns
- * are passed over.
+ * The cases that `recurd-bench kernels` times, and the CSV file that lists them.
+ *
+ * A row has key_heads, value_heads and lengths, and perhaps op, key_dim, value_dim and
+ * num_householder. A column NAME_us holds a peer's times, and other columns are passed over. A bad
+ * shape, length or cell is RECURD_INVALID.
  */
 #ifndef CLIENTS_BENCH_KERNELS_CASE_FILE_H
 #define CLIENTS_BENCH_KERNELS_CASE_FILE_H
 
+#include "clients/bench/harness/csv.h"
 #include "kernels/reference/lengths.h"
 #include "protocol/ops/op.h"
 
 enum {
-    CASE_MAX_PEERS = 16,
-    CASE_NAME_BYTES = 48
+    CASE_MAX_PEERS = 16
 };
 
 struct bench_case {
@@ -21,11 +23,11 @@ struct bench_case {
     double peer_us[CASE_MAX_PEERS]; /* 0 where there is no time */
 };
 
-/* It starts as all zero. */
+/* It starts as all zero, and needs freeing after a failure too. */
 struct case_list {
     struct bench_case *cases;
     size_t count;
-    char peers[CASE_MAX_PEERS][CASE_NAME_BYTES]; /* without "_us" */
+    struct csv_name peers[CASE_MAX_PEERS]; /* without "_us" */
     int peer_count;
 };
 
@@ -33,7 +35,7 @@ struct case_list {
 recurd_status case_list_add(struct case_list *list, struct bench_case added, const char *lengths,
                             struct error *error);
 
-/* Appends a file's rows. `defaults` supplies what the file has no column for. */
+/* Appends a file's rows; "-" is standard input. `defaults` supplies what a row leaves out. */
 recurd_status case_list_read(struct case_list *list, const char *path,
                              const struct op_shape *defaults, struct error *error);
 

@@ -1,165 +1,276 @@
 #include "clients/bench/load/caller.h"
 
-#include "clients/bench/load/feed.h"
+#include "clients/bench/harness/program.h"
 #include "protocol/base/clock.h"
 
+#include <inttypes.h>
+#include <math.h>
 #include <stdlib.h>
 
 enum {
-    WARMUP_STEPS = 16
+    WARM_UP_STEPS = 16,
+    JUDGED_TOKENS = 16,
+    BUSY_PAUSE_NS = 2000000,
+    NOT_TIMED = -1
 };
 
-static void count(struct caller *caller, const char *group, const char *name)
+static bool should_stop(const struct caller *caller)
 {
-    if (caller->stats)
-        stats_count(caller->stats, group, name);
+    return program_stopping || (caller->is_over && *caller->is_over);
+}
+
+/* A refused request changed nothing, so it is sent again after a pause, as an engine would. */
+static bool should_retry(struct caller *caller, recurd_status status, const struct error *error)
+{
+    if ((status != RECURD_BUSY && status != RECURD_EXPIRED) || should_stop(caller))
+        return false;
+    stats_add_failure(caller->stats, error);
+    nanosleep(&(struct timespec){0, BUSY_PAUSE_NS / 2 + clock_now_ns() % BUSY_PAUSE_NS}, NULL);
+    return true;
+}
+
+/* Tokens */
+
+/* The first input row of a request. Within the shared prefix all conversations have the same. */
+static int32_t row_of(const struct caller *caller, const struct conversation *conversation,
+                      int64_t position, int32_t layer)
+{
+    const struct load *load = caller->load;
+    const bool is_shared = caller->role == CALLER_CONVERSES && position < load->prefix_tokens;
+    const uint64_t index = position * load->options.model.layers + layer;
+    return (int32_t)(synth_bits(is_shared ? 0 : conversation->number, index) % INPUTS_STARTS);
+}
+
+static int32_t next_chunk(const struct caller *caller, int64_t left)
+{
+    return left < caller->load->prefill_tokens ? (int32_t)left : caller->load->prefill_tokens;
+}
+
+/* Recent outputs are judged by themselves, so that earlier good ones cannot hide a fault. */
+static recurd_status verify(struct caller *caller, struct conversation *conversation,
+                            int32_t length, struct error *error)
+{
+    const struct model *model = &caller->load->options.model;
+    struct verifier *verifier = &conversation->verifier;
+    if (connection_fetch(&caller->connection, 1, 0, caller->fetched, error))
+        return error->status;
+    verifier_follow(verifier, row_of(caller, conversation, conversation->position, verifier->layer),
+                    length, caller->fetched, &caller->recent);
+    if (caller->recent.count < (size_t)JUDGED_TOKENS * model->shape.value_dim)
+        return RECURD_OK;
+    caller->is_wrong = verifier_judge(&caller->recent, model->dtype, error);
+    accuracy_merge(&caller->judged, &caller->recent);
+    caller->recent = (struct accuracy){0};
+    if (!caller->is_wrong)
+        return RECURD_OK;
+    return error_wrap(error, "sequence %s, layer %d, head %d, position %" PRId64,
+                      recurd_sequence_id(caller->connection.sequences[0]), verifier->layer,
+                      verifier->head, conversation->position);
+}
+
+/*
+ * Takes `count` sequences from `first` on through every layer, and says when that was done; 0 if it
+ * was cut short. The verifier follows sequence 0, and its layer writes to the second output.
+ */
+static recurd_status run_layers(struct caller *caller, struct conversation *conversation,
+                                int32_t first, int32_t count, int32_t length, int64_t *done_ns,
+                                struct error *error)
+{
+    struct connection *connection = &caller->connection;
+    const bool is_followed = first == 0 && conversation->verifier.state;
+    *done_ns = 0;
+    for (int32_t layer = 0; layer < caller->load->options.model.layers; layer++) {
+        if (caller->is_background && should_stop(caller))
+            return connection_wait(connection, error);
+        const int32_t output = is_followed && layer == conversation->verifier.layer;
+        connection_select(connection, first, count, length,
+                          row_of(caller, conversation, conversation->position + first, layer));
+        recurd_status status;
+        do
+            status = connection_send(connection, layer, output, error);
+        while (should_retry(caller, status, error));
+        if (status)
+            return status;
+    }
+    if (connection->attachment && connection_wait(connection, error))
+        return error->status;
+    *done_ns = clock_now_ns();
+    return is_followed ? verify(caller, conversation, length, error) : RECURD_OK;
+}
+
+/* A prompt goes a chunk and a sequence at a time. The wait for its end began at `start_ns`. */
+static recurd_status run_prompt(struct caller *caller, struct conversation *conversation,
+                                int32_t tokens, int64_t start_ns, struct error *error)
+{
+    const int32_t count = caller->connection.sequence_count;
+    for (int32_t length; tokens > 0; tokens -= length) {
+        int64_t done_ns = 0;
+        length = next_chunk(caller, tokens);
+        for (int32_t i = 0; i < count; i++)
+            if (run_layers(caller, conversation, i, 1, length, &done_ns, error))
+                return error->status;
+        conversation->position += length;
+        const bool ends_wait = length == tokens && start_ns != NOT_TIMED;
+        if (done_ns)
+            stats_add_tokens(caller->stats, STATS_FIRST, length * count,
+                             ends_wait ? done_ns - start_ns : NOT_TIMED);
+        if (should_stop(caller))
+            break;
+    }
+    return RECURD_OK;
+}
+
+static recurd_status run_step(struct caller *caller, struct conversation *conversation,
+                              int64_t start_ns, struct error *error)
+{
+    const int32_t count = caller->connection.sequence_count;
+    int64_t done_ns;
+    if (run_layers(caller, conversation, 0, count, 1, &done_ns, error))
+        return error->status;
+    conversation->position++;
+    stats_add_tokens(caller->stats, STATS_STEP, count, done_ns - start_ns);
+    return RECURD_OK;
 }
 
 /* Sequences */
 
-static recurd_status open_member(struct caller *caller, struct conversation *conversation,
-                                 int32_t member, bool is_new, struct error *error)
+/* A new conversation begins with a look-up of the shared prefix. */
+static recurd_status open_sequence(struct caller *caller, struct conversation *conversation,
+                                   int32_t index, bool is_new, struct error *error)
 {
-    const struct inputs *inputs = caller->connection.inputs;
-    const struct caller_id id = feed_id(inputs->load, conversation, member);
-    recurd_sequence **handle = &caller->handles[member];
-    const recurd_prefix prefix = RECURD_INIT(recurd_prefix, .tokens = inputs->prefix,
-                                             .token_count = inputs->load->prefix_tokens);
+    struct connection *connection = &caller->connection;
+    const struct sequence_id id =
+        session_sequence_id(connection->session, conversation->number, index);
+    const recurd_prefix prefix = RECURD_INIT(recurd_prefix, .tokens = caller->load->prefix,
+                                             .token_count = caller->load->prefix_tokens);
     const bool looks_up = is_new && caller->role == CALLER_CONVERSES && prefix.token_count > 0;
+    const uint32_t flags = is_new ? RECURD_OPEN_NEW : RECURD_OPEN_EXISTING;
+    recurd_sequence *sequence = NULL;
     recurd_status status;
     do
-        status = visit_check(looks_up ? recurd_lookup(caller->connection.model, id.text, &prefix, 0,
-                                                      handle, &conversation->position)
-                                      : recurd_open(caller->connection.model, id.text,
-                                                    is_new ? RECURD_OPEN_NEW : RECURD_OPEN_EXISTING,
-                                                    handle),
-                             error);
-    while (feed_try_again(caller, status, error));
-    if (status) {
-        *handle = NULL;
+        status = looks_up ? recurd_lookup(connection->model, id.text, &prefix, 0, &sequence,
+                                          &conversation->position)
+                          : recurd_open(connection->model, id.text, flags, &sequence);
+    while (should_retry(caller, check_call(status, error), error));
+    if (status)
         return status;
-    }
+    connection->sequences[index] = sequence;
     if (looks_up)
-        count(caller, "prefixes", conversation->position ? "hits" : "misses");
-    if (caller->role == CALLER_CONVERSES) {
-        const char *tier = recurd_sequence_tier(*handle);
-        count(caller, "tiers", is_new && !conversation->position ? "new" : tier);
-    }
+        stats_count(caller->stats, "prefixes", conversation->position ? "hits" : "misses");
+    if (caller->role == CALLER_CONVERSES)
+        stats_count(caller->stats, "tiers",
+                    is_new && !conversation->position ? "new" : recurd_sequence_tier(sequence));
     do
-        status = connection_lease(&caller->connection, *handle, &caller->slots[member], error);
-    while (feed_try_again(caller, status, error));
+        status = connection_lease(connection, index, error);
+    while (should_retry(caller, status, error));
     return status;
 }
 
-/* Computes the shared prefix and leaves it for the others, or has the verifier catch up with it. */
-static recurd_status pass_prefix(struct caller *caller, struct conversation *conversation,
-                                 struct error *error)
+/* After a hit only the verifier takes in the prefix. After a miss it is run, and left for others.
+ */
+static recurd_status run_prefix(struct caller *caller, struct conversation *conversation,
+                                struct error *error)
 {
-    const struct inputs *inputs = caller->connection.inputs;
-    const int32_t tokens = inputs->load->prefix_tokens;
-    if (feed_catch_up(caller, conversation, error))
-        return error->status;
-    if (conversation->position == tokens)
+    const struct connection *connection = &caller->connection;
+    const int32_t tokens = caller->load->prefix_tokens;
+    const int64_t found = conversation->position;
+    struct verifier *verifier = &conversation->verifier;
+    for (int64_t at = 0; verifier->state && at < found; at += next_chunk(caller, found - at))
+        verifier_follow(verifier, row_of(caller, conversation, at, verifier->layer),
+                        next_chunk(caller, found - at), NULL, NULL);
+    if (found == tokens)
         return RECURD_OK;
-    if (feed_prompt(caller, conversation, tokens, FEED_NOT_TIMED, error))
+    if (run_prompt(caller, conversation, tokens, NOT_TIMED, error))
         return error->status;
     if (conversation->position < tokens)
         return RECURD_OK;
     const recurd_checkpoint_options options = RECURD_INIT(
-        recurd_checkpoint_options, .tokens = inputs->prefix, .token_count = tokens,
-        .stream = caller->connection.attachment ? caller->connection.stream->native : NULL);
-    return visit_check(recurd_checkpoint(caller->handles[0], &options, NULL), error);
+        recurd_checkpoint_options, .tokens = caller->load->prefix, .token_count = tokens,
+        .stream = connection->attachment ? connection->queue.stream->native : NULL);
+    return check_call(recurd_checkpoint(connection->sequences[0], &options, NULL), error);
 }
 
 static recurd_status open_sequences(struct caller *caller, struct conversation *conversation,
                                     struct error *error)
 {
-    const struct load *load = caller_load(caller);
+    const struct session *session = caller->connection.session;
     const bool is_new = !conversation->exists;
     conversation->exists = true;
-    if (is_new && load->verify &&
-        verifier_begin(&conversation->verifier, load, conversation->number, error))
-        return error->status;
-    for (int32_t member = 0; member < caller->count; member++)
-        if (open_member(caller, conversation, member, is_new, error))
+    if (is_new && caller->load->verify) {
+        /* Between them, the conversations cover every layer and head. */
+        const uint64_t number = conversation->number;
+        const uint64_t layers = session->model.layers;
+        const uint64_t head = (number + number / layers) % session->model.shape.value_heads;
+        conversation->verifier =
+            verifier_begin(&session->inputs, (int32_t)(number % layers), (int32_t)head);
+    }
+    for (int32_t i = 0; i < caller->connection.sequence_count; i++)
+        if (open_sequence(caller, conversation, i, is_new, error))
             return error->status;
-    return is_new && caller->role == CALLER_CONVERSES ? pass_prefix(caller, conversation, error)
+    return is_new && caller->role == CALLER_CONVERSES ? run_prefix(caller, conversation, error)
                                                       : RECURD_OK;
 }
 
-static void release_handles(struct caller *caller, bool end_leases)
+static void delete_sequences(struct caller *caller, recurd_client *client,
+                             struct conversation *conversation)
 {
-    struct error not_leased;
-    for (int32_t member = 0; member < caller->count && caller->handles[member]; member++) {
-        if (end_leases)
-            connection_end_lease(&caller->connection, caller->handles[member], &not_leased);
-        recurd_sequence_release(caller->handles[member]);
-        caller->handles[member] = NULL;
-    }
-}
-
-bool caller_delete(recurd_client *client, const struct load *load,
-                   struct conversation *conversation, int32_t members)
-{
-    recurd_status status = RECURD_OK;
-    for (int32_t i = 0; conversation->exists && i < members && status != RECURD_TIMEOUT;) {
-        status = recurd_delete(client, feed_id(load, conversation, i).text);
-        if (status == RECURD_BUSY)
-            nanosleep(&(struct timespec){0, FEED_BUSY_PAUSE_NS}, NULL);
-        else
-            i++;
-    }
+    const struct connection *connection = &caller->connection;
+    if (conversation->exists)
+        session_delete(connection->session, client, conversation->number,
+                       connection->sequence_count);
     verifier_end(&conversation->verifier);
     conversation->exists = false;
     conversation->position = 0;
-    return status != RECURD_TIMEOUT;
 }
 
 /* Turns */
 
-static recurd_status converse(struct caller *caller, const struct turn *turn, struct error *error)
+static recurd_status conversation_turn(struct caller *caller, const struct turn *turn,
+                                       struct error *error)
 {
     struct conversation *conversation = turn->conversation;
-    const recurd_checkpoint_options saving =
-        RECURD_INIT(recurd_checkpoint_options, .durability = caller_load(caller)->durability);
     if (open_sequences(caller, conversation, error) ||
-        (!feed_should_stop(caller) &&
-         feed_prompt(caller, conversation, turn->input_tokens, turn->start_ns, error)))
+        (!should_stop(caller) &&
+         run_prompt(caller, conversation, turn->input_tokens, turn->start_ns, error)))
         return error->status;
-    for (int32_t i = 0; i < turn->output_tokens && !feed_should_stop(caller); i++)
-        if (feed_step(caller, conversation,
-                      i == 0 && turn->input_tokens == 0 ? turn->start_ns : clock_now_ns(), error))
+    for (int32_t i = 0; i < turn->output_tokens && !should_stop(caller); i++)
+        if (run_step(caller, conversation,
+                     i == 0 && turn->input_tokens == 0 ? turn->start_ns : clock_now_ns(), error))
             return error->status;
-    if (connection_end_lease(&caller->connection, caller->handles[0], error))
-        return error->status;
-    recurd_status status = RECURD_OK;
-    while (saving.durability &&
-           feed_try_again(
-               caller, status = visit_check(recurd_save(caller->handles[0], &saving, NULL), error),
-               error))
-        continue;
+
+    recurd_status status = connection_end_leases(&caller->connection, error);
+    if (status || caller->load->save == SAVE_NONE)
+        return status;
+    const recurd_checkpoint_options options =
+        RECURD_INIT(recurd_checkpoint_options,
+                    .durability = caller->load->save == SAVE_DISK ? "disk" : "store");
+    do
+        status = check_call(recurd_save(caller->connection.sequences[0], &options, NULL), error);
+    while (should_retry(caller, status, error));
     return status;
 }
 
-static recurd_status stream(struct caller *caller, int64_t start_ns, struct error *error)
+static recurd_status stream_turn(struct caller *caller, int64_t start_ns, struct error *error)
 {
     if (!caller->own.exists && open_sequences(caller, &caller->own, error))
         return error->status;
     return caller->role == CALLER_DECODES
-               ? feed_step(caller, &caller->own, start_ns, error)
-               : feed_prompt(caller, &caller->own, caller_load(caller)->prefill_tokens, start_ns,
-                             error);
+               ? run_step(caller, &caller->own, start_ns, error)
+               : run_prompt(caller, &caller->own, caller->load->prefill_tokens, start_ns, error);
 }
 
 recurd_status caller_take_turn(struct caller *caller, const struct turn *turn, struct error *error)
 {
-    struct conversation *conversation = turn->conversation ? turn->conversation : &caller->own;
-    const recurd_status status =
-        turn->conversation ? converse(caller, turn, error) : stream(caller, turn->start_ns, error);
+    struct error consequence;
+    const recurd_status status = turn->conversation ? conversation_turn(caller, turn, error)
+                                                    : stream_turn(caller, turn->start_ns, error);
+    if (status)
+        connection_end_leases(&caller->connection, &consequence);
     if (status || turn->conversation)
-        release_handles(caller, status != RECURD_OK);
-    if ((status && status != RECURD_TIMEOUT) || (!status && turn->is_last))
-        caller_delete(caller->connection.client, caller_load(caller), conversation, caller->count);
+        connection_release(&caller->connection);
+    if (status ? status != RECURD_TIMEOUT : turn->is_last)
+        delete_sequences(caller, caller->connection.client,
+                         turn->conversation ? turn->conversation : &caller->own);
     return status;
 }
 
@@ -169,43 +280,42 @@ recurd_status caller_warm_up(struct caller *caller, struct error *error)
         return RECURD_OK;
     const bool decodes = caller->role == CALLER_DECODES;
     if (open_sequences(caller, &caller->own, error) ||
-        (decodes && feed_prompt(caller, &caller->own, caller_load(caller)->prompt_tokens,
-                                FEED_NOT_TIMED, error)))
+        (decodes &&
+         run_prompt(caller, &caller->own, caller->load->prompt_tokens, NOT_TIMED, error)))
         return error->status;
-    for (int i = 0; i < (decodes ? WARMUP_STEPS : 1) && !feed_should_stop(caller); i++)
-        if (stream(caller, 0, error))
+    for (int i = 0; i < (decodes ? WARM_UP_STEPS : 1) && !should_stop(caller); i++)
+        if (stream_turn(caller, 0, error))
             return error->status;
     return RECURD_OK;
 }
 
-recurd_status caller_open(struct caller *caller, struct inputs *inputs, const char *url,
-                          enum caller_role role, struct error *error)
+recurd_status caller_open(struct caller *caller, struct session *session, const char *url,
+                          struct error *error)
 {
-    const struct load *load = inputs->load;
-    const int32_t members = role == CALLER_DECODES ? load->batch : 1;
+    const struct load *load = caller->load;
+    const int32_t count = caller->role == CALLER_DECODES ? load->batch : 1;
     int32_t chunk = load->prefill_tokens;
-    if (role == CALLER_DECODES && load->prompt_tokens < chunk)
+    if (caller->role == CALLER_DECODES && load->prompt_tokens < chunk)
         chunk = load->prompt_tokens > 1 ? load->prompt_tokens : 1;
-    caller->role = role;
     caller->own.number = conversation_new_number();
-    caller->handles = calloc((size_t)members, sizeof(recurd_sequence *));
-    caller->slots = calloc((size_t)members, sizeof *caller->slots);
-    caller->fetched = malloc((load->verify ? chunk : 1) * inputs_output_row_bytes(inputs));
-    if (!caller->handles || !caller->slots || !caller->fetched)
-        return error_set(error, RECURD_NO_MEMORY, "no memory for a caller");
-    caller->count = members;
-    return connection_open(&caller->connection, inputs, url, members,
-                           chunk > members ? chunk : members, error);
+    caller->fetched = program_alloc(load->verify ? chunk : 1, session->inputs.output_row_bytes);
+    caller->connection = (struct connection){session,
+                                             load->path,
+                                             .sequence_count = count,
+                                             .max_tokens = chunk > count ? chunk : count,
+                                             .output_count = load->verify ? 2 : 1,
+                                             .deadline_ms = (int64_t)ceil(load->deadline_s * 1e3)};
+    return connection_open(&caller->connection, url, error);
 }
 
-void caller_close(struct caller *caller, recurd_client *client)
+void caller_close(struct caller *caller, bool clean_up)
 {
-    release_handles(caller, client != NULL);
-    if (client && caller->own.exists)
-        caller_delete(client, caller_load(caller), &caller->own, caller->count);
+    struct error ignored;
+    if (clean_up && caller->own.exists) {
+        connection_end_leases(&caller->connection, &ignored);
+        delete_sequences(caller, caller->connection.session->client, &caller->own);
+    }
     verifier_end(&caller->own.verifier);
     connection_close(&caller->connection);
-    free(caller->handles);
-    free(caller->slots);
     free(caller->fetched);
 }

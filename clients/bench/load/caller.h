@@ -1,10 +1,14 @@
-/* One caller of the daemon: a stream with sequences of its own, or one that serves conversations.
+/*
+ * One caller of the daemon: a stream with sequences of its own, or one that serves conversations.
+ *
+ * A turn opens its sequences if need be, takes their tokens through every layer, and records how
+ * long that took. A request that is refused as busy or expired is counted and sent again. After any
+ * other failure the sequences are deleted, and begin anew at their next turn.
  */
 #ifndef CLIENTS_BENCH_LOAD_CALLER_H
 #define CLIENTS_BENCH_LOAD_CALLER_H
 
-#include "clients/bench/harness/connection.h"
-#include "clients/bench/load/agenda.h"
+#include "clients/bench/load/schedule.h"
 #include "clients/bench/load/stats.h"
 
 enum caller_role {
@@ -13,51 +17,33 @@ enum caller_role {
     CALLER_CONVERSES
 };
 
+/* Set the first two fields, and clear the rest. A caller needs closing after a failure too. */
 struct caller {
+    const struct load *load;
     enum caller_role role;
     struct connection connection;
-    struct verdict verdict;
-    char *fetched; /* outputs to check, in host memory */
-    bool is_wrong; /* they were not what float64 gives */
-
     struct conversation own; /* a stream's sequences, which advance together */
-    int32_t count;
-    recurd_sequence **handles;
-    int32_t *slots;
 
-    /* Set these for the measurement. */
-    struct stage_stats *stats;
+    char *fetched;          /* outputs to verify, in host memory */
+    struct accuracy recent; /* too few to judge yet: one token's outputs may be all but zero */
+    struct accuracy judged;
+    bool is_wrong; /* outputs were not what float64 gives */
+
+    /* These are set for the measurement, after the warm-up. */
+    struct stats *stats;
     const atomic_bool *is_over;
     bool is_background; /* it drops its chunk when the measurement is over */
 };
 
-struct caller_id {
-    char text[VISIT_NAME_BYTES + 40];
-};
+recurd_status caller_open(struct caller *caller, struct session *session, const char *url,
+                          struct error *error);
 
-static inline const struct load *caller_load(const struct caller *caller)
-{
-    return caller->connection.inputs->load;
-}
-
-/* A caller starts as all zero, and needs closing after a failure too. */
-recurd_status caller_open(struct caller *caller, struct inputs *inputs, const char *url,
-                          enum caller_role role, struct error *error);
-
-/* Deletes its sequences through `client`, or leaves them if that is NULL. */
-void caller_close(struct caller *caller, recurd_client *client);
+/* With `clean_up`, the caller's sequences are deleted through the session's own client. */
+void caller_close(struct caller *caller, bool clean_up);
 
 /* Takes a stream through its prompt and its first turns. */
 recurd_status caller_warm_up(struct caller *caller, struct error *error);
 
-/*
- * Takes a turn. After a failure, a conversation is deleted and begins anew at its next turn, and so
- * do a stream's sequences.
- */
 recurd_status caller_take_turn(struct caller *caller, const struct turn *turn, struct error *error);
-
-/* Deletes `count` sequences, and returns false if the daemon has stopped answering. */
-bool caller_delete(recurd_client *client, const struct load *load,
-                   struct conversation *conversation, int32_t count);
 
 #endif

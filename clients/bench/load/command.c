@@ -1,25 +1,18 @@
-/* `recurd-bench load`: the model that a run defines for itself, and where the report goes. */
-#include "clients/bench/commands.h"
-#include "clients/bench/load/echo.h"
-#include "clients/bench/load/inputs.h"
+/*
+ * `recurd-bench load` defines a model of its own in a running daemon, drives it, and reports. The
+ * model and its sequences are removed at the end, also after a failure or a signal.
+ */
+#include "clients/bench/harness/program.h"
+#include "clients/bench/load/overhead.h"
 #include "clients/bench/load/page.h"
-#include "clients/bench/load/tables.h"
+#include "clients/bench/load/summary.h"
+#include "clients/bench/load/workload.h"
 
 #include <errno.h>
 #include <fcntl.h>
-#include <stdlib.h>
 #include <string.h>
 #include <sys/resource.h>
 #include <unistd.h>
-
-struct run {
-    struct load load;
-    struct inputs inputs;
-    struct echo *echo;
-    json_t *report;
-    int argc;
-    char **argv;
-};
 
 static recurd_status cannot_write(const char *path, struct error *error)
 {
@@ -39,90 +32,74 @@ static recurd_status check_writable(const char *path, struct error *error)
     return RECURD_OK;
 }
 
-static recurd_status publish(const struct run *run, struct error *error)
+static recurd_status publish(const struct load *load, const struct report *report,
+                             struct error *error)
 {
-    const struct load *load = &run->load;
-    if (load->json) {
-        json_dumpf(run->report, stdout, JSON_INDENT(2) | JSON_REAL_PRECISION(6));
-        putchar('\n');
-    } else {
-        (load->overhead ? load_print_overhead : tables_print)(run->report);
-    }
+    (load->overhead ? summary_print_overhead : summary_print_workload)(report);
+    report_print_json(report, true);
     if (load->html_path) {
         FILE *page = fopen(load->html_path, "we");
         if (!page)
             return cannot_write(load->html_path, error);
-        page_write(page, run->report, run->argc, run->argv);
+        page_write(page, report->root, load->options.words);
         if (fclose(page) != 0)
             return cannot_write(load->html_path, error);
     }
-    if (json_is_false(json_object_get(run->report, "ok")))
+    if (json_is_false(json_object_get(report->root, "ok")))
         return error_set(error, RECURD_INVALID, "%s",
                          load->sweep ? "no rate meets the targets" : "requests failed");
     return RECURD_OK;
 }
 
-static recurd_status measure(struct run *run, recurd_client *client, struct error *error)
+static recurd_status measure(const struct load *load, struct session *session, struct echo *echo,
+                             const struct report *report, struct error *error)
 {
-    const struct load *load = &run->load;
-    recurd_daemon_info daemon = {.size = sizeof daemon};
-    if (visit_check(recurd_info(client, &daemon), error) ||
-        inputs_make(&run->inputs, load, error) || inputs_define(&run->inputs, client, error))
-        return error->status;
-    run->report = visit_begin_report(&daemon, &load->shape, load->dtype, load->layers, !load->json);
-    json_object_set_new(run->report, "op", json_string(op_describe(load->shape.kind)->name));
-    const recurd_status status = load->overhead
-                                     ? load_overhead(&run->inputs, run->echo, run->report, error)
-                                     : load_measure(&run->inputs, client, run->report, error);
-    if (status != RECURD_TIMEOUT)
-        recurd_undefine(client, load->model);
-    return status ? status : publish(run, error);
-}
-
-/* Each caller takes a few. */
-static void allow_more_descriptors(void)
-{
+    /* Each caller takes a few descriptors. */
     struct rlimit limit;
-    if (getrlimit(RLIMIT_NOFILE, &limit) == 0) {
-        limit.rlim_cur = limit.rlim_max;
-        setrlimit(RLIMIT_NOFILE, &limit);
-    }
-}
-
-static recurd_status visit(struct run *run, struct error *error)
-{
-    struct load *load = &run->load;
-    if ((load->html_path && check_writable(load->html_path, error)) ||
-        (load->overhead && echo_start(&run->echo, error)))
+    if (getrlimit(RLIMIT_NOFILE, &limit) == 0)
+        setrlimit(RLIMIT_NOFILE, &(struct rlimit){limit.rlim_max, limit.rlim_max});
+    program_catch_signals();
+    if (session_connect(session, load->url, error))
         return error->status;
-    visit_begin(load->model);
-    allow_more_descriptors();
-
-    recurd_client *client;
-    recurd_status status = visit_check(recurd_connect(load->url, NULL, &client), error);
-    if (!status) {
-        status = measure(run, client, error);
-        recurd_close(client);
-    }
-    json_decref(run->report);
-    inputs_free(&run->inputs);
-    echo_stop(run->echo);
-    return status;
+    const int32_t tokens = load->prefill_tokens > load->batch ? load->prefill_tokens : load->batch;
+    inputs_generate(&session->inputs, &session->model, tokens, true);
+    if (session_define(session, error))
+        return error->status;
+    session_describe(session, report);
+    return load->overhead ? overhead_run(load, session, echo, report->root, error)
+                          : workload_run(load, session, report->root, error);
 }
 
-int bench_load(int argc, char **argv)
+static recurd_status run(void *context, struct error *error)
 {
-    struct run run = {.argc = argc, .argv = argv};
-    struct error error;
-    int exit_status = EXIT_SUCCESS;
-    if (load_parse(argc, argv, &run.load, &error))
-        exit_status = bench_complain("load", &error, BENCH_EXIT_USAGE);
-    else if (run.load.help)
-        fputs(load_help, stdout);
-    else if (run.load.dry_run)
-        trace_print(&run.load.trace, stdout);
-    else if (visit(&run, &error))
-        exit_status = bench_complain("load", &error, EXIT_FAILURE);
-    trace_free(&run.load.trace);
-    return exit_status;
+    const struct load *load = context;
+    if (load->dry_run) {
+        trace_print(&load->trace, stdout);
+        return RECURD_OK;
+    }
+    const struct report report = report_create(load->options.json);
+    struct session session = {load->options.model};
+    struct echo echo = {0};
+    bool failed = (load->html_path && check_writable(load->html_path, error)) ||
+                  (load->overhead && echo_start(&echo, error)) ||
+                  measure(load, &session, &echo, &report, error);
+    session_close(&session, !failed || error->status != RECURD_TIMEOUT);
+    echo_stop(&echo);
+    failed = failed || publish(load, &report, error);
+    json_decref(report.root);
+    return failed ? error->status : RECURD_OK;
 }
+
+const struct subcommand subcommand_load = {
+    "load",
+    "drive a daemon, and time its replies",
+    "Drives a running daemon, and reports its latency and throughput. A turn is a stream's step\n"
+    "or chunk, or a conversation's prompt and reply. Times are like 500us, 20ms, 3 or 5m.\n"
+    "The exit status is 1 if a request fails, an output is wrong, or no rate meets the targets.\n",
+    load_flags,
+    sizeof(struct load),
+    load_prepare,
+    run,
+    load_release,
+    load_init,
+};

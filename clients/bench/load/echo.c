@@ -1,10 +1,6 @@
 #include "clients/bench/load/echo.h"
 
-#include "clients/bench/harness/socket_folder.h"
-#include "protocol/wire/address.h"
-
 #include <errno.h>
-#include <nng/nng.h>
 #include <nng/protocol/reqrep0/rep.h>
 #include <nng/protocol/reqrep0/req.h>
 #include <signal.h>
@@ -20,22 +16,7 @@ enum {
     TIMEOUT_MS = 30000
 };
 
-/* What the two processes tell each other over their socket pair, once each way. */
-struct addresses {
-    char daemon[ADDRESS_BYTES];
-    char echo[ADDRESS_BYTES];
-};
-
-struct echo {
-    pid_t child;
-    int control;
-    struct socket_folder folder; /* for ipc only */
-    struct addresses addresses;
-    nng_socket socket;
-    nng_msg *request;
-};
-
-/* These return nng's error codes. */
+/* The next three return nng's error codes. */
 
 static int dial(nng_socket *socket, const char *url)
 {
@@ -79,7 +60,7 @@ static nng_msg *relay(nng_socket callers, nng_socket daemon)
 /* The child's whole life. It ends by a signal, or on a failure that the parent sees as silence. */
 static void serve(int control)
 {
-    struct addresses addresses;
+    struct echo_addresses addresses;
     nng_socket callers;
     nng_socket daemon;
     nng_listener listener;
@@ -98,53 +79,45 @@ static void serve(int control)
         send_copy(callers, reply);
 }
 
-recurd_status echo_start(struct echo **echo, struct error *error)
+recurd_status echo_start(struct echo *echo, struct error *error)
 {
     int pair[2];
-    if (socketpair(AF_UNIX, SOCK_SEQPACKET | SOCK_CLOEXEC, 0, pair) != 0)
-        return error_set(error, RECURD_NO_MEMORY, "cannot make a socket pair: %s", strerror(errno));
-    const pid_t child = fork();
-    if (child == 0) {
+    if (socketpair(AF_UNIX, SOCK_SEQPACKET | SOCK_CLOEXEC, 0, pair) != 0 ||
+        (echo->child = fork()) < 0)
+        return error_set(error, RECURD_NO_MEMORY, "cannot start the echo process: %s",
+                         strerror(errno));
+    if (echo->child == 0) {
         prctl(PR_SET_PDEATHSIG, SIGKILL);
         signal(SIGINT, SIG_IGN); /* the parent has yet to clean up through the relay */
         close(pair[0]);
         serve(pair[1]);
         _exit(EXIT_FAILURE);
     }
-    *echo = child > 0 ? malloc(sizeof **echo) : NULL;
-    if (*echo) {
-        **echo =
-            (struct echo){.child = child, .control = pair[0], .socket = NNG_SOCKET_INITIALIZER};
-    } else {
-        error_set(error, RECURD_NO_MEMORY, "cannot start the echo process: %s", strerror(errno));
-        close(pair[0]);
-    }
+    echo->control = pair[0];
     close(pair[1]);
-    return *echo ? RECURD_OK : error->status;
+    return RECURD_OK;
 }
 
 void echo_stop(struct echo *echo)
 {
-    if (!echo)
+    if (echo->child <= 0)
         return;
     if (nng_socket_id(echo->socket) > 0)
         nng_close(echo->socket);
     kill(echo->child, SIGKILL);
     waitpid(echo->child, NULL, 0);
-    socket_folder_remove(&echo->folder);
+    folder_remove(&echo->folder);
     close(echo->control);
     nng_msg_free(echo->request);
-    free(echo);
 }
 
-recurd_status echo_relay(struct echo *echo, const char *daemon_url, const char **url,
-                         struct error *error)
+recurd_status echo_relay(struct echo *echo, const char *daemon_url, struct error *error)
 {
-    struct addresses *addresses = &echo->addresses;
-    *addresses = (struct addresses){.echo = "tcp://127.0.0.1:0"};
+    struct echo_addresses *addresses = &echo->addresses;
+    *addresses = (struct echo_addresses){.echo = "tcp://127.0.0.1:0"};
     snprintf(addresses->daemon, sizeof addresses->daemon, "%s", daemon_url);
     if (strncmp(daemon_url, "ipc://", strlen("ipc://")) == 0) {
-        if (socket_folder_create(&echo->folder, error))
+        if (folder_create(&echo->folder, FOLDER_FOR_SOCKETS, error))
             return error->status;
         snprintf(addresses->echo, sizeof addresses->echo, "ipc://%s/echo", echo->folder.path);
     }
@@ -153,36 +126,31 @@ recurd_status echo_relay(struct echo *echo, const char *daemon_url, const char *
         return error_set(error, RECURD_UNAVAILABLE,
                          "the echo process cannot listen on %s, or reach %s", addresses->echo,
                          daemon_url);
-    *url = addresses->echo;
     return RECURD_OK;
 }
 
-static recurd_status fail(int failure, struct error *error)
+static recurd_status check_nng(int failure, struct error *error)
 {
-    return error_set(error, RECURD_UNAVAILABLE, "the echo failed: %s", nng_strerror(failure));
+    return failure
+               ? error_set(error, RECURD_UNAVAILABLE, "the echo failed: %s", nng_strerror(failure))
+               : RECURD_OK;
 }
 
-recurd_status echo_freeze(struct echo *echo, size_t *request_bytes, struct error *error)
+recurd_status echo_freeze(struct echo *echo, struct error *error)
 {
     char nothing = 0;
-    int failure = dial(&echo->socket, echo->addresses.echo);
-    if (!failure)
-        failure = nng_send(echo->socket, &nothing, 0, 0);
-    if (!failure)
-        failure = nng_recvmsg(echo->socket, &echo->request, 0);
-    if (failure)
-        return fail(failure, error);
-    *request_bytes = nng_msg_len(echo->request);
-    return RECURD_OK;
+    if (check_nng(dial(&echo->socket, echo->addresses.echo), error) ||
+        check_nng(nng_send(echo->socket, &nothing, 0, 0), error))
+        return error->status;
+    return check_nng(nng_recvmsg(echo->socket, &echo->request, 0), error);
 }
 
-recurd_status echo_round_trip(struct echo *echo, size_t *reply_bytes, struct error *error)
+recurd_status echo_round_trip(struct echo *echo, struct error *error)
 {
     nng_msg *reply = NULL;
-    const int failure = exchange(echo->socket, echo->request, &reply);
-    if (failure)
-        return fail(failure, error);
-    *reply_bytes = nng_msg_len(reply);
+    if (check_nng(exchange(echo->socket, echo->request, &reply), error))
+        return error->status;
+    echo->reply_bytes = nng_msg_len(reply);
     nng_msg_free(reply);
     return RECURD_OK;
 }

@@ -1,10 +1,9 @@
 #include "clients/bench/load/page.h"
 
-#include "clients/bench/harness/visit.h"
-#include "clients/bench/load/plot.h"
-#include "clients/bench/load/tables.h"
+#include "clients/bench/harness/session.h"
+#include "clients/bench/load/summary.h"
 
-#include <string.h>
+#include <math.h>
 
 static const char head[] =
     "<!doctype html>\n<html lang=\"en\"><head><meta charset=\"utf-8\">\n"
@@ -33,152 +32,243 @@ static const char head[] =
     ".s0 { color: #2a7fd0 } .s1 { color: #d56a10 } .s2 { color: #1a9a70 } .s3 { color: #b85fa8 }\n"
     "</style></head><body>\n<h1>recurd load test</h1>\n";
 
-static void write_text(FILE *page, const char *text)
+/* Plots, as SVG elements that the style sheet colours */
+
+enum {
+    MAX_SERIES = 4,
+    WIDTH = 480,
+    HEIGHT = 260,
+    LEFT = 70,
+    RIGHT = WIDTH - 26,
+    TOP = 12,
+    BOTTOM = HEIGHT - 42,
+    MARKED_POINTS = 16 /* a line with no more has a dot on each */
+};
+
+enum scale {
+    LINEAR,     /* from 0 */
+    MEBIBYTES,  /* likewise, of bytes */
+    DURATION,   /* microseconds, logarithmic */
+    PERCENTILE, /* each further nine takes the same room */
+};
+
+struct plot {
+    const char *title;
+    const char *x_label;
+    enum scale scales[2];
+    struct series {
+        const char *name;
+        json_t *points; /* [x, y] in the order of x, or NULL; writing the plot frees them */
+    } series[MAX_SERIES];
+};
+
+/* The bounds and the step are in the units that are spread evenly along the axis. */
+struct axis {
+    int dimension; /* 0 for x, 1 for y */
+    enum scale scale;
+    double low;
+    double high;
+    double step;
+};
+
+static double coordinate(const struct axis *axis, const json_t *points, size_t index)
 {
-    for (; text && *text; text++) {
-        if (strchr("<>&\"'", *text))
-            fprintf(page, "&#%d;", *text);
+    const double value =
+        json_number_value(json_array_get(json_array_get(points, index), axis->dimension));
+    return axis->scale == DURATION     ? log10(fmax(value, 1))
+           : axis->scale == PERCENTILE ? -log10(1 - value / 100)
+           : axis->scale == MEBIBYTES  ? value / (1 << 20)
+                                       : value;
+}
+
+static struct axis fit_axis(const struct plot *plot, int dimension)
+{
+    const enum scale scale = plot->scales[dimension];
+    struct axis axis = {dimension, scale, scale == DURATION ? INFINITY : 0, 0, 1};
+    for (const struct series *series = plot->series; series < plot->series + MAX_SERIES; series++) {
+        for (size_t i = 0; i < json_array_size(series->points); i++) {
+            axis.low = fmin(axis.low, coordinate(&axis, series->points, i));
+            axis.high = fmax(axis.high, coordinate(&axis, series->points, i));
+        }
+    }
+    if ((scale == LINEAR || scale == MEBIBYTES) && axis.high > 0) {
+        const double power = pow(10, floor(log10(axis.high / 5)));
+        const double steps = axis.high / power;
+        axis.step = power * (steps > 25 ? 10 : steps > 10 ? 5 : 2);
+    }
+    axis.low = floor(axis.low);
+    axis.high = fmax(ceil(axis.high / axis.step - 1e-9) * axis.step, axis.low + axis.step);
+    return axis;
+}
+
+static double pixel(const struct axis *axis, double value)
+{
+    const double share = (value - axis->low) / (axis->high - axis->low);
+    return axis->dimension == 0 ? LEFT + (RIGHT - LEFT) * share : BOTTOM + (TOP - BOTTOM) * share;
+}
+
+static void write_grid(FILE *file, const struct axis *axis)
+{
+    for (long i = 0; i <= lround((axis->high - axis->low) / axis->step); i++) {
+        const double value = axis->low + (double)i * axis->step;
+        const double at = pixel(axis, value);
+        if (axis->dimension == 0)
+            fprintf(file, "<path class=\"grid\" d=\"M%.1f %dV%d\"/><text x=\"%.1f\" y=\"%d\">", at,
+                    TOP, BOTTOM, at, BOTTOM + 16);
         else
-            fputc(*text, page);
+            fprintf(
+                file,
+                "<path class=\"grid\" d=\"M%d %.1fH%d\"/><text class=\"y\" x=\"%d\" y=\"%.1f\">",
+                LEFT, at, RIGHT, LEFT - 6, at + 4);
+        json_t *label = json_real(axis->scale == DURATION     ? pow(10, value)
+                                  : axis->scale == PERCENTILE ? 100 * (1 - pow(10, -value))
+                                                              : value);
+        const char *pattern = axis->scale == DURATION     ? "{:us}"
+                              : axis->scale == PERCENTILE ? "p{:.6g}"
+                                                          : "{}";
+        fprintf(file, "%s</text>\n", report_format(label, pattern).text);
+        json_decref(label);
     }
 }
 
-static void write_element(FILE *page, const char *tag, const json_t *text)
+static void write_line(FILE *file, const json_t *points, int number, const struct axis *x,
+                       const struct axis *y)
 {
-    fprintf(page, "<%s>", tag);
-    write_text(page, json_string_value(text));
-    fprintf(page, "</%s>", tag);
+    const size_t count = json_array_size(points);
+    fprintf(file, "<path class=\"line s%d\" d=\"", number);
+    for (size_t i = 0; i < count; i++)
+        fprintf(file, "%c%.1f %.1f%s", i ? 'L' : 'M', pixel(x, coordinate(x, points, i)),
+                pixel(y, coordinate(y, points, i)),
+                count <= MARKED_POINTS ? "m-2 0a2 2 0 1 0 4 0a2 2 0 1 0-4 0m2 0" : "");
+    fputs("\"/>\n", file);
 }
 
-static void write_summary(FILE *page, const json_t *report)
+/* A plot without points is left out. */
+static void write_plot(FILE *file, struct plot plot)
 {
-    fputs("<dl><dt>device</dt>", page);
-    write_element(page, "dd", json_object_get(report, "device_name"));
-    fprintf(page, "\n<dt>layer</dt><dd>%s, %.0f/%.0f heads of %.0f &times; %.0f</dd>\n",
-            json_string_value(json_object_get(report, "dtype")), visit_figure(report, "key_heads"),
-            visit_figure(report, "value_heads"), visit_figure(report, "key_dim"),
-            visit_figure(report, "value_dim"));
-    json_t *lines = tables_summary(report);
-    for (size_t i = 0; i < json_array_size(lines); i++) {
-        write_element(page, "dt", json_array_get(json_array_get(lines, i), 0));
-        write_element(page, "dd", json_array_get(json_array_get(lines, i), 1));
-        fputc('\n', page);
+    size_t count = 0;
+    for (int i = 0; i < MAX_SERIES; i++)
+        count += json_array_size(plot.series[i].points);
+    if (count > 0) {
+        const struct axis x = fit_axis(&plot, 0);
+        const struct axis y = fit_axis(&plot, 1);
+        fprintf(file, "<figure><figcaption><b>%s</b>", plot.title);
+        for (int i = 0; i < MAX_SERIES; i++)
+            if (plot.series[i].name && json_array_size(plot.series[i].points))
+                fprintf(file, " <span class=\"s%d\">%s</span>", i, plot.series[i].name);
+        fprintf(file, "</figcaption>\n<svg viewBox=\"0 0 %d %d\" role=\"img\" aria-label=\"%s\">\n",
+                WIDTH, HEIGHT, plot.title);
+        write_grid(file, &x);
+        write_grid(file, &y);
+        for (int i = 0; i < MAX_SERIES; i++)
+            write_line(file, plot.series[i].points, i, &x, &y);
+        fprintf(file, "<text x=\"%d\" y=\"%d\">%s</text></svg></figure>\n", (LEFT + RIGHT) / 2,
+                HEIGHT - 6, plot.x_label);
     }
-    json_decref(lines);
-    fputs("</dl>\n", page);
+    for (int i = 0; i < MAX_SERIES; i++)
+        json_decref(plot.series[i].points);
 }
 
-static void write_table(FILE *page, const json_t *rows)
-{
-    fputs("<div class=\"table\"><table>\n", page);
-    for (size_t i = 0; i < json_array_size(rows); i++) {
-        const json_t *row = json_array_get(rows, i);
-        fputs("<tr>", page);
-        for (size_t column = 0; column < json_array_size(row); column++)
-            write_element(page, i ? "td" : "th", json_array_get(row, column));
-        fputs("</tr>\n", page);
-    }
-    fputs("</table></div>\n", page);
-}
+/* The page */
 
-/* [item[x], item[y][percentile] / unit] of the items that have both, in the order of x. */
-static json_t *points(const json_t *items, const char *x, const char *y, const char *percentile,
-                      double unit)
+/* [x, y] of the items that have figures at both paths, in the order of x. */
+static json_t *points(const json_t *items, const char *x, const char *y)
 {
     json_t *found = json_array();
     for (size_t i = 0; i < json_array_size(items); i++) {
         const json_t *item = json_array_get(items, i);
-        const json_t *value = json_object_get(item, y);
-        value = percentile ? json_object_get(value, percentile) : value;
-        if (!json_is_number(value) || !json_is_number(json_object_get(item, x)))
+        if (!json_is_number(report_find(item, x)) || !json_is_number(report_find(item, y)))
             continue;
         size_t at = json_array_size(found);
-        while (at > 0 && json_number_value(json_array_get(json_array_get(found, at - 1), 0)) >
-                             visit_figure(item, x))
+        while (at > 0 && report_figure(json_array_get(found, at - 1), "0") > report_figure(item, x))
             at--;
-        json_array_insert_new(
-            found, at, json_pack("[ff]", visit_figure(item, x), json_number_value(value) / unit));
+        json_array_insert_new(found, at,
+                              json_pack("[OO]", report_find(item, x), report_find(item, y)));
     }
     return found;
 }
 
 /* A level line across the rates of a sweep. */
-static json_t *target(const json_t *sweep, const char *key)
+static json_t *target_line(const json_t *sweep, const char *key)
 {
-    const double us = visit_figure(sweep, key);
-    return us > 0 ? json_pack("[[ff][ff]]", 0.0, us, 2 * visit_figure(sweep, "capacity"), us)
+    const double us = report_figure(sweep, key);
+    return us > 0 ? json_pack("[[ff][ff]]", 0.0, us, 2 * report_figure(sweep, "capacity"), us)
                   : NULL;
 }
 
-static void plot_sweep(FILE *page, const json_t *sweep, const json_t *stages)
+static void plot_sweep(FILE *file, const json_t *sweep, const json_t *stages)
 {
     static const char offered[] = "turns offered a second";
-    plot_write(page,
-               &(struct plot){
-                   "p99 by load", offered, PLOT_LINEAR, PLOT_DURATION,
-                   .series = {{"step", points(stages, "rate", "step_us", "p99", 1)},
-                              {"first output", points(stages, "rate", "first_output_us", "p99", 1)},
-                              {"step target", target(sweep, "step_target_us")},
-                              {"first target", target(sweep, "first_target_us")}}});
-    plot_write(page,
-               &(struct plot){"Goodput, in tokens a second", offered,
-                              .series = {{NULL, points(stages, "rate", "goodput", NULL, 1)}}});
+    write_plot(file, (struct plot){
+                         "p99 by load",
+                         offered,
+                         {LINEAR, DURATION},
+                         .series = {{"step", points(stages, "rate", "step_us/p99")},
+                                    {"first output", points(stages, "rate", "first_output_us/p99")},
+                                    {"step target", target_line(sweep, "step_target_us")},
+                                    {"first target", target_line(sweep, "first_target_us")}}});
+    write_plot(file, (struct plot){"Goodput, in tokens a second", offered,
+                                   .series = {{NULL, points(stages, "rate", "goodput")}}});
 }
 
-static void plot_stage(FILE *page, const json_t *report)
+static void plot_stage(FILE *file, const json_t *stage)
 {
     static const struct {
         const char *title;
         const char *key;
-        double unit;
-    } levels[] = {{"Tokens a second", "tokens_per_s", 1},
-                  {"Sequences in the daemon", "sequences", 1},
-                  {"The daemon's resident memory, in MiB", "resident_bytes", 1 << 20},
-                  {"The daemon's descriptors", "descriptors", 1}};
-    const json_t *curves = json_object_get(report, "curves");
-    const json_t *timeline = json_object_get(report, "timeline");
-    plot_write(page, &(struct plot){
-                         "Latency", "percentile", PLOT_PERCENTILE, PLOT_DURATION,
-                         .series = {{"step", json_incref(json_object_get(curves, "step_us"))},
-                                    {"first output",
-                                     json_incref(json_object_get(curves, "first_output_us"))}}});
-    plot_write(
-        page,
-        &(struct plot){
-            "Over time", "seconds", PLOT_LINEAR, PLOT_DURATION,
-            .series = {{"step p99", points(timeline, "seconds", "step_us", "p99", 1)},
-                       {"first p99", points(timeline, "seconds", "first_output_us", "p99", 1)},
-                       {"step p50", points(timeline, "seconds", "step_us", "p50", 1)},
-                       {"first p50", points(timeline, "seconds", "first_output_us", "p50", 1)}}});
+        enum scale scale;
+    } levels[] = {{"Tokens a second", "tokens_per_s"},
+                  {"Sequences in the daemon", "sequences"},
+                  {"The daemon's resident memory, in MiB", "resident_bytes", MEBIBYTES},
+                  {"The daemon's descriptors", "descriptors"}};
+    const json_t *curves = json_object_get(stage, "curves");
+    const json_t *timeline = json_object_get(stage, "timeline");
+    write_plot(
+        file,
+        (struct plot){"Latency",
+                      "percentile",
+                      {PERCENTILE, DURATION},
+                      .series = {{"step", points(json_object_get(curves, "step_us"), "0", "1")},
+                                 {"first output",
+                                  points(json_object_get(curves, "first_output_us"), "0", "1")}}});
+    write_plot(file,
+               (struct plot){
+                   "Over time",
+                   "seconds",
+                   {LINEAR, DURATION},
+                   .series = {{"step p99", points(timeline, "seconds", "step_us/p99")},
+                              {"first p99", points(timeline, "seconds", "first_output_us/p99")},
+                              {"step p50", points(timeline, "seconds", "step_us/p50")},
+                              {"first p50", points(timeline, "seconds", "first_output_us/p50")}}});
     for (size_t i = 0; i < sizeof levels / sizeof *levels; i++)
-        plot_write(page, &(struct plot){levels[i].title, "seconds",
-                                        .series = {{NULL, points(timeline, "seconds", levels[i].key,
-                                                                 NULL, levels[i].unit)}}});
+        write_plot(file,
+                   (struct plot){levels[i].title,
+                                 "seconds",
+                                 {LINEAR, levels[i].scale},
+                                 .series = {{NULL, points(timeline, "seconds", levels[i].key)}}});
 }
 
-void page_write(FILE *page, const json_t *report, int argc, char **argv)
+void page_write(FILE *file, json_t *figures, char **words)
 {
-    fputs(head, page);
-    fputs("<p><code>recurd-bench", page);
-    for (int i = 0; i < argc; i++) {
-        fputc(' ', page);
-        write_text(page, argv[i]);
+    const struct report report = {REPORT_HTML, file, figures};
+    fprintf(file, "%s<p><code>recurd-bench", head);
+    for (; *words; words++) {
+        json_t *word = json_string_nocheck(*words);
+        report_print(&report, word, " {}");
+        json_decref(word);
     }
-    fputs("</code></p>\n", page);
-    write_summary(page, report);
-    json_t *tables = tables_details(report);
-    for (size_t i = 0; i < json_array_size(tables); i++)
-        write_table(page, json_array_get(tables, i));
-    json_decref(tables);
+    fputs("</code><p>", file);
+    report_print(&report, figures, session_description);
+    summary_print_workload(&report);
 
-    const json_t *sweep = json_object_get(report, "sweep");
-    fputs("<div class=\"plots\">\n", page);
+    const json_t *sweep = json_object_get(figures, "sweep");
+    fputs("<div class=\"plots\">\n", file);
     if (sweep) {
-        plot_sweep(page, sweep, json_object_get(report, "stages"));
-        fprintf(page, "</div>\n<h2>%s</h2>\n<div class=\"plots\">\n",
-                visit_figure(sweep, "rate") > 0 ? "At the highest rate that meets the targets"
-                                                : "In a closed loop");
+        plot_sweep(file, sweep, json_object_get(figures, "stages"));
+        fprintf(file, "</div>\n<h2>%s</h2>\n<div class=\"plots\">\n",
+                report_figure(sweep, "rate") > 0 ? "At the highest rate that meets the targets"
+                                                 : "In a closed loop");
     }
-    plot_stage(page, report);
-    fputs("</div></body></html>\n", page);
+    plot_stage(file, figures);
+    fputs("</div></body></html>\n", file);
 }

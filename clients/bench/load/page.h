@@ -1,9 +1,10 @@
-/* A report as one HTML page, which loads nothing and runs no script. */
+/* The report of `recurd-bench load` as one HTML page, which loads nothing and runs no script. */
 #ifndef CLIENTS_BENCH_LOAD_PAGE_H
 #define CLIENTS_BENCH_LOAD_PAGE_H
 
 #include <jansson.h>
 
-void page_write(FILE *page, const json_t *report, int argc, char **argv);
+/* `words` are the command line, up to a NULL. The caller checks the file for errors. */
+void page_write(FILE *file, json_t *figures, char **words);
 
 #endif

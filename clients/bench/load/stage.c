@@ -1,10 +1,8 @@
-/* Each caller is a thread. They warm up together and are timed together, while this one looks on.
- */
 #include "clients/bench/load/stage.h"
 
+#include "clients/bench/harness/daemon_process.h"
+#include "clients/bench/harness/program.h"
 #include "clients/bench/load/caller.h"
-#include "clients/bench/load/tables.h"
-#include "clients/bench/load/watch.h"
 #include "protocol/base/clock.h"
 
 #include <math.h>
@@ -18,195 +16,130 @@ enum {
     STACK_BYTES = 1 << 20,
     TICK_NS = 50000000,
     FEWEST_TICKS_PER_POINT = 5,
-    POINTS_PER_PACE = 120 /* after as many, the timeline's points lie twice as far apart */
+    POINTS_PER_DOUBLING = 120 /* after as many, the timeline's points lie twice as far apart */
 };
 
-struct crowd;
+struct stage;
 
-struct member {
+struct worker {
     struct caller caller;
-    struct crowd *crowd;
+    struct stage *stage;
     pthread_t thread;
-    struct error error;
+    struct error error; /* a failure that ends the whole run */
 };
 
-struct crowd {
-    const struct load_stage *stage;
+struct stage {
+    struct stage_plan plan;
     const struct load *load;
-    recurd_client *client;
-    struct member *members;
+    struct session *session;
+    struct worker *workers;
     int32_t count;
-    struct agenda agenda;
-    struct stage_stats stats;
-    _Atomic int32_t paced; /* callers that still take turns from the agenda */
-    sem_t all_done;
+    struct schedule schedule;
+    struct stats stats;
+    _Atomic int32_t unfinished; /* callers whose turns the stage waits for */
+    sem_t all_finished;
     json_t *timeline;
 };
 
-static bool ends_the_run(const struct caller *caller, recurd_status status)
+/* The callers' threads */
+
+static void end_the_run(struct worker *worker, const struct error *error)
 {
-    return caller->is_wrong || status == RECURD_UNAVAILABLE || status == RECURD_DISCONNECTED ||
-           status == RECURD_TIMEOUT || status == RECURD_INVALID || status == RECURD_UNSUPPORTED;
+    worker->error = *error;
+    program_stopping = true;
 }
 
 static void *warm_up(void *argument)
 {
-    struct member *member = argument;
+    struct worker *worker = argument;
     struct error error;
-    if (caller_warm_up(&member->caller, &error)) {
-        member->error = error;
-        visit_stopping = true;
-    }
+    if (caller_warm_up(&worker->caller, &error))
+        end_the_run(worker, &error);
     return NULL;
 }
 
-static bool next_turn(struct member *member, struct turn *turn)
+static bool next_turn(struct worker *worker, struct turn *turn)
 {
-    if (!member->caller.is_background)
-        return agenda_next(&member->crowd->agenda, turn);
+    if (!worker->caller.is_background)
+        return schedule_next(&worker->stage->schedule, turn);
     *turn = (struct turn){.start_ns = clock_now_ns()};
-    return !member->crowd->agenda.is_over;
+    return !worker->stage->schedule.is_over;
 }
 
 static void *take_turns(void *argument)
 {
-    struct member *member = argument;
-    struct crowd *crowd = member->crowd;
-    const int64_t most = crowd->load->requests ? crowd->load->requests : INT64_MAX;
+    struct worker *worker = argument;
+    struct stage *stage = worker->stage;
+    const int64_t most = stage->load->requests ? stage->load->requests : INT64_MAX;
     struct turn turn;
     prctl(PR_SET_TIMERSLACK, 1UL); /* a late start would count as the daemon's latency */
-    for (int64_t taken = 0; taken < most && !visit_stopping && next_turn(member, &turn); taken++) {
+    for (int64_t taken = 0; taken < most && !program_stopping && next_turn(worker, &turn);
+         taken++) {
         struct error error;
-        const recurd_status status = caller_take_turn(&member->caller, &turn, &error);
+        const recurd_status status = caller_take_turn(&worker->caller, &turn, &error);
         if (turn.conversation)
-            agenda_return(&crowd->agenda, &turn);
-        if (status && ends_the_run(&member->caller, status)) {
-            member->error = error;
-            visit_stopping = true;
-        } else if (status) {
-            stats_failure(&crowd->stats, &error);
-        }
+            schedule_return(&stage->schedule, &turn);
+        if (worker->caller.is_wrong || status == RECURD_UNAVAILABLE || status == RECURD_TIMEOUT ||
+            status == RECURD_DISCONNECTED || status == RECURD_INVALID ||
+            status == RECURD_UNSUPPORTED)
+            end_the_run(worker, &error);
+        else if (status)
+            stats_add_failure(&stage->stats, &error);
     }
-    if ((crowd->load->requests || !member->caller.is_background) && --crowd->paced == 0)
-        sem_post(&crowd->all_done);
+    if ((stage->load->requests || !worker->caller.is_background) && --stage->unfinished == 0)
+        sem_post(&stage->all_finished);
     return NULL;
 }
 
-static void add_point(struct crowd *crowd, pid_t daemon, int64_t now_ns, int64_t last_ns)
+/* The timeline */
+
+static void add_point(struct stage *stage, pid_t daemon, int64_t now_ns, int64_t last_ns)
 {
-    json_t *point = stats_take_recent(&crowd->stats, (double)(now_ns - last_ns) / 1e9);
-    json_object_set_new(point, "seconds",
-                        json_real((double)(now_ns - crowd->agenda.start_ns) / 1e9));
-    watch_sample(daemon, point);
+    json_t *point = stats_take_recent(&stage->stats, (double)(now_ns - last_ns) / 1e9);
+    report_add(point, "{sf}", "seconds", (double)(now_ns - stage->schedule.start_ns) / 1e9);
+    const json_int_t resident_bytes = daemon_process_resident_bytes(daemon);
+    const json_int_t descriptors = daemon_process_descriptors(daemon);
     recurd_daemon_info info = {.size = sizeof info};
-    if (recurd_info(crowd->client, &info) == RECURD_OK)
-        json_object_set_new(point, "sequences", json_integer(info.sequences));
-    json_array_append_new(crowd->timeline, point);
+    if (resident_bytes)
+        report_add(point, "{sI}", "resident_bytes", resident_bytes);
+    if (descriptors)
+        report_add(point, "{sI}", "descriptors", descriptors);
+    if (recurd_info(stage->session->client, &info) == RECURD_OK)
+        report_add(point, "{sI}", "sequences", (json_int_t)info.sequences);
+    json_array_append_new(stage->timeline, point);
+
+    static const char progress[] = "{seconds:.0f} s, {tokens_per_s} tokens/s, p99 first "
+                                   "{first_output_us/p99:us}, step {step_us/p99:us}";
     if (isatty(STDERR_FILENO))
-        tables_print_progress(crowd->stage->name, point,
-                              crowd->load->requests ? INFINITY : crowd->load->seconds);
+        fprintf(stderr, "\r\033[K%s: %s", stage->plan.name, report_format(point, progress).text);
 }
 
-static void look_on(struct crowd *crowd)
+/* Adds points until the time is up or the callers have finished, and then ends the schedule. */
+static void monitor(struct stage *stage)
 {
-    const pid_t daemon = watch_find(recurd_url(crowd->client));
-    const int64_t end_ns = crowd->agenda.end_ns;
-    int64_t last_ns = crowd->agenda.start_ns;
-    for (int64_t now_ns; !visit_stopping && (now_ns = clock_now_ns()) < end_ns;) {
-        const int64_t pace_ns = (int64_t)FEWEST_TICKS_PER_POINT * TICK_NS
-                                << json_array_size(crowd->timeline) / POINTS_PER_PACE;
-        if (now_ns - last_ns >= pace_ns) {
-            add_point(crowd, daemon, now_ns, last_ns);
+    const pid_t daemon = daemon_process_find(recurd_url(stage->session->client));
+    const int64_t end_ns = stage->schedule.end_ns;
+    int64_t last_ns = stage->schedule.start_ns;
+    for (int64_t now_ns; !program_stopping && (now_ns = clock_now_ns()) < end_ns;) {
+        const int64_t interval_ns = (int64_t)FEWEST_TICKS_PER_POINT * TICK_NS
+                                    << json_array_size(stage->timeline) / POINTS_PER_DOUBLING;
+        if (now_ns - last_ns >= interval_ns) {
+            add_point(stage, daemon, now_ns, last_ns);
             last_ns = now_ns;
         }
         const int64_t until_ns = now_ns + TICK_NS < end_ns ? now_ns + TICK_NS : end_ns;
-        if (sem_clockwait(&crowd->all_done, CLOCK_MONOTONIC,
+        if (sem_clockwait(&stage->all_finished, CLOCK_MONOTONIC,
                           &(struct timespec){until_ns / 1000000000, until_ns % 1000000000}) == 0)
             break;
     }
-    agenda_end(&crowd->agenda);
-    if (json_array_size(crowd->timeline) == 0)
-        add_point(crowd, daemon, clock_now_ns(), last_ns);
+    schedule_end(&stage->schedule);
+    if (json_array_size(stage->timeline) == 0)
+        add_point(stage, daemon, clock_now_ns(), last_ns);
     if (isatty(STDERR_FILENO))
         fputs("\r\033[K", stderr);
 }
 
-static recurd_status run_together(struct crowd *crowd, void *(*phase)(void *), struct error *error)
-{
-    pthread_attr_t attributes;
-    pthread_attr_init(&attributes);
-    pthread_attr_setstacksize(&attributes, STACK_BYTES);
-    int32_t started = 0;
-    int failure = 0;
-    for (; started < crowd->count && !failure; started += !failure)
-        failure = pthread_create(&crowd->members[started].thread, &attributes, phase,
-                                 &crowd->members[started]);
-    pthread_attr_destroy(&attributes);
-    if (failure)
-        visit_stopping = true;
-    if (phase == take_turns)
-        look_on(crowd);
-    for (int32_t i = 0; i < started; i++)
-        pthread_join(crowd->members[i].thread, NULL);
-    if (failure)
-        return error_set(error, RECURD_NO_MEMORY, "cannot start a thread: %s", strerror(failure));
-    for (int32_t i = 0; i < crowd->count; i++) {
-        if (crowd->members[i].error.status) {
-            *error = crowd->members[i].error;
-            return error_wrap(error, "caller %d", i);
-        }
-    }
-    return RECURD_OK;
-}
-
-static recurd_status gather(struct crowd *crowd, struct inputs *inputs, struct error *error)
-{
-    const struct load *load = crowd->load;
-    for (int32_t i = 0; i < crowd->count && !visit_stopping; i++) {
-        const enum caller_role role = load_converses(load)       ? CALLER_CONVERSES
-                                      : i < load->decode_streams ? CALLER_DECODES
-                                                                 : CALLER_PREFILLS;
-        crowd->members[i].crowd = crowd;
-        if (caller_open(&crowd->members[i].caller, inputs, load->url, role, error))
-            return error_wrap(error, "caller %d", i);
-    }
-    if (!visit_stopping && run_together(crowd, warm_up, error))
-        return error->status;
-    if (visit_stopping)
-        return error_set(error, RECURD_UNAVAILABLE, "interrupted");
-
-    /* Beside decode streams, prefill streams are a steady background that the rate leaves out. */
-    for (int32_t i = 0; i < crowd->count; i++) {
-        struct caller *caller = &crowd->members[i].caller;
-        caller->stats = &crowd->stats;
-        caller->is_over = &crowd->agenda.is_over;
-        caller->is_background = caller->role == CALLER_PREFILLS && load->decode_streams > 0;
-        crowd->paced += load->requests || !caller->is_background;
-    }
-    return RECURD_OK;
-}
-
-static recurd_status add_verdict(struct crowd *crowd, json_t *figures, struct error *error)
-{
-    const recurd_dtype dtype = crowd->load->dtype;
-    struct verdict verdict = {0};
-    for (int32_t i = 0; i < crowd->count; i++) {
-        accuracy_merge(&verdict.judged, &crowd->members[i].caller.verdict.judged);
-        accuracy_merge(&verdict.recent, &crowd->members[i].caller.verdict.recent);
-    }
-
-    /* What is left over may be too little to judge alone. */
-    accuracy_merge(&verdict.recent, &verdict.judged);
-    verdict.judged = (struct accuracy){0};
-    if (verdict_reach(&verdict, dtype, error))
-        return error->status;
-    json_object_set_new(figures, "verified",
-                        json_pack("{sI sf sf}", "outputs", (json_int_t)verdict.judged.count,
-                                  "output_error", accuracy_error(&verdict.judged), "output_bound",
-                                  accuracy_bounds(dtype, false).output));
-    return RECURD_OK;
-}
-
+/* The highest value of one of the points' figures, or null. */
 static json_t *peak(const json_t *timeline, const char *key)
 {
     json_t *highest = json_null();
@@ -218,62 +151,125 @@ static json_t *peak(const json_t *timeline, const char *key)
     return highest;
 }
 
-static recurd_status measure(struct crowd *crowd, json_t **figures, struct error *error)
+/* The stage */
+
+/* Runs `phase` on a thread for each caller, and waits for them all. */
+static recurd_status run_threads(struct stage *stage, void *(*phase)(void *), struct error *error)
 {
-    struct agenda *agenda = &crowd->agenda;
-    agenda_start(agenda);
-    if (run_together(crowd, take_turns, error))
+    pthread_attr_t attributes;
+    pthread_attr_init(&attributes);
+    pthread_attr_setstacksize(&attributes, STACK_BYTES);
+    int32_t started = 0;
+    int failure = 0;
+    for (; started < stage->count && !failure; started += !failure)
+        failure = pthread_create(&stage->workers[started].thread, &attributes, phase,
+                                 &stage->workers[started]);
+    pthread_attr_destroy(&attributes);
+    if (failure)
+        program_stopping = true;
+    if (phase == take_turns)
+        monitor(stage);
+    for (int32_t i = 0; i < started; i++)
+        pthread_join(stage->workers[i].thread, NULL);
+    if (failure)
+        return error_set(error, RECURD_NO_MEMORY, "cannot start a thread: %s", strerror(failure));
+    for (int32_t i = 0; i < stage->count; i++) {
+        if (stage->workers[i].error.status) {
+            *error = stage->workers[i].error;
+            return error_wrap(error, "caller %d", i);
+        }
+    }
+    return RECURD_OK;
+}
+
+static recurd_status open_callers(struct stage *stage, struct error *error)
+{
+    const struct load *load = stage->load;
+    for (int32_t i = 0; i < stage->count; i++) {
+        const enum caller_role role = load_has_conversations(load) ? CALLER_CONVERSES
+                                      : i < load->decode_streams   ? CALLER_DECODES
+                                                                   : CALLER_PREFILLS;
+        stage->workers[i] = (struct worker){{load, role}, stage};
+        if (program_check_stopping(error) ||
+            caller_open(&stage->workers[i].caller, stage->session, load->url, error))
+            return error_wrap(error, "caller %d", i);
+    }
+    return RECURD_OK;
+}
+
+static recurd_status measure(struct stage *stage, json_t *figures, struct error *error)
+{
+    const struct load *load = stage->load;
+    struct schedule *schedule = &stage->schedule;
+
+    /* Beside decode streams, prefill streams are a steady background that the rate leaves out. */
+    for (int32_t i = 0; i < stage->count; i++) {
+        struct caller *caller = &stage->workers[i].caller;
+        caller->stats = &stage->stats;
+        caller->is_over = &schedule->is_over;
+        caller->is_background = caller->role == CALLER_PREFILLS && load->decode_streams > 0;
+        stage->unfinished += load->requests || !caller->is_background;
+    }
+    schedule_start(schedule);
+    if (run_threads(stage, take_turns, error))
         return error->status;
-    const double seconds = (double)(clock_now_ns() - agenda->start_ns) / 1e9;
-    *figures =
-        json_pack("{ss si so sI sf sI}", "name", crowd->stage->name, "callers", crowd->count,
-                  "rate", agenda->rate > 0 ? json_real(agenda->rate) : json_null(), "turns",
-                  (json_int_t)agenda->started, "turns_per_s", (double)agenda->started / seconds,
-                  "unserved", (json_int_t)agenda_unserved(agenda));
-    json_object_update_new(*figures, stats_report(&crowd->stats, seconds));
-    json_object_set(*figures, "goodput",
-                    json_object_get(*figures, crowd->load->decode_streams ? "decode_tokens_per_s"
-                                                                          : "tokens_per_s"));
-    json_object_update_new(
-        *figures, json_pack("{sO sO sO sO}", "peak_sequences", peak(crowd->timeline, "sequences"),
-                            "peak_resident_bytes", peak(crowd->timeline, "resident_bytes"),
-                            "peak_descriptors", peak(crowd->timeline, "descriptors"), "timeline",
-                            crowd->timeline));
-    return crowd->load->verify ? add_verdict(crowd, *figures, error) : RECURD_OK;
+
+    const double seconds = (double)(clock_now_ns() - schedule->start_ns) / 1e9;
+    report_add(figures, "{ss si so sI sf sI}", "name", stage->plan.name, "callers", stage->count,
+               "rate", report_real(schedule->rate > 0 ? schedule->rate : NAN), "turns",
+               (json_int_t)schedule->started, "turns_per_s", (double)schedule->started / seconds,
+               "unserved", (json_int_t)schedule_unserved(schedule));
+    json_object_update_new(figures, stats_report(&stage->stats, seconds));
+    report_add(
+        figures, "{sf sO sO sO sO}", "goodput",
+        report_figure(figures, load->decode_streams ? "decode_tokens_per_s" : "tokens_per_s"),
+        "peak_sequences", peak(stage->timeline, "sequences"), "peak_resident_bytes",
+        peak(stage->timeline, "resident_bytes"), "peak_descriptors",
+        peak(stage->timeline, "descriptors"), "timeline", stage->timeline);
+    return RECURD_OK;
 }
 
-/* A daemon that has stalled is waited for only once. */
-static void disperse(struct crowd *crowd, bool answers)
+/* Judges all outputs together, since a caller's last ones may be too few to judge alone. */
+static recurd_status judge_outputs(struct stage *stage, json_t *figures, struct error *error)
 {
-    struct conversation *conversation;
-    TAILQ_FOREACH (conversation, &crowd->agenda.idle, link)
-        answers = answers && caller_delete(crowd->client, crowd->load, conversation, 1);
-    for (int32_t i = 0; crowd->members && i < crowd->count; i++)
-        caller_close(&crowd->members[i].caller, answers ? crowd->client : NULL);
-    agenda_destroy(&crowd->agenda);
-    stats_destroy(&crowd->stats);
-    sem_destroy(&crowd->all_done);
-    json_decref(crowd->timeline);
-    free(crowd->members);
+    const recurd_dtype dtype = stage->session->model.dtype;
+    struct accuracy all = {0};
+    for (int32_t i = 0; i < stage->count; i++) {
+        accuracy_merge(&all, &stage->workers[i].caller.judged);
+        accuracy_merge(&all, &stage->workers[i].caller.recent);
+    }
+    report_add(figures, "{s{sI so sf}}", "verified", "outputs", (json_int_t)all.count,
+               "output_error", report_real(accuracy_error(&all)), "output_bound",
+               accuracy_bounds(dtype, false).output);
+    return verifier_judge(&all, dtype, error);
 }
 
-recurd_status load_stage_run(const struct load_stage *stage, struct inputs *inputs,
-                             recurd_client *client, json_t **figures, struct error *error)
+recurd_status stage_run(struct stage_plan plan, const struct load *load, struct session *session,
+                        json_t *figures, struct error *error)
 {
-    const struct load *load = inputs->load;
-    struct crowd crowd = {stage, load, client, .timeline = json_array()};
-    crowd.count = load_converses(load) ? load->callers
-                                       : load->decode_streams +
-                                             (stage->without_prefills ? 0 : load->prefill_streams);
-    crowd.members = calloc((size_t)crowd.count, sizeof *crowd.members);
-    sem_init(&crowd.all_done, 0, 0);
-    *figures = NULL;
-    recurd_status status = agenda_init(&crowd.agenda, load, stage->rate, stage->idle_s, error);
-    if (!status && !crowd.members)
-        status = error_set(error, RECURD_NO_MEMORY, "no memory for %d callers", crowd.count);
-    else if (!status && (stats_init(&crowd.stats, error) || gather(&crowd, inputs, error) ||
-                         measure(&crowd, figures, error)))
-        status = error->status;
-    disperse(&crowd, status != RECURD_TIMEOUT || recurd_ping(client) == RECURD_OK);
-    return status;
+    struct stage stage = {plan, load, session, .timeline = json_array()};
+    const int32_t prefill_streams = plan.without_prefills ? 0 : load->prefill_streams;
+    stage.count =
+        load_has_conversations(load) ? load->callers : load->decode_streams + prefill_streams;
+    stage.workers = program_alloc(stage.count, sizeof *stage.workers);
+    sem_init(&stage.all_finished, 0, 0);
+    schedule_init(&stage.schedule, load, plan.rate, plan.idle_s);
+    stats_init(&stage.stats);
+    const bool failed = open_callers(&stage, error) || run_threads(&stage, warm_up, error) ||
+                        program_check_stopping(error) || measure(&stage, figures, error) ||
+                        (load->verify && judge_outputs(&stage, figures, error));
+
+    /* A daemon that has stalled is waited for only once. */
+    bool answers = !failed || error->status != RECURD_TIMEOUT || !recurd_ping(session->client);
+    struct conversation *idle;
+    TAILQ_FOREACH (idle, &stage.schedule.idle, link)
+        answers = answers && session_delete(session, session->client, idle->number, idle->exists);
+    for (int32_t i = 0; i < stage.count; i++)
+        caller_close(&stage.workers[i].caller, answers);
+    schedule_destroy(&stage.schedule);
+    stats_destroy(&stage.stats);
+    sem_destroy(&stage.all_finished);
+    json_decref(stage.timeline);
+    free(stage.workers);
+    return failed ? error->status : RECURD_OK;
 }

@@ -9,30 +9,30 @@ enum {
     CURVE_NINES = 4
 };
 
-const char *const stats_keys[STATS_WAIT_COUNT] = {"first_output_us", "step_us"};
+static const char *const keys[STATS_WAIT_COUNT] = {"first_output_us", "step_us"};
 
-recurd_status stats_init(struct stage_stats *stats, struct error *error)
+void stats_init(struct stats *stats)
 {
-    *stats = (struct stage_stats){
-        .lock = PTHREAD_MUTEX_INITIALIZER,
+    *stats = (struct stats){
+        PTHREAD_MUTEX_INITIALIZER,
+        {histogram_create(), histogram_create()},
+        {histogram_create(), histogram_create()},
         .counts = json_pack("{s{} s{} s{} s{}}", "tiers", "prefixes", "errors", "causes")};
-    for (int wait = 0; wait < STATS_WAIT_COUNT; wait++)
-        if (latency_create(&stats->all[wait], error) || latency_create(&stats->recent[wait], error))
-            return error->status;
-    return RECURD_OK;
 }
 
-void stats_destroy(struct stage_stats *stats)
+void stats_destroy(struct stats *stats)
 {
     for (int wait = 0; wait < STATS_WAIT_COUNT; wait++) {
-        latency_destroy(stats->all[wait]);
-        latency_destroy(stats->recent[wait]);
+        hdr_close(stats->all[wait]);
+        hdr_close(stats->recent[wait]);
     }
     json_decref(stats->counts);
 }
 
-void stats_pass(struct stage_stats *stats, enum stats_wait wait, int64_t tokens, int64_t waited_ns)
+void stats_add_tokens(struct stats *stats, enum stats_wait wait, int64_t tokens, int64_t waited_ns)
 {
+    if (!stats)
+        return;
     pthread_mutex_lock(&stats->lock);
     stats->tokens[wait] += tokens;
     if (waited_ns >= 0) {
@@ -42,8 +42,10 @@ void stats_pass(struct stage_stats *stats, enum stats_wait wait, int64_t tokens,
     pthread_mutex_unlock(&stats->lock);
 }
 
-void stats_count(struct stage_stats *stats, const char *group, const char *name)
+void stats_count(struct stats *stats, const char *group, const char *name)
 {
+    if (!stats)
+        return;
     pthread_mutex_lock(&stats->lock);
     json_t *counts = json_object_get(stats->counts, group);
     json_object_set_new(counts, name,
@@ -51,8 +53,10 @@ void stats_count(struct stage_stats *stats, const char *group, const char *name)
     pthread_mutex_unlock(&stats->lock);
 }
 
-void stats_failure(struct stage_stats *stats, const struct error *error)
+void stats_add_failure(struct stats *stats, const struct error *error)
 {
+    if (!stats)
+        return;
     struct error shown = *error;
     const char *name = error_status_name(error->status);
     text_make_printable(shown.message);
@@ -64,12 +68,7 @@ void stats_failure(struct stage_stats *stats, const struct error *error)
     pthread_mutex_unlock(&stats->lock);
 }
 
-static json_t *percentiles(const struct hdr_histogram *histogram)
-{
-    return histogram->total_count ? latency_json(histogram) : json_null();
-}
-
-json_t *stats_take_recent(struct stage_stats *stats, double seconds)
+json_t *stats_take_recent(struct stats *stats, double seconds)
 {
     pthread_mutex_lock(&stats->lock);
     const int64_t tokens = stats->tokens[STATS_FIRST] + stats->tokens[STATS_STEP];
@@ -77,7 +76,7 @@ json_t *stats_take_recent(struct stage_stats *stats, double seconds)
         json_pack("{sf}", "tokens_per_s", (double)(tokens - stats->earlier_tokens) / seconds);
     stats->earlier_tokens = tokens;
     for (int wait = 0; wait < STATS_WAIT_COUNT; wait++) {
-        json_object_set_new(point, stats_keys[wait], percentiles(stats->recent[wait]));
+        json_object_set_new(point, keys[wait], histogram_json(stats->recent[wait]));
         hdr_reset(stats->recent[wait]);
     }
     pthread_mutex_unlock(&stats->lock);
@@ -92,13 +91,13 @@ static json_t *curve(const struct hdr_histogram *histogram)
         const double above = pow(10, -(double)i / CURVE_POINTS_PER_NINE);
         const double percentile = 100 * (1 - above);
         if (above * (double)histogram->total_count >= 1)
-            json_array_append_new(points,
-                                  json_pack("[ff]", percentile, latency_us(histogram, percentile)));
+            json_array_append_new(
+                points, json_pack("[ff]", percentile, histogram_us(histogram, percentile)));
     }
     return points;
 }
 
-json_t *stats_report(struct stage_stats *stats, double seconds)
+json_t *stats_report(struct stats *stats, double seconds)
 {
     const json_int_t prefill = stats->tokens[STATS_FIRST];
     const json_int_t decode = stats->tokens[STATS_STEP];
@@ -108,8 +107,8 @@ json_t *stats_report(struct stage_stats *stats, double seconds)
         (double)prefill / seconds, "decode_tokens_per_s", (double)decode / seconds);
     json_t *curves = json_object();
     for (int wait = 0; wait < STATS_WAIT_COUNT; wait++) {
-        json_object_set_new(report, stats_keys[wait], percentiles(stats->all[wait]));
-        json_object_set_new(curves, stats_keys[wait], curve(stats->all[wait]));
+        json_object_set_new(report, keys[wait], histogram_json(stats->all[wait]));
+        json_object_set_new(curves, keys[wait], curve(stats->all[wait]));
     }
     json_object_update(report, stats->counts);
     json_object_set_new(report, "curves", curves);
