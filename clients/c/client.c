@@ -1,4 +1,4 @@
-/* Connecting, the requests in flight, and the calls that concern the daemon as a whole. */
+/* The connection of client.h, and the requests in flight on it. */
 #include "clients/c/client.h"
 
 #include "protocol/base/limits.h"
@@ -63,6 +63,7 @@ recurd_status client_enter(recurd_client *client)
 
 recurd_status client_leave(recurd_client *client, recurd_status status, const struct error *error)
 {
+    reply_free(client_keep_reply(client));
     const bool unused = client->references == 0;
     pthread_mutex_unlock(&client->lock);
     if (unused) {
@@ -75,23 +76,35 @@ recurd_status client_leave(recurd_client *client, recurd_status status, const st
     return status ? client_fail(error) : RECURD_OK;
 }
 
+struct reply client_keep_reply(recurd_client *client)
+{
+    const struct reply reply = client->reply;
+    client->reply = (struct reply){0};
+    return reply;
+}
+
+void reply_free(struct reply reply)
+{
+    wire_free(reply.document);
+    link_free_message(reply.message);
+}
+
 static recurd_status take_reply(struct pending *pending)
 {
-    const void *bytes = NULL;
-    size_t length = 0;
-    struct wire_document *document = NULL;
+    struct reply reply = {0};
+    struct error *error = &pending->error;
     link_stay_awake(pending->exchange,
                     pending->command == COMMAND_PREFETCH ? RESTORE_AWAKE_NS : STEP_AWAKE_NS);
-    if (link_receive(pending->exchange, &bytes, &length, &pending->error) ||
-        wire_parse(bytes, length, &document, &pending->error))
-        return pending->error.status;
-
-    const void *body = NULL;
-    recurd_status status = command_read_reply(document, pending->command, &body, &pending->error);
-    if (body && pending->on_reply && pending->on_reply(pending->context, body, &pending->error))
-        status = pending->error.status;
-    wire_free(document);
-    return status;
+    if (!link_receive(pending->exchange, &reply.message, error) &&
+        !wire_parse(reply.message.data, reply.message.bytes, &reply.document, error))
+        error->status = command_read_reply(reply.document, pending->command, &reply.body, error);
+    if (reply.body && pending->on_reply)
+        pending->on_reply(pending->context, reply.body, error);
+    if (pending->reply)
+        *pending->reply = reply;
+    else
+        reply_free(reply);
+    return error->status;
 }
 
 recurd_status client_settle(recurd_client *client, struct pending *pending)
@@ -113,7 +126,7 @@ void client_settle_all(recurd_client *client)
         client_settle(client, TAILQ_FIRST(&client->in_flight));
 }
 
-/* Prefers a reply that is here already to waiting for the oldest. */
+/* Settles requests until the daemon's limits allow another, answered ones first. */
 static void make_room(recurd_client *client, size_t bytes)
 {
     while (!TAILQ_EMPTY(&client->in_flight) &&
@@ -156,23 +169,30 @@ recurd_status client_send(recurd_client *client, struct pending *pending, const 
     return RECURD_OK;
 }
 
-static recurd_status round_trip(recurd_client *client, struct pending *pending, const void *body,
-                                struct error *error)
+static const void *round_trip(recurd_client *client, enum command command, const void *body,
+                              struct error *error)
 {
-    if (client_send(client, pending, body) || client_settle(client, pending))
-        *error = pending->error;
-    return pending->error.status;
+    struct pending pending = {.command = command, .reply = &client->reply};
+    reply_free(client_keep_reply(client));
+    if (!client_send(client, &pending, body) && !client_settle(client, &pending))
+        return client->reply.body;
+    *error = pending.error;
+    return NULL;
 }
 
-static recurd_status on_greeting(void *context, const void *body, struct error *error)
+static recurd_status greet(recurd_client *client, struct error *error)
 {
-    const struct hello_reply *greeting = body;
-    if (greeting->version != PROTOCOL_VERSION)
+    const char *token = client->credentials.token;
+    const struct hello_request hello = {PROTOCOL_VERSION, token[0] ? token : NULL};
+    client->limits = (struct hello_reply){.max_message_bytes = LIMIT_GREETING_BYTES};
+    const struct hello_reply *reply = round_trip(client, COMMAND_HELLO, &hello, error);
+    if (!reply)
+        return error->status;
+    if (reply->version != PROTOCOL_VERSION)
         return error_set(error, RECURD_UNSUPPORTED,
                          "the daemon speaks protocol version %d, but this library speaks %d",
-                         greeting->version, PROTOCOL_VERSION);
-    recurd_client *client = context;
-    client->limits = *greeting;
+                         reply->version, PROTOCOL_VERSION);
+    client->limits = *reply;
     client->limits.tenant = NULL; /* it belongs to the reply */
     return RECURD_OK;
 }
@@ -188,12 +208,7 @@ recurd_status client_ensure_link(recurd_client *client, struct error *error)
     if (link_open(&client->address, client->credentials.ca_file, client->timeout_ms, &client->link,
                   error))
         return error->status;
-
-    client->limits = (struct hello_reply){.max_message_bytes = LIMIT_GREETING_BYTES};
-    struct pending hello = {.command = COMMAND_HELLO, .on_reply = on_greeting, .context = client};
-    const char *token = client->credentials.token;
-    const struct hello_request greeting = {PROTOCOL_VERSION, token[0] ? token : NULL};
-    if (round_trip(client, &hello, &greeting, error) == RECURD_OK)
+    if (greet(client, error) == RECURD_OK)
         return RECURD_OK;
     if (link_is_broken(client->link))
         error_set(error, RECURD_UNAVAILABLE,
@@ -205,13 +220,13 @@ recurd_status client_ensure_link(recurd_client *client, struct error *error)
     return error->status;
 }
 
-recurd_status client_ask(recurd_client *client, enum command command, const void *body,
-                         client_reply_fn *on_reply, void *context, struct error *error)
+const void *client_ask(recurd_client *client, enum command command, const void *body,
+                       struct error *error)
 {
-    if (client_ensure_link(client, error))
-        return error->status;
-    struct pending pending = {.command = command, .on_reply = on_reply, .context = context};
-    return round_trip(client, &pending, body, error);
+    if (client_ensure_link(client, error) == RECURD_OK)
+        return round_trip(client, command, body, error);
+    reply_free(client_keep_reply(client));
+    return NULL;
 }
 
 static recurd_status create(const char *url, const recurd_connect_options *given,
@@ -290,60 +305,14 @@ const char *recurd_url(const recurd_client *client)
 }
 
 recurd_status client_run(recurd_client *client, enum command command, const void *body,
-                         client_reply_fn *on_reply, void *context)
+                         struct reply *kept)
 {
     struct error error;
     const recurd_status status = client_enter(client);
     if (status)
         return status;
-    return client_leave(client, client_ask(client, command, body, on_reply, context, &error),
-                        &error);
-}
-
-recurd_status recurd_ping(recurd_client *client)
-{
-    return client_run(client, COMMAND_PING, NULL, NULL, NULL);
-}
-
-struct info_call {
-    const recurd_client *client;
-    recurd_daemon_info *info;
-};
-
-static recurd_status on_info(void *context, const void *body, struct error *error)
-{
-    const struct info_call *call = context;
-    const struct info_reply *reply = body;
-    recurd_daemon_info info = {
-        .uptime_ms = reply->uptime_ms,
-        .connections = reply->connections,
-        .models = reply->models,
-        .sequences = reply->sequences,
-        .max_sequences = reply->max_sequences,
-        .max_message_bytes = call->client->limits.max_message_bytes,
-        .budget_bytes = reply->budget_bytes,
-        .overhead_bytes = reply->overhead_bytes,
-        .slot_bytes = reply->slot_bytes,
-        .free_bytes = reply->free_bytes,
-        .requests = reply->requests,
-        .failures = reply->failures,
-        .launches = reply->launches,
-        .launched_rows = reply->launched_rows,
-        .tokens = reply->tokens,
-        .leases = reply->leases,
-        .buffers = reply->buffers,
-        .device_buffer_bytes = reply->device_buffer_bytes,
-        .host_buffer_bytes = reply->host_buffer_bytes,
-        .mps = reply->mps,
-    };
-    snprintf(info.version, sizeof info.version, "%s", reply->version);
-    snprintf(info.device, sizeof info.device, "%s", reply->device);
-    snprintf(info.device_name, sizeof info.device_name, "%s", reply->device_name);
-    snprintf(info.fallback_cause, sizeof info.fallback_cause, "%s", reply->fallback_cause);
-    return sized_write(call->info, &info, sizeof info, "recurd_daemon_info", error);
-}
-
-recurd_status recurd_info(recurd_client *client, recurd_daemon_info *info)
-{
-    return client_run(client, COMMAND_INFO, NULL, on_info, &(struct info_call){client, info});
+    const bool answered = client_ask(client, command, body, &error);
+    if (answered && kept)
+        *kept = client_keep_reply(client);
+    return client_leave(client, answered ? RECURD_OK : error.status, &error);
 }

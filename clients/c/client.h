@@ -1,6 +1,10 @@
 /*
- * What librecurd's files share. A public function takes the client's lock with client_enter() and
- * returns through client_leave(); all else here expects the lock to be held.
+ * What librecurd's files share. A public function takes the client's lock with client_enter(),
+ * asks the daemon with client_ask() or pipelines with client_send() and client_settle(), and
+ * returns through client_leave(), which records a failure for recurd_last_error(). A time-out or a
+ * broken connection leaves a request's outcome unknown, and the next call connects anew.
+ *
+ * Unless it says otherwise, a function here expects the lock to be held.
  */
 #ifndef CLIENTS_C_CLIENT_H
 #define CLIENTS_C_CLIENT_H
@@ -19,14 +23,22 @@
 /* Takes a reply's body, which lasts until it returns. A failure of its own fills `error`. */
 typedef recurd_status client_reply_fn(void *context, const void *body, struct error *error);
 
+/* A decoded reply. It is all zero if there is none. */
+struct reply {
+    const void *body; /* the command's reply struct; NULL if a failure came without one */
+    struct wire_document *document;
+    struct link_message message;
+};
+
 /* A request in flight. */
 struct pending {
     TAILQ_ENTRY(pending) link;
     struct link_exchange *exchange; /* NULL once it has been settled */
     enum command command;
     size_t bytes;
-    client_reply_fn *on_reply; /* may be NULL; not called for a failure that has no body */
+    client_reply_fn *on_reply; /* if NULL, `reply` receives the reply instead */
     void *context;
+    struct reply *reply;
     struct error error; /* the outcome, once it has been settled */
 };
 
@@ -39,6 +51,7 @@ struct recurd_client {
     int64_t deadline_ms; /* of advances; 0 is none */
     struct link *link;   /* may be NULL */
     struct hello_reply limits;
+    struct reply reply; /* to the latest client_ask() */
     TAILQ_HEAD(, pending) in_flight;
     int64_t in_flight_count;
     size_t in_flight_bytes;
@@ -116,18 +129,23 @@ recurd_status client_send(recurd_client *client, struct pending *pending, const 
 recurd_status client_settle(recurd_client *client, struct pending *pending);
 void client_settle_all(recurd_client *client);
 
-/* One request, from start to finish. */
-recurd_status client_ask(recurd_client *client, enum command command, const void *body,
-                         client_reply_fn *on_reply, void *context, struct error *error);
+/*
+ * One request, from start to finish. Returns the reply's body, which lasts until the next
+ * client_ask() or client_leave(); or NULL after a failure, whose body may be in `client->reply`.
+ */
+const void *client_ask(recurd_client *client, enum command command, const void *body,
+                       struct error *error);
 
-/* The same as a whole public call, which takes the lock itself. */
+/* Makes the latest reply the caller's, so that it can be read without the lock. */
+struct reply client_keep_reply(recurd_client *client);
+void reply_free(struct reply reply);
+
+/* client_ask() as a whole public call, which takes the lock itself. `kept` may be NULL. */
 recurd_status client_run(recurd_client *client, enum command command, const void *body,
-                         client_reply_fn *on_reply, void *context);
+                         struct reply *kept);
 
 void model_drop(recurd_model *model);
 recurd_status model_check_index(const recurd_model *model, size_t layer, struct error *error);
-recurd_status model_report_layer(const struct op_shape *shape, recurd_layer *layer,
-                                 struct error *error);
 
 static inline recurd_client *sequence_client(const recurd_sequence *sequence)
 {
@@ -174,13 +192,12 @@ struct claim sequence_claim_whole(const recurd_sequence *sequence);
 recurd_status sequence_hold(recurd_sequence *sequence, void *stream, struct claim *claim,
                             uint64_t *tether, struct error *error);
 
-/* Every layer is at this position, which is news if the sequence is leased. */
+/* Notes that every layer is at this position, which a lease's holder learns only this way. */
 void sequence_hear_position(recurd_sequence *sequence, int64_t position);
 
-/* Like client_run(), for a request whose `id` and `epoch` are filled in under the lock. */
+/* Like client_run(), but first fills in `id` and `epoch`, and waits for the requests in flight. */
 recurd_status sequence_run(recurd_sequence *sequence, enum command command, const void *body,
-                           const char **id, uint64_t *epoch, client_reply_fn *on_reply,
-                           void *context);
+                           const char **id, uint64_t *epoch, struct reply *kept);
 
 recurd_status sequence_read_position(const int64_t *given, struct wire_optional *position,
                                      struct error *error);

@@ -1,15 +1,12 @@
+/* Models' handles: defining, finding and describing a model, and the presets. */
 #include "clients/c/client.h"
 
 #include "protocol/base/dtype.h"
 #include "protocol/base/limits.h"
+#include "protocol/models/preset.h"
 
 #include <stdlib.h>
 #include <string.h>
-
-struct model_call {
-    recurd_client *client;
-    recurd_model **model;
-};
 
 /* The parameters of a layer that is being defined. */
 struct parameter_list {
@@ -27,15 +24,14 @@ void model_drop(recurd_model *model)
     free(model);
 }
 
-static recurd_status make_handle(void *context, const void *body, struct error *error)
+static recurd_status make_handle(recurd_client *client, const struct model_definition *definition,
+                                 recurd_model **handle, struct error *error)
 {
-    const struct model_call *call = context;
-    const struct model_definition *definition = body;
     const size_t count = definition->layers.count;
     recurd_model *model = calloc(1, sizeof *model + count * sizeof model->layers[0]);
     if (!model)
         return error_set(error, RECURD_NO_MEMORY, "no memory for a model's handle");
-    model->client = call->client;
+    model->client = client;
     model->client->references++;
     model->references = 1;
     model->deterministic = definition->deterministic;
@@ -52,7 +48,7 @@ static recurd_status make_handle(void *context, const void *body, struct error *
     if (status)
         model_drop(model);
     else
-        *call->model = model;
+        *handle = model;
     return status;
 }
 
@@ -88,8 +84,8 @@ static recurd_status read_layer(const recurd_layer *array, size_t index,
     return command_layer_shape(layer, &shape, error);
 }
 
-static recurd_status define(struct model_call *call, const recurd_model_definition *given,
-                            struct error *error)
+static recurd_status define(recurd_client *client, const recurd_model_definition *given,
+                            recurd_model **model, struct error *error)
 {
     const size_t count = given->layer_count;
     if (count == 0 || count > LIMIT_LAYERS)
@@ -112,9 +108,9 @@ static recurd_status define(struct model_call *call, const recurd_model_definiti
                                                 {layers, count, NULL},
                                                 given->deterministic};
     if (status == RECURD_OK)
-        status = client_ask(call->client, COMMAND_DEFINE, &definition, NULL, NULL, error);
-    if (status == RECURD_OK)
-        status = make_handle(call, &definition, error);
+        status = client_ask(client, COMMAND_DEFINE, &definition, error)
+                     ? make_handle(client, &definition, model, error)
+                     : error->status;
     free(layers);
     free(parameters);
     return status;
@@ -131,20 +127,25 @@ recurd_status recurd_define(recurd_client *client, const recurd_model_definition
     const recurd_status status = client_enter(client);
     if (status)
         return status;
-    return client_leave(client, define(&(struct model_call){client, model}, &given, &error),
-                        &error);
+    return client_leave(client, define(client, &given, model, &error), &error);
 }
 
 recurd_status recurd_find_model(recurd_client *client, const char *name, recurd_model **model)
 {
+    struct error error;
     *model = NULL;
-    return client_run(client, COMMAND_DESCRIBE, &(struct model_request){name}, make_handle,
-                      &(struct model_call){client, model});
+    const recurd_status status = client_enter(client);
+    if (status)
+        return status;
+    const struct model_definition *found =
+        client_ask(client, COMMAND_DESCRIBE, &(struct model_request){name}, &error);
+    return client_leave(client, found ? make_handle(client, found, model, &error) : error.status,
+                        &error);
 }
 
 recurd_status recurd_undefine(recurd_client *client, const char *name)
 {
-    return client_run(client, COMMAND_UNDEFINE, &(struct model_request){name}, NULL, NULL);
+    return client_run(client, COMMAND_UNDEFINE, &(struct model_request){name}, NULL);
 }
 
 const char *recurd_model_name(const recurd_model *model)
@@ -176,8 +177,8 @@ recurd_status model_check_index(const recurd_model *model, size_t layer, struct 
     return RECURD_OK;
 }
 
-recurd_status model_report_layer(const struct op_shape *shape, recurd_layer *layer,
-                                 struct error *error)
+static recurd_status report_layer(const struct op_shape *shape, recurd_layer *layer,
+                                  struct error *error)
 {
     const recurd_layer own = {
         .op = op_describe(shape->kind)->name,
@@ -197,7 +198,7 @@ recurd_status recurd_model_layer(const recurd_model *model, size_t index, recurd
 {
     struct error error;
     if (model_check_index(model, index, &error) ||
-        model_report_layer(&model->layers[index], layer, &error))
+        report_layer(&model->layers[index], layer, &error))
         return client_fail(&error);
     return RECURD_OK;
 }
@@ -209,4 +210,20 @@ void recurd_model_release(recurd_model *model)
     recurd_client *client = model->client;
     model_drop(model);
     client_leave(client, RECURD_OK, NULL);
+}
+
+const char *recurd_preset_name(size_t index)
+{
+    return preset_name(index);
+}
+
+recurd_status recurd_preset(const char *source, uint32_t flags, recurd_layer *layer, size_t *count)
+{
+    struct error error;
+    struct preset preset;
+    if (preset_find(source ? source : "", &preset, &error))
+        return client_fail(&error);
+    const struct op_shape shape = flags & RECURD_PRESET_BARE ? preset_bare(&preset) : preset.shape;
+    *count = (size_t)preset.layers;
+    return report_layer(&shape, layer, &error) ? client_fail(&error) : RECURD_OK;
 }

@@ -1,4 +1,7 @@
-/* Sequences' handles, and listing. */
+/*
+ * Sequences' handles: opening, refreshing and listing, and the claims that a handle makes. A handle
+ * that has fallen behind gets RECURD_STALE until it is refreshed.
+ */
 #include "clients/c/client.h"
 
 #include <stdio.h>
@@ -119,12 +122,6 @@ recurd_status sequence_begin_epoch(recurd_sequence *sequence, uint64_t epoch,
     return RECURD_OK;
 }
 
-static recurd_status on_opened(void *context, const void *body, struct error *error)
-{
-    const struct open_reply *reply = body;
-    return sequence_begin_epoch(context, reply->epoch, &reply->layers, reply->tier, error);
-}
-
 recurd_status sequence_open(recurd_sequence *sequence, uint32_t flags, struct error *error)
 {
     const recurd_model *model = sequence->model;
@@ -133,7 +130,9 @@ recurd_status sequence_open(recurd_sequence *sequence, uint32_t flags, struct er
                                                     : NULL;
     const struct open_request request = {model->name, model->revision, sequence->id, mode,
                                          flags & RECURD_TEMPORARY};
-    return client_ask(model->client, COMMAND_OPEN, &request, on_opened, sequence, error);
+    const struct open_reply *reply = client_ask(model->client, COMMAND_OPEN, &request, error);
+    return reply ? sequence_begin_epoch(sequence, reply->epoch, &reply->layers, reply->tier, error)
+                 : error->status;
 }
 
 static recurd_status open_handle(recurd_model *model, const char *id, uint32_t flags,
@@ -208,62 +207,39 @@ int64_t recurd_position(const recurd_sequence *sequence, size_t layer)
 
 recurd_status recurd_delete(recurd_client *client, const char *id)
 {
-    return client_run(client, COMMAND_DELETE, &(struct delete_request){.id = id}, NULL, NULL);
+    return client_run(client, COMMAND_DELETE, &(struct delete_request){.id = id}, NULL);
 }
 
-/* One page of a listing, copied so that the visitor runs without the lock and may use the client.
- */
-struct page {
-    recurd_sequence_info *entries; /* followed by their strings */
-    size_t count;
-    struct wire_optional cursor;
-};
-
-static recurd_status copy_page(void *context, const void *body, struct error *error)
+static recurd_sequence_info describe(const struct list_entry *entry)
 {
-    struct page *page = context;
-    const struct list_reply *reply = body;
-    const struct list_entry *entries = reply->sequences.items;
-    const size_t count = reply->sequences.count;
-    size_t bytes = count * sizeof *page->entries + 1;
-    for (size_t i = 0; i < count; i++)
-        bytes += strlen(entries[i].id) + strlen(entries[i].model) + 2;
-    page->entries = malloc(bytes);
-    if (!page->entries)
-        return error_set(error, RECURD_NO_MEMORY, "no memory for the listing");
-
-    char *text = (char *)(page->entries + count);
-    for (size_t i = 0; i < count; i++) {
-        char *model = stpcpy(text, entries[i].id) + 1;
-        page->entries[i] = RECURD_INIT(
-            recurd_sequence_info, .id = text, .model = model, .position = entries[i].position,
-            .bytes = entries[i].bytes, .whole = entries[i].whole, .poisoned = entries[i].poisoned,
-            .leased = entries[i].leased, .lost = entries[i].lost, .pinned = entries[i].pinned,
-            .drafted = entries[i].drafted, .checkpoints = entries[i].checkpoints,
-            .saved = entries[i].saved.present ? entries[i].saved.value : -1);
-        snprintf(page->entries[i].tier, sizeof page->entries[i].tier, "%s",
-                 entries[i].tier ? entries[i].tier : "");
-        text = stpcpy(model, entries[i].model) + 1;
-    }
-    page->count = count;
-    page->cursor = reply->cursor;
-    return RECURD_OK;
+    recurd_sequence_info info = RECURD_INIT(
+        recurd_sequence_info, .id = entry->id, .model = entry->model, .position = entry->position,
+        .bytes = entry->bytes, .whole = entry->whole, .poisoned = entry->poisoned,
+        .leased = entry->leased, .lost = entry->lost, .pinned = entry->pinned,
+        .drafted = entry->drafted, .checkpoints = entry->checkpoints,
+        .saved = entry->saved.present ? entry->saved.value : -1);
+    snprintf(info.tier, sizeof info.tier, "%s", entry->tier ? entry->tier : "");
+    return info;
 }
 
 recurd_status recurd_list(recurd_client *client, const char *model, recurd_list_fn *visit,
                           void *context)
 {
     struct list_request request = {.model = model};
-    recurd_status status = RECURD_OK;
     for (bool more = true; more;) {
-        struct page page = {0};
-        status = client_run(client, COMMAND_LIST, &request, copy_page, &page);
-        more = status == RECURD_OK;
-        for (size_t i = 0; more && i < page.count; i++)
-            more = visit(context, &page.entries[i]);
-        free(page.entries);
-        more = more && page.cursor.present;
-        request.cursor = page.cursor.value;
+        struct reply reply;
+        const recurd_status status = client_run(client, COMMAND_LIST, &request, &reply);
+        if (status)
+            return status;
+        const struct list_reply *page = reply.body;
+        const struct list_entry *entries = page->sequences.items;
+        for (size_t i = 0; more && i < page->sequences.count; i++) {
+            const recurd_sequence_info info = describe(&entries[i]);
+            more = visit(context, &info);
+        }
+        more = more && page->cursor.present;
+        request.cursor = page->cursor.value;
+        reply_free(reply);
     }
-    return status;
+    return RECURD_OK;
 }

@@ -1,4 +1,7 @@
-/* The public structs that begin with their size, so that fields can be added to them. */
+/*
+ * Reads and writes the public structs that begin with their size, so that fields can be added to
+ * them. A size that is not set, or a field that this library is too old to know, is refused.
+ */
 #ifndef CLIENTS_C_SIZED_H
 #define CLIENTS_C_SIZED_H
 

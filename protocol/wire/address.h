@@ -1,4 +1,7 @@
-/* Where a daemon listens. */
+/*
+ * Where a daemon listens. An address as a user types it becomes nng's URL; one that is neither a
+ * path nor HOST:PORT is RECURD_INVALID, with the forms that would do.
+ */
 #ifndef PROTOCOL_WIRE_ADDRESS_H
 #define PROTOCOL_WIRE_ADDRESS_H
 

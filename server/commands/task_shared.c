@@ -54,7 +54,7 @@ recurd_status task_share_inputs(struct task *task, const struct tether *tether,
     return RECURD_OK;
 }
 
-/* Kernels read tokens again after others' outputs have been written. */
+/* An output must not overlap an input, since kernels read inputs after writing outputs. */
 static recurd_status check_apart(const struct task *task, const struct op_tensor_spec *spec,
                                  struct error *error)
 {

@@ -1,4 +1,7 @@
-/* Finds the tensors of an advance on the shared path in its caller's buffers. */
+/*
+ * Finds the tensors of an advance on the shared path in its caller's buffers, and holds those
+ * buffers. A tensor that is misaligned, lies outside its buffer or overlaps the output is refused.
+ */
 #ifndef SERVER_COMMANDS_TASK_SHARED_H
 #define SERVER_COMMANDS_TASK_SHARED_H
 

@@ -67,7 +67,7 @@ static bool is_loopback(const struct sockaddr *address)
            IN6_IS_ADDR_LOOPBACK(&((const struct sockaddr_in6 *)address)->sin6_addr);
 }
 
-/* A name counts only if all its addresses do. */
+/* A host name is local only if all its addresses are loopback addresses. */
 static bool stays_on_this_host(const struct address *address)
 {
     char host[ADDRESS_BYTES];

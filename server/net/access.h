@@ -1,4 +1,8 @@
-/* Who may connect, as which tenant, and who may attach. docs/guides/access.md has the rules. */
+/*
+ * Who may connect, as which tenant, and who may attach; docs/guides/access.md has the rules. A
+ * connection is admitted by its user, shows its token in `hello`, and then has each request checked
+ * against its command's right. Every refusal is RECURD_DENIED.
+ */
 #ifndef SERVER_NET_ACCESS_H
 #define SERVER_NET_ACCESS_H
 
@@ -48,8 +52,7 @@ void access_reload(struct access *access);
 /* Whether a peer on a Unix socket may connect; a refusal is logged. Any thread may call this. */
 bool access_admits(const struct access *access, uid_t user);
 
-/* Private, unless other users are listed. Then the check of each peer is what keeps the rest out.
- */
+/* The socket is private, unless users are listed; then access_admits() keeps the rest out. */
 mode_t access_socket_mode(const struct access *access);
 
 static inline bool access_is_granted(const struct access *access,
@@ -63,10 +66,10 @@ static inline const char *access_tenant(const struct access_credentials *credent
     return credentials->token ? credentials->token->tenant : "";
 }
 
-/* RECURD_DENIED, saying why the credentials is not granted. */
+/* RECURD_DENIED, saying what the credentials lack. */
 recurd_status access_deny(const struct access_credentials *credentials, struct error *error);
 
-/* Whether the caller may send this request. A hello's token goes on the credentials. */
+/* Whether the caller may send this request. A hello's token is added to the credentials. */
 recurd_status access_check(const struct access *access, struct access_credentials *credentials,
                            enum command command, const void *body, struct error *error);
 

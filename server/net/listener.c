@@ -8,67 +8,16 @@
 #include <stdlib.h>
 #include <string.h>
 
-struct listener_note {
-    STAILQ_ENTRY(listener_note) link;
-    uint32_t caller;
-    uid_t user;
-};
-
-void listener_init(struct listener *listener, const struct transport_config *config,
-                   uv_async_t *wake_loop)
-{
-    *listener = (struct listener){.config = config, .wake_loop = wake_loop};
-    uv_mutex_init(&listener->lock);
-    STAILQ_INIT(&listener->opened);
-    STAILQ_INIT(&listener->closed);
-}
-
-static bool take_note(struct listener_notes *notes, struct listener_note *note)
-{
-    struct listener_note *first = STAILQ_FIRST(notes);
-    if (!first)
-        return false;
-    *note = *first;
-    STAILQ_REMOVE_HEAD(notes, link);
-    free(first);
-    return true;
-}
-
-void listener_destroy(struct listener *listener)
-{
-    struct listener_note note;
-    while (take_note(&listener->opened, &note) || take_note(&listener->closed, &note))
-        continue;
-    uv_mutex_destroy(&listener->lock);
-}
-
-void listener_report_opened(struct listener *listener, struct listener_notes *closed)
-{
-    struct listener_notes opened = STAILQ_HEAD_INITIALIZER(opened);
-    uv_mutex_lock(&listener->lock);
-    STAILQ_CONCAT(&opened, &listener->opened);
-    STAILQ_CONCAT(closed, &listener->closed);
-    uv_mutex_unlock(&listener->lock);
-    for (struct listener_note note; take_note(&opened, &note);)
-        listener->config->opened(listener->config->context, note.caller, note.user);
-}
-
-void listener_report_closed(struct listener *listener, struct listener_notes *closed)
-{
-    for (struct listener_note note; take_note(closed, &note);)
-        listener->config->closed(listener->config->context, note.caller);
-}
-
-static bool leave_note(struct listener *listener, struct listener_notes *notes, nng_pipe pipe,
-                       uid_t user)
+static bool leave_note(struct listener *listener, nng_pipe pipe, uid_t user, bool opened)
 {
     struct listener_note *note = malloc(sizeof *note);
     if (!note)
         return false;
-    *note = (struct listener_note){.caller = (uint32_t)nng_pipe_id(pipe), .user = user};
-    uv_mutex_lock(&listener->lock);
-    STAILQ_INSERT_TAIL(notes, note, link);
-    uv_mutex_unlock(&listener->lock);
+    *note = (struct listener_note){
+        .caller = (uint32_t)nng_pipe_id(pipe), .user = user, .opened = opened};
+    uv_mutex_lock(listener->lock);
+    STAILQ_INSERT_TAIL(&listener->notes, note, link);
+    uv_mutex_unlock(listener->lock);
     uv_async_send(listener->wake_loop);
     return true;
 }
@@ -76,17 +25,16 @@ static bool leave_note(struct listener *listener, struct listener_notes *notes, 
 static bool welcome(struct listener *listener, nng_pipe pipe)
 {
     static struct log_throttle throttle;
-    const struct transport_config *config = listener->config;
     uint64_t user = (uid_t)-1;
-    if (atomic_fetch_add(&listener->connections, 1) >= config->max_connections) {
+    if (atomic_fetch_add(&listener->connections, 1) >= listener->max_connections) {
         if (log_throttle_allows(&throttle))
             log_line(LOG_LEVEL_WARNING, "turned away a caller: --max-connections is reached");
         return false;
     }
-    if (listener->knows_users && (nng_pipe_get_uint64(pipe, NNG_OPT_IPC_PEER_UID, &user) != 0 ||
-                                  !config->admits(config->context, (uid_t)user)))
+    if (listener->admits && (nng_pipe_get_uint64(pipe, NNG_OPT_IPC_PEER_UID, &user) != 0 ||
+                             !listener->admits(listener->context, (uid_t)user)))
         return false;
-    return leave_note(listener, &listener->opened, pipe, (uid_t)user);
+    return leave_note(listener, pipe, (uid_t)user, true);
 }
 
 /* Runs on one of nng's threads. A pipe that is turned away is reported as removed too. */
@@ -95,7 +43,7 @@ static void on_pipe(nng_pipe pipe, nng_pipe_ev event, void *argument)
     struct listener *listener = argument;
     if (event == NNG_PIPE_EV_REM_POST) {
         atomic_fetch_sub(&listener->connections, 1);
-        leave_note(listener, &listener->closed, pipe, 0);
+        leave_note(listener, pipe, 0, false);
     } else if (!welcome(listener, pipe)) {
         atomic_fetch_add(&listener->turned_away, 1);
         nng_pipe_close(pipe);
@@ -118,7 +66,6 @@ recurd_status listener_start(struct listener *listener, nng_socket socket, struc
                              struct error *error)
 {
     nng_listener end;
-    listener->knows_users = address_path(address) != NULL;
     int failure = address_is_tls(address) ? tls_register() : 0;
     if (failure == NNG_ENOTSUP)
         return error_set(error, RECURD_UNSUPPORTED, "this nng was built without NNG_ENABLE_TLS");
@@ -129,8 +76,7 @@ recurd_status listener_start(struct listener *listener, nng_socket socket, struc
     if (!failure)
         failure = nng_listener_create(&end, socket, address->url);
     if (!failure && address_path(address))
-        failure =
-            nng_listener_set_int(end, NNG_OPT_IPC_PERMISSIONS, (int)listener->config->socket_mode);
+        failure = nng_listener_set_int(end, NNG_OPT_IPC_PERMISSIONS, (int)listener->socket_mode);
     else if (!failure) /* to free the places of callers whose hosts have vanished */
         failure = nng_listener_set_bool(end, NNG_OPT_TCP_KEEPALIVE, true);
     if (!failure)

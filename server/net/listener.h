@@ -1,42 +1,43 @@
-/* The transport's listening end, on a Unix socket, TCP or TLS, and the connections that it takes.
+/*
+ * The transport's listening end, on a Unix socket, TCP or TLS. nng's threads admit or turn away
+ * each connection, and leave the loop a note when it opens and when it closes. A connection is
+ * turned away past the limit, or if its user is not allowed.
  */
 #ifndef SERVER_NET_LISTENER_H
 #define SERVER_NET_LISTENER_H
 
 #include "protocol/wire/address.h"
-#include "server/net/transport_config.h"
 
 #include <nng/nng.h>
 #include <stdatomic.h>
 #include <sys/queue.h>
 #include <uv.h>
 
-STAILQ_HEAD(listener_notes, listener_note);
-
-struct listener {
-    const struct transport_config *config;
-    uv_async_t *wake_loop;
-    bool knows_users;
-    atomic_llong connections;
-    atomic_llong turned_away;
-
-    uv_mutex_t lock; /* guards the next two */
-    struct listener_notes opened;
-    struct listener_notes closed;
+struct listener_note {
+    STAILQ_ENTRY(listener_note) link;
+    uint32_t caller;
+    uid_t user;
+    bool opened; /* or else closed */
 };
 
-void listener_init(struct listener *listener, const struct transport_config *config,
-                   uv_async_t *wake_loop);
+STAILQ_HEAD(listener_notes, listener_note);
 
-/* Once the socket is closed. */
-void listener_destroy(struct listener *listener);
+/* The transport fills in the first group. */
+struct listener {
+    int64_t max_connections;
+    mode_t socket_mode;
+    bool (*admits)(void *context, uid_t user); /* NULL where users are not known */
+    void *context;
+    uv_async_t *wake_loop;
+    uv_mutex_t *lock;
+    struct listener_notes notes; /* under that lock; the transport takes and frees them */
+
+    atomic_llong connections;
+    atomic_llong turned_away;
+};
 
 /* A port of 0 in `address` becomes the one that was chosen. */
 recurd_status listener_start(struct listener *listener, nng_socket socket, struct address *address,
                              struct error *error);
-
-/* Reports the connections that have opened, and hands over those that have closed, for later. */
-void listener_report_opened(struct listener *listener, struct listener_notes *closed);
-void listener_report_closed(struct listener *listener, struct listener_notes *closed);
 
 #endif

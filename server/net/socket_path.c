@@ -85,7 +85,7 @@ void socket_path_release(struct socket_path *claim)
 {
     if (!claim->held)
         return;
-    /* Ours is always empty. Anything else had that name before, and is somebody's file. */
+    /* The daemon's lock file is empty. A file with contents was there before, and stays. */
     struct stat status;
     if (fstat(claim->lock_fd, &status) == 0 && status.st_size == 0)
         unlink(claim->lock_path);

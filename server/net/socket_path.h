@@ -1,6 +1,7 @@
 /*
- * Makes a Unix socket's path safe to listen on. nng deletes whatever is there unless a listener
- * answers, so a regular file would be lost, and two daemons that start together could both win.
+ * Makes a Unix socket's path safe to listen on, by creating its folders and locking PATH.lock. nng
+ * deletes whatever is at the path unless a listener answers, so a regular file would be lost, and
+ * two daemons that start together could both win. Both cases fail here instead.
  */
 #ifndef SERVER_NET_SOCKET_PATH_H
 #define SERVER_NET_SOCKET_PATH_H

@@ -41,7 +41,7 @@ struct transport {
     nng_aio *receive;
     struct exchange *receiving; /* belongs to the receive's callback */
 
-    uv_mutex_t lock; /* guards the next three */
+    uv_mutex_t lock; /* guards the next three, and the listener's notes */
     struct exchanges inbox;
     struct exchanges spares;
     size_t spare_count;
@@ -114,6 +114,14 @@ static struct exchange *obtain_exchange(struct transport *transport)
     return exchange;
 }
 
+static void free_notes(struct listener_notes *notes)
+{
+    for (struct listener_note *note = STAILQ_FIRST(notes), *next; note; note = next) {
+        next = STAILQ_NEXT(note, link);
+        free(note);
+    }
+}
+
 static void end_exchange(struct transport *transport, struct exchange *exchange)
 {
     const uint32_t caller = (uint32_t)nng_pipe_id(exchange->pipe);
@@ -163,12 +171,16 @@ static void on_inbox(uv_async_t *handle)
 {
     struct transport *transport = handle->data;
     struct exchanges arrived = TAILQ_HEAD_INITIALIZER(arrived);
+    struct listener_notes notes = STAILQ_HEAD_INITIALIZER(notes);
     uv_mutex_lock(&transport->lock);
     TAILQ_CONCAT(&arrived, &transport->inbox, link);
+    STAILQ_CONCAT(&notes, &transport->listener.notes);
     uv_mutex_unlock(&transport->lock);
 
-    struct listener_notes closed = STAILQ_HEAD_INITIALIZER(closed);
-    listener_report_opened(&transport->listener, &closed);
+    const struct listener_note *note;
+    STAILQ_FOREACH (note, &notes, link)
+        if (note->opened)
+            transport->config.opened(transport->config.context, note->caller, note->user);
     for (struct exchange *exchange = TAILQ_FIRST(&arrived), *next; exchange; exchange = next) {
         next = TAILQ_NEXT(exchange, link);
         struct message *message = (struct message *)exchange->request;
@@ -176,7 +188,10 @@ static void on_inbox(uv_async_t *handle)
         transport->config.received(transport->config.receiver, exchange,
                                    (uint32_t)nng_pipe_id(exchange->pipe), message);
     }
-    listener_report_closed(&transport->listener, &closed);
+    STAILQ_FOREACH (note, &notes, link)
+        if (!note->opened)
+            transport->config.closed(transport->config.context, note->caller);
+    free_notes(&notes);
 }
 
 static void end_send(struct transport *transport, struct exchange *exchange)
@@ -292,7 +307,10 @@ recurd_status transport_open(uv_loop_t *loop, struct address *address,
     TAILQ_INIT(&self->spares);
     TAILQ_INIT(&self->sending);
     uv_mutex_init(&self->lock);
-    listener_init(&self->listener, &self->config, &self->wake_loop);
+    self->listener = (struct listener){
+        config->max_connections, config->socket_mode, address_path(address) ? config->admits : NULL,
+        config->context,         &self->wake_loop,    &self->lock};
+    STAILQ_INIT(&self->listener.notes);
     uv_timer_init(loop, &self->collector);
     self->collector.data = self;
     self->wake_loop.data = self;
@@ -329,7 +347,7 @@ void transport_free(struct transport *transport)
         next = TAILQ_NEXT(exchange, link);
         destroy_exchange(exchange);
     }
-    listener_destroy(&transport->listener);
+    free_notes(&transport->listener.notes);
     uv_mutex_destroy(&transport->lock);
     free(transport);
 }

@@ -1,16 +1,19 @@
 /*
  * Request and reply over nng. Requests reach the loop in the order in which each caller sent them,
- * and any number may be open at once. Only the message functions may be called off the loop.
+ * and any number may be open at once. Sending never waits; a caller that stops reading its replies,
+ * or sends far too large a message, is disconnected. Only the message functions may be called off
+ * the loop.
  */
 #ifndef SERVER_NET_TRANSPORT_H
 #define SERVER_NET_TRANSPORT_H
 
 #include "protocol/wire/address.h"
-#include "server/net/transport_config.h"
 
 #include <uv.h>
 
 struct transport;
+struct exchange; /* a request's way back */
+struct message;
 
 /* Returns NULL if there is no memory. */
 struct message *message_create(size_t bytes);
@@ -18,6 +21,27 @@ void message_destroy(struct message *message);
 char *message_data(struct message *message);
 size_t message_bytes(const struct message *message);
 void message_shorten(struct message *message, size_t bytes);
+
+struct transport_config {
+    size_t drop_above_bytes; /* a larger message costs its sender the connection */
+    int64_t max_connections;
+    int64_t reply_timeout_ms;
+    mode_t socket_mode;
+
+    void *context;
+    /* Whether a user may connect to a Unix socket. This one alone is called off the loop. */
+    bool (*admits)(void *context, uid_t user);
+    /* Over a network, the user is -1. A caller that was turned away is only reported closed. */
+    void (*opened)(void *context, uint32_t caller, uid_t user);
+    void (*closed)(void *context, uint32_t caller);
+    /* An exchange is over: its reply is on its way, or was given up. */
+    void (*ended)(void *context, uint32_t caller, size_t request_bytes);
+
+    void *receiver;
+    /* The callee owns the message, and ends the exchange with transport_reply(). */
+    void (*received)(void *receiver, struct exchange *exchange, uint32_t caller,
+                     struct message *message);
+};
 
 /*
  * Starts to listen. A tcp port of 0 in `address` becomes the one that was chosen. The transport
@@ -31,8 +55,7 @@ recurd_status transport_open(uv_loop_t *loop, struct address *address,
 void transport_close(struct transport *transport);
 void transport_free(struct transport *transport);
 
-/* Takes the reply and never waits. NULL disconnects the caller, who would otherwise wait in vain.
- */
+/* Takes the reply and never waits. NULL disconnects the caller, instead of a reply. */
 void transport_reply(struct transport *transport, struct exchange *exchange, struct message *reply);
 
 /* Reports the exchanges whose replies had to wait, and have left since. */

@@ -7,8 +7,8 @@ enum {
 };
 
 /*
- * Without a suspicion nothing is queued, since that would take a turn on the GPU from callers who
- * share it. A poll alone still reports a fault that the driver knows of.
+ * The test is queued only after a call has failed, since it takes a turn on the GPU from callers
+ * who share it. A poll alone still reports a fault that the driver knows of.
  */
 static void on_pulse(uv_timer_t *pulse)
 {

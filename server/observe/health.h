@@ -1,6 +1,7 @@
 /*
  * Tells a device that is lost from a call that merely failed. After a fault a CUDA context fails
- * everything until its process ends, so the test is whether an empty stream still works.
+ * everything until its process ends, so the test is whether an empty stream still works. If it does
+ * not, `on_failure` is called, once, and the daemon stops.
  */
 #ifndef SERVER_OBSERVE_HEALTH_H
 #define SERVER_OBSERVE_HEALTH_H
@@ -20,7 +21,7 @@ struct health {
     void *context;
 };
 
-/* Also feeds the supervisor's watchdog. The health must be destroyed even if this fails. */
+/* The pulse also feeds systemd's watchdog. Call health_destroy() even if this fails. */
 recurd_status health_init(struct health *health, uv_loop_t *loop, struct device *device,
                           void (*on_failure)(void *context), void *context, struct error *error);
 void health_destroy(struct health *health);

@@ -119,7 +119,7 @@ static void show_cache(struct prometheus *page, const struct metrics *metrics)
                       "Slots on the device.");
 }
 
-/* Since Linux 6.2 the folder's size is the count, which spares the loop a long listing. */
+/* Since Linux 6.2 the size of this folder is the count, which spares the loop a long listing. */
 static int64_t count_descriptors(void)
 {
     struct stat status;

@@ -131,8 +131,10 @@ bool admission_must_wait(struct admission *admission, struct admission_pass *pas
     pass->until_ns = until_ns;
     struct admission_queue *queue = &admission->queues[pass->lane];
     const int64_t finish = pass->share->finish[pass->lane];
-    /* Idle time earns no credit. But a caller at work keeps its place, if others went on while its
-     * previous request was being accepted. */
+    /*
+     * An idle caller earns no credit, and starts at the present. A caller with work in the lane
+     * keeps its place, even if others went on while its previous request was being accepted.
+     */
     const bool at_work = pass->share->admitted[pass->lane] > 0;
     pass->start = at_work || finish > queue->now ? finish : queue->now;
 
@@ -162,7 +164,7 @@ static bool is_stalled(const struct lane *lane)
     return !lane->busy && lane->in_flight_submissions == 0 && !TAILQ_EMPTY(&lane->waiting);
 }
 
-/* A caller that has had its half of the lane holds back those who are due later, but no others. */
+/* A caller that waits because it has half of the lane holds back only callers due after it. */
 static void choose(struct admission *admission, enum lane_kind lane)
 {
     struct admission_queue *queue = &admission->queues[lane];

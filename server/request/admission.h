@@ -37,7 +37,7 @@ struct admission_queue {
     int64_t length;
     int64_t now;  /* virtual time: the start of the latest request that was admitted */
     int64_t load; /* of the requests that are admitted and unanswered */
-    /* NULL, or was let in from here and is not accepted yet: its caller's next may be due first. */
+    /* NULL, or admitted after a wait and not yet accepted; its caller's next may be due first. */
     const struct admission_pass *entering;
 };
 

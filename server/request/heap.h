@@ -1,6 +1,7 @@
 /*
- * Every message is a new allocation, and reusing freed memory spares a page fault for each 4 KiB.
- * So the heap keeps what is freed while the load lasts, and gives it back once the load has fallen.
+ * Tunes malloc for messages. Every message is a new allocation, and reusing freed memory spares a
+ * page fault for each 4 KiB. So the heap keeps what is freed while the load lasts, and gives it
+ * back once the load has fallen. Nothing here can fail.
  */
 #ifndef SERVER_REQUEST_HEAP_H
 #define SERVER_REQUEST_HEAP_H

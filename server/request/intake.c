@@ -95,7 +95,7 @@ static bool is_over(const struct caller *caller, const struct options *options, 
            caller->load.bytes > multiple * INTAKE_MESSAGES_IN_FLIGHT * options->max_message_bytes;
 }
 
-/* Past the limit, those with more than an equal share give way; past twice the limit, all do. */
+/* Past the limit, callers above an equal share are refused; past twice the limit, all are. */
 static bool must_give_way(int64_t own, int64_t all, int64_t limit, int64_t callers)
 {
     return all > limit && (own > limit / callers || all > 2 * limit);

@@ -276,8 +276,7 @@ recurd_status batch_plan(struct batch *batch, const struct cache *cache)
         batch->tokens = batch->slices[0].tokens;
         plan_slices(batch, cache, task->choice);
     }
-    /* A forced split was checked on the longest slice. A short remainder may be too short for it.
-     */
+    /* A forced split was checked on the longest slice, and a remainder may be too short. */
     if (batch->error.status && task->choice.split == ADVANCE_SPLIT_ON)
         plan_slices(batch, cache,
                     (struct advance_choice){task->choice.kernel, .split = ADVANCE_SPLIT_OFF});
@@ -353,7 +352,7 @@ recurd_status batch_launch(struct batch *batch)
                        layout->end - layout->flags, error);
 }
 
-/* In place there are no copies, so the host's clock will do, and a step is spared two events. */
+/* A batch that runs in place has no copies, so the host's clock times it, without two events. */
 static int64_t measure_kernel(const struct batch *batch)
 {
     struct error ignored;

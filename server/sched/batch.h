@@ -1,5 +1,6 @@
 /*
- * One launch: slices of rows from any number of requests, packed into one staging buffer.
+ * A batch is one launch of inline rows: slices from any number of requests, packed into one staging
+ * buffer. It is formed, planned, launched and unpacked; a failure at any step fails all its rows.
  *
  *   cu_seqlens | slots | inputs ... | non-finite flags | output
  *   <----------------- to the device ----------------->
@@ -55,14 +56,13 @@ recurd_status batch_init(struct batch *batch, struct device *device, size_t stag
                          size_t workspace_bytes, struct error *error);
 void batch_destroy(struct batch *batch);
 
-/* On the CPU, gives the staging buffers' pages back until their next use. Nothing may be running.
- */
+/* On the CPU, gives the staging buffers' pages back to the system. Nothing may be running. */
 void batch_trim(struct batch *batch);
 
 /* How many of the task's tokens the staging buffer holds. */
 int32_t batch_capacity(const struct batch *batch, const struct task *task);
 
-/* Plans within the workspace. What was left to the planner gives way; the plan names what runs. */
+/* Plans within the workspace. Unless forced, the split and then the chunked kernel give way. */
 recurd_status batch_plan_advance(const struct batch *batch, const struct advance *advance,
                                  struct advance_choice choice, struct advance_plan *plan,
                                  struct error *error);
@@ -71,8 +71,7 @@ recurd_status batch_plan_advance(const struct batch *batch, const struct advance
 struct advance batch_sample(const struct batch *batch, const struct cache *cache,
                             const struct task *task, int32_t tokens);
 
-/* Whether a plan's kernel had better reach this many bytes of pinned memory than have them copied.
- */
+/* Whether the plan's kernel should read this much pinned memory in place, without a copy. */
 bool batch_suits_in_place(const struct advance_plan *plan, size_t bytes);
 
 /* Sets an advance's counts and bounds from its slices. */

@@ -10,7 +10,7 @@ enum {
     SPARE_CORE_FROM = 4
 };
 
-/* A buffer takes the budget over `divisor`, up to `most_bytes`. */
+/* A lane's buffer takes 1 / `divisor` of the device budget, up to `most_bytes`. */
 struct share {
     size_t divisor;
     size_t most_bytes;
@@ -24,7 +24,7 @@ static const struct {
     [LANE_PREFILLS] = {{8, 128 << 20}, {8, 64 << 20}},
 };
 
-static bool has_no_choice(const struct task *task)
+static bool restricts_planner(const struct task *task)
 {
     return task->choice.kernel != ADVANCE_KERNEL_AUTO || task->choice.split == ADVANCE_SPLIT_ON ||
            task->choice.deterministic;
@@ -90,7 +90,7 @@ recurd_status scheduler_check(const struct scheduler *scheduler, struct task *ta
                          "a deterministic model's chunk is cut into slices of at least %d tokens, "
                          "but the staging buffer holds %d; raise --device-memory",
                          CUT_DETERMINISTIC_TOKENS, most);
-    if (!has_no_choice(task) || task->longest == 0)
+    if (!restricts_planner(task) || task->longest == 0)
         return RECURD_OK;
     struct advance_plan plan;
     return plan_alone(lane, task, cut_next(task->longest, most), task->choice, &plan, error);

@@ -1,8 +1,9 @@
 /*
- * Turns accepted rows into launches.
+ * Turns accepted rows into launches. Short rows and long rows have a lane each, with its own stream
+ * and buffers, so that a decode step never queues behind a prefill's copies.
  *
- * Short rows and long rows have a lane each, with its own stream and buffers, so that a decode step
- * never queues behind a prefill's copies.
+ * A task that could never run, for lack of staging room or because a forced kernel cannot take it,
+ * fails scheduler_check() before it is accepted. Loop thread only.
  */
 #ifndef SERVER_SCHED_SCHEDULER_H
 #define SERVER_SCHED_SCHEDULER_H

@@ -225,8 +225,7 @@ static bool plan(struct launch *launch, const struct batch *batch, const struct 
     const size_t staged_bytes = (size_t)launch->tokens * staged_token_bytes(launch->task);
     launch->staged = !batch_suits_in_place(&launch->plan, staged_bytes);
 
-    /* A copy between two launches idles the GPU. Only a small step reads parameters across the bus.
-     */
+    /* A copy between two launches idles the GPU, so a small step reads its parameters in place. */
     const struct control_layout layout = lay_out_control(launch->task, launch->slice_count);
     const size_t read_bytes = (layout.end - layout.parameters[0]) * (size_t)launch->slice_count;
     const bool far_to_read = launch->staged || !batch_suits_in_place(&launch->plan, read_bytes);

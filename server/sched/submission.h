@@ -1,6 +1,7 @@
 /*
- * Launches of shared tasks, queued together and awaited through one event. Kernels read and write
- * device buffers where they are, so a lane can have several submissions in flight.
+ * A submission is launches of shared tasks, queued together and awaited through one event. Kernels
+ * read and write device buffers where they are, so a lane can have several submissions in flight.
+ * A launch that cannot be planned or queued fails alone; a failed event fails them all.
  *
  * A submission borrows the stream, the workspace and the staging buffer of its lane's batch, which
  * is idle meanwhile:

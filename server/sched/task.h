@@ -1,4 +1,7 @@
-/* The scheduler's units of work: tasks, their rows, and the slices of rows that a launch takes. */
+/*
+ * The scheduler's units of work. A task is one advance of a request, a row is one sequence's tokens
+ * in a task, and a slice is the part of a row that one launch takes.
+ */
 #ifndef SERVER_SCHED_TASK_H
 #define SERVER_SCHED_TASK_H
 
@@ -22,7 +25,7 @@ struct task {
     struct buffer *buffers[OP_INPUT_COUNT]; /* each has a reference; NULL for an inline parameter */
     struct buffer *output_buffer;
 
-    /* Called in the row's turn, which is the last use of it. `failure` is NULL, or says why. */
+    /* Called once for each row, in its turn; it may free the row. `failure` may be NULL. */
     void (*row_ended)(struct row *row, const struct error *failure);
     void *owner;
     int64_t *started_ns; /* NULL, or receives the time of the first launch while it is 0 */
@@ -51,8 +54,7 @@ struct slice {
     bool state_non_finite;
 };
 
-/* Adds the entry's inline tensors, its options and the model's parameters to the call, and checks.
- */
+/* Fills the call from the entry's inline tensors and options, and the model's parameters. */
 recurd_status task_read_call(struct task *task, const struct advance_entry *entry,
                              struct error *error);
 

@@ -1,4 +1,8 @@
-/* Checks advances, and sends them: one in as many pieces as it needs, or several together. */
+/*
+ * Checks advances, and sends them: one in as many pieces as it needs, or several together. A
+ * mistake that the library can see fails the submit, before anything is sent; call.h gathers the
+ * replies, and with them every later failure.
+ */
 #include "clients/c/advance/call.h"
 #include "clients/c/kernels/devices.h"
 #include "protocol/base/limits.h"
@@ -6,7 +10,7 @@
 #include <stdlib.h>
 
 /* What is needed only until the last request has been sent. Each array has `count` elements. */
-struct submission {
+struct sending {
     size_t count;
     bool may_split;
     recurd_advance_args *args;
@@ -53,7 +57,7 @@ static recurd_status check_chains(const struct call_request *request, struct err
 }
 
 /* A request that is not sent is counted all the same, so that those behind it are refused. */
-static void send_requests(recurd_call *call, struct submission *self, const struct split *split)
+static void send_requests(recurd_call *call, struct sending *self, const struct split *split)
 {
     struct piece piece = {0};
     const struct error *unsent = NULL;
@@ -78,7 +82,7 @@ static void send_requests(recurd_call *call, struct submission *self, const stru
     }
 }
 
-static recurd_status check_all(struct submission *self, struct error *error)
+static recurd_status check_all(struct sending *self, struct error *error)
 {
     for (size_t i = 0; i < self->count; i++) {
         const struct outline *outline = &self->outlines[i];
@@ -110,8 +114,8 @@ static recurd_status plan_split(const recurd_client *client, struct outline *out
     return outline_check_finite(outline, error);
 }
 
-/* The daemon gives up first, so that the caller learns that nothing was done. */
-static recurd_status signal_readiness(const recurd_client *client, struct submission *self,
+/* The daemon's time-out is half the client's, so the caller learns that nothing was done. */
+static recurd_status signal_readiness(const recurd_client *client, struct sending *self,
                                       struct error *error)
 {
     struct device *device = NULL;
@@ -131,8 +135,8 @@ static recurd_status signal_readiness(const recurd_client *client, struct submis
     return tether_signal(self->buffer->tether, device, self->stream, &self->request.ready, error);
 }
 
-static recurd_status start_call(recurd_client *client, struct submission *self,
-                                recurd_call **started, struct error *error)
+static recurd_status start_call(recurd_client *client, struct sending *self, recurd_call **started,
+                                struct error *error)
 {
     struct split split = {0};
     size_t request_count = 1;
@@ -153,7 +157,7 @@ static recurd_status start_call(recurd_client *client, struct submission *self,
 }
 
 /* Returns NULL, with the error set, unless the advances have one client. It needs no lock. */
-static recurd_client *read_all(struct submission *self, const recurd_advance_args *given,
+static recurd_client *read_all(struct sending *self, const recurd_advance_args *given,
                                struct error *error)
 {
     recurd_client *client = NULL;
@@ -177,7 +181,7 @@ static recurd_client *read_all(struct submission *self, const recurd_advance_arg
     return client;
 }
 
-static recurd_status read_and_start(struct submission *self, const recurd_advance_args *given,
+static recurd_status read_and_start(struct sending *self, const recurd_advance_args *given,
                                     recurd_call **call)
 {
     struct error error;
@@ -199,10 +203,10 @@ recurd_status recurd_submit(const recurd_advance_args *args, recurd_call **call)
     recurd_advance_args own = {0};
     struct outline outline = {0};
     struct advance_entry entry;
-    struct submission submission = {
+    struct sending sending = {
         .count = 1, .may_split = true, .args = &own, .outlines = &outline, .entries = &entry};
     *call = NULL;
-    return read_and_start(&submission, args, call);
+    return read_and_start(&sending, args, call);
 }
 
 recurd_status recurd_submit_many(const recurd_advance_args *args, size_t count, recurd_call **call)
@@ -214,22 +218,22 @@ recurd_status recurd_submit_many(const recurd_advance_args *args, size_t count, 
                   count);
         return client_fail(&error);
     }
-    struct submission submission = {
+    struct sending sending = {
         .count = count,
-        .args = calloc(count, sizeof *submission.args),
-        .outlines = calloc(count, sizeof *submission.outlines),
-        .entries = calloc(count, sizeof *submission.entries),
+        .args = calloc(count, sizeof *sending.args),
+        .outlines = calloc(count, sizeof *sending.outlines),
+        .entries = calloc(count, sizeof *sending.entries),
     };
     recurd_status status = RECURD_OK;
-    if (submission.args && submission.outlines && submission.entries) {
-        status = read_and_start(&submission, args, call);
+    if (sending.args && sending.outlines && sending.entries) {
+        status = read_and_start(&sending, args, call);
     } else {
         error_set(&error, RECURD_NO_MEMORY, "no memory for a call");
         status = client_fail(&error);
     }
-    free(submission.args);
-    free(submission.outlines);
-    free(submission.entries);
+    free(sending.args);
+    free(sending.outlines);
+    free(sending.entries);
     return status;
 }
 

@@ -25,7 +25,7 @@ struct call_advance {
     struct call_row *rows;
 };
 
-/* It carries a piece of the call's one advance, or else all of each. */
+/* A request carries a piece of the call's only advance, or else the whole of every advance. */
 struct call_request {
     struct piece piece;
     struct pending pending;

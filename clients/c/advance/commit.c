@@ -1,56 +1,37 @@
-/* Ending drafts on the inline and shared paths. */
+/* Commits drafts on the inline and shared paths: one request, for all its sequences or none. */
 #include "clients/c/client.h"
 
 #include <stdlib.h>
 
-struct commit_call {
-    recurd_sequence *const *sequences;
-    const int32_t *counts;
-    size_t count;
-};
-
-static recurd_status on_committed(void *context, const void *body, struct error *error)
+static recurd_status commit(recurd_sequence *const *sequences, const int32_t *counts, size_t count,
+                            struct commit_entry *entries, struct error *error)
 {
-    const struct commit_call *call = context;
-    const struct wire_list *list = &((const struct advance_reply *)body)->results;
-    const struct advance_result *results = list->items;
-    if (list->count != call->count)
-        return error_set(error, RECURD_MALFORMED, "the daemon's reply does not match the request");
-    for (size_t i = 0; i < call->count; i++)
-        if (sequence_adopt(call->sequences[i], &results[i].sequences, error))
-            return error->status;
-    return RECURD_OK;
-}
-
-static recurd_status claim_all(const recurd_client *client, const struct commit_call *call,
-                               struct commit_entry *entries, struct error *error)
-{
-    for (size_t i = 0; i < call->count; i++) {
-        const recurd_sequence *sequence = call->sequences[i];
-        if (sequence_client(sequence) != client)
+    recurd_client *client = sequences[0]->model->client;
+    client_settle_all(client);
+    for (size_t i = 0; i < count; i++) {
+        if (sequence_client(sequences[i]) != client)
             return error_set(error, RECURD_INVALID,
                              "a sequence is NULL, or they belong to different clients");
-        if (call->counts[i] < 0)
+        if (counts[i] < 0)
             return error_set(error, RECURD_INVALID,
-                             "cannot commit %d tokens of sequence \"%.128s\"", call->counts[i],
-                             sequence->id);
-        entries[i] = (struct commit_entry){sequence_claim_whole(sequence), call->counts[i]};
+                             "cannot commit %d tokens of sequence \"%.128s\"", counts[i],
+                             sequences[i]->id);
+        entries[i] = (struct commit_entry){sequence_claim_whole(sequences[i]), counts[i]};
     }
-    return RECURD_OK;
-}
-
-static recurd_status ask(recurd_client *client, struct commit_call *call, struct error *error)
-{
-    struct commit_entry *entries = calloc(call->count, sizeof *entries);
-    if (!entries)
-        return error_set(error, RECURD_NO_MEMORY, "no memory for a commit");
-    client_settle_all(client);
-    const struct commit_request request = {{entries, call->count}};
+    const struct commit_request request = {{entries, count}};
     const recurd_status status =
-        claim_all(client, call, entries, error)
-            ? error->status
-            : client_ask(client, COMMAND_COMMIT, &request, on_committed, call, error);
-    free(entries);
+        client_ask(client, COMMAND_COMMIT, &request, error) ? RECURD_OK : error->status;
+
+    /* A commit that failed after it was accepted also says where each sequence stands. */
+    const struct advance_reply *reply = client->reply.body;
+    if (!reply)
+        return status;
+    if (reply->results.count != count)
+        return error_set(error, RECURD_MALFORMED, "the daemon's reply does not match the request");
+    const struct advance_result *results = reply->results.items;
+    for (size_t i = 0; i < count; i++)
+        if (sequence_adopt(sequences[i], &results[i].sequences, error))
+            return error->status;
     return status;
 }
 
@@ -62,11 +43,14 @@ recurd_status recurd_commit(recurd_sequence *const *sequences, const int32_t *co
     if (!sequences || !counts)
         return client_refuse_null();
     recurd_client *client = sequence_client(sequences[0]);
-    const recurd_status status = client_enter(client);
+    recurd_status status = client_enter(client);
     if (status)
         return status;
-    return client_leave(
-        client, ask(client, &(struct commit_call){sequences, counts, count}, &error), &error);
+    struct commit_entry *entries = calloc(count, sizeof *entries);
+    status = entries ? commit(sequences, counts, count, entries, &error)
+                     : error_set(&error, RECURD_NO_MEMORY, "no memory for a commit");
+    free(entries);
+    return client_leave(client, status, &error);
 }
 
 int32_t recurd_drafted(const recurd_sequence *sequence, size_t layer)

@@ -1,4 +1,7 @@
-/* An advance's arguments, checked against its operator and put in the protocol's terms. */
+/*
+ * Checks an advance's arguments against its operator, finds shared tensors in the client's buffers,
+ * and puts it all in the protocol's terms. A mistake is RECURD_INVALID, and names the layer.
+ */
 #ifndef CLIENTS_C_ADVANCE_OUTLINE_H
 #define CLIENTS_C_ADVANCE_OUTLINE_H
 
@@ -36,13 +39,12 @@ recurd_status outline_check(const recurd_advance_args *args, struct outline *out
 
 void outline_release(struct outline *outline);
 
-/* For a split call: the daemon would find these with the earlier pieces already applied. */
+/* Scans a split call for NaN, which the daemon would find only after applying some pieces. */
 recurd_status outline_check_finite(const struct outline *outline, struct error *error);
 
 struct split outline_plan_split(const recurd_client *client, struct outline *outline);
 
-/* Names the inputs, with the piece's part of each, and the options that are not at their default.
- */
+/* Lists the piece's part of each input, and the options that are not at their default. */
 void outline_list_arguments(struct outline *outline, struct advance_entry *entry,
                             struct piece piece);
 

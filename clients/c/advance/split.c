@@ -20,7 +20,7 @@ static size_t row_bytes(const struct split *split, size_t row)
     return ROW_BYTES + split->sequence_bytes + (id ? strlen(id) : 0);
 }
 
-/* At least one token: if that is too much, the send says so. */
+/* The row's tokens that fit one message. At least one: if that is too much, the send fails. */
 static int32_t most_of_row(const struct split *split, size_t row)
 {
     const size_t room = split->room_bytes - size_min(split->room_bytes, row_bytes(split, row));

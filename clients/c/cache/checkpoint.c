@@ -1,4 +1,7 @@
-/* Making, saving and listing checkpoints. */
+/*
+ * Making, saving and listing checkpoints. Attachments are checked here, and then sent as the
+ * request's payload. A refusal leaves the sequence's checkpoints as they were.
+ */
 #include "clients/c/connection/parcel.h"
 #include "protocol/base/limits.h"
 #include "protocol/formats/cargo.h"
@@ -8,18 +11,18 @@
 #include <string.h>
 
 /* A request's attachments. Each array has `count` elements. */
-struct freight {
+struct blob_list {
     size_t count;
     recurd_blob *blobs;
     struct attachment_spec *specs;
     struct span *spans;
 };
 
-static recurd_status read_blob(struct freight *freight, const recurd_blob *given, size_t index,
+static recurd_status read_blob(struct blob_list *list, const recurd_blob *given, size_t index,
                                struct error *error)
 {
     _Static_assert(RECURD_BLOB_MAX_RANK == SAFETENSORS_MAX_RANK, "shapes are copied whole");
-    recurd_blob *blob = &freight->blobs[index];
+    recurd_blob *blob = &list->blobs[index];
     if (sized_read_element(blob, sizeof *blob, given, index, "recurd_blob", error))
         return error->status;
     if (!blob->name || (!blob->data && blob->bytes > 0))
@@ -39,44 +42,37 @@ static recurd_status read_blob(struct freight *freight, const recurd_blob *given
         return error_set(error, RECURD_INVALID,
                          "attachment \"%.64s\" has %zu bytes, but its type and shape take %zu",
                          blob->name, blob->bytes, entry.bytes);
-    freight->specs[index] =
+    list->specs[index] =
         (struct attachment_spec){blob->name, blob->dtype, {blob->shape, (size_t)blob->rank}};
-    freight->spans[index] = (struct span){(void *)blob->data, blob->bytes};
+    list->spans[index] = (struct span){(void *)blob->data, blob->bytes};
     return RECURD_OK;
 }
 
-static recurd_status read_freight(struct freight *freight, const recurd_checkpoint_options *options,
-                                  struct error *error)
+static recurd_status read_blob_list(struct blob_list *list,
+                                    const recurd_checkpoint_options *options, struct error *error)
 {
     const size_t count = options->attachment_count;
     if (count > LIMIT_ATTACHMENTS)
         return error_set(error, RECURD_TOO_LARGE, "%zu attachments are more than the limit of %d",
                          count, LIMIT_ATTACHMENTS);
-    *freight = (struct freight){count, calloc(count + 1, sizeof *freight->blobs),
-                                calloc(count + 1, sizeof *freight->specs),
-                                calloc(count + 1, sizeof *freight->spans)};
-    if (!freight->blobs || !freight->specs || !freight->spans)
+    *list = (struct blob_list){count, calloc(count + 1, sizeof *list->blobs),
+                               calloc(count + 1, sizeof *list->specs),
+                               calloc(count + 1, sizeof *list->spans)};
+    if (!list->blobs || !list->specs || !list->spans)
         return error_set(error, RECURD_NO_MEMORY, "no memory for the list of attachments");
     for (size_t i = 0; i < count; i++)
-        if (read_blob(freight, options->attachments, i, error))
+        if (read_blob(list, options->attachments, i, error))
             return error->status;
     return RECURD_OK;
 }
 
-static recurd_status on_made(void *context, const void *body, struct error *error)
-{
-    (void)error;
-    *(int64_t *)context = ((const struct checkpoint_reply *)body)->position;
-    return RECURD_OK;
-}
-
 static recurd_status ask(recurd_sequence *sequence, enum command command,
-                         const recurd_checkpoint_options *options, const struct freight *freight,
+                         const recurd_checkpoint_options *options, const struct blob_list *list,
                          int64_t *position, struct error *error)
 {
     recurd_client *client = sequence->model->client;
     struct checkpoint_request request = {
-        .cargo = {.salt = options->salt, .attachments = {freight->specs, freight->count}},
+        .cargo = {.salt = options->salt, .attachments = {list->specs, list->count}},
         .durability = options->durability,
         .publish = options->publish,
     };
@@ -84,14 +80,14 @@ static recurd_status ask(recurd_sequence *sequence, enum command command,
         sequence_read_tokens(options->tokens, options->token_count, &request.cargo.tokens, error) ||
         sequence_hold(sequence, options->stream, &request.sequence, &request.tether, error))
         return error->status;
-    const recurd_status status =
-        parcel_send(client, freight->spans, freight->count, &request.cargo.payload, error)
-            ? error->status
-            : client_ask(client, command, &request, on_made, position, error);
-    parcel_end(client, &request.cargo.payload, status);
-    if (status == RECURD_OK && !options->at)
+    const struct checkpoint_reply *reply = parcel_ask(
+        client, command, &request, &request.cargo.payload, list->spans, list->count, error);
+    if (!reply)
+        return error->status;
+    *position = reply->position;
+    if (!options->at)
         sequence_hear_position(sequence, *position);
-    return status;
+    return RECURD_OK;
 }
 
 static recurd_status make(recurd_sequence *sequence, enum command command,
@@ -99,19 +95,19 @@ static recurd_status make(recurd_sequence *sequence, enum command command,
 {
     struct error error;
     recurd_checkpoint_options options = {0};
-    struct freight freight = {0};
+    struct blob_list list = {0};
     int64_t reached = 0;
     recurd_status status = client_enter(sequence_client(sequence));
     if (status)
         return status;
     if ((given &&
          sized_read(&options, sizeof options, given, "recurd_checkpoint_options", &error)) ||
-        read_freight(&freight, &options, &error) ||
-        ask(sequence, command, &options, &freight, &reached, &error))
+        read_blob_list(&list, &options, &error) ||
+        ask(sequence, command, &options, &list, &reached, &error))
         status = error.status;
-    free(freight.blobs);
-    free(freight.specs);
-    free(freight.spans);
+    free(list.blobs);
+    free(list.specs);
+    free(list.spans);
     if (position)
         *position = reached;
     return client_leave(sequence_client(sequence), status, &error);
@@ -129,42 +125,25 @@ recurd_status recurd_save(recurd_sequence *sequence, const recurd_checkpoint_opt
     return make(sequence, COMMAND_SAVE, options, position);
 }
 
-/* Copied, so that the visitor runs without the lock and may use the client. */
-struct listing {
-    recurd_checkpoint_info *entries;
-    size_t count;
-};
-
-static recurd_status on_listed(void *context, const void *body, struct error *error)
-{
-    struct listing *listing = context;
-    const struct wire_list *list = &((const struct checkpoints_reply *)body)->checkpoints;
-    const struct checkpoint_entry *entries = list->items;
-    listing->entries = calloc(list->count + 1, sizeof *listing->entries);
-    if (!listing->entries)
-        return error_set(error, RECURD_NO_MEMORY, "no memory for the listing");
-    for (; listing->count < list->count; listing->count++) {
-        const struct checkpoint_entry *entry = &entries[listing->count];
-        recurd_checkpoint_info *info = &listing->entries[listing->count];
-        *info =
-            RECURD_INIT(recurd_checkpoint_info, .position = entry->position, .saved = entry->saved,
-                        .declared = entry->declared, .has_tokens = entry->has_tokens,
-                        .attachment_bytes = entry->attachment_bytes);
-        snprintf(info->tier, sizeof info->tier, "%s", entry->tier ? entry->tier : "");
-    }
-    return RECURD_OK;
-}
-
 recurd_status recurd_list_checkpoints(recurd_sequence *sequence, recurd_checkpoint_fn *visit,
                                       void *context)
 {
-    struct listing listing = {0};
+    struct reply reply = {0};
     struct cargo_request request = {0};
-    const recurd_status status = sequence_run(sequence, COMMAND_CHECKPOINTS, &request, &request.id,
-                                              &request.epoch, on_listed, &listing);
-    for (size_t i = 0; status == RECURD_OK && i < listing.count; i++)
-        if (!visit(context, &listing.entries[i]))
+    const recurd_status status =
+        sequence_run(sequence, COMMAND_CHECKPOINTS, &request, &request.id, &request.epoch, &reply);
+    const struct checkpoints_reply *body = reply.body;
+    for (size_t i = 0; body && i < body->checkpoints.count; i++) {
+        const struct checkpoint_entry *entry =
+            (const struct checkpoint_entry *)body->checkpoints.items + i;
+        recurd_checkpoint_info info =
+            RECURD_INIT(recurd_checkpoint_info, .position = entry->position, .saved = entry->saved,
+                        .declared = entry->declared, .has_tokens = entry->has_tokens,
+                        .attachment_bytes = entry->attachment_bytes);
+        snprintf(info.tier, sizeof info.tier, "%s", entry->tier ? entry->tier : "");
+        if (!visit(context, &info))
             break;
-    free(listing.entries);
+    }
+    reply_free(reply);
     return status;
 }

@@ -1,23 +1,8 @@
-/* recurd_export(). */
+/* Fetches a state file from the daemon, into memory that becomes the caller's. */
 #include "clients/c/connection/parcel.h"
 #include "protocol/base/size.h"
 
 #include <stdlib.h>
-
-static recurd_status on_exported(void *context, const void *body, struct error *error)
-{
-    return parcel_keep(&((const struct export_reply *)body)->file, context, error);
-}
-
-static recurd_status download(recurd_client *client, const struct payload *payload,
-                              struct span *file, struct error *error)
-{
-    *file = (struct span){malloc(parcel_bytes(payload) + 1), parcel_bytes(payload)};
-    if (!file->data)
-        return error_set(error, RECURD_NO_MEMORY, "no memory for a file of %s",
-                         size_text(file->bytes).text);
-    return parcel_receive(client, payload, file, 1, error);
-}
 
 static recurd_status ask(recurd_sequence *sequence, const recurd_export_options *given,
                          struct span *file, struct error *error)
@@ -31,13 +16,14 @@ static recurd_status ask(recurd_sequence *sequence, const recurd_export_options 
     if (sequence_read_position(options.at, &request.at, error) ||
         sequence_hold(sequence, options.stream, &request.sequence, &request.tether, error))
         return error->status;
-    struct payload payload = {0};
-    const recurd_status status =
-        client_ask(client, COMMAND_EXPORT, &request, on_exported, &payload, error)
-            ? error->status
-            : download(client, &payload, file, error);
-    parcel_end(client, &payload, status);
-    return status;
+    const struct export_reply *reply = client_ask(client, COMMAND_EXPORT, &request, error);
+    if (!reply)
+        return error->status;
+    *file = (struct span){malloc(parcel_bytes(&reply->file) + 1), parcel_bytes(&reply->file)};
+    if (!file->data)
+        return error_set(error, RECURD_NO_MEMORY, "no memory for a file of %s",
+                         size_text(file->bytes).text);
+    return parcel_receive(client, &reply->file, file, 1, error);
 }
 
 recurd_status recurd_export(recurd_sequence *sequence, const recurd_export_options *options,

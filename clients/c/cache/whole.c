@@ -1,4 +1,7 @@
-/* What the calls on a whole sequence have in common. */
+/*
+ * What the calls on a whole sequence have in common: each first waits for the requests in flight,
+ * and for a lease's stream, and then claims every layer at once.
+ */
 #include "clients/c/kernels/attachment.h"
 
 #include <inttypes.h>
@@ -34,10 +37,8 @@ void sequence_hear_position(recurd_sequence *sequence, int64_t position)
 }
 
 recurd_status sequence_run(recurd_sequence *sequence, enum command command, const void *body,
-                           const char **id, uint64_t *epoch, client_reply_fn *on_reply,
-                           void *context)
+                           const char **id, uint64_t *epoch, struct reply *kept)
 {
-    struct error error;
     recurd_client *client = sequence_client(sequence);
     const recurd_status status = client_enter(client);
     if (status)
@@ -45,8 +46,8 @@ recurd_status sequence_run(recurd_sequence *sequence, enum command command, cons
     *id = sequence->id;
     *epoch = sequence->epoch;
     client_settle_all(client);
-    return client_leave(client, client_ask(client, command, body, on_reply, context, &error),
-                        &error);
+    client_leave(client, RECURD_OK, NULL);
+    return client_run(client, command, body, kept);
 }
 
 recurd_status sequence_read_position(const int64_t *given, struct wire_optional *position,

@@ -51,22 +51,21 @@ static recurd_status map_on_device(recurd_buffer *buffer, int descriptor, struct
         device_arena_import(buffer->arena, &block, error))
         return error->status;
     buffer->data = device_arena_base(buffer->arena);
-    /* Now, so that no advance has to. If this fails, one that names a stream will say why. */
+    /* Pinning now spares the first advance. If it fails, an advance with a stream says why. */
     struct error later;
     tether_pin(buffer->tether, buffer->device, &later);
     return RECURD_OK;
 }
 
-struct creation {
-    recurd_buffer *buffer;
-    recurd_memory memory;
-};
-
-static recurd_status on_created(void *context, const void *body, struct error *error)
+static recurd_status obtain(recurd_buffer *buffer, recurd_memory memory, struct error *error)
 {
-    const struct creation *creation = context;
-    const struct create_buffer_reply *reply = body;
-    recurd_buffer *buffer = creation->buffer;
+    const struct create_buffer_request request = {
+        buffer->tether->token, memory == RECURD_MEMORY_DEVICE ? "device" : "host",
+        (int64_t)buffer->bytes};
+    const struct create_buffer_reply *reply =
+        client_ask(buffer->client, COMMAND_CREATE_BUFFER, &request, error);
+    if (!reply)
+        return error->status;
     buffer->number = reply->buffer;
     buffer->mapped_bytes = (size_t)reply->bytes;
     snprintf(buffer->daemon_device, sizeof buffer->daemon_device, "%s", reply->device);
@@ -74,7 +73,7 @@ static recurd_status on_created(void *context, const void *body, struct error *e
     int descriptor = -1;
     if (tether_take(buffer->tether, reply->descriptor, &descriptor, error))
         return error->status;
-    const recurd_status status = creation->memory == RECURD_MEMORY_DEVICE
+    const recurd_status status = memory == RECURD_MEMORY_DEVICE
                                      ? map_on_device(buffer, descriptor, error)
                                      : map_on_host(buffer, descriptor, error);
     close(descriptor);
@@ -91,8 +90,7 @@ static void destroy(recurd_buffer *buffer)
     struct error ignored;
     if (buffer->number != 0 && !tether_is_cut(buffer->tether))
         client_ask(buffer->client, COMMAND_FREE_BUFFER,
-                   &(struct free_buffer_request){buffer->tether->token, buffer->number}, NULL, NULL,
-                   &ignored);
+                   &(struct free_buffer_request){buffer->tether->token, buffer->number}, &ignored);
     tether_drop(buffer->tether);
     buffer->client->references--;
     free(buffer);
@@ -117,10 +115,7 @@ static recurd_status create(recurd_client *client, recurd_memory memory, size_t 
     client->references++;
     self->tether->references++;
 
-    const struct create_buffer_request request = {
-        self->tether->token, memory == RECURD_MEMORY_DEVICE ? "device" : "host", (int64_t)bytes};
-    if (client_ask(client, COMMAND_CREATE_BUFFER, &request, on_created,
-                   &(struct creation){self, memory}, error)) {
+    if (obtain(self, memory, error)) {
         destroy(self);
         return error->status;
     }

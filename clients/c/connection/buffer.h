@@ -1,4 +1,7 @@
-/* Shared buffers, and finding a caller's tensors in them. */
+/*
+ * Shared buffers. The daemon allocates one and sends its descriptor over the tether, and this
+ * process maps it. If the mapping fails, the daemon's buffer is freed again.
+ */
 #ifndef CLIENTS_C_CONNECTION_BUFFER_H
 #define CLIENTS_C_CONNECTION_BUFFER_H
 

@@ -1,4 +1,7 @@
-/* What a client shows a daemon, and what it checks the daemon against. */
+/*
+ * The token that a client shows a daemon, and the authorities that it checks the daemon's
+ * certificate against. Both are found once, at the connect, which fails if a file is unusable.
+ */
 #ifndef CLIENTS_C_CONNECTION_CREDENTIALS_H
 #define CLIENTS_C_CONNECTION_CREDENTIALS_H
 

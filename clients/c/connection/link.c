@@ -21,7 +21,7 @@ struct link_exchange {
     struct link_exchange *next_spare;
     nng_ctx context;
     nng_aio *receive;
-    nng_msg *message; /* the request until it is sent, then the reply */
+    nng_msg *message; /* the request, until it is sent */
     int64_t timeout_ms;
 };
 
@@ -304,7 +304,7 @@ void link_stay_awake(struct link_exchange *exchange, int64_t most_ns)
         sched_yield();
 }
 
-recurd_status link_receive(struct link_exchange *exchange, const void **reply, size_t *bytes,
+recurd_status link_receive(struct link_exchange *exchange, struct link_message *reply,
                            struct error *error)
 {
     nng_aio_wait(exchange->receive);
@@ -317,10 +317,14 @@ recurd_status link_receive(struct link_exchange *exchange, const void **reply, s
                          "the connection to %s broke before the reply; the outcome is unknown",
                          exchange->link->address.url);
     }
-    exchange->message = nng_aio_get_msg(exchange->receive);
-    *reply = nng_msg_body(exchange->message);
-    *bytes = nng_msg_len(exchange->message);
+    nng_msg *message = nng_aio_get_msg(exchange->receive);
+    *reply = (struct link_message){message, nng_msg_body(message), nng_msg_len(message)};
     return RECURD_OK;
+}
+
+void link_free_message(struct link_message message)
+{
+    nng_msg_free(message.handle);
 }
 
 void link_end(struct link_exchange *exchange)

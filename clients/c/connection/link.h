@@ -37,9 +37,16 @@ bool link_is_answered(struct link_exchange *exchange);
 /* If the host has a core to spare, polls for the reply for up to `most_ns`. */
 void link_stay_awake(struct link_exchange *exchange, int64_t most_ns);
 
-/* Waits for the reply, which lasts until link_end(). */
-recurd_status link_receive(struct link_exchange *exchange, const void **reply, size_t *bytes,
+/* A reply's bytes. They are the receiver's until link_free_message(), and may outlast the link. */
+struct link_message {
+    void *handle; /* NULL if there is no message */
+    const void *data;
+    size_t bytes;
+};
+
+recurd_status link_receive(struct link_exchange *exchange, struct link_message *reply,
                            struct error *error);
+void link_free_message(struct link_message message);
 void link_end(struct link_exchange *exchange);
 
 #endif

@@ -93,13 +93,12 @@ static recurd_status gather(const struct span *spans, size_t count, size_t bytes
     return RECURD_OK;
 }
 
-recurd_status parcel_send(recurd_client *client, const struct span *spans, size_t count,
-                          struct payload *payload, struct error *error)
+static recurd_status send_payload(recurd_client *client, const struct span *spans, size_t count,
+                                  struct payload *payload, struct error *error)
 {
     size_t bytes = 0;
     for (size_t i = 0; i < count; i++)
         bytes += spans[i].bytes;
-    *payload = (struct payload){0};
     if (client_ensure_link(client, error))
         return error->status;
     if (bytes <= piece_bytes(client) / 2)
@@ -108,11 +107,24 @@ recurd_status parcel_send(recurd_client *client, const struct span *spans, size_
     return move(&(struct transit){client, payload, COMMAND_UPLOAD}, spans, count, error);
 }
 
-recurd_status parcel_keep(const struct payload *given, struct payload *kept, struct error *error)
+static void discard(recurd_client *client, uint64_t parcel, recurd_status outcome)
 {
-    *kept = (struct payload){.parcel = given->parcel, .bytes = given->bytes};
-    const struct span whole = {(void *)given->data.data, given->data.length};
-    return gather(&whole, 1, whole.bytes, kept, error);
+    struct error ignored;
+    if (parcel && !client_outcome_is_unknown(outcome) && outcome != RECURD_UNAVAILABLE)
+        client_ask(client, COMMAND_DISCARD, &(struct discard_request){parcel}, &ignored);
+}
+
+const void *parcel_ask(recurd_client *client, enum command command, const void *body,
+                       struct payload *payload, const struct span *spans, size_t count,
+                       struct error *error)
+{
+    const void *reply = send_payload(client, spans, count, payload, error)
+                            ? NULL
+                            : client_ask(client, command, body, error);
+    free((void *)payload->data.data);
+    if (!reply) /* a request that succeeds uses its parcel up */
+        discard(client, payload->parcel, error->status);
+    return reply;
 }
 
 size_t parcel_bytes(const struct payload *payload)
@@ -123,20 +135,15 @@ size_t parcel_bytes(const struct payload *payload)
 recurd_status parcel_receive(recurd_client *client, const struct payload *payload,
                              const struct span *spans, size_t count, struct error *error)
 {
-    if (payload->parcel)
-        return move(&(struct transit){client, payload, COMMAND_DOWNLOAD}, spans, count, error);
+    if (payload->parcel) {
+        const recurd_status status =
+            move(&(struct transit){client, payload, COMMAND_DOWNLOAD}, spans, count, error);
+        discard(client, payload->parcel, status);
+        return status;
+    }
     size_t offset = 0;
     for (size_t i = 0; i < count; offset += spans[i++].bytes)
         if (spans[i].bytes > 0)
             memcpy(spans[i].data, (const char *)payload->data.data + offset, spans[i].bytes);
     return RECURD_OK;
-}
-
-void parcel_end(recurd_client *client, const struct payload *payload, recurd_status outcome)
-{
-    struct error ignored; /* the daemon drops it by itself in the end */
-    free((void *)payload->data.data);
-    if (payload->parcel && !client_outcome_is_unknown(outcome) && outcome != RECURD_UNAVAILABLE)
-        client_ask(client, COMMAND_DISCARD, &(struct discard_request){payload->parcel}, NULL, NULL,
-                   &ignored);
 }

@@ -1,4 +1,8 @@
-/* Payloads of any size, to and from the daemon. The client's lock must be held. */
+/*
+ * Payloads of any size, to and from the daemon. A small one travels in its message, and a larger
+ * one as a parcel, with several pieces in flight. After a failure the parcel is discarded, unless
+ * the daemon cannot be reached, which then drops it by itself. The client's lock must be held.
+ */
 #ifndef CLIENTS_C_CONNECTION_PARCEL_H
 #define CLIENTS_C_CONNECTION_PARCEL_H
 
@@ -10,20 +14,15 @@ struct span {
     size_t bytes;
 };
 
-/* Makes the payload for the next request, uploading it if it is large. Then call parcel_end(). */
-recurd_status parcel_send(recurd_client *client, const struct span *spans, size_t count,
-                          struct payload *payload, struct error *error);
-
-/* Makes a reply's payload outlast the reply. Then call parcel_end(). */
-recurd_status parcel_keep(const struct payload *given, struct payload *kept, struct error *error);
+/* Like client_ask(), for a request that has the spans as its `payload`, which is part of `body`. */
+const void *parcel_ask(recurd_client *client, enum command command, const void *body,
+                       struct payload *payload, const struct span *spans, size_t count,
+                       struct error *error);
 
 size_t parcel_bytes(const struct payload *payload);
 
-/* Fills spans that add up to the payload. */
+/* Fills spans that add up to a reply's payload. It may end the client's latest reply. */
 recurd_status parcel_receive(recurd_client *client, const struct payload *payload,
                              const struct span *spans, size_t count, struct error *error);
-
-/* Frees the payload here and in the daemon, unless `outcome` says that the daemon is not there. */
-void parcel_end(recurd_client *client, const struct payload *payload, recurd_status outcome);
 
 #endif

@@ -99,7 +99,7 @@ bool tether_is_cut(const struct tether *tether)
     return poll(&closed, 1, 0) > 0;
 }
 
-/* It was sent before the reply. Earlier ones belong to requests that timed out. */
+/* The descriptor was sent before its reply. Earlier ones belong to requests that timed out. */
 recurd_status tether_take(struct tether *tether, uint64_t number, int *descriptor,
                           struct error *error)
 {

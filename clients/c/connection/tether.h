@@ -1,4 +1,7 @@
-/* The caller's side of protocol/wire/tether.h. The client's lock guards a tether. */
+/*
+ * The caller's side of protocol/wire/tether.h: it connects, greets, and maps the signals. A tether
+ * is cut for good when its daemon ends. The client's lock guards it.
+ */
 #ifndef CLIENTS_C_CONNECTION_TETHER_H
 #define CLIENTS_C_CONNECTION_TETHER_H
 

@@ -61,10 +61,14 @@ recurd_status attachment_upload(recurd_attachment *attachment, void *to, const v
     return attachment->stream ? await(attachment, stream, error) : RECURD_OK;
 }
 
-static recurd_status on_block(void *context, const void *body, struct error *error)
+static recurd_status map_next_block(recurd_attachment *self, struct error *error)
 {
-    recurd_attachment *self = context;
-    const struct map_pool_reply *reply = body;
+    const struct map_pool_request request = {self->tether->token,
+                                             (int64_t)device_arena_backed_bytes(self->pool)};
+    const struct map_pool_reply *reply =
+        client_ask(self->model->client, COMMAND_MAP_POOL, &request, error);
+    if (!reply)
+        return error->status;
     struct device_block block = {.offset = device_arena_backed_bytes(self->pool),
                                  .bytes = (size_t)reply->bytes};
     if (tether_take(self->tether, reply->descriptor, &block.descriptor, error))
@@ -76,41 +80,37 @@ static recurd_status on_block(void *context, const void *body, struct error *err
 
 recurd_status attachment_map(recurd_attachment *attachment, size_t bytes, struct error *error)
 {
-    while (device_arena_backed_bytes(attachment->pool) < bytes) {
-        const struct map_pool_request request = {
-            attachment->tether->token, (int64_t)device_arena_backed_bytes(attachment->pool)};
-        if (client_ask(attachment->model->client, COMMAND_MAP_POOL, &request, on_block, attachment,
-                       error))
+    while (device_arena_backed_bytes(attachment->pool) < bytes)
+        if (map_next_block(attachment, error))
             return error_wrap(error, "cannot map the pool");
-    }
     return RECURD_OK;
 }
 
 /* What is uploaded once: built on the host, with the same offsets as on the device. */
-struct snapshot {
+struct constants {
     char *host;
     size_t used;
 };
 
-static size_t place(struct snapshot *snapshot, size_t bytes)
+static size_t place(struct constants *constants, size_t bytes)
 {
-    const size_t offset = snapshot->used;
-    snapshot->used += size_round_up(bytes, ALIGNMENT);
+    const size_t offset = constants->used;
+    constants->used += size_round_up(bytes, ALIGNMENT);
     return offset;
 }
 
-static size_t snapshot_bytes(const struct attach_reply *reply)
+static size_t constants_bytes(const struct attach_reply *reply)
 {
-    struct snapshot snapshot = {0};
-    place(&snapshot, (size_t)reply->slot_count * sizeof(int64_t));
-    place(&snapshot, (ATTACHMENT_MAX_STEPS + 1) * sizeof(int32_t));
+    struct constants constants = {0};
+    place(&constants, (size_t)reply->slot_count * sizeof(int64_t));
+    place(&constants, (ATTACHMENT_MAX_STEPS + 1) * sizeof(int32_t));
     const struct layer_layout *layers = reply->layers.items;
     for (size_t i = 0; i < reply->layers.count; i++) {
         const struct wire_list *parameters = &layers[i].definition.parameters;
         for (size_t p = 0; p < parameters->count; p++)
-            place(&snapshot, tensor_bytes((const struct tensor *)parameters->items + p));
+            place(&constants, tensor_bytes((const struct tensor *)parameters->items + p));
     }
-    return snapshot.used;
+    return constants.used;
 }
 
 static recurd_status take_ring(const recurd_attachment *self, struct attached_layer *layer,
@@ -129,7 +129,7 @@ static recurd_status take_ring(const recurd_attachment *self, struct attached_la
 }
 
 static recurd_status take_layer(recurd_attachment *self, struct attached_layer *layer,
-                                const struct layer_layout *given, struct snapshot *snapshot,
+                                const struct layer_layout *given, struct constants *constants,
                                 struct error *error)
 {
     char *pool = device_arena_base(self->pool);
@@ -152,8 +152,8 @@ static recurd_status take_layer(recurd_attachment *self, struct attached_layer *
         const struct tensor *values = &held.inputs[input];
         if (values->rank == 0)
             continue;
-        const size_t offset = place(snapshot, tensor_bytes(values));
-        memcpy(snapshot->host + offset, values->data, tensor_bytes(values));
+        const size_t offset = place(constants, tensor_bytes(values));
+        memcpy(constants->host + offset, values->data, tensor_bytes(values));
         layer->parameters[input] = (struct advance_tensor){self->memory + offset, values->dtype,
                                                            held.token_strides[input]};
     }
@@ -161,22 +161,22 @@ static recurd_status take_layer(recurd_attachment *self, struct attached_layer *
 }
 
 static recurd_status fill_memory(recurd_attachment *self, const struct attach_reply *reply,
-                                 struct snapshot *snapshot, struct error *error)
+                                 struct constants *constants, struct error *error)
 {
     const size_t table_bytes = (size_t)self->slot_count * sizeof(int64_t);
-    self->slot_table = (int64_t *)(self->memory + place(snapshot, table_bytes));
-    memset(snapshot->host, 0xff, table_bytes); /* -1 in every entry */
-    const size_t steps = place(snapshot, (ATTACHMENT_MAX_STEPS + 1) * sizeof(int32_t));
+    self->slot_table = (int64_t *)(self->memory + place(constants, table_bytes));
+    memset(constants->host, 0xff, table_bytes); /* -1 in every entry */
+    const size_t steps = place(constants, (ATTACHMENT_MAX_STEPS + 1) * sizeof(int32_t));
     self->steps = (const int32_t *)(self->memory + steps);
     for (int32_t i = 0; i <= ATTACHMENT_MAX_STEPS; i++)
-        ((int32_t *)(snapshot->host + steps))[i] = i;
+        ((int32_t *)(constants->host + steps))[i] = i;
 
     const struct layer_layout *layers = reply->layers.items;
     for (size_t i = 0; i < reply->layers.count; i++)
-        if (take_layer(self, &self->layers[i], &layers[i], snapshot, error))
+        if (take_layer(self, &self->layers[i], &layers[i], constants, error))
             return error->status;
-    self->workspace = self->memory + snapshot->used;
-    return attachment_upload(self, self->memory, snapshot->host, snapshot->used, error);
+    self->workspace = self->memory + constants->used;
+    return attachment_upload(self, self->memory, constants->host, constants->used, error);
 }
 
 /* A GPU convolves a prefill into the workspace. */
@@ -203,15 +203,19 @@ static recurd_status open_device(recurd_attachment *self, const struct attach_re
         device_event_create(self->device, &self->event, error) ||
         device_arena_create(self->device, (size_t)reply->pool_bytes, &self->pool, error) ||
         device_alloc(self->device, DEVICE_MEMORY_LOCAL,
-                     snapshot_bytes(reply) + self->workspace_bytes, &memory, error);
+                     constants_bytes(reply) + self->workspace_bytes, &memory, error);
     self->memory = memory;
     return failed ? error->status : RECURD_OK;
 }
 
-static recurd_status on_attached(void *context, const void *body, struct error *error)
+static recurd_status ask_to_attach(recurd_attachment *self, struct error *error)
 {
-    recurd_attachment *self = context;
-    const struct attach_reply *reply = body;
+    const struct attach_request request = {self->tether->token, self->model->name,
+                                           self->model->revision};
+    const struct attach_reply *reply =
+        client_ask(self->model->client, COMMAND_ATTACH, &request, error);
+    if (!reply)
+        return error->status;
     if (reply->layout_version != POOL_LAYOUT_VERSION &&
         reply->layout_version != POOL_LAYOUT_WITH_RINGS)
         return error_set(
@@ -228,20 +232,18 @@ static recurd_status on_attached(void *context, const void *body, struct error *
     if (open_device(self, reply, error))
         return error->status;
 
-    struct snapshot snapshot = {.host = calloc(1, snapshot_bytes(reply))};
+    struct constants constants = {.host = calloc(1, constants_bytes(reply))};
     self->layers = calloc(self->model->layer_count, sizeof *self->layers);
     const recurd_status status =
-        snapshot.host && self->layers
-            ? fill_memory(self, reply, &snapshot, error)
+        constants.host && self->layers
+            ? fill_memory(self, reply, &constants, error)
             : error_set(error, RECURD_NO_MEMORY, "no memory for an attachment");
-    free(snapshot.host);
+    free(constants.host);
     return status;
 }
 
-/* Memory that kernels may still be using is left as it is. */
-static void destroy(recurd_attachment *self, bool at_rest)
+void attachment_destroy(recurd_attachment *self, bool at_rest)
 {
-    lease_forget_all(self);
     if (self->stream)
         device_stream_destroy(self->stream);
     if (self->event && at_rest)
@@ -275,10 +277,8 @@ static recurd_status attach(recurd_model *model, const recurd_attach_options *gi
 
     if (client_ensure_link(client, error) ||
         tether_connect(&client->address, client->timeout_ms, &self->tether, error) ||
-        client_ask(client, COMMAND_ATTACH,
-                   &(struct attach_request){self->tether->token, model->name, model->revision},
-                   on_attached, self, error)) {
-        destroy(self, true);
+        ask_to_attach(self, error)) {
+        attachment_destroy(self, true);
         return error->status;
     }
     *attachment = self;
@@ -297,21 +297,6 @@ recurd_status recurd_attach(recurd_model *model, const recurd_attach_options *op
     if (status)
         return status;
     return client_leave(client, attach(model, options, attachment, &error), &error);
-}
-
-recurd_status recurd_detach(recurd_attachment *attachment, void *stream)
-{
-    struct error error;
-    if (!attachment)
-        return RECURD_OK;
-    recurd_client *client = attachment->model->client;
-    recurd_status status = client_enter(client);
-    if (status)
-        return status;
-    const bool at_rest = attachment_await(attachment, stream, &error) == RECURD_OK;
-    status = at_rest ? lease_end_all(attachment, &error) : error.status;
-    destroy(attachment, at_rest);
-    return client_leave(client, status, &error);
 }
 
 const char *recurd_attachment_device(const recurd_attachment *attachment)

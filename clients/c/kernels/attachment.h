@@ -61,8 +61,7 @@ recurd_status attachment_upload(recurd_attachment *attachment, void *to, const v
 /* Maps blocks until this much of the pool is there. */
 recurd_status attachment_map(recurd_attachment *attachment, size_t bytes, struct error *error);
 
-/* Gives back every lease that it can, and returns the first failure. The work must be over. */
-recurd_status lease_end_all(recurd_attachment *attachment, struct error *error);
-void lease_forget_all(recurd_attachment *attachment);
+/* It must hold no lease. Unless it is `at_rest`, memory that kernels may be using stays. */
+void attachment_destroy(recurd_attachment *self, bool at_rest);
 
 #endif

@@ -1,4 +1,4 @@
-/* Taking and ending leases, and keeping the attachment's slot table in step with them. */
+/* Taking and ending leases, with the attachment's slot table kept in step; and detaching. */
 #include "clients/c/kernels/attachment.h"
 
 #include <stdlib.h>
@@ -11,14 +11,6 @@ struct lease_call {
     struct lease_reply reply; /* without its layers */
 };
 
-static recurd_status on_answer(void *context, const void *body, struct error *error)
-{
-    struct lease_call *call = context;
-    call->answered = true;
-    call->reply = *(const struct lease_reply *)body;
-    return sequence_adopt(call->sequence, &call->reply.layers, error);
-}
-
 static recurd_status ask(struct lease_call *call, enum command command, struct error *error)
 {
     const recurd_attachment *attachment = call->attachment;
@@ -30,7 +22,14 @@ static recurd_status ask(struct lease_call *call, enum command command, struct e
     client_settle_all(client);
     if (command == COMMAND_LEASE && sequence_check_settled(call->sequence, error))
         return error->status;
-    return client_ask(client, command, &request, on_answer, call, error);
+    const recurd_status status =
+        client_ask(client, command, &request, error) ? RECURD_OK : error->status;
+    call->answered = client->reply.body != NULL;
+    if (call->answered)
+        call->reply = *(const struct lease_reply *)client->reply.body;
+    return call->answered && sequence_adopt(call->sequence, &call->reply.layers, error)
+               ? error->status
+               : status;
 }
 
 static struct held_lease *find(const recurd_attachment *attachment, const recurd_sequence *sequence)
@@ -122,8 +121,8 @@ static recurd_status give_back(recurd_attachment *attachment, recurd_sequence *s
     return end(attachment, lease, sequence, error);
 }
 
-/* After one time-out the others would only time out too. */
-recurd_status lease_end_all(recurd_attachment *attachment, struct error *error)
+/* Returns the first failure. After one time-out the others would only time out too. */
+static recurd_status end_all(recurd_attachment *attachment, struct error *error)
 {
     error->status = RECURD_OK;
     for (struct held_lease *lease = LIST_FIRST(&attachment->leases), *next; lease; lease = next) {
@@ -136,14 +135,6 @@ recurd_status lease_end_all(recurd_attachment *attachment, struct error *error)
             break;
     }
     return error->status;
-}
-
-void lease_forget_all(recurd_attachment *attachment)
-{
-    for (struct held_lease *lease = LIST_FIRST(&attachment->leases), *next; lease; lease = next) {
-        next = LIST_NEXT(lease, link);
-        forget(lease);
-    }
 }
 
 static recurd_status enter(const recurd_attachment *attachment, const recurd_sequence *sequence)
@@ -180,4 +171,23 @@ recurd_status recurd_end_lease(recurd_attachment *attachment, recurd_sequence *s
         return status;
     return client_leave(attachment->model->client, give_back(attachment, sequence, stream, &error),
                         &error);
+}
+
+recurd_status recurd_detach(recurd_attachment *attachment, void *stream)
+{
+    struct error error;
+    if (!attachment)
+        return RECURD_OK;
+    recurd_client *client = attachment->model->client;
+    recurd_status status = client_enter(client);
+    if (status)
+        return status;
+    const bool at_rest = attachment_await(attachment, stream, &error) == RECURD_OK;
+    status = at_rest ? end_all(attachment, &error) : error.status;
+    for (struct held_lease *lease = LIST_FIRST(&attachment->leases), *next; lease; lease = next) {
+        next = LIST_NEXT(lease, link);
+        forget(lease);
+    }
+    attachment_destroy(attachment, at_rest);
+    return client_leave(client, status, &error);
 }

@@ -221,8 +221,7 @@ RECURD_API void recurd_sequence_release(recurd_sequence *sequence);
 
 RECURD_API const char *recurd_sequence_id(const recurd_sequence *sequence);
 
-/* The tokens that a layer had taken in when this handle last heard; -1 if there is no such layer.
- */
+/* A layer's position when this handle last heard from the daemon; -1 for no such layer. */
 RECURD_API int64_t recurd_position(const recurd_sequence *sequence, size_t layer);
 
 /*
@@ -360,7 +359,8 @@ RECURD_API recurd_status recurd_advance(const recurd_advance_args *args);
  * Sends an advance without waiting for its reply, though it may wait for earlier replies if the
  * daemon's limit on requests in flight is reached. The inputs are free again when it returns;
  * `output`, `statuses` and `report` must stay valid until recurd_wait(). Calls on one sequence and
- * layer run in order, and if one is refused, so are those submitted behind it.
+ * layer run in order, and if one fails, so do those submitted behind it. Until it
+ * has been waited for, a commit, checkpoint, save, fork, export or lease is RECURD_STALE too.
  */
 RECURD_API recurd_status recurd_submit(const recurd_advance_args *args, recurd_call **call);
 
