@@ -1,4 +1,8 @@
-/* Opens the CPU. RECURD_CPU_THREADS and RECURD_CPU_ISA override what it finds. */
+/*
+ * Opens the CPU: picks the threads and the instruction set, and starts the workers.
+ * RECURD_CPU_THREADS and RECURD_CPU_ISA override the choice. Opening fails if either is wrong, or a
+ * thread cannot start.
+ */
 #include "kernels/cpu/cpu.h"
 
 #include "kernels/cpu/host.h"

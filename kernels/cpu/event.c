@@ -1,4 +1,7 @@
-/* Recording an event queues a job that notes the time and wakes whoever waits. */
+/*
+ * Recording an event queues a job that notes the time and wakes whoever waits.
+ * A wait fails at its time-out, and an event cannot be recorded in a graph.
+ */
 #include "kernels/cpu/cpu.h"
 #include "protocol/base/clock.h"
 

@@ -1,4 +1,7 @@
-/* Writing a flag is a job, and waiting for one is a job that is held until the flag is there. */
+/*
+ * Writing a flag is a job, and waiting for one is a job that is held until the flag is there.
+ * A wait has no time-out.
+ */
 #include "kernels/cpu/cpu.h"
 
 struct flag_job {

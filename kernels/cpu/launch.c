@@ -143,7 +143,9 @@ recurd_status cpu_profile(struct device_stream *stream, const struct advance *ad
         cpu_launch(stream, advance, plan, workspace, error) ||
         cpu_event_record(end, stream, error) || cpu_event_wait(end, timeout_ms, error) ||
         cpu_event_elapsed(start, end, &profile->stages[0].elapsed_us, error);
-    device_event_destroy(start);
-    device_event_destroy(end);
+    if (start)
+        cpu_event_destroy(start);
+    if (end)
+        cpu_event_destroy(end);
     return failed ? error->status : RECURD_OK;
 }

@@ -1,4 +1,7 @@
-/* Local and pinned memory are both the heap. An arena is a memfd, mapped as far as it is backed. */
+/*
+ * Local and pinned memory are both the heap. An arena is a memfd, mapped as far as it is backed.
+ * A shortage of memory is an error at once, and so is a descriptor that could shrink.
+ */
 #include "kernels/cpu/cpu.h"
 
 #include <errno.h>

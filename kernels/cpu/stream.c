@@ -1,4 +1,7 @@
-/* A stream is a queue of jobs, and a graph is a list of jobs kept for queueing again. */
+/*
+ * A stream is a queue of jobs, and a graph is a list of jobs kept for queueing again.
+ * Queueing fails only for want of memory; a job itself cannot fail.
+ */
 #include "kernels/cpu/cpu.h"
 
 #include <stdlib.h>

@@ -1,4 +1,10 @@
-/* What an operator takes: the shape of a layer, its tensors and its options. */
+/*
+ * What an operator takes: the shape of a layer, its tensors and its options.
+ *
+ * Each operator has one descriptor, in op_table.c. A call's arguments are gathered by name into a
+ * `struct op_call` and checked against it, in clients and daemon alike. A check that fails returns
+ * RECURD_INVALID, or RECURD_TOO_LARGE, with a message that names the argument.
+ */
 #ifndef PROTOCOL_OPS_OP_H
 #define PROTOCOL_OPS_OP_H
 
@@ -79,12 +85,12 @@ struct op_options {
     float scale;           /* multiplies the output; the default is already resolved */
     bool qk_l2norm;        /* q and k become x / sqrt(sum x^2 + 1e-6) */
     bool gate_in_kernel;   /* g becomes -exp(A_log) softplus(g + dt_bias) */
-    bool beta_sigmoid;     /* beta becomes sigmoid(beta) ... */
-    bool allow_neg_eigval; /* ... and then twice that */
+    bool beta_sigmoid;     /* beta becomes sigmoid(beta) */
+    bool allow_neg_eigval; /* with beta_sigmoid, beta becomes 2 sigmoid(beta) */
     int32_t householders;  /* delta steps for each token; 1 unless it is the delta product */
     float lower_bound;     /* if not 0, g becomes lower_bound sigmoid(exp(A_log) (g + dt_bias)) */
-    bool dt_softplus;      /* mamba2's step is dt + dt_bias, or the softplus of that ... */
-    float dt_min;          /* ... clamped to these */
+    bool dt_softplus;      /* mamba2's step is dt + dt_bias, or the softplus of that */
+    float dt_min;          /* mamba2's step is then clamped to this range */
     float dt_max;
 };
 
@@ -131,8 +137,8 @@ struct op_option_spec {
     const char *name;
     enum op_option_type type;
     size_t offset;            /* in struct op_options */
-    unsigned needs_inputs;    /* an option that is not 0 needs each 1 << op_input here ... */
-    const char *needs_option; /* ... and this flag */
+    unsigned needs_inputs;    /* an option that is not 0 needs each 1 << op_input here */
+    const char *needs_option; /* it needs this flag too, if there is one */
 };
 
 struct op_descriptor {
@@ -153,7 +159,7 @@ struct op_descriptor {
 
 const struct op_descriptor *op_describe(enum op_kind kind);
 
-/* These name the alternatives if there is no such thing. */
+/* If the name is unknown, the message lists the known ones. */
 recurd_status op_find(const char *name, enum op_kind *kind, struct error *error);
 recurd_status op_find_tensor(enum op_kind kind, const char *name,
                              const struct op_tensor_spec **spec, struct error *error);
@@ -168,7 +174,7 @@ static inline bool op_is_parameter(const struct op_tensor_spec *spec)
     return spec->axes[0] != OP_AXIS_TOKENS;
 }
 
-/* Whether it belongs to the operator's own formula, rather than being one that all of them have. */
+/* Whether a tensor is in the operator's own formula, and not one that every operator takes. */
 static inline bool op_is_own(const struct op_tensor_spec *spec)
 {
     return spec->input < OP_CONV_WEIGHT;
@@ -179,10 +185,10 @@ unsigned op_parameter_inputs(enum op_kind kind);
 
 /* Shapes */
 
-/* That the kernels take such a layer. */
+/* Checks that the kernels take such a layer. */
 recurd_status op_check_kernel_shape(const struct op_shape *shape, struct error *error);
 
-/* That a model may have it too, which rules out fp16 states. */
+/* Also checks that a model may have it, which rules out fp16 states. */
 recurd_status op_check_shape(const struct op_shape *shape, struct error *error);
 bool op_same_shape(const struct op_shape *a, const struct op_shape *b);
 
@@ -228,17 +234,17 @@ bool op_same_options(enum op_kind kind, const struct op_options *a, const struct
 /* A flag's value is 0 or 1. */
 double op_option_value(const struct op_option_spec *spec, const struct op_options *options);
 
-/* Names those that are not at their default, and returns how many: at most OP_MAX_OPTIONS. */
+/* Names the options that are not at their default, and returns how many: at most OP_MAX_OPTIONS. */
 size_t op_list_options(const struct op_shape *shape, const struct op_options *options,
                        const char **names, double *values);
 
-/* That the options' values are in range, and suit the layer. */
+/* Checks that the options' values are in range, and suit the layer. */
 recurd_status op_check_options(const struct op_shape *shape, const struct op_options *options,
                                struct error *error);
 
 /*
- * That these tensors (1 << op_input) and options go together, and that none is missing. `held` has
- * the parameters that a model may supply.
+ * Checks that these tensors (1 << op_input) and options go together, and that none is missing.
+ * `held` has the parameters that a model may supply.
  */
 recurd_status op_check_presence(const struct op_shape *shape, const struct op_options *options,
                                 unsigned given, unsigned held, struct error *error);
@@ -277,10 +283,10 @@ recurd_status op_call_check_parameters(struct op_call *call, struct error *error
 recurd_status op_call_hold(struct op_call *call, const char *const *names,
                            const struct tensor *tensors, size_t count, struct error *error);
 
-/* Whether a checked call has a row of this parameter for each sequence ... */
+/* Whether a checked call has a row of this parameter for each sequence. */
 bool op_call_is_per_sequence(const struct op_call *call, enum op_input input);
 
-/* ... and that all such have this many. */
+/* Checks that every such parameter has this many rows. */
 recurd_status op_call_check_sequences(const struct op_call *call, size_t sequences,
                                       struct error *error);
 

@@ -1,4 +1,7 @@
-/* recurd_launch(): one layer's kernels, on the caller's stream and the daemon's pool. */
+/*
+ * recurd_launch() plans one layer's kernels and queues them on the caller's stream, against the
+ * daemon's pool. It sends nothing. A wrong argument is refused, and nothing is queued.
+ */
 #include "clients/c/kernels/attachment.h"
 #include "clients/c/kernels/devices.h"
 #include "clients/c/kernels/launch.h"
@@ -59,8 +62,8 @@ static recurd_status plan_fastest(const recurd_attachment *attachment, recurd_la
 }
 
 /*
- * A split that was left to the planner gives way to a small workspace. So does a deferred commit,
- * which convolves there: a deterministic one never defers.
+ * Plans again if the fastest plan's workspace is too large: without context parallelism, unless
+ * that was forced, and without deferring, since a deferred commit convolves in the workspace.
  */
 static recurd_status fit_workspace(struct launch *launch, size_t bytes, struct error *error)
 {

@@ -3,6 +3,8 @@
  *
  * Kernels find slots through the attachment's own table rather than the daemon's. Only its leases
  * have an entry there, so a stale or wrong index is padding, and cannot reach another's sequence.
+ * Attaching asks for the layout, reserves the pool's addresses and uploads the parameters. It
+ * fails, like the functions below, if the daemon has gone or the device does not finish in time.
  */
 #ifndef CLIENTS_C_KERNELS_ATTACHMENT_H
 #define CLIENTS_C_KERNELS_ATTACHMENT_H

@@ -1,4 +1,7 @@
-/* The devices that this process runs kernels on. Each is opened once, and stays open. */
+/*
+ * The devices that this process runs kernels on. Each is opened at its first use, and stays open. A
+ * call fails if the device cannot be opened, or in a child that was forked after that.
+ */
 #ifndef CLIENTS_C_KERNELS_DEVICES_H
 #define CLIENTS_C_KERNELS_DEVICES_H
 

@@ -1,4 +1,7 @@
-/* recurd_ops_update_keys(): RWKV-7's key update, with no daemon and no state. */
+/*
+ * recurd_ops_update_keys() checks three tensors and queues RWKV-7's key update, with no daemon and
+ * no state. A wrong shape or address is refused, and nothing is queued.
+ */
 #include "clients/c/client.h"
 #include "clients/c/kernels/devices.h"
 #include "clients/c/kernels/launch.h"
@@ -7,7 +10,7 @@
 
 #include <recurd/ops.h>
 
-/* One that takes no `stride` must be dense. */
+/* If `stride` is NULL, the tensor must be dense. */
 static recurd_status read_tensor(const struct launch *launch, const char *role,
                                  const recurd_tensor *given, struct tensor *form,
                                  struct advance_tensor *tensor, int64_t *stride,

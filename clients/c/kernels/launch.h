@@ -1,6 +1,8 @@
 /*
  * Kernels that run in the caller's process, for an attachment or with no daemon: from public
  * arguments to a queued advance. Nothing here allocates, locks, waits or breaks a stream's capture.
+ * A call goes through launch_read(), launch_plan() and launch_queue(), and any of them may refuse
+ * it.
  */
 #ifndef CLIENTS_C_KERNELS_LAUNCH_H
 #define CLIENTS_C_KERNELS_LAUNCH_H
@@ -35,7 +37,7 @@ bool launch_is_immediate(const struct launch *launch, const void *stream);
 recurd_status launch_queue(struct launch *launch, const recurd_launch_args *args,
                            struct error *error);
 
-/* That an address is NULL, or aligned and within reach of the device's kernels. */
+/* Checks that an address is NULL, or aligned and within reach of the device's kernels. */
 recurd_status launch_check_address(const struct launch *launch, const char *name,
                                    const void *address, size_t alignment, struct error *error);
 

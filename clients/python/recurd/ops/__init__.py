@@ -4,6 +4,11 @@
 All take PyTorch tensors, on a GPU or the CPU, and compute no gradients.
 """
 
+# ruff: noqa: F403 - each module lists what it exports
+
+import inspect
+import typing
+
 try:
     import torch  # noqa: F401
 except ModuleNotFoundError as error:
@@ -11,60 +16,15 @@ except ModuleNotFoundError as error:
         "recurd.ops needs PyTorch: pip install torch", name="torch"
     ) from error
 
-from recurd.ops.gated_delta_product import (
-    chunk_gated_delta_product,
-    fused_recurrent_gated_delta_product,
-)
-from recurd.ops.gated_delta_rule import (
-    chunk_gated_delta_rule,
-    chunk_gdn,
-    fused_recurrent_gated_delta_rule,
-    fused_recurrent_gdn,
-)
-from recurd.ops.gla import chunk_gla, fused_chunk_gla, fused_recurrent_gla
-from recurd.ops.kda import chunk_kda, fused_recurrent_kda
-from recurd.ops.mamba2 import chunk_mamba2, fused_recurrent_mamba2, mamba_chunk_scan_combined
-from recurd.ops.pool import advance, fold, ring_bytes
-from recurd.ops.rwkv6 import chunk_rwkv6, fused_recurrent_rwkv6
-from recurd.ops.rwkv7 import (
-    chunk_rwkv7,
-    fused_k_rwkv7,
-    fused_mul_recurrent_rwkv7,
-    fused_recurrent_rwkv7,
-)
-from recurd.ops.simple_gla import (
-    chunk_simple_gla,
-    fused_chunk_simple_gla,
-    fused_recurrent_simple_gla,
-    parallel_simple_gla,
-)
+from recurd.ops.gated_delta_product import *
+from recurd.ops.gated_delta_rule import *
+from recurd.ops.gla import *
+from recurd.ops.kda import *
+from recurd.ops.mamba2 import *
+from recurd.ops.pool import *
+from recurd.ops.rwkv6 import *
+from recurd.ops.rwkv7 import *
+from recurd.ops.simple_gla import *
 
-__all__ = [
-    "advance",
-    "chunk_gated_delta_product",
-    "chunk_gated_delta_rule",
-    "chunk_gdn",
-    "chunk_gla",
-    "chunk_kda",
-    "chunk_mamba2",
-    "chunk_rwkv6",
-    "chunk_rwkv7",
-    "chunk_simple_gla",
-    "fold",
-    "fused_chunk_gla",
-    "fused_chunk_simple_gla",
-    "fused_k_rwkv7",
-    "fused_mul_recurrent_rwkv7",
-    "fused_recurrent_gated_delta_product",
-    "fused_recurrent_gated_delta_rule",
-    "fused_recurrent_gdn",
-    "fused_recurrent_gla",
-    "fused_recurrent_kda",
-    "fused_recurrent_mamba2",
-    "fused_recurrent_rwkv6",
-    "fused_recurrent_rwkv7",
-    "fused_recurrent_simple_gla",
-    "mamba_chunk_scan_combined",
-    "parallel_simple_gla",
-    "ring_bytes",
-]
+if not typing.TYPE_CHECKING:  # a type checker follows the modules' own lists
+    __all__ = [name for name, value in dict(vars()).items() if inspect.isfunction(value)]
