@@ -38,8 +38,8 @@ const struct flag option_table[] = {
      .help = "pinned host memory for states that the device has no room for: a size, or a share of "
              "the host's memory"},
     {"host-buffer-memory", "SIZE", FLAG_SIZE, FIELD(host_buffer_bytes), "4GiB", 0, 16 * TIB,
-     .help = "pinned host memory for all callers' shared buffers; pending drafts, and attachments "
-             "and files in transit, may each take as much again"},
+     .help = "pinned host memory for all callers' shared buffers; models, pending drafts, and "
+             "attachments and files in transit, may each take as much again"},
     {"delete-after", "TIME", FLAG_MILLISECONDS, FIELD(delete_after_ms), "0", 0, 3650 * DAY,
      .help = "delete a sequence, with its saves, once it has been idle this long; 0 is never"},
     {"defer-writes", NULL, FLAG_SWITCH, FIELD(defer_writes), "yes",
