@@ -174,10 +174,9 @@ static const void *round_trip(recurd_client *client, enum command command, const
 {
     struct pending pending = {.command = command, .reply = &client->reply};
     reply_free(client_keep_reply(client));
-    if (!client_send(client, &pending, body) && !client_settle(client, &pending))
-        return client->reply.body;
+    const bool failed = client_send(client, &pending, body) || client_settle(client, &pending);
     *error = pending.error;
-    return NULL;
+    return failed ? NULL : client->reply.body;
 }
 
 static recurd_status greet(recurd_client *client, struct error *error)

@@ -9,7 +9,7 @@ static recurd_status commit(recurd_sequence *const *sequences, const int32_t *co
     recurd_client *client = sequences[0]->model->client;
     client_settle_all(client);
     for (size_t i = 0; i < count; i++) {
-        if (sequence_client(sequences[i]) != client)
+        if (!sequences[i] || sequences[i]->model->client != client)
             return error_set(error, RECURD_INVALID,
                              "a sequence is NULL, or they belong to different clients");
         if (counts[i] < 0)
@@ -40,7 +40,7 @@ recurd_status recurd_commit(recurd_sequence *const *sequences, const int32_t *co
     struct error error;
     if (count == 0)
         return RECURD_OK;
-    if (!sequences || !counts)
+    if (!sequences || !counts || !sequences[0])
         return client_refuse_null();
     recurd_client *client = sequence_client(sequences[0]);
     recurd_status status = client_enter(client);
