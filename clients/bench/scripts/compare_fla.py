@@ -17,7 +17,6 @@ import contextlib
 import json
 import math
 import os
-import shutil
 import statistics
 import subprocess
 import sys
@@ -30,27 +29,22 @@ from pathlib import Path
 from typing import Any
 
 import prefill_chart
+import recurd_bench
+from recurd_bench import HERE, PREFILL_CASES, TIMEOUT_S
 
 Case = dict[str, Any]
 
-HERE = Path(__file__).resolve().parent
 MAX_ERROR_RATIO = 1.25
 SHAPE_KEYS = ("mode", "key_heads", "value_heads", "key_dim", "value_dim")
-TIMEOUT_S = 600
 DECODE_FLAGS = ["--defer=auto", "--samples=64"]  # as in the daemon, and through four folds
 
 
 def parse_arguments() -> argparse.Namespace:
-    installed = HERE.name == "recurd"  # in share/recurd, and not in a checkout
-    near = HERE / ("../../bin" if installed else "../../../build/bin") / "recurd-bench"
-    bench = str(near) if near.exists() else shutil.which("recurd-bench")
-    cases = (HERE if installed else HERE.parent) / "prefill.csv"
-
     parser = argparse.ArgumentParser(description=__doc__)
     add = parser.add_argument
-    add("--bench", default=bench, help="the path of recurd-bench")
+    recurd_bench.add_flag(parser)
     add("--operators", help="all, or some such as kda,rwkv7; --cases none leaves out prefill")
-    add("--cases", default=str(cases), help="a CSV file of prefills, or none")
+    add("--cases", default=str(PREFILL_CASES), help="a CSV file of prefills, or none")
     add("--batches", default="1,8,64,256", help="decode batch sizes, or none")
     add("--kernels", default="auto", help="our prefill kernels to time, such as auto,portable")
     add("--dtype", default="bf16", choices=("bf16", "fp16"))
@@ -65,8 +59,6 @@ def parse_arguments() -> argparse.Namespace:
     add("--json", type=Path, help="also write every figure to this file")
     add("--chart", type=Path, help="also draw the first kernel's prefills in this SVG file")
     arguments = parser.parse_args()
-    if not (arguments.bench or arguments.operators):
-        parser.error("recurd-bench is not on the PATH: name it with --bench")
     if arguments.chart and (arguments.cases == "none" or arguments.operators):
         parser.error("a chart needs the gated delta rule's prefill cases")
     if arguments.cases == arguments.batches == "none":
@@ -96,17 +88,14 @@ class Comparison:
 
     def bench(self, *flags: str) -> dict[str, Any]:
         arguments = self.arguments
-        command = [arguments.bench, "kernels", "--json", "--device=cuda", *flags]
-        command += [f"--dtype={arguments.dtype}", f"--forgetting={arguments.forgetting}"]
-        done = subprocess.run(command, stdout=subprocess.PIPE, timeout=TIMEOUT_S, check=False)
-        if not done.stdout:
-            raise RuntimeError(f"recurd-bench ended with status {done.returncode}")
-        if done.returncode != 0:
+        inputs = [f"--dtype={arguments.dtype}", f"--forgetting={arguments.forgetting}"]
+        report, passed = recurd_bench.kernels(arguments.bench, "--device=cuda", *flags, *inputs)
+        if not passed:
             self.failures.append("recurd-bench")
-        return dict(json.loads(done.stdout))
+        return report
 
     def precompile(self, cases: list[Case]) -> None:
-        """FLA compiles some 35 kernels for each head count, one by one unless it gets this help."""
+        """Compiles in parallel the 35 or so kernels that FLA has for each head count."""
         shapes = list({tuple(case[key] for key in SHAPE_KEYS): case for case in cases}.values())
         prefills = sum(shape["mode"] == "prefill" for shape in shapes)
         jobs = []
@@ -117,7 +106,7 @@ class Comparison:
             jobs += [json.dumps(job | {"share": share}) for share in range(shares)]
 
         def run(job: str) -> None:
-            command = [sys.executable, str(HERE / "fla_peer.py"), job]
+            command = [sys.executable, str(HERE / "peers.py"), job]
             environment = os.environ | {"FLA_CACHE_RESULTS": "0", "OMP_NUM_THREADS": "1"}
             done = subprocess.run(
                 command, env=environment, capture_output=True, timeout=TIMEOUT_S, check=False
@@ -143,27 +132,25 @@ class Comparison:
                     case["recurd"][kernel] = row
 
     def run_fla(self, case: Case, number: int) -> None:
-        import fla_peer
-        import other_peers
+        import peers
 
         arguments, name = self.arguments, f"FLA on {label(case)}"
         with self.part(f"timing {name}"):
-            case["fla_us"] = fla_peer.time_case(case, arguments.dtype, arguments.forgetting)
-        for peer in other_peers.installed() if case["mode"] == "prefill" else []:
+            case["fla_us"] = peers.time_fla(case, arguments.dtype, arguments.forgetting)
+        for peer in peers.INSTALLED if case["mode"] == "prefill" else []:
             with self.part(f"timing {peer} on {label(case)}"):
-                time_us = other_peers.time_case(peer, case, arguments.dtype, arguments.forgetting)
+                time_us = peers.time_other(peer, case, arguments.dtype, arguments.forgetting)
                 case.setdefault("others_us", {})[peer] = time_us
         checks = [row["check"] for row in case["recurd"].values() if "check" in row]
         if checks and not arguments.no_errors:
             with self.part(f"checking {name}"):
                 dump = self.scratch / case["mode"] / str(number)
-                errors = fla_peer.errors(case, arguments.dtype, checks[0]["heads"], dump)
+                errors = peers.fla_errors(case, arguments.dtype, checks[0]["heads"], dump)
                 case["fla_errors"] = dict(zip(("output_error", "state_error"), errors, strict=True))
 
 
 def label(case: Case) -> str:
-    lengths = prefill_chart.lengths_label(case["lengths"])
-    return f"{case['key_heads']}/{case['value_heads']} {lengths}"
+    return f"{case['key_heads']}/{case['value_heads']} {case['label']}"
 
 
 def ratio(numerator: float | None, denominator: float | None) -> float:
@@ -240,10 +227,9 @@ def compare(comparison: Comparison) -> list[Case]:
 
     has_fla = False
     with comparison.part("importing FLA"):
-        import fla_peer
+        import peers
 
-        fla_peer.shorten_autotuning()
-        print(fla_peer.versions())
+        peers.prepare()
         has_fla = True
 
     for _, kernels, cases in tables:
@@ -262,10 +248,9 @@ def compare(comparison: Comparison) -> list[Case]:
 
 def compare_every_operator(comparison: Comparison) -> list[Case]:
     import compare_operators
-    import fla_peer
+    import peers
 
-    fla_peer.shorten_autotuning()
-    print(fla_peer.versions())
+    peers.prepare()
     rows = compare_operators.compare(comparison.arguments, comparison.part)
     for row in rows:
         if any(ratio > MAX_ERROR_RATIO for ratio in compare_operators.error_ratios(row)):

@@ -13,18 +13,15 @@ import math
 from collections.abc import Callable
 from typing import Any
 
-import fla_peer
-import graph_timer
 import operator_cases
 import torch
+from measuring import DEVICE, DTYPES, error, time_us
 from operator_cases import FLA_SETTINGS, SHAPES, Call, Tensors
 
 Row = dict[str, Any]
 Part = Callable[[str], contextlib.AbstractContextManager[None]]
 """Surrounds work whose failure is to be noted, while the rest goes on."""
 
-DEVICE = "cuda"
-DTYPES = {"bf16": torch.bfloat16, "fp16": torch.float16}
 BOUNDS = {"bf16": 0.008, "fp16": 0.005}
 PREFILLS = [(1, 8192), (8, 1024)]
 DECODE_LAYERS = 24
@@ -40,19 +37,19 @@ def copy_bytes_per_us() -> float:
     """Read and written. In a graph a plain copy is far slower than a kernel, so one negates."""
     source, target = torch.empty(2, COPY_BYTES // 4, dtype=torch.float32)
     negate = functools.partial(torch.neg, source, out=target)
-    return 2 * COPY_BYTES / graph_timer.time_us([negate])
+    return 2 * COPY_BYTES / time_us([negate])
 
 
 def measure(calls: list[Call], want: tuple[torch.Tensor, torch.Tensor]) -> Row:
     """The time of one call, and the errors of the first."""
     output, state = calls[0]()
     got = (output[:, -want[0].shape[1] :], state)
-    errors = [fla_peer.error(g, w) for g, w in zip(got, want, strict=True)]
-    return {"time_us": graph_timer.time_us(calls), "errors": errors}
+    errors = [error(g, w) for g, w in zip(got, want, strict=True)]
+    return {"time_us": time_us(calls), "errors": errors}
 
 
 def is_within(row: Row, bound: float) -> bool:
-    return all(error <= bound for error in row["errors"])  # a NaN is not
+    return all(each <= bound for each in row["errors"])  # a NaN is not
 
 
 def compare_case(op: str, layers: list[Tensors], decode: bool, bound: float, part: Part) -> Row:
@@ -84,7 +81,7 @@ def format_row(row: Row) -> str:
     errors = row.get("recurd", {}).get("errors", [math.nan] * 2)
     shape = f"{row['batch']}x{row['length']}"
     line = f"{row['op']:<20} {shape:<9} {theirs:8.1f} {ours:8.1f} {theirs / ours:6.2f}x"
-    line += "".join(f" {error:7.1e}" for error in errors)
+    line += "".join(f" {each:7.1e}" for each in errors)
     line += " " + "".join(f" {ratio:4.2f}" for ratio in error_ratios(row))
     if "copy_us" in row:
         return f"{line}  {row['copy_us'] / ours:.1%} of a copy"
@@ -107,7 +104,13 @@ def compare(arguments: argparse.Namespace, part: Part) -> list[Row]:
         for batch, length in shapes:
             torch.manual_seed(0)
             make = functools.partial(
-                operator_cases.make_inputs, op, batch, length, dtype, arguments.forgetting
+                operator_cases.make_inputs,
+                op,
+                SHAPES[op],
+                batch,
+                length,
+                dtype,
+                arguments.forgetting,
             )
             row: Row = {"op": op, "batch": batch, "length": length}
             with torch.device(DEVICE):

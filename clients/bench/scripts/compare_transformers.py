@@ -9,15 +9,14 @@ against recurd's median. Needs torch and transformers. The exit status is 1 if r
 from __future__ import annotations
 
 import argparse
-import json
 import os
 import statistics
-import subprocess
 import sys
 import time
 from dataclasses import dataclass
-from pathlib import Path
 
+import operator_cases
+import recurd_bench
 import torch
 import transformers
 from transformers.models.qwen3_5 import modeling_qwen3_5 as qwen
@@ -45,35 +44,26 @@ CASES = [
 ]
 
 
-def time_recurd(bench: Path, case: Case, dtype: str, threads: int) -> float:
+def time_recurd(bench: str, case: Case, dtype: str) -> float:
     """Return the median microseconds of one layer. The program also checks its own results."""
-    command = [str(bench), "kernels", "--device", "cpu", "--json", "--l2norm", "--forgetting", "1"]
-    command += ["--dtype", dtype, "--heads", f"{KEY_HEADS}/{VALUE_HEADS}"]
+    flags = ["--device=cpu", "--l2norm", "--forgetting=1", f"--dtype={dtype}"]
+    flags += [f"--heads={KEY_HEADS}/{VALUE_HEADS}"]
     if case.decodes:
-        command += ["--batches", str(case.batch), "--layers", str(DECODE_LAYERS)]
+        flags += [f"--batches={case.batch}", f"--layers={DECODE_LAYERS}"]
     else:
-        command += ["--lengths", f"{case.batch}x{case.tokens}"]
-    environment = {**os.environ, "RECURD_CPU_THREADS": str(threads)}
-    done = subprocess.run(command, env=environment, capture_output=True, text=True, check=False)
-    if done.returncode != 0:
-        sys.exit(f"{' '.join(command)} failed:\n{done.stderr}{done.stdout}")
-    return float(json.loads(done.stdout)["cases"][0]["time_us"])
+        flags += [f"--lengths={case.batch}x{case.tokens}"]
+    report, passed = recurd_bench.kernels(bench, *flags)
+    if not passed:
+        raise RuntimeError(f"recurd-bench failed on {report['cases'][0]}")
+    return float(report["cases"][0]["time_us"])
 
 
 def make_inputs(case: Case, dtype: torch.dtype) -> dict[str, torch.Tensor]:
-    rows = (case.batch, case.tokens)
+    shape = operator_cases.Shape(KEY_HEADS, VALUE_HEADS, HEAD_DIM, HEAD_DIM)
+    x = operator_cases.make_inputs("gated_delta_rule", shape, case.batch, case.tokens, dtype, 1)
     # Repeating q and k for each value head suits every release, and is left out of the time.
-    query, key = (
-        torch.randn(*rows, KEY_HEADS, HEAD_DIM).repeat_interleave(VALUE_HEADS // KEY_HEADS, dim=2)
-        for _ in range(2)
-    )
-    return {
-        "query": query.to(dtype),
-        "key": key.to(dtype),
-        "value": torch.randn(*rows, VALUE_HEADS, HEAD_DIM).to(dtype),
-        "g": torch.nn.functional.logsigmoid(torch.randn(*rows, VALUE_HEADS)) / 16,
-        "beta": torch.randn(*rows, VALUE_HEADS).sigmoid().to(dtype),
-    }
+    query, key = (x[name].repeat_interleave(VALUE_HEADS // KEY_HEADS, dim=2) for name in "qk")
+    return {"query": query, "key": key, "value": x["v"], "g": x["g"], "beta": x["beta"].to(dtype)}
 
 
 def time_transformers(case: Case, dtype: str, seconds: float) -> float:
@@ -104,15 +94,12 @@ def time_transformers(case: Case, dtype: str, seconds: float) -> float:
 
 def parse_arguments() -> argparse.Namespace:
     parser = argparse.ArgumentParser(description=__doc__)
-    built = Path(__file__).resolve().parents[3] / "build" / "bin" / "recurd-bench"
-    parser.add_argument("--bench", type=Path, default=built, help="the recurd-bench program")
+    recurd_bench.add_flag(parser)
     parser.add_argument(
         "--threads", type=int, default=torch.get_num_threads(), help="for both (PyTorch's choice)"
     )
     parser.add_argument("--seconds", type=float, default=0.5, help="of PyTorch for each row")
     arguments = parser.parse_args()
-    if not arguments.bench.is_file():
-        parser.error(f"there is no {arguments.bench}: build it, or name it with --bench")
     if arguments.threads < 1:
         parser.error("--threads must be at least 1")
     return arguments
@@ -122,6 +109,7 @@ def main() -> int:
     arguments = parse_arguments()
     torch.manual_seed(0)
     torch.set_num_threads(arguments.threads)
+    os.environ["RECURD_CPU_THREADS"] = str(arguments.threads)
     print(
         f"{arguments.threads} threads, {KEY_HEADS}/{VALUE_HEADS} heads of {HEAD_DIM} x {HEAD_DIM}, "
         f"transformers {transformers.__version__}, torch {torch.__version__}\n\n"
@@ -130,7 +118,7 @@ def main() -> int:
     speedups = []
     for dtype in DTYPES:
         for case in CASES:
-            ours = time_recurd(arguments.bench.resolve(), case, dtype, arguments.threads)
+            ours = time_recurd(arguments.bench, case, dtype)
             theirs = time_transformers(case, dtype, arguments.seconds)
             speedups.append(theirs / ours)
             mode = "decode" if case.decodes else "prefill"
@@ -146,4 +134,7 @@ def main() -> int:
 
 
 if __name__ == "__main__":
-    sys.exit(main())
+    try:
+        sys.exit(main())
+    except RuntimeError as error:
+        sys.exit(f"compare_transformers.py: {error}")

@@ -46,9 +46,10 @@ FLA_SETTINGS: dict[str, list[dict[str, Any]]] = {
 }
 
 
-def make_inputs(op: str, batch: int, length: int, dtype: torch.dtype, forgetting: float) -> Tensors:
+def make_inputs(
+    op: str, shape: Shape, batch: int, length: int, dtype: torch.dtype, forgetting: float
+) -> Tensors:
     """Under the names that the operator's functions take, on the default device."""
-    shape = SHAPES[op]
     heads, rows = shape.value_heads, length * shape.steps
 
     def units(count: int) -> Tensor:

@@ -32,6 +32,7 @@ class Bar:
 
 
 def lengths_label(lengths: list[int]) -> str:
+    """Equal neighbours are joined, as in 8x1024+7."""
     runs = [(len(list(run)), length) for length, run in itertools.groupby(lengths)]
     return "+".join(f"{count}x{length}" if count > 1 else str(length) for count, length in runs)
 

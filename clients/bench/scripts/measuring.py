@@ -1,4 +1,4 @@
-"""Times PyTorch work on a GPU the way that recurd-bench does: by replaying a CUDA graph."""
+"""Times and errors of PyTorch work on a GPU, measured as recurd-bench measures its own."""
 
 from __future__ import annotations
 
@@ -8,10 +8,16 @@ from collections.abc import Callable, Sequence
 
 import torch
 
+DEVICE = "cuda"
+DTYPES = {"bf16": torch.bfloat16, "fp16": torch.float16}
 SAMPLES = 15
 BURST_US = 1000
 WARM_UP_US = 5000
 MAX_BURST = 100
+
+
+def error(got: torch.Tensor, want: torch.Tensor) -> float:
+    return float((got.double() - want.double()).norm() / want.double().norm())
 
 
 def _median_us(graph: torch.cuda.CUDAGraph, warm_up: int, samples: int, burst: int) -> float:
@@ -26,7 +32,7 @@ def _median_us(graph: torch.cuda.CUDAGraph, warm_up: int, samples: int, burst: i
 
 
 def time_us(calls: Sequence[Callable[[], object]]) -> float:
-    """The median time of one of the calls, when all of them run in turn."""
+    """The median time of one of the calls, when a CUDA graph replays them in turn."""
     # This tunes the kernels, and caches the chunk tables, whose making a graph cannot record.
     calls[0]()
     torch.cuda.synchronize()
