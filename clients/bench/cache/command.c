@@ -1,5 +1,6 @@
 /* `recurd-bench cache` runs the chosen trials in turn, and ends at the first that fails. */
 #include "clients/bench/cache/trial.h"
+#include "clients/bench/harness/program.h"
 
 #include <string.h>
 
@@ -58,16 +59,17 @@ static recurd_status prepare(void *context, struct error *error)
 }
 
 /* Starts a daemon only to ask for its device. */
-static recurd_status begin_report(struct trial *trial, struct error *error)
+static void begin_report(struct trial *trial)
 {
-    const struct model *model = &trial->settings->options.model;
     json_t *root = trial->report->root;
-    if (trial_open(trial, model, error))
-        return error->status;
-    session_describe(&trial->session, trial->report);
-    report_add(root, "{sI s[]}", "state_bytes", (json_int_t)trial_state_bytes(model), "findings");
-    report_print(trial->report, root, "{state_bytes:bytes} for each sequence\n");
-    return RECURD_OK;
+    trial_open(trial, &trial->settings->options.model);
+    if (trial_is_going(trial)) {
+        session_describe(&trial->session, trial->report);
+        report_add(root, "{sI s[]}", "state_bytes", (json_int_t)trial_state_bytes(trial),
+                   "findings");
+        report_print(trial->report, root, "{state_bytes:bytes} for each sequence\n");
+    }
+    trial_close(trial);
 }
 
 static recurd_status run(void *context, struct error *error)
@@ -76,17 +78,19 @@ static recurd_status run(void *context, struct error *error)
     const struct report report = report_create(settings->options.json);
     struct trial trial = {settings, &report};
     program_catch_signals();
-    recurd_status status = begin_report(&trial, error);
-    trial_close(&trial);
-    for (size_t i = 0; trials[i].name && !status; i++) {
-        if ((!settings->trials || settings->trials & 1U << i) && trials[i].run(&trial, error))
-            status = error_wrap(error, "%s", trials[i].name);
+    begin_report(&trial);
+    for (size_t i = 0; trials[i].name && trial_is_going(&trial); i++) {
+        if (!settings->trials || settings->trials & 1U << i)
+            trials[i].run(&trial);
         trial_close(&trial);
+        if (trial.failure.status)
+            error_wrap(&trial.failure, "%s", trials[i].name);
     }
-    if (!status)
+    *error = trial.failure;
+    if (!error->status)
         report_print_json(&report, true);
     json_decref(report.root);
-    return status;
+    return error->status;
 }
 
 const struct subcommand subcommand_cache = {

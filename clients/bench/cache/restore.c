@@ -3,6 +3,7 @@
  * many bytes. Each figure takes turns with its ceiling, so that both meet the same noise.
  */
 #include "clients/bench/cache/trial.h"
+#include "clients/bench/harness/program.h"
 #include "protocol/base/size.h"
 
 #include <errno.h>
@@ -17,82 +18,62 @@ enum {
     BLOCK_BYTES = 8 << 20
 };
 
-/* The disk is tried in both ways, and the faster gives its ceiling. */
-enum disk_way {
-    DISK_BUFFERED,
-    DISK_DIRECT,
-    DISK_WAY_COUNT
-};
-
-struct restoring {
-    struct trial *trial;
-    size_t bytes; /* of a state, rounded up for direct I/O */
-    recurd_sequence *sequence;
-    struct samples from_host;
-    struct samples from_disk;
-    struct samples saves;
-
-    struct samples copies;
-    struct samples writes[DISK_WAY_COUNT];
-    struct samples reads[DISK_WAY_COUNT];
-};
-
-static recurd_status time_restore(struct restoring *self, const char *tier, struct samples *samples,
-                                  struct error *error)
+/* The rate in GB/s of the median sample, or 0 if there is none. */
+static double rate(const struct trial *trial, struct samples *samples)
 {
-    const struct trial *trial = self->trial;
-    const char *id = recurd_sequence_id(self->sequence);
-    if (check_call(recurd_offload(self->sequence, tier), error))
-        return error->status;
+    return samples->count ? (double)trial_state_bytes(trial) / samples_median_us(samples) / 1e3 : 0;
+}
+
+static void time_restore(struct trial *trial, recurd_sequence *sequence, const char *tier,
+                         struct samples *samples)
+{
+    const char *id = recurd_sequence_id(sequence);
+    TRIAL_CALL(trial, recurd_offload(sequence, tier));
     folder_drop_pages(&trial->state_dir);
     const int64_t restores = trial_count_restores(trial);
-    samples_start(samples);
-    if (check_call(recurd_prefetch(trial->session.client, &id, 1, RECURD_PREFETCH_WAIT), error))
-        return error->status;
-    samples_stop(samples);
-    if (trial_count_restores(trial) == restores)
-        return error_set(error, RECURD_INVALID, "the state had not left the device for %s", tier);
-    return RECURD_OK;
+    TRIAL_TIME(trial, samples,
+               recurd_prefetch(trial->session.client, &id, 1, RECURD_PREFETCH_WAIT));
+    if (trial_count_restores(trial) == restores && trial_is_going(trial))
+        error_set(&trial->failure, RECURD_INVALID, "the state had not left the device for %s",
+                  tier);
 }
 
-/* Host memory */
-
-static recurd_status time_host_restores(struct restoring *self, struct queue *queue, void *pinned,
-                                        struct error *error)
+static void try_host(struct trial *trial, recurd_sequence *sequence)
 {
-    memset(pinned, 1, self->bytes);
-    void *local = queue_alloc(queue, pinned, self->bytes);
-    if (queue_wait(queue, error))
-        return error->status;
-    for (int32_t i = 0; i < self->trial->settings->repeats; i++) {
-        if (program_check_stopping(error) || trial_step(self->trial, self->sequence, error) ||
-            time_restore(self, "host", &self->from_host, error))
-            return error->status;
-        samples_start(&self->copies);
-        queue_copy(queue, local, pinned, self->bytes);
-        if (queue_wait(queue, error))
-            return error->status;
-        samples_stop(&self->copies);
-    }
-    return RECURD_OK;
-}
-
-static recurd_status try_host(struct restoring *self, struct error *error)
-{
-    struct session *session = &self->trial->session;
+    const size_t bytes = trial_state_bytes(trial);
+    struct session *session = &trial->session;
+    struct error *failure = &trial->failure;
+    struct samples restores = {0};
+    struct samples copies = {0};
     struct queue queue = {0};
     void *pinned = NULL;
-    const bool failed =
-        session_open_device(session, self->trial->settings->device, error) ||
-        queue_open(&queue, session->device, error) ||
-        device_alloc(session->device, DEVICE_MEMORY_PINNED, self->bytes, &pinned, error) ||
-        time_host_restores(self, &queue, pinned, error);
+    void *local = NULL;
+    if (trial_is_going(trial) && !session_open_device(session, trial->settings->device, failure) &&
+        !queue_open(&queue, session->device, failure) &&
+        !device_alloc(session->device, DEVICE_MEMORY_PINNED, bytes, &pinned, failure)) {
+        local = queue_alloc(&queue, memset(pinned, 1, bytes), bytes);
+        queue_wait(&queue, failure);
+    }
+    for (int32_t i = 0; i < trial->settings->repeats && trial_is_going(trial); i++) {
+        trial_step(trial, sequence);
+        time_restore(trial, sequence, "host", &restores);
+        samples_start(&copies);
+        queue_copy(&queue, local, pinned, bytes);
+        queue_wait(&queue, failure);
+        samples_stop(&copies);
+    }
     queue_close(&queue);
     device_free(session->device, DEVICE_MEMORY_PINNED, pinned);
-    return failed ? error->status : RECURD_OK;
+    trial_report(trial, (struct finding){"restore from host memory", "GB/s", rate(trial, &restores),
+                                         "a pinned copy", rate(trial, &copies), 0.8, true});
 }
 
-/* The disk */
+/* The disk is tried in two ways, buffered and direct, and the faster gives its ceiling. */
+struct disk_way {
+    int flags;
+    struct samples writes;
+    struct samples reads;
+};
 
 static bool transfer(int file, char *block, size_t bytes, bool writing)
 {
@@ -106,111 +87,70 @@ static bool transfer(int file, char *block, size_t bytes, bool writing)
 }
 
 /* Writes a new file and syncs it, and then reads it with a cold cache. */
-static recurd_status time_file(struct restoring *self, int folder, char *block, enum disk_way way,
-                               struct error *error)
+static void time_file(struct trial *trial, char *block, struct disk_way *way)
 {
     static const char name[] = "ceiling";
-    const int flags = O_RDWR | O_CREAT | O_CLOEXEC | (way == DISK_DIRECT ? O_DIRECT : 0);
-    samples_start(&self->writes[way]);
-    const int file = openat(folder, name, flags, 0600);
-    bool done = file >= 0 && transfer(file, block, self->bytes, true) && fsync(file) == 0 &&
-                fsync(folder) == 0;
+    const size_t bytes = size_round_up(trial_state_bytes(trial), ALIGNMENT);
+    const int folder = open(trial->state_dir.path, O_RDONLY | O_DIRECTORY | O_CLOEXEC);
+    samples_start(&way->writes);
+    const int file = openat(folder, name, O_RDWR | O_CREAT | O_CLOEXEC | way->flags, 0600);
+    bool done =
+        file >= 0 && transfer(file, block, bytes, true) && fsync(file) == 0 && fsync(folder) == 0;
     if (done) {
-        samples_stop(&self->writes[way]);
+        samples_stop(&way->writes);
         posix_fadvise(file, 0, 0, POSIX_FADV_DONTNEED);
-        samples_start(&self->reads[way]);
-        done = transfer(file, block, self->bytes, false);
-        samples_stop(&self->reads[way]);
+        samples_start(&way->reads);
+        done = transfer(file, block, bytes, false);
+        samples_stop(&way->reads);
     }
-    const int cause = errno;
-    if (file >= 0)
-        close(file);
+    if (!done && !(way->flags == O_DIRECT && errno == EINVAL))
+        error_set(&trial->failure, RECURD_STORAGE, "cannot time the disk: %s", strerror(errno));
+    close(file);
     unlinkat(folder, name, 0);
     fsync(folder); /* or the next sync, the daemon's, would pay for the removal */
-    if (!done && !(way == DISK_DIRECT && cause == EINVAL))
-        return error_set(error, RECURD_STORAGE, "cannot time the disk: %s", strerror(cause));
-    return RECURD_OK;
-}
-
-static recurd_status time_save(struct restoring *self, struct error *error)
-{
-    if (trial_step(self->trial, self->sequence, error))
-        return error->status;
-    samples_start(&self->saves);
-    if (check_call(recurd_save(self->sequence, NULL, NULL), error))
-        return error->status;
-    samples_stop(&self->saves);
-    return RECURD_OK;
+    close(folder);
 }
 
 /*
  * The daemon frees the files that it has removed before it creates another. So a tiny save leaves
  * the disk idle for the ceiling. A restore gets no such favour: it follows a large save at once.
  */
-static recurd_status try_disk(struct restoring *self, struct error *error)
+static void try_disk(struct trial *trial, recurd_sequence *sequence)
 {
-    const struct trial *trial = self->trial;
-    const int folder = open(trial->state_dir.path, O_RDONLY | O_DIRECTORY | O_CLOEXEC);
-    if (folder < 0)
-        return error_set(error, RECURD_STORAGE, "cannot time the disk: %s", strerror(errno));
     char *memory = program_alloc(1, BLOCK_BYTES + ALIGNMENT);
     char *block = memory + -(uintptr_t)memory % ALIGNMENT;
     for (size_t i = 0; i < BLOCK_BYTES; i++) /* bytes that a disk cannot compress away */
         block[i] = (char)(i * i * 2654435761U >> 24);
 
-    struct session tiny = {trial_tiny_model};
-    recurd_sequence *sequence = NULL;
-    bool failed = session_connect(&tiny, trial->session.url, error) ||
-                  session_define(&tiny, error) ||
-                  check_call(recurd_open(tiny.handle, "tiny", 0, &sequence), error);
-    for (int32_t i = 1; i <= trial->settings->repeats && !failed; i++)
-        failed = program_check_stopping(error) || time_save(self, error) ||
-                 time_restore(self, "disk", &self->from_disk, error) ||
-                 trial_save_tiny(sequence, 0, i, NULL, error) ||
-                 time_file(self, folder, block, DISK_BUFFERED, error) ||
-                 time_file(self, folder, block, DISK_DIRECT, error);
-    recurd_sequence_release(sequence);
-    session_close(&tiny, false);
+    struct samples saves = {0};
+    struct samples restores = {0};
+    struct disk_way buffered = {0};
+    struct disk_way direct = {O_DIRECT};
+    struct trial tiny = trial_join(trial, true);
+    recurd_sequence *tiny_sequence = trial_add_sequence(&tiny);
+    for (int32_t i = 1; i <= trial->settings->repeats && trial_is_going(trial); i++) {
+        trial_step(trial, sequence);
+        TRIAL_TIME(trial, &saves, recurd_save(sequence, NULL, NULL));
+        time_restore(trial, sequence, "disk", &restores);
+        trial_save_tiny(&tiny, tiny_sequence, 0, i, NULL);
+        time_file(trial, block, &buffered);
+        time_file(trial, block, &direct);
+    }
+    trial_leave(trial, &tiny);
     free(memory);
-    close(folder);
-    return failed ? error->status : RECURD_OK;
+
+    const double read = fmax(rate(trial, &buffered.reads), rate(trial, &direct.reads));
+    const double write = fmax(rate(trial, &buffered.writes), rate(trial, &direct.writes));
+    trial_report(trial, (struct finding){"restore from disk, cold", "GB/s", rate(trial, &restores),
+                                         "a cold read", read, 0.7, true});
+    trial_report(trial, (struct finding){"save, with its syncs", "GB/s", rate(trial, &saves),
+                                         "a write and its syncs", write, 0.7, true});
 }
 
-/* The rate in GB/s of the median sample, or 0 if there is none. */
-static double rate(const struct restoring *self, struct samples *samples)
+void trial_restore(struct trial *trial)
 {
-    const double bytes = (double)trial_state_bytes(&self->trial->session.model);
-    return samples->count ? bytes / samples_median_us(samples) / 1e3 : 0;
-}
-
-static void report(struct restoring *self)
-{
-    const double read =
-        fmax(rate(self, &self->reads[DISK_BUFFERED]), rate(self, &self->reads[DISK_DIRECT]));
-    const double write =
-        fmax(rate(self, &self->writes[DISK_BUFFERED]), rate(self, &self->writes[DISK_DIRECT]));
-    const struct finding findings[] = {
-        {"restore from host memory", "GB/s", rate(self, &self->from_host), "a pinned copy",
-         rate(self, &self->copies), 0.8, true},
-        {"restore from disk, cold", "GB/s", rate(self, &self->from_disk), "a cold read", read, 0.7,
-         true},
-        {"save, with its syncs", "GB/s", rate(self, &self->saves), "a write and its syncs", write,
-         0.7, true},
-    };
-    for (size_t i = 0; i < sizeof findings / sizeof *findings; i++)
-        trial_report(self->trial, findings[i]);
-}
-
-recurd_status trial_restore(struct trial *trial, struct error *error)
-{
-    const struct model *model = &trial->settings->options.model;
-    struct restoring self = {trial, size_round_up(trial_state_bytes(model), ALIGNMENT)};
-    const bool failed =
-        trial_open(trial, model, error) ||
-        check_call(recurd_open(trial->session.handle, "restored", 0, &self.sequence), error) ||
-        try_host(&self, error) || try_disk(&self, error);
-    if (!failed)
-        report(&self);
-    recurd_sequence_release(self.sequence);
-    return failed ? error->status : RECURD_OK;
+    trial_open(trial, &trial->settings->options.model);
+    recurd_sequence *sequence = trial_add_sequence(trial);
+    try_host(trial, sequence);
+    try_disk(trial, sequence);
 }

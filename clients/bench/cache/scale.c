@@ -30,80 +30,68 @@ static struct stored describe(int32_t number)
     return stored;
 }
 
-static recurd_status store(const struct session *session, int32_t number, struct error *error)
+static void store(struct trial *trial, int32_t number)
 {
     const struct stored stored = describe(number);
     const recurd_checkpoint_options options = RECURD_INIT(
         recurd_checkpoint_options, .tokens = stored.tokens, .token_count = PROMPT_TOKENS);
     recurd_sequence *sequence = NULL;
-    if (check_call(recurd_open(session->handle, stored.id, RECURD_OPEN_NEW, &sequence), error))
-        return error->status;
-    const recurd_status status = trial_save_tiny(sequence, number, PROMPT_TOKENS, &options, error);
+    TRIAL_CALL(trial, recurd_open(trial->session.handle, stored.id, RECURD_OPEN_NEW, &sequence));
+    trial_save_tiny(trial, sequence, number, PROMPT_TOKENS, &options);
     recurd_sequence_release(sequence);
-    return status;
 }
 
 /* Times an open of a stored sequence by its id, and a look-up of it by its prompt. */
-static recurd_status probe(const struct session *session, int32_t number, struct samples *opens,
-                           struct samples *lookups, struct error *error)
+static void probe(struct trial *trial, int32_t number, struct samples *opens,
+                  struct samples *lookups)
 {
+    recurd_model *model = trial->session.handle;
     const struct stored stored = describe(number);
     const recurd_prefix prefix =
         RECURD_INIT(recurd_prefix, .tokens = stored.tokens, .token_count = PROMPT_TOKENS + 1);
-    recurd_sequence *sequence = NULL;
+    recurd_sequence *opened = NULL;
+    recurd_sequence *found = NULL;
     int64_t matched = 0;
-    samples_start(opens);
-    if (check_call(recurd_open(session->handle, stored.id, RECURD_OPEN_EXISTING, &sequence), error))
-        return error->status;
-    samples_stop(opens);
-    recurd_sequence_release(sequence);
-
-    samples_start(lookups);
-    if (check_call(recurd_lookup(session->handle, "probe", &prefix, 0, &sequence, &matched), error))
-        return error->status;
-    samples_stop(lookups);
-    recurd_sequence_release(sequence);
-    if (matched != PROMPT_TOKENS)
-        return error_set(error, RECURD_NOT_FOUND, "the prompt of %s was not found", stored.id);
-    return check_call(recurd_delete(session->client, "probe"), error);
+    TRIAL_TIME(trial, opens, recurd_open(model, stored.id, RECURD_OPEN_EXISTING, &opened));
+    recurd_sequence_release(opened);
+    TRIAL_TIME(trial, lookups, recurd_lookup(model, "probe", &prefix, 0, &found, &matched));
+    recurd_sequence_release(found);
+    if (matched != PROMPT_TOKENS && trial_is_going(trial))
+        error_set(&trial->failure, RECURD_NOT_FOUND, "the prompt of %s was not found", stored.id);
+    TRIAL_CALL(trial, recurd_delete(trial->session.client, "probe"));
 }
 
 /* Goes from `before` stored sequences to `count`, and measures after restarts. */
-static recurd_status measure(struct trial *trial, int32_t before, int32_t count,
-                             double figures[FIGURE_COUNT], struct error *error)
+static void measure(struct trial *trial, int32_t before, int32_t count,
+                    double figures[FIGURE_COUNT])
 {
     struct samples opens = {0};
     struct samples lookups = {0};
     double start_us[STARTS];
-    for (int32_t number = before; number < count; number++)
-        if (program_check_stopping(error) || store(&trial->session, number, error))
-            return error->status;
+    for (int32_t number = before; number < count && trial_is_going(trial); number++)
+        store(trial, number);
     for (int i = 0; i < STARTS; i++) {
-        if (program_check_stopping(error) || trial_restart(trial, error))
-            return error->status;
+        trial_restart(trial);
         start_us[i] = trial->start_us;
     }
     figures[START] = timing_median(start_us, STARTS) / 1e3;
     figures[MEMORY] = (double)daemon_process_resident_bytes(trial->daemon.pid) / (1 << 20);
-    for (uint64_t i = 0; i < PROBES; i++)
-        if (probe(&trial->session, (int32_t)(synth_bits(1, i) % count), &opens, &lookups, error))
-            return error->status;
+    for (uint64_t i = 0; i < PROBES && trial_is_going(trial); i++)
+        probe(trial, (int32_t)(synth_bits(1, i) % count), &opens, &lookups);
     figures[OPEN] = samples_median_us(&opens);
     figures[LOOKUP] = samples_median_us(&lookups);
-    return RECURD_OK;
 }
 
-recurd_status trial_scale(struct trial *trial, struct error *error)
+void trial_scale(struct trial *trial)
 {
     static const char *const names[FIGURE_COUNT] = {"open", "look-up", "start-up", "memory"};
     static const char *const units[FIGURE_COUNT] = {"us", "us", "ms", "MiB"};
     const int32_t *counts = trial->settings->stored.values;
-    double few[FIGURE_COUNT] = {0};
-    double many[FIGURE_COUNT] = {0};
-    if (trial_open(trial, &trial_tiny_model, error) || measure(trial, 0, counts[0], few, error) ||
-        measure(trial, counts[0], counts[1], many, error))
-        return error->status;
-
+    double few[FIGURE_COUNT];
+    double many[FIGURE_COUNT];
+    trial_open(trial, &trial_tiny_model);
+    measure(trial, 0, counts[0], few);
+    measure(trial, counts[0], counts[1], many);
     for (int i = 0; i < FIGURE_COUNT; i++) {
         char name[64];
         char against[32];
@@ -112,5 +100,4 @@ recurd_status trial_scale(struct trial *trial, struct error *error)
         const double goal = i == OPEN || i == LOOKUP ? 1.5 : (double)counts[1] / counts[0];
         trial_report(trial, (struct finding){name, units[i], many[i], against, few[i], goal});
     }
-    return RECURD_OK;
 }

@@ -29,7 +29,7 @@ void samples_stop(struct samples *samples)
 
 double samples_median_us(struct samples *samples)
 {
-    return timing_median(samples->us, samples->count);
+    return samples->count ? timing_median(samples->us, samples->count) : 0;
 }
 
 static int by_value(const void *a, const void *b)

@@ -21,7 +21,7 @@ struct samples {
     double us[TIMING_MAX_SAMPLES];
 };
 
-/* A sample is the time from one call to the other. */
+/* A sample is the time from one call to the other. The median of none is 0. */
 void samples_start(struct samples *samples);
 void samples_stop(struct samples *samples);
 double samples_median_us(struct samples *samples);
