@@ -55,6 +55,10 @@ static void every_spelling_gives_the_same_turns(void **state)
     };
     for (size_t i = 0; i < COUNT(texts); i++)
         assert_reads_as(texts[i], 0, "0.000000,0,1200,3\n0.500000,1,0,4\n2.125000,0,5,0\n");
+    static const char a_day_apart[] = "0.000000,0,7,0\n86400.000000,1,8000,0\n";
+    assert_reads_as("t,isl\n31/01/2024 10:00,7\n01/02/2024 10:00,8000", 0, a_day_apart);
+    assert_reads_as("t,isl\n1/31/24 1:00:05 PM,7\n2/1/24 13:00:05,8000", 0, a_day_apart);
+    assert_reads_as("t;isl\n0,5;7\n86.400,5;8.000", 0, a_day_apart);
     assert_reads_as("isl\n7\n8", 0, "0.000000,0,7,0\n0.000000,1,8,0\n");
     assert_reads_as("t,isl\n45246.25,7\n45246.5,8", 86400, "0.000000,0,7,0\n21600.000000,1,8,0\n");
 }
@@ -108,7 +112,9 @@ static void what_is_wrong_or_doubtful_is_named(void **state)
         {MOONCAKE(0, ", \"user\": 1"), "--time-unit"},
         {"Time (ticks),isl\n5,1", "line 2: time: the columns do not tell the unit"},
         {"t,isl\n0,1\n250000000000,1", "neither seconds nor dates; say --time-unit"},
-        {"t,isl\n\"0,5\",1\n\"1,250\",1", "line 3: \"1,250\" can be read in two ways"},
+        {"t,isl\n\"1,250\",1\n\"0,5\",1", "line 2: \"1,250\" can be read in two ways"},
+        {HEADER "01/02/24 10:00,a,1,1", "like 2024-05-10"},
+        {HEADER "13/02/2024 10:00,a,1,1\n02/14/2024 10:00,a,1,1", "line 3: time"},
         {"t;isl\n0;1\n1.250;1", "\"1.250\" can be read in two ways"},
         {"isl,prompt_tokens\n1,2", "two columns give input_tokens"},
         {"{\"isl\": 1}\n\n{\"isl\": }", "line 3: "},

@@ -215,8 +215,8 @@ static bool has_decimal_mark(struct csv_row *row, const char *field, char mark, 
     const bool has_fraction = strcmp(strchr(field, mark) + 1, "000") != 0;
     if (whole && (has_fraction || mark == row->delimiter))
         return false;
-    const char assumed = (char)(row->delimiter == ',' ? '.' : mark);
     struct csv_decimals *decimals = &row->decimals;
+    const char assumed = (char)(decimals->mark ? decimals->mark : mark);
     if (assumed != decimals->assumed_mark) {
         /* Once both marks have been assumed, nothing can confirm them. */
         decimals->assumed_mark = (char)(decimals->assumed_mark ? '?' : assumed);

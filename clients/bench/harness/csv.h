@@ -20,8 +20,9 @@ enum {
 };
 
 /*
- * In 1.250 the mark may be a decimal point or may group thousands. Such a number is read on trust,
- * and the file is refused at its end unless other numbers have confirmed that reading.
+ * In 1.250 the mark may be a decimal point or may group thousands. Such a number is read with the
+ * decimal mark that the file has shown so far, or else with its own. The file is refused at its end
+ * unless its other numbers confirm that reading.
  */
 struct csv_decimals {
     char mark;         /* the decimal mark that the file has shown, or 0 */

@@ -59,7 +59,7 @@ const struct flag options_flags[] = {
      .help = "key and value heads (the model's or the operator's, such as 16/32)"},
     {"key-dim", "N", FLAG_COUNT, FIELD(model.shape.key_dim), NULL, 1, OP_MAX_HEAD_DIM,
      "K (likewise, such as 128)"},
-    {"value-dim", "N", FLAG_COUNT, FIELD(model.shape.value_dim), NULL, 1, OP_MAX_HEAD_DIM,
+    {"value-dim", "N", FLAG_COUNT, FIELD(model.shape.value_dim), NULL, 1, OP_MAX_VALUE_DIM,
      "V (likewise)"},
     {"json", NULL, FLAG_SWITCH, FIELD(json), .help = "one JSON object instead of tables",
      .heading = "General"},

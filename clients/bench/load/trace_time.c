@@ -24,18 +24,38 @@ double trace_unit_s(const char *unit)
     return 0;
 }
 
-/* Takes a date with a time, or a time of day. 01/02/2024 is refused, since it has two readings. */
-static bool parse_date(const char *text, double *seconds)
+/* Returns the rest of the text, or NULL. Only a year that comes last may have two digits. */
+static const char *match(const char *text, const char *form, struct tm *time)
+{
+    *time = (struct tm){.tm_year = 70, .tm_mday = 1};
+    const char *rest = strptime(text, form, time);
+    if (time->tm_year < 100 - 1900 && form[1] != 'Y')
+        time->tm_year += 2000;
+    return time->tm_year >= 70 ? rest : NULL;
+}
+
+/* 01/02/2024 has two readings, unless an earlier date such as 13/02/2024 has shown the order. */
+static const char *match_slashed(struct trace_clock *clock, const char *text, struct tm *time)
+{
+    static const char *const forms[] = {"%d/%m/%Y %H:%M", "%m/%d/%Y %H:%M"};
+    const bool day_first = match(text, forms[0], time);
+    const bool month_first = match(text, forms[1], time);
+    if (!clock->slashed_form && day_first != month_first)
+        clock->slashed_form = forms[month_first];
+    return clock->slashed_form ? match(text, clock->slashed_form, time) : NULL;
+}
+
+/* Takes a date with a time, or a time of day. */
+static bool parse_date(struct trace_clock *clock, const char *text, double *seconds)
 {
     static const char *const forms[] = {"%Y-%m-%dT%H:%M",  "%Y-%m-%d %H:%M", "%Y/%m/%d %H:%M",
                                         "%d.%m.%Y %H:%M",  "%d %b %Y %H:%M", "%d-%b-%Y %H:%M",
                                         "%b %d, %Y %H:%M", "%H:%M"};
     struct tm time;
     const char *rest = NULL;
-    for (size_t i = 0; !rest && i < sizeof forms / sizeof *forms; i++) {
-        time = (struct tm){.tm_year = 70, .tm_mday = 1};
-        rest = strptime(text, forms[i], &time);
-    }
+    for (size_t i = 0; !rest && i < sizeof forms / sizeof *forms; i++)
+        rest = match(text, forms[i], &time);
+    rest = rest ? rest : match_slashed(clock, text, &time);
     if (!rest || (*rest == ':' && !(rest = strptime(rest, ":%S", &time))))
         return false;
     double fraction = 0;
@@ -64,7 +84,7 @@ recurd_status trace_clock_read(struct trace_clock *clock, struct csv_row *row, c
                                double *seconds, struct error *error)
 {
     if (strchr(text, ':'))
-        return parse_date(text, seconds)
+        return parse_date(clock, text, seconds)
                    ? RECURD_OK
                    : error_set(error, RECURD_INVALID, "write \"%.40s\" like 2024-05-10 09:30:00.25",
                                text);

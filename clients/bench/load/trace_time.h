@@ -22,6 +22,7 @@ struct trace_clock {
     size_t count; /* of numbers without a known unit, which lie between the next two */
     double least;
     double most;
+    const char *slashed_form; /* of dates like 13/02/2024, once their order is known */
 };
 
 recurd_status trace_clock_read(struct trace_clock *clock, struct csv_row *row, const char *text,
