@@ -1,133 +1,103 @@
 /*
- * The models and sequences that a daemon holds, and the tiers that they share. This is bookkeeping:
- * it runs on the loop's thread and never waits. What has to wait is an operation (ops.h), and
- * bytes move through the functions of io.h.
+ * The models and sequences that a daemon holds, and the tiers that they share. With io.h, this is
+ * all that the server includes. It may read the structs that come with it, and changes them only
+ * through functions. Everything runs on the loop's thread and never waits, unless it says so.
+ *
+ * A function that takes `struct cache_args` either refuses, and then nothing has changed, or starts
+ * an operation. The operation runs after all that was accepted for the sequence before, and
+ * cache_pump() later calls `done`, once. It can still end with RECURD_FULL, if its plan finds no
+ * room in its turn; with RECURD_STORAGE or RECURD_DEVICE, if a disk or a copy fails; or with
+ * RECURD_DAMAGED, if a file fails its checksums. What the args point to must last until `done`.
  */
 #ifndef CACHE_CACHE_H
 #define CACHE_CACHE_H
 
-#include "cache/io.h"
-#include "cache/memory/budget.h"
-#include "cache/memory/host.h"
-#include "cache/objects/sequence.h"
+#include "cache/memory/buffer.h"
+#include "cache/objects/checkpoint.h"
 #include "kernels/advance.h"
 
 enum {
     CACHE_MAX_MODELS = 1024,
     CACHE_KEPT_REPLY_BYTES = 64 << 20,
-    CACHE_PIECE_BYTES = 4 << 20
+    CACHE_PIECE_BYTES = 4 << 20,
+    CACHE_TICK_MS = 50,
+    CACHE_MAX_STATS = 48
 };
 
-/* Not yet: ask again once something has happened. It never comes with an error. */
+/* Not yet: ask again after the next pump. It never comes with an error. */
 #define CACHE_WAIT RECURD_BUSY
 
-struct cache_config {
-    size_t pool_bytes;
-    int32_t max_slots;
-    size_t host_bytes;
-    bool has_state_dir; /* `folder.budget_bytes` is set apart, since it may depend on what is there
-                         */
-    size_t piece_bytes; /* of one read or write; a multiple of IO_ALIGNMENT */
-    int64_t keep_saves;
+/* Its pointers last until `done` returns. */
+struct cache_result {
+    const struct error *failure; /* NULL for success */
+    struct sequence *sequence;   /* the one that was made or changed */
+    int64_t position; /* for a new epoch it is set after a failure too: -1 if nothing moved */
+    bool declared;
+    enum tier tier;      /* where the checkpoint that a look-up found lay */
+    bool found_in_store; /* what was named has come from the store, or was removed there */
 
-    /* 0 means never. */
-    int64_t save_tokens;
-    int64_t save_interval_ms;
-    int64_t delete_after_ms;
-
-    /* Of each thread's folding room, beside the pool and aligned like it. 0 gives no slot rings. */
-    size_t fold_bytes;
+    struct checkpoint *checkpoint; /* that was made, saved or read; may be NULL */
+    void *data;                    /* what was read, for `done` to keep and free() */
+    struct disk_file *file;        /* within the cache: a copy for `done` to keep */
 };
 
-/* The disk's thread has no work without a folder. */
-static inline size_t cache_thread_count(const struct cache_config *config)
-{
-    return config->has_state_dir ? IO_THREAD_COUNT : 1;
-}
+struct cache_args {
+    void (*done)(void *context, const struct cache_result *result); /* may be NULL */
+    void *context;
 
-struct cache_counters {
-    int64_t saves;
-    int64_t failed_saves;
-    int64_t spills;   /* copies made in a lower tier, for room */
-    int64_t restores; /* copies from the host or the disk to the device */
-    int64_t evictions;
-    int64_t expirations;
-    int64_t damaged_files;
-    int64_t prefix_hits;
-    int64_t prefix_misses;
-    int64_t prefix_tokens;
-    int64_t written_bytes;
-    int64_t read_bytes;
+    struct wire_optional at;        /* a position other than the sequence's own */
+    struct prompt *tokens;          /* may be NULL */
+    struct attachments attachments; /* may be none */
+    const void *data;               /* their bytes; for an import, those of the slot come first */
+    const int64_t *positions;       /* of an import */
+
+    /* May be NULL, or return NULL. Else what is read goes there, and not to the result's data. */
+    void *(*room)(void *context, size_t bytes);
 };
 
-/* The requests that wait for one thread. The first is running. */
-STAILQ_HEAD(io_request_queue, cache_op);
+/* Life cycle */
 
-struct cache {
-    struct cache_config config;
-    struct cache_io io;
-    struct device *device;
-    struct pool pool;
-    char *folding_rooms; /* on the device; see rings.h */
-    struct host host;
-    struct state_dir state_dir;
-    struct host staging; /* two pieces, between the disk and the other tiers */
-    struct budget budget;
-    struct receipt_book receipts;
-
-    LIST_HEAD(, model) models;
-    int64_t model_count;
-    uint64_t definitions;
-
-    struct table sequences;
-    uint64_t hash_seed;
-    struct sequence **by_number;
-    int32_t *free_numbers;
-    int32_t number_count;
-    int32_t free_number_count;
-    int64_t sequence_count;
-    LIST_HEAD(, sequence) leased;
-    int64_t lease_count;
-
-    /* Each begins with what was used least recently. */
-    struct sequence_list by_use;
-    struct sequence_list residents;
-    struct snapshot_list snapshots[TIER_DISK];
-    struct snapshot_list evictable;
-    uint64_t uses;
-    int64_t now_ms; /* as of the latest pump or tick */
-
-    struct prefixes prefixes;
-    struct checkpoint_list orphans;
-    int64_t checkpoint_count;
-    uint64_t latest_serial;
-
-    TAILQ_HEAD(, cache_op) ops;
-    struct io_request_queue io_requests[IO_THREAD_COUNT];
-    bool crowded;  /* in this pump, an operation already waits for room in memory */
-    bool yielding; /* a busy sequence has been asked for its slot */
-    bool stopping;
-
-    struct sequence_list unsaved; /* by the time of their first change */
-    struct sequence_list due;     /* as soon as they are whole */
-    struct sequence_list saving;  /* their save waits for its turn */
-    int32_t automatic_saves;      /* under way */
-    bool tidying;
-    int64_t tidy_from_ms;
-
-    size_t draft_bytes;
-    size_t token_bytes;
-    struct cache_counters counters;
-};
-
-/* 64 random bits, never all zero. */
-recurd_status cache_draw_bits(uint64_t *bits, struct error *error);
-
-/* The cache must be destroyed even if this fails. By then no move may be running. */
+/* The cache must be destroyed even if this fails. By then no thread may be working for it. */
 recurd_status cache_init(struct cache *cache, struct device *device,
                          const struct cache_config *config, const struct cache_io *io,
                          struct error *error);
 void cache_destroy(struct cache *cache);
+
+/* Finds what an earlier run left in the state directory. It comes first, and waits for the disk. */
+recurd_status cache_recover(struct cache *cache, struct error *error);
+
+/* Takes operations as far as they can go. Returns whether any got on. */
+bool cache_pump(struct cache *cache);
+
+/* To be called every CACHE_TICK_MS, and followed by cache_pump(). */
+void cache_tick(struct cache *cache);
+
+static inline bool cache_is_idle(const struct cache *cache)
+{
+    return TAILQ_EMPTY(&cache->ops) && TAILQ_EMPTY(&cache->remote.ops);
+}
+
+/* Saves every sequence, then checkpoints while there is room, and then drains to the store. */
+recurd_status cache_stop(struct cache *cache, const struct cache_args *args, struct error *error);
+
+/* Says what a stop that ran out of time has left undone. */
+recurd_status cache_explain_unfinished_stop(const struct cache *cache, struct error *error);
+
+struct stat_entry {
+    const char *name; /* static, like the help */
+    const char *help;
+    bool counts_up; /* since the start; the others are gauges */
+    int64_t value;
+};
+
+/* Returns how many there are. */
+size_t cache_stats(const struct cache *cache, struct stat_entry entries[CACHE_MAX_STATS]);
+
+/* Gives budget that the pool has never used to a shared buffer; and takes it back. */
+recurd_status cache_cede(struct cache *cache, size_t bytes, struct error *error);
+void cache_regain(struct cache *cache, size_t bytes);
+
+/* Models */
 
 /* Takes `model`, and releases it unless its name is new. `*defined` is the one that counts. */
 recurd_status cache_define(struct cache *cache, struct model *model, struct model **defined,
@@ -135,41 +105,201 @@ recurd_status cache_define(struct cache *cache, struct model *model, struct mode
 recurd_status cache_find_model(const struct cache *cache, const char *tenant, const char *name,
                                struct model **model, struct error *error);
 
-/* One that has no sequence, with its prefixes. Their files go with the next sweep. */
-void cache_forget_model(struct cache *cache, struct model *model);
+/* Gives the model its files, if there is a state directory, so that it returns after a restart. */
+recurd_status cache_store_model(struct cache *cache, struct model *model,
+                                const struct cache_args *args, struct error *error);
+recurd_status cache_undefine(struct cache *cache, struct model *model,
+                             const struct cache_args *args, struct error *error);
+
+/* Where kernels find a layer's states, given the slots' indices. Any thread may call this. */
+struct advance_states cache_states(const struct cache *cache, const struct model_layer *layer);
+
+/* Sequences */
 
 recurd_status cache_find(const struct cache *cache, const char *tenant, const char *id,
                          struct sequence **sequence, struct error *error);
 
-/* Reserves room for a new id, whose state is all zero and lies nowhere yet. */
+/* The first sequence at or after `*cursor`, which moves past it; or NULL. A listing starts at 0. */
+struct sequence *cache_next(const struct cache *cache, int64_t *cursor);
+struct list_entry cache_summary(const struct sequence *sequence);
+
+/* Promises room to a new id, whose state is all zero and lies nowhere yet. */
 recurd_status cache_create(struct cache *cache, struct model *model, const char *id,
                            struct sequence **sequence, struct error *error);
 
-/* The same for one that exists already, in a file, and so cannot be refused for lack of room. */
-recurd_status cache_admit(struct cache *cache, struct model *model, const char *id,
-                          struct sequence **sequence, struct error *error);
-
-/* Frees the id at once, and the rest when no ticket or operation is left. See cache_remove(). */
+/* Undoes cache_create(). A sequence that may have files needs cache_remove() instead. */
 void cache_delete(struct cache *cache, struct sequence *sequence);
 
-/* Frees a deleted sequence if nothing needs it any more. */
-void cache_reap(struct cache *cache, struct sequence *sequence);
+/* Deletes the sequence, and is done once its files are gone for good. */
+recurd_status cache_remove(struct cache *cache, struct sequence *sequence,
+                           const struct cache_args *args, struct error *error);
+
+/* Whether cache_open() must come before a caller is told where an existing sequence stands. */
+bool cache_needs_opening(const struct sequence *sequence);
+
+/*
+ * Checks the file of a sequence that was found on the disk, and falls back if that is damaged. A
+ * sequence that was just `created` gets a slot if one is free, and is deleted after a failure.
+ */
+recurd_status cache_open(struct cache *cache, struct sequence *sequence, bool created,
+                         const struct cache_args *args, struct error *error);
+
+recurd_status cache_prefetch(struct cache *cache, struct sequence *sequence,
+                             const struct cache_args *args, struct error *error);
+recurd_status cache_pin(struct cache *cache, struct sequence *sequence, bool pinned,
+                        const struct cache_args *args, struct error *error);
+recurd_status cache_offload(struct cache *cache, struct sequence *sequence, enum tier tier,
+                            const struct cache_args *args, struct error *error);
+
+/* Work on a slot, which holds a ticket from sequence_take_ticket() */
+
+/* Before the work is accepted: RECURD_FULL if pins and leases leave the sequence no slot. */
+recurd_status cache_check_reach(const struct cache *cache, const struct sequence *sequence,
+                                struct error *error);
+
+/* The same for a pin or a lease, which a sequence needs room for even if it is resident. */
+recurd_status cache_check_fixing(const struct cache *cache, const struct sequence *sequence,
+                                 struct error *error);
+
+/*
+ * Once the ticket is served. RECURD_OK if the work may use the layer's part of the slot, until it
+ * returns the ticket or notes an advance. After a failure it must end without touching the slot.
+ */
+recurd_status cache_ready_slot(struct cache *cache, struct sequence *sequence, int32_t layer,
+                               struct error *error);
+
+/* How many of a layer's next `tokens` come before the next declared checkpoint. */
+int32_t cache_cut(const struct sequence *sequence, int32_t layer, int32_t tokens);
+
+/* A layer in the slot has taken in tokens; or has been written, and is now at `position`. */
+void cache_note_advance(struct cache *cache, struct sequence *sequence, int32_t layer,
+                        int32_t tokens);
+void cache_note_set(struct cache *cache, struct sequence *sequence, int32_t layer,
+                    int64_t position);
 
 /* Ends the turn of the ticket being served. The sequence may be gone afterwards. */
 void cache_return_ticket(struct cache *cache, struct sequence *sequence, int32_t layer);
 
-/* Makes it the last to be moved down, or deleted as idle. */
-void cache_touch(struct cache *cache, struct sequence *sequence);
+enum {
+    EVERY_LAYER = -1
+};
 
-/* The first sequence at or after `*cursor`, which moves past it; or NULL. A listing starts at 0. */
-struct sequence *cache_next(const struct cache *cache, int64_t *cursor);
+/* An operation whose work is the caller's own. The cache takes and returns its tickets. */
+struct cache_task {
+    struct sequence *sequence; /* NULL if the task needs no turn */
+    int32_t layer;             /* or EVERY_LAYER */
+    bool needs_slot;           /* the sequence is brought in first */
+    struct receipt *awaited;   /* NULL, or the task waits until this has been answered */
 
-/* Orders checkpoints, also across restarts and machines: it follows the date where it can. */
-uint64_t cache_next_serial(struct cache *cache);
+    /* NULL, or runs on IO_THREAD_SLOT, in the task's turn. */
+    recurd_status (*work)(struct cache_task *task, struct error *error);
 
-void cache_warn(struct cache *cache, const char *format, ...) __attribute__((format(printf, 2, 3)));
+    /* Runs on the loop, still in that turn, and may free the task. `failure` may be NULL. */
+    void (*finish)(struct cache_task *task, const struct error *failure);
+    bool halted; /* for `finish`: the slot could not be had, so `work` did not run */
+};
 
-/* Where kernels find a layer's states, given the slots' indices. Any thread may call this. */
-struct advance_states cache_states(const struct cache *cache, const struct model_layer *layer);
+/* Reads only `sequence` and `layer`, so the rest may be filled in until the next pump. */
+recurd_status cache_start_task(struct cache *cache, struct cache_task *task, struct error *error);
+
+/*
+ * Checkpoints. If the sequence's lease is held, the holder must leave the slot alone until `done`.
+ * An `at` that lies ahead declares a checkpoint; any other names one.
+ */
+
+recurd_status cache_checkpoint(struct cache *cache, struct sequence *sequence,
+                               const struct cache_args *args, struct error *error);
+recurd_status cache_save(struct cache *cache, struct sequence *sequence,
+                         const struct cache_args *args, struct error *error);
+
+/* The branch comes from cache_create(), and is deleted after any failure. */
+recurd_status cache_fork(struct cache *cache, struct sequence *sequence, struct sequence *branch,
+                         const struct cache_args *args, struct error *error);
+
+/* Reads the snapshot at `at`, or else the sequence as it is: its slot, and then any attachments. */
+recurd_status cache_read_state(struct cache *cache, struct sequence *sequence,
+                               const struct cache_args *args, struct error *error);
+
+/* Finds the checkpoint at `at`, or else the latest, and reads its attachments if asked. */
+recurd_status cache_read_cargo(struct cache *cache, struct sequence *sequence, bool attachments,
+                               const struct cache_args *args, struct error *error);
+
+/*
+ * New epochs. The sequence has its new one when these return, and that counts as a change to each
+ * layer. A sequence that was just `created` for the purpose is deleted after any failure.
+ */
+
+/* To the latest checkpoint at or before `at`, or else to the start. */
+recurd_status cache_rewind(struct cache *cache, struct sequence *sequence,
+                           const struct cache_args *args, struct error *error);
+
+/* To the longest checkpoint that `tokens` begins with, or else to the start. */
+recurd_status cache_look_up(struct cache *cache, struct sequence *sequence, bool created,
+                            const struct cache_args *args, struct error *error);
+
+recurd_status cache_import(struct cache *cache, struct sequence *sequence, bool created,
+                           const struct cache_args *args, struct error *error);
+
+/*
+ * Leases. A lease is an attached caller's sole right to write a slot. The sequence cannot be
+ * deleted while it lasts, so the slot is never reused under the holder.
+ */
+
+/* From here on, other changes are refused. Those accepted before still run. */
+void lease_ask(struct cache *cache, struct sequence *sequence, uint64_t holder);
+
+/* In its turn, with the sequence in its slot: from here on, the holder may write the slot. */
+void lease_grant(struct cache *cache, struct sequence *sequence);
+
+/* Takes what the kernels have recorded in the slot, one entry for each layer. */
+void lease_observe(struct sequence *sequence, const struct advance_progress *progress);
+
+/* Ends a lease under which nothing was written. */
+void lease_cancel(struct cache *cache, struct sequence *sequence);
+
+/* The holder has finished with the slot; lease_end() follows once its positions have been read. */
+void lease_return(struct sequence *sequence);
+
+/* Ends a lease as one change to each layer; or, with NULL for `progress`, loses the sequence. */
+void lease_end(struct cache *cache, struct sequence *sequence,
+               const struct advance_progress *progress);
+
+bool lease_any_of(const struct cache *cache, uint64_t holder);
+
+/*
+ * The holder has ended. Each sequence that it held goes back to its last checkpoint, or is lost.
+ * Returns how many it held. A lease that is being granted or returned is left to that request.
+ */
+int64_t lease_forfeit_all(struct cache *cache, uint64_t holder);
+
+/*
+ * The store. `done` comes within the store's time-out, with RECURD_STORAGE if need be. The work
+ * then goes on alone, so what it finishes late is there for the next try.
+ */
+
+enum store_purpose {
+    STORE_FOR_OPEN,   /* brings the sequence here, unless the copy here is the owner's */
+    STORE_FOR_NEW,    /* refuses an id that the store has */
+    STORE_FOR_BRANCH, /* the same, for a sequence whose caller supplies the state */
+    STORE_FOR_LOOKUP, /* the same, and brings a published prefix that beats those here */
+    STORE_FOR_DELETE  /* removes the sequence from the store */
+};
+
+struct store_query {
+    enum store_purpose purpose;
+    const char *id;      /* may be NULL for a look-up */
+    struct model *model; /* for an open or a look-up */
+    uint64_t epoch;      /* for a delete: 0, or the one that the sequence here must have */
+    const char *tenant;
+};
+
+/* Comes before the request itself. Returns false if there is nothing to ask, or after a failure. */
+bool cache_consult_store(struct cache *cache, const struct store_query *query,
+                         const struct cache_args *args, struct error *error);
+
+/* cache_save(), and then an upload: of the sequence, of the checkpoint as a prefix, or of both. */
+recurd_status cache_save_to_store(struct cache *cache, struct sequence *sequence, bool uploads,
+                                  bool publishes, const struct cache_args *args,
+                                  struct error *error);
 
 #endif

@@ -1,6 +1,7 @@
 /*
- * All that the cache needs from outside: clocks, two threads, copies between tiers, and one folder
- * on a disk. The daemon supplies the real ones, and tests/sim ones that fail and lose power.
+ * All that the cache needs from outside: clocks, threads, copies between tiers, one folder on a
+ * disk, and an object store. The daemon supplies real ones. tests/sim supplies ones that it steps,
+ * fails and cuts off, so the cache must not reach any of these in another way.
  */
 #ifndef CACHE_IO_H
 #define CACHE_IO_H
@@ -13,15 +14,28 @@
 enum {
     IO_ALIGNMENT = 4096, /* of every buffer and offset that is read or written */
     IO_NAME_BYTES = 48,
-    IO_MOST_EXPECTED = 256
+    IO_MOST_EXPECTED = 256,
+    IO_MOST_WIDTH = 20,
+    IO_KEY_BYTES = 256
 };
 
-/* They are apart so that a copy between memories never waits for the disk. */
+/* Each kind of work has its own threads, so that fast work never queues behind slow work. */
 enum io_thread {
-    IO_THREAD_MEMORY,
+    IO_THREAD_MEMORY, /* copies within and between the device and the host */
     IO_THREAD_DISK,
-    IO_THREAD_COUNT
+    IO_THREAD_SLOT, /* tasks that read or write one slot */
+    IO_THREAD_ASK,  /* small requests to the store */
+    IO_THREAD_SEND,
+    IO_THREAD_FETCH,
+    IO_THREAD_COUNT,
+    IO_COPY_THREADS = IO_THREAD_DISK + 1 /* the kinds that may call copy() */
 };
+
+/* How many threads of a kind may work at once. */
+static inline int32_t io_thread_width(enum io_thread thread)
+{
+    return (const int32_t[IO_THREAD_COUNT]){1, 1, 1, IO_MOST_WIDTH, 8, 4}[thread];
+}
 
 typedef void io_work_fn(void *argument);
 
@@ -33,6 +47,111 @@ struct io_names {
     size_t count;
 };
 
+/* The store */
+
+struct store;
+
+struct store_model {
+    const char *name;
+    const char *revision;
+};
+
+enum store_standing {
+    STORE_ABSENT,
+    STORE_OURS,
+    STORE_FOREIGN,
+    STORE_DELETED /* this directory's copy was in the store, and another daemon removed it */
+};
+
+struct store_prefix {
+    const char *tenant;
+    struct store_model model;
+    const char *salt;
+    const void *tokens; /* little-endian int32_t */
+    size_t token_count;
+};
+
+struct store_match {
+    size_t token_count; /* 0 if nothing matches */
+    int64_t bytes;
+    char key[IO_KEY_BYTES];
+};
+
+struct store_traffic {
+    int64_t requests;
+    int64_t retries;
+    int64_t sent_bytes;
+    int64_t received_bytes;
+};
+
+/*
+ * An `id` is "TENANT/ID", and a `file` comes from open_handle(). Calls block, and only look() may
+ * overlap another call on the same id. RECURD_STORAGE means that the store could not be reached;
+ * a write may then have happened all the same.
+ */
+struct store_io {
+    struct store *store; /* NULL if there is none */
+
+    /* RECURD_CONFLICT if the store has the id under another model. `model` may be NULL. */
+    recurd_status (*look)(struct store *store, const char *id, const struct store_model *model,
+                          enum store_standing *standing, struct error *error);
+
+    /*
+     * Becomes the owner, and writes the state to `file`, synced. Any older copy must be gone from
+     * the directory first, since it would count as the owner's.
+     */
+    recurd_status (*take)(struct store *store, const char *id, const struct store_model *model,
+                          int file, struct error *error);
+
+    /* Makes `file` the sequence's state. RECURD_CONFLICT if another daemon took or deleted it. */
+    recurd_status (*save)(struct store *store, const char *id, const struct store_model *model,
+                          int file, struct error *error);
+
+    /* RECURD_NOT_FOUND if it is absent. With `if_ours`, another owner's sequence is left alone. */
+    recurd_status (*remove)(struct store *store, const char *id, bool if_ours, struct error *error);
+
+    recurd_status (*publish)(struct store *store, const struct store_prefix *prefix, int file,
+                             struct error *error);
+
+    /* The longest published prefix of these tokens, by hash. Its file has the ids to compare. */
+    recurd_status (*match)(struct store *store, const struct store_prefix *prefix,
+                           struct store_match *match, struct error *error);
+    recurd_status (*fetch)(struct store *store, const char *key, int64_t bytes, int file,
+                           struct error *error);
+
+    /* A read that succeeds if the store answers. `intact` is false if the bucket was emptied. */
+    recurd_status (*probe)(struct store *store, bool *intact, struct error *error);
+
+    /* Removes what dead daemons left behind. A large store is visited in part. */
+    recurd_status (*sweep)(struct store *store, int64_t *removed, struct error *error);
+
+    /*
+     * The rest sends nothing, so the loop may call it. remembers() says whether this directory has
+     * exchanged the sequence with the store: as `file`, or as any file if that is -1.
+     */
+    bool (*remembers)(struct store *store, const char *id, int file);
+    void (*forget)(struct store *store, const char *id);
+    struct store_traffic (*traffic)(struct store *store);
+    void (*cancel)(struct store *store); /* every call fails at once, those under way too */
+};
+
+struct store_config {
+    const char *url;
+    const char *endpoint; /* this and the next are as for s3_address_parse() */
+    const char *addressing;
+    const char *state_dir;
+    int64_t timeout_ms;
+    int64_t abandoned_ms; /* an upload of this age will never be finished */
+};
+
+/* The S3 store of cache/remote. It refuses a server that ignores conditional writes. */
+recurd_status store_io_open(const struct store_config *config, struct store_io *io,
+                            struct error *error);
+void store_io_close(struct store_io *io);
+
+/* Sends nothing. `endpoint` may be NULL. */
+recurd_status store_io_check_address(const char *url, const char *endpoint, struct error *error);
+
 struct cache_io {
     void *context;
 
@@ -41,11 +160,11 @@ struct cache_io {
     int64_t (*date_us)(void *context); /* since 1970 */
     void (*warn)(void *context, const char *message);
 
-    /* Runs `work` on a thread that is idle, and later `done` on the loop. */
+    /* Runs `work` on an idle thread of that kind, and later `done` on the loop. */
     void (*run)(void *context, enum io_thread thread, io_work_fn *work, io_work_fn *done,
                 void *argument);
 
-    /* On that thread. A copy is queued, and must be awaited. One from NULL writes zeros. */
+    /* On that thread. A copy is queued, and must be awaited. A copy from NULL writes zeros. */
     recurd_status (*copy)(void *context, enum io_thread thread, void *to, const void *from,
                           size_t bytes, struct error *error);
     recurd_status (*await_copies)(void *context, enum io_thread thread, struct error *error);
@@ -73,6 +192,13 @@ struct cache_io {
     int (*sync_folder)(void *context);
     int (*list)(void *context, io_visit_fn *visit, void *argument);
 
+    /* On the loop, while the disk's thread is idle: what further files could take. */
+    size_t (*free_bytes)(void *context);
+
+    /* On the loop, for the store's calls. A handle keeps its file, whatever becomes of the name. */
+    int (*open_handle)(void *context, const char *name, bool creates, int *file);
+    void (*close_handle)(void *context, int file);
+
     /* A hint, which may be NULL: the start and the end of these files will soon be read. */
     void (*expect)(void *context, const struct io_names *files);
 
@@ -82,6 +208,8 @@ struct cache_io {
      */
     recurd_status (*copy_ahead)(void *context, void *to, const void *from, size_t bytes,
                                 struct error *error);
+
+    struct store_io remote;
 };
 
 #endif

@@ -1,6 +1,12 @@
-#include "cache/stats.h"
+/* The cache's figures by name, for the `stats` command and for metrics. */
+#include "cache/cache.h"
+#include "cache/objects/ledger.h"
 
 #include <string.h>
+
+enum {
+    STORE_STATS = 13
+};
 
 #define GAUGE(name, value, help)                                                                   \
     {                                                                                              \
@@ -11,43 +17,65 @@
 #field, help, true, cache->counters.field                                                  \
     }
 
-struct stats stats_gather(const struct cache *cache)
+static size_t gather_store(const struct cache *cache, struct stat_entry *to)
+{
+    const struct remote *remote = &cache->remote;
+    const struct store_traffic traffic = cache->io.remote.traffic(cache->io.remote.store);
+    const struct stat_entry entries[] = {
+        GAUGE("store_up", !remote->reads_fail && !remote->writes_fail,
+              "Whether the store's latest read and its latest upload succeeded"),
+        GAUGE("store_jobs", remote->op_count, "Transfers and questions that run or wait"),
+        COUNTER(store_saves, "Saves that reached the store"),
+        COUNTER(store_failed_saves, "Uploads that failed, and will be tried again"),
+        COUNTER(store_conflicts, "Saves refused because the sequence has another owner"),
+        COUNTER(store_takeovers, "Sequences brought here from the store"),
+        COUNTER(store_overtaken, "Local histories set aside for another owner's"),
+        COUNTER(store_prefix_hits, "Prefixes brought here from the store"),
+        COUNTER(store_swept, "Abandoned uploads removed"),
+        {"store_requests", "HTTP requests to the store", true, traffic.requests},
+        {"store_retries", "Of those, second and later tries", true, traffic.retries},
+        {"store_sent_bytes", "Bytes sent to the store", true, traffic.sent_bytes},
+        {"store_received_bytes", "Bytes received from the store", true, traffic.received_bytes},
+    };
+    _Static_assert(sizeof entries <= STORE_STATS * sizeof *to, "raise STORE_STATS");
+    memcpy(to, entries, sizeof entries);
+    return sizeof entries / sizeof *to;
+}
+
+size_t cache_stats(const struct cache *cache, struct stat_entry entries[CACHE_MAX_STATS])
 {
     const struct pool *pool = &cache->pool;
     const struct state_dir *state_dir = &cache->state_dir;
     const size_t device_bytes = pool->capacity_bytes - pool->extents.free_bytes;
-    size_t slot_bytes = 0;
-    int64_t residents = 0;
-    const struct sequence *sequence = NULL;
-    TAILQ_FOREACH (sequence, &cache->residents, resident_link) {
-        slot_bytes += sequence->slot.extent.bytes;
-        residents++;
-    }
-
-    const struct stat_entry entries[] = {
+    const struct stat_entry local[] = {
         GAUGE("sequences", cache->sequence_count, "Live sequences, in any tier"),
-        GAUGE("resident_sequences", residents, "Sequences that have a slot of their own"),
+        GAUGE("resident_sequences", cache->resident_count,
+              "Sequences that have a slot of their own"),
         GAUGE("leases", cache->lease_count, "Sequences that attached callers hold"),
         GAUGE("checkpoints", cache->checkpoint_count, "Checkpoints, with saves and prefixes"),
         GAUGE("prefixes", cache->prefixes.table.count, "Checkpoints that a look-up can find"),
         GAUGE("device_budget_bytes", pool->capacity_bytes - pool->ceded_bytes,
               "Device memory for states"),
         GAUGE("device_used_bytes", device_bytes, "Device memory that states take"),
-        GAUGE("device_slot_bytes", slot_bytes, "Of that, the slots of resident sequences"),
-        GAUGE("device_fixed_bytes", cache->budget.fixed.device_bytes,
+        GAUGE("device_slot_bytes", cache->resident_bytes,
+              "Of that, the slots of resident sequences"),
+        GAUGE("device_fixed_bytes", cache->ledger.fixed.device_bytes,
               "Of that, what pins, leases and declared checkpoints keep there"),
         GAUGE("host_budget_bytes", cache->host.bytes, "Pinned host memory for states"),
         GAUGE("host_used_bytes", cache->host.bytes - cache->host.extents.free_bytes,
               "Pinned host memory that states take"),
-        GAUGE("disk_budget_bytes", state_dir->budget_bytes, "Disk space for the state directory"),
+        GAUGE("disk_budget_bytes", ledger_disk_limit(cache), "Disk space for the state directory"),
         GAUGE("disk_used_bytes", state_dir->used_bytes, "Disk space that its files take"),
         GAUGE("disk_saved_bytes", state_dir->saved_bytes, "Of that, saves"),
         GAUGE("disk_files", state_dir->file_count, "Files in the state directory"),
-        GAUGE("promised_bytes", cache->budget.promised.bytes,
+        GAUGE("promised_bytes", cache->ledger.promised.bytes,
               "Room reserved, over all tiers, for live sequences and held checkpoints"),
+        GAUGE("overflow_bytes", cache->ledger.overflow_bytes,
+              "Host memory of states that no gap in a tier holds"),
         GAUGE("staging_bytes", cache->staging.bytes, "Pinned host memory for reads and writes"),
-        GAUGE("draft_bytes", cache->draft_bytes, "Host memory that pending drafts take"),
-        GAUGE("token_bytes", cache->token_bytes, "Host memory that checkpoints' token ids take"),
+        GAUGE("draft_bytes", cache->ledger.draft_bytes, "Host memory that pending drafts take"),
+        GAUGE("token_bytes", cache->ledger.token_bytes,
+              "Host memory that checkpoints' token ids take"),
         GAUGE("receipt_bytes", cache->receipts.kept_bytes,
               "Host memory of replies kept for repeats"),
         COUNTER(saves, "Saves that were made durable"),
@@ -63,8 +91,8 @@ struct stats stats_gather(const struct cache *cache)
         COUNTER(written_bytes, "Bytes of state files written"),
         COUNTER(read_bytes, "Bytes of state files read"),
     };
-    struct stats stats;
-    _Static_assert(sizeof entries == sizeof stats.entries, "STATS_COUNT must count the entries");
-    memcpy(stats.entries, entries, sizeof entries);
-    return stats;
+    const size_t count = sizeof local / sizeof *local;
+    _Static_assert(sizeof local / sizeof *local + STORE_STATS <= CACHE_MAX_STATS, "too many stats");
+    memcpy(entries, local, sizeof local);
+    return count + (cache->io.remote.store ? gather_store(cache, entries + count) : 0);
 }

@@ -3,7 +3,7 @@ add_library(recurd_options STATIC
 target_link_libraries(recurd_options PUBLIC recurd_settings)
 
 file(GLOB sources CONFIGURE_DEPENDS
-  commands/*.c io/*.c net/*.c observe/*.c request/*.c sched/*.c store/*.c)
+  commands/*.c io/*.c net/*.c observe/*.c request/*.c sched/*.c)
 list(FILTER sources EXCLUDE REGEX "/observe/log\\.c$")
 add_library(recurd_server STATIC server.c ${sources})
 target_link_libraries(recurd_server PUBLIC recurd_cache recurd_options recurd_store deps::uv

@@ -1,6 +1,6 @@
 #include "server/preflight.h"
 
-#include "cache/remote/s3/address.h"
+#include "cache/io.h"
 #include "kernels/device.h"
 #include "server/net/access.h"
 #include "server/net/tls.h"
@@ -25,7 +25,6 @@ static recurd_status check_access(const struct options *options, struct error *e
 recurd_status preflight_check(const struct options *options, struct error *error)
 {
     struct stat found;
-    struct s3_address bucket;
     if (options_check(options, error))
         return error->status;
     if (device_check_spec(options->device, error))
@@ -35,8 +34,7 @@ recurd_status preflight_check(const struct options *options, struct error *error
     if (options->state_dir && stat(options->state_dir, &found) == 0 && !S_ISDIR(found.st_mode))
         return error_set(error, RECURD_INVALID, "--state-dir: %s is not a folder",
                          options->state_dir);
-    if (options->store &&
-        s3_address_parse(options->store, options->store_endpoint, NULL, &bucket, error))
+    if (options->store && store_io_check_address(options->store, options->store_endpoint, error))
         return error_wrap(error, "--store");
     return check_access(options, error);
 }

@@ -1,6 +1,6 @@
 #include "server/server.h"
 
-#include "cache/ops/ops.h"
+#include "cache/cache.h"
 #include "protocol/base/size.h"
 #include "server/net/tls.h"
 #include "server/observe/log.h"
@@ -30,12 +30,12 @@ static void on_cache_stopped(void *context, const struct cache_result *result)
     if (result->failure)
         server->stop_error = *result->failure;
     server->saved = true;
-    store_begin_drain(&server->services);
 }
 
 /* A lost device's states cannot be read. */
 static void stop_cache(struct server *server)
 {
+    local_disk_release_descriptors();
     if (server->health.failed ||
         cache_stop(&server->cache, &(struct cache_args){on_cache_stopped, server},
                    &server->stop_error))
@@ -47,8 +47,7 @@ static void on_before_sleep(uv_prepare_t *handle)
 {
     struct server *server = handle->data;
     for (bool moved = true; moved;) {
-        moved = layer_ops_pump(&server->layer_ops);
-        moved |= scheduler_pump(&server->scheduler);
+        moved = scheduler_pump(&server->scheduler);
         moved |= pipeline_pump(&server->pipeline);
         if (server->services.stopping && request_stats_open(&server->request_stats) == 0 &&
             !server->cache.stopping && !server->saved)
@@ -56,9 +55,8 @@ static void on_before_sleep(uv_prepare_t *handle)
         if (!server->services.stopping)
             temporaries_pump(&server->temporaries, uv_now(&server->loop));
         moved |= cache_pump(&server->cache);
-        moved |= store_jobs_pump(&server->store.jobs);
     }
-    if (server->saved && !store_is_draining(&server->store) && server->linger_until_ms == 0) {
+    if (server->saved && server->linger_until_ms == 0) {
         server->linger_until_ms = uv_now(&server->loop) + transport_linger_ms(server->transport);
         uv_timer_start(&server->linger, on_linger, 0, LINGER_CHECK_MS);
     }
@@ -67,8 +65,8 @@ static void on_before_sleep(uv_prepare_t *handle)
 static void on_stop_deadline(uv_timer_t *timer)
 {
     struct server *server = timer->data;
-    const int64_t writes =
-        server->cache.counters.saves + server->cache.counters.written_bytes + server->store.saves;
+    const int64_t writes = server->cache.counters.saves + server->cache.counters.written_bytes +
+                           server->cache.counters.store_saves;
     if (!server->cache.stopping || server->health.failed || writes == server->writes_at_deadline)
         uv_stop(timer->loop);
     server->writes_at_deadline = writes;
@@ -184,9 +182,7 @@ static recurd_status open_device(struct server *server, struct error *error)
                            : "MPS is off: callers on this GPU take turns with the daemon, unless "
                              "they attach");
     if (health_init(&server->health, &server->loop, server->services.device, on_device_lost, server,
-                    error) ||
-        layer_ops_init(&server->layer_ops, &server->loop, server->services.device, &server->cache,
-                       error))
+                    error))
         return error->status;
     return buffers_init(&server->buffers, &server->loop, server->services.device, &server->cache,
                         (size_t)server->options.host_buffer_bytes, error);
@@ -226,9 +222,7 @@ static void wire_parts(struct server *server)
         .loop = &server->loop,
         .cache = &server->cache,
         .tiers = &server->tiers,
-        .store = &server->store,
         .scheduler = &server->scheduler,
-        .layer_ops = &server->layer_ops,
         .buffers = &server->buffers,
         .tethers = &server->tethers,
         .parcels = &server->parcels,
@@ -278,8 +272,7 @@ recurd_status server_open(struct server *server, const struct options *options, 
     if (options->metrics &&
         monitor_open(&server->metrics, options->metrics, &server->monitor, error))
         return error_wrap(error, "--metrics");
-    if (open_device(server, error) || store_tier_open(&server->services, error) ||
-        open_tethers(server, error) || open_transport(server, error))
+    if (open_device(server, error) || open_tethers(server, error) || open_transport(server, error))
         return error->status;
     monitor_enter(server->monitor, MONITOR_SERVING);
     return RECURD_OK;
@@ -298,10 +291,10 @@ recurd_status server_run(struct server *server, struct error *error)
     if (request_stats_open(&server->request_stats) > 0)
         return error_set(error, RECURD_TIMEOUT, "stopped with %" PRId64 " requests unfinished",
                          request_stats_open(&server->request_stats));
-    if (!server->saved && (server->cache.state_dir.present || !cache_is_idle(&server->cache)))
-        return error_set(error, RECURD_TIMEOUT, "stopped before every sequence was saved");
+    if (!server->saved && (server->cache.config.has_state_dir || !cache_is_idle(&server->cache)))
+        return cache_explain_unfinished_stop(&server->cache, error);
     *error = server->stop_error;
-    return error->status ? error->status : store_check_drained(&server->store, error);
+    return error->status;
 }
 
 static void close_handle(uv_handle_t *handle, void *context)
@@ -313,7 +306,7 @@ static void close_handle(uv_handle_t *handle, void *context)
 
 void server_close(struct server *server)
 {
-    store_tier_close(&server->services);
+    tiers_settle(&server->tiers, &server->loop, &server->cache);
     tethers_close(&server->tethers);
     transport_close(server->transport);
     while (worker_is_busy(&server->buffers.worker))
@@ -321,7 +314,6 @@ void server_close(struct server *server)
     parcels_destroy(&server->parcels);
     buffers_destroy(&server->buffers);
     scheduler_destroy(&server->scheduler);
-    layer_ops_destroy(&server->layer_ops);
     tiers_close(&server->tiers);
     if (server->has_loop) {
         uv_walk(&server->loop, close_handle, NULL);

@@ -6,7 +6,6 @@
 #ifndef SERVER_SERVER_H
 #define SERVER_SERVER_H
 
-#include "server/commands/layer_op.h"
 #include "server/io/tiers.h"
 #include "server/net/socket_path.h"
 #include "server/observe/health.h"
@@ -14,7 +13,6 @@
 #include "server/request/parcels.h"
 #include "server/request/pipeline.h"
 #include "server/request/temporaries.h"
-#include "server/store/tier.h"
 
 #include <uv.h>
 
@@ -43,11 +41,9 @@ struct server {
     struct tethers tethers;
     struct tiers tiers;
     struct cache cache;
-    struct store_tier store;
     struct buffers buffers;
     struct parcels parcels;
     struct temporaries temporaries;
-    struct layer_ops layer_ops;
     struct scheduler scheduler;
 
     struct monitor *monitor; /* NULL without --metrics */

@@ -1,11 +1,14 @@
 /*
  * Reads and writes the state directory's files, on the disk's thread. A state passes through two
  * pieces of pinned memory: while the disk works on one, the other is copied and checksummed.
+ *
+ * A file whose contents are wrong is RECURD_DAMAGED. A full disk is RECURD_FULL, and any other
+ * failure of the disk is RECURD_STORAGE.
  */
 #ifndef CACHE_DISK_DISK_H
 #define CACHE_DISK_DISK_H
 
-#include "cache/engine/io_request.h"
+#include "cache/memory/io_request.h"
 
 /* The daemon's own keys in a state file's metadata. */
 #define NOTE_TENANT "tenant"
@@ -31,22 +34,21 @@ recurd_status disk_read(const struct disk_reader *file, size_t offset, size_t by
 recurd_status disk_read_header(const struct disk_reader *file, struct state_file *state,
                                struct error *error);
 
-/* One of the numbers above; 0 if it is absent. */
+/* NOTE_SERIAL or NOTE_EDITION; 0 if it is absent. */
 uint64_t disk_note(const struct state_file *state, const char *key);
 
 /* Checks that it holds the snapshot of this model's slot. */
 recurd_status disk_check_model(const struct state_file *state, const struct model *model,
                                struct error *error);
 
-/* The work of an I/O request: copies its first span from its record, and checks all that it reads.
- */
-recurd_status disk_read_snapshot(struct cache_op *op, struct error *error);
+/* The work of an I/O request: copies its first span from its file, checking all that it reads. */
+recurd_status disk_read_snapshot(struct io_request *request, struct error *error);
 
 /*
  * The work of an I/O request: writes its file from its two spans, which are the target's bytes, and
- * sets its `file_bytes`. The file is synced if the record says so.
+ * sets its `file_bytes`. The file is synced if its record says so.
  */
-recurd_status disk_write_snapshot(struct cache_op *op, struct error *error);
+recurd_status disk_write_snapshot(struct io_request *request, struct error *error);
 
 /* Writes a whole file from pieces in host memory, of which only `from` and `bytes` are read. */
 recurd_status disk_write(const struct cache *cache, struct file_name name, const struct span *spans,

@@ -1,6 +1,5 @@
 #include "cache/disk/disk.h"
 
-#include "cache/engine/cache_op.h"
 #include "protocol/base/size.h"
 
 #include <errno.h>
@@ -122,21 +121,21 @@ static size_t needed_bytes(const struct io_request *request, size_t data_bytes)
     return request->offset + request->spans[0].bytes <= slot_bytes ? slot_bytes : data_bytes;
 }
 
-static recurd_status stream_in(const struct cache_op *op, const struct disk_reader *file,
+static recurd_status stream_in(const struct io_request *request, const struct disk_reader *file,
                                size_t start, struct state_reader *reader, struct error *error)
 {
-    const struct cache *cache = op->cache;
+    const struct cache *cache = request->cache;
     const size_t piece_bytes = cache->config.piece_bytes;
     char *const pieces[] = {cache->staging.base, cache->staging.base + piece_bytes};
-    const size_t end = start + needed_bytes(&op->request, file->bytes - start);
+    const size_t end = start + needed_bytes(request, file->bytes - start);
     if (read_failure(file, start_piece(file, pieces[0], start, end), error))
         return error->status;
     for (size_t offset = start, i = 0; offset < end; offset += piece_bytes, i ^= 1) {
         const size_t bytes = size_min(piece_bytes, end - offset);
         if (read_failure(file, cache->io.finish(cache->io.context), error) ||
-            io_request_await(op, RECURD_OK, error) ||
+            io_request_await(request, RECURD_OK, error) ||
             read_failure(file, start_piece(file, pieces[i ^ 1], offset + bytes, end), error) ||
-            io_request_queue_copy(op, overlap(&op->request, pieces[i], offset - start, bytes),
+            io_request_queue_copy(request, overlap(request, pieces[i], offset - start, bytes),
                                   error) ||
             state_reader_feed(reader, pieces[i], bytes, error))
             return error->status;
@@ -151,38 +150,38 @@ static recurd_status check_identity(const struct state_file *state,
     const struct snapshot *snapshot = request->source;
     if (disk_check_model(state, snapshot->model, error))
         return error->status;
-    if (disk_note(state, NOTE_EDITION) != request->disk_file->edition ||
+    if (disk_note(state, NOTE_EDITION) != request->read->edition ||
         state->data_bytes < snapshot->bytes)
         return error_set(error, RECURD_DAMAGED, "another file has taken its place");
     return RECURD_OK;
 }
 
-static recurd_status read_snapshot(const struct cache_op *op, const struct disk_reader *file,
+static recurd_status read_snapshot(const struct io_request *request, const struct disk_reader *file,
                                    struct error *error)
 {
     struct state_file state;
     struct state_reader *reader = NULL;
     if (disk_read_header(file, &state, error))
         return error->status;
-    const bool failed = check_identity(&state, &op->request, error) ||
+    const bool failed = check_identity(&state, request, error) ||
                         state_reader_begin(&state, &reader, error) ||
-                        stream_in(op, file, state.header_bytes, reader, error);
+                        stream_in(request, file, state.header_bytes, reader, error);
     if (reader)
         state_reader_free(reader);
     state_file_close(&state);
     return failed ? error->status : RECURD_OK;
 }
 
-recurd_status disk_read_snapshot(struct cache_op *op, struct error *error)
+recurd_status disk_read_snapshot(struct io_request *request, struct error *error)
 {
-    const struct disk_file *disk_file = op->request.disk_file;
+    const struct disk_file *disk_file = request->read;
     if (!disk_file)
         return error_set(error, RECURD_DAMAGED, "its file has been set aside");
     struct disk_reader file;
-    recurd_status status =
-        disk_open(op->cache, state_dir_file_name(disk_file->number, disk_file->role), &file, error);
+    recurd_status status = disk_open(
+        request->cache, state_dir_file_name(disk_file->number, disk_file->role), &file, error);
     if (status == RECURD_OK) {
-        status = read_snapshot(op, &file, error);
+        status = read_snapshot(request, &file, error);
         disk_close(&file);
     }
     return status == RECURD_DAMAGED ? error_wrap(error, "%s is damaged", file.name.text) : status;

@@ -1,6 +1,5 @@
 #include "cache/disk/disk.h"
 
-#include "cache/engine/cache_op.h"
 #include "protocol/base/size.h"
 
 #include <stdlib.h>
@@ -9,7 +8,7 @@
 /* Fills one piece while the other is written. */
 struct outflow {
     const struct cache *cache;
-    const struct cache_op *op; /* NULL if nothing has to be copied by the device */
+    const struct io_request *request; /* NULL if nothing has to be copied by the device */
     struct file_name name;
     struct state_writer *writer; /* NULL, or is fed each piece */
     size_t offset;               /* in the file, of the piece that is being filled */
@@ -32,7 +31,7 @@ static recurd_status flush(struct outflow *flow, struct error *error)
     const struct cache_io *io = &flow->cache->io;
     if (flow->filled == 0)
         return RECURD_OK;
-    if (flow->op && io_request_await(flow->op, RECURD_OK, error))
+    if (flow->request && io_request_await(flow->request, RECURD_OK, error))
         return error->status;
     if (flow->writer)
         state_writer_feed(flow->writer, piece_of(flow), flow->filled);
@@ -58,7 +57,7 @@ static recurd_status pour(struct outflow *flow, struct span span, bool by_device
             memset(part.to, 0, part.bytes);
         else if (!by_device)
             memcpy(part.to, part.from, part.bytes);
-        else if (io_request_queue_copy(flow->op, part, error))
+        else if (io_request_queue_copy(flow->request, part, error))
             return error->status;
         done += part.bytes;
         flow->filled += part.bytes;
@@ -107,7 +106,7 @@ recurd_status disk_write(const struct cache *cache, struct file_name name, const
 static recurd_status pour_data(struct outflow *flow, const struct state_contents *contents,
                                struct error *error)
 {
-    const struct span *spans = flow->op->request.spans;
+    const struct span *spans = flow->request->spans;
     const struct span tokens = {NULL, contents->tokens, contents->token_count * sizeof(int32_t)};
     if (pour(flow, spans[0], true, error) || pour(flow, spans[1], false, error) ||
         pour(flow, tokens, false, error))
@@ -135,17 +134,16 @@ static recurd_status pour_header(struct outflow *flow, size_t bytes, struct erro
     return failed ? error->status : RECURD_OK;
 }
 
-static recurd_status write_contents(struct cache_op *op, const struct state_contents *contents,
-                                    struct error *error)
+static recurd_status write_contents(struct io_request *request,
+                                    const struct state_contents *contents, struct error *error)
 {
-    struct io_request *request = &op->request;
     struct state_writer *writer = NULL;
     size_t header_bytes = 0;
     size_t data_bytes = 0;
     if (state_writer_begin(contents, &writer, &header_bytes, &data_bytes, error))
         return error->status;
     request->file_bytes = header_bytes + data_bytes;
-    struct outflow flow = {op->cache, op,
+    struct outflow flow = {request->cache, request,
                            state_dir_file_name(request->written->number, FILE_SCRATCH), writer,
                            header_bytes};
     recurd_status status = create(&flow, request->file_bytes, error);
@@ -158,11 +156,11 @@ static recurd_status write_contents(struct cache_op *op, const struct state_cont
     return status;
 }
 
-recurd_status disk_write_snapshot(struct cache_op *op, struct error *error)
+recurd_status disk_write_snapshot(struct io_request *request, struct error *error)
 {
-    const struct io_request *request = &op->request;
     const struct snapshot *snapshot = request->target;
-    const struct prompt *tokens = request->described ? request->described->tokens : NULL;
+    const struct checkpoint *described = request->described;
+    const struct prompt *tokens = described ? described->tokens : NULL;
     struct state_contents contents = {
         .id = request->id,
         .salt = tokens && tokens->salt[0] ? tokens->salt : NULL,
@@ -170,17 +168,19 @@ recurd_status disk_write_snapshot(struct cache_op *op, struct error *error)
         .token_count = tokens ? tokens->count : 0,
         .attachments = snapshot->attachments.entries,
         .attachment_count = snapshot->attachments.count,
+        .base = request->base_number,
         .notes = json_pack("{s:s, s:o, s:o}", NOTE_TENANT, snapshot->model->tenant, NOTE_SERIAL,
                            json_sprintf("%llu", (unsigned long long)request->written->serial),
                            NOTE_EDITION,
                            json_sprintf("%llu", (unsigned long long)request->written->edition)),
     };
     recurd_status status =
-        contents.notes ? model_describe_slot(snapshot->model, snapshot->positions, request->drafts,
-                                             &contents.slot, error)
-                       : error_set(error, RECURD_NO_MEMORY, "no memory to write a state file");
+        contents.notes
+            ? model_describe_slot(snapshot->model, snapshot->positions,
+                                  described ? described->drafts : NULL, &contents.slot, error)
+            : error_set(error, RECURD_NO_MEMORY, "no memory to write a state file");
     if (status == RECURD_OK)
-        status = write_contents(op, &contents, error);
+        status = write_contents(request, &contents, error);
     free((void *)contents.slot.layers);
     json_decref(contents.notes);
     return status;

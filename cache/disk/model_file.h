@@ -6,17 +6,13 @@
 #ifndef CACHE_DISK_MODEL_FILE_H
 #define CACHE_DISK_MODEL_FILE_H
 
-#include "cache/engine/cache_op.h"
+#include "cache/objects/core.h"
 
 size_t model_file_bytes(const struct model *model);
 
-/* A step: writes the files that `operation->model` lacks, as scratch. */
-recurd_status model_file_write(struct cache_op *op);
-
-/* Has the next sweep give them their names. */
-void model_file_name(struct cache *cache, struct model *model);
-
-bool model_file_is_stored(const struct model *model);
+/* On the disk's thread: writes one of them as scratch, synced. */
+recurd_status model_file_write(const struct cache *cache, const struct model *model,
+                               uint64_t number, struct error *error);
 
 /* Where its next file is noted; NULL if it has them all. */
 struct disk_file **model_file_vacancy(struct model *model);

@@ -1,8 +1,16 @@
-#include "cache/disk/recovery.h"
-
+/*
+ * Finds what an earlier run left in the state directory: the models, and then the state files in
+ * the order in which they were written, so that a link comes after its base. Only headers, token
+ * ids and drafts are read. Each sequence is then put at its latest checkpoint.
+ *
+ * A damaged file is set aside. A file that cannot be read, or is of a later version, fails the
+ * start, since going on would bury what it holds.
+ */
 #include "cache/disk/model_file.h"
 #include "cache/disk/stored.h"
-#include "cache/engine/residency.h"
+#include "cache/objects/history.h"
+#include "cache/objects/ledger.h"
+#include "cache/objects/registry.h"
 #include "protocol/base/size.h"
 
 #include <errno.h>
@@ -12,6 +20,8 @@
 struct found {
     uint64_t number;
     enum file_role role;
+    struct disk_file
+        *file; /* of a full state file, whose snapshot is retained for links; or NULL */
 };
 
 struct listing {
@@ -23,7 +33,7 @@ struct listing {
 static int visit(void *argument, const char *name)
 {
     struct listing *listing = argument;
-    struct found found;
+    struct found found = {0};
     if (!state_dir_read_name(name, &found.number, &found.role))
         return 0;
     if (listing->count == listing->capacity) {
@@ -69,7 +79,7 @@ static recurd_status find_owner(struct cache *cache, struct model *model, const 
     if (!id)
         return error_set(error, RECURD_DAMAGED, "it names no sequence");
     if (cache_find(cache, model->tenant, id, owner, error) &&
-        cache_admit(cache, model, id, owner, error))
+        registry_admit(cache, model, id, owner, error))
         return error->status;
     if ((*owner)->model != model)
         return error_set(error, RECURD_DAMAGED, "sequence \"%.128s\" belongs to another model", id);
@@ -78,72 +88,122 @@ static recurd_status find_owner(struct cache *cache, struct model *model, const 
 }
 
 static recurd_status enlist(struct cache *cache, const struct stored *stored,
-                            struct checkpoint *checkpoint, struct disk_file *disk_file,
+                            struct checkpoint *checkpoint, struct disk_file *file,
                             struct error *error)
 {
     struct sequence *owner = NULL;
-    if (disk_file->role != FILE_PREFIX &&
+    if (file->role > FILE_PREFIX &&
         find_owner(cache, checkpoint->snapshot->model, stored->state.id, &owner, error))
         return error->status;
-    stored_attach(cache, stored, checkpoint, disk_file);
-    checkpoint_set_file(cache, checkpoint, disk_file);
+    stored_attach(cache, stored, checkpoint, file);
+    if (file->role == FILE_SHARED) { /* it goes, unless a link follows */
+        state_dir_rename(&cache->state_dir, file, FILE_SCRATCH);
+        return RECURD_OK;
+    }
+    checkpoint->kind = file->role == FILE_AUTO ? CHECKPOINT_AUTOMATIC : CHECKPOINT_ASKED;
+    checkpoint_set_file(cache, checkpoint, file, file->role);
     checkpoint_list(cache, checkpoint, owner);
     checkpoint_index(cache, checkpoint);
-    if (!owner && !checkpoint->indexed)
+    if (owner && file->role == FILE_SAVE)
+        owner->save_number = file->number;
+    if (!owner && !checkpoint_is_indexed(checkpoint))
         checkpoint_drop(cache, checkpoint);
     return RECURD_OK;
 }
 
-static recurd_status recover_checkpoint(struct cache *cache, struct stored *stored,
-                                        struct disk_file *disk_file, struct error *error)
+/* A link can outlive its base, if the power went while the two were being saved or removed. */
+static recurd_status recover_checkpoint(struct cache *cache, const struct listing *listing,
+                                        struct found *found, struct stored *stored,
+                                        struct disk_file *file, struct error *error)
 {
+    const struct found key = {stored->state.base};
+    const struct found *base =
+        key.number ? bsearch(&key, listing->files, listing->count, sizeof key, compare) : NULL;
+    if (key.number && !(base && base->file)) {
+        cache_warn(cache, "%s links to a file that is gone, and is removed",
+                   state_dir_file_name(file->number, file->role).text);
+        state_dir_rename(&cache->state_dir, file, FILE_GONE);
+        return RECURD_OK;
+    }
     const char *name = stored->state.model;
     struct model *model = NULL;
     if (cache_find_model(cache, stored_tenant(stored), name, &model, error))
         return error_set(error, RECURD_DAMAGED, "its model \"%.128s\" has no file", name);
-    struct checkpoint *checkpoint = stored_describe(cache, model, stored, error);
-    const bool failed = !checkpoint || enlist(cache, stored, checkpoint, disk_file, error);
+    struct checkpoint *checkpoint =
+        stored_describe(cache, model, stored, base ? base->file->snapshot : NULL, error);
+    if (checkpoint && base)
+        state_dir_link(&cache->state_dir, file, base->file);
+    const bool failed = !checkpoint || enlist(cache, stored, checkpoint, file, error);
+    if (!failed && !base) {
+        snapshot_retain(cache, file->snapshot);
+        found->file = file;
+    }
     checkpoint_release(cache, checkpoint);
     return failed ? error->status : RECURD_OK;
 }
 
-static recurd_status recover_state(struct cache *cache, const struct disk_reader *file,
-                                   struct disk_file *disk_file, struct error *error)
+static recurd_status recover_contents(struct cache *cache, const struct listing *listing,
+                                      struct found *found, const struct disk_reader *reader,
+                                      struct disk_file *file, struct error *error)
 {
+    state_dir_resize(&cache->state_dir, file, reader->bytes);
+    if (found->role == FILE_MODEL)
+        return recover_model(cache, reader, file, error);
+    if (found->role == FILE_SCRATCH) {
+        state_dir_rename(&cache->state_dir, file, FILE_GONE);
+        return RECURD_OK;
+    }
     struct stored stored;
-    const bool failed =
-        stored_read(file, &stored, error) || recover_checkpoint(cache, &stored, disk_file, error);
+    const bool failed = stored_read(reader, &stored, error) ||
+                        recover_checkpoint(cache, listing, found, &stored, file, error);
     stored_close(&stored);
     return failed ? error->status : RECURD_OK;
 }
 
-static recurd_status recover_file(struct cache *cache, struct found found, struct error *error)
+static recurd_status recover_file(struct cache *cache, const struct listing *listing,
+                                  struct found *found, struct error *error)
 {
-    struct state_dir *state_dir = &cache->state_dir;
-    const struct file_name name = state_dir_file_name(found.number, found.role);
-    struct disk_file *disk_file = state_dir_add(state_dir, found.number, found.role, 0, error);
-    if (!disk_file)
+    const struct file_name name = state_dir_file_name(found->number, found->role);
+    struct disk_file *file = state_dir_add(&cache->state_dir, found->number, found->role, 0, error);
+    if (!file)
         return error->status;
-    struct disk_reader file;
-    recurd_status status = disk_open(cache, name, &file, error);
+    struct disk_reader reader;
+    recurd_status status = disk_open(cache, name, &reader, error);
     if (status == RECURD_OK) {
-        state_dir_resize(state_dir, disk_file, file.bytes);
-        if (found.role == FILE_SCRATCH)
-            state_dir_discard(state_dir, disk_file, FILE_GONE);
-        else
-            status = found.role == FILE_MODEL ? recover_model(cache, &file, disk_file, error)
-                                              : recover_state(cache, &file, disk_file, error);
-        disk_close(&file);
+        status = recover_contents(cache, listing, found, &reader, file, error);
+        disk_close(&reader);
     }
     if (status == RECURD_OK)
         return RECURD_OK;
-    state_dir_discard(state_dir, disk_file, FILE_DAMAGED); /* after a failure, no sweep will come */
+    state_dir_rename(&cache->state_dir, file, FILE_DAMAGED); /* no sweep follows a failed start */
     if (status != RECURD_DAMAGED)
         return status == RECURD_STORAGE ? status : error_wrap(error, "%s", name.text);
     cache->counters.damaged_files++;
     cache_warn(cache, "%s is damaged: %s; it is set aside as %s", name.text, error->message,
-               state_dir_file_name(found.number, FILE_DAMAGED).text);
+               state_dir_file_name(found->number, FILE_DAMAGED).text);
     return RECURD_OK;
+}
+
+static bool has_cargo(const struct checkpoint *checkpoint)
+{
+    return checkpoint->tokens || checkpoint->snapshot->attachments.count > 0;
+}
+
+/* A bare automatic save must not mask what a caller stored at the same position. */
+static void resume(struct cache *cache, struct sequence *sequence)
+{
+    const struct checkpoint *visible = NULL;
+    struct checkpoint *each = NULL;
+    TAILQ_FOREACH (each, &sequence->checkpoints, link) {
+        if (visible && visible->position == each->position && each->saved == FILE_AUTO &&
+            !has_cargo(each) && (visible->saved == FILE_SAVE || has_cargo(visible)))
+            each->kind = CHECKPOINT_HIDDEN;
+        visible = checkpoint_is_visible(each) ? each : visible;
+    }
+    checkpoint_trim_saves(cache, sequence);
+    history_reset(cache, sequence, TAILQ_LAST(&sequence->checkpoints, checkpoint_list));
+    if (cache->io.remote.store)
+        sequence_enlist(sequence, LINK_UPLOAD, &cache->remote.owed);
 }
 
 /* The disk fetches one batch of files while the batch before it is parsed. */
@@ -160,7 +220,7 @@ static void expect_from(const struct cache_io *io, const struct listing *listing
 }
 
 /* What a killed daemon renamed is visible, but not yet safe from a power cut; hence the sync. */
-recurd_status recovery_run(struct cache *cache, struct error *error)
+recurd_status cache_recover(struct cache *cache, struct error *error)
 {
     const struct cache_io *io = &cache->io;
     struct listing listing = {0};
@@ -175,15 +235,17 @@ recurd_status recovery_run(struct cache *cache, struct error *error)
             expect_from(io, &listing, i + IO_MOST_EXPECTED);
         if (listing.files[i].number > cache->state_dir.latest_number)
             cache->state_dir.latest_number = listing.files[i].number;
-        if (listing.files[i].role != FILE_DAMAGED)
-            status = recover_file(cache, listing.files[i], error);
+        if (listing.files[i].role < FILE_DAMAGED)
+            status = recover_file(cache, &listing, &listing.files[i], error);
     }
+    for (size_t i = 0; i < listing.count; i++)
+        if (listing.files[i].file)
+            snapshot_release(cache, listing.files[i].file->snapshot);
     free(listing.files);
 
     int64_t cursor = 0;
-    for (struct sequence *each; (each = cache_next(cache, &cursor)) != NULL;) {
-        checkpoint_trim_saves(cache, each);
-        residency_reset(cache, each, TAILQ_LAST(&each->checkpoints, checkpoint_list));
-    }
+    for (struct sequence *each; (each = cache_next(cache, &cursor)) != NULL;)
+        resume(cache, each);
+    ledger_measure_disk(cache);
     return status;
 }

@@ -87,11 +87,16 @@ static struct snapshot *describe_snapshot(struct cache *cache, struct model *mod
 }
 
 struct checkpoint *stored_describe(struct cache *cache, struct model *model, struct stored *stored,
-                                   struct error *error)
+                                   struct snapshot *base, struct error *error)
 {
-    if (disk_check_model(&stored->state, model, error))
+    if (!base && disk_check_model(&stored->state, model, error))
         return NULL;
-    struct snapshot *snapshot = describe_snapshot(cache, model, &stored->state, error);
+    if (base && (base->model != model || stored->state.layer_count != (size_t)model->layer_count)) {
+        error_set(error, RECURD_DAMAGED, "the file that it links to is of another model");
+        return NULL;
+    }
+    struct snapshot *snapshot = base ? snapshot_retain(cache, base)
+                                     : describe_snapshot(cache, model, &stored->state, error);
     struct checkpoint *made =
         snapshot ? checkpoint_create(cache, snapshot, stored->tokens, error) : NULL;
     snapshot_release(cache, snapshot);
@@ -110,5 +115,6 @@ void stored_attach(struct cache *cache, const struct stored *stored, struct chec
     disk_file->edition = checkpoint->edition = disk_note(&stored->state, NOTE_EDITION);
     if (disk_file->edition > cache->latest_serial)
         cache->latest_serial = disk_file->edition;
-    state_dir_attach(disk_file, checkpoint->snapshot);
+    if (!stored->state.base)
+        snapshot_add_file(cache, checkpoint->snapshot, disk_file);
 }

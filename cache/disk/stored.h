@@ -1,4 +1,7 @@
-/* A state file that the cache did not write in this run: all of it but the state itself. */
+/*
+ * Reads a state file that the cache did not write in this run: all of it but the state itself,
+ * which is checked when it is first needed. A file that does not fit its model is RECURD_DAMAGED.
+ */
 #ifndef CACHE_DISK_STORED_H
 #define CACHE_DISK_STORED_H
 
@@ -18,11 +21,14 @@ void stored_close(struct stored *stored);
 
 const char *stored_tenant(const struct stored *stored);
 
-/* An unlisted checkpoint, which takes the drafts, and whose snapshot has no copy yet; or NULL. */
+/*
+ * An unlisted checkpoint, which takes the drafts; or NULL. For a link, `base` is the snapshot that
+ * it names. Otherwise that is NULL, and the checkpoint gets a new snapshot, with no copy yet.
+ */
 struct checkpoint *stored_describe(struct cache *cache, struct model *model, struct stored *stored,
-                                   struct error *error);
+                                   struct snapshot *base, struct error *error);
 
-/* Makes `disk_file` the copy of that checkpoint's snapshot. */
+/* Gives that checkpoint and the file's record the serial in the header; a full file is a copy. */
 void stored_attach(struct cache *cache, const struct stored *stored, struct checkpoint *checkpoint,
                    struct disk_file *disk_file);
 

@@ -1,14 +1,25 @@
 #include "cache/engine/cache_op.h"
 
-#include "cache/engine/maintenance.h"
+#include "cache/objects/ledger.h"
+#include "cache/objects/registry.h"
 
+#include <assert.h>
 #include <stdlib.h>
+
+enum {
+    MOST_OVERTAKEN = 8 /* times, so that background work is slowed but never starved */
+};
+
+static struct cache_op_list *list_of(const struct cache_op *op)
+{
+    return op->plan->is_remote ? &op->cache->remote.ops : &op->cache->ops;
+}
 
 struct cache_op *cache_op_start(struct cache *cache, const struct cache_op_plan *plan,
                                 struct sequence *sequence, const struct cache_args *args,
                                 struct error *error)
 {
-    const int32_t tickets = plan->takes_turn ? sequence->model->layer_count : 0;
+    const int32_t tickets = sequence ? sequence->model->layer_count : 0;
     struct cache_op *op = calloc(1, sizeof *op + (size_t)tickets * sizeof(uint64_t));
     if (!op) {
         error_set(error, RECURD_NO_MEMORY, "no memory to queue the request");
@@ -20,16 +31,124 @@ struct cache_op *cache_op_start(struct cache *cache, const struct cache_op_plan 
     op->args = args ? *args : (struct cache_args){0};
     op->result = (struct cache_result){.sequence = sequence, .tier = TIER_NONE};
     op->sequence = sequence;
-    op->has_tickets = plan->takes_turn;
-    for (int32_t layer = 0; layer < tickets; layer++)
-        op->tickets[layer] = sequence_take_ticket(sequence, layer);
+    if (sequence && plan->takes_turn)
+        cache_op_take_tickets(op, EVERY_LAYER);
     if (sequence) {
         sequence->ops++;
         op->leased = sequence->lease.phase == LEASE_HELD;
         op->drafted = sequence->drafted_layers > 0;
     }
-    TAILQ_INSERT_TAIL(&cache->ops, op, link);
+    TAILQ_INSERT_TAIL(list_of(op), op, link);
+    cache->remote.op_count += plan->is_remote;
+    cache->remote.has_news |= plan->is_remote;
     return op;
+}
+
+static void work(void *argument)
+{
+    struct cache_op *op = argument;
+    op->error.status = op->call.work(op, &op->error);
+}
+
+static void wake(struct cache_op *op)
+{
+    op->resting = false;
+    op->cache->remote.has_news |= op->plan->is_remote;
+}
+
+static void dispatch(struct cache *cache, enum io_thread thread);
+
+static void on_complete(void *argument)
+{
+    struct cache_op *op = argument;
+    const enum io_thread thread = op->call.thread;
+    op->cache->queues[thread].running--;
+    wake(op);
+    if (op->call.on_complete)
+        op->call.on_complete(op);
+    if (thread == IO_THREAD_DISK)
+        ledger_measure_disk(op->cache);
+    dispatch(op->cache, thread);
+}
+
+static void dispatch(struct cache *cache, enum io_thread thread)
+{
+    struct thread_queue *queue = &cache->queues[thread];
+    struct cache_op *op = TAILQ_FIRST(&queue->waiting);
+    if (!op || queue->running == io_thread_width(thread))
+        return;
+    TAILQ_REMOVE(&queue->waiting, op, queue_link);
+    queue->running++;
+    if (op->call.on_start)
+        op->call.on_start(op);
+    cache->io.run(cache->io.context, thread, work, on_complete, op);
+}
+
+recurd_status cache_op_call(struct cache_op *op, struct thread_call call)
+{
+    struct cache_op_list *waiting = &op->cache->queues[call.thread].waiting;
+    assert(!op->resting);
+    op->call = call;
+    op->resting = true;
+    op->error.status = RECURD_OK;
+    struct cache_op *before = TAILQ_LAST(waiting, cache_op_list);
+    while (before && !call.yields && before->call.yields &&
+           before->call.overtaken++ < MOST_OVERTAKEN)
+        before = TAILQ_PREV(before, cache_op_list, queue_link);
+    if (before)
+        TAILQ_INSERT_AFTER(waiting, before, op, queue_link);
+    else
+        TAILQ_INSERT_HEAD(waiting, op, queue_link);
+    dispatch(op->cache, call.thread);
+    return RECURD_OK;
+}
+
+void cache_op_resume(void *parent, const struct cache_result *result)
+{
+    struct cache_op *op = parent;
+    wake(op);
+    if (result->failure)
+        op->error = *result->failure;
+}
+
+recurd_status cache_op_await_child(struct cache_op *op, recurd_status started)
+{
+    op->call = (struct thread_call){0};
+    op->resting = started == RECURD_OK;
+    op->error.status = started;
+    return started;
+}
+
+recurd_status cache_op_claim(struct cache_op *op, struct room wanted, struct room freed)
+{
+    if (ledger_check(op->cache, op->sequence->model, wanted, freed, &op->error))
+        return op->error.status;
+    ledger_add(&op->claim, wanted);
+    ledger_add(&op->cache->ledger.promised, wanted);
+    return RECURD_OK;
+}
+
+void cache_op_release_room(struct cache_op *op)
+{
+    ledger_subtract(&op->cache->ledger.promised, op->claim);
+    op->cache->ledger.reserved_disk_bytes -= op->reserved_disk_bytes;
+    op->claim = (struct room){0};
+    op->reserved_disk_bytes = 0;
+}
+
+void cache_op_discard_file(struct cache_op *op)
+{
+    if (op->file)
+        state_dir_rename(&op->cache->state_dir, op->file, FILE_GONE);
+    op->file = NULL;
+}
+
+void cache_op_take_tickets(struct cache_op *op, int32_t layer)
+{
+    op->layer = layer == EVERY_LAYER ? 0 : layer;
+    op->ticket_count = layer == EVERY_LAYER ? op->sequence->model->layer_count : 1;
+    for (int32_t i = 0; i < op->ticket_count; i++)
+        op->tickets[i] = sequence_take_ticket(op->sequence, op->layer + i);
 }
 
 void cache_op_add_branch(struct cache_op *op, struct sequence *branch)
@@ -51,12 +170,12 @@ void cache_op_set_checkpoint(struct cache_op *op, struct checkpoint *checkpoint)
 {
     if (checkpoint)
         checkpoint->references++;
-    cache_op_set_image(op, checkpoint ? checkpoint->snapshot : NULL);
+    cache_op_set_snapshot(op, checkpoint ? checkpoint->snapshot : NULL);
     checkpoint_release(op->cache, op->checkpoint);
     op->checkpoint = checkpoint;
 }
 
-void cache_op_set_image(struct cache_op *op, struct snapshot *snapshot)
+void cache_op_set_snapshot(struct cache_op *op, struct snapshot *snapshot)
 {
     if (snapshot)
         snapshot_retain(op->cache, snapshot);
@@ -85,20 +204,19 @@ recurd_status cache_op_await_turn(struct cache_op *op)
     return RECURD_OK;
 }
 
-static void return_tickets(struct cache *cache, struct sequence *sequence)
+static void return_tickets(struct cache_op *op, struct sequence *sequence)
 {
-    sequence->attendant = NULL;
-    for (int32_t layer = 0; layer < sequence->model->layer_count; layer++)
-        cache_return_ticket(cache, sequence, layer);
+    if (sequence && sequence->attendant == op)
+        sequence->attendant = NULL;
+    for (int32_t i = 0; sequence && i < op->ticket_count; i++)
+        cache_return_ticket(op->cache, sequence, op->layer + i);
 }
 
 void cache_op_leave_turn(struct cache_op *op)
 {
-    if (op->has_tickets)
-        return_tickets(op->cache, op->sequence);
-    if (op->has_tickets && op->branch)
-        return_tickets(op->cache, op->branch);
-    op->has_tickets = false;
+    return_tickets(op, op->sequence);
+    return_tickets(op, op->branch);
+    op->ticket_count = 0;
 }
 
 recurd_status cache_op_check_halt(struct cache_op *op)
@@ -115,13 +233,15 @@ static void let_go(struct cache *cache, struct sequence *sequence)
 {
     if (sequence) {
         sequence->ops--;
-        cache_reap(cache, sequence);
+        registry_reap(cache, sequence);
     }
 }
 
 static void destroy(struct cache_op *op)
 {
     struct cache *cache = op->cache;
+    cache_op_release_room(op);
+    cache_op_discard_file(op);
     cache_op_set_checkpoint(op, NULL);
     checkpoint_release(cache, op->successor);
     let_go(cache, op->sequence);
@@ -130,12 +250,14 @@ static void destroy(struct cache_op *op)
     free(op->progress);
     free(op->state);
     free(op->result.data);
-    TAILQ_REMOVE(&cache->ops, op, link);
+    TAILQ_REMOVE(list_of(op), op, link);
+    cache->remote.op_count -= op->plan->is_remote;
     free(op);
 }
 
 static void conclude(struct cache_op *op)
 {
+    cache_op_release_room(op);
     if (op->plan->end)
         op->plan->end(op);
     if (op->error.status) {
@@ -154,14 +276,14 @@ static void conclude(struct cache_op *op)
 /* Returns whether it is over. */
 static bool advance(struct cache_op *op, bool *progressed)
 {
-    op->cache->crowded |= op->moving && op->making_room;
-    while (!op->moving) {
+    op->cache->crowded |= op->resting && op->making_room;
+    while (!op->resting) {
         cache_op_step_fn *const *step = op->step;
         op->making_room = false;
         if (op->error.status || !*step)
             return true;
         const recurd_status status = (*step)(op);
-        if (!op->moving) /* or else the error is its thread's by now */
+        if (!op->resting) /* otherwise the error belongs to its thread by now */
             op->error.status = status == CACHE_WAIT ? RECURD_OK : status;
         if (status == CACHE_WAIT)
             break;
@@ -172,12 +294,10 @@ static bool advance(struct cache_op *op, bool *progressed)
     return false;
 }
 
-bool cache_pump(struct cache *cache)
+static bool pump_list(struct cache_op_list *list)
 {
-    cache->now_ms = cache->io.now_ms(cache->io.context);
-    cache->crowded = false;
     bool progressed = false;
-    for (struct cache_op *op = TAILQ_FIRST(&cache->ops), *next; op; op = next) {
+    for (struct cache_op *op = TAILQ_FIRST(list), *next; op; op = next) {
         const bool over = advance(op, &progressed);
         if (over)
             conclude(op);
@@ -186,13 +306,29 @@ bool cache_pump(struct cache *cache)
             destroy(op);
         progressed |= over;
     }
-    return maintenance_tidy(cache) || progressed;
+    return progressed;
+}
+
+bool cache_op_pump(struct cache *cache)
+{
+    cache->crowded = cache->starved = false;
+    const bool progressed = pump_list(&cache->ops);
+    if (!cache->remote.has_news)
+        return progressed;
+    cache->remote.has_news = false;
+    return pump_list(&cache->remote.ops) || progressed;
+}
+
+static void discard_list(struct cache_op_list *list)
+{
+    for (struct cache_op *op = TAILQ_FIRST(list), *next; op; op = next) {
+        next = TAILQ_NEXT(op, link);
+        destroy(op);
+    }
 }
 
 void cache_op_discard_all(struct cache *cache)
 {
-    for (struct cache_op *op = TAILQ_FIRST(&cache->ops), *next; op; op = next) {
-        next = TAILQ_NEXT(op, link);
-        destroy(op);
-    }
+    discard_list(&cache->ops);
+    discard_list(&cache->remote.ops);
 }

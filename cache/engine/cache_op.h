@@ -1,23 +1,35 @@
 /*
- * How operations run. An operation is a list of steps. A step returns RECURD_OK to go on to the
- * next, CACHE_WAIT to be run again from its start at the next pump, or a failure, which ends the
- * operation. It may first start one request, and the operation then rests until that has completed.
+ * The one engine for whatever has to wait: for a turn, for room, for a thread or for the store.
  *
- * The oldest operation always goes first, which is what keeps room from being taken by a newcomer.
+ * An operation is a list of steps, which run on the loop. A step returns RECURD_OK to go on to the
+ * next, CACHE_WAIT to be run again from its start at the next pump, or a failure, which ends the
+ * operation. A step may first start one call on a thread, or one child operation. The operation
+ * then rests until that has finished, and ends if it failed.
+ *
+ * The oldest operation always goes first, so a newcomer never takes the room that it waits for.
  */
 #ifndef CACHE_ENGINE_CACHE_OP_H
 #define CACHE_ENGINE_CACHE_OP_H
 
-#include "cache/engine/io_request.h"
-#include "cache/ops/ops.h"
+#include "cache/cache.h"
+#include "cache/memory/io_request.h"
 
 typedef recurd_status cache_op_step_fn(struct cache_op *op);
 
-/* Steps end with NULL. */
 struct cache_op_plan {
-    cache_op_step_fn *const *steps;
+    cache_op_step_fn *const *steps;   /* the last is NULL */
     void (*end)(struct cache_op *op); /* NULL, or runs after any outcome, before `done` */
     bool takes_turn;                  /* on every layer */
+    bool is_remote;                   /* it is polled only after `remote.has_news` has been set */
+};
+
+struct thread_call {
+    enum io_thread thread;
+    recurd_status (*work)(struct cache_op *op, struct error *error);
+    void (*on_complete)(struct cache_op *op); /* NULL, or runs on the loop; may clear the error */
+    void (*on_start)(struct cache_op *op);    /* NULL, or runs on the loop just before `work` */
+    bool yields;                              /* a few later calls may overtake it */
+    int32_t overtaken;
 };
 
 struct cache_op {
@@ -29,34 +41,45 @@ struct cache_op {
     struct cache_result result;
     struct error error; /* its status is RECURD_OK until the operation has failed */
 
-    /* Each may be NULL. The operation keeps them alive. */
+    /* Each may be NULL. The operation keeps them alive, and lets go when it ends. */
     struct sequence *sequence;
     struct sequence *branch;
     struct model *model;
     struct checkpoint *checkpoint;
-    struct checkpoint *successor; /* that is being made, to take its place */
+    struct checkpoint *successor; /* is being made, to take that checkpoint's place */
     struct snapshot *snapshot;
+    struct disk_file *file;            /* is discarded, unless it has found an owner by then */
     struct advance_progress *progress; /* what was read from a leased slot */
     void *state;                       /* the plan's own, from malloc() */
 
-    bool leased;           /* when it was accepted */
-    bool drafted;          /* likewise */
-    bool created;          /* the sequence was made for it */
-    bool counted;          /* among the sequence's saves under way */
-    bool loads;            /* it is finding the sequence a slot */
-    bool fetched;          /* what it was to read has arrived */
-    size_t reserved_bytes; /* on the disk, for its save */
+    /* What its plan has reserved. The engine gives back whatever is left when it ends. */
+    struct room claim;
+    size_t reserved_disk_bytes;
+    size_t disk_limit;    /* under which those bytes were reserved */
+    uint64_t file_number; /* of the full file that it will save, or has written */
+    bool number_is_free;  /* no file has that number yet */
+
+    bool leased;         /* the lease was held when the operation was accepted */
+    bool drafted;        /* a draft was pending then */
+    bool created;        /* the sequence was made for it */
+    bool counted;        /* among the saves under way */
+    bool fetched;        /* what it was to read has arrived */
+    bool planned;        /* it has found that there can be room, and has begun to make it */
+    bool sheds_own_save; /* the automatic save that it supersedes may give way beforehand */
+    bool background;     /* no caller waits for it */
     enum file_role role;
     enum tier tier;
     int32_t layer;
 
-    unsigned dead_ends; /* evict.c's ways to find room that have failed in this step */
-    bool making_room;   /* its request is for that, and later operations must not take the room */
-    bool moving;
+    uint32_t dead_ends;    /* evict.c's ways to find room that have failed in this step */
+    int32_t disk_refusals; /* writes that found the disk fuller than was measured */
+    bool making_room;      /* its call is for that, so later operations must not take the room */
+    bool resting;          /* until its call or its child has finished */
+    struct thread_call call;
+    TAILQ_ENTRY(cache_op) queue_link;
     struct io_request request;
-    STAILQ_ENTRY(cache_op) io_request_link;
 
-    bool has_tickets;
+    int32_t ticket_count; /* for that many layers, from `layer` on */
     uint64_t tickets[];
 };
 
@@ -70,25 +93,45 @@ static inline recurd_status cache_op_started(const struct cache_op *op, const st
     return op ? RECURD_OK : error->status;
 }
 
+/* Starts a call, and returns RECURD_OK. */
+recurd_status cache_op_call(struct cache_op *op, struct thread_call call);
+
+/* The `done` of a child, whose context is the parent. */
+void cache_op_resume(void *parent, const struct cache_result *result);
+
+/* Rests until the child has finished, if it `started` with RECURD_OK. Returns that status. */
+recurd_status cache_op_await_child(struct cache_op *op, recurd_status started);
+
+/* Goes on with other steps instead, and returns RECURD_OK. */
+recurd_status cache_op_turn_to(struct cache_op *op, cache_op_step_fn *const *steps);
+
+/* Promises the operation room, if ledger_check() agrees; and gives all that it has reserved back.
+ */
+recurd_status cache_op_claim(struct cache_op *op, struct room wanted, struct room freed);
+void cache_op_release_room(struct cache_op *op);
+
+/* For a plan that does not take the whole turn by itself. `layer` may be EVERY_LAYER. */
+void cache_op_take_tickets(struct cache_op *op, int32_t layer);
+
 /* Takes the turn of a sequence that was just created, until the operation's own ends. */
 void cache_op_add_branch(struct cache_op *op, struct sequence *branch);
-
-/* Goes on with other steps instead, once this one returns RECURD_OK. */
-recurd_status cache_op_turn_to(struct cache_op *op, cache_op_step_fn *const *steps);
+void cache_op_leave_turn(struct cache_op *op);
 
 /* Each takes a reference of its own, in place of the one before. NULL just lets go. */
 void cache_op_set_checkpoint(struct cache_op *op, struct checkpoint *checkpoint);
-void cache_op_set_image(struct cache_op *op, struct snapshot *snapshot);
+void cache_op_set_snapshot(struct cache_op *op, struct snapshot *snapshot);
+void cache_op_discard_file(struct cache_op *op);
 
-void cache_op_leave_turn(struct cache_op *op);
-
-/* For the end of an operation that made a sequence. Whatever waits for that fails too. */
+/* For the end of an operation that made a sequence. Whatever waits for that sequence fails too. */
 void cache_op_delete_if_failed(struct cache_op *op, struct sequence *made);
 
 /* Steps. The first also waits until nothing is being copied to or from the slot. */
 recurd_status cache_op_await_turn(struct cache_op *op);
 recurd_status cache_op_check_halt(struct cache_op *op);
 recurd_status cache_op_await_saves(struct cache_op *op); /* of the sequence */
+
+/* Takes each operation as far as it can go. Returns whether any got on. */
+bool cache_op_pump(struct cache *cache);
 
 /* Frees them all, without a word to their callers. */
 void cache_op_discard_all(struct cache *cache);

@@ -1,11 +1,27 @@
 #include "cache/engine/evict.h"
 
-#include "cache/engine/residency.h"
+#include "cache/engine/copy.h"
+#include "cache/engine/sweep.h"
+#include "cache/objects/history.h"
+#include "cache/objects/ledger.h"
 #include "protocol/base/size.h"
 
+#include <stdlib.h>
+
 enum {
-    EVICTION_CANDIDATES = 64 /* the longest unreferenced; the least worth of them goes */
+    CANDIDATES = 64 /* the longest unreferenced; the one of them that is worth least goes */
 };
+
+/* One search for room. */
+struct search {
+    struct cache *cache;
+    struct cache_op *op;
+    enum tier tier;
+    const struct snapshot *keep;
+    enum effort effort;
+};
+
+typedef bool eligible_fn(const struct search *search, const struct snapshot *snapshot);
 
 /* What it would cost to recompute, for each byte that it takes and each second unused. */
 static double worth(const struct cache *cache, const struct snapshot *snapshot)
@@ -14,248 +30,420 @@ static double worth(const struct cache *cache, const struct snapshot *snapshot)
     return (double)(snapshot->cost + 1) / (double)snapshot->bytes / idle_s;
 }
 
-static bool evict(struct cache *cache, enum tier tier)
+/* Of the first `candidates` on a list that are eligible, the one worth least; or NULL. */
+static struct snapshot *pick(const struct search *search, enum snapshot_list list,
+                             eligible_fn *is_eligible, int32_t candidates)
 {
     struct snapshot *least = NULL;
-    struct snapshot *snapshot = TAILQ_FIRST(&cache->evictable);
-    for (int seen = 0; snapshot && seen < EVICTION_CANDIDATES;
-         snapshot = TAILQ_NEXT(snapshot, evictable_link)) {
-        if (snapshot->blank || (tier != TIER_NONE && !snapshot_is_in(snapshot, tier)))
+    for (struct snapshot *each = TAILQ_FIRST(&search->cache->snapshots[list]);
+         each && candidates > 0; each = TAILQ_NEXT(each, links[list])) {
+        if (!is_eligible(search, each))
             continue;
-        seen++;
-        if (!least || worth(cache, snapshot) < worth(cache, least))
-            least = snapshot;
+        candidates--;
+        if (!least || worth(search->cache, each) < worth(search->cache, least))
+            least = each;
     }
-    if (!least)
+    return least;
+}
+
+static bool may_move(const struct search *search, const struct snapshot *snapshot)
+{
+    return snapshot != search->keep && snapshot->busy == 0;
+}
+
+static bool evict_one(const struct search *search, eligible_fn *is_eligible)
+{
+    struct snapshot *victim = pick(search, SNAPSHOTS_EVICTABLE, is_eligible, CANDIDATES);
+    if (!victim)
         return false;
-    cache->counters.evictions++;
-    checkpoint_drop_all_of(cache, least);
+    search->cache->counters.evictions++;
+    checkpoint_drop_all_of(search->cache, victim);
     return true;
 }
 
-static bool is_being_saved(const struct snapshot *snapshot)
+static bool has_tokens(const struct search *search, const struct snapshot *snapshot)
 {
-    const struct checkpoint *checkpoint = LIST_FIRST(&snapshot->checkpoints);
-    while (checkpoint && !checkpoint->saving)
-        checkpoint = LIST_NEXT(checkpoint, snapshot_link);
-    return checkpoint != NULL;
+    (void)search;
+    return snapshot->has_tokens;
 }
 
-/* Frees room on the disk that holds what is in memory too. */
-static bool drop_needless_file(struct cache *cache, const struct snapshot *keep)
+void evict_tokens(struct cache *cache)
 {
-    for (enum tier tier = TIER_DEVICE; tier < TIER_DISK; tier++) {
-        struct snapshot *snapshot = NULL;
-        TAILQ_FOREACH (snapshot, &cache->snapshots[tier], tier_links[tier]) {
-            struct disk_file *disk_file =
-                snapshot->busy || snapshot == keep ? NULL : LIST_FIRST(&snapshot->disk_files);
-            while (disk_file && disk_file->wanted != FILE_SCRATCH)
-                disk_file = LIST_NEXT(disk_file, snapshot_link);
-            if (disk_file && !is_being_saved(snapshot)) {
-                state_dir_discard(&cache->state_dir, disk_file, FILE_GONE);
-                return true;
-            }
+    while (cache->ledger.token_bytes > cache->config.token_bytes &&
+           evict_one(&(struct search){cache}, has_tokens)) {
+    }
+}
+
+/* The disk */
+
+/* Whether each sequence that has the snapshot as a save has a later save, or is about to. */
+static bool is_outdated(const struct search *search, const struct snapshot *snapshot)
+{
+    const struct sequence *shedding = search->op->sheds_own_save ? search->op->sequence : NULL;
+    const struct checkpoint *each = NULL;
+    LIST_FOREACH (each, &snapshot->checkpoints, snapshot_link)
+        if (each->saved && each->owner != shedding && each == checkpoint_latest_save(each->owner))
+            return false;
+    return true;
+}
+
+static bool may_lose_files(const struct search *search, const struct snapshot *snapshot)
+{
+    return may_move(search, snapshot) && snapshot->savers == 0 &&
+           (snapshot->saves == 0 || search->effort == EFFORT_PROMISED ||
+            is_outdated(search, snapshot));
+}
+
+static void drop_files(const struct search *search, struct snapshot *snapshot)
+{
+    struct cache *cache = search->cache;
+    const struct checkpoint *each = NULL;
+    LIST_FOREACH (each, &snapshot->checkpoints, snapshot_link)
+        if (each->saved && each == checkpoint_latest_save(each->owner))
+            cache_warn(cache,
+                       "the disk is full, so sequence \"%.128s\" loses its automatic save at "
+                       "position %lld",
+                       each->owner->id, (long long)each->position);
+    cache->counters.evictions += snapshot_tier(snapshot, TIER_DEVICE) == TIER_DISK;
+    snapshot_retain(cache, snapshot);
+    while (!LIST_EMPTY(&snapshot->files))
+        checkpoint_discard_file(cache, LIST_FIRST(&snapshot->files), FILE_GONE);
+    snapshot_release(cache, snapshot);
+}
+
+/* In the order in which they give way. No snapshot is on two of them. */
+static const enum snapshot_list disk_lists[] = {SNAPSHOTS_SPARE_FILE, SNAPSHOTS_EVICTABLE_FILE,
+                                                SNAPSHOTS_AUTO_SAVED};
+
+static size_t disk_list_count(const struct search *search)
+{
+    return search->effort == EFFORT_MOVE ? 1 : sizeof disk_lists / sizeof disk_lists[0];
+}
+
+/* How far the directory would be over `limit` with `bytes` more, after the next sweep. */
+static size_t disk_shortfall(const struct cache *cache, size_t bytes, size_t limit)
+{
+    const size_t needed = cache->state_dir.used_bytes - cache->state_dir.discarded_bytes +
+                          cache->ledger.reserved_disk_bytes + bytes;
+    return needed > limit ? needed - limit : 0;
+}
+
+/* It looks only as far as it must, so its cost follows the request and not the cache's size. */
+static bool can_free_disk(const struct search *search, size_t bytes, size_t limit)
+{
+    const size_t shortfall = disk_shortfall(search->cache, bytes, limit);
+    size_t found = 0;
+    for (size_t i = 0; i < disk_list_count(search) && bytes <= limit; i++)
+        for (const struct snapshot *each = TAILQ_FIRST(&search->cache->snapshots[disk_lists[i]]);
+             each && found < shortfall; each = TAILQ_NEXT(each, links[disk_lists[i]]))
+            found += may_lose_files(search, each) ? snapshot_disk_bytes(each) : 0;
+    return found >= shortfall;
+}
+
+static bool free_disk(struct search search, size_t bytes, size_t limit)
+{
+    if (!search.cache->config.has_state_dir || !can_free_disk(&search, bytes, limit))
+        return false;
+    const enum effort most = search.effort;
+    for (search.effort = EFFORT_MOVE; search.effort <= most; search.effort++) {
+        for (size_t i = 0; i < disk_list_count(&search); i++) {
+            struct snapshot *victim = NULL;
+            while (disk_shortfall(search.cache, bytes, limit) > 0 &&
+                   (victim = pick(&search, disk_lists[i], may_lose_files, CANDIDATES)))
+                drop_files(&search, victim);
         }
     }
-    return false;
+    return true;
 }
 
-static bool is_needless(const struct snapshot *snapshot, enum tier tier)
+bool evict_reserve_disk(struct cache_op *op, size_t bytes, size_t limit,
+                        const struct snapshot *keep, enum effort effort)
 {
-    return snapshot_tier(snapshot, tier + 1) != TIER_NONE;
+    if (!free_disk((struct search){op->cache, op, TIER_DISK, keep, effort}, bytes, limit))
+        return false;
+    op->disk_limit = limit;
+    op->reserved_disk_bytes += bytes;
+    op->cache->ledger.reserved_disk_bytes += bytes;
+    return true;
 }
 
-/* The same for memory, whatever the order of use. */
-static bool drop_needless_copy(struct cache *cache, const struct snapshot *keep)
+bool evict_for_real_space(struct cache_op *op, size_t bytes)
 {
-    struct sequence *sequence = NULL;
-    TAILQ_FOREACH (sequence, &cache->residents, resident_link) {
-        struct error never;
-        if (sequence->clean_checkpoint && residency_may_seal(sequence))
-            return residency_seal(cache, sequence, &never) == RECURD_OK;
-    }
-    for (enum tier tier = TIER_DEVICE; tier < TIER_DISK; tier++) {
-        struct snapshot *snapshot = NULL;
-        TAILQ_FOREACH (snapshot, &cache->snapshots[tier], tier_links[tier]) {
-            if (snapshot != keep && !snapshot->busy && is_needless(snapshot, tier)) {
-                snapshot_drop_copy(cache, snapshot, tier);
-                return true;
-            }
-        }
-    }
-    return false;
+    struct cache *cache = op->cache;
+    ledger_measure_disk(cache);
+    const size_t capacity = cache->ledger.disk_capacity_bytes;
+    free_disk((struct search){cache, op, TIER_DISK, op->snapshot, EFFORT_EVICT}, bytes, capacity);
+    return cache->state_dir.discarded_bytes > 0 && cache->state_dir.used_bytes + bytes > capacity;
 }
 
-static struct snapshot *oldest_snapshot(const struct cache *cache, enum tier tier,
-                                        const struct snapshot *keep)
+recurd_status evict_await_disk(struct cache_op *op)
 {
-    struct snapshot *snapshot = TAILQ_FIRST(&cache->snapshots[tier]);
-    while (snapshot && (snapshot == keep || snapshot->busy))
-        snapshot = TAILQ_NEXT(snapshot, tier_links[tier]);
-    return snapshot;
+    const struct state_dir *state_dir = &op->cache->state_dir;
+    if (state_dir->discarded_bytes == 0 ||
+        state_dir->used_bytes + op->reserved_disk_bytes <= op->disk_limit)
+        return RECURD_OK;
+    return copy_then_repeat(sweep_names(op));
 }
 
-/* The functions from here to relieve_device() do one thing each, or return RECURD_FULL. */
+/* Memory. Each function down to last_resort() takes one step, or returns RECURD_FULL. */
 
-static recurd_status await_move(recurd_status started)
+/* A disk that has twice refused a write that it seemed to have room for is not asked again. */
+static bool can_spill(const struct search *search)
 {
-    return started ? started : CACHE_WAIT;
+    return search->cache->config.has_state_dir && search->op->disk_refusals < 2;
 }
 
-static recurd_status push_to_disk(struct cache_op *op, struct snapshot *snapshot)
+/* Before EFFORT_PROMISED it evicts nothing, since last_resort() chooses among all tiers. */
+static recurd_status push_to_disk(const struct search *search, struct snapshot *snapshot)
 {
-    if (!disk_has_room(op->cache, snapshot))
+    struct cache *cache = search->cache;
+    const size_t bytes = snapshot_file_bytes(snapshot);
+    ledger_measure_disk(cache);
+    const size_t limit = ledger_disk_limit(cache);
+    if (!can_spill(search) ||
+        (search->effort == EFFORT_PROMISED ? !free_disk(*search, bytes, limit)
+                                           : disk_shortfall(cache, bytes, limit) > 0))
         return RECURD_FULL;
-    return await_move(tier_spill(op, snapshot));
+    if (cache->state_dir.discarded_bytes > 0 &&
+        cache->state_dir.used_bytes + cache->ledger.reserved_disk_bytes + bytes > limit)
+        return copy_then_repeat(sweep_names(search->op));
+    return copy_then_repeat(copy_spill(search->op, snapshot));
 }
 
-static recurd_status relieve_host(struct cache_op *op, const struct snapshot *keep)
+static bool drop_if_redundant(struct cache *cache, struct snapshot *snapshot, enum tier tier)
 {
-    struct snapshot *snapshot = oldest_snapshot(op->cache, TIER_HOST, keep);
+    const bool redundant = snapshot_tier(snapshot, tier + 1) != TIER_NONE;
+    if (redundant)
+        snapshot_drop_copy(cache, snapshot, tier);
+    return redundant;
+}
+
+static recurd_status relieve_host(const struct search *search)
+{
+    struct snapshot *snapshot = pick(search, SNAPSHOTS_ON_HOST, may_move, 1);
     if (!snapshot)
         return RECURD_FULL;
-    if (!is_needless(snapshot, TIER_HOST))
-        return push_to_disk(op, snapshot);
-    snapshot_drop_copy(op->cache, snapshot, TIER_HOST);
-    return RECURD_OK;
+    return drop_if_redundant(search->cache, snapshot, TIER_HOST) ? RECURD_OK
+                                                                 : push_to_disk(search, snapshot);
 }
 
-static recurd_status push_from_device(struct cache_op *op, struct snapshot *snapshot,
-                                      const struct snapshot *keep)
+static recurd_status push_from_device(const struct search *search, struct snapshot *snapshot)
 {
-    struct cache *cache = op->cache;
+    struct cache *cache = search->cache;
     struct place place;
-    if (is_needless(snapshot, TIER_DEVICE)) {
-        snapshot_drop_copy(cache, snapshot, TIER_DEVICE);
+    if (drop_if_redundant(cache, snapshot, TIER_DEVICE))
         return RECURD_OK;
+    if (!place_take(cache, TIER_HOST, snapshot->bytes, &place)) {
+        recurd_status status =
+            snapshot->bytes <= cache->host.bytes ? relieve_host(search) : RECURD_FULL;
+        if (status == RECURD_FULL)
+            status = push_to_disk(search, snapshot);
+        if (status != RECURD_FULL || search->effort != EFFORT_PROMISED ||
+            !place_take_overflow(cache, snapshot->bytes, &place))
+            return status;
     }
-    if (place_take(cache, TIER_HOST, snapshot->bytes, &place)) {
-        cache->counters.spills++;
-        return await_move(tier_copy(op, snapshot, place));
-    }
-    const recurd_status status =
-        snapshot->bytes <= cache->host.bytes ? relieve_host(op, keep) : RECURD_FULL;
-    return status == RECURD_FULL ? push_to_disk(op, snapshot) : status;
+    cache->counters.spills++;
+    return copy_then_repeat(copy_to_place(search->op, snapshot, place));
 }
 
-static recurd_status relieve_device(struct cache_op *op, const struct snapshot *keep)
+/* Whether nothing is using the sequence's slot now. */
+static bool may_seal(const struct sequence *sequence)
 {
-    struct cache *cache = op->cache;
-    if (cache->host.bytes == 0 && !cache->state_dir.present)
+    const struct cache_op *attendant = sequence->attendant;
+    return sequence->owing_layers == 0 &&
+           (sequence->tickets_out == 0 || (attendant && !attendant->resting));
+}
+
+static recurd_status give_up_slot(struct cache_op *op)
+{
+    struct sequence *sequence = op->sequence;
+    if (!sequence->resident || sequence->lease.phase >= LEASE_HELD)
+        return RECURD_OK;
+    return history_seal(op->cache, sequence, &op->error);
+}
+
+static void end_yield(struct cache_op *op)
+{
+    op->cache->yielding = false;
+}
+
+/* Has a busy sequence give up its slot after the work that it has now. */
+static recurd_status ask_to_yield(const struct search *search, struct sequence *sequence)
+{
+    static cache_op_step_fn *const steps[] = {cache_op_await_turn, give_up_slot, NULL};
+    static const struct cache_op_plan plan = {steps, end_yield, true};
+    struct cache *cache = search->cache;
+    if (!cache->yielding)
+        cache->yielding = cache_op_start(cache, &plan, sequence, NULL, &search->op->error) != NULL;
+    return cache->yielding ? CACHE_WAIT : RECURD_NO_MEMORY;
+}
+
+/* Only work that waits may move a pinned sequence, or two pins could chase each other for ever. */
+static recurd_status displace_pinned(const struct search *search)
+{
+    const struct sequence *waiting = search->op->sequence;
+    struct sequence *sequence = TAILQ_FIRST(&search->cache->fixed_residents);
+    while (sequence && (sequence->lease.phase != LEASE_NONE || sequence == waiting))
+        sequence = TAILQ_NEXT(sequence, links[LINK_SLOT]);
+    if (!sequence || search->effort != EFFORT_PROMISED || waiting->tickets_out == 0)
         return RECURD_FULL;
-    struct snapshot *snapshot = oldest_snapshot(cache, TIER_DEVICE, keep);
-    struct sequence *sequence = TAILQ_FIRST(&cache->residents);
-    while (sequence && !residency_may_seal(sequence))
-        sequence = TAILQ_NEXT(sequence, resident_link);
-    if (sequence && (!snapshot || sequence->used < snapshot->used))
-        return residency_seal(cache, sequence, &op->error);
+    return may_seal(sequence) ? history_seal(search->cache, sequence, &search->op->error)
+                              : ask_to_yield(search, sequence);
+}
+
+static recurd_status relieve_device(const struct search *search)
+{
+    struct cache *cache = search->cache;
+    if (cache->host.bytes == 0 && !cache->config.has_state_dir && search->effort != EFFORT_PROMISED)
+        return RECURD_FULL;
+    struct snapshot *snapshot = pick(search, SNAPSHOTS_ON_DEVICE, may_move, 1);
+    struct sequence *oldest = TAILQ_FIRST(&cache->residents);
+    struct sequence *idle = oldest;
+    while (idle && !may_seal(idle))
+        idle = TAILQ_NEXT(idle, links[LINK_SLOT]);
+    if (idle && (!snapshot || idle->used < snapshot->used))
+        return history_seal(cache, idle, &search->op->error);
     if (snapshot)
-        return push_from_device(op, snapshot, keep);
-    return residency_ask_to_yield(cache) ? CACHE_WAIT : RECURD_FULL;
+        return push_from_device(search, snapshot);
+    return oldest ? ask_to_yield(search, oldest) : displace_pinned(search);
 }
 
-static bool awaits_removal(const struct cache *cache)
+/* Frees memory that holds what is somewhere else too, whatever the order of use. */
+static bool drop_redundant_copy(const struct search *search)
 {
-    const struct disk_file *disk_file = STAILQ_FIRST(&cache->state_dir.stale);
-    while (disk_file && disk_file->wanted < FILE_DAMAGED)
-        disk_file = STAILQ_NEXT(disk_file, stale_link);
-    return disk_file != NULL;
+    struct cache *cache = search->cache;
+    struct sequence *sequence = TAILQ_FIRST(&cache->clean_residents);
+    while (sequence && !may_seal(sequence))
+        sequence = TAILQ_NEXT(sequence, links[LINK_CLEAN]);
+    if (sequence)
+        return history_seal(cache, sequence, &search->op->error) == RECURD_OK;
+    struct snapshot *snapshot = pick(search, SNAPSHOTS_REDUNDANT, may_move, 1);
+    if (snapshot)
+        snapshot_drop_copy(cache, snapshot, snapshot_tier(snapshot, TIER_DEVICE));
+    return snapshot != NULL;
 }
 
-/* No caller was promised one, and a clean stop may have written more than the budget. */
-static bool drop_automatic_save(struct cache *cache)
+/* Whether evicting it frees room in the tier, or in one that the tier can move states to. */
+static bool makes_room(const struct search *search, const struct snapshot *snapshot)
 {
-    struct sequence *sequence = NULL;
-    TAILQ_FOREACH (sequence, &cache->by_use, use_link) {
-        struct checkpoint *each = NULL;
-        TAILQ_FOREACH (each, &sequence->checkpoints, link) {
-            if (each->saved == FILE_AUTO &&
-                each->snapshot->references == each->snapshot->checkpoint_count) {
-                cache_warn(cache,
-                           "every tier is full, so sequence \"%.128s\" loses its automatic save at "
-                           "position %lld",
-                           sequence->id, (long long)each->position);
-                checkpoint_drop(cache, each);
-                return true;
-            }
-        }
+    const enum tier lowest = can_spill(search) ? TIER_DISK : TIER_HOST;
+    return snapshot != search->keep && snapshot_tier(snapshot, search->tier) <= lowest;
+}
+
+/* When nothing can move down. */
+static recurd_status last_resort(const struct search *search)
+{
+    struct cache *cache = search->cache;
+    if (drop_redundant_copy(search) ||
+        (search->effort >= EFFORT_EVICT && evict_one(search, makes_room)))
+        return RECURD_OK;
+    cache->starved =
+        cache->queues[IO_THREAD_MEMORY].running + cache->queues[IO_THREAD_DISK].running > 0;
+    return cache->starved ? CACHE_WAIT : RECURD_FULL;
+}
+
+static int by_offset(const void *a, const void *b)
+{
+    const struct extent *first = a;
+    const struct extent *second = b;
+    return (first->offset > second->offset) - (first->offset < second->offset);
+}
+
+/* Whether leases and declared checkpoints, which cannot move, leave `bytes` in one piece. */
+static bool leaves_span(const struct cache *cache, size_t bytes)
+{
+    const struct pool *pool = &cache->pool;
+    const struct room fixed = cache->ledger.fixed;
+    const size_t most = (size_t)fixed.slots + 1;
+    struct extent *taken = NULL;
+    if (fixed.device_bytes + most * bytes + pool->ceded_bytes <= pool->capacity_bytes ||
+        !(taken = malloc(most * sizeof *taken)))
+        return true;
+    size_t count = 0;
+    const struct sequence *sequence = NULL;
+    TAILQ_FOREACH (sequence, &cache->fixed_residents, links[LINK_SLOT])
+        if (sequence->lease.phase != LEASE_NONE)
+            taken[count++] = sequence->slot.extent;
+    const struct snapshot *snapshot = NULL;
+    TAILQ_FOREACH (snapshot, &cache->snapshots[SNAPSHOTS_ON_DEVICE], links[SNAPSHOTS_ON_DEVICE])
+        if (snapshot->holds > 0 && snapshot->checkpoint_count == 0)
+            taken[count++] = snapshot->places[TIER_DEVICE].slot.extent;
+    qsort(taken, count, sizeof *taken, by_offset);
+    taken[count].offset = pool->start_bytes + pool->capacity_bytes - pool->ceded_bytes;
+    size_t start = pool->start_bytes;
+    size_t i = 0;
+    for (; i < count && taken[i].offset - start < bytes; i++)
+        start = taken[i].offset + taken[i].bytes;
+    const bool found = taken[i].offset >= start + bytes;
+    free(taken);
+    return found;
+}
+
+/* A step never goes back to a way that has failed, since that could undo the next for ever. */
+static recurd_status try_to_take(struct search search, size_t bytes, struct place *place)
+{
+    struct cache *cache = search.cache;
+    struct cache_op *op = search.op;
+    const uint32_t way = (search.keep ? 1U : 2U) << (2 * search.effort + 6 * search.tier);
+    const size_t most = search.tier == TIER_DEVICE ? cache->pool.capacity_bytes : cache->host.bytes;
+    if (size_round_up(bytes, POOL_ALIGNMENT) > most || op->dead_ends & way)
+        return RECURD_FULL;
+    if (cache->crowded)
+        return CACHE_WAIT;
+    if (place_take(cache, search.tier, bytes, place))
+        return RECURD_OK;
+    recurd_status status =
+        search.tier == TIER_HOST || leaves_span(cache, bytes) ? RECURD_OK : RECURD_FULL;
+    while (status == RECURD_OK && !place_take(cache, search.tier, bytes, place)) {
+        status = search.tier == TIER_DEVICE ? relieve_device(&search) : relieve_host(&search);
+        if (status == RECURD_FULL)
+            status = last_resort(&search);
     }
-    return false;
-}
-
-/* When nothing can move down. Room that is on its way is better than an eviction. */
-static recurd_status last_resort(struct cache_op *op, enum tier tier, size_t bytes,
-                                 const struct snapshot *keep)
-{
-    struct cache *cache = op->cache;
-    if (tier != TIER_DISK && drop_needless_copy(cache, keep))
-        return RECURD_OK;
-    if (cache->state_dir.in_sweep)
-        return CACHE_WAIT;
-    if (awaits_removal(cache))
-        return await_move(state_dir_sweep(op));
-    if (drop_needless_file(cache, keep) || evict(cache, tier == TIER_DISK ? TIER_DISK : TIER_NONE))
-        return RECURD_OK;
-    if (io_request_any_running(cache))
-        return CACHE_WAIT;
-    const bool for_work = tier == TIER_DEVICE && !keep && op->loads;
-    return for_work && drop_automatic_save(cache) ? RECURD_OK
-                                                  : budget_refuse(cache, bytes, &op->error);
-}
-
-/* A step that has several ways never goes back to one, since that could undo the next for ever. */
-static unsigned way(enum tier tier, const struct snapshot *keep)
-{
-    return (keep ? 1U : 2U) << 2 * tier;
+    op->making_room = cache->crowded = status == CACHE_WAIT;
+    op->dead_ends |= status == RECURD_FULL ? way : 0;
+    return status;
 }
 
 recurd_status evict_and_take(struct cache_op *op, enum tier tier, size_t bytes,
-                             const struct snapshot *keep, struct place *place)
+                             const struct snapshot *keep, enum effort effort, struct place *place)
 {
-    struct cache *cache = op->cache;
-    const size_t most = tier == TIER_DEVICE ? cache->pool.capacity_bytes : cache->host.bytes;
-    if (size_round_up(bytes, POOL_ALIGNMENT) > most || op->dead_ends & way(tier, keep))
-        return budget_refuse(cache, bytes, &op->error);
-    if (cache->crowded)
-        return CACHE_WAIT;
-    recurd_status status = RECURD_OK;
-    while (status == RECURD_OK && !place_take(cache, tier, bytes, place)) {
-        status = tier == TIER_DEVICE ? relieve_device(op, keep) : relieve_host(op, keep);
-        if (status == RECURD_FULL)
-            status = last_resort(op, tier, bytes, keep);
-    }
-    cache->crowded = status == CACHE_WAIT;
-    op->making_room = cache->crowded;
-    op->dead_ends |= status == RECURD_FULL ? way(tier, keep) : 0;
-    return status;
+    struct search search = {op->cache, op, tier, keep, effort ? EFFORT_EVICT : EFFORT_MOVE};
+    recurd_status status = try_to_take(search, bytes, place);
+    search.effort = effort;
+    if (status == RECURD_FULL)
+        status = try_to_take(search, bytes, place);
+    if (status == RECURD_FULL && effort == EFFORT_PROMISED && tier == TIER_HOST &&
+        place_take_overflow(op->cache, bytes, place))
+        return RECURD_OK;
+    return status == RECURD_FULL ? ledger_refuse(op->cache, bytes, &op->error) : status;
 }
 
 recurd_status evict_and_take_memory(struct cache_op *op, const struct snapshot *snapshot,
-                                    const struct snapshot *keep, struct place *place)
+                                    const struct snapshot *keep, enum effort effort,
+                                    struct place *place)
+{
+    const size_t bytes = snapshot_device_bytes(snapshot);
+    const enum effort gentle = effort ? EFFORT_EVICT : EFFORT_MOVE;
+    if (!op->cache->crowded && place_take(op->cache, TIER_DEVICE, bytes, place))
+        return RECURD_OK;
+    recurd_status status = evict_and_take(op, TIER_HOST, snapshot->bytes, keep, gentle, place);
+    if (status == RECURD_FULL)
+        status = evict_and_take(op, TIER_DEVICE, bytes, keep, gentle, place);
+    if (status == RECURD_FULL)
+        status = evict_and_take(op, TIER_HOST, snapshot->bytes, keep, effort, place);
+    return status;
+}
+
+bool evict_can_free_host(struct cache_op *op, size_t bytes, const struct snapshot *keep)
 {
     struct cache *cache = op->cache;
-    const size_t bytes = snapshot_device_bytes(snapshot);
-    if (!cache->crowded && place_take(cache, TIER_DEVICE, bytes, place))
-        return RECURD_OK;
-    const recurd_status status = evict_and_take(op, TIER_HOST, snapshot->bytes, keep, place);
-    return status == RECURD_FULL ? evict_and_take(op, TIER_DEVICE, bytes, keep, place) : status;
-}
-
-bool disk_has_room(const struct cache *cache, const struct snapshot *snapshot)
-{
-    const struct state_dir *state_dir = &cache->state_dir;
-    return state_dir->present &&
-           state_dir->used_bytes + snapshot_file_bytes(snapshot) <= state_dir->budget_bytes;
-}
-
-recurd_status evict_from_disk(struct cache_op *op, const struct snapshot *snapshot,
-                              const struct snapshot *keep)
-{
-    recurd_status status = RECURD_OK;
-    while (status == RECURD_OK && !disk_has_room(op->cache, snapshot))
-        status = op->dead_ends & way(TIER_DISK, keep)
-                     ? budget_refuse(op->cache, snapshot->bytes, &op->error)
-                     : last_resort(op, TIER_DISK, snapshot->bytes, keep);
-    op->dead_ends |= status == RECURD_FULL ? way(TIER_DISK, keep) : 0;
-    return status;
+    const struct search search = {cache, op, TIER_HOST, keep, EFFORT_EVICT};
+    size_t found = cache->host.extents.free_bytes;
+    for (const struct snapshot *each = TAILQ_FIRST(&cache->snapshots[SNAPSHOTS_ON_HOST]);
+         each && found < bytes; each = TAILQ_NEXT(each, links[SNAPSHOTS_ON_HOST]))
+        if (each->is_on[SNAPSHOTS_EVICTABLE] || each->is_on[SNAPSHOTS_REDUNDANT] ||
+            (can_spill(&search) &&
+             can_free_disk(&search, snapshot_file_bytes(each), ledger_disk_limit(cache))))
+            found += each->bytes;
+    return found >= bytes;
 }

@@ -1,55 +1,55 @@
 /*
- * Finding room in a tier. What was used least recently moves down, or is simply dropped if a lower
- * tier has it already. When no tier can take it, the checkpoint that is worth least is evicted.
+ * Finds room in a tier, for the steps of an operation. What was used least recently moves down, or
+ * is simply dropped if a lower tier has it already. When no tier can take it, the checkpoint that
+ * is worth least is evicted. A function returns CACHE_WAIT while room is being made, and
+ * RECURD_FULL when its effort allows no further way.
  *
- * These are for the steps of an operation. They return CACHE_WAIT while room is being made.
+ * `keep` is always NULL, or a snapshot that must stay where it is.
  */
 #ifndef CACHE_ENGINE_EVICT_H
 #define CACHE_ENGINE_EVICT_H
 
 #include "cache/engine/cache_op.h"
 
-/* In the memory of the device or the host. `keep` is NULL, or a snapshot that must stay where it
- * is.
- */
-recurd_status evict_and_take(struct cache_op *op, enum tier tier, size_t bytes,
-                             const struct snapshot *keep, struct place *place);
+/* How far an operation may go for its room. Each includes those before it. */
+enum effort {
+    EFFORT_MOVE,  /* loses nothing */
+    EFFORT_EVICT, /* evicts checkpoints that were promised nothing, and outdated automatic saves */
 
-/* For a snapshot, in either: on the device if it has room to spare, and else preferably on the
- * host.
+    /*
+     * For room that the ledger has promised. It gives up any automatic save, moves pinned sequences
+     * out of the way, and at last puts a state that no gap holds into the overflow.
+     */
+    EFFORT_PROMISED
+};
+
+/* In the memory of the device or the host. */
+recurd_status evict_and_take(struct cache_op *op, enum tier tier, size_t bytes,
+                             const struct snapshot *keep, enum effort effort, struct place *place);
+
+/* For a snapshot, in either: on the device if that has room to spare, else on the host if it can.
  */
 recurd_status evict_and_take_memory(struct cache_op *op, const struct snapshot *snapshot,
-                                    const struct snapshot *keep, struct place *place);
+                                    const struct snapshot *keep, enum effort effort,
+                                    struct place *place);
 
-/* Makes sure that a file of the snapshot would be within the disk's budget. */
-recurd_status evict_from_disk(struct cache_op *op, const struct snapshot *snapshot,
-                              const struct snapshot *keep);
-bool disk_has_room(const struct cache *cache, const struct snapshot *snapshot);
-
-/* Starts to copy a snapshot to a place that was taken for it. */
-recurd_status tier_copy(struct cache_op *op, struct snapshot *snapshot, struct place place);
+/* Whether evict_and_take() would find `bytes` on the host, gaps aside. It changes nothing. */
+bool evict_can_free_host(struct cache_op *op, size_t bytes, const struct snapshot *keep);
 
 /*
- * Starts to write a file of the request's source, or of its target from its spans. The header
- * describes `move.described` if that is set. The file is scratch, but synced if asked.
+ * Evicts until the state directory would stay within `limit` with `bytes` more, and reserves those
+ * for the operation. If that cannot be done, it returns false and has changed nothing.
  */
-recurd_status tier_write(struct cache_op *op, struct io_request request,
-                         const struct sequence *owner, bool synced);
+bool evict_reserve_disk(struct cache_op *op, size_t bytes, size_t limit,
+                        const struct snapshot *keep, enum effort effort);
 
-/* The same for a spill. */
-recurd_status tier_spill(struct cache_op *op, struct snapshot *snapshot);
+/* A step before the write: waits until the files that gave way have been removed. */
+recurd_status evict_await_disk(struct cache_op *op);
 
-/*
- * Starts to give a new checkpoint's snapshot its first copy, in any tier, from the request's two
- * spans. The first comes from the request's source, if it has one.
- */
-recurd_status tier_assemble(struct cache_op *op, struct checkpoint *checkpoint,
-                            struct io_request request);
+/* For a file outside the budget. Returns whether a sweep must come first, to free its room. */
+bool evict_for_real_space(struct cache_op *op, size_t bytes);
 
-/* Makes sure that a snapshot is in some memory, unless it is blank or turns out to be lost. */
-recurd_status tier_load(struct cache_op *op, struct snapshot *snapshot);
-
-/* Makes sure that a snapshot from before a restart has been read, or has turned out to be lost. */
-recurd_status tier_verify(struct cache_op *op, struct snapshot *snapshot);
+/* Evicts checkpoints until their token ids are within the budget, as far as it can. */
+void evict_tokens(struct cache *cache);
 
 #endif

@@ -1,120 +1,87 @@
 #include "cache/engine/residency.h"
 
-#include "cache/engine/evict.h"
-#include "cache/engine/maintenance.h"
-#include "cache/ops/scheduled_checkpoint.h"
+#include "cache/engine/copy.h"
+#include "cache/objects/history.h"
+#include "cache/objects/ledger.h"
 
 #include <inttypes.h>
 
-static void leave_slot(struct cache *cache, struct sequence *sequence)
-{
-    TAILQ_REMOVE(&cache->residents, sequence, resident_link);
-    sequence->resident = false;
-}
+enum {
+    MOST_RAISED_BYTES = 16 << 20 /* of attachments; larger ones stay on the disk until asked for */
+};
 
-static void set_backing(struct cache *cache, struct sequence *sequence, struct snapshot *snapshot)
+recurd_status residency_raise(struct cache_op *op, struct snapshot *snapshot, enum effort effort)
 {
-    if (snapshot)
-        snapshot_retain(cache, snapshot);
-    if (sequence->backing)
-        sequence->backing->spilled = NULL;
-    snapshot_release(cache, sequence->backing);
-    sequence->backing = snapshot;
-}
-
-static void rest_on(struct cache *cache, struct sequence *sequence, struct snapshot *snapshot)
-{
-    if (sequence->resident) {
-        leave_slot(cache, sequence);
-        pool_release(&cache->pool, &sequence->slot);
-    }
-    set_backing(cache, sequence, snapshot);
-}
-
-/* What it leaves behind is kept for a rewind at most, so that should make way before sequences do.
- */
-static void enter_slot(struct cache *cache, struct sequence *sequence, struct slot slot)
-{
-    const struct checkpoint *clean_checkpoint = sequence->clean_checkpoint;
-    if (sequence->backing && clean_checkpoint && !clean_checkpoint->indexed &&
-        !clean_checkpoint->inherited && sequence->backing->checkpoint_count == 1)
-        snapshot_mark_cold(cache, sequence->backing);
-    else if (sequence->backing)
-        snapshot_touch(cache, sequence->backing);
-    set_backing(cache, sequence, NULL);
-    sequence->slot = slot;
-    sequence->resident = true;
-    TAILQ_INSERT_TAIL(&cache->residents, sequence, resident_link);
-    cache_touch(cache, sequence);
-}
-
-bool residency_may_seal(const struct sequence *sequence)
-{
-    const struct cache_op *attendant = sequence->attendant;
-    return !sequence->fixed && sequence->owing_layers == 0 &&
-           (sequence->tickets_out == 0 || (attendant && !attendant->moving));
-}
-
-recurd_status residency_seal(struct cache *cache, struct sequence *sequence, struct error *error)
-{
-    if (sequence->backing)
+    if (snapshot_tier(snapshot, TIER_DEVICE) != TIER_DISK)
         return RECURD_OK;
-    if (sequence->clean_checkpoint) {
-        rest_on(cache, sequence, sequence->clean_checkpoint->snapshot);
+    if (snapshot->attachments.bytes > MOST_RAISED_BYTES)
+        return error_set(&op->error, RECURD_FULL, "its attachments stay on the disk");
+    if (snapshot->busy)
+        return CACHE_WAIT;
+    struct place place;
+    const recurd_status status = evict_and_take_memory(op, snapshot, snapshot, effort, &place);
+    return status ? status : copy_then_repeat(copy_to_place(op, snapshot, place));
+}
+
+/* Whoever asks is about to use the snapshot, so it is read into memory if that evicts nothing. */
+recurd_status residency_verify(struct cache_op *op, struct snapshot *snapshot)
+{
+    if (!snapshot->unverified || snapshot_is_lost(snapshot))
         return RECURD_OK;
-    }
-    struct snapshot *snapshot = snapshot_create(cache, sequence->model, NULL, error);
-    if (!snapshot)
-        return error->status;
-    for (int32_t layer = 0; layer < sequence->model->layer_count; layer++)
-        snapshot->positions[layer] = sequence->layers[layer].position;
-    snapshot->used = sequence->used;
-    snapshot->spilled = sequence;
-    snapshot->blank = !sequence->resident;
-    sequence->backing = snapshot;
-    if (sequence->resident) {
-        leave_slot(cache, sequence);
-        snapshot_add_copy(cache, snapshot, (struct place){TIER_DEVICE, sequence->slot});
-    }
-    return RECURD_OK;
+    const recurd_status status = residency_raise(op, snapshot, EFFORT_MOVE);
+    if (status != RECURD_FULL)
+        return status;
+    return copy_then_repeat(copy_fetch(op, (struct io_request){.source = snapshot}));
 }
 
-void residency_abandon_after(struct cache *cache, struct sequence *sequence,
-                             const struct checkpoint *last)
+static recurd_status assemble_in(struct cache_op *op, struct io_request request)
 {
-    scheduled_checkpoint_abandon_all(cache, sequence);
-    checkpoint_disown_after(cache, sequence, last);
-    cache->state_dir.pending_deletes |= sequence->stored;
+    request.has_place = true;
+    request.spans[0].to = place_address(op->cache, request.place);
+    request.spans[1].to = (char *)request.spans[0].to + request.spans[0].bytes;
+    return copy_then_repeat(request.source ? copy_fetch(op, request) : copy_spans(op, request));
 }
 
-void residency_reset(struct cache *cache, struct sequence *sequence, struct checkpoint *checkpoint)
+/* Attachments can be far larger than a state, so the disk takes them unless memory is free. */
+recurd_status residency_assemble(struct cache_op *op, struct checkpoint *checkpoint,
+                                 struct io_request request)
 {
-    struct snapshot *snapshot = checkpoint ? checkpoint->snapshot : NULL;
-    rest_on(cache, sequence, snapshot);
-    sequence_drop_drafts(cache, sequence);
-    for (int32_t layer = 0; layer < sequence->model->layer_count; layer++) {
-        struct sequence_layer *track = &sequence->layers[layer];
-        track->position = track->promised.position = snapshot ? snapshot->positions[layer] : 0;
-        sequence_set_fault(sequence, layer, RECURD_OK);
-        if (checkpoint && checkpoint->drafts) {
-            sequence_set_draft(cache, sequence, layer, checkpoint->drafts[layer]);
-            checkpoint->drafts[layer] = (struct state_draft){0};
+    struct cache *cache = op->cache;
+    struct snapshot *snapshot = request.target = checkpoint->snapshot;
+    const size_t file_bytes = snapshot_file_bytes(snapshot);
+    if (!snapshot_is_lost(snapshot))
+        return RECURD_OK;
+    if (request.source && snapshot_is_lost(request.source))
+        return error_set(&op->error, RECURD_DAMAGED, "the checkpoint's file was damaged");
+    if (snapshot->attachments.bytes > 0 && cache->config.has_state_dir) {
+        if (!cache->crowded &&
+            (place_take(cache, TIER_HOST, snapshot->bytes, &request.place) ||
+             place_take(cache, TIER_DEVICE, snapshot_device_bytes(snapshot), &request.place)))
+            return assemble_in(op, request);
+        const bool only_disk = snapshot_room(cache, snapshot).disk_bytes > 0;
+        if (op->reserved_disk_bytes > 0 ||
+            evict_reserve_disk(op, file_bytes, ledger_disk_limit(cache), request.source,
+                               only_disk ? EFFORT_PROMISED : EFFORT_EVICT)) {
+            const recurd_status status = evict_await_disk(op);
+            request.described = checkpoint;
+            return status ? status
+                          : copy_then_repeat(copy_to_file(op, request, op->sequence, false));
         }
+        if (only_disk)
+            return ledger_refuse_file(cache, file_bytes, &op->error);
     }
-    sequence->clean_checkpoint = checkpoint;
-    if (snapshot)
-        snapshot_touch(cache, snapshot);
-    maintenance_note_reset(cache, sequence);
+    const recurd_status status =
+        evict_and_take_memory(op, snapshot, request.source, EFFORT_PROMISED, &request.place);
+    return status ? status : assemble_in(op, request);
 }
 
-/* Nobody has been told of a backing snapshot that was never read, so only one that was needs a new
- * epoch. */
+/* No caller has been told of a snapshot that was never read, so only others need a new epoch. */
 static void fall_back(struct cache *cache, struct sequence *sequence)
 {
     const bool known = !sequence->backing->unverified;
-    struct checkpoint *checkpoint = checkpoint_before(sequence, INT64_MAX);
-    residency_abandon_after(cache, sequence, checkpoint);
-    residency_reset(cache, sequence, checkpoint);
+    struct checkpoint *checkpoint = checkpoint_latest_whole(sequence);
+    history_abandon_after(cache, sequence, checkpoint);
+    history_reset(cache, sequence, checkpoint);
     for (int32_t layer = 0; !checkpoint && layer < sequence->model->layer_count; layer++)
         sequence_set_fault(sequence, layer, RECURD_LOST);
 
@@ -141,7 +108,7 @@ recurd_status residency_settle(struct cache_op *op)
 {
     struct sequence *sequence = op->sequence;
     while (sequence->backing) {
-        const recurd_status status = tier_verify(op, sequence->backing);
+        const recurd_status status = residency_verify(op, sequence->backing);
         if (status || !snapshot_is_lost(sequence->backing))
             return status;
         fall_back(op->cache, sequence);
@@ -157,17 +124,18 @@ static bool may_take_over(const struct sequence *sequence)
     if (!backing || !backing->in_memory[TIER_DEVICE] || backing->busy ||
         backing->attachments.bytes > 0)
         return false;
-    return backing->references == 1 ||
-           (backing->references == 2 && clean_checkpoint && !clean_checkpoint->indexed &&
-            snapshot_tier(backing, TIER_HOST) != TIER_NONE);
+    return backing->references == 1 || (backing->references == 2 && clean_checkpoint &&
+                                        !checkpoint_is_indexed(clean_checkpoint) &&
+                                        snapshot_tier(backing, TIER_HOST) != TIER_NONE);
 }
 
-/* With no other room left, the checkpoints that share the backing snapshot give way, unless one is
- * held. */
+/* With no other room left, the checkpoints that share the snapshot give way, unless one must stay.
+ */
 static bool evict_backing(struct cache *cache, const struct sequence *sequence)
 {
     struct snapshot *backing = sequence->backing;
     if (!backing || backing->holds > 0 || backing->saves > 0 || backing->checkpoint_count == 0 ||
+        !backing->in_memory[TIER_DEVICE] || backing->attachments.bytes > 0 ||
         backing->references != backing->checkpoint_count + 1)
         return false;
     cache->counters.evictions++;
@@ -179,29 +147,24 @@ static void complete_load(struct cache_op *op)
 {
     op->sequence->loading = false;
     if (op->error.status == RECURD_OK)
-        enter_slot(op->cache, op->sequence, op->request.place.slot);
+        history_enter_slot(op->cache, op->sequence, op->request.place.slot);
 }
 
-static recurd_status load(struct cache_op *op)
+static recurd_status load(struct cache_op *op, const struct snapshot *keep, enum effort effort)
 {
     struct sequence *sequence = op->sequence;
-    const size_t bytes = sequence->model->slot_bytes;
-    const size_t room = model_device_bytes(sequence->model);
     struct place place;
-    op->loads = true;
-    recurd_status status = evict_and_take(op, TIER_DEVICE, room, sequence->backing, &place);
-    if (status == RECURD_FULL && sequence->backing)
-        status = evict_and_take(op, TIER_DEVICE, room, NULL, &place);
+    const recurd_status status =
+        evict_and_take(op, TIER_DEVICE, model_device_bytes(sequence->model), keep, effort, &place);
     if (status)
         return status;
     sequence->loading = true;
-    io_request_fetch(
-        op, (struct io_request){.on_complete = complete_load,
-                                .source = sequence->backing,
-                                .has_place = true,
-                                .place = place,
-                                .spans = {{place_address(op->cache, place), NULL, bytes}}});
-    return CACHE_WAIT;
+    const struct span slot = {place_address(op->cache, place), NULL, sequence->model->slot_bytes};
+    return copy_then_repeat(copy_fetch(op, (struct io_request){.on_complete = complete_load,
+                                                               .source = sequence->backing,
+                                                               .has_place = true,
+                                                               .place = place,
+                                                               .spans = {slot}}));
 }
 
 recurd_status residency_load(struct cache_op *op)
@@ -216,13 +179,17 @@ recurd_status residency_load(struct cache_op *op)
         if (sequence_check_halt(sequence, &op->error))
             return op->error.status;
         if (may_take_over(sequence)) {
-            enter_slot(cache, sequence,
-                       snapshot_take_copy(cache, sequence->backing, TIER_DEVICE).slot);
+            history_enter_slot(cache, sequence,
+                               snapshot_take_copy(cache, sequence->backing, TIER_DEVICE).slot);
             break;
         }
-        const recurd_status status = load(op);
-        if (status != RECURD_FULL || !evict_backing(cache, sequence))
+        recurd_status status = load(op, sequence->backing, EFFORT_EVICT);
+        if (status == RECURD_FULL)
+            status = load(op, NULL, EFFORT_EVICT);
+        if (status != RECURD_FULL)
             return status;
+        if (!evict_backing(cache, sequence))
+            return load(op, NULL, EFFORT_PROMISED);
     }
     return RECURD_OK;
 }
@@ -251,62 +218,4 @@ void residency_page_in(struct cache *cache, struct sequence *sequence)
     sequence->paging_in = cache_op_start(cache, &plan, sequence, NULL, &error) != NULL;
     if (!sequence->paging_in)
         sequence_halt(sequence, &error);
-}
-
-recurd_status residency_ready(struct cache *cache, struct sequence *sequence, int32_t layer,
-                              struct error *error)
-{
-    if (!sequence->halt)
-        residency_page_in(cache, sequence);
-    if (sequence_check_halt(sequence, error))
-        return error->status;
-    return sequence->resident && !sequence->layers[layer].owes ? RECURD_OK : CACHE_WAIT;
-}
-
-static void note_write(struct cache *cache, struct sequence *sequence)
-{
-    sequence->clean_checkpoint = NULL;
-    cache_touch(cache, sequence);
-    maintenance_note_write(cache, sequence);
-}
-
-void residency_note_advance(struct cache *cache, struct sequence *sequence, int32_t layer,
-                            int32_t tokens)
-{
-    sequence->layers[layer].position += tokens;
-    note_write(cache, sequence);
-    if (!TAILQ_EMPTY(&sequence->scheduled_checkpoints))
-        scheduled_checkpoint_note_advance(cache, sequence, layer, tokens);
-}
-
-void residency_note_set(struct cache *cache, struct sequence *sequence)
-{
-    note_write(cache, sequence);
-    scheduled_checkpoint_abandon_all(cache, sequence);
-}
-
-static recurd_status give_up_slot(struct cache_op *op)
-{
-    struct sequence *sequence = op->sequence;
-    if (!sequence->resident || sequence->fixed)
-        return RECURD_OK;
-    return residency_seal(op->cache, sequence, &op->error);
-}
-
-static void end_yield(struct cache_op *op)
-{
-    op->cache->yielding = false;
-}
-
-bool residency_ask_to_yield(struct cache *cache)
-{
-    static cache_op_step_fn *const steps[] = {cache_op_await_turn, give_up_slot, NULL};
-    static const struct cache_op_plan plan = {steps, end_yield, true};
-    struct sequence *sequence = TAILQ_FIRST(&cache->residents);
-    struct error error;
-    while (sequence && sequence->fixed)
-        sequence = TAILQ_NEXT(sequence, resident_link);
-    if (sequence && !cache->yielding)
-        cache->yielding = cache_op_start(cache, &plan, sequence, NULL, &error) != NULL;
-    return sequence && cache->yielding;
 }

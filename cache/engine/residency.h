@@ -1,53 +1,36 @@
 /*
- * Brings a sequence into a slot when work needs it, and takes it out again.
+ * Brings states to where they are needed: a sequence into a slot, and a snapshot into some tier.
+ * These are steps, or parts of steps, and return CACHE_WAIT until they have finished.
  *
- * Leaving costs nothing: the slot itself becomes a snapshot, which is the sequence's backing
- * snapshot. That is also how a checkpoint is made. The next write copies the backing snapshot into
- * a new slot, or takes over its room if nobody else needs it there. Loop thread only.
+ * A sequence is brought in after its work has been accepted, so a batch never needs all of its
+ * slots at once. If that fails, the sequence is halted, and all that waits for it fails too. If its
+ * only copy turns out to be damaged, it falls back to the checkpoint before.
  */
 #ifndef CACHE_ENGINE_RESIDENCY_H
 #define CACHE_ENGINE_RESIDENCY_H
 
-#include "cache/engine/cache_op.h"
+#include "cache/engine/evict.h"
 
-/*
- * For work whose ticket is being served. RECURD_OK if it may use the layer's part of the slot until
- * it returns the ticket, or notes an advance. After CACHE_WAIT, cache_pump() must be called. After
- * a failure, the work must end without touching the slot.
- */
-recurd_status residency_ready(struct cache *cache, struct sequence *sequence, int32_t layer,
-                              struct error *error);
-
-/* A layer in the slot has taken in tokens; or has been given a state. */
-void residency_note_advance(struct cache *cache, struct sequence *sequence, int32_t layer,
-                            int32_t tokens);
-void residency_note_set(struct cache *cache, struct sequence *sequence);
-
-/* The rest is for operations. */
-
-/* Starts to bring it in, without a turn. Nobody is told the outcome, but what waits for it fails.
- */
+/* Starts an operation that brings the sequence in, without a turn. */
 void residency_page_in(struct cache *cache, struct sequence *sequence);
 
-bool residency_may_seal(const struct sequence *sequence);
-
-/* Afterwards the sequence is not resident, and has a backing snapshot. */
-recurd_status residency_seal(struct cache *cache, struct sequence *sequence, struct error *error);
-
-/* Has a busy sequence give up its slot after the work that it has now. False if none can. */
-bool residency_ask_to_yield(struct cache *cache);
-
-/* Ends its history at `last`, or at the start. The state directory then owes a sweep, if it has any
- * file. */
-void residency_abandon_after(struct cache *cache, struct sequence *sequence,
-                             const struct checkpoint *last);
-
-/* Puts it at one of its checkpoints, or at the start, sound and without drafts of its own. */
-void residency_reset(struct cache *cache, struct sequence *sequence, struct checkpoint *checkpoint);
-
-/* Steps. The first makes sure that the backing snapshot can be believed, and falls back if it is
- * lost. */
-recurd_status residency_settle(struct cache_op *op);
+/* Gives the operation's sequence a slot. */
 recurd_status residency_load(struct cache_op *op);
+
+/* Makes sure that the snapshot which the sequence stands on can be believed. */
+recurd_status residency_settle(struct cache_op *op);
+
+/* Makes sure that a snapshot is in some memory, unless it is blank or turns out to be lost. */
+recurd_status residency_raise(struct cache_op *op, struct snapshot *snapshot, enum effort effort);
+
+/* Makes sure that a snapshot from before a restart has been read, or has turned out to be lost. */
+recurd_status residency_verify(struct cache_op *op, struct snapshot *snapshot);
+
+/*
+ * Gives a new checkpoint's snapshot its first copy, in any tier, from the request's two spans. The
+ * first span comes from the request's source, if it has one. The room must have been promised.
+ */
+recurd_status residency_assemble(struct cache_op *op, struct checkpoint *checkpoint,
+                                 struct io_request request);
 
 #endif

@@ -24,6 +24,7 @@ recurd_status pool_init(struct pool *pool, struct device *device, size_t bytes, 
     const size_t slots = size_min((size_t)max_slots, reserved / BYTES_PER_TABLE_ENTRY);
     const size_t table_bytes = size_round_up(slots * sizeof(int64_t), POOL_ALIGNMENT);
     pool->slot_count = (int32_t)slots;
+    pool->start_bytes = table_bytes;
     pool->capacity_bytes = reserved - table_bytes;
     pool->reached_bytes = size_round_up(table_bytes, block_bytes);
     pool->free_indices = calloc(slots, sizeof *pool->free_indices);

@@ -26,6 +26,7 @@ struct pool {
     char *base; /* a device address, and that of the slot table */
     size_t block_bytes;
     size_t reserved_bytes;
+    size_t start_bytes;    /* of the slot table, after which the slots lie */
     size_t capacity_bytes; /* for slots */
     size_t reached_bytes;  /* the blocks that any slot has ever touched */
     size_t ceded_bytes;    /* of the rest, given up to shared buffers */

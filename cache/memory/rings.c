@@ -1,6 +1,5 @@
 #include "cache/memory/rings.h"
 
-#include "cache/engine/cache_op.h"
 #include "protocol/base/size.h"
 
 static size_t block_bytes(const struct model_layer *layer)
@@ -23,45 +22,19 @@ void rings_lay_out(const struct cache *cache, struct model *model)
     }
 }
 
-static bool has_rings(const struct snapshot *snapshot)
-{
-    return snapshot->attachments.bytes == 0;
-}
-
-void rings_survey(struct cache_op *op)
-{
-    struct io_request *request = &op->request;
-    const struct snapshot *snapshot = request->source ? request->source : request->target;
-    const struct model *model = snapshot       ? snapshot->model
-                                : op->sequence ? op->sequence->model
-                                               : NULL;
-    if (!model || model->ring_bytes == 0)
-        return;
-    request->rings.model = model;
-    if (request->reads_slot)
-        request->rings.from = op->cache->pool.base + op->sequence->slot.extent.offset;
-    else if (request->source && request->source->in_memory[TIER_DEVICE] &&
-             has_rings(request->source))
-        request->rings.from = snapshot_address(op->cache, request->source);
-    if (request->has_place && request->place.tier == TIER_DEVICE &&
-        (!request->target || has_rings(request->target)))
-        request->rings.to = place_address(op->cache, request->place);
-}
-
-static recurd_status queue(const struct cache_op *op, void *to, const void *from, size_t bytes,
+static recurd_status queue(const struct rings *rings, void *to, const void *from, size_t bytes,
                            struct error *error)
 {
-    const struct cache_io *io = &op->cache->io;
-    return io->copy(io->context, op->request.thread, to, from, bytes, error);
+    const struct cache_io *io = &rings->cache->io;
+    return io->copy(io->context, rings->thread, to, from, bytes, error);
 }
 
-recurd_status rings_furnish_place(const struct cache_op *op, struct error *error)
+recurd_status rings_furnish(const struct rings *rings, struct error *error)
 {
-    const struct io_request_rings *rings = &op->request.rings;
     if (!rings->to)
         return RECURD_OK;
     const size_t offset = rings->model->slot_bytes;
-    return queue(op, rings->to + offset, rings->from ? rings->from + offset : NULL,
+    return queue(rings, rings->to + offset, rings->from ? rings->from + offset : NULL,
                  rings->model->ring_bytes, error);
 }
 
@@ -76,10 +49,9 @@ static const struct model_layer *next_ringed(const struct model *model, size_t o
     return NULL;
 }
 
-recurd_status rings_fold_first(const struct cache_op *op, struct span *span, struct error *error)
+recurd_status rings_fold_first(const struct rings *rings, struct span *span, struct error *error)
 {
-    const struct cache *cache = op->cache;
-    const struct io_request_rings *rings = &op->request.rings;
+    const struct cache *cache = rings->cache;
     const size_t offset = (uintptr_t)span->from - (uintptr_t)rings->from;
     const struct model_layer *layer =
         rings->from && !rings->to ? next_ringed(rings->model, offset) : NULL;
@@ -89,13 +61,13 @@ recurd_status rings_fold_first(const struct cache_op *op, struct span *span, str
         span->bytes = size_min(span->bytes, layer->state_offset - offset);
         return RECURD_OK;
     }
-    char *block = cache->folding_rooms + op->request.thread * cache->config.fold_bytes;
+    char *block = cache->folding_rooms + rings->thread * cache->config.fold_bytes;
     char *ring = block + block_bytes(layer);
-    if (queue(op, block, rings->from + layer->state_offset, block_bytes(layer), error) ||
-        queue(op, ring, rings->from + layer->ring_offset, layer->ring_bytes, error))
+    if (queue(rings, block, rings->from + layer->state_offset, block_bytes(layer), error) ||
+        queue(rings, ring, rings->from + layer->ring_offset, layer->ring_bytes, error))
         return error->status;
     const size_t skipped = offset - layer->state_offset;
     span->from = block + skipped;
     span->bytes = size_min(span->bytes, block_bytes(layer) - skipped);
-    return cache->io.fold(cache->io.context, op->request.thread, &layer->shape, block, ring, error);
+    return cache->io.fold(cache->io.context, rings->thread, &layer->shape, block, ring, error);
 }

@@ -9,22 +9,33 @@
 #ifndef CACHE_MEMORY_RINGS_H
 #define CACHE_MEMORY_RINGS_H
 
-#include "cache/engine/io_request.h"
+#include "cache/objects/core.h"
+
+struct span {
+    void *to;
+    const void *from; /* NULL for zeros */
+    size_t bytes;
+};
+
+/* The two ends of one copy. Each is NULL unless it lies on the device with rings. */
+struct rings {
+    const struct cache *cache;
+    enum io_thread thread;
+    const struct model *model;
+    const char *from;
+    char *to;
+};
 
 /* Before anyone else sees the model. A layer that does not fit a folding room gets no ring. */
 void rings_lay_out(const struct cache *cache, struct model *model);
 
-/* On the loop, as an I/O request starts: fills in `move.rings`. */
-void rings_survey(struct cache_op *op);
-
-/* The rest is for an I/O request's work. This gives its place the original's rings, or empty ones.
- */
-recurd_status rings_furnish_place(const struct cache_op *op, struct error *error);
+/* The rest runs on the copy's thread. This gives the copy the original's rings, or empty ones. */
+recurd_status rings_furnish(const struct rings *rings, struct error *error);
 
 /*
  * Shortens a span to what can be copied in one piece. If that has to be folded, it queues the fold,
  * and points the span at the result, which lasts until the next call.
  */
-recurd_status rings_fold_first(const struct cache_op *op, struct span *span, struct error *error);
+recurd_status rings_fold_first(const struct rings *rings, struct span *span, struct error *error);
 
 #endif

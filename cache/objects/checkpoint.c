@@ -1,7 +1,5 @@
 #include "cache/objects/checkpoint.h"
 
-#include "cache/cache.h"
-
 #include <assert.h>
 #include <stdlib.h>
 
@@ -30,7 +28,7 @@ struct checkpoint *checkpoint_create(struct cache *cache, struct snapshot *snaps
             checkpoint->position = snapshot->positions[layer];
     }
     if (tokens && tokens->checkpoints++ == 0)
-        cache->token_bytes += tokens->count * sizeof(int32_t);
+        cache->ledger.token_bytes += tokens->count * sizeof(int32_t);
     if (tokens && !snapshot->has_tokens)
         snapshot->extra_bytes += tokens->count * sizeof(int32_t);
     snapshot->has_tokens |= tokens != NULL;
@@ -43,7 +41,7 @@ void checkpoint_release(struct cache *cache, struct checkpoint *checkpoint)
         return;
     struct prompt *tokens = checkpoint->tokens;
     if (tokens && --tokens->checkpoints == 0)
-        cache->token_bytes -= tokens->count * sizeof(int32_t);
+        cache->ledger.token_bytes -= tokens->count * sizeof(int32_t);
     prompt_release(tokens);
     for (int32_t i = 0; checkpoint->drafts && i < checkpoint->snapshot->model->layer_count; i++)
         free((void *)checkpoint->drafts[i].data);
@@ -59,15 +57,14 @@ static int64_t gap_before(const struct checkpoint *checkpoint)
     return checkpoint->position - (from <= checkpoint->position ? from : 0);
 }
 
-static void limit_history(struct cache *cache, struct sequence *sequence,
-                          const struct checkpoint *spared)
+static void limit_history(struct cache *cache, const struct checkpoint *spared)
 {
     struct checkpoint *cheapest = NULL;
     struct checkpoint *each = NULL;
     int32_t count = 0;
-    if (sequence->checkpoint_count <= CHECKPOINT_MOST)
+    if (spared->owner->checkpoint_count <= CHECKPOINT_MOST || spared->kind == CHECKPOINT_HIDDEN)
         return;
-    TAILQ_FOREACH (each, &sequence->checkpoints, link) {
+    TAILQ_FOREACH (each, &spared->owner->checkpoints, link) {
         count += !each->saved;
         if (each != spared && !each->saved && !each->held && each->references == 1 &&
             (!cheapest || gap_before(each) < gap_before(cheapest)))
@@ -105,134 +102,155 @@ void checkpoint_list(struct cache *cache, struct checkpoint *checkpoint, struct 
     snapshot_reconsider(cache, snapshot);
     if (owner) {
         owner->checkpoint_count++;
-        limit_history(cache, owner, checkpoint);
+        limit_history(cache, checkpoint);
     }
 }
 
+void checkpoint_reveal(struct cache *cache, struct checkpoint *checkpoint)
+{
+    checkpoint->kind = CHECKPOINT_ASKED;
+    limit_history(cache, checkpoint);
+}
+
+struct checkpoint *checkpoint_match(const struct cache *cache, const struct model *model,
+                                    const struct prompt *prompt)
+{
+    struct prefix_entry *entry = prefixes_find(&cache->prefixes, model, prompt);
+    return entry ? TABLE_ENTRY(entry, struct checkpoint, prefix) : NULL;
+}
+
+/* Of two with the same tokens, the better has more attachments, or else a file. */
 void checkpoint_index(struct cache *cache, struct checkpoint *checkpoint)
 {
-    if (!checkpoint->tokens || !checkpoint->whole || checkpoint->indexed)
+    if (!checkpoint->tokens || !checkpoint->whole || checkpoint_is_indexed(checkpoint))
         return;
     struct snapshot *snapshot = checkpoint->snapshot;
-    struct checkpoint *rival = prefixes_find(&cache->prefixes, snapshot->model, checkpoint->tokens);
+    struct checkpoint *rival = checkpoint_match(cache, snapshot->model, checkpoint->tokens);
     if (rival && rival->position == checkpoint->position) {
         const size_t attached = snapshot->attachments.count;
         const size_t rival_attached = rival->snapshot->attachments.count;
         if (rival_attached > attached ||
-            (rival_attached == attached && rival->disk_file && !checkpoint->disk_file))
+            (rival_attached == attached && rival->file && !checkpoint->file))
             return;
         snapshot->cost = rival->snapshot->cost;
         if (rival->owner)
-            prefixes_remove(&cache->prefixes, rival);
+            prefixes_remove(&cache->prefixes, &rival->prefix);
         else
             checkpoint_drop(cache, rival);
     } else {
         snapshot->cost = checkpoint->position - (rival ? rival->position : 0);
     }
-    prefixes_add(&cache->prefixes, checkpoint);
-}
-
-struct checkpoint *checkpoint_inherit(struct cache *cache, const struct checkpoint *checkpoint,
-                                      struct sequence *heir, struct error *error)
-{
-    struct checkpoint *copy =
-        checkpoint_create(cache, checkpoint->snapshot, checkpoint->tokens, error);
-    if (!copy)
-        return NULL;
-    copy->inherited = true;
-    checkpoint_list(cache, copy, heir);
-    copy->references--;
-    return copy;
+    prefixes_add(&cache->prefixes, &checkpoint->prefix, snapshot->model, checkpoint->tokens);
 }
 
 void checkpoint_set_held(struct cache *cache, struct checkpoint *checkpoint, bool held)
 {
-    struct snapshot *snapshot = checkpoint->snapshot;
-    if (checkpoint->held == held)
-        return;
+    checkpoint->snapshot->holds += held - checkpoint->held;
     checkpoint->held = held;
-    snapshot->holds += held ? 1 : -1;
-    if (snapshot->holds == held)
-        budget_count(&cache->budget.promised, snapshot->model, snapshot->bytes, held);
-    snapshot_reconsider(cache, snapshot);
-}
-
-void checkpoint_release_holds(struct cache *cache, struct checkpoint *latest)
-{
-    for (struct checkpoint *each = PREVIOUS(latest); each; each = PREVIOUS(each))
-        checkpoint_set_held(cache, each, false);
-}
-
-void checkpoint_set_file(struct cache *cache, struct checkpoint *checkpoint,
-                         struct disk_file *disk_file)
-{
-    if (checkpoint->saved) {
-        checkpoint->snapshot->saves--;
-        cache->state_dir.saved_bytes -= checkpoint->disk_file->bytes;
-    }
-    if (checkpoint->disk_file)
-        checkpoint->disk_file->checkpoint = NULL;
-    checkpoint->disk_file = disk_file;
-    checkpoint->saved = disk_file && disk_file->wanted >= FILE_AUTO ? disk_file->wanted : 0;
-    if (disk_file)
-        disk_file->checkpoint = checkpoint;
-    if (checkpoint->saved) {
-        checkpoint->snapshot->saves++;
-        cache->state_dir.saved_bytes += disk_file->bytes;
-    }
     snapshot_reconsider(cache, checkpoint->snapshot);
 }
 
-static void leave_list(struct cache *cache, struct checkpoint *checkpoint, enum file_role role)
+void checkpoint_hold(struct cache *cache, struct checkpoint *checkpoint)
 {
     struct sequence *owner = checkpoint->owner;
-    struct disk_file *disk_file = checkpoint->disk_file;
+    if (owner->held && follows(owner->held, checkpoint)) {
+        checkpoint_set_held(cache, checkpoint, false);
+        return;
+    }
+    if (owner->held)
+        checkpoint_set_held(cache, owner->held, false);
+    owner->held = checkpoint->saved == FILE_SAVE ? NULL : checkpoint;
+    checkpoint_set_held(cache, checkpoint, owner->held != NULL);
+}
+
+struct room checkpoint_held_room(const struct sequence *sequence)
+{
+    const struct snapshot *snapshot = sequence->held ? sequence->held->snapshot : NULL;
+    if (!snapshot || snapshot->holds > 1 || snapshot->asked_saves > 0 ||
+        (snapshot->attachments.bytes > 0 && snapshot->standing > (sequence->backing == snapshot)))
+        return (struct room){0};
+    return snapshot->claim;
+}
+
+static void count_save(struct cache *cache, const struct checkpoint *checkpoint, int32_t sign)
+{
+    if (!checkpoint->saved)
+        return;
+    checkpoint->snapshot->saves += sign;
+    checkpoint->snapshot->asked_saves += checkpoint->saved == FILE_SAVE ? sign : 0;
+    cache->state_dir.saved_bytes += (size_t)sign * checkpoint->file->bytes;
+}
+
+void checkpoint_set_file(struct cache *cache, struct checkpoint *checkpoint, struct disk_file *file,
+                         enum file_role role)
+{
+    struct disk_file *old = checkpoint->file;
+    count_save(cache, checkpoint, -1);
+    if (old && old != file) {
+        old->checkpoint = NULL;
+        state_dir_rename(&cache->state_dir, old, old->is_link ? FILE_GONE : FILE_SCRATCH);
+    }
+    if (file) {
+        file->checkpoint = checkpoint;
+        state_dir_rename(&cache->state_dir, file, role);
+    }
+    checkpoint->file = file;
+    checkpoint->saved = file && role >= FILE_AUTO ? role : 0;
+    count_save(cache, checkpoint, 1);
+    snapshot_reconsider(cache, checkpoint->snapshot);
+}
+
+/* A sequence that loses a save is saved again, if it can be. */
+static void lose_file(struct cache *cache, struct checkpoint *checkpoint)
+{
+    if (checkpoint && checkpoint->saved && checkpoint == checkpoint_latest_save(checkpoint->owner))
+        sequence_mark_unsaved(cache, checkpoint->owner);
+    if (checkpoint)
+        checkpoint_set_file(cache, checkpoint, NULL, FILE_SCRATCH);
+}
+
+void checkpoint_discard_file(struct cache *cache, struct disk_file *file, enum file_role role)
+{
+    struct snapshot *snapshot = snapshot_retain(cache, file->snapshot);
+    snapshot->savers++; /* or the file could be pruned half way */
+    for (struct disk_file *link = LIST_FIRST(&file->links), *next; link; link = next) {
+        next = LIST_NEXT(link, siblings);
+        lose_file(cache, link->checkpoint);
+    }
+    lose_file(cache, file->checkpoint);
+    snapshot_discard_file(cache, file, role);
+    snapshot->savers--;
+    if (snapshot_is_lost(snapshot))
+        checkpoint_drop_all_of(cache, snapshot);
+    snapshot_release(cache, snapshot);
+}
+
+static void leave_list(struct cache *cache, struct checkpoint *checkpoint)
+{
+    struct sequence *owner = checkpoint->owner;
     TAILQ_REMOVE(owner ? &owner->checkpoints : &cache->orphans, checkpoint, link);
     checkpoint->owner = NULL;
     checkpoint_set_held(cache, checkpoint, false);
-    if (disk_file) {
-        state_dir_rename(&cache->state_dir, disk_file, role);
-        checkpoint_set_file(cache, checkpoint, role == FILE_SCRATCH ? NULL : disk_file);
-    }
-    if (owner) {
-        owner->checkpoint_count--;
-        if (owner->clean_checkpoint == checkpoint)
-            owner->clean_checkpoint = NULL;
-    }
+    if (!owner)
+        return;
+    owner->checkpoint_count--;
+    if (owner->held == checkpoint)
+        owner->held = NULL;
+    if (owner->clean_checkpoint == checkpoint)
+        sequence_set_clean(owner, NULL);
 }
 
-/* Its file lives on as scratch for as long as the snapshot does, since a branch may need it. */
 void checkpoint_drop(struct cache *cache, struct checkpoint *checkpoint)
 {
     assert(checkpoint->listed);
-    leave_list(cache, checkpoint, FILE_SCRATCH);
-    if (checkpoint->indexed)
-        prefixes_remove(&cache->prefixes, checkpoint);
+    leave_list(cache, checkpoint);
+    prefixes_remove(&cache->prefixes, &checkpoint->prefix);
     LIST_REMOVE(checkpoint, snapshot_link);
     checkpoint->snapshot->checkpoint_count--;
-    snapshot_reconsider(cache, checkpoint->snapshot);
+    checkpoint_set_file(cache, checkpoint, NULL, FILE_SCRATCH);
     checkpoint->listed = false;
     cache->checkpoint_count--;
     checkpoint_release(cache, checkpoint);
-}
-
-void checkpoint_disown(struct cache *cache, struct checkpoint *checkpoint)
-{
-    if (!checkpoint->indexed) {
-        checkpoint_drop(cache, checkpoint);
-        return;
-    }
-    leave_list(cache, checkpoint, FILE_PREFIX);
-    TAILQ_INSERT_HEAD(&cache->orphans, checkpoint, link);
-}
-
-void checkpoint_disown_after(struct cache *cache, struct sequence *sequence,
-                             const struct checkpoint *last)
-{
-    for (struct checkpoint *each = LATEST(sequence), *previous; each != last; each = previous) {
-        previous = PREVIOUS(each);
-        checkpoint_disown(cache, each);
-    }
 }
 
 void checkpoint_drop_all_of(struct cache *cache, struct snapshot *snapshot)
@@ -243,34 +261,104 @@ void checkpoint_drop_all_of(struct cache *cache, struct snapshot *snapshot)
     }
 }
 
-/* An automatic save never pushes out one that was asked for. */
-void checkpoint_trim_saves(struct cache *cache, struct sequence *sequence)
+void checkpoint_disown(struct cache *cache, struct checkpoint *checkpoint)
 {
-    int64_t saves = 0;
-    int64_t asked = 0;
+    if (!checkpoint_is_indexed(checkpoint)) {
+        checkpoint_drop(cache, checkpoint);
+        return;
+    }
+    leave_list(cache, checkpoint);
+    checkpoint_set_file(cache, checkpoint, checkpoint->file, FILE_PREFIX);
+    TAILQ_INSERT_HEAD(&cache->orphans, checkpoint, link);
+}
+
+/* The asked save that was made first, if there are at least `count`. Its position does not matter.
+ */
+static struct checkpoint *oldest_asked_save(const struct sequence *sequence, int64_t count)
+{
+    struct checkpoint *oldest = NULL;
+    struct checkpoint *each = NULL;
+    TAILQ_FOREACH (each, &sequence->checkpoints, link) {
+        if (each->saved != FILE_SAVE)
+            continue;
+        count--;
+        oldest = oldest && oldest->file->number < each->file->number ? oldest : each;
+    }
+    return count <= 0 ? oldest : NULL;
+}
+
+struct checkpoint *checkpoint_next_retired(const struct cache *cache,
+                                           const struct sequence *sequence)
+{
+    return oldest_asked_save(sequence, cache->config.keep_saves);
+}
+
+/* An operation is saving it, or has the sequence's turn and may have chosen it. */
+static bool is_in_use(const struct checkpoint *checkpoint)
+{
+    return checkpoint->saving || (checkpoint->owner->attendant && checkpoint->references > 1);
+}
+
+/* A checkpoint that a caller asked for stays. Only the one that is held keeps its file. */
+static void give_up_automatic_save(struct cache *cache, struct checkpoint *checkpoint)
+{
+    struct snapshot *snapshot = checkpoint->snapshot;
+    if (checkpoint->kind != CHECKPOINT_ASKED || !checkpoint->whole) {
+        checkpoint_disown(cache, checkpoint);
+        return;
+    }
+    checkpoint_set_file(cache, checkpoint, checkpoint->held ? checkpoint->file : NULL, FILE_KEPT);
+    struct disk_file *file = LIST_FIRST(&snapshot->files);
+    if (snapshot->is_on[SNAPSHOTS_SPARE_FILE] && !snapshot->savers && !snapshot->busy &&
+        file->wanted == FILE_SCRATCH)
+        snapshot_discard_file(cache, file, FILE_GONE);
+}
+
+/* Automatic saves go by their place in the history, and never push out an asked save. */
+static void trim_superseded(struct cache *cache, struct sequence *sequence)
+{
+    const struct cache_config *config = &cache->config;
+    const int64_t most = config->save_tokens || config->save_interval_ms ? config->keep_saves : 1;
     const struct checkpoint *next = NULL; /* the save that follows */
+    int64_t whole_saves = 0;              /* how many follow */
     for (struct checkpoint *each = LATEST(sequence), *previous; each; each = previous) {
         previous = PREVIOUS(each);
-        if (!each->saved)
+        const bool replaced = next && next->position == each->position &&
+                              checkpoint_is_visible(next) && next->saved >= each->saved;
+        const int64_t kept = each->kind == CHECKPOINT_HIDDEN  ? 1
+                             : each->kind == CHECKPOINT_ASKED ? most
+                                                              : config->keep_saves;
+        const bool outdated = next && (!each->whole || whole_saves >= kept);
+        if (!each->saved && each->kind != CHECKPOINT_HIDDEN)
             continue;
-        const bool superseded =
-            next && (!each->whole || (next->whole && next->position == each->position &&
-                                      next->saved >= each->saved));
-        const int64_t later = each->saved == FILE_SAVE ? asked : saves;
-        if (!each->saving && (superseded || later >= cache->config.keep_saves)) {
+        if (!is_in_use(each) && each->saved == FILE_SAVE && replaced) {
             checkpoint_disown(cache, each);
-            continue;
+        } else if (!is_in_use(each) && each->saved != FILE_SAVE && (replaced || outdated)) {
+            give_up_automatic_save(cache, each);
+        } else if (each->saved) {
+            next = each;
+            whole_saves += each->whole;
         }
-        next = each;
-        saves += each->whole;
-        asked += each->saved == FILE_SAVE;
+    }
+}
+
+void checkpoint_trim_saves(struct cache *cache, struct sequence *sequence)
+{
+    trim_superseded(cache, sequence);
+    struct checkpoint *oldest = NULL;
+    while ((oldest = oldest_asked_save(sequence, cache->config.keep_saves + 1)) &&
+           !is_in_use(oldest)) {
+        if (oldest == checkpoint_latest_save(sequence)) /* a restart must not go further back */
+            checkpoint_set_file(cache, oldest, oldest->file, FILE_AUTO);
+        else
+            checkpoint_disown(cache, oldest);
     }
 }
 
 struct checkpoint *checkpoint_before(const struct sequence *sequence, int64_t position)
 {
     struct checkpoint *each = LATEST(sequence);
-    while (each && (!each->whole || each->position > position))
+    while (each && (!checkpoint_is_visible(each) || each->position > position))
         each = PREVIOUS(each);
     return each;
 }
@@ -279,6 +367,14 @@ struct checkpoint *checkpoint_at(const struct sequence *sequence, int64_t positi
 {
     struct checkpoint *found = checkpoint_before(sequence, position);
     return found && found->position == position ? found : NULL;
+}
+
+struct checkpoint *checkpoint_latest_whole(const struct sequence *sequence)
+{
+    struct checkpoint *each = LATEST(sequence);
+    while (each && !each->whole)
+        each = PREVIOUS(each);
+    return each;
 }
 
 struct checkpoint *checkpoint_latest_save(const struct sequence *sequence)

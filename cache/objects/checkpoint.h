@@ -2,50 +2,63 @@
  * A checkpoint names a snapshot as a point in one sequence's history. A branch has checkpoints of
  * its own for the snapshots that it shares. One with token ids outlives its sequence, as a prefix.
  *
- * A sequence's checkpoints are in the order in which they were made, which is also that of their
- * positions unless a state was set. Loop thread only.
+ * A history is in the order in which its checkpoints were made, which is also that of their
+ * positions unless a state was set. A checkpoint stays while it is held or saved, and may otherwise
+ * be evicted at any time. Only checkpoint_create() can fail, for lack of memory. Loop thread only.
  */
 #ifndef CACHE_OBJECTS_CHECKPOINT_H
 #define CACHE_OBJECTS_CHECKPOINT_H
 
-#include "cache/disk/state_dir.h"
-#include "cache/objects/prefix.h"
-#include "protocol/formats/state_file.h"
+#include "cache/objects/sequence.h"
 
 enum {
-    CHECKPOINT_MOST = 128 /* of one sequence, besides its saves; the cheapest give way */
+    CHECKPOINT_MOST = 128,        /* of one sequence, besides its saves; the cheapest give way */
+    CHECKPOINT_MOST_DECLARED = 64 /* likewise of those that lie ahead of it */
+};
+
+enum checkpoint_kind {
+    CHECKPOINT_ASKED,     /* by a caller; it stays when an automatic save of it is given up */
+    CHECKPOINT_AUTOMATIC, /* exists only as an automatic save, which callers can go back to */
+    CHECKPOINT_HIDDEN     /* serves only a restart, so it never masks what a caller stored */
 };
 
 struct checkpoint {
     TAILQ_ENTRY(checkpoint) link; /* in its owner's history or declarations, or among the orphans */
     LIST_ENTRY(checkpoint) snapshot_link;
-    struct table_link prefix_link;
+    struct prefix_entry prefix;
     struct sequence *owner;
     struct snapshot *snapshot;
-    struct prompt *tokens;       /* may be NULL */
-    struct disk_file *disk_file; /* the file that brings it back after a restart; or NULL */
-    struct state_draft *drafts;  /* NULL, or one for each layer, owned */
+    struct prompt *tokens;      /* may be NULL */
+    struct disk_file *file;     /* the file that brings it back after a restart; or NULL */
+    struct state_draft *drafts; /* NULL, or one for each layer, owned */
 
-    uint64_t serial; /* its place in the history */
-    uint64_t
-        edition; /* tells it from one that it replaced there, with other tokens or attachments */
+    uint64_t serial;  /* its place in the history */
+    uint64_t edition; /* differs from that of one which it replaced, with other cargo */
     int64_t position; /* the least of its layers' */
-    int32_t unfilled; /* the layers that have yet to reach a declared one */
+    int32_t unfilled; /* of a declared one: the layers that have yet to reach it */
 
     int32_t references;
-    bool listed;    /* it can be found; that is one of the references */
-    bool whole;     /* false only for what a clean stop or an import left; no rewind goes there */
+    enum checkpoint_kind kind;
+    bool listed;    /* in a history or among the orphans; that is one of the references */
+    bool whole;     /* every layer is at one position, with no draft; a rewind needs that */
     bool inherited; /* from another sequence or a prefix */
-    bool indexed;
-    bool held; /* it has room reserved, and is not evicted */
+    bool held;      /* it has room promised, and is not evicted */
     bool saving;
-    enum file_role saved; /* FILE_SAVE or FILE_AUTO if it is; else 0 */
+    enum file_role saved; /* FILE_SAVE or FILE_AUTO if it is a save; else 0 */
 };
 
-TAILQ_HEAD(checkpoint_list, checkpoint);
+/* Whether callers see it, and can name it by its position. */
+static inline bool checkpoint_is_visible(const struct checkpoint *checkpoint)
+{
+    return checkpoint->whole && checkpoint->kind != CHECKPOINT_HIDDEN;
+}
 
-/* Unlisted, with one reference and the next serial. It retains the snapshot, and `tokens` if any.
- */
+static inline bool checkpoint_is_indexed(const struct checkpoint *checkpoint)
+{
+    return checkpoint->prefix.tokens != NULL;
+}
+
+/* Unlisted, with one reference and the next serial. It retains the snapshot and any tokens. */
 struct checkpoint *checkpoint_create(struct cache *cache, struct snapshot *snapshot,
                                      struct prompt *tokens, struct error *error);
 void checkpoint_release(struct cache *cache, struct checkpoint *checkpoint); /* takes NULL too */
@@ -53,41 +66,52 @@ void checkpoint_release(struct cache *cache, struct checkpoint *checkpoint); /* 
 /* Puts it in its place in a history; or, with NULL, among the orphans. */
 void checkpoint_list(struct cache *cache, struct checkpoint *checkpoint, struct sequence *owner);
 
+/* Makes a listed one CHECKPOINT_ASKED. */
+void checkpoint_reveal(struct cache *cache, struct checkpoint *checkpoint);
+
 /* Lets look-ups find a listed one by its tokens, if it has any and no better one has them. */
 void checkpoint_index(struct cache *cache, struct checkpoint *checkpoint);
 
-/* Appends a checkpoint of the same snapshot to another history. Returns it, or NULL. */
-struct checkpoint *checkpoint_inherit(struct cache *cache, const struct checkpoint *checkpoint,
-                                      struct sequence *heir, struct error *error);
+/* The one whose tokens are the longest start of `prompt`; or NULL. */
+struct checkpoint *checkpoint_match(const struct cache *cache, const struct model *model,
+                                    const struct prompt *prompt);
 
-/* Unlists it for good. */
+/* Unlists it for good. Its full file lives on as scratch, for as long as the snapshot does. */
 void checkpoint_drop(struct cache *cache, struct checkpoint *checkpoint);
+void checkpoint_drop_all_of(struct cache *cache, struct snapshot *snapshot);
 
 /* Takes it out of its history. It is dropped unless look-ups find it. */
 void checkpoint_disown(struct cache *cache, struct checkpoint *checkpoint);
 
-/* The same for all that follow `last`, which is NULL to leave none. */
-void checkpoint_disown_after(struct cache *cache, struct sequence *sequence,
-                             const struct checkpoint *last);
-
-void checkpoint_drop_all_of(struct cache *cache, struct snapshot *snapshot);
-
 void checkpoint_set_held(struct cache *cache, struct checkpoint *checkpoint, bool held);
 
-/* Only the latest that was asked for is held, so this lets go of any before it. */
-void checkpoint_release_holds(struct cache *cache, struct checkpoint *latest);
+/* Moves the sequence's one hold to this checkpoint, unless a later one has it. A save needs none.
+ */
+void checkpoint_hold(struct cache *cache, struct checkpoint *checkpoint);
 
-/* Notes that the record is now its file, under the role that is wanted; or, for NULL, none is. */
-void checkpoint_set_file(struct cache *cache, struct checkpoint *checkpoint,
-                         struct disk_file *disk_file);
+/* What ending the sequence's hold would give back to the ledger. */
+struct room checkpoint_held_room(const struct sequence *sequence);
 
-/* Disowns the saves beyond those to be kept, and what is not whole and has been superseded. */
+/* Makes `file` its file, under `role`, and lets go of the one before. `file` may be NULL. */
+void checkpoint_set_file(struct cache *cache, struct checkpoint *checkpoint, struct disk_file *file,
+                         enum file_role role);
+
+/* Discards a full file and its links. Their checkpoints are dropped if that was the last copy. */
+void checkpoint_discard_file(struct cache *cache, struct disk_file *file, enum file_role role);
+
+/* The save that one more asked save would push out; or NULL. */
+struct checkpoint *checkpoint_next_retired(const struct cache *cache,
+                                           const struct sequence *sequence);
+
+/* Gives up the saves that are superseded, or beyond those to be kept. */
 void checkpoint_trim_saves(struct cache *cache, struct sequence *sequence);
 
-/* The latest whole one at or before a position; and exactly at it. Either may be NULL. */
+/* The latest visible one at or before a position; and exactly at it. Either may be NULL. */
 struct checkpoint *checkpoint_before(const struct sequence *sequence, int64_t position);
 struct checkpoint *checkpoint_at(const struct sequence *sequence, int64_t position);
 
+/* The latest whole one, and the latest save. Either may be hidden, or NULL. */
+struct checkpoint *checkpoint_latest_whole(const struct sequence *sequence);
 struct checkpoint *checkpoint_latest_save(const struct sequence *sequence);
 
 #endif

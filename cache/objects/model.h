@@ -56,6 +56,17 @@ recurd_status model_create(const char *tenant, const struct model_definition *de
 struct model *model_retain(struct model *model);
 void model_release(struct model *model);
 
+/* A request that points to the model keeps it from being undefined. */
+static inline void model_enter_request(struct model *model)
+{
+    model->requests++;
+}
+
+static inline void model_leave_request(struct model *model)
+{
+    model->requests--;
+}
+
 /* The room that a slot takes on the device. */
 static inline size_t model_device_bytes(const struct model *model)
 {

@@ -1,7 +1,5 @@
 #include "cache/objects/prefix.h"
 
-#include "cache/objects/checkpoint.h"
-
 #include <stdlib.h>
 #include <string.h>
 #include <xxhash.h>
@@ -59,47 +57,49 @@ static uint64_t next_hash(uint64_t hash, int32_t id)
     return hash ^ hash >> 32;
 }
 
-void prefixes_add(struct prefixes *prefixes, struct checkpoint *checkpoint)
+void prefixes_add(struct prefixes *prefixes, struct prefix_entry *entry, const struct model *model,
+                  const struct prompt *tokens)
 {
-    const struct prompt *tokens = checkpoint->tokens;
-    uint64_t hash = first_hash(prefixes, checkpoint->snapshot->model, tokens);
+    uint64_t hash = first_hash(prefixes, model, tokens);
     for (size_t i = 0; i < tokens->count; i++)
         hash = next_hash(hash, tokens->ids[i]);
-    table_add(&prefixes->table, &checkpoint->prefix_link, hash & prefixes->hash_mask);
+    *entry = (struct prefix_entry){.model = model, .tokens = tokens};
+    table_add(&prefixes->table, &entry->link, hash & prefixes->hash_mask);
     prefixes->lengths[tokens->count % PREFIX_LENGTH_CLASSES]++;
-    checkpoint->indexed = true;
 }
 
-void prefixes_remove(struct prefixes *prefixes, struct checkpoint *checkpoint)
+void prefixes_remove(struct prefixes *prefixes, struct prefix_entry *entry)
 {
-    table_remove(&prefixes->table, &checkpoint->prefix_link);
-    prefixes->lengths[checkpoint->tokens->count % PREFIX_LENGTH_CLASSES]--;
-    checkpoint->indexed = false;
+    if (!entry->tokens)
+        return;
+    table_remove(&prefixes->table, &entry->link);
+    prefixes->lengths[entry->tokens->count % PREFIX_LENGTH_CLASSES]--;
+    entry->tokens = NULL;
 }
 
 /* From `link` on, the first entry of its hash that has this model and length. */
-static struct checkpoint *candidate(struct table_link *link, const struct model *model,
-                                    size_t length)
+static struct prefix_entry *candidate(struct table_link *link, const struct model *model,
+                                      size_t length)
 {
     for (; link; link = table_next(link)) {
-        struct checkpoint *entry = TABLE_ENTRY(link, struct checkpoint, prefix_link);
-        if (entry->snapshot->model == model && entry->tokens->count == length)
+        struct prefix_entry *entry = TABLE_ENTRY(link, struct prefix_entry, link);
+        if (entry->model == model && entry->tokens->count == length)
             return entry;
     }
     return NULL;
 }
 
-static struct checkpoint *longest_candidate(const struct prefixes *prefixes,
-                                            const struct model *model, const struct prompt *prompt,
-                                            size_t most)
+static struct prefix_entry *longest_candidate(const struct prefixes *prefixes,
+                                              const struct model *model,
+                                              const struct prompt *prompt, size_t most)
 {
-    struct checkpoint *longest = NULL;
+    struct prefix_entry *longest = NULL;
     uint64_t hash = first_hash(prefixes, model, prompt);
     for (size_t length = 1; length <= most; length++) {
         hash = next_hash(hash, prompt->ids[length - 1]);
         if (prefixes->lengths[length % PREFIX_LENGTH_CLASSES] == 0)
             continue;
-        struct checkpoint *found =
+        struct prefix_entry *found =
             candidate(table_first(&prefixes->table, hash & prefixes->hash_mask), model, length);
         longest = found ? found : longest;
     }
@@ -107,13 +107,13 @@ static struct checkpoint *longest_candidate(const struct prefixes *prefixes,
 }
 
 /* Ids are compared once, for the longest candidate. Only a collision takes a second pass. */
-struct checkpoint *prefixes_find(const struct prefixes *prefixes, const struct model *model,
-                                 const struct prompt *prompt)
+struct prefix_entry *prefixes_find(const struct prefixes *prefixes, const struct model *model,
+                                   const struct prompt *prompt)
 {
-    struct checkpoint *found = longest_candidate(prefixes, model, prompt, prompt->count);
+    struct prefix_entry *found = longest_candidate(prefixes, model, prompt, prompt->count);
     while (found && !begins(found->tokens, prompt)) {
         const size_t length = found->tokens->count;
-        found = candidate(table_next(&found->prefix_link), model, length);
+        found = candidate(table_next(&found->link), model, length);
         if (!found)
             found = longest_candidate(prefixes, model, prompt, length - 1);
     }

@@ -9,12 +9,10 @@
 #include "cache/objects/model.h"
 #include "cache/objects/table.h"
 
-struct checkpoint;
-
 /* Token ids, and the salt that a look-up must share. */
 struct prompt {
     int64_t references;
-    int64_t checkpoints; /* of those */
+    int64_t checkpoints; /* how many of the references are checkpoints */
     const char *salt;    /* "" for none */
     size_t count;
     int32_t ids[];
@@ -37,12 +35,20 @@ struct prefixes {
     uint32_t lengths[PREFIX_LENGTH_CLASSES]; /* how many entries have each length, modulo this */
 };
 
-/* No entry may have the same model and tokens. */
-void prefixes_add(struct prefixes *prefixes, struct checkpoint *checkpoint);
-void prefixes_remove(struct prefixes *prefixes, struct checkpoint *checkpoint);
+/* A checkpoint's place in the index. */
+struct prefix_entry {
+    struct table_link link;
+    const struct model *model;
+    const struct prompt *tokens; /* NULL while it is not in the index */
+};
+
+/* No other entry may have the same model and tokens. */
+void prefixes_add(struct prefixes *prefixes, struct prefix_entry *entry, const struct model *model,
+                  const struct prompt *tokens);
+void prefixes_remove(struct prefixes *prefixes, struct prefix_entry *entry);
 
 /* NULL if no entry of that model and salt matches. */
-struct checkpoint *prefixes_find(const struct prefixes *prefixes, const struct model *model,
-                                 const struct prompt *prompt);
+struct prefix_entry *prefixes_find(const struct prefixes *prefixes, const struct model *model,
+                                   const struct prompt *prompt);
 
 #endif

@@ -1,7 +1,8 @@
-/* The part of cache.h that makes, finds and ends sequences. */
-#include "cache/engine/maintenance.h"
-#include "cache/engine/residency.h"
-#include "cache/ops/scheduled_checkpoint.h"
+#include "cache/objects/registry.h"
+
+#include "cache/memory/rings.h"
+#include "cache/objects/history.h"
+#include "cache/objects/ledger.h"
 #include "protocol/base/limits.h"
 
 #include <assert.h>
@@ -12,6 +13,57 @@
 enum {
     FIRST_NUMBERS = 64
 };
+
+recurd_status cache_find_model(const struct cache *cache, const char *tenant, const char *name,
+                               struct model **model, struct error *error)
+{
+    for (*model = LIST_FIRST(&cache->models); *model; *model = LIST_NEXT(*model, link))
+        if (strcmp((*model)->name, name) == 0 && strcmp((*model)->tenant, tenant) == 0)
+            return RECURD_OK;
+    error_set(error, RECURD_NOT_FOUND, "there is no model \"%.128s\"; define it first", name);
+    return RECURD_NOT_FOUND;
+}
+
+recurd_status cache_define(struct cache *cache, struct model *model, struct model **defined,
+                           struct error *error)
+{
+    struct error absent;
+    recurd_status status = RECURD_OK;
+    if (cache_find_model(cache, model->tenant, model->name, defined, &absent) == RECURD_OK) {
+        status = model_check_same(*defined, model, error);
+    } else if (cache->model_count == CACHE_MAX_MODELS) {
+        status = error_set(error, RECURD_FULL, "%d models are defined already; undefine one",
+                           CACHE_MAX_MODELS);
+    } else {
+        rings_lay_out(cache, model);
+        LIST_INSERT_HEAD(&cache->models, model, link);
+        model->instance = ++cache->definitions;
+        cache->model_count++;
+        *defined = model;
+        return RECURD_OK;
+    }
+    model_release(model);
+    return status;
+}
+
+void registry_forget_model(struct cache *cache, struct model *model)
+{
+    for (struct checkpoint *each = TAILQ_FIRST(&cache->orphans), *next; each; each = next) {
+        next = TAILQ_NEXT(each, link);
+        if (each->snapshot->model == model)
+            checkpoint_drop(cache, each);
+    }
+    for (size_t i = 0; i < MODEL_FILES; i++) {
+        if (model->disk_files[i])
+            state_dir_rename(&cache->state_dir, model->disk_files[i], FILE_GONE);
+        model->disk_files[i] = NULL;
+    }
+    model->undefined = true;
+    cache->state_dir.pending_deletes = cache->config.has_state_dir;
+    LIST_REMOVE(model, link);
+    cache->model_count--;
+    model_release(model);
+}
 
 static uint64_t hash_key(const struct cache *cache, const char *tenant, const char *id)
 {
@@ -56,8 +108,8 @@ static bool has_free_number(struct cache *cache)
     return true;
 }
 
-recurd_status cache_admit(struct cache *cache, struct model *model, const char *id,
-                          struct sequence **sequence, struct error *error)
+recurd_status registry_admit(struct cache *cache, struct model *model, const char *id,
+                             struct sequence **sequence, struct error *error)
 {
     uint64_t epoch = 0;
     if (cache_draw_bits(&epoch, error))
@@ -77,12 +129,12 @@ recurd_status cache_admit(struct cache *cache, struct model *model, const char *
     TAILQ_INIT(&self->scheduled_checkpoints);
 
     table_add(&cache->sequences, &self->link, hash_key(cache, model->tenant, id));
-    TAILQ_INSERT_TAIL(&cache->by_use, self, use_link);
-    cache_touch(cache, self);
+    sequence_enlist(self, LINK_USE, &cache->by_use);
+    sequence_touch(cache, self);
     cache->by_number[self->number] = self;
     cache->sequence_count++;
     model->sequences++;
-    budget_count(&cache->budget.promised, model, model->slot_bytes, true);
+    ledger_add(&cache->ledger.promised, ledger_slot_room(cache, model));
     *sequence = self;
     return RECURD_OK;
 }
@@ -93,27 +145,27 @@ recurd_status cache_create(struct cache *cache, struct model *model, const char 
     if (id[0] == '\0' || strlen(id) > LIMIT_ID_BYTES)
         error_set(error, RECURD_INVALID, "a sequence's id has 1 to %d bytes, not %zu",
                   LIMIT_ID_BYTES, strlen(id));
-    else if (!budget_check(cache, model, model->slot_bytes, 0, error) &&
-             !cache_admit(cache, model, id, sequence, error))
+    else if (!ledger_check(cache, model, ledger_slot_room(cache, model), (struct room){0}, error) &&
+             !registry_admit(cache, model, id, sequence, error))
         return RECURD_OK;
     return error_wrap(error, "cannot create sequence \"%.128s\"", id);
 }
 
-void cache_reap(struct cache *cache, struct sequence *sequence)
+void registry_reap(struct cache *cache, struct sequence *sequence)
 {
     if (!sequence->deleted || sequence->tickets_out > 0 || sequence->ops > 0)
         return;
     struct model *model = sequence->model;
     sequence->pinned = false;
-    budget_note_fixed(cache, sequence);
-    scheduled_checkpoint_abandon_all(cache, sequence);
-    checkpoint_disown_after(cache, sequence, NULL);
-    residency_reset(cache, sequence, NULL);
-    maintenance_forget(sequence);
+    history_note_fixed(cache, sequence);
+    sequence->stored = false;
+    history_abandon_after(cache, sequence, NULL);
+    history_reset(cache, sequence, NULL);
+    sequence_enlist(sequence, LINK_CLEAN, NULL);
 
     cache->by_number[sequence->number] = NULL;
     cache->free_numbers[cache->free_number_count++] = sequence->number;
-    budget_count(&cache->budget.promised, model, model->slot_bytes, false);
+    ledger_subtract(&cache->ledger.promised, ledger_slot_room(cache, model));
     model->sequences--;
     for (int32_t layer = 0; layer < model->layer_count; layer++)
         for (size_t i = 0; i < SEQUENCE_RECEIPTS; i++)
@@ -128,10 +180,11 @@ void cache_delete(struct cache *cache, struct sequence *sequence)
     if (sequence->deleted)
         return;
     table_remove(&cache->sequences, &sequence->link);
-    TAILQ_REMOVE(&cache->by_use, sequence, use_link);
+    sequence_enlist(sequence, LINK_USE, NULL);
+    sequence_enlist(sequence, LINK_UPLOAD, NULL);
     sequence->deleted = true;
     cache->sequence_count--;
-    cache_reap(cache, sequence);
+    registry_reap(cache, sequence);
 }
 
 static void lift_halt(struct sequence *sequence)
@@ -139,6 +192,17 @@ static void lift_halt(struct sequence *sequence)
     free(sequence->halt_message);
     sequence->halt_message = NULL;
     sequence->halt = RECURD_OK;
+}
+
+/* Work on a layer has ended, so this may be the moment for an automatic save. */
+static void note_rest(struct cache *cache, struct sequence *sequence, int32_t layer)
+{
+    const int64_t every = cache->config.save_tokens;
+    if (sequence->lists[LINK_SAVE] == &cache->unsaved && every > 0 &&
+        sequence->layers[layer].position - sequence->saved_position >= every)
+        sequence_enlist(sequence, LINK_SAVE, &cache->due);
+    if (sequence->lists[LINK_SAVE] == &cache->due && sequence_will_be_whole(sequence))
+        sequence_enlist(sequence, LINK_SAVE, &cache->ripe);
 }
 
 void cache_return_ticket(struct cache *cache, struct sequence *sequence, int32_t layer)
@@ -151,23 +215,8 @@ void cache_return_ticket(struct cache *cache, struct sequence *sequence, int32_t
     }
     if (--sequence->tickets_out == 0 && sequence->halt)
         lift_halt(sequence);
-    if (sequence->save_list)
-        maintenance_note_rest(cache, sequence, layer);
-    cache_reap(cache, sequence);
-}
-
-void cache_touch(struct cache *cache, struct sequence *sequence)
-{
-    sequence->used = ++cache->uses;
-    sequence->used_ms = cache->now_ms;
-    if (!sequence->deleted) {
-        TAILQ_REMOVE(&cache->by_use, sequence, use_link);
-        TAILQ_INSERT_TAIL(&cache->by_use, sequence, use_link);
-    }
-    if (sequence->resident) {
-        TAILQ_REMOVE(&cache->residents, sequence, resident_link);
-        TAILQ_INSERT_TAIL(&cache->residents, sequence, resident_link);
-    }
+    note_rest(cache, sequence, layer);
+    registry_reap(cache, sequence);
 }
 
 struct sequence *cache_next(const struct cache *cache, int64_t *cursor)
@@ -178,4 +227,33 @@ struct sequence *cache_next(const struct cache *cache, int64_t *cursor)
             return sequence;
     }
     return NULL;
+}
+
+struct list_entry cache_summary(const struct sequence *sequence)
+{
+    const struct checkpoint *save = checkpoint_latest_save(sequence);
+    struct list_entry entry = {
+        .id = sequence->id,
+        .model = sequence->model->name,
+        .position = sequence->layers[0].position,
+        .bytes = (int64_t)sequence->model->slot_bytes,
+        .whole = sequence->drafted_layers == 0,
+        .leased = sequence->lease.phase != LEASE_NONE,
+        .tier = tier_name(sequence_tier(sequence)),
+        .pinned = sequence->pinned,
+        .saved = {save != NULL, save ? save->position : 0},
+    };
+    const struct checkpoint *each = NULL;
+    TAILQ_FOREACH (each, &sequence->checkpoints, link)
+        entry.checkpoints += each->kind != CHECKPOINT_HIDDEN;
+    for (int32_t layer = 0; layer < sequence->model->layer_count; layer++) {
+        entry.poisoned |= sequence->layers[layer].fault == RECURD_POISONED;
+        entry.lost |= sequence->layers[layer].fault == RECURD_LOST;
+        const int64_t position = sequence->layers[layer].position;
+        const int32_t drafted = sequence->layers[layer].draft.tokens;
+        entry.drafted = drafted > entry.drafted ? drafted : entry.drafted;
+        entry.whole = entry.whole && position == entry.position;
+        entry.position = position < entry.position ? position : entry.position;
+    }
+    return entry;
 }

@@ -1,10 +1,54 @@
 #include "cache/objects/sequence.h"
 
-#include "cache/cache.h"
-
 #include <inttypes.h>
 #include <stdlib.h>
 #include <string.h>
+
+void sequence_enlist(struct sequence *sequence, enum sequence_link link, struct sequence_list *list)
+{
+    if (sequence->lists[link])
+        TAILQ_REMOVE(sequence->lists[link], sequence, links[link]);
+    if (list)
+        TAILQ_INSERT_TAIL(list, sequence, links[link]);
+    sequence->lists[link] = list;
+}
+
+void sequence_touch(struct cache *cache, struct sequence *sequence)
+{
+    sequence->used = ++cache->uses;
+    sequence->used_ms = cache->now_ms;
+    sequence_enlist(sequence, LINK_USE, sequence->lists[LINK_USE]);
+    sequence_enlist(sequence, LINK_SLOT, sequence->lists[LINK_SLOT]);
+}
+
+void sequence_mark_unsaved(struct cache *cache, struct sequence *sequence)
+{
+    const struct cache_config *config = &cache->config;
+    if (!config->has_state_dir ||
+        !(config->auto_save || config->save_tokens || config->save_interval_ms))
+        return;
+    sequence->written_ms = cache->now_ms;
+    sequence_enlist(sequence, LINK_WRITE, &cache->by_write);
+    if (sequence->lists[LINK_SAVE])
+        return;
+    sequence->unsaved_since_ms = cache->now_ms;
+    sequence_enlist(sequence, LINK_SAVE, &cache->unsaved);
+}
+
+void sequence_mark_saved(struct sequence *sequence)
+{
+    sequence->saved_position = sequence->layers[0].position;
+    sequence_enlist(sequence, LINK_SAVE, NULL);
+    sequence_enlist(sequence, LINK_WRITE, NULL);
+}
+
+void sequence_set_clean(struct sequence *sequence, struct checkpoint *checkpoint)
+{
+    sequence->clean_checkpoint = checkpoint;
+    sequence->drafts_are_clean = false;
+    if (sequence->resident)
+        sequence_enlist(sequence, LINK_CLEAN, NULL);
+}
 
 recurd_status sequence_check_epoch(const struct sequence *sequence, uint64_t epoch,
                                    struct error *error)
@@ -239,9 +283,9 @@ struct state_draft sequence_take_draft(struct cache *cache, struct sequence *seq
     sequence->layers[layer].draft = (struct state_draft){0};
     sequence->layers[layer].drafted_at = 0;
     sequence->drafted_layers -= draft.tokens > 0;
-    cache->draft_bytes -= draft.bytes;
-    if (draft.tokens > 0)
-        sequence->clean_checkpoint = NULL;
+    cache->ledger.draft_bytes -= draft.bytes;
+    if (draft.tokens > 0 && sequence->drafts_are_clean)
+        sequence_set_clean(sequence, NULL);
     return draft;
 }
 
@@ -251,9 +295,9 @@ void sequence_set_draft(struct cache *cache, struct sequence *sequence, int32_t 
     free((void *)sequence_take_draft(cache, sequence, layer).data);
     sequence->layers[layer].draft = draft;
     sequence->drafted_layers += draft.tokens > 0;
-    cache->draft_bytes += draft.bytes;
-    if (draft.tokens > 0 && sequence->clean_checkpoint && !sequence->clean_checkpoint->whole)
-        sequence->clean_checkpoint = NULL; /* its file has other drafts */
+    cache->ledger.draft_bytes += draft.bytes;
+    if (draft.tokens > 0 && sequence->drafts_are_clean)
+        sequence_set_clean(sequence, NULL);
 }
 
 void sequence_drop_drafts(struct cache *cache, struct sequence *sequence)
@@ -274,31 +318,4 @@ struct standing sequence_standing(const struct sequence *sequence, int32_t layer
     const struct sequence_layer *track = &sequence->layers[layer];
     return (struct standing){track->fault ? error_status_name(track->fault) : NULL, track->position,
                              track->changes, track->draft.tokens};
-}
-
-struct list_entry sequence_summary(const struct sequence *sequence)
-{
-    const struct checkpoint *save = checkpoint_latest_save(sequence);
-    struct list_entry entry = {
-        .id = sequence->id,
-        .model = sequence->model->name,
-        .position = sequence->layers[0].position,
-        .bytes = (int64_t)sequence->model->slot_bytes,
-        .whole = sequence->drafted_layers == 0,
-        .leased = sequence->lease.phase != LEASE_NONE,
-        .tier = tier_name(sequence_tier(sequence)),
-        .pinned = sequence->pinned,
-        .checkpoints = sequence->checkpoint_count,
-        .saved = {save != NULL, save ? save->position : 0},
-    };
-    for (int32_t layer = 0; layer < sequence->model->layer_count; layer++) {
-        entry.poisoned |= sequence->layers[layer].fault == RECURD_POISONED;
-        entry.lost |= sequence->layers[layer].fault == RECURD_LOST;
-        const int64_t position = sequence->layers[layer].position;
-        const int32_t drafted = sequence->layers[layer].draft.tokens;
-        entry.drafted = drafted > entry.drafted ? drafted : entry.drafted;
-        entry.whole = entry.whole && position == entry.position;
-        entry.position = position < entry.position ? position : entry.position;
-    }
-    return entry;
 }

@@ -9,8 +9,7 @@
 #ifndef CACHE_OBJECTS_SEQUENCE_H
 #define CACHE_OBJECTS_SEQUENCE_H
 
-#include "cache/objects/checkpoint.h"
-#include "cache/objects/receipt.h"
+#include "cache/objects/snapshot.h"
 
 enum {
     SEQUENCE_RECEIPTS = 8 /* a layer recognises repeats of this many of its latest changes */
@@ -49,7 +48,7 @@ struct sequence_layer {
     struct receipt *receipts[SEQUENCE_RECEIPTS];
 };
 
-/* cache/ops/lease.h moves a sequence through these. */
+/* The lease_ functions of cache.h move a sequence through these. */
 enum lease_phase {
     LEASE_NONE,
     LEASE_ASKED, /* the holder has not been told the slot yet */
@@ -63,9 +62,20 @@ struct lease {
     uint64_t holder;
 };
 
+/* A sequence is on at most one of the cache's lists through each of these links. */
+enum sequence_link {
+    LINK_USE,    /* by_use */
+    LINK_SLOT,   /* residents or fixed_residents */
+    LINK_CLEAN,  /* clean_residents or displaced */
+    LINK_SAVE,   /* unsaved, due, ripe, overdue or saving */
+    LINK_WRITE,  /* by_write */
+    LINK_UPLOAD, /* remote.owed */
+    SEQUENCE_LINKS
+};
+
 /*
- * Its state is in its slot if it is resident. Otherwise it is its backing snapshot, or all zero if
- * it has none. cache/engine/residency.h moves it between these.
+ * A resident sequence has its state in its slot. Any other stands on its backing snapshot, or is
+ * all zero if it has none. history.h moves it between these.
  */
 struct sequence {
     struct table_link link; /* by tenant and id */
@@ -90,11 +100,11 @@ struct sequence {
     bool fixed; /* it is counted as unable to leave the device */
     struct slot slot;
     struct snapshot *backing;
-    struct checkpoint
-        *clean_checkpoint;      /* one of its own that equals its state, if that is known */
-    struct cache_op *attendant; /* has the turn on every layer */
-    bool paging_in;             /* an operation is bringing it in for work that waits */
-    bool loading;               /* a slot is being filled for it */
+    struct checkpoint *clean_checkpoint; /* one of its own that equals its state, if known */
+    bool drafts_are_clean;               /* that checkpoint also holds the pending drafts */
+    struct cache_op *attendant;          /* the operation that has the turn on every layer */
+    bool paging_in;                      /* an operation is bringing it in for work that waits */
+    bool loading;                        /* a slot is being filled for it */
 
     /* If not RECURD_OK, its state could not be had, and all that holds a ticket fails. */
     recurd_status halt;
@@ -103,24 +113,37 @@ struct sequence {
     struct checkpoint_list checkpoints;
     struct checkpoint_list scheduled_checkpoints; /* by position */
     int32_t checkpoint_count;
+    struct checkpoint *held; /* the latest that a caller asked for, unless that is a save */
     bool stored;             /* a file may have its name, or may get it back in a power cut */
-    bool owed_to_store;      /* its latest save has yet to be uploaded */
     int32_t saves_under_way; /* that have left their turn */
+    uint64_t save_number;    /* the file of the latest asked save */
+    bool offered;            /* an upload has been tried, so the store may have it */
+    uint64_t uploaded;       /* the edition of the checkpoint that the store has; or 0 */
 
-    uint64_t used; /* the cache's count of uses, when this last was */
+    uint64_t used; /* the cache's count of uses, when this was last used */
     int64_t used_ms;
-    TAILQ_ENTRY(sequence) use_link;
-    TAILQ_ENTRY(sequence) resident_link;
-
-    struct sequence_list *save_list; /* NULL, or where it waits for an automatic save */
-    TAILQ_ENTRY(sequence) save_link;
     int64_t unsaved_since_ms;
+    int64_t written_ms;
     int64_t saved_position;
+    struct sequence_list *lists[SEQUENCE_LINKS]; /* each may be NULL */
+    TAILQ_ENTRY(sequence) links[SEQUENCE_LINKS];
 
     struct sequence_layer layers[];
 };
 
-TAILQ_HEAD(sequence_list, sequence);
+/* Moves it to the end of `list`, or with NULL off the list that it is on. */
+void sequence_enlist(struct sequence *sequence, enum sequence_link link,
+                     struct sequence_list *list);
+
+/* Makes it the last to be moved down, or deleted as idle. */
+void sequence_touch(struct cache *cache, struct sequence *sequence);
+
+/* Its state differs from its latest save, so it starts on its way to an automatic one. */
+void sequence_mark_unsaved(struct cache *cache, struct sequence *sequence);
+void sequence_mark_saved(struct sequence *sequence);
+
+/* NULL says that no checkpoint equals its state any more. */
+void sequence_set_clean(struct sequence *sequence, struct checkpoint *checkpoint);
 
 /* RECURD_STALE if `epoch` is neither 0 nor the sequence's. */
 recurd_status sequence_check_epoch(const struct sequence *sequence, uint64_t epoch,
@@ -161,7 +184,7 @@ void sequence_halt(struct sequence *sequence, const struct error *cause);
 struct receipt *sequence_find_receipt(const struct sequence *sequence, int32_t layer,
                                       const struct claim *claim, uint64_t digest);
 
-/* Promises one more change. Returns the promise before it, which may be put back to undo this. */
+/* Promises one more change. Returns the promise before it, which can be restored to undo this. */
 struct promise sequence_promise(struct sequence *sequence, int32_t layer, int64_t position,
                                 uint64_t tag);
 
@@ -188,6 +211,25 @@ static inline void sequence_make_temporary(struct sequence *sequence, uint32_t o
 {
     sequence->temporary = true;
     sequence->owner = owner;
+}
+
+static inline void sequence_restore_promise(struct sequence *sequence, int32_t layer,
+                                            struct promise before)
+{
+    sequence->layers[layer].promised = before;
+}
+
+/* Keeps the receipt of the request that has given the sequence its epoch. */
+static inline void sequence_keep_epoch_receipt(struct sequence *sequence, struct receipt *receipt)
+{
+    receipt_release(sequence->receipt);
+    sequence->receipt = receipt_retain(receipt);
+}
+
+/* The only record that a promised change has had its turn, whether or not it succeeded. */
+static inline void sequence_count_change(struct sequence *sequence, int32_t layer)
+{
+    sequence->layers[layer].changes++;
 }
 
 /* Files the receipt of the change that followed `changes` others. */
@@ -218,6 +260,5 @@ void sequence_drop_drafts(struct cache *cache, struct sequence *sequence);
 enum tier sequence_tier(const struct sequence *sequence);
 
 struct standing sequence_standing(const struct sequence *sequence, int32_t layer);
-struct list_entry sequence_summary(const struct sequence *sequence);
 
 #endif

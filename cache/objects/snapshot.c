@@ -1,6 +1,6 @@
 #include "cache/objects/snapshot.h"
 
-#include "cache/cache.h"
+#include "cache/objects/ledger.h"
 #include "protocol/base/size.h"
 
 #include <assert.h>
@@ -28,6 +28,14 @@ recurd_status attachments_of_file(const struct state_file *file, struct attachme
         }
     }
     return RECURD_OK;
+}
+
+size_t attachments_header_bytes(const struct attachments *attachments)
+{
+    size_t bytes = 0;
+    for (size_t i = 0; i < attachments->count; i++)
+        bytes += ENTRY_BYTES + 2 * strlen(attachments->entries[i].name);
+    return bytes;
 }
 
 /* One allocation: the entries, and then their strings. */
@@ -69,23 +77,78 @@ struct snapshot *snapshot_create(struct cache *cache, struct model *model,
             (struct attachments){entries, attachments->count, attachments->bytes};
     snapshot->model = model_retain(model);
     snapshot->bytes = model->slot_bytes + snapshot->attachments.bytes;
-    for (size_t i = 0; attached && i < attachments->count; i++)
-        snapshot->extra_bytes += ENTRY_BYTES + 2 * strlen(entries[i].name);
+    snapshot->extra_bytes = attachments_header_bytes(&snapshot->attachments);
     snapshot->references = 1;
     snapshot_touch(cache, snapshot);
     return snapshot;
 }
 
+/* A list is in order of use only at its ends: a snapshot joins whichever end fits better. */
+static void set_on(struct cache *cache, struct snapshot *snapshot, enum snapshot_list list, bool on)
+{
+    const struct snapshot *first = TAILQ_FIRST(&cache->snapshots[list]);
+    if (on == snapshot->is_on[list])
+        return;
+    snapshot->is_on[list] = on;
+    if (!on)
+        TAILQ_REMOVE(&cache->snapshots[list], snapshot, links[list]);
+    else if (first && snapshot->used <= first->used)
+        TAILQ_INSERT_HEAD(&cache->snapshots[list], snapshot, links[list]);
+    else
+        TAILQ_INSERT_TAIL(&cache->snapshots[list], snapshot, links[list]);
+}
+
+static void discard(struct cache *cache, struct disk_file *file, enum file_role role)
+{
+    LIST_REMOVE(file, siblings);
+    file->snapshot = NULL;
+    state_dir_rename(&cache->state_dir, file, role);
+}
+
+/* A scratch file serves no purpose beside another full file of the same snapshot. */
+static void prune_files(struct cache *cache, struct snapshot *snapshot)
+{
+    for (struct disk_file *file = LIST_FIRST(&snapshot->files), *next; file; file = next) {
+        next = LIST_NEXT(file, siblings);
+        if (file->wanted == FILE_SCRATCH && (next || file != LIST_FIRST(&snapshot->files)))
+            discard(cache, file, FILE_GONE);
+    }
+}
+
+/* A sequence's own claim covers the state that it stands on, but not the attachments there. */
+static struct room claim_of(const struct cache *cache, const struct snapshot *snapshot)
+{
+    if (snapshot->asked_saves > 0)
+        return (struct room){.disk_bytes = snapshot_disk_bytes(snapshot)};
+    if (snapshot->holds > 0 || (snapshot->standing > 0 && snapshot->attachments.bytes > 0))
+        return snapshot_room(cache, snapshot);
+    return (struct room){0};
+}
+
 void snapshot_reconsider(struct cache *cache, struct snapshot *snapshot)
 {
-    const bool evictable = snapshot->references > 0 &&
-                           snapshot->references == snapshot->checkpoint_count &&
-                           snapshot->holds == 0 && snapshot->saves == 0;
-    if (evictable && !snapshot->evictable)
-        TAILQ_INSERT_TAIL(&cache->evictable, snapshot, evictable_link);
-    if (!evictable && snapshot->evictable)
-        TAILQ_REMOVE(&cache->evictable, snapshot, evictable_link);
-    snapshot->evictable = evictable;
+    if (snapshot->savers == 0)
+        prune_files(cache, snapshot);
+    ledger_subtract(&cache->ledger.promised, snapshot->claim);
+    snapshot->claim = claim_of(cache, snapshot);
+    ledger_add(&cache->ledger.promised, snapshot->claim);
+
+    const bool on_device = snapshot->in_memory[TIER_DEVICE];
+    const bool on_host = snapshot->in_memory[TIER_HOST];
+    const bool on_disk = snapshot_is_in(snapshot, TIER_DISK);
+    const bool needs_no_file = on_device || on_host || snapshot->blank;
+    const bool unused = snapshot->references > 0 &&
+                        snapshot->references == snapshot->checkpoint_count && snapshot->holds == 0;
+    const bool unsaved = snapshot->saves == 0;
+    set_on(cache, snapshot, SNAPSHOTS_ON_DEVICE, on_device);
+    set_on(cache, snapshot, SNAPSHOTS_ON_HOST, on_host);
+    set_on(cache, snapshot, SNAPSHOTS_REDUNDANT, on_device + on_host + on_disk > 1);
+    set_on(cache, snapshot, SNAPSHOTS_EVICTABLE, unused && unsaved && !snapshot->blank);
+    set_on(cache, snapshot, SNAPSHOTS_SPARE_FILE, on_disk && unsaved && needs_no_file);
+    set_on(cache, snapshot, SNAPSHOTS_EVICTABLE_FILE,
+           on_disk && unsaved && !needs_no_file && unused);
+    set_on(cache, snapshot, SNAPSHOTS_AUTO_SAVED,
+           !unsaved && snapshot->asked_saves == 0 && (needs_no_file || unused));
 }
 
 struct snapshot *snapshot_retain(struct cache *cache, struct snapshot *snapshot)
@@ -99,37 +162,26 @@ void snapshot_release(struct cache *cache, struct snapshot *snapshot)
 {
     if (!snapshot)
         return;
-    snapshot->references--;
-    snapshot_reconsider(cache, snapshot);
-    if (snapshot->references > 0)
-        return;
-    for (enum tier tier = TIER_DEVICE; tier <= TIER_DISK; tier++)
-        if (snapshot_is_in(snapshot, tier))
+    const bool last = --snapshot->references == 0;
+    for (enum tier tier = TIER_DEVICE; last && tier < TIER_DISK; tier++)
+        if (snapshot->in_memory[tier])
             snapshot_drop_copy(cache, snapshot, tier);
+    while (last && !LIST_EMPTY(&snapshot->files))
+        discard(cache, LIST_FIRST(&snapshot->files), FILE_GONE);
+    snapshot_reconsider(cache, snapshot);
+    if (!last)
+        return;
     model_release(snapshot->model);
     free((void *)snapshot->attachments.entries);
     free(snapshot);
 }
 
-/* Lists are in order of use, but for what joins in the middle of it: that goes to the end. */
-static void enlist(struct cache *cache, struct snapshot *snapshot, enum tier tier)
-{
-    struct snapshot_list *list = &cache->snapshots[tier];
-    if (TAILQ_EMPTY(list) || snapshot->used <= TAILQ_FIRST(list)->used)
-        TAILQ_INSERT_HEAD(list, snapshot, tier_links[tier]);
-    else
-        TAILQ_INSERT_TAIL(list, snapshot, tier_links[tier]);
-}
-
 static void rank(struct cache *cache, struct snapshot *snapshot, uint64_t used)
 {
     snapshot->used = used;
-    for (enum tier tier = TIER_DEVICE; tier < TIER_DISK; tier++) {
-        if (snapshot->in_memory[tier]) {
-            TAILQ_REMOVE(&cache->snapshots[tier], snapshot, tier_links[tier]);
-            enlist(cache, snapshot, tier);
-        }
-    }
+    set_on(cache, snapshot, SNAPSHOTS_ON_DEVICE, false);
+    set_on(cache, snapshot, SNAPSHOTS_ON_HOST, false);
+    snapshot_reconsider(cache, snapshot);
 }
 
 void snapshot_touch(struct cache *cache, struct snapshot *snapshot)
@@ -147,29 +199,49 @@ void snapshot_add_copy(struct cache *cache, struct snapshot *snapshot, struct pl
 {
     assert(!snapshot->in_memory[place.tier]);
     snapshot->in_memory[place.tier] = true;
-    snapshot->slots[place.tier] = place.slot;
-    enlist(cache, snapshot, place.tier);
+    snapshot->places[place.tier] = place;
+    snapshot_reconsider(cache, snapshot);
 }
 
 struct place snapshot_take_copy(struct cache *cache, struct snapshot *snapshot, enum tier tier)
 {
     assert(snapshot->in_memory[tier] && snapshot->busy == 0);
     snapshot->in_memory[tier] = false;
-    TAILQ_REMOVE(&cache->snapshots[tier], snapshot, tier_links[tier]);
-    return (struct place){tier, snapshot->slots[tier]};
+    snapshot_reconsider(cache, snapshot);
+    return snapshot->places[tier];
 }
 
 void snapshot_drop_copy(struct cache *cache, struct snapshot *snapshot, enum tier tier)
 {
-    if (tier != TIER_DISK)
-        place_release(cache, snapshot_take_copy(cache, snapshot, tier));
-    while (tier == TIER_DISK && !LIST_EMPTY(&snapshot->disk_files))
-        state_dir_discard(&cache->state_dir, LIST_FIRST(&snapshot->disk_files), FILE_GONE);
+    place_release(cache, snapshot_take_copy(cache, snapshot, tier));
+}
+
+void snapshot_add_file(struct cache *cache, struct snapshot *snapshot, struct disk_file *file)
+{
+    file->snapshot = snapshot;
+    LIST_INSERT_HEAD(&snapshot->files, file, siblings);
+    snapshot_reconsider(cache, snapshot);
+}
+
+void snapshot_discard_file(struct cache *cache, struct disk_file *file, enum file_role role)
+{
+    struct snapshot *snapshot = file->snapshot;
+    discard(cache, file, role);
+    snapshot_reconsider(cache, snapshot);
+}
+
+size_t snapshot_disk_bytes(const struct snapshot *snapshot)
+{
+    size_t bytes = 0;
+    const struct disk_file *file = NULL;
+    LIST_FOREACH (file, &snapshot->files, siblings)
+        bytes += file->bytes;
+    return bytes;
 }
 
 bool snapshot_is_in(const struct snapshot *snapshot, enum tier tier)
 {
-    return tier == TIER_DISK ? !LIST_EMPTY(&snapshot->disk_files) : snapshot->in_memory[tier];
+    return tier == TIER_DISK ? !LIST_EMPTY(&snapshot->files) : snapshot->in_memory[tier];
 }
 
 enum tier snapshot_tier(const struct snapshot *snapshot, enum tier first)
@@ -180,41 +252,61 @@ enum tier snapshot_tier(const struct snapshot *snapshot, enum tier first)
     return tier;
 }
 
+struct room snapshot_room(const struct cache *cache, const struct snapshot *snapshot)
+{
+    return ledger_room(cache, snapshot->model, snapshot->bytes, snapshot->extra_bytes);
+}
+
 size_t snapshot_file_bytes(const struct snapshot *snapshot)
 {
-    return budget_file_bytes(snapshot->model, snapshot->bytes + snapshot->extra_bytes);
+    return ledger_file_bytes(snapshot->model, snapshot->bytes + snapshot->extra_bytes);
+}
+
+struct room snapshot_standing_room(const struct cache *cache, const struct snapshot *snapshot)
+{
+    const bool claimed = snapshot->claim.bytes + snapshot->claim.disk_bytes > 0;
+    return claimed || snapshot->attachments.bytes == 0 ? (struct room){0}
+                                                       : snapshot_room(cache, snapshot);
 }
 
 char *snapshot_address(const struct cache *cache, const struct snapshot *snapshot)
 {
     const enum tier tier = snapshot_tier(snapshot, TIER_DEVICE);
-    return tier < TIER_DISK ? place_address(cache, (struct place){tier, snapshot->slots[tier]})
-                            : NULL;
+    return tier < TIER_DISK ? place_address(cache, snapshot->places[tier]) : NULL;
 }
 
 bool place_take(struct cache *cache, enum tier tier, size_t bytes, struct place *place)
 {
-    struct slot slot = {0};
+    *place = (struct place){tier};
     bytes = size_round_up(bytes, POOL_ALIGNMENT);
-    if (tier == TIER_DEVICE ? !pool_take(&cache->pool, bytes, &slot)
-                            : !host_take(&cache->host, bytes, &slot.extent))
+    return tier == TIER_DEVICE ? pool_take(&cache->pool, bytes, &place->slot)
+                               : host_take(&cache->host, bytes, &place->slot.extent);
+}
+
+bool place_take_overflow(struct cache *cache, size_t bytes, struct place *place)
+{
+    if (cache->ledger.overflow_bytes + bytes > cache->config.overflow_bytes)
         return false;
-    *place = (struct place){tier, slot};
-    return true;
+    *place = (struct place){TIER_HOST, {.extent.bytes = bytes}, malloc(bytes)};
+    cache->ledger.overflow_bytes += place->overflow ? bytes : 0;
+    return place->overflow != NULL;
 }
 
 void place_release(struct cache *cache, struct place place)
 {
-    if (place.tier == TIER_DEVICE)
+    if (place.overflow)
+        cache->ledger.overflow_bytes -= place.slot.extent.bytes;
+    else if (place.tier == TIER_DEVICE)
         pool_release(&cache->pool, &place.slot);
-    else if (place.tier == TIER_HOST)
+    else
         host_give_back(&cache->host, place.slot.extent);
+    free(place.overflow);
 }
 
 char *place_address(const struct cache *cache, struct place place)
 {
-    return (place.tier == TIER_DEVICE ? cache->pool.base : cache->host.base) +
-           place.slot.extent.offset;
+    char *base = place.tier == TIER_DEVICE ? cache->pool.base : cache->host.base;
+    return place.overflow ? place.overflow : base + place.slot.extent.offset;
 }
 
 const char *tier_name(enum tier tier)

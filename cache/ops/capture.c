@@ -1,7 +1,7 @@
 #include "cache/ops/capture.h"
 
-#include "cache/engine/evict.h"
-#include "cache/ops/lease.h"
+#include "cache/engine/copy.h"
+#include "cache/objects/history.h"
 #include "cache/ops/scheduled_checkpoint.h"
 
 #include <inttypes.h>
@@ -26,8 +26,8 @@ static recurd_status read_progress(struct cache_op *op, void (*on_complete)(stru
         op->progress = malloc(bytes);
     if (!op->progress)
         return error_set(&op->error, RECURD_NO_MEMORY, "no memory for the positions");
-    return io_request_copy(op, (struct io_request){.on_complete = on_complete,
-                                                   .spans = {{op->progress, slot_of(op), bytes}}});
+    return copy_spans(op, (struct io_request){.on_complete = on_complete,
+                                              .spans = {{op->progress, slot_of(op), bytes}}});
 }
 
 static void take_in_progress(struct cache_op *op)
@@ -97,23 +97,22 @@ recurd_status capture_find(struct cache_op *op, struct checkpoint **named)
 struct checkpoint *capture_clean(struct cache *cache, struct sequence *sequence,
                                  struct error *error)
 {
-    if (sequence->clean_checkpoint || residency_seal(cache, sequence, error))
+    if (sequence->clean_checkpoint || history_seal(cache, sequence, error))
         return sequence->clean_checkpoint;
     struct snapshot *snapshot = sequence->backing;
     struct checkpoint *made = checkpoint_create(cache, snapshot, NULL, error);
     if (!made)
         return NULL;
     const struct disk_file *spill =
-        snapshot->spilled == sequence ? LIST_FIRST(&snapshot->disk_files) : NULL;
-    if (spill) {
+        snapshot->spilled == sequence ? LIST_FIRST(&snapshot->files) : NULL;
+    if (spill) { /* its header names this sequence, so it can become the checkpoint's file */
         made->serial = spill->serial;
         made->edition = spill->edition;
     }
-    sequence->clean_checkpoint = made;
+    made->kind = CHECKPOINT_HIDDEN;
+    sequence_set_clean(sequence, made);
     checkpoint_list(cache, made, sequence);
     checkpoint_release(cache, made);
-    if (sequence->pinned)
-        residency_page_in(cache, sequence);
     return sequence->clean_checkpoint;
 }
 
@@ -149,27 +148,6 @@ static recurd_status turn_to_declaring(struct cache_op *op)
     return cache_op_turn_to(op, scheduled_checkpoint_steps);
 }
 
-/* A fork's own checkpoint is not held, and a save's has its room on the disk. */
-static recurd_status check_budget(struct cache_op *op, const struct checkpoint *old)
-{
-    const struct sequence *sequence = op->sequence;
-    const struct attachments *attached = &op->args.attachments;
-    const size_t bytes = attached->count > 0 || !old ? sequence->model->slot_bytes + attached->bytes
-                                                     : old->snapshot->bytes;
-    if (op->branch || op->role || (old && old->saved) ||
-        (old && attached->count == 0 && old->snapshot->holds + old->snapshot->saves > 0))
-        return RECURD_OK;
-    const struct checkpoint *held = TAILQ_LAST(&sequence->checkpoints, checkpoint_list);
-    while (held && !held->held)
-        held = TAILQ_PREV(held, checkpoint_list, link);
-    if (held && old && held->serial > old->serial)
-        return RECURD_OK;
-    const size_t freed = held && held->snapshot->holds == 1 ? held->snapshot->bytes : 0;
-    if (budget_check(op->cache, sequence->model, bytes, freed, &op->error))
-        return error_wrap(&op->error, "cannot checkpoint sequence \"%.128s\"", sequence->id);
-    return RECURD_OK;
-}
-
 recurd_status capture_choose(struct cache_op *op)
 {
     struct sequence *sequence = op->sequence;
@@ -179,12 +157,10 @@ recurd_status capture_choose(struct cache_op *op)
     if (capture_find(op, &old) || check_token_count(op, op->result.position))
         return op->error.status;
     if (!old && sequence->clean_checkpoint && !sequence->clean_checkpoint->whole)
-        sequence->clean_checkpoint = NULL;
+        sequence_set_clean(sequence, NULL);
     old = old ? old : sequence->clean_checkpoint;
     if (old && old->saving && !op->branch)
         return CACHE_WAIT;
-    if (check_budget(op, old))
-        return op->error.status;
     if (!old && !op->leased && !(old = capture_clean(op->cache, sequence, &op->error)))
         return op->error.status;
     cache_op_set_checkpoint(op, old);
@@ -201,22 +177,23 @@ recurd_status capture_check_intact(struct cache_op *op)
                      op->checkpoint->position);
 }
 
-static recurd_status verify(struct cache_op *op)
+recurd_status capture_verify(struct cache_op *op)
 {
-    const recurd_status status = tier_verify(op, op->snapshot);
+    if (!op->checkpoint)
+        return RECURD_OK;
+    const recurd_status status = residency_verify(op, op->snapshot);
     return status ? status : capture_check_intact(op);
 }
 
-/* Makes the successor, unless the checkpoint has all that the order gives. */
+/* Makes the successor, unless the checkpoint has all that the args give. */
 recurd_status capture_prepare(struct cache_op *op)
 {
     struct cache *cache = op->cache;
     const struct cache_args *args = &op->args;
     const struct checkpoint *old = op->checkpoint;
-    const recurd_status status = old ? verify(op) : RECURD_OK;
     const bool same_snapshot = old && args->attachments.count == 0;
-    if (status || (same_snapshot && (!args->tokens || prompt_equal(args->tokens, old->tokens))))
-        return status;
+    if (!plan_changes_cargo(op))
+        return RECURD_OK;
 
     struct model *model = op->sequence->model;
     struct snapshot *snapshot = same_snapshot
@@ -240,7 +217,7 @@ recurd_status capture_copy(struct cache_op *op)
     const struct snapshot *snapshot = op->successor ? op->successor->snapshot : source;
     if (snapshot == source)
         return RECURD_OK;
-    return tier_assemble(
+    return residency_assemble(
         op, op->successor,
         (struct io_request){
             .source = source,
@@ -250,26 +227,46 @@ recurd_status capture_copy(struct cache_op *op)
 }
 
 /* A save that is replaced stands until its successor has been saved too. */
+static void replace(struct cache *cache, struct checkpoint *old)
+{
+    prefixes_remove(&cache->prefixes, &old->prefix);
+    if (!old->owner)
+        return;
+    if (old->saved == FILE_AUTO)
+        old->kind = CHECKPOINT_HIDDEN;
+    else if (!old->saved)
+        checkpoint_drop(cache, old);
+}
+
 recurd_status capture_enlist(struct cache_op *op)
 {
     struct cache *cache = op->cache;
     struct sequence *sequence = op->sequence;
     struct checkpoint *old = op->checkpoint;
     struct checkpoint *successor = op->successor;
-    if (!successor)
+    if (!successor) {
+        if (capture_check_intact(op))
+            return op->error.status;
+        checkpoint_reveal(cache, old);
         return RECURD_OK;
+    }
     if (snapshot_is_lost(successor->snapshot))
         return error_set(&op->error, RECURD_DAMAGED, "the checkpoint's file was damaged");
     checkpoint_list(cache, successor, sequence);
-    if (old && sequence->clean_checkpoint == old)
-        sequence->clean_checkpoint = successor;
-    if (old && old->saved > op->role)
-        op->role = old->saved;
-    if (old && old->indexed)
-        prefixes_remove(&cache->prefixes, old);
+    if (!old || sequence->clean_checkpoint == old)
+        sequence_set_clean(sequence, successor);
+    if (old)
+        replace(cache, old);
     checkpoint_index(cache, successor);
-    if (old && old->listed && !old->saved)
-        checkpoint_drop(cache, old);
     cache_op_set_checkpoint(op, successor);
     return RECURD_OK;
+}
+
+/* The sequence can then take over the snapshot's room again, as if it had never been sealed. */
+void capture_end(struct cache_op *op)
+{
+    struct checkpoint *made = op->checkpoint;
+    if (op->error.status && made && made->listed && made->kind == CHECKPOINT_HIDDEN &&
+        !made->saved && !made->saving)
+        checkpoint_drop(op->cache, made);
 }

@@ -1,29 +1,19 @@
 #include "cache/ops/import_file.h"
 
 #include "cache/disk/stored.h"
-#include "cache/engine/evict.h"
 #include "cache/engine/residency.h"
+#include "cache/objects/history.h"
+#include "cache/objects/ledger.h"
 #include "cache/ops/saving.h"
 
 #include <stdlib.h>
 #include <string.h>
 
 struct import_file {
-    struct disk_file *disk_file; /* NULL once it is a snapshot's */
     struct file_name name;
     size_t bytes;
     struct stored stored;
 };
-
-recurd_status import_file_reserve(struct cache *cache, struct model *model, bool is_sequence,
-                                  struct disk_file **disk_file, struct error *error)
-{
-    if (is_sequence && (budget_check(cache, model, model->slot_bytes, 0, error) ||
-                        budget_check_save(cache, model, model->slot_bytes, error)))
-        return error->status;
-    *disk_file = state_dir_add(&cache->state_dir, 0, FILE_SCRATCH, 0, error);
-    return *disk_file ? RECURD_OK : error->status;
-}
 
 static recurd_status read_header(struct cache_op *op, struct error *error)
 {
@@ -39,17 +29,17 @@ static recurd_status read_header(struct cache_op *op, struct error *error)
 
 static recurd_status start_reading(struct cache_op *op)
 {
-    return io_request_start(op, (struct io_request){IO_THREAD_DISK, read_header});
+    return cache_op_call(op, (struct thread_call){IO_THREAD_DISK, read_header});
 }
 
 static recurd_status describe(struct cache_op *op)
 {
     struct stored *stored = &((struct import_file *)op->state)->stored;
     const char *id = stored->state.id;
-    if (strcmp(stored_tenant(stored), op->model->tenant) != 0 ||
+    if (strcmp(stored_tenant(stored), op->model->tenant) != 0 || stored->state.base ||
         (op->sequence ? !id || strcmp(id, op->sequence->id) != 0 : !stored->tokens))
         return error_set(&op->error, RECURD_DAMAGED, "its file holds something else");
-    struct checkpoint *made = stored_describe(op->cache, op->model, stored, &op->error);
+    struct checkpoint *made = stored_describe(op->cache, op->model, stored, NULL, &op->error);
     cache_op_set_checkpoint(op, made);
     checkpoint_release(op->cache, made);
     return op->checkpoint ? RECURD_OK : op->error.status;
@@ -58,18 +48,23 @@ static recurd_status describe(struct cache_op *op)
 static recurd_status count_file(struct cache_op *op)
 {
     struct import_file *self = op->state;
-    const recurd_status status = evict_from_disk(op, op->snapshot, NULL);
-    if (status)
-        return status;
-    state_dir_resize(&op->cache->state_dir, self->disk_file, self->bytes);
-    stored_attach(op->cache, &self->stored, op->checkpoint, self->disk_file);
-    self->disk_file = NULL;
+    struct cache *cache = op->cache;
+    state_dir_resize(&cache->state_dir, op->file, self->bytes);
+    ledger_measure_disk(cache);
+    if (op->sequence &&
+        cache_op_claim(op, (struct room){.disk_bytes = op->file->bytes}, (struct room){0}))
+        return op->error.status;
+    if (!evict_reserve_disk(op, 0, ledger_disk_limit(cache), NULL,
+                            op->sequence ? EFFORT_PROMISED : EFFORT_EVICT))
+        return ledger_refuse_file(cache, self->bytes, &op->error);
+    stored_attach(cache, &self->stored, op->checkpoint, op->file);
+    op->file = NULL;
     return RECURD_OK;
 }
 
 static recurd_status verify(struct cache_op *op)
 {
-    const recurd_status status = tier_verify(op, op->snapshot);
+    const recurd_status status = residency_verify(op, op->snapshot);
     if (status || !snapshot_is_lost(op->snapshot))
         return status;
     return error_set(&op->error, RECURD_DAMAGED, "its file does not match its checksums");
@@ -84,8 +79,9 @@ static recurd_status enlist(struct cache_op *op)
     checkpoint_list(cache, checkpoint, op->sequence);
     checkpoint_index(cache, checkpoint);
     if (op->sequence) {
-        residency_reset(cache, op->sequence, checkpoint);
-    } else if (!checkpoint->indexed) {
+        history_reset(cache, op->sequence, checkpoint);
+        op->sequence->uploaded = checkpoint->edition;
+    } else if (!checkpoint_is_indexed(checkpoint)) {
         checkpoint_drop(cache, checkpoint);
         return RECURD_OK;
     }
@@ -97,14 +93,12 @@ static void end(struct cache_op *op)
 {
     struct import_file *self = op->state;
     stored_close(&self->stored);
-    if (self->disk_file)
-        state_dir_discard(&op->cache->state_dir, self->disk_file, FILE_GONE);
     if (op->sequence)
         cache_op_delete_if_failed(op, op->sequence);
 }
 
-recurd_status cache_import_file(struct cache *cache, struct model *model, const char *id,
-                                struct disk_file *disk_file, const struct cache_args *args,
+recurd_status import_file_start(struct cache *cache, struct model *model, const char *id,
+                                struct disk_file *file, const struct cache_args *args,
                                 struct error *error)
 {
     static cache_op_step_fn *const steps[] = {
@@ -128,7 +122,8 @@ recurd_status cache_import_file(struct cache *cache, struct model *model, const 
             cache_delete(cache, sequence);
         return error_set(error, RECURD_NO_MEMORY, "no memory to take in a state file");
     }
-    *self = (struct import_file){disk_file, state_dir_file_name(disk_file->number, FILE_SCRATCH)};
+    *self = (struct import_file){state_dir_file_name(file->number, FILE_SCRATCH)};
+    op->file = file;
     op->state = self;
     op->model = model_retain(model);
     return RECURD_OK;

@@ -1,8 +1,10 @@
-#include "cache/ops/lease.h"
-
-#include "cache/engine/maintenance.h"
-#include "cache/ops/ops.h"
-#include "cache/ops/scheduled_checkpoint.h"
+/*
+ * A lease is asked for, granted in its turn, held, and returned. While it is held, the daemon knows
+ * the sequence's positions only when it reads them from the slot. If the holder dies instead, the
+ * slot cannot be believed, and the sequence goes back to its last checkpoint or is lost.
+ */
+#include "cache/objects/history.h"
+#include "cache/ops/epochs.h"
 
 #include <assert.h>
 
@@ -12,22 +14,23 @@ void lease_ask(struct cache *cache, struct sequence *sequence, uint64_t holder)
     sequence->lease = (struct lease){.phase = LEASE_ASKED, .holder = holder};
     LIST_INSERT_HEAD(&cache->leased, sequence, lease.link);
     cache->lease_count++;
-    budget_note_fixed(cache, sequence);
+    history_note_fixed(cache, sequence);
 }
 
 void lease_grant(struct cache *cache, struct sequence *sequence)
 {
     assert(sequence->resident);
     sequence->lease.phase = LEASE_HELD;
-    sequence->clean_checkpoint = NULL;
     sequence_drop_drafts(cache, sequence);
-    scheduled_checkpoint_abandon_all(cache, sequence);
+    history_abandon_all_declared(cache, sequence);
 }
 
 void lease_observe(struct sequence *sequence, const struct advance_progress *progress)
 {
     for (int32_t layer = 0; layer < sequence->model->layer_count; layer++) {
         struct sequence_layer *track = &sequence->layers[layer];
+        if (track->position != progress[layer].position || progress[layer].non_finite)
+            sequence_set_clean(sequence, NULL);
         track->position = track->promised.position = progress[layer].position;
         if (progress[layer].non_finite)
             sequence_set_fault(sequence, layer, RECURD_POISONED);
@@ -39,8 +42,13 @@ void lease_cancel(struct cache *cache, struct sequence *sequence)
     LIST_REMOVE(sequence, lease.link);
     sequence->lease = (struct lease){0};
     cache->lease_count--;
-    budget_note_fixed(cache, sequence);
-    cache_touch(cache, sequence);
+    history_note_fixed(cache, sequence);
+    sequence_touch(cache, sequence);
+}
+
+void lease_return(struct sequence *sequence)
+{
+    sequence->lease.phase = LEASE_RETURNED;
 }
 
 /* The slot may hold half of a step, so neither its states nor its positions can be believed. */
@@ -48,8 +56,9 @@ static void lose(struct cache *cache, struct sequence *sequence)
 {
     for (int32_t layer = 0; layer < sequence->model->layer_count; layer++)
         sequence_set_fault(sequence, layer, RECURD_LOST);
-    if (checkpoint_before(sequence, INT64_MAX))
-        cache_fall_back(cache, sequence);
+    sequence_set_clean(sequence, NULL);
+    if (checkpoint_latest_whole(sequence))
+        epochs_fall_back(cache, sequence);
 }
 
 void lease_end(struct cache *cache, struct sequence *sequence,
@@ -63,10 +72,9 @@ void lease_end(struct cache *cache, struct sequence *sequence,
     lease_observe(sequence, progress);
     for (int32_t layer = 0; layer < sequence->model->layer_count; layer++) {
         sequence_promise(sequence, layer, progress[layer].position, 0);
-        sequence->layers[layer].changes++;
+        sequence_count_change(sequence, layer);
     }
-    maintenance_note_write(cache, sequence);
-    maintenance_note_rest(cache, sequence, 0);
+    sequence_mark_unsaved(cache, sequence);
 }
 
 bool lease_any_of(const struct cache *cache, uint64_t holder)

@@ -1,4 +1,8 @@
-/* The operations that copy a state or its attachments out of the cache, from any tier. */
+/*
+ * The operations that copy a state or its attachments out of the cache, from whichever tier has
+ * them. They move nothing. If the only file turns out to be damaged, they fail with RECURD_DAMAGED.
+ */
+#include "cache/engine/copy.h"
 #include "cache/ops/capture.h"
 
 #include <stdlib.h>
@@ -33,10 +37,10 @@ static recurd_status fetch(struct cache_op *op, size_t offset)
     void *to = args->room && !op->result.data ? args->room(args->context, bytes) : NULL;
     if (!to && allocate(op, bytes))
         return op->error.status;
-    io_request_fetch(op, (struct io_request){.on_complete = note_success,
-                                             .source = snapshot,
-                                             .offset = offset,
-                                             .spans = {{to ? to : op->result.data, NULL, bytes}}});
+    copy_fetch(op, (struct io_request){.on_complete = note_success,
+                                       .source = snapshot,
+                                       .offset = offset,
+                                       .spans = {{to ? to : op->result.data, NULL, bytes}}});
     return CACHE_WAIT;
 }
 
@@ -48,7 +52,7 @@ static recurd_status choose_state(struct cache_op *op)
         return op->error.status;
     cache_op_set_checkpoint(op, named ? named : sequence->clean_checkpoint);
     if (!op->snapshot)
-        cache_op_set_image(op, sequence->backing);
+        cache_op_set_snapshot(op, sequence->backing);
     return RECURD_OK;
 }
 
@@ -62,8 +66,8 @@ static recurd_status copy_state(struct cache_op *op)
         return op->error.status;
     const char *slot = op->cache->pool.base + sequence->slot.extent.offset;
     return sequence->resident
-               ? io_request_copy(op, (struct io_request){.reads_slot = true,
-                                                         .spans = {{op->result.data, slot, bytes}}})
+               ? copy_spans(op, (struct io_request){.reads_slot = true,
+                                                    .spans = {{op->result.data, slot, bytes}}})
                : RECURD_OK;
 }
 

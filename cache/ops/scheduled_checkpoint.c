@@ -1,11 +1,14 @@
 #include "cache/ops/scheduled_checkpoint.h"
 
+#include "cache/engine/copy.h"
 #include "cache/engine/evict.h"
+#include "cache/objects/history.h"
+#include "cache/objects/ledger.h"
 #include "protocol/base/size.h"
 
 #include <inttypes.h>
 
-int32_t scheduled_checkpoint_cut(const struct sequence *sequence, int32_t layer, int32_t tokens)
+int32_t cache_cut(const struct sequence *sequence, int32_t layer, int32_t tokens)
 {
     const int64_t position = sequence->layers[layer].position;
     const struct checkpoint *next = TAILQ_FIRST(&sequence->scheduled_checkpoints);
@@ -15,41 +18,14 @@ int32_t scheduled_checkpoint_cut(const struct sequence *sequence, int32_t layer,
                                                       : tokens;
 }
 
-/* Until then its snapshot is busy, and so stays where it is. The caller inherits the reference. */
-static void withdraw(struct cache *cache, struct sequence *sequence, struct checkpoint *declared)
-{
-    struct snapshot *snapshot = declared->snapshot;
-    TAILQ_REMOVE(&sequence->scheduled_checkpoints, declared, link);
-    declared->unfilled = 0;
-    snapshot->busy--;
-    if (snapshot->in_memory[TIER_DEVICE])
-        budget_count(&cache->budget.fixed, snapshot->model, snapshot->bytes, false);
-}
-
-static void abandon(struct cache *cache, struct sequence *sequence, struct checkpoint *declared)
-{
-    withdraw(cache, sequence, declared);
-    checkpoint_set_held(cache, declared, false);
-    checkpoint_release(cache, declared);
-}
-
-void scheduled_checkpoint_abandon_all(struct cache *cache, struct sequence *sequence)
-{
-    for (struct checkpoint *each = TAILQ_FIRST(&sequence->scheduled_checkpoints), *next; each;
-         each = next) {
-        next = TAILQ_NEXT(each, link);
-        abandon(cache, sequence, each);
-    }
-}
-
 static void complete(struct cache *cache, struct sequence *sequence, struct checkpoint *declared)
 {
-    withdraw(cache, sequence, declared);
+    history_withdraw(cache, sequence, declared);
     declared->serial = declared->edition = cache_next_serial(cache);
     snapshot_touch(cache, declared->snapshot);
     checkpoint_list(cache, declared, sequence);
     checkpoint_index(cache, declared);
-    checkpoint_release_holds(cache, declared);
+    checkpoint_hold(cache, declared);
     checkpoint_release(cache, declared);
 }
 
@@ -62,7 +38,7 @@ static recurd_status copy_layer(struct cache_op *op)
     const size_t bytes = size_round_up(op_layout(&layer->shape).bytes, POOL_ALIGNMENT);
     if (sequence_check_layer_sound(sequence, op->layer, &op->error))
         return op->error.status;
-    return io_request_copy(
+    return copy_spans(
         op,
         (struct io_request){.reads_slot = true,
                             .spans = {{to + layer->state_offset, from + layer->state_offset, bytes},
@@ -77,7 +53,7 @@ static void end_copy(struct cache_op *op)
     sequence->layers[op->layer].owes = false;
     sequence->owing_layers--;
     if (declared->unfilled > 0 && op->error.status)
-        abandon(op->cache, sequence, declared);
+        history_abandon_declared(op->cache, sequence, declared);
     else if (declared->unfilled > 0 && --declared->unfilled == 0)
         complete(op->cache, sequence, declared);
 }
@@ -107,11 +83,11 @@ void scheduled_checkpoint_note_advance(struct cache *cache, struct sequence *seq
         next = TAILQ_NEXT(each, link);
         const bool reached = position - tokens < each->position && each->position <= position;
         if (reached && (each->position < position || !start_copy(cache, sequence, layer, each)))
-            abandon(cache, sequence, each);
+            history_abandon_declared(cache, sequence, each);
     }
 }
 
-/* The first at or after the order's position; or NULL. */
+/* The first at or after the args' position; or NULL. */
 static struct checkpoint *find_place(const struct cache_op *op, int32_t *count)
 {
     struct checkpoint *found = NULL;
@@ -136,19 +112,20 @@ static recurd_status check(struct cache_op *op)
                          "sequence \"%.128s\" is leased, so its holder must stop at position "
                          "%" PRId64 " and checkpoint there",
                          sequence->id, position);
-    if (!again && count == MAX_SCHEDULED_CHECKPOINTS)
+    if (!again && count == CHECKPOINT_MOST_DECLARED)
         return error_set(&op->error, RECURD_TOO_LARGE,
                          "sequence \"%.128s\" has %d declared checkpoints, which is the limit",
-                         sequence->id, MAX_SCHEDULED_CHECKPOINTS);
-    if (budget_check(op->cache, sequence->model,
-                     sequence->model->slot_bytes + op->args.attachments.bytes,
-                     again ? next->snapshot->bytes : 0, &op->error))
-        return op->error.status;
+                         sequence->id, CHECKPOINT_MOST_DECLARED);
     op->snapshot = snapshot_create(op->cache, sequence->model, &op->args.attachments, &op->error);
-    return op->snapshot ? RECURD_OK : op->error.status;
+    if (!op->snapshot)
+        return op->error.status;
+    const struct room wanted = snapshot_room(op->cache, op->snapshot);
+    if (wanted.disk_bytes > 0)
+        return ledger_refuse(op->cache, op->snapshot->bytes, &op->error);
+    return cache_op_claim(op, wanted, again ? next->snapshot->claim : (struct room){0});
 }
 
-/* As its room completes, before anything can move that down. */
+/* It runs as the room is handed over, before anything can move that down. */
 static void declare(struct cache_op *op)
 {
     if (op->error.status)
@@ -161,19 +138,10 @@ static void declare(struct cache_op *op)
     struct checkpoint *declared = checkpoint_create(cache, snapshot, op->args.tokens, &op->error);
     if (!declared)
         return;
-    declared->unfilled = snapshot->model->layer_count;
-    checkpoint_set_held(cache, declared, true);
-    snapshot->busy++;
-    if (snapshot->in_memory[TIER_DEVICE])
-        budget_count(&cache->budget.fixed, snapshot->model, snapshot->bytes, true);
-
     struct checkpoint *next = find_place(op, &(int32_t){0});
-    if (next)
-        TAILQ_INSERT_BEFORE(next, declared, link);
-    else
-        TAILQ_INSERT_TAIL(&sequence->scheduled_checkpoints, declared, link);
+    history_declare(cache, sequence, declared, next);
     if (next && next->position == declared->position)
-        abandon(cache, sequence, next);
+        history_abandon_declared(cache, sequence, next);
     op->result.position = declared->position;
     op->result.declared = true;
 }
@@ -185,26 +153,27 @@ static recurd_status take_room(struct cache_op *op)
     struct snapshot *snapshot = op->snapshot;
     const struct model *model = snapshot->model;
     const bool apart = !op->sequence->fixed;
+    const size_t device_bytes = snapshot_device_bytes(snapshot);
+    const bool on_host = cache->host.bytes >= 2 * snapshot->bytes;
+    if (!on_host && ledger_check_device(cache, device_bytes + apart * model_device_bytes(model),
+                                        1 + apart, &op->error))
+        return op->error.status;
     struct place place;
     recurd_status status = RECURD_FULL;
-    if (cache->host.bytes >= 2 * snapshot->bytes)
-        status = evict_and_take(op, TIER_HOST, snapshot->bytes, NULL, &place);
-    if (status == RECURD_FULL &&
-        !budget_check_device(cache,
-                             snapshot_device_bytes(snapshot) + apart * model_device_bytes(model),
-                             1 + apart, &op->error))
-        status = evict_and_take(op, TIER_DEVICE, snapshot_device_bytes(snapshot), NULL, &place);
+    if (!on_host)
+        status = evict_and_take(op, TIER_DEVICE, device_bytes, NULL, EFFORT_EVICT, &place);
+    if (status == RECURD_FULL)
+        status = evict_and_take(op, TIER_HOST, snapshot->bytes, NULL, EFFORT_PROMISED, &place);
     if (status)
         return status;
     char *to = place_address(cache, place);
-    return io_request_copy(
-        op, (struct io_request){
-                .on_complete = declare,
-                .has_place = true,
-                .place = place,
-                .target = snapshot,
-                .spans = {{to, NULL, model->layers[0].state_offset},
-                          {to + model->slot_bytes, op->args.data, snapshot->attachments.bytes}}});
+    return copy_spans(op, (struct io_request){.on_complete = declare,
+                                              .has_place = true,
+                                              .place = place,
+                                              .target = snapshot,
+                                              .spans = {{to, NULL, model->layers[0].state_offset},
+                                                        {to + model->slot_bytes, op->args.data,
+                                                         snapshot->attachments.bytes}}});
 }
 
 cache_op_step_fn *const scheduled_checkpoint_steps[] = {check, take_room, NULL};

@@ -1,6 +1,12 @@
-/* The operations that open, move and remove a sequence without changing its state. */
-#include "cache/engine/evict.h"
+/*
+ * The operations that open, move and remove a sequence without changing its state. A move to a tier
+ * that cannot take the state is refused with RECURD_FULL, and the state stays where it was.
+ */
+#include "cache/engine/copy.h"
 #include "cache/engine/residency.h"
+#include "cache/engine/sweep.h"
+#include "cache/objects/history.h"
+#include "cache/objects/ledger.h"
 
 bool cache_needs_opening(const struct sequence *sequence)
 {
@@ -13,7 +19,7 @@ static recurd_status take_free_slot(struct cache_op *op)
 {
     struct cache *cache = op->cache;
     struct place place;
-    if (!op->sequence->resident && (cache->host.bytes > 0 || cache->state_dir.present)) {
+    if (!op->sequence->resident && (cache->host.bytes > 0 || cache->config.has_state_dir)) {
         if (cache->crowded ||
             !place_take(cache, TIER_DEVICE, model_device_bytes(op->sequence->model), &place))
             return RECURD_OK;
@@ -49,7 +55,7 @@ recurd_status cache_open(struct cache *cache, struct sequence *sequence, bool cr
 
 static recurd_status touch(struct cache_op *op)
 {
-    cache_touch(op->cache, op->sequence);
+    sequence_touch(op->cache, op->sequence);
     return RECURD_OK;
 }
 
@@ -60,7 +66,7 @@ recurd_status cache_prefetch(struct cache *cache, struct sequence *sequence,
                              const struct cache_args *args, struct error *error)
 {
     static const struct cache_op_plan plan = {fetching_steps, NULL, true};
-    if (budget_check_reach(cache, sequence, error))
+    if (cache_check_reach(cache, sequence, error))
         return error->status;
     return cache_op_started(cache_op_start(cache, &plan, sequence, args, error), error);
 }
@@ -68,7 +74,7 @@ recurd_status cache_prefetch(struct cache *cache, struct sequence *sequence,
 static void set_pinned(struct cache *cache, struct sequence *sequence, bool pinned)
 {
     sequence->pinned = pinned;
-    budget_note_fixed(cache, sequence);
+    history_note_fixed(cache, sequence);
 }
 
 static void end_pinning(struct cache_op *op)
@@ -83,23 +89,38 @@ recurd_status cache_pin(struct cache *cache, struct sequence *sequence, bool pin
     static cache_op_step_fn *const unpinning_steps[] = {touch, NULL};
     static const struct cache_op_plan plans[] = {{unpinning_steps},
                                                  {fetching_steps, end_pinning, true}};
-    if ((pinned && !sequence->fixed &&
-         budget_check_device(cache, model_device_bytes(sequence->model), 1, error)) ||
+    if ((pinned && cache_check_fixing(cache, sequence, error)) ||
         !cache_op_start(cache, &plans[pinned], sequence, args, error))
         return error->status;
     set_pinned(cache, sequence, pinned);
     return RECURD_OK;
 }
 
-static recurd_status copy_down(struct cache_op *op, struct snapshot *snapshot)
+static recurd_status copy_to_host(struct cache_op *op, struct snapshot *snapshot)
 {
-    struct place place = {TIER_NONE};
-    recurd_status status = op->tier == TIER_HOST
-                               ? evict_and_take(op, TIER_HOST, snapshot->bytes, snapshot, &place)
-                               : evict_from_disk(op, snapshot, snapshot);
-    if (status == RECURD_OK)
-        status = op->tier == TIER_HOST ? tier_copy(op, snapshot, place) : tier_spill(op, snapshot);
-    return status ? status : CACHE_WAIT;
+    struct place place;
+    if (!op->planned && !evict_can_free_host(op, snapshot->bytes, snapshot))
+        return ledger_refuse(op->cache, snapshot->bytes, &op->error);
+    op->planned = true;
+    const recurd_status status =
+        evict_and_take(op, TIER_HOST, snapshot->bytes, snapshot, EFFORT_PROMISED, &place);
+    return status ? status : copy_then_repeat(copy_to_place(op, snapshot, place));
+}
+
+static recurd_status copy_to_disk(struct cache_op *op, struct snapshot *snapshot)
+{
+    struct cache *cache = op->cache;
+    const size_t bytes = snapshot_file_bytes(snapshot);
+    ledger_measure_disk(cache);
+    if (op->disk_refusals > 1 ||
+        (op->reserved_disk_bytes == 0 &&
+         !evict_reserve_disk(op, bytes, ledger_disk_limit(cache), snapshot, EFFORT_EVICT)))
+        return ledger_refuse_file(cache, bytes, &op->error);
+    const recurd_status status = evict_await_disk(op);
+    if (status)
+        return status;
+    cache_op_release_room(op);
+    return copy_then_repeat(copy_spill(op, snapshot));
 }
 
 static recurd_status offload(struct cache_op *op)
@@ -108,7 +129,7 @@ static recurd_status offload(struct cache_op *op)
     const recurd_status status = residency_settle(op);
     if (status || cache_op_check_halt(op))
         return status ? status : op->error.status;
-    if (sequence->resident && residency_seal(op->cache, sequence, &op->error))
+    if (sequence->resident && history_seal(op->cache, sequence, &op->error))
         return op->error.status;
     struct snapshot *snapshot = sequence->backing;
     if (!snapshot || snapshot->blank)
@@ -116,30 +137,24 @@ static recurd_status offload(struct cache_op *op)
     if (snapshot->busy)
         return CACHE_WAIT;
     if (!snapshot_is_in(snapshot, op->tier))
-        return copy_down(op, snapshot);
+        return op->tier == TIER_HOST ? copy_to_host(op, snapshot) : copy_to_disk(op, snapshot);
     for (enum tier tier = TIER_DEVICE; tier < op->tier; tier++)
         if (snapshot->in_memory[tier])
             snapshot_drop_copy(op->cache, snapshot, tier);
     return RECURD_OK;
 }
 
-static void end_offload(struct cache_op *op)
-{
-    if (op->sequence->pinned)
-        residency_page_in(op->cache, op->sequence);
-}
-
 recurd_status cache_offload(struct cache *cache, struct sequence *sequence, enum tier tier,
                             const struct cache_args *args, struct error *error)
 {
     static cache_op_step_fn *const steps[] = {cache_op_await_turn, offload, NULL};
-    static const struct cache_op_plan plan = {steps, end_offload, true};
+    static const struct cache_op_plan plan = {steps, NULL, true};
     if (sequence_check_unleased(sequence, error))
         return error->status;
     if (sequence->pinned)
         return error_set(error, RECURD_CONFLICT, "sequence \"%.128s\" is pinned; unpin it first",
                          sequence->id);
-    if (tier == TIER_DISK && !cache->state_dir.present)
+    if (tier == TIER_DISK && !cache->config.has_state_dir)
         return error_set(error, RECURD_STORAGE,
                          "there is no disk tier, since the daemon has no --state-dir");
     if (tier == TIER_HOST && cache->host.bytes == 0)
@@ -153,8 +168,8 @@ recurd_status cache_offload(struct cache *cache, struct sequence *sequence, enum
 
 static recurd_status clear(struct cache_op *op)
 {
-    residency_abandon_after(op->cache, op->sequence, NULL);
-    residency_reset(op->cache, op->sequence, NULL);
+    history_abandon_after(op->cache, op->sequence, NULL);
+    history_reset(op->cache, op->sequence, NULL);
     return RECURD_OK;
 }
 
@@ -169,7 +184,7 @@ recurd_status cache_remove(struct cache *cache, struct sequence *sequence,
                            const struct cache_args *args, struct error *error)
 {
     static cache_op_step_fn *const steps[] = {cache_op_await_turn, cache_op_await_saves, clear,
-                                              state_dir_sync_pending_deletes, NULL};
+                                              sweep_pending_deletes, NULL};
     static const struct cache_op_plan plan = {steps, end_removal, true};
     if (sequence_check_unleased(sequence, error) ||
         !cache_op_start(cache, &plan, sequence, args, error))

@@ -217,11 +217,6 @@ recurd_status store_save(struct store *store, const char *id, const struct store
     return failed ? error->status : RECURD_OK;
 }
 
-bool store_has_file(const struct store *store, const char *id, int file)
-{
-    return notes_match(&store->notes, id, file, NULL);
-}
-
 struct objects {
     char names[MAX_REMOVED][OBJECT_NAME_BYTES];
     int count;

@@ -8,6 +8,8 @@
  * A stored file's header ends on a multiple of STATE_FILE_ALIGNMENT, and its data begins with the
  * slot byte for byte, so that it can be read straight into pinned memory. An exported file has only
  * the tensors. A reader finds them by name, and so takes both, and those that other tools wrote.
+ *
+ * A link has no snapshot and no attachments. It names the stored file that has them, by number.
  */
 #ifndef PROTOCOL_FORMATS_STATE_FILE_H
 #define PROTOCOL_FORMATS_STATE_FILE_H
@@ -17,6 +19,7 @@
 
 enum {
     STATE_FILE_VERSION = 1,
+    STATE_LINK_VERSION = 2,
     STATE_FILE_ALIGNMENT = 4096,
     STATE_FILE_LENGTH_BYTES = SAFETENSORS_LENGTH_BYTES
 };
@@ -53,8 +56,8 @@ struct state_contents {
     size_t token_count;
     const struct safetensors_entry *attachments; /* under their own names */
     size_t attachment_count;
-    json_t
-        *notes; /* an object of strings: metadata of the caller's own, which is checksummed too */
+    uint64_t base; /* for a link; else 0 */
+    json_t *notes; /* an object of strings: metadata of the caller's own, checksummed too */
 };
 
 /* Writing */
@@ -95,6 +98,7 @@ struct state_file {
     size_t layer_count;
     int64_t *positions;
     int32_t *drafted;      /* each layer's count of drafted tokens */
+    uint64_t base;         /* 0 unless it is a link */
     size_t snapshot_bytes; /* 0 unless the data begins with a slot's snapshot */
 
     json_t *operators; /* may be NULL */

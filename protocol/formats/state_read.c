@@ -86,7 +86,9 @@ static recurd_status read_checksums(struct state_file *file, struct error *error
 
 static recurd_status read_description(struct state_file *file, struct error *error)
 {
-    if (file->version > STATE_FILE_VERSION)
+    const int64_t base = load_count(file, "base");
+    file->base = file->version == STATE_LINK_VERSION && base > 0 ? (uint64_t)base : 0;
+    if (file->version > STATE_FILE_VERSION && !file->base)
         return error_set(error, RECURD_UNSUPPORTED,
                          "it has format version %d, but this recurd reads up to %d", file->version,
                          STATE_FILE_VERSION);
@@ -117,7 +119,7 @@ static recurd_status read_layer(struct state_file *file, size_t layer, const jso
         (drafted > 0 && !state_file_draft(file, layer)))
         return refuse_key("drafted", "the length of each layer's draft", error);
     file->drafted[layer] = (int32_t)drafted;
-    if (!json_object_get(file->tensors.header, name.text))
+    if (!file->base && !json_object_get(file->tensors.header, name.text))
         return error_set(error, RECURD_DAMAGED, "it has %zu positions, but no tensor %s",
                          file->layer_count, name.text);
     return RECURD_OK;

@@ -110,7 +110,7 @@ static void add_layers(struct listing *listing, bool padded)
 static void add_extras(struct listing *listing)
 {
     const struct state_contents *contents = listing->contents;
-    for (size_t i = 0; i < contents->attachment_count; i++)
+    for (size_t i = 0; i < contents->attachment_count && !contents->base; i++)
         add(listing, STATE_ATTACHMENT_PREFIX, contents->attachments[i].name,
             contents->attachments[i]);
     if (contents->token_count > 0)
@@ -169,7 +169,10 @@ static void make_metadata(struct listing *listing, size_t snapshot_bytes)
                   contents->slot.model, "revision", contents->slot.revision, "id", contents->id,
                   "salt", contents->salt, "layout", listing->v_first ? "HVK" : "HKV");
     listing->failed |=
-        !metadata || !set_json(metadata, "format_version", json_integer(STATE_FILE_VERSION)) ||
+        !metadata ||
+        !set_json(metadata, "format_version",
+                  json_integer(contents->base ? STATE_LINK_VERSION : STATE_FILE_VERSION)) ||
+        (contents->base && !set_json(metadata, "base", json_integer((json_int_t)contents->base))) ||
         !describe_layers(metadata, &contents->slot) ||
         (snapshot_bytes &&
          !set_json(metadata, "image_bytes", json_integer((json_int_t)snapshot_bytes))) ||
@@ -212,9 +215,10 @@ static recurd_status measure(struct state_writer *self, const struct state_conte
     struct listing *listing = &self->listing;
     if (!begin(listing, contents, false))
         return no_memory(error);
-    add_layers(listing, true);
+    if (!contents->base)
+        add_layers(listing, true);
     add_extras(listing);
-    make_metadata(listing, contents->slot.bytes);
+    make_metadata(listing, contents->base ? 0 : contents->slot.bytes);
     for (size_t i = 0; i < listing->count; i++)
         note_sum(listing, listing->entries[i].name, (struct state_text){"0000000000000000"});
     void *header = NULL;

@@ -120,7 +120,7 @@ static recurd_status check_task(struct advancing *self, struct task *task,
         .layer = entry->layer, .draft = entry->draft, .row_ended = on_row_ended, .owner = self};
     if (cache_find_model(services->cache, self->request->tenant, entry->model, &task->model, error))
         return error->status;
-    task->model->requests++;
+    model_enter_request(task->model);
     task->choice.deterministic = task->model->deterministic;
     if (model_check_layer(task->model, task->layer, error))
         return error->status;
@@ -249,7 +249,7 @@ static recurd_status find_sequence(struct advancing *self, size_t index, struct 
     if (cache_find(cache, self->request->tenant, claim->id, &row->sequence, error) ||
         sequence_check_model(row->sequence, row->task->model, error))
         return error->status;
-    return budget_check_reach(cache, row->sequence, error);
+    return cache_check_reach(cache, row->sequence, error);
 }
 
 static recurd_status promise_row(struct advancing *self, size_t index, struct error *error)
@@ -289,7 +289,7 @@ static recurd_status promise_all(struct advancing *self, struct error *error)
         struct row *row = &self->rows[promised];
         if (!row->sequence)
             continue;
-        row->sequence->layers[row->task->layer].promised = row->change.before;
+        sequence_restore_promise(row->sequence, row->task->layer, row->change.before);
         if (row->task->draft && row->tokens > 0)
             sequence_swap_draft(self->request->services->cache, row->sequence, row->task->layer,
                                 &row->change);
@@ -310,8 +310,7 @@ static recurd_status accept_advance(struct request *request)
                                     : sequence_find_receipt(row->sequence, row->task->layer,
                                                             self->claims[i], request->digest);
         if (first)
-            return layer_ops_add_repeat(services->layer_ops, request, first, row->sequence,
-                                        row->task->layer);
+            return layer_op_repeat(request, first, row->sequence, row->task->layer);
     }
     if (request_issue_receipt(request) || promise_all(self, &request->error))
         return request->error.status;
@@ -337,7 +336,7 @@ static void release(struct request *request)
     for (size_t i = 0; i < self->task_count; i++) {
         task_release_buffers(&self->tasks[i]);
         if (self->tasks[i].model)
-            self->tasks[i].model->requests--;
+            model_leave_request(self->tasks[i].model);
     }
     for (size_t i = 0; i < self->row_count; i++)
         free((void *)self->rows[i].change.draft.data);

@@ -93,12 +93,8 @@ static recurd_status accept_map(struct request *request)
     if (!tethers_find(services->tethers, map->tether, &request->error) ||
         !request_allocate(request, sizeof(struct device_block)))
         return request->error.status;
-    struct layer_op *op = layer_ops_add(services->layer_ops, request, NULL, 0);
-    if (!op)
-        return request->error.status;
-    op->work = export_block;
-    op->finish = finish_map;
-    return RECURD_OK;
+    return layer_op_start(request, NULL, 0, export_block, finish_map) ? RECURD_OK
+                                                                      : request->error.status;
 }
 
 const struct handler handle_attach = {.accept = accept_attach};

@@ -2,11 +2,12 @@
 #include "protocol/formats/cargo.h"
 #include "server/commands/cache_request.h"
 #include "server/request/temporaries.h"
-#include "server/store/tier.h"
 
 static bool fetch_for_fork(struct request *request)
 {
-    return store_before_creation(request, ((const struct fork_request *)request->body)->id);
+    const struct fork_request *body = request->body;
+    return cache_request_consult_store(request, (struct store_query){STORE_FOR_BRANCH, body->id},
+                                       NULL);
 }
 
 static recurd_status accept_fork(struct request *request)
@@ -60,7 +61,11 @@ static recurd_status prepare_lookup(struct request *request)
 
 static bool fetch_for_lookup(struct request *request)
 {
-    return store_before_lookup(request, ((struct cache_args *)request->state)->tokens);
+    const struct lookup_request *body = request->body;
+    struct store_query query = {STORE_FOR_LOOKUP, body->id};
+    return !cache_request_find_model(request, body->model, body->revision, &query.model) &&
+           cache_request_consult_store(request, query,
+                                       ((struct cache_args *)request->state)->tokens);
 }
 
 static void release_lookup(struct request *request)
@@ -72,7 +77,7 @@ static recurd_status only_look(struct request *request, const struct model *mode
 {
     const struct cache_args *args = request->state;
     const struct checkpoint *found =
-        prefixes_find(&request->services->cache->prefixes, model, args->tokens);
+        checkpoint_match(request->services->cache, model, args->tokens);
     struct epoch_reply reply = {0};
     if (found)
         reply =

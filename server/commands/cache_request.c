@@ -35,7 +35,7 @@ recurd_status cache_request_find_model(struct request *request, const char *name
     return model_check_revision(*model, revision, &request->error);
 }
 
-struct request *cache_request_args(void *context, const struct cache_result *result)
+struct request *cache_request_note(void *context, const struct cache_result *result)
 {
     struct request *request = context;
     if (result->failure && request->error.status == RECURD_OK)
@@ -45,7 +45,23 @@ struct request *cache_request_args(void *context, const struct cache_result *res
 
 void cache_request_answer(void *context, const struct cache_result *result)
 {
-    request_conclude(cache_request_args(context, result), NULL);
+    request_conclude(cache_request_note(context, result), NULL);
+}
+
+static void on_consulted(void *context, const struct cache_result *result)
+{
+    struct request *request = cache_request_note(context, result);
+    request->found_in_store = result->found_in_store;
+    request_resume(request);
+}
+
+bool cache_request_consult_store(struct request *request, struct store_query query,
+                                 struct prompt *prompt)
+{
+    query.tenant = request->tenant;
+    return cache_consult_store(request->services->cache, &query,
+                               &(struct cache_args){on_consulted, request, .tokens = prompt},
+                               &request->error);
 }
 
 struct sequence *cache_request_repeated(const struct request *request, const char *id)
@@ -59,8 +75,7 @@ struct sequence *cache_request_repeated(const struct request *request, const cha
 
 recurd_status cache_request_answer_again(struct request *request, const struct sequence *repeated)
 {
-    return layer_ops_add_repeat(request->services->layer_ops, request, repeated->receipt, repeated,
-                                0);
+    return layer_op_repeat(request, repeated->receipt, repeated, 0);
 }
 
 recurd_status cache_request_find_replaced(struct request *request, const struct model *model,
@@ -85,15 +100,14 @@ recurd_status cache_request_find_replaced(struct request *request, const struct 
 
 recurd_status cache_request_keep_receipt(struct request *request, struct sequence *sequence)
 {
-    receipt_release(sequence->receipt);
-    sequence->receipt = receipt_retain(request->receipt);
+    sequence_keep_epoch_receipt(sequence, request->receipt);
     return RECURD_OK;
 }
 
 /* A failure is answered rather than refused, so that a repeat gets it too. */
 void cache_request_answer_epoch(void *context, const struct cache_result *result)
 {
-    struct request *request = cache_request_args(context, result);
+    struct request *request = cache_request_note(context, result);
     const struct sequence *sequence = result->sequence;
     struct standing layers[LIMIT_LAYERS];
     for (int32_t layer = 0; layer < sequence->model->layer_count; layer++)

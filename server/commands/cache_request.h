@@ -1,9 +1,12 @@
-/* What the commands that become the cache's operations have in common. Failures fill the request's
- * error. */
+/*
+ * What the commands that become the cache's operations have in common. Each finds its sequence,
+ * checks the caller's claim, starts the operation, and answers from its `done`. A failure at any
+ * point fills the request's error.
+ */
 #ifndef SERVER_COMMANDS_CACHE_REQUEST_H
 #define SERVER_COMMANDS_CACHE_REQUEST_H
 
-#include "cache/ops/ops.h"
+#include "cache/cache.h"
 #include "server/request/request.h"
 
 /* `epoch` may be 0. */
@@ -17,11 +20,15 @@ recurd_status cache_request_find_claimed(struct request *request, const struct c
 recurd_status cache_request_find_model(struct request *request, const char *name,
                                        const char *revision, struct model **model);
 
-/* Takes the outcome's failure, if any, as the request's. Returns the request. */
-struct request *cache_request_args(void *context, const struct cache_result *result);
+/* Takes the result's failure, if any, as the request's. Returns the request. */
+struct request *cache_request_note(void *context, const struct cache_result *result);
 
-/* An order's `done`, for a request whose reply has no body. */
+/* A `done`, for a request whose reply has no body. */
 void cache_request_answer(void *context, const struct cache_result *result);
+
+/* For a handler's `fetch`. The query's tenant is filled in, and `prompt` may be NULL. */
+bool cache_request_consult_store(struct request *request, struct store_query query,
+                                 struct prompt *prompt);
 
 /* The rest is for commands that give a sequence a new epoch. */
 

@@ -1,10 +1,9 @@
 /* checkpoint, save, checkpoints and get_cargo. */
-#include "cache/ops/scheduled_checkpoint.h"
+#include "cache/cache.h"
 #include "protocol/formats/cargo.h"
 #include "server/commands/cache_request.h"
 #include "server/net/tethers.h"
 #include "server/request/parcels.h"
-#include "server/store/tier.h"
 
 #include <stdlib.h>
 #include <string.h>
@@ -46,34 +45,22 @@ static recurd_status take_attachments(struct request *request, struct cache_args
     return RECURD_OK;
 }
 
-static bool reaches_store(const struct checkpoint_request *body)
-{
-    return body->publish || (body->durability && strcmp(body->durability, "store") == 0);
-}
-
 static void on_checkpoint(void *context, const struct cache_result *result)
 {
-    struct request *request = cache_request_args(context, result);
-    if (!result->failure && reaches_store(request->body))
-        store_after_save(request, result);
-    else
-        request_conclude(request, &(struct checkpoint_reply){result->position, result->declared});
+    request_conclude(cache_request_note(context, result),
+                     &(struct checkpoint_reply){result->position, result->declared});
 }
 
-static recurd_status check_durability(struct request *request)
+static recurd_status read_durability(struct request *request, bool *uploads)
 {
     const struct checkpoint_request *body = request->body;
     const char *level = body->durability ? body->durability : "disk";
-    struct error *error = &request->error;
-    if (strcmp(level, "disk") != 0 && strcmp(level, "store") != 0)
-        return error_set(error, RECURD_INVALID, "the durability \"%.64s\" is not disk or store",
-                         level);
-    if (!reaches_store(body))
-        return RECURD_OK;
-    if (request->command != COMMAND_SAVE)
-        return error_set(error, RECURD_INVALID, "only a save can go to the store");
-    if (!request->services->store->is_open)
-        return error_set(error, RECURD_STORAGE, "the daemon has no --store");
+    *uploads = strcmp(level, "store") == 0;
+    if (!*uploads && strcmp(level, "disk") != 0)
+        return error_set(&request->error, RECURD_INVALID,
+                         "the durability \"%.64s\" is not disk or store", level);
+    if ((*uploads || body->publish) && request->command != COMMAND_SAVE)
+        return error_set(&request->error, RECURD_INVALID, "only a save can go to the store");
     return RECURD_OK;
 }
 
@@ -83,13 +70,16 @@ static recurd_status accept_checkpoint(struct request *request)
     struct cache *cache = request->services->cache;
     struct cache_args *args = request->state;
     struct sequence *sequence = NULL;
-    if (check_durability(request) ||
+    bool uploads = false;
+    if (read_durability(request, &uploads) ||
         cache_request_find_claimed(request, &body->sequence, body->tether, &sequence) ||
         take_attachments(request, args))
         return request->error.status;
     args->done = on_checkpoint;
     args->context = request;
     args->at = body->at;
+    if (uploads || body->publish)
+        return cache_save_to_store(cache, sequence, uploads, body->publish, args, &request->error);
     return request->command == COMMAND_SAVE
                ? cache_save(cache, sequence, args, &request->error)
                : cache_checkpoint(cache, sequence, args, &request->error);
@@ -111,16 +101,17 @@ static struct checkpoint_entry describe(const struct checkpoint *checkpoint)
 /* A checkpoint hides the earlier ones at or past its position, since no rewind would reach them. */
 static void on_listed(void *context, const struct cache_result *result)
 {
-    struct request *request = cache_request_args(context, result);
+    struct request *request = cache_request_note(context, result);
     const struct sequence *sequence = result->sequence;
-    const size_t most = (size_t)sequence->checkpoint_count + MAX_SCHEDULED_CHECKPOINTS;
+    const size_t most = (size_t)sequence->checkpoint_count + CHECKPOINT_MOST_DECLARED;
     struct checkpoint_entry *entries = request_allocate(request, most * sizeof *entries);
     size_t count = 0;
     const struct checkpoint *each = NULL;
     TAILQ_FOREACH (each, &sequence->checkpoints, link) {
-        while (each->whole && count > 0 && entries[count - 1].position >= each->position)
+        while (checkpoint_is_visible(each) && count > 0 &&
+               entries[count - 1].position >= each->position)
             count--;
-        if (entries && each->whole)
+        if (entries && checkpoint_is_visible(each))
             entries[count++] = describe(each);
     }
     TAILQ_FOREACH (each, &sequence->scheduled_checkpoints, link)
@@ -203,7 +194,7 @@ static recurd_status pack_cargo(struct request *request, const struct cache_resu
 
 static void on_cargo(void *context, const struct cache_result *result)
 {
-    struct request *request = cache_request_args(context, result);
+    struct request *request = cache_request_note(context, result);
     struct cargo_reply reply = {result->position};
     if (!result->failure)
         pack_cargo(request, result, &reply.cargo);

@@ -85,7 +85,7 @@ static recurd_status plan_entry(struct committing *self, struct sequence *sequen
     if (!sequence_list_once(sequence, 0, serial))
         return error_set(error, RECURD_INVALID, "it is in the commit twice");
     if (check_claim(sequence, &entry->sequence, error) ||
-        budget_check_reach(self->request->services->cache, sequence, error))
+        cache_check_reach(self->request->services->cache, sequence, error))
         return error->status;
     bool drafted = false;
     for (int32_t layer = 0; layer < sequence->model->layer_count; layer++) {
@@ -173,7 +173,7 @@ static recurd_status accept_commit(struct request *request)
             return request->error.status;
         struct receipt *first = find_first(sequences[i], &entries[i].sequence, request->digest);
         if (first)
-            return layer_ops_add_repeat(services->layer_ops, request, first, sequences[i], 0);
+            return layer_op_repeat(request, first, sequences[i], 0);
         layers += (size_t)sequences[i]->model->layer_count;
     }
     if (layers > LIMIT_COMMIT_LAYERS)

@@ -138,11 +138,11 @@ recurd_status draft_hand_over(struct row *row, struct cache *cache, size_t max_b
             sequence->id, pending);
     if (row->change.draft.tokens == 0)
         return RECURD_OK;
-    if (cache->draft_bytes + row->change.draft.bytes > max_bytes)
+    if (cache->ledger.draft_bytes + row->change.draft.bytes > max_bytes)
         return error_set(
             error, RECURD_FULL,
             "pending drafts hold %s already; commit some, or raise --host-buffer-memory",
-            size_text(cache->draft_bytes).text);
+            size_text(cache->ledger.draft_bytes).text);
     row->change.drafted_at = sequence->layers[layer].promised.changes + 1;
     sequence_swap_draft(cache, sequence, layer, &row->change);
     return RECURD_OK;

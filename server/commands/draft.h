@@ -6,7 +6,7 @@
 #ifndef SERVER_COMMANDS_DRAFT_H
 #define SERVER_COMMANDS_DRAFT_H
 
-#include "cache/memory/transfer.h"
+#include "cache/cache.h"
 #include "protocol/formats/state_file.h"
 #include "server/sched/task.h"
 

@@ -75,7 +75,7 @@ static void on_file_made(uv_work_t *work, int cancelled)
 
 static void on_read(void *context, const struct cache_result *result)
 {
-    struct request *request = cache_request_args(context, result);
+    struct request *request = cache_request_note(context, result);
     struct exporting *self = request->state;
     const struct checkpoint *checkpoint = result->checkpoint;
     if (result->failure) {

@@ -2,7 +2,6 @@
  */
 #include "server/commands/cache_request.h"
 #include "server/request/parcels.h"
-#include "server/store/tier.h"
 
 #include <stdlib.h>
 #include <string.h>
@@ -101,7 +100,9 @@ static void on_file_read(uv_work_t *work, int cancelled)
 
 static bool fetch(struct request *request)
 {
-    return store_before_creation(request, ((const struct import_request *)request->body)->id);
+    const struct import_request *body = request->body;
+    return cache_request_consult_store(request, (struct store_query){STORE_FOR_BRANCH, body->id},
+                                       NULL);
 }
 
 static recurd_status accept_import(struct request *request)
@@ -117,7 +118,7 @@ static recurd_status accept_import(struct request *request)
         parcels_take(request, &body->file, &self->bytes, &self->length))
         return request->error.status;
     self->model = model;
-    model->requests++;
+    model_enter_request(model);
     self->args = (struct cache_args){cache_request_answer_epoch, request};
     self->work.data = request;
     uv_queue_work(request->services->loop, &self->work, read_file, on_file_read);
@@ -128,7 +129,7 @@ static void release(struct request *request)
 {
     struct importing *self = request->state;
     if (self->model)
-        self->model->requests--;
+        model_leave_request(self->model);
     prompt_release(self->args.tokens);
     free((void *)self->args.attachments.entries);
     free((void *)self->args.data);

@@ -1,69 +1,36 @@
 /*
- * Requests other than advances that must wait for their turn on a sequence, and may then move bytes
- * to or from its slot on a worker.
+ * Runs a request other than an advance as a task of the cache: it waits for its turn on a sequence,
+ * may then move bytes to or from the slot on a thread, and is answered on the loop. Any failure on
+ * the way becomes the request's error.
  */
 #ifndef SERVER_COMMANDS_LAYER_OP_H
 #define SERVER_COMMANDS_LAYER_OP_H
 
 #include "cache/cache.h"
-#include "cache/memory/transfer.h"
-#include "server/sched/worker.h"
 
 struct layer_op;
 struct request;
 
+/* Runs on the thread. A failure fills the request's error. */
 typedef recurd_status layer_op_work_fn(struct layer_op *op, struct transfer *transfer);
 
-enum {
-    EVERY_LAYER = -1
-};
+/* Runs on the loop, still in the operation's turn, and answers the request. */
+typedef void layer_op_finish_fn(struct layer_op *op);
 
 struct layer_op {
-    TAILQ_ENTRY(layer_op) link;
+    struct cache_task task; /* first, since the cache hands it back */
     struct request *request;
-    struct sequence *sequence; /* NULL if the operation needs no turn */
-    int32_t layer;
-
-    bool needs_slot; /* the sequence is brought in first */
-    bool halted;     /* that failed, with the request's error, and so `work` did not run */
-
-    /* NULL, or runs on the worker once it is the operation's turn. A failure fills the request's
-     * error.
-     */
     layer_op_work_fn *work;
-    /* Runs on the loop, still in the operation's turn, and answers the request. */
-    void (*finish)(struct layer_op *op);
-
-    int64_t position;        /* for `work` to hand to `finish` */
-    struct receipt *awaited; /* a repeat waits for the first request's answer instead of a turn */
-    uint64_t tickets[];
+    layer_op_finish_fn *finish;
+    int64_t position; /* for `work` to hand to `finish` */
 };
 
-struct layer_ops {
-    TAILQ_HEAD(, layer_op) waiting;
-    struct layer_op *working;
-    struct cache *cache;
-    struct transfer transfer;
-    struct worker worker;
-};
+/* Takes the tickets. `sequence` and `work` may be NULL. Returns NULL, with the request's error. */
+struct layer_op *layer_op_start(struct request *request, struct sequence *sequence, int32_t layer,
+                                layer_op_work_fn *work, layer_op_finish_fn *finish);
 
-/* The operations must be destroyed even if this fails. */
-recurd_status layer_ops_init(struct layer_ops *layer_ops, uv_loop_t *loop, struct device *device,
-                             struct cache *cache, struct error *error);
-void layer_ops_destroy(struct layer_ops *layer_ops);
-
-/* Takes the tickets, and queues an operation for the caller to complete. NULL, with the request's
- * error.
- */
-struct layer_op *layer_ops_add(struct layer_ops *layer_ops, struct request *request,
-                               struct sequence *sequence, int32_t layer);
-
-/* Queues the answer to a request that repeats the one that made `receipt`. */
-recurd_status layer_ops_add_repeat(struct layer_ops *layer_ops, struct request *request,
-                                   struct receipt *receipt, const struct sequence *sequence,
-                                   int32_t layer);
-
-/* Starts or finishes what can be. Returns whether anything finished. */
-bool layer_ops_pump(struct layer_ops *layer_ops);
+/* Answers a request that repeats the one that made `receipt`, once that has been answered. */
+recurd_status layer_op_repeat(struct request *request, struct receipt *receipt,
+                              const struct sequence *sequence, int32_t layer);
 
 #endif

@@ -1,12 +1,12 @@
 /* lease and end_lease. Either may be sent again, after a time-out, to the same effect. */
-#include "cache/ops/lease.h"
+#include "cache/cache.h"
 #include "server/commands/sequence_status.h"
 #include "server/net/tethers.h"
 #include "server/request/request.h"
 
 static struct lease_reply describe(const struct layer_op *op)
 {
-    const struct slot *slot = &op->sequence->slot;
+    const struct slot *slot = &op->task.sequence->slot;
     return (struct lease_reply){slot->index, (int64_t)slot->extent.offset,
                                 (int64_t)slot->extent.bytes, sequence_status_standings(op)};
 }
@@ -37,8 +37,9 @@ static recurd_status find_target(struct request *request, struct sequence **sequ
 /* The work that came before may have poisoned the sequence, and the caller may have gone. */
 static recurd_status check_grant(const struct layer_op *op, struct error *error)
 {
-    const struct sequence *sequence = op->sequence;
-    if (op->halted || !tethers_find(op->request->services->tethers, sequence->lease.holder, error))
+    const struct sequence *sequence = op->task.sequence;
+    if (op->task.halted ||
+        !tethers_find(op->request->services->tethers, sequence->lease.holder, error))
         return error->status;
     return sequence_check_sound(sequence, error);
 }
@@ -47,9 +48,9 @@ static void finish_grant(struct layer_op *op)
 {
     struct request *request = op->request;
     if (check_grant(op, &request->error))
-        lease_cancel(request->services->cache, op->sequence);
+        lease_cancel(request->services->cache, op->task.sequence);
     else
-        lease_grant(request->services->cache, op->sequence);
+        lease_grant(request->services->cache, op->task.sequence);
     const struct lease_reply reply = describe(op);
     request_conclude(request, &reply);
 }
@@ -68,10 +69,7 @@ static recurd_status check_free(struct request *request, const struct sequence *
     for (int32_t layer = 0; layer < sequence->model->layer_count; layer++)
         if (sequence_check_position(sequence, layer, 0, &request->error))
             return request->error.status;
-    return sequence->fixed
-               ? RECURD_OK
-               : budget_check_device(request->services->cache, model_device_bytes(sequence->model),
-                                     1, &request->error);
+    return cache_check_fixing(request->services->cache, sequence, &request->error);
 }
 
 static recurd_status accept_lease(struct request *request)
@@ -87,7 +85,7 @@ static recurd_status accept_lease(struct request *request)
         sequence_status_add(request, sequence, again ? finish_unchanged : finish_grant);
     if (!op)
         return request->error.status;
-    op->needs_slot = !again;
+    op->task.needs_slot = !again;
     if (!again)
         lease_ask(request->services->cache, sequence, target->tether);
     return RECURD_OK;
@@ -97,9 +95,9 @@ static recurd_status accept_lease(struct request *request)
 static void finish_return(struct layer_op *op)
 {
     struct request *request = op->request;
-    lease_end(request->services->cache, op->sequence, sequence_status_progress(op));
+    lease_end(request->services->cache, op->task.sequence, sequence_status_progress(op));
     if (request->error.status == RECURD_OK)
-        sequence_check_sound(op->sequence, &request->error);
+        sequence_check_sound(op->task.sequence, &request->error);
     const struct lease_reply reply = describe(op);
     request_answer(request, &reply);
 }
@@ -114,7 +112,7 @@ static recurd_status accept_end_lease(struct request *request)
     if (!sequence_status_add(request, sequence, held ? finish_return : finish_unchanged))
         return request->error.status;
     if (held)
-        sequence->lease.phase = LEASE_RETURNED;
+        lease_return(sequence);
     return RECURD_OK;
 }
 

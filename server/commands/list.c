@@ -1,5 +1,5 @@
 /* list. If a page has leased sequences, their positions are first read from the device. */
-#include "cache/ops/lease.h"
+#include "cache/cache.h"
 #include "protocol/base/limits.h"
 #include "server/commands/layer_op.h"
 #include "server/request/request.h"
@@ -45,7 +45,7 @@ static recurd_status fill_page(struct request *request)
         if (model ? sequence->model != model
                   : strcmp(sequence->model->tenant, request->tenant) != 0)
             continue;
-        page->entries[count++] = sequence_summary(sequence);
+        page->entries[count++] = cache_summary(sequence);
         if (sequence->lease.phase != LEASE_HELD)
             continue;
         const int32_t layers = sequence->model->layer_count;
@@ -104,12 +104,8 @@ static recurd_status accept_list(struct request *request)
         return request->error.status;
     if (page->reading_count == 0)
         return request_answer(request, &page->reply);
-    struct layer_op *op = layer_ops_add(request->services->layer_ops, request, NULL, 0);
-    if (!op)
-        return request->error.status;
-    op->work = read_slots;
-    op->finish = finish_list;
-    return RECURD_OK;
+    return layer_op_start(request, NULL, 0, read_slots, finish_list) ? RECURD_OK
+                                                                     : request->error.status;
 }
 
 const struct handler handle_list = {.accept = accept_list};

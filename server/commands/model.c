@@ -3,7 +3,7 @@
  * and is answered once its file is written. It is refused as `full` if all models together would
  * take more host memory than --host-buffer-memory.
  */
-#include "cache/disk/model_file.h"
+#include "cache/cache.h"
 #include "protocol/base/size.h"
 #include "server/commands/cache_request.h"
 #include "server/observe/log.h"
@@ -107,8 +107,6 @@ static recurd_status accept_define(struct request *request)
     struct cache *cache = request->services->cache;
     if (cache_define(cache, model, &model, &request->error))
         return request->error.status;
-    if (!cache->state_dir.present || model_file_is_stored(model))
-        return request_answer(request, NULL);
     return cache_store_model(cache, model, &(struct cache_args){on_stored, request},
                              &request->error);
 }

@@ -2,7 +2,6 @@
 #include "server/commands/cache_request.h"
 #include "server/commands/sequence_status.h"
 #include "server/request/temporaries.h"
-#include "server/store/tier.h"
 
 #include <string.h>
 
@@ -15,7 +14,7 @@ enum {
 static void finish_open(struct layer_op *op)
 {
     struct request *request = op->request;
-    struct sequence *sequence = op->sequence;
+    struct sequence *sequence = op->task.sequence;
     if (sequence->deleted || cache_needs_opening(sequence))
         sequence_check_halt(sequence, &request->error);
     const bool lay = op->position != CREATED && op->position != TIER_NONE;
@@ -23,7 +22,7 @@ static void finish_open(struct layer_op *op)
     const struct open_reply reply = {sequence->epoch, op->position == CREATED,
                                      sequence_status_standings(op),
                                      request->found_in_store ? "store" : tier};
-    cache_touch(request->services->cache, sequence);
+    sequence_touch(request->services->cache, sequence);
     request_conclude(request, &reply);
 }
 
@@ -89,5 +88,21 @@ static recurd_status accept_delete(struct request *request)
                         &(struct cache_args){cache_request_answer, request}, &request->error);
 }
 
-const struct handler handle_open = {.fetch = store_before_open, .accept = accept_open};
-const struct handler handle_delete = {.fetch = store_before_delete, .accept = accept_delete};
+static bool fetch_for_open(struct request *request)
+{
+    const struct open_request *open = request->body;
+    const bool fresh = open->mode && strcmp(open->mode, "new") == 0;
+    struct store_query query = {fresh ? STORE_FOR_NEW : STORE_FOR_OPEN, open->id};
+    return !cache_request_find_model(request, open->model, open->revision, &query.model) &&
+           cache_request_consult_store(request, query, NULL);
+}
+
+static bool fetch_for_delete(struct request *request)
+{
+    const struct delete_request *target = request->body;
+    return cache_request_consult_store(
+        request, (struct store_query){STORE_FOR_DELETE, target->id, NULL, target->epoch}, NULL);
+}
+
+const struct handler handle_open = {.fetch = fetch_for_open, .accept = accept_open};
+const struct handler handle_delete = {.fetch = fetch_for_delete, .accept = accept_delete};

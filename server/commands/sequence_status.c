@@ -1,14 +1,15 @@
 #include "server/commands/sequence_status.h"
 
-#include "cache/ops/lease.h"
+#include "cache/cache.h"
 #include "server/commands/layer_op.h"
 #include "server/request/request.h"
 
 /* The request's state is each layer's progress, and then each layer's standing. */
 static recurd_status read_progress(struct layer_op *op, struct transfer *transfer)
 {
-    return transfer_read_progress(transfer, &op->sequence->slot, op->sequence->model->layer_count,
-                                  op->request->state, &op->request->error);
+    return transfer_read_progress(transfer, &op->task.sequence->slot,
+                                  op->task.sequence->model->layer_count, op->request->state,
+                                  &op->request->error);
 }
 
 struct layer_op *sequence_status_add(struct request *request, struct sequence *sequence,
@@ -17,13 +18,8 @@ struct layer_op *sequence_status_add(struct request *request, struct sequence *s
     const size_t layer_bytes = sizeof(struct advance_progress) + sizeof(struct standing);
     if (!request_allocate(request, (size_t)sequence->model->layer_count * layer_bytes))
         return NULL;
-    struct layer_op *op =
-        layer_ops_add(request->services->layer_ops, request, sequence, EVERY_LAYER);
-    if (op) {
-        op->work = sequence->lease.phase == LEASE_HELD ? read_progress : NULL;
-        op->finish = finish;
-    }
-    return op;
+    return layer_op_start(request, sequence, EVERY_LAYER,
+                          sequence->lease.phase == LEASE_HELD ? read_progress : NULL, finish);
 }
 
 static bool has_read(const struct layer_op *op)
@@ -38,7 +34,7 @@ const struct advance_progress *sequence_status_progress(const struct layer_op *o
 
 struct wire_list sequence_status_standings(const struct layer_op *op)
 {
-    struct sequence *sequence = op->sequence;
+    struct sequence *sequence = op->task.sequence;
     const int32_t count = sequence->model->layer_count;
     struct advance_progress *progress = op->request->state;
     struct standing *layers = (struct standing *)(progress + count);

@@ -2,7 +2,7 @@
  * get_state and set_state. Their work runs on the worker while the operation holds the layer's
  * ticket, so it may read that layer's position and whether it is poisoned.
  */
-#include "cache/engine/residency.h"
+#include "cache/cache.h"
 #include "protocol/base/size.h"
 #include "server/commands/cache_request.h"
 #include "server/commands/layer_op.h"
@@ -15,7 +15,7 @@ static recurd_status find_layer(struct request *request, const char *id, uint64_
                                 int32_t layer, struct sequence **sequence)
 {
     if (cache_request_find(request, id, epoch, sequence) ||
-        budget_check_reach(request->services->cache, *sequence, &request->error) ||
+        cache_check_reach(request->services->cache, *sequence, &request->error) ||
         model_check_layer((*sequence)->model, layer, &request->error))
         return request->error.status;
     return RECURD_OK;
@@ -26,7 +26,8 @@ static struct layer_part part_of(const struct layer_op *op, const char *name, bo
 {
     struct layer_part part;
     struct error none;
-    command_layer_part(&op->sequence->model->layers[op->layer].shape, name, v_first, &part, &none);
+    command_layer_part(&op->task.sequence->model->layers[op->task.layer].shape, name, v_first,
+                       &part, &none);
     return part;
 }
 
@@ -34,27 +35,27 @@ static struct get_state_reply describe_state(const struct layer_op *op)
 {
     const struct get_state_request *get = op->request->body;
     return (struct get_state_reply){part_of(op, get->part, get->state_v_first).shape, op->position,
-                                    op->sequence->layers[op->layer].changes};
+                                    op->task.sequence->layers[op->task.layer].changes};
 }
 
 static recurd_status read_state(struct layer_op *op, struct transfer *transfer)
 {
     struct request *request = op->request;
     const struct get_state_request *get = request->body;
-    const struct sequence *sequence = op->sequence;
-    if (sequence->layers[op->layer].fault == RECURD_LOST)
-        return sequence_check_layer_sound(sequence, op->layer, &request->error);
-    if (sequence->layers[op->layer].fault)
+    const struct sequence *sequence = op->task.sequence;
+    if (sequence->layers[op->task.layer].fault == RECURD_LOST)
+        return sequence_check_layer_sound(sequence, op->task.layer, &request->error);
+    if (sequence->layers[op->task.layer].fault)
         return error_set(&request->error, RECURD_POISONED,
                          "layer %d of sequence \"%.128s\" is poisoned, and has no state to give",
-                         op->layer, sequence->id);
+                         op->task.layer, sequence->id);
 
     const struct get_state_reply reply = describe_state(op);
     void *state = NULL;
     if (request_make_reply(request, &reply, sizeof op->position, &state))
         return request->error.status;
     const struct layer_part part = part_of(op, get->part, get->state_v_first);
-    return transfer_read(transfer, sequence, op->layer, &part, state, &op->position,
+    return transfer_read(transfer, sequence, op->task.layer, &part, state, &op->position,
                          &request->error);
 }
 
@@ -62,8 +63,8 @@ static void finish_get(struct layer_op *op)
 {
     const struct get_state_reply reply = describe_state(op);
     if (op->request->error.status == RECURD_POISONED)
-        sequence_set_fault(op->sequence, op->layer, RECURD_POISONED);
-    cache_touch(op->request->services->cache, op->sequence);
+        sequence_set_fault(op->task.sequence, op->task.layer, RECURD_POISONED);
+    sequence_touch(op->request->services->cache, op->task.sequence);
     request_conclude(op->request, &reply);
 }
 
@@ -84,13 +85,10 @@ static recurd_status accept_get(struct request *request)
                          "the state takes %s, but a message at most %s; raise --max-message-size",
                          size_text(tensor_bytes(&state)).text, size_text(max_bytes).text);
 
-    struct layer_op *op =
-        layer_ops_add(request->services->layer_ops, request, sequence, get->layer);
+    struct layer_op *op = layer_op_start(request, sequence, get->layer, read_state, finish_get);
     if (!op)
         return request->error.status;
-    op->needs_slot = true;
-    op->work = read_state;
-    op->finish = finish_get;
+    op->task.needs_slot = true;
     return RECURD_OK;
 }
 
@@ -132,31 +130,30 @@ static void release_set(struct request *request)
 static recurd_status write_state(struct layer_op *op, struct transfer *transfer)
 {
     const struct set_state_request *set = op->request->body;
-    op->position =
-        set->position.present ? set->position.value : op->sequence->layers[op->layer].position;
+    op->position = set->position.present ? set->position.value
+                                         : op->task.sequence->layers[op->task.layer].position;
     const struct layer_part part = part_of(op, set->part, set->state_v_first);
-    return transfer_write(transfer, op->sequence, op->layer, &part, &set->state, op->position,
-                          &op->request->error);
+    return transfer_write(transfer, op->task.sequence, op->task.layer, &part, &set->state,
+                          op->position, &op->request->error);
 }
 
 static void finish_set(struct layer_op *op)
 {
     const struct set_state_request *set = op->request->body;
-    struct sequence_layer *layer = &op->sequence->layers[op->layer];
+    const struct sequence_layer *layer = &op->task.sequence->layers[op->task.layer];
     struct cache *cache = op->request->services->cache;
     const bool failed = op->request->error.status != RECURD_OK;
-    if (op->halted) {
+    if (op->task.halted) {
         struct setting *self = op->request->state;
-        sequence_withdraw_change(cache, op->sequence, op->layer, &self->change);
+        sequence_withdraw_change(cache, op->task.sequence, op->task.layer, &self->change);
         request_answer(op->request, NULL);
         return;
     }
-    layer->changes++;
-    if (!failed)
-        layer->position = op->position;
+    sequence_count_change(op->task.sequence, op->task.layer);
     if (failed || part_of(op, set->part, set->state_v_first).is_state)
-        sequence_set_fault(op->sequence, op->layer, failed ? RECURD_POISONED : RECURD_OK);
-    residency_note_set(cache, op->sequence);
+        sequence_set_fault(op->task.sequence, op->task.layer, failed ? RECURD_POISONED : RECURD_OK);
+    cache_note_set(cache, op->task.sequence, op->task.layer,
+                   failed ? layer->position : op->position);
     const struct standing reply = {NULL, layer->position, layer->changes};
     request_answer(op->request, &reply);
 }
@@ -194,7 +191,6 @@ static recurd_status accept_set(struct request *request)
 {
     const struct set_state_request *set = request->body;
     const struct claim *claim = &set->sequence;
-    struct layer_ops *layer_ops = request->services->layer_ops;
     struct sequence *sequence = NULL;
     if (!claim->id)
         return error_set(&request->error, RECURD_INVALID, "set_state: sequence: id is missing");
@@ -203,17 +199,15 @@ static recurd_status accept_set(struct request *request)
 
     struct receipt *first = sequence_find_receipt(sequence, set->layer, claim, request->digest);
     if (first)
-        return layer_ops_add_repeat(layer_ops, request, first, sequence, set->layer);
+        return layer_op_repeat(request, first, sequence, set->layer);
     if (check_state(request, sequence->model, &request->error) ||
         sequence_check_claim(sequence, set->layer, claim, &request->error) ||
         request_issue_receipt(request))
         return request->error.status;
-    struct layer_op *op = layer_ops_add(layer_ops, request, sequence, set->layer);
+    struct layer_op *op = layer_op_start(request, sequence, set->layer, write_state, finish_set);
     if (!op)
         return request->error.status;
-    op->needs_slot = true;
-    op->work = write_state;
-    op->finish = finish_set;
+    op->task.needs_slot = true;
 
     const int64_t position = set->position.present ? set->position.value
                                                    : sequence->layers[set->layer].promised.position;

@@ -1,6 +1,5 @@
 /* pin, prefetch, offload and stats. */
-#include "server/store/tier.h"
-#include "cache/stats.h"
+#include "cache/cache.h"
 #include "protocol/base/limits.h"
 #include "server/commands/cache_request.h"
 
@@ -18,7 +17,7 @@ static recurd_status accept_pin(struct request *request)
 
 static void on_prefetched(void *context, const struct cache_result *result)
 {
-    struct request *request = cache_request_args(context, result);
+    struct request *request = cache_request_note(context, result);
     size_t *left = request->state;
     if (--*left == 0)
         request_conclude(request, NULL);
@@ -36,7 +35,7 @@ static recurd_status accept_prefetch(struct request *request)
                          LIMIT_ROWS);
     for (size_t i = 0; i < body->ids.count; i++)
         if (cache_request_find(request, ids[i], 0, &sequence) ||
-            budget_check_reach(cache, sequence, &request->error))
+            cache_check_reach(cache, sequence, &request->error))
             return request->error.status;
     size_t *left = request_allocate(request, sizeof *left);
     if (!left)
@@ -69,10 +68,10 @@ static recurd_status accept_offload(struct request *request)
 
 static recurd_status accept_stats(struct request *request)
 {
-    struct stat_entry entries[STORE_ALL_STATS_COUNT];
-    const size_t count = store_tier_gather(request->services, entries);
-    const char *names[STORE_ALL_STATS_COUNT];
-    int64_t values[STORE_ALL_STATS_COUNT];
+    struct stat_entry entries[CACHE_MAX_STATS];
+    const size_t count = cache_stats(request->services->cache, entries);
+    const char *names[CACHE_MAX_STATS];
+    int64_t values[CACHE_MAX_STATS];
     for (size_t i = 0; i < count; i++) {
         names[i] = entries[i].name;
         values[i] = entries[i].value;

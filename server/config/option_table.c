@@ -52,6 +52,9 @@ const struct flag option_table[] = {
      .help = "what its files may take: a size, or a share of the free space"},
     {"keep-saves", "N", FLAG_COUNT, FIELD(keep_saves), "4", 1, 1024,
      .help = "saves kept for each sequence; automatic ones never push out those asked for"},
+    {"auto-save", NULL, FLAG_SWITCH, FIELD(auto_save), "yes",
+     .help = "save a changed sequence within 10 s of coming to rest, and every minute while it is "
+             "busy"},
     {"save-tokens", "N", FLAG_COUNT, FIELD(save_tokens), "0", 0, 0x1p40,
      .help = "save a sequence once it has taken this many tokens since its last save; 0 is never"},
     {"save-interval", "TIME", FLAG_MILLISECONDS, FIELD(save_interval_ms), "0", 0, 365 * DAY,
@@ -66,8 +69,9 @@ const struct flag option_table[] = {
          "whether the bucket is in the path or the host name; auto is virtual for Amazon alone"},
     {"store-timeout", "TIME", FLAG_MILLISECONDS, FIELD(store_timeout_ms), "20s", 100, HOUR,
      .help = "how long a request that needs the store may wait, and a transfer may stall"},
-    {"store-check-timeout", "TIME", FLAG_MILLISECONDS, FIELD(store_check_ms), "1s", 1, HOUR,
-     .help = "the same for a request that can do without, such as opening a sequence that is here"},
+    {"store-check-timeout", "TIME", FLAG_MILLISECONDS, FIELD(store_check_ms), "0", 0, HOUR,
+     .help = "after this, go on without the store when opening a sequence that is here or making a "
+             "new one, though the store may have a newer state; 0 is never"},
     {"store-after", "TIME", FLAG_MILLISECONDS, FIELD(store_after_ms), "0", 0, 365 * DAY,
      .help = "move a sequence that has been idle this long to the store; 0 is never"},
     {"store-drain", NULL, FLAG_SWITCH, FIELD(store_drain), "yes",

@@ -44,6 +44,7 @@ struct options {
     const char *state_dir;
     const char *disk_space; /* likewise a share of what is free there */
     int64_t keep_saves;
+    bool auto_save;
     int64_t save_tokens;
     int64_t save_interval_ms;
 

@@ -10,15 +10,48 @@
 #include <stdlib.h>
 #include <string.h>
 #include <sys/file.h>
+#include <sys/resource.h>
 #include <sys/stat.h>
 #include <sys/statvfs.h>
 #include <unistd.h>
 
 #define LOCK_NAME "lock"
+#define UNKNOWN_FREE_BYTES ((size_t)1 << 40) /* assumed where the file system gives no size */
 
 enum {
-    LARGE_BYTES = 512 << 10
+    LARGE_BYTES = 512 << 10,
+    STAT_BLOCK_BYTES = 512,
+    RESERVED_DESCRIPTORS = 32
 };
+
+/* Moves the soft limit on descriptors to the hard one, less `reserve`. */
+static void limit_descriptors(rlim_t reserve)
+{
+    struct rlimit files;
+    if (getrlimit(RLIMIT_NOFILE, &files) == 0 && files.rlim_max > 4 * reserve) {
+        files.rlim_cur = files.rlim_max - reserve;
+        setrlimit(RLIMIT_NOFILE, &files);
+    }
+}
+
+void local_disk_release_descriptors(void)
+{
+    limit_descriptors(0);
+}
+
+/* Callers can take every descriptor below the soft limit, but only files open those above it. */
+static int open_in(const struct local_disk *dir, const char *name, int flags)
+{
+    int file = openat(dir->folder, name, flags | O_CLOEXEC, 0600);
+    if (file >= 0 || errno != EMFILE)
+        return file;
+    limit_descriptors(0);
+    file = openat(dir->folder, name, flags | O_CLOEXEC, 0600);
+    const int failure = errno;
+    limit_descriptors(RESERVED_DESCRIPTORS);
+    errno = failure;
+    return file;
+}
 
 static int failure_of(long result)
 {
@@ -50,8 +83,9 @@ static int open_making(char *path, int *folder)
 
 recurd_status local_disk_open(struct local_disk *dir, const char *path, struct error *error)
 {
-    *dir = (struct local_disk){.opened = true, .folder = -1, .lock = -1, .file = -1};
+    *dir = (struct local_disk){.path = path, .opened = true, .folder = -1, .lock = -1, .file = -1};
     signal(SIGXFSZ, SIG_IGN); /* a limit on files' sizes is a full disk, and no reason to die */
+    limit_descriptors(RESERVED_DESCRIPTORS);
     char *copy = strdup(path);
     int place = -1;
     int failure = copy ? open_making(copy, &place) : ENOMEM;
@@ -90,7 +124,9 @@ void local_disk_close(struct local_disk *dir)
 size_t local_disk_free_bytes(const struct local_disk *dir)
 {
     struct statvfs system;
-    return fstatvfs(dir->folder, &system) == 0 ? (size_t)system.f_bavail * system.f_frsize : 0;
+    if (fstatvfs(dir->folder, &system) != 0 || system.f_blocks == 0)
+        return UNKNOWN_FREE_BYTES;
+    return (size_t)system.f_bavail * system.f_frsize;
 }
 
 static int close_file(void *context)
@@ -115,7 +151,7 @@ static int open_file(void *context, const char *name, size_t *bytes)
 {
     struct local_disk *dir = context;
     struct stat status;
-    dir->file = openat(dir->folder, name, O_RDONLY | O_CLOEXEC);
+    dir->file = open_in(dir, name, O_RDONLY);
     if (dir->file < 0)
         return errno;
     const int failure = failure_of(fstat(dir->file, &status));
@@ -133,7 +169,7 @@ static int create_file(void *context, const char *name, size_t bytes)
 {
     struct local_disk *dir = context;
     reclaimer_drain(&dir->reclaimer);
-    dir->file = openat(dir->folder, name, O_WRONLY | O_CREAT | O_TRUNC | O_CLOEXEC, 0600);
+    dir->file = open_in(dir, name, O_WRONLY | O_CREAT | O_TRUNC);
     if (dir->file < 0 || bytes < LARGE_BYTES)
         return failure_of(dir->file);
     const int failure = failure_of(fallocate(dir->file, 0, 0, (off_t)bytes));
@@ -222,13 +258,39 @@ static int remove_file(void *context, const char *name)
     const int file = openat(dir->folder, name, O_RDONLY | O_CLOEXEC);
     const int failure = failure_of(unlinkat(dir->folder, name, 0));
     if (file >= 0)
-        reclaimer_take(&dir->reclaimer, file);
+        reclaimer_take(&dir->reclaimer, file, (size_t)status.st_blocks * STAT_BLOCK_BYTES);
     return failure;
 }
 
+/* What is saved in a directory that has been moved or replaced would not be found at a restart. */
 static int sync_folder(void *context)
 {
-    return failure_of(fsync(((struct local_disk *)context)->folder));
+    const struct local_disk *dir = context;
+    struct stat named;
+    struct stat opened;
+    if (fsync(dir->folder) != 0 || stat(dir->path, &named) != 0 || fstat(dir->folder, &opened) != 0)
+        return errno;
+    return named.st_dev == opened.st_dev && named.st_ino == opened.st_ino ? 0 : ENOENT;
+}
+
+/* The reclaimer frees what it holds before any file is created, so that counts as free. */
+static size_t free_bytes(void *context)
+{
+    struct local_disk *dir = context;
+    const size_t held_bytes = reclaimer_held_bytes(&dir->reclaimer);
+    return held_bytes + local_disk_free_bytes(dir);
+}
+
+static int open_handle(void *context, const char *name, bool creates, int *file)
+{
+    *file = open_in(context, name, creates ? O_WRONLY | O_CREAT | O_TRUNC : O_RDONLY);
+    return failure_of(*file);
+}
+
+static void close_handle(void *context, int file)
+{
+    (void)context;
+    close(file);
 }
 
 static int list(void *context, io_visit_fn *visit, void *argument)
@@ -268,5 +330,8 @@ void local_disk_serve(struct cache_io *io)
     io->remove = remove_file;
     io->sync_folder = sync_folder;
     io->list = list;
+    io->free_bytes = free_bytes;
+    io->open_handle = open_handle;
+    io->close_handle = close_handle;
     io->expect = expect;
 }

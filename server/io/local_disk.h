@@ -1,6 +1,7 @@
 /*
  * The real disk behind cache/io.h. Large reads and writes bypass the page cache, which would only
- * copy them once more, and go on in the background while their caller checksums.
+ * copy them once more, and go on in the background while their caller checksums. Each call
+ * fails with the system's errno value. A few descriptors are kept back for these files alone.
  */
 #ifndef SERVER_IO_LOCAL_DISK_H
 #define SERVER_IO_LOCAL_DISK_H
@@ -13,15 +14,16 @@
 #include <stdbool.h>
 
 struct local_disk {
+    const char *path; /* the caller's, which must last */
     bool opened;
-    int folder; /* a descriptor, like the next two */
+    int folder; /* this and the next two are descriptors */
     int lock;
     int file;
 
     bool direct;  /* the file has been asked to bypass the page cache */
-    bool started; /* a read or a write has been */
+    bool started; /* a read or a write has been started, and not finished */
     bool in_background;
-    size_t bytes; /* of it; the request may ask for more or fewer, to be aligned */
+    size_t bytes; /* to move; the request may ask for more or fewer, to be aligned */
     struct disk_request request;
     struct disk_queue queue;
 
@@ -34,6 +36,9 @@ recurd_status local_disk_open(struct local_disk *dir, const char *path, struct e
 void local_disk_close(struct local_disk *dir);
 
 size_t local_disk_free_bytes(const struct local_disk *dir);
+
+/* Lets the whole process have the reserve. A stop needs it for its connections to the store. */
+void local_disk_release_descriptors(void);
 
 /* Fills in the disk's functions. The table's context must point to a local_disk. */
 void local_disk_serve(struct cache_io *io);

@@ -12,6 +12,7 @@ static void close_oldest(struct reclaimer *self)
     close(file);
     uv_mutex_lock(&self->mutex);
     memmove(self->files, self->files + 1, --self->count * sizeof *self->files);
+    memmove(self->bytes, self->bytes + 1, self->count * sizeof *self->bytes);
     uv_cond_broadcast(&self->changed);
 }
 
@@ -43,7 +44,7 @@ static void shrink_to(struct reclaimer *self, size_t count)
     self->most_left = RECLAIMER_MOST_FILES;
 }
 
-/* Likewise. */
+/* With the mutex held. */
 static void begin_pause(struct reclaimer *self)
 {
     self->due_ns = clock_now_ns() + RECLAIMER_PAUSE_MS * INT64_C(1000000);
@@ -78,13 +79,24 @@ void reclaimer_stop(struct reclaimer *reclaimer)
     reclaimer->running = false;
 }
 
-void reclaimer_take(struct reclaimer *reclaimer, int file)
+void reclaimer_take(struct reclaimer *reclaimer, int file, size_t bytes)
 {
     uv_mutex_lock(&reclaimer->mutex);
     shrink_to(reclaimer, RECLAIMER_MOST_FILES - 1);
+    reclaimer->bytes[reclaimer->count] = bytes;
     reclaimer->files[reclaimer->count++] = file;
     begin_pause(reclaimer);
     uv_mutex_unlock(&reclaimer->mutex);
+}
+
+size_t reclaimer_held_bytes(struct reclaimer *reclaimer)
+{
+    size_t bytes = 0;
+    uv_mutex_lock(&reclaimer->mutex);
+    for (size_t i = 0; i < reclaimer->count; i++)
+        bytes += reclaimer->bytes[i];
+    uv_mutex_unlock(&reclaimer->mutex);
+    return bytes;
 }
 
 void reclaimer_note_reading(struct reclaimer *reclaimer, bool reading)

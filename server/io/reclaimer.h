@@ -22,7 +22,8 @@ struct reclaimer {
     uv_thread_t thread;
     uv_mutex_t mutex; /* guards all below */
     uv_cond_t changed;
-    int files[RECLAIMER_MOST_FILES]; /* oldest first; it stays here while it is being closed */
+    int files[RECLAIMER_MOST_FILES];    /* oldest first; it stays here while it is being closed */
+    size_t bytes[RECLAIMER_MOST_FILES]; /* of each */
     size_t count;
     size_t most_left; /* any more than this are closed without a pause */
     bool reading;
@@ -37,7 +38,10 @@ int reclaimer_start(struct reclaimer *reclaimer);
 void reclaimer_stop(struct reclaimer *reclaimer);
 
 /* Takes over the descriptor. If it holds its most already, this waits for the oldest to go. */
-void reclaimer_take(struct reclaimer *reclaimer, int file);
+void reclaimer_take(struct reclaimer *reclaimer, int file, size_t bytes);
+
+/* Any thread may call this. */
+size_t reclaimer_held_bytes(struct reclaimer *reclaimer);
 
 void reclaimer_note_reading(struct reclaimer *reclaimer, bool reading);
 

@@ -1,7 +1,5 @@
 #include "server/io/tiers.h"
 
-#include "cache/disk/recovery.h"
-#include "cache/engine/maintenance.h"
 #include "kernels/cpu/host.h"
 #include "protocol/base/clock.h"
 #include "protocol/base/size.h"
@@ -11,9 +9,9 @@
 #include <string.h>
 
 enum {
-    TICK_MS = 100,
     FOLD_DIVISOR = 32, /* of the pool, for each folding room */
-    MOST_FOLD_BYTES = 16 << 20
+    MOST_FOLD_BYTES = 16 << 20,
+    SHARE_SCALE = 1 << 30
 };
 
 static int64_t now_ms(void *context)
@@ -39,7 +37,10 @@ static void warn(void *context, const char *message)
 static void run(void *context, enum io_thread thread, io_work_fn *work, io_work_fn *done,
                 void *argument)
 {
-    worker_run(&((struct tiers *)context)->workers[thread], work, done, argument);
+    struct worker *worker = ((struct tiers *)context)->workers[thread];
+    while (worker_is_busy(worker))
+        worker++;
+    worker_run(worker, work, done, argument);
 }
 
 /*
@@ -70,7 +71,7 @@ static recurd_status copy(void *context, enum io_thread thread, void *to, const 
 static void on_spin(uv_idle_t *spinner)
 {
     const struct tiers *tiers = spinner->data;
-    if (!worker_is_busy(&tiers->workers[IO_THREAD_MEMORY]))
+    if (!worker_is_busy(tiers->workers[IO_THREAD_MEMORY]))
         uv_idle_stop(spinner);
 }
 
@@ -115,12 +116,12 @@ static void take_folding_rooms(struct cache_config *config)
 {
     config->fold_bytes =
         size_round_up(size_min(config->pool_bytes / FOLD_DIVISOR, MOST_FOLD_BYTES), POOL_ALIGNMENT);
-    config->pool_bytes -= cache_thread_count(config) * config->fold_bytes;
+    config->pool_bytes -= cache_copy_threads(config) * config->fold_bytes;
 }
 
 static void on_tick(uv_timer_t *ticker)
 {
-    maintenance_tick(ticker->data);
+    cache_tick(ticker->data);
 }
 
 static recurd_status configure(const struct options *options, size_t pool_bytes,
@@ -133,29 +134,62 @@ static recurd_status configure(const struct options *options, size_t pool_bytes,
                                     .keep_saves = options->keep_saves,
                                     .save_tokens = options->save_tokens,
                                     .save_interval_ms = options->save_interval_ms,
-                                    .delete_after_ms = options->delete_after_ms};
+                                    .auto_save = options->auto_save,
+                                    .overflow_bytes = (size_t)options->host_buffer_bytes,
+                                    .token_bytes = (size_t)options->host_buffer_bytes,
+                                    .delete_after_ms = options->delete_after_ms,
+                                    .store_after_ms = options->store_after_ms,
+                                    .store_check_ms = options->store_check_ms,
+                                    .store_timeout_ms = options->store_timeout_ms,
+                                    .store_sweep_ms = options->store_abandoned_ms,
+                                    .store_drains = options->store_drain};
     if (size_parse(options->host_memory, host_total_bytes(""), &config->host_bytes, error))
         return error_wrap(error, "--host-memory");
+    if (size_parse(options->disk_space, SHARE_SCALE, &config->disk_bytes, error))
+        return error_wrap(error, "--disk-space");
+    if (strchr(options->disk_space, '%')) {
+        config->disk_share = (double)config->disk_bytes / SHARE_SCALE;
+        config->disk_bytes = 0;
+    }
     return RECURD_OK;
 }
 
-/* A share is of what is free, counting the folder's own files, so that a restart changes nothing.
- */
-static recurd_status recover(struct tiers *tiers, const struct options *options,
-                             struct cache *cache, struct error *error)
+static recurd_status recover(const struct options *options, struct cache *cache,
+                             struct error *error)
 {
-    struct state_dir *folder = &cache->state_dir;
-    if (recovery_run(cache, error))
+    if (cache_recover(cache, error))
         return error_wrap(error, "--state-dir %s", options->state_dir);
-    const size_t whole = local_disk_free_bytes(&tiers->dir) + folder->used_bytes;
-    if (size_parse(options->disk_space, whole ? whole : 1, &folder->budget_bytes, error))
-        return error_wrap(error, "--disk-space");
     log_line(LOG_LEVEL_INFO,
              "state directory %s, with %s of %s used; models: %" PRId64 ", sequences: %" PRId64
              ", prefixes: %zu",
-             options->state_dir, size_text(folder->used_bytes).text,
-             size_text(folder->budget_bytes).text, cache->model_count, cache->sequence_count,
-             cache->prefixes.table.count);
+             options->state_dir, size_text(cache->state_dir.used_bytes).text,
+             size_text(cache->ledger.disk_budget_bytes).text, cache->model_count,
+             cache->sequence_count, cache->prefixes.table.count);
+    return RECURD_OK;
+}
+
+static recurd_status open_store(struct tiers *tiers, const struct options *options,
+                                struct error *error)
+{
+    static const char *const addressings[] = {"auto", "path", "virtual"};
+    const struct store_config config = {
+        options->store,     options->store_endpoint,   addressings[options->store_addressing],
+        options->state_dir, options->store_timeout_ms, options->store_abandoned_ms};
+    if (store_io_open(&config, &tiers->store, error))
+        return error_wrap(error, "--store");
+    log_line(LOG_LEVEL_INFO, "store %s, which honours conditional writes", options->store);
+    return RECURD_OK;
+}
+
+static recurd_status start_threads(struct tiers *tiers, uv_loop_t *loop, enum io_thread kind,
+                                   struct pool *pool, struct error *error)
+{
+    if (kind <= IO_THREAD_SLOT &&
+        transfer_init(&tiers->transfers[kind], tiers->device, pool, error))
+        return error->status;
+    for (int32_t i = 0; i < io_thread_width(kind); i++)
+        if (worker_start(&tiers->workers[kind][i], loop, error))
+            return error->status;
     return RECURD_OK;
 }
 
@@ -174,32 +208,45 @@ recurd_status tiers_open(struct tiers *tiers, uv_loop_t *loop, struct device *de
         take_folding_rooms(&config);
     if (config.has_state_dir && local_disk_open(&tiers->dir, options->state_dir, error))
         return error_wrap(error, "--state-dir");
+    if (options->store && open_store(tiers, options, error))
+        return error->status;
+    io.remote = tiers->store;
     if (cache_init(cache, device, &config, &io, error))
         return error_wrap(error, "%s", cache->pool.base ? "--host-memory" : "--device-memory");
-    for (size_t thread = 0; thread < cache_thread_count(&config); thread++)
-        if (transfer_init(&tiers->transfers[thread], device, &cache->pool, error) ||
-            worker_start(&tiers->workers[thread], loop, error))
+    for (enum io_thread kind = 0; kind < (options->store ? IO_THREAD_COUNT : IO_THREAD_ASK); kind++)
+        if ((kind != IO_THREAD_DISK || config.has_state_dir) &&
+            start_threads(tiers, loop, kind, &cache->pool, error))
             return error->status;
     if (config.host_bytes > 0 && transfer_init(&tiers->ahead, device, &cache->pool, error))
         return error->status;
-    if (config.has_state_dir && recover(tiers, options, cache, error))
+    if (config.has_state_dir && recover(options, cache, error))
         return error->status;
 
     uv_idle_init(loop, &tiers->spinner);
     tiers->spinner.data = tiers;
     uv_timer_init(loop, &tiers->ticker);
     tiers->ticker.data = cache;
-    if (config.save_tokens > 0 || config.save_interval_ms > 0 || config.delete_after_ms > 0)
-        uv_timer_start(&tiers->ticker, on_tick, TICK_MS, TICK_MS);
+    uv_timer_start(&tiers->ticker, on_tick, CACHE_TICK_MS, CACHE_TICK_MS);
     return RECURD_OK;
+}
+
+void tiers_settle(struct tiers *tiers, uv_loop_t *loop, struct cache *cache)
+{
+    if (tiers->store.store)
+        tiers->store.cancel(tiers->store.store);
+    while (!cache_is_idle(cache))
+        uv_run(loop, UV_RUN_ONCE);
 }
 
 void tiers_close(struct tiers *tiers)
 {
-    for (size_t thread = 0; thread < IO_THREAD_COUNT; thread++) {
-        worker_stop(&tiers->workers[thread]);
-        transfer_destroy(&tiers->transfers[thread]);
+    for (enum io_thread kind = 0; kind < IO_THREAD_COUNT; kind++) {
+        for (int32_t i = 0; i < io_thread_width(kind); i++)
+            worker_stop(&tiers->workers[kind][i]);
+        if (kind <= IO_THREAD_SLOT)
+            transfer_destroy(&tiers->transfers[kind]);
     }
     transfer_destroy(&tiers->ahead);
+    store_io_close(&tiers->store);
     local_disk_close(&tiers->dir);
 }

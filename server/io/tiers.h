@@ -1,9 +1,12 @@
-/* Gives the cache its real threads, streams, clocks and disk, and sets it up from the options. */
+/*
+ * Gives the cache its real threads, streams, clocks, disk and store, and sets it up from the
+ * options. Opening fails, naming the option, if a tier cannot be had or the state directory cannot
+ * be read.
+ */
 #ifndef SERVER_IO_TIERS_H
 #define SERVER_IO_TIERS_H
 
 #include "cache/cache.h"
-#include "cache/memory/transfer.h"
 #include "server/config/options.h"
 #include "server/io/local_disk.h"
 #include "server/sched/worker.h"
@@ -11,8 +14,9 @@
 struct tiers {
     struct local_disk dir; /* first, since the table has one context for both */
     struct device *device;
-    struct worker workers[IO_THREAD_COUNT];
-    struct transfer transfers[IO_THREAD_COUNT];
+    struct worker workers[IO_THREAD_COUNT][IO_MOST_WIDTH];
+    struct transfer transfers[IO_THREAD_SLOT + 1];
+    struct store_io store;
     uv_timer_t ticker;
 
     struct transfer ahead; /* the loop queues its copies, and the memory thread awaits them */
@@ -28,6 +32,9 @@ struct tiers {
 recurd_status tiers_open(struct tiers *tiers, uv_loop_t *loop, struct device *device,
                          const struct options *options, size_t pool_bytes, struct cache *cache,
                          struct error *error);
+
+/* Cancels what the store is doing, and runs the loop until the cache is idle. */
+void tiers_settle(struct tiers *tiers, uv_loop_t *loop, struct cache *cache);
 
 /* The cache must be idle, or the tiers all zero. Their handles are closed with the loop. */
 void tiers_close(struct tiers *tiers);

@@ -1,6 +1,6 @@
 #include "server/net/tethers.h"
 
-#include "cache/ops/lease.h"
+#include "cache/cache.h"
 #include "server/observe/log.h"
 
 #include <errno.h>

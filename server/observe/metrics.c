@@ -1,10 +1,9 @@
 #include "server/observe/metrics.h"
 
-#include "cache/stats.h"
+#include "cache/cache.h"
 #include "server/io/tiers.h"
 #include "server/observe/prometheus.h"
 #include "server/request/buffers.h"
-#include "server/store/tier.h"
 
 #include <dirent.h>
 #include <stdlib.h>
@@ -104,14 +103,14 @@ static void show_callers(struct prometheus *page, const struct metrics *metrics)
 static void show_cache(struct prometheus *page, const struct metrics *metrics)
 {
     const struct services *services = metrics->services;
-    struct stat_entry entries[STORE_ALL_STATS_COUNT];
-    const size_t count = store_tier_gather(services, entries);
+    struct stat_entry entries[CACHE_MAX_STATS];
+    const size_t count = cache_stats(services->cache, entries);
     for (const struct stat_entry *entry = entries; entry < entries + count; entry++) {
         char name[sizeof page->family];
         snprintf(name, sizeof name, "%s%s", entry->name, entry->counts_up ? "_total" : "");
         prometheus_single(page, name, (double)entry->value, entry->help);
     }
-    const bool stores = services->cache->state_dir.present;
+    const bool stores = services->cache->config.has_state_dir;
     prometheus_single(page, "disk_free_bytes",
                       stores ? (double)local_disk_free_bytes(&services->tiers->dir) : 0,
                       "Free space in the state directory's file system.");

@@ -24,7 +24,7 @@ static recurd_status take_room(struct buffers *buffers, const struct buffer_memo
                                struct error *error)
 {
     if (memory->on_device)
-        return budget_cede(buffers->cache, memory->bytes, error);
+        return cache_cede(buffers->cache, memory->bytes, error);
     const size_t left = buffers->max_host_bytes - buffers->host_bytes;
     if (memory->bytes > left)
         return error_set(error, RECURD_FULL,
@@ -71,7 +71,7 @@ void buffer_drop(struct buffer *buffer)
         return;
     buffers->count--;
     if (buffer->memory.on_device)
-        pool_regain(&buffers->cache->pool, buffer->memory.bytes);
+        cache_regain(buffers->cache, buffer->memory.bytes);
     else
         buffers->host_bytes -= buffer->memory.bytes;
     buffer->freeing = (struct chore){release_memory, free, buffer};

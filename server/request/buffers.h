@@ -7,7 +7,6 @@
 #define SERVER_REQUEST_BUFFERS_H
 
 #include "cache/cache.h"
-#include "cache/memory/buffer.h"
 #include "server/sched/worker.h"
 
 struct buffer {

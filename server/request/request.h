@@ -51,7 +51,6 @@ struct request {
     uint64_t digest;         /* of a change's bytes */
     struct receipt *receipt; /* of an accepted change */
     bool found_in_store;     /* what it names was brought from the store, or removed there */
-    int64_t saved_position;  /* of a save that goes on to the store */
     int64_t started_ns;      /* of its first launch, if any */
     void *payload;           /* what the reply carries without a parcel; freed with the request */
 

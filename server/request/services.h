@@ -15,9 +15,7 @@ struct services {
     struct device *device;
     struct cache *cache;
     struct tiers *tiers;
-    struct store_tier *store;
     struct scheduler *scheduler;
-    struct layer_ops *layer_ops;
     struct buffers *buffers;
     struct tethers *tethers;
     struct parcels *parcels;

@@ -1,6 +1,6 @@
 #include "server/request/temporaries.h"
 
-#include "cache/ops/ops.h"
+#include "cache/cache.h"
 
 enum {
     RETRY_MS = 1000

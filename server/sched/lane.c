@@ -1,8 +1,6 @@
 #include "server/sched/lane.h"
 
-#include "cache/engine/residency.h"
-#include "cache/memory/transfer.h"
-#include "cache/ops/scheduled_checkpoint.h"
+#include "cache/cache.h"
 #include "protocol/base/clock.h"
 #include "protocol/base/dtype.h"
 #include "protocol/base/size.h"
@@ -124,9 +122,9 @@ static void end_slice(struct lane *lane, const struct slice *slice, const struct
     row->done += slice->tokens;
     if (row->sequence) {
         if (row->task->draft)
-            cache_touch(lane->cache, row->sequence);
+            sequence_touch(lane->cache, row->sequence);
         else
-            residency_note_advance(lane->cache, row->sequence, row->task->layer, slice->tokens);
+            cache_note_advance(lane->cache, row->sequence, row->task->layer, slice->tokens);
         lane->launched->rows++;
         lane->launched->tokens += slice->tokens;
     }
@@ -299,7 +297,7 @@ static bool is_due(struct lane *lane, struct row *row, bool *ended)
     if (poisoned)
         status = error_set(&failure, RECURD_POISONED, "an earlier request poisoned the state");
     else if (sequence && (row->tokens > 0 || sequence->halt))
-        status = residency_ready(lane->cache, sequence, layer, &failure);
+        status = cache_ready_slot(lane->cache, sequence, layer, &failure);
     if (status == CACHE_WAIT || (status == RECURD_OK && row->tokens > 0))
         return status == RECURD_OK;
     TAILQ_REMOVE(&lane->waiting, row, link);
@@ -315,9 +313,8 @@ static bool is_due(struct lane *lane, struct row *row, bool *ended)
 static int32_t tokens_ahead(const struct row *row)
 {
     const int32_t left = row->tokens - row->done;
-    return row->sequence && !row->task->draft
-               ? scheduled_checkpoint_cut(row->sequence, row->task->layer, left)
-               : left;
+    return row->sequence && !row->task->draft ? cache_cut(row->sequence, row->task->layer, left)
+                                              : left;
 }
 
 /* Only the oldest row is cut, so where a row is cut depends on its own length alone. */

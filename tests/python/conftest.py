@@ -5,6 +5,7 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 import pytest
+from disks import small_disk  # noqa: F401
 from support import DEVICE, LAYER, WIDE
 
 import recurd

@@ -36,6 +36,13 @@ class Exchange(BaseHTTPRequestHandler):
         self.wfile.write(body)
         self.close_connection = False
 
+    def refuse(self, status: int, code: str) -> None:
+        body = f"<Error><Code>{code}</Code></Error>".encode()
+        self.send_response_only(status)
+        self.send_header("Content-Length", str(len(body)))
+        self.end_headers()
+        self.wfile.write(body)
+
     def serve(self) -> None:
         self.body = self.rfile.read(int(self.headers.get("Content-Length", 0)))
         self.close_connection = True

@@ -8,19 +8,24 @@ import os
 import random
 import resource
 import shutil
-import subprocess
 import threading
 from concurrent.futures import ThreadPoolExecutor
-from pathlib import Path
 
+import chats
 import pytest
-from chats import cli, contents, define, fed, feed, inputs, kill, listed, serve, text
+from chats import cli, contents, define, fed, feed, inputs, kill, listed, text
+from disks import fill_up
 from support import PATIENCE_S, ROOT, assert_close, python, read_line, wait_until
 
 import recurd
 
 KILLS = int(os.environ.get("RECURD_TEST_KILLS") or 12)
 FORMAT_1 = ROOT / "tests/data/format-1"
+
+
+def serve(folder=None, **options):
+    """A kill then finds just the saves that the test made, however slowly it runs."""
+    return chats.serve(folder, **{"auto_save": "no", **options})
 
 
 def save_turns(sequence, turns):
@@ -211,26 +216,6 @@ def test_a_disk_that_takes_no_more_is_a_clear_error_and_earlier_saves_stand(tmp_
         sequence = reopen(client)
         assert contents(sequence) == held[10]
         assert sequence.rewind(5) == 5
-
-
-@pytest.fixture
-def small_disk(tmp_path):
-    """A file system of 8 MiB. It is mounted in a child's own namespace, and goes with the child."""
-    script = 'mount -t tmpfs -o size=8m tmpfs "$0" && echo mounted && exec cat'
-    command = ["unshare", "--map-root-user", "--mount", "sh", "-c", script, tmp_path]
-    if not shutil.which("unshare"):
-        pytest.skip("there is no unshare")
-    with subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE) as holder:
-        folder = Path(f"/proc/{holder.pid}/root{tmp_path}")
-        if read_line(holder) != "mounted" or not os.access(folder, os.W_OK):
-            pytest.skip("this user cannot mount a tmpfs")
-        yield folder
-
-
-def fill_up(folder):
-    """Takes all the room that is left, with a file that is not the daemon's."""
-    with pytest.raises(OSError, match="No space left"):
-        (folder / "ballast").write_bytes(bytes(16 << 20))
 
 
 @pytest.mark.parametrize("heavy", [False, True], ids=["small files", "large files"])

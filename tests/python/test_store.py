@@ -307,6 +307,89 @@ def test_a_stop_drains_even_what_is_not_whole(fleet):
     assert [(contents(sequence), sequence.drafted) for sequence in opened] == wanted
 
 
+def test_a_drain_goes_on_past_failures(fleet):
+    relay, refusals = fleet.relay(), itertools.count()
+    model = fleet.model(through=relay, store_drain="yes", auto_save="no")
+    parent = fed(model, "parent", text(3))
+    ids = [parent.id, *(parent.fork(f"branch-{number}").id for number in range(20))]
+    relay.handle = lambda exchange: (
+        exchange.refuse(403, "AccessDenied")
+        if exchange.command == "PUT" and next(refusals) < 12
+        else exchange.pass_on()
+    )
+    model.client.close()
+    other = fleet.model()
+    assert [other.open(id).position for id in ids] == [3] * 21
+
+
+def test_saves_reach_the_store_without_being_sent_there(fleet):
+    model = fleet.model()
+    fed(model, "saved", text(4)).save()
+    fed(model, "at rest", text(5)).fork("branch")
+    wait_until(lambda: model.client.stats()["store_saves"] == 3, "the uploads")
+    chats.kill(model.client)
+    other = fleet.model()
+    assert [other.open(id).position for id in ("saved", "at rest", "branch")] == [4, 5, 5]
+
+
+def test_an_overtaken_history_is_set_aside_and_named(fleet):
+    here, there = fleet.model("here"), fleet.model()
+    old, _ = (stored(here, id, text(10)) for id in ("changed", "unchanged"))
+    for id in "changed", "unchanged":
+        stored_there = there.open(id)
+        feed(stored_there, text(2, 1))
+        stored_there.save(durability="store")
+    feed(old, text(5, 2))
+    wanted = contents(old)
+    assert [here.open(id).position for id in ("changed", "unchanged")] == [12, 12]
+    (path,) = (fleet.folder / "here").glob("*.overtaken.safetensors")
+    assert path.name in here.client.daemon.log()
+    assert contents(here.import_state("rescued", path)) == wanted
+
+
+def test_failing_uploads_hide_no_newer_state(fleet):
+    relay = fleet.relay()
+    here, there = fleet.model(through=relay, store_check_timeout="20s"), fleet.model()
+    stored(here, "chat", text(3))
+    newer = there.open("chat")
+    feed(newer, text(4, 1))
+    newer.save(durability="store")
+    relay.handle = lambda exchange: (
+        exchange.refuse(403, "AccessDenied")
+        if exchange.command == "PUT" and not exchange.is_commit()
+        else exchange.pass_on()
+    )
+    with pytest.raises(recurd.StorageError):
+        stored(here, "other", text(1))
+    assert here.open("chat").position == 7
+
+
+def test_a_failing_store_yields_no_empty_or_older_sequence_by_default(fleet):
+    relay = fleet.relay()
+    here = fleet.model(through=relay, store_check_timeout=None)
+    stored(here, "outdated", text(3))
+    there = fleet.model()
+    stored(there, "elsewhere", text(3))
+    there.open("outdated")
+    relay.handle = lambda exchange: exchange.refuse(403, "AccessDenied")
+    for call in (
+        lambda: here.open("outdated"),
+        lambda: here.open("elsewhere"),
+        lambda: here.open("elsewhere", mode="new"),
+        lambda: here.lookup("elsewhere", text(3)),
+    ):
+        with pytest.raises(recurd.StorageError):
+            call()
+    assert [entry.id for entry in here.client.sequences()] == ["outdated"]
+
+
+def test_a_sequence_that_expires_leaves_the_store_too(fleet):
+    model = fleet.model(delete_after="2s")
+    stored(model, "chat", text(10))
+    wait_until(lambda: not model.client.sequences(), "it to expire")
+    assert fleet.objects() == []
+
+
 def test_an_idle_sequence_moves_to_the_store_and_back(fleet):
     model = fleet.model(store_after="2s")
     fed(model, "chat", text(10))
@@ -366,7 +449,7 @@ def test_an_upload_that_is_damaged_on_its_way_is_sent_again(fleet):
             exchange.body = exchange.body[:-1] + bytes([exchange.body[-1] ^ 1])
         exchange.pass_on()
 
-    client = fleet.serve(through=relay, device_memory="128M")
+    client = fleet.serve(through=relay, device_memory="128M", auto_save="no")
     relay.handle = flip_a_bit_once
     small, big = stored(chats.define(client), "chat", text(10)), big_sequence(client, "big", 0)
     big.save(durability="store")
@@ -447,7 +530,7 @@ def test_a_load_test_saves_to_the_store_and_leaves_nothing(fleet):
 
 
 def test_a_frozen_store_holds_up_only_what_needs_it(fleet):
-    model = fleet.model(store_timeout="5s", store_check_timeout="100ms")
+    model = fleet.model(store_timeout="5s", store_check_timeout="100ms", auto_save="no")
     sequence, beside = stored(model, "chat", text(10)), fed(model, "beside")
     feed(sequence, text(5, 1))
     fleet.server.process.send_signal(signal.SIGSTOP)

@@ -16,6 +16,7 @@ static bool accepted(struct call *call, recurd_status status)
     if (status == RECURD_OK)
         return true;
     sim_trace(call->sim, "  refused: %s", refusal.message);
+    call->sim->refusals++;
     sim_end_call(call);
     return false;
 }
@@ -39,7 +40,7 @@ static void advance(struct sim *sim, struct life *life)
     const int64_t target = furthest(life) + 1 + rng_below(sim->rng, 6);
     const int32_t layers = rng_one_in(sim->rng, 8) ? 1 : PLAIN_LAYERS;
     if (target > PLAIN_MAX_TOKENS || life->sequence->faulty_layers > 0 ||
-        budget_check_reach(sim->cache, life->sequence, &refusal))
+        cache_check_reach(sim->cache, life->sequence, &refusal))
         return;
     sim_trace(sim, "advance %d layers of %s to %" PRId64, layers, life->name->label, target);
     sequence_drop_drafts(sim->cache, life->sequence);
@@ -78,7 +79,7 @@ static char *give_cargo(struct call *call, const struct history *history, int64_
                         size_t offset)
 {
     struct rng *rng = call->sim->rng;
-    const size_t bytes = call->sim->mixed && rng_one_in(rng, 4) ? 8 << rng_below(rng, 11) : 0;
+    const size_t bytes = call->sim->mixed && rng_one_in(rng, 4) ? 8 << rng_below(rng, 15) : 0;
     char *data = calloc(1, offset + bytes + 1);
     assert(data);
     call->args.data = data;
@@ -99,13 +100,21 @@ static void on_saved(struct call *call, const struct cache_result *result)
     sim_trace(call->sim, "  %s is saved at %" PRId64, life->name->label, result->position);
     if (life == life->name->life && life->keeps_up_to == INT64_MAX && call->replaces)
         life->name->ghost_count = 0;
-    life->saved[result->position] = true;
-    sim_age_saves(call->sim, life, result->sequence);
+    if (call->save > life->saved[result->position])
+        life->saved[result->position] = call->save;
+    life->attached[result->position] |= call->attachment.bytes > 0;
+}
+
+static void on_checkpointed(struct call *call, const struct cache_result *result)
+{
+    struct life *life = call->life;
+    if (!result->failure && call->save == life->asks && result->position > life->held)
+        life->held = result->position;
 }
 
 static void checkpoint_or_save(struct sim *sim, struct life *life, bool saves)
 {
-    struct call *call = sim_call(sim, life, saves ? on_saved : NULL);
+    struct call *call = sim_call(sim, life, saves ? on_saved : on_checkpointed);
     call->replaces = life->name->ghost_count > 0 && life->sequence->checkpoint_count == 0 &&
                      life->sequence->ops == 0;
     const bool leased = life->sequence->lease.phase == LEASE_HELD;
@@ -119,7 +128,11 @@ static void checkpoint_or_save(struct sim *sim, struct life *life, bool saves)
     plain_extend(&life->history, position, sim->rng);
     give_cargo(call, &life->history, position, 0);
     call->args.at = (struct wire_optional){choice < 2 || call->args.attachments.count, position};
-    sim->was_tight |= choice == 1;
+    life->saves += saves || call->args.tokens || call->attachment.bytes; /* may replace a save */
+    life->held = 0;
+    call->save = saves ? life->saves : ++life->asks;
+    life->asks += saves || choice < 2 || !TAILQ_EMPTY(&life->sequence->scheduled_checkpoints) ||
+                  life->sequence->ops > 0; /* then its hold may be another's */
     sim_trace(sim, "%s %s at %" PRId64 ", with %zu bytes%s", saves ? "save" : "checkpoint",
               life->name->label, position, call->attachment.bytes,
               call->args.tokens ? " and tokens" : "");
@@ -154,16 +167,18 @@ static void on_moved(struct call *call, const struct cache_result *result)
     }
     if (result->failure && sequence->stored)
         sim_add_ghost(life->name, &life->history);
-    for (int64_t position = 0; position <= PLAIN_MAX_TOKENS; position++)
-        life->saved[position] &= position <= life->keeps_up_to;
+    for (int64_t position = life->keeps_up_to + (life->keeps_up_to < INT64_MAX);
+         position <= PLAIN_MAX_TOKENS; position++)
+        life->saved[position] = life->attached[position] = 0;
+    life->held = 0;
     if (call->replaces && result->position >= 0)
         life->history = call->history;
     if (call->args.at.present && !result->failure && !call->replaces)
         sim_require(call->sim, result->position <= call->args.at.value, "a rewind went ahead");
     for (int64_t position = result->position + 1;
          !result->failure && !call->sim->plan->rots && position <= PLAIN_MAX_TOKENS; position++)
-        sim_require(call->sim, !life->saved[position], "a rewind passed the save at %" PRId64,
-                    position);
+        sim_require(call->sim, !sim_save_is_due(call->sim, life, position),
+                    "a rewind passed the save at %" PRId64, position);
     sim_learn(call->sim, life);
 }
 
@@ -174,6 +189,7 @@ static void rewind_life(struct sim *sim, struct life *life)
     sim_trace(sim, "rewind %s to %" PRId64, life->name->label, call->args.at.value);
     life->keeps_up_to = call->args.at.value;
     life->waiting = accepted(call, cache_rewind(sim->cache, life->sequence, &call->args, &refusal));
+    life->keeps_up_to = life->waiting ? life->keeps_up_to : INT64_MAX;
 }
 
 /* Another name of the same model that is free, with its sequence created; or NULL. */
@@ -229,7 +245,12 @@ static void replace(struct sim *sim, struct life *life)
         plain_fill_layer(history, history->count, model, layer, slot);
     }
     call->args.positions = call->positions;
-    accepted(call, cache_import(sim->cache, target->sequence, created, &call->args, &refusal));
+    if (accepted(call, cache_import(sim->cache, target->sequence, created, &call->args, &refusal)))
+        return;
+    target->waiting = false;
+    target->keeps_up_to = INT64_MAX;
+    if (created)
+        target->name->life = NULL;
 }
 
 static bool is_same(const struct history *a, const struct history *b)
@@ -265,7 +286,6 @@ static void move(struct sim *sim, struct life *life)
     struct sequence *sequence = life->sequence;
     const int32_t choice = rng_below(sim->rng, 8);
     sim_trace(sim, "move %s in way %d", life->name->label, choice);
-    sim->was_tight |= choice == 0;
     accepted(call, choice < 3 ? cache_pin(sim->cache, sequence, choice == 0, &call->args, &refusal)
                    : choice < 5
                        ? cache_prefetch(sim->cache, sequence, &call->args, &refusal)
@@ -275,11 +295,8 @@ static void move(struct sim *sim, struct life *life)
 
 static void lease(struct sim *sim, struct life *life)
 {
-    if (life->drafted ||
-        (!life->sequence->fixed &&
-         budget_check_device(sim->cache, model_device_bytes(life->name->model), 1, &refusal)))
+    if (life->drafted || cache_check_fixing(sim->cache, life->sequence, &refusal))
         return;
-    sim->was_tight = true;
     sim_ask_lease(sim, life);
 }
 
@@ -295,11 +312,24 @@ static void rot(struct sim *sim, struct life *life)
         entry->inode->data[rng_below(sim->rng, (int64_t)entry->inode->bytes)] ^= 4;
 }
 
+/* Others take all of the disk's free space, or give it back. */
+static void share_disk(struct sim *sim, struct life *life)
+{
+    (void)life;
+    struct drive *drive = &sim->machine->drive;
+    if (!sim->shares_disk || !rng_one_in(sim->rng, 4))
+        return;
+    const bool fills = rng_one_in(sim->rng, 3);
+    sim_trace(sim, "others %s the disk", fills ? "fill" : "empty");
+    drive->capacity_bytes = fills ? drive_used_bytes(drive) : 2 * sim->cache->config.disk_bytes;
+    sim->squeezed |= fills;
+}
+
 static action_fn *const actions[] = {
-    advance,     advance,     advance,     advance,   advance,   advance, advance,
-    advance,     checkpoint,  checkpoint,  save,      save,      save,    read_state,
-    draft,       rewind_life, rewind_life, fork_life, fork_life, replace, replace,
-    remove_life, move,        move,        lease,     rot};
+    advance,     advance,     advance,     advance,   advance,   advance,   advance,
+    advance,     checkpoint,  checkpoint,  save,      save,      save,      read_state,
+    draft,       rewind_life, rewind_life, fork_life, fork_life, replace,   replace,
+    remove_life, move,        move,        lease,     rot,       share_disk};
 
 /* A holder waits for its call before it touches the slot again. */
 static action_fn *const actions_under_lease[] = {
@@ -321,6 +351,11 @@ void sim_act(struct sim *sim)
         sim_require(sim, sim->plan->rots, "%s has a new epoch for no reason", name->label);
         life->known = false;
     }
+    sim_require(sim,
+                life->held == 0 || !life->known || sim->plan->rots ||
+                    life->keeps_up_to < INT64_MAX || checkpoint_at(life->sequence, life->held) ||
+                    life->saved[life->held],
+                "%s has lost its latest checkpoint, at %" PRId64, name->label, life->held);
     if (!life->known)
         sim_open(sim, life, false);
     else if (life->sequence->lease.phase == LEASE_NONE)

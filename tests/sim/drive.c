@@ -155,17 +155,55 @@ static int open_file(void *context, const char *name, size_t *bytes)
     return drive->open ? 0 : ENOENT;
 }
 
+static size_t free_bytes(void *context)
+{
+    const struct drive *drive = context;
+    return drive->capacity_bytes - size_min(drive->capacity_bytes, drive_used_bytes(drive));
+}
+
+static struct inode *add_file(struct drive *drive, const char *name, size_t bytes)
+{
+    struct inode *inode = malloc(sizeof *inode);
+    assert(inode);
+    *inode = (struct inode){calloc(1, bytes), bytes, ++drive->inodes};
+    change(drive, "", name, inode);
+    return inode;
+}
+
 static int create_file(void *context, const char *name, size_t bytes)
 {
     struct drive *drive = context;
     assert(!drive->open && !drive_find(drive, name));
-    if (write_fails(drive))
+    if (write_fails(drive) || size_round_up(bytes, IO_ALIGNMENT) > free_bytes(drive))
         return ENOSPC;
-    drive->open = malloc(sizeof *drive->open);
-    assert(drive->open);
-    *drive->open = (struct inode){calloc(1, bytes), bytes};
-    change(drive, "", name, drive->open);
+    drive->open = add_file(drive, name, bytes);
     return 0;
+}
+
+static int open_handle(void *context, const char *name, bool creates, int *file)
+{
+    struct drive *drive = context;
+    struct inode *inode = creates ? add_file(drive, name, 1) : drive_find(drive, name);
+    if (!inode)
+        return ENOENT;
+    for (*file = 0; drive->handles[*file]; ++*file)
+        assert(*file + 1 < DRIVE_MAX_HANDLES);
+    drive->handles[*file] = inode;
+    inode->references++;
+    return 0;
+}
+
+static void close_handle(void *context, int file)
+{
+    struct drive *drive = context;
+    release(drive->handles[file]);
+    drive->handles[file] = NULL;
+}
+
+void drive_close_handles(struct drive *drive)
+{
+    for (int file = 0; file < DRIVE_MAX_HANDLES; file++)
+        close_handle(drive, file);
 }
 
 /* The bytes move when it is finished, so that a buffer which is reused too soon shows. */
@@ -280,5 +318,8 @@ void drive_serve(struct cache_io *io)
                             .rename = rename_file,
                             .remove = remove_file,
                             .sync_folder = sync_folder,
-                            .list = list};
+                            .list = list,
+                            .free_bytes = free_bytes,
+                            .open_handle = open_handle,
+                            .close_handle = close_handle};
 }

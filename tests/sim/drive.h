@@ -11,12 +11,14 @@
 
 enum {
     DRIVE_MAX_FILES = 1024,
-    DRIVE_NAME_BYTES = 48
+    DRIVE_NAME_BYTES = 48,
+    DRIVE_MAX_HANDLES = 32
 };
 
 struct inode {
     char *data;
     size_t bytes;
+    uint64_t number;
     bool synced;
     bool forsaken; /* by a sync that failed */
     int32_t references;
@@ -49,6 +51,7 @@ struct faults {
 
 struct drive {
     struct rng *rng;
+    size_t capacity_bytes; /* what others leave for the files; it may be less than they take */
     struct faults faults;
     int64_t calls;
     int64_t writes;
@@ -60,6 +63,8 @@ struct drive {
     struct drive_change *changes;
     size_t change_count;
 
+    uint64_t inodes;
+    struct inode *handles[DRIVE_MAX_HANDLES];
     struct inode *open;
     struct {
         char *to;
@@ -81,7 +86,9 @@ void drive_lose_power(struct drive *drive);
 /* NULL if there is no such file. */
 struct inode *drive_find(const struct drive *drive, const char *name);
 
-/* Of all files, each rounded up to IO_ALIGNMENT. */
+void drive_close_handles(struct drive *drive);
+
+/* Of all files but those set aside, each rounded up to IO_ALIGNMENT. */
 size_t drive_used_bytes(const struct drive *drive);
 
 #endif

@@ -1,6 +1,5 @@
 #include "tests/sim/machine.h"
 
-#include "cache/disk/recovery.h"
 #include "tests/sim/plain.h"
 
 #include <assert.h>
@@ -30,6 +29,8 @@ static void run(void *context, enum io_thread index, io_work_fn *work, io_work_f
                 void *argument)
 {
     struct machine_thread *thread = &((struct machine *)context)->threads[index];
+    while (thread->done && index >= IO_THREAD_ASK)
+        thread++;
     assert(!thread->done);
     thread->work = work;
     thread->done = done;
@@ -105,8 +106,11 @@ struct machine *machine_create(uint64_t seed)
         .has_state_dir = true,
         .piece_bytes = IO_ALIGNMENT,
         .keep_saves = 2,
+        .disk_bytes = SIZE_MAX / 4,
+        .overflow_bytes = 1 << 20,
+        .token_bytes = 1 << 20,
     };
-    machine->disk_bytes = SIZE_MAX / 2;
+    machine->drive.capacity_bytes = SIZE_MAX / 4;
     return machine;
 }
 
@@ -116,6 +120,16 @@ void machine_destroy(struct machine *machine)
     drive_destroy(&machine->drive);
     device_close(machine->device);
     free(machine);
+}
+
+/* A device's smallest pool would hold hundreds of these states. */
+static recurd_status shrink_pool(struct machine *machine)
+{
+    struct pool *pool = &machine->cache.pool;
+    if (machine->pool_bytes > 0)
+        pool->capacity_bytes = pool->extents.free_bytes = pool->extents.gaps[0].bytes =
+            machine->pool_bytes;
+    return RECURD_OK;
 }
 
 recurd_status machine_boot(struct machine *machine, struct error *error)
@@ -132,17 +146,19 @@ recurd_status machine_boot(struct machine *machine, struct error *error)
     io.await_copies = await_copies;
     io.ring_bytes = ring_bytes;
     io.fold = fold;
+    io.remote = machine->store;
     machine->running = true;
     if (cache_init(&machine->cache, machine->device, &machine->config, &io, error) ||
-        (machine->config.has_state_dir && recovery_run(&machine->cache, error))) {
+        shrink_pool(machine) ||
+        (machine->config.has_state_dir && cache_recover(&machine->cache, error))) {
         machine_kill(machine);
         return error->status;
     }
-    machine->cache.state_dir.budget_bytes = machine->config.has_state_dir ? machine->disk_bytes : 0;
     return RECURD_OK;
 }
 
-/* Moves still land, since only that frees what they hold, but they change nothing on the disk. */
+/* Calls still complete, since only that frees what they hold, but they change nothing on the disk.
+ */
 void machine_kill(struct machine *machine)
 {
     if (!machine->running)
@@ -153,13 +169,15 @@ void machine_kill(struct machine *machine)
     }
     machine->drive.dead = dead;
     cache_destroy(&machine->cache);
+    drive_close_handles(&machine->drive);
     machine->running = false;
 }
 
 bool machine_step(struct machine *machine)
 {
-    struct machine_thread *thread = &machine->threads[rng_below(&machine->rng, IO_THREAD_COUNT)];
-    for (size_t i = 0; !thread->done && i < IO_THREAD_COUNT; i++)
+    const int32_t kinds = machine->store.store ? IO_THREAD_COUNT + 2 : IO_COPY_THREADS;
+    struct machine_thread *thread = &machine->threads[rng_below(&machine->rng, kinds)];
+    for (size_t i = 0; !thread->done && i < MACHINE_THREADS; i++)
         thread = &machine->threads[i];
     io_work_fn *next = thread->work ? thread->work : thread->done;
     if (!next)

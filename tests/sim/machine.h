@@ -5,12 +5,12 @@
 #ifndef TESTS_SIM_MACHINE_H
 #define TESTS_SIM_MACHINE_H
 
-#include "cache/engine/io_request.h"
-#include "cache/ops/ops.h"
+#include "cache/engine/cache_op.h"
 #include "tests/sim/drive.h"
 
 enum {
-    MACHINE_MAX_COPIES = 64
+    MACHINE_MAX_COPIES = 64,
+    MACHINE_THREADS = IO_THREAD_ASK + 32 /* one of each local kind, and then the store's */
 };
 
 /* A fold has its block as `to`, and its ring as `from`. */
@@ -32,16 +32,17 @@ struct machine {
     struct rng rng;
     struct device *device;
     struct cache_config config;
-    size_t disk_bytes;
+    size_t pool_bytes;     /* 0, or less than a device would give the pool */
+    struct store_io store; /* all zero for none */
     int64_t now_ms;
     char warning[2 * ERROR_MESSAGE_BYTES]; /* the latest */
-    struct machine_thread threads[IO_THREAD_COUNT];
+    struct machine_thread threads[MACHINE_THREADS];
 
     bool running;
     struct cache cache;
 };
 
-/* The caller sets `config` and `disk_bytes`, and any faults, before it boots. */
+/* The caller sets `config`, and any faults, before it boots. */
 struct machine *machine_create(uint64_t seed);
 void machine_destroy(struct machine *machine);
 

@@ -31,8 +31,8 @@ void sim_learn(struct sim *sim, struct life *life)
         const struct state_draft *draft = &track->draft;
         sim_require(sim,
                     !life->exact || (track->position == life->positions[layer] && !track->fault &&
-                                     (draft->tokens > 0) == life->drafted),
-                    "%s has changed in a clean stop", life->name->label);
+                                     ((draft->tokens > 0) == life->drafted || life->rested)),
+                    "%s has changed in a clean stop, or at rest", life->name->label);
         sim_require(sim,
                     plain_matches(&life->history, track->position, SIM_DRAFT_USE + layer,
                                   draft->data, draft->bytes),
@@ -46,20 +46,15 @@ void sim_learn(struct sim *sim, struct life *life)
     life->drafted = sequence->drafted_layers > 0;
     life->epoch = sequence->epoch;
     life->known = true;
-    life->exact = false;
+    life->exact = life->rested = false;
     life->keeps_up_to = INT64_MAX;
     sim_trace(sim, "  %s is at %" PRId64, life->name->label, furthest);
 }
 
-/* A save may only give way to as many later ones as are to be kept. */
-void sim_age_saves(const struct sim *sim, struct life *life, const struct sequence *sequence)
+bool sim_save_is_due(const struct sim *sim, const struct life *life, int64_t position)
 {
-    bool kept[PLAIN_MAX_TOKENS + 1] = {0};
-    const struct checkpoint *each = NULL;
-    TAILQ_FOREACH (each, &sequence->checkpoints, link)
-        kept[each->position] |= each->saved == FILE_SAVE;
-    for (int64_t position = PLAIN_MAX_TOKENS, later = 0; position >= 0; later += kept[position--])
-        life->saved[position] &= later < sim->cache->config.keep_saves;
+    return life->saved[position] > 0 && position <= life->keeps_up_to && !sim->plan->rots &&
+           life->saves - life->saved[position] < sim->cache->config.keep_saves;
 }
 
 void sim_end_call(struct call *call)

@@ -1,5 +1,4 @@
 /* Ends the cache in each way that a daemon can end, and checks what the next one finds. */
-#include "cache/engine/residency.h"
 #include "tests/sim/sim.h"
 
 #include <inttypes.h>
@@ -35,23 +34,31 @@ static void define_models(struct sim *sim)
                     error.message);
     }
     struct error error;
-    if (sim->cache->state_dir.present)
+    if (sim->cache->config.has_state_dir)
         cache_store_model(sim->cache, sim->names[0].model, NULL, &error);
 }
 
 static void check_saves(struct sim *sim, struct life *life, const struct sequence *sequence)
 {
-    if (sequence)
-        sim_age_saves(sim, life, sequence);
+    life->exact &= !sim->plan->rots;
     for (int64_t position = PLAIN_MAX_TOKENS; position >= 0; position--) {
         const struct checkpoint *found = sequence ? checkpoint_at(sequence, position) : NULL;
-        life->saved[position] &= position <= life->keeps_up_to && !sim->plan->rots;
-        sim_require(sim, found || !life->saved[position], "the save of %s at %" PRId64 " is lost",
-                    life->name->label, position);
-        sim->report.saves_checked += life->saved[position];
+        const bool is_due = sim_save_is_due(sim, life, position);
+        sim_require(sim,
+                    !is_due || (found && (found->snapshot->attachments.bytes > 0 ||
+                                          !life->attached[position])),
+                    "the save of %s at %" PRId64 " is lost", life->name->label, position);
+        sim_require(sim, found || !life->exact || !life->listed[position],
+                    "a clean stop lost the checkpoint of %s at %" PRId64, life->name->label,
+                    position);
+        sim->report.saves_checked += is_due;
+        life->saved[position] *= is_due;
+        life->attached[position] &= is_due;
+        life->listed[position] = false;
     }
-    life->exact &= !sim->plan->rots;
-    sim_require(sim, sequence || !life->exact, "%s was lost in a clean stop", life->name->label);
+    life->held = 0;
+    sim_require(sim, sequence || !life->exact, "%s was lost in a clean stop, or at rest",
+                life->name->label);
 }
 
 static bool is_at(const struct history *history, const struct cache *cache,
@@ -72,14 +79,11 @@ static void identify(struct sim *sim, struct name *name, struct sequence *sequen
 {
     struct drive *drive = &sim->machine->drive;
     const struct faults faults = drive->faults;
-    const size_t budget_bytes = sim->cache->state_dir.budget_bytes;
     struct error error;
     drive->faults = (struct faults){0};
-    sim->cache->state_dir.budget_bytes = SIZE_MAX / 2;
     cache_prefetch(sim->cache, sequence, NULL, &error);
     sim_drain(sim);
     drive->faults = faults;
-    sim->cache->state_dir.budget_bytes = budget_bytes;
     if (name->life && is_at(&name->life->history, sim->cache, sequence))
         return;
     for (size_t i = 0; i < name->ghost_count; i++) {
@@ -115,8 +119,8 @@ void sim_boot(struct sim *sim)
     sim_require(sim,
                 sim->cache->counters.damaged_files == 0 || sim->plan->rots || drive->failures > 0,
                 "%s", sim->machine->warning);
+    sim->found_bytes = sim->cache->state_dir.used_bytes;
     define_models(sim);
-    sim->was_tight = false;
     for (struct name *name = sim->names; name < sim->names + SIM_IDS; name++) {
         struct sequence *sequence = NULL;
         cache_find(sim->cache, name->model->tenant, name->id, &sequence, &error);
@@ -137,7 +141,9 @@ void sim_boot(struct sim *sim)
 static void on_stopped(struct call *call, const struct cache_result *result)
 {
     struct sim *sim = call->sim;
-    sim_require(sim, !result->failure || sim->machine->drive.failures > 0 || sim->plan->rots,
+    sim_require(sim,
+                !result->failure || sim->machine->drive.failures > 0 || sim->plan->rots ||
+                    sim->squeezed,
                 "the stop failed: %s", result->failure ? result->failure->message : "");
     sim->stopped = !result->failure;
 }
@@ -152,8 +158,20 @@ static void stop(struct sim *sim)
     for (size_t i = 0; i < SIM_IDS; i++) {
         const struct life *life = sim->names[i].life;
         exact[i] = life && life->known && life->sequence->faulty_layers == 0 &&
-                   life->sequence->lease.phase == LEASE_NONE && sim->cache->state_dir.present;
+                   life->sequence->lease.phase == LEASE_NONE && sim->cache->config.has_state_dir;
     }
+    for (size_t i = 0; i < SIM_IDS; i++)
+        for (int64_t at = 0; exact[i] && sim->roomy && at <= PLAIN_MAX_TOKENS; at++) {
+            const struct checkpoint *found = checkpoint_at(sim->names[i].life->sequence, at);
+            sim->names[i].life->listed[at] = found && found->kind == CHECKPOINT_ASKED;
+        }
+
+    /* What others have taken is no excuse, if evicting would leave room for all that is promised.
+     */
+    const struct room promised = sim->cache->ledger.promised;
+    sim->squeezed &= promised.file_bytes + promised.disk_bytes + SIM_MODEL_BYTES +
+                         (size_t)promised.slots * 3 * IO_ALIGNMENT >
+                     sim->machine->drive.capacity_bytes;
     sim->stopped = false;
     cache_stop(sim->cache, &sim_call(sim, NULL, on_stopped)->args, &error);
     sim_drain(sim);
@@ -162,12 +180,32 @@ static void stop(struct sim *sim)
             sim->names[i].life->exact = true;
 }
 
+static void rest(struct sim *sim)
+{
+    for (int second = 0; second < 10; second++) {
+        sim_drain(sim);
+        sim->machine->now_ms += 1000;
+        cache_tick(sim->cache);
+    }
+    sim_drain(sim);
+    for (size_t i = 0; sim->roomy && sim->cache->config.auto_save && i < SIM_IDS; i++) {
+        struct life *life = sim->names[i].life;
+        if (!life || !life->known || life->positions[0] == 0 || life->sequence->faulty_layers > 0 ||
+            life->sequence->lease.phase != LEASE_NONE || sim->machine->drive.dead)
+            continue;
+        life->exact = life->rested = true;
+        sim->report.rests_checked++;
+    }
+}
+
 void sim_restart(struct sim *sim, enum sim_ending ending)
 {
     struct drive *drive = &sim->machine->drive;
     sim_trace(sim, "restart in way %d", ending);
     if (ending == SIM_STOP)
         stop(sim);
+    if (ending == SIM_REST)
+        rest(sim);
     const struct cache_counters *counters = &sim->cache->counters;
     struct cache_counters *sum = &sim->report.counters;
     sum->saves += counters->saves;

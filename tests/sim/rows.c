@@ -1,7 +1,4 @@
 /* Stands in for the lanes and for attached callers: all that writes a slot, by the same rules. */
-#include "cache/engine/residency.h"
-#include "cache/ops/lease.h"
-#include "cache/ops/scheduled_checkpoint.h"
 #include "tests/sim/sim.h"
 
 #include <assert.h>
@@ -13,10 +10,8 @@ static struct sim_row *add(struct sim *sim, struct life *life, int32_t layer)
 {
     struct sim_row *row = malloc(sizeof *row);
     assert(row);
-    *row = (struct sim_row){.life = life,
-                            .sequence = life->sequence,
-                            .layer = layer,
-                            .ticket = sequence_take_ticket(life->sequence, layer)};
+    *row = (struct sim_row){.life = life, .sequence = life->sequence, .layer = layer};
+    row->tickets[layer] = sequence_take_ticket(life->sequence, layer);
     TAILQ_INSERT_TAIL(&sim->rows, row, link);
     return row;
 }
@@ -34,9 +29,10 @@ void sim_add_row(struct sim *sim, struct life *life, int32_t layer, int32_t toke
 void sim_ask_lease(struct sim *sim, struct life *life)
 {
     sim_trace(sim, "lease %s", life->name->label);
-    add(sim, life, 0)->leases = true;
+    struct sim_row *row = add(sim, life, 0);
+    row->leases = true;
     for (int32_t layer = 1; layer < PLAIN_LAYERS; layer++)
-        sequence_take_ticket(life->sequence, layer);
+        row->tickets[layer] = sequence_take_ticket(life->sequence, layer);
     lease_ask(sim->cache, life->sequence, (uint64_t)(uintptr_t)life);
     life->waiting = true;
 }
@@ -77,6 +73,7 @@ void sim_use_lease(struct sim *sim, struct life *life)
         spoil(sim, sequence, 0);
         lease_forfeit_all(sim->cache, sequence->lease.holder);
         life->known = false;
+        life->held = 0;
     } else if (choice < 3) {
         lease_end(sim->cache, sequence, (const void *)slot_of(sim, sequence));
     } else {
@@ -85,24 +82,30 @@ void sim_use_lease(struct sim *sim, struct life *life)
     }
 }
 
-/* Room was promised, so only a fault, a gap or what cannot move may keep a sequence from its slot.
- */
+/* Whether a slot lies where it cannot move: under a lease, or as a declared checkpoint. */
+static bool has_obstacle(const struct cache *cache)
+{
+    int64_t pinned = 0;
+    int64_t cursor = 0;
+    for (const struct sequence *each; (each = cache_next(cache, &cursor));)
+        pinned += each->pinned && each->lease.phase == LEASE_NONE;
+    return cache->ledger.fixed.slots > pinned;
+}
+
+/* Room was promised, so neither sizes, pins nor a full disk may keep a sequence from its slot. */
 static void judge_refusal(struct sim *sim, const struct error *failure)
 {
-    const struct cache *cache = sim->cache;
     sim_judge_failure(sim, failure);
-    sim_require(sim,
-                failure->status != RECURD_FULL || sim->mixed || sim->machine->drive.failures > 0 ||
-                    sim->was_tight || cache->budget.fixed.count > 0,
-                "an advance failed: %s", failure->message);
+    sim_require(sim, failure->status != RECURD_FULL || sim->had_obstacle, "an advance failed: %s",
+                failure->message);
 }
 
 static bool has_turn(const struct sim_row *row)
 {
-    bool due = sequence_is_serving(row->sequence, row->layer, row->ticket);
+    bool due = sequence_is_serving(row->sequence, row->layer, row->tickets[row->layer]);
     for (int32_t layer = 1; row->leases && layer < PLAIN_LAYERS; layer++) {
         const struct sequence_layer *track = &row->sequence->layers[layer];
-        due = due && track->serving + 1 == track->next_ticket && !track->owes;
+        due = due && track->serving == row->tickets[layer] && !track->owes;
     }
     return due;
 }
@@ -115,7 +118,7 @@ static void end(struct sim *sim, struct sim_row *row, recurd_status status)
     else if (row->leases)
         lease_grant(sim->cache, sequence);
     else
-        sequence->layers[row->layer].changes++;
+        sequence_count_change(sequence, row->layer);
     row->life->waiting &= !row->leases;
     for (int32_t layer = 1; row->leases && layer < PLAIN_LAYERS; layer++)
         cache_return_ticket(sim->cache, sequence, layer);
@@ -131,7 +134,7 @@ static void land(struct sim *sim, struct sim_row *row)
     sim_require(sim, sequence->layers[row->layer].position == row->life->positions[row->layer],
                 "%s reports a wrong position", row->life->name->label);
     advance(sim, row->life, sequence, row->layer, row->launched);
-    residency_note_advance(sim->cache, sequence, row->layer, row->launched);
+    cache_note_advance(sim->cache, sequence, row->layer, row->launched);
     row->tokens -= row->launched;
     row->launched = 0;
     if (row->poisons) {
@@ -147,7 +150,7 @@ static bool launch(struct sim *sim, struct sim_row *row)
     struct error failure;
     recurd_status status = sequence_check_sound(row->sequence, &failure);
     if (status == RECURD_OK)
-        status = residency_ready(sim->cache, row->sequence, row->layer, &failure);
+        status = cache_ready_slot(sim->cache, row->sequence, row->layer, &failure);
     if (status == CACHE_WAIT)
         return false;
     if (status)
@@ -155,13 +158,14 @@ static bool launch(struct sim *sim, struct sim_row *row)
     if (status || row->leases)
         end(sim, row, status);
     else
-        row->launched = scheduled_checkpoint_cut(row->sequence, row->layer, row->tokens);
+        row->launched = cache_cut(row->sequence, row->layer, row->tokens);
     return true;
 }
 
 bool sim_step_rows(struct sim *sim)
 {
     bool moved = false;
+    sim->had_obstacle = has_obstacle(sim->cache) || (sim->had_obstacle && !TAILQ_EMPTY(&sim->rows));
     for (struct sim_row *row = TAILQ_FIRST(&sim->rows), *next; row; row = next) {
         next = TAILQ_NEXT(row, link);
         moved |= row->launched > 0;

@@ -1,16 +1,12 @@
 #include "tests/sim/sim.h"
 
-#include "cache/engine/maintenance.h"
-#include "protocol/base/size.h"
-
 #include <inttypes.h>
 #include <stdarg.h>
 #include <stdio.h>
 #include <stdlib.h>
 
 enum {
-    MOST_STEPS = 20000,                           /* to finish all that is under way */
-    MODEL_BYTES = 2 * MODEL_FILES * IO_ALIGNMENT, /* which are written whatever the budget */
+    MOST_STEPS = 20000, /* to finish all that is under way */
     RESTART_ODDS = 150,
     FOLD_BYTES = 64 << 10
 };
@@ -43,6 +39,9 @@ void sim_trace(const struct sim *sim, const char *format, ...)
 void sim_judge_failure(struct sim *sim, const struct error *failure)
 {
     const recurd_status status = failure->status;
+    const bool is_refusal = status == RECURD_FULL || status == RECURD_NOT_WHOLE ||
+                            status == RECURD_NOT_FOUND || status == RECURD_INVALID;
+    ++*(is_refusal ? &sim->refusals : &sim->failures);
     sim_trace(sim, "  failed: %s", failure->message);
     sim_require(sim, status != RECURD_DAMAGED || sim->plan->rots, "%s", failure->message);
     sim_require(sim,
@@ -63,7 +62,9 @@ static bool step(struct sim *sim)
         sim_require(sim, pumps < MOST_STEPS, "the cache spins");
         moved = true;
     }
-    return machine_step(sim->machine) || moved;
+    moved |= machine_step(sim->machine);
+    sim_recount(sim);
+    return moved;
 }
 
 void sim_drain(struct sim *sim)
@@ -74,20 +75,6 @@ void sim_drain(struct sim *sim)
         sim_require(sim, TAILQ_EMPTY(&sim->rows) && cache_is_idle(sim->cache), "the cache hangs");
 }
 
-static size_t bytes_in(const struct cache *cache, enum tier tier)
-{
-    size_t bytes = 0;
-    const struct snapshot *snapshot = NULL;
-    TAILQ_FOREACH (snapshot, &cache->snapshots[tier], tier_links[tier])
-        bytes +=
-            size_round_up(tier == TIER_DEVICE ? snapshot_device_bytes(snapshot) : snapshot->bytes,
-                          POOL_ALIGNMENT);
-    const struct sequence *sequence = NULL;
-    TAILQ_FOREACH (sequence, &cache->residents, resident_link)
-        bytes += tier == TIER_DEVICE ? model_device_bytes(sequence->model) : 0;
-    return bytes;
-}
-
 /* For a cache at rest. */
 static void check_accounts(struct sim *sim)
 {
@@ -96,16 +83,17 @@ static void check_accounts(struct sim *sim)
     if (!goes_on(sim))
         return;
     sim_require(sim,
-                bytes_in(cache, TIER_DEVICE) + cache->pool.extents.free_bytes ==
-                        cache->pool.capacity_bytes &&
-                    bytes_in(cache, TIER_HOST) + cache->host.extents.free_bytes ==
-                        cache->host.bytes,
-                "memory is taken that nothing holds");
-    sim_require(sim,
                 drive_used_bytes(drive) == cache->state_dir.used_bytes || sim->plan->rots ||
                     !STAILQ_EMPTY(&cache->state_dir.stale),
                 "the files take %zu bytes, not %zu", drive_used_bytes(drive),
                 cache->state_dir.used_bytes);
+
+    /* A clean stop may have left more than the budget, but nothing adds to that. */
+    const size_t used_bytes = cache->state_dir.used_bytes - cache->state_dir.discarded_bytes;
+    const size_t most =
+        cache->config.disk_bytes > sim->found_bytes ? cache->config.disk_bytes : sim->found_bytes;
+    sim_require(sim, used_bytes <= most + SIM_MODEL_BYTES,
+                "the disk's budget is exceeded: the files take %zu bytes", used_bytes);
 }
 
 static void choose_machine(struct sim *sim)
@@ -121,29 +109,53 @@ static void choose_machine(struct sim *sim)
     config->save_tokens = config->has_state_dir && rng_one_in(rng, 4) ? 8 : 0;
     config->save_interval_ms = config->has_state_dir && rng_one_in(rng, 4) ? 300 : 0;
     config->fold_bytes = sim->plan->seed % 2 ? FOLD_BYTES : 0;
-    machine->disk_bytes = (size_t)(rng_one_in(rng, 2) ? 2048 : 48 + rng_below(rng, 256)) << 10;
+    config->auto_save = !rng_one_in(rng, 3);
+    config->disk_bytes = (size_t)(rng_one_in(rng, 2) ? 1 << 16 : 48 + rng_below(rng, 400)) << 10;
+    machine->pool_bytes = rng_one_in(rng, 3) ? 0 : (size_t)(25 + rng_below(rng, 64)) << 10;
     machine->drive.faults = sim->plan->faults;
-    sim_trace(sim, "slots %d, host %zu, disk %zu, mixed %d", config->max_slots, config->host_bytes,
-              config->has_state_dir ? machine->disk_bytes : 0, sim->mixed);
+    sim->shares_disk = config->has_state_dir && rng_one_in(rng, 4);
+    if (rng_one_in(rng, 2)) /* the file system has little more than the budget, or no more */
+        machine->drive.capacity_bytes = config->disk_bytes + ((size_t)rng_below(rng, 3) << 16);
+    sim->roomy = config->has_state_dir && config->disk_bytes > 1 << 20 && !sim->shares_disk &&
+                 !sim->plan->rots && !sim->plan->faults.failure_odds &&
+                 !sim->plan->faults.failing_call;
+    sim_trace(sim, "slots %d, pool %zu, host %zu, disk %zu of %zu, mixed %d", config->max_slots,
+              machine->pool_bytes, config->host_bytes,
+              config->has_state_dir ? config->disk_bytes : 0, machine->drive.capacity_bytes,
+              sim->mixed);
+}
+
+/* With nothing else under way, whatever changes is the doing of this one action. */
+static void act_alone(struct sim *sim)
+{
+    sim_drain(sim);
+    const uint64_t before = sim_fingerprint(sim);
+    const int64_t drive_failures = sim->machine->drive.failures;
+    sim->refusals = sim->failures = 0;
+    sim_act(sim);
+    const bool advances = !TAILQ_EMPTY(&sim->rows);
+    sim_drain(sim);
+    if (sim->refusals == 0 || sim->failures > 0 || advances || sim->plan->rots ||
+        sim->machine->drive.failures > drive_failures)
+        return;
+    sim_require(sim, sim_fingerprint(sim) == before, "a refusal has changed something");
+    sim->report.refusals_checked++;
 }
 
 static void operate(struct sim *sim)
 {
-    const size_t used_bytes = sim->cache->state_dir.used_bytes;
-    sim->machine->now_ms += rng_below(sim->rng, 20);
-    maintenance_tick(sim->cache);
-    sim_act(sim);
+    sim->machine->now_ms += rng_below(sim->rng, rng_one_in(sim->rng, 30) ? 4000 : 20);
+    cache_tick(sim->cache);
+    if (rng_one_in(sim->rng, 8))
+        act_alone(sim);
+    else
+        sim_act(sim);
     for (int32_t steps = rng_below(sim->rng, 8); steps > 0 && goes_on(sim); steps--)
         step(sim);
     if (rng_one_in(sim->rng, 12)) {
         sim_drain(sim);
         check_accounts(sim);
     }
-    const struct state_dir *folder = &sim->cache->state_dir;
-    sim_require(sim,
-                folder->used_bytes <= folder->budget_bytes ||
-                    folder->used_bytes <= used_bytes + MODEL_BYTES,
-                "the disk's budget is exceeded");
     if (sim->machine->drive.dead)
         sim_restart(sim, SIM_POWER_CUT);
     else if (rng_one_in(sim->rng, RESTART_ODDS))
@@ -176,12 +188,12 @@ static void audit(struct sim *sim)
     sim_drain(sim);
     check_accounts(sim);
     sim_require(sim,
-                bytes_in(cache, TIER_DEVICE) + bytes_in(cache, TIER_HOST) +
-                        drive_used_bytes(&sim->machine->drive) + cache->state_dir.saved_bytes +
-                        cache->budget.promised.bytes + cache->budget.fixed.bytes +
-                        cache->budget.promised.device_bytes + cache->budget.fixed.device_bytes +
-                        cache->draft_bytes + cache->token_bytes ==
-                    0,
+                cache->pool.extents.free_bytes == cache->pool.capacity_bytes &&
+                    cache->host.extents.free_bytes == cache->host.bytes &&
+                    drive_used_bytes(&sim->machine->drive) + cache->state_dir.saved_bytes +
+                            cache->ledger.promised.bytes + cache->ledger.overflow_bytes +
+                            cache->ledger.token_bytes ==
+                        0,
                 "an empty cache still takes room");
 }
 

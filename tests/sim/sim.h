@@ -1,7 +1,9 @@
 /*
  * Drives the real cache with random operations, many at once, and holds it to the plain model:
- * every state that is served is right for its position, no acknowledged save is lost, a clean stop
- * loses nothing, budgets hold, nothing hangs, and in the end every byte is given back.
+ * every state that is served is right for its position, every accepted operation ends, every
+ * sequence can advance, a refusal changes nothing, no acknowledged save or held checkpoint is lost,
+ * a clean stop loses nothing, the ledger agrees with a recount after every step, budgets hold, and
+ * in the end every byte is given back.
  */
 #ifndef TESTS_SIM_SIM_H
 #define TESTS_SIM_SIM_H
@@ -24,6 +26,9 @@ struct sim_report {
     int64_t writes;
     int64_t states_checked;
     int64_t saves_checked; /* after a restart */
+    int64_t refusals_checked;
+    int64_t rests_checked; /* sequences that a crash found at rest */
+    size_t most_overflow_bytes;
     struct cache_counters counters;
 };
 
@@ -36,7 +41,8 @@ enum {
     SIM_MAX_GHOSTS = 8,
     SIM_ATTACHMENT_USE = 10,
     SIM_DRAFT_USE = 20,
-    SIM_DRAFT_BYTES = 40
+    SIM_DRAFT_BYTES = 40,
+    SIM_MODEL_BYTES = 2 * MODEL_FILES * IO_ALIGNMENT /* which are written whatever the budget */
 };
 
 /* One sequence from its creation to its deletion, as its caller knows it. */
@@ -50,9 +56,15 @@ struct life {
     bool known;   /* or else it must be opened first */
     bool waiting; /* for a reply that tells where it stands */
     bool exact;   /* a clean stop saved it, so it must come back where it was */
+    bool rested;  /* the same, but for its drafts, since it was saved at rest */
     bool drafted;
-    bool saved[PLAIN_MAX_TOKENS + 1]; /* acknowledged, and so due after a restart */
-    int64_t keeps_up_to;              /* later saves are being given up */
+    int64_t saves;                       /* that may have been made so far */
+    int64_t saved[PLAIN_MAX_TOKENS + 1]; /* which of them was acknowledged there; or 0 */
+    bool attached[PLAIN_MAX_TOKENS + 1]; /* that save had attachments */
+    int64_t asks;                        /* checkpoints and saves that were asked for */
+    int64_t held;                        /* the position of the checkpoint last asked for; or 0 */
+    bool listed[PLAIN_MAX_TOKENS + 1];   /* its checkpoints as a clean stop found them */
+    int64_t keeps_up_to;                 /* later saves are being given up */
 };
 
 struct name {
@@ -76,7 +88,7 @@ struct sim_row {
     int32_t launched; /* of them; the device has the slot until the next step */
     bool poisons;
     bool leases; /* it has a ticket for every layer */
-    uint64_t ticket;
+    uint64_t tickets[PLAIN_LAYERS];
 };
 
 struct call {
@@ -87,6 +99,7 @@ struct call {
     int64_t positions[PLAIN_LAYERS];
     struct safetensors_entry attachment;
     bool replaces; /* the life's history */
+    int64_t save;  /* its number among the life's */
     struct cache_args args;
     void (*done)(struct call *call, const struct cache_result *result);
 };
@@ -97,9 +110,15 @@ struct sim {
     struct machine *machine;
     struct cache *cache;
     struct rng *rng;
-    bool mixed;     /* states of several sizes, so that gaps may be too small */
-    bool was_tight; /* something was fixed on the device since the last start */
-    bool stopped;   /* cleanly */
+    bool mixed;         /* states of several sizes, and attachments */
+    bool roomy;         /* the disk has room for everything */
+    bool shares_disk;   /* others fill it and empty it */
+    bool squeezed;      /* and have taken room that was promised, since the last start */
+    bool had_obstacle;  /* since the rows that wait were accepted */
+    size_t found_bytes; /* on the disk, at the last start */
+    int64_t refusals;
+    int64_t failures; /* of other kinds */
+    bool stopped;     /* cleanly */
     int64_t operation;
 
     struct name names[SIM_IDS];
@@ -116,11 +135,17 @@ void sim_trace(const struct sim *sim, const char *format, ...)
 void sim_judge_failure(struct sim *sim, const struct error *failure);
 void sim_drain(struct sim *sim);
 
-/* lives.c */
+/* recount.c */
+void sim_recount(struct sim *sim);
+uint64_t sim_fingerprint(const struct sim *sim); /* of all that a refusal must leave as it is */
+
+/* oracle.c */
 struct life *sim_begin_life(struct sim *sim, struct name *name, struct sequence *sequence);
 void sim_add_ghost(struct name *name, const struct history *history);
 void sim_learn(struct sim *sim, struct life *life); /* where the cache says that it stands */
-void sim_age_saves(const struct sim *sim, struct life *life, const struct sequence *sequence);
+
+/* Whether the save at a position has been acknowledged, and not pushed out since. */
+bool sim_save_is_due(const struct sim *sim, const struct life *life, int64_t position);
 struct call *sim_call(struct sim *sim, struct life *life,
                       void (*done)(struct call *call, const struct cache_result *result));
 void sim_end_call(struct call *call);
@@ -140,6 +165,7 @@ void sim_act(struct sim *sim);
 enum sim_ending {
     SIM_KILL,
     SIM_POWER_CUT,
+    SIM_REST, /* a power cut after ten idle seconds */
     SIM_STOP
 };
 

@@ -47,6 +47,10 @@ static void test_random_operations_agree_with_the_plain_model(void **state)
                                         .traces = only != 0});
         sum.states_checked += report.states_checked;
         sum.saves_checked += report.saves_checked;
+        sum.refusals_checked += report.refusals_checked;
+        sum.rests_checked += report.rests_checked;
+        if (report.most_overflow_bytes > sum.most_overflow_bytes)
+            sum.most_overflow_bytes = report.most_overflow_bytes;
         sum.counters.spills += report.counters.spills;
         sum.counters.evictions += report.counters.evictions;
         sum.counters.prefix_hits += report.counters.prefix_hits;
@@ -56,6 +60,10 @@ static void test_random_operations_agree_with_the_plain_model(void **state)
            " evictions, %" PRId64 " prefix hits, %" PRId64 " damaged files\n",
            sum.states_checked, sum.saves_checked, sum.counters.spills, sum.counters.evictions,
            sum.counters.prefix_hits, sum.counters.damaged_files);
+    printf("%" PRId64 " refusals and %" PRId64
+           " sequences at rest checked; at most %zu bytes overflowed\n",
+           sum.refusals_checked, sum.rests_checked, sum.most_overflow_bytes);
+    assert_true(only || (sum.refusals_checked > 0 && sum.rests_checked > 0));
     assert_true(only ||
                 (sum.saves_checked > 0 && sum.counters.spills > 0 && sum.counters.evictions > 0 &&
                  sum.counters.prefix_hits > 0 && sum.counters.damaged_files > 0));

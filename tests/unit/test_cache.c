@@ -1,5 +1,5 @@
 /* The cache's bookkeeping: extents, receipts and the life of a deleted sequence. */
-#include "cache/ops/ops.h"
+#include "cache/cache.h"
 #include "kernels/reference/synth.h"
 #include "tests/support/testing.h"
 

@@ -13,7 +13,7 @@ static int give_pipe(struct reclaimer *reclaimer)
 {
     int ends[2];
     assert_int_equal(pipe(ends), 0);
-    reclaimer_take(reclaimer, ends[1]);
+    reclaimer_take(reclaimer, ends[1], 0);
     return ends[0];
 }
 

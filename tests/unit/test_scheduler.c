@@ -2,7 +2,7 @@
  * What the scheduler launches, and when. The device is the CPU dressed as a GPU: it plans like one,
  * and holds back or fails its launches on demand.
  */
-#include "cache/ops/ops.h"
+#include "cache/cache.h"
 #include "kernels/backend.h"
 #include "protocol/ops/cut.h"
 #include "server/io/tiers.h"
@@ -88,7 +88,8 @@ static void build(size_t budget_bytes)
 
     const struct layer_definition layer = {"gated_delta_rule", 1, 1, DIM, DIM, {0}};
     const struct layer_definition layers[] = {layer, layer};
-    const struct options options = {.host_memory = "0", .max_sequences = MAX_ROWS};
+    const struct options options = {
+        .host_memory = "0", .disk_space = "0", .max_sequences = MAX_ROWS};
     uv_loop_init(&rig.loop);
     uv_sem_init(&rig.launch_gate, 0);
     assert_false(
@@ -122,7 +123,8 @@ static int tear_down(void **state)
         uv_close((uv_handle_t *)&rig.scheduler.lanes[i].worker.wake_loop, NULL);
     }
     tiers_close(&rig.tiers);
-    uv_close((uv_handle_t *)&rig.tiers.workers[IO_THREAD_MEMORY].wake_loop, NULL);
+    uv_close((uv_handle_t *)&rig.tiers.workers[IO_THREAD_MEMORY][0].wake_loop, NULL);
+    uv_close((uv_handle_t *)&rig.tiers.workers[IO_THREAD_SLOT][0].wake_loop, NULL);
     uv_close((uv_handle_t *)&rig.tiers.ticker, NULL);
     uv_close((uv_handle_t *)&rig.tiers.spinner, NULL);
     uv_run(&rig.loop, UV_RUN_DEFAULT);

@@ -1,0 +1,164 @@
+/*
+ * Drives the engine, and starts what the cache does unasked: automatic saves, deleting what is
+ * idle, and sweeping the state directory. Nothing calls this from below; it polls the lists in
+ * core.h. Work that fails is logged, and tried again later.
+ */
+#include "cache/engine/residency.h"
+#include "cache/engine/sweep.h"
+#include "cache/objects/ledger.h"
+#include "cache/ops/saving.h"
+#include "cache/remote/upload.h"
+
+enum {
+    REST_MS = 3000,            /* without a change, after which a sequence is saved, whole or not */
+    BUSY_MS = 45000,           /* after its first change, a busy one is saved once it is whole */
+    OVERDUE_MS = 55000,        /* and after this, even if it never is */
+    MOST_AUTOMATIC_SAVES = 16, /* at once; they share their syncs of the directory */
+    MOST_EXPIRATIONS = 256,    /* in one tick */
+    RETRY_MS = 1000,
+    WARN_MS = 10000,
+    MEASURE_MS = 1000
+};
+
+static void on_saved(void *context, const struct cache_result *result)
+{
+    struct cache *cache = context;
+    cache->automatic_saves--;
+    if (!result->failure)
+        return;
+    sequence_mark_saved(result->sequence); /* so that the next try waits as long as the first */
+    sequence_mark_unsaved(cache, result->sequence);
+    if (cache->now_ms < cache->warn_from_ms)
+        return;
+    cache->warn_from_ms = cache->now_ms + WARN_MS;
+    cache_warn(cache, "an automatic save failed: %s", result->failure->message);
+}
+
+/* A save keeps its state in memory until it is written, so none starts while that is the limit. */
+static bool start_saves(struct cache *cache)
+{
+    const struct cache_args args = {on_saved, cache};
+    bool started = false;
+    while (cache->automatic_saves < MOST_AUTOMATIC_SAVES && !cache->starved) {
+        struct sequence *overdue = TAILQ_FIRST(&cache->overdue);
+        struct sequence *sequence = overdue ? overdue : TAILQ_FIRST(&cache->ripe);
+        struct error error;
+        if (!sequence)
+            break;
+        if (sequence->deleted || sequence->temporary) {
+            sequence_mark_saved(sequence);
+        } else if ((!overdue && !sequence_will_be_whole(sequence)) ||
+                   saving_start_automatic(cache, sequence, &args, &error)) {
+            sequence_enlist(sequence, LINK_SAVE, &cache->due);
+        } else {
+            sequence_enlist(sequence, LINK_SAVE, &cache->saving);
+            cache->automatic_saves++;
+            started = true;
+        }
+    }
+    return started;
+}
+
+static void mark_due(struct cache *cache)
+{
+    const struct cache_config *config = &cache->config;
+    int64_t interval_ms = config->save_interval_ms ? config->save_interval_ms : INT64_MAX;
+    interval_ms = config->auto_save && interval_ms > BUSY_MS ? BUSY_MS : interval_ms;
+    struct sequence *each = NULL;
+    while ((each = TAILQ_FIRST(&cache->unsaved)) &&
+           cache->now_ms - each->unsaved_since_ms >= interval_ms)
+        sequence_enlist(each, LINK_SAVE, &cache->due);
+
+    while (config->auto_save && (each = TAILQ_FIRST(&cache->by_write)) &&
+           cache->now_ms - each->written_ms >= REST_MS) {
+        sequence_enlist(each, LINK_WRITE, NULL);
+        if (each->lists[LINK_SAVE] != &cache->saving && each->lists[LINK_SAVE] != &cache->overdue)
+            sequence_enlist(each, LINK_SAVE, &cache->overdue);
+    }
+
+    struct sequence *next = NULL;
+    for (each = TAILQ_FIRST(&cache->due); each; each = next) {
+        next = TAILQ_NEXT(each, links[LINK_SAVE]);
+        if (config->auto_save && cache->now_ms - each->unsaved_since_ms >= OVERDUE_MS)
+            sequence_enlist(each, LINK_SAVE, &cache->overdue);
+        else if (sequence_will_be_whole(each))
+            sequence_enlist(each, LINK_SAVE, &cache->ripe);
+    }
+}
+
+static void expire(struct cache *cache)
+{
+    for (int i = 0; i < MOST_EXPIRATIONS; i++) {
+        struct sequence *oldest = TAILQ_FIRST(&cache->by_use);
+        struct error error;
+        if (!oldest || cache->now_ms - oldest->used_ms < cache->config.delete_after_ms)
+            return;
+        if (oldest->fixed || oldest->tickets_out > 0)
+            sequence_touch(cache, oldest);
+        else if (cache->io.remote.store && !upload_expire(cache, oldest))
+            return;
+        else if (!cache->io.remote.store && !cache_remove(cache, oldest, NULL, &error))
+            cache->counters.expirations++;
+    }
+}
+
+void cache_tick(struct cache *cache)
+{
+    cache->now_ms = cache->io.now_ms(cache->io.context);
+    if (cache->io.remote.store)
+        upload_tick(cache);
+    if (cache->stopping)
+        return;
+    if (cache->now_ms >= cache->measure_at_ms) {
+        cache->measure_at_ms = cache->now_ms + MEASURE_MS;
+        ledger_measure_disk(cache);
+    }
+    mark_due(cache);
+    evict_tokens(cache);
+    if (cache->config.delete_after_ms > 0)
+        expire(cache);
+}
+
+static void end_tidying(struct cache_op *op)
+{
+    struct cache *cache = op->cache;
+    cache->tidying = false;
+    if (op->error.status == RECURD_OK)
+        return;
+    cache->tidy_from_ms = cache->now_ms + RETRY_MS;
+    cache_warn(cache, "%s", op->error.message);
+}
+
+static bool start_tidying(struct cache *cache)
+{
+    static cache_op_step_fn *const steps[] = {sweep_names, NULL};
+    static const struct cache_op_plan plan = {steps, end_tidying};
+    struct error error;
+    if (STAILQ_EMPTY(&cache->state_dir.stale) || cache->tidying ||
+        cache->now_ms < cache->tidy_from_ms)
+        return false;
+    cache->tidying = cache_op_start(cache, &plan, NULL, NULL, &error) != NULL;
+    return cache->tidying;
+}
+
+static bool bring_back_pinned(struct cache *cache)
+{
+    struct sequence *sequence = TAILQ_FIRST(&cache->displaced);
+    if (!sequence)
+        return false;
+    sequence_enlist(sequence, LINK_CLEAN, NULL);
+    residency_page_in(cache, sequence);
+    return true;
+}
+
+bool cache_pump(struct cache *cache)
+{
+    cache->now_ms = cache->io.now_ms(cache->io.context);
+    bool progressed = cache_op_pump(cache);
+    progressed |= upload_start_owed(cache);
+    if (cache->stopping)
+        return progressed;
+    progressed |= bring_back_pinned(cache);
+    progressed |= start_saves(cache);
+    return start_tidying(cache) || progressed;
+}

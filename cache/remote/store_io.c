@@ -1,0 +1,66 @@
+/* The S3 store of store.h, as the table of io.h. */
+#include "cache/remote/store.h"
+
+#include <stdlib.h>
+
+_Static_assert((int)IO_KEY_BYTES == (int)S3_KEY_BYTES, "a match holds an object's key");
+
+static bool remembers(struct store *store, const char *id, int file)
+{
+    return file < 0 ? notes_know(&store->notes, id) : notes_match(&store->notes, id, file, NULL);
+}
+
+static void forget(struct store *store, const char *id)
+{
+    notes_forget(&store->notes, id);
+}
+
+static struct store_traffic traffic(struct store *store)
+{
+    const struct s3_counts counts = s3_count(store->s3);
+    return (struct store_traffic){counts.requests, counts.retries, counts.sent_bytes,
+                                  counts.received_bytes};
+}
+
+static void cancel(struct store *store)
+{
+    s3_cancel(store->s3);
+}
+
+recurd_status store_io_open(const struct store_config *config, struct store_io *io,
+                            struct error *error)
+{
+    *io = (struct store_io){malloc(sizeof *io->store),
+                            store_look,
+                            store_take,
+                            store_save,
+                            store_remove,
+                            store_publish,
+                            store_match,
+                            store_fetch,
+                            store_is_intact,
+                            store_sweep,
+                            remembers,
+                            forget,
+                            traffic,
+                            cancel};
+    if (!io->store)
+        return error_set(error, RECURD_NO_MEMORY, "no memory for the store");
+    if (store_open(io->store, config, error) == RECURD_OK)
+        return RECURD_OK;
+    store_io_close(io);
+    return error->status;
+}
+
+void store_io_close(struct store_io *io)
+{
+    if (io->store)
+        store_close(io->store);
+    free(io->store);
+    io->store = NULL;
+}
+
+recurd_status store_io_check_address(const char *url, const char *endpoint, struct error *error)
+{
+    return s3_address_parse(url, endpoint, NULL, &(struct s3_address){0}, error);
+}
