@@ -64,7 +64,8 @@ static recurd_status unpack(recurd_client *client, struct held_cargo *self,
     self->cargo = (recurd_cargo){.position = reply->position,
                                  .token_count = given->tokens.length / sizeof *tokens,
                                  .attachments = pointers,
-                                 .attachment_count = count};
+                                 .attachment_count = count,
+                                 .salt = given->salt ? given->salt : ""};
     if (given->tokens.length > 0)
         self->cargo.tokens = memcpy(tokens, given->tokens.data, given->tokens.length);
 

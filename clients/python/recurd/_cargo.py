@@ -137,6 +137,11 @@ def fetch_tokens(sequence: Handle, at: int | None) -> list[int] | None:
     return list((ctypes.c_int32 * cargo.token_count).from_address(cargo.tokens))
 
 
+def fetch_salt(sequence: Handle, at: int | None) -> str | None:
+    _handle, cargo = _fetch(c.recurd_get_cargo, sequence, at, c.RECURD_CARGO_TOKENS_ONLY)
+    return decode(cargo.salt) or None
+
+
 def _as_torch(memory: Any, dtype: str, shape: tuple[int, ...], name: str) -> Any:
     try:
         torch = sys.modules.get("torch") or importlib.import_module("torch")

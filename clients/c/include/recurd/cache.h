@@ -80,6 +80,7 @@ typedef struct recurd_cargo {
     size_t token_count;
     const recurd_blob *const *attachments; /* the data of each is aligned to its element */
     size_t attachment_count;
+    const char *salt; /* that the tokens were stored under; empty if none */
 } recurd_cargo;
 
 enum {
