@@ -1,7 +1,8 @@
-"""A small transformers model of each family, with random weights."""
+"""A small transformers model of each family, with random weights, and a tokenizer."""
 
 import functools
 
+import tokenizers
 import torch
 import transformers
 
@@ -105,6 +106,20 @@ def build(family, seed=0):
     return randomize(transformers.AutoModelForCausalLM.from_config(config), seed)
 
 
+def build_multimodal():
+    """An image of 64 patches takes 16 tokens, whose id is 99."""
+    vision = {"depth": 1, "hidden_size": 16, "num_heads": 2, "intermediate_size": 16}
+    config = transformers.Qwen3_5Config(
+        text_config=CONFIGS["qwen3_5_text"] | {"vocab_size": 100},
+        vision_config=vision | {"out_hidden_size": 32, "patch_size": 2},
+        image_token_id=99,
+    )
+    torch.manual_seed(0)
+    model = randomize(transformers.Qwen3_5ForConditionalGeneration(config))
+    model.generation_config.suppress_tokens = [99]
+    return model
+
+
 @functools.cache
 def unchanged(family, device="cpu"):
     return build(family).to(device)
@@ -117,5 +132,24 @@ def prompt(length, seed=0, rows=1):
 
 
 def greedy(model, ids, count=8, **keywords):
-    keywords.setdefault("attention_mask", torch.ones_like(ids))
+    if "attention_mask" not in keywords:
+        keywords["attention_mask"] = torch.ones_like(ids)
     return model.generate(ids, max_new_tokens=count, do_sample=False, **keywords)
+
+
+TEMPLATE = (
+    "{% for m in messages %}[{{ m.role[0] }}]{{ m.content }}<end>{% endfor %}"
+    "{% if add_generation_prompt %}[a]{% endif %}"
+)
+
+
+def make_folder(folder, family, template):
+    symbols = ["<pad>", "<start>", "<end>", *map(chr, range(33, 33 + VOCABULARY - 3))]
+    letters = tokenizers.Tokenizer(tokenizers.models.BPE({s: i for i, s in enumerate(symbols)}, []))
+    letters.decoder = tokenizers.decoders.Fuse()
+    tokenizer = transformers.PreTrainedTokenizerFast(
+        tokenizer_object=letters, eos_token="<end>", pad_token="<pad>", chat_template=template
+    )
+    tokenizer.save_pretrained(folder)
+    build(family).save_pretrained(folder)
+    return transformers.AutoTokenizer.from_pretrained(folder)

@@ -1,34 +1,19 @@
 """python -m recurd.chat, with its lines piped in."""
 
 import io
+import shutil
 import sys
 
 import pytest
+from support import ROOT
 
-transformers = pytest.importorskip("transformers")
+pytest.importorskip("transformers")
 pytest.importorskip("torch")
 
-import tokenizers  # noqa: E402
-from small_models import VOCABULARY, build, greedy, unchanged  # noqa: E402
+from small_models import TEMPLATE, greedy, make_folder, unchanged
+from workers import Daemon
 
-from recurd.chat import __main__ as program  # noqa: E402
-
-TEMPLATE = (
-    "{% for m in messages %}[{{ m.role[0] }}]{{ m.content }}<end>{% endfor %}"
-    "{% if add_generation_prompt %}[a]{% endif %}"
-)
-
-
-def make_folder(folder, family, template):
-    symbols = ["<pad>", "<start>", "<end>", *map(chr, range(33, 33 + VOCABULARY - 3))]
-    letters = tokenizers.Tokenizer(tokenizers.models.BPE({s: i for i, s in enumerate(symbols)}, []))
-    letters.decoder = tokenizers.decoders.Fuse()
-    tokenizer = transformers.PreTrainedTokenizerFast(
-        tokenizer_object=letters, eos_token="<end>", pad_token="<pad>", chat_template=template
-    )
-    tokenizer.save_pretrained(folder)
-    build(family).save_pretrained(folder)
-    return transformers.AutoTokenizer.from_pretrained(folder)
+from recurd.chat import __main__ as program
 
 
 @pytest.fixture
@@ -75,3 +60,31 @@ def test_forks_and_undos_survive_a_restart(chat, tmp_path, family, template):
 
     chat("/undo", "/undo", "/undo")
     assert chat("one")[0] == want[:1]
+
+
+def test_a_reply_can_be_retried_and_a_message_edited(chat, tmp_path):
+    make_folder(tmp_path / "model", "qwen3_5_text", TEMPLATE)
+    want, _ = chat("/open whole", "one", "two", "three")
+    replies, notes = chat("/retry", "first", "/edit one", "wrong", "/edit", "/edit two", "/retry")
+    assert [replies[1], *replies[3:]] == [want[0], want[1], want[1]]
+    assert "no message yet" in notes
+    replies, notes = chat("three")
+    assert replies == want[2:]
+    assert "default: 2 turns" in notes
+
+
+def test_every_turn_is_saved_at_once(chat, tmp_path):
+    make_folder(tmp_path / "model", "qwen3_5_text", TEMPLATE)
+    with Daemon() as daemon:
+        chat("one", "two", flags=["--url", daemon.start().url])
+        daemon.restart()
+        assert "default: 2 turns" in chat(flags=["--url", daemon.url])[1]
+
+
+def test_a_chat_that_release_0_1_saved_goes_on(chat, tmp_path):
+    """Its one message was "one"."""
+    make_folder(tmp_path / "model", "qwen3_5_text", TEMPLATE)
+    shutil.copytree(ROOT / "tests/data/format-1/conversations", tmp_path / "states")
+    replies, notes = chat("two", "/open whole", "one", "two")
+    assert "default: 1 turns" in notes
+    assert replies[0] == replies[2]

@@ -1,12 +1,7 @@
 """Conversations of a transformers model that are saved, looked up and resumed."""
 
-import json
-import os
-import signal
-
 import numpy as np
 import pytest
-from support import process_state, python, read_line, wait_until
 
 import recurd
 
@@ -14,52 +9,31 @@ pytest.importorskip("transformers")
 torch = pytest.importorskip("torch")
 
 from small_models import build, greedy, prompt, unchanged  # noqa: E402
+from workers import Daemon, count_reads  # noqa: E402
 
 families = pytest.mark.parametrize("family", ["qwen3_5_text", "mamba2"])
 
 
-def count_tokens_read(model):
-    counts = []
-    model.get_input_embeddings().register_forward_hook(lambda _, x, __: counts.append(x[0].numel()))
-    return counts
-
-
 @families
-def test_a_conversation_survives_the_death_of_both_processes(family, tmp_path):
-    code = """
-        from small_models import build, greedy, prompt
-        client = recurd.serve(device="cpu", device_memory="64M", state_dir=sys.argv[1])
-        engine = recurd.transformers.use(build(sys.argv[2]), client, name="small")
+def test_a_conversation_survives_a_crash_in_its_saved_state(family):
+    with Daemon() as daemon:
+        engine = daemon.start().worker(family)
         cache = engine.cache(["kept"])
         ids = greedy(engine.hf_model, prompt(40), 10, past_key_values=cache)
         cache.save()
         cache.fork("zeroed").save()
         greedy(engine.hf_model, ids, 3, past_key_values=cache)
-        print([client.daemon.pid, ids.tolist()])
-        sys.stdin.read()
-    """
-    with python(code, str(tmp_path), family) as first:
-        while not (line := read_line(first)).startswith("[") or not line[1].isdigit():
-            assert first.poll() is None, line
-        daemon, ids = json.loads(line)
-        os.kill(daemon, signal.SIGKILL)
-    wait_until(lambda: process_state(daemon) == "Z", "the daemon to die")
+        daemon.restart()
 
-    ids, want = torch.tensor(ids), greedy(unchanged(family), prompt(40), 30).tolist()
-    with (
-        recurd.serve(device="cpu", device_memory="64M", state_dir=tmp_path) as client,
-        recurd.transformers.use(build(family), client, name="small") as engine,
-    ):
-        counts = count_tokens_read(engine.hf_model)
-        assert (
-            greedy(engine.hf_model, ids, 20, past_key_values=engine.cache("kept")).tolist() == want
-        )
-        assert sum(counts) == 20
+        engine, want = daemon.worker(family), greedy(unchanged(family), prompt(40), 18).tolist()
+        counts = count_reads(engine)
+        assert greedy(engine.hf_model, ids, past_key_values=engine.cache("kept")).tolist() == want
+        assert sum(counts) == 8
 
         cache = engine.cache("zeroed")
         for layer in range(len(engine.model.layers)):
             cache.sequences[0].set_state(layer, np.zeros_like(cache.sequences[0].get_state(layer)))
-        assert greedy(engine.hf_model, ids, 20, past_key_values=cache).tolist() != want
+        assert greedy(engine.hf_model, ids, past_key_values=cache).tolist() != want
 
 
 @families
@@ -74,7 +48,7 @@ def test_a_prompt_starts_from_the_longest_stored_prefix(client, name, family):
     parting = torch.cat([ids[:, :35], prompt(5, 1)], dim=1)
     cases = [(ids, "ours", 10), (parting, "ours", 20), (ids[:, :50], "ours", 30), (ids, None, 60)]
     with recurd.transformers.use(build(family), client, name) as engine:
-        counts = count_tokens_read(engine.hf_model)
+        counts = count_reads(engine)
         for i, (given, salt, unread) in enumerate(cases):
             counts.clear()
             cache = engine.cache(f"{name}/{i}", salt=salt)
@@ -94,7 +68,7 @@ def test_an_edited_conversation_goes_back_to_a_checkpoint(client, name, family):
         assert cache.seek(edited) == [27]
         got = greedy(engine.hf_model, edited, past_key_values=cache)
         assert got.tolist() == greedy(unchanged(family), edited).tolist()
-        assert bytes(cache.attachments()[0]["note"].numpy()) == b"first"
+        assert cache.attachments() == [{"note": b"first"}]
 
 
 def test_a_state_without_its_kv_is_never_continued(client, name):
@@ -113,6 +87,6 @@ def test_a_dropped_cache_s_kv_moves_to_the_daemon(client, name):
         ids = greedy(engine.hf_model, prompt(20), past_key_values=engine.cache(name))
         engine.cache(f"{name}/other")
         assert engine.model.open(name).tokens() == ids[0, :-1].tolist()
-        counts = count_tokens_read(engine.hf_model)
+        counts = count_reads(engine)
         greedy(engine.hf_model, ids, 1, past_key_values=engine.cache(name))
         assert counts == [1]

@@ -12,6 +12,10 @@ import recurd
 torch = pytest.importorskip("torch")
 pytest.importorskip("rwkv")
 
+from workers import Daemon  # noqa: E402
+
+from recurd.rwkv._session import _sampled_revision  # noqa: E402
+
 WIDTH, HEADS, SIZE, RANK, BLOCKS, VOCABULARY = 64, 4, 16, 8, 3, 50
 TOKENS = [(7 * i * i + 3) % VOCABULARY for i in range(80)]
 VECTOR = (1, 1, WIDTH)
@@ -203,3 +207,106 @@ def test_a_wrong_state_is_refused_and_runs_no_code(rwkv, client, name, tmp_path)
         rwkv.forward(rwkv.open(f"{name}/good"), [50])
     with pytest.raises(recurd.UnsupportedError, match="not an RWKV-6 or RWKV-7"):
         recurd.rwkv.load({"emb.weight": good[1]}, client)
+
+
+@pytest.fixture
+def daemon():
+    with Daemon() as daemon:
+        yield daemon.start()
+
+
+def worker(daemon, weights=None, **options):
+    weights = weights or make_weights(7)
+    return daemon.enter_context(
+        recurd.rwkv.load(weights, daemon.connect(), device="cpu", **options)
+    )
+
+
+def tuned_state():
+    torch.manual_seed(0)
+    return {f"blocks.{i}.att.time_state": torch.randn(HEADS, SIZE, SIZE) for i in range(BLOCKS)}
+
+
+def cold_reply(engine, tokens, count, state=None):
+    sequence = engine.import_state("cold", state) if state else engine.open("cold")
+    try:
+        return engine.generate(sequence, tokens, count, stop=())
+    finally:
+        sequence.delete()
+
+
+def tokens_read(engine, call):
+    before = engine.model.client.info().tokens
+    return call(), (engine.model.client.info().tokens - before) // len(engine.model.layers)
+
+
+def test_turns_go_on_through_edits_other_workers_and_restarts(daemon):
+    a, b = worker(daemon, path="inline"), worker(daemon, path="inline")
+    first = TOKENS[:30] + a.turn("c", TOKENS[:30], 4, stop=(), attachments={"title": b"kept"})
+    cases = [(b, first + TOKENS[:5], 6), (a, first + TOKENS[:5], 1), (b, first + TOKENS[5:9], 5)]
+    for engine, asked, unread in cases:
+        got = tokens_read(engine, functools.partial(engine.turn, "c", asked, 4, stop=()))
+        assert got == (cold_reply(engine, asked, 4), unread + 3)
+
+    streamed = []
+
+    def stream(token):
+        streamed.append(token)
+        if len(streamed) == 2:
+            daemon.restart()
+
+    reply = a.turn("c", TOKENS[3:20], 5, stop=(), on_token=stream)
+    assert reply == streamed == cold_reply(b, TOKENS[3:20], 5)
+    daemon.restart()
+    assert b.open("c").tokens() == TOKENS[3:20] + reply[:-1]
+    assert b.open("c").attachments() == {"title": b"kept"}
+
+
+def test_an_imported_state_is_context_and_outlasts_edits(daemon):
+    a, b, state = worker(daemon), worker(daemon), tuned_state()
+    a.turn("plain", TOKENS[:20], 4)
+    a.import_state("tuned", state).save()
+    for asked in (TOKENS[:22], TOKENS[4:9]):
+        daemon.restart()
+        assert b.turn("tuned", asked, 6, stop=()) == cold_reply(a, asked, 6, state)
+        assert a.turn(f"other-{len(asked)}", asked, 6, stop=()) == cold_reply(a, asked, 6)
+
+
+def test_a_state_that_was_set_by_hand_is_no_prefix(daemon):
+    engine = worker(daemon)
+    sequence = engine.open("c")
+    sequence.set_state(0, torch.ones(HEADS, SIZE, SIZE))
+    engine.forward(sequence, TOKENS[:9])
+    sequence.save()
+    assert engine.model.match(TOKENS) == 0
+
+
+def test_new_weights_read_a_saved_sequence_again(daemon):
+    weights = make_weights(7)
+    weights["blocks.1.att.key.weight"][17, 5] += 1
+    old, new = worker(daemon, name="rwkv"), worker(daemon, weights, name="rwkv")
+    old.forward(old.open("c"), TOKENS[:20])
+    old.open("c").save(attachments={"title": b"kept"})
+    want = new.forward(new.open("cold"), TOKENS[:23])
+    assert_near(new.forward(sequence := new.open("c"), TOKENS[20:23]), want)
+    assert old.open("c").tokens() == TOKENS[:20]
+    sequence.save()
+    daemon.restart()
+    assert (new.open("c").tokens(), new.open("c").attachments()) == (
+        TOKENS[:23],
+        {"title": b"kept"},
+    )
+
+
+def test_a_save_without_tokens_goes_on_only_under_the_weights_that_made_it(daemon):
+    """Release 0.1 stored no tokens, and named the weights by a sample."""
+    engine = worker(daemon)
+    old = worker(daemon, revision=_sampled_revision(engine._network.weights))
+    old.forward(sequence := old.model.open("c"), TOKENS[:20])
+    sequence.save()
+    other = worker(daemon, make_weights(7) | {"ln_out.bias": torch.zeros(WIDTH)})
+    with pytest.raises(recurd.ConflictError, match="has no tokens"):
+        other.open("c")
+    want = engine.forward(engine.open("cold"), TOKENS[:23])
+    assert_near(engine.forward(engine.open("c"), TOKENS[20:23]), want)
+    assert engine.open("c").save() == 23

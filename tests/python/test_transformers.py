@@ -9,7 +9,16 @@ import recurd
 transformers = pytest.importorskip("transformers")
 torch = pytest.importorskip("torch")
 
-from small_models import CONFIGS, MAIN_FAMILIES, build, greedy, prompt, randomize, unchanged  # noqa: E402
+from small_models import (  # noqa: E402
+    CONFIGS,
+    MAIN_FAMILIES,
+    build,
+    build_multimodal,
+    greedy,
+    prompt,
+    randomize,
+    unchanged,
+)
 
 main_families = pytest.mark.parametrize("family", MAIN_FAMILIES)
 paths = pytest.mark.parametrize("path", ["auto", "inline"])
@@ -76,14 +85,7 @@ def test_it_says_which_path_it_took(engine, client, path):
 
 
 def test_a_multimodal_model_keeps_each_conversation_s_positions(client, name):
-    vision = {"depth": 1, "hidden_size": 16, "num_heads": 2, "intermediate_size": 16}
-    config = transformers.Qwen3_5Config(
-        text_config=CONFIGS["qwen3_5_text"] | {"vocab_size": 100},
-        vision_config=vision | {"out_hidden_size": 32, "patch_size": 2},
-        image_token_id=99,
-    )
-    model = randomize(transformers.Qwen3_5ForConditionalGeneration(config))
-    model.generation_config.suppress_tokens = [99]
+    model = build_multimodal()
     ids = prompt(30).index_fill(1, torch.arange(5, 21), 99)
     image = {
         "pixel_values": torch.randn(64, 24),
@@ -105,7 +107,7 @@ def test_a_multimodal_model_keeps_each_conversation_s_positions(client, name):
 
 
 @paths
-@main_families
+@pytest.mark.parametrize("family", [*MAIN_FAMILIES, "bamba"])
 def test_forward_goes_on_where_it_stopped(engine, family, name):
     """Each cache is dropped at once, and gradients are on."""
     ids = prompt(100)
@@ -265,7 +267,7 @@ def test_what_cannot_work_is_refused(engine, client, name, family):
     with pytest.raises(recurd.UnsupportedError, match="LlamaForCausalLM has no recurrent layer"):
         recurd.transformers.use(transformers.LlamaForCausalLM(llama), client)
     with pytest.raises(recurd.ConflictError, match="another name"):
-        recurd.transformers.use(build(family, seed=1), client, name)
+        recurd.transformers.use(build(family, 1), client, name, revision=engine.model.revision)
     with pytest.raises(recurd.InvalidError, match="one id of its own"):
         engine.cache([name, name])
     cache = engine.cache(name)

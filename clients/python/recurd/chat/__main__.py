@@ -81,7 +81,7 @@ def main() -> int:
     with contextlib.suppress(ImportError):
         import readline  # noqa: F401 - it gives input() editing and a history
     for number in (signal.SIGTERM, signal.SIGHUP):
-        signal.signal(number, lambda *_: sys.exit(1))  # which saves on its way out
+        signal.signal(number, lambda *_: sys.exit(1))  # so that a private daemon is stopped
     try:
         chat(arguments)
     except ModuleNotFoundError as error:

@@ -1,8 +1,13 @@
-"""An RWKV checkpoint whose sequences are in the daemon."""
+"""An RWKV checkpoint whose sequences are in the daemon: `load`, and the calls of its `Engine`.
+
+Arguments are checked here, before any state changes, and `Session` runs the network. A sequence
+that other weights saved is read again from its tokens, or raises ConflictError if it has none.
+"""
 
 from __future__ import annotations
 
 import contextlib
+import functools
 import os
 import weakref
 from collections.abc import Callable, Iterable, Mapping
@@ -12,29 +17,42 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from recurd import _checks, _route
+from recurd import _checks
 from recurd._client import Client
-from recurd._errors import ConflictError, Error, InvalidError, NotFoundError, NotWholeError
+from recurd._conversations import seeking
+from recurd._conversations.conversation import Conversation
+from recurd._conversations.history import History
+from recurd._conversations.route import PathChoice, Route
+from recurd._conversations.turn import Durability, NewAttachments, Prompt, Turn
+from recurd._conversations.weights import fingerprint
+from recurd._errors import Error, InvalidError, NotFoundError, NotWholeError
 from recurd._files import Place
-from recurd._route import PathChoice, Route
+from recurd._model import Model
 from recurd._sequence import Sequence
 from recurd.rwkv import _files, _states
 from recurd.rwkv._network import Network
+from recurd.rwkv._sequence import RecordedSequence
+from recurd.rwkv._session import Row, Session
 
 
 @_checks.signatures
 class Engine:
-    """From `load`. `model` is the recurd model, and `path` is "attached" or "inline".
+    """From `load`. A sequence has all of its state in the daemon."""
 
-    A sequence has all of its state in the daemon, so it can be saved, forked and rewound as any.
-    """
+    def __init__(self, session: Session) -> None:
+        self.version = session.network.version
+        self._session, self._network, self._route = session, session.network, session.route
+        self._close = weakref.finalize(self, session.route.close)
 
-    def __init__(self, network: Network, route: Route) -> None:
-        self.model = route.model
-        self.path = route.path
-        self.version = network.version
-        self._network, self._route = network, route
-        self._close = weakref.finalize(self, route.close)
+    @property
+    def model(self) -> Model:
+        """The recurd model."""
+        return self._route.model
+
+    @property
+    def path(self) -> str:
+        """Either "attached" or "inline"."""
+        return self._route.path
 
     def __repr__(self) -> str:
         return f"<recurd.rwkv.Engine of model {self.model.name!r} on {self._route}>"
@@ -49,29 +67,36 @@ class Engine:
         """The sequences stay in the daemon."""
         self._close()
 
-    def open(self, id: str) -> Sequence:
-        """Resumes the sequence, or creates it, from the checkpoint's tuned state if it has one."""
-        if _states.tuned_name(0) in self._network.weights:
-            with contextlib.suppress(ConflictError):
-                return self.import_state(id, self._network.weights)
-        return self.model.open(id)
+    def open(self, id: str, *, salt: str | None = None) -> Sequence:
+        """Resumes the sequence, or creates it, from the checkpoint's tuned state if it has one.
+
+        What it stores is found only by prompts with the same `salt`, which it then keeps.
+        """
+        _checks.text("id", id)
+        _checks.optional_text("salt", salt)
+        conversations = self._session.conversations
+        with self._session.call():
+            conversation = conversations.open(id, salt)
+            self._session.bring_up_to_date(conversation)
+            return RecordedSequence(conversations, conversation)
 
     def import_state(self, id: str, state: Any, *, replace: bool = False) -> Sequence:
         """Creates a sequence from a running state or a tuned one, or from a file of either."""
         given = _files.read(state) if isinstance(state, str | os.PathLike) else state
-        parsed = _states.parse(self._network, given)
-        if replace:
-            with contextlib.suppress(NotFoundError):
-                self.model.open(id, mode="existing").delete()
-        sequence = self.model.open(id, mode="new")
-        try:
-            _states.put(self._network, sequence, parsed)
-            sequence.checkpoint()  # so that a rewind to the start comes back here, not to zero
-        except BaseException:
-            with contextlib.suppress(Error):
-                sequence.delete()
-            raise
-        return sequence
+        origin = _states.flatten(_states.parse(self._network, given))
+        with self._session.call():
+            if replace:
+                with contextlib.suppress(NotFoundError):
+                    self.model.client.delete(id)
+            conversation = Conversation(self._session, id, self.model.open(id, mode="new"))
+            conversation.note(start=fingerprint({"origin": origin}), origin=origin)
+            try:
+                conversation.begin()
+            except BaseException:
+                with contextlib.suppress(Error):
+                    conversation.sequence.delete()
+                raise
+            return RecordedSequence(self._session.conversations, conversation)
 
     def export_state(
         self, sequence: Sequence, file: Place | None = None, *, tuned: bool = False
@@ -100,8 +125,8 @@ class Engine:
         ids = [self._ids(each) for each in _checks.items("tokens", tokens, "a list of lists")]
         if len(ids) != len(rows) or not rows:
             raise InvalidError(f"there are {len(rows)} sequences, but {len(ids)} lists of tokens")
-        with self._route.hold():
-            return self._read(rows, ids, self._shifts(rows), full_output)
+        with self._session.call():
+            return self._session.run(self._rows(rows, ids), ids, full_output=full_output)
 
     def generate(
         self,
@@ -119,17 +144,75 @@ class Engine:
         The last of them has not been read: to go on, begin the next call's `tokens` with it.
         """
         count = _checks.integer("max_new_tokens", max_new_tokens, least=1)
-        if not (temperature >= 0 and 0 < top_p <= 1):
-            raise InvalidError("temperature must be at least 0, and top_p above 0 and at most 1")
-        unread, ends, made = self._ids(tokens), set(stop), list[int]()
-        with self._route.hold():
-            shifts = self._shifts([sequence])
-            while len(made) < count and ends.isdisjoint(made[-1:]):
-                logits = self._read([sequence], [unread], shifts, full_output=False)[0]
-                unread = [_sample(logits, temperature, top_p)]
-                made += unread
-                if on_token:
-                    on_token(made[-1])
+        sample, unread = _sampler(temperature, top_p), self._ids(tokens)
+        self.model._check_member(sequence)
+        with self._session.conversations.turn_on([sequence.id]), self._session.call():
+            (row,) = self._rows([sequence], [unread])
+            return self._write(row, unread, count, sample, set(stop), on_token)
+
+    def turn(
+        self,
+        id: str,
+        prompt: Prompt,
+        max_new_tokens: int,
+        *,
+        salt: str | None = None,
+        on_token: Callable[[int], object] | None = None,
+        attachments: NewAttachments = None,
+        durability: Durability = "disk",
+        publish: bool = False,
+        temperature: float = 0.0,
+        top_p: float = 1.0,
+        stop: Iterable[int] = (0,),
+    ) -> list[int]:
+        """Replies to a whole conversation, reading as little of it as it can, and saves it.
+
+        It is `recurd.transformers.Engine.turn`, with the sampling of `generate`.
+        """
+        reply = functools.partial(self._reply, _sampler(temperature, top_p), set(stop))
+        return Turn(
+            self._session.conversations,
+            reply,
+            id,
+            prompt,
+            max_new_tokens,
+            salt,
+            on_token,
+            attachments,
+            durability,
+            publish,
+        ).take()
+
+    def _reply(
+        self,
+        sample: Callable[[Tensor], int],
+        ends: set[int],
+        conversation: Conversation,
+        tokens: list[int],
+        count: int,
+        emit: Callable[[int], None],
+    ) -> None:
+        seeking.seek(conversation, History.plain(tokens[:-1]))
+        if unread := tokens[len(conversation.history) : -1]:
+            self._session.read(conversation, unread)
+        conversation.mark(len(tokens) - 1)
+        self._write(conversation, tokens[-1:], count, sample, ends, emit)
+
+    def _write(
+        self,
+        row: Row,
+        unread: list[int],
+        count: int,
+        sample: Callable[[Tensor], int],
+        ends: set[int],
+        on_token: Callable[[int], object] | None,
+    ) -> list[int]:
+        made, shifts = list[int](), self._session.shifts([row])
+        while len(made) < count and ends.isdisjoint(made[-1:]):
+            unread = [sample(self._session.run([row], [unread], shifts)[0])]
+            made += unread
+            if on_token:
+                on_token(made[-1])
         return made
 
     def _ids(self, tokens: Any) -> list[int]:
@@ -149,25 +232,27 @@ class Engine:
                 f'sequence "{sequence.id}" was interrupted between its layers: rewind it'
             )
 
-    def _shifts(self, sequences: list[Sequence]) -> Tensor:
+    def _rows(self, sequences: list[Sequence], ids: list[list[int]]) -> list[Row]:
+        """The sequences, ready for these tokens. A handle from elsewhere keeps no record."""
         for sequence in sequences:
             self._check_whole(sequence)
         if len({sequence.id for sequence in sequences}) < len(sequences):
             raise InvalidError("a sequence is given twice")
-        each = [_states.get_shifts(self._network, sequence) for sequence in sequences]
-        return torch.stack(each, dim=2).to(self._route.device)
+        thorough = max(map(len, ids)) > 1
+        self._session.identify(thorough=thorough)
+        rows: list[Row] = []
+        for sequence in sequences:
+            if isinstance(sequence, RecordedSequence):
+                sequence._notice_advances()
+                seeking.prepare_to_append(sequence._conversation, thorough=thorough)
+            rows.append(getattr(sequence, "_conversation", sequence))
+        return rows
 
-    def _read(
-        self, sequences: list[Sequence], ids: list[list[int]], shifts: Tensor, full_output: bool
-    ) -> list[Tensor]:
-        lengths = [len(each) for each in ids]
-        packed = torch.tensor([token for each in ids for token in each], device=self._route.device)
-        x = self._network.run(packed, lengths, shifts, self._route.prepare(sequences, lengths))
-        if full_output:
-            return list(torch.split(self._network.logits(x), lengths))
-        return list(
-            self._network.logits(torch.stack([each[-1] for each in torch.split(x, lengths)]))
-        )
+
+def _sampler(temperature: float, top_p: float) -> Callable[[Tensor], int]:
+    if not (temperature >= 0 and 0 < top_p <= 1):
+        raise InvalidError("temperature must be at least 0, and top_p above 0 and at most 1")
+    return functools.partial(_sample, temperature=temperature, top_p=top_p)
 
 
 def _sample(logits: Tensor, temperature: float, top_p: float) -> int:
@@ -208,8 +293,16 @@ def load(
     else:
         network, stem = Network(checkpoint, where, dtype), "rwkv"
     if revision is None:
-        revision = _route.fingerprint(sorted(network.weights.items()))
+        revision = fingerprint(network.weights)
     if name is None:
         name = f"{stem.removesuffix('.pth')[:48]}@{revision[:48]}"
-    model = _route.define(client, name, network.layers(), revision, deterministic)
-    return Engine(network, Route(model, where, path))
+    route = Route(
+        client,
+        name,
+        network.layers(),
+        revision=revision,
+        deterministic=deterministic,
+        device=where,
+        path=path,
+    )
+    return Engine(Session(network, route))

@@ -16,9 +16,9 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
+from recurd._conversations.route import Launch
 from recurd._errors import InvalidError, UnsupportedError
 from recurd._layer import Layer
-from recurd._route import Launch
 
 _HEAD_NORM_EPSILON = 64e-5
 _FP32 = ("ln0.", "ln1.", "ln2.", "ln_out.", "ln_x.", "att.w0", "att.time_state")

@@ -79,6 +79,17 @@ def as_tuned(state: State) -> dict[str, Tensor]:
     return {tuned_name(block): each.mT.contiguous() for block, each in enumerate(state.matrices)}
 
 
+def flatten(state: State) -> Tensor:
+    """As one tensor, for a conversation's record."""
+    return torch.cat([each.flatten() for each in (*state.matrices, state.shifts)])
+
+
+def unflatten(network: Network, flat: Tensor) -> State:
+    blocks, square = len(network.blocks), (network.heads, network.head_size, network.head_size)
+    shifts = 2 * blocks * network.width
+    return State(list(flat[:-shifts].view(blocks, *square)), flat[-shifts:].view(blocks, 2, -1))
+
+
 def get_shifts(network: Network, sequence: Sequence) -> Tensor:
     """The layers' spare bytes in a row are one unused vector, and then every block's two."""
     spare = bytearray().join(map(sequence.get_spare, range(len(network.blocks) + 1)))
@@ -90,9 +101,11 @@ def get(network: Network, sequence: Sequence) -> State:
     return State(matrices, get_shifts(network, sequence))
 
 
-def put(network: Network, sequence: Sequence, state: State) -> None:
-    for layer, matrices in enumerate(state.matrices):
-        sequence.set_state(layer, matrices)
+def put(network: Network, sequence: Sequence, state: State, position: int = 0) -> None:
+    last = sequence.model.layers[-1]  # which only carries a token shift
+    nothing = torch.zeros(last.value_heads, last.key_dim, last.value_dim)
+    for layer, matrices in enumerate([*state.matrices, nothing]):
+        sequence.set_state(layer, matrices, position=position)
     spare = torch.cat([torch.zeros(network.width), state.shifts.flatten()])
     for layer, part in enumerate(torch.split(spare, 2 * network.width)):
         sequence.set_spare(layer, part.numpy().tobytes())

@@ -1,9 +1,13 @@
 """Runs the recurrent layers of a transformers model on recurd.
 
-engine = recurd.transformers.use(model, client, name="qwen")
-cache = engine.cache(["chat-17"])
-model.generate(ids, past_key_values=cache)
-cache.save()
+    engine = recurd.transformers.use(model, client, name="qwen")
+    reply = engine.turn("chat-17", whole_conversation, max_new_tokens=512, on_token=send)
+
+The same in steps, and for batches:
+
+    cache = engine.cache(["chat-17"])
+    model.generate(whole_conversation, past_key_values=cache)
+    cache.save()
 """
 
 try:

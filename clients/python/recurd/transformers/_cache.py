@@ -1,26 +1,32 @@
-"""The cache that transformers is given: a batch of conversations, laid out in padded columns."""
+"""The cache that transformers is given: a batch of conversations, laid out in padded columns.
+
+Each row is a `Conversation`, which may be in several caches. The cache that ran it last holds its
+KV, and any other lays its rows out again before a pass. A pass that fails leaves its rows overshot.
+"""
 
 from __future__ import annotations
 
 import contextlib
 import itertools
 import weakref
-from collections.abc import Iterable, Iterator, Mapping
-from typing import TYPE_CHECKING, Any
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from typing import Any, Literal
 
 import torch
 import transformers
 from torch import Tensor
 
 from recurd import _checks
+from recurd._conversations import seeking, storing
+from recurd._conversations.conversation import Conversation
+from recurd._conversations.history import History
+from recurd._conversations.kv import KV
+from recurd._conversations.record import copy_attachments
 from recurd._errors import InvalidError
 from recurd._sequence import Sequence
-from recurd.transformers._conversation import KV, Conversation
+from recurd.transformers._prompt import check_supported, lead_of, read_prompts
+from recurd.transformers._session import Session
 from recurd.transformers._step import MAX_DRAFT, Mask, Step
-
-if TYPE_CHECKING:
-    from recurd.transformers._engine import Engine
-
 
 _FOREIGN = "this cache serves only the model that its engine was made for"
 
@@ -41,18 +47,22 @@ class Cache(transformers.Cache):
     is_croppable = True
     is_compileable = False
 
-    def __init__(self, engine: Engine, rows: list[Conversation]) -> None:
+    def __init__(self, session: Session, rows: list[Conversation]) -> None:
         super().__init__(layers=_NoLayers())
-        self._engine, self._route, self._rows = engine, engine._route, rows
+        self._session, self._route, self._rows = session, session.route, rows
         self._speculating = False
         self._step: Step | None = None
         self._kv: KV = {}
         self._width = 0
         for row in rows:
-            row.caches.add(self)
+            row.users.add(self)
+
+    @classmethod
+    def _temporary(cls, session: Session, size: int) -> Cache:
+        return cls(session, [Conversation.open(session, None) for _ in range(size)])
 
     def __repr__(self) -> str:
-        return f"<recurd.transformers.Cache of {[each.id for each in self.sequences]}>"
+        return f"<recurd.transformers.Cache of {[row.name for row in self._rows]}>"
 
     @property
     def sequences(self) -> list[Sequence]:
@@ -61,41 +71,64 @@ class Cache(transformers.Cache):
     @property
     def positions(self) -> list[int]:
         """How many tokens each row has read. Padding does not count."""
-        return [len(row.tokens) for row in self._rows]
+        return [len(row.history) for row in self._rows]
 
     @property
     def tokens(self) -> list[list[int]]:
-        """Their ids, with -1 for any that are not known."""
-        return [list(row.tokens) for row in self._rows]
+        """Their ids, with -1 for any that came as embeddings, or are not known."""
+        return [list(row.history.tokens) for row in self._rows]
 
-    def save(self, attachments: Mapping[str, Any] | None = None) -> list[int]:
-        """Stores each row durably: its state, its KV, its token ids and any `attachments`."""
-        with self._at_rest():
-            return [row.store(attachments, durable=True) for row in self._rows]
+    def save(
+        self,
+        attachments: Mapping[str, Any] | None = None,
+        *,
+        durability: Literal["disk", "store"] = "disk",
+        publish: bool = False,
+    ) -> list[int]:
+        """Stores each row durably: its state, its KV, its token ids and its attachments.
+
+        `attachments` replace the row's own; None keeps them. `publish` also puts the row in the
+        store as a prefix for other daemons, without its attachments.
+        """
+        _checks.choice("durability", durability, dict.fromkeys(("disk", "store")))
+        return self._store(attachments, durability, _checks.flag("publish", publish))
 
     def checkpoint(self, attachments: Mapping[str, Any] | None = None) -> list[int]:
         """Like `save`, but only for as long as the daemon runs and has room."""
-        with self._at_rest():
-            return [row.store(attachments, durable=False) for row in self._rows]
+        return self._store(attachments, None, publish=False)
+
+    def _store(self, attachments: Any, durability: str | None, publish: bool) -> list[int]:
+        changes = {} if attachments is None else {"attachments": copy_attachments(attachments)}
+        with self._session.call():
+            return [
+                storing.store(row, durability, publish=publish, **changes) for row in self._rows
+            ]
 
     def attachments(self) -> list[dict[str, Any]]:
-        """What was last given to `save` or `checkpoint`."""
-        with self._at_rest():
-            return [row.attachments() for row in self._rows]
+        """What was last given to `save` or `checkpoint`: bytes as bytes, and arrays as tensors."""
+        with self._session.call():
+            for row in self._rows:
+                seeking.confirm(row)
+            return [copy_attachments(row.notes.attachments) for row in self._rows]
 
     def fork(self, ids: Iterable[str] | str | None = None) -> Cache:
         """A copy under new ids. Without ids it is temporary, and goes when it is dropped."""
         names = [None] * len(self._rows) if ids is None else check_ids(ids)
         if len(names) != len(self._rows):
             raise InvalidError(f"the cache has {len(self._rows)} rows, but got {len(names)} ids")
-        with self._at_rest():
-            rows = [row.fork(name) for row, name in zip(self._rows, names, strict=True)]
-            copy = Cache(self._engine, rows)
-            if self._is_laid_out():
-                copy._width = self._width
-                copy._own(dict(self._kv))
-            self._engine._remember([] if ids is None else rows)
+        with self._session.call():
+            copy = self._copy(
+                [storing.fork(row, id) for row, id in zip(self._rows, names, strict=True)]
+            )
+            self._session.conversations.remember(copy._rows)
             return copy
+
+    def _copy(self, branches: list[Conversation]) -> Cache:
+        copy = Cache(self._session, branches)
+        if self._is_laid_out():
+            copy._width = self._width
+            copy._own(dict(self._kv))
+        return copy
 
     def rewind(self, position: int | None = None) -> list[int]:
         """Goes back to the latest checkpoint at or before `position`, or else to the start.
@@ -103,36 +136,41 @@ class Cache(transformers.Cache):
         Without a position it goes only as far as it must, after an interrupt or a restart.
         """
         limit = _checks.INT32_MAX if position is None else _checks.integer("position", position)
-        with self._at_rest():
-            return [row.rewind(limit) for row in self._rows]
+        with self._session.call():
+            return [seeking.rewind(row, limit) for row in self._rows]
 
-    def seek(self, input_ids: Any, attention_mask: Any = None) -> list[int]:
-        """Makes the rows fit prompts that edit their history, by rewinding as little as it can.
+    def seek(self, input_ids: Any, attention_mask: Any = None, **inputs: Any) -> list[int]:
+        """Makes the rows fit prompts that edit their history, so that the least is left to read.
 
-        A new row goes to the longest stored prefix. At least one token is left to read.
+        Each goes to its best checkpoint, or to a longer stored prefix. At least one token is left.
+        `inputs` are the prompts' images, embeddings or position ids, as `generate` takes them.
         """
-        with self._at_rest():
-            for row, prompt in zip(
-                self._rows, self._prompts(input_ids, attention_mask), strict=True
-            ):
-                row.look_up(prompt[:-1])
-                row.rewind(row.agrees_until(prompt[:-1]))
+        keywords = dict(inputs)
+        for name, given in (("input_ids", input_ids), ("attention_mask", attention_mask)):
+            if given is not None:
+                tensor = torch.as_tensor(given)
+                keywords[name] = tensor[None] if tensor.dim() == 1 else tensor
+        check_supported(keywords)
+        self._check_batch(len(lead_of(keywords)))
+        with self._session.call(), torch.no_grad():
+            self._sync()
+            prompts = read_prompts(self._session.model, keywords, self._histories(), whole=True)
+            for row, prompt in zip(self._rows, prompts, strict=True):
+                seeking.seek(row, prompt.history[:-1])
             return self.positions
 
     def delete(self) -> None:
         """Deletes the sequences, with all that was saved of them."""
-        with self._at_rest():
+        with self._session.call():
             for row in self._rows:
-                self._route.release(row.sequence)
-                self._engine._forget(row)
-                row.sequence.delete()
+                self._session.conversations.delete(row)
 
     # What transformers calls
 
     def update(
         self, key_states: Tensor, value_states: Tensor, layer_idx: int, *_: Any, **__: Any
     ) -> tuple[Tensor, Tensor]:
-        if self._step is None or self._step is not self._engine._step:
+        if self._step is None or self._step is not self._session.step:
             raise InvalidError(_FOREIGN)
         if old := self._kv.get(layer_idx):
             key_states = torch.cat([old[0], key_states], dim=-2)
@@ -173,17 +211,19 @@ class Cache(transformers.Cache):
         for layer, (keys, values) in self._kv.items():
             self._kv[layer] = keys[:, :, : self._width], values[:, :, : self._width]
         for row in self._rows:
-            while row.columns and row.columns[-1] >= self._width:
-                del row.columns[-1], row.tokens[-1]
+            while row.kv.columns and row.kv.columns[-1] >= self._width:
+                row.kv.columns.pop()
+            row.history.truncate(len(row.kv.columns))
 
     def reorder_cache(self, beam_idx: Tensor) -> None:
         """A row that is chosen twice is forked. A named one that drops out stays as it is."""
-        with self._at_rest():
+        with self._route.hold():
+            self._route.settle()
             self._lay_out()
             chosen: list[int] = torch.arange(len(self._rows))[beam_idx.cpu()].tolist()
             firsts = {source: place for place, source in reversed(list(enumerate(chosen)))}
             self._rows = [
-                self._rows[source] if firsts[source] == place else self._rows[source].fork(None)
+                self._rows[source] if firsts[source] == place else self._rows[source].branch(None)
                 for place, source in enumerate(chosen)
             ]
             self._own({layer: (k[chosen], v[chosen]) for layer, (k, v) in self._kv.items()})
@@ -200,22 +240,15 @@ class Cache(transformers.Cache):
     def __deepcopy__(self, memo: dict[int, Any]) -> Cache:
         return self.fork()
 
-    # What the engine calls
+    # What `forward` and `generate` call
 
-    @contextlib.contextmanager
-    def _at_rest(self) -> Iterator[None]:
-        with self._route.hold():
-            self._route.settle()
-            yield
+    def _histories(self) -> list[History]:
+        return [row.history for row in self._rows]
 
-    def _prompts(self, input_ids: Any, attention_mask: Any) -> list[list[int]]:
-        ids = torch.as_tensor(input_ids)
-        ids = ids[None] if ids.dim() == 1 else ids
-        self._check_batch(len(ids))
-        if attention_mask is None:
-            return list(ids.tolist())
-        mask = torch.as_tensor(attention_mask, device=ids.device).bool().view(ids.shape)
-        return [row[real].tolist() for row, real in zip(ids, mask, strict=True)]
+    def _sync(self) -> None:
+        for row in self._rows:
+            row.sync()
+        self._session.conversations.remember(self._rows)
 
     def _check_batch(self, size: int) -> None:
         if size != len(self._rows):
@@ -225,50 +258,56 @@ class Cache(transformers.Cache):
             )
 
     def _is_laid_out(self) -> bool:
-        return all(row.holder and row.holder() is self for row in self._rows)
+        return all(row.kv.holder and row.kv.holder() is self for row in self._rows)
 
     def _own(self, kv: KV) -> None:
         self._kv = kv
         for place, row in enumerate(self._rows):
-            row.kv, row.row, row.holder = kv, place, weakref.ref(self)
+            row.kv.batch, row.kv.row, row.kv.holder = kv, place, weakref.ref(self)
 
     def _lay_out(self, columns: list[list[int]] | None = None, width: int = 0) -> None:
         """Puts each row's tokens in these columns. By default they stay, or are left-padded."""
         if self._is_laid_out() and (
             columns is None
-            or (width, columns) == (self._width, [row.columns for row in self._rows])
+            or (width, columns) == (self._width, [row.kv.columns for row in self._rows])
         ):
             return
         if columns is None:
             width = max(self.positions)
             columns = [list(range(width - length, width)) for length in self.positions]
-        parts = [row.own_kv() for row in self._rows]
-        kv = (
-            parts[0]
-            if len(parts) == 1 and len(columns[0]) == width
-            else _stack(parts, columns, width)
-        )
+        parts = [row.kv.own() for row in self._rows]
+        is_dense = len(parts) == 1 and len(columns[0]) == width
+        kv = parts[0] if is_dense else _stack(parts, columns, width)
         for row, own in zip(self._rows, columns, strict=True):
-            row.columns = own
+            row.kv.columns = own
         self._width = width
         self._own(kv)
 
     @contextlib.contextmanager
-    def _pass(self, ids: list[list[int]], mask: Mask, candidates: int) -> Iterator[Step]:
+    def _pass(
+        self, pieces: list[History], mask: Mask, candidates: int, pause: Callable[[], None] | None
+    ) -> Iterator[None]:
         """Surrounds a forward pass, whose last columns may be a draft's `candidates`."""
+        self._route.settle()
+        for row in self._rows:
+            row.claim()
         length = len(mask[0])
         tentative = min(length, max(candidates, MAX_DRAFT)) if self._speculating else 0
-        self._step = step = Step(self._route, self.sequences, mask, tentative)
+        step = Step(self._route, self.sequences, mask, tentative, pause)
+        self._step = self._session.step = step
         try:
-            yield step
+            yield
+            step.finish()
         except BaseException:
             step.abandon()
             for row in self._rows:
-                row.holder, row.overshot = None, step.started
+                row.kv.holder, row.overshot = None, step.started
             raise
-        for row, tokens, real in zip(self._rows, ids, mask, strict=True):
-            row.tokens += itertools.compress(tokens, real)
-            row.columns += itertools.compress(itertools.count(self._width), real)
+        finally:
+            self._session.step = None
+        for row, piece, real in zip(self._rows, pieces, mask, strict=True):
+            row.history.extend(piece)
+            row.kv.columns += itertools.compress(itertools.count(self._width), real)
         self._width += length
 
 

@@ -1,7 +1,8 @@
 """Each family's recurrent layer, as a recurd layer between the module's own projections.
 
 The convolution, the gates and the recurrence run in recurd, in one call. Only the modules' weights
-and submodules are used, which checkpoints hold still from one release of transformers to the next.
+and submodules are used. Checkpoints fix their names, so they outlast a release of transformers.
+A model or a layer that recurd cannot run exactly raises UnsupportedError.
 """
 
 from __future__ import annotations
@@ -12,9 +13,9 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from recurd._conversations.route import Launch
 from recurd._errors import UnsupportedError
 from recurd._layer import Layer
-from recurd._route import Launch
 
 _RAW_GATES = {
     "use_qk_l2norm_in_kernel": True,
@@ -29,7 +30,17 @@ class Family(NamedTuple):
     """Its third argument takes [B, T, ...] tensors and options, and gives [B, T, Hv, V]."""
 
 
+def check_unwrapped(mixer: Any) -> None:
+    """The convolution runs in recurd on a copy of its weights, where no adapter would reach it."""
+    if not isinstance(mixer.conv1d, torch.nn.Conv1d):
+        raise UnsupportedError(
+            f"a recurrent layer's conv1d is wrapped in a {type(mixer.conv1d).__name__}, which "
+            "recurd cannot run: merge that adapter into the weights, or do not target conv1d"
+        )
+
+
 def _layer(op: str, mixer: Any, sizes: tuple[int, ...], **parameters: Tensor) -> Layer:
+    check_unwrapped(mixer)
     if getattr(mixer, "activation", "silu") not in ("silu", "swish"):
         raise UnsupportedError(
             f"the convolution's activation is {mixer.activation!r}, but recurd has only SiLU"

@@ -1,19 +1,22 @@
 """One forward pass as the recurrent layers see it: padded rows, packed for recurd.
 
 A pass may end in tentative columns, which speculative decoding can take back. Up to 16 are a
-draft. More run on forks, and those that are kept are then sent again.
+draft. More run on forks, and those that are kept are then sent again. A pass can also pause before
+its last column, so that a checkpoint there costs no second pass through the model. After a failure
+the layers may be at different positions, and the sequences need a rewind.
 """
 
 from __future__ import annotations
 
 import contextlib
+from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from recurd._conversations.route import Route
 from recurd._errors import Error
-from recurd._route import Route, temporary_id
 from recurd._sequence import Sequence
 
 MAX_DRAFT = 16
@@ -53,17 +56,26 @@ class _Span:
 
 
 class Step:
-    def __init__(self, route: Route, sequences: list[Sequence], mask: Mask, tentative: int) -> None:
+    """`pause` is called by `finish`, with the states before the last column."""
+
+    def __init__(
+        self,
+        route: Route,
+        sequences: list[Sequence],
+        mask: Mask,
+        tentative: int,
+        pause: Callable[[], None] | None = None,
+    ) -> None:
         route.settle()
-        self._route, self._sequences, self._mask = route, sequences, mask
-        self.tentative = tentative
+        self._route, self._sequences, self._mask, self._pause = route, sequences, mask, pause
+        self.tentative = tentative = 1 if pause else tentative
         self.started = False
         self._firm = len(mask[0]) - tentative
         self._forks: list[Sequence] = []
-        self._inputs: dict[int, dict[str, Any]] = {}
+        self._inputs: dict[int, dict[str, Any]] = {}  # of the tentative columns, to send again
         self._spans = [_Span(route, sequences, mask, slice(self._firm))] if self._firm else []
         if tentative > MAX_DRAFT:
-            self._forks.extend(sequence.fork(temporary_id()) for sequence in sequences)
+            self._forks.extend(route.fork(sequence, None) for sequence in sequences)
             self._trial = _Span(route, self._forks, mask, slice(None))
         elif tentative:
             self._spans.append(_Span(route, sequences, mask, slice(self._firm, None), draft=True))
@@ -73,33 +85,50 @@ class Step:
     def advance(self, layer: int, **inputs: Any) -> Tensor:
         self.started = True
         outputs = [span.advance(layer, inputs) for span in self._spans]
-        if not self._forks:
-            return outputs[0] if len(outputs) == 1 else torch.cat(outputs, dim=1)
-        self._inputs[layer] = {
-            name: value[:, self._firm :].clone() if isinstance(value, Tensor) else value
-            for name, value in inputs.items()
-        }
-        return self._trial.advance(layer, inputs)
+        if self._forks or self._pause:
+            self._inputs[layer] = {
+                name: value[:, self._firm :].clone() if isinstance(value, Tensor) else value
+                for name, value in inputs.items()
+            }
+        if self._forks:
+            return self._trial.advance(layer, inputs)
+        return outputs[0] if len(outputs) == 1 else torch.cat(outputs, dim=1)
+
+    def finish(self) -> None:
+        """After the last layer."""
+        if self._pause:
+            self._end()
+            self._drop_draft()
+            self._pause()
+            self._send_again(1)
 
     def commit(self, dropped: int = 0) -> None:
         """Keeps the tentative columns but the last few."""
-        kept, mask = self.tentative - dropped, [row[self._firm :] for row in self._mask]
+        kept = self.tentative - dropped
         self._end()
         if not self._forks:
-            self._route.commit(self._sequences, [sum(row[:kept]) for row in mask])
+            counts = [sum(row[self._firm : self._firm + kept]) for row in self._mask]
+            self._route.commit(self._sequences, counts)
         elif kept:
-            span = _Span(self._route, self._sequences, mask, slice(kept))
-            while self._inputs:
-                span.advance(*self._inputs.popitem())
+            self._send_again(kept)
         self._route.sweep()
 
     def abandon(self) -> None:
         """After a failure in the middle of the pass."""
         if self.tentative and not self._forks:
             with contextlib.suppress(Error):
-                self._route.commit(self._sequences, [0] * len(self._sequences))
+                self._drop_draft()
         self._end()
+
+    def _drop_draft(self) -> None:
+        self._route.commit(self._sequences, [0] * len(self._sequences))
+
+    def _send_again(self, count: int) -> None:
+        mask = [row[self._firm :] for row in self._mask]
+        span = _Span(self._route, self._sequences, mask, slice(count))
+        while self._inputs:
+            span.advance(*self._inputs.popitem())
 
     def _end(self) -> None:
         self.tentative, self._route.pending = 0, None
-        self._route.unwanted.extend(self._forks)
+        self._route.unwanted.extend(fork.id for fork in self._forks)

@@ -1,0 +1,197 @@
+"""What a conversation stores with a checkpoint, as the checkpoint's tokens and attachments.
+
+A full record has the notes, the history and the KV. A short one has only the notes: its checkpoint
+is a place to rewind to, for a caller that knows the history from a later record. Checkpoints that
+were made without this module have no notes, and are read as far as they go.
+"""
+
+from __future__ import annotations
+
+import dataclasses
+import json
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.utils.dlpack import from_dlpack
+
+from recurd import _cargo, _checks
+from recurd._conversations.history import History, salt_of
+from recurd._conversations.kv import KV
+from recurd._conversations.route import Route
+from recurd._errors import InvalidError
+from recurd._sequence import CheckpointInfo, Sequence
+
+Attachments = dict[str, Tensor | bytes]
+
+RESERVED = ("attention.", "recurd.")
+_KEYS, _VALUES = "attention.keys.", "attention.values."
+_OFFSET = "attention.offset"  # in place of the history, where the tokens are not known
+_HISTORY, _ORIGIN, _NOTES = "recurd.history", "recurd.origin", "recurd.notes"
+_EDITIONS = 256
+
+
+@dataclass(frozen=True)
+class Notes:
+    """What belongs to a conversation as a whole, and is carried from each record to the next."""
+
+    salt: str | None = None
+    adapters: str = ""
+    """The fingerprint of the adapters under which it was read, if any."""
+    start: str = ""
+    """Names its initial state, unless that is the model's own."""
+    turn: str = ""
+    """Names the last turn that was stored."""
+    asked: int = 0
+    """The length of the last prompt."""
+    origin: Tensor | None = None
+    """The initial state that `start` names, if it is known."""
+    attachments: Attachments = field(default_factory=dict)
+    """The caller's own."""
+
+    @property
+    def daemon_salt(self) -> str | None:
+        return salt_of(self.salt, self.adapters, self.start)
+
+    def nbytes(self) -> int:
+        return _size(self.attachments) + (0 if self.origin is None else self.origin.nbytes)
+
+
+_TEXT_FIELDS = ("salt", "adapters", "start", "turn", "asked")
+
+
+@dataclass
+class Record:
+    notes: Notes
+    has_notes: bool
+    history: History | None
+    """None unless the model can go on from this record alone."""
+    kv: KV
+
+
+def is_recorded(checkpoint: CheckpointInfo) -> bool:
+    return not checkpoint.declared and (checkpoint.has_tokens or checkpoint.attachment_bytes > 0)
+
+
+def newest_of(checkpoints: list[CheckpointInfo]) -> tuple[int, int]:
+    """The position and the size of the last record, which together identify it."""
+    found = ((each.position, each.attachment_bytes) for each in checkpoints if is_recorded(each))
+    return max(found, default=(-1, 0))
+
+
+def _size(attachments: Attachments) -> int:
+    return sum(len(x) if isinstance(x, bytes) else x.nbytes for x in attachments.values())
+
+
+def copy_attachments(given: Any) -> Attachments:
+    """A copy on the host, which no later change to the caller's arrays can reach."""
+    if not isinstance(given, Mapping):
+        raise _checks.wrong_type("attachments", given, "a dict of arrays or bytes")
+    copied: Attachments = {}
+    for name, value in given.items():
+        if _checks.text("an attachment's name", name) and name.startswith(RESERVED):
+            raise InvalidError(
+                f'attachment {name!r} cannot be stored: names that begin with "attention." or '
+                '"recurd." are the conversation\'s own'
+            )
+        if isinstance(value, bytes | bytearray | memoryview):
+            copied[name] = bytes(value)
+        elif isinstance(value, np.ndarray) and value.dtype.kind in "biuf":
+            copied[name] = torch.from_numpy(value.astype(value.dtype.newbyteorder("=")))
+        elif hasattr(value, "__dlpack__") and not isinstance(value, np.ndarray):
+            tensor = value if isinstance(value, Tensor) else from_dlpack(value)
+            copied[name] = tensor.detach().to("cpu", copy=True)
+        else:
+            raise _checks.wrong_type(f"attachment {name!r}", value, "an array of numbers, or bytes")
+    return copied
+
+
+def pack(
+    notes: Notes, history: History | None = None, kv: KV | None = None, replaced_bytes: int = 0
+) -> dict[str, Any]:
+    """The keywords for `Sequence.checkpoint` or `save`. Without a history the record is short.
+
+    A listing of checkpoints shows only the size of a record. So that other workers can tell from
+    that whether one was rewritten, the size counts the editions, modulo 256: `replaced_bytes` is
+    that of the record which this one replaces.
+    """
+    cargo: Attachments = {}
+    for layer, (keys, values) in (kv or {}).items():  # first, so that they stay aligned
+        cargo |= {f"{_KEYS}{layer}": keys, f"{_VALUES}{layer}": values}
+    if history and not history.is_text:
+        cargo[_HISTORY] = torch.tensor([history.tokens, history.marks, history.offsets])
+    if notes.origin is not None:
+        cargo[_ORIGIN] = notes.origin
+    cargo |= notes.attachments
+
+    fields = {name: getattr(notes, name) for name in _TEXT_FIELDS}
+    fields["bytes"] = [name for name, each in cargo.items() if isinstance(each, bytes)]
+    text = json.dumps(fields).encode()
+    size = len(text) + _size(cargo)
+    cargo[_NOTES] = text + b" " * ((replaced_bytes + 1 - size) % _EDITIONS)
+
+    tokens = history.keys() if history else None
+    return {"tokens": tokens, "salt": notes.daemon_salt if tokens else None, "attachments": cargo}
+
+
+def fetch(route: Route, sequence: Sequence, checkpoint: CheckpointInfo, attends: bool) -> Record:
+    """A model that `attends` can go on only from a record that has the KV."""
+    cargo = route.attachments(sequence, checkpoint) if checkpoint.attachment_bytes else {}
+    layers = [name.removeprefix(_KEYS) for name in cargo if name.startswith(_KEYS)]
+    kv = {int(each): (cargo[_KEYS + each], cargo[_VALUES + each]) for each in layers}
+    history = _read_history(sequence, checkpoint, cargo) if kv or not attends else None
+    return Record(_read_notes(sequence, checkpoint, cargo), _NOTES in cargo, history, kv)
+
+
+def _read_history(
+    sequence: Sequence, checkpoint: CheckpointInfo, cargo: dict[str, Tensor]
+) -> History | None:
+    if _HISTORY in cargo:
+        return History(*cargo[_HISTORY].tolist())
+    if checkpoint.has_tokens:
+        return History.plain(sequence.tokens(checkpoint.position) or [])
+    if any(name.startswith(_KEYS) for name in cargo):
+        return History.unknown(checkpoint.position, int(cargo.get(_OFFSET, 0)))
+    return None
+
+
+def _read_notes(sequence: Sequence, checkpoint: CheckpointInfo, cargo: dict[str, Tensor]) -> Notes:
+    own = {n: x.to("cpu", copy=True) for n, x in cargo.items() if not n.startswith(RESERVED)}
+    if _NOTES in cargo:
+        fields = json.loads(cargo[_NOTES].cpu().numpy().tobytes())
+        as_bytes = fields["bytes"]
+        origin = cargo[_ORIGIN].to("cpu", copy=True) if _ORIGIN in cargo else None
+        notes = Notes(**{name: fields[name] for name in _TEXT_FIELDS}, origin=origin)
+    else:
+        as_bytes = [name for name, x in own.items() if x.dtype == torch.uint8 and x.dim() == 1]
+        notes = Notes(_cargo.fetch_salt(sequence._handle, checkpoint.position))
+    attachments = {n: x.numpy().tobytes() if n in as_bytes else x for n, x in own.items()}
+    return dataclasses.replace(notes, attachments=attachments)
+
+
+def fetch_attachments(route: Route, sequence: Sequence) -> Attachments:
+    """The caller's own, from the newest record."""
+    recorded = list(filter(is_recorded, sequence.checkpoints()))
+    return fetch(route, sequence, recorded[-1], True).notes.attachments if recorded else {}
+
+
+def fetch_latest(
+    route: Route, sequence: Sequence, checkpoints: list[CheckpointInfo], attends: bool
+) -> tuple[Notes, History, KV]:
+    """The newest notes, and the newest history that the model can go on from."""
+    records: list[Record] = []
+    for checkpoint in reversed(list(filter(is_recorded, checkpoints))):
+        records.append(fetch(route, sequence, checkpoint, attends))
+        # Older records of a model that attends are too large to search for notes.
+        if any(each.history for each in records) and (attends or records[-1].has_notes):
+            break
+    if not records:
+        return Notes(), History(), {}
+    newest = records[0].notes
+    notes = next((each.notes for each in records if each.has_notes), newest)
+    salt = next((each.notes.salt for each in records if each.notes.salt), None)
+    history, kv = next(((x.history, x.kv) for x in records if x.history), (History(), {}))
+    return dataclasses.replace(notes, salt=salt, attachments=newest.attachments), history, kv
