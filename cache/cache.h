@@ -47,6 +47,7 @@ struct cache_args {
 
     struct wire_optional at;        /* a position other than the sequence's own */
     struct prompt *tokens;          /* may be NULL */
+    bool share;                     /* the checkpoint may outlive its sequence; it needs tokens */
     struct attachments attachments; /* may be none */
     const void *data;               /* their bytes; for an import, those of the slot come first */
     const int64_t *positions;       /* of an import */
@@ -130,7 +131,7 @@ recurd_status cache_create(struct cache *cache, struct model *model, const char 
 /* Undoes cache_create(). A sequence that may have files needs cache_remove() instead. */
 void cache_delete(struct cache *cache, struct sequence *sequence);
 
-/* Deletes the sequence, and is done once its files are gone for good. */
+/* Erases the sequence but for its shared prefixes, and is done once its files are gone for good. */
 recurd_status cache_remove(struct cache *cache, struct sequence *sequence,
                            const struct cache_args *args, struct error *error);
 

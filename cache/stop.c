@@ -126,8 +126,10 @@ static recurd_status gather_checkpoints(struct cache_op *op)
     for (int wanted_rank = 0; wanted_rank <= 2; wanted_rank++) {
         int64_t cursor = 0;
         for (const struct sequence *each; (each = cache_next(cache, &cursor)) != NULL;)
-            if (checkpoint_latest_save(each))
+            if (checkpoint_latest_save(each)) {
+                gather(stop, &each->retired, wanted_rank);
                 gather(stop, &each->checkpoints, wanted_rank);
+            }
         gather(stop, &cache->orphans, wanted_rank);
     }
     return RECURD_OK;
@@ -139,7 +141,9 @@ static recurd_status save_checkpoints(struct cache_op *op)
     const struct cache_args args = {on_checkpoint_saved, stop};
     while (stop->count > 0 && stop->under_way < MOST_AT_ONCE) {
         struct checkpoint *next = stop->checkpoints[--stop->count];
-        const enum file_role role = next->owner ? FILE_KEPT : FILE_PREFIX;
+        const enum file_role role = next->owner  ? FILE_KEPT
+                                    : next->home ? FILE_RETIRED
+                                                 : FILE_PREFIX;
         struct error error;
         stop->under_way +=
             next->listed && !saving_start_checkpoint(op->cache, next, role, &args, &error);

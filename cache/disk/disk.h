@@ -14,6 +14,7 @@
 #define NOTE_TENANT "tenant"
 #define NOTE_SERIAL "serial"
 #define NOTE_EDITION "edition"
+#define NOTE_SHARED "shared"
 
 struct disk_reader {
     const struct cache *cache;
@@ -34,7 +35,7 @@ recurd_status disk_read(const struct disk_reader *file, size_t offset, size_t by
 recurd_status disk_read_header(const struct disk_reader *file, struct state_file *state,
                                struct error *error);
 
-/* NOTE_SERIAL or NOTE_EDITION; 0 if it is absent. */
+/* NOTE_SERIAL, NOTE_EDITION or NOTE_SHARED; 0 if it is absent. */
 uint64_t disk_note(const struct state_file *state, const char *key);
 
 /* Checks that it holds the snapshot of this model's slot. */

@@ -169,10 +169,11 @@ recurd_status disk_write_snapshot(struct io_request *request, struct error *erro
         .attachments = snapshot->attachments.entries,
         .attachment_count = snapshot->attachments.count,
         .base = request->base_number,
-        .notes = json_pack("{s:s, s:o, s:o}", NOTE_TENANT, snapshot->model->tenant, NOTE_SERIAL,
-                           json_sprintf("%llu", (unsigned long long)request->written->serial),
-                           NOTE_EDITION,
-                           json_sprintf("%llu", (unsigned long long)request->written->edition)),
+        .notes = json_pack(
+            "{s:s*, s:s, s:o, s:o}", NOTE_SHARED, described && described->shared ? "1" : NULL,
+            NOTE_TENANT, snapshot->model->tenant, NOTE_SERIAL,
+            json_sprintf("%llu", (unsigned long long)request->written->serial), NOTE_EDITION,
+            json_sprintf("%llu", (unsigned long long)request->written->edition)),
     };
     recurd_status status =
         contents.notes

@@ -101,14 +101,30 @@ static recurd_status enlist(struct cache *cache, const struct stored *stored,
         return RECURD_OK;
     }
     checkpoint->kind = file->role == FILE_AUTO ? CHECKPOINT_AUTOMATIC : CHECKPOINT_ASKED;
+    checkpoint->shared =
+        file->role == FILE_PREFIX || (checkpoint->shared && file->role != FILE_RETIRED);
     checkpoint_set_file(cache, checkpoint, file, file->role);
     checkpoint_list(cache, checkpoint, owner);
     checkpoint_index(cache, checkpoint);
+    if (file->role == FILE_RETIRED)
+        checkpoint_disown(cache, checkpoint);
     if (owner && file->role == FILE_SAVE)
         owner->save_number = file->number;
     if (!owner && !checkpoint_is_indexed(checkpoint))
         checkpoint_drop(cache, checkpoint);
     return RECURD_OK;
+}
+
+static void share_tokens(const struct cache *cache, const struct model *model,
+                         struct stored *stored)
+{
+    struct sequence *owner = NULL;
+    struct error absent;
+    struct prompt *read = stored->tokens;
+    if (stored->state.id)
+        cache_find(cache, model->tenant, stored->state.id, &owner, &absent);
+    stored->tokens = checkpoint_share_tokens(owner, read);
+    prompt_release(read);
 }
 
 /* A link can outlive its base, if the power went while the two were being saved or removed. */
@@ -129,6 +145,7 @@ static recurd_status recover_checkpoint(struct cache *cache, const struct listin
     struct model *model = NULL;
     if (cache_find_model(cache, stored_tenant(stored), name, &model, error))
         return error_set(error, RECURD_DAMAGED, "its model \"%.128s\" has no file", name);
+    share_tokens(cache, model, stored);
     struct checkpoint *checkpoint =
         stored_describe(cache, model, stored, base ? base->file->snapshot : NULL, error);
     if (checkpoint && base)
@@ -192,6 +209,11 @@ static bool has_cargo(const struct checkpoint *checkpoint)
 /* A bare automatic save must not mask what a caller stored at the same position. */
 static void resume(struct cache *cache, struct sequence *sequence)
 {
+    if (TAILQ_EMPTY(&sequence->checkpoints)) { /* only retired prefixes have named it */
+        cache_delete(cache, sequence);
+        cache->state_dir.pending_deletes = true;
+        return;
+    }
     const struct checkpoint *visible = NULL;
     struct checkpoint *each = NULL;
     TAILQ_FOREACH (each, &sequence->checkpoints, link) {

@@ -99,6 +99,8 @@ struct checkpoint *stored_describe(struct cache *cache, struct model *model, str
                                      : describe_snapshot(cache, model, &stored->state, error);
     struct checkpoint *made =
         snapshot ? checkpoint_create(cache, snapshot, stored->tokens, error) : NULL;
+    if (made)
+        made->shared = disk_note(&stored->state, NOTE_SHARED) != 0;
     snapshot_release(cache, snapshot);
     if (made && stored->drafts) {
         made->drafts = stored->drafts;

@@ -278,7 +278,7 @@ recurd_status copy_to_own_file(struct cache_op *op, struct disk_file *base)
 {
     struct io_request request = {.described = op->checkpoint};
     *(base ? &request.target : &request.source) = op->snapshot;
-    if (prepare_reserved(op, &request, op->checkpoint->owner, 0))
+    if (prepare_reserved(op, &request, op->checkpoint->home, 0))
         return op->error.status;
     op->file = request.written;
     op->file->synced = true;
@@ -296,7 +296,7 @@ recurd_status copy_spill(struct cache_op *op, struct snapshot *snapshot)
     while (described && (described->inherited || described->file || !described->whole))
         described = LIST_NEXT(described, snapshot_link);
     struct io_request request = {.source = snapshot, .described = described, .spills = true};
-    if (prepare_write(op, &request, described ? described->owner : snapshot->spilled, 0,
+    if (prepare_write(op, &request, described ? described->home : snapshot->spilled, 0,
                       snapshot_file_bytes(snapshot)))
         return op->error.status;
     op->cache->counters.spills++;

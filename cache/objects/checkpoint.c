@@ -27,8 +27,8 @@ struct checkpoint *checkpoint_create(struct cache *cache, struct snapshot *snaps
         if (snapshot->positions[layer] < checkpoint->position)
             checkpoint->position = snapshot->positions[layer];
     }
-    if (tokens && tokens->checkpoints++ == 0)
-        cache->ledger.token_bytes += tokens->count * sizeof(int32_t);
+    if (tokens && tokens->run->checkpoints++ == 0)
+        cache->ledger.token_bytes += tokens->run->capacity * sizeof(int32_t);
     if (tokens && !snapshot->has_tokens)
         snapshot->extra_bytes += tokens->count * sizeof(int32_t);
     snapshot->has_tokens |= tokens != NULL;
@@ -40,14 +40,22 @@ void checkpoint_release(struct cache *cache, struct checkpoint *checkpoint)
     if (!checkpoint || --checkpoint->references > 0)
         return;
     struct prompt *tokens = checkpoint->tokens;
-    if (tokens && --tokens->checkpoints == 0)
-        cache->ledger.token_bytes -= tokens->count * sizeof(int32_t);
+    if (tokens && --tokens->run->checkpoints == 0)
+        cache->ledger.token_bytes -= tokens->run->capacity * sizeof(int32_t);
     prompt_release(tokens);
     for (int32_t i = 0; checkpoint->drafts && i < checkpoint->snapshot->model->layer_count; i++)
         free((void *)checkpoint->drafts[i].data);
     free(checkpoint->drafts);
     snapshot_release(cache, checkpoint->snapshot);
     free(checkpoint);
+}
+
+struct prompt *checkpoint_share_tokens(const struct sequence *sequence, struct prompt *tokens)
+{
+    const struct checkpoint *earlier = sequence && tokens ? LATEST(sequence) : NULL;
+    while (earlier && !earlier->tokens)
+        earlier = PREVIOUS(earlier);
+    return prompt_share(tokens, earlier && !earlier->inherited ? earlier->tokens : NULL);
 }
 
 static int64_t gap_before(const struct checkpoint *checkpoint)
@@ -90,7 +98,7 @@ void checkpoint_list(struct cache *cache, struct checkpoint *checkpoint, struct 
         TAILQ_INSERT_AFTER(list, before, checkpoint, link);
     else
         TAILQ_INSERT_HEAD(list, checkpoint, link);
-    checkpoint->owner = owner;
+    checkpoint->owner = checkpoint->home = owner;
     checkpoint->listed = true;
     checkpoint->references++;
     cache->checkpoint_count++;
@@ -119,28 +127,59 @@ struct checkpoint *checkpoint_match(const struct cache *cache, const struct mode
     return entry ? TABLE_ENTRY(entry, struct checkpoint, prefix) : NULL;
 }
 
-/* Of two with the same tokens, the better has more attachments, or else a file. */
+static bool is_better(const struct checkpoint *a, const struct checkpoint *b)
+{
+    const size_t attached = a->snapshot->attachments.count;
+    const size_t b_attached = b->snapshot->attachments.count;
+    return attached != b_attached ? attached > b_attached : a->file && !b->file;
+}
+
+/* Whether look-ups lose nothing without `twin`, for as long as it would have stayed. */
+static bool stands_in_for(const struct checkpoint *best, const struct checkpoint *twin)
+{
+    return best != twin && (best->shared || (!twin->shared && best->home == twin->home));
+}
+
+/* Only the best of the twins is in the table. A twin that has no other use is dropped. */
 void checkpoint_index(struct cache *cache, struct checkpoint *checkpoint)
 {
     if (!checkpoint->tokens || !checkpoint->whole || checkpoint_is_indexed(checkpoint))
         return;
     struct snapshot *snapshot = checkpoint->snapshot;
     struct checkpoint *rival = checkpoint_match(cache, snapshot->model, checkpoint->tokens);
-    if (rival && rival->position == checkpoint->position) {
-        const size_t attached = snapshot->attachments.count;
-        const size_t rival_attached = rival->snapshot->attachments.count;
-        if (rival_attached > attached ||
-            (rival_attached == attached && rival->file && !checkpoint->file))
-            return;
-        snapshot->cost = rival->snapshot->cost;
-        if (rival->owner)
-            prefixes_remove(&cache->prefixes, &rival->prefix);
-        else
-            checkpoint_drop(cache, rival);
-    } else {
+    if (!rival || rival->position != checkpoint->position) {
         snapshot->cost = checkpoint->position - (rival ? rival->position : 0);
+        checkpoint->next_twin = checkpoint->previous_twin = checkpoint;
+        prefixes_add(&cache->prefixes, &checkpoint->prefix, snapshot->model, checkpoint->tokens);
+        return;
     }
+    const bool loses = is_better(rival, checkpoint) || checkpoint->inherited;
+    if (loses && !checkpoint->home && stands_in_for(rival, checkpoint))
+        return;
+    checkpoint->previous_twin = rival;
+    checkpoint->next_twin = rival->next_twin;
+    rival->next_twin->previous_twin = checkpoint;
+    rival->next_twin = checkpoint;
+    if (loses)
+        return;
+    snapshot->cost = rival->snapshot->cost;
+    prefixes_remove(&cache->prefixes, &rival->prefix);
     prefixes_add(&cache->prefixes, &checkpoint->prefix, snapshot->model, checkpoint->tokens);
+    if (!rival->owner && stands_in_for(checkpoint, rival))
+        checkpoint_drop(cache, rival);
+}
+
+void checkpoint_unindex(struct cache *cache, struct checkpoint *checkpoint)
+{
+    struct checkpoint *heir = checkpoint->previous_twin;
+    if (!heir)
+        return;
+    heir->next_twin = checkpoint->next_twin;
+    heir->next_twin->previous_twin = heir;
+    checkpoint->next_twin = checkpoint->previous_twin = NULL;
+    if (checkpoint->prefix.tokens && heir != checkpoint)
+        prefixes_add(&cache->prefixes, &heir->prefix, heir->snapshot->model, heir->tokens);
+    prefixes_remove(&cache->prefixes, &checkpoint->prefix);
 }
 
 void checkpoint_set_held(struct cache *cache, struct checkpoint *checkpoint, bool held)
@@ -228,8 +267,10 @@ void checkpoint_discard_file(struct cache *cache, struct disk_file *file, enum f
 static void leave_list(struct cache *cache, struct checkpoint *checkpoint)
 {
     struct sequence *owner = checkpoint->owner;
-    TAILQ_REMOVE(owner ? &owner->checkpoints : &cache->orphans, checkpoint, link);
-    checkpoint->owner = NULL;
+    struct checkpoint_list *others =
+        checkpoint->home ? &checkpoint->home->retired : &cache->orphans;
+    TAILQ_REMOVE(owner ? &owner->checkpoints : others, checkpoint, link);
+    checkpoint->owner = checkpoint->home = NULL;
     checkpoint_set_held(cache, checkpoint, false);
     if (!owner)
         return;
@@ -244,7 +285,7 @@ void checkpoint_drop(struct cache *cache, struct checkpoint *checkpoint)
 {
     assert(checkpoint->listed);
     leave_list(cache, checkpoint);
-    prefixes_remove(&cache->prefixes, &checkpoint->prefix);
+    checkpoint_unindex(cache, checkpoint);
     LIST_REMOVE(checkpoint, snapshot_link);
     checkpoint->snapshot->checkpoint_count--;
     checkpoint_set_file(cache, checkpoint, NULL, FILE_SCRATCH);
@@ -261,15 +302,26 @@ void checkpoint_drop_all_of(struct cache *cache, struct snapshot *snapshot)
     }
 }
 
+static bool serves_look_ups(const struct cache *cache, const struct checkpoint *checkpoint)
+{
+    if (!checkpoint_is_indexed(checkpoint) || (!checkpoint->shared && checkpoint->home->deleted))
+        return false;
+    return checkpoint->prefix.tokens ||
+           (checkpoint->shared &&
+            !checkpoint_match(cache, checkpoint->snapshot->model, checkpoint->tokens)->shared);
+}
+
 void checkpoint_disown(struct cache *cache, struct checkpoint *checkpoint)
 {
-    if (!checkpoint_is_indexed(checkpoint)) {
+    struct sequence *home = checkpoint->shared ? NULL : checkpoint->home;
+    if (!serves_look_ups(cache, checkpoint)) {
         checkpoint_drop(cache, checkpoint);
         return;
     }
     leave_list(cache, checkpoint);
-    checkpoint_set_file(cache, checkpoint, checkpoint->file, FILE_PREFIX);
-    TAILQ_INSERT_HEAD(&cache->orphans, checkpoint, link);
+    checkpoint_set_file(cache, checkpoint, checkpoint->file, home ? FILE_RETIRED : FILE_PREFIX);
+    checkpoint->home = home;
+    TAILQ_INSERT_HEAD(home ? &home->retired : &cache->orphans, checkpoint, link);
 }
 
 /* The asked save that was made first, if there are at least `count`. Its position does not matter.

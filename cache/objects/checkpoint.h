@@ -1,6 +1,9 @@
 /*
  * A checkpoint names a snapshot as a point in one sequence's history. A branch has checkpoints of
- * its own for the snapshots that it shares. One with token ids outlives its sequence, as a prefix.
+ * its own for the snapshots that it shares. One with token ids is a prefix, which look-ups find.
+ *
+ * A prefix that leaves its history, by a rewind or behind later saves, is retired: it still belongs
+ * to its sequence, and goes with it. Only a shared prefix outlives the sequence, as an orphan.
  *
  * A history is in the order in which its checkpoints were made, which is also that of their
  * positions unless a state was set. A checkpoint stays while it is held or saved, and may otherwise
@@ -23,10 +26,13 @@ enum checkpoint_kind {
 };
 
 struct checkpoint {
-    TAILQ_ENTRY(checkpoint) link; /* in its owner's history or declarations, or among the orphans */
+    TAILQ_ENTRY(checkpoint) link; /* in a history, among declared or retired ones, or the orphans */
     LIST_ENTRY(checkpoint) snapshot_link;
     struct prefix_entry prefix;
-    struct sequence *owner;
+    struct checkpoint *next_twin; /* a ring of those with the same tokens; NULL if not indexed */
+    struct checkpoint *previous_twin;
+    struct sequence *owner; /* whose history it is in; or NULL */
+    struct sequence *home;  /* the owner, or the sequence that it was retired from; or NULL */
     struct snapshot *snapshot;
     struct prompt *tokens;      /* may be NULL */
     struct disk_file *file;     /* the file that brings it back after a restart; or NULL */
@@ -41,6 +47,7 @@ struct checkpoint {
     enum checkpoint_kind kind;
     bool listed;    /* in a history or among the orphans; that is one of the references */
     bool whole;     /* every layer is at one position, with no draft; a rewind needs that */
+    bool shared;    /* it may outlive its sequence */
     bool inherited; /* from another sequence or a prefix */
     bool held;      /* it has room promised, and is not evicted */
     bool saving;
@@ -55,7 +62,7 @@ static inline bool checkpoint_is_visible(const struct checkpoint *checkpoint)
 
 static inline bool checkpoint_is_indexed(const struct checkpoint *checkpoint)
 {
-    return checkpoint->prefix.tokens != NULL;
+    return checkpoint->next_twin != NULL;
 }
 
 /* Unlisted, with one reference and the next serial. It retains the snapshot and any tokens. */
@@ -63,14 +70,18 @@ struct checkpoint *checkpoint_create(struct cache *cache, struct snapshot *snaps
                                      struct prompt *tokens, struct error *error);
 void checkpoint_release(struct cache *cache, struct checkpoint *checkpoint); /* takes NULL too */
 
+/* prompt_share() with the latest tokens that the sequence has stored. Either may be NULL. */
+struct prompt *checkpoint_share_tokens(const struct sequence *sequence, struct prompt *tokens);
+
 /* Puts it in its place in a history; or, with NULL, among the orphans. */
 void checkpoint_list(struct cache *cache, struct checkpoint *checkpoint, struct sequence *owner);
 
 /* Makes a listed one CHECKPOINT_ASKED. */
 void checkpoint_reveal(struct cache *cache, struct checkpoint *checkpoint);
 
-/* Lets look-ups find a listed one by its tokens, if it has any and no better one has them. */
+/* Lets look-ups find a listed one by its tokens, if it has any. Of twins, they find the best. */
 void checkpoint_index(struct cache *cache, struct checkpoint *checkpoint);
+void checkpoint_unindex(struct cache *cache, struct checkpoint *checkpoint);
 
 /* The one whose tokens are the longest start of `prompt`; or NULL. */
 struct checkpoint *checkpoint_match(const struct cache *cache, const struct model *model,
@@ -80,7 +91,7 @@ struct checkpoint *checkpoint_match(const struct cache *cache, const struct mode
 void checkpoint_drop(struct cache *cache, struct checkpoint *checkpoint);
 void checkpoint_drop_all_of(struct cache *cache, struct snapshot *snapshot);
 
-/* Takes it out of its history. It is dropped unless look-ups find it. */
+/* Takes it out of its history. It is dropped, unless it still serves look-ups. */
 void checkpoint_disown(struct cache *cache, struct checkpoint *checkpoint);
 
 void checkpoint_set_held(struct cache *cache, struct checkpoint *checkpoint, bool held);

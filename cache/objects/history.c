@@ -101,6 +101,8 @@ bool history_abandon_after(struct cache *cache, struct sequence *sequence,
         had_save |= each->saved != 0;
         checkpoint_disown(cache, each);
     }
+    while (sequence->deleted && !TAILQ_EMPTY(&sequence->retired))
+        checkpoint_drop(cache, TAILQ_FIRST(&sequence->retired));
     cache->state_dir.pending_deletes |= sequence->stored;
     return had_save;
 }

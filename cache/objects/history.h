@@ -20,7 +20,10 @@ recurd_status history_seal(struct cache *cache, struct sequence *sequence, struc
 /* To be called after the sequence's pin or lease has changed. */
 void history_note_fixed(struct cache *cache, struct sequence *sequence);
 
-/* Ends the history at `last`, or at the start for NULL. Returns whether that gave up a save. */
+/*
+ * Ends the history at `last`, or at the start for NULL. A deleted sequence also loses its retired
+ * prefixes. Returns whether a save was given up.
+ */
 bool history_abandon_after(struct cache *cache, struct sequence *sequence,
                            const struct checkpoint *last);
 

@@ -1,23 +1,58 @@
 #include "cache/objects/prefix.h"
 
+#include "protocol/base/size.h"
+
 #include <stdlib.h>
 #include <string.h>
 #include <xxhash.h>
 
-struct prompt *prompt_create(const void *ids, size_t count, const char *salt, struct error *error)
+static struct token_run *create_run(const void *ids, size_t count, size_t capacity)
 {
-    salt = salt ? salt : "";
-    const size_t salt_bytes = strlen(salt) + 1;
-    struct prompt *tokens = malloc(sizeof *tokens + count * sizeof(int32_t) + salt_bytes);
+    struct token_run *run = malloc(sizeof *run + capacity * sizeof(int32_t));
+    if (run)
+        *run = (struct token_run){.count = count, .capacity = capacity};
+    if (run && count > 0)
+        memcpy(run->ids, ids, count * sizeof(int32_t));
+    return run;
+}
+
+/* NULL if there is no run or no memory. A run that nothing refers to is then freed. */
+static struct prompt *create_in(struct token_run *run, size_t count, const char *salt)
+{
+    struct prompt *tokens = run ? malloc(sizeof *tokens + strlen(salt) + 1) : NULL;
     if (!tokens) {
-        error_set(error, RECURD_NO_MEMORY, "no memory for %zu token ids", count);
+        free(run && run->references == 0 ? run : NULL);
         return NULL;
     }
-    *tokens = (struct prompt){.references = 1, .count = count};
-    tokens->salt = memcpy(tokens->ids + count, salt, salt_bytes);
-    if (count > 0)
-        memcpy(tokens->ids, ids, count * sizeof(int32_t));
+    *tokens = (struct prompt){1, run, run->ids, count};
+    memcpy(tokens->salt, salt, strlen(salt) + 1);
+    run->references++;
     return tokens;
+}
+
+struct prompt *prompt_create(const void *ids, size_t count, const char *salt, struct error *error)
+{
+    struct prompt *tokens = create_in(create_run(ids, count, count), count, salt ? salt : "");
+    if (!tokens)
+        error_set(error, RECURD_NO_MEMORY, "no memory for %zu token ids", count);
+    return tokens;
+}
+
+struct prompt *prompt_share(struct prompt *tokens, const struct prompt *earlier)
+{
+    struct token_run *run = tokens && earlier ? earlier->run : NULL;
+    if (!run || run == tokens->run ||
+        memcmp(run->ids, tokens->ids, size_min(run->count, tokens->count) * sizeof(int32_t)) != 0)
+        return prompt_retain(tokens);
+    if (tokens->count > run->capacity) {
+        run = create_run(tokens->ids, tokens->count, tokens->count + tokens->count / 2);
+    } else if (tokens->count > run->count) {
+        memcpy(run->ids + run->count, tokens->ids + run->count,
+               (tokens->count - run->count) * sizeof(int32_t));
+        run->count = tokens->count;
+    }
+    struct prompt *shared = create_in(run, tokens->count, tokens->salt);
+    return shared ? shared : prompt_retain(tokens);
 }
 
 struct prompt *prompt_retain(struct prompt *tokens)
@@ -29,8 +64,11 @@ struct prompt *prompt_retain(struct prompt *tokens)
 
 void prompt_release(struct prompt *tokens)
 {
-    if (tokens && --tokens->references == 0)
-        free(tokens);
+    if (!tokens || --tokens->references > 0)
+        return;
+    if (--tokens->run->references == 0)
+        free(tokens->run);
+    free(tokens);
 }
 
 static bool begins(const struct prompt *start, const struct prompt *whole)

@@ -9,19 +9,35 @@
 #include "cache/objects/model.h"
 #include "cache/objects/table.h"
 
+/* Token ids that prompts share. It grows only at its end, so what a prompt sees never changes. */
+struct token_run {
+    int64_t references;
+    int64_t checkpoints; /* whose prompts lie in it; while there are any, the ledger counts it */
+    size_t count;
+    size_t capacity;
+    int32_t ids[];
+};
+
 /* Token ids, and the salt that a look-up must share. */
 struct prompt {
     int64_t references;
-    int64_t checkpoints; /* how many of the references are checkpoints */
-    const char *salt;    /* "" for none */
+    struct token_run *run;
+    const int32_t *ids; /* the first `count` of the run */
     size_t count;
-    int32_t ids[];
+    char salt[]; /* "" for none */
 };
 
 /* One reference. `ids` need not be aligned, and `salt` may be NULL. */
 struct prompt *prompt_create(const void *ids, size_t count, const char *salt, struct error *error);
 struct prompt *prompt_retain(struct prompt *tokens); /* takes NULL too, like the next */
 void prompt_release(struct prompt *tokens);
+
+/*
+ * A reference to a prompt that equals `tokens`. If `earlier` is its start, the two share their ids,
+ * so the turns of a conversation take room in proportion to its length. `earlier` may be NULL.
+ */
+struct prompt *prompt_share(struct prompt *tokens, const struct prompt *earlier);
+
 bool prompt_equal(const struct prompt *a, const struct prompt *b);
 
 enum {

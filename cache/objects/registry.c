@@ -126,6 +126,7 @@ recurd_status registry_admit(struct cache *cache, struct model *model, const cha
     self->model = model;
     self->number = cache->free_numbers[--cache->free_number_count];
     TAILQ_INIT(&self->checkpoints);
+    TAILQ_INIT(&self->retired);
     TAILQ_INIT(&self->scheduled_checkpoints);
 
     table_add(&cache->sequences, &self->link, hash_key(cache, model->tenant, id));

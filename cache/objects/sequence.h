@@ -112,6 +112,7 @@ struct sequence {
 
     struct checkpoint_list checkpoints;
     struct checkpoint_list scheduled_checkpoints; /* by position */
+    struct checkpoint_list retired;               /* prefixes that have left its history */
     int32_t checkpoint_count;
     struct checkpoint *held; /* the latest that a caller asked for, unless that is a save */
     bool stored;             /* a file may have its name, or may get it back in a power cut */

@@ -14,6 +14,7 @@ static const char *const endings[FILE_GONE] = {
     [FILE_KEPT] = "kept.safetensors",
     [FILE_AUTO] = "auto.safetensors",
     [FILE_SAVE] = "save.safetensors",
+    [FILE_RETIRED] = "retired.safetensors",
     [FILE_MODEL] = "model",
     [FILE_DAMAGED] = "damaged",
     [FILE_SHARED] = "shared.safetensors",

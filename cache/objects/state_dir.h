@@ -16,7 +16,8 @@
 enum file_role {
     FILE_SCRATCH, /* a spill, or a file being written; the next start removes it */
     FILE_SHARED,  /* no checkpoint's own file, but the base of links */
-    FILE_PREFIX,  /* a checkpoint of no sequence, kept for look-ups */
+    FILE_PREFIX,  /* a shared checkpoint of no sequence, kept for look-ups */
+    FILE_RETIRED, /* the same, but it goes with the sequence that its header names */
     FILE_KEPT,    /* a checkpoint that a clean stop wrote, and that may be evicted */
     FILE_AUTO,    /* an automatic save, or a sequence as a clean stop left it */
     FILE_SAVE,    /* a save that a caller asked for */

@@ -136,6 +136,14 @@ static recurd_status check_token_count(struct cache_op *op, int64_t position)
                      tokens->count, position);
 }
 
+static recurd_status check_sharing(struct cache_op *op, const struct checkpoint *old)
+{
+    if (op->args.share && !op->args.tokens && !(old && old->tokens))
+        return error_set(&op->error, RECURD_INVALID,
+                         "only a checkpoint with tokens can be shared or published");
+    return RECURD_OK;
+}
+
 static recurd_status turn_to_declaring(struct cache_op *op)
 {
     if (op->role)
@@ -143,7 +151,8 @@ static recurd_status turn_to_declaring(struct cache_op *op)
                          "position %" PRId64 " lies ahead of sequence \"%.128s\"; declare a "
                          "checkpoint there, and save it once every layer has passed",
                          op->args.at.value, op->sequence->id);
-    if (sequence_check_sound(op->sequence, &op->error) || check_token_count(op, op->args.at.value))
+    if (sequence_check_sound(op->sequence, &op->error) ||
+        check_token_count(op, op->args.at.value) || check_sharing(op, NULL))
         return op->error.status;
     return cache_op_turn_to(op, scheduled_checkpoint_steps);
 }
@@ -159,6 +168,8 @@ recurd_status capture_choose(struct cache_op *op)
     if (!old && sequence->clean_checkpoint && !sequence->clean_checkpoint->whole)
         sequence_set_clean(sequence, NULL);
     old = old ? old : sequence->clean_checkpoint;
+    if (check_sharing(op, old))
+        return op->error.status;
     if (old && old->saving && !op->branch)
         return CACHE_WAIT;
     if (!old && !op->leased && !(old = capture_clean(op->cache, sequence, &op->error)))
@@ -203,12 +214,17 @@ recurd_status capture_prepare(struct cache_op *op)
         return op->error.status;
     for (int32_t layer = 0; !same_snapshot && layer < model->layer_count; layer++)
         snapshot->positions[layer] = op->result.position;
-    op->successor = checkpoint_create(
-        cache, snapshot, args->tokens || !old ? args->tokens : old->tokens, &op->error);
+    struct prompt *tokens =
+        checkpoint_share_tokens(op->sequence, args->tokens || !old ? args->tokens : old->tokens);
+    op->successor = checkpoint_create(cache, snapshot, tokens, &op->error);
+    prompt_release(tokens);
     snapshot_release(cache, snapshot);
-    if (op->successor && old)
-        op->successor->serial = old->serial;
-    return op->successor ? RECURD_OK : op->error.status;
+    if (!op->successor)
+        return op->error.status;
+    op->successor->serial = old ? old->serial : op->successor->serial;
+    op->successor->shared =
+        args->share || (old && old->shared && prompt_equal(op->successor->tokens, old->tokens));
+    return RECURD_OK;
 }
 
 recurd_status capture_copy(struct cache_op *op)
@@ -229,7 +245,7 @@ recurd_status capture_copy(struct cache_op *op)
 /* A save that is replaced stands until its successor has been saved too. */
 static void replace(struct cache *cache, struct checkpoint *old)
 {
-    prefixes_remove(&cache->prefixes, &old->prefix);
+    checkpoint_unindex(cache, old);
     if (!old->owner)
         return;
     if (old->saved == FILE_AUTO)

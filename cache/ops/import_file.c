@@ -76,6 +76,7 @@ static recurd_status enlist(struct cache_op *op)
     struct checkpoint *checkpoint = op->checkpoint;
     if (op->model->undefined)
         return error_set(&op->error, RECURD_NOT_FOUND, "its model has been undefined");
+    checkpoint->shared |= !op->sequence;
     checkpoint_list(cache, checkpoint, op->sequence);
     checkpoint_index(cache, checkpoint);
     if (op->sequence) {

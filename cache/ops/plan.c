@@ -8,6 +8,7 @@ bool plan_changes_cargo(const struct cache_op *op)
 {
     const struct cache_args *args = &op->args;
     return !op->checkpoint || args->attachments.count > 0 ||
+           (args->share && !op->checkpoint->shared) ||
            (args->tokens && !prompt_equal(args->tokens, op->checkpoint->tokens));
 }
 

@@ -10,7 +10,7 @@
 /* A step. `op->checkpoint` is the one to start from, or NULL if a leased slot is to be copied. */
 recurd_status plan_room(struct cache_op *op);
 
-/* Whether the args give other tokens or attachments than `op->checkpoint` has. */
+/* Whether the args give other tokens or attachments than `op->checkpoint` has, or share it. */
 bool plan_changes_cargo(const struct cache_op *op);
 
 /* A sound full file of the snapshot whose header describes the checkpoint; or NULL. */

@@ -39,7 +39,7 @@ static recurd_status reserve(struct cache_op *op, size_t bytes)
                           : save && save->saved == FILE_AUTO ? save->file->bytes
                                                              : 0;
     const size_t raised = size_min(limit + excess, cache->ledger.disk_capacity_bytes);
-    const bool optional = op->role == FILE_PREFIX || op->role == FILE_KEPT;
+    const bool optional = op->role >= FILE_PREFIX && op->role <= FILE_KEPT;
     bool reserved = optional
                         ? evict_reserve_disk(op, bytes, limit, op->snapshot, EFFORT_MOVE)
                         : evict_reserve_disk(op, bytes, limit, op->snapshot, EFFORT_EVICT) ||
@@ -81,7 +81,7 @@ static recurd_status write_state(struct cache_op *op)
         return status;
     const struct io_request request = {.source = op->snapshot, .described = checkpoint};
     return copy_then_repeat(base ? copy_to_own_file(op, base)
-                                 : copy_to_file(op, request, checkpoint->owner, true));
+                                 : copy_to_file(op, request, checkpoint->home, true));
 }
 
 static bool is_namesake(const struct sequence *a, const struct sequence *b)

@@ -135,9 +135,12 @@ static void declare(struct cache_op *op)
     struct snapshot *snapshot = op->snapshot;
     for (int32_t layer = 0; layer < snapshot->model->layer_count; layer++)
         snapshot->positions[layer] = op->args.at.value;
-    struct checkpoint *declared = checkpoint_create(cache, snapshot, op->args.tokens, &op->error);
+    struct prompt *tokens = checkpoint_share_tokens(sequence, op->args.tokens);
+    struct checkpoint *declared = checkpoint_create(cache, snapshot, tokens, &op->error);
+    prompt_release(tokens);
     if (!declared)
         return;
+    declared->shared = op->args.share;
     struct checkpoint *next = find_place(op, &(int32_t){0});
     history_declare(cache, sequence, declared, next);
     if (next && next->position == declared->position)

@@ -183,8 +183,8 @@ static void end_removal(struct cache_op *op)
 recurd_status cache_remove(struct cache *cache, struct sequence *sequence,
                            const struct cache_args *args, struct error *error)
 {
-    static cache_op_step_fn *const steps[] = {cache_op_await_turn, cache_op_await_saves, clear,
-                                              sweep_pending_deletes, NULL};
+    static cache_op_step_fn *const steps[] = {cache_op_await_turn,   cache_op_await_saves, clear,
+                                              sweep_pending_deletes, sweep_names,          NULL};
     static const struct cache_op_plan plan = {steps, end_removal, true};
     if (sequence_check_unleased(sequence, error) ||
         !cache_op_start(cache, &plan, sequence, args, error))

@@ -158,10 +158,6 @@ static void on_saved(void *context, const struct cache_result *result)
     op->result.position = result->position;
     self->epoch = result->sequence->epoch;
     self->is_saved = true;
-    if (self->publishes && !result->checkpoint->tokens) {
-        error_set(&op->error, RECURD_INVALID, "only a checkpoint with tokens can be published");
-        return;
-    }
     if (self->publishes) {
         cache_op_set_checkpoint(op, result->checkpoint);
         self->prompt = prompt_retain(result->checkpoint->tokens);
@@ -184,6 +180,7 @@ recurd_status cache_save_to_store(struct cache *cache, struct sequence *sequence
     if (!op)
         return error->status;
     struct cache_args child = *args;
+    child.share |= publishes;
     child.done = on_saved;
     child.context = op;
     if (cache_op_await_child(op, cache_save(cache, sequence, &child, error)))

@@ -103,6 +103,7 @@ static const struct command commands[] = {
     {"save", command_save, "Make checkpoints that survive a kill or a power cut",
      FLAGS(AT("save the checkpoint there, not the sequence as it is"),
            TEXT("durability", "LEVEL", durability, "disk (the default) or store"),
+           SWITCH("share", share, "keep it as a prefix when the sequence is deleted"),
            SWITCH("publish", publish, "offer it to other daemons as a prefix; it needs token ids"),
            ITS_MODEL),
      "ID...", 1, SIZE_MAX},

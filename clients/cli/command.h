@@ -31,7 +31,7 @@ struct arguments {
     const char *input, *output, *op, *kernel, *context_parallel;
     int64_t at, layer, count, interval_ms;
     recurd_dtype state_type;
-    bool force, bare, deterministic, publish, replace, restart, state_v_first;
+    bool force, bare, deterministic, publish, share, replace, restart, state_v_first;
     json_t *op_options; /* numbers, by the option's name */
 };
 

@@ -95,7 +95,7 @@ recurd_status command_save(struct invocation *invocation, struct error *error)
     const struct arguments *args = &invocation->args;
     const recurd_checkpoint_options options =
         RECURD_INIT(recurd_checkpoint_options, .at = args->at < 0 ? NULL : &args->at,
-                    .durability = args->durability, .publish = args->publish);
+                    .durability = args->durability, .publish = args->publish, .share = args->share);
     invocation->result = json_array();
     for (const char **id = args->operands.items; *id; id++) {
         struct error own;

@@ -372,6 +372,7 @@ MESSAGE(checkpoint_request,
     MAY(optional, at)
     MAY(cargo, cargo)
     MAY(text, durability) /* of a save: "disk", the default, or "store" */
+    MAY(bool, share)      /* a checkpoint with tokens stays when its sequence is deleted */
     MAY(bool, publish))   /* a save with tokens goes to the store, as a prefix for other daemons */
 
 MESSAGE(checkpoint_reply,

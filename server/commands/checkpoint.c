@@ -78,6 +78,7 @@ static recurd_status accept_checkpoint(struct request *request)
     args->done = on_checkpoint;
     args->context = request;
     args->at = body->at;
+    args->share = body->share;
     if (uploads || body->publish)
         return cache_save_to_store(cache, sequence, uploads, body->publish, args, &request->error);
     return request->command == COMMAND_SAVE

@@ -30,7 +30,7 @@ def leave_prefixes(model, count):
     for number in range(count):
         prompt = model.open("prompt")
         add(prompt)
-        prompt.save(tokens=[number])
+        prompt.save(tokens=[number], share=True)
         prompt.delete()
 
 
@@ -146,9 +146,23 @@ def test_token_ids_stay_within_their_budget():
         state = sequence.get_state(0)
         for position in range(10_000, 110_000, 5_000):
             sequence.set_state(0, state, position=position)
-            sequence.checkpoint(tokens=range(position))
+            sequence.checkpoint(tokens=[position, *range(1, position)])
         wait_until(lambda: client.stats()["token_bytes"] <= MIB, "old token ids to go")
         assert len(sequence.tokens()) == 105_000
+
+
+def test_a_conversations_token_ids_are_held_once_also_after_a_restart(tmp_path):
+    with tiny(tmp_path) as client:
+        sequence = client.define("m", [layer()]).open("chat")
+        state = sequence.get_state(0)
+        for position in range(1000, 61_000, 1000):
+            sequence.set_state(0, state, position=position)
+            sequence.checkpoint(tokens=range(position))
+        assert client.stats()["token_bytes"] < 5 * 60_000 * 4
+    with tiny(tmp_path) as client:
+        assert client.stats()["prefixes"] == 60
+        assert client.stats()["token_bytes"] < 5 * 60_000 * 4
+        assert client.model("m").open("chat").tokens(7000) == [*range(7000)]
 
 
 def test_a_stop_writes_shared_attachments_once_and_every_branch_gets_them_back(small_disk):

@@ -132,7 +132,7 @@ def test_a_lookup_finds_the_longest_of_1000_branching_prompts_also_after_a_resta
         states[()] = contents(chat.open("found"))
         for n, prompt in enumerate(prompts):
             sequence = fed(chat, f"prompt-{n}", prompt)
-            sequence.checkpoint(tokens=prompt)
+            sequence.checkpoint(tokens=prompt, share=True)
             states[prompt] = contents(sequence)
             if n % 2:
                 sequence.delete()

@@ -89,6 +89,7 @@ static char *give_cargo(struct call *call, const struct history *history, int64_
     if (position > 0 && rng_one_in(rng, 2))
         call->args.tokens =
             prompt_create(history->tokens, (size_t)position, plain_salt(history), &refusal);
+    call->args.share = call->args.tokens && rng_one_in(rng, 2);
     return data;
 }
 

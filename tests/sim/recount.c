@@ -143,6 +143,7 @@ uint64_t sim_fingerprint(const struct sim *sim)
     int64_t cursor = 0;
     for (const struct sequence *each; (each = cache_next(sim->cache, &cursor));) {
         hash = mix_history(synth_bits(hash, each->epoch), &each->checkpoints);
+        hash = mix_history(hash, &each->retired);
         for (int32_t layer = 0; layer < PLAIN_LAYERS && each->lease.phase == LEASE_NONE; layer++)
             hash = synth_bits(hash, (uint64_t)each->layers[layer].position);
     }

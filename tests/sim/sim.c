@@ -181,6 +181,11 @@ static void audit(struct sim *sim)
         cache_remove(cache, life->sequence, NULL, &error);
         sim_drain(sim);
     }
+    int64_t shared = 0;
+    const struct checkpoint *orphan = NULL;
+    TAILQ_FOREACH (orphan, &cache->orphans, link)
+        shared += orphan->shared;
+    sim_require(sim, shared == cache->checkpoint_count, "a deleted sequence has left a checkpoint");
     for (struct model *model = LIST_FIRST(&cache->models), *next; model; model = next) {
         next = LIST_NEXT(model, link);
         sim_require(sim, !cache_undefine(cache, model, NULL, &error), "%s", error.message);

@@ -36,7 +36,8 @@ static void leave_prefix(int32_t first, int64_t count)
 {
     struct cache_args args = rig.plain;
     args.tokens = prompt_create(rig.history.tokens, (size_t)count, NULL, &rig.error);
-    args.tokens->ids[0] = first;
+    args.tokens->run->ids[0] = first;
+    args.share = true;
     struct sequence *sequence = rig_open(&rig, "prompt");
     rig_advance(&rig, sequence, count);
     rig_finish(&rig, cache_checkpoint(rig.cache, sequence, &args, &rig.error));
@@ -47,7 +48,7 @@ static void leave_prefix(int32_t first, int64_t count)
 static int64_t matched(int32_t first, int64_t count)
 {
     struct prompt *prompt = prompt_create(rig.history.tokens, (size_t)count, NULL, &rig.error);
-    prompt->ids[0] = first;
+    prompt->run->ids[0] = first;
     const struct checkpoint *found = checkpoint_match(rig.cache, rig.model, prompt);
     assert_true(!found || found->tokens->ids[0] == first);
     prompt_release(prompt);

@@ -186,7 +186,7 @@ static recurd_status run_prefix(struct caller *caller, struct conversation *conv
         return RECURD_OK;
     const recurd_checkpoint_options options = RECURD_INIT(
         recurd_checkpoint_options, .tokens = caller->load->prefix, .token_count = tokens,
-        .stream = connection->attachment ? connection->queue.stream->native : NULL);
+        .share = true, .stream = connection->attachment ? connection->queue.stream->native : NULL);
     return check_call(recurd_checkpoint(connection->sequences[0], &options, NULL), error);
 }
 

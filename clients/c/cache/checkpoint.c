@@ -74,6 +74,7 @@ static recurd_status ask(recurd_sequence *sequence, enum command command,
     struct checkpoint_request request = {
         .cargo = {.salt = options->salt, .attachments = {list->specs, list->count}},
         .durability = options->durability,
+        .share = options->share != 0,
         .publish = options->publish,
     };
     if (sequence_read_position(options->at, &request.at, error) ||

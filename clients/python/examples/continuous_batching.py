@@ -143,7 +143,7 @@ class Engine:
             position = lease.sequence.position
             if position < request.shared:
                 self.read([lease], [request.prompt[position : request.shared]])
-                lease.sequence.checkpoint(tokens=request.prompt[: request.shared])
+                lease.sequence.checkpoint(tokens=request.prompt[: request.shared], share=True)
             unread.append(request.prompt[max(position, request.shared) :])
         firsts = self.read([lease for _, lease in batch], unread) if batch else []
         for (request, _), token in zip(batch, firsts, strict=True):

@@ -178,15 +178,18 @@ class Sequence:
         tokens: Tokens | None = None,
         salt: str | None = None,
         attachments: Attachments | None = None,
+        share: bool = False,
     ) -> int:
         """Makes an immutable copy of the sequence, and returns its position.
 
         An `at` ahead declares the checkpoint, and each layer fills its part as it passes. An `at`
         that names a checkpoint adds to it. `tokens`, all the ids up to it, let `Model.lookup` find
-        it under the same `salt`. `attachments` are arrays or bytes that travel with it.
+        it under the same `salt`. `attachments` are arrays or bytes that travel with it. Deleting
+        the sequence erases the checkpoint, unless it has tokens and `share` is set.
         """
         keep: list[object] = []
         options = _cargo.options(at, tokens, salt, attachments, keep)
+        options.share = _checks.flag("share", share)
         return self._checkpoint_with(c.recurd_checkpoint, options)
 
     def save(
@@ -197,15 +200,17 @@ class Sequence:
         salt: str | None = None,
         attachments: Attachments | None = None,
         durability: Durability = "disk",
+        share: bool = False,
         publish: bool = False,
     ) -> int:
         """A checkpoint that survives a kill or a power cut once this returns.
 
-        `publish` puts it in the store as a prefix for other daemons, and needs `tokens`.
+        `publish` puts it in the store as a prefix for other daemons, and implies `share`.
         """
         keep: list[object] = []
         options = _cargo.options(at, tokens, salt, attachments, keep)
         options.durability = _checks.text("durability", durability)
+        options.share = _checks.flag("share", share)
         options.publish = _checks.flag("publish", publish)
         return self._checkpoint_with(c.recurd_save, options)
 

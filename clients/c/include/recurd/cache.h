@@ -45,6 +45,12 @@ typedef struct recurd_checkpoint_options {
     const char *durability; /* of a save: "disk", the default, or "store" */
     void *stream; /* if this handle holds a lease: waited for first, as by recurd_end_lease() */
     bool publish; /* a save with tokens goes to the store, as a prefix for other daemons */
+
+    /*
+     * True or false: a checkpoint with tokens stays when its sequence is deleted. `publish` implies
+     * it. It is wide, so that it lies past the padding of the struct that older programs pass.
+     */
+    int64_t share;
 } recurd_checkpoint_options;
 
 /* Makes an immutable copy. RECURD_NOT_WHOLE while the layers disagree or a draft is pending. */
