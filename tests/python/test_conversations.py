@@ -129,6 +129,41 @@ def test_of_two_turns_at_once_one_is_refused_and_one_is_saved(daemon, path, is_n
     assert b.cache("c").tokens == [saved[0][:-1]]
 
 
+@pytest.mark.parametrize("moment", ["checkpoints", "rewind"])
+@pytest.mark.parametrize("shared", [0, 16], ids=["edit of the start", "later turn"])
+def test_a_turn_never_undoes_one_that_was_saved_after_it_began(daemon, monkeypatch, moment, shared):
+    """The first worker has its reply, and saves just before one of the second's requests."""
+    a, b = daemon.worker(), daemon.worker()
+    start = turn(a, "c", text(12))
+    whole = say(a, held := a.cache("c"), start + text(5, 1))
+    request = getattr(recurd.Sequence, moment)
+
+    def save_first(*arguments):
+        monkeypatch.undo()
+        held.save({"title": b"first"})
+        return request(*arguments)
+
+    def prompt(_):
+        monkeypatch.setattr(recurd.Sequence, moment, save_first)
+        return start[:shared] + text(5, 2)
+
+    with pytest.raises(recurd.ConflictError):
+        b.turn("c", prompt, 2)
+    daemon.restart()
+    cache = b.cache("c")
+    assert (cache.tokens, cache.attachments()) == ([whole[:-1]], [{"title": b"first"}])
+    assert daemon.ids() == ["c"]
+
+
+def test_a_draft_that_a_lost_worker_left_is_dropped(daemon):
+    lost = daemon.worker(path="inline")
+    whole = turn(lost, "c", text(9))
+    (cache := lost.cache("c")).activate_past_recording()
+    read(lost, cache, text(3, 1))
+    lost.close()
+    turn(daemon.worker(), "c", whole + text(3, 2))
+
+
 def test_a_second_turn_in_another_thread_is_refused(daemon):
     engine, errors = daemon.worker(), []
 
@@ -262,6 +297,13 @@ def test_a_prompt_that_comes_twice_is_a_hit_and_its_last_token_is_read_once(daem
     counts = count_reads(engine)
     say(engine, "second", text(7), 1)
     assert counts == [1]
+
+
+def test_a_full_pool_costs_only_the_checkpoints_and_the_hits():
+    with Daemon("--max-sequences=3", saves=False) as daemon:
+        engine = daemon.start().worker()
+        whole = turn(engine, "first", text(9), durability=None)
+        say(engine, "second", whole + text(2, 1))
 
 
 def test_a_prefix_without_its_kv_is_a_miss(daemon):
@@ -451,6 +493,17 @@ def test_a_slow_store_never_opens_a_conversation_empty(machine, fleet):  # noqa:
 
     relay.handle = handle
     assert engine.cache("c").tokens == [whole[:-1]]
+
+
+def test_new_weights_take_a_conversation_from_the_store(machine, fleet):  # noqa: F811
+    here = machine()
+    turn(here, "local", text(5))
+    whole = turn(machine(), "c", text(20), attachments={"title": b"kept"}, durability="store")
+    for client in (here.model.client, fleet.serve()):
+        with recurd.transformers.use(build(HYBRID, 1), client) as new:
+            whole = turn(new, "c", whole + text(3, 1), 2, build(HYBRID, 1), durability="store")
+            assert new.cache("c").attachments() == [{"title": b"kept"}]
+    assert len(fleet.objects()) == 2  # its head and its state
 
 
 # New weights

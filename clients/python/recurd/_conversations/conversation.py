@@ -19,6 +19,7 @@ import weakref
 from collections.abc import Callable
 from typing import Any
 
+from recurd._checks import INT64_MAX
 from recurd._conversations import record, sequences
 from recurd._conversations.history import History
 from recurd._conversations.host import Host
@@ -128,7 +129,8 @@ class Conversation:
         if checkpoints and checkpoints[0].position == 0 and not any(map(is_recorded, checkpoints)):
             self.note(start=uuid.uuid4().hex)  # its caller may have set an initial state
         self.use_history(history, kv)
-        self.overshot, self.needs_reset = positions != {len(history)}, not history
+        self.overshot = positions != {len(history)} or sequence.drafted > 0
+        self.needs_reset = not history
         self._newest, self._restarts = newest_of(checkpoints), self.route.restarts
 
     def has_same_records(self) -> bool:
@@ -143,9 +145,26 @@ class Conversation:
         return newest == self._newest or newest[0] < self._newest[0]  # ours may have been evicted
 
     def note_records(self) -> None:
-        """After this copy has added or removed records itself."""
+        """After this copy has moved the sequence to a checkpoint."""
         if self.id is not None and self.home is None:
             self._newest = newest_of(self.sequence.checkpoints())
+
+    def _note_written(self, position: int, keywords: dict[str, Any]) -> None:
+        """Asking the daemon could pass off another worker's newer record as known."""
+        if self.home is None and position >= self._newest[0]:
+            self._newest = position, record.size_of(keywords["attachments"])
+
+    def fence(self) -> None:
+        """Before a move that discards checkpoints, and that claims no more than the epoch.
+
+        A rewind to where the sequence is gives it a new epoch, so no other turn can still be
+        stored. One that was stored first then shows among the records.
+        """
+        if self.id is not None and self.home is None:
+            self.release()
+            self.sequence.rewind(INT64_MAX)
+            if not self.has_same_records():
+                raise self.overtaken()
 
     def is_current(self) -> bool:
         """Whether the daemon, and its store if it has one, confirm this copy.
@@ -164,7 +183,7 @@ class Conversation:
             return False
         apart = self.home or self.overshot or self.unusable
         expected = named.positions if apart else (len(self.history),) * len(fresh.positions)
-        if not self.has_same_records() or fresh.positions != expected:
+        if not self.has_same_records() or fresh.positions != expected or fresh.drafted:
             return False
         named._handle = fresh._handle  # which has the daemon's count of changes
         return True
@@ -265,8 +284,7 @@ class Conversation:
     def _write_notes(self, position: int) -> None:
         with contextlib.suppress(FullError):
             keywords = record.pack(self.notes, replaced_bytes=self._size_at(position))
-            self.sequence.checkpoint(**keywords)
-            self.note_records()
+            self._note_written(self.sequence.checkpoint(**keywords), keywords)
 
     def pack(self, at: int | None = None, notes: Notes | None = None) -> dict[str, Any]:
         """A full record of all of its tokens, or of those up to a position."""
@@ -284,7 +302,7 @@ class Conversation:
             position = self.sequence.checkpoint(at, **keywords)
         else:
             position = self.sequence.save(at, **keywords, durability=durability)
-        self.note_records()
+        self._note_written(position, keywords)
         return position
 
     def branch(self, id: str | None) -> Conversation:

@@ -57,7 +57,7 @@ class Notes:
         return salt_of(self.salt, self.adapters, self.start)
 
     def nbytes(self) -> int:
-        return _size(self.attachments) + (0 if self.origin is None else self.origin.nbytes)
+        return size_of(self.attachments) + (0 if self.origin is None else self.origin.nbytes)
 
 
 _TEXT_FIELDS = ("salt", "adapters", "start", "turn", "asked")
@@ -82,7 +82,7 @@ def newest_of(checkpoints: list[CheckpointInfo]) -> tuple[int, int]:
     return max(found, default=(-1, 0))
 
 
-def _size(attachments: Attachments) -> int:
+def size_of(attachments: Attachments) -> int:
     return sum(len(x) if isinstance(x, bytes) else x.nbytes for x in attachments.values())
 
 
@@ -130,7 +130,7 @@ def pack(
     fields = {name: getattr(notes, name) for name in _TEXT_FIELDS}
     fields["bytes"] = [name for name, each in cargo.items() if isinstance(each, bytes)]
     text = json.dumps(fields).encode()
-    size = len(text) + _size(cargo)
+    size = len(text) + size_of(cargo)
     cargo[_NOTES] = text + b" " * ((replaced_bytes + 1 - size) % _EDITIONS)
 
     tokens = history.keys() if history else None

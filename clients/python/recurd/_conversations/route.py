@@ -226,11 +226,16 @@ class Route:
             with contextlib.suppress(Error):
                 self._client.delete(id)
 
-    def other_revisions(self, id: str) -> Iterator[Model]:
-        """Models with the same layers that may have this sequence. Listing all comes last."""
+    def other_revisions(self) -> Iterator[Model]:
+        """Other models with the same layers. Listing all sequences to find more comes last."""
         yield from list(self._other_revisions.values())
-        for name in [each.model for each in self._client.sequences() if each.id == id]:
-            if (model := self._client.model(name)).layers == self.model.layers:
+        names = {self._name, *(each.model for each in self._client.sequences())}
+        for name in sorted(names - {self.model.name, *self._other_revisions}):
+            try:
+                model = self._client.model(name)
+            except NotFoundError:
+                continue
+            if model.layers == self.model.layers:
                 yield self._other_revisions.setdefault(name, model)
 
     def attachments(self, sequence: Sequence, checkpoint: CheckpointInfo) -> dict[str, Any]:

@@ -16,7 +16,7 @@ from recurd._conversations import record, sequences
 from recurd._conversations.conversation import Conversation
 from recurd._conversations.history import History
 from recurd._conversations.record import Record, is_recorded, newest_of
-from recurd._errors import InvalidError
+from recurd._errors import FullError, InvalidError
 from recurd._sequence import Sequence
 
 
@@ -52,6 +52,8 @@ def seek(conversation: Conversation, wanted: History, *, look_up: bool = True) -
     agreed = conversation.history.agreement(wanted)
     if 0 < agreed == len(conversation.history) and not conversation.overshot:
         return
+    if not conversation.has_same_records():
+        raise conversation.overtaken()
     checkpoints = [each for each in conversation.sequence.checkpoints() if not each.declared]
     own = max((each.position for each in checkpoints if each.position <= agreed), default=0)
     records = list(filter(is_recorded, checkpoints))
@@ -63,6 +65,7 @@ def seek(conversation: Conversation, wanted: History, *, look_up: bool = True) -
         conversation.write("disk" if discards_a_save else None, at=own)
     if conversation.history or conversation.overshot or conversation.needs_reset:
         with _notes_backed_up(conversation, discards_a_save and not own):
+            conversation.fence()
             conversation.go_back(own)
 
 
@@ -87,7 +90,11 @@ def _go_to_prefix(conversation: Conversation, wanted: History, beyond: int, is_s
     route, host, salt = conversation.route, conversation.host, conversation.notes.daemon_salt
     keys = wanted.keys() or []
     while len(keys) > beyond and route.model.match(keys, salt=salt) > beyond:
-        with route.trial(keys, salt) as trial:
+        with contextlib.ExitStack() as stack:
+            try:
+                trial = stack.enter_context(route.trial(keys, salt))
+            except FullError:  # reading the tokens takes no room
+                break
             if trial.position <= beyond:
                 break
             found = record.fetch(route, trial, trial.checkpoints()[-1], host.attends)
@@ -111,6 +118,7 @@ def _adopt(conversation: Conversation, trial: Sequence, found: Record) -> None:
     if found.notes.attachments or conversation.notes.attachments:
         keywords["salt"] = uuid.uuid4().hex  # so that the look-up below finds only this copy
         trial.checkpoint(**keywords)
+    conversation.fence()
     conversation.release()
     sequence._handle = conversation.route.model.lookup(
         sequence.id, keywords["tokens"], salt=keywords["salt"], replace=True

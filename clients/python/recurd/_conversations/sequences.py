@@ -14,7 +14,7 @@ from typing import Any
 
 from recurd._conversations.record import is_recorded
 from recurd._conversations.route import Route
-from recurd._errors import ConflictError, NotFoundError, StorageError
+from recurd._errors import ConflictError, LeasedError, NotFoundError, StaleError, StorageError
 from recurd._sequence import Sequence
 
 
@@ -29,7 +29,7 @@ def _open_existing(route: Route, id: str) -> Sequence | None:
     except NotFoundError:
         return None
     except ConflictError:
-        for model in route.other_revisions(id):
+        for model in route.other_revisions():
             with contextlib.suppress(ConflictError, NotFoundError):
                 return model.open(id, mode="existing")
         raise
@@ -59,7 +59,10 @@ def delete_backup(route: Route, id: str) -> None:
 
 @contextlib.contextmanager
 def backed_up(route: Route, id: str, source: Sequence, **keywords: Any) -> Iterator[None]:
-    """Saves a fork of `source`, with the keywords of `save`. It stays if the block fails."""
+    """Saves a fork of `source`, with the keywords of `save`. It stays if the block fails.
+
+    StaleError and LeasedError are no such failure: another worker has the conversation then.
+    """
     delete_backup(route, id)
     backup = source.fork(_backup_id(id))
     try:
@@ -67,5 +70,9 @@ def backed_up(route: Route, id: str, source: Sequence, **keywords: Any) -> Itera
     except BaseException:
         route.unwanted.append(backup.id)
         raise
-    yield
+    try:
+        yield
+    except (LeasedError, StaleError):
+        delete_backup(route, id)
+        raise
     delete_backup(route, id)

@@ -64,15 +64,12 @@ def _store_stand_in(
         if is_saved:
             keywords = conversation.pack(notes=notes) | {"durability": durability}
             stack.enter_context(sequences.backed_up(route, home.id, stand_in, **keywords))
-        try:
-            if not conversation.is_current():
-                raise conversation.overtaken()
-            home.delete()
-        except StaleError:
-            sequences.delete_backup(route, home.id)
-            raise
+        if not conversation.is_current():
+            raise conversation.overtaken()
+        home.delete()
         conversation.use_sequence(stand_in.fork(home.id), is_temporary=False)
         conversation.home = None
+        conversation.note_records()
         return conversation.write(durability, notes=notes)
 
 

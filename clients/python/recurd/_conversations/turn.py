@@ -25,6 +25,7 @@ from recurd._errors import (
     InvalidError,
     LeasedError,
     NotFoundError,
+    NotWholeError,
     StaleError,
     UnavailableError,
 )
@@ -91,7 +92,9 @@ class Turn:
                         deadline, progress = time.monotonic() + patience_s, len(self._reply)
                     if self._is_outage(error, restarts) and time.monotonic() < deadline:
                         time.sleep(_RETRY_PAUSE_S)
-                    elif isinstance(error, LeasedError | NotFoundError | StaleError):
+                    elif isinstance(
+                        error, LeasedError | NotFoundError | NotWholeError | StaleError
+                    ):
                         raise self._conflict() from error
                     else:
                         raise
