@@ -497,13 +497,13 @@ def test_a_slow_store_never_opens_a_conversation_empty(machine, fleet):  # noqa:
 
 def test_new_weights_take_a_conversation_from_the_store(machine, fleet):  # noqa: F811
     here = machine()
-    turn(here, "local", text(5))
+    turn(here, "local", text(5), durability="store")
     whole = turn(machine(), "c", text(20), attachments={"title": b"kept"}, durability="store")
     for client in (here.model.client, fleet.serve()):
         with recurd.transformers.use(build(HYBRID, 1), client) as new:
             whole = turn(new, "c", whole + text(3, 1), 2, build(HYBRID, 1), durability="store")
             assert new.cache("c").attachments() == [{"title": b"kept"}]
-    assert len(fleet.objects()) == 2  # its head and its state
+    assert len(fleet.objects()) == 4  # a head and a state for each, and no backup
 
 
 # New weights
