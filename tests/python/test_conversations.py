@@ -199,6 +199,35 @@ def test_a_prefix_is_shared_without_its_attachments(daemon, family):
     assert b.cache("first").attachments() == [{"profile": b"private"}]
 
 
+def test_a_deleted_conversation_leaves_only_what_it_shared(daemon):
+    engine, secret = daemon.worker(), b"what only its owner may know"
+    read(engine, cache := engine.cache("first"), text(20))
+    cache.save({"profile": secret}, share=True)
+    whole = turn(engine, "first", text(20) + text(3, 1))
+    turn(engine, "second", whole + text(3, 2))
+    cache.delete()
+    assert not any(secret in each.read_bytes() for each in daemon.state_dir.iterdir())
+    engine.cache("second").delete()
+    daemon.restart()
+    assert engine.model.match(whole) == 20
+    assert engine.cache("first").attachments() == [{}]
+
+
+@families
+def test_automatic_saves_hide_no_record(family):
+    with Daemon("--save-tokens=1") as daemon:
+        a, b = daemon.start().worker(family), daemon.worker(family)
+        read(a, behind := a.cache("c", salt="ours"), text(5))
+        behind.save()
+        whole = say(b, "c", text(5) + text(4, 1))
+        b.cache("c").checkpoint({"title": b"kept"})
+        with b.model.attach() as attachment:
+            attachment.lease(b.model.open("c")).release()  # which counts as a change
+        daemon.restart(signal.SIGTERM)
+        cache = a.cache("c")
+        assert (cache.tokens, cache.attachments()) == ([whole[:-1]], [{"title": b"kept"}])
+
+
 def test_attachments_stay_until_they_are_replaced(daemon):
     a, b = daemon.worker(), daemon.worker()
     given = {"raw": b"\x01\x02", "none": b"", "bytes": np.arange(3, dtype=np.uint8)}
@@ -750,7 +779,8 @@ class Users:
 
 
 @pytest.mark.parametrize("family", CONFIGS)
-def test_two_workers_at_random_give_the_unchanged_model_s_logits(daemon, family):
+def test_two_workers_at_random_give_the_unchanged_model_s_logits(family):
     """RECURD_CHAT_ROUNDS makes it longer, and RECURD_CHAT_SEED different."""
     seed = int(os.environ.get("RECURD_CHAT_SEED", 0)) * 100 + list(CONFIGS).index(family)
-    Users(daemon, family, seed).run(int(os.environ.get("RECURD_CHAT_ROUNDS", 2)))
+    with Daemon(*["--save-tokens=1"] * (seed % 2)) as daemon:
+        Users(daemon.start(), family, seed).run(int(os.environ.get("RECURD_CHAT_ROUNDS", 2)))

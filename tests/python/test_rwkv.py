@@ -286,7 +286,7 @@ def test_new_weights_read_a_saved_sequence_again(daemon):
     weights["blocks.1.att.key.weight"][17, 5] += 1
     old, new = worker(daemon, name="rwkv"), worker(daemon, weights, name="rwkv")
     old.forward(old.open("c"), TOKENS[:20])
-    old.open("c").save(attachments={"title": b"kept"})
+    old.open("c").save(attachments={"title": b"kept"}, share=True)
     want = new.forward(new.open("cold"), TOKENS[:23])
     assert_near(new.forward(sequence := new.open("c"), TOKENS[20:23]), want)
     assert old.open("c").tokens() == TOKENS[:20]

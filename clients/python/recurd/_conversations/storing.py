@@ -18,7 +18,12 @@ from recurd._sequence import Sequence
 
 
 def store(
-    conversation: Conversation, durability: str | None, *, publish: bool = False, **changes: Any
+    conversation: Conversation,
+    durability: str | None,
+    *,
+    share: bool = False,
+    publish: bool = False,
+    **changes: Any,
 ) -> int:
     """Saves it, or with no durability checkpoints it, with these changes to its notes."""
     seeking.prepare_to_keep(conversation)
@@ -29,8 +34,8 @@ def store(
         seeking.prepare_to_keep(conversation)
         position = _store(conversation, durability, changes)
     conversation.firm = len(conversation.history)
-    if publish:
-        _publish(conversation)
+    if share or publish:
+        _share(conversation, durability is not None, publish)
     return position
 
 
@@ -73,12 +78,15 @@ def _store_stand_in(
         return conversation.write(durability, notes=notes)
 
 
-def _publish(conversation: Conversation) -> None:
-    """A prefix in the store serves other conversations, so it is saved without the attachments."""
+def _share(conversation: Conversation, is_durable: bool, publish: bool) -> None:
+    """A shared prefix outlives the conversation, so it is a copy without the attachments."""
+    keywords = conversation.pack(notes=dataclasses.replace(conversation.notes, attachments={}))
     fork = conversation.route.fork(conversation.sequence, None)
     try:
-        notes = dataclasses.replace(conversation.notes, attachments={})
-        fork.save(**conversation.pack(notes=notes), publish=True)
+        if is_durable:
+            fork.save(**keywords, share=True, publish=publish)
+        else:
+            fork.checkpoint(**keywords, share=True)
     finally:
         conversation.route.unwanted.append(fork.id)
 

@@ -58,38 +58,15 @@ class RecordedSequence(Sequence):
             super()._set(*args, **kwargs)
             conversation.forget_tokens()
 
-    def checkpoint(
-        self,
-        at: int | None = None,
-        *,
-        tokens: Tokens | None = None,
-        salt: str | None = None,
-        attachments: Attachments | None = None,
-    ) -> int:
-        if not self._can_record(at, tokens):
-            return super().checkpoint(at, tokens=tokens, salt=salt, attachments=attachments)
-        return self._store(salt, attachments, None, publish=False)
+    def checkpoint(self, at: int | None = None, **options: Any) -> int:
+        if not self._can_record(at, options.get("tokens")):
+            return super().checkpoint(at, **options)
+        return self._store(**options, durability=None, publish=False)
 
-    def save(
-        self,
-        at: int | None = None,
-        *,
-        tokens: Tokens | None = None,
-        salt: str | None = None,
-        attachments: Attachments | None = None,
-        durability: Durability = "disk",
-        publish: bool = False,
-    ) -> int:
-        if not self._can_record(at, tokens):
-            return super().save(
-                at,
-                tokens=tokens,
-                salt=salt,
-                attachments=attachments,
-                durability=durability,
-                publish=publish,
-            )
-        return self._store(salt, attachments, durability, publish)
+    def save(self, at: int | None = None, **options: Any) -> int:
+        if not self._can_record(at, options.get("tokens")):
+            return super().save(at, **options)
+        return self._store(**options)
 
     def _can_record(self, at: int | None, tokens: Tokens | None) -> bool:
         """The caller's own `tokens` win over the record, if they differ from it."""
@@ -97,12 +74,22 @@ class RecordedSequence(Sequence):
         is_now = (at is None or at == len(history)) and len(set(self.positions)) == 1
         return is_now and (tokens is None or token_ids(tokens).tolist() == history.tokens)
 
-    def _store(self, salt: str | None, given: Any, durability: str | None, publish: bool) -> int:
-        changes = {} if given is None else {"attachments": copy_attachments(given)}
+    @_checks.signature
+    def _store(
+        self,
+        *,
+        durability: Durability | None = "disk",
+        tokens: Tokens | None = None,
+        salt: str | None = None,
+        attachments: Attachments | None = None,
+        share: bool = False,
+        publish: bool = False,
+    ) -> int:
+        changes = {} if attachments is None else {"attachments": copy_attachments(attachments)}
         _checks.optional_text("salt", salt)
         with self._held() as conversation:
             conversation.keep_salt(salt)
-            return storing.store(conversation, durability, publish=publish, **changes)
+            return storing.store(conversation, durability, share=share, publish=publish, **changes)
 
     def attachments(
         self, at: int | None = None, *, framework: Framework = "numpy"

@@ -83,26 +83,28 @@ class Cache(transformers.Cache):
         attachments: Mapping[str, Any] | None = None,
         *,
         durability: Literal["disk", "store"] = "disk",
+        share: bool = False,
         publish: bool = False,
     ) -> list[int]:
         """Stores each row durably: its state, its KV, its token ids and its attachments.
 
-        `attachments` replace the row's own; None keeps them. `publish` also puts the row in the
-        store as a prefix for other daemons, without its attachments.
+        `attachments` replace the row's own; None keeps them. `share` also makes the row a prefix
+        that outlives it, without the attachments. `publish` puts that prefix in the store too.
         """
         _checks.choice("durability", durability, dict.fromkeys(("disk", "store")))
-        return self._store(attachments, durability, _checks.flag("publish", publish))
+        return self._store(attachments, durability, share, publish)
 
-    def checkpoint(self, attachments: Mapping[str, Any] | None = None) -> list[int]:
+    def checkpoint(
+        self, attachments: Mapping[str, Any] | None = None, *, share: bool = False
+    ) -> list[int]:
         """Like `save`, but only for as long as the daemon runs and has room."""
-        return self._store(attachments, None, publish=False)
+        return self._store(attachments, None, share, False)
 
-    def _store(self, attachments: Any, durability: str | None, publish: bool) -> list[int]:
-        changes = {} if attachments is None else {"attachments": copy_attachments(attachments)}
+    def _store(self, given: Any, durability: str | None, share: bool, publish: bool) -> list[int]:
+        options: dict[str, Any] = {} if given is None else {"attachments": copy_attachments(given)}
+        options.update(share=_checks.flag("share", share), publish=_checks.flag("publish", publish))
         with self._session.call():
-            return [
-                storing.store(row, durability, publish=publish, **changes) for row in self._rows
-            ]
+            return [storing.store(row, durability, **options) for row in self._rows]
 
     def attachments(self) -> list[dict[str, Any]]:
         """What was last given to `save` or `checkpoint`: bytes as bytes, and arrays as tensors."""
