@@ -6,6 +6,7 @@ from typing import Any
 
 import pytest
 from disks import small_disk  # noqa: F401
+from fleets import fleet, s3_server  # noqa: F401
 from support import DEVICE, LAYER, WIDE
 
 import recurd

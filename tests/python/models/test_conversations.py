@@ -15,7 +15,6 @@ import time
 import numpy as np
 import pytest
 from support import PATIENCE_S, ROOT, wait_until
-from test_store import fleet, server  # noqa: F401
 
 import recurd
 
@@ -487,7 +486,7 @@ def test_a_large_kv_comes_back_through_a_shared_buffer(daemon):
 
 
 @pytest.fixture
-def machine(fleet):  # noqa: F811
+def machine(fleet):
     """Makes a worker with a daemon of its own, on a store that they all share."""
 
     def make(**options):
@@ -511,7 +510,7 @@ def test_turns_move_between_machines_and_publish_no_attachments(machine):
     assert "title" not in prefix.attachments()
 
 
-def test_a_slow_store_never_opens_a_conversation_empty(machine, fleet):  # noqa: F811
+def test_a_slow_store_never_opens_a_conversation_empty(machine, fleet):
     whole = turn(machine(), "c", text(20), durability="store")
     relay = fleet.relay()
     engine, delays = machine(through=relay, store_check_timeout="50ms"), [0.3]
@@ -524,7 +523,7 @@ def test_a_slow_store_never_opens_a_conversation_empty(machine, fleet):  # noqa:
     assert engine.cache("c").tokens == [whole[:-1]]
 
 
-def test_new_weights_take_a_conversation_from_the_store(machine, fleet):  # noqa: F811
+def test_new_weights_take_a_conversation_from_the_store(machine, fleet):
     here = machine()
     turn(here, "local", text(5), durability="store")
     whole = turn(machine(), "c", text(20), attachments={"title": b"kept"}, durability="store")
