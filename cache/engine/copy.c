@@ -69,7 +69,7 @@ static void on_complete(struct cache_op *op)
         request->source->busy--;
     if (request->on_complete)
         request->on_complete(op);
-    if (request->reads_file)
+    if (request->source && request->reads_file)
         complete_read(op);
     if (request->written && op->error.status == RECURD_FULL &&
         (++op->disk_refusals < 2 || request->spills))

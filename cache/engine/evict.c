@@ -115,9 +115,11 @@ static void drop_files(const struct search *search, struct snapshot *snapshot)
 static const enum snapshot_list disk_lists[] = {SNAPSHOTS_SPARE_FILE, SNAPSHOTS_EVICTABLE_FILE,
                                                 SNAPSHOTS_AUTO_SAVED};
 
+/* Memory does not outlast a stop, so during one no file is spare. */
 static size_t disk_list_count(const struct search *search)
 {
-    return search->effort == EFFORT_MOVE ? 1 : sizeof disk_lists / sizeof disk_lists[0];
+    return search->effort == EFFORT_MOVE ? !search->cache->stopping
+                                         : sizeof disk_lists / sizeof disk_lists[0];
 }
 
 /* How far the directory would be over `limit` with `bytes` more, after the next sweep. */
@@ -354,9 +356,11 @@ static bool leaves_span(const struct cache *cache, size_t bytes)
 {
     const struct pool *pool = &cache->pool;
     const struct room fixed = cache->ledger.fixed;
-    const size_t most = (size_t)fixed.slots + 1;
+    const size_t most = (size_t)(cache->lease_count + cache->declared_on_device) + 1;
+    const bool is_uniform = cache->model_count == 1 && cache->declared_on_device == 0;
     struct extent *taken = NULL;
-    if (fixed.device_bytes + most * bytes + pool->ceded_bytes <= pool->capacity_bytes ||
+    if (is_uniform ||
+        fixed.device_bytes + most * bytes + pool->ceded_bytes <= pool->capacity_bytes ||
         !(taken = malloc(most * sizeof *taken)))
         return true;
     size_t count = 0;

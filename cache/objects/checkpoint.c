@@ -324,14 +324,14 @@ void checkpoint_disown(struct cache *cache, struct checkpoint *checkpoint)
     TAILQ_INSERT_HEAD(home ? &home->retired : &cache->orphans, checkpoint, link);
 }
 
-/* The asked save that was made first, if there are at least `count`. Its position does not matter.
- */
-static struct checkpoint *oldest_asked_save(const struct sequence *sequence, int64_t count)
+/* Of the asked saves made after file number `after`: the first, if there are at least `count`. */
+static struct checkpoint *oldest_asked_save(const struct sequence *sequence, uint64_t after,
+                                            int64_t count)
 {
     struct checkpoint *oldest = NULL;
     struct checkpoint *each = NULL;
     TAILQ_FOREACH (each, &sequence->checkpoints, link) {
-        if (each->saved != FILE_SAVE)
+        if (each->saved != FILE_SAVE || each->file->number <= after)
             continue;
         count--;
         oldest = oldest && oldest->file->number < each->file->number ? oldest : each;
@@ -342,7 +342,7 @@ static struct checkpoint *oldest_asked_save(const struct sequence *sequence, int
 struct checkpoint *checkpoint_next_retired(const struct cache *cache,
                                            const struct sequence *sequence)
 {
-    return oldest_asked_save(sequence, cache->config.keep_saves);
+    return oldest_asked_save(sequence, 0, cache->config.keep_saves);
 }
 
 /* An operation is saving it, or has the sequence's turn and may have chosen it. */
@@ -397,13 +397,20 @@ static void trim_superseded(struct cache *cache, struct sequence *sequence)
 void checkpoint_trim_saves(struct cache *cache, struct sequence *sequence)
 {
     trim_superseded(cache, sequence);
-    struct checkpoint *oldest = NULL;
-    while ((oldest = oldest_asked_save(sequence, cache->config.keep_saves + 1)) &&
-           !is_in_use(oldest)) {
-        if (oldest == checkpoint_latest_save(sequence)) /* a restart must not go further back */
-            checkpoint_set_file(cache, oldest, oldest->file, FILE_AUTO);
+    uint64_t last_pushed_out = 0;
+    const struct checkpoint *oldest = NULL;
+    while ((oldest = oldest_asked_save(sequence, last_pushed_out, cache->config.keep_saves + 1)))
+        last_pushed_out = oldest->file->number;
+
+    const struct checkpoint *latest = checkpoint_latest_save(sequence);
+    for (struct checkpoint *each = LATEST(sequence), *previous; each; each = previous) {
+        previous = PREVIOUS(each);
+        if (each->saved != FILE_SAVE || each->file->number > last_pushed_out || is_in_use(each))
+            continue;
+        if (each == latest) /* a restart must not go further back */
+            checkpoint_set_file(cache, each, each->file, FILE_AUTO);
         else
-            checkpoint_disown(cache, oldest);
+            checkpoint_disown(cache, each);
     }
 }
 

@@ -161,6 +161,7 @@ struct cache {
     struct sequence_list fixed_residents; /* pinned or leased */
     struct sequence_list clean_residents; /* that entered their slot equal to a checkpoint */
     struct sequence_list displaced;       /* pinned, but out of their slots for a moment */
+    int64_t declared_on_device;           /* checkpoints that wait there to be filled */
     int64_t resident_count;
     size_t resident_bytes;
     uint64_t uses;

@@ -152,6 +152,7 @@ void history_declare(struct cache *cache, struct sequence *sequence, struct chec
     declared->unfilled = snapshot->model->layer_count;
     checkpoint_set_held(cache, declared, true);
     snapshot->busy++;
+    cache->declared_on_device += snapshot->in_memory[TIER_DEVICE];
     if (snapshot->in_memory[TIER_DEVICE])
         ledger_add(&cache->ledger.fixed, snapshot_room(cache, snapshot));
 }
@@ -163,6 +164,7 @@ void history_withdraw(struct cache *cache, struct sequence *sequence, struct che
     declared->unfilled = 0;
     checkpoint_set_held(cache, declared, false);
     snapshot->busy--;
+    cache->declared_on_device -= snapshot->in_memory[TIER_DEVICE];
     if (snapshot->in_memory[TIER_DEVICE])
         ledger_subtract(&cache->ledger.fixed, snapshot_room(cache, snapshot));
 }
