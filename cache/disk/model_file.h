@@ -2,6 +2,8 @@
  * A model's files, either of which brings it back after a restart:
  *
  *   "recurd model 1\n" | its tenant | "\n" | the request that defined it | XXH3-64 of all that
+ *
+ * A file that fails its checksum is RECURD_DAMAGED, and one of a later version RECURD_UNSUPPORTED.
  */
 #ifndef CACHE_DISK_MODEL_FILE_H
 #define CACHE_DISK_MODEL_FILE_H

@@ -241,7 +241,7 @@ static void expect_from(const struct cache_io *io, const struct listing *listing
     io->expect(io->context, &files);
 }
 
-/* What a killed daemon renamed is visible, but not yet safe from a power cut; hence the sync. */
+/* The directory is synced first: a killed daemon's renames are visible, but may not be durable. */
 recurd_status cache_recover(struct cache *cache, struct error *error)
 {
     const struct cache_io *io = &cache->io;

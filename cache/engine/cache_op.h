@@ -105,8 +105,7 @@ recurd_status cache_op_await_child(struct cache_op *op, recurd_status started);
 /* Goes on with other steps instead, and returns RECURD_OK. */
 recurd_status cache_op_turn_to(struct cache_op *op, cache_op_step_fn *const *steps);
 
-/* Promises the operation room, if ledger_check() agrees; and gives all that it has reserved back.
- */
+/* Promises the operation room, if ledger_check() agrees; and gives back all that it reserved. */
 recurd_status cache_op_claim(struct cache_op *op, struct room wanted, struct room freed);
 void cache_op_release_room(struct cache_op *op);
 

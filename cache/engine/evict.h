@@ -27,8 +27,7 @@ enum effort {
 recurd_status evict_and_take(struct cache_op *op, enum tier tier, size_t bytes,
                              const struct snapshot *keep, enum effort effort, struct place *place);
 
-/* For a snapshot, in either: on the device if that has room to spare, else on the host if it can.
- */
+/* For a snapshot: on the device if that has room to spare, and otherwise first on the host. */
 recurd_status evict_and_take_memory(struct cache_op *op, const struct snapshot *snapshot,
                                     const struct snapshot *keep, enum effort effort,
                                     struct place *place);

@@ -129,8 +129,7 @@ static bool may_take_over(const struct sequence *sequence)
                                         snapshot_tier(backing, TIER_HOST) != TIER_NONE);
 }
 
-/* With no other room left, the checkpoints that share the snapshot give way, unless one must stay.
- */
+/* For lack of other room, evicts the checkpoints that share the snapshot, unless one must stay. */
 static bool evict_backing(struct cache *cache, const struct sequence *sequence)
 {
     struct snapshot *backing = sequence->backing;

@@ -4,6 +4,7 @@
  * caller that writes to one after giving it up harms nobody.
  *
  * These calls wait for the device, so they run on a worker.
+ * They fail if the system or the device has no such memory left.
  */
 #ifndef CACHE_MEMORY_BUFFER_H
 #define CACHE_MEMORY_BUFFER_H

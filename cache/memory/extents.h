@@ -1,4 +1,7 @@
-/* Hands out parts of one range of offsets, lowest first, so that the range fills from its start. */
+/*
+ * Hands out parts of one range of offsets, lowest first, so that the range fills from its start.
+ * Taking fails if no single gap is large enough.
+ */
 #ifndef CACHE_MEMORY_EXTENTS_H
 #define CACHE_MEMORY_EXTENTS_H
 

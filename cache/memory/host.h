@@ -1,6 +1,7 @@
 /*
  * Pinned host memory: one range of addresses, pinned block by block as it fills and never given
  * back, since pinning is many times slower than copying.
+ * Taking room fails if no gap is large enough, and pinning fails if the system refuses.
  */
 #ifndef CACHE_MEMORY_HOST_H
 #define CACHE_MEMORY_HOST_H

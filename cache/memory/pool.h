@@ -2,6 +2,8 @@
  * The device memory that holds running sequences: one fixed range of addresses, backed as far as
  * it has been used. It begins with the slot table, which gives each slot's offset from the base, so
  * that kernels find slots of any size from their indices alone.
+ * Taking a slot fails if no gap or no index is free. Backing it fails with RECURD_FULL if other
+ * programs have taken the device's memory.
  */
 #ifndef CACHE_MEMORY_POOL_H
 #define CACHE_MEMORY_POOL_H

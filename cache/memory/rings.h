@@ -5,6 +5,7 @@
  * A copy that has rings too takes them along. Any other is folded on its way, a layer at a time, in
  * a room that each thread has for that. The original is thus only read: a snapshot may have other
  * readers, and a leased slot is its holder's.
+ * A copy or a fold that the device refuses fails the I/O request.
  */
 #ifndef CACHE_MEMORY_RINGS_H
 #define CACHE_MEMORY_RINGS_H

@@ -1,6 +1,7 @@
 /*
  * Moves bytes between the host and a sequence's slot. These calls wait for the device, so they run
  * on a worker, one at a time, while the loop holds the sequence's ticket for them.
+ * A failed write may leave the layer half written, so its caller then poisons the layer.
  */
 #ifndef CACHE_MEMORY_TRANSFER_H
 #define CACHE_MEMORY_TRANSFER_H
@@ -32,7 +33,7 @@ recurd_status transfer_read(struct transfer *transfer, const struct sequence *se
                             int32_t layer, const struct layer_part *part, void *state,
                             int64_t *position, struct error *error);
 
-/* Every layer's record. It needs no ticket: the pool never shrinks, so any slot stays readable. */
+/* Every layer's position. No ticket is needed: the pool never shrinks, so any slot is readable. */
 recurd_status transfer_read_progress(struct transfer *transfer, const struct slot *slot,
                                      int32_t layers, struct advance_progress *progress,
                                      struct error *error);

@@ -96,8 +96,7 @@ void checkpoint_disown(struct cache *cache, struct checkpoint *checkpoint);
 
 void checkpoint_set_held(struct cache *cache, struct checkpoint *checkpoint, bool held);
 
-/* Moves the sequence's one hold to this checkpoint, unless a later one has it. A save needs none.
- */
+/* Moves the sequence's one hold here, unless a later checkpoint has it. A save needs none. */
 void checkpoint_hold(struct cache *cache, struct checkpoint *checkpoint);
 
 /* What ending the sequence's hold would give back to the ledger. */

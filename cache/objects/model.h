@@ -3,6 +3,7 @@
  * holds every layer's `struct advance_progress`, then every layer's `struct op_layout` block; and,
  * on the device alone, the rings. Apart from the counts, the link and its file, a model never
  * changes once it is defined, so any thread may read it.
+ * A definition with a bad name, shape or parameter is refused, naming the layer.
  */
 #ifndef CACHE_OBJECTS_MODEL_H
 #define CACHE_OBJECTS_MODEL_H

@@ -2,6 +2,7 @@
  * Finds the checkpoint whose token ids are the longest start of a prompt. A hash of each length
  * that may match picks the candidates, and their ids are then compared. Loop thread only, except
  * that a prompt never changes, and that any thread may create one.
+ * Only creating a prompt can fail, for lack of memory.
  */
 #ifndef CACHE_OBJECTS_PREFIX_H
 #define CACHE_OBJECTS_PREFIX_H

@@ -1,6 +1,7 @@
 /*
  * Proof that a request was accepted, kept by each layer that it changed, so that a repeat gets the
  * first answer instead of being applied again. Loop thread only.
+ * If a reply is too large or too old to keep, the repeat is told only that it was applied.
  */
 #ifndef CACHE_OBJECTS_RECEIPT_H
 #define CACHE_OBJECTS_RECEIPT_H

@@ -22,8 +22,7 @@ struct promise {
     uint64_t tag; /* of the latest change */
 };
 
-/* A position stays below this. Files may hold a little more, since a lease's holder is not asked.
- */
+/* A position stays below this. Files may hold a little more, since no lease is checked. */
 #define SEQUENCE_POSITION_LIMIT (INT64_C(1) << 62)
 
 /* What a promised change replaced in its layer, kept until it has run, to take it back with. */

@@ -1,4 +1,7 @@
-/* A hash table whose entries carry their own links, so that adding one cannot fail. */
+/*
+ * A hash table whose entries carry their own links, so that adding one cannot fail. The caller
+ * compares the keys of the entries that share a hash.
+ */
 #ifndef CACHE_OBJECTS_TABLE_H
 #define CACHE_OBJECTS_TABLE_H
 

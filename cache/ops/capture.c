@@ -12,7 +12,7 @@ static const char *slot_of(const struct cache_op *op)
     return op->cache->pool.base + op->sequence->slot.extent.offset;
 }
 
-/* If its holder has ended since, the sequence is lost, and the slot tells nothing. */
+/* If the lease's holder has died since, the sequence is lost, and its slot means nothing. */
 static bool reads_slot(const struct cache_op *op)
 {
     const enum lease_phase phase = op->sequence->lease.phase;

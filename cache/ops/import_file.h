@@ -8,8 +8,7 @@
 
 #include "cache/cache.h"
 
-/* `id` is NULL for a prefix. Unless it refuses, the operation takes the record of the scratch file.
- */
+/* `id` is NULL for a prefix. Unless it refuses, the operation takes over the scratch `file`. */
 recurd_status import_file_start(struct cache *cache, struct model *model, const char *id,
                                 struct disk_file *file, const struct cache_args *args,
                                 struct error *error);

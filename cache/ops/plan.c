@@ -28,7 +28,9 @@ static bool keeps_snapshot(const struct cache_op *op)
 /* The size of the checkpoint that the operation will end up with. */
 struct planned_size {
     size_t bytes;
-    size_t extra_bytes;
+    size_t extra_bytes; /* a bound on what its tokens and names add to its file */
+    size_t token_bytes;
+    size_t attachment_count;
 };
 
 static struct planned_size measure(const struct cache_op *op)
@@ -37,9 +39,10 @@ static struct planned_size measure(const struct cache_op *op)
         keeps_snapshot(op) ? &op->snapshot->attachments : &op->args.attachments;
     const struct prompt *tokens =
         op->args.tokens || !op->checkpoint ? op->args.tokens : op->checkpoint->tokens;
+    const size_t token_bytes = tokens ? tokens->count * sizeof(int32_t) : 0;
     return (struct planned_size){op->sequence->model->slot_bytes + attached->bytes,
-                                 attachments_header_bytes(attached) +
-                                     (tokens ? tokens->count * sizeof(int32_t) : 0)};
+                                 attachments_header_bytes(attached) + token_bytes, token_bytes,
+                                 attached->count};
 }
 
 static bool moves_hold(const struct cache_op *op)
@@ -70,6 +73,18 @@ static struct checkpoint *find_retired(const struct cache_op *op)
     return retired && retired->snapshot->asked_saves == 1 && op->sequence->saves_under_way == 0
                ? retired
                : NULL;
+}
+
+/* A bound on the header could refuse a save that fits, so a similar save's own header is used. */
+static size_t estimate_file(const struct cache_op *op, const struct checkpoint *retired)
+{
+    const struct planned_size size = measure(op);
+    if (!retired || retired->snapshot->attachments.count != size.attachment_count)
+        return ledger_file_bytes(op->sequence->model, size.bytes + size.extra_bytes);
+    const size_t old_bytes =
+        retired->snapshot->bytes + (retired->tokens ? retired->tokens->count * sizeof(int32_t) : 0);
+    return retired->file->bytes - size_round_up(old_bytes, IO_ALIGNMENT) +
+           size_round_up(size.bytes + size.token_bytes, IO_ALIGNMENT);
 }
 
 /*
@@ -115,10 +130,8 @@ static recurd_status plan_save(struct cache_op *op)
         op->file_number = file->number;
         return RECURD_OK;
     }
-    const struct planned_size size = measure(op);
-    const size_t bytes =
-        file ? file->bytes : ledger_file_bytes(sequence->model, size.bytes + size.extra_bytes);
     struct checkpoint *retired = find_retired(op);
+    const size_t bytes = file ? file->bytes : estimate_file(op, retired);
     struct room freed = moves_hold(op) ? checkpoint_held_room(sequence) : (struct room){0};
     freed.disk_bytes += retired ? retired->file->bytes : 0;
     ledger_measure_disk(cache);

@@ -87,7 +87,7 @@ void scheduled_checkpoint_note_advance(struct cache *cache, struct sequence *seq
     }
 }
 
-/* The first at or after the args' position; or NULL. */
+/* The first declared checkpoint at or after the position in the args; or NULL. */
 static struct checkpoint *find_place(const struct cache_op *op, int32_t *count)
 {
     struct checkpoint *found = NULL;
@@ -125,7 +125,7 @@ static recurd_status check(struct cache_op *op)
     return cache_op_claim(op, wanted, again ? next->snapshot->claim : (struct room){0});
 }
 
-/* It runs as the room is handed over, before anything can move that down. */
+/* Runs as the snapshot gets its place, before an eviction could move it down. */
 static void declare(struct cache_op *op)
 {
     if (op->error.status)
@@ -149,7 +149,7 @@ static void declare(struct cache_op *op)
     op->result.declared = true;
 }
 
-/* It cannot move until it is filled, so on the device it must leave its sequence a slot. */
+/* The snapshot cannot move until it is filled, so on the device it must leave a slot free. */
 static recurd_status take_room(struct cache_op *op)
 {
     struct cache *cache = op->cache;

@@ -14,7 +14,7 @@ bool cache_needs_opening(const struct sequence *sequence)
            (sequence->backing->unverified || snapshot_is_lost(sequence->backing));
 }
 
-/* With nowhere else to be, a new sequence has not got its room until it has a slot. */
+/* Without lower tiers a new sequence must get a slot now. With them, it takes only a free one. */
 static recurd_status take_free_slot(struct cache_op *op)
 {
     struct cache *cache = op->cache;

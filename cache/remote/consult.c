@@ -196,8 +196,7 @@ static recurd_status check_absent(struct cache_op *op)
 static cache_op_step_fn *const creating_steps[] = {
     start_looking, check_absent, start_matching, lock_match, start_fetching, import, NULL};
 
-/* Deleting. A sequence leaves the store before it leaves the cache, so a failure deletes nothing.
- */
+/* Deleting. The store goes first, so that a failure deletes nothing here. */
 
 static recurd_status start_removal(struct cache_op *op)
 {

@@ -5,6 +5,7 @@
  *   NAME/HASH  a link for each sequence that has been in that store: which file, as which object
  *
  * Links are not synced. Losing one costs an upload, or hides that the sequence was deleted.
+ * Only opening the notes can fail.
  */
 #ifndef CACHE_REMOTE_NOTES_H
 #define CACHE_REMOTE_NOTES_H

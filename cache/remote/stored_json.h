@@ -1,4 +1,7 @@
-/* The store's small objects, which are JSON. */
+/*
+ * The store's small objects, which are JSON. One is read with its ETag, and written only if it
+ * still has that ETag; otherwise the write is RECURD_CONFLICT.
+ */
 #ifndef CACHE_REMOTE_STORED_JSON_H
 #define CACHE_REMOTE_STORED_JSON_H
 
@@ -16,8 +19,7 @@ struct stored_json {
     json_t *fields;           /* NULL then; those that this version does not know are kept */
 };
 
-/* Set the key and clear the rest. It may be read again, and needs stored_json_free() in any case.
- */
+/* Set the key, and clear the rest. It may be read again, and always needs stored_json_free(). */
 recurd_status stored_json_read(struct s3 *s3, struct stored_json *record, struct error *error);
 void stored_json_free(struct stored_json *record);
 

@@ -20,8 +20,7 @@ void upload_tick(struct cache *cache);
 /* Starts to delete an idle sequence, there and then here. Returns false if that must wait. */
 bool upload_expire(struct cache *cache, struct sequence *sequence);
 
-/* A step: uploads all that the store lacks. It gives up once nothing has arrived for the time-out.
- */
+/* A step: uploads all that the store lacks. It fails once none has arrived for the time-out. */
 recurd_status upload_drain(struct cache_op *op);
 
 #endif

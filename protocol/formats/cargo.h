@@ -1,4 +1,7 @@
-/* A checkpoint's attachments: as the wire describes them, and as a state file holds them. */
+/*
+ * A checkpoint's attachments: as the wire describes them, and as a state file holds them. Names,
+ * types and shapes that do not fit together are RECURD_INVALID.
+ */
 #ifndef PROTOCOL_FORMATS_CARGO_H
 #define PROTOCOL_FORMATS_CARGO_H
 

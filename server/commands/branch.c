@@ -1,4 +1,8 @@
-/* fork, rewind and lookup. */
+/*
+ * fork, rewind and lookup. Each gives a sequence a new epoch and keeps a receipt, so that a repeat
+ * gets the first answer. A new id is first checked against the store. A stale claim, an id that is
+ * taken, or a lack of room refuses the request.
+ */
 #include "protocol/formats/cargo.h"
 #include "server/commands/cache_request.h"
 #include "server/request/temporaries.h"

@@ -1,4 +1,8 @@
-/* checkpoint, save, checkpoints and get_cargo. */
+/*
+ * checkpoint, save, checkpoints and get_cargo. Token ids are copied off the loop, and attachments
+ * travel in the message, in a parcel or in the caller's buffer. Malformed cargo is refused here;
+ * the cache says whether the sequence is whole and has room.
+ */
 #include "cache/cache.h"
 #include "protocol/formats/cargo.h"
 #include "server/commands/cache_request.h"

@@ -1,4 +1,7 @@
-/* export: the cache copies the state out, and libuv's pool makes the file. */
+/*
+ * export: the cache copies the state out, and libuv's pool makes the file. It fails if the sequence
+ * is not whole, or if the state does not fit the type that was asked for.
+ */
 #include "protocol/base/dtype.h"
 #include "protocol/base/limits.h"
 #include "server/commands/cache_request.h"

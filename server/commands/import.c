@@ -1,4 +1,6 @@
-/* import: libuv's pool checks the file and makes a snapshot of it, which the cache then takes in.
+/*
+ * import: libuv's pool checks the file and makes a snapshot of it, which the cache then takes in. A
+ * file that is damaged, not finite or of another model is refused before any sequence changes.
  */
 #include "server/commands/cache_request.h"
 #include "server/request/parcels.h"

@@ -1,4 +1,7 @@
-/* pin, prefetch, offload and stats. */
+/*
+ * pin, prefetch, offload and stats. None changes a state. Each move is refused as full if its tier
+ * cannot take the sequence, and a prefetch checks all of its sequences before it starts any.
+ */
 #include "cache/cache.h"
 #include "protocol/base/limits.h"
 #include "server/commands/cache_request.h"

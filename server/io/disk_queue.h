@@ -1,6 +1,7 @@
 /*
  * One read or write in the background, by the kernel's own asynchronous I/O. The C library's would
  * pass it to a thread, and the disk would stand still until that had been woken.
+ * Where the system refuses such I/O, nothing starts, and the caller does the work itself.
  */
 #ifndef SERVER_IO_DISK_QUEUE_H
 #define SERVER_IO_DISK_QUEUE_H

@@ -1,6 +1,7 @@
 /*
  * Brings the two ends of files into the page cache, on a thread of its own. The disk then has many
  * reads to work on at once, where their reader would wait for one after another.
+ * It is only a hint, so failures are ignored.
  */
 #ifndef SERVER_IO_LOOKAHEAD_H
 #define SERVER_IO_LOOKAHEAD_H

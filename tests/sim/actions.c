@@ -101,6 +101,8 @@ static void on_saved(struct call *call, const struct cache_result *result)
     sim_trace(call->sim, "  %s is saved at %" PRId64, life->name->label, result->position);
     if (life == life->name->life && life->keeps_up_to == INT64_MAX && call->replaces)
         life->name->ghost_count = 0;
+    if (life->saves - life->saved[result->position] > call->sim->cache->config.keep_saves)
+        life->attached[result->position] = false; /* that save may have been pushed out */
     if (call->save > life->saved[result->position])
         life->saved[result->position] = call->save;
     life->attached[result->position] |= call->attachment.bytes > 0;

@@ -150,6 +150,54 @@ static void test_timed_saves_follow_changes_and_push_out_none_that_was_asked_for
                 checkpoint_at(sequence, 6));
 }
 
+static void test_a_busy_sequence_is_saved_every_minute_and_one_at_rest_in_seconds(void **state)
+{
+    (void)state;
+    rig.machine->config.auto_save = true;
+    rig_boot(&rig);
+    struct sequence *sequence = rig_open(&rig, "a");
+    for (int64_t second = 1; second <= PLAIN_MAX_TOKENS; second++) {
+        rig_advance(&rig, sequence, second);
+        pass_time(1000);
+        const struct checkpoint *save = checkpoint_latest_save(sequence);
+        assert_true(second - (save ? save->position : 0) < 60);
+    }
+    assert_int_equal(rig.cache->counters.saves, 2);
+    pass_time(5000);
+    assert_int_equal(sequence->checkpoint_count, 1);
+    rig_boot(&rig);
+    assert_int_equal(rig_find(&rig, "a")->layers[0].position, PLAIN_MAX_TOKENS);
+}
+
+static void note_saves(void *context, const struct cache_result *result)
+{
+    assert_null(result->failure);
+    *(int64_t *)context = rig.cache->counters.written_bytes / FILE_BYTES;
+}
+
+static void test_a_save_that_was_asked_for_overtakes_automatic_ones(void **state)
+{
+    (void)state;
+    rig.machine->config.auto_save = true;
+    rig.machine->config.max_slots = 16;
+    rig_boot(&rig);
+    rig_finish(&rig, cache_store_model(rig.cache, rig.model, &rig.plain, &rig.error));
+    for (char id[] = "a"; id[0] <= 'l'; id[0]++)
+        rig_advance(&rig, rig_open(&rig, id), 1);
+    struct sequence *asking = rig_open(&rig, "asking");
+    rig.machine->now_ms += 5000;
+    cache_tick(rig.cache);
+    while (rig.cache->counters.written_bytes == 0)
+        if (!cache_pump(rig.cache))
+            machine_step(rig.machine);
+
+    int64_t files_before = 0;
+    rig_finish(&rig, cache_save(rig.cache, asking, &(struct cache_args){note_saves, &files_before},
+                                &rig.error));
+    assert_in_range(files_before, 1, 8);
+    assert_int_equal(rig.cache->counters.saves, 13);
+}
+
 static void test_a_sequence_that_is_never_idle_yields_its_slot(void **state)
 {
     (void)state;
@@ -244,6 +292,8 @@ int main(void)
         TEST(test_the_latest_checkpoint_has_room_reserved_and_earlier_ones_give_way),
         TEST(test_idle_sequences_are_deleted_with_their_saves_unless_pinned),
         TEST(test_timed_saves_follow_changes_and_push_out_none_that_was_asked_for),
+        TEST(test_a_busy_sequence_is_saved_every_minute_and_one_at_rest_in_seconds),
+        TEST(test_a_save_that_was_asked_for_overtakes_automatic_ones),
         TEST(test_a_sequence_that_is_never_idle_yields_its_slot),
         TEST(test_a_full_cache_goes_on_also_after_a_stop_that_exceeded_the_disk),
         TEST(test_a_file_that_rots_under_a_running_daemon_costs_only_what_it_held),

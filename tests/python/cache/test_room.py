@@ -223,10 +223,10 @@ def test_the_disks_budget_follows_its_free_space(small_disk):
 def test_a_save_that_retires_an_older_one_succeeds_on_a_full_disk(small_disk, limit):
     keep, space = (2, "100%") if limit == "the file system" else (1, "300K")
     with tiny(small_disk, keep_saves=keep, disk_space=space) as client:
-        sequence = client.define("m", [QUARTER]).open("chat")
+        sequence = client.define("m", [layer(1, 50)] * 24).open("chat")
         for turn in range(1, 6):
             add(sequence)
-            assert sequence.save() == turn
+            assert sequence.save(tokens=range(turn), attachments={"kv": b"keys"}) == turn
             if turn == keep == 2:
                 fill_up(small_disk)
         kill(client)
