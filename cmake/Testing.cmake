@@ -8,9 +8,11 @@ file(WRITE "${RECURD_INSTALLED_TESTS}" "")
 install(FILES "${RECURD_INSTALLED_TESTS}" DESTINATION share/recurd/tests
         COMPONENT tests EXCLUDE_FROM_ALL)
 
-# recurd_add_test(NAME SOURCES file... [LIBRARIES target...] [TIMEOUT seconds])
+# recurd_add_test(NAME [ALONE] SOURCES file... [LIBRARIES target...] [TIMEOUT seconds])
+#
+# Tests run in parallel, except those that are ALONE because they need every core.
 function(recurd_add_test name)
-  cmake_parse_arguments(PARSE_ARGV 1 test "" "TIMEOUT" "SOURCES;LIBRARIES")
+  cmake_parse_arguments(PARSE_ARGV 1 test "ALONE" "TIMEOUT" "SOURCES;LIBRARIES")
   if(NOT test_TIMEOUT)
     set(test_TIMEOUT 300)
   endif()
@@ -21,10 +23,10 @@ function(recurd_add_test name)
   target_compile_definitions(${name} PRIVATE
     CMOCKA_DISABLE_DEPRECATION_WARNINGS CMOCKA_DISABLE_DEPRECTATION_WARNINGS)
   add_test(NAME ${name} COMMAND ${name})
-  set_tests_properties(${name} PROPERTIES TIMEOUT ${test_TIMEOUT})
+  set_tests_properties(${name} PROPERTIES TIMEOUT ${test_TIMEOUT} RUN_SERIAL ${test_ALONE})
 
   install(TARGETS ${name} COMPONENT tests EXCLUDE_FROM_ALL)
   file(APPEND "${RECURD_INSTALLED_TESTS}"
        "add_test(${name} ../../../bin/${name})\n"
-       "set_tests_properties(${name} PROPERTIES TIMEOUT ${test_TIMEOUT})\n")
+       "set_tests_properties(${name} PROPERTIES TIMEOUT ${test_TIMEOUT} RUN_SERIAL ${test_ALONE})\n")
 endfunction()
