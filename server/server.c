@@ -32,7 +32,7 @@ static void on_cache_stopped(void *context, const struct cache_result *result)
     server->saved = true;
 }
 
-/* A lost device's states cannot be read. */
+/* Has the cache save every sequence, unless the device is lost and no state can be read. */
 static void stop_cache(struct server *server)
 {
     local_disk_release_descriptors();
@@ -62,6 +62,7 @@ static void on_before_sleep(uv_prepare_t *handle)
     }
 }
 
+/* A stop may take longer than --stop-timeout, for as long as it goes on writing. */
 static void on_stop_deadline(uv_timer_t *timer)
 {
     struct server *server = timer->data;

@@ -81,6 +81,11 @@ static recurd_status keep_definition(struct model *model, const struct model_def
         return error_set(error, RECURD_NO_MEMORY, "no memory for the model");
     command_write_request(&writer, COMMAND_DEFINE, definition);
     model->definition = (struct wire_bytes){writer.buffer, writer.length};
+    model->host_bytes = writer.length + (size_t)model->layer_count * sizeof model->layers[0];
+    for (int32_t i = 0; i < model->layer_count; i++)
+        for (size_t input = 0; input < OP_INPUT_COUNT; input++)
+            if (model->layers[i].held & 1U << input)
+                model->host_bytes += tensor_bytes(&model->layers[i].parameters[input]);
     return RECURD_OK;
 }
 

@@ -38,6 +38,7 @@ struct model {
     size_t slot_bytes; /* without the rings: what snapshots and files hold */
     size_t ring_bytes;
     size_t header_bytes; /* a bound on that of a state file, if it has a short id and no extras */
+    size_t host_bytes;   /* that the model itself takes: its layers, parameters and definition */
     int64_t references;
     int64_t sequences;
     int64_t requests; /* that point to it while they are checked or run */

@@ -1,4 +1,8 @@
-/* advance: checks every task of a request, promises every row or none, and gathers the results. */
+/*
+ * advance. Its tasks are checked against their operators, its inputs are scanned, and its reply is
+ * allocated. Then every row is promised and queued, or none is. The reply goes when the last row
+ * ends, with a standing for each, which has a status if that row failed after it was accepted.
+ */
 #include "kernels/choice.h"
 #include "protocol/base/limits.h"
 #include "server/commands/draft.h"
@@ -167,7 +171,7 @@ static recurd_status check(struct request *request)
     return input_fence_expect(&request->fence, body->tether, &body->ready, error);
 }
 
-/* Those of shared tasks if there is a transfer, and else the others. */
+/* Copies the drafts of the shared tasks if there is a `transfer`, and else of the inline ones. */
 static recurd_status copy_drafts(struct advancing *self, struct transfer *transfer)
 {
     for (size_t i = 0; i < self->row_count; i++) {
@@ -246,10 +250,9 @@ static recurd_status find_sequence(struct advancing *self, size_t index, struct 
     if (!claim->id)
         return RECURD_OK;
     const struct cache *cache = self->request->services->cache;
-    if (cache_find(cache, self->request->tenant, claim->id, &row->sequence, error) ||
-        sequence_check_model(row->sequence, row->task->model, error))
+    if (cache_find(cache, self->request->tenant, claim->id, &row->sequence, error))
         return error->status;
-    return cache_check_reach(cache, row->sequence, error);
+    return sequence_check_model(row->sequence, row->task->model, error);
 }
 
 static recurd_status promise_row(struct advancing *self, size_t index, struct error *error)
@@ -265,6 +268,7 @@ static recurd_status promise_row(struct advancing *self, size_t index, struct er
                          row->sequence->id);
     if (sequence_check_claim(row->sequence, row->task->layer, self->claims[index], error) ||
         sequence_check_sound(row->sequence, error) ||
+        cache_check_reach(request->services->cache, row->sequence, error) ||
         sequence_check_position(row->sequence, row->task->layer, row->tokens, error) ||
         draft_hand_over(row, request->services->cache,
                         (size_t)request->services->options->host_buffer_bytes, error))

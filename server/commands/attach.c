@@ -1,4 +1,8 @@
-/* attach and map_pool: what a caller needs to run the kernels on the pool itself. */
+/*
+ * attach and map_pool: what a caller needs to run the kernels on the pool itself. `attach`
+ * describes a model's slots, and `map_pool` sends one block's descriptor over the tether. Both fail
+ * once that tether has closed.
+ */
 #include "protocol/base/limits.h"
 #include "server/commands/layer_op.h"
 #include "server/net/tethers.h"

@@ -1,4 +1,7 @@
-/* create_buffer and free_buffer. */
+/*
+ * create_buffer and free_buffer. A buffer takes its room on the loop, is allocated on a worker, and
+ * then joins its tether. If any step fails, the room is given back.
+ */
 #include "protocol/base/limits.h"
 #include "server/net/tethers.h"
 #include "server/request/buffers.h"

@@ -50,7 +50,7 @@ static void add_input(struct extract *self, const struct op_tensor_spec *spec,
     self->sources[at] = source;
 }
 
-/* Parameters that the model holds are left out. */
+/* Describes the row as an advance of its own, without the parameters that the model holds. */
 static void extract(struct extract *self, const struct row *row)
 {
     const struct task *task = row->task;

@@ -1,7 +1,8 @@
 /*
- * A draft changes no state. What it leaves is a copy of its row's inputs and options, which its
- * commit runs again for the tokens that are kept. The copy is an entry of an `advance` request, so
- * it means the same to any later daemon that finds it in a state file.
+ * A draft changes no state. It leaves a copy of its row's inputs and options, which its commit runs
+ * again for the tokens that are kept. The copy is an entry of an `advance` request, so it means the
+ * same to any later daemon that finds it in a state file. A draft is refused if it is too long, if
+ * another is pending, or if pending drafts fill their budget.
  */
 #ifndef SERVER_COMMANDS_DRAFT_H
 #define SERVER_COMMANDS_DRAFT_H

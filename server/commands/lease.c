@@ -1,4 +1,7 @@
-/* lease and end_lease. Either may be sent again, after a time-out, to the same effect. */
+/*
+ * lease and end_lease. Each runs in the sequence's turn, and may be sent again after a time-out, to
+ * the same effect. A lease is not granted if earlier work poisons the sequence, or the caller goes.
+ */
 #include "cache/cache.h"
 #include "server/commands/sequence_status.h"
 #include "server/net/tethers.h"

@@ -1,4 +1,7 @@
-/* list. If a page has leased sequences, their positions are first read from the device. */
+/*
+ * list, a page at a time. If a page has leased sequences, their positions are first read from the
+ * device, and a failure to read them fails the request.
+ */
 #include "cache/cache.h"
 #include "protocol/base/limits.h"
 #include "server/commands/layer_op.h"

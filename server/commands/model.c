@@ -12,34 +12,10 @@ enum {
     LEAST_MODEL_BYTES = 32 << 20 /* so that turning shared buffers off leaves room for models */
 };
 
-/* The state of a define. */
-struct defining {
-    size_t bytes;        /* of host memory that the model will take */
-    struct model *model; /* until the cache takes it */
-};
-
-/* A model keeps its definition, as it was sent, and its parameters again in fp32. */
-static size_t model_bytes(size_t definition_bytes, size_t layers, size_t parameter_elements)
-{
-    return definition_bytes + layers * sizeof(struct model_layer) +
-           parameter_elements * sizeof(float);
-}
-
-static size_t defined_bytes(const struct model *model)
-{
-    size_t elements = 0;
-    for (int32_t layer = 0; layer < model->layer_count; layer++)
-        for (size_t input = 0; input < OP_INPUT_COUNT; input++)
-            if (model->layers[layer].held & 1U << input)
-                elements += tensor_elements(&model->layers[layer].parameters[input]);
-    return model_bytes(model->definition.length, (size_t)model->layer_count, elements);
-}
-
 /* Defining a model again takes no room. */
-static recurd_status check_room(struct request *request)
+static recurd_status check_room(struct request *request, size_t bytes)
 {
     const struct model_definition *definition = request->body;
-    const struct defining *self = request->state;
     const struct cache *cache = request->services->cache;
     struct model *model = NULL;
     struct error absent;
@@ -47,46 +23,38 @@ static recurd_status check_room(struct request *request)
         return RECURD_OK;
     size_t used = 0;
     LIST_FOREACH (model, &cache->models, link)
-        used += defined_bytes(model);
+        used += model->host_bytes;
     const size_t option = (size_t)request->services->options->host_buffer_bytes;
     const size_t most = option > LEAST_MODEL_BYTES ? option : LEAST_MODEL_BYTES;
-    if (used + self->bytes > most)
-        return error_set(&request->error, RECURD_FULL,
-                         "model \"%.128s\" needs %s of host memory, but models take %s of %s "
-                         "already; undefine one, or raise --host-buffer-memory",
-                         definition->model, size_text(self->bytes).text, size_text(used).text,
-                         size_text(most).text);
+    if (used + bytes > most)
+        return error_set(
+            &request->error, RECURD_FULL,
+            "model \"%.128s\" needs at least %s of host memory, but models take %s of %s "
+            "already; undefine one, or raise --host-buffer-memory",
+            definition->model, size_text(bytes).text, size_text(used).text, size_text(most).text);
     return RECURD_OK;
 }
 
-/* The room is checked before anything is copied, and again when the model is accepted. */
+/* A model takes more than its message, so one that is far too large is refused without a copy. */
 static recurd_status check_define(struct request *request)
 {
-    const struct model_definition *definition = request->body;
-    const struct layer_definition *layers = definition->layers.items;
-    struct defining *self = request_allocate(request, sizeof *self);
-    if (!self)
-        return request->error.status;
-    size_t elements = 0;
-    for (size_t layer = 0; layer < definition->layers.count; layer++)
-        for (size_t i = 0; i < layers[layer].parameters.count; i++)
-            elements += tensor_elements((const struct tensor *)layers[layer].parameters.items + i);
-    self->bytes = model_bytes(message_bytes(request->message), definition->layers.count, elements);
-    return check_room(request);
+    return check_room(request, message_bytes(request->message));
 }
 
+/* The request's state is the model, until the cache takes it. */
 static recurd_status prepare_define(struct request *request)
 {
     const struct model_definition *definition = request->body;
-    struct defining *self = request->state;
-    if (model_create(request->tenant, definition, &self->model, &request->error))
+    struct model *model = NULL;
+    if (model_create(request->tenant, definition, &model, &request->error))
         return error_wrap(&request->error, "model \"%.128s\"", definition->model);
+    request->state = model;
     return RECURD_OK;
 }
 
 static void release_define(struct request *request)
 {
-    model_release(((struct defining *)request->state)->model);
+    model_release(request->state);
 }
 
 /* A model works without its file, and its first save tries again. */
@@ -99,11 +67,10 @@ static void on_stored(void *context, const struct cache_result *result)
 
 static recurd_status accept_define(struct request *request)
 {
-    struct defining *self = request->state;
-    if (check_room(request))
+    struct model *model = request->state;
+    if (check_room(request, model->host_bytes))
         return request->error.status;
-    struct model *model = self->model;
-    self->model = NULL;
+    request->state = NULL;
     struct cache *cache = request->services->cache;
     if (cache_define(cache, model, &model, &request->error))
         return request->error.status;

@@ -1,4 +1,7 @@
-/* open and delete. */
+/*
+ * open and delete. Each first consults the store, if there is one, and answers after the work that
+ * was accepted for the sequence before. A sequence whose creation fails is deleted again.
+ */
 #include "server/commands/cache_request.h"
 #include "server/commands/sequence_status.h"
 #include "server/request/temporaries.h"
@@ -9,8 +12,7 @@ enum {
     CREATED = -1 /* as an operation's position, in place of the tier where the sequence lay */
 };
 
-/* Work that was halted does not concern it, unless that was its creation or the check of its file.
- */
+/* A halt fails an open only if it came from the sequence's creation, or the check of its file. */
 static void finish_open(struct layer_op *op)
 {
     struct request *request = op->request;

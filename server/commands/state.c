@@ -1,6 +1,7 @@
 /*
- * get_state and set_state. Their work runs on the worker while the operation holds the layer's
- * ticket, so it may read that layer's position and whether it is poisoned.
+ * get_state and set_state. Each waits for its layer's turn and the sequence's slot, and then copies
+ * on a thread, where it may read that layer's position and fault. A write that fails half-way
+ * poisons the layer; one that never gets the slot is withdrawn.
  */
 #include "cache/cache.h"
 #include "protocol/base/size.h"
@@ -15,33 +16,32 @@ static recurd_status find_layer(struct request *request, const char *id, uint64_
                                 int32_t layer, struct sequence **sequence)
 {
     if (cache_request_find(request, id, epoch, sequence) ||
-        cache_check_reach(request->services->cache, *sequence, &request->error) ||
         model_check_layer((*sequence)->model, layer, &request->error))
         return request->error.status;
     return RECURD_OK;
 }
 
-/* It has been checked by the time that an operation asks. */
-static struct layer_part part_of(const struct layer_op *op, const char *name, bool v_first)
-{
+/* The request's state. */
+struct copying {
     struct layer_part part;
-    struct error none;
-    command_layer_part(&op->task.sequence->model->layers[op->task.layer].shape, name, v_first,
-                       &part, &none);
-    return part;
+    bool fits_bf16; /* of a set_state; found out off the loop, where the layer's type is unknown */
+    struct change change;
+};
+
+static const struct layer_part *part_of(const struct layer_op *op)
+{
+    return &((const struct copying *)op->request->state)->part;
 }
 
 static struct get_state_reply describe_state(const struct layer_op *op)
 {
-    const struct get_state_request *get = op->request->body;
-    return (struct get_state_reply){part_of(op, get->part, get->state_v_first).shape, op->position,
+    return (struct get_state_reply){part_of(op)->shape, op->position,
                                     op->task.sequence->layers[op->task.layer].changes};
 }
 
 static recurd_status read_state(struct layer_op *op, struct transfer *transfer)
 {
     struct request *request = op->request;
-    const struct get_state_request *get = request->body;
     const struct sequence *sequence = op->task.sequence;
     if (sequence->layers[op->task.layer].fault == RECURD_LOST)
         return sequence_check_layer_sound(sequence, op->task.layer, &request->error);
@@ -54,8 +54,7 @@ static recurd_status read_state(struct layer_op *op, struct transfer *transfer)
     void *state = NULL;
     if (request_make_reply(request, &reply, sizeof op->position, &state))
         return request->error.status;
-    const struct layer_part part = part_of(op, get->part, get->state_v_first);
-    return transfer_read(transfer, sequence, op->task.layer, &part, state, &op->position,
+    return transfer_read(transfer, sequence, op->task.layer, part_of(op), state, &op->position,
                          &request->error);
 }
 
@@ -72,13 +71,14 @@ static recurd_status accept_get(struct request *request)
 {
     const struct get_state_request *get = request->body;
     struct sequence *sequence = NULL;
-    struct layer_part part;
-    if (find_layer(request, get->id, get->epoch, get->layer, &sequence) ||
+    struct copying *self = request_allocate(request, sizeof *self);
+    if (!self || find_layer(request, get->id, get->epoch, get->layer, &sequence) ||
+        cache_check_reach(request->services->cache, sequence, &request->error) ||
         sequence_check_unleased(sequence, &request->error) ||
         command_layer_part(&sequence->model->layers[get->layer].shape, get->part,
-                           get->state_v_first, &part, &request->error))
+                           get->state_v_first, &self->part, &request->error))
         return request->error.status;
-    const struct tensor state = part.shape;
+    const struct tensor state = self->part.shape;
     const size_t max_bytes = (size_t)request->services->options->max_message_bytes;
     if (tensor_bytes(&state) > max_bytes)
         return error_set(&request->error, RECURD_TOO_LARGE,
@@ -104,16 +104,10 @@ static bool fits_bf16(const struct tensor *state)
     return true;
 }
 
-/* The state of a set_state. */
-struct setting {
-    bool fits_bf16; /* found out off the loop, where the layer's type is not known */
-    struct change change;
-};
-
 static recurd_status prepare_set(struct request *request)
 {
     const struct set_state_request *set = request->body;
-    struct setting *self = request_allocate(request, sizeof *self);
+    struct copying *self = request_allocate(request, sizeof *self);
     if (!self)
         return request->error.status;
     if (set->part && strcmp(set->part, "spare") == 0)
@@ -124,7 +118,7 @@ static recurd_status prepare_set(struct request *request)
 
 static void release_set(struct request *request)
 {
-    free((void *)((struct setting *)request->state)->change.draft.data);
+    free((void *)((struct copying *)request->state)->change.draft.data);
 }
 
 static recurd_status write_state(struct layer_op *op, struct transfer *transfer)
@@ -132,25 +126,23 @@ static recurd_status write_state(struct layer_op *op, struct transfer *transfer)
     const struct set_state_request *set = op->request->body;
     op->position = set->position.present ? set->position.value
                                          : op->task.sequence->layers[op->task.layer].position;
-    const struct layer_part part = part_of(op, set->part, set->state_v_first);
-    return transfer_write(transfer, op->task.sequence, op->task.layer, &part, &set->state,
+    return transfer_write(transfer, op->task.sequence, op->task.layer, part_of(op), &set->state,
                           op->position, &op->request->error);
 }
 
 static void finish_set(struct layer_op *op)
 {
-    const struct set_state_request *set = op->request->body;
     const struct sequence_layer *layer = &op->task.sequence->layers[op->task.layer];
     struct cache *cache = op->request->services->cache;
     const bool failed = op->request->error.status != RECURD_OK;
     if (op->task.halted) {
-        struct setting *self = op->request->state;
+        struct copying *self = op->request->state;
         sequence_withdraw_change(cache, op->task.sequence, op->task.layer, &self->change);
         request_answer(op->request, NULL);
         return;
     }
     sequence_count_change(op->task.sequence, op->task.layer);
-    if (failed || part_of(op, set->part, set->state_v_first).is_state)
+    if (failed || part_of(op)->is_state)
         sequence_set_fault(op->task.sequence, op->task.layer, failed ? RECURD_POISONED : RECURD_OK);
     cache_note_set(cache, op->task.sequence, op->task.layer,
                    failed ? layer->position : op->position);
@@ -163,9 +155,10 @@ static recurd_status check_state(const struct request *request, const struct mod
 {
     const struct set_state_request *set = request->body;
     const struct op_shape *shape = &model->layers[set->layer].shape;
-    struct layer_part part;
-    if (command_layer_part(shape, set->part, set->state_v_first, &part, error))
+    struct copying *self = request->state;
+    if (command_layer_part(shape, set->part, set->state_v_first, &self->part, error))
         return error->status;
+    const struct layer_part part = self->part;
     if (!tensor_same_shape(&set->state, &part.shape))
         return error_set(error, RECURD_INVALID,
                          "the %s has the shape %s, but layer %d of model \"%.128s\" has %s%s",
@@ -179,8 +172,7 @@ static recurd_status check_state(const struct request *request, const struct mod
                          set->part);
     if (part.is_spare && set->state.dtype != RECURD_F32)
         return error_set(error, RECURD_INVALID, "spare bytes travel as the bits of fp32");
-    if (part.is_state && shape->state_type == RECURD_BF16 &&
-        !((const struct setting *)request->state)->fits_bf16)
+    if (part.is_state && shape->state_type == RECURD_BF16 && !self->fits_bf16)
         return error_set(error, RECURD_NON_FINITE, "the state holds a value too large for bf16");
     if (set->position.value >= SEQUENCE_POSITION_LIMIT)
         return error_set(error, RECURD_INVALID, "the position must be less than 2^62");
@@ -192,15 +184,14 @@ static recurd_status accept_set(struct request *request)
     const struct set_state_request *set = request->body;
     const struct claim *claim = &set->sequence;
     struct sequence *sequence = NULL;
-    if (!claim->id)
-        return error_set(&request->error, RECURD_INVALID, "set_state: sequence: id is missing");
     if (find_layer(request, claim->id, claim->epoch, set->layer, &sequence))
         return request->error.status;
 
     struct receipt *first = sequence_find_receipt(sequence, set->layer, claim, request->digest);
     if (first)
         return layer_op_repeat(request, first, sequence, set->layer);
-    if (check_state(request, sequence->model, &request->error) ||
+    if (cache_check_reach(request->services->cache, sequence, &request->error) ||
+        check_state(request, sequence->model, &request->error) ||
         sequence_check_claim(sequence, set->layer, claim, &request->error) ||
         request_issue_receipt(request))
         return request->error.status;
@@ -211,7 +202,7 @@ static recurd_status accept_set(struct request *request)
 
     const int64_t position = set->position.present ? set->position.value
                                                    : sequence->layers[set->layer].promised.position;
-    struct change *change = &((struct setting *)request->state)->change;
+    struct change *change = &((struct copying *)request->state)->change;
     change->before = sequence_promise(sequence, set->layer, position, claim->tag);
     sequence_swap_draft(request->services->cache, sequence, set->layer, change);
     sequence_keep_receipt(sequence, set->layer, claim->changes.value, request->receipt);

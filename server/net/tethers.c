@@ -96,7 +96,7 @@ static void forget(struct tether *tether)
         uv_close((uv_handle_t *)&tether->process_watch, on_closed);
 }
 
-static void bury(struct tether *tether)
+static void forfeit_and_forget(struct tether *tether)
 {
     const int64_t lost = lease_forfeit_all(tether->tethers->cache, tether->token);
     if (lost > 0)
@@ -111,12 +111,12 @@ static void on_process_ended(uv_poll_t *watch, int failure, int events)
 {
     (void)failure;
     (void)events;
-    bury(watch->data);
+    forfeit_and_forget(watch->data);
 }
 
 static void on_grace_over(uv_timer_t *timer)
 {
-    bury(timer->data);
+    forfeit_and_forget(timer->data);
 }
 
 static void watch_process(struct tether *tether, int process)
@@ -226,7 +226,7 @@ static void on_connection(uv_poll_t *watch, int failure, int events)
     }
 }
 
-/* What a killed daemon left there is removed. Anything else is somebody's. */
+/* Binds and listens. A socket that a killed daemon left is removed; anything else stays. */
 static int take_path(int listener, const struct sockaddr_un *address, mode_t mode)
 {
     const struct sockaddr *name = (const struct sockaddr *)address;

@@ -36,7 +36,13 @@ MODELS = {
     ]
     * 2,
 }
-BUDGETS = ["--device-memory=4M", "--host-memory=2M", "--max-sequences=8", "--max-message-size=300K"]
+BUDGETS = [
+    "--device-memory=4M",
+    "--host-memory=2M",
+    "--disk-space=12M",
+    "--max-sequences=8",
+    "--max-message-size=300K",
+]
 CLIENTS, MOST_SEQUENCES, MOST_TOKENS, VOCABULARY = 3, 20, 300, 64
 UNSPLIT_TOKENS = 40  # a longer chunk may take several requests, and so may be refused half-way
 INTERRUPTED = {"disconnected", "unavailable"}
@@ -103,6 +109,7 @@ class Driver:
         self.counts = Counter()
         self.trail = deque(maxlen=40)
         self.wedges = 0
+        self.unrest = 1  # how often the daemon is restarted
         self.start()
 
     # The daemon
@@ -126,6 +133,9 @@ class Driver:
         killed = number == signal.SIGKILL
         assert self.daemon.wait(PATIENCE_S) == (-number if killed else 0)
         answered = {each: self.take_replies(each, INTERRUPTED) for each in self.conversations}
+        for each in answered:
+            each.pinned = False
+        self.unrest = self.random.choice([1, 1, 0.1])  # some lives are long enough for timed saves
         self.start()
         found = {each.id for each in self.clients[0].sequences()}
         assert found <= {each.handle.id for each in answered}, "a deleted sequence is back"
@@ -135,7 +145,7 @@ class Driver:
                 assert each.saved is None, f"a kill lost {each.handle.id}, which was saved"
                 self.conversations.remove(each)
                 continue
-            each.handle, each.pinned = self.reopen(each), False
+            each.handle = self.reopen(each)
             self.level(each, [(each.saved or 0, most) for _, most in bounds] if killed else bounds)
             self.check_state(each)
 
@@ -411,7 +421,7 @@ class Driver:
                 self.wedges += 1
 
     def step(self):
-        on_daemon = {self.open: 8, self.stop: 0.7, self.kill: 1}
+        on_daemon = {self.open: 8, self.stop: 0.7 * self.unrest, self.kill: self.unrest}
         in_flight = {self.pipeline: 30, self.prefetch: 2}
         at_rest = {
             **dict.fromkeys([self.checkpoint, self.save, self.offload, self.read_checkpoints], 5),

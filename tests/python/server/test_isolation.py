@@ -130,7 +130,9 @@ def test_models_share_a_budget_of_host_memory():
     with recurd.serve(device="cpu", device_memory="8M", host_buffer_memory="40M") as client:
         for name in ("a", "b", "b"):  # 15 MiB each, and the same one again takes nothing
             client.define(name, [heavy] * 10)
-        with pytest.raises(recurd.FullError, match=r'"c" needs 15.* raise --host-buffer-memory'):
+        with pytest.raises(
+            recurd.FullError, match=r'"c" needs at least 15.* raise --host-buffer-memory'
+        ):
             client.define("c", [heavy] * 10)
         client.undefine("a")
         client.define("c", [heavy] * 10)
@@ -159,3 +161,12 @@ def test_a_log_that_nobody_reads_stops_nothing_and_says_what_it_dropped():
                 daemon.terminate()
             assert b"fell behind lines_dropped=" in log.readall()
         assert daemon.returncode == 0
+
+
+def test_a_temporary_sequence_does_not_outlive_a_clean_stop(tmp_path):
+    with recurd.serve(state_dir=tmp_path, device="cpu", device_memory="8M") as daemon:
+        model = recurd.connect(daemon.url).define("m", [layer()])
+        add(model.open("kept"))
+        add(model.open("scratch", temporary=True))
+    with recurd.serve(state_dir=tmp_path, device="cpu", device_memory="8M") as daemon:
+        assert ids(daemon) == ["kept"]
