@@ -226,9 +226,10 @@ struct advance_plan {
     enum advance_kernel kernel;
     bool context_parallel;
     enum advance_split split; /* as chosen */
-    bool defers;              /* the recurrent kernel leaves its writes in the rings */
-    int32_t recurrent_below;  /* shorter sequences take the recurrent kernel instead of `kernel` */
-    size_t workspace_bytes; /* local memory for one launch at a time; its contents do not matter */
+    bool decodes; /* the recurrent kernel takes its form for a few rows with a gate per head */
+    bool defers;  /* the recurrent kernel leaves its writes in the rings */
+    int32_t recurrent_below; /* shorter sequences take the recurrent kernel instead of `kernel` */
+    size_t workspace_bytes;  /* local memory for one launch at a time; its contents do not matter */
 };
 
 /* RECURD_UNSUPPORTED, with the cause, if a forced kernel or split cannot take this advance. */

@@ -87,10 +87,7 @@ static const struct kernel_case hard[] = {
     ILL_CONDITIONED("one_key_beta_0.99", "1024", .key_rank = 1, .beta = 0.99F),
     ILL_CONDITIONED("one_key_beta_1.99", "1024", .key_rank = 1, .beta = 1.99F),
     ILL_CONDITIONED("random_keys_beta_1.99", "1024", .beta = 1.99F),
-    /* These cancel within 64 tokens, but hardly within the other operators' blocks of 16. */
-    CASE("low_rank_keys", ANY_TYPE, "4096", 1, 2, .ops = RULE, .flags = HARD | CAREFUL,
-         .recipe = {.gates = "n", .key_rank = 4}),
-    CASE("low_rank_keys", ANY_TYPE, "4096", 1, 2, .ops = PRODUCT | KDA | RWKV7, .flags = HARD,
+    CASE("low_rank_keys", ANY_TYPE, "4096", 1, 2, .ops = DELTAS | RWKV7, .flags = HARD | CAREFUL,
          .recipe = {.gates = "n", .key_rank = 4}),
     CASE("one_key_100x60", HALVES, "300", 1, 1, .dims = {100, 60}, .ops = DELTAS | RWKV7,
          .flags = HARD | CAREFUL, .recipe = {.gates = "n", .key_rank = 1, .beta = 0.99F}),

@@ -1,5 +1,6 @@
 #include "tests/kernels/expectation.h"
 
+#include <stdlib.h>
 #include <string.h>
 
 enum {
@@ -12,19 +13,18 @@ bool expectation_is_chunked(enum advance_kernel kernel)
     return kernel == ADVANCE_KERNEL_PORTABLE || kernel == ADVANCE_KERNEL_HOPPER;
 }
 
-static bool suits_hopper(const struct op_shape *shape)
+static bool suits_hopper(const struct advance *advance)
 {
-    if (shape->state_type != RECURD_F32 || shape->key_dim != 128)
-        return false;
-    if (shape->kind == OP_GATED_DELTA_RULE)
-        return shape->value_dim == 128;
-    return (shape->kind == OP_SIMPLE_GLA || shape->kind == OP_MAMBA2) && shape->value_dim % 64 == 0;
+    const struct op_shape *shape = &advance->shape;
+    const char *small = getenv("RECURD_TEST_SMALL_GPU");
+    return !(small && strcmp(small, "1") == 0) && !op_describe(shape->kind)->channel_gates &&
+           advance->options.householders == 1 && shape->key_dim > 64 && shape->key_dim <= 128 &&
+           (shape->key_dim | shape->value_dim) % 8 == 0;
 }
 
 static bool takes(const struct device_info *device, const struct problem *problem,
                   enum advance_kernel kernel)
 {
-    const struct op_shape *shape = &problem->advance.shape;
     if (problem->accepted && expectation_is_chunked(kernel))
         return false;
     switch (kernel) {
@@ -36,7 +36,7 @@ static bool takes(const struct device_info *device, const struct problem *proble
         return device->compute_capability >= 80 && problem->dtype != RECURD_F32;
     case ADVANCE_KERNEL_HOPPER:
         return device->compute_capability == 90 && problem->dtype != RECURD_F32 &&
-               suits_hopper(shape) && !problem_has(problem, UNALIGNED);
+               suits_hopper(&problem->advance) && !problem_has(problem, UNALIGNED);
     default:
         return true;
     }
@@ -105,7 +105,10 @@ const char *expectation_profile_fault(const struct problem *problem,
     if (plan->context_parallel && chunked && problem_has(problem, WARMS_UP) &&
         profile->warmed_up == 0)
         return "no warmup";
-    if (chunked && problem_has(problem, CAREFUL) && profile->careful_chunks == 0)
+    /* Keys of a rank above 1 cancel within 64 tokens, but hardly within blocks of 16. */
+    const bool notices =
+        plan->kernel == ADVANCE_KERNEL_HOPPER || (chunked && problem->source->recipe.key_rank <= 1);
+    if (notices && problem_has(problem, CAREFUL) && profile->careful_chunks == 0)
         return "no careful chunk";
     if (problem_has(problem, NOT_CAREFUL) && !has_steep_channels(problem) &&
         profile->careful_chunks > 0)

@@ -3,7 +3,7 @@
 
 #include "kernels/cuda/block16/stage.cuh"
 #include "kernels/cuda/context_parallel/jobs.cuh"
-#include "kernels/cuda/primitives/fragment_state.cuh"
+#include "kernels/cuda/primitives/careful.cuh"
 #include "kernels/cuda/recurrent/step.cuh"
 
 #include <cfloat>
@@ -47,14 +47,14 @@ struct State : FragmentState<T, K> {
 
     // Whether `other` differs by no more than two runs on operands of type T do. Where gates differ
     // between channels, only this can show that a warmup dropped nothing that mattered.
-    DEVICE bool agrees_with(const float *other, Extent extent, int first_column) const
+    DEVICE bool agrees_with(const StateView &other, Extent extent, int first_column) const
     {
         constexpr float TOLERANCE = IS_HALF<T> ? 1.0f / 1024 : 1.0f / 128;
         const uint32_t largest = __reduce_max_sync(ALL_LANES, __float_as_uint(Base::size()));
         const float unit = 1 / fmaxf(__uint_as_float(largest), FLT_MIN);
         float excess = 0;
-        Base::for_each_element(extent, first_column, [&](int i, int index) {
-            const float own = Base::s[i] * unit, difference = other[index] * unit - own;
+        Base::template for_each_element<float>(other, extent, first_column, [&](int i, float x) {
+            const float own = Base::s[i] * unit, difference = x * unit - own;
             excess += difference * difference - TOLERANCE * TOLERANCE * own * own;
         });
         return lane_sum(excess) <= 0;
@@ -77,24 +77,29 @@ class Advancer
     // The job is `described` while its state is on the way.
     DEVICE void run(const NamedBarrier &described)
     {
-        state.reset(job, first_column());
-        if (job.from)
-            with_state_type(launch, job.from,
-                            [&](auto *from) { state.load(from, extent(), first_column()); });
+        state.load(launch, job, extent(), first_column());
         described.meet();
         const int per_token = rows_per_token<FORM>(call), chunk_rows = CHUNK * per_token;
         while (done < job.tokens * per_token) {
-            if (float *to = chunk_state_before(launch, job, Row(job.first_token, done, per_token)))
-                state.store(to, extent(), first_column());
             int end = job.tokens * per_token;
-            if (job.chunk_states)
+            if (__builtin_expect(leaves_states(job), false)) {
+                if (done % chunk_rows == 0)
+                    leave_states(launch, job, done / per_token, [&](const StateView &to) {
+                        state.template store<false>(to, extent(), first_column());
+                    });
                 end = min(end, done - done % chunk_rows + chunk_rows);
-            if (has_delta_key<FORM>(call))
+            }
+            if (uses_delta<FORM>(call))
                 launch.has_outputs() ? sweep<true, true>(end) : sweep<true, false>(end);
             else
                 launch.has_outputs() ? sweep<false, true>(end) : sweep<false, false>(end);
             if (done < end) {
-                step_through(stages[turn], min(BLOCK, end - done));
+                if constexpr (gates_channels(FORM))
+                    step_through(stages[turn], min(BLOCK, end - done));
+                else
+                    take_carefully(stages[turn]);
+                if (threadIdx.x == 0)
+                    count_careful_chunk(launch);
                 release(launch.diagonal);
             }
         }
@@ -145,7 +150,7 @@ class Advancer
 
     // ((E A) S)' and ((E Q) S)', in one pass over the state.
     template <bool HAS_DELTA, bool OUTPUTS>
-    DEVICE void read_state(Stage &stage, float *erased, float *o) const
+    DEVICE void read_state(Stage &stage, float *along_key, float *o) const
     {
         pipelined<KEY_BLOCKS>(
             [&](int i) {
@@ -155,7 +160,7 @@ class Advancer
             [&](int i, const FragmentPair &rows) {
                 const Fragment s = state.operand(i);
                 if (HAS_DELTA)
-                    multiply_transposed<T>(erased, s, rows.first);
+                    multiply_transposed<T>(along_key, s, rows.first);
                 if (OUTPUTS)
                     multiply_transposed<T>(o, s, rows.second);
             });
@@ -167,18 +172,18 @@ class Advancer
     DEVICE bool apply(Stage &stage)
     {
         const bool careful = stage.careful;
-        float erased[8] = {}, o[8] = {};
-        read_state<HAS_DELTA, OUTPUTS>(stage, erased, o);
+        float along_key[8] = {}, o[8] = {};
+        read_state<HAS_DELTA, OUTPUTS>(stage, along_key, o);
 
         // These are all transposed, like the state.
         const Fragment v = stage.tiles.v.block(warp).load_transposed();
         if constexpr (RANK_TWO)
-            multiply_transposed<T>(erased, v, stage.delta_key_source.right_operand());
+            multiply_transposed<T>(along_key, v, stage.delta_k.right_operand());
         float u[8];
 #pragma unroll
         for (int i = 0; i < 8; i++)
-            u[i] = RANK_TWO    ? erased[i]
-                   : HAS_DELTA ? element_of<T>(v, i) - stage.erase.across(i) * erased[i]
+            u[i] = RANK_TWO    ? along_key[i]
+                   : HAS_DELTA ? element_of<T>(v, i) - stage.erase.across(i) * along_key[i]
                                : element_of<T>(v, i);
         if (HAS_DELTA)
             multiply_transposed<T>(u, pack_floats<T>(u), stage.inverse.right_operand());
@@ -214,7 +219,7 @@ class Advancer
         return true;
     }
 
-    // Rounding errors pile up in a state that is erased far more than it is written, as a huge
+    // Rounding errors pile up in a state that is along_key far more than it is written, as a huge
     // initial one is. In bf16 that passes the bound, unless the `rest` of U is added too.
     template <bool WITH_REST>
     DEVICE void update(Stage &stage, const Fragment &v, const Fragment &u, const Fragment &rest)
@@ -263,8 +268,50 @@ class Advancer
         stage.tiles.v.block(warp).store_transposed(pack_floats<T>(o));
     }
 
-    // The plain recurrence in fp32, from the inputs as they came. It stages rows over the tiles,
-    // and stores their outputs itself.
+    // A stage with a gate per head, as a CarefulBlock sees it.
+    struct Rows {
+        const Stage &stage;
+
+        DEVICE BlockAddress keys(int c) const
+        {
+            return stage.tiles.k.block(c);
+        }
+
+        DEVICE BlockAddress queries(int c) const
+        {
+            return stage.tiles.q.block(c);
+        }
+
+        DEVICE RowFactors factors(int row) const
+        {
+            return {stage.gate_sum.of[row], stage.key_scale.of[row], stage.query_scale.of[row],
+                    stage.weight.of[row]};
+        }
+    };
+
+    // The coefficients take the place of the prepared triangles.
+    DEVICE void take_carefully(Stage &stage)
+    {
+        static_assert(sizeof(StateCoefficients) <= sizeof stage.triangle &&
+                      sizeof(OutputCoefficients) <= sizeof stage.inverse + sizeof stage.query_key);
+        const CarefulBlock<T, K, Rows> block({stage},
+                                             reinterpret_cast<StateCoefficients &>(stage.triangle),
+                                             reinterpret_cast<OutputCoefficients &>(stage.inverse),
+                                             call.delta, launch.has_outputs());
+        roles.among_advancing().sync();
+        if (warp == 0)
+            block.find_coefficients();
+        roles.among_advancing().sync();
+        const Fragment v = stage.tiles.v.block(warp).load_transposed();
+        float o[8];
+        block.advance(state, v, o);
+        if (launch.has_outputs())
+            leave_outputs(stage, o, v);
+    }
+
+    // A gate per channel has been rounded into the tiles. So this takes the plain recurrence in
+    // fp32, from the inputs as they came. It stages rows over the tiles, and stores their outputs
+    // itself.
     DEVICE void step_through(Stage &stage, int rows)
     {
         using Staged = recurd::Staged<K, FORM>;
@@ -282,10 +329,8 @@ class Advancer
             const int column = warp * BLOCK + fragment_row(2 * state.own_column());
             run_rows(call, state, staged, count, {launch, job, band, column, lane_index() % 4 < 2});
         }
-        if (threadIdx.x == 0) {
+        if (threadIdx.x == 0)
             stage.careful = true;
-            count_careful_chunk(launch);
-        }
     }
 
     // Without a delta key, M is the diagonal of these products.
@@ -309,12 +354,12 @@ class Advancer
     {
         const Workspace &workspace = launch.workspace;
         if (job.to)
-            with_state_type(launch, job.to,
-                            [&](auto *to) { state.store(to, extent(), first_column()); });
+            state.store(launch.destination(job), extent(), first_column());
         report_end(launch, job, state.size());
         if (job.warmup && launch.has_outputs() &&
-            !state.agrees_with(workspace.starts[job.warmup - workspace.agenda->cuts], extent(),
-                               first_column()))
+            !state.agrees_with(
+                launch.view(workspace.starts[job.warmup - workspace.table->cuts], true), extent(),
+                first_column()))
             job.warmup->refuted = true;
         if (!RANK_TWO && launch.diagonal && blockIdx.y == 0)
             if (const int link = workspace.offsets.find(job.to, launch.workers); link >= 0)
@@ -322,7 +367,7 @@ class Advancer
     }
 
     const Launch &launch;
-    const advance &call;
+    const Call &call;
     Header<K> &header;
     const Job &job;
     Stage *const stages;

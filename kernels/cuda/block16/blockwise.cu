@@ -1,6 +1,6 @@
 // Sizing and launching the blockwise kernel.
 #include "kernels/cuda/block16/blockwise.cuh"
-#include "kernels/cuda/primitives/kernels.cuh"
+#include "kernels/cuda/block16/entry.cuh"
 
 #include <algorithm>
 
@@ -20,7 +20,7 @@ struct Geometry {
 
     Geometry(const gpu_device &gpu, const Launch &launch)
     {
-        const Form form = form_of(launch.call.shape.kind);
+        const Form form = launch.call.form;
         const Variants &variants = form == Form::PER_HEAD      ? PER_HEAD
                                    : form == Form::PER_CHANNEL ? PER_CHANNEL
                                                                : RANK_TWO;
@@ -60,15 +60,16 @@ void run(Queue &queue, const Launch &launch)
                  geometry.threads, geometry.shared_bytes, launch);
 }
 
+int slice_columns(const op_shape &shape)
+{
+    const bool fits = 2 * WIDEST / BLOCK * WARP <= most_threads(shape.key_dim);
+    return fits && shape.value_dim > SLICE ? WIDEST : SLICE;
+}
+
 } // namespace
 } // namespace blockwise
 
-const Family BLOCKWISE = {blockwise::load, blockwise::workers, blockwise::run};
-
-int blockwise_slice_columns(const op_shape &shape)
-{
-    const bool fits = 2 * WIDEST / BLOCK * WARP <= blockwise::most_threads(shape.key_dim);
-    return fits && shape.value_dim > SLICE ? WIDEST : SLICE;
-}
+const Family BLOCKWISE = {blockwise::load, blockwise::workers, blockwise::run,
+                          blockwise::slice_columns};
 
 } // namespace recurd

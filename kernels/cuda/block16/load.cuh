@@ -46,7 +46,7 @@ template <int K, Form FORM>
 DEVICE void describe_job(const Launch &launch, Header<K> &header, int warp, int warps)
 {
     using Tiles = typename Stage<K, FORM>::Tiles;
-    const advance &call = launch.call;
+    const Call &call = launch.call;
     const op_shape &shape = call.shape;
     const Job &job = header.current.job;
     const int first_column = blockIdx.y * launch.slice_columns,

@@ -40,7 +40,7 @@ class Preparer
                 prepare(multiply_rows<T>(launch, stage), gate);
             roles.prepared(index).arrive();
             roles.released(index).sync();
-            if (launch.has_outputs() && !stage.careful)
+            if (launch.has_outputs() && !(gates_channels(FORM) && stage.careful))
                 BlockRows(job, per_token, first, min(BLOCK, total - first))
                     .store(header.outputs, stage.tiles.v);
             __syncwarp();
@@ -87,16 +87,15 @@ class Preparer
                                [&](int i) { return products.query_b[i]; });
         }
         if constexpr (RANK_TWO)
-            store_triangle(stage.delta_key_source.block(), 1,
-                           [&](int i) { return products.delta_key_source[i]; });
+            store_triangle(stage.delta_k.block(), 1, [&](int i) { return products.delta_k[i]; });
 
         bool sound = true;
-        if (has_delta_key<FORM>(call)) {
+        if (uses_delta<FORM>(call)) {
 #pragma unroll
             for (int i = 0; i < 8; i++)
                 stage.triangle[fragment_row(i)][fragment_column(i)] =
                     RANK_TWO ? products.delta_b[i]
-                             : -stage.key_scale.down(i) * products.delta_key_source[i] * weights[i];
+                             : -stage.key_scale.down(i) * products.delta_k[i] * weights[i];
             __syncwarp();
             const float gate_share =
                 gates_channels(FORM) ? products.mildest_gate / BLOCK : gate_log2(gate.g);
@@ -171,7 +170,7 @@ class Preparer
     }
 
     const Launch &launch;
-    const advance &call;
+    const Call &call;
     Header<K> &header;
     const Job &job;
     Stage<K, FORM> &stage;

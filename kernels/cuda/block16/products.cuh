@@ -21,7 +21,7 @@ using Floats = float[8]; // a lane's part of 16 x 16
 
 // Above the diagonal they hold nothing of use, and those of delta keys hold nothing on it either.
 struct Products {
-    Floats query_key = {}, delta_key_source = {}, query_b = {}, delta_b = {};
+    Floats query_key = {}, delta_k = {}, query_b = {}, delta_b = {};
     float mildest_gate = 0; // no channel's gates add up to more
     bool overflowed = false;
 };
@@ -49,15 +49,15 @@ DEVICE Products multiply_rows(const Launch &launch, Stage<K, Form::PER_HEAD> &st
     Floats query_query = {};
     if (outputs)
         multiply(products.query_key, stage.tiles.q, stage.tiles.k);
-    if (!norms && !has_delta_key<Form::PER_HEAD>(launch.call))
+    if (!norms && !uses_delta<Form::PER_HEAD>(launch.call))
         return products;
-    multiply(products.delta_key_source, stage.tiles.k, stage.tiles.k);
+    multiply(products.delta_k, stage.tiles.k, stage.tiles.k);
     if (outputs && norms)
         multiply(query_query, stage.tiles.q, stage.tiles.q);
 #pragma unroll
     for (const int i : {0, 1, 6, 7})
         if (on_diagonal(i)) {
-            stage.key_norm.of[fragment_row(i)] = products.delta_key_source[i];
+            stage.key_norm.of[fragment_row(i)] = products.delta_k[i];
             stage.query_norm.of[fragment_row(i)] = query_query[i];
         }
     return products;
@@ -116,7 +116,7 @@ class ChannelProducts
     DEVICE ChannelProducts(const Launch &launch, Stage<K, FORM> &stage, int rows,
                            const float *parameters)
         : call(launch.call), stage(stage), rows(rows), parameters(parameters),
-          outputs(launch.has_outputs()), has_delta(has_delta_key<FORM>(call)),
+          outputs(launch.has_outputs()), has_delta(uses_delta<FORM>(call)),
           lag(RANK_TWO || reads_first<FORM>(call))
     {
     }
@@ -287,7 +287,7 @@ class ChannelProducts
                     multiply_transposed<T>(with_delta_key, a, anchored);
             };
             take_writers(x.k, stage.written_keys().block(index), products.query_key,
-                         products.delta_key_source);
+                         products.delta_k);
             if constexpr (RANK_TWO)
                 take_writers(x.b, stage.tiles.b.block(index), products.query_b, products.delta_b);
         }
@@ -353,7 +353,7 @@ class ChannelProducts
         if (outputs)
             add(products.query_key, q, x.k);
         if (has_delta)
-            add(products.delta_key_source, a, x.k);
+            add(products.delta_k, a, x.k);
         if constexpr (RANK_TWO) {
             if (outputs)
                 add(products.query_b, q, x.b);
@@ -389,7 +389,7 @@ class ChannelProducts
         float strength = 0;    // -a.b, or else k.k
     };
 
-    const advance &call;
+    const Call &call;
     Stage<K, FORM> &stage;
     const int rows;
     const float *parameters;

@@ -4,7 +4,7 @@
 // start to each row, and D from each row to its end; and <X, Y> the lower triangle of X Y', each
 // term weighted by the decay between its two rows:
 //
-//   no delta key   U = V                                  O = (E Q) S + <Q, K> U
+//   no delta    U = V                                  O = (E Q) S + <Q, K> U
 //   delta       U = (I + <K, K>)^-1 (V - (E K) S)      S = e S + (D K)' U
 //
 //   rank two    U = (I - <A, B>)^-1 ((E A) S + <A, K> V)
@@ -99,7 +99,7 @@ template <int K, Form FORM>
 struct Stage {
     static constexpr bool RANK_TWO = FORM == Form::RANK_TWO;
 
-    // As loaded, and then as prepared. A careful block uses their room for something else.
+    // As loaded, and then as prepared. With a gate per channel, a careful block stages rows here.
     struct Tiles {
         Tile<K> q;
         Tile<K> k;
@@ -111,7 +111,7 @@ struct Stage {
 
     Tile<BLOCK> inverse; // less the identity, whose part of U then escapes rounding
     Tile<BLOCK> query_key;
-    Tile<RANK_TWO ? BLOCK : 0> query_b, delta_key_source;
+    Tile<RANK_TWO ? BLOCK : 0> query_b, delta_k;
 
     // Factors on (E A) S, on (E Q) S, and on U in the update.
     PerRow erase, query, write;
@@ -119,11 +119,11 @@ struct Stage {
     // e. Per channel, entry 4 i + c has the channels that lane c holds of block i.
     float4 decay[gates_channels(FORM) ? K / 4 : 1];
 
-    // For the preparing warp alone.
+    // For the preparing warp, and for a careful block with a gate per head.
     PerRow gate_sum, key_norm, query_norm, key_scale, query_scale, weight;
     alignas(16) float triangle[BLOCK][BLOCK + 4];
 
-    bool careful; // 16-bit operands would lose too much, so take the block row by row
+    bool careful; // 16-bit operands would lose too much, so take the block carefully
 
     DEVICE auto &delta_keys()
     {

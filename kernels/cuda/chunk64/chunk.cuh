@@ -1,4 +1,4 @@
-// The gated delta rule on a chunk of 64 tokens: what the Hopper and the portable kernel share.
+// The gated delta rule on a chunk of 64 tokens: the algebra of the Hopper kernel in sm90/.
 //
 // With the tokens as rows of Q, K and V; G the running sum of g; and * elementwise:
 //
@@ -6,7 +6,7 @@
 //   P    = W * (Q K')
 //   T    = (I + strictly_lower(W * (K K')))^-1                 inverse.cuh
 //
-//   U    = T (V - diag(e^G) K S)                               the kernels, on state.cuh
+//   U    = T (V - diag(e^G) K S)                               sm90/advance.cuh
 //   O    = scale (diag(e^G) Q S + P U)
 //   S    = e^(G_63) S + K' diag(W_63j) U
 //
@@ -94,7 +94,7 @@ struct ChunkFactors {
         float decay;    // e^(G_63)
         int margins[2]; // see Margins; in fixed point, so that their sums have no order
 
-        // 16-bit operands would lose too much, so take the chunk token by token.
+        // 16-bit operands would lose too much, so take the chunk as careful.cuh does.
         DEVICE bool careful() const
         {
             return (margins[0] | margins[1]) < 0;

@@ -78,9 +78,9 @@ DEVICE void scale_tokens(ChunkFactors &factors, const op_options &options, int w
         warmup->refuted = true;
 }
 
-// Stores P and, if the operator ERASES, in `t` the fp16 matrix -W * (K K'), of which only the
-// strictly lower part means anything. Blocks above the diagonal are never written: they are cleared
-// once and stay zero.
+// Stores P and, if the operator has a delta term, in `t` the fp16 matrix -W * (K K'), of which only
+// the strictly lower part means anything. Blocks above the diagonal are never written: they are
+// cleared once and stay zero.
 template <class T, bool HAS_DELTA>
 DEVICE void store_weighted(ChunkFactors &factors, int warp, const float *kk, const float *qk,
                            bool outputs, Panel &t, Panel &p)

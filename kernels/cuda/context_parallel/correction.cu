@@ -2,8 +2,8 @@
 //
 // The links depend on one another, so a block takes only eight columns of h, to keep each step
 // short, and has the next tile of M in flight while it multiplies the present one.
+#include "kernels/cuda/context_parallel/entry.cuh"
 #include "kernels/cuda/primitives/elements.cuh"
-#include "kernels/cuda/primitives/kernels.cuh"
 
 namespace recurd
 {
@@ -154,7 +154,7 @@ struct Operands {
 
     DEVICE void load(const Workspace &workspace, const Strip &strip, int index, int tile)
     {
-        link = workspace.agenda->links[index];
+        link = workspace.table->links[index];
         strip.load(n, workspace.offsets[index], tile / TILES);
         m.load(workspace.transitions[index], strip.extent.rows, tile / TILES, tile % TILES);
     }
@@ -204,11 +204,11 @@ __global__ void __launch_bounds__(THREADS) correct(const __grid_constant__ Launc
 {
     __shared__ Columns h[2];
     await_earlier_kernels();
-    const Agenda &agenda = *launch.workspace.agenda;
+    const JobTable &table = *launch.workspace.table;
     const Extent extent{launch.call.shape.key_dim, launch.call.shape.value_dim};
-    const int strips = divide_up(extent.columns, COLUMNS), items = agenda.chain_count * strips;
+    const int strips = divide_up(extent.columns, COLUMNS), items = table.chain_count * strips;
     for (int item = blockIdx.x; item < items; item += gridDim.x)
-        follow<Product, TILES>(launch.workspace, agenda.chains[item / strips],
+        follow<Product, TILES>(launch.workspace, table.chains[item / strips],
                                {extent, item % strips * COLUMNS}, h);
 }
 
@@ -220,8 +220,8 @@ __global__ void __launch_bounds__(THREADS) correct_elements(const __grid_constan
     const Workspace &workspace = launch.workspace;
     const op_shape &shape = launch.call.shape;
     const int elements = shape.key_dim * shape.value_dim, tiles = divide_up(elements, THREADS);
-    for (int item = blockIdx.x; item < workspace.agenda->chain_count * tiles; item += gridDim.x) {
-        const Chain chain = workspace.agenda->chains[item / tiles];
+    for (int item = blockIdx.x; item < workspace.table->chain_count * tiles; item += gridDim.x) {
+        const Chain chain = workspace.table->chains[item / tiles];
         const int element = item % tiles * THREADS + threadIdx.x, row = element / shape.value_dim;
         if (element >= elements)
             continue;
@@ -233,7 +233,7 @@ __global__ void __launch_bounds__(THREADS) correct_elements(const __grid_constan
 #pragma unroll
             for (int i = 0; i < AT_ONCE; i++) {
                 const int index = min(first + i, launch.workers - 1);
-                links[i] = workspace.agenda->links[index];
+                links[i] = workspace.table->links[index];
                 m[i] = workspace.transitions[index][row];
                 n[i] = workspace.offsets[index][element];
             }
@@ -261,13 +261,13 @@ const Variant VARIANTS[] = {
 
 } // namespace
 
-cudaError_t load_chain()
+cudaError_t load_correction()
 {
     return load_kernels({VARIANTS[0].plain, VARIANTS[0].split, VARIANTS[1].plain, VARIANTS[1].split,
                          correct_elements});
 }
 
-void run_chain(Queue &queue, const Launch &launch)
+void run_correction(Queue &queue, const Launch &launch)
 {
     if (launch.diagonal)
         return queue.launch(correct_elements, queue.gpu.base.info.processors * 4, THREADS, 0,

@@ -2,67 +2,44 @@
 #pragma once
 
 #include "kernels/cuda/context_parallel/partition.cuh"
-#include "kernels/cuda/primitives/elements.cuh"
+#include "kernels/cuda/primitives/slots.cuh"
 
 namespace recurd
 {
 
-constexpr int64_t PADDING = -1;
-
-// In bytes, or PADDING.
-DEVICE int64_t offset_of_slot(const advance_states &states, int slot)
-{
-    if (slot < 0 || slot >= states.slot_count)
-        return PADDING;
-    return states.slot_offsets ? states.slot_offsets[slot] : slot * states.slot_bytes;
-}
-
-DEVICE int64_t slot_offset(const Launch &launch, int sequence)
-{
-    return offset_of_slot(launch.call.states, launch.slot(sequence));
-}
-
-template <class T>
-HOST_DEVICE T *in_slot(T *base, int64_t offset_bytes)
-{
-    return reinterpret_cast<T *>(reinterpret_cast<uintptr_t>(base) + offset_bytes);
-}
-
-// What the compiler cannot tell of an address that was computed, or chosen among several.
-template <class T>
-DEVICE T *in_global(T *pointer)
-{
-    __builtin_assume(__isGlobal(pointer));
-    return pointer;
-}
-
-// Without its tokens.
+// A whole run, without its tokens. `slot` is the offset of its sequence's slot. A PLAIN
+// launch, here and below, is known to have initial states for all, and to leave only final ones.
+template <bool PLAIN = false>
 DEVICE Job state_of(const Launch &launch, int sequence, int head, int64_t slot)
 {
-    const advance &call = launch.call;
+    const Call &call = launch.call;
     Job job{};
     job.head = head;
     job.sequence = sequence;
-    const int within = head * call.shape.key_dim * call.shape.value_dim;
+    job.checkpoint_chunk = -1;
     job.kind = slot == PADDING ? Job::BLANK : Job::STATE;
     job.ends_run = slot != PADDING;
-    const int64_t state = slot + within * element_bytes(call.shape.state_type);
-    if (slot != PADDING && call.states.initial)
-        job.from = in_slot(call.states.initial, state);
-    if (slot != PADDING && call.states.final)
-        job.to = in_slot(call.states.final, state);
+    if (PLAIN || launch.has_initial(sequence))
+        job.from = head_state(launch, call.states.initial, slot, head);
+    job.to = head_state(launch, call.states.final, slot, head);
     return job;
 }
 
+template <bool PLAIN = false>
 DEVICE Job with_tokens(const Launch &launch, Job job, int first_token, int tokens)
 {
-    const advance &call = launch.call;
+    const Call &call = launch.call;
     job.first_token = first_token;
     job.tokens = tokens;
+    if (PLAIN)
+        return job;
     if (job.kind != Job::BLANK && call.chunk_states && tokens > 0 && launch.has_outputs())
         job.chunk_states = call.chunk_states +
                            call.first_chunks[job.sequence] * launch.chunk_stride() +
                            job.head * call.shape.key_dim * call.shape.value_dim;
+    if (job.kind != Job::BLANK && launch.has_outputs())
+        if (const Checkpoint checkpoint(launch, job.sequence); checkpoint.tokens > 0)
+            job.checkpoint_chunk = checkpoint.tokens / CHUNK;
     return job;
 }
 
@@ -83,24 +60,28 @@ DEVICE Job segment_of(Job run, int begin, int end)
     return run;
 }
 
-// Calls use() on a job's `from` or `to`, as a pointer to the type that it has.
-template <bool MAY_BE_BF16 = true, class Void, class Use>
-DEVICE void with_state_type(const Launch &launch, Void *state, Use use)
+// Whether the job leaves any state besides its last.
+DEVICE bool leaves_states(const Job &job)
 {
-    constexpr bool CONSTANT = std::is_const_v<Void>;
-    if (MAY_BE_BF16 && launch.is_bf16(state))
-        use(static_cast<std::conditional_t<CONSTANT, const bf16, bf16> *>(state));
-    else
-        use(static_cast<std::conditional_t<CONSTANT, const float, float> *>(state));
+    return job.chunk_states || job.checkpoint_chunk >= 0;
 }
 
-// Where the state before this row goes, if anywhere.
-DEVICE float *chunk_state_before(const Launch &launch, const Job &job, Row row)
+// Calls store(view) on each place that is to get the state after the job's first `tokens`.
+template <class Store>
+DEVICE void leave_states(const Launch &launch, const Job &job, int tokens, Store store)
 {
-    const unsigned passed = row.token - job.first_token;
-    if (__builtin_expect(!job.chunk_states, true) || row.step > 0 || passed % CHUNK > 0)
-        return nullptr;
-    return job.chunk_states + passed / CHUNK * launch.chunk_stride();
+    const bool starts_chunk = tokens % CHUNK == 0;
+    int64_t slot = PADDING;
+    if (starts_chunk && tokens / CHUNK == job.checkpoint_chunk)
+        slot = Checkpoint(launch, job.sequence).offset;
+    else if (launch.has_slot_per_token() && tokens > 0 && job.kind != Job::BLANK)
+        slot = token_slot_offset(launch, job.sequence, tokens - 1);
+#pragma unroll 1
+    for (int turn = starts_chunk && job.chunk_states ? 0 : 1; turn < 1 + (slot != PADDING); turn++)
+        store(turn == 0
+                  ? StateView{job.chunk_states + tokens / CHUNK * launch.chunk_stride(), RECURD_F32,
+                              launch.call.states.v_first}
+                  : launch.view(head_state(launch, launch.call.states.final, slot, job.head)));
 }
 
 // A cut run's last segment may finish before its first begins, and a repair starts over after both.
@@ -130,7 +111,7 @@ DEVICE void record_size(uint32_t *record, float size)
 
 DEVICE void report_end(const Launch &launch, const Job &job, float size)
 {
-    const advance &call = launch.call;
+    const Call &call = launch.call;
     if (job.warmup && !launch.has_outputs())
         record_size(&job.warmup->size_after, size);
     if (!job.ends_run || isfinite(size))
@@ -189,7 +170,7 @@ class JobQueue
             return next_in_share(job);
         if (launch.pass == Pass::REPAIR)
             return first && find_repair(job);
-        return next_on_agenda(job, first);
+        return next_in_table(job, first);
     }
 
   private:
@@ -220,7 +201,7 @@ class JobQueue
     DEVICE void stop_at_cut(Job &job) const
     {
         const int successor = worker() + launch.head_group;
-        Cut &cut = launch.workspace.agenda->cuts[successor];
+        Cut &cut = launch.workspace.table->cuts[successor];
         const void *from = overwrites_origin(job) ? launch.workspace.origins[successor] : job.from;
         job = segment_of(job, 0, end.chunk);
         job.from = from;
@@ -230,7 +211,9 @@ class JobQueue
 
     DEVICE void start_at_cut(Job &job) const
     {
-        job.from = job.kind == Job::BLANK ? nullptr : launch.workspace.starts[worker()];
+        job.start_in_workspace(job.kind == Job::BLANK ? nullptr
+                                                      : launch.workspace.starts[worker()]);
+        job.checkpoint_chunk -= at.chunk;
         if (job.chunk_states)
             job.chunk_states += at.chunk * launch.chunk_stride();
         job.first_token += at.chunk * CHUNK;
@@ -240,7 +223,7 @@ class JobQueue
     // The worker at a run's first cut checks all of that run's cuts.
     DEVICE bool find_repair(Job &job) const
     {
-        const Cut *cuts = launch.workspace.agenda->cuts;
+        const Cut *cuts = launch.workspace.table->cuts;
         const Cut first = cuts[worker()];
         bool failed = false;
         for (int other = lane_index(); other < launch.workers; other += WARP) {
@@ -257,21 +240,21 @@ class JobQueue
     }
 
     // Who takes which job depends on timing, but no result does.
-    DEVICE bool next_on_agenda(Job &job, bool first) const
+    DEVICE bool next_in_table(Job &job, bool first) const
     {
-        Agenda &agenda = *launch.workspace.agenda;
+        JobTable &table = *launch.workspace.table;
         const bool only_warmups = launch.pass == Pass::WARMUPS;
         int index = worker();
         if (!first) {
             if (lane_index() == 0)
-                index = launch.workers + atomicAdd(&agenda.jobs_taken[only_warmups][blockIdx.y], 1);
+                index = launch.workers + atomicAdd(&table.jobs_taken[only_warmups][blockIdx.y], 1);
             index = __shfl_sync(ALL_LANES, index, 0);
         }
         if (only_warmups)
-            index += agenda.summaries;
-        if (index >= agenda.summaries + (launch.pass == Pass::SUMMARIES ? 0 : agenda.warmups))
+            index += table.summaries;
+        if (index >= table.summaries + (launch.pass == Pass::SUMMARIES ? 0 : table.warmups))
             return false;
-        job = agenda.jobs[index];
+        job = table.jobs[index];
         return true;
     }
 
@@ -281,8 +264,8 @@ class JobQueue
     bool started = false;
 };
 
-// A block's job, in shared memory, where the rest of its queue takes no registers. One warp keeps
-// it.
+// A block's job and the rest of its queue, in shared memory so that they take no registers. One
+// warp updates both.
 struct CurrentJob {
     Job job;
     JobQueue::Bookmark rest;

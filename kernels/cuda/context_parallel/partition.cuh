@@ -1,8 +1,8 @@
 // Sharing the runs out among workers, on the device, so that a graph can replay any lengths.
 //
-// Workers go in head groups, one per value head of a team of neighbouring heads. The (sequence,
-// team) pairs are laid end to end, and head group c starts c / head groups of the way along. Costs
-// are in chunks.
+// A *team* is a few neighbouring value heads of one key head, and a *head group* is one worker for
+// each of them. The (sequence, team) pairs are laid end to end, and of n head groups, number c
+// starts c / n of the way along. Costs are in chunks.
 #pragma once
 
 #include "kernels/cuda/primitives/launch.cuh"

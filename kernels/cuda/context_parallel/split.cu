@@ -1,7 +1,7 @@
 // Planning a split advance on the device: how each cut gets its start state, and the jobs for that.
+#include "kernels/cuda/context_parallel/entry.cuh"
 #include "kernels/cuda/context_parallel/jobs.cuh"
 #include "kernels/cuda/primitives/gates.cuh"
-#include "kernels/cuda/primitives/kernels.cuh"
 
 namespace recurd
 {
@@ -16,7 +16,7 @@ constexpr float FORGOTTEN = -11.5f; // a sum of gates that shrinks the past 100,
 // also one job, while a summary can be shared out, so it must be short beside the segment.
 DEVICE int warmup_limit(const Launch &launch, const Cut &cut)
 {
-    const advance &call = launch.call;
+    const Call &call = launch.call;
     if (!launch.warms_up || (!call.inputs[OP_G].data && !call.inputs[OP_RATE].data))
         return 0;
     const int segment = cut.chunk - cut.previous;
@@ -56,7 +56,7 @@ DEVICE void find_channel_warmup(const Launch &launch, const Job &run, Cut &cut)
 {
     static_assert(SCAN_WARPS * WARP >= OP_MAX_HEAD_DIM);
     __shared__ float sums[SCAN_WARPS * WARP];
-    const advance &call = launch.call;
+    const Call &call = launch.call;
     const advance_tensor &tensor = call.inputs[OP_G];
     const int limit = warmup_limit(launch, cut), key_dim = call.shape.key_dim;
     const int channel = threadIdx.x % key_dim, at_once = SCAN_WARPS * WARP / key_dim;
@@ -95,13 +95,20 @@ DEVICE void find_channel_warmup(const Launch &launch, const Job &run, Cut &cut)
 
 DEVICE void keep_origin(const Launch &launch, const Job &run)
 {
-    const int elements = launch.call.shape.key_dim * launch.call.shape.value_dim;
-    float *__restrict__ to = launch.workspace.origins[blockIdx.x];
-    with_state_type(launch, run.from, [&](const auto *__restrict__ from) {
+    const op_shape &shape = launch.call.shape;
+    const int bytes = shape.key_dim * shape.value_dim * element_bytes(shape.state_type);
+    const auto copy = [&](auto unit) {
+        using Unit = decltype(unit);
+        const Unit *__restrict__ from = static_cast<const Unit *>(run.from);
+        Unit *__restrict__ to = reinterpret_cast<Unit *>(launch.workspace.origins[blockIdx.x]);
 #pragma unroll 16
-        for (int i = threadIdx.x; i < elements; i += SCAN_WARPS * WARP)
-            to[i] = float(from[i]);
-    });
+        for (int i = threadIdx.x; i < bytes / int(sizeof(Unit)); i += SCAN_WARPS * WARP)
+            to[i] = from[i];
+    };
+    if ((uintptr_t(run.from) | bytes) % sizeof(uint4) == 0)
+        copy(uint4{});
+    else
+        copy(uint16_t{});
 }
 
 // One block per worker.
@@ -119,7 +126,7 @@ __global__ void __launch_bounds__(SCAN_WARPS *WARP, 2)
         const Job run = whole_run(launch, place.sequence, head);
         if (run.kind != Job::BLANK) {
             cut = {place.sequence, head, place.chunk, before.same_run(place) ? before.chunk : 0};
-            if (form_of(launch.call.shape.kind) == Form::PER_HEAD)
+            if (launch.call.form == Form::PER_HEAD)
                 find_warmup(launch, run, cut);
             else
                 find_channel_warmup(launch, run, cut);
@@ -128,7 +135,7 @@ __global__ void __launch_bounds__(SCAN_WARPS *WARP, 2)
         }
     }
     if (threadIdx.x == 0)
-        launch.workspace.agenda->cuts[worker] = cut;
+        launch.workspace.table->cuts[worker] = cut;
 }
 
 // A corrected cut's segment, in pieces. A run's first piece starts from the initial state and so
@@ -203,7 +210,7 @@ DEVICE void list_summaries(const Launch &launch, int worker, const Cut &cut, con
                            Pieces pieces, int first_job, int first_link)
 {
     const Workspace &workspace = launch.workspace;
-    Job *jobs = workspace.agenda->jobs + first_job;
+    Job *jobs = workspace.table->jobs + first_job;
     const int segment = cut.chunk - cut.previous;
     for (int piece = 0, begin = cut.previous; piece < pieces.count; piece++) {
         const int end = begin + (segment + piece) / pieces.count;
@@ -211,18 +218,18 @@ DEVICE void list_summaries(const Launch &launch, int worker, const Cut &cut, con
         begin = end;
         if (piece < pieces.roots) {
             job.from = run.from;
-            job.to = workspace.starts[worker];
+            job.end_in_workspace(workspace.starts[worker]);
             *jobs++ = job;
             continue;
         }
         const int link = first_link + piece - pieces.roots;
-        workspace.agenda->links[link] = {end == cut.chunk ? workspace.starts[worker] : nullptr,
-                                         false};
-        job.to = workspace.offsets[link];
+        workspace.table->links[link] = {end == cut.chunk ? workspace.starts[worker] : nullptr,
+                                        false};
+        job.end_in_workspace(workspace.offsets[link]);
         *jobs++ = job;
         if (launch.diagonal)
             continue;
-        job.to = workspace.transitions[link];
+        job.end_in_workspace(workspace.transitions[link]);
         job.kind = Job::TRANSITION;
         *jobs++ = job;
     }
@@ -240,25 +247,25 @@ DEVICE void list_chains(const Launch &launch, int worker, const Cut &cut, int li
     const bool leads = links > 0 && !continues[self];
     const BlockSum chains = block_sum(leads);
 
-    Agenda &agenda = *launch.workspace.agenda;
+    JobTable &table = *launch.workspace.table;
     if (leads)
-        agenda.chains[chains.before] = {
+        table.chains[chains.before] = {
             launch.workspace.starts[cut.previous ? worker - launch.head_group : worker],
             first_link};
     if (links > 0 && (self + 1 == MAX_WORKERS || !continues[self + 1]))
-        agenda.links[first_link + links - 1].last = true;
+        table.links[first_link + links - 1].last = true;
     if (self == 0)
-        agenda.chain_count = chains.total;
+        table.chain_count = chains.total;
 }
 
 // One thread per worker, in an order that makes the cuts of one run neighbours.
 __global__ void __launch_bounds__(MAX_WORKERS) cp_assign(const __grid_constant__ Launch launch)
 {
     await_earlier_kernels();
-    Agenda &agenda = *launch.workspace.agenda;
+    JobTable &table = *launch.workspace.table;
     const int self = threadIdx.x, head_groups = launch.workers / launch.head_group;
     const int worker = self % head_groups * launch.head_group + self / head_groups;
-    const Cut cut = self < launch.workers ? agenda.cuts[worker] : Cut{};
+    const Cut cut = self < launch.workers ? table.cuts[worker] : Cut{};
     const Job run = whole_run(launch, cut.sequence, cut.head);
 
     const Pieces pieces(launch, cut, piece_length(launch, cut));
@@ -269,18 +276,18 @@ __global__ void __launch_bounds__(MAX_WORKERS) cp_assign(const __grid_constant__
     list_chains(launch, worker, cut, pieces.links(), first_link);
     if (cut.warmup) {
         Job job = segment_of(run, cut.chunk - cut.warmup, cut.chunk);
-        job.to = launch.workspace.starts[worker];
-        job.warmup = &agenda.cuts[worker];
-        agenda.jobs[summaries.total + warmups.before] = job;
+        job.end_in_workspace(launch.workspace.starts[worker]);
+        job.warmup = &table.cuts[worker];
+        table.jobs[summaries.total + warmups.before] = job;
     }
     if (self < MAX_SLICES)
-        agenda.jobs_taken[0][self] = agenda.jobs_taken[1][self] = 0;
+        table.jobs_taken[0][self] = table.jobs_taken[1][self] = 0;
     if (self == 0) {
-        agenda.summaries = summaries.total;
-        agenda.warmups = warmups.total;
+        table.summaries = summaries.total;
+        table.warmups = warmups.total;
     }
-    if (launch.tally && cut.chunk > 0)
-        atomicAdd(cut.warmup ? &launch.tally->warmed_up : &launch.tally->corrected, 1);
+    if (launch.counters && cut.chunk > 0)
+        atomicAdd(cut.warmup ? &launch.counters->warmed_up : &launch.counters->corrected, 1);
 }
 
 } // namespace

@@ -3,7 +3,7 @@
 // One launch convolves all the packed tokens as if they were one sequence. A second then puts right
 // the first few of each, from its window, and moves that on.
 #include "kernels/cuda/conv/conv.cuh"
-#include "kernels/cuda/primitives/kernels.cuh"
+#include "kernels/cuda/conv/entry.cuh"
 
 #include <algorithm>
 
@@ -37,7 +37,7 @@ struct Channel {
 template <class T, int WIDTH>
 __global__ void __launch_bounds__(THREADS) convolve(const __grid_constant__ Launch launch)
 {
-    const advance &call = launch.call;
+    const Call &call = launch.call;
     const int channels = call.shape.conv_channels;
     const int channel = (blockIdx.y * THREADS + threadIdx.x) * WIDTH, first = blockIdx.x * STRIP;
     await_earlier_kernels();
@@ -84,37 +84,56 @@ __global__ void __launch_bounds__(THREADS) convolve(const __grid_constant__ Laun
 // Block (sequence, group of channels).
 __global__ void __launch_bounds__(THREADS) conv_boundaries(const __grid_constant__ Launch launch)
 {
-    const advance &call = launch.call;
+    const Call &call = launch.call;
     const int sequence = blockIdx.x, channel = blockIdx.y * THREADS + threadIdx.x;
     await_earlier_kernels();
     const int64_t slot = slot_offset(launch, sequence);
-    if (slot == PADDING)
+    if (slot == PADDING || (launch.speculates() && launch.length(sequence) == 0))
         return;
-    const Conv edges(launch, sequence, slot);
-    edges.keep_spare(channel, gridDim.y * THREADS);
+    const Conv conv(launch, sequence, slot);
+    conv.keep_spare(channel, gridDim.y * THREADS);
     if (call.shape.conv_width == 0 || channel >= call.shape.conv_channels)
         return;
     const Channel source(launch, channel);
     const advance_tensor &tensor = call.inputs[source.input];
     const int64_t first = launch.first_token(sequence);
-    const int length = launch.length(sequence), past = launch.taken(sequence) - (MAX_TAPS - 1);
+    const int length = launch.length(sequence);
+
+    // The last inputs before token `end`, oldest first. A draft's window is kept from its first
+    // token.
+    const auto fetch_before = [&](int end) {
+        const int past = end - (MAX_TAPS - 1);
+        return Fetched<MAX_TAPS - 1>(tensor, first + past, source.offset, tensor.token_stride,
+                                     [&](int i) { return past + i >= 0; });
+    };
+    const int end = launch.speculates() ? 1 : launch.taken(sequence);
     const auto opens = [&](int i) { return i < length; };
-    const auto closes = [&](int i) { return past + i >= 0; };
     const Fetched<MAX_TAPS - 1> opening(tensor, first, source.offset, tensor.token_stride, opens);
-    const Fetched<MAX_TAPS - 1> closing(tensor, first + past, source.offset, tensor.token_stride,
-                                        closes);
-    Window window = edges.window(channel), moved = window;
+    const Fetched<MAX_TAPS - 1> closing = fetch_before(end), old = conv.fetch_window(channel);
     const Filter filter(call, Filter::fetch(call, channel));
+    Window window = Window::of(old), moved = window;
 #pragma unroll
     for (int i = 0; i < MAX_TAPS - 1; i++) {
         if (opens(i))
             store_element(launch.convolved, tensor.dtype,
                           (first + i) * call.shape.conv_channels + channel,
                           filter.take(window, opening[i]));
-        if (closes(i))
+        if (end - (MAX_TAPS - 1) + i >= 0)
             moved.slide(closing[i]);
     }
-    edges.keep(channel, moved);
+    conv.keep(channel, moved);
+    if (void *stored = conv.final_window(); stored && launch.speculates())
+        for (int token = 1; token < min(length, call.longest); token++)
+            store_element(stored, call.states.windows.dtype,
+                          conv.place(call.shape.conv_width - 2 + token, channel),
+                          load_element(tensor, first + token, source.offset));
+    if (const Checkpoint checkpoint(launch, sequence); checkpoint.tokens > 0) {
+        const Fetched<MAX_TAPS - 1> inputs = fetch_before(checkpoint.tokens);
+        const int64_t own =
+            offset_beside(checkpoint.offset, checkpoint.slot, call.states.windows.slot_bytes);
+        Conv(launch, sequence, checkpoint.offset, own)
+            .keep(channel, {inputs[2], inputs[1], inputs[0]});
+    }
 }
 
 // By type, and by whether the channels can be taken in fours.

@@ -1,10 +1,10 @@
-// What crosses the edges of an advance beside the state: the convolution's window of earlier
-// inputs, and the spare bytes.
+// The causal convolution over q, k and v, whose window of earlier inputs a slot keeps beside the
+// state; and the spare bytes, which it keeps likewise.
 //
 //   y_t = silu(bias + sum over j of weight_j x_(t - W + 1 + j)), rounded to the type of x
 #pragma once
 
-#include "kernels/cuda/context_parallel/jobs.cuh"
+#include "kernels/cuda/primitives/slots.cuh"
 
 namespace recurd
 {
@@ -17,6 +17,11 @@ constexpr int MAX_TAPS = OP_MAX_CONV_WIDTH;
 // of no account.
 struct Window {
     float inputs[MAX_TAPS - 1];
+
+    DEVICE static Window of(const Fetched<MAX_TAPS - 1> &raw)
+    {
+        return {raw[0], raw[1], raw[2]};
+    }
 
     DEVICE void slide(float x)
     {
@@ -36,7 +41,7 @@ class Filter
         Fetched<1> bias;
     };
 
-    DEVICE static Raw fetch(const advance &call, int channel, bool present = true)
+    DEVICE static Raw fetch(const Call &call, int channel, bool present = true)
     {
         const int width = call.shape.conv_width;
         return {{call.inputs[OP_CONV_WEIGHT], 0, (channel + 1) * width - 1, -1,
@@ -46,12 +51,18 @@ class Filter
 
     Filter() = default;
 
-    DEVICE Filter(const advance &call, const Raw &raw)
+    DEVICE Filter(const Call &call, const Raw &raw)
         : width(call.shape.conv_width), bias(raw.bias[0])
     {
 #pragma unroll
         for (int back = 0; back < MAX_TAPS; back++)
             weights[back] = raw.weights[back];
+    }
+
+    // From the weights of the oldest input to that of the present one.
+    DEVICE Filter(const float4 &taps, float bias)
+        : width(MAX_TAPS), weights{taps.w, taps.z, taps.y, taps.x}, bias(bias)
+    {
     }
 
     // Convolves the present token's input, and slides the window over it.
@@ -72,32 +83,59 @@ class Filter
     float bias;
 };
 
-// Of one sequence that is not padding.
+// The window and the spare bytes of one sequence that is not padding.
 class Conv
 {
   public:
-    // `slot` is its offset.
-    DEVICE Conv(const Launch &launch, int sequence, int64_t slot)
-        : launch(launch), call(launch.call), sequence(sequence), slot(slot)
+    // `slot` is the offset of its state, and `window_slot` that of its window.
+    DEVICE Conv(const Launch &launch, int sequence, int64_t slot, int64_t window_slot)
+        : launch(launch), call(launch.call), windows(call.states.windows), sequence(sequence),
+          slot(slot), window_slot(window_slot)
     {
     }
 
-    DEVICE Window window(int channel, bool present = true) const
+    DEVICE Conv(const Launch &launch, int sequence, int64_t slot)
+        : Conv(launch, sequence, slot,
+               launch.call.states.windows.slot_bytes
+                   ? launch.slot(sequence) * launch.call.states.windows.slot_bytes
+                   : slot)
     {
-        auto *stored = static_cast<const float *>(call.states.windows.initial);
-        Window window{};
-        if (stored && present)
-            for_each_input(in_global(in_slot(stored, slot)), channel,
-                           [&](int back, const float &x) { window.inputs[back] = x; });
-        return window;
+    }
+
+    // For Window::of().
+    DEVICE Fetched<MAX_TAPS - 1> fetch_window(int channel) const
+    {
+        if (!windows.initial || !launch.has_initial(sequence))
+            return {};
+        const int newest = call.shape.conv_width - 2 + launch.accepted(sequence) - 1;
+        return {{in_slot(windows.initial, window_slot), windows.dtype, windows.row_stride},
+                newest,
+                channel * windows.channel_stride,
+                -windows.row_stride,
+                [&](int back) { return back < call.shape.conv_width - 1; }};
+    }
+
+    // Null if the window is not kept.
+    DEVICE void *final_window() const
+    {
+        return windows.final ? in_global(in_slot(windows.final, window_slot)) : nullptr;
+    }
+
+    DEVICE int64_t place(int row, int channel) const
+    {
+        return int64_t(row) * windows.row_stride + channel * windows.channel_stride;
     }
 
     // Once nothing reads this channel of the old window any more.
     DEVICE void keep(int channel, const Window &window) const
     {
-        if (auto *stored = static_cast<float *>(call.states.windows.final))
-            for_each_input(in_global(in_slot(stored, slot)), channel,
-                           [&](int back, float &x) { x = window.inputs[back]; });
+        const int rows = call.shape.conv_width - 1;
+        if (void *stored = final_window())
+#pragma unroll
+            for (int back = 0; back < MAX_TAPS - 1; back++)
+                if (back < rows)
+                    store_element(stored, windows.dtype, place(rows - 1 - back, channel),
+                                  window.inputs[back]);
     }
 
     // By `threads` threads, of which this is number `thread`.
@@ -116,29 +154,26 @@ class Conv
             to[i] = from[i];
     }
 
-    // One thread of each of the `blocks` that read a key head's part of the window calls this, once
-    // its block has what it read. The last leaves the counter at zero again.
-    DEVICE bool arrives_last(int key_head, unsigned blocks) const
+    DEVICE unsigned *arrivals(int key_head) const
     {
-        unsigned *counters = reinterpret_cast<unsigned *>(in_slot(call.states.arrivals, slot));
-        return atomicInc(counters + key_head, blocks - 1) == blocks - 1;
+        return reinterpret_cast<unsigned *>(in_slot(call.states.arrivals, slot)) + key_head;
     }
 
   private:
-    template <class Float, class Visit>
-    DEVICE void for_each_input(Float *stored, int channel, Visit visit) const
-    {
-        const int rows = call.shape.conv_width - 1;
-#pragma unroll
-        for (int back = 0; back < MAX_TAPS - 1; back++)
-            if (back < rows)
-                visit(back, stored[(rows - 1 - back) * call.shape.conv_channels + channel]);
-    }
-
     const Launch &launch;
-    const advance &call;
+    const Call &call;
+    const advance_windows &windows;
     int sequence;
     int64_t slot;
+    int64_t window_slot;
 };
+
+// Several blocks may read a key head's part of a window, and the last of them moves it on. One
+// thread of each calls this once its block has what it read. The last leaves the counter at zero
+// again.
+DEVICE bool arrives_last(unsigned *counter, unsigned blocks)
+{
+    return atomicInc(counter, blocks - 1) == blocks - 1;
+}
 
 } // namespace recurd

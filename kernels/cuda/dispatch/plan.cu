@@ -1,7 +1,12 @@
 // Choosing a kernel and a split, and all that follows from the choice: workers, head groups,
 // workspace.
+#include "kernels/cuda/block16/entry.cuh"
+#include "kernels/cuda/chunk64/sm90/entry.cuh"
 #include "kernels/cuda/context_parallel/partition.cuh"
-#include "kernels/cuda/primitives/kernels.cuh"
+#include "kernels/cuda/conv/entry.cuh"
+#include "kernels/cuda/decode/entry.cuh"
+#include "kernels/cuda/dispatch/plan.cuh"
+#include "kernels/cuda/recurrent/entry.cuh"
 
 #include <algorithm>
 
@@ -57,12 +62,12 @@ size_t bytes_per_worker(const Launch &launch)
 
 int workers_for(const gpu_device &gpu, const Launch &launch, const struct advance_plan &plan)
 {
-    const advance &call = launch.call;
+    const Call &call = launch.call;
     const int64_t limit =
         plan.context_parallel
             ? std::min<int64_t>(MAX_WORKERS, MAX_WORKSPACE_BYTES / bytes_per_worker(launch))
             : int64_t(call.sequences) * call.shape.value_heads;
-    const Family &family = family_of(plan.kernel, call.shape);
+    const Family &family = family_of(plan.kernel, call);
     const int workers = int(std::min<int64_t>(family.workers(gpu, launch), limit));
     return std::max(workers / launch.head_group, 1) * launch.head_group;
 }
@@ -71,20 +76,21 @@ size_t lay_out(Launch &launch, void *memory)
 {
     const op_shape &shape = launch.call.shape;
     const uintptr_t base = reinterpret_cast<uintptr_t>(memory);
-    size_t used = divide_up<size_t>(sizeof(Agenda), 256) * 256;
+    size_t used = divide_up<size_t>(sizeof(JobTable), 256) * 256;
     const auto take = [&](int columns) {
         const Matrices matrices{reinterpret_cast<float *>(base + used),
                                 matrix_stride(shape.key_dim, columns)};
         used += sizeof(float) * matrices.stride * launch.workers;
         return matrices;
     };
-    launch.workspace = {static_cast<Agenda *>(memory), take(shape.value_dim), take(shape.value_dim),
-                        take(transition_columns(launch)), take(shape.value_dim)};
+    launch.workspace = {static_cast<JobTable *>(memory), take(shape.value_dim),
+                        take(shape.value_dim), take(transition_columns(launch)),
+                        take(shape.value_dim)};
     return used;
 }
 
 // The device decides again from the true lengths, so where they are unknown this errs towards yes.
-bool may_gain_from_cuts(const gpu_device &gpu, const advance &call, struct advance_plan plan)
+bool may_gain_from_cuts(const gpu_device &gpu, const Call &call, struct advance_plan plan)
 {
     plan.context_parallel = true;
     const Launch launch = prepare_launch(gpu, call, plan, nullptr);
@@ -96,35 +102,51 @@ bool may_gain_from_cuts(const gpu_device &gpu, const advance &call, struct advan
                         launch.workers / launch.head_group, launch.stages_cost);
 }
 
-// Only a step whose rows are staged at once: every block would repeat the work on q and k. A
-// deferred commit has few blocks.
-bool fuses_conv(const advance &call, const struct advance_plan &plan)
+bool fuses_conv(const gpu_device &gpu, const Call &call, const struct advance_plan &plan)
 {
-    const bool shares_window = call.shape.conv_width > 0 && call.states.windows.final;
+    if (plan.decodes)
+        return decode_can_convolve(gpu, call);
     return plan.kernel == ADVANCE_KERNEL_RECURRENT && !plan.context_parallel &&
-           !(plan.defers && call.kept) && most_rows(call) <= most_staged_rows(call.shape.key_dim) &&
-           (call.states.arrivals || !shares_window);
+           !(plan.defers && call.kept) && steps_can_convolve(call);
 }
 
-bool can_defer(const advance &call, const struct advance_plan &plan)
+// Deferred writes and the decode kernel sum in another order than the plain steps, so a
+// deterministic advance avoids them. A few sequences without a convolution are done soonest in
+// narrow steps.
+void choose_step_form(const gpu_device &gpu, const Call &call, advance_choice choice,
+                      struct advance_plan &plan)
 {
-    return call.states.ring && plan.kernel == ADVANCE_KERNEL_RECURRENT && !plan.context_parallel &&
-           !call.chunk_states && most_rows(call) <= MOST_DEFERRED_ROWS;
+    const bool must_defer = call.speculation == ADVANCE_PENDING_IN_RING;
+    if (plan.kernel != ADVANCE_KERNEL_RECURRENT || plan.context_parallel ||
+        (choice.deterministic && !must_defer))
+        return;
+    const bool should_defer = must_defer || choice.always_defers || deferring_pays(gpu, call);
+    const bool wants_ring = call.states.ring && (should_defer || call.states.accepted);
+    if (can_decode(call)) {
+        const bool convolves = call.shape.conv_width > 0 && decode_can_convolve(gpu, call);
+        plan.decodes =
+            convolves || (call.states.ring ? wants_ring : !takes_narrow_steps(gpu, call));
+        plan.defers = plan.decodes && call.states.ring && should_defer;
+    } else {
+        plan.defers = wants_ring && can_defer(call);
+    }
 }
 
-const char *objection(const gpu_device &gpu, advance call, advance_kernel kernel)
+const char *objection(const gpu_device &gpu, Call call, advance_kernel kernel)
 {
     use_convolved(call, nullptr);
     if (kernel == ADVANCE_KERNEL_CPU)
         return "the device is a GPU";
     if (kernel != ADVANCE_KERNEL_RECURRENT && call.kept)
         return "it cannot commit a draft";
+    if (kernel != ADVANCE_KERNEL_RECURRENT && call.speculation != ADVANCE_CERTAIN)
+        return "it cannot speculate";
     if (kernel != ADVANCE_KERNEL_RECURRENT && call.inputs[OP_Q].dtype == RECURD_F32)
         return "it takes fp16 or bf16, not fp32";
     return kernel == ADVANCE_KERNEL_HOPPER ? hopper_objection(gpu, call) : nullptr;
 }
 
-advance_kernel fastest_kernel(const gpu_device &gpu, const advance &call, advance_choice choice)
+advance_kernel fastest_kernel(const gpu_device &gpu, const Call &call, advance_choice choice)
 {
     if (call.longest >= shortest_chunked(choice))
         for (const advance_kernel kernel : {ADVANCE_KERNEL_HOPPER, ADVANCE_KERNEL_PORTABLE})
@@ -135,16 +157,18 @@ advance_kernel fastest_kernel(const gpu_device &gpu, const advance &call, advanc
 
 } // namespace
 
-const Family &family_of(advance_kernel kernel, const op_shape &shape)
+// Without tokens there may be no tensors for the Hopper kernel to map, and states only need
+// copying.
+const Family &family_of(advance_kernel kernel, const Call &call)
 {
     if (kernel == ADVANCE_KERNEL_RECURRENT)
         return RECURRENT;
-    if (kernel == ADVANCE_KERNEL_HOPPER)
-        return has_delta_key(shape.kind) ? HOPPER_DELTA : HOPPER_ADDITIVE;
-    return is_plain_delta_rule(shape) ? PORTABLE : BLOCKWISE;
+    if (kernel == ADVANCE_KERNEL_HOPPER && call.tokens > 0)
+        return call.delta ? HOPPER_DELTA : HOPPER_ADDITIVE;
+    return BLOCKWISE;
 }
 
-Launch prepare_launch(const gpu_device &gpu, const advance &call, const struct advance_plan &plan,
+Launch prepare_launch(const gpu_device &gpu, const Call &call, const struct advance_plan &plan,
                       void *workspace, size_t *workspace_bytes)
 {
     Launch launch = Launch::of(call);
@@ -152,12 +176,13 @@ Launch prepare_launch(const gpu_device &gpu, const advance &call, const struct a
     launch.split = plan.context_parallel ? plan.split : ADVANCE_SPLIT_OFF;
     launch.warms_up = plan.kernel != ADVANCE_KERNEL_RECURRENT;
     launch.short_below = plan.recurrent_below;
-    const Family &family = family_of(plan.kernel, call.shape);
-    launch.diagonal = &family != &RECURRENT && !has_delta_key(call.shape.kind);
+    const Family &family = family_of(plan.kernel, call);
+    launch.diagonal = &family != &RECURRENT && !call.delta;
     launch.stages_cost = family.stages_cost;
-    launch.slice_columns = &family == &BLOCKWISE ? blockwise_slice_columns(call.shape) : SLICE;
+    launch.slice_columns = family.slice_columns(call.shape);
     launch.defers = plan.defers;
-    launch.fuses_conv = fuses_conv(call, plan);
+    launch.decodes = plan.decodes;
+    launch.fuses_conv = fuses_conv(gpu, call, plan);
     launch.head_group = head_group_for(call.shape);
     launch.workers = workers_for(gpu, launch, plan);
     size_t bytes = plan.context_parallel ? lay_out(launch, workspace) : 0;
@@ -176,40 +201,44 @@ Launch prepare_launch(const gpu_device &gpu, const advance &call, const struct a
 
 } // namespace recurd
 
-recurd_status gpu_plan(const device *device, const advance *call, advance_choice choice,
+recurd_status gpu_plan(const device *device, const advance *given, advance_choice choice,
                        struct advance_plan *plan, error *error)
 {
     using namespace recurd;
     const gpu_device &gpu = *reinterpret_cast<const gpu_device *>(device);
-    if ((int64_t(chunks_in(call->tokens)) + 2 * int64_t(call->sequences)) *
-                call->shape.value_heads >
+    const Call call(*given);
+    if ((int64_t(chunks_in(call.tokens)) + 2 * int64_t(call.sequences)) * call.shape.value_heads >
             MOST_CHUNKS ||
-        int64_t(call->tokens) * call->options.householders > MOST_ROWS)
+        int64_t(call.tokens) * call.options.householders > MOST_ROWS)
         return error_set(error, RECURD_UNSUPPORTED,
                          "%d sequences, %d tokens and %d heads are too many for one launch",
-                         call->sequences, call->tokens, call->shape.value_heads);
+                         call.sequences, call.tokens, call.shape.value_heads);
     plan->kernel = choice.kernel;
     if (choice.kernel == ADVANCE_KERNEL_AUTO) {
-        plan->kernel = fastest_kernel(gpu, *call, choice);
-        if (plan->kernel != ADVANCE_KERNEL_RECURRENT && call->shortest < shortest_chunked(choice))
+        plan->kernel = fastest_kernel(gpu, call, choice);
+        if (plan->kernel != ADVANCE_KERNEL_RECURRENT && call.shortest < shortest_chunked(choice))
             plan->recurrent_below = shortest_chunked(choice);
-    } else if (const char *cause = objection(gpu, *call, choice.kernel)) {
+    } else if (const char *cause = objection(gpu, call, choice.kernel)) {
         return error_set(error, RECURD_UNSUPPORTED, "the %s kernel cannot run this: %s",
                          advance_kernel_name(choice.kernel), cause);
     }
     if (choice.deterministic && choice.kernel == ADVANCE_KERNEL_AUTO &&
-        plan->kernel == ADVANCE_KERNEL_PORTABLE && hopper_takes(gpu, call->shape))
+        plan->kernel == ADVANCE_KERNEL_PORTABLE && !hopper_shape_objection(gpu, call))
         return error_set(error, RECURD_UNSUPPORTED,
                          "a deterministic advance cannot change kernels, and the hopper kernel "
                          "cannot run this: %s",
-                         hopper_objection(gpu, *call));
-    if (call->kept && choice.split == ADVANCE_SPLIT_ON)
-        return error_set(error, RECURD_UNSUPPORTED, "a commit cannot be context parallel");
+                         hopper_objection(gpu, call));
+    const bool is_short = call.kept || call.speculation != ADVANCE_CERTAIN;
+    if (is_short && choice.split == ADVANCE_SPLIT_ON)
+        return error_set(error, RECURD_UNSUPPORTED, "a %s cannot be context parallel",
+                         call.kept ? "commit" : "speculative advance");
     plan->context_parallel = choice.split == ADVANCE_SPLIT_ON ||
                              (choice.split == ADVANCE_SPLIT_AUTO && !choice.deterministic &&
-                              !call->kept && may_gain_from_cuts(gpu, *call, *plan));
-    plan->defers = can_defer(*call, *plan) && !choice.deterministic &&
-                   (choice.always_defers || deferring_pays(gpu, *call));
-    prepare_launch(gpu, *call, *plan, nullptr, &plan->workspace_bytes);
+                              !is_short && may_gain_from_cuts(gpu, call, *plan));
+    choose_step_form(gpu, call, choice, *plan);
+    if (call.speculation == ADVANCE_PENDING_IN_RING && call.tokens > 0 && !plan->defers)
+        return error_set(error, RECURD_UNSUPPORTED,
+                         "a draft in rings needs each token of q, k and v aligned to 4 elements");
+    prepare_launch(gpu, call, *plan, nullptr, &plan->workspace_bytes);
     return RECURD_OK;
 }

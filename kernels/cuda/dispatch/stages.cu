@@ -1,5 +1,11 @@
 // Queueing the stages of a plan, and timing them.
-#include "kernels/cuda/primitives/kernels.cuh"
+#include "kernels/cuda/block16/entry.cuh"
+#include "kernels/cuda/chunk64/sm90/entry.cuh"
+#include "kernels/cuda/context_parallel/entry.cuh"
+#include "kernels/cuda/conv/entry.cuh"
+#include "kernels/cuda/decode/entry.cuh"
+#include "kernels/cuda/dispatch/plan.cuh"
+#include "kernels/cuda/recurrent/entry.cuh"
 
 #include <algorithm>
 
@@ -10,8 +16,9 @@ namespace
 
 void carry_steering(Launch &launch)
 {
-    const advance &call = launch.call;
-    launch.carried.present = call.steered_from_host && call.sequences <= ADVANCE_CARRIED_ROWS;
+    const Call &call = launch.call;
+    launch.carried.present = call.steered_from_host && call.sequences <= ADVANCE_CARRIED_ROWS &&
+                             call.cu_seqlens && call.states.slots_stride == 1;
     if (!launch.carried.present)
         return;
     std::copy_n(call.cu_seqlens, call.sequences + 1, launch.carried.cu_seqlens);
@@ -29,17 +36,20 @@ void queue_stages(Queue &queue, Launch launch, const Family &family, bool apart,
         finished(name);
     };
     carry_steering(launch);
-    const advance &call = launch.call;
+    const Call &call = launch.call;
     if (!launch.fuses_conv && (call.shape.conv_width > 0 || call.inputs[OP_SPARE].data)) {
         run_conv(queue, launch);
         finished("convolution");
     }
-    if (launch.defers) {
-        run_deferred(queue, launch);
+    if (launch.decodes || launch.defers) {
+        launch.decodes ? run_decode(queue, launch) : run_deferred(queue, launch);
         return finished("outputs");
     }
-    // A launch of whole runs on the recurrent kernel empties the rings itself.
-    if (call.states.ring && (&family != &RECURRENT || launch.split != ADVANCE_SPLIT_OFF)) {
+    // Whole runs on the recurrent kernel empty their rings themselves, if that is all there is to
+    // do.
+    if (call.states.ring &&
+        (&family != &RECURRENT || launch.split != ADVANCE_SPLIT_OFF || call.states.has_initial ||
+         call.states.accepted || call.checkpoint_tokens)) {
         run_fold(queue, launch);
         launch.call.states.ring = nullptr;
         finished("fold");
@@ -61,7 +71,7 @@ void queue_stages(Queue &queue, Launch launch, const Family &family, bool apart,
     } else {
         pass(Pass::STARTS, "starts");
     }
-    run_chain(queue, launch);
+    run_correction(queue, launch);
     finished("correction");
     pass(Pass::OUTPUTS, "outputs");
     if (launch.warms_up)
@@ -74,7 +84,7 @@ class Profiler
   public:
     explicit Profiler(Queue &queue) : queue(queue)
     {
-        queue.note(cudaMalloc(&tally, sizeof *tally));
+        queue.note(cudaMalloc(&counters, sizeof *counters));
         for (cudaEvent_t &event : events)
             queue.note(cudaEventCreate(&event));
     }
@@ -91,15 +101,15 @@ class Profiler
             if (event)
                 cudaEventDestroy(event);
         if (!still_running) // freeing would wait for it
-            cudaFree(tally);
+            cudaFree(counters);
     }
 
     recurd_status run(Launch launch, const Family &family, int timeout_ms,
                       struct advance_profile &profile, error *error)
     {
-        launch.tally = tally;
+        launch.counters = counters;
         queue.note(cudaStreamBeginCapture(queue.stream, cudaStreamCaptureModeRelaxed));
-        queue.note(cudaMemsetAsync(tally, 0, sizeof *tally, queue.stream));
+        queue.note(cudaMemsetAsync(counters, 0, sizeof *counters, queue.stream));
         mark(0);
         queue_stages(queue, launch, family, true, [&](const char *name) {
             profile.stages[profile.stage_count++].name = name;
@@ -132,8 +142,8 @@ class Profiler
             queue.note(cudaEventElapsedTime(&elapsed_ms, events[stage], events[stage + 1]));
             profile.stages[stage].elapsed_us = elapsed_ms * 1e3;
         }
-        Tally counts{};
-        queue.note(cudaMemcpy(&counts, tally, sizeof counts, cudaMemcpyDeviceToHost));
+        Counters counts{};
+        queue.note(cudaMemcpy(&counts, counters, sizeof counts, cudaMemcpyDeviceToHost));
         profile.warmed_up = counts.warmed_up;
         profile.corrected = counts.corrected;
         profile.careful_chunks = counts.careful_chunks;
@@ -141,7 +151,7 @@ class Profiler
     }
 
     Queue &queue;
-    Tally *tally = nullptr;
+    Counters *counters = nullptr;
     cudaEvent_t events[DONE + 1] = {};
     cudaGraph_t graph = nullptr;
     cudaGraphExec_t replay = nullptr;
@@ -155,12 +165,12 @@ using namespace recurd;
 
 recurd_status gpu_load_kernels(gpu_device *gpu, error *error)
 {
-    gpu->runs_hopper = gpu->base.info.compute_capability == 90 && hopper_is_built();
+    gpu->runs_hopper = hopper_runs_on(*gpu);
     gpu->overlaps_launches = kernels_await_each_other();
     for (const cudaError_t result :
-         {load_chain(), load_split(), load_conv(), load_deferred(), load_key_update(),
-          RECURRENT.load(*gpu), PORTABLE.load(*gpu), BLOCKWISE.load(*gpu),
-          gpu->runs_hopper ? HOPPER_DELTA.load(*gpu) : cudaSuccess,
+         {load_correction(), load_split(), load_conv(), load_steps(), load_decode(*gpu),
+          load_deferred(), load_fold(), load_key_update(), RECURRENT.load(*gpu),
+          BLOCKWISE.load(*gpu), gpu->runs_hopper ? HOPPER_DELTA.load(*gpu) : cudaSuccess,
           gpu->runs_hopper ? HOPPER_ADDITIVE.load(*gpu) : cudaSuccess})
         if (gpu_check(result, "load the kernels", error))
             return error->status;
@@ -172,7 +182,7 @@ recurd_status gpu_launch(device_stream *stream, const advance *call,
 {
     Queue queue(stream);
     queue_stages(queue, prepare_launch(queue.gpu, *call, *plan, workspace),
-                 family_of(plan->kernel, call->shape), false, [](const char *) {});
+                 family_of(plan->kernel, *call), false, [](const char *) {});
     return gpu_check(queue.result, "launch the kernels", error);
 }
 
@@ -183,5 +193,22 @@ recurd_status gpu_profile(device_stream *stream, const advance *call,
     Queue queue(stream);
     *profile = {};
     return Profiler(queue).run(prepare_launch(queue.gpu, *call, *plan, workspace),
-                               family_of(plan->kernel, call->shape), timeout_ms, *profile, error);
+                               family_of(plan->kernel, *call), timeout_ms, *profile, error);
+}
+
+size_t gpu_ring_bytes(const op_shape *shape)
+{
+    return ring_bytes(advance{*shape});
+}
+
+// An advance by no tokens moves each window to its first row.
+recurd_status gpu_fold(device_stream *stream, const advance *call, error *error)
+{
+    Queue queue(stream);
+    Launch launch = Launch::of(*call);
+    launch.call.options.householders = std::max(call->shape.householders, 1);
+    if (call->states.accepted && call->states.windows.final)
+        run_conv(queue, launch);
+    run_fold(queue, launch);
+    return gpu_check(queue.result, "fold the rings", error);
 }

@@ -38,6 +38,18 @@ DEVICE float2 unpack(uint32_t pair)
         return {__uint_as_float(pair << 16), __uint_as_float(pair & 0xffff0000)};
 }
 
+// Calls use() on `data`, as a pointer to elements of that type.
+template <class Use>
+DEVICE void with_type(void *data, recurd_dtype dtype, Use use)
+{
+    if (dtype == RECURD_F32)
+        use(static_cast<float *>(data));
+    else if (dtype == RECURD_BF16)
+        use(static_cast<bf16 *>(data));
+    else
+        use(static_cast<half *>(data));
+}
+
 // Loading is apart from converting, so that a load can stay in flight across other work.
 DEVICE uint32_t load_bits(const advance_tensor &tensor, int64_t token, int offset)
 {
@@ -232,6 +244,11 @@ DEVICE void add_scaled(float4 &sums, const float4 &quad, float factor)
 DEVICE float sum_of(const float4 &quad)
 {
     return (quad.x + quad.y) + (quad.z + quad.w);
+}
+
+DEVICE void prefetch(const void *address)
+{
+    asm volatile("prefetch.global.L2 [%0];" ::"l"(address));
 }
 
 // Of a dense matrix.

@@ -1,15 +1,21 @@
-// Every operator is a case of one recurrence. With d = e^g, a token does
+// Every operator is a case of one recurrence, in one of three forms. With d = e^g, a token does
 //
-//   PER_HEAD, PER_CHANNEL     S = d S;  S += k (beta (v - S'k))', or without a delta term k (beta
-//   v)' RANK_TWO                  S = d S + b (a'S) + k v'
+//   form           update                                   g
+//   PER_HEAD       S = d S;  S += beta k (v - S'k)'         one number for each head
+//   PER_CHANNEL    the same                                 one for each key channel
+//   RANK_TWO       S = d S + b (a'S) + k v'                 one for each key channel
 //
-// and o = scale S'q. What reads the state so as to change it, k or a, is called the *delta key*.
-// The delta product takes several such *rows* for a token, with its gate on the first and its
-// output from the last. Mamba2's step size is a beta. RWKV-6 reads the state before the token
-// changes it.
+// and its output is o = scale S'q. An operator without a delta term leaves out S'k. The vector that
+// reads the state for the update, k or a, is the *delta key*.
+//
+// Kernels work on *rows*. A token is one row, except that the delta product takes several, with the
+// gate on the first and the output from the last. Mamba2's step size acts as beta. RWKV-6 reads its
+// output before the update.
 #pragma once
 
 #include "kernels/cuda/primitives/elements.cuh"
+
+#include <algorithm>
 
 namespace recurd
 {
@@ -25,45 +31,52 @@ HOST_DEVICE constexpr bool gates_channels(Form form)
     return form >= Form::PER_CHANNEL;
 }
 
-HOST_DEVICE Form form_of(op_kind kind)
-{
-    return kind == OP_RWKV7                                       ? Form::RANK_TWO
-           : kind == OP_KDA || kind == OP_GLA || kind == OP_RWKV6 ? Form::PER_CHANNEL
-                                                                  : Form::PER_HEAD;
-}
+// From an operator's descriptor, which device code cannot reach.
+struct Traits {
+    Form form;
+    bool delta;
+    bool reads_first;
+    bool step_gate;
+};
 
-// Some kernels are made for this alone.
-HOST_DEVICE bool is_plain_delta_rule(const op_shape &shape)
-{
-    return shape.kind == OP_GATED_DELTA_RULE && shape.state_type == RECURD_F32;
-}
+// The traits come first, to share a line of the constant cache with the shape.
+struct Call : Traits, advance {
+    Call() = default;
 
-HOST_DEVICE bool has_delta_key(op_kind kind)
+    Call(const advance &call) : advance(call)
+    {
+        const op_descriptor &op = *op_describe(shape.kind);
+        form = op.rank_two ? Form::RANK_TWO : op.channel_gates ? Form::PER_CHANNEL : Form::PER_HEAD;
+        delta = op.delta;
+        reads_first = op.reads_first;
+        step_gate = op.step_gate;
+        states.null_slot = states.has_null_slot ? states.null_slot : -1;
+        states.slots_stride = std::max(states.slots_stride, 1);
+    }
+};
+
+// These let a kernel for one form drop the branches that only other forms take.
+
+template <Form FORM>
+DEVICE bool uses_delta(const Call &call)
 {
-    return kind == OP_GATED_DELTA_RULE || kind == OP_GATED_DELTA_PRODUCT || kind == OP_KDA ||
-           kind == OP_RWKV7;
+    return FORM == Form::RANK_TWO || call.delta;
 }
 
 template <Form FORM>
-DEVICE bool has_delta_key(const advance &call)
+DEVICE bool reads_first(const Call &call)
 {
-    return FORM == Form::RANK_TWO || has_delta_key(call.shape.kind);
-}
-
-template <Form FORM>
-DEVICE bool reads_first(const advance &call)
-{
-    return FORM == Form::PER_CHANNEL && call.shape.kind == OP_RWKV6;
+    return FORM == Form::PER_CHANNEL && call.reads_first;
 }
 
 // With Mamba2's D or z.
-DEVICE bool finishes_outputs(const advance &call)
+HOST_DEVICE bool finishes_outputs(const Call &call)
 {
     return call.inputs[OP_SKIP].data || call.inputs[OP_Z].data;
 }
 
 template <Form FORM>
-DEVICE int rows_per_token(const advance &call)
+DEVICE int rows_per_token(const Call &call)
 {
     return FORM == Form::PER_HEAD ? call.options.householders : 1;
 }

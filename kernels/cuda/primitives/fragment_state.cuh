@@ -2,7 +2,7 @@
 // of its blocks, so they are an operand of every product, and never enter shared memory.
 #pragma once
 
-#include "kernels/cuda/primitives/launch.cuh"
+#include "kernels/cuda/primitives/slots.cuh"
 #include "kernels/cuda/primitives/tiles.cuh"
 
 namespace recurd
@@ -14,8 +14,8 @@ struct FragmentState {
 
     float s[8 * BLOCKS];
 
-    // What a job starts from if it has no `from`. `first_column` is this warp's.
-    DEVICE void reset(const Job &job, int first_column)
+    // What a job starts from. `first_column` is this warp's, here and below.
+    DEVICE void load(const Launch &launch, const Job &job, Extent extent, int first_column)
     {
         const float diagonal = job.kind == Job::TRANSITION ? TRANSITION_SCALE : 0;
         const int2 first = first_element(first_column);
@@ -23,20 +23,56 @@ struct FragmentState {
 #pragma unroll
         for (int i = 0; i < 8 * BLOCKS; i++)
             s[i] = row_step(i) - column_step(i) == lead ? diagonal : 0;
+        const StateView from = launch.source(job);
+        if (!from.data)
+            return;
+        const bool pairs = comes_in_pairs(from, extent);
+        if (from.dtype == RECURD_F32) {
+            if (pairs)
+                for_each_pair<float2>(from, extent, first_column, [&](int i, float2 pair) {
+                    s[i] = pair.x;
+                    s[i + 1] = pair.y;
+                });
+            else
+                for_each_element<float>(from, extent, first_column,
+                                        [&](int i, float x) { s[i] = x; });
+            return;
+        }
+
+        // Only bits move until all the loads have started.
+        if (pairs) {
+            for_each_pair<float>(from, extent, first_column,
+                                 [&](int i, float pair) { s[i] = pair; });
+#pragma unroll
+            for (int i = 0; i < 8 * BLOCKS; i += 2)
+                s[i + 1] = __uint_as_float(__float_as_uint(s[i]) >> 16);
+        } else {
+            for_each_element<uint16_t>(from, extent, first_column,
+                                       [&](int i, uint16_t x) { s[i] = __uint_as_float(x); });
+        }
+#pragma unroll
+        for (float &x : s)
+            x = bits_to_float(__float_as_uint(x), from.dtype);
     }
 
-    template <class Element>
-    DEVICE void load(const Element *from, Extent extent, int first_column)
+    // Without MAY_PAIR this is half the code, and slower on [V, K] states.
+    template <bool MAY_PAIR = true>
+    DEVICE void store(const StateView &to, Extent extent, int first_column) const
     {
-        for_each_element(extent, first_column,
-                         [&](int i, int index) { s[i] = float(from[index]); });
-    }
-
-    template <class Element>
-    DEVICE void store(Element *to, Extent extent, int first_column) const
-    {
-        for_each_element(extent, first_column,
-                         [&](int i, int index) { to[index] = Element(s[i]); });
+        const bool pairs = MAY_PAIR && comes_in_pairs(to, extent);
+        if (pairs && to.dtype == RECURD_F32)
+            for_each_pair<float2>(to, extent, first_column, [&](int i, float2 &pair) {
+                pair = {s[i], s[i + 1]};
+            });
+        else if (pairs)
+            for_each_pair<uint32_t>(to, extent, first_column, [&](int i, uint32_t &pair) {
+                pair = pack(to.dtype, s[i], s[i + 1]);
+            });
+        else if (to.dtype == RECURD_F32)
+            for_each_element<float>(to, extent, first_column, [&](int i, float &x) { x = s[i]; });
+        else
+            for_each_element<uint16_t>(to, extent, first_column,
+                                       [&](int i, uint16_t &x) { x = pack(to.dtype, s[i], 0); });
     }
 
     DEVICE float size() const
@@ -75,24 +111,59 @@ struct FragmentState {
         return (i & 2) * 4;
     }
 
-    // Calls visit(i, index in the matrix) on the elements that lie inside it.
-    template <class Visit>
-    DEVICE static void for_each_element(Extent extent, int first_column, Visit visit)
+    // How many rows of the matrix lie from element 0's on, in each of this lane's two columns.
+    DEVICE static int2 rows_left(Extent extent, int2 first)
     {
-        const auto [row, column] = first_element(first_column);
-        const int first = row * extent.columns + column;
+        return {first.y < extent.columns ? extent.rows - first.x : 0,
+                first.y + column_step(2) < extent.columns ? extent.rows - first.x : 0};
+    }
+
+    // Calls visit(i, element) on those that lie inside the matrix. One pointer walks down the rows,
+    // since the compiler would otherwise work out all the addresses at once, and spill them.
+    template <class Element, class Visit>
+    DEVICE static void for_each_element(const StateView &state, Extent extent, int first_column,
+                                        Visit visit)
+    {
+        const int2 first = first_element(first_column), strides = state.strides(extent);
+        const int2 left = rows_left(extent, first);
+        const int down = opaque(strides.x), across = opaque(strides.y * column_step(2));
+        Element *at = static_cast<Element *>(state.data) + (first.x * down + first.y * strides.y);
 #pragma unroll
-        for (int i = 0; i < 8 * BLOCKS; i++)
-            if (row + row_step(i) < extent.rows && column + column_step(i) < extent.columns)
-                visit(i, first + row_step(i) * extent.columns + column_step(i));
+        for (int row = 0; row < 4 * BLOCKS; row++) {
+            const int i = row / 2 * 4 + row % 2;
+            if (row_step(i) < left.x)
+                visit(i, in_global(at)[0]);
+            if (row_step(i) < left.y)
+                visit(i + 2, in_global(at)[across]);
+            at = opaque(at + (row % 2 ? 7 * down : down));
+        }
+    }
+
+    // In a [V, K] state, elements i and i + 1 are aligned neighbours for every even i.
+    DEVICE static bool comes_in_pairs(const StateView &state, Extent extent)
+    {
+        return state.v_first && extent.rows % 4 == 0;
+    }
+
+    template <class Pair, class Visit>
+    DEVICE static void for_each_pair(const StateView &state, Extent extent, int first_column,
+                                     Visit visit)
+    {
+        const int2 first = first_element(first_column), left = rows_left(extent, first);
+        Pair *at = static_cast<Pair *>(state.data) + (first.y * extent.rows + first.x) / 2;
+        Pair *const columns[] = {at, at + column_step(2) / 2 * extent.rows};
+#pragma unroll
+        for (int i = 0; i < 8 * BLOCKS; i += 2)
+            if (row_step(i) < (i & 2 ? left.y : left.x))
+                visit(i, in_global(columns[i / 2 % 2])[row_step(i) / 2]);
     }
 };
 
 // One thread of each block that takes a chunk carefully calls this.
 DEVICE void count_careful_chunk(const Launch &launch)
 {
-    if (launch.tally && launch.pass == Pass::OUTPUTS && blockIdx.y == 0)
-        atomicAdd(&launch.tally->careful_chunks, 1);
+    if (launch.counters && launch.pass == Pass::OUTPUTS && blockIdx.y == 0)
+        atomicAdd(&launch.counters->careful_chunks, 1);
 }
 
 } // namespace recurd

@@ -50,7 +50,7 @@ class GateReader
         uint32_t g, beta;
     };
 
-    DEVICE GateReader(const advance &call, int head) : call(call), head(head)
+    DEVICE GateReader(const Call &call, int head) : call(call), head(head)
     {
         if (!call.options.gate_in_kernel)
             return;
@@ -81,7 +81,7 @@ class GateReader
     }
 
   private:
-    const advance &call;
+    const Call &call;
     int head;
     float rate = 0;
     float bias = 0;
@@ -96,7 +96,7 @@ class RowGates
         Fetched<1> g, beta;
     };
 
-    DEVICE RowGates(const advance &call, int head) : call(call), head(head)
+    DEVICE RowGates(const Call &call, int head) : call(call), head(head)
     {
     }
 
@@ -126,9 +126,9 @@ class RowGates
         float x = raw.g[0];
         if (options.gate_in_kernel || options.dt_softplus)
             x = softplus(x + bias[0]);
-        else if (call.shape.kind == OP_MAMBA2)
+        else if (call.step_gate)
             x += bias[0];
-        if (call.shape.kind == OP_MAMBA2) {
+        if (call.step_gate) {
             const float size = x < options.dt_min   ? options.dt_min
                                : x > options.dt_max ? options.dt_max
                                                     : x;
@@ -139,7 +139,7 @@ class RowGates
     }
 
   private:
-    const advance &call;
+    const Call &call;
     int head;
     Fetched<1> bias, rate;
 };
@@ -151,9 +151,11 @@ struct ChannelParameter {
     int offset;
 
     DEVICE ChannelParameter(const Launch &launch, int sequence, int head)
-        : tensor(launch.call.inputs[input_of(launch.call.shape.kind)]),
-          row(launch.call.shape.kind == OP_RWKV6 ? sequence : 0),
-          offset(launch.head_offset(launch.call.shape.kind == OP_RWKV7 ? OP_K : OP_G, head))
+        : tensor(launch.call.inputs[launch.call.reads_first              ? OP_BONUS
+                                    : launch.call.form == Form::RANK_TWO ? OP_KA
+                                                                         : OP_DT_BIAS]),
+          row(launch.call.reads_first ? sequence : 0),
+          offset(launch.head_offset(launch.call.form == Form::RANK_TWO ? OP_K : OP_G, head))
     {
     }
 
@@ -161,17 +163,11 @@ struct ChannelParameter {
     {
         return fetch_element(tensor, row, offset + channel)[0];
     }
-
-  private:
-    DEVICE static op_input input_of(op_kind kind)
-    {
-        return kind == OP_RWKV6 ? OP_BONUS : kind == OP_RWKV7 ? OP_KA : OP_DT_BIAS;
-    }
 };
 
 // Mamba2's D, for every 32nd of the `count` columns from `first` on.
 template <int COUNT>
-DEVICE Fetched<COUNT> fetch_skip(const advance &call, int head, int first, int count)
+DEVICE Fetched<COUNT> fetch_skip(const Call &call, int head, int first, int count)
 {
     const advance_tensor &skip = call.inputs[OP_SKIP];
     const bool wide = skip.token_stride > 0;
@@ -188,7 +184,7 @@ class ChannelGates
     {
     }
 
-    DEVICE ChannelGates(const advance &call, int head)
+    DEVICE ChannelGates(const Call &call, int head)
         : ChannelGates(call.options, fetch_element(call.inputs[OP_A_LOG], 0, head)[0])
     {
     }

@@ -4,13 +4,13 @@
 // *workers* (partition.cuh). Where a share ends inside a run there is a *cut*, and the next worker
 // needs the state at that point. These stages find it, use it and check it:
 //
-//   survey   per cut: do the gates before it erase all that came earlier?            split.cu
-//   deal     list the jobs that find start states                                    split.cu
-//   starts   warmup: run those last chunks from zero. Otherwise summarise the
-//            segment before the cut, in pieces, as S_end = M S_start + N             any kernel
-//   chain    h0 correction: apply the summaries in order                             chain.cu
-//   outputs  every worker runs its share; the only stage if nothing is split         any kernel
-//   repair   run again, uncut, a run whose warmup dropped something that mattered    any kernel
+//   scan        per cut: do the gates before it erase all that came earlier?       split.cu
+//   assign      list the jobs that find start states                               split.cu
+//   starts      warmup: run those last chunks from zero. Otherwise summarise the
+//               segment before the cut, in pieces, as S_end = M S_start + N        any kernel
+//   correction  apply the summaries in order                                       correction.cu
+//   outputs     every worker runs its share; the only stage if nothing is split    any kernel
+//   repair      run again, uncut, a run whose warmup dropped too much              any kernel
 #pragma once
 
 #include "kernels/cuda/primitives/forms.cuh"
@@ -22,13 +22,13 @@ constexpr int CHUNK = ADVANCE_CHUNK_TOKENS;
 constexpr int SLICE = 64;         // state columns that four warps hold
 constexpr int WIDEST = 2 * SLICE; // that one thread block takes
 constexpr int MAX_WORKERS = 288;  // of a split advance
-constexpr int MAX_SLICES = OP_MAX_HEAD_DIM / SLICE;
+constexpr int MAX_SLICES = OP_MAX_VALUE_DIM / SLICE;
 
 // What a split costs most kernels, in the time of a chunk: four more launches, and one warmup.
 constexpr int STAGES_COST = 14;
 
 // A deferred advance adds at most this many rows to a ring.
-constexpr int MOST_DEFERRED_ROWS = 8;
+constexpr int MOST_DEFERRED_ROWS = ADVANCE_MAX_PENDING_ROWS;
 
 // The recurrent kernel has room for this many at a time.
 HOST_DEVICE constexpr int most_staged_rows(int key_dim)
@@ -37,7 +37,7 @@ HOST_DEVICE constexpr int most_staged_rows(int key_dim)
 }
 
 // Of one sequence.
-inline int64_t most_rows(const advance &call)
+inline int64_t most_rows(const Call &call)
 {
     return int64_t(call.longest) * call.options.householders;
 }
@@ -59,6 +59,19 @@ struct Cut {
     int refuted; // a token in between expands the state, or the true one turned out to differ
 };
 
+// One head's state, or a matrix of the workspace, in global memory.
+struct StateView {
+    void *data; // may be null
+    recurd_dtype dtype;
+    bool v_first; // its rows in memory are the columns of S
+
+    // In elements, from one row of S to the next (x), and from one column to the next (y).
+    DEVICE int2 strides(Extent extent) const
+    {
+        return v_first ? int2{1, extent.rows} : int2{extent.columns, 1};
+    }
+};
+
 // Consecutive tokens of one run.
 struct Job {
     enum Kind : int {
@@ -67,17 +80,32 @@ struct Job {
         BLANK,      // a padding slot: the inputs are ignored, and the outputs are zero
     };
 
-    const void *from;    // or zero, if null; see Launch::is_bf16()
-    void *to;            // may be null
-    float *chunk_states; // where the state before the first chunk goes, or null
-    Cut *warmup;         // the cut whose warmup this job performs or measures, or null
-    int warmup_chunk;    // counted from the job's start: before which chunk to measure
+    const void *from;     // or zero, if null; Launch::source() gives its view
+    void *to;             // may be null; Launch::destination() gives its view
+    float *chunk_states;  // where the state before the first chunk goes, or null
+    Cut *warmup;          // the cut whose warmup this job performs or measures, or null
+    int warmup_chunk;     // counted from the job's start: before which chunk to measure
+    int checkpoint_chunk; // likewise, before which one the checkpoint lies; negative if none does
     int first_token;
     int tokens;
     int head;
     int sequence;
     Kind kind;
     bool ends_run;
+    bool from_workspace; // and is therefore fp32 [K, V], whatever a slot's state is
+    bool to_workspace;
+
+    DEVICE void start_in_workspace(const float *state)
+    {
+        from = state;
+        from_workspace = true;
+    }
+
+    DEVICE void end_in_workspace(float *state)
+    {
+        to = state;
+        to_workspace = true;
+    }
 };
 
 // The summary of a piece of a run. Link i has matrices i of `transitions` and `offsets`.
@@ -91,7 +119,7 @@ struct Chain {
     int first_link;
 };
 
-struct Agenda {
+struct JobTable {
     Cut cuts[MAX_WORKERS];
     Job jobs[3 * MAX_WORKERS]; // the summaries, then the warmups
     Chain chains[MAX_WORKERS];
@@ -121,15 +149,16 @@ struct Matrices {
 
 // Each array has room for one matrix per worker, and they follow one another.
 struct Workspace {
-    Agenda *agenda;
-    Matrices starts;      // the state at each cut
-    Matrices origins;     // at a run's first cut, its initial state, if that is overwritten
+    JobTable *table;
+    Matrices starts; // the state at each cut
+    Matrices
+        origins; // at a run's first cut, the bytes of its initial state, if that is overwritten
     Matrices transitions; // M
     Matrices offsets;     // N
 };
 
 // Counted for profiles only.
-struct Tally {
+struct Counters {
     int warmed_up;
     int corrected;
     int careful_chunks;
@@ -144,13 +173,14 @@ enum class Pass : int {
 };
 
 struct Launch {
-    advance call;
+    Call call;
     Pass pass;
     advance_split split; // OFF unless there is a workspace
     bool warms_up;       // the kernel can vouch for a warmup; the recurrent one is always exact
     bool diagonal;       // so is M, and the job that finds N writes that diagonal too
     bool fuses_conv;     // the recurrent kernel does the work of conv.cuh itself
     bool defers;         // the recurrent kernel leaves its writes in the rings
+    bool decodes;        // the recurrent kernel takes the form of decode.cu
     int workers;
     int head_group;    // value heads of one key head that run abreast, and so share q and k in L2
     int short_below;   // shorter sequences are left to a launch of the recurrent kernel
@@ -161,7 +191,7 @@ struct Launch {
     int group;             // the value heads of one key head
     int group_inverse;     // in units of 2^-20, rounded up
     Workspace workspace;
-    Tally *tally; // may be null
+    Counters *counters; // may be null
 
     // Stands in for cu_seqlens and the slots, if those were known to the host.
     struct {
@@ -171,7 +201,7 @@ struct Launch {
     } carried;
 
     // With nothing planned.
-    static Launch of(const advance &call)
+    static Launch of(const Call &call)
     {
         Launch launch{};
         launch.call = call;
@@ -182,7 +212,9 @@ struct Launch {
 
     DEVICE int first_token(int sequence) const
     {
-        return carried.present ? carried.cu_seqlens[sequence] : call.cu_seqlens[sequence];
+        return carried.present   ? carried.cu_seqlens[sequence]
+               : call.cu_seqlens ? call.cu_seqlens[sequence]
+                                 : sequence * call.longest;
     }
 
     DEVICE int length(int sequence) const
@@ -200,7 +232,29 @@ struct Launch {
     {
         return !call.states.slots ? sequence
                : carried.present  ? carried.slots[sequence]
-                                  : call.states.slots[sequence];
+                                  : call.states.slots[sequence * call.states.slots_stride];
+    }
+
+    DEVICE bool has_initial(int sequence) const
+    {
+        return !call.states.has_initial || call.states.has_initial[sequence];
+    }
+
+    // How many tokens of the sequence's last, speculative advance count.
+    DEVICE int accepted(int sequence) const
+    {
+        const int32_t *counts = call.states.accepted;
+        return counts ? max(1, min(counts[sequence], int(ADVANCE_MAX_DRAFT))) : 1;
+    }
+
+    HOST_DEVICE bool speculates() const
+    {
+        return call.speculation != ADVANCE_CERTAIN;
+    }
+
+    HOST_DEVICE bool has_slot_per_token() const
+    {
+        return call.speculation == ADVANCE_SLOT_PER_TOKEN;
     }
 
     HOST_DEVICE bool has_outputs() const
@@ -229,11 +283,20 @@ struct Launch {
         return job.kind == Job::TRANSITION ? call.shape.key_dim : call.shape.value_dim;
     }
 
-    // Only a slot's state can be: those in the workspace are fp32.
-    DEVICE bool is_bf16(const void *state) const
+    DEVICE StateView view(const void *state, bool in_workspace = false) const
     {
-        return call.shape.state_type == RECURD_BF16 &&
-               (state < workspace.starts[0] || state >= workspace.offsets[workers]);
+        return {const_cast<void *>(state), in_workspace ? RECURD_F32 : call.shape.state_type,
+                !in_workspace && call.states.v_first};
+    }
+
+    DEVICE StateView source(const Job &job) const
+    {
+        return view(job.from, job.from_workspace);
+    }
+
+    DEVICE StateView destination(const Job &job) const
+    {
+        return view(job.to, job.to_workspace);
     }
 
     // From one of a job's chunk states to the next.

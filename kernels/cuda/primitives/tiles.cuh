@@ -96,7 +96,22 @@ DEVICE void copy_async(uint32_t to, const void *from)
                      : "memory");
 }
 
-// This thread's.
+// The same, but it reads nothing and writes zeros unless the bytes are `present`.
+template <int BYTES>
+DEVICE void copy_async(uint32_t to, const void *from, bool present)
+{
+    const int bytes = present ? BYTES : 0;
+    if constexpr (BYTES == 16)
+        asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;" ::"r"(to), "l"(from),
+                     "r"(bytes)
+                     : "memory");
+    else
+        asm volatile("cp.async.ca.shared.global [%0], [%1], %2, %3;" ::"r"(to), "l"(from),
+                     "n"(BYTES), "r"(bytes)
+                     : "memory");
+}
+
+// Waits for all of this thread's copies.
 DEVICE void await_copies()
 {
     asm volatile("cp.async.wait_all;" ::: "memory");
@@ -146,6 +161,7 @@ struct BlockAddress {
             "r"(f.pairs[1]), "r"(f.pairs[2]), "r"(f.pairs[3]), "r"(own)
             : "memory");
 #else
+        __syncwarp(); // the block may be one that the warp has just loaded
 #pragma unroll
         for (int i = 0; i < 4; i++) {
             const uint32_t row = __shfl_sync(ALL_LANES, own, 8 * i + lane_index() / 4);

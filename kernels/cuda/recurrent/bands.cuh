@@ -2,7 +2,7 @@
 #pragma once
 
 #include "kernels/cuda/conv/conv.cuh"
-#include "kernels/cuda/primitives/kernels.cuh"
+#include "kernels/cuda/recurrent/entry.cuh"
 #include "kernels/cuda/recurrent/lane_state.cuh"
 
 #include <algorithm>
@@ -12,19 +12,26 @@ namespace recurd::recurrent
 
 constexpr int NARROW = SLICE / 2; // the fewest columns in a band
 
-inline int64_t bands_in(const advance &call, int columns)
+inline int64_t bands_in(const Call &call, int columns)
 {
     return int64_t(call.sequences) * call.shape.value_heads *
            divide_up(call.shape.value_dim, columns);
 }
 
 // At a time. It is a power of two, so that batches of them end where chunks do.
-inline int staged_rows(const advance &call)
+inline int staged_rows(const Call &call)
 {
     int rows = 1;
-    while (rows < std::min<int64_t>(most_rows(call), most_staged_rows(call.shape.key_dim)))
+    while (call.speculation != ADVANCE_SLOT_PER_TOKEN &&
+           rows < std::min<int64_t>(most_rows(call), most_staged_rows(call.shape.key_dim)))
         rows *= 2;
     return rows;
+}
+
+// Of a token, in a fused convolution. More would not fit a card with 99 KB for a block.
+constexpr int most_convolved_steps(int key_dim)
+{
+    return key_dim <= 128 ? OP_MAX_HOUSEHOLDERS : 1;
 }
 
 // In sequences. Much further ahead than a tenth of L2, prefetching no longer pays.
@@ -36,11 +43,28 @@ inline int lookahead_for(const gpu_device &gpu, const op_shape &shape)
 
 struct Sharing {
     int rows;         // that are staged at a time
-    int state_offset; // in a Room
+    int state_offset; // in a BlockMemory
     int first_sequence;
     bool is_regular; // every sequence takes `longest` tokens
     int lookahead;   // a block prefetches for the sequence this far ahead; 0 for none
+
+    static Sharing of(const Launch &launch, int rows)
+    {
+        const Call &call = launch.call;
+        return {rows, 0, 0, call.shortest == call.longest && !call.kept && !launch.short_below};
+    }
 };
+
+// A grid's z counts sequences, and has a limit. Calls launch(grid) on each part of `blocks`.
+template <class Run>
+void for_each_grid(dim3 blocks, int &first_sequence, Run launch)
+{
+    constexpr unsigned DEEPEST_GRID = 65535;
+    for (unsigned done = 0; done < blocks.z; done += DEEPEST_GRID) {
+        first_sequence = int(done);
+        launch(dim3(blocks.x, blocks.y, std::min(blocks.z - done, DEEPEST_GRID)));
+    }
+}
 
 // The sequence of a block, in a grid of bands, heads and sequences.
 struct OwnSequence {
@@ -71,12 +95,13 @@ struct OwnSequence {
         if (sharing.is_regular)
             slot = launch.slot(index);
         if (need == OFFSET)
-            offset = offset_of_slot(launch.call.states, slot);
+            offset = length == 0 && launch.speculates() ? PADDING
+                                                        : offset_of_slot(launch.call.states, slot);
     }
 
     DEVICE void look_up(const Launch &launch)
     {
-        const advance &call = launch.call;
+        const Call &call = launch.call;
         await_earlier_kernels();
         if (launch.carried.present) {
             first_token = launch.first_token(index);
@@ -88,7 +113,9 @@ struct OwnSequence {
         const int lane = lane_index();
         const int32_t *bounds = call.cu_seqlens, *slots = call.states.slots, *kept = call.kept;
         const int32_t *from = lane < 2 ? bounds : lane == 2 ? slots : kept;
-        const int word = from        ? in_global(from)[index + (lane == 1)]
+        const int at = lane == 2 ? index * call.states.slots_stride : index + (lane == 1);
+        const int word = from        ? in_global(from)[at]
+                         : lane < 2  ? at * call.longest
                          : lane == 2 ? index
                                      : INT32_MAX;
         first_token = __shfl_sync(ALL_LANES, word, 0);
@@ -97,10 +124,27 @@ struct OwnSequence {
         taken = max(0, min(__shfl_sync(ALL_LANES, word, 3), length));
     }
 
+    // A head's job, without its tokens.
+    template <bool PLAIN = false>
+    DEVICE Job state(const Launch &launch, int head) const
+    {
+        Job job = state_of<PLAIN>(launch, index, head, offset);
+        if (!PLAIN && __builtin_expect(launch.has_slot_per_token(), false) && offset != PADDING) {
+            const auto after = [&](int token) {
+                return head_state(launch, launch.call.states.final,
+                                  token_slot_offset(launch, index, token), head);
+            };
+            job.from = job.from ? after(launch.accepted(index) - 1) : nullptr;
+            job.to = after(length - 1);
+        }
+        return job;
+    }
+
     // With at most `most` tokens.
+    template <bool PLAIN = false>
     DEVICE Job run(const Launch &launch, int head, int most = INT32_MAX) const
     {
-        Job job = with_tokens(launch, state_of(launch, index, head, offset), first_token, length);
+        Job job = with_tokens<PLAIN>(launch, state<PLAIN>(launch, head), first_token, length);
         job.tokens = min(taken, most);
         return job;
     }
@@ -110,7 +154,9 @@ struct OwnSequence {
 DEVICE int guess_slot(const Launch &launch, int sequence)
 {
     const int32_t *slots = launch.call.states.slots;
-    return slots && !launch.carried.present ? __ldcg(slots + sequence) : launch.slot(sequence);
+    return slots && !launch.carried.present
+               ? __ldcg(slots + sequence * launch.call.states.slots_stride)
+               : launch.slot(sequence);
 }
 
 DEVICE int64_t guess_offset(const Launch &launch, int sequence)
@@ -118,21 +164,16 @@ DEVICE int64_t guess_offset(const Launch &launch, int sequence)
     return offset_of_slot(launch.call.states, guess_slot(launch, sequence));
 }
 
-DEVICE void prefetch(const void *address)
-{
-    asm volatile("prefetch.global.L2 [%0];" ::"l"(address));
-}
-
 // A block's dynamic shared memory.
 template <int K, Form FORM>
-struct Room {
+struct BlockMemory {
     using Windows = Window[2][K]; // of q and k, after the last token
 
     Staged<K, FORM> *rows;
     Windows *windows; // for each step of a token, if the block may have to move them on
     void *state;
 
-    DEVICE explicit Room(const Sharing &sharing)
+    DEVICE explicit BlockMemory(const Sharing &sharing)
     {
         extern __shared__ __align__(128) unsigned char memory[];
         rows = reinterpret_cast<Staged<K, FORM> *>(memory);
@@ -152,7 +193,7 @@ HOST_DEVICE bool moves_window(const Launch &launch)
            launch.call.states.windows.final;
 }
 
-// With what sizes its Room.
+// With what sizes its BlockMemory.
 struct Kernel {
     void (*function)(Launch, Sharing);
     int (*state_offset)(int rows, int steps);
@@ -164,9 +205,9 @@ struct Kernel {
     static constexpr Kernel of(void (*function)(Launch, Sharing), int threads = THREADS)
     {
         const int rows = most_staged_rows(K),
-                  steps = FORM == Form::PER_HEAD ? OP_MAX_HOUSEHOLDERS : 1;
-        return {function, Room<K, FORM>::state_offset, Holder::bytes,
-                Room<K, FORM>::state_offset(rows, steps) + Holder::bytes(rows), threads};
+                  steps = FORM == Form::PER_HEAD ? most_convolved_steps(K) : 1;
+        return {function, BlockMemory<K, FORM>::state_offset, Holder::bytes,
+                BlockMemory<K, FORM>::state_offset(rows, steps) + Holder::bytes(rows), threads};
     }
 
     cudaError_t load() const
@@ -174,23 +215,18 @@ struct Kernel {
         return load_kernels({function}, most_bytes);
     }
 
-    // The grid's z counts sequences.
     void run(Queue &queue, const Launch &launch, dim3 blocks, int rows) const
     {
-        constexpr unsigned DEEPEST_GRID = 65535;
-        const advance &call = launch.call;
-        const int per_token = call.options.householders;
-        Sharing sharing{rows, 0, 0,
-                        call.shortest == call.longest && !call.kept && !launch.short_below};
+        const Call &call = launch.call;
+        Sharing sharing = Sharing::of(launch, rows);
         if (sharing.is_regular && most_rows(call) <= rows)
             sharing.lookahead = lookahead_for(queue.gpu, call.shape);
-        sharing.state_offset = state_offset(sharing.rows, moves_window(launch) ? per_token : 0);
-        for (unsigned done = 0; done < blocks.z; done += DEEPEST_GRID) {
-            sharing.first_sequence = int(done);
-            queue.launch(function, {blocks.x, blocks.y, std::min(blocks.z - done, DEEPEST_GRID)},
-                         threads, sharing.state_offset + state_bytes(sharing.rows), launch,
+        sharing.state_offset =
+            state_offset(rows, moves_window(launch) ? call.options.householders : 0);
+        for_each_grid(blocks, sharing.first_sequence, [&](dim3 grid) {
+            queue.launch(function, grid, threads, sharing.state_offset + state_bytes(rows), launch,
                          sharing);
-        }
+        });
     }
 
     // A block for each band of each run. Neighbouring blocks take neighbouring memory.
@@ -220,7 +256,7 @@ cudaError_t load_variants(const Variant (&variants)[COUNT])
 
 inline const Kernel &kernel_for(const Variant *variants, const Launch &launch)
 {
-    return variant_for(variants, launch).by_form[int(form_of(launch.call.shape.kind))];
+    return variant_for(variants, launch).by_form[int(launch.call.form)];
 }
 
 } // namespace recurd::recurrent

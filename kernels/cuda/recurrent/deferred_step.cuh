@@ -1,10 +1,11 @@
-// One block's step with deferred writes, as ring.cuh describes them.
+// One block's step with deferred writes on a [K, V] state, as ring.cuh describes them.
 //
 // The state streams past once, and meets the k and q of all the step's rows; a fold happens on the
 // way. Then a thread takes each column through the rows, in which the ring's entries and the
 // earlier rows enter by their overlaps k_j.k and k_j.q.
 #pragma once
 
+#include "kernels/cuda/recurrent/recurrent.cuh"
 #include "kernels/cuda/recurrent/ring.cuh"
 #include "kernels/cuda/recurrent/state_stream.cuh"
 
@@ -12,11 +13,12 @@ namespace recurd::recurrent
 {
 
 // For a step of up to ROWS rows.
-template <int ROWS>
+template <class Element, int ROWS>
 class Deferrer
 {
   public:
     static constexpr int K = MOST_RING_CHANNELS;
+    using Stream = StateStream<Element>;
 
     struct alignas(128) RingCopy {
         float keys[RING_ENTRIES][K];
@@ -24,26 +26,30 @@ class Deferrer
 
         // With each row's k and q. The step's own rows follow the committed entries.
         alignas(16) float2 overlaps[RING_ENTRIES][ROWS];
-        CursorInbox cursor;
+        CursorInbox<THREADS / WARP> cursor;
     };
 
     DEVICE Deferrer(const Launch &launch, const OwnSequence &sequence, const Job &job,
                     const Sharing &sharing, Band band, RingCopy &copy)
         : launch(launch), job(job), band(band), slot(sequence.slot), copy(copy),
-          ring(launch, job, sequence.offset, band), room(sharing),
-          feed(launch, job, sequence.offset, band, room), stream(launch, job, band, room.state)
+          ring(launch,
+               offset_beside(sequence.offset, sequence.slot, launch.call.states.ring_slot_bytes)),
+          memory(sharing), feed(launch, job, sequence.offset, band, memory),
+          stream(launch, job, band, memory.state)
     {
     }
 
     DEVICE void run()
     {
-        ring.order_cursor(copy.cursor);
+        ring.order_cursor(job.head, band.first, copy.cursor);
         commit_copies();
         stream.start();
         feed.stage(0, feed.rows());
-        await_groups_but<StateStream::DEPTH>();
+        await_groups_but<Stream::DEPTH>();
         cursor = copy.cursor.take();
-        folds = ring.exists() && cursor.count + feed.rows() > capacity();
+        if (__builtin_expect(launch.call.states.accepted || !job.from, false))
+            settle_last_advance();
+        folds = ring.exists() && cursor.count + feed.rows() > cursor.capacity(slot, key_head());
         order_entries();
         if (folds) {
             await_copies();
@@ -66,7 +72,7 @@ class Deferrer
 
   private:
     static constexpr Form FORM = Form::PER_HEAD;
-    static constexpr int RUN = StateStream::RUN;
+    static constexpr int RUN = Stream::RUN;
 
     // As a Step sees a thread that has one column to itself.
     struct Column {
@@ -92,7 +98,7 @@ class Deferrer
     // The first row's k and q, and so on.
     DEVICE const float *staged_vector(int index) const
     {
-        return index % 2 ? room.rows[index / 2].q : room.rows[index / 2].k;
+        return index % 2 ? memory.rows[index / 2].q : memory.rows[index / 2].k;
     }
 
     DEVICE bool is_stored(int i) const
@@ -100,12 +106,32 @@ class Deferrer
         return 32 * i < key_floats(launch.call.shape);
     }
 
-    // A first ring is cut short, each by its own amount, so that the folds do not all fall
-    // together.
-    DEVICE int capacity() const
+    DEVICE int key_head() const
     {
-        const unsigned phase = slot * 7U + launch.key_head(job.head);
-        return RING_ENTRIES - (cursor.has_folded ? 0 : phase % RING_ENTRIES);
+        return launch.key_head(job.head);
+    }
+
+    // `column` is in the band.
+    DEVICE Page &page(int column = 0) const
+    {
+        return ring.page(job.head, band.first + column);
+    }
+
+    // Takes in the accepted part of a draft or, if the sequence starts from zero, clears the slot.
+    DEVICE void settle_last_advance()
+    {
+        cursor.count = cursor.count_with_accepted(launch, job.sequence);
+        if (job.from || !ring.exists())
+            return;
+        cursor = {};
+        const op_shape &shape = launch.call.shape;
+        for (int row = stream.group(); job.to && row < shape.key_dim; row += stream.groups())
+            if (stream.column() < band.width)
+                store_quad(static_cast<Element *>(job.to) + row * shape.value_dim + band.first +
+                               stream.column(),
+                           {});
+        if (int(threadIdx.x) * NARROW < band.width)
+            page(threadIdx.x * NARROW).reset_arrivals();
     }
 
     // The entry of the step's first row.
@@ -117,9 +143,9 @@ class Deferrer
     DEVICE void order_entries()
     {
         if (lane_index() < cursor.count)
-            gate = ring.page().gates[cursor.count - 1 - lane_index()];
+            gate = page().gates[cursor.count - 1 - lane_index()];
         if (own_entry() < cursor.count) {
-            const float *key = ring.key(cursor, own_entry());
+            const float *key = ring.key(key_head(), cursor, own_entry());
 #pragma unroll
             for (int i = 0; i < K / 32; i++)
                 if (is_stored(i))
@@ -130,7 +156,7 @@ class Deferrer
 #pragma unroll 1
             for (int j = stream.group(); j < cursor.count; j += stream.groups())
                 copy_async<16>(shared_address(&copy.u[j][stream.column()]),
-                               ring.u(j, stream.column()));
+                               ring.u(job.head, band.first + stream.column(), j));
     }
 
     // Each thread scales what it has copied.
@@ -148,12 +174,12 @@ class Deferrer
         }
     }
 
-    // Leaves this thread's shares of S_0'k and S_0'q, for each row, in the stream's room.
+    // Leaves this thread's shares of S_0'k and S_0'q, for each row, in the stream's buffer.
     DEVICE void read_state()
     {
         const Decay decay = Decay::of(gate_sum);
         float4 shares[2 * ROWS] = {};
-        stream.for_each_run([&](StateStream::Run &run, int row) {
+        stream.for_each_run([&](typename Stream::Run &run, int row) {
             if (folds && cursor.count > 0)
                 fold(run, row, decay);
 #pragma unroll
@@ -170,7 +196,7 @@ class Deferrer
     }
 
     // A draft may do this too: it changes how the slot holds its state, but not the state.
-    DEVICE void fold(StateStream::Run &run, int row, Decay decay)
+    DEVICE void fold(typename Stream::Run &run, int row, Decay decay)
     {
 #pragma unroll
         for (float4 &s : run)
@@ -190,7 +216,7 @@ class Deferrer
     {
         const int entry = own_entry(), first = first_entry();
         const float *key =
-            entry < first ? copy.keys[entry] : room.rows[min(entry - first, ROWS - 1)].k;
+            entry < first ? copy.keys[entry] : memory.rows[min(entry - first, ROWS - 1)].k;
         float4 quads[K / 32];
 #pragma unroll
         for (int i = 0; i < K / 32; i++)
@@ -231,9 +257,9 @@ class Deferrer
         float u[ROWS], o[ROWS];
 #pragma unroll
         for (int t = 0; t < ROWS; t++) {
-            const Staged<K, FORM> &row = room.rows[t];
+            const Staged<K, FORM> &row = memory.rows[t];
             Step<Column> step{{sums[t].x}, {sums[t].y}};
-            o[t] = step.solve(row, column, has_delta_key<FORM>(launch.call));
+            o[t] = step.solve(row, column, uses_delta<FORM>(launch.call));
             u[t] = step.u;
             // All of S_0 reaches w, and the row adds at most |k| u to the state.
             watch(t < feed.rows() ? step.w + row.key_norm * step.u : 0);
@@ -245,8 +271,8 @@ class Deferrer
                                decay(sums[later].y, overlap.y * u[t])};
             }
         }
-        outputs.store(room.rows, feed.rows(), o);
-        float *stored = ring.u(first, column);
+        outputs.store(memory.rows, feed.rows(), o);
+        float *stored = ring.u(job.head, band.first + column, first);
 #pragma unroll
         for (int t = 0; t < ROWS; t++)
             if (t < feed.rows() && ring.exists())
@@ -262,29 +288,33 @@ class Deferrer
     DEVICE void append_keys_and_gates()
     {
         const int rows = feed.rows(), first = first_entry();
-        if (band.first == 0 && job.head == launch.key_head(job.head) * launch.group &&
+        if (band.first == 0 && job.head == key_head() * launch.group &&
             lane_index() < key_floats(launch.call.shape) / 4)
 #pragma unroll 1
             for (int t = threadIdx.x / WARP; t < rows; t += THREADS / WARP)
-                store_quad(ring.key(settled(), first + t) + 4 * lane_index(),
-                           load_quad(room.rows[t].k + 4 * lane_index()));
+                store_quad(ring.key(key_head(), settled(), first + t) + 4 * lane_index(),
+                           load_quad(memory.rows[t].k + 4 * lane_index()));
         if (const int column = threadIdx.x / WARP * NARROW;
             column < band.width && lane_index() < rows)
-            ring.page(column).gates[first + lane_index()] = room.rows[lane_index()].gate;
+            page(column).gates[first + lane_index()] = memory.rows[lane_index()].gate;
     }
 
     // A commit replays a draft that went wrong, to learn whether the part that it keeps did.
     DEVICE void move_cursor() const
     {
         Cursor next = settled();
-        if (job.to) {
+        if (launch.speculates()) {
+            next.drafted = feed.rows();
+            report_end(launch, job, trouble);
+        } else if (job.to) {
             next.count += feed.rows();
             next.drafted = 0;
             report_end(launch, job, trouble);
         } else {
             next.drafted = __syncthreads_or(trouble != 0) ? 0 : feed.rows();
         }
-        ring.set_cursor(next);
+        if (int(threadIdx.x) * NARROW < band.width)
+            page(threadIdx.x * NARROW).cursor = next;
     }
 
     DEVICE void watch(float x)
@@ -298,9 +328,9 @@ class Deferrer
     const int slot;
     RingCopy &copy;
     const Ring ring;
-    const Room<K, FORM> room;
+    const BlockMemory<K, FORM> memory;
     const Feed<K, FORM> feed;
-    StateStream stream;
+    Stream stream;
     Cursor cursor; // as the block found it
     bool folds;
     float gate = 0; // of an entry: the last one's in lane 0

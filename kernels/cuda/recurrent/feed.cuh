@@ -12,10 +12,10 @@ template <int K, Form FORM, int BARRIER = 0>
 class Feed
 {
   public:
-    // The offset of the `slot` matters only to fused edges.
+    // The offset of the `slot` matters only to a fused convolution and the spare bytes.
     DEVICE Feed(const Launch &launch, const Job &job, const int64_t &slot, Band band,
-                const Room<K, FORM> &room)
-        : launch(launch), call(launch.call), job(job), band(band), room(room), slot(slot),
+                const BlockMemory<K, FORM> &memory)
+        : launch(launch), call(launch.call), job(job), band(band), memory(memory), slot(slot),
           warp(uniform(thread() / WARP))
     {
     }
@@ -33,10 +33,10 @@ class Feed
             convolve_all();
         const Stager<K, FORM> stager(launch, job, band, convolved);
         if (BARRIER > 0 && rows() == 1)
-            return stager.stage_one(room.rows[0], warp);
+            return stager.stage_one(memory.rows[0], warp);
         if (BARRIER > 0)
             await_earlier_kernels();
-        stager.stage(first, count, room.rows, warp, THREADS / WARP);
+        stager.stage(first, count, memory.rows, warp, THREADS / WARP);
     }
 
     // After the last row.
@@ -45,7 +45,7 @@ class Feed
         if (convolves() && moves_window(launch) && came_last())
             move_windows();
         if (call.inputs[OP_SPARE].data && has_conv() && job.head == 0 && band.first == 0)
-            edges().keep_spare(thread(), THREADS);
+            conv().keep_spare(thread(), THREADS);
     }
 
   private:
@@ -54,9 +54,9 @@ class Feed
         return threadIdx.x % THREADS;
     }
 
-    DEVICE Conv edges() const
+    DEVICE Conv conv() const
     {
-        return {launch, job.sequence, slot};
+        return {launch, job.sequence, slot, slot};
     }
 
     DEVICE bool has_conv() const
@@ -81,6 +81,27 @@ class Feed
         return launch.group * gridDim.x;
     }
 
+    // The windows are as in the daemon's slots: dense, in fp32, and beside the state.
+    template <class Float, class Visit>
+    DEVICE void visit_window(Float *windows, int channel, Visit visit) const
+    {
+        const int rows = call.shape.conv_width - 1;
+        if (windows)
+#pragma unroll
+            for (int back = 0; back < MAX_TAPS - 1; back++)
+                if (back < rows)
+                    visit(back, in_global(in_slot(
+                                    windows,
+                                    slot))[(rows - 1 - back) * call.shape.conv_channels + channel]);
+    }
+
+    // Once nothing reads this channel of the old window any more.
+    DEVICE void keep_window(int channel, const Window &window) const
+    {
+        visit_window(static_cast<float *>(call.states.windows.final), channel,
+                     [&](int back, float &x) { x = window.inputs[back]; });
+    }
+
     DEVICE void convolve_all() const
     {
 #pragma unroll 1
@@ -90,7 +111,7 @@ class Feed
                 convolve(step, index);
         NamedBarrier{BARRIER, THREADS}.sync();
         if (moves_window(launch) && thread() == THREADS - 1)
-            came_last() = edges().arrives_last(launch.key_head(job.head), readers());
+            came_last() = arrives_last(conv().arrivals(launch.key_head(job.head)), readers());
     }
 
     // Channel `index` of each of q, k and the band's v. Those of v are this block's alone, so their
@@ -110,19 +131,21 @@ class Feed
                                  present(input) && token < job.tokens);
         };
         Filter::Raw raw[3];
-        Window windows[3];
+        Window windows[3] = {};
         Fetched<1> next[3];
 #pragma unroll
         for (const op_input input : INPUTS) {
             const int channel = launch.first_channels[input] + offset(input);
             raw[input] = Filter::fetch(call, channel, present(input));
-            windows[input] = edges().window(channel, present(input));
+            if (present(input))
+                visit_window(static_cast<const float *>(call.states.windows.initial), channel,
+                             [&](int back, const float &x) { windows[input].inputs[back] = x; });
             next[input] = fetch(input, 0);
         }
         const Filter filters[] = {{call, raw[OP_Q]}, {call, raw[OP_K]}, {call, raw[OP_V]}};
 #pragma unroll 1
         for (int token = 0; token < job.tokens; token++) {
-            Staged<K, FORM> &row = room.rows[token * rows_per_token<FORM>(call) + step];
+            Staged<K, FORM> &row = memory.rows[token * rows_per_token<FORM>(call) + step];
             const float x[] = {next[OP_Q][0], next[OP_K][0], next[OP_V][0]};
             if (token + 1 < job.tokens)
 #pragma unroll
@@ -135,11 +158,11 @@ class Feed
                         call.inputs[OP_Q].dtype, filters[input].take(windows[input], x[input]));
         }
         if (present(OP_V))
-            edges().keep(launch.first_channels[OP_V] + offset(OP_V), windows[OP_V]);
+            keep_window(launch.first_channels[OP_V] + offset(OP_V), windows[OP_V]);
         if (present(OP_K) && moves_window(launch))
 #pragma unroll
             for (const op_input input : {OP_Q, OP_K})
-                room.windows[step][input][index] = windows[input];
+                memory.windows[step][input][index] = windows[input];
     }
 
     DEVICE void move_windows() const
@@ -150,16 +173,16 @@ class Feed
             for (int index = thread(); index < call.shape.key_dim; index += THREADS)
 #pragma unroll
                 for (const op_input input : {OP_Q, OP_K})
-                    edges().keep(launch.first_channels[input] +
-                                     launch.head_offset(input, job.head, step) + index,
-                                 room.windows[step][input][index]);
+                    keep_window(launch.first_channels[input] +
+                                    launch.head_offset(input, job.head, step) + index,
+                                memory.windows[step][input][index]);
     }
 
     const Launch &launch;
-    const advance &call;
+    const Call &call;
     const Job &job;
     const Band band;
-    const Room<K, FORM> room;
+    const BlockMemory<K, FORM> memory;
     const int64_t &slot;
     const int warp;
 };

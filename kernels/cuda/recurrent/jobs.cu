@@ -17,7 +17,7 @@ __global__ void __launch_bounds__(THREADS)
     await_earlier_kernels();
     for_each_job(launch, current, [&](const Job &job) {
         const Band band(launch.columns(job), blockIdx.y, SLICE);
-        StateTile<K, SLICE> tile(launch, band, Room<K, FORM>(sharing).state);
+        StateTile<K, SLICE> tile(launch, band, BlockMemory<K, FORM>(sharing).state);
         const int64_t no_slot = PADDING;
         tile.order(job);
         run_job<K, FORM, BOTH>(launch, job, no_slot, sharing, band, tile, [](auto &) {});
@@ -35,8 +35,7 @@ const Variant VARIANTS[] = {VARIANT<64>, VARIANT<128>, VARIANT<256>};
 
 cudaError_t load(const gpu_device &)
 {
-    const cudaError_t result = load_variants(VARIANTS);
-    return result ? result : load_steps();
+    return load_variants(VARIANTS);
 }
 
 int workers(const gpu_device &gpu, const Launch &launch)
@@ -52,8 +51,13 @@ void run(Queue &queue, const Launch &launch)
         .run(queue, launch, dim3(launch.workers, launch.slices()), staged_rows(launch.call));
 }
 
+int slice_columns(const op_shape &)
+{
+    return SLICE;
+}
+
 } // namespace
 
-const Family RECURRENT = {load, workers, run};
+const Family RECURRENT = {load, workers, run, slice_columns};
 
 } // namespace recurd

@@ -1,6 +1,6 @@
 // RWKV-7's key update alone. The advance kernels fuse it, so this serves callers that need k
 // itself.
-#include "kernels/cuda/primitives/kernels.cuh"
+#include "kernels/cuda/recurrent/entry.cuh"
 
 namespace recurd
 {

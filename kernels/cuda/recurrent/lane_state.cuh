@@ -93,9 +93,20 @@ struct State {
     }
 };
 
+// Which states a kernel is compiled for. A step is so short that a branch on the layout would show.
+enum class Layout {
+    K_FIRST,
+    V_FIRST,
+    EITHER
+};
+
 // A band of the state in shared memory, through which it comes and goes in whole cache lines. While
 // it is on its way there it takes no registers, and no other load waits for it.
-template <int K, int WIDTH>
+//
+// The tile is [K, WIDTH] in fp32, except between order() and the first put(). Until then its
+// elements have the type of the source, and those of a [V, K] source lie in quads along K (see
+// turned_place).
+template <int K, int WIDTH, Layout LAYOUT = Layout::EITHER>
 class StateTile
 {
   public:
@@ -117,25 +128,37 @@ class StateTile
     // Sends for what the job starts from. The block must await its copies, and then itself.
     DEVICE void order(const Job &job)
     {
-        with_state_type(launch, job.from, [&](const auto *from) {
-            if (__builtin_expect(from && is_whole(), true))
-                copy_in(from);
-            else
-                fill(from, job.kind == Job::TRANSITION ? TRANSITION_SCALE : 0);
-        });
+        const StateView from = launch.source(job);
+        const bool is_plain = from.data && (is_v_first(from) ? has_whole_quads() : is_whole());
+        dtype = is_plain ? from.dtype : RECURD_F32;
+        is_turned = is_plain && is_v_first(from);
+        if (__builtin_expect(!is_plain, false))
+            fill(from, job.kind == Job::TRANSITION ? TRANSITION_SCALE : 0);
+        else if (from.dtype == RECURD_F32)
+            copy_in(static_cast<const float *>(from.data));
+        else
+            copy_in(static_cast<const uint16_t *>(from.data));
     }
 
     DEVICE void take(State &state) const
     {
-        if (is_bf16)
-            read<bf16>(state);
-        else
-            read<float>(state);
+        with_type(nullptr, dtype, [&](auto *type) {
+            using Element = std::remove_pointer_t<decltype(type)>;
+            LAYOUT != Layout::K_FIRST &&is_turned ? read_turned<Element>(state)
+                                                  : read<Element>(state);
+        });
+    }
+
+    // take(), after a put().
+    DEVICE void reread(State &state) const
+    {
+        read<float>(state);
     }
 
     DEVICE void put(const State &state)
     {
-        is_bf16 = false;
+        dtype = RECURD_F32;
+        is_turned = false;
         __syncwarp();
 #pragma unroll
         for (int i = 0; i < State::ROWS; i++)
@@ -143,25 +166,57 @@ class StateTile
                 state.rows[i];
     }
 
-    // What the block has put there, and then waited for.
-    template <class Element>
-    DEVICE void store(Element *state) const
+    // Stores what the block has put in the tile, and then waited for.
+    DEVICE void store(const StateView &to)
     {
-        if (__builtin_expect(is_whole(), true))
-            return for_each_quad(state, [](uint32_t from, Element *to) {
-                store_passing(to, shared_at<float4>(from));
+        if (is_v_first(to) && has_whole_quads()) {
+            State state;
+            reread(state);
+            store_turned(state, to);
+            return put(state);
+        }
+        if (__builtin_expect(!is_v_first(to) && is_whole(), true))
+            return with_type(to.data, to.dtype, [&](auto *state) {
+                for_each_quad(state, [](uint32_t from, auto *quad) {
+                    store_passing(quad, shared_at<float4>(from));
+                });
             });
-        for_each_element([&](const float &x, int row, int column, bool inside) {
-            if (inside)
-                state[row * band.columns + column] = Element(x);
+        for_each_element(to, [&](const float &x, int, int, int index) {
+            if (index >= 0)
+                store_element(to.data, to.dtype, index, x);
         });
     }
 
-    // Where this lane's first element of `state` is, if store_directly() can take it; or null.
-    DEVICE float *own_part(void *state) const
+    // Whether store_turned() can take the state there.
+    DEVICE bool turns_to(const StateView &to) const
     {
-        const bool fits = state && is_whole() && !launch.is_bf16(state);
-        return opaque(fits ? static_cast<float *>(state) +
+        return to.data && is_v_first(to) && has_whole_quads();
+    }
+
+    // To a [V, K] state. Each warp turns its own columns of the tile, and leaves them so.
+    DEVICE void store_turned(State &state, const StateView &to) const
+    {
+        __syncwarp();
+#pragma unroll
+        for (int i = 0; i < State::ROWS; i += 4)
+#pragma unroll
+            for (int c = 0; c < COLUMNS; c++)
+                shared_at<float4>(turned_place(lane_index(), i, c)) = {
+                    state.at(i, c), state.at(i + 1, c), state.at(i + 2, c), state.at(i + 3, c)};
+        __syncwarp();
+        with_type(to.data, to.dtype, [&](auto *data) {
+            for_each_turned_quad(data, [](uint32_t from, auto *quad, bool inside) {
+                if (inside)
+                    store_passing(quad, shared_at<float4>(from));
+            });
+        });
+    }
+
+    // Where this lane's first element of `to` is, if store_directly() can take it; or null.
+    DEVICE float *own_part(const StateView &to) const
+    {
+        const bool fits = to.data && !is_v_first(to) && is_whole() && to.dtype == RECURD_F32;
+        return opaque(fits ? static_cast<float *>(to.data) +
                                  (State::row(0) * band.columns + band.first + State::first_column())
                            : nullptr);
     }
@@ -190,7 +245,27 @@ class StateTile
         return launch.call.shape.key_dim == K && band.width == WIDTH && band.columns % 4 == 0;
     }
 
-    // This thread's share of a whole band.
+    DEVICE static bool is_v_first(const StateView &state)
+    {
+        return LAYOUT == Layout::EITHER ? state.v_first : LAYOUT == Layout::V_FIRST;
+    }
+
+    DEVICE bool has_whole_quads() const
+    {
+        return launch.call.shape.key_dim % 4 == 0;
+    }
+
+    // Where `lane` finds the quad of its column c from its row i on. It is among the warp's own
+    // columns of the tile, so that put() overwrites nothing that another warp has yet to read.
+    DEVICE uint32_t turned_place(uint32_t lane, int i, int c) const
+    {
+        constexpr int UNITS = WIDTH / 16; // that a warp has in a row of the tile
+        const int piece = i / 4 * COLUMNS + c;
+        return base + threadIdx.x / WARP * WIDTH + lane / UNITS * ROW_BYTES + lane % UNITS * 16 +
+               piece * (WARP / UNITS) * ROW_BYTES;
+    }
+
+    // This thread's share of a whole [K, V] band.
     template <class Element, class Visit>
     DEVICE void for_each_quad(Element *state, Visit visit) const
     {
@@ -204,41 +279,81 @@ class StateTile
                   in_global(in_slot(state, uint64_t(stride) * i)));
     }
 
-    // Likewise of any band, with each element's place in the state.
+    // Likewise of any band: visit(element, row, column, its index in the state or -1).
     template <class Visit>
-    DEVICE void for_each_element(Visit visit) const
+    DEVICE void for_each_element(const StateView &state, Visit visit) const
     {
-        const int column = opaque(threadIdx.x) % WIDTH;
+        const int key_dim = launch.call.shape.key_dim, column = opaque(threadIdx.x) % WIDTH;
+        const int2 strides = state.strides({key_dim, band.columns});
 #pragma unroll 4
         for (int row = threadIdx.x / WIDTH; row < K; row += THREADS / WIDTH)
             visit(shared_at<float>(place(row, column)), row, band.first + column,
-                  row < launch.call.shape.key_dim && column < band.width);
+                  row < key_dim && column < band.width
+                      ? row * strides.x + (band.first + column) * strides.y
+                      : -1);
     }
 
     template <class Element>
-    DEVICE void copy_in(const Element *state)
+    DEVICE void copy_in(const Element *state) const
     {
-        is_bf16 = std::is_same_v<Element, bf16>;
-        for_each_quad(state, [](uint32_t to, const Element *from) {
-            copy_async<4 * sizeof(Element)>(to, from);
+        constexpr int BYTES = 4 * sizeof(Element);
+        if (LAYOUT == Layout::K_FIRST || (LAYOUT == Layout::EITHER && !is_turned))
+            return for_each_quad(
+                state, [](uint32_t to, const Element *from) { copy_async<BYTES>(to, from); });
+        for_each_turned_quad(state, [](uint32_t to, const Element *from, bool inside) {
+            copy_async<BYTES>(to, from, inside);
         });
     }
 
-    // Without a state, it gets a multiple of the identity.
-    template <class Element>
-    DEVICE void fill(const Element *state, float diagonal) const
+    // This thread's share of a [V, K] band. Neighbouring lanes move neighbouring quads, each for
+    // the lane that holds it.
+    template <class Element, class Visit>
+    DEVICE void for_each_turned_quad(Element *state, Visit visit) const
     {
-        for_each_element([&](float &x, int row, int column, bool inside) {
-            const Element *from = state + row * band.columns + column;
-            if (!state || !inside)
+        const int lane = opaque(threadIdx.x) % WARP, holder = lane % 8 * 4 + lane / 8;
+        const int first = (threadIdx.x / WARP * 4 + lane / 8) * COLUMNS;
+        const int key_dim = launch.call.shape.key_dim;
+#pragma unroll
+        for (int c = 0; c < COLUMNS; c++) {
+            Element *column =
+                in_global(state) + ((band.first + first + c) * key_dim + lane % 8 * 4);
+            const int left = first + c < band.width ? key_dim - lane % 8 * 4 : 0;
+#pragma unroll
+            for (int i = 0; i < State::ROWS; i += 4)
+                visit(turned_place(holder, i, c), column + i * 8, i * 8 < left);
+        }
+    }
+
+    // Without a state, the tile gets a multiple of the identity.
+    DEVICE void fill(const StateView &from, float diagonal) const
+    {
+        for_each_element(from, [&](float &x, int row, int column, int index) {
+            if (!from.data || index < 0)
                 x = row == column ? diagonal : 0;
-            else if constexpr (std::is_same_v<Element, float>)
-                copy_async<sizeof(float)>(shared_address(&x), from);
+            else if (from.dtype == RECURD_F32)
+                copy_async<sizeof x>(shared_address(&x),
+                                     static_cast<const float *>(from.data) + index);
             else
-                x = float(*from);
+                x = bits_to_float(static_cast<const uint16_t *>(from.data)[index], from.dtype);
         });
     }
 
+    template <class Element>
+    DEVICE void read_turned(State &state) const
+    {
+#pragma unroll
+        for (int i = 0; i < State::ROWS; i += 4)
+#pragma unroll
+            for (int c = 0; c < COLUMNS; c++) {
+                const float4 quad =
+                    load_quad(&shared_at<Element>(turned_place(lane_index(), i, c)));
+#pragma unroll
+                for (int r = 0; r < 4; r++)
+                    state.at(i + r, c) = (&quad.x)[r];
+            }
+    }
+
+    // A 16-bit quad is in the first half of its place.
     template <class Element>
     DEVICE void read(State &state) const
     {
@@ -256,7 +371,8 @@ class StateTile
     const Launch &launch;
     const Band band;
     const uint32_t base;
-    bool is_bf16 = false; // each quad is then in the first half of its place
+    recurd_dtype dtype = RECURD_F32;
+    bool is_turned = false;
 };
 
 } // namespace recurd::recurrent

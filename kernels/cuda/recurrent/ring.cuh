@@ -6,12 +6,12 @@
 // so a step reads the state, and only one in sixteen *folds* the ring into it and writes it back.
 // A draft's rows are entries past the committed ones.
 //
-// Each narrow band of a head has a page, which only one block touches, so that nobody changes a
+// Every 32 columns of a head have a page, which only one block touches, so that no block changes a
 // count that another has yet to read. The blocks of a key head share its keys, and keep their pages
 // in step. All zero is an empty ring.
 #pragma once
 
-#include "kernels/cuda/recurrent/recurrent.cuh"
+#include "kernels/cuda/recurrent/bands.cuh"
 
 namespace recurd::recurrent
 {
@@ -20,6 +20,14 @@ constexpr int RING_ENTRIES = 16;
 
 // No model with a gate per head has wider keys.
 constexpr int MOST_RING_CHANNELS = 128;
+
+// Whether a ring can serve such a layer. Its kernels move rows of a state in pieces of 16 bytes.
+inline bool suits_ring(const Call &call)
+{
+    const op_shape &shape = call.shape;
+    return call.form == Form::PER_HEAD && shape.key_dim <= MOST_RING_CHANNELS &&
+           (shape.key_dim | shape.value_dim) * element_bytes(shape.state_type) % 16 == 0;
+}
 
 // One block may add new keys while another still folds the old.
 constexpr int RING_KEYS = RING_ENTRIES + MOST_DEFERRED_ROWS;
@@ -34,12 +42,29 @@ struct alignas(16) Cursor {
     {
         return count + drafted > 0;
     }
+
+    // A first ring is cut short, each by its own amount, so that the folds do not all fall
+    // together.
+    DEVICE int capacity(int slot, int key_head) const
+    {
+        return RING_ENTRIES - (has_folded ? 0 : (slot * 7U + key_head) % RING_ENTRIES);
+    }
+
+    // The committed entries, and those of a pending draft that the launch accepts.
+    DEVICE int count_with_accepted(const Launch &launch, int sequence) const
+    {
+        const Call &call = launch.call;
+        return call.states.accepted
+                   ? count + min(drafted, launch.accepted(sequence) * call.options.householders)
+                   : count;
+    }
 };
 
 // Each warp's copy of its block's cursor. The compiler would make later loads wait for one that
 // went straight to registers.
+template <int WARPS>
 struct CursorInbox {
-    Cursor of_warp[THREADS / WARP];
+    Cursor of_warp[WARPS];
 
     // Once the warp has awaited its copies.
     DEVICE Cursor take() const
@@ -51,8 +76,15 @@ struct CursorInbox {
 
 struct Page {
     Cursor cursor;
-    float gates[RING_ENTRIES];
+    unsigned arrivals[2]; // in a key head's first page: arrives_last() on the windows of q and of k
+    alignas(64) float gates[RING_ENTRIES];
     float u[RING_ENTRIES][NARROW];
+
+    // For a sequence that starts from zero, whose ring may hold anything.
+    DEVICE void reset_arrivals()
+    {
+        arrivals[0] = arrivals[1] = 0;
+    }
 };
 
 HOST_DEVICE int pages_in(const op_shape &shape)
@@ -66,18 +98,28 @@ HOST_DEVICE int key_floats(const op_shape &shape)
     return shape.key_dim <= 64 ? 64 : MOST_RING_CHANNELS;
 }
 
-// What one block has of its sequence's ring, which holds all the pages and then each key head's
-// keys. Columns count from the band's first.
+// A sequence's ring, which holds all the pages and then each key head's keys.
 class Ring
 {
   public:
-    // `slot` is the offset of the job's.
-    DEVICE Ring(const Launch &launch, const Job &job, int64_t slot, Band band)
-        : launch(launch), job(job), band(band),
-          all(launch.call.states.ring && slot != PADDING
-                  ? static_cast<Page *>(in_slot(launch.call.states.ring, slot))
+    // `offset` is from offset_beside(), and may be PADDING.
+    DEVICE Ring(const Launch &launch, int64_t offset)
+        : shape(launch.call.shape),
+          all(launch.call.states.ring && offset != PADDING
+                  ? static_cast<Page *>(in_slot(launch.call.states.ring, offset))
                   : nullptr)
     {
+    }
+
+    DEVICE Ring(const op_shape &shape, void *ring) : shape(shape), all(static_cast<Page *>(ring))
+    {
+    }
+
+    // `slot` is the offset of the sequence's state.
+    DEVICE static Ring of(const Launch &launch, int sequence, int64_t slot)
+    {
+        const int64_t own_bytes = launch.call.states.ring_slot_bytes;
+        return {launch, own_bytes ? offset_beside(slot, launch.slot(sequence), own_bytes) : slot};
     }
 
     static size_t bytes(const op_shape &shape)
@@ -92,48 +134,43 @@ class Ring
         return all;
     }
 
-    DEVICE Page &page(unsigned column = 0) const
+    DEVICE Page &page(int head, unsigned column) const
     {
-        const unsigned slices = divide_up<unsigned>(launch.call.shape.value_dim, NARROW);
-        return in_global(all)[job.head * slices + (band.first + column) / NARROW];
+        return in_global(
+            all)[head * divide_up<unsigned>(shape.value_dim, NARROW) + column / NARROW];
     }
 
-    DEVICE float *u(int entry, unsigned column) const
+    DEVICE float *u(int head, unsigned column, int entry) const
     {
-        return &page(column).u[entry][column % NARROW];
+        return &page(head, column).u[entry][column % NARROW];
     }
 
-    DEVICE float *key(const Cursor &cursor, int entry) const
+    DEVICE float *key(int key_head, const Cursor &cursor, int entry) const
     {
-        float *keys = reinterpret_cast<float *>(in_global(all) + pages_in(launch.call.shape));
-        return keys + (launch.key_head(job.head) * RING_KEYS +
-                       unsigned(cursor.first_key + entry) % RING_KEYS) *
-                          key_floats(launch.call.shape);
+        float *keys = reinterpret_cast<float *>(in_global(all) + pages_in(shape));
+        return keys + (key_head * RING_KEYS + unsigned(cursor.first_key + entry) % RING_KEYS) *
+                          key_floats(shape);
     }
 
-    DEVICE void order_cursor(CursorInbox &inbox) const
+    template <int WARPS>
+    DEVICE void order_cursor(int head, int column, CursorInbox<WARPS> &inbox) const
     {
         Cursor &own = inbox.of_warp[threadIdx.x / WARP];
         if (lane_index() == 0 && exists())
-            copy_async<sizeof own>(shared_address(&own), &page().cursor);
+            copy_async<sizeof own>(shared_address(&own), &page(head, column).cursor);
         else if (lane_index() == 0)
             own = {};
     }
 
-    // Once the whole block has read the old one.
-    DEVICE void set_cursor(const Cursor &cursor) const
-    {
-        if (int(threadIdx.x) * NARROW < band.width)
-            page(threadIdx.x * NARROW).cursor = cursor;
-    }
-
-    // For a block that does not defer: S_0 becomes S_count. The entries stay unless it `stores` the
-    // state; a draft goes.
+    // For a block that does not defer: its band of S_0 becomes S_count. The entries stay unless it
+    // `stores` the state; a draft goes. The whole block must have read the old cursor.
     template <class State>
-    DEVICE void drain_into(State &state, const Cursor &old, bool stores) const
+    DEVICE void drain_into(State &state, int head, int key_head, Band band, const Cursor &old,
+                           bool stores) const
     {
-        const float *gates = page().gates;
+        const float *gates = page(head, band.first).gates;
         const int last_column = band.width - State::COLUMNS; // lanes beyond it store nothing
+        const int column = band.first + min(state.first_column(), last_column);
         float sum = 0;
 #pragma unroll 1
         for (int j = 0; j < old.count; j++)
@@ -142,14 +179,14 @@ class Ring
         sum = 0;
 #pragma unroll 1
         for (int j = old.count - 1; j >= 0; sum += gates[j--])
-            state.add(expf(sum), key(old, j), *u(j, min(state.first_column(), last_column)));
-        set_cursor(stores ? Cursor{} : Cursor{old.count, 0, old.first_key, old.has_folded});
+            state.add(expf(sum), key(key_head, old, j), *u(head, column, j));
+        if (int(threadIdx.x) * NARROW < band.width)
+            page(head, band.first + threadIdx.x * NARROW).cursor =
+                stores ? Cursor{} : Cursor{old.count, 0, old.first_key, old.has_folded};
     }
 
   private:
-    const Launch &launch;
-    const Job &job;
-    const Band band;
+    const op_shape &shape;
     Page *const all;
 };
 

@@ -286,7 +286,7 @@ class Stager
     }
 
     const Launch &launch;
-    const advance &call;
+    const Call &call;
     const Job &job;
     const Band band;
     const bool convolved;

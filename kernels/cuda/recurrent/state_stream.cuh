@@ -1,4 +1,4 @@
-// A band of an fp32 state, passing once through a thread block in whole rows. The threads form
+// A band of a [K, V] state, passing once through a thread block in whole rows. The threads form
 // groups that each span the band, four columns to a thread, and the groups take runs of four rows
 // in turn.
 #pragma once
@@ -10,6 +10,7 @@
 namespace recurd::recurrent
 {
 
+template <class Element>
 class StateStream
 {
   public:
@@ -17,7 +18,7 @@ class StateStream
     static constexpr int DEPTH = 3; // runs in flight
     using Run = float4[RUN];
 
-    // Afterwards its room takes two quads of each thread for each staged row.
+    // Afterwards its buffer takes two quads of each thread for each staged row.
     static constexpr size_t bytes(int rows)
     {
         return std::max(DEPTH * RUN, 2 * rows) * sizeof(float4) * THREADS;
@@ -25,11 +26,11 @@ class StateStream
 
     // K and V are multiples of 4.
     DEVICE StateStream(const Launch &launch, const Job &job, Band band, void *memory)
-        : room(static_cast<float4 *>(memory)), span_bits(band.width > SLICE ? 5 : 4),
-          row_bytes(launch.call.shape.value_dim * sizeof(float)),
+        : buffer(static_cast<float4 *>(memory)), span_bits(band.width > SLICE ? 5 : 4),
+          row_bytes(launch.call.shape.value_dim * sizeof(Element)),
           rows(job.from && column() < band.width ? launch.call.shape.key_dim : 0),
           next(static_cast<char *>(const_cast<void *>(job.from)) +
-               (RUN * group() * row_bytes + (band.first + column()) * 4))
+               (RUN * group() * row_bytes + (band.first + column()) * sizeof(Element)))
     {
     }
 
@@ -73,7 +74,7 @@ class StateStream
             Run run;
 #pragma unroll
             for (int i = 0; i < RUN; i++)
-                run[i] = stage[i * THREADS];
+                run[i] = load_quad(reinterpret_cast<const Element *>(stage + i * THREADS));
             order(row + DEPTH * stride, stage);
             visit(run, row);
             stage = stage == &own((DEPTH - 1) * RUN) ? &own(0) : stage + RUN * THREADS;
@@ -87,20 +88,20 @@ class StateStream
         char *first = next - (DEPTH + 1) * RUN * groups() * row_bytes;
 #pragma unroll
         for (uint32_t i = 0; i < RUN; i++)
-            store_quad(reinterpret_cast<float *>(in_global(first) + uint64_t(row_bytes) * i),
+            store_quad(reinterpret_cast<Element *>(in_global(first) + uint64_t(row_bytes) * i),
                        run[i]);
     }
 
-    // One of this thread's quads in the room.
+    // One of this thread's quads in the buffer.
     DEVICE float4 &own(int index) const
     {
-        return room[index * THREADS + threadIdx.x];
+        return buffer[index * THREADS + threadIdx.x];
     }
 
     // The sum of what the groups have there for a column.
     DEVICE float total(int index, int column) const
     {
-        const float *shares = &room[index * THREADS].x + column;
+        const float *shares = &buffer[index * THREADS].x + column;
         const auto sum_of_four = [](const float *x) {
             return (x[0] + x[WIDEST]) + (x[2 * WIDEST] + x[3 * WIDEST]);
         };
@@ -114,12 +115,13 @@ class StateStream
         if (row < rows)
 #pragma unroll
             for (uint32_t i = 0; i < RUN; i++)
-                copy_async<16>(shared_address(stage + i * THREADS), next + uint64_t(row_bytes) * i);
+                copy_async<4 * sizeof(Element)>(shared_address(stage + i * THREADS),
+                                                next + uint64_t(row_bytes) * i);
         commit_copies();
         next += RUN * groups() * row_bytes;
     }
 
-    float4 *const room;
+    float4 *const buffer;
     const int span_bits; // of the number of threads in a group
     const uint32_t row_bytes;
     const int rows; // that this thread has a part of

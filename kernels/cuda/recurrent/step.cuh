@@ -19,7 +19,7 @@ template <class State>
 struct Step {
     static constexpr int COLUMNS = State::COLUMNS, RUN = State::RUN;
 
-    float erased[COLUMNS] = {}, along_q[COLUMNS] = {};
+    float along_key[COLUMNS] = {}, along_q[COLUMNS] = {};
     float u, w; // in this lane's own column
 
     // This lane's share of the products with the old state.
@@ -35,7 +35,7 @@ struct Step {
             for (int i = 0; i < RUN; i++)
 #pragma unroll
                 for (int c = 0; c < COLUMNS; c++) {
-                    erased[c] += state.at(run + i, c) * delta_key.of[i];
+                    along_key[c] += state.at(run + i, c) * delta_key.of[i];
                     along_q[c] += state.at(run + i, c) * q.of[i];
                 }
         }
@@ -51,7 +51,7 @@ struct Step {
             return gates_channels(FORM) ? State::total(x) : scalars.decay(State::total(x));
         };
         const float v = row.v[column];
-        w = total(erased);
+        w = total(along_key);
         u = FORM == Form::RANK_TWO ? v : scalars.beta * (has_delta ? v - w : v);
         const float output = total(along_q) + scalars.k_overlap * u;
         return FORM == Form::RANK_TWO ? output + row.b_overlap * w : output;
@@ -122,30 +122,24 @@ class OutputColumn
                 if (const int token = rows[i].scalars.token; i < count && token >= 0)
                     (output + offset)[uint64_t(uint32_t(token)) * stride] = is_blank ? 0 : o[i];
         };
-        const recurd_dtype dtype = call.inputs[OP_Q].dtype;
-        if (dtype == RECURD_BF16)
-            store_all(static_cast<bf16 *>(call.output));
-        else if (dtype == RECURD_F16)
-            store_all(static_cast<half *>(call.output));
-        else
-            store_all(static_cast<float *>(call.output));
+        with_type(call.output, call.inputs[OP_Q].dtype, store_all);
     }
 
   private:
-    const advance &call;
+    const Call &call;
     const bool is_blank;
     const int offset; // in a token, or -1
 };
 
 template <class State, int K, Form FORM>
-DEVICE void run_rows(const advance &call, State &state, const Staged<K, FORM> *rows, int count,
+DEVICE void run_rows(const Call &call, State &state, const Staged<K, FORM> *rows, int count,
                      const OutputColumn &outputs)
 {
 #pragma unroll 1
     for (int i = 0; i < count; i++) {
         Step<State> step;
         step.read(state, rows[i]);
-        float output[] = {step.solve(rows[i], outputs.column, has_delta_key<FORM>(call))};
+        float output[] = {step.solve(rows[i], outputs.column, uses_delta<FORM>(call))};
         step.write(state, rows[i]);
         outputs.store(rows + i, 1, output);
     }

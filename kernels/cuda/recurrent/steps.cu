@@ -1,4 +1,5 @@
 // The recurrent kernel on whole runs: a decode step, or a short chunk.
+#include "kernels/cuda/recurrent/recurrent.cuh"
 #include "kernels/cuda/recurrent/ring.cuh"
 
 namespace recurd
@@ -22,30 +23,35 @@ DEVICE bool convolves(const Launch &launch)
     return launch.fuses_conv && launch.call.shape.conv_width > 0;
 }
 
-// NARROW columns from `column` on, in every `step`th row from `row` on.
+// NARROW columns from `column` on, in every `step`th row from `row` on. In a [V, K] state those
+// columns are one stretch of memory, and a "row" is any NARROW elements of it.
+template <Layout LAYOUT>
 DEVICE void prefetch_state(const Launch &launch, const Job &job, int column, int row, int step)
 {
     const op_shape &shape = launch.call.shape;
+    constexpr bool v_first = LAYOUT == Layout::V_FIRST;
+    const int first = v_first ? column * shape.key_dim : column;
+    const int stride = v_first ? min(NARROW, shape.value_dim - column) : shape.value_dim;
 #pragma unroll 1
     for (; job.from && row < shape.key_dim; row += step)
-        prefetch(
-            in_slot(job.from, (row * shape.value_dim + column) * element_bytes(shape.state_type)));
+        prefetch(in_slot(job.from, (first + row * stride) * element_bytes(shape.state_type)));
 }
 
 // A block's life is short, and it has no load in flight for the start and the end of it. So it also
 // sends to L2 for the band of one that starts soon after.
+template <Layout LAYOUT>
 DEVICE void prefetch_later_band(const Launch &launch, int sequence, Band band)
 {
     const int column = threadIdx.x % 2 * NARROW;
     if (sequence < launch.call.sequences && column < band.width)
-        prefetch_state(launch,
-                       state_of(launch, sequence, blockIdx.y, slot_offset(launch, sequence)),
-                       band.first + column, threadIdx.x / 2, THREADS / 2);
+        prefetch_state<LAYOUT>(
+            launch, state_of<true>(launch, sequence, blockIdx.y, slot_offset(launch, sequence)),
+            band.first + column, threadIdx.x / 2, THREADS / 2);
 }
 
-DEVICE CursorInbox &cursor_inbox()
+DEVICE auto &cursor_inbox()
 {
-    __shared__ CursorInbox inbox;
+    __shared__ CursorInbox<THREADS / WARP> inbox;
     return inbox;
 }
 
@@ -54,25 +60,27 @@ template <Form FORM>
 DEVICE void order_cursor(const Launch &launch, const Job &job, int64_t slot, Band band)
 {
     if (FORM == Form::PER_HEAD)
-        Ring(launch, job, slot, band).order_cursor(cursor_inbox());
+        Ring::of(launch, job.sequence, slot).order_cursor(job.head, band.first, cursor_inbox());
 }
 
 // `ROLE` is this warp's.
-template <int K, Form FORM, Role ROLE, int WIDTH>
+template <int K, Form FORM, Role ROLE, int WIDTH, Layout LAYOUT>
 DEVICE void run_band(const Launch &launch, const Sharing &sharing, const Job &job,
-                     const int64_t &slot, Band band, StateTile<K, WIDTH> &tile)
+                     const int64_t &slot, Band band, StateTile<K, WIDTH, LAYOUT> &tile)
 {
     constexpr bool MAY_HAVE_RING = FORM == Form::PER_HEAD && ROLE & HOLDS_STATE;
-    const CursorInbox &cursor = cursor_inbox();
+    const auto &cursor = cursor_inbox();
     run_job<K, FORM, ROLE>(launch, job, slot, sharing, band, tile, [&](auto &state) {
         if (MAY_HAVE_RING && __builtin_expect(cursor.take().is_in_use(), false))
-            Ring(launch, job, slot, band).drain_into(state, cursor.take(), job.to);
+            Ring::of(launch, job.sequence, slot)
+                .drain_into(state, job.head, launch.key_head(job.head), band, cursor.take(),
+                            job.to);
     });
     if (ROLE & HOLDS_STATE && band.first == 0 && threadIdx.x == 0)
         count_tokens(launch, job, slot);
 }
 
-template <int K, Form FORM>
+template <int K, Form FORM, Layout LAYOUT>
 __global__ void __launch_bounds__(THREADS, resident_blocks(K, FORM))
     recurrent_steps(const __grid_constant__ Launch launch, const __grid_constant__ Sharing sharing)
 {
@@ -83,27 +91,28 @@ __global__ void __launch_bounds__(THREADS, resident_blocks(K, FORM))
     const OwnSequence sequence(launch, sharing);
     if (launch.short_below > 0 && sequence.length >= launch.short_below)
         return;
-    StateTile<K, SLICE> tile(launch, band, Room<K, FORM>(sharing).state);
-    tile.order(state_of(launch, sequence.index, blockIdx.y, sequence.offset));
+    StateTile<K, SLICE, LAYOUT> tile(launch, band, BlockMemory<K, FORM>(sharing).state);
+    tile.order(sequence.state(launch, blockIdx.y));
     if (threadIdx.x == 0) {
         job = sequence.run(launch, blockIdx.y, convolves(launch) ? launch.call.longest : INT32_MAX);
         slot = sequence.offset;
     }
     if (sharing.lookahead > 0)
-        prefetch_later_band(launch, sequence.index + sharing.lookahead, band);
+        prefetch_later_band<LAYOUT>(launch, sequence.index + sharing.lookahead, band);
     __syncthreads();
     order_cursor<FORM>(launch, job, slot, band);
     run_band<K, FORM, BOTH>(launch, sharing, job, slot, band, tile);
 }
 
 // By a warp that has nothing else to do.
+template <Layout LAYOUT>
 DEVICE void prefetch_band(const Launch &launch, Band band)
 {
     const int64_t slot = guess_offset(launch, blockIdx.z);
-    const Job job = state_of(launch, blockIdx.z, blockIdx.y, slot);
-    if (const Ring ring(launch, job, slot, band); ring.exists())
-        prefetch(&ring.page());
-    prefetch_state(launch, job, band.first, lane_index(), WARP);
+    const Job job = state_of<true>(launch, blockIdx.z, blockIdx.y, slot);
+    if (const Ring ring(launch, slot); ring.exists() && !launch.call.states.ring_slot_bytes)
+        prefetch(&ring.page(job.head, band.first));
+    prefetch_state<LAYOUT>(launch, job, band.first, lane_index(), WARP);
 }
 
 // Sends for a band the moment that earlier kernels have finished, from the slot that it guessed
@@ -118,7 +127,7 @@ DEVICE OwnSequence order_early(const Launch &launch, const Sharing &sharing, Ban
         guess = guess_slot(launch, index);
     holders.sync();
     const int64_t offset = offset_of_slot(launch.call.states, guess);
-    Job start = state_of(launch, index, blockIdx.y, offset);
+    Job start = state_of<true>(launch, index, blockIdx.y, offset);
     start.from = opaque(start.from);
 
     OwnSequence sequence(launch, sharing, OwnSequence::SLOT);
@@ -132,77 +141,115 @@ DEVICE OwnSequence order_early(const Launch &launch, const Sharing &sharing, Ban
         await_copies();
         holders.sync();
         sequence.offset = offset_of_slot(launch.call.states, sequence.slot);
-        order(state_of(launch, index, blockIdx.y, sequence.offset));
+        order(state_of<true>(launch, index, blockIdx.y, sequence.offset));
     }
     return sequence;
 }
 
 // A few short runs wait on the longest chain of instructions, and not on bandwidth. So this has
 // four times the threads for each.
-template <int K, Form FORM>
+template <int K, Form FORM, Layout LAYOUT>
 __global__ void __launch_bounds__(2 * THREADS, 2)
     narrow_steps(const __grid_constant__ Launch launch, const __grid_constant__ Sharing sharing)
 {
     const Band band(launch.call.shape.value_dim, blockIdx.x, NARROW);
-    StateTile<K, NARROW> tile(launch, band, Room<K, FORM>(sharing).state);
+    StateTile<K, NARROW, LAYOUT> tile(launch, band, BlockMemory<K, FORM>(sharing).state);
     const int warp = warp_index();
     if (warp < THREADS / WARP) {
         const OwnSequence sequence = order_early<FORM>(launch, sharing, band, tile);
-        const Job job = sequence.run(launch, blockIdx.y, launch.call.longest);
+        const Job job = sequence.run<true>(launch, blockIdx.y, launch.call.longest);
         run_band<K, FORM, HOLDS_STATE>(launch, sharing, job, sequence.offset, band, tile);
     } else {
         if (warp == 2 * THREADS / WARP - 1 && sharing.rows == 1 && !convolves(launch))
-            prefetch_band(launch, band);
+            prefetch_band<LAYOUT>(launch, band);
         const bool has_conv = convolves(launch) || launch.call.inputs[OP_SPARE].data;
         const OwnSequence sequence(launch, sharing,
                                    has_conv ? OwnSequence::OFFSET : OwnSequence::TOKENS);
-        const Job job = sequence.run(launch, blockIdx.y, launch.call.longest);
+        const Job job = sequence.run<true>(launch, blockIdx.y, launch.call.longest);
         run_band<K, FORM, STAGES_ROWS>(launch, sharing, job, sequence.offset, band, tile);
     }
 }
 
-template <int K, Form FORM>
-constexpr Kernel WIDE_KERNEL = Kernel::of<K, FORM, StateTile<K, SLICE>>(recurrent_steps<K, FORM>);
+template <int K, Form FORM, Layout LAYOUT>
+constexpr Kernel WIDE = Kernel::of<K, FORM, StateTile<K, SLICE>>(recurrent_steps<K, FORM, LAYOUT>);
 
-template <int K, Form FORM>
-constexpr Kernel NARROW_KERNEL = Kernel::of<K, FORM, StateTile<K, NARROW>>(narrow_steps<K, FORM>,
-                                                                           2 * THREADS);
+template <int K, Form FORM, Layout LAYOUT>
+constexpr Kernel NARROWER = Kernel::of<K, FORM, StateTile<K, NARROW>>(narrow_steps<K, FORM, LAYOUT>,
+                                                                      2 * THREADS);
 
-template <int K>
+template <int K, Layout LAYOUT>
 constexpr Variant WIDE_VARIANT = {K,
-                                  {WIDE_KERNEL<K, Form::PER_HEAD>,
-                                   WIDE_KERNEL<K, Form::PER_CHANNEL>,
-                                   WIDE_KERNEL<K, Form::RANK_TWO>}};
+                                  {WIDE<K, Form::PER_HEAD, LAYOUT>,
+                                   WIDE<K, Form::PER_CHANNEL, LAYOUT>,
+                                   WIDE<K, Form::RANK_TWO, LAYOUT>}};
 
-template <int K>
+template <int K, Layout LAYOUT>
 constexpr Variant NARROW_VARIANT = {K,
-                                    {NARROW_KERNEL<K, Form::PER_HEAD>,
-                                     NARROW_KERNEL<K, Form::PER_CHANNEL>,
-                                     NARROW_KERNEL<K, Form::RANK_TWO>}};
+                                    {NARROWER<K, Form::PER_HEAD, LAYOUT>,
+                                     NARROWER<K, Form::PER_CHANNEL, LAYOUT>,
+                                     NARROWER<K, Form::RANK_TWO, LAYOUT>}};
 
 constexpr int MOST_NARROW_KEYS = 128;
-const Variant WIDE_VARIANTS[] = {WIDE_VARIANT<64>, WIDE_VARIANT<128>, WIDE_VARIANT<256>};
-const Variant NARROW_VARIANTS[] = {NARROW_VARIANT<64>, NARROW_VARIANT<MOST_NARROW_KEYS>};
+
+struct Variants {
+    Variant wide[3], narrow[2];
+};
+
+template <Layout LAYOUT>
+constexpr Variants VARIANTS = {
+    {WIDE_VARIANT<64, LAYOUT>, WIDE_VARIANT<128, LAYOUT>, WIDE_VARIANT<256, LAYOUT>},
+    {NARROW_VARIANT<64, LAYOUT>, NARROW_VARIANT<MOST_NARROW_KEYS, LAYOUT>}};
+
+const Variants BY_LAYOUT[] = {VARIANTS<Layout::K_FIRST>, VARIANTS<Layout::V_FIRST>};
 
 } // namespace
 
 cudaError_t load_steps()
 {
-    const cudaError_t result = load_variants(WIDE_VARIANTS);
-    return result ? result : load_variants(NARROW_VARIANTS);
+    for (const Variants &variants : BY_LAYOUT)
+        for (const cudaError_t result :
+             {load_variants(variants.wide), load_variants(variants.narrow)})
+            if (result)
+                return result;
+    return cudaSuccess;
+}
+
+// The narrow form starts before earlier kernels end, and then reads nothing that steers it but
+// slots.
+bool takes_narrow_steps(const gpu_device &gpu, const Call &call)
+{
+    return call.shape.key_dim <= MOST_NARROW_KEYS && !call.chunk_states &&
+           !call.states.has_initial && call.speculation == ADVANCE_CERTAIN &&
+           most_rows(call) <= staged_rows(call) &&
+           bands_in(call, NARROW) <= 2 * gpu.base.info.processors;
+}
+
+// Only if the rows are staged at once: otherwise every block would repeat the work on q and k.
+bool steps_can_convolve(const Call &call)
+{
+    const op_shape &shape = call.shape;
+    const advance_states &states = call.states;
+    const advance_windows &windows = states.windows;
+    const bool is_plain = windows.dtype == RECURD_F32 &&
+                          windows.row_stride == shape.conv_channels &&
+                          windows.channel_stride == 1 && !windows.slot_bytes &&
+                          !states.has_initial && !states.accepted;
+    const bool can_keep =
+        states.arrivals && call.options.householders <= most_convolved_steps(shape.key_dim);
+    return most_rows(call) <= most_staged_rows(shape.key_dim) &&
+           call.speculation == ADVANCE_CERTAIN &&
+           (shape.conv_width == 0 || (is_plain && (can_keep || !windows.final)));
 }
 
 void run_steps(Queue &queue, Launch launch)
 {
-    const advance &call = launch.call;
+    const Call &call = launch.call;
     if (launch.short_below > 0)
         launch.call.longest = launch.short_below - 1;
-    if (call.shape.key_dim <= MOST_NARROW_KEYS && !launch.short_below && !call.chunk_states &&
-        most_rows(call) <= staged_rows(call) &&
-        bands_in(call, NARROW) <= 2 * queue.gpu.base.info.processors)
-        kernel_for(NARROW_VARIANTS, launch).run(queue, launch, NARROW);
+    if (!launch.short_below && takes_narrow_steps(queue.gpu, call))
+        kernel_for(BY_LAYOUT[call.states.v_first].narrow, launch).run(queue, launch, NARROW);
     else
-        kernel_for(WIDE_VARIANTS, launch).run(queue, launch, SLICE);
+        kernel_for(BY_LAYOUT[call.states.v_first].wide, launch).run(queue, launch, SLICE);
 }
 
 } // namespace recurd

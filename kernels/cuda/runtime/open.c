@@ -5,10 +5,12 @@
 #include <glob.h>
 #include <stdio.h>
 #include <stdlib.h>
+#include <string.h>
 #include <strings.h>
 
 enum {
     OLDEST_CAPABILITY = 80,
+    LEAST_SHARED_BYTES = 99 << 10, /* for a block, at compute capability 8.6, 8.9 and 12.0 */
     DRIVER_API_VERSION = 12000 /* selects the _v2 forms of the context, UUID and flag functions */
 };
 
@@ -137,7 +139,9 @@ static recurd_status describe(struct gpu_device *gpu, struct error *error)
     info->kind = DEVICE_CUDA;
     info->processors = card.multiProcessorCount;
     info->compute_capability = card.major * 10 + card.minor;
-    gpu->most_shared_bytes = card.sharedMemPerBlockOptin;
+    const char *small = getenv("RECURD_TEST_SMALL_GPU");
+    gpu->most_shared_bytes =
+        small && strcmp(small, "1") == 0 ? LEAST_SHARED_BYTES : card.sharedMemPerBlockOptin;
     gpu->l2_bytes = (size_t)card.l2CacheSize;
     snprintf(info->id, sizeof info->id, "cuda:%d", gpu->index);
     snprintf(info->name, sizeof info->name, "%.*s", (int)sizeof info->name - 1, card.name);

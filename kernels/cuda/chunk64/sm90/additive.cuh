@@ -36,16 +36,15 @@ DEVICE void announce_role(const Launch &launch, const Maps &maps, Shared &shared
     };
     JobQueue queue(launch);
     for (Job job; queue.next(job);) {
-        const Columns columns = Columns::of<false>(launch, job);
+        const Heads heads(launch, job);
         const bool blank = uniform(job.kind == Job::BLANK);
-        if (job.from && lane_index() == 0)
-            prefetch_bytes(job.from, DIM * launch.call.shape.value_dim * sizeof(float));
+        prefetch_state(launch, job);
         int token = uniform(job.first_token), left = uniform(job.tokens);
         do {
             const TokenSpan span{token, blank ? 0 : min(CHUNK, left)};
             announce({span, job.head}, [&](Notes &notes) {
                 load_chunk<false, OUTPUTS>(launch, maps, shared.tiles[cursor.stage], notes.loaded,
-                                           columns, span, true);
+                                           heads, span, true);
                 notes.job = job;
                 notes.finished = false;
             });

@@ -3,6 +3,7 @@
 
 #include "kernels/cuda/chunk64/sm90/outputs.cuh"
 #include "kernels/cuda/chunk64/state.cuh"
+#include "kernels/cuda/context_parallel/jobs.cuh"
 
 namespace recurd::hopper
 {
@@ -29,35 +30,49 @@ class AdvanceRole
     }
 
   private:
+    DEVICE int group_column() const
+    {
+        return slice_column<HAS_DELTA>() + group * SLICE;
+    }
+
+    DEVICE int first_column() const
+    {
+        return group_column() + warp * BLOCK;
+    }
+
+    DEVICE Extent extent() const
+    {
+        return {opaque(launch.call.shape.key_dim), opaque(launch.columns(notes().job))};
+    }
+
     DEVICE void run_job()
     {
-        const Extent extent = state_extent<HAS_DELTA>(launch);
-        const int group_column = slice_column<HAS_DELTA>() + group * SLICE;
-        const int first_column = group_column + warp * BLOCK;
-        __builtin_assume(first_column >= 0 && first_column <= extent.columns - BLOCK);
-
         // Every stage has a copy of its job, but a load from there is slow beside wgmma's.
         const Job &job = notes().job;
         const int first_token = uniform(job.first_token), tokens = uniform(job.tokens);
-        const int output_column = uniform(job.head) * extent.columns + group_column;
-        const bool watched = OUTPUTS && __any_sync(ALL_LANES, job.warmup || job.chunk_states);
-        state.load(job, extent, first_column);
+        const int head = uniform(job.head);
+        if (HAS_DELTA && uniform(group_column() >= launch.columns(job)))
+            return sit_out(tokens);
+        const bool watched = OUTPUTS && __any_sync(ALL_LANES, job.warmup || leaves_states(job));
+        state.load(launch, job, extent(), first_column());
+        wgmma::pin<64>(
+            state.s); // or ptxas gives the state other registers in each way of loading it
         if constexpr (!HAS_DELTA && OUTPUTS)
-            finish = OutputFinish<T>(launch.call, job, first_column);
+            finish = OutputFinish<T>(launch.call, job, first_column());
         transition = 1;
 
         int done = 0;
         for (;; done += CHUNK) {
             if (watched)
-                state.show(launch, notes().job, done / CHUNK, extent, first_column);
+                show(notes().job, done / CHUNK);
             const auto send_previous = [&] {
                 if (OUTPUTS && done > 0)
-                    output.send(output_column, {first_token + done - CHUNK, CHUNK});
+                    output.send(head, group_column(), {first_token + done - CHUNK, CHUNK});
             };
             const bool sound =
                 HAS_DELTA ? solve_through(send_previous) : add_through(send_previous);
             if (__builtin_expect(!sound, false))
-                step_through(min(CHUNK, tokens - done));
+                take_carefully(min(CHUNK, tokens - done));
             if (done + CHUNK >= tokens)
                 break;
             release();
@@ -65,13 +80,34 @@ class AdvanceRole
         }
 
         if (OUTPUTS)
-            output.send(output_column, {first_token + done, tokens - done});
-        if (void *to = notes().job.to)
-            state.store(to, extent, first_column);
+            output.send(head, group_column(), {first_token + done, tokens - done});
+        if (notes().job.to)
+            state.store(launch.destination(notes().job), extent(), first_column());
         if constexpr (!HAS_DELTA && !OUTPUTS)
             store_transition();
         report_end(launch, notes().job, state.size());
         release();
+    }
+
+    // For a group that has none of the job's columns.
+    DEVICE void sit_out(int tokens)
+    {
+        for (int done = CHUNK; done < tokens; done += CHUNK) {
+            release();
+            notes().loaded.wait(cursor.parity);
+        }
+        release();
+    }
+
+    // Does what the job asks for before its chunk number `chunk`, if anything.
+    DEVICE void show(const Job &job, int chunk) const
+    {
+        if (job.warmup && chunk == job.warmup_chunk)
+            record_size(&job.warmup->size_before, state.size());
+        if (__builtin_expect(job.chunk_states || chunk == job.checkpoint_chunk, false))
+            leave_states(launch, job, chunk * CHUNK, [&](const StateView &to) {
+                state.template store<false>(to, extent(), first_column());
+            });
     }
 
     // Starts (K S)' and (Q S)' on half of the state, which is as much as fits in registers twice.
@@ -244,7 +280,7 @@ class AdvanceRole
         wgmma::pin<64>(state.s);
         if constexpr (OUTPUTS) {
             wgmma::pin<32>(o);
-            finish.apply(o, values, tiles(), warp);
+            finish.template apply<CHUNK_BLOCKS>(o, values, tiles(), warp);
             store_outputs<T>(output.panel, warp, o, launch.call.options.scale);
         }
         return true;
@@ -256,19 +292,46 @@ class AdvanceRole
         static_assert(DIM == wgmma::GROUP);
         const Workspace &workspace = launch.workspace;
         const int link = workspace.offsets.find(notes().job.to, launch.workers);
-        if (link >= 0 && blockIdx.y == 0)
+        if (link >= 0 && blockIdx.y == 0 && int(threadIdx.x) < launch.call.shape.key_dim)
             workspace.transitions[link][threadIdx.x] = transition;
     }
 
-    DEVICE void step_through(int rows)
+    // Each block's coefficients lie where its outputs will go.
+    DEVICE CarefulBlock<T, DIM, ChunkRows> careful_block(int block) const
     {
-        if (OUTPUTS)
-            output.claim();
-        state.template step_through<HAS_DELTA>(tiles().keys, tiles().v[group], notes().factors,
-                                               rows, warp, OUTPUTS, launch.call.options.scale,
-                                               output.panel, [&](float o, int token, int column) {
-                                                   return finish.apply(o, tiles(), token, column);
-                                               });
+        struct Place {
+            alignas(sizeof(OutputCoefficients)) StateCoefficients in_u;
+            OutputCoefficients in_o;
+        };
+        static_assert(sizeof(Place) == sizeof(Panel) / CHUNK_BLOCKS);
+        Place &place = reinterpret_cast<Place *>(&shared.o[opaque(group)])[block];
+        return {{tiles().keys, notes().factors, block}, place.in_u, place.in_o, HAS_DELTA, OUTPUTS};
+    }
+
+    DEVICE void take_carefully(int rows)
+    {
+        output.claim();
+        careful_block(opaque(warp)).find_coefficients();
+        barrier.sync();
+#pragma unroll 1
+        for (int block = 0; block * BLOCK < rows; block++) {
+            const Fragment v =
+                tiles().v[opaque(group)].block(block, opaque(warp)).load_transposed();
+            float o[8];
+            wgmma::pin<64>(state.s);
+            careful_block(block).advance(state, v, o);
+            wgmma::pin<64>(state.s);
+            if constexpr (OUTPUTS) {
+#pragma unroll
+                for (float &x : o)
+                    x *= launch.call.options.scale;
+                finish.template apply<1>(o, &v, tiles(), warp, block);
+                barrier.sync();
+                shared.o[opaque(group)]
+                    .block(block, opaque(warp))
+                    .store_transposed(pack_floats<T>(o));
+            }
+        }
         if (threadIdx.x == 0)
             count_careful_chunk(launch);
     }
@@ -296,7 +359,7 @@ class AdvanceRole
     const NamedBarrier barrier;
     const OutputPanel output;
     Cursor cursor;
-    ChunkState<T, DIM> state;
+    FragmentState<T, DIM> state;
 
     // Only without a delta term.
     OutputFinish<T> finish;

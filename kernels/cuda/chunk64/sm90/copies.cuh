@@ -30,7 +30,8 @@ class AsyncBarrier
     }
 
     // Until the phase of this parity is complete. Only a broken pipeline waits for seconds, and
-    // then the kernel fails instead of hanging the card.
+    // then the kernel fails instead of hanging the card. A long wait sleeps for up to 1000 ns at a
+    // time, or it would take turns from the warps that it waits for.
     DEVICE void wait(uint32_t parity)
     {
         asm volatile("{ .reg .pred p; .reg .u32 tries;\n"
@@ -38,7 +39,7 @@ class AsyncBarrier
                      "  @p bra done;\n"
                      "  mov.u32 tries, 0;\n"
                      "again:\n"
-                     "  mbarrier.try_wait.parity.shared.b64 p, [%0], %1;\n"
+                     "  mbarrier.try_wait.parity.shared.b64 p, [%0], %1, 1000;\n"
                      "  @p bra done;\n"
                      "  add.u32 tries, tries, 1;\n"
                      "  setp.lt.u32 p, tries, 1 << 24;\n"
@@ -74,8 +75,8 @@ DEVICE void fence_for_async_reads()
 }
 
 // Up to 64 consecutive tokens of a packed tensor. The rest of a panel must read as zeros and not be
-// written, though the next sequence lies there. So a tensor's map has, after its columns, three
-// axes whose offsets add up to the token:
+// written, though the next sequence lies there. So a tensor's map has, between a head's columns
+// and the heads, three axes whose offsets add up to the token:
 //
 //   axis    size          stride in tokens    coordinate
 //   row     DEPTH         1                   DEPTH - rows, so that row `rows` is out of bounds
@@ -91,28 +92,29 @@ struct TokenSpan {
     int rows;
 };
 
-#define RECURD_BOX(map, column, span)                                                              \
+#define RECURD_BOX(map, head, column, span)                                                        \
     "l"(&map), "r"(column), "r"(TokenSpan::DEPTH - span.rows), "r"(span.first + span.rows),        \
-        "r"(TokenSpan::DEPTH)
+        "r"(TokenSpan::DEPTH), "r"(head)
 
 // One thread calls each of these.
 
-DEVICE void load_panel(Panel &to, const CUtensorMap &map, int column, TokenSpan span,
+DEVICE void load_panel(Panel &to, const CUtensorMap &map, int head, int column, TokenSpan span,
                        AsyncBarrier &landed)
 {
-    asm volatile("cp.async.bulk.tensor.4d.shared::cluster.global.mbarrier::complete_tx::bytes"
-                 " [%5], [%0, {%1, %2, %3, %4}], [%6];" ::RECURD_BOX(map, column, span),
+    asm volatile("cp.async.bulk.tensor.5d.shared::cluster.global.mbarrier::complete_tx::bytes"
+                 " [%6], [%0, {%1, %2, %3, %4, %5}], [%7];" ::RECURD_BOX(map, head, column, span),
                  "r"(shared_address(&to)), "r"(landed.address())
                  : "memory");
 }
 
-DEVICE void store_panel(const Panel &from, const CUtensorMap &map, int column, TokenSpan span)
+DEVICE void store_panel(const Panel &from, const CUtensorMap &map, int head, int column,
+                        TokenSpan span)
 {
-    asm volatile(
-        "cp.async.bulk.tensor.4d.global.shared::cta.bulk_group [%0, {%1, %2, %3, %4}], [%5];"
-        "cp.async.bulk.commit_group;" ::RECURD_BOX(map, column, span),
-        "r"(shared_address(&from))
-        : "memory");
+    asm volatile("cp.async.bulk.tensor.5d.global.shared::cta.bulk_group "
+                 "[%0, {%1, %2, %3, %4, %5}], [%6];"
+                 "cp.async.bulk.commit_group;" ::RECURD_BOX(map, head, column, span),
+                 "r"(shared_address(&from))
+                 : "memory");
 }
 
 #undef RECURD_BOX

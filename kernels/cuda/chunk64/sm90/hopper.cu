@@ -1,8 +1,8 @@
 // The Hopper kernel's entry points and tensor maps. pipeline.cuh explains its roles.
 #include "kernels/cuda/chunk64/sm90/additive.cuh"
 #include "kernels/cuda/chunk64/sm90/advance.cuh"
+#include "kernels/cuda/chunk64/sm90/entry.cuh"
 #include "kernels/cuda/chunk64/sm90/prepare.cuh"
-#include "kernels/cuda/primitives/kernels.cuh"
 
 namespace recurd
 {
@@ -101,15 +101,17 @@ constexpr void (*VARIANTS[2][2])(Launch, Maps) = {
 
 // The axes are explained at TokenSpan.
 cudaError_t map_tokens(const gpu_device &gpu, CUtensorMap &map, const void *data,
-                       int64_t token_stride, int columns, int tokens)
+                       int64_t token_stride, int heads, int columns, int tokens)
 {
-    const cuuint64_t row_bytes = 2 * (tokens > 1 ? token_stride : columns);
+    const cuuint64_t head_bytes = 2 * columns;
+    const cuuint64_t row_bytes = tokens > 1 ? 2 * token_stride : heads * head_bytes;
     const cuuint64_t sizes[] = {cuuint64_t(columns), TokenSpan::DEPTH, cuuint64_t(tokens) + 1,
-                                TokenSpan::DEPTH + 1};
-    const cuuint64_t strides[] = {row_bytes, row_bytes, TokenSpan::STRIDE_MODULUS - row_bytes};
-    const cuuint32_t box[] = {Panel::SIDE, CHUNK, 1, 1}, steps[] = {1, 1, 1, 1};
+                                TokenSpan::DEPTH + 1, cuuint64_t(heads)};
+    const cuuint64_t strides[] = {row_bytes, row_bytes, TokenSpan::STRIDE_MODULUS - row_bytes,
+                                  head_bytes};
+    const cuuint32_t box[] = {Panel::SIDE, CHUNK, 1, 1, 1}, steps[] = {1, 1, 1, 1, 1};
     const CUresult result = gpu.driver.encode_tensor_map(
-        &map, CU_TENSOR_MAP_DATA_TYPE_UINT16, 4, const_cast<void *>(data), sizes, strides, box,
+        &map, CU_TENSOR_MAP_DATA_TYPE_UINT16, 5, const_cast<void *>(data), sizes, strides, box,
         steps, CU_TENSOR_MAP_INTERLEAVE_NONE, CU_TENSOR_MAP_SWIZZLE_128B,
         CU_TENSOR_MAP_L2_PROMOTION_L2_128B, CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE);
     return result == CUDA_SUCCESS ? cudaSuccess : cudaErrorInvalidValue;
@@ -124,77 +126,72 @@ cudaError_t load(const gpu_device &)
 }
 
 template <bool HAS_DELTA>
-int slices(const Launch &launch)
+int slice_columns(const op_shape &)
 {
-    return HAS_DELTA ? 1 : launch.slices();
+    return BLOCK_COLUMNS<HAS_DELTA>;
 }
 
 template <bool HAS_DELTA>
 int workers(const gpu_device &gpu, const Launch &launch)
 {
-    return gpu.base.info.processors / slices<HAS_DELTA>(launch);
+    return gpu.base.info.processors / launch.slices(launch.slice_columns);
 }
 
 template <bool HAS_DELTA>
 void run(Queue &queue, const Launch &launch)
 {
-    const advance &call = launch.call;
+    const Call &call = launch.call;
     const op_shape &shape = call.shape;
-    if (call.tokens == 0) // there may be no tensors to map, and the states only need copying
-        return family_of(ADVANCE_KERNEL_PORTABLE, shape).run(queue, launch);
-    const int keys = shape.key_heads * DIM, values = shape.value_heads * shape.value_dim;
     Maps maps{};
-    const auto map_input = [&](CUtensorMap &map, op_input input, int columns) {
-        if (const advance_tensor &tensor = call.inputs[input]; tensor.data)
-            queue.note(
-                map_tokens(queue.gpu, map, tensor.data, tensor.token_stride, columns, call.tokens));
+    const auto map = [&](CUtensorMap &map, const advance_tensor &tensor, int heads, int columns) {
+        if (tensor.data)
+            queue.note(map_tokens(queue.gpu, map, tensor.data, tensor.token_stride, heads, columns,
+                                  call.tokens));
     };
-    map_input(maps.q, OP_Q, keys);
-    map_input(maps.k, OP_K, keys);
-    map_input(maps.v, OP_V, values);
-    map_input(maps.z, OP_Z, values);
-    queue.note(map_tokens(queue.gpu, maps.o, call.output, values, values, call.tokens));
+    map(maps.q, call.inputs[OP_Q], shape.key_heads, shape.key_dim);
+    map(maps.k, call.inputs[OP_K], shape.key_heads, shape.key_dim);
+    map(maps.v, call.inputs[OP_V], shape.value_heads, shape.value_dim);
+    map(maps.z, call.inputs[OP_Z], shape.value_heads, shape.value_dim);
+    map(maps.o, {call.output, call.inputs[OP_Q].dtype, shape.value_heads * shape.value_dim},
+        shape.value_heads, shape.value_dim);
     queue.launch(VARIANTS<HAS_DELTA>[call.inputs[OP_Q].dtype == RECURD_F16][launch.has_outputs()],
-                 dim3(launch.workers, slices<HAS_DELTA>(launch)), THREADS<HAS_DELTA>,
+                 dim3(launch.workers, launch.slices(launch.slice_columns)), THREADS<HAS_DELTA>,
                  sizeof(Shared), launch, maps);
-}
-
-const char *shape_objection(const gpu_device &gpu, const op_shape &shape)
-{
-    if (!gpu.runs_hopper)
-        return "it needs a Hopper card and a build for sm_90a";
-    if (is_plain_delta_rule(shape))
-        return shape.key_dim == DIM && shape.value_dim == DIM ? nullptr
-                                                              : "it takes only K = V = 128";
-    if ((shape.kind != OP_SIMPLE_GLA && shape.kind != OP_MAMBA2) || shape.state_type != RECURD_F32)
-        return "it takes only gated_delta_rule, simple_gla and mamba2, with an fp32 state";
-    return shape.key_dim == DIM && shape.value_dim % SLICE == 0
-               ? nullptr
-               : "it takes only K = 128, with V a multiple of 64";
 }
 
 } // namespace
 } // namespace hopper
 
-const Family HOPPER_DELTA = {hopper::load<true>, hopper::workers<true>, hopper::run<true>};
+const Family HOPPER_DELTA = {hopper::load<true>, hopper::workers<true>, hopper::run<true>,
+                             hopper::slice_columns<true>};
 
 // Its chunks take about a third of the time.
 const Family HOPPER_ADDITIVE = {hopper::load<false>, hopper::workers<false>, hopper::run<false>,
-                                3 * STAGES_COST};
+                                hopper::slice_columns<false>, 3 * STAGES_COST};
 
-bool hopper_is_built()
+bool hopper_runs_on(const gpu_device &gpu)
 {
-    return RECURD_WITH_HOPPER;
+    return RECURD_WITH_HOPPER && gpu.base.info.compute_capability == 90 &&
+           gpu.most_shared_bytes >= sizeof(hopper::Shared);
 }
 
-bool hopper_takes(const gpu_device &gpu, const op_shape &shape)
+// With K up to 64, half of every product would be padding.
+const char *hopper_shape_objection(const gpu_device &gpu, const Call &call)
 {
-    return !hopper::shape_objection(gpu, shape);
+    const op_shape &shape = call.shape;
+    if (!gpu.runs_hopper)
+        return "it needs a Hopper card and a build for sm_90a";
+    if (call.form != Form::PER_HEAD || call.options.householders > 1)
+        return "it takes only a gate for each head, and one delta step for each token";
+    return shape.key_dim > Panel::SIDE && shape.key_dim <= hopper::DIM &&
+                   (shape.key_dim | shape.value_dim) % 8 == 0
+               ? nullptr
+               : "it takes only K from 72 to 128, with K and V multiples of 8";
 }
 
-const char *hopper_objection(const gpu_device &gpu, const advance &call)
+const char *hopper_objection(const gpu_device &gpu, const Call &call)
 {
-    if (const char *cause = hopper::shape_objection(gpu, call.shape))
+    if (const char *cause = hopper_shape_objection(gpu, call))
         return cause;
     uintptr_t addresses = reinterpret_cast<uintptr_t>(call.output);
     for (const op_input input : {OP_Q, OP_K, OP_V, OP_Z})

@@ -24,12 +24,12 @@ class OutputPanel
         barrier.sync();
     }
 
-    DEVICE void send(int column, TokenSpan span) const
+    DEVICE void send(int head, int column, TokenSpan span) const
     {
         fence_for_async_reads();
         barrier.sync();
         if (leads && elected())
-            store_panel(panel, map, column, span);
+            store_panel(panel, map, head, column, span);
     }
 
     Panel &panel;
@@ -47,40 +47,33 @@ class OutputFinish
   public:
     OutputFinish() = default;
 
-    DEVICE OutputFinish(const advance &call, const Job &job, int first_column)
+    DEVICE OutputFinish(const Call &call, const Job &job, int first_column)
         : has_skip(call.inputs[OP_SKIP].data && job.kind == Job::STATE),
           has_z(call.inputs[OP_Z].data)
     {
 #pragma unroll
-        for (int side = 0; side < 2; side++)
-            skips[side] =
-                fetch_skip<1>(call, job.head, first_column + fragment_row(2 * side), 1)[0];
+        for (int side = 0; side < 2; side++) {
+            const int column = first_column + fragment_row(2 * side);
+            skips[side] = fetch_skip<1>(call, job.head, column, call.shape.value_dim - column)[0];
+        }
     }
 
-    // To O', beside V'.
-    DEVICE void apply(float *o, const Fragment (&v)[CHUNK_BLOCKS], Tiles &tiles, int warp) const
+    // To COUNT blocks of O' from number `first` on, beside those of V'.
+    template <int COUNT>
+    DEVICE void apply(float *o, const Fragment *v, Tiles &tiles, int warp, int first = 0) const
     {
         if (has_skip)
 #pragma unroll
-            for (int i = 0; i < 8 * CHUNK_BLOCKS; i++)
+            for (int i = 0; i < 8 * COUNT; i++)
                 o[i] += skips[i / 2 % 2] * element_of<T>(v[i / 8], i % 8);
         if (has_z)
 #pragma unroll
-            for (int j = 0; j < CHUNK_BLOCKS; j++) {
-                const Fragment z = tiles.z().block(j, warp).load_transposed();
+            for (int j = 0; j < COUNT; j++) {
+                const Fragment z = tiles.z().block(first + j, warp).load_transposed();
 #pragma unroll
                 for (int i = 0; i < 8; i++)
                     o[8 * j + i] *= silu(element_of<T>(z, i));
             }
-    }
-
-    // To one output, in a column of this lane's.
-    DEVICE float apply(float o, Tiles &tiles, int token, int column) const
-    {
-        if (has_skip)
-            o +=
-                (column & 8 ? skips[1] : skips[0]) * unpack<T>(tiles.v[0].element(token, column)).x;
-        return has_z ? o * silu(unpack<T>(tiles.z().element(token, column)).x) : o;
     }
 
   private:

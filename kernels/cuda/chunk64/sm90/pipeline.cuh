@@ -1,5 +1,5 @@
-// The chunked kernel for Hopper, for K = 128: one block per multiprocessor, in which the steps
-// of chunk.cuh form a pipeline. Chunks pass from role to role in three stages of shared memory:
+// The chunked kernel for Hopper: one block per multiprocessor, in which the steps of chunk.cuh form
+// a pipeline. Chunks pass from role to role in three stages of shared memory:
 //
 //   role      warps   waits for   does                                      signals
 //   load      1       released    walks the jobs; TMA; sums the gates       loaded
@@ -10,8 +10,8 @@
 // Only the last role depends on the chunk before, and its two groups fill each other's gaps on the
 // tensor cores. The others run ahead, into the next job too.
 //
-// That is for an operator that ERASES, with V = 128. additive.cuh has the roles for one that
-// does not.
+// That is for an operator with a delta term, where a block takes 128 value columns. additive.cuh
+// has the roles for one without. TMA pads K to 128, and V to whole panels, with zeros.
 #pragma once
 
 #include "kernels/cuda/chunk64/inverse.cuh"
@@ -100,36 +100,38 @@ DEVICE void multiply_keys(float *sums, const Panel &x, const Tiles &tiles)
     wgmma::commit();
 }
 
+template <bool HAS_DELTA>
+constexpr int BLOCK_COLUMNS = ADVANCING_GROUPS<HAS_DELTA> *SLICE;
+
 // Within a head, the first value column of this block.
 template <bool HAS_DELTA>
 DEVICE int slice_column()
 {
-    return HAS_DELTA ? 0 : blockIdx.y * SLICE;
+    return blockIdx.y * BLOCK_COLUMNS<HAS_DELTA>;
 }
 
-template <bool HAS_DELTA>
-DEVICE Extent state_extent(const Launch &launch)
-{
-    return {DIM, HAS_DELTA ? DIM : launch.call.shape.value_dim};
-}
-
-// Where a job's heads begin in a token.
-struct Columns {
+struct Heads {
     int key, value;
 
-    template <bool HAS_DELTA>
-    DEVICE static Columns of(const Launch &launch, const Job &job)
+    DEVICE Heads(const Launch &launch, const Job &job)
+        : key(uniform(launch.key_head(job.head))), value(uniform(job.head))
     {
-        return {uniform(launch.key_head(job.head)) * DIM,
-                uniform(job.head) * state_extent<HAS_DELTA>(launch).columns +
-                    slice_column<HAS_DELTA>()};
     }
 };
+
+// Sends a job's state to L2. Each slice's block asks for all of it.
+DEVICE void prefetch_state(const Launch &launch, const Job &job)
+{
+    const op_shape &shape = launch.call.shape;
+    if (job.from && lane_index() == 0)
+        prefetch_bytes(job.from,
+                       shape.key_dim * shape.value_dim * element_bytes(launch.source(job).dtype));
+}
 
 // One thread calls this. Unless the job `has_values`, those are zero.
 template <bool HAS_DELTA, bool OUTPUTS>
 DEVICE void load_chunk(const Launch &launch, const Maps &maps, Tiles &tiles, AsyncBarrier &loaded,
-                       Columns columns, TokenSpan span, bool has_values)
+                       Heads heads, TokenSpan span, bool has_values)
 {
     constexpr int VALUE_PANELS = ADVANCING_GROUPS<HAS_DELTA>;
     const bool has_z = !HAS_DELTA && OUTPUTS && launch.call.inputs[OP_Z].data;
@@ -137,15 +139,15 @@ DEVICE void load_chunk(const Launch &launch, const Maps &maps, Tiles &tiles, Asy
 #pragma unroll
     for (int i = 0; i < PANELS; i++) {
         const int offset = i * Panel::SIDE;
-        load_panel(tiles.keys[i].k, maps.k, columns.key + offset, span, loaded);
+        load_panel(tiles.keys[i].k, maps.k, heads.key, offset, span, loaded);
         if (OUTPUTS)
-            load_panel(tiles.keys[i].q, maps.q, columns.key + offset, span, loaded);
+            load_panel(tiles.keys[i].q, maps.q, heads.key, offset, span, loaded);
         if (i < VALUE_PANELS)
-            load_panel(tiles.v[i], maps.v, columns.value + offset,
+            load_panel(tiles.v[i], maps.v, heads.value, slice_column<HAS_DELTA>() + offset,
                        {span.first, has_values ? span.rows : 0}, loaded);
     }
     if (has_z)
-        load_panel(tiles.z(), maps.z, columns.value, span, loaded);
+        load_panel(tiles.z(), maps.z, heads.value, slice_column<HAS_DELTA>(), span, loaded);
 }
 
 // A role's place in the ring of stages.

@@ -14,12 +14,13 @@ DEVICE void load_role(const Launch &launch, const Maps &maps, Shared &shared)
     Cursor cursor{0, 1}; // the first round of stages is free
     JobQueue queue(launch);
     for (Job job; queue.next(job);) {
+        if (uniform(slice_column<true>() >= launch.columns(job)))
+            continue;
         const GateReader reader(launch.call, job.head);
-        const Columns columns = Columns::of<true>(launch, job);
+        const Heads heads(launch, job);
         const bool blank = uniform(job.kind == Job::BLANK),
                    has_values = uniform(job.kind == Job::STATE);
-        if (job.from && lane_index() == 0)
-            prefetch_bytes(job.from, DIM * DIM * sizeof(float));
+        prefetch_state(launch, job);
 
         int token = uniform(job.first_token), left = uniform(job.tokens);
         ChunkGates next_gates(reader, token, blank ? 0 : left);
@@ -31,7 +32,7 @@ DEVICE void load_role(const Launch &launch, const Maps &maps, Shared &shared)
             next_gates = ChunkGates(reader, token + CHUNK, blank ? 0 : left - CHUNK);
             notes.released.wait(cursor.parity);
             if (elected()) {
-                load_chunk<true, OUTPUTS>(launch, maps, tiles, notes.loaded, columns, {token, rows},
+                load_chunk<true, OUTPUTS>(launch, maps, tiles, notes.loaded, heads, {token, rows},
                                           has_values);
                 notes.job = job;
                 notes.finished = false;
