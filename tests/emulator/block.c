@@ -130,7 +130,6 @@ static void run_lanes(struct warp *warp, uint32_t lanes, int at, int until, int 
             break;
         } else {
             execute(warp, in);
-            warp->clocks[warp->index]++;
         }
     }
     move_lanes(warp, lanes, at);

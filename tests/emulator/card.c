@@ -1,4 +1,5 @@
-/* The one card, which has an A100's limits, and the kernels that nvcc's start-up code registers. */
+/* The one card, which has the least shared memory of any that recurd supports, as an A10 does; and
+ * the kernels that nvcc's start-up code registers. */
 #include "tests/emulator/streams.h"
 
 #include <cuda.h>
@@ -10,7 +11,7 @@
 enum {
     DEFAULT_PROCESSORS = 8,
     PROCESSOR_THREADS = 2048,
-    PROCESSOR_SHARED_BYTES = 164 << 10, /* of which each block loses SHARED_START */
+    PROCESSOR_SHARED_BYTES = 100 << 10, /* of which each block loses SHARED_START */
     DEFAULT_SHARED_BYTES = 48 << 10
 };
 
@@ -129,6 +130,7 @@ cudaError_t cudaGetDeviceProperties(struct cudaDeviceProp *card, int index)
     *card = (struct cudaDeviceProp){
         .name = "emulator",
         .major = 8,
+        .minor = 6,
         .multiProcessorCount = (int)processors,
         .sharedMemPerMultiprocessor = PROCESSOR_SHARED_BYTES,
         .l2CacheSize = 4 << 20,

@@ -220,5 +220,5 @@ MMA("m16n8k8", f16, 1) MMA("m16n8k8", bf16, 1) MMA("m16n8k4", tf32, 1)
 BARRIER("", true, VOTE_NONE) BARRIER(".arrive", false, VOTE_NONE)
 BARRIER(".red.popc.u32", true, VOTE_COUNT)
 BARRIER(".red.or.pred", true, VOTE_ANY) BARRIER(".red.and.pred", true, VOTE_ALL)
-INSTRUCTION("bar.warp", FLOW_MEMBERS) {}
+INSTRUCTION("bar.warp", FLOW_MEMBERS) { warp->clocks[warp->index]++; }
 /* clang-format on */

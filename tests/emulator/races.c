@@ -1,8 +1,9 @@
 /*
  * Finds accesses to shared memory that nothing orders, whichever ran first.
  *
- * A warp's clock ticks whenever its lanes meet, and barriers tell warps of each other's clocks. An
- * earlier access is ordered if it is the thread's own, or if the warp knows of a later tick.
+ * A warp's clock ticks at __syncwarp() and at barriers, which also tell warps of each other's
+ * clocks. Shuffles, votes and matrix instructions order no memory. An earlier access is ordered if
+ * it is the thread's own, or if the warp knows of a later tick.
  */
 #include "tests/emulator/block.h"
 

@@ -109,6 +109,7 @@ static void races_in_shared_memory_are_stopped(void **state)
     assert_int_equal(results[1], 33);
     assert_stops(KERNEL(SWAP("bar.warp.sync -1;", 128)), "for want of a barrier");
     assert_stops(KERNEL(SWAP("", 4)), "for want of __syncwarp()");
+    assert_stops(KERNEL(SWAP("shfl.sync.idx.b32 r, t, 0, 31, -1;", 4)), "for want of __syncwarp()");
 }
 
 static void an_unknown_instruction_is_refused_by_name(void **state)
