@@ -11,7 +11,7 @@
 static recurd_status check_access(const struct options *options, struct error *error)
 {
     struct address address;
-    struct access access;
+    struct access_policy access;
     if (address_parse(options->listen, &address, error))
         return error_wrap(error, "--listen");
     recurd_status status = access_open(&access, options, &address, error);

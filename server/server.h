@@ -35,7 +35,7 @@ struct server {
 
     struct health health;
     struct heap heap;
-    struct access access;
+    struct access_policy access;
     struct transport *transport;
     struct pipeline pipeline;
     struct tethers tethers;

@@ -53,7 +53,7 @@ static bool is_listed(const struct access_users *users, uid_t user)
     return false;
 }
 
-static bool is_shared(const struct access *access)
+static bool is_shared(const struct access_policy *access)
 {
     return access->allowed.count + access->attachers.count > 0;
 }
@@ -113,7 +113,7 @@ static recurd_status check_exposure(const struct options *options, const struct 
     return RECURD_OK;
 }
 
-static recurd_status load_tokens(struct access *access, struct error *error)
+static recurd_status load_tokens(struct access_policy *access, struct error *error)
 {
     const char *path = access->options->token_file;
     struct stat status;
@@ -124,10 +124,10 @@ static recurd_status load_tokens(struct access *access, struct error *error)
     return RECURD_OK;
 }
 
-recurd_status access_open(struct access *access, const struct options *options,
+recurd_status access_open(struct access_policy *access, const struct options *options,
                           const struct address *address, struct error *error)
 {
-    *access = (struct access){.options = options};
+    *access = (struct access_policy){.options = options};
     if (read_users(options->allow_users, &access->allowed, error))
         return error_wrap(error, "--allow-users");
     if (read_users(options->attach_users, &access->attachers, error))
@@ -141,12 +141,12 @@ recurd_status access_open(struct access *access, const struct options *options,
     return options->token_file ? load_tokens(access, error) : RECURD_OK;
 }
 
-void access_close(struct access *access)
+void access_close(struct access_policy *access)
 {
     tokens_destroy(&access->tokens);
 }
 
-void access_reload(struct access *access)
+void access_reload(struct access_policy *access)
 {
     struct error error;
     if (!access->options->token_file)
@@ -158,12 +158,12 @@ void access_reload(struct access *access)
 }
 
 /* Root could read the daemon's memory in any case. */
-static bool is_trusted(const struct access *access, uid_t user)
+static bool is_trusted(const struct access_policy *access, uid_t user)
 {
     return user == geteuid() || user == 0 || is_listed(&access->attachers, user);
 }
 
-bool access_admits(const struct access *access, uid_t user)
+bool access_admits(const struct access_policy *access, uid_t user)
 {
     static struct log_throttle throttle;
     if (is_trusted(access, user) || is_listed(&access->allowed, user))
@@ -173,7 +173,7 @@ bool access_admits(const struct access *access, uid_t user)
     return false;
 }
 
-mode_t access_socket_mode(const struct access *access)
+mode_t access_socket_mode(const struct access_policy *access)
 {
     return is_shared(access) ? 0666 : 0600;
 }
@@ -189,7 +189,7 @@ recurd_status access_deny(const struct access_credentials *credentials, struct e
                      "RECURD_TOKEN or RECURD_TOKEN_FILE");
 }
 
-static recurd_status check_token(const struct access *access,
+static recurd_status check_token(const struct access_policy *access,
                                  struct access_credentials *credentials, const char *secret,
                                  struct error *error)
 {
@@ -207,7 +207,7 @@ static recurd_status check_token(const struct access *access,
 }
 
 /* Whoever maps the pool can read and write every sequence in it, of every tenant. */
-static recurd_status check_attach(const struct access *access,
+static recurd_status check_attach(const struct access_policy *access,
                                   const struct access_credentials *credentials, struct error *error)
 {
     if (credentials->user != ACCESS_NO_USER && !is_trusted(access, credentials->user))
@@ -229,8 +229,9 @@ static recurd_status check_attach(const struct access *access,
     return RECURD_OK;
 }
 
-recurd_status access_check(const struct access *access, struct access_credentials *credentials,
-                           enum command command, const void *body, struct error *error)
+recurd_status access_check(const struct access_policy *access,
+                           struct access_credentials *credentials, enum command command,
+                           const void *body, struct error *error)
 {
     const enum command_right right = command_table[command].right;
     const char *secret = right == RIGHT_GREET ? ((const struct hello_request *)body)->token : NULL;

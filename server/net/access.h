@@ -24,7 +24,7 @@ struct access_users {
     size_t count;
 };
 
-struct access {
+struct access_policy {
     const struct options *options;
     struct access_users allowed;
     struct access_users attachers;
@@ -42,20 +42,20 @@ struct access_credentials {
  * Refuses options that would expose the daemon, before anything listens. The access must be closed
  * even if this fails.
  */
-recurd_status access_open(struct access *access, const struct options *options,
+recurd_status access_open(struct access_policy *access, const struct options *options,
                           const struct address *address, struct error *error);
-void access_close(struct access *access);
+void access_close(struct access_policy *access);
 
 /* Reads the token file again. */
-void access_reload(struct access *access);
+void access_reload(struct access_policy *access);
 
 /* Whether a peer on a Unix socket may connect; a refusal is logged. Any thread may call this. */
-bool access_admits(const struct access *access, uid_t user);
+bool access_admits(const struct access_policy *access, uid_t user);
 
 /* The socket is private, unless users are listed; then access_admits() keeps the rest out. */
-mode_t access_socket_mode(const struct access *access);
+mode_t access_socket_mode(const struct access_policy *access);
 
-static inline bool access_is_granted(const struct access *access,
+static inline bool access_is_granted(const struct access_policy *access,
                                      const struct access_credentials *credentials)
 {
     return !access->options->token_file || (credentials->token && !credentials->token->revoked);
@@ -70,7 +70,8 @@ static inline const char *access_tenant(const struct access_credentials *credent
 recurd_status access_deny(const struct access_credentials *credentials, struct error *error);
 
 /* Whether the caller may send this request. A hello's token is added to the credentials. */
-recurd_status access_check(const struct access *access, struct access_credentials *credentials,
-                           enum command command, const void *body, struct error *error);
+recurd_status access_check(const struct access_policy *access,
+                           struct access_credentials *credentials, enum command command,
+                           const void *body, struct error *error);
 
 #endif

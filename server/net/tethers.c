@@ -246,8 +246,8 @@ static int take_path(int listener, const struct sockaddr_un *address, mode_t mod
 }
 
 recurd_status tethers_open(struct tethers *tethers, uv_loop_t *loop, const struct address *address,
-                           const struct access *access, struct cache *cache, int64_t max_count,
-                           struct error *error)
+                           const struct access_policy *access, struct cache *cache,
+                           int64_t max_count, struct error *error)
 {
     *tethers = (struct tethers){.access = access, .cache = cache, .max_count = max_count};
     if (tether_address(address, &tethers->address, error))

@@ -31,7 +31,7 @@ struct tether {
 };
 
 struct tethers {
-    const struct access *access;
+    const struct access_policy *access;
     struct cache *cache;
     struct sockaddr_un address;
     bool listening;
@@ -48,8 +48,8 @@ struct tethers {
  * After any outcome, and also if they are all zero, the tethers may be searched and closed.
  */
 recurd_status tethers_open(struct tethers *tethers, uv_loop_t *loop, const struct address *address,
-                           const struct access *access, struct cache *cache, int64_t max_count,
-                           struct error *error);
+                           const struct access_policy *access, struct cache *cache,
+                           int64_t max_count, struct error *error);
 void tethers_close(struct tethers *tethers);
 
 /* Returns NULL, with the error set, unless such a tether is connected. */

@@ -212,8 +212,8 @@ static void on_auth_timer(uv_timer_t *timer)
 }
 
 struct transport_config intake_init(struct intake *intake, uv_loop_t *loop,
-                                    const struct options *options, const struct access *access,
-                                    struct heap *heap)
+                                    const struct options *options,
+                                    const struct access_policy *access, struct heap *heap)
 {
     *intake = (struct intake){.options = options, .access = access, .heap = heap};
     uv_timer_init(loop, &intake->auth_timer);

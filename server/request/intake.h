@@ -46,7 +46,7 @@ struct caller {
 
 struct intake {
     const struct options *options;
-    const struct access *access;
+    const struct access_policy *access;
     struct heap *heap;
     LIST_HEAD(, caller) callers[INTAKE_BUCKETS];
     struct intake_load load;
@@ -57,8 +57,8 @@ struct intake {
 
 /* Returns a transport's configuration, complete but for `received`. */
 struct transport_config intake_init(struct intake *intake, uv_loop_t *loop,
-                                    const struct options *options, const struct access *access,
-                                    struct heap *heap);
+                                    const struct options *options,
+                                    const struct access_policy *access, struct heap *heap);
 void intake_destroy(struct intake *intake);
 
 bool intake_is_connected(const struct intake *intake, uint32_t id);

@@ -193,7 +193,7 @@ bool pipeline_pump(struct pipeline *pipeline)
 }
 
 struct transport_config pipeline_init(struct pipeline *pipeline, struct services *services,
-                                      const struct access *access, struct heap *heap)
+                                      const struct access_policy *access, struct heap *heap)
 {
     pipeline->services = services;
     pipeline->access = access;

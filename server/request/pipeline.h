@@ -13,7 +13,7 @@
 
 struct pipeline {
     struct services *services;
-    const struct access *access;
+    const struct access_policy *access;
     struct intake intake;
     struct admission admission;
     struct input_fence input_fence;
@@ -22,7 +22,7 @@ struct pipeline {
 
 /* The services must be open. Returns what the transport needs to feed the pipeline. */
 struct transport_config pipeline_init(struct pipeline *pipeline, struct services *services,
-                                      const struct access *access, struct heap *heap);
+                                      const struct access_policy *access, struct heap *heap);
 
 /* Takes on the requests whose wait is over. Call it after scheduler_pump(). True if there were any.
  */

@@ -171,7 +171,7 @@ static void test_beyond_loopback_needs_a_token_and_tls_or_the_flag(void **state)
     };
     write_tokens(all_tokens);
     for (size_t i = 0; i < COUNT(cases); i++) {
-        struct access access;
+        struct access_policy access;
         struct address address;
         struct error error;
         assert_int_equal(address_parse(cases[i].url, &address, &error), RECURD_OK);
