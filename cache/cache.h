@@ -252,9 +252,6 @@ void lease_ask(struct cache *cache, struct sequence *sequence, uint64_t holder);
 /* In its turn, with the sequence in its slot: from here on, the holder may write the slot. */
 void lease_grant(struct cache *cache, struct sequence *sequence);
 
-/* Takes what the kernels have recorded in the slot, one entry for each layer. */
-void lease_observe(struct sequence *sequence, const struct advance_progress *progress);
-
 /* Ends a lease under which nothing was written. */
 void lease_cancel(struct cache *cache, struct sequence *sequence);
 

@@ -306,6 +306,18 @@ void sequence_drop_drafts(struct cache *cache, struct sequence *sequence)
         sequence_set_draft(cache, sequence, layer, (struct state_draft){0});
 }
 
+void lease_observe(struct sequence *sequence, const struct advance_progress *progress)
+{
+    for (int32_t layer = 0; layer < sequence->model->layer_count; layer++) {
+        struct sequence_layer *track = &sequence->layers[layer];
+        if (track->position != progress[layer].position || progress[layer].non_finite)
+            sequence_set_clean(sequence, NULL);
+        track->position = track->promised.position = progress[layer].position;
+        if (progress[layer].non_finite)
+            sequence_set_fault(sequence, layer, RECURD_POISONED);
+    }
+}
+
 enum tier sequence_tier(const struct sequence *sequence)
 {
     if (sequence->resident)

@@ -10,6 +10,7 @@
 #define CACHE_OBJECTS_SEQUENCE_H
 
 #include "cache/objects/snapshot.h"
+#include "kernels/advance.h"
 
 enum {
     SEQUENCE_RECEIPTS = 8 /* a layer recognises repeats of this many of its latest changes */
@@ -255,6 +256,9 @@ void sequence_set_draft(struct cache *cache, struct sequence *sequence, int32_t 
 struct state_draft sequence_take_draft(struct cache *cache, struct sequence *sequence,
                                        int32_t layer);
 void sequence_drop_drafts(struct cache *cache, struct sequence *sequence);
+
+/* Takes what the kernels have recorded in a leased slot, one entry for each layer. */
+void lease_observe(struct sequence *sequence, const struct advance_progress *progress);
 
 /* The fastest that holds its state; TIER_NONE for a state that is all zero and lies nowhere. */
 enum tier sequence_tier(const struct sequence *sequence);

@@ -25,18 +25,6 @@ void lease_grant(struct cache *cache, struct sequence *sequence)
     history_abandon_all_declared(cache, sequence);
 }
 
-void lease_observe(struct sequence *sequence, const struct advance_progress *progress)
-{
-    for (int32_t layer = 0; layer < sequence->model->layer_count; layer++) {
-        struct sequence_layer *track = &sequence->layers[layer];
-        if (track->position != progress[layer].position || progress[layer].non_finite)
-            sequence_set_clean(sequence, NULL);
-        track->position = track->promised.position = progress[layer].position;
-        if (progress[layer].non_finite)
-            sequence_set_fault(sequence, layer, RECURD_POISONED);
-    }
-}
-
 void lease_cancel(struct cache *cache, struct sequence *sequence)
 {
     LIST_REMOVE(sequence, lease.link);
