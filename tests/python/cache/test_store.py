@@ -496,7 +496,7 @@ def test_a_frozen_store_holds_up_only_what_needs_it(fleet):
 
 def test_a_store_killed_during_an_upload_shows_no_part_of_it_and_catches_up(fleet):
     relay = fleet.relay()
-    client = fleet.serve(through=relay, device_memory="128M", store_timeout="5s")
+    client = fleet.serve(through=relay, device_memory="128M", store_timeout="5s", auto_save="no")
     big_sequence(client, "big", 0).save(durability="store")
     before = fleet.objects()
     first_part = threading.Event()
