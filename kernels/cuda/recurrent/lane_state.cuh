@@ -11,6 +11,13 @@ namespace recurd::recurrent
 
 constexpr int THREADS = 4 * WARP;
 
+// What a warp does. The first two also number the barriers of the warps that do it.
+enum Role {
+    HOLDS_STATE = 1,
+    STAGES_ROWS = 2,
+    BOTH = HOLDS_STATE | STAGES_ROWS
+};
+
 // The WIDTH of the band is SLICE, or half of it. Both give the same bits.
 template <int K, int WIDTH>
 struct State {
@@ -158,8 +165,7 @@ class StateTile
     DEVICE void put(const State &state)
     {
         dtype = RECURD_F32;
-        is_turned = false;
-        __syncwarp();
+        turn(false);
 #pragma unroll
         for (int i = 0; i < State::ROWS; i++)
             shared_at<Neighbours<float, COLUMNS>>(place(State::row(i), State::first_column())) =
@@ -193,19 +199,19 @@ class StateTile
         return to.data && is_v_first(to) && has_whole_quads();
     }
 
-    // To a [V, K] state. Each warp turns its own columns of the tile, and leaves them so.
-    DEVICE void store_turned(State &state, const StateView &to) const
+    // To a [V, K] state, through the tile, which stays turned.
+    DEVICE void store_turned(State &state, const StateView &to)
     {
-        __syncwarp();
+        turn(true);
 #pragma unroll
         for (int i = 0; i < State::ROWS; i += 4)
 #pragma unroll
             for (int c = 0; c < COLUMNS; c++)
-                shared_at<float4>(turned_place(lane_index(), i, c)) = {
+                shared_at<float4>(own_turned_place<float>(i, c)) = {
                     state.at(i, c), state.at(i + 1, c), state.at(i + 2, c), state.at(i + 3, c)};
         __syncwarp();
         with_type(to.data, to.dtype, [&](auto *data) {
-            for_each_turned_quad(data, [](uint32_t from, auto *quad, bool inside) {
+            for_each_turned_quad<float>(data, [](uint32_t from, auto *quad, bool inside) {
                 if (inside)
                     store_passing(quad, shared_at<float4>(from));
             });
@@ -255,14 +261,29 @@ class StateTile
         return launch.call.shape.key_dim % 4 == 0;
     }
 
-    // Where `lane` finds the quad of its column c from its row i on. It is among the warp's own
-    // columns of the tile, so that put() overwrites nothing that another warp has yet to read.
-    DEVICE uint32_t turned_place(uint32_t lane, int i, int c) const
+    // Before the tile is written. A warp has other bytes of it once it is turned, or turned back.
+    DEVICE void turn(bool turned)
     {
-        constexpr int UNITS = WIDTH / 16; // that a warp has in a row of the tile
-        const int piece = i / 4 * COLUMNS + c;
-        return base + threadIdx.x / WARP * WIDTH + lane / UNITS * ROW_BYTES + lane % UNITS * 16 +
-               piece * (WARP / UNITS) * ROW_BYTES;
+        if (LAYOUT != Layout::K_FIRST && turned != is_turned)
+            NamedBarrier{HOLDS_STATE, THREADS}.sync();
+        is_turned = turned;
+        __syncwarp();
+    }
+
+    // A turned tile has a stretch for each warp, and in it 32 quads for each of a lane's columns c
+    // and rows i. cp.async is fastest if they lie almost as the state's do. `group` is that of the
+    // lanes with the same columns, and the XOR keeps those groups in different banks.
+    template <class Element>
+    DEVICE uint32_t turned_place(uint32_t group, uint32_t quad, int i, int c) const
+    {
+        const uint32_t unit = (i / 4 * COLUMNS + c) * WARP + group * 8 + (quad ^ group * 2);
+        return base + threadIdx.x / WARP * K * WIDTH + unit * 4 * sizeof(Element);
+    }
+
+    template <class Element>
+    DEVICE uint32_t own_turned_place(int i, int c) const
+    {
+        return turned_place<Element>(lane_index() % 4, lane_index() / 4, i, c);
     }
 
     // This thread's share of a whole [K, V] band.
@@ -300,17 +321,17 @@ class StateTile
         if (LAYOUT == Layout::K_FIRST || (LAYOUT == Layout::EITHER && !is_turned))
             return for_each_quad(
                 state, [](uint32_t to, const Element *from) { copy_async<BYTES>(to, from); });
-        for_each_turned_quad(state, [](uint32_t to, const Element *from, bool inside) {
+        for_each_turned_quad<Element>(state, [](uint32_t to, const Element *from, bool inside) {
             copy_async<BYTES>(to, from, inside);
         });
     }
 
     // This thread's share of a [V, K] band. Neighbouring lanes move neighbouring quads, each for
-    // the lane that holds it.
-    template <class Element, class Visit>
+    // the lane that holds it. In the tile they have the type Staged.
+    template <class Staged, class Element, class Visit>
     DEVICE void for_each_turned_quad(Element *state, Visit visit) const
     {
-        const int lane = opaque(threadIdx.x) % WARP, holder = lane % 8 * 4 + lane / 8;
+        const int lane = opaque(threadIdx.x) % WARP;
         const int first = (threadIdx.x / WARP * 4 + lane / 8) * COLUMNS;
         const int key_dim = launch.call.shape.key_dim;
 #pragma unroll
@@ -320,7 +341,7 @@ class StateTile
             const int left = first + c < band.width ? key_dim - lane % 8 * 4 : 0;
 #pragma unroll
             for (int i = 0; i < State::ROWS; i += 4)
-                visit(turned_place(holder, i, c), column + i * 8, i * 8 < left);
+                visit(turned_place<Staged>(lane / 8, lane % 8, i, c), column + i * 8, i * 8 < left);
         }
     }
 
@@ -345,8 +366,7 @@ class StateTile
         for (int i = 0; i < State::ROWS; i += 4)
 #pragma unroll
             for (int c = 0; c < COLUMNS; c++) {
-                const float4 quad =
-                    load_quad(&shared_at<Element>(turned_place(lane_index(), i, c)));
+                const float4 quad = load_quad(&shared_at<Element>(own_turned_place<Element>(i, c)));
 #pragma unroll
                 for (int r = 0; r < 4; r++)
                     state.at(i + r, c) = (&quad.x)[r];

@@ -9,12 +9,6 @@ namespace recurd::recurrent
 
 // Either all of a block's warps have both roles, or four have each. In the second case the rows
 // must all be staged at once, and the job can leave no state but its last.
-enum Role {
-    HOLDS_STATE = 1,
-    STAGES_ROWS = 2,
-    BOTH = HOLDS_STATE | STAGES_ROWS
-};
-
 // Takes all of a job's rows in one band, whose state has been ordered. loaded(state) is called
 // before the first.
 template <int K, Form FORM, Role ROLE, int WIDTH, Layout LAYOUT, class Loaded>
