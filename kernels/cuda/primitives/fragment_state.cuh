@@ -75,6 +75,31 @@ struct FragmentState {
                                        [&](int i, uint16_t &x) { x = pack(to.dtype, s[i], 0); });
     }
 
+    // Whether load_square() and store_square() can take the state. With constant offsets they are a
+    // third as long as the general ways, which counts where jobs are short: a split's kernels only
+    // just fit the instruction cache together.
+    DEVICE static bool is_square(const StateView &state, Extent extent)
+    {
+        return state.data && state.dtype == RECURD_F32 && !state.v_first && extent.rows == K &&
+               extent.columns == K;
+    }
+
+    DEVICE void load_square(const StateView &from, int first_column)
+    {
+        const float *first = first_in_square(from, first_column);
+#pragma unroll
+        for (int i = 0; i < 8 * BLOCKS; i++)
+            s[i] = first[row_step(i) * K + column_step(i)];
+    }
+
+    DEVICE void store_square(const StateView &to, int first_column) const
+    {
+        float *first = first_in_square(to, first_column);
+#pragma unroll
+        for (int i = 0; i < 8 * BLOCKS; i++)
+            first[row_step(i) * K + column_step(i)] = s[i];
+    }
+
     DEVICE float size() const
     {
         return largest_magnitude<8 * BLOCKS>([&](int i) { return s[i]; });
@@ -98,6 +123,12 @@ struct FragmentState {
     {
         const int lane = opaque(threadIdx.x) & (WARP - 1);
         return {lane % 4 * 2, first_column + lane / 4};
+    }
+
+    DEVICE static float *first_in_square(const StateView &state, int first_column)
+    {
+        const int2 first = first_element(first_column);
+        return in_global(static_cast<float *>(state.data)) + (first.x * K + first.y);
     }
 
     // How far element i lies from element 0, in S.

@@ -82,24 +82,29 @@ class Feed
     }
 
     // The windows are as in the daemon's slots: dense, in fp32, and beside the state.
-    template <class Float, class Visit>
-    DEVICE void visit_window(Float *windows, int channel, Visit visit) const
+    DEVICE Fetched<MAX_TAPS - 1> fetch_window(int channel, bool present) const
     {
-        const int rows = call.shape.conv_width - 1;
-        if (windows)
-#pragma unroll
-            for (int back = 0; back < MAX_TAPS - 1; back++)
-                if (back < rows)
-                    visit(back, in_global(in_slot(
-                                    windows,
-                                    slot))[(rows - 1 - back) * call.shape.conv_channels + channel]);
+        const void *windows = call.states.windows.initial;
+        const int rows = present && windows ? call.shape.conv_width - 1 : 0;
+        const int stride = call.shape.conv_channels;
+        return {{in_slot(windows, slot), RECURD_F32, 0},
+                0,
+                (call.shape.conv_width - 2) * stride + channel,
+                -stride,
+                [&](int back) { return back < rows; }};
     }
 
     // Once nothing reads this channel of the old window any more.
     DEVICE void keep_window(int channel, const Window &window) const
     {
-        visit_window(static_cast<float *>(call.states.windows.final), channel,
-                     [&](int back, float &x) { x = window.inputs[back]; });
+        const int rows = call.shape.conv_width - 1;
+        if (float *windows = static_cast<float *>(call.states.windows.final))
+#pragma unroll
+            for (int back = 0; back < MAX_TAPS - 1; back++)
+                if (back < rows)
+                    in_global(in_slot(
+                        windows, slot))[(rows - 1 - back) * call.shape.conv_channels + channel] =
+                        window.inputs[back];
     }
 
     DEVICE void convolve_all() const
@@ -131,17 +136,17 @@ class Feed
                                  present(input) && token < job.tokens);
         };
         Filter::Raw raw[3];
-        Window windows[3] = {};
+        Fetched<MAX_TAPS - 1> stored[3];
         Fetched<1> next[3];
 #pragma unroll
         for (const op_input input : INPUTS) {
             const int channel = launch.first_channels[input] + offset(input);
             raw[input] = Filter::fetch(call, channel, present(input));
-            if (present(input))
-                visit_window(static_cast<const float *>(call.states.windows.initial), channel,
-                             [&](int back, const float &x) { windows[input].inputs[back] = x; });
+            stored[input] = fetch_window(channel, present(input));
             next[input] = fetch(input, 0);
         }
+        Window windows[] = {Window::of(stored[OP_Q]), Window::of(stored[OP_K]),
+                            Window::of(stored[OP_V])};
         const Filter filters[] = {{call, raw[OP_Q]}, {call, raw[OP_K]}, {call, raw[OP_V]}};
 #pragma unroll 1
         for (int token = 0; token < job.tokens; token++) {

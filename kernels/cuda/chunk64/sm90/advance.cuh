@@ -54,9 +54,7 @@ class AdvanceRole
         if (HAS_DELTA && uniform(group_column() >= launch.columns(job)))
             return sit_out(tokens);
         const bool watched = OUTPUTS && __any_sync(ALL_LANES, job.warmup || leaves_states(job));
-        state.load(launch, job, extent(), first_column());
-        wgmma::pin<64>(
-            state.s); // or ptxas gives the state other registers in each way of loading it
+        load_state(job);
         if constexpr (!HAS_DELTA && OUTPUTS)
             finish = OutputFinish<T>(launch.call, job, first_column());
         transition = 1;
@@ -81,12 +79,31 @@ class AdvanceRole
 
         if (OUTPUTS)
             output.send(head, group_column(), {first_token + done, tokens - done});
-        if (notes().job.to)
-            state.store(launch.destination(notes().job), extent(), first_column());
+        store_state(launch.destination(notes().job));
         if constexpr (!HAS_DELTA && !OUTPUTS)
             store_transition();
         report_end(launch, notes().job, state.size());
         release();
+    }
+
+    DEVICE void load_state(const Job &job)
+    {
+        const StateView from = launch.source(job);
+        if (__builtin_expect(HAS_DELTA && state.is_square(from, extent()), true))
+            state.load_square(from, first_column());
+        else
+            state.load(launch, job, extent(), first_column());
+
+        // Otherwise ptxas gives the state other registers in each way of loading it.
+        wgmma::pin<64>(state.s);
+    }
+
+    DEVICE void store_state(const StateView &to) const
+    {
+        if (__builtin_expect(HAS_DELTA && state.is_square(to, extent()), true))
+            state.store_square(to, first_column());
+        else if (to.data)
+            state.store(to, extent(), first_column());
     }
 
     // For a group that has none of the job's columns.

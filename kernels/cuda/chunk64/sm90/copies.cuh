@@ -30,8 +30,8 @@ class AsyncBarrier
     }
 
     // Until the phase of this parity is complete. Only a broken pipeline waits for seconds, and
-    // then the kernel fails instead of hanging the card. A long wait sleeps for up to 1000 ns at a
-    // time, or it would take turns from the warps that it waits for.
+    // then the kernel fails instead of hanging the card. A time to suspend for made short jobs 8%
+    // slower.
     DEVICE void wait(uint32_t parity)
     {
         asm volatile("{ .reg .pred p; .reg .u32 tries;\n"
@@ -39,7 +39,7 @@ class AsyncBarrier
                      "  @p bra done;\n"
                      "  mov.u32 tries, 0;\n"
                      "again:\n"
-                     "  mbarrier.try_wait.parity.shared.b64 p, [%0], %1, 1000;\n"
+                     "  mbarrier.try_wait.parity.shared.b64 p, [%0], %1;\n"
                      "  @p bra done;\n"
                      "  add.u32 tries, tries, 1;\n"
                      "  setp.lt.u32 p, tries, 1 << 24;\n"
