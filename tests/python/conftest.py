@@ -1,6 +1,7 @@
 """One daemon serves most tests, on RECURD_TEST_DEVICE. Each test has a model of its own."""
 
 import itertools
+import sys
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -10,6 +11,9 @@ from fleets import fleet, s3_server  # noqa: F401
 from support import DEVICE, LAYER, WIDE
 
 import recurd
+
+# Where Triton is installed, transformers would give its kernels the reference models' CPU tensors.
+sys.modules["fla"] = None
 
 _numbers = itertools.count()
 

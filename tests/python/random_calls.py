@@ -53,6 +53,8 @@ class Oracle:
 
     def __init__(self, layer, seed):
         self.table = make_inputs(VOCABULARY, layer, seed)
+        # A first token's output is a multiple of q.k, whose relative error has no bound near zero.
+        self.table["q"] += self.table["k"]
         self.known = deque([((), None)], maxlen=60)
 
     def inputs(self, ids):
