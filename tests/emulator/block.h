@@ -68,7 +68,7 @@ struct barrier {
 
 /* Of a byte of shared memory. */
 struct history {
-    struct access_policy {
+    struct access {
         const struct instruction *instruction;
         uint32_t clock;
         uint8_t warp, lane;

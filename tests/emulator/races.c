@@ -13,13 +13,13 @@ enum {
     SEVERAL_LANES = LANES
 };
 
-static bool is_ordered(const struct warp *warp, int lane, const struct access_policy *earlier)
+static bool is_ordered(const struct warp *warp, int lane, const struct access *earlier)
 {
     return !earlier->instruction || earlier->clock < warp->clocks[earlier->warp] ||
            (earlier->warp == warp->index && earlier->lane == lane);
 }
 
-static void require_order(const struct warp *warp, int lane, const struct access_policy *earlier,
+static void require_order(const struct warp *warp, int lane, const struct access *earlier,
                           const char *kind)
 {
     if (is_ordered(warp, lane, earlier))
@@ -30,9 +30,9 @@ static void require_order(const struct warp *warp, int lane, const struct access
           earlier->warp == warp->index ? "__syncwarp()" : "a barrier");
 }
 
-static void note_read(struct history *history, struct access_policy now)
+static void note_read(struct history *history, struct access now)
 {
-    const struct access_policy last = history->reads[0];
+    const struct access last = history->reads[0];
     if (last.warp != now.warp)
         history->reads[1] = last;
     else if (last.instruction && last.clock == now.clock && last.lane != now.lane)
@@ -46,8 +46,8 @@ void races_check(const struct warp *warp, int lane, const char *place, size_t by
     const size_t offset = (uintptr_t)place - (uintptr_t)block->shared;
     if (!block->histories || offset >= block->shared_end)
         return;
-    const struct access_policy now = {warp->current, warp->clocks[warp->index],
-                                      (uint8_t)warp->index, (uint8_t)lane};
+    const struct access now = {warp->current, warp->clocks[warp->index], (uint8_t)warp->index,
+                               (uint8_t)lane};
     for (struct history *history = &block->histories[offset]; bytes > 0; bytes--, history++) {
         /* Threads that store by one instruction are taken to agree, as in raising a flag. */
         if (!writes || history->write.instruction != now.instruction)
