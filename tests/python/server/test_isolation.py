@@ -117,7 +117,9 @@ def test_a_dead_callers_queued_requests_are_dropped(own_client):
     with python(worker, own_client.url) as process:
         assert process.wait(PATIENCE_S) == 0, process.stdout.read()
     wait_until(lambda: own_client.metrics()["recurd_open_requests"] == 1, "its requests to end")
-    assert own_client.metrics()['recurd_errors_total{status="disconnected"}'] > 0
+    # The daemon may see either the connection or the buffer go first.
+    metrics, causes = own_client.metrics(), ("disconnected", "not_found")
+    assert sum(metrics[f'recurd_errors_total{{status="{cause}"}}'] for cause in causes) > 0
     sequence = own_client.model("m").open("s")
     assert 1024 <= sequence.position < 40 * 1024
 
