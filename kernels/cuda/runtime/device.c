@@ -1,11 +1,8 @@
 /* The device table on the CUDA runtime: memory, streams, events and graphs. */
 #include "kernels/cuda/runtime/gpu.h"
-#include "protocol/base/clock.h"
 
-#include <sched.h>
 #include <stdio.h>
 #include <stdlib.h>
-#include <time.h>
 
 struct gpu_event {
     struct device_event base;
@@ -20,26 +17,6 @@ struct gpu_graph {
 static cudaEvent_t event_handle(const struct device_event *event)
 {
     return ((const struct gpu_event *)event)->handle;
-}
-
-recurd_status gpu_check(cudaError_t result, const char *action, struct error *error)
-{
-    if (result == cudaSuccess)
-        return RECURD_OK;
-    (void)cudaGetLastError(); /* or a later, innocent call would report it again */
-    return error_set(error, result == cudaErrorMemoryAllocation ? RECURD_NO_MEMORY : RECURD_DEVICE,
-                     "cannot %s: %s", action, cudaGetErrorString(result));
-}
-
-recurd_status gpu_check_driver(const struct gpu_device *gpu, CUresult result, const char *action,
-                               struct error *error)
-{
-    if (result == CUDA_SUCCESS)
-        return RECURD_OK;
-    const char *cause = NULL;
-    gpu->driver.error_string(result, &cause);
-    return error_set(error, result == CUDA_ERROR_OUT_OF_MEMORY ? RECURD_NO_MEMORY : RECURD_DEVICE,
-                     "cannot %s: %s", action, cause ? cause : "unknown driver error");
 }
 
 /*
@@ -197,31 +174,9 @@ static recurd_status event_record(struct device_event *event, struct device_stre
                      error);
 }
 
-static recurd_status poll_handle(cudaEvent_t event, bool *done, struct error *error)
-{
-    const cudaError_t result = cudaEventQuery(event);
-    *done = result == cudaSuccess;
-    return result == cudaErrorNotReady ? RECURD_OK : gpu_check(result, "finish GPU work", error);
-}
-
 static recurd_status event_poll(struct device_event *event, bool *done, struct error *error)
 {
-    return poll_handle(event_handle(event), done, error);
-}
-
-recurd_status gpu_wait(cudaEvent_t event, int timeout_ms, struct error *error)
-{
-    const int64_t deadline_ms = clock_now_ns() / 1000000 + timeout_ms;
-    for (;;) {
-        bool done = false;
-        const recurd_status status = poll_handle(event, &done, error);
-        if (status || done)
-            return status;
-        if (clock_now_ns() / 1000000 > deadline_ms)
-            return error_set(error, RECURD_TIMEOUT, "the GPU is still busy after %d ms",
-                             timeout_ms);
-        sched_yield();
-    }
+    return gpu_poll(event_handle(event), done, error);
 }
 
 static recurd_status event_wait(struct device_event *event, int timeout_ms, struct error *error)

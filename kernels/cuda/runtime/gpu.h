@@ -53,6 +53,8 @@ recurd_status gpu_check(cudaError_t result, const char *action, struct error *er
 recurd_status gpu_check_driver(const struct gpu_device *gpu, CUresult result, const char *action,
                                struct error *error);
 
+recurd_status gpu_poll(cudaEvent_t event, bool *done, struct error *error);
+
 /* Waits for an event by polling, since the runtime's own wait has no time-out. */
 recurd_status gpu_wait(cudaEvent_t event, int timeout_ms, struct error *error);
 
