@@ -109,9 +109,7 @@ static void run_lanes(struct warp *warp, uint32_t lanes, int at, int until, int 
             warp->active &= true_lanes(warp->rows[in->guard]) ^ -(uint32_t)in->negated;
         if (!warp->active)
             continue;
-        if (in->flow == FLOW_NEXT) {
-            execute(warp, in);
-        } else if (in->flow == FLOW_BRANCH) {
+        if (in->flow == FLOW_BRANCH) {
             if (--*branches > 0 && warp->active == warp->alive) {
                 at = in->target;
                 continue;
@@ -119,18 +117,19 @@ static void run_lanes(struct warp *warp, uint32_t lanes, int at, int until, int 
             move_lanes(warp, warp->active, in->target);
             lanes &= ~warp->active;
             break;
-        } else if (in->flow == FLOW_EXIT) {
+        }
+        if (in->flow == FLOW_EXIT) {
             warp->alive &= ~warp->active;
             warp->parked = 0; /* they may have been waiting for these */
             break;
-        } else if (awaited_lanes(warp, in) & ~warp->active) {
+        }
+        if (in->flow != FLOW_NEXT && awaited_lanes(warp, in) & ~warp->active) {
             move_lanes(warp, warp->active, at - 1);
             warp->parked |= warp->active;
             lanes &= ~warp->active;
             break;
-        } else {
-            execute(warp, in);
         }
+        execute(warp, in);
     }
     move_lanes(warp, lanes, at);
 }
