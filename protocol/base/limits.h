@@ -17,6 +17,10 @@ enum {
     LIMIT_ROWS = 4096,             /* entries of `sequences`, summed over one request */
     LIMIT_BUFFERS = 1024,          /* of one tether */
     LIMIT_ATTACHMENTS = 1024,      /* of one checkpoint */
+    LIMIT_CONTEXT_RANGES = 1024,   /* likewise */
+    LIMIT_CONTEXT_BYTES = 128,     /* the value of one range */
+    LIMIT_HOLDS = 4096,            /* of one connection */
+    LIMIT_RANKS = 64,              /* models in one `match` */
     LIMIT_PIECE_BYTES = 192 << 10, /* of a parcel, and of a payload without one */
     LIMIT_DRAFT_TOKENS = 16,
     LIMIT_COMMIT_LAYERS = 16384, /* summed over the sequences of one commit */

@@ -51,6 +51,13 @@
     X(OFFLOAD,       offload,       RIGHT_USE,    offload_request,       nothing) \
     X(EXPORT,        export,        RIGHT_USE,    export_request,        export_reply) \
     X(IMPORT,        import,        RIGHT_USE,    import_request,        epoch_reply) \
+    X(LAYOUT,        layout,        RIGHT_USE,    model_request,         layout_reply) \
+    X(MATCH,         match,         RIGHT_USE,    match_request,         match_reply) \
+    X(GET_PART,      get_part,      RIGHT_USE,    part_request,          part_reply) \
+    X(OFFER,         offer,         RIGHT_USE,    offer_request,         offer_reply) \
+    X(PUT_PART,      put_part,      RIGHT_USE,    part_request,          nothing) \
+    X(PUT,           put,           RIGHT_USE,    put_request,           nothing) \
+    X(RELEASE,       release,       RIGHT_USE,    release_request,       nothing) \
     X(COMMIT,        commit,        RIGHT_USE,    commit_request,        advance_reply) \
     X(STATS,         stats,         RIGHT_USE,    nothing,               stats_reply) \
     X(METRICS,       metrics,       RIGHT_USE,    nothing,               metrics_reply)
@@ -355,12 +362,27 @@ MESSAGE(attachment_spec,
     MUST(text, dtype)
     MUST_LIST(int64, shape))
 
+/* What shaped the state besides the ids of these tokens, such as an image's hash. */
+MESSAGE(context_range,
+    MAY(int64, start)
+    MAY(int64, end) /* 0 means that it does not end */
+    MUST(bytes, value))
+
+/* How bytes that belong to tokens are cut into pages. Only the last page may be shorter. */
+MESSAGE(paging,
+    MAY(int32, page_tokens) /* 0 if there are no pages */
+    MAY(int64, token_bytes)
+    MAY(text, layout))      /* the caller's own account of the bytes */
+
 /* What a checkpoint carries besides the state. */
 MESSAGE(cargo,
     MAY(bytes, tokens)     /* little-endian int32_t, one for each position */
     MAY(text, salt)
     MAY_LIST(attachment_spec, attachments)
-    MAY(payload, payload)) /* their bytes, one after another */
+    MAY(payload, payload)  /* their bytes, one after another */
+    MAY_LIST(context_range, context)
+    MAY(paging, paging)    /* only in a reply */
+    MAY(bits, hold))       /* an offer, in place of tokens; in a reply, a hold on the checkpoint */
 
 /*
  * The request of `checkpoint` and of `save`. An `at` that lies ahead declares the checkpoint. One
@@ -386,7 +408,8 @@ MESSAGE(cargo_request,
     MAY(optional, at)   /* absent means the latest checkpoint */
     MAY(bool, tokens_only)
     MAY(bits, tether)
-    MAY(int64, buffer)) /* 0, or the tether's buffer into which the attachments are written */
+    MAY(int64, buffer)  /* 0, or the tether's buffer into which the attachments are written */
+    MAY(bool, hold))
 
 MESSAGE(cargo_reply,
     MUST(int64, position)
@@ -398,7 +421,8 @@ MESSAGE(checkpoint_entry,
     MAY(bool, saved)
     MAY(bool, declared)
     MAY(bool, has_tokens)
-    MAY(int64, attachment_bytes))
+    MAY(int64, attachment_bytes)
+    MAY(int64, page_bytes))
 
 MESSAGE(checkpoints_reply,
     MUST_LIST(checkpoint_entry, checkpoints)) /* by position */
@@ -424,7 +448,8 @@ MESSAGE(lookup_request,
     MAY(text, id)
     MAY(bits, replaces) /* the epoch of a sequence of that id, which then gives way */
     MAY(bits, tag)
-    MAY(bool, temporary))
+    MAY(bool, temporary)
+    MAY_LIST(context_range, context))
 
 /* The reply of `fork`, `rewind`, `lookup` and `import`: where the sequence now stands. */
 MESSAGE(epoch_reply,
@@ -466,6 +491,80 @@ MESSAGE(import_request,
     MUST(payload, file)
     MAY(bits, replaces)
     MAY(bits, tag))
+
+/*
+ * Whole checkpoints and their pages
+ *
+ * A hold keeps what it names from eviction, until it is released or its connection closes. Any
+ * connection of the tenant may use it.
+ */
+
+/* Where a layer's parts lie in a slot. The offset of a part that the layer lacks means nothing. */
+MESSAGE(layer_offsets,
+    MUST(int64, state_offset)
+    MUST(int64, window_offset)
+    MUST(int64, spare_offset))
+
+MESSAGE(layout_reply,
+    MUST(int64, bytes)
+    MUST_LIST(layer_offsets, layers))
+
+MESSAGE(model_choice,
+    MUST(text, model)
+    MAY(text, revision))
+
+/* Finds the longest start of `tokens` at which every one of the models has a checkpoint. */
+MESSAGE(match_request,
+    MUST_LIST(model_choice, models)
+    MAY(bytes, tokens)
+    MAY(text, salt)
+    MAY_LIST(context_range, context)
+    MAY(paging, paging) /* if there is one, other checkpoints do not count */
+    MAY(bool, hold))
+
+MESSAGE(match_reply,
+    MUST(int64, position) /* 0 for a miss */
+    MAY(text, tier)       /* the slowest that any part must come from */
+    MAY(paging, paging)   /* of the first model's checkpoint */
+    MAY(bits, hold))
+
+/* Begins to store a checkpoint, or only its pages. */
+MESSAGE(offer_request,
+    MUST(text, model)
+    MAY(text, revision)
+    MUST(bytes, tokens)
+    MAY(text, salt)
+    MAY_LIST(context_range, context)
+    MAY(paging, paging))
+
+MESSAGE(offer_reply,
+    MUST(bits, hold)
+    MUST(int64, present) /* that many pages, from the first on, need not be sent */
+    MAY(bool, stored))   /* a `put` would add nothing but its durability */
+
+/* The request of `get_part` and of `put_part`: the slot if `state` is set, and then pages. */
+MESSAGE(part_request,
+    MUST(bits, hold)
+    MAY(int32, rank) /* the model's place in the list of a `match` */
+    MAY(bool, state)
+    MAY(int64, first)
+    MAY(int64, count)
+    MAY(bits, tether)
+    MAY(shared_place, place)
+    MAY(ready_signal, ready)
+    MAY(payload, payload)) /* of a `put_part` without a place */
+
+MESSAGE(part_reply,
+    MAY(payload, payload))
+
+/* Makes an offer whose parts have all been put a shared checkpoint. */
+MESSAGE(put_request,
+    MUST(bits, hold)
+    MAY(text, durability) /* "memory" or "disk"; if absent, the disk follows in the background */
+    MAY(bool, publish))
+
+MESSAGE(release_request,
+    MUST(bits, hold))
 
 /* Drafts */
 
