@@ -13,12 +13,6 @@ target_link_options(recurd_emulator PRIVATE LINKER:-Bsymbolic)
 target_link_libraries(recurd_emulator PRIVATE Threads::Threads m)
 recurd_add_test(test_emulator SOURCES test_emulator.c LIBRARIES recurd_emulator)
 
-# The race check is a test of its own, so that it runs beside the others. It is the longest, and its
-# cost makes CTest start it first.
-add_test(NAME test_races COMMAND test_kernels)
-set_tests_properties(test_races PROPERTIES TIMEOUT 1800 COST 1000 ENVIRONMENT
-                     "RECURD_EMULATOR_RACES=1;RECURD_EMULATOR_REVERSE=0;RECURD_TEST_BRIEF=1")
-
 # FindCUDAToolkit leaves a target alone if it exists already.
 add_library(CUDA::cudart_static INTERFACE IMPORTED GLOBAL)
 target_link_libraries(CUDA::cudart_static INTERFACE recurd_emulator)

@@ -222,8 +222,7 @@ static void create_warp(struct block *block, int index)
 static void start_block(struct block *block, size_t index, int threads)
 {
     memset(block->shared, POISON, block->shared_end);
-    if (block->histories)
-        memset(block->histories, 0, block->shared_end * sizeof *block->histories);
+    races_start_block(block);
     memset(block->barriers, 0, sizeof block->barriers);
     for (int i = 0; i < block->warp_count; i++, threads -= LANES) {
         struct warp *warp = &block->warps[i];
@@ -252,7 +251,7 @@ void grid_run(const struct grid *grid)
                           .shared_end = grid->program->shared_end + grid->dynamic_shared_bytes};
     block.shared = poisoned(block.shared_end);
     if (is_set("RECURD_EMULATOR_RACES"))
-        block.histories = malloc(block.shared_end * sizeof *block.histories);
+        block.lines = races_create(block.shared_end);
     for (int i = 0; i < block.warp_count; i++)
         create_warp(&block, i);
     _mm_setcsr(_MM_MASK_MASK);
@@ -266,5 +265,5 @@ void grid_run(const struct grid *grid)
         free(block.warps[i].transfers);
     }
     free(block.shared);
-    free(block.histories);
+    free(block.lines);
 }

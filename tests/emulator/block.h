@@ -66,15 +66,6 @@ struct barrier {
     uint32_t clocks[MAX_WARPS];
 };
 
-/* Of a byte of shared memory. */
-struct history {
-    struct access {
-        const struct instruction *instruction;
-        uint32_t clock;
-        uint8_t warp, lane;
-    } write, reads[2]; /* the last read, and the last by another warp */
-};
-
 struct block {
     const struct grid *grid;
     struct warp warps[MAX_WARPS];
@@ -83,7 +74,7 @@ struct block {
     struct barrier barriers[BARRIERS];
     char *shared;
     size_t shared_end;
-    struct history *histories;        /* null unless races are looked for */
+    struct line *lines;               /* see races.c; null unless races are looked for */
     struct range known[KNOWN_RANGES]; /* allocations that the grid has used */
     unsigned known_count;
 };
@@ -150,8 +141,17 @@ static inline void write_row(const struct warp *warp, int index, const uint32_t 
 void memory_locate(struct warp *warp, const uint32_t *base, int offset, enum space space,
                    size_t bytes, bool writes, char **places);
 
+/* The history of this much shared memory, to be freed with free(). */
+struct line *races_create(size_t shared_bytes);
+
+/* Orders all that earlier blocks did before this one. */
+void races_start_block(struct block *block);
+
 /* Notes an access, which need not be to shared memory, and faults if it races with another. */
 void races_check(const struct warp *warp, int lane, const char *place, size_t bytes, bool writes);
+
+/* The same for an aligned access of up to 16 bytes by each active lane. */
+void races_check_lanes(const struct warp *warp, char **places, size_t bytes, bool writes);
 void races_merge(uint32_t *clocks, const uint32_t *others);
 
 #endif

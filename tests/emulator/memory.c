@@ -69,9 +69,8 @@ void memory_locate(struct warp *warp, const uint32_t *base, int offset, enum spa
                 places[lane] = range.host + (addresses[lane] - range.start) + lane * stride;
         left &= ~(uint32_t)found;
     }
-    if (warp->block->histories)
-        EACH_OF (lane, warp->active)
-            races_check(warp, (int)lane, places[lane], bytes, writes);
+    if (space != SPACE_GLOBAL)
+        races_check_lanes(warp, places, bytes, writes);
 }
 
 static inline __attribute__((always_inline)) void

@@ -112,6 +112,19 @@ static void races_in_shared_memory_are_stopped(void **state)
     assert_stops(KERNEL(SWAP("shfl.sync.idx.b32 r, t, 0, 31, -1;", 4)), "for want of __syncwarp()");
 }
 
+static void races_are_told_to_the_byte(void **state)
+{
+    (void)state;
+#define AFTER_VECTORS(body) "and.b32 r, s, -16; ld.shared.v4.u32 {_, _, _, _}, [r];" body
+    uint32_t results[THREADS];
+    run(KERNEL(AFTER_VECTORS("bar.sync 0; add.u32 s, t, words; st.shared.u8 [s], t;"
+                             "ld.shared.u8 r, [s];")),
+        results);
+    assert_int_equal(results[33], 33);
+    assert_stops(KERNEL(AFTER_VECTORS("st.shared.u8 [s+3], t;")), "races with a read");
+    assert_stops(KERNEL("st.shared.u8 [s+3], t;" AFTER_VECTORS("")), "races with a write");
+}
+
 static void an_unknown_instruction_is_refused_by_name(void **state)
 {
     (void)state;
@@ -126,6 +139,7 @@ int main(void)
         cmocka_unit_test(bad_accesses_are_stopped),
         cmocka_unit_test(waits_that_cannot_end_are_stopped),
         cmocka_unit_test(races_in_shared_memory_are_stopped),
+        cmocka_unit_test(races_are_told_to_the_byte),
         cmocka_unit_test(an_unknown_instruction_is_refused_by_name),
     };
     setenv("RECURD_EMULATOR_RACES", "1", 1);

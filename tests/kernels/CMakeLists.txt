@@ -4,6 +4,10 @@ target_link_libraries(recurd_test_trials PUBLIC recurd_kernels recurd_reference)
 recurd_add_test(test_kernels TIMEOUT 1200 SOURCES test_kernels.c cases.c cases_engine.c cases_layer.c cases_operators.c
                 worker.c
                 LIBRARIES recurd_test_trials)
+set_tests_properties(test_kernels PROPERTIES COST 1000) # the longest test starts first
+if(RECURD_EMULATOR)
+  set_tests_properties(test_kernels PROPERTIES ENVIRONMENT RECURD_EMULATOR_RACES=1)
+endif()
 recurd_add_test(test_ops SOURCES test_ops.c LIBRARIES recurd_test_trials librecurd)
 recurd_add_test(test_rings SOURCES test_rings.c LIBRARIES recurd_test_trials)
 recurd_add_test(test_reference SOURCES test_reference.c LIBRARIES recurd_reference)

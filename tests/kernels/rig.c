@@ -44,6 +44,12 @@ void rig_wait(struct rig *rig)
     rig_require(rig, device_event_wait(rig->event, rig->timeout_ms, &rig->error));
 }
 
+void rig_reverse_order(struct rig *rig, bool reversed)
+{
+    rig_wait(rig); /* the emulator reads the variable whenever it starts a kernel */
+    setenv("RECURD_EMULATOR_REVERSE", reversed ? "1" : "0", 1);
+}
+
 void *rig_malloc(size_t bytes)
 {
     void *memory = malloc(bytes ? bytes : 1);

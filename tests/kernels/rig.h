@@ -36,6 +36,9 @@ void rig_close(struct rig *rig);
 void rig_require(struct rig *rig, recurd_status status);
 void rig_wait(struct rig *rig);
 
+/* From now on the emulator runs blocks and warps last to first, or as usual. Others ignore it. */
+void rig_reverse_order(struct rig *rig, bool reversed);
+
 /* Host memory, never NULL and not cleared. */
 void *rig_malloc(size_t bytes);
 

@@ -480,6 +480,7 @@ static void run_plan(struct trial *trial, struct advance_choice choice,
     buffer_upload(rig, &trial->buffers[BUFFER_INITIAL], trial->problem.initial_pool);
     upload_batch(trial, trial->cu_seqlens, trial->slots);
     reset_results(trial);
+    rig_reverse_order(rig, false);
 
     struct advance_profile profile = {0};
     const struct advance advance = main_advance(trial);
@@ -493,6 +494,7 @@ static void run_plan(struct trial *trial, struct advance_choice choice,
                profile.careful_chunks);
     remark_fault(verdict, expectation_profile_fault(&trial->problem, plan, &profile));
     check_surroundings(trial, verdict);
+    rig_reverse_order(rig, true);
     check_repeats(trial, plan, verdict);
     /* A commit always takes the recurrent kernel, which a forced one would not match. */
     if (choice.deterministic && !(trial->problem.kept && expectation_is_chunked(choice.kernel)))
