@@ -143,13 +143,16 @@ TEMPLATE = (
 )
 
 
-def make_folder(folder, family, template):
+def make_tokenizer(template):
     symbols = ["<pad>", "<start>", "<end>", *map(chr, range(33, 33 + VOCABULARY - 3))]
     letters = tokenizers.Tokenizer(tokenizers.models.BPE({s: i for i, s in enumerate(symbols)}, []))
     letters.decoder = tokenizers.decoders.Fuse()
-    tokenizer = transformers.PreTrainedTokenizerFast(
+    return transformers.PreTrainedTokenizerFast(
         tokenizer_object=letters, eos_token="<end>", pad_token="<pad>", chat_template=template
     )
-    tokenizer.save_pretrained(folder)
+
+
+def make_folder(folder, family, template):
+    make_tokenizer(template).save_pretrained(folder)
     build(family).save_pretrained(folder)
     return transformers.AutoTokenizer.from_pretrained(folder)
