@@ -87,7 +87,7 @@ enable_language(CUDA)
 if(NOT RECURD_CUDA_ARCHITECTURES MATCHES "^(all|native)$")
   set(RECURD_GPU_CODE "${RECURD_CUDA_ARCHITECTURES}")
 elseif(RECURD_EMULATOR)
-  set(RECURD_GPU_CODE 80-virtual) # all that the emulator reads
+  set(RECURD_GPU_CODE 80-virtual) # it reads only PTX
 elseif(generations)
   choose_gpu_code("${generations}" RECURD_GPU_CODE)
 else()

@@ -10,13 +10,21 @@ set_target_properties(recurd_cuda PROPERTIES
                       CUDA_ARCHITECTURES "${RECURD_GPU_CODE}"
                       CUDA_STANDARD 17
                       CUDA_VISIBILITY_PRESET hidden)
-target_compile_definitions(recurd_cuda PRIVATE
-                           RECURD_WITH_HOPPER=$<BOOL:$<FILTER:${RECURD_GPU_CODE},INCLUDE,^90a>>)
 target_compile_options(recurd_cuda PRIVATE
                        $<$<COMPILE_LANGUAGE:CUDA>:-Xcompiler=-Wall,-fno-exceptions,-fno-threadsafe-statics>)
 # The blockwise kernel does spill a little, because it shares its registers between two roles.
 set_source_files_properties(context_parallel/correction.cu decode/decode.cu chunk64/sm90/hopper.cu recurrent/steps.cu PROPERTIES
                             COMPILE_OPTIONS -Xptxas=--warn-on-spills)
+
+# The emulator's own build has PTX for 8.0 of every file, and for 9.0a of only these.
+set(hopper_sources chunk64/sm90/hopper.cu)
+if(RECURD_EMULATOR AND RECURD_GPU_CODE STREQUAL "80-virtual")
+  set_property(SOURCE ${hopper_sources} APPEND PROPERTY
+               COMPILE_OPTIONS --generate-code=arch=compute_90a,code=compute_90a)
+  list(APPEND RECURD_GPU_CODE 90a-virtual)
+endif()
+set_source_files_properties(${hopper_sources} PROPERTIES COMPILE_DEFINITIONS
+                            "RECURD_WITH_HOPPER=$<BOOL:$<FILTER:${RECURD_GPU_CODE},INCLUDE,^90a>>")
 target_link_libraries(recurd_cuda PRIVATE recurd_descriptors CUDA::cudart_static)
 
 target_sources(recurd_kernels PRIVATE $<TARGET_OBJECTS:recurd_cuda>)

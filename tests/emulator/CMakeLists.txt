@@ -4,14 +4,18 @@ if(NOT RECURD_WITH_CUDA OR NOT CMAKE_SYSTEM_PROCESSOR STREQUAL "x86_64")
 endif()
 
 add_library(recurd_emulator SHARED
-            allocations.c arithmetic.c block.c card.c collectives.c decode.c memory.c parse.c
-            races.c streams.c tokens.c)
+            allocations.c arithmetic.c block.c card.c collectives.c decode.c mbarriers.c memory.c
+            parse.c races.c streams.c tensor_copies.c tokens.c wgmma.c)
 set_target_properties(recurd_emulator PROPERTIES C_VISIBILITY_PRESET default)
 target_compile_options(recurd_emulator PRIVATE -O3 -march=x86-64-v3 -fno-strict-aliasing -fwrapv
                        -fno-math-errno -fno-trapping-math -fno-semantic-interposition)
 target_link_options(recurd_emulator PRIVATE LINKER:-Bsymbolic)
 target_link_libraries(recurd_emulator PRIVATE Threads::Threads m)
 recurd_add_test(test_emulator SOURCES test_emulator.c LIBRARIES recurd_emulator)
+
+add_test(NAME test_hopper COMMAND test_kernels)
+set_tests_properties(test_hopper PROPERTIES TIMEOUT 1800 ENVIRONMENT
+                     "RECURD_EMULATOR_CARD=hopper;RECURD_EMULATOR_RACES=1;RECURD_TEST_BRIEF=1;RECURD_TEST_KERNELS=hopper*")
 
 # FindCUDAToolkit leaves a target alone if it exists already.
 add_library(CUDA::cudart_static INTERFACE IMPORTED GLOBAL)

@@ -153,6 +153,8 @@ static void take_turn(struct warp *warp)
         run_lanes(warp, lanes, at, until, &branches);
     }
     if (!warp->alive) {
+        if (warp->store_count > 0)
+            fault(warp, 0, "it ends while a tensor copy may still read shared memory");
         warp->block->alive &= ~(1U << warp->index);
         for (int i = 0; i < BARRIERS; i++)
             barrier_check(warp->block, &warp->block->barriers[i]);
@@ -227,7 +229,7 @@ static void start_block(struct block *block, size_t index, int threads)
     for (int i = 0; i < block->warp_count; i++, threads -= LANES) {
         struct warp *warp = &block->warps[i];
         warp->alive = threads < LANES ? (1U << threads) - 1 : ALL_LANES;
-        warp->transfer_count = 0;
+        warp->transfer_count = warp->operand_count = 0;
         move_lanes(warp, ALL_LANES, 0);
         for (int lane = 0; lane < LANES; lane++)
             set_coordinates(&warp->rows[ROW_CTAID], lane, index, block->grid->blocks);
@@ -258,12 +260,17 @@ void grid_run(const struct grid *grid)
     for (size_t i = 0; i < blocks; i++) {
         start_block(&block, reversed ? blocks - 1 - i : i, threads);
         run_block(&block, reversed);
+        while (block.mbarrier_count > 0)
+            free(block.mbarriers[--block.mbarrier_count].transfers);
     }
     for (int i = 0; i < block.warp_count; i++) {
         free(block.warps[i].rows);
         free(block.warps[i].local);
         free(block.warps[i].transfers);
+        free(block.warps[i].stores);
+        free(block.warps[i].operands);
     }
+    free(block.mbarriers);
     free(block.shared);
     free(block.lines);
 }

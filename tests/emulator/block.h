@@ -26,7 +26,7 @@ struct grid {
     char parameters[];
 };
 
-/* A cp.async on its way. */
+/* A cp.async, or a part of a tensor copy, on its way. */
 struct transfer {
     char *to;
     char data[16];
@@ -57,6 +57,12 @@ struct warp {
     int transfer_count;
     row groups;                 /* of transfers, committed so far */
     uint32_t clocks[MAX_WARPS]; /* see races.c */
+    struct box *stores;         /* tensor copies out of shared memory that have not been awaited */
+    int store_count;
+    row store_groups;
+    struct operand *operands; /* in shared memory, of the wgmma that have not been awaited */
+    int operand_count;
+    uint32_t product_groups;
 };
 
 struct barrier {
@@ -66,12 +72,24 @@ struct barrier {
     uint32_t clocks[MAX_WARPS];
 };
 
+struct mbarrier {
+    int expected, missing; /* arrivals: of each phase, and those that this one lacks */
+    int missing_bytes;
+    uint32_t parity;   /* of this phase */
+    uint32_t sleepers; /* a set of warps */
+    struct transfer *transfers;
+    int transfer_count;
+    uint32_t arrived_clocks[MAX_WARPS], completed_clocks[MAX_WARPS];
+};
+
 struct block {
     const struct grid *grid;
     struct warp warps[MAX_WARPS];
     int warp_count;
     uint32_t alive;
     struct barrier barriers[BARRIERS];
+    struct mbarrier *mbarriers;
+    int mbarrier_count;
     char *shared;
     size_t shared_end;
     struct line *lines;               /* see races.c; null unless races are looked for */
@@ -146,6 +164,16 @@ struct line *races_create(size_t shared_bytes);
 
 /* Orders all that earlier blocks did before this one. */
 void races_start_block(struct block *block);
+
+/* The same for one lane, and with no race check. */
+char *memory_shared(struct warp *warp, int lane, uint32_t address, size_t bytes);
+char *memory_global(struct warp *warp, int lane, uint64_t address, size_t bytes);
+
+/* Where TMA and wgmma keep a shared address, with a swizzle of 32, 64 or 128 bytes, or of 16. */
+static inline uint32_t swizzled(uint32_t address, uint32_t width)
+{
+    return address ^ (address >> 3 & (width - 16));
+}
 
 /* Notes an access, which need not be to shared memory, and faults if it races with another. */
 void races_check(const struct warp *warp, int lane, const char *place, size_t bytes, bool writes);

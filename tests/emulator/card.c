@@ -1,5 +1,5 @@
-/* The one card, which has the least shared memory of any that recurd supports, as an A10 does; and
- * the kernels that nvcc's start-up code registers. */
+/* The one card, and the kernels that nvcc's start-up code registers. The card is like an A10, which
+ * has the least shared memory of any that recurd supports, or on request like an H100. */
 #include "tests/emulator/streams.h"
 
 #include <cuda.h>
@@ -11,9 +11,22 @@
 enum {
     DEFAULT_PROCESSORS = 8,
     PROCESSOR_THREADS = 2048,
-    PROCESSOR_SHARED_BYTES = 100 << 10, /* of which each block loses SHARED_START */
     DEFAULT_SHARED_BYTES = 48 << 10
 };
+
+static bool is_hopper(void)
+{
+    const char *card = getenv("RECURD_EMULATOR_CARD");
+    if (card && *card && strcmp(card, "hopper") != 0)
+        die("RECURD_EMULATOR_CARD is \"%s\", but must be \"hopper\" or empty", card);
+    return card && *card;
+}
+
+/* Each block loses SHARED_START of these. */
+static int processor_shared_bytes(void)
+{
+    return (is_hopper() ? 228 : 100) << 10;
+}
 
 struct image {
     const char *ptx;
@@ -58,13 +71,21 @@ static const char *objection(const struct kernel *kernel, const cudaLaunchConfig
         return "its grid is empty or too large";
     if (count == 0 || count > program->max_threads || threads.z > 64)
         return "its blocks have no threads or too many";
-    if (shared_end > PROCESSOR_SHARED_BYTES)
+    if (shared_end > (size_t)processor_shared_bytes())
         return "it needs more shared memory than a multiprocessor has";
     if (kernel->allowed_shared_bytes < 0
             ? shared_end > SHARED_START + DEFAULT_SHARED_BYTES
             : config->dynamicSmemBytes > (size_t)kernel->allowed_shared_bytes)
         return "it needs more shared memory than cudaFuncSetAttribute has allowed it";
     return NULL;
+}
+
+/* A Hopper card takes the PTX for 9.0a if an object has it, and otherwise that for 8.0. */
+static const char *find_ptx(const char *binary, size_t bytes)
+{
+    static const char hopper[] = ".target sm_90a", ampere[] = ".target sm_80";
+    const char *ptx = is_hopper() ? memmem(binary, bytes, hopper, strlen(hopper)) : NULL;
+    return ptx ? ptx : memmem(binary, bytes, ampere, strlen(ampere));
 }
 
 /* NOLINTBEGIN(readability-inconsistent-declaration-parameter-name,misc-unused-parameters) */
@@ -96,7 +117,7 @@ cudaError_t cudaFuncSetAttribute(const void *stub, enum cudaFuncAttribute attrib
 {
     if (attribute != cudaFuncAttributeMaxDynamicSharedMemorySize)
         return cudaSuccess;
-    if (value < 0 || value > PROCESSOR_SHARED_BYTES - SHARED_START)
+    if (value < 0 || value > processor_shared_bytes() - SHARED_START)
         return cudaErrorInvalidValue;
     find(stub, false)->allowed_shared_bytes = value;
     return cudaSuccess;
@@ -114,7 +135,7 @@ cudaError_t cudaOccupancyMaxActiveBlocksPerMultiprocessorWithFlags(int *blocks, 
                                                                    unsigned flags)
 {
     const struct program *program = find(stub, true)->program;
-    const int by_shared = (int)(PROCESSOR_SHARED_BYTES / (program->shared_end + shared_bytes));
+    const int by_shared = (int)(processor_shared_bytes() / (program->shared_end + shared_bytes));
     const int by_threads =
         program->min_blocks ? (int)program->min_blocks : PROCESSOR_THREADS / threads;
     *blocks = by_shared < by_threads ? by_shared : by_threads;
@@ -129,12 +150,12 @@ cudaError_t cudaGetDeviceProperties(struct cudaDeviceProp *card, int index)
         die("RECURD_EMULATOR_PROCESSORS is \"%s\", but must be from 1 to 1024", text);
     *card = (struct cudaDeviceProp){
         .name = "emulator",
-        .major = 8,
-        .minor = 6,
+        .major = is_hopper() ? 9 : 8,
+        .minor = is_hopper() ? 0 : 6,
         .multiProcessorCount = (int)processors,
-        .sharedMemPerMultiprocessor = PROCESSOR_SHARED_BYTES,
+        .sharedMemPerMultiprocessor = processor_shared_bytes(),
         .l2CacheSize = 4 << 20,
-        .sharedMemPerBlockOptin = PROCESSOR_SHARED_BYTES - SHARED_START,
+        .sharedMemPerBlockOptin = processor_shared_bytes() - SHARED_START,
     };
     return cudaSuccess;
 }
@@ -187,11 +208,11 @@ CUresult cuCtxPopCurrent(CUcontext *context) ANSWER(*context = NULL)
 
             struct image *__cudaRegisterFatBinary(const uint64_t *const *wrapper)
 {
-    const uint64_t *binary = wrapper[1], bytes = binary[1];
+    const uint64_t *binary = wrapper[1];
     struct image *image = calloc(1, sizeof *image);
-    image->ptx = memmem(binary + 2, bytes, ".version", strlen(".version"));
+    image->ptx = find_ptx((const char *)(binary + 2), binary[1]);
     if (!image->ptx)
-        die("a CUDA object holds no plain PTX; configure the build with RECURD_EMULATOR");
+        die("a CUDA object holds no plain PTX for 8.0; configure the build with RECURD_EMULATOR");
     return image;
 }
 

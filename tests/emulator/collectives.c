@@ -69,6 +69,14 @@ INSTRUCTION("activemask.b32", FLOW_NEXT)
     broadcast(warp, in->operands[0], warp->active);
 }
 
+INSTRUCTION("elect", FLOW_MEMBERS)
+{
+    const uint32_t leader = __builtin_ctz(warp->active);
+    broadcast(warp, in->operands[0], leader);
+    EACH_OF (lane, warp->active)
+        warp->rows[in->second][lane] = lane == leader;
+}
+
 static void require_whole(const struct warp *warp)
 {
     if (warp->active != ALL_LANES)
@@ -76,13 +84,13 @@ static void require_whole(const struct warp *warp)
 }
 
 /* A row holds a matrix of 8 x 8 16-bit elements, in order. */
-static void write_transposed(const struct warp *warp, int index, const uint32_t *matrix)
+static void transpose(uint32_t *to, const uint32_t *matrix)
 {
     uint16_t transposed[8][8];
     for (int i = 0; i < 8; i++)
         for (int j = 0; j < 8; j++)
             transposed[i][j] = ((const uint16_t *)matrix)[j * 8 + i];
-    memcpy(warp->rows[index], transposed, sizeof transposed);
+    memcpy(to, transposed, sizeof transposed);
 }
 
 static void load_matrices(struct warp *warp, const struct instruction *in, bool transposed)
@@ -95,7 +103,24 @@ static void load_matrices(struct warp *warp, const struct instruction *in, bool 
         for (int line = 0; line < 8; line++)
             memcpy(OPERAND(i) + 4 * line, places[8 * i + line], 16);
         if (transposed)
-            write_transposed(warp, in->operands[i], OPERAND(i));
+            transpose(OPERAND(i), OPERAND(i));
+    }
+}
+
+static void store_matrices(struct warp *warp, const struct instruction *in, bool transposed)
+{
+    char *places[LANES];
+    require_whole(warp);
+    warp->clocks[warp->index]++; /* the block may be one that the warp has just loaded */
+    warp->active = ALL_LANES >> (LANES - 8 * in->vector);
+    memory_locate(warp, OPERAND(0), in->offsets[0], in->space, 16, true, places);
+    for (int i = 0; i < in->vector; i++) {
+        row matrix;
+        memcpy(matrix, OPERAND(1 + i), sizeof matrix);
+        if (transposed)
+            transpose(matrix, matrix);
+        for (int line = 0; line < 8; line++)
+            memcpy(places[8 * i + line], matrix + 4 * line, 16);
     }
 }
 
@@ -202,10 +227,12 @@ static void arrive(struct warp *warp, const struct instruction *in, bool waits, 
 /* clang-format off */
 INSTRUCTION("ldmatrix.m8n8.b16", FLOW_WARP) { load_matrices(warp, in, false); }
 INSTRUCTION("ldmatrix.m8n8.trans.b16", FLOW_WARP) { load_matrices(warp, in, true); }
+INSTRUCTION("stmatrix.m8n8.b16", FLOW_WARP) { store_matrices(warp, in, false); }
+INSTRUCTION("stmatrix.m8n8.trans.b16", FLOW_WARP) { store_matrices(warp, in, true); }
 INSTRUCTION("movmatrix.m8n8.trans.b16", FLOW_WARP)
 {
     require_whole(warp);
-    write_transposed(warp, in->operands[0], OPERAND(1));
+    transpose(OPERAND(0), OPERAND(1));
 }
 
 #define MMA(shape, T, steps)                                                                       \

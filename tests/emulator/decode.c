@@ -51,13 +51,15 @@ static const char *absorb(struct instruction *in, const char *word)
         in->vector = (uint8_t)(word[1] - '0');
     else if (is_among(word, " global "))
         in->space = SPACE_GLOBAL;
-    else if (is_among(word, " shared shared::cta "))
+    else if (is_among(word, " shared shared::cta shared::cluster "))
         in->space = SPACE_SHARED;
     else if (is_among(word, " L2::cache_hint "))
         in->count--;
-    else if (strncmp(word, "L1", 2) != 0 && strncmp(word, "L2", 2) != 0 &&
+    else if (strncmp(word, "m64n", 4) != 0 && strncmp(word, "L1", 2) != 0 &&
+             strncmp(word, "L2", 2) != 0 &&
              !is_among(word, " local param const sync aligned approx full nc ca cg cs lu cv wb wt"
-                             " volatile weak relaxed acquire release acq_rel sc cta gl gpu sys "))
+                             " volatile weak relaxed acquire release acq_rel sc cta gl gpu sys"
+                             " 1d 2d 3d 4d 5d tile "))
         return word;
     return NULL;
 }

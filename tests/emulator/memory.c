@@ -73,6 +73,21 @@ void memory_locate(struct warp *warp, const uint32_t *base, int offset, enum spa
         races_check_lanes(warp, places, bytes, writes);
 }
 
+char *memory_shared(struct warp *warp, int lane, uint32_t address, size_t bytes)
+{
+    if (address < SHARED_START || address + bytes > warp->block->shared_end || address % bytes)
+        refuse(warp, lane, SHARED_WINDOW + address, bytes);
+    return warp->block->shared + address;
+}
+
+char *memory_global(struct warp *warp, int lane, uint64_t address, size_t bytes)
+{
+    const struct range range = allocation_near(warp->block, address);
+    if (!range_holds(range, address, bytes))
+        refuse(warp, lane, address, bytes);
+    return range.host + (address - range.start);
+}
+
 static inline __attribute__((always_inline)) void
 load(struct warp *warp, const struct instruction *in, size_t bytes, bool is_signed)
 {
@@ -160,6 +175,9 @@ ATOMIC(inc, u32, a >= b ? 0 : a + 1) ATOMIC(dec, u32, a == 0 || a > b ? b : a - 
 /* Accesses happen in order, and there is no cache. */
 INSTRUCTION("membar", FLOW_NEXT) {}
 INSTRUCTION("fence", FLOW_NEXT) {}
+INSTRUCTION("fence.proxy.async", FLOW_NEXT) {}
+INSTRUCTION("griddepcontrol.launch_dependents", FLOW_NEXT) {}
+INSTRUCTION("griddepcontrol.wait", FLOW_NEXT) {}
 INSTRUCTION("prefetch", FLOW_NEXT) {}
 INSTRUCTION("nanosleep.u32", FLOW_NEXT) {}
 /* clang-format on */

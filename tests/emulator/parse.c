@@ -38,6 +38,7 @@ struct module {
 struct mark {
     struct token name;
     int index;
+    int depth; /* of the braces around it, in its function */
 };
 
 struct parser {
@@ -230,19 +231,28 @@ static const char *read_operands(struct parser *parser, const char **at, struct 
         if (token_accept(at, "{"))
             form = in->count ? ".pack" : ".unpack";
         const bool is_address = token_accept(at, "[");
-        if (in->count == MAX_OPERANDS || (is_address && addresses == 2))
+        if (in->count == MAX_OPERANDS || (is_address && addresses == MAX_ADDRESSES))
             token_refuse(token_peek(*at), "operand");
         in->operands[in->count] = read_row(parser, at, in->count ? NULL : &in->wide);
         in->count++;
-        if (is_address) {
+        if (is_address)
             in->offsets[addresses++] = token_accept(at, "+") ? (int)token_number(at) : 0;
-            token_expect(at, "]");
-        }
         if (token_accept(at, "|"))
             in->second = read_row(parser, at, NULL);
         token_accept(at, "}");
+        token_accept(at, "]"); /* of a tensor copy, this follows the coordinates */
     }
     return form;
+}
+
+static void read_sums(struct parser *parser, const char **at, struct instruction *in)
+{
+    token_expect(at, "{");
+    do
+        *APPEND(in->sums, in->sum_count) = read_row(parser, at, NULL);
+    while (token_accept(at, ","));
+    token_expect(at, "}");
+    token_expect(at, ",");
 }
 
 static void read_origin(struct program *program, const char **at)
@@ -339,6 +349,8 @@ static struct token read_instruction(struct parser *parser, const char **at)
         inline_call(parser, at);
     } else {
         char name[128];
+        if (strncmp(opcode.text, "wgmma.mma_async", strlen("wgmma.mma_async")) == 0)
+            read_sums(parser, at, in);
         const char *form = read_operands(parser, at, in);
         snprintf(name, sizeof name, "%.*s%s", opcode.length, opcode.text,
                  strncmp(opcode.text, "mov.", 4) == 0 ? form : "");
@@ -368,40 +380,68 @@ static void read_directive(struct parser *parser, const char **at)
     }
 }
 
+/* A function's labels, and the branches that have not found theirs. */
+struct marks {
+    struct mark *labels, *branches;
+    int label_count, branch_count;
+};
+
+/* A label is known only inside its braces, so that inline assembly can repeat one. */
+static void close_scope(struct program *program, struct marks *marks, int depth)
+{
+    int first = marks->label_count, kept = 0;
+    while (first > 0 && marks->labels[first - 1].depth == depth)
+        first--;
+    if (first == marks->label_count)
+        return;
+    for (int i = 0; i < marks->branch_count; i++) {
+        const struct mark branch = marks->branches[i];
+        int found = branch.depth < depth ? marks->label_count : first;
+        while (found < marks->label_count && !token_equals(marks->labels[found].name, branch.name))
+            found++;
+        if (found < marks->label_count)
+            program->code[branch.index].target = marks->labels[found].index;
+        else
+            marks->branches[kept++] = branch;
+    }
+    marks->branch_count = kept;
+    marks->label_count = first;
+}
+
 /* NOLINTNEXTLINE(misc-no-recursion) */
 static void read_body(struct parser *parser, const char **at)
 {
     struct program *program = parser->program;
-    struct mark *labels = NULL, *branches = NULL;
-    int *scopes = NULL, depth = 0, label_count = 0, branch_count = 0;
+    struct marks marks = {0};
+    int *scopes = NULL, depth = 0;
     token_expect(at, "{");
     for (*APPEND(scopes, depth) = parser->symbol_count; depth > 0; token_accept(at, ";")) {
         const struct token first = token_peek(*at);
         if (token_accept(at, "{")) {
             *APPEND(scopes, depth) = parser->symbol_count;
         } else if (token_accept(at, "}")) {
+            if (depth == 1)
+                *APPEND(marks.labels, marks.label_count) =
+                    (struct mark){{"ret", 3}, program->length, depth};
+            close_scope(program, &marks, depth);
             parser->symbol_count = scopes[--depth];
         } else if (*first.text == '.') {
             read_directive(parser, at);
         } else if (token_is(token_peek(first.text + first.length), ":")) {
-            *APPEND(labels, label_count) = (struct mark){token_next(at), program->length};
+            *APPEND(marks.labels, marks.label_count) =
+                (struct mark){token_next(at), program->length, depth};
             token_next(at);
         } else if (*first.text != ';') {
             const struct token label = read_instruction(parser, at);
             if (label.length)
-                *APPEND(branches, branch_count) = (struct mark){label, program->length - 1};
+                *APPEND(marks.branches, marks.branch_count) =
+                    (struct mark){label, program->length - 1, depth};
         }
     }
-    *APPEND(labels, label_count) = (struct mark){{"ret", 3}, program->length};
-    for (int i = 0; i < branch_count; i++) {
-        int found = 0;
-        while (!token_equals(labels[found].name, branches[i].name))
-            if (++found == label_count)
-                token_refuse(branches[i].name, "label");
-        program->code[branches[i].index].target = labels[found].index;
-    }
-    free(labels);
-    free(branches);
+    if (marks.branch_count > 0)
+        token_refuse(marks.branches[0].name, "label");
+    free(marks.labels);
+    free(marks.branches);
     free(scopes);
 }
 

@@ -14,6 +14,7 @@
 enum {
     LANES = 32,
     MAX_OPERANDS = 16,
+    MAX_ADDRESSES = 3,
     MAX_PARAMETERS = 32,
     SHARED_START = 1024 /* so that a null address faults */
 };
@@ -74,7 +75,9 @@ struct instruction {
     uint8_t space, vector, count;
     int operands[MAX_OPERANDS]; /* vectors are spread out; an address is its base */
     int second;                 /* the result after a "|" */
-    int offsets[2];             /* of its addresses */
+    int offsets[MAX_ADDRESSES];
+    int *sums; /* wgmma's accumulators, which are not among the operands */
+    int sum_count;
     int target;
     int origin;
     const char *text;

@@ -16,7 +16,7 @@ enum {
 #define KERNEL(body)                                                                               \
     ".func (.param .b32 y) twice(.param .b32 x) { .reg .b32 v; ld.param.b32 v, [x];"               \
     "  add.s32 v, v, v; st.param.b32 [y], v; ret; }"                                               \
-    ".entry k(.param .u64 base) { .shared .align 16 .b8 words[256]; .reg .pred p;"                 \
+    ".entry k(.param .u64 base) { .shared .align 256 .b8 words[256]; .reg .pred p;"                \
     "  .reg .b32 t, s, r; .reg .b64 out; mov.u32 t, %tid.x; mad.lo.u32 s, t, 4, words;"            \
     "  ld.param.u64 out, [base]; mad.wide.u32 out, t, 4, out;" body "st.global.u32 [out], r; }"
 
@@ -125,10 +125,25 @@ static void races_are_told_to_the_byte(void **state)
     assert_stops(KERNEL("st.shared.u8 [s+3], t;" AFTER_VECTORS("")), "races with a write");
 }
 
+static void an_mbarrier_orders_only_those_who_wait_for_it(void **state)
+{
+    (void)state;
+#define HAND_OVER(arrivals, wait)                                                                  \
+    ".shared .b64 done; setp.eq.u32 p, t, 0; @p mbarrier.init.shared.b64 [done], " #arrivals ";"   \
+    "bar.sync 0; st.shared.u32 [s], t; mbarrier.arrive.shared.b64 _, [done];" wait                 \
+    "xor.b32 s, s, 128; ld.shared.u32 r, [s];"
+#define WAIT "{ again: mbarrier.try_wait.parity.shared.b64 p, [done], 0; @!p bra again; }"
+    uint32_t results[THREADS];
+    run(KERNEL(HAND_OVER(64, WAIT WAIT)), results);
+    assert_int_equal(results[1], 33);
+    assert_stops(KERNEL(HAND_OVER(64, "")), "for want of a barrier");
+    assert_stops(KERNEL(HAND_OVER(65, WAIT)), "deadlock");
+}
+
 static void an_unknown_instruction_is_refused_by_name(void **state)
 {
     (void)state;
-    assert_stops(KERNEL("wgmma.fence.sync.aligned;"), "instruction \"wgmma.fence.sync.aligned\"");
+    assert_stops(KERNEL("pmevent.mask 1;"), "instruction \"pmevent.mask\"");
 }
 
 int main(void)
@@ -140,6 +155,7 @@ int main(void)
         cmocka_unit_test(waits_that_cannot_end_are_stopped),
         cmocka_unit_test(races_in_shared_memory_are_stopped),
         cmocka_unit_test(races_are_told_to_the_byte),
+        cmocka_unit_test(an_mbarrier_orders_only_those_who_wait_for_it),
         cmocka_unit_test(an_unknown_instruction_is_refused_by_name),
     };
     setenv("RECURD_EMULATOR_RACES", "1", 1);

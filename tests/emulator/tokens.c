@@ -79,7 +79,12 @@ uint64_t token_number(const char **cursor)
     if (!token_is_number(token) || memchr(token.text, '.', token.length))
         token_refuse(token, "number");
     const bool is_float = token.length > 2 && token.text[0] == '0' && strchr("fFdD", token.text[1]);
-    return is_float ? strtoull(token.text + 2, NULL, 16) : strtoull(token.text, NULL, 0);
+    uint64_t value = is_float ? strtoull(token.text + 2, NULL, 16) : strtoull(token.text, NULL, 0);
+    if (token_accept(cursor, "<")) {
+        token_expect(cursor, "<");
+        value <<= strtoull(token_next(cursor).text, NULL, 0);
+    }
+    return value;
 }
 
 void token_refuse(struct token token, const char *kind)
