@@ -26,8 +26,8 @@ if(RECURD_WERROR)
   list(APPEND c_options -Werror)
 endif()
 if(RECURD_SANITIZE)
-  list(APPEND c_options
-       -g -fsanitize=${RECURD_SANITIZE} -fno-sanitize-recover=all -fno-omit-frame-pointer)
+  list(APPEND c_options -O2 -g1 # line numbers are all that a report needs
+       -fsanitize=${RECURD_SANITIZE} -fno-sanitize-recover=all -fno-omit-frame-pointer)
   add_link_options(-fsanitize=${RECURD_SANITIZE})
 endif()
 add_compile_options("$<$<COMPILE_LANGUAGE:C>:${c_options}>")

@@ -6,10 +6,12 @@
 #include <math.h>
 #include <string.h>
 
-#if defined(__x86_64__) && !defined(__clang__) && !defined(__SANITIZE_THREAD__)
-#define ALSO_FOR_AVX2 __attribute__((target_clones("avx2", "default")))
+/* Tests spend their time in two loops of a fixed size, which sanitizers would slow tenfold. */
+#if defined(__x86_64__) && !defined(__clang__)
+#define INNER_LOOP                                                                                 \
+    __attribute__((target_clones("avx2", "default"), no_sanitize("address", "undefined")))
 #else
-#define ALSO_FOR_AVX2
+#define INNER_LOOP
 #endif
 
 enum {
@@ -30,8 +32,8 @@ struct strip {
 };
 
 /* to = S' diag(weights) x, where `weights` may be NULL. */
-ALSO_FOR_AVX2 static void read_state(const struct strip *state, const double *x,
-                                     const double *weights, double *to)
+INNER_LOOP static void read_state(const struct strip *state, const double *x, const double *weights,
+                                  double *to)
 {
     for (int first = 0; first < TOKEN_COLUMNS; first += SUMS) {
         double sum[SUMS] = {0};
@@ -46,8 +48,8 @@ ALSO_FOR_AVX2 static void read_state(const struct strip *state, const double *x,
 }
 
 /* S = diag(decay) S + k v', where `decay` may be NULL. */
-ALSO_FOR_AVX2 static void write_state(struct strip *restrict state, const double *decay,
-                                      const double *k, const double *restrict v)
+INNER_LOOP static void write_state(struct strip *restrict state, const double *decay,
+                                   const double *k, const double *restrict v)
 {
     for (int32_t row = 0; row < state->rows; row++) {
         const double kept = decay ? decay[row] : 1;

@@ -197,7 +197,7 @@ static void test_callers_get_equal_work_whatever_their_requests_size(void **stat
     (void)state;
     share_between_two(&shape);
     /* The same work in messages so large that they are prepared off the loop. */
-    share_between_two(&(struct op_shape){OP_GATED_DELTA_RULE, 64, 64, 32, 32});
+    share_between_two(&(struct op_shape){OP_GATED_DELTA_RULE, 16, 16, 64, 64});
 }
 
 static void test_a_full_queue_refuses_the_greedy_at_once_and_takes_the_modest(void **state)
