@@ -21,6 +21,7 @@ enum {
     CACHE_KEPT_REPLY_BYTES = 64 << 20,
     CACHE_PIECE_BYTES = 4 << 20,
     CACHE_TICK_MS = 50,
+    CACHE_MOST_NEXT_PREFIXES = 32,
     CACHE_MAX_STATS = 48
 };
 
@@ -122,7 +123,6 @@ recurd_status cache_find(const struct cache *cache, const char *tenant, const ch
 
 /* The first sequence at or after `*cursor`, which moves past it; or NULL. A listing starts at 0. */
 struct sequence *cache_next(const struct cache *cache, int64_t *cursor);
-struct list_entry cache_summary(const struct sequence *sequence);
 
 /* Promises room to a new id, whose state is all zero and lies nowhere yet. */
 recurd_status cache_create(struct cache *cache, struct model *model, const char *id,
@@ -269,6 +269,39 @@ bool lease_any_of(const struct cache *cache, uint64_t holder);
  * Returns how many it held. A lease that is being granted or returned is left to that request.
  */
 int64_t lease_forfeit_all(struct cache *cache, uint64_t holder);
+
+/* Seeing and managing what is stored */
+
+bool cache_filter_has_sequence(const struct cache_filter *filter, const struct sequence *sequence);
+bool cache_filter_has_prefix(const struct cache_filter *filter, const struct checkpoint *prefix);
+
+/* The strings last as long as the sequence, or the prefix. */
+struct list_entry cache_summary(const struct cache *cache, const struct sequence *sequence);
+struct shared_prefix cache_prefix_summary(const struct cache *cache,
+                                          const struct checkpoint *prefix);
+
+/*
+ * Gives the next few shared prefixes, perhaps none. A listing starts with a cursor of 0, and is
+ * over when that is 0 again. It meets once each prefix that stays for all that time.
+ */
+size_t cache_next_prefixes(const struct cache *cache, int64_t *cursor,
+                           struct checkpoint *prefixes[CACHE_MOST_NEXT_PREFIXES]);
+
+/*
+ * Erases what matches, here and in the store, and counts it. RECURD_LEASED if a sequence that
+ * matches is leased. After a later failure, a part has been erased.
+ */
+recurd_status cache_erase(struct cache *cache, const struct cache_filter *filter,
+                          struct cache_erased *erased, const struct cache_args *args,
+                          struct error *error);
+
+/*
+ * Saves every sequence. Then `copy` runs on the disk's thread with the args' context, while no file
+ * is renamed or removed, so that the state directory is as a kill would leave it.
+ */
+typedef recurd_status cache_copy_fn(void *context, struct error *error);
+recurd_status cache_back_up(struct cache *cache, cache_copy_fn *copy, const struct cache_args *args,
+                            struct error *error);
 
 /*
  * The store. `done` comes within the store's time-out, with RECURD_STORAGE if need be. The work

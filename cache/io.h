@@ -47,6 +47,20 @@ struct io_names {
     size_t count;
 };
 
+/* Selects sequences and shared prefixes of one tenant. A condition that is NULL always holds. */
+struct cache_filter {
+    const char *tenant;
+    const char *model;
+    const char *salt;      /* a sequence matches if any of its checkpoints has it */
+    const char *id_prefix; /* no shared prefix matches, since it has no id */
+};
+
+struct cache_erased {
+    int64_t sequences;
+    int64_t prefixes;
+    int64_t published_prefixes;
+};
+
 /* The store */
 
 struct store;
@@ -118,6 +132,10 @@ struct store_io {
                            struct store_match *match, struct error *error);
     recurd_status (*fetch)(struct store *store, const char *key, int64_t bytes, int file,
                            struct error *error);
+
+    /* Removes all that matches, whoever owns it, and adds to the counts. It reads every head. */
+    recurd_status (*erase)(struct store *store, const struct cache_filter *filter,
+                           struct cache_erased *erased, struct error *error);
 
     /* A read that succeeds if the store answers. `intact` is false if the bucket was emptied. */
     recurd_status (*probe)(struct store *store, bool *intact, struct error *error);

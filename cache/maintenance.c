@@ -15,6 +15,7 @@ enum {
     OVERDUE_MS = 55000,        /* and after this, even if it never is */
     MOST_AUTOMATIC_SAVES = 16, /* at once; they share their syncs of the directory */
     MOST_EXPIRATIONS = 256,    /* in one tick */
+    EXPIRY_SCANS = 1024,       /* calls of cache_next_prefixes() in one tick */
     RETRY_MS = 1000,
     WARN_MS = 10000,
     MEASURE_MS = 1000
@@ -86,7 +87,7 @@ static void mark_due(struct cache *cache)
     }
 }
 
-static void expire(struct cache *cache)
+static void expire_sequences(struct cache *cache)
 {
     for (int i = 0; i < MOST_EXPIRATIONS; i++) {
         struct sequence *oldest = TAILQ_FIRST(&cache->by_use);
@@ -102,6 +103,23 @@ static void expire(struct cache *cache)
     }
 }
 
+/* A shared prefix that still belongs to a sequence stays for as long as that does. */
+static void expire_prefixes(struct cache *cache)
+{
+    int scans = 0;
+    do {
+        struct checkpoint *prefixes[CACHE_MOST_NEXT_PREFIXES];
+        const size_t count = cache_next_prefixes(cache, &cache->expiry_cursor, prefixes);
+        for (size_t i = 0; i < count; i++) {
+            if (prefixes[i]->home || prefixes[i]->references > 1 ||
+                cache->now_ms - prefixes[i]->snapshot->used_ms < cache->config.delete_after_ms)
+                continue;
+            checkpoint_drop(cache, prefixes[i]);
+            cache->counters.expirations++;
+        }
+    } while (cache->expiry_cursor != 0 && ++scans < EXPIRY_SCANS);
+}
+
 void cache_tick(struct cache *cache)
 {
     cache->now_ms = cache->io.now_ms(cache->io.context);
@@ -115,8 +133,10 @@ void cache_tick(struct cache *cache)
     }
     mark_due(cache);
     evict_tokens(cache);
-    if (cache->config.delete_after_ms > 0)
-        expire(cache);
+    if (cache->config.delete_after_ms > 0) {
+        expire_sequences(cache);
+        expire_prefixes(cache);
+    }
 }
 
 static void end_tidying(struct cache_op *op)

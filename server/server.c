@@ -170,6 +170,8 @@ static recurd_status open_device(struct server *server, struct error *error)
                    server->metrics.budget_bytes - scheduler_device_bytes(&server->scheduler),
                    &server->cache, error))
         return error->status;
+    backup_init(&server->backup, &server->loop,
+                server->options.state_dir ? server->tiers.dir.folder : -1);
 
     const struct device_info *info = device_describe(server->services.device);
     log_line(LOG_LEVEL_INFO, "device %s (%s), with %s of %s for sequences", info->id, info->name,
@@ -227,6 +229,7 @@ static void wire_parts(struct server *server)
         .buffers = &server->buffers,
         .tethers = &server->tethers,
         .parcels = &server->parcels,
+        .backup = &server->backup,
         .metrics = &server->metrics,
     };
     server->metrics = (struct metrics){
@@ -308,6 +311,7 @@ static void close_handle(uv_handle_t *handle, void *context)
 void server_close(struct server *server)
 {
     tiers_settle(&server->tiers, &server->loop, &server->cache);
+    backup_close(&server->backup);
     tethers_close(&server->tethers);
     transport_close(server->transport);
     while (worker_is_busy(&server->buffers.worker))

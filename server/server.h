@@ -6,6 +6,7 @@
 #ifndef SERVER_SERVER_H
 #define SERVER_SERVER_H
 
+#include "server/io/backup.h"
 #include "server/io/tiers.h"
 #include "server/net/socket_path.h"
 #include "server/observe/health.h"
@@ -43,6 +44,7 @@ struct server {
     struct cache cache;
     struct buffers buffers;
     struct parcels parcels;
+    struct backup backup;
     struct temporaries temporaries;
     struct scheduler scheduler;
 

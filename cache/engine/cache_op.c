@@ -229,6 +229,11 @@ recurd_status cache_op_await_saves(struct cache_op *op)
     return op->sequence->saves_under_way > 0 ? CACHE_WAIT : RECURD_OK;
 }
 
+recurd_status cache_op_await_earlier(struct cache_op *op)
+{
+    return TAILQ_FIRST(list_of(op)) == op ? RECURD_OK : CACHE_WAIT;
+}
+
 static void let_go(struct cache *cache, struct sequence *sequence)
 {
     if (sequence) {

@@ -127,7 +127,8 @@ void cache_op_delete_if_failed(struct cache_op *op, struct sequence *made);
 /* Steps. The first also waits until nothing is being copied to or from the slot. */
 recurd_status cache_op_await_turn(struct cache_op *op);
 recurd_status cache_op_check_halt(struct cache_op *op);
-recurd_status cache_op_await_saves(struct cache_op *op); /* of the sequence */
+recurd_status cache_op_await_saves(struct cache_op *op);   /* of the sequence */
+recurd_status cache_op_await_earlier(struct cache_op *op); /* that are remote, or not, as it is */
 
 /* Takes each operation as far as it can go. Returns whether any got on. */
 bool cache_op_pump(struct cache *cache);

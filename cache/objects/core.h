@@ -192,6 +192,7 @@ struct cache {
     int64_t tidy_from_ms;
     int64_t warn_from_ms;
     int64_t measure_at_ms;
+    int64_t expiry_cursor; /* among the shared prefixes */
 
     struct remote remote;
     struct cache_counters counters;

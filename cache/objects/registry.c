@@ -229,32 +229,3 @@ struct sequence *cache_next(const struct cache *cache, int64_t *cursor)
     }
     return NULL;
 }
-
-struct list_entry cache_summary(const struct sequence *sequence)
-{
-    const struct checkpoint *save = checkpoint_latest_save(sequence);
-    struct list_entry entry = {
-        .id = sequence->id,
-        .model = sequence->model->name,
-        .position = sequence->layers[0].position,
-        .bytes = (int64_t)sequence->model->slot_bytes,
-        .whole = sequence->drafted_layers == 0,
-        .leased = sequence->lease.phase != LEASE_NONE,
-        .tier = tier_name(sequence_tier(sequence)),
-        .pinned = sequence->pinned,
-        .saved = {save != NULL, save ? save->position : 0},
-    };
-    const struct checkpoint *each = NULL;
-    TAILQ_FOREACH (each, &sequence->checkpoints, link)
-        entry.checkpoints += each->kind != CHECKPOINT_HIDDEN;
-    for (int32_t layer = 0; layer < sequence->model->layer_count; layer++) {
-        entry.poisoned |= sequence->layers[layer].fault == RECURD_POISONED;
-        entry.lost |= sequence->layers[layer].fault == RECURD_LOST;
-        const int64_t position = sequence->layers[layer].position;
-        const int32_t drafted = sequence->layers[layer].draft.tokens;
-        entry.drafted = drafted > entry.drafted ? drafted : entry.drafted;
-        entry.whole = entry.whole && position == entry.position;
-        entry.position = position < entry.position ? position : entry.position;
-    }
-    return entry;
-}

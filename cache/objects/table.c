@@ -79,3 +79,15 @@ struct table_link *table_next(const struct table_link *link)
 {
     return seek(link->next, link->hash);
 }
+
+/* The cursor counts with its bits reversed, so the halves of a bucket that splits stay together. */
+struct table_link *table_scan(const struct table *table, int64_t *cursor)
+{
+    size_t bucket = (size_t)*cursor & (table->bucket_count - 1);
+    struct table_link *first = table->buckets[bucket];
+    size_t bit = table->bucket_count / 2;
+    for (; bucket & bit; bit /= 2)
+        bucket ^= bit;
+    *cursor = (int64_t)(bucket | bit);
+    return first;
+}

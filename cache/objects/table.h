@@ -32,4 +32,10 @@ void table_remove(struct table *table, struct table_link *link);
 struct table_link *table_first(const struct table *table, uint64_t hash);
 struct table_link *table_next(const struct table_link *link);
 
+/*
+ * The entries of the next bucket, chained by `next`; or NULL. A scan starts with a cursor of 0, and
+ * is over when that is 0 again. It meets no entry twice, even if the table grows meanwhile.
+ */
+struct table_link *table_scan(const struct table *table, int64_t *cursor);
+
 #endif

@@ -8,7 +8,6 @@
 #include <sys/stat.h>
 
 enum {
-    MAX_ROUNDS = 16, /* of reading and writing a head that others keep changing */
     OBJECT_NAME_BYTES = 80,
     MAX_REMOVED = 16 /* objects at a deletion; more are left for the sweep */
 };
@@ -83,7 +82,7 @@ static recurd_status become_owner(struct store *store, const char *id,
                                   const struct store_model *model, struct stored_json *head,
                                   struct error *error)
 {
-    for (int round = 0; round < MAX_ROUNDS; round++) {
+    for (int round = 0; round < STORE_MOST_ROUNDS; round++) {
         enum store_standing standing;
         if (read_head(store, id, head, &standing, error) || check_model(head, model, error))
             return error->status;
@@ -105,7 +104,7 @@ recurd_status store_take(struct store *store, const char *id, const struct store
     struct key missing = {""};
     recurd_status status = contended(error);
     notes_forget(&store->notes, id);
-    for (int round = 0; round < MAX_ROUNDS && status == RECURD_BUSY; round++) {
+    for (int round = 0; round < STORE_MOST_ROUNDS && status == RECURD_BUSY; round++) {
         status = become_owner(store, id, model, &head, error);
         if (status)
             break;
@@ -152,7 +151,7 @@ static recurd_status commit(struct store *store, const char *id, const struct st
                             struct stored_json *head, const char *object, int64_t bytes,
                             struct error *error)
 {
-    for (int round = 0; round < MAX_ROUNDS; round++) {
+    for (int round = 0; round < STORE_MOST_ROUNDS; round++) {
         const struct key previous = key_of(id, stored_json_text(head, "object"));
         const bool replaces = head->fields != NULL;
         recurd_status status =
@@ -250,7 +249,7 @@ recurd_status store_remove(struct store *store, const char *id, bool is_here, st
     struct stored_json head = {0};
     struct objects objects = {0};
     recurd_status status = RECURD_CONFLICT;
-    for (int round = 0; round < MAX_ROUNDS && status == RECURD_CONFLICT; round++) {
+    for (int round = 0; round < STORE_MOST_ROUNDS && status == RECURD_CONFLICT; round++) {
         enum store_standing standing;
         status = read_head(store, id, &head, &standing, error);
         if (!status && is_here && standing == STORE_FOREIGN)

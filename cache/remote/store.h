@@ -21,6 +21,10 @@
 #include "cache/remote/notes.h"
 #include "cache/remote/s3/s3.h"
 
+enum {
+    STORE_MOST_ROUNDS = 16 /* of reading and writing a head that others keep changing */
+};
+
 struct store {
     struct s3 *s3;
     int64_t abandoned_ms;
@@ -51,6 +55,10 @@ recurd_status store_publish(struct store *store, const struct store_prefix *pref
                             struct error *error);
 recurd_status store_match(struct store *store, const struct store_prefix *prefix,
                           struct store_match *match, struct error *error);
+
+/* erase.c */
+recurd_status store_erase(struct store *store, const struct cache_filter *filter,
+                          struct cache_erased *erased, struct error *error);
 
 /* sweep.c */
 recurd_status store_sweep(struct store *store, int64_t *removed, struct error *error);

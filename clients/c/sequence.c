@@ -1,5 +1,5 @@
 /*
- * Sequences' handles: opening, refreshing and listing, and the claims that a handle makes. A handle
+ * Sequences' handles: opening and refreshing, and the claims that a handle makes. A handle
  * that has fallen behind gets RECURD_STALE until it is refreshed.
  */
 #include "clients/c/client.h"
@@ -208,38 +208,4 @@ int64_t recurd_position(const recurd_sequence *sequence, size_t layer)
 recurd_status recurd_delete(recurd_client *client, const char *id)
 {
     return client_run(client, COMMAND_DELETE, &(struct delete_request){.id = id}, NULL);
-}
-
-static recurd_sequence_info describe(const struct list_entry *entry)
-{
-    recurd_sequence_info info = RECURD_INIT(
-        recurd_sequence_info, .id = entry->id, .model = entry->model, .position = entry->position,
-        .bytes = entry->bytes, .whole = entry->whole, .poisoned = entry->poisoned,
-        .leased = entry->leased, .lost = entry->lost, .pinned = entry->pinned,
-        .drafted = entry->drafted, .checkpoints = entry->checkpoints,
-        .saved = entry->saved.present ? entry->saved.value : -1);
-    snprintf(info.tier, sizeof info.tier, "%s", entry->tier ? entry->tier : "");
-    return info;
-}
-
-recurd_status recurd_list(recurd_client *client, const char *model, recurd_list_fn *visit,
-                          void *context)
-{
-    struct list_request request = {.model = model};
-    for (bool more = true; more;) {
-        struct reply reply;
-        const recurd_status status = client_run(client, COMMAND_LIST, &request, &reply);
-        if (status)
-            return status;
-        const struct list_reply *page = reply.body;
-        const struct list_entry *entries = page->sequences.items;
-        for (size_t i = 0; more && i < page->sequences.count; i++) {
-            const recurd_sequence_info info = describe(&entries[i]);
-            more = visit(context, &info);
-        }
-        more = more && page->cursor.present;
-        request.cursor = page->cursor.value;
-        reply_free(reply);
-    }
-    return RECURD_OK;
 }

@@ -42,6 +42,9 @@ static recurd_status read_state_type(const char *text, void *field, struct error
     {name, placeholder, FLAG_CUSTOM, FIELD(field), .help = (text), .read = add_word}
 #define AT(text) {"at", "POSITION", FLAG_COUNT, FIELD(at), NULL, 0, COMMAND_MAX_COUNT, text}
 #define ITS_MODEL TEXT("model", "NAME", model, "its model, which saves a search among many")
+#define OF_MODEL TEXT("model", "NAME", model, "only those of this model")
+#define WITH_SALT TEXT("salt", "TEXT", salt, "only those stored under this salt")
+#define WITH_ID_PREFIX TEXT("id-prefix", "TEXT", id_prefix, "only sequences whose id begins so")
 #define BARE SWITCH("bare", bare, "leave out the convolution and the spare bytes")
 #define STATE_TYPE {"state-type", "TYPE", FLAG_CUSTOM, FIELD(state_type), "fp32", \
                     .help = "fp32 or bf16, for a new model", .read = read_state_type}
@@ -82,10 +85,16 @@ static const struct flag advance_flags[] = {
 static const struct command commands[] = {
     {"ping", command_ping, "Check that the daemon answers"},
     {"info", command_info, "Show the daemon's device, memory and counters"},
-    {"ls", command_ls, "List the sequences",
-     FLAGS(TEXT("model", "NAME", model, "only those of this model"))},
+    {"ls", command_ls, "List the sequences", FLAGS(OF_MODEL, WITH_SALT, WITH_ID_PREFIX)},
+    {"models", command_models, "List the models that are defined"},
+    {"prefixes", command_prefixes, "List the shared prefixes", FLAGS(OF_MODEL, WITH_SALT)},
     {"rm", command_rm, "Delete sequences",
      FLAGS(SWITCH("force", force, "pass over ids that do not exist")), "ID...", 1, SIZE_MAX},
+    {"erase", command_erase,
+     "Delete all sequences and shared prefixes that match, in the store too",
+     FLAGS(OF_MODEL, WITH_SALT, WITH_ID_PREFIX)},
+    {"backup", command_backup, "Save every sequence, and copy the state directory to a new folder",
+     NULL, "DIR", 1, 1},
     {"advance", command_advance,
      "Run the tokens of a safetensors file, and write the outputs and the state", advance_flags},
     {"presets", command_presets, "List the known models, or show the layers of a config.json",

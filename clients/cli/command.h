@@ -27,7 +27,7 @@ struct arguments {
     bool json, help, version;
 
     struct words operands, sequences, sources;
-    const char *model, *revision, *durability, *dtype;
+    const char *model, *revision, *durability, *dtype, *salt, *id_prefix;
     const char *input, *output, *op, *kernel, *context_parallel;
     int64_t at, layer, count, interval_ms;
     recurd_dtype state_type;
@@ -60,13 +60,15 @@ struct command {
     bool offline; /* it needs no daemon, and gets no client */
 };
 
-command_fn command_ping, command_info, command_stats;             /* inspect.c */
-command_fn command_ls, command_rm, command_save, command_history; /* sequences.c */
-command_fn command_rewind, command_fork;                          /* sequences.c */
-command_fn command_presets, command_define, command_undefine;     /* models.c */
-command_fn command_export, command_import;                        /* transfer.c */
-command_fn command_top, command_metrics;                          /* top.c */
-command_fn command_advance, command_check_files, command_doctor;  /* a file each */
+command_fn command_ping, command_info, command_stats;            /* inspect.c */
+command_fn command_ls, command_models, command_prefixes;         /* manage.c */
+command_fn command_erase, command_backup;                        /* manage.c */
+command_fn command_rm, command_save, command_history;            /* sequences.c */
+command_fn command_rewind, command_fork;                         /* sequences.c */
+command_fn command_presets, command_define, command_undefine;    /* models.c */
+command_fn command_export, command_import;                       /* transfer.c */
+command_fn command_top, command_metrics;                         /* top.c */
+command_fn command_advance, command_check_files, command_doctor; /* a file each */
 
 /* Sets the model to the one that --model names, or else that of the sequence `id`, or else NULL. */
 recurd_status command_find_model(struct invocation *invocation, const char *id,

@@ -17,7 +17,7 @@
 #define JSON_FORMAT (JSON_ENSURE_ASCII | JSON_REAL_PRECISION(15))
 
 enum {
-    MAX_COLUMNS = 16,
+    MAX_COLUMNS = 24,
     GUTTER = 2
 };
 

@@ -1,75 +1,8 @@
-/* The commands on sequences: ls, rm, save, history, rewind and fork. */
+/* The commands on sequences: rm, save, history, rewind and fork. */
 #include "clients/cli/command.h"
 #include "clients/cli/print.h"
 
 #include <inttypes.h>
-#include <stdlib.h>
-#include <string.h>
-
-static bool add_sequence(void *rows, const recurd_sequence_info *info)
-{
-    json_array_append_new(
-        rows, json_pack("{s:o, s:o, s:I, s:I, s:b, s:b, s:b, s:b, s:n, s:o, s:b, s:i, s:I, s:o}",
-                        "id", print_string(info->id), "model", print_string(info->model),
-                        "position", (json_int_t)info->position, "bytes", (json_int_t)info->bytes,
-                        "whole", info->whole, "poisoned", info->poisoned, "leased", info->leased,
-                        "lost", info->lost, "deterministic", "tier", print_string(info->tier),
-                        "pinned", info->pinned, "drafted", info->drafted, "checkpoints",
-                        (json_int_t)info->checkpoints, "saved",
-                        info->saved < 0 ? json_null() : json_integer(info->saved)));
-    return true;
-}
-
-static int by_id(const void *left, const void *right)
-{
-    return strcmp(json_string_value(json_object_get(*(json_t *const *)left, "id")),
-                  json_string_value(json_object_get(*(json_t *const *)right, "id")));
-}
-
-static void sort_by_id(json_t *rows)
-{
-    const size_t count = json_array_size(rows);
-    json_t **sorted = (json_t **)print_allocate((count + 1) * sizeof(json_t *));
-    for (size_t i = 0; i < count; i++)
-        sorted[i] = json_incref(json_array_get(rows, i));
-    qsort((void *)sorted, count, sizeof(json_t *), by_id);
-    for (size_t i = 0; i < count; i++)
-        json_array_set_new(rows, i, sorted[i]);
-    free((void *)sorted);
-}
-
-/* Asks once for each model. One that has been undefined since the listing is left as null. */
-static recurd_status mark_deterministic(recurd_client *client, json_t *rows, struct error *error)
-{
-    json_t *known = json_object();
-    recurd_status status = RECURD_OK;
-    for (size_t i = 0; i < json_array_size(rows) && !status; i++) {
-        json_t *row = json_array_get(rows, i);
-        const char *name = json_string_value(json_object_get(row, "model"));
-        json_t *answer = json_object_get(known, name);
-        if (!answer) {
-            recurd_model *model = NULL;
-            const recurd_status found = recurd_find_model(client, name, &model);
-            status = found == RECURD_NOT_FOUND ? RECURD_OK : command_check(found, error);
-            answer = found ? json_null() : json_boolean(recurd_model_deterministic(model));
-            json_object_set(known, name, answer);
-            recurd_model_release(model);
-        }
-        json_object_set(row, "deterministic", answer);
-    }
-    json_decref(known);
-    return status;
-}
-
-recurd_status command_ls(struct invocation *invocation, struct error *error)
-{
-    json_t *rows = invocation->result = json_array();
-    if (command_check(recurd_list(invocation->client, invocation->args.model, add_sequence, rows),
-                      error))
-        return error->status;
-    sort_by_id(rows);
-    return mark_deterministic(invocation->client, rows, error);
-}
 
 recurd_status command_rm(struct invocation *invocation, struct error *error)
 {

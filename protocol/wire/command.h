@@ -36,10 +36,11 @@ enum command {
 
 /* Who may send a command. docs/guides/access.md has the rules. */
 enum command_right {
-    RIGHT_NONE,  /* nobody: a row must name one of the others */
-    RIGHT_GREET, /* a caller that has a valid token, or shows one in this request */
-    RIGHT_USE,   /* a caller that has a valid token, if the daemon needs any */
-    RIGHT_ATTACH /* such a caller, if it is also trusted with every sequence in the pool */
+    RIGHT_NONE,   /* nobody: a row must name one of the others */
+    RIGHT_GREET,  /* a caller that has a valid token, or shows one in this request */
+    RIGHT_USE,    /* a caller that has a valid token, if the daemon needs any */
+    RIGHT_ATTACH, /* such a caller, if it is also trusted with every sequence in the pool */
+    RIGHT_OWN     /* such a caller, if it is the daemon's user or root, who can read its files */
 };
 
 struct command_spec {

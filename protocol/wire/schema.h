@@ -27,6 +27,10 @@
     X(OPEN,          open,          RIGHT_USE,    open_request,          open_reply) \
     X(LIST,          list,          RIGHT_USE,    list_request,          list_reply) \
     X(DELETE,        delete,        RIGHT_USE,    delete_request,        nothing) \
+    X(MODELS,        models,        RIGHT_USE,    nothing,               models_reply) \
+    X(PREFIXES,      prefixes,      RIGHT_USE,    list_request,          prefixes_reply) \
+    X(ERASE,         erase,         RIGHT_USE,    erase_request,         erase_reply) \
+    X(BACKUP,        backup,        RIGHT_OWN,    backup_request,        backup_reply) \
     X(GET_STATE,     get_state,     RIGHT_USE,    get_state_request,     get_state_reply) \
     X(SET_STATE,     set_state,     RIGHT_USE,    set_state_request,     standing) \
     X(ADVANCE,       advance,       RIGHT_USE,    advance_request,       advance_reply) \
@@ -159,9 +163,12 @@ MESSAGE(open_reply,
     MUST_LIST(standing, layers)
     MAY(text, tier)) /* where it lay */
 
+/* The request of `list` and of `prefixes`. */
 MESSAGE(list_request,
     MAY(text, model)
-    MAY(int64, cursor))
+    MAY(int64, cursor)
+    MAY(text, salt)
+    MAY(text, id_prefix))
 
 MESSAGE(list_entry,
     MUST(text, id)
@@ -176,7 +183,9 @@ MESSAGE(list_entry,
     MAY(bool, pinned)
     MAY(int32, drafted)   /* the most of any layer */
     MAY(int64, checkpoints)
-    MAY(optional, saved)) /* the position of its latest save */
+    MAY(optional, saved)  /* the position of its latest save */
+    MAY(int64, held_bytes)
+    MAY(int64, idle_ms))
 
 MESSAGE(list_reply,
     MUST_LIST(list_entry, sequences)
@@ -185,6 +194,49 @@ MESSAGE(list_reply,
 MESSAGE(delete_request,
     MUST(text, id)
     MAY(bits, epoch))
+
+MESSAGE(model_entry,
+    MUST(text, name)
+    MUST(text, revision)
+    MUST(int32, layers)
+    MUST(int64, state_bytes)
+    MUST(int64, sequences)
+    MAY(bool, deterministic))
+
+MESSAGE(models_reply,
+    MUST_LIST(model_entry, models))
+
+MESSAGE(shared_prefix,
+    MUST(text, model)
+    MUST(text, salt)
+    MUST(int64, position)
+    MUST(int64, bytes)
+    MUST(text, tier)
+    MUST(int64, idle_ms))
+
+MESSAGE(prefixes_reply,
+    MUST_LIST(shared_prefix, prefixes)
+    MAY(optional, cursor))
+
+MESSAGE(erase_request,
+    MAY(text, model)
+    MAY(text, salt)
+    MAY(text, id_prefix))
+
+MESSAGE(erase_reply,
+    MUST(int64, sequences)
+    MUST(int64, prefixes)
+    MUST(int64, published_prefixes))
+
+/* Without a number it begins a backup. Each reply has the next piece of its files. */
+MESSAGE(backup_request,
+    MAY(int64, backup))
+
+MESSAGE(backup_reply,
+    MUST(int64, backup)
+    MAY(text, file) /* absent once all have been sent */
+    MAY(int64, offset)
+    MAY(bytes, data))
 
 /* Where the caller believes one layer of a sequence to stand. Without an id it is padding. */
 MESSAGE(claim,

@@ -1,6 +1,6 @@
 /*
- * list, a page at a time. If a page has leased sequences, their positions are first read from the
- * device, and a failure to read them fails the request.
+ * models; and list and prefixes, a page at a time. If a page has leased sequences, their positions
+ * are first read from the device, and a failure to read them fails the request.
  */
 #include "cache/cache.h"
 #include "protocol/base/limits.h"
@@ -8,6 +8,19 @@
 #include "server/request/request.h"
 
 #include <string.h>
+
+enum {
+    MOST_SCANS = 4096 /* calls of cache_next_prefixes() for one page */
+};
+
+static recurd_status read_filter(struct request *request, struct cache_filter *filter)
+{
+    const struct list_request *list = request->body;
+    *filter = (struct cache_filter){request->tenant, list->model, list->salt, list->id_prefix};
+    return list->model ? cache_find_model(request->services->cache, request->tenant, list->model,
+                                          &(struct model *){NULL}, &request->error)
+                       : RECURD_OK;
+}
 
 /* Enough to read a slot with no ticket, and to tell afterwards whether the same lease lasts. */
 struct reading {
@@ -32,9 +45,8 @@ static recurd_status fill_page(struct request *request)
     const struct list_request *list = request->body;
     const struct cache *cache = request->services->cache;
     struct page *page = request->state;
-    struct model *model = NULL;
-    if (list->model &&
-        cache_find_model(cache, request->tenant, list->model, &model, &request->error))
+    struct cache_filter filter;
+    if (read_filter(request, &filter))
         return request->error.status;
 
     size_t count = 0;
@@ -45,10 +57,9 @@ static recurd_status fill_page(struct request *request)
         const struct sequence *sequence = cache_next(cache, &cursor);
         if (!sequence)
             break;
-        if (model ? sequence->model != model
-                  : strcmp(sequence->model->tenant, request->tenant) != 0)
+        if (!cache_filter_has_sequence(&filter, sequence))
             continue;
-        page->entries[count++] = cache_summary(sequence);
+        page->entries[count++] = cache_summary(cache, sequence);
         if (sequence->lease.phase != LEASE_HELD)
             continue;
         const int32_t layers = sequence->model->layer_count;
@@ -111,4 +122,45 @@ static recurd_status accept_list(struct request *request)
                                                                      : request->error.status;
 }
 
+static recurd_status accept_prefixes(struct request *request)
+{
+    const struct cache *cache = request->services->cache;
+    struct cache_filter filter;
+    struct shared_prefix *entries = request_allocate(request, LIMIT_LIST_PAGE * sizeof *entries);
+    if (!entries || read_filter(request, &filter))
+        return request->error.status;
+    int64_t cursor = ((const struct list_request *)request->body)->cursor;
+    size_t count = 0;
+    int scans = 0;
+    do {
+        struct checkpoint *prefixes[CACHE_MOST_NEXT_PREFIXES];
+        const size_t found = cache_next_prefixes(cache, &cursor, prefixes);
+        for (size_t i = 0; i < found; i++)
+            if (cache_filter_has_prefix(&filter, prefixes[i]))
+                entries[count++] = cache_prefix_summary(cache, prefixes[i]);
+    } while (cursor != 0 && count + CACHE_MOST_NEXT_PREFIXES <= LIMIT_LIST_PAGE &&
+             ++scans < MOST_SCANS);
+    return request_answer(request,
+                          &(struct prefixes_reply){{entries, count}, {cursor != 0, cursor}});
+}
+
+static recurd_status accept_models(struct request *request)
+{
+    const struct cache *cache = request->services->cache;
+    struct model_entry *entries =
+        request_allocate(request, ((size_t)cache->model_count + 1) * sizeof *entries);
+    if (!entries)
+        return request->error.status;
+    size_t count = 0;
+    const struct model *model = NULL;
+    LIST_FOREACH (model, &cache->models, link)
+        if (strcmp(model->tenant, request->tenant) == 0)
+            entries[count++] = (struct model_entry){model->name,        model->revision,
+                                                    model->layer_count, (int64_t)model->slot_bytes,
+                                                    model->sequences,   model->deterministic};
+    return request_answer(request, &(struct models_reply){{entries, count}});
+}
+
 const struct handler handle_list = {.accept = accept_list};
+const struct handler handle_prefixes = {.accept = accept_prefixes};
+const struct handler handle_models = {.accept = accept_models};

@@ -41,7 +41,8 @@ const struct flag option_table[] = {
      .help = "pinned host memory for all callers' shared buffers; models, pending drafts, and "
              "attachments and files in transit, may each take as much again"},
     {"delete-after", "TIME", FLAG_MILLISECONDS, FIELD(delete_after_ms), "0", 0, 3650 * DAY,
-     .help = "delete a sequence, with its saves, once it has been idle this long; 0 is never"},
+     .help = "delete a sequence with its saves, or a shared prefix, once it has been idle this "
+             "long; 0 is never"},
     {"defer-writes", NULL, FLAG_SWITCH, FIELD(defer_writes), "yes",
      .help = "on a GPU, spare large batches of steps most writes to their states; a slot then "
              "takes a fifth to a third more device memory"},

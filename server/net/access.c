@@ -158,9 +158,14 @@ void access_reload(struct access_policy *access)
 }
 
 /* Root could read the daemon's memory in any case. */
+static bool is_owner(uid_t user)
+{
+    return user == geteuid() || user == 0;
+}
+
 static bool is_trusted(const struct access_policy *access, uid_t user)
 {
-    return user == geteuid() || user == 0 || is_listed(&access->attachers, user);
+    return is_owner(user) || is_listed(&access->attachers, user);
 }
 
 bool access_admits(const struct access_policy *access, uid_t user)
@@ -243,5 +248,12 @@ recurd_status access_check(const struct access_policy *access,
         return RECURD_OK;
     if (right == RIGHT_ATTACH)
         return check_attach(access, credentials, error);
+    if (right == RIGHT_OWN)
+        return is_owner(credentials->user)
+                   ? RECURD_OK
+                   : error_set(error, RECURD_DENIED,
+                               "%s reads every tenant's data, so it needs the daemon's own user or "
+                               "root, on a Unix socket",
+                               command_name(command));
     return error_set(error, RECURD_DENIED, "nobody may send %s", command_name(command));
 }

@@ -19,6 +19,7 @@ struct services {
     struct buffers *buffers;
     struct tethers *tethers;
     struct parcels *parcels;
+    struct backup *backup;
     const struct metrics *metrics;
     bool stopping; /* new requests are refused */
 };

@@ -15,7 +15,7 @@ from typing import TYPE_CHECKING
 from recurd._advance import Advance, Call
 from recurd._attachment import Attachment, Lease
 from recurd._buffer import Buffer
-from recurd._client import Client, DaemonInfo, SequenceInfo, connect, serve
+from recurd._client import Client, DaemonInfo, connect, serve
 from recurd._daemon import Daemon
 from recurd._errors import (
     BusyError,
@@ -41,6 +41,7 @@ from recurd._errors import (
 )
 from recurd._layer import Layer, preset, presets
 from recurd._library import c as _c
+from recurd._listings import BackupInfo, Erased, ModelInfo, PrefixInfo, SequenceInfo
 from recurd._model import Model
 from recurd._sequence import CheckpointInfo, Sequence
 
@@ -49,6 +50,7 @@ __version__: str = _c.recurd_version().decode()
 __all__ = [
     "Advance",
     "Attachment",
+    "BackupInfo",
     "Buffer",
     "BusyError",
     "Call",
@@ -59,6 +61,7 @@ __all__ = [
     "DaemonInfo",
     "DamagedError",
     "DeniedError",
+    "Erased",
     "Error",
     "ExpiredError",
     "ForkedError",
@@ -69,11 +72,13 @@ __all__ = [
     "LeasedError",
     "LostError",
     "Model",
+    "ModelInfo",
     "NonFiniteError",
     "NotFoundError",
     "NotWholeError",
     "OutcomeUnknownError",
     "PoisonedError",
+    "PrefixInfo",
     "Sequence",
     "SequenceInfo",
     "StaleError",

@@ -16,6 +16,7 @@ from recurd._daemon import Daemon
 from recurd._errors import InvalidError, UnsupportedError
 from recurd._layer import Layer
 from recurd._library import Handle, c
+from recurd._listings import BackupInfo, Erased, ModelInfo, PrefixInfo, SequenceInfo, make_filter
 from recurd._model import Model
 
 Url = str | os.PathLike[str]
@@ -49,27 +50,6 @@ class DaemonInfo:
     launches: int
     launched_rows: int
     tokens: int
-
-
-@dataclass(frozen=True)
-class SequenceInfo:
-    """`position` is that of the layer furthest behind. `whole` says that all layers are there."""
-
-    id: str
-    model: str
-    position: int
-    bytes: int
-    whole: bool
-    poisoned: bool
-    leased: bool
-    lost: bool
-    pinned: bool
-    drafted: int
-    checkpoints: int
-    saved: int | None
-    """The position of its latest save."""
-    tier: str
-    """The fastest that holds it: "device", "host", "disk" or "store"."""
 
 
 @_checks.signatures
@@ -203,14 +183,58 @@ class Client:
         """Makes the daemon forget a model that has no sequences."""
         c.recurd_undefine(self._handle, _checks.text("name", name))
 
-    def sequences(self, model: str | Model | None = None) -> list[SequenceInfo]:
-        """The sequences of one model or of all, by id."""
-        name = _checks.optional_text("model", model.name if isinstance(model, Model) else model)
-        found = _records.collect(SequenceInfo, c.recurd_list_fn, c.recurd_list, self._handle, name)
+    def models(self) -> list[ModelInfo]:
+        """The models that are defined, by name."""
+        found = _records.collect(ModelInfo, c.recurd_model_fn, c.recurd_list_models, self._handle)
+        return sorted(found, key=lambda entry: entry.name)
+
+    def sequences(
+        self,
+        model: str | Model | None = None,
+        *,
+        salt: str | None = None,
+        id_prefix: str | None = None,
+    ) -> list[SequenceInfo]:
+        """The sequences that meet every condition that is given, by id."""
+        wanted = make_filter(model, salt, id_prefix)
+        found = _records.collect(
+            SequenceInfo, c.recurd_list_fn, c.recurd_list_matching, self._handle, wanted
+        )
         found = [
             dataclasses.replace(each, saved=None) if each.saved == -1 else each for each in found
         ]
         return sorted(found, key=lambda entry: entry.id)
+
+    def prefixes(
+        self, model: str | Model | None = None, *, salt: str | None = None
+    ) -> list[PrefixInfo]:
+        """The prefixes on this daemon that were stored with `share` or `publish`."""
+        wanted = make_filter(model, salt)
+        found = _records.collect(
+            PrefixInfo, c.recurd_prefix_fn, c.recurd_list_prefixes, self._handle, wanted
+        )
+        return sorted(found, key=lambda entry: (entry.model, entry.salt, entry.position))
+
+    def erase(
+        self,
+        model: str | Model | None = None,
+        *,
+        salt: str | None = None,
+        id_prefix: str | None = None,
+    ) -> Erased:
+        """Deletes the sequences and shared prefixes that meet every condition, in the store too.
+
+        It needs a condition, and none may be empty. No shared prefix matches an `id_prefix`.
+        """
+        report = c.recurd_erase_report()
+        c.recurd_erase(self._handle, make_filter(model, salt, id_prefix), report)
+        return _records.copy(Erased, report)
+
+    def backup(self, folder: Url) -> BackupInfo:
+        """Has the daemon save every sequence, and copies its state directory to a new folder."""
+        report = c.recurd_backup_report()
+        c.recurd_backup(self._handle, _checks.path("folder", folder), report)
+        return _records.copy(BackupInfo, report)
 
     def stats(self) -> dict[str, int]:
         """The cache's counters, such as "host_used_bytes"."""

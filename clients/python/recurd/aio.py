@@ -100,6 +100,8 @@ class Client:
     info = _awaited(recurd.Client.info)
     undefine = _awaited(recurd.Client.undefine)
     delete = _awaited(recurd.Client.delete)
+    models = _awaited(recurd.Client.models)
+    backup = _awaited(recurd.Client.backup)
     stats = _awaited(recurd.Client.stats)
     metrics = _awaited(recurd.Client.metrics)
     prefetch = _awaited(recurd.Client.prefetch)
@@ -107,8 +109,20 @@ class Client:
     define = _wrapped(recurd.Client.define, lambda self, model: Model(self, model))
     model = _wrapped(recurd.Client.model, lambda self, model: Model(self, model))
 
-    async def sequences(self, model: str | Model | None = None) -> list[recurd.SequenceInfo]:
-        return await self._worker.run(self.sync.sequences, _for_worker(model))
+    async def sequences(
+        self, model: str | Model | None = None, **conditions: str | None
+    ) -> list[recurd.SequenceInfo]:
+        return await self._worker.run(lambda: self.sync.sequences(_for_worker(model), **conditions))
+
+    async def prefixes(
+        self, model: str | Model | None = None, *, salt: str | None = None
+    ) -> list[recurd.PrefixInfo]:
+        return await self._worker.run(lambda: self.sync.prefixes(_for_worker(model), salt=salt))
+
+    async def erase(
+        self, model: str | Model | None = None, **conditions: str | None
+    ) -> recurd.Erased:
+        return await self._worker.run(lambda: self.sync.erase(_for_worker(model), **conditions))
 
     async def advance_many(self, advances: Iterable[recurd.Advance]) -> list[Any]:
         return await self._worker.carry(_advance.many(self.sync, advances))

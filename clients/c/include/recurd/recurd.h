@@ -248,6 +248,8 @@ typedef struct recurd_sequence_info {
     int64_t checkpoints; /* that a rewind can reach */
     int64_t saved;       /* the position of its latest save, or -1 */
     char tier[16];       /* the fastest that holds it: "device", "host", "disk" or "store" */
+    int64_t held_bytes;  /* its state and all its checkpoints, with what it shares with others */
+    int64_t idle_ms;     /* since its last use, or the daemon's start */
 } recurd_sequence_info;
 
 /* Returns false to stop the listing. `info` and its strings last until it returns. */
@@ -490,5 +492,6 @@ RECURD_API recurd_status recurd_launch_workspace_bytes(const recurd_attachment *
 #endif
 
 #include <recurd/cache.h>
+#include <recurd/manage.h>
 
 #endif

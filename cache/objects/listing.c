@@ -1,0 +1,130 @@
+/* Selects sequences and shared prefixes, and describes them for listings. Nothing here can fail. */
+#include "cache/cache.h"
+
+#include <string.h>
+
+static bool has_model(const struct cache_filter *filter, const struct model *model)
+{
+    return strcmp(model->tenant, filter->tenant) == 0 &&
+           (!filter->model || strcmp(model->name, filter->model) == 0);
+}
+
+static bool has_salt(const struct checkpoint_list *list, const char *salt)
+{
+    const struct checkpoint *each = NULL;
+    TAILQ_FOREACH (each, list, link)
+        if (each->tokens && strcmp(each->tokens->salt, salt) == 0)
+            return true;
+    return false;
+}
+
+bool cache_filter_has_sequence(const struct cache_filter *filter, const struct sequence *sequence)
+{
+    const char *start = filter->id_prefix;
+    const char *salt = filter->salt;
+    return has_model(filter, sequence->model) &&
+           (!start || strncmp(sequence->id, start, strlen(start)) == 0) &&
+           (!salt || has_salt(&sequence->checkpoints, salt) || has_salt(&sequence->retired, salt) ||
+            has_salt(&sequence->scheduled_checkpoints, salt));
+}
+
+bool cache_filter_has_prefix(const struct cache_filter *filter, const struct checkpoint *prefix)
+{
+    return !filter->id_prefix && has_model(filter, prefix->snapshot->model) &&
+           (!filter->salt || strcmp(prefix->tokens->salt, filter->salt) == 0);
+}
+
+/* Checkpoints that share their snapshot or their token ids are neighbours in a list. */
+static size_t list_bytes(const struct checkpoint_list *list)
+{
+    size_t bytes = 0;
+    const struct snapshot *snapshot = NULL;
+    const struct token_run *run = NULL;
+    const struct checkpoint *each = NULL;
+    TAILQ_FOREACH (each, list, link) {
+        bytes += each->snapshot == snapshot ? 0 : each->snapshot->bytes;
+        snapshot = each->snapshot;
+        if (each->tokens && each->tokens->run != run) {
+            run = each->tokens->run;
+            bytes += run->count * sizeof(int32_t);
+        }
+    }
+    return bytes;
+}
+
+static size_t held_bytes(const struct sequence *sequence)
+{
+    const bool has_own_state = sequence->resident || !sequence->clean_checkpoint;
+    return (has_own_state ? sequence->model->slot_bytes : 0) + list_bytes(&sequence->checkpoints) +
+           list_bytes(&sequence->retired) + list_bytes(&sequence->scheduled_checkpoints);
+}
+
+struct list_entry cache_summary(const struct cache *cache, const struct sequence *sequence)
+{
+    const struct checkpoint *save = checkpoint_latest_save(sequence);
+    struct list_entry entry = {
+        .id = sequence->id,
+        .model = sequence->model->name,
+        .position = sequence->layers[0].position,
+        .bytes = (int64_t)sequence->model->slot_bytes,
+        .whole = sequence->drafted_layers == 0,
+        .leased = sequence->lease.phase != LEASE_NONE,
+        .tier = tier_name(sequence_tier(sequence)),
+        .pinned = sequence->pinned,
+        .saved = {save != NULL, save ? save->position : 0},
+        .held_bytes = (int64_t)held_bytes(sequence),
+        .idle_ms = cache->now_ms - sequence->used_ms,
+    };
+    const struct checkpoint *each = NULL;
+    TAILQ_FOREACH (each, &sequence->checkpoints, link)
+        entry.checkpoints += each->kind != CHECKPOINT_HIDDEN;
+    for (int32_t layer = 0; layer < sequence->model->layer_count; layer++) {
+        entry.poisoned |= sequence->layers[layer].fault == RECURD_POISONED;
+        entry.lost |= sequence->layers[layer].fault == RECURD_LOST;
+        const int64_t position = sequence->layers[layer].position;
+        const int32_t drafted = sequence->layers[layer].draft.tokens;
+        entry.drafted = drafted > entry.drafted ? drafted : entry.drafted;
+        entry.whole = entry.whole && position == entry.position;
+        entry.position = position < entry.position ? position : entry.position;
+    }
+    return entry;
+}
+
+struct shared_prefix cache_prefix_summary(const struct cache *cache,
+                                          const struct checkpoint *prefix)
+{
+    const struct snapshot *snapshot = prefix->snapshot;
+    return (struct shared_prefix){
+        .model = snapshot->model->name,
+        .salt = prefix->tokens->salt,
+        .position = prefix->position,
+        .bytes = (int64_t)(snapshot->bytes + prefix->tokens->count * sizeof(int32_t)),
+        .tier = tier_name(snapshot_tier(snapshot, TIER_DEVICE)),
+        .idle_ms = cache->now_ms - snapshot->used_ms,
+    };
+}
+
+/* Of the checkpoints with these tokens, the one that stands for them in a listing; or NULL. */
+static struct checkpoint *shared_twin(struct checkpoint *first)
+{
+    struct checkpoint *found = NULL;
+    struct checkpoint *each = first;
+    do {
+        if (each->shared && (!found || !each->home))
+            found = each;
+        each = each->next_twin;
+    } while (each != first);
+    return found;
+}
+
+size_t cache_next_prefixes(const struct cache *cache, int64_t *cursor,
+                           struct checkpoint *prefixes[CACHE_MOST_NEXT_PREFIXES])
+{
+    size_t count = 0;
+    struct table_link *link = table_scan(&cache->prefixes.table, cursor);
+    for (; link && count < CACHE_MOST_NEXT_PREFIXES; link = link->next) {
+        prefixes[count] = shared_twin(TABLE_ENTRY(link, struct checkpoint, prefix.link));
+        count += prefixes[count] != NULL;
+    }
+    return count;
+}
