@@ -1,4 +1,4 @@
-add_library(recurd_kernels STATIC advance.c choice.c device.c no_gpu.c)
+add_library(recurd_kernels STATIC advance.c choice.c device.c no_gpu.c strided.c)
 target_link_libraries(recurd_kernels PUBLIC recurd_descriptors Threads::Threads m)
 
 add_subdirectory(cpu)

@@ -7,6 +7,7 @@
 
 #include "kernels/advance.h"
 #include "kernels/device.h"
+#include "kernels/strided.h"
 
 struct device {
     const struct backend *backend;
@@ -57,6 +58,8 @@ struct backend {
     recurd_status (*stream_check)(const struct device_stream *, struct error *);
     bool (*stream_is_recording)(const struct device_stream *);
     recurd_status (*copy)(struct device_stream *, void *, const void *, size_t, struct error *);
+    recurd_status (*copy_strided)(struct device_stream *, const struct strided_batch *,
+                                  struct error *);
     recurd_status (*fill)(struct device_stream *, void *, uint8_t, size_t, struct error *);
     recurd_status (*flag_write)(struct device_stream *, uint32_t *, uint32_t, struct error *);
     recurd_status (*flag_wait)(struct device_stream *, const uint32_t *, uint32_t, struct error *);

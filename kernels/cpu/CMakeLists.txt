@@ -1,6 +1,6 @@
 target_sources(recurd_kernels PRIVATE
   chunk.c cpu.c event.c flag.c host.c key_update.c launch.c leftovers.c memory.c pane.c reader.c
-  recurrence.c ring.c rules.c slot.c stream.c workers.c)
+  recurrence.c ring.c rules.c slot.c stream.c strided.c workers.c)
 
 # One build of the inner loops for each instruction set; cpu.c chooses among them at run time.
 function(add_sweep name)

@@ -42,6 +42,7 @@ static const struct backend cpu_backend = {
     .stream_check = cpu_stream_check,
     .stream_is_recording = cpu_stream_is_recording,
     .copy = cpu_copy,
+    .copy_strided = cpu_copy_strided,
     .fill = cpu_fill,
     .flag_write = cpu_flag_write,
     .flag_wait = cpu_flag_wait,

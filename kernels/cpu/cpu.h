@@ -47,6 +47,10 @@ void cpu_graph_destroy(struct device_graph *graph);
 recurd_status cpu_stream_submit(struct device_stream *stream, const struct job *job,
                                 struct error *error);
 
+/* strided.c */
+recurd_status cpu_copy_strided(struct device_stream *stream, const struct strided_batch *batch,
+                               struct error *error);
+
 /* flag.c */
 recurd_status cpu_flag_write(struct device_stream *stream, uint32_t *flag, uint32_t value,
                              struct error *error);

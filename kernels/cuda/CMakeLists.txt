@@ -5,7 +5,7 @@ add_library(recurd_cuda OBJECT
             chunk64/sm90/hopper.cu context_parallel/correction.cu context_parallel/split.cu conv/conv.cu
             decode/decode.cu dispatch/plan.cu dispatch/stages.cu
             recurrent/deferred.cu recurrent/fold.cu recurrent/jobs.cu recurrent/key_update.cu recurrent/steps.cu
-            runtime/arena.c runtime/device.c runtime/open.c runtime/status.c)
+            runtime/arena.c runtime/device.c runtime/open.c runtime/status.c strided/strided.cu)
 set_target_properties(recurd_cuda PROPERTIES
                       CUDA_ARCHITECTURES "${RECURD_GPU_CODE}"
                       CUDA_STANDARD 17

@@ -1,6 +1,7 @@
 recurd_add_test(test_cpu SOURCES test_cpu.c LIBRARIES recurd_kernels recurd_reference)
 recurd_add_test(test_device SOURCES test_device.c LIBRARIES recurd_kernels ${CMAKE_DL_LIBS})
 recurd_add_test(test_host SOURCES test_host.c LIBRARIES recurd_kernels)
+recurd_add_test(test_strided SOURCES test_strided.c LIBRARIES recurd_kernels)
 recurd_add_test(test_dtype SOURCES test_dtype.c LIBRARIES recurd_descriptors)
 recurd_add_test(test_safetensors SOURCES test_safetensors.c LIBRARIES recurd_safetensors)
 recurd_add_test(test_cache SOURCES test_cache.c LIBRARIES recurd_cache recurd_reference)

@@ -6,6 +6,7 @@
 #include "kernels/cuda/decode/entry.cuh"
 #include "kernels/cuda/dispatch/plan.cuh"
 #include "kernels/cuda/recurrent/entry.cuh"
+#include "kernels/cuda/strided/entry.cuh"
 
 #include <algorithm>
 
@@ -169,7 +170,7 @@ recurd_status gpu_load_kernels(gpu_device *gpu, error *error)
     gpu->overlaps_launches = kernels_await_each_other();
     for (const cudaError_t result :
          {load_correction(), load_split(), load_conv(), load_steps(), load_decode(*gpu),
-          load_deferred(), load_fold(), load_key_update(), RECURRENT.load(*gpu),
+          load_deferred(), load_fold(), load_key_update(), load_strided(), RECURRENT.load(*gpu),
           BLOCKWISE.load(*gpu), gpu->runs_hopper ? HOPPER_DELTA.load(*gpu) : cudaSuccess,
           gpu->runs_hopper ? HOPPER_ADDITIVE.load(*gpu) : cudaSuccess})
         if (gpu_check(result, "load the kernels", error))

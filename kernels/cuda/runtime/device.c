@@ -256,6 +256,7 @@ const struct backend gpu_backend = {
     .stream_destroy = stream_destroy,
     .stream_is_recording = stream_is_recording,
     .copy = copy,
+    .copy_strided = gpu_copy_strided,
     .fill = fill,
     .flag_write = flag_write,
     .flag_wait = flag_wait,

@@ -83,6 +83,8 @@ recurd_status gpu_profile(struct device_stream *stream, const struct advance *ad
 size_t gpu_ring_bytes(const struct op_shape *shape);
 recurd_status gpu_fold(struct device_stream *stream, const struct advance *advance,
                        struct error *error);
+recurd_status gpu_copy_strided(struct device_stream *stream, const struct strided_batch *batch,
+                               struct error *error);
 recurd_status gpu_update_keys(struct device_stream *stream, const struct key_update *update,
                               struct error *error);
 
