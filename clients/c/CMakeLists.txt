@@ -1,4 +1,4 @@
-file(GLOB sources CONFIGURE_DEPENDS *.c advance/*.c cache/*.c connection/*.c kernels/*.c)
+file(GLOB sources CONFIGURE_DEPENDS *.c advance/*.c cache/*.c connection/*.c kernels/*.c transfer/*.c)
 add_library(librecurd SHARED ${sources})
 set_target_properties(librecurd PROPERTIES
   OUTPUT_NAME recurd VERSION ${PROJECT_VERSION} SOVERSION ${PROJECT_VERSION_MAJOR})

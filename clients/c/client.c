@@ -67,8 +67,12 @@ recurd_status client_leave(recurd_client *client, recurd_status status, const st
     const bool unused = client->references == 0;
     pthread_mutex_unlock(&client->lock);
     if (unused) {
-        if (client->link)
-            link_close(client->link);
+        /* Nothing more is asked of the daemon, which frees a buffer when its tether closes. */
+        client_disconnect(client);
+        if (client->staging)
+            client->staging->destroy(client->staging);
+        if (client->workers)
+            client->workers->destroy(client->workers);
         tether_drop(client->tether);
         pthread_mutex_destroy(&client->lock);
         free(client);
@@ -196,14 +200,19 @@ static recurd_status greet(recurd_client *client, struct error *error)
     return RECURD_OK;
 }
 
-recurd_status client_ensure_link(recurd_client *client, struct error *error)
+void client_disconnect(recurd_client *client)
 {
-    if (client->link && !link_is_broken(client->link))
-        return RECURD_OK;
     client_settle_all(client);
     if (client->link)
         link_close(client->link);
     client->link = NULL;
+}
+
+recurd_status client_ensure_link(recurd_client *client, struct error *error)
+{
+    if (client->link && !link_is_broken(client->link))
+        return RECURD_OK;
+    client_disconnect(client);
     if (link_open(&client->address, client->credentials.ca_file, client->timeout_ms, &client->link,
                   error))
         return error->status;
@@ -214,8 +223,7 @@ recurd_status client_ensure_link(recurd_client *client, struct error *error)
                   "%s closed the connection at once; the daemon is stopping, has reached its "
                   "--max-connections, or lacks this user in its --allow-users",
                   client->address.url);
-    link_close(client->link);
-    client->link = NULL;
+    client_disconnect(client);
     return error->status;
 }
 
@@ -226,6 +234,19 @@ const void *client_ask(recurd_client *client, enum command command, const void *
         return round_trip(client, command, body, error);
     reply_free(client_keep_reply(client));
     return NULL;
+}
+
+recurd_client *client_create(const struct address *address, const struct credentials *credentials)
+{
+    recurd_client *self = calloc(1, sizeof *self);
+    if (!self)
+        return NULL;
+    pthread_mutex_init(&self->lock, NULL);
+    TAILQ_INIT(&self->in_flight);
+    self->references = 1;
+    self->address = *address;
+    self->credentials = *credentials;
+    return self;
 }
 
 static recurd_status create(const char *url, const recurd_connect_options *given,
@@ -242,13 +263,9 @@ static recurd_status create(const char *url, const recurd_connect_options *given
         credentials_find(&options, &address, &credentials, error))
         return error->status;
 
-    recurd_client *self = calloc(1, sizeof *self);
+    recurd_client *self = client_create(&address, &credentials);
     if (!self)
         return error_set(error, RECURD_NO_MEMORY, "no memory for a client");
-    pthread_mutex_init(&self->lock, NULL);
-    TAILQ_INIT(&self->in_flight);
-    self->address = address;
-    self->credentials = credentials;
     self->deadline_ms = options.deadline_ms > 0 ? options.deadline_ms : 0;
     self->timeout_ms = options.timeout_ms ? options.timeout_ms : DEFAULT_TIMEOUT_MS;
     *client = self;
@@ -267,10 +284,10 @@ recurd_status recurd_connect(const char *url, const recurd_connect_options *opti
 
     pthread_mutex_lock(&self->lock);
     const recurd_status status = client_ensure_link(self, &error);
-    if (status == RECURD_OK) {
-        self->references = 1;
+    if (status == RECURD_OK)
         *client = self;
-    }
+    else
+        self->references--;
     return client_leave(self, status, &error);
 }
 

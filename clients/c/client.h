@@ -42,14 +42,20 @@ struct pending {
     struct error error; /* the outcome, once it has been settled */
 };
 
+/* What a module above this one keeps with a client. It is the first member of that module's struct.
+ */
+struct client_extension {
+    void (*destroy)(struct client_extension *extension);
+};
+
 struct recurd_client {
     pthread_mutex_t lock;
     int64_t references; /* the user's, and one for each handle */
     struct address address;
     struct credentials credentials;
-    int64_t timeout_ms;
-    int64_t deadline_ms; /* of advances; 0 is none */
-    struct link *link;   /* may be NULL */
+    _Atomic int64_t timeout_ms; /* a transfer reads it without the lock */
+    int64_t deadline_ms;        /* of advances; 0 is none */
+    struct link *link;          /* may be NULL */
     struct hello_reply limits;
     struct reply reply; /* to the latest client_ask() */
     TAILQ_HEAD(, pending) in_flight;
@@ -59,6 +65,8 @@ struct recurd_client {
     uint64_t parcels;      /* likewise */
     struct tether *tether; /* for new buffers; may be NULL */
     LIST_HEAD(, recurd_buffer) buffers;
+    struct client_extension *staging; /* NULL until pages move, like the next */
+    struct client_extension *_Atomic workers;
 };
 
 struct recurd_model {
@@ -113,6 +121,14 @@ static inline bool client_outcome_is_unknown(recurd_status status)
     return status == RECURD_TIMEOUT || status == RECURD_DISCONNECTED;
 }
 
+static inline bool client_daemon_is_gone(recurd_status status)
+{
+    return client_outcome_is_unknown(status) || status == RECURD_UNAVAILABLE;
+}
+
+/* A client with one reference, which connects at its first request. NULL if there is no memory. */
+recurd_client *client_create(const struct address *address, const struct credentials *credentials);
+
 /* Fails, having recorded why, for a NULL client and in a forked child. */
 recurd_status client_enter(recurd_client *client);
 
@@ -121,6 +137,9 @@ recurd_status client_leave(recurd_client *client, recurd_status status, const st
 
 /* Connects anew if the connection has broken. The limits may change. */
 recurd_status client_ensure_link(recurd_client *client, struct error *error);
+
+/* Settles the requests in flight, and closes the connection. */
+void client_disconnect(recurd_client *client);
 
 /* Sends once the daemon's limits allow. A failure is in `pending->error`, and settles it. */
 recurd_status client_send(recurd_client *client, struct pending *pending, const void *body);
@@ -201,7 +220,5 @@ recurd_status sequence_run(recurd_sequence *sequence, enum command command, cons
 
 recurd_status sequence_read_position(const int64_t *given, struct wire_optional *position,
                                      struct error *error);
-recurd_status sequence_read_tokens(const int32_t *given, size_t count, struct wire_bytes *tokens,
-                                   struct error *error);
 
 #endif

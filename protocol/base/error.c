@@ -33,6 +33,7 @@ static const char *const status_names[] = {
     [RECURD_DAMAGED] = "damaged",
     [RECURD_DENIED] = "denied",
     [RECURD_EXPIRED] = "expired",
+    [RECURD_CANCELLED] = "cancelled",
 };
 
 enum {

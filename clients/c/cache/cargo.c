@@ -1,7 +1,7 @@
 /*
- * Reads back a checkpoint's token ids and attachments. The reply lists them; the attachments' bytes
- * then come as a payload, or were written into the caller's shared buffer. A failure frees all that
- * was allocated.
+ * Reads back a checkpoint's token ids, context and attachments. The reply lists them; the
+ * attachments' bytes then come as a payload, or were written into the caller's shared buffer. A
+ * failure frees all that was allocated.
  */
 #include "protocol/formats/cargo.h"
 
@@ -56,16 +56,24 @@ static recurd_status unpack(recurd_client *client, struct held_cargo *self,
     recurd_blob *blobs = wire_allocate(document, count * sizeof *blobs);
     const recurd_blob **pointers = wire_allocate(document, count * sizeof(recurd_blob *));
     struct span *spans = wire_allocate(document, count * sizeof *spans);
+    recurd_context *context = wire_allocate(document, given->context.count * sizeof *context);
     self->data = aligned_alloc(ALIGNMENT, (buffer ? 0 : size_round_up(bytes, ALIGNMENT)) +
                                               (count + 1) * ALIGNMENT);
-    if (!tokens || !blobs || !pointers || !spans || !self->data)
+    if (!tokens || !blobs || !pointers || !spans || !context || !self->data)
         return error_set(error, RECURD_NO_MEMORY, "no memory for %s of attachments",
                          size_text(bytes).text);
     self->cargo = (recurd_cargo){.position = reply->position,
                                  .token_count = given->tokens.length / sizeof *tokens,
                                  .attachments = pointers,
                                  .attachment_count = count,
-                                 .salt = given->salt ? given->salt : ""};
+                                 .salt = given->salt ? given->salt : "",
+                                 .context = context,
+                                 .context_count = given->context.count};
+    for (size_t i = 0; i < given->context.count; i++) {
+        const struct context_range *range = (const struct context_range *)given->context.items + i;
+        context[i] =
+            (recurd_context){range->start, range->end, range->value.data, range->value.length};
+    }
     if (given->tokens.length > 0)
         self->cargo.tokens = memcpy(tokens, given->tokens.data, given->tokens.length);
 

@@ -1,8 +1,10 @@
 /*
  * Making, saving and listing checkpoints. Attachments are checked here, and then sent as the
- * request's payload. A refusal leaves the sequence's checkpoints as they were.
+ * request's payload. Pages that the daemon lacks go first, into a hold. A refusal leaves the
+ * sequence's checkpoints as they were.
  */
 #include "clients/c/connection/parcel.h"
+#include "clients/c/transfer/holds.h"
 #include "protocol/base/limits.h"
 #include "protocol/formats/cargo.h"
 
@@ -66,19 +68,20 @@ static recurd_status read_blob_list(struct blob_list *list,
     return RECURD_OK;
 }
 
+/* `cargo` has the tokens, or the hold that stands for them. */
 static recurd_status ask(recurd_sequence *sequence, enum command command,
-                         const recurd_checkpoint_options *options, const struct blob_list *list,
-                         int64_t *position, struct error *error)
+                         const recurd_checkpoint_options *options, struct cargo cargo,
+                         const struct blob_list *list, int64_t *position, struct error *error)
 {
     recurd_client *client = sequence->model->client;
     struct checkpoint_request request = {
-        .cargo = {.salt = options->salt, .attachments = {list->specs, list->count}},
+        .cargo = cargo,
         .durability = options->durability,
         .share = options->share != 0,
         .publish = options->publish,
     };
+    request.cargo.attachments = (struct wire_list){list->specs, list->count};
     if (sequence_read_position(options->at, &request.at, error) ||
-        sequence_read_tokens(options->tokens, options->token_count, &request.cargo.tokens, error) ||
         sequence_hold(sequence, options->stream, &request.sequence, &request.tether, error))
         return error->status;
     const struct checkpoint_reply *reply = parcel_ask(
@@ -91,12 +94,31 @@ static recurd_status ask(recurd_sequence *sequence, enum command command,
     return RECURD_OK;
 }
 
+/* The caller frees the prefix and releases the cargo's hold, also after a failure. */
+static recurd_status prepare_cargo(recurd_sequence *sequence,
+                                   const recurd_checkpoint_options *options, struct prefix *prefix,
+                                   struct cargo *cargo, struct error *error)
+{
+    const recurd_prefix given =
+        RECURD_INIT(recurd_prefix, options->tokens, options->token_count, options->salt,
+                    options->context, options->context_count);
+    if (prefix_read(&given, prefix, error))
+        return error->status;
+    if (options->pages)
+        return holds_send_pages(sequence->model, prefix, options->pages, &cargo->hold, error);
+    *cargo =
+        (struct cargo){.tokens = prefix->tokens, .salt = prefix->salt, .context = prefix->context};
+    return RECURD_OK;
+}
+
 static recurd_status make(recurd_sequence *sequence, enum command command,
                           const recurd_checkpoint_options *given, int64_t *position)
 {
     struct error error;
     recurd_checkpoint_options options = {0};
     struct blob_list list = {0};
+    struct prefix prefix = {0};
+    struct cargo cargo = {0};
     int64_t reached = 0;
     recurd_status status = client_enter(sequence_client(sequence));
     if (status)
@@ -104,8 +126,11 @@ static recurd_status make(recurd_sequence *sequence, enum command command,
     if ((given &&
          sized_read(&options, sizeof options, given, "recurd_checkpoint_options", &error)) ||
         read_blob_list(&list, &options, &error) ||
-        ask(sequence, command, &options, &list, &reached, &error))
+        prepare_cargo(sequence, &options, &prefix, &cargo, &error) ||
+        ask(sequence, command, &options, cargo, &list, &reached, &error))
         status = error.status;
+    holds_release(sequence_client(sequence), cargo.hold);
+    prefix_free(&prefix);
     free(list.blobs);
     free(list.specs);
     free(list.spans);
@@ -137,10 +162,10 @@ recurd_status recurd_list_checkpoints(recurd_sequence *sequence, recurd_checkpoi
     for (size_t i = 0; body && i < body->checkpoints.count; i++) {
         const struct checkpoint_entry *entry =
             (const struct checkpoint_entry *)body->checkpoints.items + i;
-        recurd_checkpoint_info info =
-            RECURD_INIT(recurd_checkpoint_info, .position = entry->position, .saved = entry->saved,
-                        .declared = entry->declared, .has_tokens = entry->has_tokens,
-                        .attachment_bytes = entry->attachment_bytes);
+        recurd_checkpoint_info info = RECURD_INIT(
+            recurd_checkpoint_info, .position = entry->position, .saved = entry->saved,
+            .declared = entry->declared, .has_tokens = entry->has_tokens,
+            .attachment_bytes = entry->attachment_bytes, .page_bytes = entry->page_bytes);
         snprintf(info.tier, sizeof info.tier, "%s", entry->tier ? entry->tier : "");
         if (!visit(context, &info))
             break;

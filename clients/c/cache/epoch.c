@@ -2,6 +2,7 @@
  * The calls that give a sequence a new epoch: fork, rewind, lookup and import. Each sets a handle
  * from its reply. A handle that was made for a call that fails is dropped again.
  */
+#include "clients/c/cache/prefix.h"
 #include "clients/c/connection/parcel.h"
 
 #include <assert.h>
@@ -109,18 +110,19 @@ static recurd_status prepare_handle(recurd_model *model, const char *id, uint32_
     return status == RECURD_NOT_FOUND ? RECURD_OK : status;
 }
 
-static recurd_status ask_to_look(recurd_model *model, const char *id, const recurd_prefix *given,
+static recurd_status ask_to_look(recurd_model *model, const char *id, const struct prefix *prefix,
                                  uint32_t flags, struct placement *placed, struct error *error)
 {
-    recurd_prefix prefix;
-    struct lookup_request request = {.model = model->name, .revision = model->revision, .id = id};
+    struct lookup_request request = {.model = model->name,
+                                     .revision = model->revision,
+                                     .tokens = prefix->tokens,
+                                     .salt = prefix->salt,
+                                     .context = prefix->context,
+                                     .id = id};
     client_settle_all(model->client);
     if (client_check_flags(flags, RECURD_REPLACE | RECURD_TEMPORARY, error) ||
-        sized_read(&prefix, sizeof prefix, given, "recurd_prefix", error) ||
-        sequence_read_tokens(prefix.tokens, prefix.token_count, &request.tokens, error) ||
         (id && prepare_handle(model, id, flags, placed, error)))
         return error->status;
-    request.salt = prefix.salt;
     request.temporary = flags & RECURD_TEMPORARY;
     if (placed->sequence) {
         request.replaces = placed->sequence->epoch;
@@ -141,7 +143,10 @@ recurd_status recurd_lookup(recurd_model *model, const char *id, const recurd_pr
     recurd_status status = client_enter(model->client);
     if (status)
         return status;
-    status = ask_to_look(model, id, prefix, flags, &placed, &error);
+    struct prefix own;
+    if (prefix_read(prefix, &own, &error) || ask_to_look(model, id, &own, flags, &placed, &error))
+        status = error.status;
+    prefix_free(&own);
     if (matched)
         *matched = placed.position;
     return finish(model->client, &placed, status, sequence, &error);

@@ -6,8 +6,6 @@
 
 #include <inttypes.h>
 
-_Static_assert(__BYTE_ORDER__ == __ORDER_LITTLE_ENDIAN__, "token ids are sent as they lie");
-
 /* It has a tag of its own, so that no later claim is chained to a commit of unknown outcome. */
 struct claim sequence_claim_whole(const recurd_sequence *sequence)
 {
@@ -56,16 +54,5 @@ recurd_status sequence_read_position(const int64_t *given, struct wire_optional 
     if (given && *given < 0)
         return error_set(error, RECURD_INVALID, "there is no position %" PRId64, *given);
     *position = (struct wire_optional){given != NULL, given ? *given : 0};
-    return RECURD_OK;
-}
-
-recurd_status sequence_read_tokens(const int32_t *given, size_t count, struct wire_bytes *tokens,
-                                   struct error *error)
-{
-    if (!given && count > 0)
-        return error_set(error, RECURD_INVALID, "tokens is NULL, but token_count is not 0");
-    if (count > UINT32_MAX / sizeof *given)
-        return error_set(error, RECURD_TOO_LARGE, "%zu token ids are too many", count);
-    *tokens = (struct wire_bytes){given, count * sizeof *given};
     return RECURD_OK;
 }

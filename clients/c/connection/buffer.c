@@ -81,22 +81,21 @@ static recurd_status obtain(recurd_buffer *buffer, recurd_memory memory, struct 
 }
 
 /* If the daemon cannot be told, it frees the buffer when the tether closes. */
-static void destroy(recurd_buffer *buffer)
+void buffer_destroy(recurd_buffer *buffer)
 {
     if (buffer->arena)
         device_arena_destroy(buffer->arena);
     else if (buffer->data)
         munmap(buffer->data, buffer->mapped_bytes);
     struct error ignored;
-    if (buffer->number != 0 && !tether_is_cut(buffer->tether))
+    if (buffer->number != 0 && buffer->client->references > 0 && !tether_is_cut(buffer->tether))
         client_ask(buffer->client, COMMAND_FREE_BUFFER,
                    &(struct free_buffer_request){buffer->tether->token, buffer->number}, &ignored);
     tether_drop(buffer->tether);
-    buffer->client->references--;
     free(buffer);
 }
 
-static recurd_status create(recurd_client *client, recurd_memory memory, size_t bytes,
+recurd_status buffer_create(recurd_client *client, recurd_memory memory, size_t bytes,
                             recurd_buffer **buffer, struct error *error)
 {
     if (memory != RECURD_MEMORY_HOST && memory != RECURD_MEMORY_DEVICE)
@@ -112,14 +111,12 @@ static recurd_status create(recurd_client *client, recurd_memory memory, size_t 
     if (!self)
         return error_set(error, RECURD_NO_MEMORY, "no memory for a buffer's handle");
     *self = (recurd_buffer){.client = client, .tether = tether, .bytes = bytes};
-    client->references++;
     self->tether->references++;
 
     if (obtain(self, memory, error)) {
-        destroy(self);
+        buffer_destroy(self);
         return error->status;
     }
-    LIST_INSERT_HEAD(&client->buffers, self, link);
     *buffer = self;
     return RECURD_OK;
 }
@@ -129,10 +126,15 @@ recurd_status recurd_buffer_create(recurd_client *client, recurd_memory memory, 
 {
     struct error error;
     *buffer = NULL;
-    const recurd_status status = client_enter(client);
+    recurd_status status = client_enter(client);
     if (status)
         return status;
-    return client_leave(client, create(client, memory, bytes, buffer, &error), &error);
+    status = buffer_create(client, memory, bytes, buffer, &error);
+    if (*buffer) {
+        client->references++;
+        LIST_INSERT_HEAD(&client->buffers, *buffer, link);
+    }
+    return client_leave(client, status, &error);
 }
 
 void recurd_buffer_free(recurd_buffer *buffer)
@@ -141,7 +143,8 @@ void recurd_buffer_free(recurd_buffer *buffer)
         return;
     recurd_client *client = buffer->client;
     LIST_REMOVE(buffer, link);
-    destroy(buffer);
+    buffer_destroy(buffer);
+    client->references--;
     client_leave(client, RECURD_OK, NULL);
 }
 

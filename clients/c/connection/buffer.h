@@ -20,6 +20,11 @@ struct recurd_buffer {
     struct device_arena *arena;
 };
 
+/* For the library's own use: such a buffer is in no list, and has no reference to its client. */
+recurd_status buffer_create(recurd_client *client, recurd_memory memory, size_t bytes,
+                            recurd_buffer **buffer, struct error *error);
+void buffer_destroy(recurd_buffer *buffer);
+
 /* The client's buffer that holds this address, or NULL. */
 const recurd_buffer *buffer_find(const recurd_client *client, const void *address);
 

@@ -110,7 +110,7 @@ static recurd_status send_payload(recurd_client *client, const struct span *span
 static void discard(recurd_client *client, uint64_t parcel, recurd_status outcome)
 {
     struct error ignored;
-    if (parcel && !client_outcome_is_unknown(outcome) && outcome != RECURD_UNAVAILABLE)
+    if (parcel && !client_daemon_is_gone(outcome))
         client_ask(client, COMMAND_DISCARD, &(struct discard_request){parcel}, &ignored);
 }
 

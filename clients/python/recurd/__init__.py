@@ -19,6 +19,7 @@ from recurd._client import Client, DaemonInfo, connect, serve
 from recurd._daemon import Daemon
 from recurd._errors import (
     BusyError,
+    CancelledError,
     ConflictError,
     DamagedError,
     DeniedError,
@@ -44,6 +45,8 @@ from recurd._library import c as _c
 from recurd._listings import BackupInfo, Erased, ModelInfo, PrefixInfo, SequenceInfo
 from recurd._model import Model
 from recurd._sequence import CheckpointInfo, Sequence
+from recurd._tensors import Tensors
+from recurd._transfer import Transfer, TransferReport
 
 __version__: str = _c.recurd_version().decode()
 
@@ -54,6 +57,7 @@ __all__ = [
     "Buffer",
     "BusyError",
     "Call",
+    "CancelledError",
     "CheckpointInfo",
     "Client",
     "ConflictError",
@@ -83,6 +87,9 @@ __all__ = [
     "SequenceInfo",
     "StaleError",
     "StorageError",
+    "Tensors",
+    "Transfer",
+    "TransferReport",
     "UnavailableError",
     "UnsupportedError",
     "connect",

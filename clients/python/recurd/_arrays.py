@@ -5,6 +5,7 @@ PyTorch is never imported here: whoever passes a tensor has imported it already.
 
 import functools
 import math
+import re
 import sys
 from typing import Any, Protocol, TypeVar
 
@@ -30,7 +31,16 @@ ArrayT = TypeVar("ArrayT", bound=Array)
 class View:
     """Where an array's elements are. `owner` keeps them there; strides count elements."""
 
-    __slots__ = ("address", "device", "dtype", "owner", "read_only", "shape", "token_stride")
+    __slots__ = (
+        "address",
+        "device",
+        "dtype",
+        "owner",
+        "read_only",
+        "shape",
+        "strides",
+        "token_stride",
+    )
 
     def __init__(
         self,
@@ -46,12 +56,21 @@ class View:
         self.device = device
         self.dtype = dtype
         self.shape = shape
+        self.strides = strides  # None if it is dense
         self.read_only = False
         self.token_stride = 0 if strides is None else token_stride(shape, strides)
 
     @property
     def nbytes(self) -> int:
         return math.prod(self.shape) * ITEM_BYTES[self.dtype]
+
+    @property
+    def item_bytes(self) -> int:
+        """A DLPack array's owner has no size of its own, but its type's name has the bits."""
+        if hasattr(self.owner, "itemsize"):
+            return int(self.owner.itemsize)
+        bits = re.search(r"\d+", self.dtype)
+        return int(bits[0]) // 8 if bits else 1
 
     def tensor(self, name: str) -> Any:
         dtype = DTYPES.get(self.dtype)
@@ -83,6 +102,10 @@ def token_stride(shape: tuple[int, ...], strides: tuple[int, ...]) -> int | None
     if shape[0] == 1 or strides[0] == row:
         return 0
     return strides[0] if strides[0] > row and len(shape) > 1 else None
+
+
+def dense_strides(shape: tuple[int, ...]) -> tuple[int, ...]:
+    return tuple(math.prod(shape[axis + 1 :]) for axis in range(len(shape)))
 
 
 @functools.cache

@@ -1,7 +1,9 @@
-"""What a checkpoint carries besides the state, token ids and attachments, to and from C."""
+"""A checkpoint's token ids, context and attachments, to and from C."""
 
+import contextlib
 import ctypes
 import importlib
+import struct
 import sys
 from collections.abc import Iterable, Mapping
 from typing import Any, Literal
@@ -16,6 +18,7 @@ from recurd._library import Handle, c, decode
 
 Tokens = _arrays.Array | Iterable[int]
 Attachments = Mapping[str, _arrays.Array | bytes | bytearray | memoryview]
+Context = Iterable[tuple[int, int | None, bytes | str]]
 Framework = Literal["numpy", "torch"]
 
 _TYPES = {
@@ -32,9 +35,13 @@ _NAMES = {code: name for name, code in _TYPES.items()}
 
 def token_ids(tokens: Any) -> npt.NDArray[np.int32]:
     """A list or an array of ids. A batch of one, as a tokenizer gives, will do."""
+    if type(tokens) is list and tokens and type(tokens[0]) is int:
+        with contextlib.suppress(struct.error, TypeError):  # several times as fast as NumPy
+            return np.frombuffer(struct.pack(f"{len(tokens)}i", *tokens), np.int32)
     if hasattr(tokens, "__dlpack__"):
         tokens = _arrays.native("tokens", tokens)
-        tokens = tokens.tolist() if _arrays.is_torch(tokens) else tokens
+        if _arrays.is_torch(tokens):
+            tokens = tokens.tolist() if tokens.is_floating_point() else tokens.numpy(force=True)
     else:
         tokens = _checks.items("tokens", tokens, "a list or an array of integers")
     try:
@@ -48,6 +55,42 @@ def token_ids(tokens: Any) -> npt.NDArray[np.int32]:
     if not np.array_equal(narrow, ids):
         raise InvalidError("a token id does not fit 32 bits")
     return narrow
+
+
+def _context_range(given: Any, keep: list[object]) -> Any:
+    if not isinstance(given, tuple | list) or len(given) != 3:
+        raise _checks.wrong_type("a range of the context", given, "a tuple (start, end, value)")
+    start, end, value = given
+    if not isinstance(value, bytes | str):
+        raise _checks.wrong_type("a context's value", value, "bytes or a str")
+    data = np.frombuffer(value if isinstance(value, bytes) else _checks.text("value", value), "B")
+    keep.append(data)
+    return c.recurd_context(
+        _checks.size("a context's start", start),
+        0 if end is None else _checks.integer("a context's end", end, 1, _checks.INT64_MAX),
+        data.ctypes.data,
+        len(data),
+    )
+
+
+def _key(tokens: Tokens, salt: str | None, context: Context, keep: list[object]) -> dict[str, Any]:
+    """The fields that a prefix and a checkpoint's options have in common."""
+    ids = token_ids(tokens)
+    given = _checks.items("context", context, "a list of (start, end, value)")
+    ranges = [_context_range(each, keep) for each in given]
+    keep.append(ids)
+    return {
+        "tokens": ids.ctypes.data,
+        "token_count": len(ids),
+        "salt": _checks.optional_text("salt", salt),
+        "context": (c.recurd_context * len(ranges))(*ranges),
+        "context_count": len(ranges),
+    }
+
+
+def prefix(tokens: Tokens, salt: str | None, context: Context, keep: list[object]) -> Any:
+    """Adds to `keep` what the struct points to."""
+    return c.recurd_prefix(**_key(tokens, salt, context, keep))
 
 
 def position(at: object, keep: list[object]) -> int | None:
@@ -89,24 +132,21 @@ def options(
     at: int | None,
     tokens: Tokens | None,
     salt: str | None,
+    context: Context,
     attachments: Attachments | None,
     keep: list[object],
 ) -> Any:
     """Adds to `keep` what the struct points to."""
     if not isinstance(attachments, Mapping | None):
         raise _checks.wrong_type("attachments", attachments, "a dict of arrays or bytes")
-    ids = token_ids(() if tokens is None else tokens)
     listed = [
         _blob(name, f"attachment {name!r}", value, keep)
         for name, value in (attachments or {}).items()
     ]
     blobs = (c.recurd_blob * len(listed))(*listed)
-    keep.append(ids)
     return c.recurd_checkpoint_options(
+        **_key(() if tokens is None else tokens, salt, context, keep),
         at=position(at, keep),
-        tokens=ids.ctypes.data,
-        token_count=len(ids),
-        salt=_checks.optional_text("salt", salt),
         attachments=blobs,
         attachment_count=len(blobs),
     )
@@ -134,12 +174,19 @@ def fetch_tokens(sequence: Handle, at: int | None) -> list[int] | None:
     _handle, cargo = _fetch(c.recurd_get_cargo, sequence, at, c.RECURD_CARGO_TOKENS_ONLY)
     if not cargo.tokens:
         return None
-    return list((ctypes.c_int32 * cargo.token_count).from_address(cargo.tokens))
+    tokens: list[int] = (ctypes.c_int32 * cargo.token_count).from_address(cargo.tokens)[:]
+    return tokens
 
 
 def fetch_salt(sequence: Handle, at: int | None) -> str | None:
     _handle, cargo = _fetch(c.recurd_get_cargo, sequence, at, c.RECURD_CARGO_TOKENS_ONLY)
     return decode(cargo.salt) or None
+
+
+def fetch_context(sequence: Handle, at: int | None) -> list[tuple[int, int | None, bytes]]:
+    _handle, cargo = _fetch(c.recurd_get_cargo, sequence, at, c.RECURD_CARGO_TOKENS_ONLY)
+    ranges = cargo.context[: cargo.context_count]
+    return [(x.start, x.end or None, ctypes.string_at(x.value, x.bytes)) for x in ranges]
 
 
 def _as_torch(memory: Any, dtype: str, shape: tuple[int, ...], name: str) -> Any:

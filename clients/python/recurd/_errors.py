@@ -108,6 +108,12 @@ class ExpiredError(Error):
     status = "expired"
 
 
+class CancelledError(Error):
+    """The caller cancelled the transfer."""
+
+    status = "cancelled"
+
+
 class DeniedError(Error):
     """The token is missing or wrong, or this caller lacks the right."""
 

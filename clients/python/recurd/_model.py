@@ -6,13 +6,16 @@ import ctypes
 from collections.abc import Iterable
 from typing import TYPE_CHECKING, Any, Literal
 
-from recurd import _advance, _cargo, _checks, _files, _layer, _operands
+from recurd import _advance, _cargo, _checks, _files, _layer, _operands, _tensors
 from recurd._advance import Advance, Call
 from recurd._attachment import Attachment
+from recurd._cargo import Context, Tokens
 from recurd._errors import InvalidError
 from recurd._layer import Layer
 from recurd._library import Handle, c, decode
 from recurd._sequence import Sequence
+from recurd._tensors import Blocks, Pools, Slots, Tensors
+from recurd._transfer import Transfer
 
 if TYPE_CHECKING:
     from recurd._client import Client
@@ -56,9 +59,10 @@ class Model:
     def lookup(
         self,
         id: str,
-        tokens: _cargo.Tokens,
+        tokens: Tokens,
         *,
         salt: str | None = None,
+        context: Context = (),
         replace: bool = False,
         temporary: bool = False,
     ) -> Sequence:
@@ -70,24 +74,136 @@ class Model:
         handle = Handle(c.recurd_sequence_release)
         flags = c.RECURD_REPLACE * _checks.flag("replace", replace)
         flags |= c.RECURD_TEMPORARY * _checks.flag("temporary", temporary)
-        self._look(_checks.text("id", id), tokens, salt, flags, handle.receiver)
+        self._look(_checks.text("id", id), tokens, salt, context, flags, handle.receiver)
         return Sequence(self, id, handle)
 
-    def match(self, tokens: _cargo.Tokens, *, salt: str | None = None) -> int:
+    def match(self, tokens: Tokens, *, salt: str | None = None, context: Context = ()) -> int:
         """How many of the tokens `lookup` would cover."""
-        return self._look(None, tokens, salt, 0, None)
+        return self._look(None, tokens, salt, context, 0, None)
 
     def _look(
-        self, id: bytes | None, tokens: Any, salt: str | None, flags: int, receiver: int | None
+        self,
+        id: bytes | None,
+        tokens: Tokens,
+        salt: str | None,
+        context: Context,
+        flags: int,
+        receiver: int | None,
     ) -> int:
-        ids, matched = _cargo.token_ids(tokens), ctypes.c_int64()
-        prefix = c.recurd_prefix(
-            tokens=ids.ctypes.data,
-            token_count=len(ids),
-            salt=_checks.optional_text("salt", salt),
-        )
+        keep: list[object] = []
+        prefix, matched = _cargo.prefix(tokens, salt, context, keep), ctypes.c_int64()
         c.recurd_lookup(self._handle, id, prefix, flags, receiver, ctypes.byref(matched))
         return matched.value
+
+    def tensors(
+        self,
+        *,
+        states: Pools | None = None,
+        windows: Pools | None = None,
+        spares: Pools | None = None,
+        pages: Pools | None = None,
+        state_v_first: bool = False,
+        page_tokens: int | None = None,
+    ) -> Tensors:
+        """Describes the caller's own memory, with any strides, on the CPU or on one GPU.
+
+        For each layer, `states` has [slots, Hv, K, V], `windows` [slots, conv_width - 1, channels]
+        and `spares` [slots, n]. Each of `pages` is [blocks, block_tokens, ...], of any type. A page
+        has `page_tokens` tokens, by default those of a block.
+        """
+        pools = {"states": states, "windows": windows, "spares": spares, "pages": pages}
+        return Tensors(self._handle, len(self.layers), pools, state_v_first, page_tokens)
+
+    def put(
+        self,
+        tokens: Tokens,
+        tensors: Tensors,
+        *,
+        slots: Slots = 0,
+        blocks: Blocks | None = None,
+        salt: str | None = None,
+        context: Context = (),
+        durability: Literal["memory", "disk"] | None = None,
+        publish: bool = False,
+        snapshot: bool = False,
+    ) -> Transfer:
+        """Starts to store a shared checkpoint of these tokens, behind the current stream's work.
+
+        `slots` is one for all layers, or one for each. `blocks` is one list for all page tensors,
+        or one for each. With `snapshot`, the stream first copies the slots aside, so that its later
+        work may overwrite them. Without a `durability`, the disk follows in the background.
+        """
+        keep: list[object] = []
+        prefix = _cargo.prefix(tokens, salt, context, keep)
+        selection, transfer = _tensors.source(tensors, slots, blocks, keep), Transfer(keep)
+        options = c.recurd_put_options(
+            _checks.optional_text("durability", durability), _checks.flag("publish", publish)
+        )
+        if _checks.flag("snapshot", snapshot):
+            room, selection.snapshot = tensors._snapshot_room()
+            keep.append(room)
+        c.recurd_put(self._handle, prefix, selection, options, transfer._handle.receiver)
+        return transfer
+
+    def fetch(
+        self,
+        tokens: Tokens,
+        tensors: Tensors,
+        *,
+        slots: Slots = 0,
+        blocks: Blocks | None = None,
+        salt: str | None = None,
+        context: Context = (),
+        start: int = 0,
+    ) -> Transfer:
+        """Starts to read the checkpoint of exactly these tokens, with its pages from `start` on.
+
+        `blocks` begins at token 0 all the same. If there is no such checkpoint, the transfer ends
+        with NotFoundError.
+        """
+        keep: list[object] = []
+        prefix, transfer = _cargo.prefix(tokens, salt, context, keep), Transfer(keep)
+        selection = _tensors.destination(tensors, slots, blocks, start, keep)
+        c.recurd_fetch(self._handle, prefix, selection, transfer._handle.receiver)
+        return transfer
+
+    def find(
+        self,
+        tokens: Tokens,
+        *,
+        salt: str | None = None,
+        context: Context = (),
+        hold: bool = False,
+        others: Iterable[Model] = (),
+    ) -> Transfer:
+        """Starts a `match`, for a position at which the `others` have a checkpoint too.
+
+        With `hold`, the hit is not evicted until the transfer is released or dropped.
+        """
+        keep: list[object] = []
+        models = [self, *_checks.items("others", others, "a list of models")]
+        if not all(isinstance(each, Model) for each in models):
+            raise InvalidError("others must be a list of what Client.model() returns")
+        handles = (ctypes.c_void_p * len(models))(*(each._handle.pointer for each in models))
+        prefix, transfer = _cargo.prefix(tokens, salt, context, keep), Transfer([])
+        flags = c.RECURD_FIND_HOLD * _checks.flag("hold", hold)
+        c.recurd_find(handles, len(models), prefix, flags, transfer._handle.receiver)
+        return transfer
+
+    def missing_pages(
+        self, tokens: Tokens, tensors: Tensors, *, salt: str | None = None, context: Context = ()
+    ) -> range:
+        """The numbers of the pages that a checkpoint of these tokens would have to send."""
+        keep: list[object] = []
+        first, count = ctypes.c_int64(), ctypes.c_int64()
+        c.recurd_missing_pages(
+            self._handle,
+            _cargo.prefix(tokens, salt, context, keep),
+            _tensors.check("tensors", tensors)._handle,
+            ctypes.byref(first),
+            ctypes.byref(count),
+        )
+        return range(first.value, first.value + count.value)
 
     def import_state(
         self,
@@ -102,7 +218,7 @@ class Model:
         c.recurd_import(self._handle, name, data, len(data), flags, handle.receiver)
         return Sequence(self, id, handle)
 
-    def commit(self, sequences: Iterable[Sequence | None], counts: _cargo.Tokens) -> None:
+    def commit(self, sequences: Iterable[Sequence | None], counts: Tokens) -> None:
         """Each sequence keeps the first `counts[i]` of its drafted tokens, and drops the rest."""
         rows, kept = self._check_members(sequences), _operands.host_integers("counts", counts)
         if len(kept) != len(rows):

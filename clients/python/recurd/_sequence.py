@@ -9,13 +9,14 @@ from typing import TYPE_CHECKING, Any, Literal, overload
 import numpy as np
 import numpy.typing as npt
 
-from recurd import _arrays, _cargo, _checks, _files, _layer, _records
+from recurd import _arrays, _cargo, _checks, _files, _layer, _records, _tensors
 from recurd._advance import Call
 from recurd._arrays import Array, ArrayT
 from recurd._buffer import Buffer
-from recurd._cargo import Attachments, Framework, Tokens
+from recurd._cargo import Attachments, Context, Framework, Tokens
 from recurd._errors import InvalidError
 from recurd._library import Handle, c, decode
+from recurd._tensors import Blocks, Tensors
 
 if TYPE_CHECKING:
     from recurd._model import Model
@@ -34,6 +35,7 @@ class CheckpointInfo:
     declared: bool
     has_tokens: bool
     attachment_bytes: int
+    page_bytes: int
 
 
 @_checks.signatures
@@ -166,7 +168,12 @@ class Sequence:
         self.model.client._abandoned.collect(wait=True)
         return _arrays.current_stream(self._leased_on)
 
-    def _checkpoint_with(self, function: Any, options: ctypes.Structure) -> int:
+    def _checkpoint_with(
+        self, function: Any, options: ctypes.Structure, pages: Tensors | None, blocks: Blocks | None
+    ) -> int:
+        keep: list[object] = []
+        if pages is not None:
+            options.pages = ctypes.pointer(_tensors.source(pages, 0, blocks, keep))
         options.stream, position = self._finish_calls(), ctypes.c_int64()
         function(self._handle, options, ctypes.byref(position))
         return position.value
@@ -177,6 +184,9 @@ class Sequence:
         *,
         tokens: Tokens | None = None,
         salt: str | None = None,
+        context: Context = (),
+        pages: Tensors | None = None,
+        blocks: Blocks | None = None,
         attachments: Attachments | None = None,
         share: bool = False,
     ) -> int:
@@ -184,13 +194,15 @@ class Sequence:
 
         An `at` ahead declares the checkpoint, and each layer fills its part as it passes. An `at`
         that names a checkpoint adds to it. `tokens`, all the ids up to it, let `Model.lookup` find
-        it under the same `salt`. `attachments` are arrays or bytes that travel with it. Deleting
-        the sequence erases the checkpoint, unless it has tokens and `share` is set.
+        it under the same `salt` and `context`. `pages` has what belongs to those tokens, in
+        `blocks`; only the pages that the daemon lacks move. `attachments` are arrays or bytes that
+        travel with it. Deleting the sequence erases the checkpoint, unless it has tokens and
+        `share` is set.
         """
         keep: list[object] = []
-        options = _cargo.options(at, tokens, salt, attachments, keep)
+        options = _cargo.options(at, tokens, salt, context, attachments, keep)
         options.share = _checks.flag("share", share)
-        return self._checkpoint_with(c.recurd_checkpoint, options)
+        return self._checkpoint_with(c.recurd_checkpoint, options, pages, blocks)
 
     def save(
         self,
@@ -198,6 +210,9 @@ class Sequence:
         *,
         tokens: Tokens | None = None,
         salt: str | None = None,
+        context: Context = (),
+        pages: Tensors | None = None,
+        blocks: Blocks | None = None,
         attachments: Attachments | None = None,
         durability: Durability = "disk",
         share: bool = False,
@@ -208,11 +223,11 @@ class Sequence:
         `publish` puts it in the store as a prefix for other daemons, and implies `share`.
         """
         keep: list[object] = []
-        options = _cargo.options(at, tokens, salt, attachments, keep)
+        options = _cargo.options(at, tokens, salt, context, attachments, keep)
         options.durability = _checks.text("durability", durability)
         options.share = _checks.flag("share", share)
         options.publish = _checks.flag("publish", publish)
-        return self._checkpoint_with(c.recurd_save, options)
+        return self._checkpoint_with(c.recurd_save, options, pages, blocks)
 
     def checkpoints(self) -> list[CheckpointInfo]:
         """Those that `rewind` can reach, by position."""
@@ -223,6 +238,27 @@ class Sequence:
     def tokens(self, at: int | None = None) -> list[int] | None:
         """The token ids of the checkpoint at a position, or of the latest, if it has any."""
         return _cargo.fetch_tokens(self._handle, at)
+
+    def context(self, at: int | None = None) -> list[tuple[int, int | None, bytes]]:
+        """Likewise the context of those tokens."""
+        return _cargo.fetch_context(self._handle, at)
+
+    def read_pages(
+        self,
+        tensors: Tensors,
+        at: int | None = None,
+        *,
+        start: int = 0,
+        end: int | None = None,
+        blocks: Blocks | None = None,
+    ) -> None:
+        """Writes what its pages hold for the tokens from `start` to `end` into the tensors."""
+        keep: list[object] = []
+        selection = _tensors.destination(tensors, 0, blocks, start, keep)
+        if end is not None and _checks.size("end", end) == start:
+            return
+        selection.end = 0 if end is None else _checks.integer("end", end, 1, _checks.INT64_MAX)
+        c.recurd_read_pages(self._handle, -1 if at is None else _checks.size("at", at), selection)
 
     def attachments(
         self, at: int | None = None, *, framework: Framework = "numpy"

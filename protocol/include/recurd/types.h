@@ -31,6 +31,7 @@ typedef enum recurd_status {
     RECURD_DAMAGED = 25,   /* a state file is cut short, or does not match its checksums */
     RECURD_DENIED = 26,    /* the token is missing or wrong, or the caller lacks the right */
     RECURD_EXPIRED = 27,   /* the request's deadline passed before its turn: nothing was done */
+    RECURD_CANCELLED = 28, /* the caller cancelled the transfer */
 } recurd_status;
 
 typedef enum recurd_dtype {

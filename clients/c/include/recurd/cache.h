@@ -16,7 +16,8 @@ extern "C" {
 
 #define RECURD_BLOB_MAX_RANK 8
 
-/* An attachment: a tensor in host memory that travels with a checkpoint, such as attention's KV. */
+/* An attachment: a tensor in host memory that travels with a checkpoint, such as the caller's
+ * notes. */
 typedef struct recurd_blob {
     size_t size;
     const char *name;
@@ -26,6 +27,17 @@ typedef struct recurd_blob {
     const void *data;
     size_t bytes;
 } recurd_blob;
+
+/*
+ * What shaped a state besides the ids of some tokens, such as an image's hash or an adapter's name.
+ * A checkpoint matches only where the ranges, cut off at its position, are the same.
+ */
+typedef struct recurd_context {
+    int64_t start;
+    int64_t end; /* 0 means that it does not end */
+    const void *value;
+    size_t bytes; /* 1 to 128 */
+} recurd_context;
 
 typedef struct recurd_checkpoint_options {
     size_t size;
@@ -51,6 +63,10 @@ typedef struct recurd_checkpoint_options {
      * it. It is wide, so that it lies past the padding of the struct that older programs pass.
      */
     int64_t share;
+
+    const recurd_context *context; /* of the tokens, in any order */
+    size_t context_count;
+    const recurd_selection *pages; /* NULL, or those of all the tokens; only missing ones move */
 } recurd_checkpoint_options;
 
 /* Makes an immutable copy. RECURD_NOT_WHOLE while the layers disagree or a draft is pending. */
@@ -70,6 +86,7 @@ typedef struct recurd_checkpoint_info {
     bool declared; /* some layer has not reached it yet */
     bool has_tokens;
     int64_t attachment_bytes;
+    int64_t page_bytes;
 } recurd_checkpoint_info;
 
 /* Returns false to stop the listing. */
@@ -86,7 +103,9 @@ typedef struct recurd_cargo {
     size_t token_count;
     const recurd_blob *const *attachments; /* the data of each is aligned to its element */
     size_t attachment_count;
-    const char *salt; /* that the tokens were stored under; empty if none */
+    const char *salt;              /* that the tokens were stored under; empty if none */
+    const recurd_context *context; /* likewise, cut off at the position */
+    size_t context_count;
 } recurd_cargo;
 
 enum {
@@ -133,6 +152,8 @@ typedef struct recurd_prefix {
     const int32_t *tokens;
     size_t token_count;
     const char *salt;
+    const recurd_context *context;
+    size_t context_count;
 } recurd_prefix;
 
 enum {

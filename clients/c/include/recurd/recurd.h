@@ -33,6 +33,7 @@ typedef struct recurd_sequence recurd_sequence;
 typedef struct recurd_call recurd_call;
 typedef struct recurd_buffer recurd_buffer;
 typedef struct recurd_attachment recurd_attachment;
+typedef struct recurd_selection recurd_selection; /* of <recurd/transfer.h> */
 
 RECURD_API const char *recurd_version(void);
 

@@ -1,0 +1,217 @@
+#include "clients/c/transfer/holds.h"
+
+#include "clients/c/transfer/parts.h"
+
+#include <inttypes.h>
+#include <stdio.h>
+#include <string.h>
+
+void holds_release(recurd_client *client, uint64_t hold)
+{
+    struct error ignored;
+    if (hold)
+        client_ask(client, COMMAND_RELEASE, &(struct release_request){hold}, &ignored);
+}
+
+static recurd_status offer(recurd_client *client, struct model_choice model,
+                           const struct prefix *prefix, const recurd_tensor_set *tensors,
+                           struct offer_reply *offered, struct error *error)
+{
+    const struct offer_request request = {.model = model.model,
+                                          .revision = model.revision,
+                                          .tokens = prefix->tokens,
+                                          .salt = prefix->salt,
+                                          .context = prefix->context,
+                                          .paging = tensors->paging};
+    const struct offer_reply *reply = client_ask(client, COMMAND_OFFER, &request, error);
+    *offered = reply ? *reply : (struct offer_reply){0};
+    return reply ? RECURD_OK : error->status;
+}
+
+recurd_status holds_put(recurd_client *client, const struct checkpoint_key *key,
+                        struct selection *selection, struct put_request options,
+                        recurd_transfer_report *report, struct error *error)
+{
+    const struct model_choice *model = key->models.items;
+    struct offer_reply offered;
+    if (offer(client, *model, &key->prefix, selection->tensors, &offered, error))
+        return error->status;
+    const struct parts_args parts = {.model = offered.stored ? NULL : model->model,
+                                     .hold = offered.hold,
+                                     .first_page = offered.present,
+                                     .end_page =
+                                         tensor_set_pages(selection->tensors, selection->position)};
+    options.hold = offered.hold;
+    report->position = selection->position;
+    const bool failed = parts_move(client, selection, parts, report, error) ||
+                        !client_ask(client, COMMAND_PUT, &options, error);
+    holds_release(client, offered.hold);
+    return failed ? error->status : RECURD_OK;
+}
+
+static recurd_status match(recurd_client *client, const struct checkpoint_key *key,
+                           struct paging paging, uint64_t *hold, recurd_transfer_report *report,
+                           struct error *error)
+{
+    const struct match_request request = {.models = key->models,
+                                          .tokens = key->prefix.tokens,
+                                          .salt = key->prefix.salt,
+                                          .context = key->prefix.context,
+                                          .paging = paging,
+                                          .hold = hold != NULL};
+    const struct match_reply *reply = client_ask(client, COMMAND_MATCH, &request, error);
+    if (!reply)
+        return error->status;
+    report->position = reply->position;
+    snprintf(report->tier, sizeof report->tier, "%s", reply->tier ? reply->tier : "");
+    if (hold)
+        *hold = reply->hold;
+    return RECURD_OK;
+}
+
+recurd_status holds_find(recurd_client *client, const struct checkpoint_key *key, uint64_t *hold,
+                         recurd_transfer_report *report, struct error *error)
+{
+    return match(client, key, (struct paging){0}, hold, report, error);
+}
+
+/* Reads the state unless `model` is NULL, and the pages that hold the selected tokens. */
+static recurd_status read_held(recurd_client *client, const char *model, uint64_t hold,
+                               struct selection *selection, recurd_transfer_report *report,
+                               struct error *error)
+{
+    const recurd_tensor_set *tensors = selection->tensors;
+    struct parts_args parts = {.model = model, .hold = hold};
+    if (tensors->page_count > 0 && selection->start < selection->end) {
+        parts.first_page = selection->start / tensors->paging.page_tokens;
+        parts.end_page = tensor_set_pages(tensors, selection->end);
+    }
+    return parts_move(client, selection, parts, report, error);
+}
+
+recurd_status holds_fetch(recurd_client *client, const struct checkpoint_key *key,
+                          struct selection *selection, recurd_transfer_report *report,
+                          struct error *error)
+{
+    const char *model = ((const struct model_choice *)key->models.items)->model;
+    uint64_t hold = 0;
+    recurd_status status = match(client, key, selection->tensors->paging, &hold, report, error);
+    if (!status && report->position != selection->position)
+        status = error_set(error, RECURD_NOT_FOUND,
+                           "model \"%s\" has no checkpoint of these %" PRId64
+                           " tokens, with this salt, context and layout of pages",
+                           model, selection->position);
+    if (!status)
+        status = read_held(client, selection->tensors->layer_count > 0 ? model : NULL, hold,
+                           selection, report, error);
+    holds_release(client, hold);
+    return status;
+}
+
+/* Pages of a sequence */
+
+static recurd_status check_has_pages(const recurd_tensor_set *tensors, struct error *error)
+{
+    if (tensors->page_count == 0)
+        return error_set(error, RECURD_INVALID, "the tensor set has no pages");
+    return RECURD_OK;
+}
+
+recurd_status holds_send_pages(recurd_model *model, const struct prefix *prefix,
+                               const recurd_selection *given, uint64_t *hold, struct error *error)
+{
+    struct selection selection;
+    struct offer_reply offered = {0};
+    const int64_t position = prefix_length(prefix);
+    const bool failed =
+        selection_read(&selection, given, model, STRIDED_GATHER, position, error) ||
+        check_has_pages(selection.tensors, error) ||
+        offer(model->client, (struct model_choice){model->name, model->revision}, prefix,
+              selection.tensors, &offered, error) ||
+        parts_move(model->client, &selection,
+                   (struct parts_args){.hold = offered.hold,
+                                       .first_page = offered.present,
+                                       .end_page = tensor_set_pages(selection.tensors, position)},
+                   &(recurd_transfer_report){0}, error);
+    *hold = offered.hold;
+    selection_free(&selection);
+    return failed ? error->status : RECURD_OK;
+}
+
+static recurd_status check_paging(const struct cargo_reply *found, const struct paging *wanted,
+                                  struct error *error)
+{
+    const struct paging *stored = &found->cargo.paging;
+    const char *layout = stored->layout ? stored->layout : "";
+    if (stored->page_tokens == 0)
+        return error_set(error, RECURD_NOT_FOUND, "the checkpoint at %" PRId64 " has no pages",
+                         found->position);
+    if (stored->page_tokens != wanted->page_tokens || stored->token_bytes != wanted->token_bytes ||
+        strcmp(layout, wanted->layout) != 0)
+        return error_set(error, RECURD_CONFLICT,
+                         "the checkpoint's pages have %d tokens of %" PRId64
+                         " bytes, as \"%.150s\", but the tensors' have %d of %" PRId64
+                         ", as \"%.150s\"",
+                         stored->page_tokens, stored->token_bytes, layout, wanted->page_tokens,
+                         wanted->token_bytes, wanted->layout);
+    return RECURD_OK;
+}
+
+static recurd_status read_pages(recurd_sequence *sequence, int64_t position,
+                                const recurd_selection *given, struct error *error)
+{
+    recurd_client *client = sequence->model->client;
+    const struct cargo_request request = {.id = sequence->id,
+                                          .epoch = sequence->epoch,
+                                          .at = {position >= 0, position},
+                                          .tokens_only = true,
+                                          .hold = true};
+    client_settle_all(client);
+    const struct cargo_reply *found = client_ask(client, COMMAND_GET_CARGO, &request, error);
+    if (!found)
+        return error->status;
+    struct selection selection;
+    const uint64_t hold = found->cargo.hold;
+    const bool failed =
+        selection_read(&selection, given, sequence->model, STRIDED_SCATTER, found->position,
+                       error) ||
+        check_has_pages(selection.tensors, error) ||
+        check_paging(found, &selection.tensors->paging, error) ||
+        read_held(client, NULL, hold, &selection, &(recurd_transfer_report){0}, error);
+    selection_free(&selection);
+    holds_release(client, hold);
+    return failed ? error->status : RECURD_OK;
+}
+
+recurd_status recurd_read_pages(recurd_sequence *sequence, int64_t position,
+                                const recurd_selection *selection)
+{
+    struct error error;
+    const recurd_status status = client_enter(sequence_client(sequence));
+    if (status)
+        return status;
+    return client_leave(sequence_client(sequence),
+                        read_pages(sequence, position, selection, &error), &error);
+}
+
+recurd_status recurd_missing_pages(recurd_model *model, const recurd_prefix *prefix,
+                                   const recurd_tensor_set *tensors, int64_t *first, int64_t *count)
+{
+    struct error error;
+    struct prefix own;
+    struct offer_reply offered = {0};
+    if (!model || !tensors)
+        return client_refuse_null();
+    recurd_status status = client_enter(model->client);
+    if (status)
+        return status;
+    if (prefix_read(prefix, &own, &error) || check_has_pages(tensors, &error) ||
+        offer(model->client, (struct model_choice){model->name, model->revision}, &own, tensors,
+              &offered, &error))
+        status = error.status;
+    holds_release(model->client, offered.hold);
+    *first = offered.present;
+    *count = tensor_set_pages(tensors, prefix_length(&own)) - offered.present;
+    prefix_free(&own);
+    return client_leave(model->client, status, &error);
+}
