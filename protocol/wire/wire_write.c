@@ -5,6 +5,11 @@
 #include <msgpack.h>
 #include <string.h>
 
+enum {
+    FIXSTR_TAG = 0xa0, /* a short string has its length in its tag */
+    FIXSTR_LENGTHS = 32
+};
+
 const struct wire_type wire_bool = {WIRE_BOOL, .bytes = sizeof(bool)};
 const struct wire_type wire_int32 = {WIRE_INT32, .bytes = sizeof(int32_t)};
 const struct wire_type wire_int64 = {WIRE_INT64, .bytes = sizeof(int64_t)};
@@ -27,7 +32,10 @@ static int append(void *context, const char *bytes, size_t length)
 static void write_text(msgpack_packer *packer, const char *text)
 {
     const size_t length = text ? strlen(text) : 0;
-    msgpack_pack_str(packer, length);
+    if (length < FIXSTR_LENGTHS) /* as every key is, and keys are most of a message */
+        append(packer->data, &(char){(char)(FIXSTR_TAG | length)}, 1);
+    else
+        msgpack_pack_str(packer, length);
     append(packer->data, text, length);
 }
 

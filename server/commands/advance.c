@@ -139,7 +139,7 @@ static recurd_status check_task(struct advancing *self, struct task *task,
         scheduler_check(services->scheduler, task, error))
         return wrap_task(error, task);
     task->started_ns = &self->request->started_ns;
-    admission_weigh(&self->request->admission, services->scheduler, task, entry->sequences.count);
+    admission_weigh(&self->request->admission, task, entry->sequences.count);
     self->outputs[task - self->tasks] =
         tensor_rows(&task->call.output, 0, task->shared ? 0 : task->call.tokens);
     return RECURD_OK;

@@ -43,10 +43,8 @@ recurd_status health_init(struct health *health, uv_loop_t *loop, struct device 
 
 void health_destroy(struct health *health)
 {
-    if (health->stream)
-        device_stream_destroy(health->stream);
-    if (health->event)
-        device_event_destroy(health->event);
+    device_stream_destroy(health->stream);
+    device_event_destroy(health->event);
 }
 
 void health_suspect(struct health *health)

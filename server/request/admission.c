@@ -24,11 +24,10 @@ void admission_init(struct admission *admission, uv_loop_t *loop, const struct s
     admission->expiry.data = admission;
 }
 
-void admission_weigh(struct admission_pass *pass, const struct scheduler *scheduler,
-                     const struct task *task, size_t rows)
+void admission_weigh(struct admission_pass *pass, const struct task *task, size_t rows)
 {
     enum lane_kind lane = LANE_STEPS;
-    pass->work += scheduler_weigh(scheduler, task, rows, &lane);
+    pass->work += scheduler_weigh(task, rows, &lane);
     pass->work = pass->work > LEAST_LOAD ? pass->work : LEAST_LOAD;
     pass->lane = lane > pass->lane ? lane : pass->lane;
 }

@@ -53,8 +53,7 @@ void admission_init(struct admission *admission, uv_loop_t *loop,
                     const struct scheduler *scheduler);
 
 /* Adds a checked task of `rows` rows to its request's work. */
-void admission_weigh(struct admission_pass *pass, const struct scheduler *scheduler,
-                     const struct task *task, size_t rows);
+void admission_weigh(struct admission_pass *pass, const struct task *task, size_t rows);
 
 /* Admits a request, or queues it until `until_ns` at most and returns true. */
 bool admission_must_wait(struct admission *admission, struct admission_pass *pass,

@@ -53,17 +53,12 @@ void batch_trim(struct batch *batch)
 
 void batch_destroy(struct batch *batch)
 {
-    if (batch->stream)
-        device_stream_destroy(batch->stream);
-    if (batch->event)
-        device_event_destroy(batch->event);
-    for (size_t i = 0; i < 2; i++)
-        if (batch->kernel_events[i])
-            device_event_destroy(batch->kernel_events[i]);
-    if (batch->pinned)
-        device_free(batch->device, DEVICE_MEMORY_PINNED, batch->pinned);
-    if (batch->local)
-        device_free(batch->device, DEVICE_MEMORY_LOCAL, batch->local);
+    device_stream_destroy(batch->stream);
+    device_event_destroy(batch->event);
+    device_event_destroy(batch->kernel_events[0]);
+    device_event_destroy(batch->kernel_events[1]);
+    device_free(batch->device, DEVICE_MEMORY_PINNED, batch->pinned);
+    device_free(batch->device, DEVICE_MEMORY_LOCAL, batch->local);
 }
 
 static size_t place(size_t *end, size_t bytes)

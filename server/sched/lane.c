@@ -36,7 +36,7 @@ void lane_destroy(struct lane *lane)
 {
     worker_stop(&lane->worker);
     for (size_t i = 0; i < MAX_SUBMISSIONS; i++)
-        submission_destroy(&lane->submissions[i]);
+        device_event_destroy(lane->submissions[i].event);
     batch_destroy(&lane->batch);
 }
 
@@ -63,21 +63,17 @@ static size_t convolution_capacity(const struct lane *lane, const struct task *t
     return lane->batch.workspace_bytes / 2 / token_bytes;
 }
 
-int32_t lane_capacity(const struct lane *lane, const struct task *task)
+int32_t lane_launch_tokens(const struct lane *lane, const struct task *task,
+                           enum advance_kernel kernel)
 {
     const int32_t staged =
         task->shared ? submission_capacity(&lane->batch, task) : batch_capacity(&lane->batch, task);
-    return (int32_t)size_min((size_t)staged, convolution_capacity(lane, task));
-}
-
-int32_t lane_launch_tokens(const struct lane *lane, const struct task *task)
-{
+    const size_t by_room = size_min((size_t)staged, convolution_capacity(lane, task));
     const struct tensor state = op_state(&task->call.shape);
     const size_t least = task->choice.deterministic ? CUT_DETERMINISTIC_TOKENS : CUT_CHUNK_TOKENS;
-    const size_t by_work = (size_t)work_bound(lane, task->planned_kernel) /
-                           tensor_elements(&state) / (size_t)task->call.options.householders;
-    const size_t tokens =
-        size_min(by_work > least ? by_work : least, (size_t)lane_capacity(lane, task));
+    const size_t by_work = (size_t)work_bound(lane, kernel) / tensor_elements(&state) /
+                           (size_t)task->call.options.householders;
+    const size_t tokens = size_min(by_work > least ? by_work : least, by_room);
     return (int32_t)(tokens > CUT_CHUNK_TOKENS ? tokens - tokens % CUT_CHUNK_TOKENS : tokens);
 }
 
@@ -332,7 +328,7 @@ static bool form_batch(struct lane *lane)
         if (batch->slice_count == 0) {
             if (row->task->shared)
                 break;
-            most = lane_launch_tokens(lane, row->task);
+            most = row->task->launch_tokens[lane->kind];
             batch_add(batch, row, cut_next(left, most));
         } else if (left <= most - batch->tokens &&
                    batch_can_merge(batch->slices[0].row->task, row->task)) {
@@ -364,8 +360,7 @@ static bool pump_batch(struct lane *lane)
     return ended || !lane->busy;
 }
 
-/* A submission takes about as much work as one launch may, which bounds the wait of the next comer.
- */
+/* A submission takes about one launch's work, which bounds the wait of the next request. */
 static bool form_submission(struct lane *lane, struct submission *submission)
 {
     bool ended = false;
@@ -377,7 +372,7 @@ static bool form_submission(struct lane *lane, struct submission *submission)
             continue;
         if (!row->task->shared)
             break;
-        const int32_t most = lane_launch_tokens(lane, row->task);
+        const int32_t most = row->task->launch_tokens[lane->kind];
         const int32_t tokens = cut_next(tokens_ahead(row), most);
         const struct launch *neighbour = submission_neighbour(submission, row);
         const bool joins = neighbour && tokens <= most - neighbour->tokens;

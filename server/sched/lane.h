@@ -13,12 +13,6 @@
 #include "server/sched/submission.h"
 #include "server/sched/worker.h"
 
-enum lane_kind {
-    LANE_STEPS,
-    LANE_PREFILLS,
-    LANE_COUNT
-};
-
 /* What all lanes have run since the start. Padding is not counted. */
 struct launch_counts {
     int64_t launches;
@@ -57,9 +51,9 @@ recurd_status lane_init(struct lane *lane, uv_loop_t *loop, struct device *devic
                         size_t staging_bytes, size_t workspace_bytes, struct error *error);
 void lane_destroy(struct lane *lane);
 
-/* How many of a task's tokens the lane's buffers hold, and how many one launch may take. */
-int32_t lane_capacity(const struct lane *lane, const struct task *task);
-int32_t lane_launch_tokens(const struct lane *lane, const struct task *task);
+/* How many of a task's tokens one launch of `kernel` may take, by its buffers and its work. */
+int32_t lane_launch_tokens(const struct lane *lane, const struct task *task,
+                           enum advance_kernel kernel);
 
 /* Starts what there is room for. Returns whether any row ended. */
 bool lane_pump(struct lane *lane);

@@ -31,16 +31,15 @@ static bool restricts_planner(const struct task *task)
 }
 
 /* A forced chunked kernel or split may need the larger workspace. */
-static enum lane_kind lane_for(const struct scheduler *scheduler, const struct task *task,
-                               int32_t tokens)
+static enum lane_kind lane_for(const struct task *task, int32_t tokens)
 {
     if (tokens == 0)
         return LANE_STEPS;
     const bool chunked = task->choice.kernel == ADVANCE_KERNEL_PORTABLE ||
                          task->choice.kernel == ADVANCE_KERNEL_HOPPER ||
                          task->choice.split == ADVANCE_SPLIT_ON;
-    const bool step = !chunked && tokens <= STEP_TOKENS &&
-                      tokens <= lane_capacity(&scheduler->lanes[LANE_STEPS], task);
+    const bool step =
+        !chunked && tokens <= STEP_TOKENS && tokens <= task->launch_tokens[LANE_STEPS];
     return step ? LANE_STEPS : LANE_PREFILLS;
 }
 
@@ -57,25 +56,38 @@ static recurd_status plan_alone(const struct lane *lane, struct task *task, int3
 
 /*
  * Asks the planner which kernel the task's longest row gets, since that bounds a launch's work. One
- * chunk is long enough for any kernel. A task that cannot be planned keeps the lowest bound.
+ * chunk is long enough for any kernel. A task that cannot be planned gets the lowest bound.
  */
-static void find_kernel(const struct lane *lane, struct task *task)
+static enum advance_kernel find_kernel(const struct lane *lane, struct task *task)
 {
     struct advance_plan plan;
     struct error reported_later;
     struct advance_choice unsplit = task->choice;
     unsplit.split = ADVANCE_SPLIT_OFF;
     const int32_t tokens = task->longest < CUT_CHUNK_TOKENS ? task->longest : CUT_CHUNK_TOKENS;
-    if (tokens > 0 && plan_alone(lane, task, tokens, unsplit, &plan, &reported_later) == RECURD_OK)
-        task->planned_kernel = plan.kernel;
+    return plan_alone(lane, task, tokens, unsplit, &plan, &reported_later) ? ADVANCE_KERNEL_AUTO
+                                                                           : plan.kernel;
+}
+
+/* Returns the lane of the longest row. Steps are not planned: a chunked kernel gains them little.
+ */
+static const struct lane *bound_launches(const struct scheduler *scheduler, struct task *task)
+{
+    const struct lane *steps = &scheduler->lanes[LANE_STEPS];
+    const struct lane *prefills = &scheduler->lanes[LANE_PREFILLS];
+    task->launch_tokens[LANE_STEPS] = lane_launch_tokens(steps, task, ADVANCE_KERNEL_AUTO);
+    if (lane_for(task, task->longest) == LANE_STEPS)
+        return steps;
+    task->launch_tokens[LANE_PREFILLS] =
+        lane_launch_tokens(prefills, task, find_kernel(prefills, task));
+    return prefills;
 }
 
 recurd_status scheduler_check(const struct scheduler *scheduler, struct task *task,
                               struct error *error)
 {
-    const struct lane *lane = &scheduler->lanes[lane_for(scheduler, task, task->longest)];
-    find_kernel(lane, task);
-    const int32_t most = lane_launch_tokens(lane, task);
+    const struct lane *lane = bound_launches(scheduler, task);
+    const int32_t most = task->launch_tokens[lane->kind];
     if (most == 0)
         return error_set(error, RECURD_TOO_LARGE,
                          "one token does not fit the staging buffer of %s; raise --device-memory",
@@ -96,12 +108,11 @@ recurd_status scheduler_check(const struct scheduler *scheduler, struct task *ta
     return plan_alone(lane, task, cut_next(task->longest, most), task->choice, &plan, error);
 }
 
-int64_t scheduler_weigh(const struct scheduler *scheduler, const struct task *task, size_t rows,
-                        enum lane_kind *lane)
+int64_t scheduler_weigh(const struct task *task, size_t rows, enum lane_kind *lane)
 {
-    *lane = lane_for(scheduler, task, task->longest);
+    *lane = lane_for(task, task->longest);
     return (task->call.tokens + STATE_TOKENS * (int64_t)rows) * SCHEDULER_LAUNCH_WORK /
-           lane_launch_tokens(&scheduler->lanes[*lane], task);
+           task->launch_tokens[*lane];
 }
 
 /* A shared task's rows stay together, since neighbours make one launch. */
@@ -109,7 +120,7 @@ void scheduler_add(struct scheduler *scheduler, struct row *row)
 {
     const struct task *task = row->task;
     struct lane *lane =
-        &scheduler->lanes[lane_for(scheduler, task, task->shared ? task->longest : row->tokens)];
+        &scheduler->lanes[lane_for(task, task->shared ? task->longest : row->tokens)];
     if (row->sequence)
         row->ticket = sequence_take_ticket(row->sequence, task->layer);
     TAILQ_INSERT_TAIL(&lane->waiting, row, link);

@@ -26,13 +26,12 @@ recurd_status scheduler_init(struct scheduler *scheduler, uv_loop_t *loop, struc
 void scheduler_destroy(struct scheduler *scheduler);
 size_t scheduler_device_bytes(const struct scheduler *scheduler);
 
-/* Checks that a task can run, and notes which kernel it will take. */
+/* Checks that a task can run, and notes how many of its tokens a launch may take. */
 recurd_status scheduler_check(const struct scheduler *scheduler, struct task *task,
                               struct error *error);
 
 /* The work of a task that can run, in SCHEDULER_LAUNCH_WORK for each full launch, and its lane. */
-int64_t scheduler_weigh(const struct scheduler *scheduler, const struct task *task, size_t rows,
-                        enum lane_kind *lane);
+int64_t scheduler_weigh(const struct task *task, size_t rows, enum lane_kind *lane);
 
 /* Queues a row whose change has been promised, and takes its ticket; or shared padding. */
 void scheduler_add(struct scheduler *scheduler, struct row *row);

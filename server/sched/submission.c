@@ -33,12 +33,6 @@ recurd_status submission_init(struct submission *submission, const struct batch 
     return device_event_create(batch->device, &submission->event, error);
 }
 
-void submission_destroy(struct submission *submission)
-{
-    if (submission->event)
-        device_event_destroy(submission->event);
-}
-
 static bool is_in_control(const struct task *task, size_t input)
 {
     return task->call.inputs[input].rank > 0 && !task->buffers[input];

@@ -53,10 +53,9 @@ struct submission {
     struct error error; /* of the submission as a whole */
 };
 
-/* The submission must be destroyed even if this fails. */
+/* Creates the event, which its lane destroys. */
 recurd_status submission_init(struct submission *submission, const struct batch *batch,
                               size_t index, struct error *error);
-void submission_destroy(struct submission *submission);
 
 /* How many of the task's tokens one launch can take. */
 int32_t submission_capacity(const struct batch *batch, const struct task *task);

@@ -10,6 +10,12 @@
 struct buffer;
 struct row;
 
+enum lane_kind {
+    LANE_STEPS,
+    LANE_PREFILLS,
+    LANE_COUNT
+};
+
 /* One advance of a request, checked. Its tensors lie in the message, the model, or buffers. */
 struct task {
     struct model *model;
@@ -19,7 +25,7 @@ struct task {
     void *output;    /* in the reply, or in a buffer; NULL for a commit, which has none */
     bool draft;      /* it gives outputs, but moves no state and no position */
     int32_t longest; /* of its rows */
-    enum advance_kernel planned_kernel; /* for the longest row; see scheduler_check() */
+    int32_t launch_tokens[LANE_COUNT]; /* the most in one launch; scheduler_check() sets them */
 
     bool shared; /* the output, and every input with tokens, is in a buffer */
     struct buffer *buffers[OP_INPUT_COUNT]; /* each has a reference; NULL for an inline parameter */

@@ -262,13 +262,12 @@ static void test_the_work_bound_is_that_of_the_kernel_that_the_planner_chooses(v
 {
     (void)state;
     struct error error;
-    const struct lane *lane = &rig.scheduler.lanes[LANE_PREFILLS];
     struct task task = *add("a", 0, 100);
     run();
-    assert_int_equal(lane_launch_tokens(lane, &task), SLICE_TOKENS);
+    assert_int_equal(task.launch_tokens[LANE_PREFILLS], SLICE_TOKENS);
     task.call.shape.state_type = RECURD_BF16;
     assert_int_equal(scheduler_check(&rig.scheduler, &task, &error), RECURD_OK);
-    assert_int_equal(lane_launch_tokens(lane, &task), SLICE_TOKENS / 2);
+    assert_int_equal(task.launch_tokens[LANE_PREFILLS], SLICE_TOKENS / 2);
 }
 
 static void test_a_forced_split_spares_a_row_too_short_for_it(void **state)
