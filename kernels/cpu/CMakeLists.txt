@@ -1,6 +1,7 @@
 target_sources(recurd_kernels PRIVATE
-  chunk.c cpu.c event.c flag.c host.c key_update.c launch.c leftovers.c memory.c pane.c reader.c
-  recurrence.c ring.c rules.c slot.c stream.c strided.c workers.c)
+  chunk.c cpu.c host.c key_update.c launch.c leftovers.c pane.c reader.c recurrence.c ring.c
+  rules.c slot.c strided.c
+  runtime/event.c runtime/flag.c runtime/memory.c runtime/stream.c runtime/workers.c)
 
 # One build of the inner loops for each instruction set; cpu.c chooses among them at run time.
 function(add_sweep name)

@@ -3,7 +3,7 @@
 #define KERNELS_CPU_CPU_H
 
 #include "kernels/backend.h"
-#include "kernels/cpu/workers.h"
+#include "kernels/cpu/runtime/workers.h"
 
 struct cpu_device {
     struct device base;

@@ -39,29 +39,20 @@ static const struct wire_field tensor_data_field[] = {{.name = "data"}, {0}};
 
 static const char *describe(const msgpack_object *object)
 {
-    switch (object->type) {
-    case MSGPACK_OBJECT_NIL:
-        return "nil";
-    case MSGPACK_OBJECT_BOOLEAN:
-        return "a boolean";
-    case MSGPACK_OBJECT_POSITIVE_INTEGER:
-        return "an integer";
-    case MSGPACK_OBJECT_NEGATIVE_INTEGER:
-        return "a negative integer";
-    case MSGPACK_OBJECT_FLOAT32:
-    case MSGPACK_OBJECT_FLOAT64:
-        return "a float";
-    case MSGPACK_OBJECT_STR:
-        return "a string";
-    case MSGPACK_OBJECT_BIN:
-        return "bin";
-    case MSGPACK_OBJECT_ARRAY:
-        return "an array";
-    case MSGPACK_OBJECT_MAP:
-        return "a map";
-    default:
-        return "an extension";
-    }
+    static const char *const nouns[] = {
+        [MSGPACK_OBJECT_NIL] = "nil",
+        [MSGPACK_OBJECT_BOOLEAN] = "a boolean",
+        [MSGPACK_OBJECT_POSITIVE_INTEGER] = "an integer",
+        [MSGPACK_OBJECT_NEGATIVE_INTEGER] = "a negative integer",
+        [MSGPACK_OBJECT_FLOAT32] = "a float",
+        [MSGPACK_OBJECT_FLOAT64] = "a float",
+        [MSGPACK_OBJECT_STR] = "a string",
+        [MSGPACK_OBJECT_BIN] = "bin",
+        [MSGPACK_OBJECT_ARRAY] = "an array",
+        [MSGPACK_OBJECT_MAP] = "a map",
+        [MSGPACK_OBJECT_EXT] = "an extension",
+    };
+    return nouns[object->type];
 }
 
 static recurd_status mismatch(struct reader *reader, const msgpack_object *object,

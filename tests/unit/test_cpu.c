@@ -1,7 +1,7 @@
 /* What is particular to the CPU back end: its workers, its thread count and its instruction sets.
  */
 #include "kernels/advance.h"
-#include "kernels/cpu/workers.h"
+#include "kernels/cpu/runtime/workers.h"
 #include "kernels/reference/accuracy.h"
 #include "kernels/reference/reference.h"
 #include "kernels/reference/synth.h"

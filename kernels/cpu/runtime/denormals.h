@@ -2,8 +2,8 @@
  * A state that decays passes through the denormal numbers, on which many processors are a hundred
  * times slower. The kernels therefore run with them flushed to zero.
  */
-#ifndef KERNELS_CPU_DENORMALS_H
-#define KERNELS_CPU_DENORMALS_H
+#ifndef KERNELS_CPU_RUNTIME_DENORMALS_H
+#define KERNELS_CPU_RUNTIME_DENORMALS_H
 
 #include <stdint.h>
 

@@ -4,16 +4,15 @@
  * lingers for a moment, since a decode loop's next step comes sooner than a sleeper wakes, and then
  * sleeps until it is signalled.
  */
-#include "kernels/cpu/workers.h"
+#include "kernels/cpu/runtime/workers.h"
 
-#include "kernels/cpu/denormals.h"
 #include "kernels/cpu/host.h"
+#include "kernels/cpu/runtime/denormals.h"
 #include "protocol/base/clock.h"
 
 #include <pthread.h>
 #include <sched.h>
 #include <signal.h>
-#include <stdalign.h>
 #include <stdatomic.h>
 #include <stdbool.h>
 #include <stdlib.h>

@@ -4,8 +4,8 @@
  * A job is a number of independent items. A queue runs its jobs in order, each on as many workers
  * as it is worth, and queues share the workers. One thread at a time may submit to a queue.
  */
-#ifndef KERNELS_CPU_WORKERS_H
-#define KERNELS_CPU_WORKERS_H
+#ifndef KERNELS_CPU_RUNTIME_WORKERS_H
+#define KERNELS_CPU_RUNTIME_WORKERS_H
 
 #include "protocol/base/error.h"
 
