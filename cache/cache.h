@@ -13,7 +13,7 @@
 #define CACHE_CACHE_H
 
 #include "cache/memory/buffer.h"
-#include "cache/objects/checkpoint.h"
+#include "cache/objects/hold.h"
 #include "kernels/advance.h"
 
 enum {
@@ -22,7 +22,7 @@ enum {
     CACHE_PIECE_BYTES = 4 << 20,
     CACHE_TICK_MS = 50,
     CACHE_MOST_NEXT_PREFIXES = 32,
-    CACHE_MAX_STATS = 48
+    CACHE_MAX_STATS = 64
 };
 
 /* Not yet: ask again after the next pump. It never comes with an error. */
@@ -51,6 +51,7 @@ struct cache_args {
     bool share;                     /* the checkpoint may outlive its sequence; it needs tokens */
     struct attachments attachments; /* may be none */
     const void *data;               /* their bytes; for an import, those of the slot come first */
+    struct hold *hold;              /* NULL, or an offer of `tokens`, whose pages have been put */
     const int64_t *positions;       /* of an import */
 
     /* May be NULL, or return NULL. Else what is read goes there, and not to the result's data. */
@@ -240,6 +241,46 @@ recurd_status cache_look_up(struct cache *cache, struct sequence *sequence, bool
 
 recurd_status cache_import(struct cache *cache, struct sequence *sequence, bool created,
                            const struct cache_args *args, struct error *error);
+
+/*
+ * Whole checkpoints, with no sequence. objects/hold.h begins an offer, and holds a hit.
+ */
+
+/* The longest start of `tokens` at which each model has a checkpoint; or 0. `paging` may be NULL.
+ */
+int64_t cache_match(struct cache *cache, struct model *const *models, size_t count,
+                    const struct prompt *tokens, const struct paging *paging,
+                    struct checkpoint **found);
+
+/* The slot if `state` is set, and then some pages, one after another at `data`. */
+struct cache_part {
+    bool state;
+    size_t first;
+    size_t count;
+    char *data; /* on the host or the device */
+};
+
+/* RECURD_INVALID unless a checkpoint of that many tokens has the part. */
+recurd_status cache_measure_part(const struct model *model, const struct paging *paging,
+                                 size_t tokens, const struct cache_part *part, size_t *bytes,
+                                 struct error *error);
+
+/* Each copies a part that was measured: out of a state and its pages, or into the args' offer. */
+recurd_status cache_get_part(struct cache *cache, struct snapshot *state,
+                             const struct cache_part *part, const struct cache_args *args,
+                             struct error *error);
+recurd_status cache_put_part(struct cache *cache, const struct cache_part *part,
+                             const struct cache_args *args, struct error *error);
+
+enum put_durability {
+    PUT_IN_MEMORY, /* until it spills, or the cache stops */
+    PUT_SOON,      /* its files follow in the background, if there is a state directory */
+    PUT_ON_DISK    /* `done` waits for them */
+};
+
+/* Makes the args' offer an orphan. The result has no checkpoint if another stands in for it. */
+recurd_status cache_put(struct cache *cache, enum put_durability durability,
+                        const struct cache_args *args, struct error *error);
 
 /*
  * Leases. A lease is an attached caller's sole right to write a slot. The sequence cannot be

@@ -15,7 +15,7 @@ enum {
     IO_ALIGNMENT = 4096, /* of every buffer and offset that is read or written */
     IO_NAME_BYTES = 48,
     IO_MOST_EXPECTED = 256,
-    IO_MOST_WIDTH = 20,
+    IO_READERS = 4,
     IO_KEY_BYTES = 256
 };
 
@@ -23,18 +23,32 @@ enum {
 enum io_thread {
     IO_THREAD_MEMORY, /* copies within and between the device and the host */
     IO_THREAD_DISK,
+    IO_THREAD_READ, /* reads pages, whose files are never renamed */
+    IO_THREAD_PART, /* copies between memory and callers' buffers */
     IO_THREAD_SLOT, /* tasks that read or write one slot */
     IO_THREAD_ASK,  /* small requests to the store */
     IO_THREAD_SEND,
     IO_THREAD_FETCH,
-    IO_THREAD_COUNT,
-    IO_COPY_THREADS = IO_THREAD_DISK + 1 /* the kinds that may call copy() */
+    IO_THREAD_COUNT
 };
 
 /* How many threads of a kind may work at once. */
 static inline int32_t io_thread_width(enum io_thread thread)
 {
-    return (const int32_t[IO_THREAD_COUNT]){1, 1, 1, IO_MOST_WIDTH, 8, 4}[thread];
+    return (const int32_t[IO_THREAD_COUNT]){1, 1, IO_READERS, 8, 1, 20, 8, 4}[thread];
+}
+
+enum {
+    IO_WORKERS = 47 /* the sum of the widths */
+};
+
+/* Workers number the threads, kind by kind. This is the first of a kind. */
+static inline int32_t io_first_worker(enum io_thread thread)
+{
+    int32_t worker = 0;
+    for (enum io_thread earlier = 0; earlier < thread; earlier++)
+        worker += io_thread_width(earlier);
+    return worker;
 }
 
 typedef void io_work_fn(void *argument);
@@ -178,19 +192,19 @@ struct cache_io {
     int64_t (*date_us)(void *context); /* since 1970 */
     void (*warn)(void *context, const char *message);
 
-    /* Runs `work` on an idle thread of that kind, and later `done` on the loop. */
-    void (*run)(void *context, enum io_thread thread, io_work_fn *work, io_work_fn *done,
-                void *argument);
+    /* Runs `work` on a worker that is idle, and later `done` on the loop. */
+    void (*run)(void *context, int32_t worker, io_work_fn *work, io_work_fn *done, void *argument);
 
-    /* On that thread. A copy is queued, and must be awaited. A copy from NULL writes zeros. */
-    recurd_status (*copy)(void *context, enum io_thread thread, void *to, const void *from,
-                          size_t bytes, struct error *error);
-    recurd_status (*await_copies)(void *context, enum io_thread thread, struct error *error);
+    /* On a worker before IO_THREAD_SLOT. A copy is queued, and must be awaited. A copy from NULL
+     * writes zeros. */
+    recurd_status (*copy)(void *context, int32_t worker, void *to, const void *from, size_t bytes,
+                          struct error *error);
+    recurd_status (*await_copies)(void *context, int32_t worker, struct error *error);
 
     /* Only if the cache has folding rooms. A fold is queued among the thread's copies. */
     size_t (*ring_bytes)(void *context, const struct op_shape *shape);
-    recurd_status (*fold)(void *context, enum io_thread thread, const struct op_shape *shape,
-                          void *block, void *ring, struct error *error);
+    recurd_status (*fold)(void *context, int32_t worker, const struct op_shape *shape, void *block,
+                          void *ring, struct error *error);
 
     /*
      * On the disk's thread, or before there is any work. Each returns an errno value, or 0. One
@@ -204,6 +218,9 @@ struct cache_io {
     int (*finish)(void *context); /* returns 0 if nothing was started */
     int (*sync)(void *context);
     int (*close)(void *context);
+
+    /* With its own context, each IO_THREAD_READ may call open, start_read, finish and close. */
+    void *readers[IO_READERS];
 
     int (*rename)(void *context, const char *from, const char *to);
     int (*remove)(void *context, const char *name);

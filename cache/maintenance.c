@@ -1,7 +1,7 @@
 /*
- * Drives the engine, and starts what the cache does unasked: automatic saves, deleting what is
- * idle, and sweeping the state directory. Nothing calls this from below; it polls the lists in
- * core.h. Work that fails is logged, and tried again later.
+ * Drives the engine, and starts what the cache does unasked: automatic saves, the files of what was
+ * put, deleting what is idle, and sweeping the state directory. Nothing calls this from below; it
+ * polls the lists in core.h. Work that fails is logged, and tried again later.
  */
 #include "cache/engine/residency.h"
 #include "cache/engine/sweep.h"
@@ -16,10 +16,19 @@ enum {
     MOST_AUTOMATIC_SAVES = 16, /* at once; they share their syncs of the directory */
     MOST_EXPIRATIONS = 256,    /* in one tick */
     EXPIRY_SCANS = 1024,       /* calls of cache_next_prefixes() in one tick */
+    MOST_WRITING_ORPHANS = 2,
     RETRY_MS = 1000,
     WARN_MS = 10000,
     MEASURE_MS = 1000
 };
+
+static void warn_rarely(struct cache *cache, const char *what, const struct error *failure)
+{
+    if (cache->now_ms < cache->warn_from_ms)
+        return;
+    cache->warn_from_ms = cache->now_ms + WARN_MS;
+    cache_warn(cache, "%s: %s", what, failure->message);
+}
 
 static void on_saved(void *context, const struct cache_result *result)
 {
@@ -29,10 +38,7 @@ static void on_saved(void *context, const struct cache_result *result)
         return;
     sequence_mark_saved(result->sequence); /* so that the next try waits as long as the first */
     sequence_mark_unsaved(cache, result->sequence);
-    if (cache->now_ms < cache->warn_from_ms)
-        return;
-    cache->warn_from_ms = cache->now_ms + WARN_MS;
-    cache_warn(cache, "an automatic save failed: %s", result->failure->message);
+    warn_rarely(cache, "an automatic save failed", result->failure);
 }
 
 /* A save keeps its state in memory until it is written, so none starts while that is the limit. */
@@ -56,6 +62,33 @@ static bool start_saves(struct cache *cache)
             cache->automatic_saves++;
             started = true;
         }
+    }
+    return started;
+}
+
+static void on_orphan_written(void *context, const struct cache_result *result)
+{
+    struct cache *cache = context;
+    cache->writing_orphans--;
+    if (result->failure && result->checkpoint->listed)
+        warn_rarely(cache, "a shared checkpoint stays in memory alone", result->failure);
+}
+
+/* Those that wait can be evicted, so a slow disk costs files and never holds up a put. */
+static bool write_orphans(struct cache *cache)
+{
+    const struct cache_args args = {on_orphan_written, cache};
+    bool started = false;
+    struct checkpoint *next = NULL;
+    while (cache->writing_orphans < MOST_WRITING_ORPHANS && !cache->starved &&
+           (next = TAILQ_FIRST(&cache->unwritten))) {
+        struct error error;
+        checkpoint_set_unwritten(cache, next, false);
+        if (next->file || next->saving ||
+            saving_start_checkpoint(cache, next, FILE_PREFIX, &args, &error))
+            continue;
+        cache->writing_orphans++;
+        started = true;
     }
     return started;
 }
@@ -180,5 +213,6 @@ bool cache_pump(struct cache *cache)
         return progressed;
     progressed |= bring_back_pinned(cache);
     progressed |= start_saves(cache);
+    progressed |= write_orphans(cache);
     return start_tidying(cache) || progressed;
 }

@@ -26,6 +26,7 @@ static void init_lists(struct cache *cache)
     for (size_t i = 0; i < IO_THREAD_COUNT; i++)
         TAILQ_INIT(&cache->queues[i].waiting);
     TAILQ_INIT(&cache->orphans);
+    TAILQ_INIT(&cache->unwritten);
     TAILQ_INIT(&cache->ops);
     TAILQ_INIT(&cache->remote.ops);
     STAILQ_INIT(&cache->state_dir.stale);
@@ -34,7 +35,7 @@ static void init_lists(struct cache *cache)
 
 static recurd_status make_folding_rooms(struct cache *cache, struct error *error)
 {
-    const size_t bytes = cache_copy_threads(&cache->config) * cache->config.fold_bytes;
+    const size_t bytes = cache_folding_workers(&cache->config) * cache->config.fold_bytes;
     void *rooms = NULL;
     if (bytes > 0 && device_alloc(cache->device, DEVICE_MEMORY_LOCAL, bytes, &rooms, error))
         return error->status;
@@ -53,13 +54,15 @@ recurd_status cache_init(struct cache *cache, struct device *device,
                             .now_ms = io->now_ms(io->context)};
     init_lists(cache);
     receipt_book_init(&cache->receipts, CACHE_KEPT_REPLY_BYTES);
-    const size_t staging_bytes = config->has_state_dir ? 2 * config->piece_bytes : 0;
+    const size_t staging_bytes =
+        config->has_state_dir ? config->piece_bytes * 2 * (1 + IO_READERS) : 0;
     if (make_folding_rooms(cache, error) ||
         pool_init(&cache->pool, device, config->pool_bytes, config->max_slots, error) ||
         host_init(&cache->host, device, config->host_bytes, error) ||
         host_init(&cache->staging, device, staging_bytes, error) ||
         host_pin(&cache->staging, staging_bytes, error) || table_init(&cache->sequences, error) ||
-        table_init(&cache->prefixes.table, error) || table_init(&cache->remote.locks, error) ||
+        table_init(&cache->prefixes.table, error) || table_init(&cache->prefixes.anchors, error) ||
+        table_init(&cache->pages, error) || table_init(&cache->remote.locks, error) ||
         cache_draw_bits(&cache->prefixes.seed, error))
         return error->status;
     return cache_draw_bits(&cache->hash_seed, error);
@@ -92,6 +95,8 @@ void cache_destroy(struct cache *cache)
     free(cache->free_numbers);
     table_destroy(&cache->sequences);
     table_destroy(&cache->prefixes.table);
+    table_destroy(&cache->prefixes.anchors);
+    table_destroy(&cache->pages);
     host_destroy(&cache->staging);
     host_destroy(&cache->host);
     pool_destroy(&cache->pool);

@@ -52,6 +52,7 @@ static void on_before_sleep(uv_prepare_t *handle)
         if (server->services.stopping && request_stats_open(&server->request_stats) == 0 &&
             !server->cache.stopping && !server->saved)
             stop_cache(server);
+        holds_pump(&server->holds);
         if (!server->services.stopping)
             temporaries_pump(&server->temporaries, uv_now(&server->loop));
         moved |= cache_pump(&server->cache);
@@ -230,6 +231,7 @@ static void wire_parts(struct server *server)
         .tethers = &server->tethers,
         .parcels = &server->parcels,
         .backup = &server->backup,
+        .holds = &server->holds,
         .metrics = &server->metrics,
     };
     server->metrics = (struct metrics){
@@ -259,7 +261,8 @@ recurd_status server_open(struct server *server, const struct options *options, 
 {
     *server = (struct server){.options = *options};
     wire_parts(server);
-    if (options_check(options, error))
+    if (options_check(options, error) ||
+        holds_init(&server->holds, &server->cache, &server->pipeline.intake, error))
         return error->status;
     if (address_parse(options->listen, &server->address, error))
         return error_wrap(error, "--listen");
@@ -328,6 +331,7 @@ void server_close(struct server *server)
     monitor_close(server->monitor);
     transport_free(server->transport);
     intake_destroy(&server->pipeline.intake);
+    holds_destroy(&server->holds);
     cache_destroy(&server->cache);
     health_destroy(&server->health);
     if (server->services.device)

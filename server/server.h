@@ -11,6 +11,7 @@
 #include "server/net/socket_path.h"
 #include "server/observe/health.h"
 #include "server/observe/monitor.h"
+#include "server/request/holds.h"
 #include "server/request/parcels.h"
 #include "server/request/pipeline.h"
 #include "server/request/temporaries.h"
@@ -46,6 +47,7 @@ struct server {
     struct parcels parcels;
     struct backup backup;
     struct temporaries temporaries;
+    struct holds holds;
     struct scheduler scheduler;
 
     struct monitor *monitor; /* NULL without --metrics */

@@ -1,6 +1,7 @@
 /*
- * Reads and writes the state directory's files, on the disk's thread. A state passes through two
- * pieces of pinned memory: while the disk works on one, the other is copied and checksummed.
+ * Reads and writes the state directory's files, on the disk's thread; pages are also read on
+ * threads of their own. A state passes through the thread's two pieces of pinned memory: while the
+ * disk works on one, the other is copied and checksummed.
  *
  * A file whose contents are wrong is RECURD_DAMAGED. A full disk is RECURD_FULL, and any other
  * failure of the disk is RECURD_STORAGE.
@@ -20,6 +21,8 @@ struct disk_reader {
     const struct cache *cache;
     struct file_name name;
     size_t bytes;
+    void *context; /* the thread's, for cache_io's functions on files */
+    char *staging; /* its two pieces */
 };
 
 /* A file that is not there is RECURD_DAMAGED. After a failure there is nothing to close. */
@@ -50,6 +53,9 @@ recurd_status disk_read_snapshot(struct io_request *request, struct error *error
  * sets its `file_bytes`. The file is synced if its record says so.
  */
 recurd_status disk_write_snapshot(struct io_request *request, struct error *error);
+
+/* Then gives a page's file its name. Nothing that can fail may follow. */
+recurd_status disk_name_page(const struct io_request *request, struct error *error);
 
 /* Writes a whole file from pieces in host memory, of which only `from` and `bytes` are read. */
 recurd_status disk_write(const struct cache *cache, struct file_name name, const struct span *spans,

@@ -11,21 +11,30 @@ static recurd_status read_failure(const struct disk_reader *file, int failure, s
     return state_dir_failure(failure, "read", file->name.text, error);
 }
 
-recurd_status disk_open(const struct cache *cache, struct file_name name, struct disk_reader *file,
-                        struct error *error)
+/* Reader 0 is the disk's own thread. */
+static recurd_status open_as(const struct cache *cache, size_t reader, struct file_name name,
+                             struct disk_reader *file, struct error *error)
 {
-    *file = (struct disk_reader){cache, name};
-    const int failure = cache->io.open(cache->io.context, name.text, &file->bytes);
+    *file = (struct disk_reader){
+        cache, name, .context = reader == 0 ? cache->io.context : cache->io.readers[reader - 1],
+        .staging = cache->staging.base + 2 * reader * cache->config.piece_bytes};
+    const int failure = cache->io.open(file->context, name.text, &file->bytes);
     if (failure == ENOENT)
         return error_set(error, RECURD_DAMAGED, "it is no longer there");
     return read_failure(file, failure, error);
 }
 
+recurd_status disk_open(const struct cache *cache, struct file_name name, struct disk_reader *file,
+                        struct error *error)
+{
+    return open_as(cache, 0, name, file, error);
+}
+
 void disk_close(const struct disk_reader *file)
 {
     const struct cache_io *io = &file->cache->io;
-    io->finish(io->context);
-    io->close(io->context);
+    io->finish(file->context);
+    io->close(file->context);
 }
 
 static int start_piece(const struct disk_reader *file, char *piece, size_t offset, size_t end)
@@ -33,7 +42,7 @@ static int start_piece(const struct disk_reader *file, char *piece, size_t offse
     const struct cache *cache = file->cache;
     if (offset >= end)
         return 0;
-    return cache->io.start_read(cache->io.context, piece,
+    return cache->io.start_read(file->context, piece,
                                 size_min(cache->config.piece_bytes, end - offset), offset);
 }
 
@@ -42,8 +51,8 @@ static recurd_status read_piece(const struct disk_reader *file, size_t offset, s
                                 struct error *error)
 {
     const struct cache *cache = file->cache;
-    const int failure = start_piece(file, cache->staging.base, offset, end);
-    return read_failure(file, failure ? failure : cache->io.finish(cache->io.context), error);
+    const int failure = start_piece(file, file->staging, offset, end);
+    return read_failure(file, failure ? failure : cache->io.finish(file->context), error);
 }
 
 recurd_status disk_read(const struct disk_reader *file, size_t offset, size_t bytes, void **data,
@@ -62,7 +71,7 @@ recurd_status disk_read(const struct disk_reader *file, size_t offset, size_t by
             *data = NULL;
             return error->status;
         }
-        to = mempcpy(to, cache->staging.base + skipped, count);
+        to = mempcpy(to, file->staging + skipped, count);
         offset += count;
     }
     return RECURD_OK;
@@ -72,7 +81,7 @@ recurd_status disk_read_header(const struct disk_reader *file, struct state_file
                                struct error *error)
 {
     const size_t first_bytes = size_min(file->bytes, IO_ALIGNMENT);
-    const char *start = file->cache->staging.base;
+    const char *start = file->staging;
     void *longer = NULL;
     size_t bytes = 0;
     *state = (struct state_file){0};
@@ -117,7 +126,7 @@ static struct span overlap(const struct io_request *request, const char *piece, 
 /* Each tensor has its own checksum, so a slot can be read without its attachments. */
 static size_t needed_bytes(const struct io_request *request, size_t data_bytes)
 {
-    const size_t slot_bytes = request->source->model->slot_bytes;
+    const size_t slot_bytes = snapshot_bare_bytes(request->source);
     return request->offset + request->spans[0].bytes <= slot_bytes ? slot_bytes : data_bytes;
 }
 
@@ -126,13 +135,13 @@ static recurd_status stream_in(const struct io_request *request, const struct di
 {
     const struct cache *cache = request->cache;
     const size_t piece_bytes = cache->config.piece_bytes;
-    char *const pieces[] = {cache->staging.base, cache->staging.base + piece_bytes};
+    char *const pieces[] = {file->staging, file->staging + piece_bytes};
     const size_t end = start + needed_bytes(request, file->bytes - start);
     if (read_failure(file, start_piece(file, pieces[0], start, end), error))
         return error->status;
     for (size_t offset = start, i = 0; offset < end; offset += piece_bytes, i ^= 1) {
         const size_t bytes = size_min(piece_bytes, end - offset);
-        if (read_failure(file, cache->io.finish(cache->io.context), error) ||
+        if (read_failure(file, cache->io.finish(file->context), error) ||
             io_request_await(request, RECURD_OK, error) ||
             read_failure(file, start_piece(file, pieces[i ^ 1], offset + bytes, end), error) ||
             io_request_queue_copy(request, overlap(request, pieces[i], offset - start, bytes),
@@ -148,10 +157,12 @@ static recurd_status check_identity(const struct state_file *state,
                                     const struct io_request *request, struct error *error)
 {
     const struct snapshot *snapshot = request->source;
-    if (disk_check_model(state, snapshot->model, error))
+    const struct page *page = snapshot->page;
+    if (!page && disk_check_model(state, snapshot->model, error))
         return error->status;
-    if (disk_note(state, NOTE_EDITION) != request->read->edition ||
-        state->data_bytes < snapshot->bytes)
+    if (disk_note(state, NOTE_EDITION) != request->read.edition ||
+        state->data_bytes < snapshot->bytes ||
+        (page && memcmp(&state->name, &page->name, sizeof page->name) != 0))
         return error_set(error, RECURD_DAMAGED, "another file has taken its place");
     return RECURD_OK;
 }
@@ -174,12 +185,13 @@ static recurd_status read_snapshot(const struct io_request *request, const struc
 
 recurd_status disk_read_snapshot(struct io_request *request, struct error *error)
 {
-    const struct disk_file *disk_file = request->read;
-    if (!disk_file)
+    const struct disk_file *disk_file = &request->read;
+    if (disk_file->number == 0)
         return error_set(error, RECURD_DAMAGED, "its file has been set aside");
     struct disk_reader file;
-    recurd_status status = disk_open(
-        request->cache, state_dir_file_name(disk_file->number, disk_file->role), &file, error);
+    recurd_status status =
+        open_as(request->cache, (size_t)(request->worker - io_first_worker(IO_THREAD_DISK)),
+                state_dir_file_name(disk_file->number, disk_file->role), &file, error);
     if (status == RECURD_OK) {
         status = read_snapshot(request, &file, error);
         disk_close(&file);

@@ -108,8 +108,10 @@ static recurd_status pour_data(struct outflow *flow, const struct state_contents
 {
     const struct span *spans = flow->request->spans;
     const struct span tokens = {NULL, contents->tokens, contents->token_count * sizeof(int32_t)};
+    const struct span context = {NULL, contents->context.spans,
+                                 contents->context.count * sizeof *contents->context.spans};
     if (pour(flow, spans[0], true, error) || pour(flow, spans[1], false, error) ||
-        pour(flow, tokens, false, error))
+        pour(flow, tokens, false, error) || pour(flow, context, false, error))
         return error->status;
     for (size_t layer = 0; layer < contents->slot.layer_count; layer++) {
         const struct state_draft *draft = &contents->slot.layers[layer].draft;
@@ -156,33 +158,64 @@ static recurd_status write_contents(struct io_request *request,
     return status;
 }
 
-recurd_status disk_write_snapshot(struct io_request *request, struct error *error)
+static recurd_status write_state(struct io_request *request, json_t *notes, struct error *error)
 {
     const struct snapshot *snapshot = request->target;
     const struct checkpoint *described = request->described;
-    const struct prompt *tokens = described ? described->tokens : NULL;
-    struct state_contents contents = {
-        .id = request->id,
-        .salt = tokens && tokens->salt[0] ? tokens->salt : NULL,
-        .tokens = tokens ? tokens->ids : NULL,
-        .token_count = tokens ? tokens->count : 0,
-        .attachments = snapshot->attachments.entries,
-        .attachment_count = snapshot->attachments.count,
-        .base = request->base_number,
-        .notes = json_pack(
-            "{s:s*, s:s, s:o, s:o}", NOTE_SHARED, described && described->shared ? "1" : NULL,
-            NOTE_TENANT, snapshot->model->tenant, NOTE_SERIAL,
-            json_sprintf("%llu", (unsigned long long)request->written->serial), NOTE_EDITION,
-            json_sprintf("%llu", (unsigned long long)request->written->edition)),
-    };
-    recurd_status status =
-        contents.notes
-            ? model_describe_slot(snapshot->model, snapshot->positions,
-                                  described ? described->drafts : NULL, &contents.slot, error)
-            : error_set(error, RECURD_NO_MEMORY, "no memory to write a state file");
-    if (status == RECURD_OK)
-        status = write_contents(request, &contents, error);
+    struct state_contents contents = {.id = request->id,
+                                      .attachments = snapshot->attachments.entries,
+                                      .attachment_count = snapshot->attachments.count,
+                                      .below = snapshot->last_page,
+                                      .paging = snapshot->paging,
+                                      .base = request->base_number,
+                                      .notes = notes};
+    prompt_describe(described ? described->tokens : NULL, &contents);
+    contents.tokens_are_paged = contents.token_count > 0 && snapshot->paging.page_tokens > 0;
+    if (contents.tokens_are_paged)
+        contents.token_count = 0;
+    const bool failed =
+        model_describe_slot(snapshot->model, snapshot->positions,
+                            described ? described->drafts : NULL, &contents.slot, error) ||
+        write_contents(request, &contents, error);
     free((void *)contents.slot.layers);
-    json_decref(contents.notes);
+    return failed ? error->status : RECURD_OK;
+}
+
+static recurd_status write_page(struct io_request *request, json_t *notes, struct error *error)
+{
+    const struct snapshot *snapshot = request->target;
+    const struct state_contents contents = {
+        .slot = {snapshot->model->name, snapshot->model->revision},
+        .tokens = snapshot->page->ids,
+        .token_count = snapshot->page->token_count,
+        .name = snapshot->page->name,
+        .below = snapshot->page->parent,
+        .page_bytes = snapshot->bytes,
+        .notes = notes};
+    return write_contents(request, &contents, error);
+}
+
+recurd_status disk_name_page(const struct io_request *request, struct error *error)
+{
+    const struct cache_io *io = &request->cache->io;
+    const struct file_name from = state_dir_file_name(request->written->number, FILE_SCRATCH);
+    const struct file_name to = state_dir_file_name(request->written->number, FILE_PAGE);
+    return state_dir_failure(io->rename(io->context, from.text, to.text), "rename", from.text,
+                             error);
+}
+
+recurd_status disk_write_snapshot(struct io_request *request, struct error *error)
+{
+    const struct checkpoint *described = request->described;
+    json_t *notes =
+        json_pack("{s:s*, s:s, s:o, s:o}", NOTE_SHARED, described && described->shared ? "1" : NULL,
+                  NOTE_TENANT, request->target->model->tenant, NOTE_SERIAL,
+                  json_sprintf("%llu", (unsigned long long)request->written->serial), NOTE_EDITION,
+                  json_sprintf("%llu", (unsigned long long)request->written->edition));
+    if (!notes)
+        return error_set(error, RECURD_NO_MEMORY, "no memory to write a state file");
+    const recurd_status status =
+        (request->target->page ? write_page : write_state)(request, notes, error);
+    json_decref(notes);
     return status;
 }

@@ -1,7 +1,8 @@
 /*
- * Finds what an earlier run left in the state directory: the models, and then the state files in
- * the order in which they were written, so that a link comes after its base. Only headers, token
- * ids and drafts are read. Each sequence is then put at its latest checkpoint.
+ * Finds what an earlier run left in the state directory: the models, the pages, and then the state
+ * files in the order in which they were written, so that a link comes after its base. Only headers,
+ * token ids and drafts are read. Pages that nothing names go, and each sequence is put at its
+ * latest checkpoint.
  *
  * A damaged file is set aside. A file that cannot be read, or is of a later version, fails the
  * start, since going on would bury what it holds.
@@ -20,8 +21,8 @@
 struct found {
     uint64_t number;
     enum file_role role;
-    struct disk_file
-        *file; /* of a full state file, whose snapshot is retained for links; or NULL */
+    struct disk_file *file;    /* of a full state file, for its links; or NULL */
+    struct snapshot *snapshot; /* NULL, or is retained until every file has been read */
 };
 
 struct listing {
@@ -47,12 +48,17 @@ static int visit(void *argument, const char *name)
     return 0;
 }
 
-/* Models first, and then in the order in which they were written. */
+static int rank(enum file_role role)
+{
+    return role == FILE_MODEL ? 0 : role == FILE_PAGE ? 1 : 2;
+}
+
+/* By kind, and then in the order in which they were written. */
 static int compare(const void *left, const void *right)
 {
     const struct found *a = left;
     const struct found *b = right;
-    const int by_kind = (b->role == FILE_MODEL) - (a->role == FILE_MODEL);
+    const int by_kind = rank(a->role) - rank(b->role);
     return by_kind ? by_kind : (a->number > b->number) - (a->number < b->number);
 }
 
@@ -115,19 +121,38 @@ static recurd_status enlist(struct cache *cache, const struct stored *stored,
     return RECURD_OK;
 }
 
-static void share_tokens(const struct cache *cache, const struct model *model,
-                         struct stored *stored)
+/* A file can outlive what it needs, if the power went while the two were being saved or removed. */
+static recurd_status remove_incomplete(struct cache *cache, struct disk_file *file,
+                                       const char *fault)
 {
-    struct sequence *owner = NULL;
-    struct error absent;
-    struct prompt *read = stored->tokens;
-    if (stored->state.id)
-        cache_find(cache, model->tenant, stored->state.id, &owner, &absent);
-    stored->tokens = checkpoint_share_tokens(owner, read);
-    prompt_release(read);
+    cache_warn(cache, "%s %s that is gone, and is removed",
+               state_dir_file_name(file->number, file->role).text, fault);
+    state_dir_rename(&cache->state_dir, file, FILE_GONE);
+    return RECURD_OK;
 }
 
-/* A link can outlive its base, if the power went while the two were being saved or removed. */
+static recurd_status find_model(const struct cache *cache, const struct stored *stored,
+                                struct model **model, struct error *error)
+{
+    const char *name = stored->state.model;
+    if (cache_find_model(cache, stored_tenant(stored), name, model, error))
+        return error_set(error, RECURD_DAMAGED, "its model \"%.128s\" has no file", name);
+    return RECURD_OK;
+}
+
+/* A spill may have written a page before its model had a name on the disk. */
+static recurd_status recover_page(struct cache *cache, struct found *found,
+                                  const struct stored *stored, struct disk_file *file,
+                                  struct error *error)
+{
+    struct model *model = NULL;
+    if (find_model(cache, stored, &model, error) == RECURD_OK)
+        found->snapshot = stored_adopt_page(cache, model, stored, file, error);
+    else if (cache->counters.damaged_files == 0)
+        return remove_incomplete(cache, file, "is of a model");
+    return found->snapshot ? RECURD_OK : error->status;
+}
+
 static recurd_status recover_checkpoint(struct cache *cache, const struct listing *listing,
                                         struct found *found, struct stored *stored,
                                         struct disk_file *file, struct error *error)
@@ -135,24 +160,21 @@ static recurd_status recover_checkpoint(struct cache *cache, const struct listin
     const struct found key = {stored->state.base};
     const struct found *base =
         key.number ? bsearch(&key, listing->files, listing->count, sizeof key, compare) : NULL;
-    if (key.number && !(base && base->file)) {
-        cache_warn(cache, "%s links to a file that is gone, and is removed",
-                   state_dir_file_name(file->number, file->role).text);
-        state_dir_rename(&cache->state_dir, file, FILE_GONE);
-        return RECURD_OK;
-    }
-    const char *name = stored->state.model;
     struct model *model = NULL;
-    if (cache_find_model(cache, stored_tenant(stored), name, &model, error))
-        return error_set(error, RECURD_DAMAGED, "its model \"%.128s\" has no file", name);
-    share_tokens(cache, model, stored);
+    if (key.number && !(base && base->file))
+        return remove_incomplete(cache, file, "links to a file");
+    if (find_model(cache, stored, &model, error))
+        return error->status;
     struct checkpoint *checkpoint =
-        stored_describe(cache, model, stored, base ? base->file->snapshot : NULL, error);
+        stored_describe(cache, model, stored, base ? base->snapshot : NULL, error);
+    if (!checkpoint && error->status == RECURD_NOT_FOUND) /* what damage has cost is kept to see */
+        return cache->counters.damaged_files > 0 ? error->status = RECURD_DAMAGED
+                                                 : remove_incomplete(cache, file, "needs a page");
     if (checkpoint && base)
         state_dir_link(&cache->state_dir, file, base->file);
     const bool failed = !checkpoint || enlist(cache, stored, checkpoint, file, error);
     if (!failed && !base) {
-        snapshot_retain(cache, file->snapshot);
+        found->snapshot = snapshot_retain(cache, file->snapshot);
         found->file = file;
     }
     checkpoint_release(cache, checkpoint);
@@ -172,7 +194,9 @@ static recurd_status recover_contents(struct cache *cache, const struct listing 
     }
     struct stored stored;
     const bool failed = stored_read(reader, &stored, error) ||
-                        recover_checkpoint(cache, listing, found, &stored, file, error);
+                        (found->role == FILE_PAGE
+                             ? recover_page(cache, found, &stored, file, error)
+                             : recover_checkpoint(cache, listing, found, &stored, file, error));
     stored_close(&stored);
     return failed ? error->status : RECURD_OK;
 }
@@ -203,7 +227,7 @@ static recurd_status recover_file(struct cache *cache, const struct listing *lis
 
 static bool has_cargo(const struct checkpoint *checkpoint)
 {
-    return checkpoint->tokens || checkpoint->snapshot->attachments.count > 0;
+    return checkpoint->tokens || snapshot_has_cargo(checkpoint->snapshot);
 }
 
 /* A bare automatic save must not mask what a caller stored at the same position. */
@@ -261,8 +285,7 @@ recurd_status cache_recover(struct cache *cache, struct error *error)
             status = recover_file(cache, &listing, &listing.files[i], error);
     }
     for (size_t i = 0; i < listing.count; i++)
-        if (listing.files[i].file)
-            snapshot_release(cache, listing.files[i].file->snapshot);
+        snapshot_release(cache, listing.files[i].snapshot);
     free(listing.files);
 
     int64_t cursor = 0;

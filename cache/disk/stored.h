@@ -10,7 +10,8 @@
 struct stored {
     bool is_open;
     struct state_file state;
-    struct prompt *tokens;      /* may be NULL */
+    struct context context;
+    struct prompt *tokens;      /* may be NULL, as it is if the ids lie in pages */
     struct state_draft *drafts; /* likewise */
 };
 
@@ -24,6 +25,7 @@ const char *stored_tenant(const struct stored *stored);
 /*
  * An unlisted checkpoint, which takes the drafts; or NULL. For a link, `base` is the snapshot that
  * it names. Otherwise that is NULL, and the checkpoint gets a new snapshot, with no copy yet.
+ * RECURD_NOT_FOUND if page_find() lacks one of its pages.
  */
 struct checkpoint *stored_describe(struct cache *cache, struct model *model, struct stored *stored,
                                    struct snapshot *base, struct error *error);
@@ -31,5 +33,13 @@ struct checkpoint *stored_describe(struct cache *cache, struct model *model, str
 /* Gives that checkpoint and the file's record the serial in the header; a full file is a copy. */
 void stored_attach(struct cache *cache, const struct stored *stored, struct checkpoint *checkpoint,
                    struct disk_file *disk_file);
+
+/*
+ * For a page's file, which it takes over: a reference to the page of that name; or NULL. If there
+ * is such a page already, the file is discarded.
+ */
+struct snapshot *stored_adopt_page(struct cache *cache, struct model *model,
+                                   const struct stored *stored, struct disk_file *disk_file,
+                                   struct error *error);
 
 #endif

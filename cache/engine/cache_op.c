@@ -31,6 +31,7 @@ struct cache_op *cache_op_start(struct cache *cache, const struct cache_op_plan 
     op->args = args ? *args : (struct cache_args){0};
     op->result = (struct cache_result){.sequence = sequence, .tier = TIER_NONE};
     op->sequence = sequence;
+    op->hold = op->args.hold ? hold_retain(op->args.hold) : NULL;
     if (sequence && plan->takes_turn)
         cache_op_take_tickets(op, EVERY_LAYER);
     if (sequence) {
@@ -63,6 +64,7 @@ static void on_complete(void *argument)
     struct cache_op *op = argument;
     const enum io_thread thread = op->call.thread;
     op->cache->queues[thread].running--;
+    op->cache->queues[thread].busy &= ~(1U << (op->call.worker - io_first_worker(thread)));
     wake(op);
     if (op->call.on_complete)
         op->call.on_complete(op);
@@ -78,10 +80,13 @@ static void dispatch(struct cache *cache, enum io_thread thread)
     if (!op || queue->running == io_thread_width(thread))
         return;
     TAILQ_REMOVE(&queue->waiting, op, queue_link);
+    const int idle = __builtin_ctz(~queue->busy);
+    queue->busy |= 1U << idle;
     queue->running++;
+    op->call.worker = io_first_worker(thread) + idle;
     if (op->call.on_start)
         op->call.on_start(op);
-    cache->io.run(cache->io.context, thread, work, on_complete, op);
+    cache->io.run(cache->io.context, op->call.worker, work, on_complete, op);
 }
 
 recurd_status cache_op_call(struct cache_op *op, struct thread_call call)
@@ -121,7 +126,8 @@ recurd_status cache_op_await_child(struct cache_op *op, recurd_status started)
 
 recurd_status cache_op_claim(struct cache_op *op, struct room wanted, struct room freed)
 {
-    if (ledger_check(op->cache, op->sequence->model, wanted, freed, &op->error))
+    if (op->sequence ? ledger_check(op->cache, op->sequence->model, wanted, freed, &op->error)
+                     : ledger_check_stored(op->cache, op->model, wanted, freed, &op->error))
         return op->error.status;
     ledger_add(&op->claim, wanted);
     ledger_add(&op->cache->ledger.promised, wanted);
@@ -181,6 +187,18 @@ void cache_op_set_snapshot(struct cache_op *op, struct snapshot *snapshot)
         snapshot_retain(op->cache, snapshot);
     snapshot_release(op->cache, op->snapshot);
     op->snapshot = snapshot;
+}
+
+void cache_op_keep_files(struct cache_op *op, struct snapshot *snapshot)
+{
+    if (snapshot) {
+        snapshot->savers++;
+        snapshot_retain(op->cache, snapshot);
+    }
+    if (op->filed)
+        op->filed->savers--;
+    snapshot_release(op->cache, op->filed);
+    op->filed = snapshot;
 }
 
 void cache_op_delete_if_failed(struct cache_op *op, struct sequence *made)
@@ -247,10 +265,12 @@ static void destroy(struct cache_op *op)
     struct cache *cache = op->cache;
     cache_op_release_room(op);
     cache_op_discard_file(op);
+    cache_op_keep_files(op, NULL);
     cache_op_set_checkpoint(op, NULL);
     checkpoint_release(cache, op->successor);
     let_go(cache, op->sequence);
     let_go(cache, op->branch);
+    hold_release(cache, op->hold);
     model_release(op->model);
     free(op->progress);
     free(op->state);
@@ -265,6 +285,7 @@ static void conclude(struct cache_op *op)
     cache_op_release_room(op);
     if (op->plan->end)
         op->plan->end(op);
+    cache_op_keep_files(op, NULL);
     if (op->error.status) {
         free(op->result.data);
         op->result.data = NULL;

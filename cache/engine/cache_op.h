@@ -30,6 +30,7 @@ struct thread_call {
     void (*on_start)(struct cache_op *op);    /* NULL, or runs on the loop just before `work` */
     bool yields;                              /* a few later calls may overtake it */
     int32_t overtaken;
+    int32_t worker; /* the one that runs it, from `on_start` on */
 };
 
 struct cache_op {
@@ -48,6 +49,8 @@ struct cache_op {
     struct checkpoint *checkpoint;
     struct checkpoint *successor; /* is being made, to take that checkpoint's place */
     struct snapshot *snapshot;
+    struct hold *hold;                 /* that of the args */
+    struct snapshot *filed;            /* it and its pages keep their files */
     struct disk_file *file;            /* is discarded, unless it has found an owner by then */
     struct advance_progress *progress; /* what was read from a leased slot */
     void *state;                       /* the plan's own, from malloc() */
@@ -105,7 +108,7 @@ recurd_status cache_op_await_child(struct cache_op *op, recurd_status started);
 /* Goes on with other steps instead, and returns RECURD_OK. */
 recurd_status cache_op_turn_to(struct cache_op *op, cache_op_step_fn *const *steps);
 
-/* Promises the operation room, if ledger_check() agrees; and gives back all that it reserved. */
+/* Promises the operation room, if the ledger agrees; and gives back all that it reserved. */
 recurd_status cache_op_claim(struct cache_op *op, struct room wanted, struct room freed);
 void cache_op_release_room(struct cache_op *op);
 
@@ -119,6 +122,7 @@ void cache_op_leave_turn(struct cache_op *op);
 /* Each takes a reference of its own, in place of the one before. NULL just lets go. */
 void cache_op_set_checkpoint(struct cache_op *op, struct checkpoint *checkpoint);
 void cache_op_set_snapshot(struct cache_op *op, struct snapshot *snapshot);
+void cache_op_keep_files(struct cache_op *op, struct snapshot *snapshot);
 void cache_op_discard_file(struct cache_op *op);
 
 /* For the end of an operation that made a sequence. Whatever waits for that sequence fails too. */

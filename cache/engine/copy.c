@@ -1,6 +1,7 @@
 #include "cache/engine/copy.h"
 
 #include "cache/disk/disk.h"
+#include "protocol/base/size.h"
 
 #include <stdlib.h>
 #include <string.h>
@@ -30,21 +31,25 @@ static recurd_status work(struct cache_op *op, struct error *error)
         status = back_place(request, &entry, error);
     if (status == RECURD_OK)
         status = request->work(request, error);
-    return io_request_await(request, status, error);
+    status = io_request_await(request, status, error);
+    return !status && request->written && request->target->page ? disk_name_page(request, error)
+                                                                : status;
 }
 
 static void complete_read(struct cache_op *op)
 {
     struct cache *cache = op->cache;
-    struct disk_file *file = op->request.read;
+    struct disk_file *file = LIST_FIRST(&op->request.source->files);
+    while (file && file->number != op->request.read.number)
+        file = LIST_NEXT(file, siblings);
     if (op->error.status == RECURD_OK) {
         op->request.source->unverified = false;
-        cache->counters.read_bytes += (int64_t)file->bytes;
+        cache->counters.read_bytes += (int64_t)op->request.read.bytes;
     }
     if (op->error.status != RECURD_DAMAGED)
         return;
     op->error.status = RECURD_OK;
-    if (!file || !file->snapshot)
+    if (!file)
         return;
     cache_warn(cache, "%s; it is set aside as %s", op->error.message,
                state_dir_file_name(file->number, FILE_DAMAGED).text);
@@ -94,8 +99,9 @@ static void on_start(struct cache_op *op)
     struct cache *cache = op->cache;
     struct io_request *request = &op->request;
     struct span *span = &request->spans[0];
-    if (request->reads_file)
-        request->read = LIST_FIRST(&request->source->files);
+    request->worker = request->rings.worker = op->call.worker;
+    if (request->reads_file && snapshot_is_in(request->source, TIER_DISK))
+        request->read = *LIST_FIRST(&request->source->files);
     if (!may_copy_ahead(cache, request))
         return;
     while (span->bytes > 0 && request->ahead == RECURD_OK) {
@@ -110,14 +116,14 @@ static void on_start(struct cache_op *op)
 /* A snapshot's attachments lie where its rings would. */
 static bool has_rings(const struct snapshot *snapshot)
 {
-    return snapshot->attachments.bytes == 0;
+    return !snapshot->page && snapshot->attachments.bytes == 0;
 }
 
 static struct rings find_rings(const struct cache_op *op, const struct io_request *request)
 {
     const struct snapshot *source = request->source;
     const struct snapshot *either = source ? source : request->target;
-    struct rings rings = {op->cache, request->thread, either ? either->model : op->sequence->model};
+    struct rings rings = {op->cache, .model = either ? either->model : op->sequence->model};
     if (rings.model->ring_bytes == 0)
         return rings;
     if (request->reads_slot)
@@ -134,6 +140,8 @@ static recurd_status start(struct cache_op *op, struct io_request request)
 {
     request.cache = op->cache;
     request.rings = find_rings(op, &request);
+    if (request.thread == IO_THREAD_PART && request.rings.from) /* it has no room to fold in */
+        request.thread = IO_THREAD_MEMORY;
     if (request.source)
         snapshot_retain(op->cache, request.source)->busy++;
     op->request = request;
@@ -150,8 +158,8 @@ static recurd_status copy_both(struct io_request *request, struct error *error)
 
 recurd_status copy_spans(struct cache_op *op, struct io_request request)
 {
-    request.thread = IO_THREAD_MEMORY;
-    request.work = copy_both;
+    request.thread = request.is_part ? IO_THREAD_PART : IO_THREAD_MEMORY;
+    request.work = request.work ? request.work : copy_both;
     return start(op, request);
 }
 
@@ -169,7 +177,8 @@ recurd_status copy_fetch(struct cache_op *op, struct io_request request)
         request.spans[0].from = address ? address + request.offset : NULL;
         return copy_spans(op, request);
     }
-    request.thread = IO_THREAD_DISK;
+    const struct disk_file *file = LIST_FIRST(&request.source->files);
+    request.thread = file && file->role == FILE_PAGE ? IO_THREAD_READ : IO_THREAD_DISK;
     request.work = read_file;
     request.reads_file = true;
     return start(op, request);
@@ -207,6 +216,10 @@ static void complete_write(struct cache_op *op)
     cache->state_dir.unwritten_bytes -= file->bytes;
     state_dir_resize(&cache->state_dir, file, op->error.status ? 1 : request->file_bytes);
     request->target->writing -= file != op->file;
+    if (request->target->page && op->error.status == RECURD_OK) {
+        file->role = file->wanted = FILE_PAGE;
+        cache->state_dir.unsynced = true;
+    }
     if (op->error.status && file == op->file)
         cache_op_discard_file(op);
     else if (op->error.status)
@@ -241,6 +254,7 @@ static recurd_status prepare_write(struct cache_op *op, struct io_request *reque
         request->target = request->source;
         request->spans[0].bytes = request->source->bytes;
     }
+    file->synced = request->target->page != NULL;
     if (request->source)
         request->spans[0].from = snapshot_address(cache, request->source);
     request->reads_file = request->source && !request->source->blank && !request->spans[0].from;
@@ -286,6 +300,19 @@ recurd_status copy_to_own_file(struct cache_op *op, struct disk_file *base)
         request.base_number = base->number;
         state_dir_link(&op->cache->state_dir, op->file, base);
     }
+    return start(op, request);
+}
+
+recurd_status copy_page_to_file(struct cache_op *op, struct snapshot *page, const void *from)
+{
+    struct io_request request = {.spans = {{NULL, from, page->bytes}}};
+    *(from ? &request.target : &request.source) = page;
+    const size_t share = size_min(snapshot_file_bytes(page), op->reserved_disk_bytes);
+    if (prepare_write(op, &request, NULL, 0, snapshot_file_bytes(page)))
+        return op->error.status;
+    op->cache->ledger.reserved_disk_bytes -= share;
+    op->reserved_disk_bytes -= share;
+    page->writing++;
     return start(op, request);
 }
 

@@ -11,7 +11,7 @@
 
 #include "cache/engine/cache_op.h"
 
-/* Copies the request's spans. */
+/* Copies the request's spans, or does its own `work` instead. */
 recurd_status copy_spans(struct cache_op *op, struct io_request request);
 
 /* The same, but the first span's `from` is filled in from the source's fastest tier. */
@@ -30,6 +30,12 @@ recurd_status copy_to_file(struct cache_op *op, struct io_request request,
 
 /* Writes `op->file`, synced, for the operation's checkpoint: a link to `base`, or a full file. */
 recurd_status copy_to_own_file(struct cache_op *op, struct disk_file *base);
+
+/*
+ * Writes a page's file into its share of the room that the operation has reserved. The bytes come
+ * from the page's own copy if `from` is NULL.
+ */
+recurd_status copy_page_to_file(struct cache_op *op, struct snapshot *page, const void *from);
 
 /* Writes a snapshot to the disk, outside any reservation, so that it can leave memory. */
 recurd_status copy_spill(struct cache_op *op, struct snapshot *snapshot);

@@ -23,11 +23,21 @@ struct search {
 
 typedef bool eligible_fn(const struct search *search, const struct snapshot *snapshot);
 
+/* With the pages that would go with it. */
+static size_t own_bytes(const struct snapshot *snapshot)
+{
+    size_t bytes = snapshot->bytes;
+    for (const struct snapshot *page = snapshot->page ? NULL : snapshot->below;
+         page && page->references == 1; page = page->below)
+        bytes += page->bytes;
+    return bytes;
+}
+
 /* What it would cost to recompute, for each byte that it takes and each second unused. */
 static double worth(const struct cache *cache, const struct snapshot *snapshot)
 {
     const double idle_s = 1 + (double)(cache->now_ms - snapshot->used_ms) / 1000;
-    return (double)(snapshot->cost + 1) / (double)snapshot->bytes / idle_s;
+    return (double)(snapshot->cost + 1) / (double)own_bytes(snapshot) / idle_s;
 }
 
 /* Of the first `candidates` on a list that are eligible, the one worth least; or NULL. */
@@ -35,13 +45,17 @@ static struct snapshot *pick(const struct search *search, enum snapshot_list lis
                              eligible_fn *is_eligible, int32_t candidates)
 {
     struct snapshot *least = NULL;
+    double least_worth = 0;
     for (struct snapshot *each = TAILQ_FIRST(&search->cache->snapshots[list]);
          each && candidates > 0; each = TAILQ_NEXT(each, links[list])) {
         if (!is_eligible(search, each))
             continue;
         candidates--;
-        if (!least || worth(search->cache, each) < worth(search->cache, least))
+        const double its_worth = worth(search->cache, each);
+        if (!least || its_worth < least_worth) {
             least = each;
+            least_worth = its_worth;
+        }
     }
     return least;
 }
@@ -89,11 +103,15 @@ static bool is_outdated(const struct search *search, const struct snapshot *snap
 
 static bool may_lose_files(const struct search *search, const struct snapshot *snapshot)
 {
-    return may_move(search, snapshot) && snapshot->savers == 0 &&
-           (snapshot->saves == 0 || search->effort == EFFORT_PROMISED ||
-            is_outdated(search, snapshot));
+    if (!may_move(search, snapshot) || snapshot->savers > 0)
+        return false;
+    if (!snapshot->is_on[SNAPSHOTS_AUTO_SAVED])
+        return snapshot_is_in(snapshot, TIER_DISK) || snapshot_slowest_tier(snapshot) == TIER_DISK;
+    return search->effort == EFFORT_PROMISED ||
+           (snapshot->saves > 0 && is_outdated(search, snapshot));
 }
 
+/* A checkpoint that is not wholly in memory goes too, so that its pages' files can. */
 static void drop_files(const struct search *search, struct snapshot *snapshot)
 {
     struct cache *cache = search->cache;
@@ -104,10 +122,13 @@ static void drop_files(const struct search *search, struct snapshot *snapshot)
                        "the disk is full, so sequence \"%.128s\" loses its automatic save at "
                        "position %lld",
                        each->owner->id, (long long)each->position);
-    cache->counters.evictions += snapshot_tier(snapshot, TIER_DEVICE) == TIER_DISK;
+    const bool goes = snapshot_slowest_tier(snapshot) == TIER_DISK && snapshot_is_unused(snapshot);
+    cache->counters.evictions += goes;
     snapshot_retain(cache, snapshot);
     while (!LIST_EMPTY(&snapshot->files))
         checkpoint_discard_file(cache, LIST_FIRST(&snapshot->files), FILE_GONE);
+    if (goes)
+        checkpoint_drop_all_of(cache, snapshot);
     snapshot_release(cache, snapshot);
 }
 
@@ -130,16 +151,52 @@ static size_t disk_shortfall(const struct cache *cache, size_t bytes, size_t lim
     return needed > limit ? needed - limit : 0;
 }
 
+/*
+ * The bytes of the pages' files that could go if this snapshot lost its own, as all that were
+ * tallied before it have. Those are the pages that nothing needs any more, or only in memory.
+ */
+static size_t tally_pages(const struct cache *cache, const struct snapshot *snapshot)
+{
+    bool gone = snapshot_is_unused(snapshot);
+    bool unsaved = snapshot->demand.saves;
+    size_t bytes = 0;
+    for (const struct snapshot *each = snapshot->page ? NULL : snapshot->below;
+         each && (gone || unsaved); each = each->below) {
+        struct page_tally *tally = &each->page->tally;
+        if (tally->round != cache->tallies)
+            *tally =
+                (struct page_tally){cache->tallies, .counted = each->is_on[SNAPSHOTS_SPARE_FILE]};
+        gone = gone && ++tally->references == each->references;
+        unsaved = unsaved && ++tally->saves == each->saves && each->savers == 0;
+        const bool is_spare =
+            unsaved && !each->busy && snapshot_tier(each, TIER_DEVICE) < TIER_DISK;
+        if ((gone || is_spare) && !tally->counted)
+            bytes += snapshot_disk_bytes(each);
+        tally->counted |= gone || is_spare;
+    }
+    return bytes;
+}
+
 /* It looks only as far as it must, so its cost follows the request and not the cache's size. */
 static bool can_free_disk(const struct search *search, size_t bytes, size_t limit)
 {
     const size_t shortfall = disk_shortfall(search->cache, bytes, limit);
     size_t found = 0;
+    search->cache->tallies++;
     for (size_t i = 0; i < disk_list_count(search) && bytes <= limit; i++)
         for (const struct snapshot *each = TAILQ_FIRST(&search->cache->snapshots[disk_lists[i]]);
              each && found < shortfall; each = TAILQ_NEXT(each, links[disk_lists[i]]))
-            found += may_lose_files(search, each) ? snapshot_disk_bytes(each) : 0;
+            if (may_lose_files(search, each))
+                found += snapshot_disk_bytes(each) + tally_pages(search->cache, each);
     return found >= shortfall;
+}
+
+static struct snapshot *pick_for_disk(const struct search *search)
+{
+    struct snapshot *victim = NULL;
+    for (size_t i = 0; !victim && i < disk_list_count(search); i++)
+        victim = pick(search, disk_lists[i], may_lose_files, CANDIDATES);
+    return victim;
 }
 
 static bool free_disk(struct search search, size_t bytes, size_t limit)
@@ -148,12 +205,9 @@ static bool free_disk(struct search search, size_t bytes, size_t limit)
         return false;
     const enum effort most = search.effort;
     for (search.effort = EFFORT_MOVE; search.effort <= most; search.effort++) {
-        for (size_t i = 0; i < disk_list_count(&search); i++) {
-            struct snapshot *victim = NULL;
-            while (disk_shortfall(search.cache, bytes, limit) > 0 &&
-                   (victim = pick(&search, disk_lists[i], may_lose_files, CANDIDATES)))
-                drop_files(&search, victim);
-        }
+        struct snapshot *victim = NULL;
+        while (disk_shortfall(search.cache, bytes, limit) > 0 && (victim = pick_for_disk(&search)))
+            drop_files(&search, victim);
     }
     return true;
 }
@@ -329,7 +383,8 @@ static bool drop_redundant_copy(const struct search *search)
 static bool makes_room(const struct search *search, const struct snapshot *snapshot)
 {
     const enum tier lowest = can_spill(search) ? TIER_DISK : TIER_HOST;
-    return snapshot != search->keep && snapshot_tier(snapshot, search->tier) <= lowest;
+    return snapshot != search->keep &&
+           (snapshot_tier(snapshot, search->tier) <= lowest || snapshot_has_pages(snapshot));
 }
 
 /* When nothing can move down. */
@@ -339,8 +394,9 @@ static recurd_status last_resort(const struct search *search)
     if (drop_redundant_copy(search) ||
         (search->effort >= EFFORT_EVICT && evict_one(search, makes_room)))
         return RECURD_OK;
-    cache->starved =
-        cache->queues[IO_THREAD_MEMORY].running + cache->queues[IO_THREAD_DISK].running > 0;
+    cache->starved = false;
+    for (enum io_thread thread = 0; thread < IO_THREAD_SLOT; thread++)
+        cache->starved |= cache->queues[thread].running > 0;
     return cache->starved ? CACHE_WAIT : RECURD_FULL;
 }
 
@@ -370,7 +426,7 @@ static bool leaves_span(const struct cache *cache, size_t bytes)
             taken[count++] = sequence->slot.extent;
     const struct snapshot *snapshot = NULL;
     TAILQ_FOREACH (snapshot, &cache->snapshots[SNAPSHOTS_ON_DEVICE], links[SNAPSHOTS_ON_DEVICE])
-        if (snapshot->holds > 0 && snapshot->checkpoint_count == 0)
+        if (snapshot->declared)
             taken[count++] = snapshot->places[TIER_DEVICE].slot.extent;
     qsort(taken, count, sizeof *taken, by_offset);
     taken[count].offset = pool->start_bytes + pool->capacity_bytes - pool->ceded_bytes;
@@ -436,6 +492,52 @@ recurd_status evict_and_take_memory(struct cache_op *op, const struct snapshot *
     if (status == RECURD_FULL)
         status = evict_and_take(op, TIER_HOST, snapshot->bytes, keep, effort, place);
     return status;
+}
+
+static bool take_free(struct cache *cache, const struct snapshot *snapshot, struct place *place)
+{
+    return !cache->crowded &&
+           (place_take(cache, TIER_HOST, snapshot->bytes, place) ||
+            place_take(cache, TIER_DEVICE, snapshot_device_bytes(snapshot), place));
+}
+
+/* A page does not take a running sequence's slot if the disk can have it instead. */
+recurd_status evict_and_take_idlest(struct cache_op *op, const struct snapshot *snapshot,
+                                    struct place *place)
+{
+    struct cache *cache = op->cache;
+    const struct snapshot *on_host = TAILQ_FIRST(&cache->snapshots[SNAPSHOTS_ON_HOST]);
+    const struct snapshot *on_device = TAILQ_FIRST(&cache->snapshots[SNAPSHOTS_ON_DEVICE]);
+    if (take_free(cache, snapshot, place))
+        return RECURD_OK;
+    recurd_status status = RECURD_FULL;
+    if (on_host && (!on_device || on_host->used < on_device->used))
+        status = evict_and_take(op, TIER_HOST, snapshot->bytes, NULL, EFFORT_EVICT, place);
+    if (status == RECURD_FULL && (on_device || !snapshot->page || !cache->config.has_state_dir))
+        status = evict_and_take(op, TIER_DEVICE, snapshot_device_bytes(snapshot), NULL,
+                                EFFORT_EVICT, place);
+    if (status == RECURD_FULL)
+        status = evict_and_take(op, TIER_HOST, snapshot->bytes, NULL, EFFORT_EVICT, place);
+    return status;
+}
+
+bool evict_and_take_at_once(struct cache_op *op, const struct snapshot *snapshot,
+                            struct place *place)
+{
+    struct cache *cache = op->cache;
+    const bool on_host = snapshot->bytes <= cache->host.bytes;
+    const struct search search = {cache, op, on_host ? TIER_HOST : TIER_DEVICE, snapshot};
+    if (cache->crowded ||
+        (!on_host && snapshot_device_bytes(snapshot) > cache->pool.capacity_bytes))
+        return false;
+    while (!take_free(cache, snapshot, place)) {
+        struct snapshot *oldest =
+            pick(&search, on_host ? SNAPSHOTS_ON_HOST : SNAPSHOTS_ON_DEVICE, may_move, 1);
+        if (!oldest || oldest->used > snapshot->used ||
+            !drop_if_redundant(cache, oldest, search.tier))
+            return false;
+    }
+    return true;
 }
 
 bool evict_can_free_host(struct cache_op *op, size_t bytes, const struct snapshot *keep)

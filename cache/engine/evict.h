@@ -32,6 +32,14 @@ recurd_status evict_and_take_memory(struct cache_op *op, const struct snapshot *
                                     const struct snapshot *keep, enum effort effort,
                                     struct place *place);
 
+/* For what a caller puts: in whichever memory is free, or else has been idle the longer. */
+recurd_status evict_and_take_idlest(struct cache_op *op, const struct snapshot *snapshot,
+                                    struct place *place);
+
+/* For a copy that is only nice to have. It drops older copies of what is on the disk, no more. */
+bool evict_and_take_at_once(struct cache_op *op, const struct snapshot *snapshot,
+                            struct place *place);
+
 /* Whether evict_and_take() would find `bytes` on the host, gaps aside. It changes nothing. */
 bool evict_can_free_host(struct cache_op *op, size_t bytes, const struct snapshot *keep);
 

@@ -19,7 +19,7 @@ recurd_status io_request_queue_copy(const struct io_request *request, struct spa
                                       host_run_bytes(&cache->host, span.from, span.bytes));
         struct span part = {span.to, span.from, bytes};
         if (rings_fold_first(&request->rings, &part, error) ||
-            cache->io.copy(cache->io.context, request->thread, part.to, part.from, part.bytes,
+            cache->io.copy(cache->io.context, request->worker, part.to, part.from, part.bytes,
                            error))
             return error->status;
         span.to = (char *)span.to + part.bytes;
@@ -35,6 +35,6 @@ recurd_status io_request_await(const struct io_request *request, recurd_status q
     const struct cache_io *io = &request->cache->io;
     struct error later;
     const recurd_status status =
-        io->await_copies(io->context, request->thread, queued ? &later : error);
+        io->await_copies(io->context, request->worker, queued ? &later : error);
     return queued ? queued : status;
 }

@@ -12,12 +12,14 @@
 struct io_request {
     struct cache *cache;
     enum io_thread thread;
+    int32_t worker; /* chosen as the request starts */
+    bool is_part;   /* a copy that a caller's buffer is one end of; several run side by side */
     recurd_status (*work)(struct io_request *request, struct error *error);
     void (*on_complete)(struct cache_op *op); /* NULL, or runs on the loop after any outcome */
 
     struct snapshot *source; /* NULL, or is kept where it is until the request has completed */
     bool reads_file;         /* of the source */
-    struct disk_file *read;  /* that file, chosen as the request starts; NULL if none is left */
+    struct disk_file read; /* that file's record, as the request starts; number 0 if none is left */
     bool reads_slot; /* with no source: the first span is from the states in the sequence's slot */
     struct rings rings;
     recurd_status ahead; /* the outcome of the copy that the loop queued, if it did */

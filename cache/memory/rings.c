@@ -26,7 +26,7 @@ static recurd_status queue(const struct rings *rings, void *to, const void *from
                            struct error *error)
 {
     const struct cache_io *io = &rings->cache->io;
-    return io->copy(io->context, rings->thread, to, from, bytes, error);
+    return io->copy(io->context, rings->worker, to, from, bytes, error);
 }
 
 recurd_status rings_furnish(const struct rings *rings, struct error *error)
@@ -61,7 +61,7 @@ recurd_status rings_fold_first(const struct rings *rings, struct span *span, str
         span->bytes = size_min(span->bytes, layer->state_offset - offset);
         return RECURD_OK;
     }
-    char *block = cache->folding_rooms + rings->thread * cache->config.fold_bytes;
+    char *block = cache->folding_rooms + (size_t)rings->worker * cache->config.fold_bytes;
     char *ring = block + block_bytes(layer);
     if (queue(rings, block, rings->from + layer->state_offset, block_bytes(layer), error) ||
         queue(rings, ring, rings->from + layer->ring_offset, layer->ring_bytes, error))
@@ -69,5 +69,5 @@ recurd_status rings_fold_first(const struct rings *rings, struct span *span, str
     const size_t skipped = offset - layer->state_offset;
     span->from = block + skipped;
     span->bytes = size_min(span->bytes, block_bytes(layer) - skipped);
-    return cache->io.fold(cache->io.context, rings->thread, &layer->shape, block, ring, error);
+    return cache->io.fold(cache->io.context, rings->worker, &layer->shape, block, ring, error);
 }

@@ -21,7 +21,7 @@ struct span {
 /* The two ends of one copy. Each is NULL unless it lies on the device with rings. */
 struct rings {
     const struct cache *cache;
-    enum io_thread thread;
+    int32_t worker;
     const struct model *model;
     const char *from;
     char *to;

@@ -1,5 +1,7 @@
 #include "cache/objects/checkpoint.h"
 
+#include "cache/objects/page.h"
+
 #include <assert.h>
 #include <stdlib.h>
 
@@ -29,8 +31,9 @@ struct checkpoint *checkpoint_create(struct cache *cache, struct snapshot *snaps
     }
     if (tokens && tokens->run->checkpoints++ == 0)
         cache->ledger.token_bytes += tokens->run->capacity * sizeof(int32_t);
-    if (tokens && !snapshot->has_tokens)
-        snapshot->extra_bytes += tokens->count * sizeof(int32_t);
+    cache->ledger.token_bytes += tokens ? prompt_context_bytes(tokens) : 0;
+    if (!snapshot->has_tokens)
+        snapshot->extra_bytes += prompt_file_bytes(tokens, snapshot->paging.page_tokens > 0);
     snapshot->has_tokens |= tokens != NULL;
     return checkpoint;
 }
@@ -42,6 +45,7 @@ void checkpoint_release(struct cache *cache, struct checkpoint *checkpoint)
     struct prompt *tokens = checkpoint->tokens;
     if (tokens && --tokens->run->checkpoints == 0)
         cache->ledger.token_bytes -= tokens->run->capacity * sizeof(int32_t);
+    cache->ledger.token_bytes -= tokens ? prompt_context_bytes(tokens) : 0;
     prompt_release(tokens);
     for (int32_t i = 0; checkpoint->drafts && i < checkpoint->snapshot->model->layer_count; i++)
         free((void *)checkpoint->drafts[i].data);
@@ -56,6 +60,13 @@ struct prompt *checkpoint_share_tokens(const struct sequence *sequence, struct p
     while (earlier && !earlier->tokens)
         earlier = PREVIOUS(earlier);
     return prompt_share(tokens, earlier && !earlier->inherited ? earlier->tokens : NULL);
+}
+
+struct prompt *checkpoint_share_orphan_tokens(const struct cache *cache, const struct model *model,
+                                              struct prompt *tokens)
+{
+    const struct checkpoint *earlier = tokens ? checkpoint_match(cache, model, tokens) : NULL;
+    return prompt_share(tokens, earlier && !earlier->home ? earlier->tokens : NULL);
 }
 
 static int64_t gap_before(const struct checkpoint *checkpoint)
@@ -120,24 +131,68 @@ void checkpoint_reveal(struct cache *cache, struct checkpoint *checkpoint)
     limit_history(cache, checkpoint);
 }
 
+/* The first of the twins that has the paging, if one is given, and is an orphan, if that is asked.
+ */
+static struct checkpoint *find_twin(struct checkpoint *best, const struct paging *paging,
+                                    bool orphan)
+{
+    struct checkpoint *each = best;
+    while ((paging && !paging_equal(&each->snapshot->paging, paging)) || (orphan && each->home))
+        if ((each = each->next_twin) == best)
+            return NULL;
+    return each;
+}
+
+struct checkpoint *checkpoint_match_paged(const struct cache *cache, const struct model *model,
+                                          const struct prompt *prompt, size_t most,
+                                          const struct paging *paging)
+{
+    for (struct prefix_entry *entry; (entry = prefixes_find(&cache->prefixes, model, prompt, most));
+         most = entry->tokens->count - 1) {
+        struct checkpoint *found =
+            find_twin(TABLE_ENTRY(entry, struct checkpoint, prefix), paging, false);
+        if (found || entry->tokens->count == 0)
+            return found;
+    }
+    return NULL;
+}
+
 struct checkpoint *checkpoint_match(const struct cache *cache, const struct model *model,
                                     const struct prompt *prompt)
 {
-    struct prefix_entry *entry = prefixes_find(&cache->prefixes, model, prompt);
-    return entry ? TABLE_ENTRY(entry, struct checkpoint, prefix) : NULL;
+    return checkpoint_match_paged(cache, model, prompt, prompt->count, NULL);
+}
+
+struct checkpoint *checkpoint_find_orphan(const struct cache *cache, const struct model *model,
+                                          const struct prompt *tokens, const struct paging *paging)
+{
+    struct checkpoint *best = checkpoint_match(cache, model, tokens);
+    return best && best->tokens->count == tokens->count ? find_twin(best, paging, true) : NULL;
+}
+
+void checkpoint_set_unwritten(struct cache *cache, struct checkpoint *checkpoint, bool unwritten)
+{
+    if (unwritten && !checkpoint->unwritten)
+        TAILQ_INSERT_TAIL(&cache->unwritten, checkpoint, unwritten_link);
+    else if (!unwritten && checkpoint->unwritten)
+        TAILQ_REMOVE(&cache->unwritten, checkpoint, unwritten_link);
+    checkpoint->unwritten = unwritten;
 }
 
 static bool is_better(const struct checkpoint *a, const struct checkpoint *b)
 {
     const size_t attached = a->snapshot->attachments.count;
     const size_t b_attached = b->snapshot->attachments.count;
+    if (snapshot_has_pages(a->snapshot) != snapshot_has_pages(b->snapshot))
+        return snapshot_has_pages(a->snapshot);
     return attached != b_attached ? attached > b_attached : a->file && !b->file;
 }
 
 /* Whether look-ups lose nothing without `twin`, for as long as it would have stayed. */
 static bool stands_in_for(const struct checkpoint *best, const struct checkpoint *twin)
 {
-    return best != twin && (best->shared || (!twin->shared && best->home == twin->home));
+    return best != twin && paging_equal(&best->snapshot->paging, &twin->snapshot->paging) &&
+           (best->shared || (!twin->shared && best->home == twin->home));
 }
 
 /* Only the best of the twins is in the table. A twin that has no other use is dropped. */
@@ -248,6 +303,43 @@ static void lose_file(struct cache *cache, struct checkpoint *checkpoint)
         checkpoint_set_file(cache, checkpoint, NULL, FILE_SCRATCH);
 }
 
+static bool needs_page(const struct snapshot *snapshot, const struct snapshot *wanted)
+{
+    FOR_EACH_PAGE (page, snapshot)
+        if (page == wanted)
+            return true;
+    return false;
+}
+
+static void drop_if_on_page(struct cache *cache, struct checkpoint_list *list,
+                            const struct snapshot *page)
+{
+    for (struct checkpoint *each = TAILQ_FIRST(list), *next; each; each = next) {
+        next = TAILQ_NEXT(each, link);
+        if (!needs_page(each->snapshot, page))
+            continue;
+        each->snapshot->broken = true;
+        lose_file(cache, each);
+        checkpoint_drop(cache, each);
+    }
+}
+
+/* A state is never served without its pages. */
+static void lose_page(struct cache *cache, struct snapshot *page)
+{
+    page_forget_name(cache, page);
+    drop_if_on_page(cache, &cache->orphans, page);
+    for (int32_t number = 0; number < cache->number_count; number++) {
+        struct sequence *sequence = cache->by_number[number];
+        if (!sequence)
+            continue;
+        drop_if_on_page(cache, &sequence->checkpoints, page);
+        drop_if_on_page(cache, &sequence->retired, page);
+        if (sequence->backing && needs_page(sequence->backing, page))
+            sequence->backing->broken = true;
+    }
+}
+
 void checkpoint_discard_file(struct cache *cache, struct disk_file *file, enum file_role role)
 {
     struct snapshot *snapshot = snapshot_retain(cache, file->snapshot);
@@ -259,7 +351,9 @@ void checkpoint_discard_file(struct cache *cache, struct disk_file *file, enum f
     lose_file(cache, file->checkpoint);
     snapshot_discard_file(cache, file, role);
     snapshot->savers--;
-    if (snapshot_is_lost(snapshot))
+    if (snapshot_is_lost(snapshot) && snapshot->page)
+        lose_page(cache, snapshot);
+    else if (snapshot_is_lost(snapshot))
         checkpoint_drop_all_of(cache, snapshot);
     snapshot_release(cache, snapshot);
 }
@@ -286,6 +380,7 @@ void checkpoint_drop(struct cache *cache, struct checkpoint *checkpoint)
     assert(checkpoint->listed);
     leave_list(cache, checkpoint);
     checkpoint_unindex(cache, checkpoint);
+    checkpoint_set_unwritten(cache, checkpoint, false);
     LIST_REMOVE(checkpoint, snapshot_link);
     checkpoint->snapshot->checkpoint_count--;
     checkpoint_set_file(cache, checkpoint, NULL, FILE_SCRATCH);
@@ -361,8 +456,8 @@ static void give_up_automatic_save(struct cache *cache, struct checkpoint *check
     }
     checkpoint_set_file(cache, checkpoint, checkpoint->held ? checkpoint->file : NULL, FILE_KEPT);
     struct disk_file *file = LIST_FIRST(&snapshot->files);
-    if (snapshot->is_on[SNAPSHOTS_SPARE_FILE] && !snapshot->savers && !snapshot->busy &&
-        file->wanted == FILE_SCRATCH)
+    if (file && file->wanted == FILE_SCRATCH && !snapshot->saves && !snapshot->savers &&
+        !snapshot->busy && (snapshot->blank || snapshot_tier(snapshot, TIER_DEVICE) < TIER_DISK))
         snapshot_discard_file(cache, file, FILE_GONE);
 }
 

@@ -28,6 +28,7 @@ enum checkpoint_kind {
 struct checkpoint {
     TAILQ_ENTRY(checkpoint) link; /* in a history, among declared or retired ones, or the orphans */
     LIST_ENTRY(checkpoint) snapshot_link;
+    TAILQ_ENTRY(checkpoint) unwritten_link;
     struct prefix_entry prefix;
     struct checkpoint *next_twin; /* a ring of those with the same tokens; NULL if not indexed */
     struct checkpoint *previous_twin;
@@ -51,6 +52,7 @@ struct checkpoint {
     bool inherited; /* from another sequence or a prefix */
     bool held;      /* it has room promised, and is not evicted */
     bool saving;
+    bool unwritten;       /* it is on the cache's list of that name */
     enum file_role saved; /* FILE_SAVE or FILE_AUTO if it is a save; else 0 */
 };
 
@@ -73,6 +75,10 @@ void checkpoint_release(struct cache *cache, struct checkpoint *checkpoint); /* 
 /* prompt_share() with the latest tokens that the sequence has stored. Either may be NULL. */
 struct prompt *checkpoint_share_tokens(const struct sequence *sequence, struct prompt *tokens);
 
+/* The same for a new orphan, with the orphan that it goes on from. */
+struct prompt *checkpoint_share_orphan_tokens(const struct cache *cache, const struct model *model,
+                                              struct prompt *tokens);
+
 /* Puts it in its place in a history; or, with NULL, among the orphans. */
 void checkpoint_list(struct cache *cache, struct checkpoint *checkpoint, struct sequence *owner);
 
@@ -86,6 +92,18 @@ void checkpoint_unindex(struct cache *cache, struct checkpoint *checkpoint);
 /* The one whose tokens are the longest start of `prompt`; or NULL. */
 struct checkpoint *checkpoint_match(const struct cache *cache, const struct model *model,
                                     const struct prompt *prompt);
+
+/* The same, with at most `most` tokens. Unless `paging` is NULL, only one that has it counts. */
+struct checkpoint *checkpoint_match_paged(const struct cache *cache, const struct model *model,
+                                          const struct prompt *prompt, size_t most,
+                                          const struct paging *paging);
+
+/* The orphan with just these tokens and this paging; or NULL. */
+struct checkpoint *checkpoint_find_orphan(const struct cache *cache, const struct model *model,
+                                          const struct prompt *tokens, const struct paging *paging);
+
+/* Puts an orphan in line for its file, or takes it out. */
+void checkpoint_set_unwritten(struct cache *cache, struct checkpoint *checkpoint, bool unwritten);
 
 /* Unlists it for good. Its full file lives on as scratch, for as long as the snapshot does. */
 void checkpoint_drop(struct cache *cache, struct checkpoint *checkpoint);
@@ -106,7 +124,10 @@ struct room checkpoint_held_room(const struct sequence *sequence);
 void checkpoint_set_file(struct cache *cache, struct checkpoint *checkpoint, struct disk_file *file,
                          enum file_role role);
 
-/* Discards a full file and its links. Their checkpoints are dropped if that was the last copy. */
+/*
+ * Discards a full file and its links. Their checkpoints are dropped if that was the last copy. For
+ * a page, so are all the checkpoints that need it, which takes a look at every checkpoint.
+ */
 void checkpoint_discard_file(struct cache *cache, struct disk_file *file, enum file_role role);
 
 /* The save that one more asked save would push out; or NULL. */

@@ -56,6 +56,9 @@ struct cache_counters {
     int64_t prefix_tokens;
     int64_t written_bytes;
     int64_t read_bytes;
+    int64_t puts;
+    int64_t put_bytes;
+    int64_t fetched_bytes;
 
     int64_t store_saves;
     int64_t store_failed_saves;
@@ -94,8 +97,8 @@ enum snapshot_list {
     SNAPSHOTS_REDUNDANT,      /* has a copy in memory, and another below it */
     SNAPSHOTS_EVICTABLE,      /* only checkpoints that were promised nothing refer to it */
     SNAPSHOTS_SPARE_FILE,     /* is in memory, and has a file that is no save */
-    SNAPSHOTS_EVICTABLE_FILE, /* is evictable, and only on the disk */
-    SNAPSHOTS_AUTO_SAVED,     /* only automatic saves need its file */
+    SNAPSHOTS_EVICTABLE_FILE, /* is evictable, and needs the disk or was meant for it */
+    SNAPSHOTS_AUTO_SAVED,     /* only automatic saves, or a later run, need its file */
     SNAPSHOT_LISTS
 };
 
@@ -107,6 +110,7 @@ TAILQ_HEAD(cache_op_list, cache_op);
 struct thread_queue {
     struct cache_op_list waiting;
     int32_t running;
+    uint32_t busy; /* a bit for each of its threads */
 };
 
 /* The state of cache/remote. */
@@ -136,7 +140,7 @@ struct cache {
     struct pool pool;
     char *folding_rooms; /* on the device; see rings.h */
     struct host host;
-    struct host staging; /* two pieces, between the disk and the other tiers */
+    struct host staging; /* two pieces for each thread that reads or writes files */
     struct state_dir state_dir;
     struct ledger ledger;
     struct receipt_book receipts;
@@ -169,7 +173,14 @@ struct cache {
 
     TAILQ_HEAD(, snapshot) snapshots[SNAPSHOT_LISTS];
     struct prefixes prefixes;
-    struct checkpoint_list orphans; /* prefixes that belong to no sequence */
+    struct table pages; /* by name */
+    int64_t page_count;
+    size_t page_bytes;
+    uint64_t tallies;                 /* counts the times that eviction has added up pages */
+    struct checkpoint_list orphans;   /* prefixes that belong to no sequence */
+    struct checkpoint_list unwritten; /* those of them that wait for their file, oldest first */
+    int32_t writing_orphans;
+    int64_t hold_count;
     int64_t checkpoint_count;
     uint64_t latest_serial;
 
@@ -198,10 +209,10 @@ struct cache {
     struct cache_counters counters;
 };
 
-/* How many threads copy states. The disk's thread has no work without a state directory. */
-static inline size_t cache_copy_threads(const struct cache_config *config)
+/* The workers that may fold rings are the memory's and, with a state directory, the disk's. */
+static inline size_t cache_folding_workers(const struct cache_config *config)
 {
-    return config->has_state_dir ? IO_COPY_THREADS : 1;
+    return config->has_state_dir ? 2 : 1;
 }
 
 /* 64 random bits, never all zero. */

@@ -152,6 +152,7 @@ void history_declare(struct cache *cache, struct sequence *sequence, struct chec
     declared->unfilled = snapshot->model->layer_count;
     checkpoint_set_held(cache, declared, true);
     snapshot->busy++;
+    snapshot->declared = true;
     cache->declared_on_device += snapshot->in_memory[TIER_DEVICE];
     if (snapshot->in_memory[TIER_DEVICE])
         ledger_add(&cache->ledger.fixed, snapshot_room(cache, snapshot));
@@ -164,6 +165,7 @@ void history_withdraw(struct cache *cache, struct sequence *sequence, struct che
     declared->unfilled = 0;
     checkpoint_set_held(cache, declared, false);
     snapshot->busy--;
+    snapshot->declared = false;
     cache->declared_on_device -= snapshot->in_memory[TIER_DEVICE];
     if (snapshot->in_memory[TIER_DEVICE])
         ledger_subtract(&cache->ledger.fixed, snapshot_room(cache, snapshot));

@@ -15,15 +15,32 @@ size_t ledger_file_bytes(const struct model *model, size_t bytes)
     return size_round_up(model->header_bytes, IO_ALIGNMENT) + size_round_up(bytes, IO_ALIGNMENT);
 }
 
+size_t ledger_page_file_bytes(size_t bytes)
+{
+    return IO_ALIGNMENT + size_round_up(bytes, IO_ALIGNMENT);
+}
+
+static struct room room_in_some_tier(const struct cache *cache, struct room room)
+{
+    const bool fits_memory =
+        room.bytes <= cache->host.bytes || room.device_bytes <= cache->pool.capacity_bytes;
+    return fits_memory ? room : (struct room){.disk_bytes = room.file_bytes};
+}
+
 struct room ledger_room(const struct cache *cache, const struct model *model, size_t bytes,
                         size_t extra_bytes)
 {
     const size_t aligned = size_round_up(bytes, POOL_ALIGNMENT);
-    const struct room room = {aligned, model_snapshot_device_bytes(model, aligned),
-                              ledger_file_bytes(model, bytes + extra_bytes), 1};
-    const bool fits_memory =
-        room.bytes <= cache->host.bytes || room.device_bytes <= cache->pool.capacity_bytes;
-    return fits_memory ? room : (struct room){.disk_bytes = room.file_bytes};
+    return room_in_some_tier(cache,
+                             (struct room){aligned, model_snapshot_device_bytes(model, aligned),
+                                           ledger_file_bytes(model, bytes + extra_bytes), 1});
+}
+
+struct room ledger_page_room(const struct cache *cache, size_t bytes, size_t extra_bytes)
+{
+    const size_t aligned = size_round_up(bytes, POOL_ALIGNMENT);
+    return room_in_some_tier(
+        cache, (struct room){aligned, aligned, ledger_page_file_bytes(bytes + extra_bytes), 1});
 }
 
 void ledger_add(struct room *total, struct room room)
@@ -192,6 +209,12 @@ recurd_status ledger_check(struct cache *cache, const struct model *model, struc
                          size_text(model_device_bytes(model)).text,
                          size_text(device_bytes(cache)).text,
                          cache->pool.ceded_bytes > 0 ? "free a device buffer, or " : "");
+    return ledger_check_stored(cache, model, wanted, freed, error);
+}
+
+recurd_status ledger_check_stored(struct cache *cache, const struct model *model,
+                                  struct room wanted, struct room freed, struct error *error)
+{
     if (wanted.bytes <= freed.bytes && wanted.disk_bytes <= freed.disk_bytes)
         return RECURD_OK;
     ledger_measure_disk(cache);

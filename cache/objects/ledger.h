@@ -26,12 +26,20 @@ static inline struct room ledger_slot_room(const struct cache *cache, const stru
 /* A bound on the file of a state of `bytes`. */
 size_t ledger_file_bytes(const struct model *model, size_t bytes);
 
+/* The same two for a page. */
+struct room ledger_page_room(const struct cache *cache, size_t bytes, size_t extra_bytes);
+size_t ledger_page_file_bytes(size_t bytes);
+
 void ledger_add(struct room *total, struct room room);
 void ledger_subtract(struct room *total, struct room room);
 
 /* Whether `wanted` can be promised too, by an operation that also gives `freed` back. */
 recurd_status ledger_check(struct cache *cache, const struct model *model, struct room wanted,
                            struct room freed, struct error *error);
+
+/* The same for what needs no slot to run in. */
+recurd_status ledger_check_stored(struct cache *cache, const struct model *model,
+                                  struct room wanted, struct room freed, struct error *error);
 
 /* Whether `bytes` of the device, in `slots` pieces, fit beside what is fixed there. */
 recurd_status ledger_check_device(const struct cache *cache, size_t bytes, int64_t slots,

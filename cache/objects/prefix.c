@@ -2,108 +2,93 @@
 
 #include "protocol/base/size.h"
 
-#include <stdlib.h>
 #include <string.h>
 #include <xxhash.h>
 
-static struct token_run *create_run(const void *ids, size_t count, size_t capacity)
+enum {
+    BLOCK_TOKENS = 256
+};
+
+/* The hashes of a prompt's blocks, and of its spans, are summed, so they can be taken off again. */
+struct hasher {
+    const struct prompt *prompt;
+    uint64_t seed;
+    size_t blocks;
+    uint64_t anchor; /* of that many blocks */
+    size_t spans;
+    uint64_t context; /* of that many spans */
+};
+
+static uint64_t hash_block(const struct hasher *hasher, size_t block)
 {
-    struct token_run *run = malloc(sizeof *run + capacity * sizeof(int32_t));
-    if (run)
-        *run = (struct token_run){.count = count, .capacity = capacity};
-    if (run && count > 0)
-        memcpy(run->ids, ids, count * sizeof(int32_t));
-    return run;
+    return XXH3_64bits(hasher->prompt->ids + block * BLOCK_TOKENS, BLOCK_TOKENS * sizeof(int32_t)) *
+           (2 * XXH3_64bits_withSeed(&block, sizeof block, hasher->seed) + 1);
 }
 
-/* NULL if there is no run or no memory. A run that nothing refers to is then freed. */
-static struct prompt *create_in(struct token_run *run, size_t count, const char *salt)
+/* A span's end depends on where the prompt is cut off, so it is left out. */
+static uint64_t hash_span(const struct hasher *hasher, size_t index)
 {
-    struct prompt *tokens = run ? malloc(sizeof *tokens + strlen(salt) + 1) : NULL;
-    if (!tokens) {
-        free(run && run->references == 0 ? run : NULL);
-        return NULL;
+    const struct context_span *span = &hasher->prompt->context.spans[index];
+    return XXH3_64bits_withSeed(span->value, (size_t)span->value_bytes,
+                                hasher->seed + (uint64_t)span->start);
+}
+
+static struct hasher hash_start(const struct prefixes *prefixes, const struct model *model,
+                                const struct prompt *prompt, size_t length)
+{
+    const uint64_t seed =
+        XXH3_64bits_withSeed(prompt->salt, strlen(prompt->salt), prefixes->seed + model->instance);
+    struct hasher hasher = {prompt, seed, .anchor = seed};
+    for (; hasher.blocks < length / BLOCK_TOKENS; hasher.blocks++)
+        hasher.anchor += hash_block(&hasher, hasher.blocks);
+    for (; hasher.spans < prompt->context.count; hasher.spans++)
+        hasher.context += hash_span(&hasher, hasher.spans);
+    return hasher;
+}
+
+/* The hash of the spans that start before `length`, which may only fall from call to call. */
+static uint64_t hash_context(struct hasher *hasher, size_t length)
+{
+    const struct context_span *spans = hasher->prompt->context.spans;
+    while (hasher->spans > 0 && spans[hasher->spans - 1].start >= (int64_t)length)
+        hasher->context -= hash_span(hasher, --hasher->spans);
+    return hasher->context;
+}
+
+/* Fills in the hashes of the whole blocks with 0 to `count` more ids. */
+static void hash_tail(const struct hasher *hasher, size_t count, uint64_t hashes[BLOCK_TOKENS])
+{
+    const int32_t *ids = hasher->prompt->ids + hasher->blocks * BLOCK_TOKENS;
+    hashes[0] = hasher->anchor;
+    for (size_t i = 0; i < count; i++) {
+        const uint64_t hash = (hashes[i] ^ (uint32_t)ids[i]) * 0x9e3779b97f4a7c15U;
+        hashes[i + 1] = hash ^ hash >> 32;
     }
-    *tokens = (struct prompt){1, run, run->ids, count};
-    memcpy(tokens->salt, salt, strlen(salt) + 1);
-    run->references++;
-    return tokens;
 }
 
-struct prompt *prompt_create(const void *ids, size_t count, const char *salt, struct error *error)
+static void add_anchor(struct prefixes *prefixes, struct prefix_entry *entry, uint64_t anchor)
 {
-    struct prompt *tokens = create_in(create_run(ids, count, count), count, salt ? salt : "");
-    if (!tokens)
-        error_set(error, RECURD_NO_MEMORY, "no memory for %zu token ids", count);
-    return tokens;
-}
-
-struct prompt *prompt_share(struct prompt *tokens, const struct prompt *earlier)
-{
-    struct token_run *run = tokens && earlier ? earlier->run : NULL;
-    if (!run || run == tokens->run ||
-        memcmp(run->ids, tokens->ids, size_min(run->count, tokens->count) * sizeof(int32_t)) != 0)
-        return prompt_retain(tokens);
-    if (tokens->count > run->capacity) {
-        run = create_run(tokens->ids, tokens->count, tokens->count + tokens->count / 2);
-    } else if (tokens->count > run->count) {
-        memcpy(run->ids + run->count, tokens->ids + run->count,
-               (tokens->count - run->count) * sizeof(int32_t));
-        run->count = tokens->count;
-    }
-    struct prompt *shared = create_in(run, tokens->count, tokens->salt);
-    return shared ? shared : prompt_retain(tokens);
-}
-
-struct prompt *prompt_retain(struct prompt *tokens)
-{
-    if (tokens)
-        tokens->references++;
-    return tokens;
-}
-
-void prompt_release(struct prompt *tokens)
-{
-    if (!tokens || --tokens->references > 0)
-        return;
-    if (--tokens->run->references == 0)
-        free(tokens->run);
-    free(tokens);
-}
-
-static bool begins(const struct prompt *start, const struct prompt *whole)
-{
-    return strcmp(start->salt, whole->salt) == 0 &&
-           memcmp(start->ids, whole->ids, start->count * sizeof(int32_t)) == 0;
-}
-
-bool prompt_equal(const struct prompt *a, const struct prompt *b)
-{
-    return a && b && a->count == b->count && begins(a, b);
-}
-
-static uint64_t first_hash(const struct prefixes *prefixes, const struct model *model,
-                           const struct prompt *tokens)
-{
-    return XXH3_64bits_withSeed(tokens->salt, strlen(tokens->salt),
-                                prefixes->seed + model->instance);
-}
-
-static uint64_t next_hash(uint64_t hash, int32_t id)
-{
-    hash = (hash ^ (uint32_t)id) * 0x9e3779b97f4a7c15U;
-    return hash ^ hash >> 32;
+    struct table_link *link = table_first(&prefixes->anchors, anchor);
+    struct prefix_entry *first = link ? TABLE_ENTRY(link, struct prefix_entry, anchor_link) : entry;
+    entry->previous_anchored = first;
+    entry->next_anchored = link ? first->next_anchored : entry;
+    entry->next_anchored->previous_anchored = first->next_anchored = entry;
+    entry->is_anchor = !link;
+    if (entry->is_anchor)
+        table_add(&prefixes->anchors, &entry->anchor_link, anchor);
 }
 
 void prefixes_add(struct prefixes *prefixes, struct prefix_entry *entry, const struct model *model,
                   const struct prompt *tokens)
 {
-    uint64_t hash = first_hash(prefixes, model, tokens);
-    for (size_t i = 0; i < tokens->count; i++)
-        hash = next_hash(hash, tokens->ids[i]);
+    const struct hasher hasher = hash_start(prefixes, model, tokens, tokens->count);
+    const size_t tail = tokens->count % BLOCK_TOKENS;
+    uint64_t hashes[BLOCK_TOKENS];
+    hash_tail(&hasher, tail, hashes);
     *entry = (struct prefix_entry){.model = model, .tokens = tokens};
-    table_add(&prefixes->table, &entry->link, hash & prefixes->hash_mask);
-    prefixes->lengths[tokens->count % PREFIX_LENGTH_CLASSES]++;
+    table_add(&prefixes->table, &entry->link,
+              (hashes[tail] + hasher.context) & prefixes->hash_mask);
+    add_anchor(prefixes, entry, hasher.anchor & prefixes->hash_mask);
 }
 
 void prefixes_remove(struct prefixes *prefixes, struct prefix_entry *entry)
@@ -111,49 +96,51 @@ void prefixes_remove(struct prefixes *prefixes, struct prefix_entry *entry)
     if (!entry->tokens)
         return;
     table_remove(&prefixes->table, &entry->link);
-    prefixes->lengths[entry->tokens->count % PREFIX_LENGTH_CLASSES]--;
     entry->tokens = NULL;
+    struct prefix_entry *heir = entry->next_anchored;
+    heir->previous_anchored = entry->previous_anchored;
+    heir->previous_anchored->next_anchored = heir;
+    if (!entry->is_anchor)
+        return;
+    table_remove(&prefixes->anchors, &entry->anchor_link);
+    heir->is_anchor = true;
+    if (heir != entry)
+        table_add(&prefixes->anchors, &heir->anchor_link, entry->anchor_link.hash);
 }
 
-/* From `link` on, the first entry of its hash that has this model and length. */
-static struct prefix_entry *candidate(struct table_link *link, const struct model *model,
-                                      size_t length)
+/* The longest entry that ends in the block after the hasher's, with at most `most` tokens. */
+static struct prefix_entry *find_in_block(const struct prefixes *prefixes,
+                                          const struct model *model, struct hasher *hasher,
+                                          size_t most)
 {
-    for (; link; link = table_next(link)) {
-        struct prefix_entry *entry = TABLE_ENTRY(link, struct prefix_entry, link);
-        if (entry->model == model && entry->tokens->count == length)
-            return entry;
+    const size_t start = hasher->blocks * BLOCK_TOKENS;
+    const size_t longest = size_min(most - start, BLOCK_TOKENS - 1);
+    uint64_t hashes[BLOCK_TOKENS];
+    hash_tail(hasher, longest, hashes);
+    for (size_t tail = longest + 1; tail-- > 0;) {
+        const uint64_t hash = hashes[tail] + hash_context(hasher, start + tail);
+        struct table_link *link = table_first(&prefixes->table, hash & prefixes->hash_mask);
+        for (; link; link = table_next(link)) {
+            struct prefix_entry *entry = TABLE_ENTRY(link, struct prefix_entry, link);
+            if (entry->model == model && entry->tokens->count == start + tail &&
+                prompt_begins(hasher->prompt, entry->tokens))
+                return entry;
+        }
     }
     return NULL;
 }
 
-static struct prefix_entry *longest_candidate(const struct prefixes *prefixes,
-                                              const struct model *model,
-                                              const struct prompt *prompt, size_t most)
-{
-    struct prefix_entry *longest = NULL;
-    uint64_t hash = first_hash(prefixes, model, prompt);
-    for (size_t length = 1; length <= most; length++) {
-        hash = next_hash(hash, prompt->ids[length - 1]);
-        if (prefixes->lengths[length % PREFIX_LENGTH_CLASSES] == 0)
-            continue;
-        struct prefix_entry *found =
-            candidate(table_first(&prefixes->table, hash & prefixes->hash_mask), model, length);
-        longest = found ? found : longest;
-    }
-    return longest;
-}
-
-/* Ids are compared once, for the longest candidate. Only a collision takes a second pass. */
 struct prefix_entry *prefixes_find(const struct prefixes *prefixes, const struct model *model,
-                                   const struct prompt *prompt)
+                                   const struct prompt *prompt, size_t most)
 {
-    struct prefix_entry *found = longest_candidate(prefixes, model, prompt, prompt->count);
-    while (found && !begins(found->tokens, prompt)) {
-        const size_t length = found->tokens->count;
-        found = candidate(table_next(&found->link), model, length);
-        if (!found)
-            found = longest_candidate(prefixes, model, prompt, length - 1);
+    struct hasher hasher = hash_start(prefixes, model, prompt, most);
+    for (;;) {
+        struct prefix_entry *found =
+            table_first(&prefixes->anchors, hasher.anchor & prefixes->hash_mask)
+                ? find_in_block(prefixes, model, &hasher, most)
+                : NULL;
+        if (found || hasher.blocks == 0)
+            return found;
+        hasher.anchor -= hash_block(&hasher, --hasher.blocks);
     }
-    return found;
 }

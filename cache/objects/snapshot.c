@@ -83,6 +83,34 @@ struct snapshot *snapshot_create(struct cache *cache, struct model *model,
     return snapshot;
 }
 
+/* The host memory that a page takes besides its bytes, which counts among the token ids'. */
+static size_t record_bytes(const struct page *page)
+{
+    return sizeof(struct snapshot) + sizeof *page + page->token_count * sizeof *page->ids;
+}
+
+struct snapshot *snapshot_create_page(struct cache *cache, struct model *model, struct page *page,
+                                      size_t bytes, struct error *error)
+{
+    struct snapshot *snapshot = page ? calloc(1, sizeof *snapshot) : NULL;
+    if (!snapshot) {
+        free(page);
+        error_set(error, RECURD_NO_MEMORY, "no memory to keep track of a page");
+        return NULL;
+    }
+    page->snapshot = snapshot;
+    snapshot->page = page;
+    snapshot->model = model_retain(model);
+    snapshot->bytes = bytes;
+    snapshot->extra_bytes = page->token_count * sizeof *page->ids;
+    snapshot->references = 1;
+    cache->page_count++;
+    cache->page_bytes += bytes;
+    cache->ledger.token_bytes += record_bytes(page);
+    snapshot_touch(cache, snapshot);
+    return snapshot;
+}
+
 /* A list is in order of use only at its ends: a snapshot joins whichever end fits better. */
 static void set_on(struct cache *cache, struct snapshot *snapshot, enum snapshot_list list, bool on)
 {
@@ -125,7 +153,23 @@ static struct room claim_of(const struct cache *cache, const struct snapshot *sn
     return (struct room){0};
 }
 
-void snapshot_reconsider(struct cache *cache, struct snapshot *snapshot)
+/* A file that a caller counts on after a restart is not spare, whatever memory holds. */
+static void choose_disk_lists(struct cache *cache, struct snapshot *snapshot, bool unused)
+{
+    const bool on_disk = snapshot_is_in(snapshot, TIER_DISK);
+    const bool needs_no_file = snapshot_tier(snapshot, TIER_DEVICE) < TIER_DISK || snapshot->blank;
+    const bool unsaved = snapshot->saves == 0;
+    const bool is_spare = needs_no_file && !snapshot->was_put && !snapshot_has_pages(snapshot);
+    const bool may_give_way =
+        unsaved ? on_disk && !is_spare && !unused && needs_no_file
+                : !snapshot->page && snapshot->asked_saves == 0 && (needs_no_file || unused);
+    set_on(cache, snapshot, SNAPSHOTS_SPARE_FILE, unsaved && on_disk && is_spare);
+    set_on(cache, snapshot, SNAPSHOTS_EVICTABLE_FILE,
+           unsaved && unused && !is_spare && (on_disk || snapshot_has_pages(snapshot)));
+    set_on(cache, snapshot, SNAPSHOTS_AUTO_SAVED, may_give_way);
+}
+
+static void reconsider_alone(struct cache *cache, struct snapshot *snapshot)
 {
     if (snapshot->savers == 0)
         prune_files(cache, snapshot);
@@ -136,19 +180,54 @@ void snapshot_reconsider(struct cache *cache, struct snapshot *snapshot)
     const bool on_device = snapshot->in_memory[TIER_DEVICE];
     const bool on_host = snapshot->in_memory[TIER_HOST];
     const bool on_disk = snapshot_is_in(snapshot, TIER_DISK);
-    const bool needs_no_file = on_device || on_host || snapshot->blank;
-    const bool unused = snapshot->references > 0 &&
-                        snapshot->references == snapshot->checkpoint_count && snapshot->holds == 0;
-    const bool unsaved = snapshot->saves == 0;
+    const bool unused = snapshot_is_unused(snapshot);
     set_on(cache, snapshot, SNAPSHOTS_ON_DEVICE, on_device);
     set_on(cache, snapshot, SNAPSHOTS_ON_HOST, on_host);
     set_on(cache, snapshot, SNAPSHOTS_REDUNDANT, on_device + on_host + on_disk > 1);
-    set_on(cache, snapshot, SNAPSHOTS_EVICTABLE, unused && unsaved && !snapshot->blank);
-    set_on(cache, snapshot, SNAPSHOTS_SPARE_FILE, on_disk && unsaved && needs_no_file);
-    set_on(cache, snapshot, SNAPSHOTS_EVICTABLE_FILE,
-           on_disk && unsaved && !needs_no_file && unused);
-    set_on(cache, snapshot, SNAPSHOTS_AUTO_SAVED,
-           !unsaved && snapshot->asked_saves == 0 && (needs_no_file || unused));
+    set_on(cache, snapshot, SNAPSHOTS_EVICTABLE,
+           unused && snapshot->saves == 0 && !snapshot->blank);
+    choose_disk_lists(cache, snapshot, unused);
+}
+
+static struct demand demand_of(const struct snapshot *snapshot)
+{
+    struct demand demand = {snapshot->holds + snapshot->standing > 0,
+                            snapshot->saves + snapshot->savers > 0, snapshot->asked_saves > 0};
+    const struct disk_file *file = NULL;
+    LIST_FOREACH (file, &snapshot->files, siblings)
+        demand.saves |= !snapshot->page && file->wanted > FILE_SCRATCH;
+    return demand;
+}
+
+/* Passes a new demand down, for as far as it changes anything. */
+static void demand_below(struct cache *cache, struct snapshot *snapshot, struct demand demand)
+{
+    while (snapshot->below && memcmp(&demand, &snapshot->demand, sizeof demand) != 0) {
+        struct snapshot *page = snapshot->below;
+        page->holds += demand.holds - snapshot->demand.holds;
+        page->saves += demand.saves - snapshot->demand.saves;
+        page->asked_saves += demand.asked_saves - snapshot->demand.asked_saves;
+        snapshot->demand = demand;
+        reconsider_alone(cache, page);
+        snapshot = page;
+        demand = demand_of(page);
+    }
+}
+
+void snapshot_reconsider(struct cache *cache, struct snapshot *snapshot)
+{
+    reconsider_alone(cache, snapshot);
+    if (snapshot->below)
+        demand_below(cache, snapshot, demand_of(snapshot));
+}
+
+void snapshot_set_below(struct cache *cache, struct snapshot *snapshot, struct snapshot *below)
+{
+    struct snapshot *old = snapshot->below;
+    demand_below(cache, snapshot, (struct demand){0});
+    snapshot->below = snapshot_retain(cache, below);
+    snapshot_reconsider(cache, snapshot);
+    snapshot_release(cache, old);
 }
 
 struct snapshot *snapshot_retain(struct cache *cache, struct snapshot *snapshot)
@@ -158,22 +237,37 @@ struct snapshot *snapshot_retain(struct cache *cache, struct snapshot *snapshot)
     return snapshot;
 }
 
-void snapshot_release(struct cache *cache, struct snapshot *snapshot)
+static void destroy(struct cache *cache, struct snapshot *snapshot)
 {
-    if (!snapshot)
-        return;
-    const bool last = --snapshot->references == 0;
-    for (enum tier tier = TIER_DEVICE; last && tier < TIER_DISK; tier++)
+    for (enum tier tier = TIER_DEVICE; tier < TIER_DISK; tier++)
         if (snapshot->in_memory[tier])
             snapshot_drop_copy(cache, snapshot, tier);
-    while (last && !LIST_EMPTY(&snapshot->files))
+    while (!LIST_EMPTY(&snapshot->files))
         discard(cache, LIST_FIRST(&snapshot->files), FILE_GONE);
     snapshot_reconsider(cache, snapshot);
-    if (!last)
-        return;
+    if (snapshot->page && snapshot->page->is_named)
+        table_remove(&cache->pages, &snapshot->page->link);
+    if (snapshot->page) {
+        cache->page_count--;
+        cache->page_bytes -= snapshot->bytes;
+        cache->ledger.token_bytes -= record_bytes(snapshot->page);
+    }
     model_release(snapshot->model);
     free((void *)snapshot->attachments.entries);
+    free((void *)snapshot->paging.layout);
+    free(snapshot->page);
     free(snapshot);
+}
+
+void snapshot_release(struct cache *cache, struct snapshot *snapshot)
+{
+    while (snapshot && --snapshot->references == 0) {
+        struct snapshot *below = snapshot->below;
+        destroy(cache, snapshot);
+        snapshot = below;
+    }
+    if (snapshot)
+        snapshot_reconsider(cache, snapshot);
 }
 
 static void rank(struct cache *cache, struct snapshot *snapshot, uint64_t used)
@@ -188,6 +282,10 @@ void snapshot_touch(struct cache *cache, struct snapshot *snapshot)
 {
     snapshot->used_ms = cache->now_ms;
     rank(cache, snapshot, ++cache->uses);
+    FOR_EACH_PAGE (page, snapshot) {
+        page->used_ms = cache->now_ms;
+        rank(cache, page, ++cache->uses);
+    }
 }
 
 void snapshot_mark_cold(struct cache *cache, struct snapshot *snapshot)
@@ -252,21 +350,49 @@ enum tier snapshot_tier(const struct snapshot *snapshot, enum tier first)
     return tier;
 }
 
+enum tier snapshot_slowest_tier(const struct snapshot *snapshot)
+{
+    enum tier slowest = snapshot_tier(snapshot, TIER_DEVICE);
+    FOR_EACH_PAGE (page, snapshot)
+        if (snapshot_tier(page, TIER_DEVICE) > slowest)
+            slowest = snapshot_tier(page, TIER_DEVICE);
+    return slowest;
+}
+
 struct room snapshot_room(const struct cache *cache, const struct snapshot *snapshot)
 {
-    return ledger_room(cache, snapshot->model, snapshot->bytes, snapshot->extra_bytes);
+    return snapshot->page
+               ? ledger_page_room(cache, snapshot->bytes, snapshot->extra_bytes)
+               : ledger_room(cache, snapshot->model, snapshot->bytes, snapshot->extra_bytes);
 }
 
 size_t snapshot_file_bytes(const struct snapshot *snapshot)
 {
-    return ledger_file_bytes(snapshot->model, snapshot->bytes + snapshot->extra_bytes);
+    const size_t bytes = snapshot->bytes + snapshot->extra_bytes;
+    return snapshot->page ? ledger_page_file_bytes(bytes)
+                          : ledger_file_bytes(snapshot->model, bytes);
+}
+
+static struct room unclaimed_room(const struct cache *cache, const struct snapshot *snapshot)
+{
+    const bool claimed = snapshot->claim.bytes + snapshot->claim.disk_bytes > 0;
+    return claimed ? (struct room){0} : snapshot_room(cache, snapshot);
+}
+
+struct room snapshot_holding_room(const struct cache *cache, const struct snapshot *snapshot)
+{
+    struct room room = unclaimed_room(cache, snapshot);
+    FOR_EACH_PAGE (page, snapshot)
+        ledger_add(&room, unclaimed_room(cache, page));
+    return room;
 }
 
 struct room snapshot_standing_room(const struct cache *cache, const struct snapshot *snapshot)
 {
-    const bool claimed = snapshot->claim.bytes + snapshot->claim.disk_bytes > 0;
-    return claimed || snapshot->attachments.bytes == 0 ? (struct room){0}
-                                                       : snapshot_room(cache, snapshot);
+    struct room room = snapshot_holding_room(cache, snapshot);
+    if (snapshot->attachments.bytes == 0)
+        ledger_subtract(&room, unclaimed_room(cache, snapshot));
+    return room;
 }
 
 char *snapshot_address(const struct cache *cache, const struct snapshot *snapshot)

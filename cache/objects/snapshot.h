@@ -3,6 +3,9 @@
  * can be shared, and can have a copy in each tier at once. The tiers hold nothing else but the
  * slots of resident sequences. Loop thread only, except that what never changes may be read.
  *
+ * A page (page.h) is a snapshot too, of bytes that are no slot. A state keeps its last page alive,
+ * and each page the one before it. What a snapshot is needed for, it asks of those pages too.
+ *
  * Whoever changes a snapshot's counts or copies calls snapshot_reconsider(), which derives from
  * them its claim in the ledger and the lists that eviction picks from. A snapshot whose last copy
  * turned out to be damaged is lost.
@@ -11,7 +14,6 @@
 #define CACHE_OBJECTS_SNAPSHOT_H
 
 #include "cache/objects/core.h"
-#include "protocol/formats/safetensors.h"
 
 enum tier {
     TIER_DEVICE,
@@ -41,6 +43,33 @@ recurd_status attachments_of_file(const struct state_file *file, struct attachme
 /* A bound on what their names and shapes add to a file's header. */
 size_t attachments_header_bytes(const struct attachments *attachments);
 
+/* How many of a page's counts would go, while engine/evict.c adds up what could be freed. */
+struct page_tally {
+    uint64_t round;
+    int64_t references;
+    int32_t saves;
+    bool counted;
+};
+
+/* What only a page has. Its names and ids never change. */
+struct page {
+    struct table_link link;
+    struct snapshot *snapshot;
+    bool is_named; /* it is in the table, where page_find() finds it */
+    struct page_name name;
+    struct page_name parent;
+    struct page_tally tally;
+    size_t token_count;
+    int32_t ids[];
+};
+
+/* What a snapshot asks of the pages below it. Each is one of their counts of that name. */
+struct demand {
+    bool holds;
+    bool saves; /* it has a file that outlasts a restart, or is about to */
+    bool asked_saves;
+};
+
 struct snapshot {
     struct model *model;
     size_t bytes;
@@ -49,6 +78,15 @@ struct snapshot {
     bool has_tokens; /* `extra_bytes` includes them */
     bool blank;      /* all zero, so it needs no copy */
     bool unverified; /* it was found on the disk, and has not been read yet */
+    bool declared;   /* it waits to be filled, and cannot move */
+    bool broken;     /* one of its pages is lost */
+    bool was_put;    /* with no sequence behind it, so its file is more than a spill */
+
+    struct page *page;          /* NULL for a state */
+    struct snapshot *below;     /* a state's last page, or the page before a page; or NULL */
+    struct demand demand;       /* as `below` has counted it */
+    struct paging paging;       /* of a state; it owns the layout */
+    struct page_name last_page; /* of a state, even before it has `below` */
 
     int64_t references;
     int64_t checkpoint_count; /* how many of the references are listed checkpoints */
@@ -76,14 +114,44 @@ struct snapshot {
     int64_t positions[];
 };
 
+/* From the last page to the first. */
+#define FOR_EACH_PAGE(each, state)                                                                 \
+    for (struct snapshot * (each) = (state)->below; (each); (each) = (each)->below)
+
+static inline bool snapshot_has_pages(const struct snapshot *snapshot)
+{
+    return !snapshot->page && snapshot->below;
+}
+
+/* Whether only checkpoints refer to it, and none of them is held. */
+static inline bool snapshot_is_unused(const struct snapshot *snapshot)
+{
+    return snapshot->references > 0 && snapshot->references == snapshot->checkpoint_count &&
+           snapshot->holds == 0;
+}
+
+/* Whether a caller has stored more with it than token ids. */
+static inline bool snapshot_has_cargo(const struct snapshot *snapshot)
+{
+    return snapshot->attachments.count > 0 || snapshot_has_pages(snapshot);
+}
+
 /* One reference, no copy, and every position 0. `attachments` is copied, and may be NULL. */
 struct snapshot *snapshot_create(struct cache *cache, struct model *model,
                                  const struct attachments *attachments, struct error *error);
+
+/* The same for a page of `bytes`. It takes over `page`, which came from malloc(). */
+struct snapshot *snapshot_create_page(struct cache *cache, struct model *model, struct page *page,
+                                      size_t bytes, struct error *error);
 struct snapshot *snapshot_retain(struct cache *cache, struct snapshot *snapshot);
 void snapshot_release(struct cache *cache, struct snapshot *snapshot); /* takes NULL too */
 void snapshot_reconsider(struct cache *cache, struct snapshot *snapshot);
 
-/* Makes it the last to be moved down or evicted; or the first to be moved down. */
+/* Retains `below`, in place of the one before. */
+void snapshot_set_below(struct cache *cache, struct snapshot *snapshot, struct snapshot *below);
+
+/* Makes it and its pages the last to be moved down or evicted; or makes it the first to be moved
+ * down. */
 void snapshot_touch(struct cache *cache, struct snapshot *snapshot);
 void snapshot_mark_cold(struct cache *cache, struct snapshot *snapshot);
 
@@ -102,16 +170,27 @@ bool snapshot_is_in(const struct snapshot *snapshot, enum tier tier);
 /* The fastest tier that holds it, from `first` down. */
 enum tier snapshot_tier(const struct snapshot *snapshot, enum tier first);
 
+/* The slowest tier that it or one of its pages would have to come from. */
+enum tier snapshot_slowest_tier(const struct snapshot *snapshot);
+
 /* What keeping it takes, in any tier; and a bound on its file. */
 struct room snapshot_room(const struct cache *cache, const struct snapshot *snapshot);
 size_t snapshot_file_bytes(const struct snapshot *snapshot);
 
-/* What it would add to the ledger if a sequence stood on it. */
+/* What the ledger would gain if it and its pages were held; and if a sequence stood on it. */
+struct room snapshot_holding_room(const struct cache *cache, const struct snapshot *snapshot);
 struct room snapshot_standing_room(const struct cache *cache, const struct snapshot *snapshot);
 
 static inline size_t snapshot_device_bytes(const struct snapshot *snapshot)
 {
-    return model_snapshot_device_bytes(snapshot->model, snapshot->bytes);
+    return snapshot->page ? snapshot->bytes
+                          : model_snapshot_device_bytes(snapshot->model, snapshot->bytes);
+}
+
+/* A state's slot, or all of a page. */
+static inline size_t snapshot_bare_bytes(const struct snapshot *snapshot)
+{
+    return snapshot->bytes - snapshot->attachments.bytes;
 }
 
 /* The address of its fastest copy in memory; or NULL. */
@@ -119,7 +198,8 @@ char *snapshot_address(const struct cache *cache, const struct snapshot *snapsho
 
 static inline bool snapshot_is_lost(const struct snapshot *snapshot)
 {
-    return !snapshot->blank && snapshot_tier(snapshot, TIER_DEVICE) == TIER_NONE;
+    return snapshot->broken ||
+           (!snapshot->blank && snapshot_tier(snapshot, TIER_DEVICE) == TIER_NONE);
 }
 
 /* These take room that is free now, or return false. */

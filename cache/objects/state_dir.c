@@ -16,6 +16,7 @@ static const char *const endings[FILE_GONE] = {
     [FILE_SAVE] = "save.safetensors",
     [FILE_RETIRED] = "retired.safetensors",
     [FILE_MODEL] = "model",
+    [FILE_PAGE] = "page.safetensors",
     [FILE_DAMAGED] = "damaged",
     [FILE_SHARED] = "shared.safetensors",
     [FILE_OVERTAKEN] = "overtaken.safetensors",

@@ -22,6 +22,7 @@ enum file_role {
     FILE_AUTO,    /* an automatic save, or a sequence as a clean stop left it */
     FILE_SAVE,    /* a save that a caller asked for */
     FILE_MODEL,
+    FILE_PAGE,      /* it is synced and named as it is written, and goes with its page */
     FILE_DAMAGED,   /* this and the next are set aside, and then forgotten */
     FILE_OVERTAKEN, /* a history that lost to another daemon's */
     FILE_GONE

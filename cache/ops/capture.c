@@ -151,6 +151,11 @@ static recurd_status turn_to_declaring(struct cache_op *op)
                          "position %" PRId64 " lies ahead of sequence \"%.128s\"; declare a "
                          "checkpoint there, and save it once every layer has passed",
                          op->args.at.value, op->sequence->id);
+    if (hold_last_page(op->hold))
+        return error_set(&op->error, RECURD_INVALID,
+                         "position %" PRId64 " lies ahead of sequence \"%.128s\"; give the "
+                         "checkpoint its pages once every layer has passed",
+                         op->args.at.value, op->sequence->id);
     if (sequence_check_sound(op->sequence, &op->error) ||
         check_token_count(op, op->args.at.value) || check_sharing(op, NULL))
         return op->error.status;
@@ -163,7 +168,8 @@ recurd_status capture_choose(struct cache_op *op)
     struct checkpoint *old = NULL;
     if (lies_ahead(op))
         return turn_to_declaring(op);
-    if (capture_find(op, &old) || check_token_count(op, op->result.position))
+    if (capture_find(op, &old) || check_token_count(op, op->result.position) ||
+        (op->hold && hold_link_pages(op->cache, op->hold, &op->error)))
         return op->error.status;
     if (!old && sequence->clean_checkpoint && !sequence->clean_checkpoint->whole)
         sequence_set_clean(sequence, NULL);
@@ -196,24 +202,33 @@ recurd_status capture_verify(struct cache_op *op)
     return status ? status : capture_check_intact(op);
 }
 
+/* With no copy yet; or NULL. */
+static struct snapshot *describe_successor(struct cache_op *op)
+{
+    struct model *model = op->sequence->model;
+    struct snapshot *last = plan_last_page(op);
+    struct snapshot *snapshot = snapshot_create(op->cache, model, plan_attachments(op), &op->error);
+    for (int32_t layer = 0; snapshot && layer < model->layer_count; layer++)
+        snapshot->positions[layer] = op->result.position;
+    if (!snapshot || !last || !page_give(op->cache, snapshot, plan_paging(op), last, &op->error))
+        return snapshot;
+    snapshot_release(op->cache, snapshot);
+    return NULL;
+}
+
 /* Makes the successor, unless the checkpoint has all that the args give. */
 recurd_status capture_prepare(struct cache_op *op)
 {
     struct cache *cache = op->cache;
     const struct cache_args *args = &op->args;
     const struct checkpoint *old = op->checkpoint;
-    const bool same_snapshot = old && args->attachments.count == 0;
     if (!plan_changes_cargo(op))
         return RECURD_OK;
 
-    struct model *model = op->sequence->model;
-    struct snapshot *snapshot = same_snapshot
-                                    ? snapshot_retain(cache, old->snapshot)
-                                    : snapshot_create(cache, model, &args->attachments, &op->error);
+    struct snapshot *snapshot =
+        plan_keeps_snapshot(op) ? snapshot_retain(cache, op->snapshot) : describe_successor(op);
     if (!snapshot)
         return op->error.status;
-    for (int32_t layer = 0; !same_snapshot && layer < model->layer_count; layer++)
-        snapshot->positions[layer] = op->result.position;
     struct prompt *tokens =
         checkpoint_share_tokens(op->sequence, args->tokens || !old ? args->tokens : old->tokens);
     op->successor = checkpoint_create(cache, snapshot, tokens, &op->error);
@@ -233,13 +248,13 @@ recurd_status capture_copy(struct cache_op *op)
     const struct snapshot *snapshot = op->successor ? op->successor->snapshot : source;
     if (snapshot == source)
         return RECURD_OK;
-    return residency_assemble(
-        op, op->successor,
-        (struct io_request){
-            .source = source,
-            .reads_slot = !source,
-            .spans = {{NULL, source ? NULL : slot_of(op), snapshot->model->slot_bytes},
-                      {NULL, op->args.data, snapshot->attachments.bytes}}});
+    const size_t given_bytes = op->args.attachments.bytes;
+    return residency_assemble(op, op->successor,
+                              (struct io_request){.source = source,
+                                                  .reads_slot = !source,
+                                                  .spans = {{NULL, source ? NULL : slot_of(op),
+                                                             snapshot->bytes - given_bytes},
+                                                            {NULL, op->args.data, given_bytes}}});
 }
 
 /* A save that is replaced stands until its successor has been saved too. */
@@ -266,7 +281,7 @@ recurd_status capture_enlist(struct cache_op *op)
         checkpoint_reveal(cache, old);
         return RECURD_OK;
     }
-    if (snapshot_is_lost(successor->snapshot))
+    if (snapshot_is_lost(successor->snapshot) || !page_all_there(successor->snapshot))
         return error_set(&op->error, RECURD_DAMAGED, "the checkpoint's file was damaged");
     checkpoint_list(cache, successor, sequence);
     if (!old || sequence->clean_checkpoint == old)

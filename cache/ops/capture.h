@@ -11,7 +11,7 @@
 #include "cache/engine/residency.h"
 #include "cache/ops/plan.h"
 
-/* They leave `op->checkpoint` listed and verified, with the tokens and attachments of the args. */
+/* They leave `op->checkpoint` listed and verified, with the cargo of the args. */
 #define CAPTURE_STEPS                                                                              \
     cache_op_await_turn, residency_settle, cache_op_check_halt, capture_observe, capture_choose,   \
         capture_verify, plan_room, capture_prepare, capture_copy, capture_observe_again,           \

@@ -207,7 +207,7 @@ void epochs_fall_back(struct cache *cache, struct sequence *sequence)
 
 /*
  * A prompt that is asked for is likely to be asked for again, so it is brought into memory. A hit
- * whose attachments cannot be promised room counts as a miss.
+ * whose attachments and pages cannot be promised room counts as a miss.
  */
 static recurd_status choose_prefix(struct cache_op *op)
 {
@@ -253,6 +253,10 @@ static recurd_status describe_import(struct cache_op *op)
         return op->error.status;
     for (int32_t layer = 0; layer < model->layer_count; layer++)
         op->snapshot->positions[layer] = args->positions[layer];
+    if (hold_last_page(op->hold) && (hold_link_pages(op->cache, op->hold, &op->error) ||
+                                     page_give(op->cache, op->snapshot, &op->hold->paging,
+                                               hold_last_page(op->hold), &op->error)))
+        return op->error.status;
     op->checkpoint = checkpoint_create(op->cache, op->snapshot, args->tokens, &op->error);
     return op->checkpoint ? RECURD_OK : op->error.status;
 }

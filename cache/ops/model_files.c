@@ -10,25 +10,30 @@
 #include <stdlib.h>
 
 enum {
-    MOST_CHECKED = MODEL_FILES + 4
+    MOST_OF_STATE = 4
 };
 
 /* The thread leaves only those that are missing. */
 struct checked {
-    struct disk_file *files[MOST_CHECKED];
+    size_t count;
+    struct disk_file *files[];
 };
 
 static void list_files(struct cache_op *op)
 {
-    struct disk_file **files = ((struct checked *)op->state)->files;
+    struct checked *self = op->state;
+    struct disk_file **files = self->files;
     size_t count = 0;
     for (; count < MODEL_FILES; count++)
         files[count] = op->model->disk_files[count];
     if (op->checkpoint->file && op->checkpoint->file->is_link)
         files[count++] = op->checkpoint->file;
-    for (struct disk_file *file = LIST_FIRST(&op->snapshot->files); file && count < MOST_CHECKED;
-         file = LIST_NEXT(file, siblings))
+    for (struct disk_file *file = LIST_FIRST(&op->snapshot->files);
+         file && count < MODEL_FILES + MOST_OF_STATE; file = LIST_NEXT(file, siblings))
         files[count++] = file;
+    FOR_EACH_PAGE (page, op->snapshot)
+        if (count < self->count)
+            files[count++] = LIST_FIRST(&page->files);
 }
 
 static recurd_status look_for_files(struct cache_op *op, struct error *error)
@@ -36,7 +41,7 @@ static recurd_status look_for_files(struct cache_op *op, struct error *error)
     (void)error;
     const struct cache_io *io = &op->cache->io;
     struct disk_file **files = ((struct checked *)op->state)->files;
-    for (size_t i = 0; i < MOST_CHECKED; i++) {
+    for (size_t i = 0; i < ((struct checked *)op->state)->count; i++) {
         if (!files[i])
             continue;
         const struct file_name name = state_dir_file_name(files[i]->number, files[i]->role);
@@ -51,7 +56,7 @@ static recurd_status look_for_files(struct cache_op *op, struct error *error)
 static void forget_missing(struct cache_op *op)
 {
     struct cache *cache = op->cache;
-    for (size_t i = 0; i < MOST_CHECKED; i++) {
+    for (size_t i = 0; i < ((struct checked *)op->state)->count; i++) {
         struct disk_file *file = ((struct checked *)op->state)->files[i];
         if (!file || file->wanted >= FILE_DAMAGED)
             continue;
@@ -70,9 +75,13 @@ static void forget_missing(struct cache_op *op)
 
 recurd_status model_files_check(struct cache_op *op)
 {
-    op->state = calloc(1, sizeof(struct checked));
-    if (!op->state)
+    size_t count = MODEL_FILES + MOST_OF_STATE;
+    FOR_EACH_PAGE (page, op->snapshot)
+        count++;
+    struct checked *self = op->state = calloc(1, sizeof *self + count * sizeof(struct disk_file *));
+    if (!self)
         return error_set(&op->error, RECURD_NO_MEMORY, "no memory to check the files");
+    self->count = count;
     return cache_op_call(
         op, (struct thread_call){IO_THREAD_DISK, look_for_files, forget_missing, list_files});
 }

@@ -4,11 +4,39 @@
 #include "cache/objects/ledger.h"
 #include "protocol/base/size.h"
 
+const struct attachments *plan_attachments(const struct cache_op *op)
+{
+    return op->checkpoint && op->args.attachments.count == 0 ? &op->snapshot->attachments
+                                                             : &op->args.attachments;
+}
+
+/* Pages belong to their tokens, so other tokens end them. */
+struct snapshot *plan_last_page(const struct cache_op *op)
+{
+    const struct prompt *tokens = op->args.tokens;
+    if (hold_last_page(op->hold) || !op->checkpoint || !op->snapshot->below)
+        return hold_last_page(op->hold);
+    return !tokens || prompt_equal(tokens, op->checkpoint->tokens) ? op->snapshot->below : NULL;
+}
+
+const struct paging *plan_paging(const struct cache_op *op)
+{
+    static const struct paging none;
+    if (hold_last_page(op->hold))
+        return &op->hold->paging;
+    return plan_last_page(op) ? &op->snapshot->paging : &none;
+}
+
+bool plan_keeps_snapshot(const struct cache_op *op)
+{
+    return op->checkpoint && op->args.attachments.count == 0 &&
+           plan_last_page(op) == op->snapshot->below;
+}
+
 bool plan_changes_cargo(const struct cache_op *op)
 {
     const struct cache_args *args = &op->args;
-    return !op->checkpoint || args->attachments.count > 0 ||
-           (args->share && !op->checkpoint->shared) ||
+    return !plan_keeps_snapshot(op) || (args->share && !op->checkpoint->shared) ||
            (args->tokens && !prompt_equal(args->tokens, op->checkpoint->tokens));
 }
 
@@ -18,11 +46,6 @@ struct disk_file *plan_find_file(const struct checkpoint *checkpoint)
     while (file && (file->edition != checkpoint->edition || file->doubtful))
         file = LIST_NEXT(file, siblings);
     return file;
-}
-
-static bool keeps_snapshot(const struct cache_op *op)
-{
-    return op->checkpoint && op->args.attachments.count == 0;
 }
 
 /* The size of the checkpoint that the operation will end up with. */
@@ -35,14 +58,15 @@ struct planned_size {
 
 static struct planned_size measure(const struct cache_op *op)
 {
-    const struct attachments *attached =
-        keeps_snapshot(op) ? &op->snapshot->attachments : &op->args.attachments;
+    const struct attachments *attached = plan_attachments(op);
+    const struct paging *paging = plan_paging(op);
     const struct prompt *tokens =
         op->args.tokens || !op->checkpoint ? op->args.tokens : op->checkpoint->tokens;
-    const size_t token_bytes = tokens ? tokens->count * sizeof(int32_t) : 0;
+    const size_t token_bytes = prompt_file_bytes(tokens, paging->page_tokens > 0);
     return (struct planned_size){op->sequence->model->slot_bytes + attached->bytes,
-                                 attachments_header_bytes(attached) + token_bytes, token_bytes,
-                                 attached->count};
+                                 attachments_header_bytes(attached) + page_header_bytes(paging) +
+                                     token_bytes,
+                                 token_bytes, attached->count};
 }
 
 static bool moves_hold(const struct cache_op *op)
@@ -54,11 +78,13 @@ static bool moves_hold(const struct cache_op *op)
 static recurd_status plan_checkpoint(struct cache_op *op)
 {
     const struct planned_size size = measure(op);
-    if (keeps_snapshot(op) &&
+    if (plan_keeps_snapshot(op) &&
         (!moves_hold(op) || op->snapshot->claim.bytes + op->snapshot->claim.disk_bytes > 0))
         return RECURD_OK;
-    if (cache_op_claim(op,
-                       ledger_room(op->cache, op->sequence->model, size.bytes, size.extra_bytes),
+    struct room wanted = ledger_room(op->cache, op->sequence->model, size.bytes, size.extra_bytes);
+    if (plan_last_page(op))
+        ledger_add(&wanted, snapshot_holding_room(op->cache, plan_last_page(op)));
+    if (cache_op_claim(op, wanted,
                        moves_hold(op) ? checkpoint_held_room(op->sequence) : (struct room){0}))
         return error_wrap(&op->error, "cannot checkpoint sequence \"%.128s\"", op->sequence->id);
     return RECURD_OK;
@@ -79,10 +105,11 @@ static struct checkpoint *find_retired(const struct cache_op *op)
 static size_t estimate_file(const struct cache_op *op, const struct checkpoint *retired)
 {
     const struct planned_size size = measure(op);
-    if (!retired || retired->snapshot->attachments.count != size.attachment_count)
+    if (!retired || retired->snapshot->attachments.count != size.attachment_count ||
+        !paging_equal(&retired->snapshot->paging, plan_paging(op)))
         return ledger_file_bytes(op->sequence->model, size.bytes + size.extra_bytes);
-    const size_t old_bytes =
-        retired->snapshot->bytes + (retired->tokens ? retired->tokens->count * sizeof(int32_t) : 0);
+    const size_t old_bytes = retired->snapshot->bytes +
+                             prompt_file_bytes(retired->tokens, retired->snapshot->below != NULL);
     return retired->file->bytes - size_round_up(old_bytes, IO_ALIGNMENT) +
            size_round_up(size.bytes + size.token_bytes, IO_ALIGNMENT);
 }
@@ -118,6 +145,16 @@ static bool is_behind_saves(const struct cache_op *op)
     return earlier != op;
 }
 
+/* Pages that no save has needed so far change their claims for room on the disk. */
+static void plan_pages(const struct snapshot *last, struct room *wanted, struct room *freed)
+{
+    for (const struct snapshot *page = last; page && page->asked_saves == 0; page = page->below) {
+        wanted->disk_bytes +=
+            page_is_written(page) ? snapshot_disk_bytes(page) : snapshot_file_bytes(page);
+        ledger_add(freed, page->claim);
+    }
+}
+
 /* Files are numbered in the order of the saves, so an older file cannot serve a new save. */
 static recurd_status plan_save(struct cache_op *op)
 {
@@ -134,10 +171,14 @@ static recurd_status plan_save(struct cache_op *op)
     const size_t bytes = file ? file->bytes : estimate_file(op, retired);
     struct room freed = moves_hold(op) ? checkpoint_held_room(sequence) : (struct room){0};
     freed.disk_bytes += retired ? retired->file->bytes : 0;
+    struct room wanted = {.disk_bytes = bytes};
+    cache_op_keep_files(op, plan_last_page(op));
+    plan_pages(op->filed, &wanted, &freed);
+    const size_t unwritten = (file ? 0 : bytes) + page_unwritten_bytes(op->filed);
     ledger_measure_disk(cache);
-    recurd_status status = cache_op_claim(op, (struct room){.disk_bytes = bytes}, freed);
-    if (status == RECURD_OK && !file && !reserve_file(op, bytes, retired))
-        status = ledger_refuse_file(cache, bytes, &op->error);
+    recurd_status status = cache_op_claim(op, wanted, freed);
+    if (status == RECURD_OK && unwritten > 0 && !reserve_file(op, unwritten, retired))
+        status = ledger_refuse_file(cache, unwritten, &op->error);
     if (status) {
         cache_op_release_room(op);
         return is_behind_saves(op) ? CACHE_WAIT : status;

@@ -41,7 +41,8 @@ static recurd_status reserve(struct cache_op *op, size_t bytes)
     const size_t raised = size_min(limit + excess, cache->ledger.disk_capacity_bytes);
     const bool optional = op->role >= FILE_PREFIX && op->role <= FILE_KEPT;
     bool reserved = optional
-                        ? evict_reserve_disk(op, bytes, limit, op->snapshot, EFFORT_MOVE)
+                        ? evict_reserve_disk(op, bytes, limit, op->snapshot,
+                                             cache->stopping ? EFFORT_MOVE : EFFORT_EVICT)
                         : evict_reserve_disk(op, bytes, limit, op->snapshot, EFFORT_EVICT) ||
                               evict_reserve_disk(op, bytes, raised, op->snapshot, EFFORT_EVICT);
     if (!reserved && cache->stopping && op->role == FILE_AUTO) {
@@ -62,6 +63,23 @@ static struct disk_file *find_file(const struct cache_op *op)
     while (file && (file->number != op->file_number || file->doubtful))
         file = LIST_NEXT(file, siblings);
     return file;
+}
+
+/* The room for all that is left is reserved at once, so that a refusal has evicted nothing. */
+static recurd_status write_pages(struct cache_op *op)
+{
+    if (capture_check_intact(op))
+        return op->error.status;
+    FOR_EACH_PAGE (page, op->snapshot) {
+        if (page->writing > 0)
+            return CACHE_WAIT;
+        if (page_is_written(page))
+            continue;
+        const size_t state_bytes = find_file(op) ? 0 : bytes_to_write(op->checkpoint, false);
+        const recurd_status status = reserve(op, page_unwritten_bytes(page) + state_bytes);
+        return status ? status : copy_then_repeat(copy_page_to_file(op, page, NULL));
+    }
+    return RECURD_OK;
 }
 
 static recurd_status write_state(struct cache_op *op)
@@ -147,7 +165,7 @@ static recurd_status commit(struct cache_op *op)
 }
 
 static cache_op_step_fn *const writing_steps[] = {
-    model_files_check, model_files_write, write_state, clear_the_way,
+    model_files_check, model_files_write, write_pages, write_state, clear_the_way,
     name_file,         sweep_durably,     commit,      NULL};
 
 /* Lets the sequence go on. Until the operation ends, nothing evicts or trims what it saves. */
@@ -155,7 +173,7 @@ static recurd_status begin_writing(struct cache_op *op)
 {
     op->model = model_retain(op->snapshot->model);
     op->checkpoint->saving = true;
-    op->snapshot->savers++;
+    cache_op_keep_files(op, op->snapshot);
     op->counted = true;
     if (op->sequence)
         op->sequence->saves_under_way++;
@@ -174,8 +192,7 @@ static void end_writing(struct cache_op *op)
         state_dir_rename(&cache->state_dir, file,
                          checkpoint->saved ? checkpoint->saved : FILE_KEPT);
     checkpoint->saving = false;
-    op->snapshot->savers--;
-    snapshot_reconsider(cache, op->snapshot);
+    cache_op_keep_files(op, NULL);
     if (!op->sequence)
         return;
     op->sequence->saves_under_way--;
@@ -317,6 +334,7 @@ recurd_status saving_start_checkpoint(struct cache *cache, struct checkpoint *ch
     if (!op)
         return error->status;
     op->role = role;
+    op->background = role == FILE_PREFIX;
     if (role == FILE_SAVE) /* it has come with its file */
         op->file_number = op->sequence->save_number =
             LIST_FIRST(&checkpoint->snapshot->files)->number;

@@ -1,6 +1,7 @@
 /*
  * Makes a checkpoint durable: write it as scratch, sync it, rename it, and sync the directory.
- * Saves that are ready together share the last sync, and the sequence goes on meanwhile.
+ * Its pages are written and synced first, unless they have files. Saves that are ready together
+ * share the last sync, and the sequence goes on meanwhile.
  *
  * A save that a caller asked for is always a full file. Any other is a link, if its snapshot has a
  * file already. After a failure the new file is scratch again, and earlier saves stand.

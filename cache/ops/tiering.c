@@ -123,17 +123,8 @@ static recurd_status copy_to_disk(struct cache_op *op, struct snapshot *snapshot
     return copy_then_repeat(copy_spill(op, snapshot));
 }
 
-static recurd_status offload(struct cache_op *op)
+static recurd_status move_down(struct cache_op *op, struct snapshot *snapshot)
 {
-    struct sequence *sequence = op->sequence;
-    const recurd_status status = residency_settle(op);
-    if (status || cache_op_check_halt(op))
-        return status ? status : op->error.status;
-    if (sequence->resident && history_seal(op->cache, sequence, &op->error))
-        return op->error.status;
-    struct snapshot *snapshot = sequence->backing;
-    if (!snapshot || snapshot->blank)
-        return RECURD_OK;
     if (snapshot->busy)
         return CACHE_WAIT;
     if (!snapshot_is_in(snapshot, op->tier))
@@ -142,6 +133,23 @@ static recurd_status offload(struct cache_op *op)
         if (snapshot->in_memory[tier])
             snapshot_drop_copy(op->cache, snapshot, tier);
     return RECURD_OK;
+}
+
+static recurd_status offload(struct cache_op *op)
+{
+    struct sequence *sequence = op->sequence;
+    recurd_status status = residency_settle(op);
+    if (status || cache_op_check_halt(op))
+        return status ? status : op->error.status;
+    if (sequence->resident && history_seal(op->cache, sequence, &op->error))
+        return op->error.status;
+    struct snapshot *snapshot = sequence->backing;
+    if (!snapshot || snapshot->blank)
+        return RECURD_OK;
+    FOR_EACH_PAGE (page, snapshot)
+        if (status == RECURD_OK && snapshot_tier(page, TIER_DEVICE) < op->tier)
+            status = move_down(op, page);
+    return status ? status : move_down(op, snapshot);
 }
 
 recurd_status cache_offload(struct cache *cache, struct sequence *sequence, enum tier tier,

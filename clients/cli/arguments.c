@@ -82,7 +82,7 @@ static const struct flag advance_flags[] = {
     {0},
 };
 
-static const struct command commands[] = {
+static const struct cli_command commands[] = {
     {"ping", command_ping, "Check that the daemon answers"},
     {"info", command_info, "Show the daemon's device, memory and counters"},
     {"ls", command_ls, "List the sequences", FLAGS(OF_MODEL, WITH_SALT, WITH_ID_PREFIX)},
@@ -186,7 +186,7 @@ static recurd_status set_op_option(const struct command_line *line, json_t *opti
 }
 
 /* Lists a command's own flags, and then those of every command. */
-static void list_flags(const struct command *command, struct arguments *args,
+static void list_flags(const struct cli_command *command, struct arguments *args,
                        struct flag_group groups[4])
 {
     if (command && command->flags)
@@ -199,7 +199,7 @@ static void list_flags(const struct command *command, struct arguments *args,
 static recurd_status choose_command(const char *word, struct invocation *invocation,
                                     struct error *error)
 {
-    for (const struct command *command = commands; command->name; command++) {
+    for (const struct cli_command *command = commands; command->name; command++) {
         if (strcmp(word, command->name) == 0) {
             invocation->command = command;
             return command_line_set_defaults(
@@ -229,7 +229,7 @@ static recurd_status take(const struct command_line *line, struct invocation *in
     return RECURD_OK;
 }
 
-static recurd_status check_complete(const struct command *command, const struct arguments *args,
+static recurd_status check_complete(const struct cli_command *command, const struct arguments *args,
                                     struct error *error)
 {
     if (!command)
@@ -279,7 +279,7 @@ void arguments_free(struct arguments *args)
     json_decref(args->op_options);
 }
 
-void arguments_help(const struct command *command)
+void arguments_help(const struct cli_command *command)
 {
     if (command) {
         printf("Usage: recurd-cli %s [FLAGS]%s%s\n%s.\n%s", command->name,
@@ -287,7 +287,7 @@ void arguments_help(const struct command *command)
                command->summary, command->flags ? "\nFlags:\n" : "");
     } else {
         puts("Usage: recurd-cli [FLAGS] COMMAND\n\nCommands:");
-        for (const struct command *each = commands; each->name; each++)
+        for (const struct cli_command *each = commands; each->name; each++)
             printf("  %-10s%s\n", each->name, each->summary);
     }
     struct flag_group groups[4] = {0};

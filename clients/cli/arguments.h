@@ -13,6 +13,6 @@ recurd_status arguments_parse(int argc, char **argv, struct invocation *invocati
 void arguments_free(struct arguments *args);
 
 /* Describes one command, or lists them all if it is NULL. */
-void arguments_help(const struct command *command);
+void arguments_help(const struct cli_command *command);
 
 #endif

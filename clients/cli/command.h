@@ -37,7 +37,7 @@ struct arguments {
 
 /* main.c releases whatever a command leaves here. */
 struct invocation {
-    const struct command *command;
+    const struct cli_command *command;
     struct arguments args;
     recurd_client *client;
     recurd_model *model;
@@ -49,7 +49,7 @@ struct invocation {
 /* `error` starts as RECURD_OK. */
 typedef recurd_status command_fn(struct invocation *invocation, struct error *error);
 
-struct command {
+struct cli_command {
     const char *name;
     command_fn *run;
     const char *summary;

@@ -17,6 +17,7 @@ enum {
     LIMIT_ROWS = 4096,             /* entries of `sequences`, summed over one request */
     LIMIT_BUFFERS = 1024,          /* of one tether */
     LIMIT_ATTACHMENTS = 1024,      /* of one checkpoint */
+    LIMIT_PAGES = 8192,            /* likewise */
     LIMIT_CONTEXT_RANGES = 1024,   /* likewise */
     LIMIT_CONTEXT_BYTES = 128,     /* the value of one range */
     LIMIT_HOLDS = 4096,            /* of one connection */

@@ -1,10 +1,12 @@
 #include "protocol/formats/cargo.h"
 
-#include "protocol/base/limits.h"
+#include "protocol/base/size.h"
 
 #include <inttypes.h>
 #include <stdlib.h>
 #include <string.h>
+
+#define MOST_PAGE_BYTES (INT64_C(1) << 40)
 
 static recurd_status read_spec(const struct attachment_spec *specs, size_t index,
                                struct safetensors_entry *entry, struct error *error)
@@ -89,4 +91,80 @@ recurd_status cargo_check_tokens(struct wire_bytes tokens, int64_t position, str
                          "; give all that led to it",
                          count, position);
     return RECURD_OK;
+}
+
+static recurd_status read_range(const struct context_range *range, struct context_span *span,
+                                struct error *error)
+{
+    if (range->value.length == 0 || range->value.length > LIMIT_CONTEXT_BYTES)
+        return error_set(error, RECURD_INVALID, "its value has %zu bytes, but must have 1 to %d",
+                         range->value.length, LIMIT_CONTEXT_BYTES);
+    if (range->end != 0 && range->end <= range->start)
+        return error_set(error, RECURD_INVALID, "it starts at %" PRId64 ", but ends at %" PRId64,
+                         range->start, range->end);
+    *span = (struct context_span){range->start, range->end ? range->end : INT64_MAX,
+                                  (int64_t)range->value.length};
+    memcpy(span->value, range->value.data, range->value.length);
+    return RECURD_OK;
+}
+
+recurd_status cargo_read_context(const struct wire_list *ranges, struct context *context,
+                                 struct error *error)
+{
+    *context = (struct context){0};
+    if (ranges->count > LIMIT_CONTEXT_RANGES)
+        return error_set(error, RECURD_TOO_LARGE, "the context has %zu ranges, but the limit is %d",
+                         ranges->count, LIMIT_CONTEXT_RANGES);
+    struct context_span *spans = calloc(ranges->count + 1, sizeof *spans);
+    if (!spans)
+        return error_set(error, RECURD_NO_MEMORY, "no memory for the context");
+    *context = (struct context){spans, ranges->count};
+    for (size_t i = 0; i < ranges->count; i++)
+        if (read_range((const struct context_range *)ranges->items + i, &spans[i], error))
+            return error_wrap(error, "range %zu of the context", i);
+    return RECURD_OK;
+}
+
+struct context_range cargo_range(const struct context_span *span)
+{
+    return (struct context_range){span->start, span->end, {span->value, (size_t)span->value_bytes}};
+}
+
+recurd_status paging_check(const struct paging *paging, size_t tokens, struct error *error)
+{
+    if (paging->page_tokens == 0 && paging->token_bytes == 0 && !paging->layout)
+        return RECURD_OK;
+    if (paging->page_tokens <= 0 || paging->token_bytes <= 0 ||
+        paging->token_bytes > MOST_PAGE_BYTES / paging->page_tokens)
+        return error_set(error, RECURD_INVALID,
+                         "a page cannot have %d tokens of %" PRId64 " bytes each",
+                         paging->page_tokens, paging->token_bytes);
+    if (paging_count(paging, tokens) > LIMIT_PAGES)
+        return error_set(error, RECURD_TOO_LARGE,
+                         "%zu tokens make %zu pages, but the limit is %d; use larger pages", tokens,
+                         paging_count(paging, tokens), LIMIT_PAGES);
+    return RECURD_OK;
+}
+
+bool paging_equal(const struct paging *a, const struct paging *b)
+{
+    return a->page_tokens == b->page_tokens && a->token_bytes == b->token_bytes &&
+           strcmp(a->layout ? a->layout : "", b->layout ? b->layout : "") == 0;
+}
+
+size_t paging_count(const struct paging *paging, size_t tokens)
+{
+    const size_t page_tokens = (size_t)paging->page_tokens;
+    return page_tokens == 0 ? 0 : (tokens + page_tokens - 1) / page_tokens;
+}
+
+size_t paging_start(const struct paging *paging, size_t tokens, size_t page)
+{
+    return size_min(page * (size_t)paging->page_tokens, tokens);
+}
+
+size_t paging_bytes(const struct paging *paging, size_t tokens, size_t first, size_t count)
+{
+    return (paging_start(paging, tokens, first + count) - paging_start(paging, tokens, first)) *
+           (size_t)paging->token_bytes;
 }

@@ -3,26 +3,40 @@
  * This module works on memory, and any thread may call it; reading and writing files is its
  * callers' business.
  *
- *   header | the slot's snapshot | attachments | token ids | drafts
+ *   header | the slot's snapshot | attachments | token ids | context | drafts
  *
  * A stored file's header ends on a multiple of STATE_FILE_ALIGNMENT, and its data begins with the
  * slot byte for byte, so that it can be read straight into pinned memory. An exported file has only
  * the tensors. A reader finds them by name, and so takes both, and those that other tools wrote.
  *
  * A link has no snapshot and no attachments. It names the stored file that has them, by number.
+ *
+ * A page's file has the same form, with the page's bytes in place of the snapshot. A stored state
+ * names its last page, and each page names the one before it. An export holds its pages itself.
  */
 #ifndef PROTOCOL_FORMATS_STATE_FILE_H
 #define PROTOCOL_FORMATS_STATE_FILE_H
 
-#include "protocol/formats/safetensors.h"
+#include "protocol/formats/cargo.h"
 #include "protocol/ops/op.h"
 
 enum {
-    STATE_FILE_VERSION = 1,
-    STATE_LINK_VERSION = 2,
+    STATE_FILE_VERSION = 2, /* the latest; a file that needs nothing newer is written as 1 */
     STATE_FILE_ALIGNMENT = 4096,
     STATE_FILE_LENGTH_BYTES = SAFETENSORS_LENGTH_BYTES
 };
+
+/* A SHA-256 of all that produced a page. No page has the name that is all zero. */
+struct page_name {
+    uint8_t bytes[32];
+};
+
+struct page_name_text {
+    char text[2 * sizeof(struct page_name) + 1];
+};
+
+struct page_name_text page_name_text(const struct page_name *name);
+bool page_name_is_set(const struct page_name *name);
 
 /* Drafted tokens that wait for their commit. Only server/commands/draft.c looks into the bytes. */
 struct state_draft {
@@ -56,6 +70,15 @@ struct state_contents {
     size_t token_count;
     const struct safetensors_entry *attachments; /* under their own names */
     size_t attachment_count;
+    struct context context;
+
+    struct page_name name;  /* only for a page's file, whose slot has no layers */
+    struct page_name below; /* a stored state's last page, or the page before a page */
+    struct paging paging;
+    bool tokens_are_paged; /* the pages hold the token ids */
+    const void *pages;     /* a page's bytes, or those of all an export's pages */
+    size_t page_bytes;
+
     uint64_t base; /* for a link; else 0 */
     json_t *notes; /* an object of strings: metadata of the caller's own, checksummed too */
 };
@@ -100,6 +123,11 @@ struct state_file {
     int32_t *drafted;      /* each layer's count of drafted tokens */
     uint64_t base;         /* 0 unless it is a link */
     size_t snapshot_bytes; /* 0 unless the data begins with a slot's snapshot */
+
+    struct page_name name; /* these four are as in struct state_contents */
+    struct page_name below;
+    struct paging paging;
+    bool tokens_are_paged;
 
     json_t *operators; /* may be NULL */
     json_t *checksums; /* NULL if it has none, which is never so for a file that recurd wrote */
@@ -153,11 +181,13 @@ recurd_status state_file_make_snapshot(const struct state_file *file, const void
                                        const struct state_slot *slot, void *snapshot,
                                        struct error *error);
 
-/* That of the layer which is furthest behind. */
+/* That of the layer which is furthest behind; 0 for a page. */
 int64_t state_file_position(const struct state_file *file);
 
 /* These return NULL if the file has no such thing. */
 const struct safetensors_entry *state_file_tokens(const struct state_file *file);
+const struct safetensors_entry *state_file_context(const struct state_file *file);
+const struct safetensors_entry *state_file_pages(const struct state_file *file);
 const struct safetensors_entry *state_file_draft(const struct state_file *file, size_t layer);
 
 /* The name of the attachment that one of `file->tensors` is, or NULL if it is none. */

@@ -45,6 +45,19 @@ static struct state_text spell(uint64_t sum)
     return text;
 }
 
+struct page_name_text page_name_text(const struct page_name *name)
+{
+    struct page_name_text hex;
+    for (size_t i = 0; i < sizeof name->bytes; i++)
+        snprintf(hex.text + 2 * i, 3, "%02x", name->bytes[i]);
+    return hex;
+}
+
+bool page_name_is_set(const struct page_name *name)
+{
+    return memcmp(name, &(struct page_name){0}, sizeof *name) != 0;
+}
+
 static uint64_t sum_text(const char *text, uint64_t seed)
 {
     return XXH3_64bits_withSeed(text, strlen(text), seed);

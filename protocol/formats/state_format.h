@@ -5,7 +5,10 @@
 #include "protocol/formats/state_file.h"
 
 #define STATE_FORMAT "recurd-state"
+#define STATE_PAGE_FORMAT "recurd-page"
 #define STATE_TOKENS "token_ids"
+#define STATE_CONTEXT "context"
+#define STATE_PAGES "pages"
 #define STATE_ATTACHMENT_PREFIX "attachments."
 #define STATE_CHECKSUMS "checksums" /* the key in the metadata */
 #define STATE_METADATA "__metadata__"

@@ -39,11 +39,28 @@ static int64_t load_count(const struct state_file *file, const char *key)
     return count;
 }
 
+/* Leaves the name as it is if the key is absent. */
+static recurd_status load_name(const struct state_file *file, const char *key,
+                               struct page_name *name, struct error *error)
+{
+    const char *text = safetensors_metadata(&file->tensors, key);
+    if (text && (strlen(text) != 2 * sizeof name->bytes || text[strspn(text, "0123456789abcdef")]))
+        return refuse_key(key, "the name of a page", error);
+    for (size_t i = 0; text && i < sizeof name->bytes; i++)
+        name->bytes[i] = (uint8_t)strtoul((char[]){text[2 * i], text[2 * i + 1], 0}, NULL, 16);
+    return RECURD_OK;
+}
+
+static bool has_format(const struct state_file *file, const char *wanted)
+{
+    const char *format = safetensors_metadata(&file->tensors, "format");
+    return format && strcmp(format, wanted) == 0;
+}
+
 static recurd_status read_identity(struct state_file *file, struct error *error)
 {
     const struct safetensors *tensors = &file->tensors;
-    const char *format = safetensors_metadata(tensors, "format");
-    if (!format || strcmp(format, STATE_FORMAT) != 0)
+    if (!has_format(file, STATE_FORMAT) && !has_format(file, STATE_PAGE_FORMAT))
         return error_set(error, RECURD_DAMAGED,
                          "it is safetensors, but not a state: its metadata lacks \"format\": "
                          "\"" STATE_FORMAT "\"");
@@ -86,15 +103,20 @@ static recurd_status read_checksums(struct state_file *file, struct error *error
 
 static recurd_status read_description(struct state_file *file, struct error *error)
 {
-    const int64_t base = load_count(file, "base");
-    file->base = file->version == STATE_LINK_VERSION && base > 0 ? (uint64_t)base : 0;
-    if (file->version > STATE_FILE_VERSION && !file->base)
+    if (file->version > STATE_FILE_VERSION)
         return error_set(error, RECURD_UNSUPPORTED,
                          "it has format version %d, but this recurd reads up to %d", file->version,
                          STATE_FILE_VERSION);
     if (!file->model)
         return refuse_key("model", "there", error);
     file->revision = file->revision ? file->revision : "";
+    return RECURD_OK;
+}
+
+static recurd_status read_slot(struct state_file *file, struct error *error)
+{
+    const int64_t base = load_count(file, "base");
+    file->base = file->version > 1 && base > 0 ? (uint64_t)base : 0;
     const char *layout = safetensors_metadata(&file->tensors, "layout");
     file->v_first = layout && strcmp(layout, "HVK") == 0;
     if (!file->v_first && !(layout && strcmp(layout, "HKV") == 0))
@@ -152,11 +174,53 @@ static recurd_status read_layers(struct state_file *file, struct error *error)
     return status;
 }
 
+static recurd_status read_paging(struct state_file *file, struct error *error)
+{
+    const int64_t page_tokens = load_count(file, "page_tokens");
+    const size_t tokens = (size_t)state_file_position(file);
+    if (file->version == 1 || page_tokens <= 0)
+        return RECURD_OK;
+    if (page_tokens > INT32_MAX)
+        return refuse_key("page_tokens", "a count below 2^31", error);
+    file->paging = (struct paging){(int32_t)page_tokens, load_count(file, "token_bytes"),
+                                   safetensors_metadata(&file->tensors, "page_layout")};
+    file->tokens_are_paged = load_count(file, "paged_tokens") > 0;
+    if (file->paging.layout && strlen(file->paging.layout) > LIMIT_TEXT_BYTES)
+        return refuse_key("page_layout", "a short text", error);
+    if (paging_check(&file->paging, tokens, error))
+        return error->status = RECURD_DAMAGED;
+    return load_name(file, "last_page", &file->below, error);
+}
+
+static recurd_status read_page(struct state_file *file, struct error *error)
+{
+    const struct safetensors_entry *bytes = state_file_pages(file);
+    if (load_name(file, "name", &file->name, error) ||
+        load_name(file, "parent", &file->below, error))
+        return error->status;
+    if (!page_name_is_set(&file->name) || !bytes || bytes->offset != 0 || bytes->bytes == 0)
+        return error_set(error, RECURD_DAMAGED, "it is a page without a name or without bytes");
+    return RECURD_OK;
+}
+
+static recurd_status read_body(struct state_file *file, struct error *error)
+{
+    if (has_format(file, STATE_PAGE_FORMAT))
+        return read_page(file, error);
+    if (read_slot(file, error) || read_layers(file, error))
+        return error->status;
+    return read_paging(file, error);
+}
+
 static recurd_status check_tokens(const struct state_file *file, struct error *error)
 {
     const struct safetensors_entry *tokens = state_file_tokens(file);
     if (tokens && (strcmp(tokens->type, "I32") != 0 || tokens->rank != 1))
         return error_set(error, RECURD_DAMAGED, STATE_TOKENS " is not a list of I32");
+    const struct safetensors_entry *context = state_file_context(file);
+    if (context && (context->bytes % sizeof(struct context_span) != 0 ||
+                    context->bytes > LIMIT_CONTEXT_RANGES * sizeof(struct context_span)))
+        return error_set(error, RECURD_DAMAGED, STATE_CONTEXT " is not a list of ranges");
     return RECURD_OK;
 }
 
@@ -178,7 +242,7 @@ recurd_status state_file_open(const void *header, size_t header_bytes, size_t fi
     if (safetensors_parse_header(header, header_bytes, file_bytes, &file->tensors, error))
         return as_damage(error);
     if (read_identity(file, error) || read_checksums(file, error) ||
-        read_description(file, error) || read_layers(file, error) || check_tokens(file, error)) {
+        read_description(file, error) || read_body(file, error) || check_tokens(file, error)) {
         state_file_close(file);
         return error->status;
     }
@@ -266,7 +330,7 @@ recurd_status state_file_parse(const void *bytes, size_t size, struct state_file
 
 int64_t state_file_position(const struct state_file *file)
 {
-    int64_t least = file->positions[0];
+    int64_t least = file->layer_count > 0 ? file->positions[0] : 0;
     for (size_t layer = 1; layer < file->layer_count; layer++)
         least = file->positions[layer] < least ? file->positions[layer] : least;
     return least;
@@ -275,6 +339,16 @@ int64_t state_file_position(const struct state_file *file)
 const struct safetensors_entry *state_file_tokens(const struct state_file *file)
 {
     return safetensors_find(&file->tensors, STATE_TOKENS);
+}
+
+const struct safetensors_entry *state_file_context(const struct state_file *file)
+{
+    return file->version > 1 ? safetensors_find(&file->tensors, STATE_CONTEXT) : NULL;
+}
+
+const struct safetensors_entry *state_file_pages(const struct state_file *file)
+{
+    return file->version > 1 ? safetensors_find(&file->tensors, STATE_PAGES) : NULL;
 }
 
 const struct safetensors_entry *state_file_draft(const struct state_file *file, size_t layer)

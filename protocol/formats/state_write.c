@@ -38,7 +38,7 @@ static recurd_status no_memory(struct error *error)
 static bool begin(struct listing *listing, const struct state_contents *contents, bool v_first)
 {
     const size_t most =
-        contents->slot.layer_count * TENSORS_PER_LAYER + contents->attachment_count + 2;
+        contents->slot.layer_count * TENSORS_PER_LAYER + contents->attachment_count + 4;
     *listing = (struct listing){contents, v_first, calloc(most, sizeof *listing->entries),
                                 .converted = calloc(most, sizeof *listing->converted)};
     return listing->entries && listing->converted;
@@ -110,6 +110,8 @@ static void add_layers(struct listing *listing, bool padded)
 static void add_extras(struct listing *listing)
 {
     const struct state_contents *contents = listing->contents;
+    if (contents->page_bytes > 0)
+        add(listing, "", STATE_PAGES, plain_bytes(contents->pages, contents->page_bytes));
     for (size_t i = 0; i < contents->attachment_count && !contents->base; i++)
         add(listing, STATE_ATTACHMENT_PREFIX, contents->attachments[i].name,
             contents->attachments[i]);
@@ -120,6 +122,10 @@ static void add_extras(struct listing *listing)
                                        .shape = {(int64_t)contents->token_count},
                                        .data = contents->tokens,
                                        .bytes = contents->token_count * sizeof(int32_t)});
+    if (contents->context.count > 0)
+        add(listing, "", STATE_CONTEXT,
+            plain_bytes(contents->context.spans,
+                        contents->context.count * sizeof *contents->context.spans));
     for (size_t layer = 0; layer < contents->slot.layer_count; layer++) {
         const struct state_draft *draft = &contents->slot.layers[layer].draft;
         if (draft->tokens > 0)
@@ -161,21 +167,56 @@ static void note_sum(struct listing *listing, const char *name, struct state_tex
     listing->failed |= json_object_set_new(listing->sums, name, json_string(sum.text)) != 0;
 }
 
+static bool set_text(json_t *metadata, const char *key, const char *text)
+{
+    return !text || json_object_set_new(metadata, key, json_string(text)) == 0;
+}
+
+/* Leaves out a count that is 0, and a name that is not set. */
+static bool set_count(json_t *metadata, const char *key, uint64_t count)
+{
+    return count == 0 || set_json(metadata, key, json_integer((json_int_t)count));
+}
+
+static bool set_name(json_t *metadata, const char *key, const struct page_name *name)
+{
+    return !page_name_is_set(name) || set_text(metadata, key, page_name_text(name).text);
+}
+
+static bool describe_page(json_t *metadata, const struct state_contents *contents)
+{
+    return set_name(metadata, "name", &contents->name) &&
+           set_name(metadata, "parent", &contents->below);
+}
+
+static bool describe_state(json_t *metadata, const struct listing *listing, size_t snapshot_bytes)
+{
+    const struct state_contents *contents = listing->contents;
+    return set_text(metadata, "id", contents->id) && set_text(metadata, "salt", contents->salt) &&
+           set_text(metadata, "layout", listing->v_first ? "HVK" : "HKV") &&
+           set_count(metadata, "base", contents->base) &&
+           describe_layers(metadata, &contents->slot) &&
+           set_count(metadata, "image_bytes", snapshot_bytes) &&
+           set_name(metadata, "last_page", &contents->below) &&
+           set_count(metadata, "page_tokens", (uint64_t)contents->paging.page_tokens) &&
+           set_count(metadata, "token_bytes", (uint64_t)contents->paging.token_bytes) &&
+           set_text(metadata, "page_layout", contents->paging.layout) &&
+           set_count(metadata, "paged_tokens", contents->tokens_are_paged);
+}
+
 static void make_metadata(struct listing *listing, size_t snapshot_bytes)
 {
     const struct state_contents *contents = listing->contents;
+    const bool is_page = page_name_is_set(&contents->name);
+    const bool is_plain = !is_page && !contents->base && contents->paging.page_tokens == 0 &&
+                          contents->context.count == 0;
     json_t *metadata =
-        json_pack("{s:s, s:s, s:s, s:s*, s:s*, s:s}", "format", STATE_FORMAT, "model",
-                  contents->slot.model, "revision", contents->slot.revision, "id", contents->id,
-                  "salt", contents->salt, "layout", listing->v_first ? "HVK" : "HKV");
+        json_pack("{s:s, s:s, s:s}", "format", is_page ? STATE_PAGE_FORMAT : STATE_FORMAT, "model",
+                  contents->slot.model, "revision", contents->slot.revision);
     listing->failed |=
-        !metadata ||
-        !set_json(metadata, "format_version",
-                  json_integer(contents->base ? STATE_LINK_VERSION : STATE_FILE_VERSION)) ||
-        (contents->base && !set_json(metadata, "base", json_integer((json_int_t)contents->base))) ||
-        !describe_layers(metadata, &contents->slot) ||
-        (snapshot_bytes &&
-         !set_json(metadata, "image_bytes", json_integer((json_int_t)snapshot_bytes))) ||
+        !metadata || !set_count(metadata, "format_version", is_plain ? 1 : STATE_FILE_VERSION) ||
+        !(is_page ? describe_page(metadata, contents)
+                  : describe_state(metadata, listing, snapshot_bytes)) ||
         (contents->notes && json_object_update_missing(metadata, contents->notes) != 0);
     listing->metadata = metadata;
     listing->sums = json_object();

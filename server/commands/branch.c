@@ -3,7 +3,6 @@
  * gets the first answer. A new id is first checked against the store. A stale claim, an id that is
  * taken, or a lack of room refuses the request.
  */
-#include "protocol/formats/cargo.h"
 #include "server/commands/cache_request.h"
 #include "server/request/temporaries.h"
 
@@ -55,11 +54,10 @@ static recurd_status prepare_lookup(struct request *request)
 {
     const struct lookup_request *body = request->body;
     struct cache_args *args = request_allocate(request, sizeof *args);
-    if (!args || cargo_check_tokens(body->tokens, -1, &request->error))
+    if (!args)
         return request->error.status;
     *args = (struct cache_args){cache_request_answer_epoch, request};
-    args->tokens = prompt_create(body->tokens.data, body->tokens.length / sizeof(int32_t),
-                                 body->salt, &request->error);
+    args->tokens = cache_request_read_prompt(request, body->tokens, body->salt, &body->context);
     return args->tokens ? RECURD_OK : request->error.status;
 }
 

@@ -2,6 +2,9 @@
 
 #include "protocol/base/limits.h"
 #include "server/commands/layer_op.h"
+#include "server/net/tethers.h"
+
+#include <stdlib.h>
 
 recurd_status cache_request_find(struct request *request, const char *id, uint64_t epoch,
                                  struct sequence **sequence)
@@ -33,6 +36,28 @@ recurd_status cache_request_find_model(struct request *request, const char *name
     if (cache_find_model(request->services->cache, request->tenant, name, model, &request->error))
         return request->error.status;
     return model_check_revision(*model, revision, &request->error);
+}
+
+struct prompt *cache_request_read_prompt(struct request *request, struct wire_bytes tokens,
+                                         const char *salt, const struct wire_list *context)
+{
+    struct error *error = &request->error;
+    struct context spans = {0};
+    struct prompt *prompt = NULL;
+    if (!cargo_check_tokens(tokens, -1, error) && !cargo_read_context(context, &spans, error))
+        prompt = prompt_create_in(spans, tokens.data, tokens.length / sizeof(int32_t), salt, error);
+    free((void *)spans.spans);
+    return prompt;
+}
+
+struct buffer *cache_request_take_buffer(struct request *request, uint64_t tether, int64_t number)
+{
+    struct error *error = &request->error;
+    const struct tether *found = tethers_find(request->services->tethers, tether, error);
+    struct buffer *buffer = found ? tether_find_buffer(found, number, error) : NULL;
+    if (buffer)
+        buffer->references++;
+    return buffer;
 }
 
 struct request *cache_request_note(void *context, const struct cache_result *result)

@@ -20,6 +20,13 @@ recurd_status cache_request_find_claimed(struct request *request, const struct c
 recurd_status cache_request_find_model(struct request *request, const char *name,
                                        const char *revision, struct model **model);
 
+/* The prompt that a request's fields make; or NULL. Any thread may call this. */
+struct prompt *cache_request_read_prompt(struct request *request, struct wire_bytes tokens,
+                                         const char *salt, const struct wire_list *context);
+
+/* One of the tether's buffers, with a reference; or NULL. */
+struct buffer *cache_request_take_buffer(struct request *request, uint64_t tether, int64_t number);
+
 /* Takes the result's failure, if any, as the request's. Returns the request. */
 struct request *cache_request_note(void *context, const struct cache_result *result);
 

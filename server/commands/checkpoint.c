@@ -6,7 +6,7 @@
 #include "cache/cache.h"
 #include "protocol/formats/cargo.h"
 #include "server/commands/cache_request.h"
-#include "server/net/tethers.h"
+#include "server/request/holds.h"
 #include "server/request/parcels.h"
 
 #include <stdlib.h>
@@ -16,12 +16,16 @@ static recurd_status prepare_checkpoint(struct request *request)
 {
     const struct cargo *cargo = &((const struct checkpoint_request *)request->body)->cargo;
     struct cache_args *args = request_allocate(request, sizeof *args);
-    if (!args || cargo_check_tokens(cargo->tokens, -1, &request->error))
+    if (!args)
         return request->error.status;
+    if (cargo->paging.page_tokens || (cargo->hold && cargo->tokens.length > 0))
+        return error_set(&request->error, RECURD_INVALID,
+                         "pages come as the hold of an offer, which stands for the tokens too");
+    if (cargo->tokens.length == 0 && cargo->context.count > 0)
+        return error_set(&request->error, RECURD_INVALID, "a context needs the tokens beside it");
     if (cargo->tokens.length == 0)
         return RECURD_OK;
-    args->tokens = prompt_create(cargo->tokens.data, cargo->tokens.length / sizeof(int32_t),
-                                 cargo->salt, &request->error);
+    args->tokens = cache_request_read_prompt(request, cargo->tokens, cargo->salt, &cargo->context);
     return args->tokens ? RECURD_OK : request->error.status;
 }
 
@@ -47,6 +51,19 @@ static recurd_status take_attachments(struct request *request, struct cache_args
     args->attachments.entries = entries;
     args->attachments.count = cargo->attachments.count;
     return RECURD_OK;
+}
+
+static recurd_status take_offer(struct request *request, const struct sequence *sequence,
+                                struct cache_args *args)
+{
+    const uint64_t number = ((const struct checkpoint_request *)request->body)->cargo.hold;
+    if (!number)
+        return RECURD_OK;
+    args->hold = holds_find(request, number, true);
+    if (!args->hold)
+        return request->error.status;
+    args->tokens = prompt_retain(args->hold->tokens);
+    return sequence_check_model(sequence, args->hold->model, &request->error);
 }
 
 static void on_checkpoint(void *context, const struct cache_result *result)
@@ -77,7 +94,7 @@ static recurd_status accept_checkpoint(struct request *request)
     bool uploads = false;
     if (read_durability(request, &uploads) ||
         cache_request_find_claimed(request, &body->sequence, body->tether, &sequence) ||
-        take_attachments(request, args))
+        take_offer(request, sequence, args) || take_attachments(request, args))
         return request->error.status;
     args->done = on_checkpoint;
     args->context = request;
@@ -100,6 +117,7 @@ static struct checkpoint_entry describe(const struct checkpoint *checkpoint)
         .declared = checkpoint->unfilled > 0,
         .has_tokens = checkpoint->tokens != NULL,
         .attachment_bytes = (int64_t)snapshot->attachments.bytes,
+        .page_bytes = (int64_t)page_total_bytes(snapshot),
     };
 }
 
@@ -171,16 +189,26 @@ static recurd_status report_buffer(struct request *request, const struct cache_r
                      buffer->memory.bytes);
 }
 
-static recurd_status pack_cargo(struct request *request, const struct cache_result *result,
-                                struct cargo *cargo)
+static recurd_status pack_tokens(struct request *request, const struct prompt *tokens,
+                                 struct cargo *cargo)
+{
+    struct context_range *ranges =
+        request_array(request, tokens->context.count + 1, sizeof *ranges);
+    if (!ranges)
+        return request->error.status;
+    for (size_t i = 0; i < tokens->context.count; i++)
+        ranges[i] = cargo_range(&tokens->context.spans[i]);
+    cargo->tokens = (struct wire_bytes){tokens->ids, tokens->count * sizeof(int32_t)};
+    cargo->salt = tokens->salt[0] ? tokens->salt : NULL;
+    cargo->context = (struct wire_list){ranges, tokens->context.count, NULL};
+    return RECURD_OK;
+}
+
+static recurd_status pack_attachments(struct request *request, const struct cache_result *result,
+                                      struct cargo *cargo)
 {
     const struct cargo_request *body = request->body;
-    const struct prompt *tokens = result->checkpoint->tokens;
     const struct attachments *attached = &result->checkpoint->snapshot->attachments;
-    if (tokens) {
-        cargo->tokens = (struct wire_bytes){tokens->ids, tokens->count * sizeof(int32_t)};
-        cargo->salt = tokens->salt[0] ? tokens->salt : NULL;
-    }
     if (body->tokens_only || attached->count == 0)
         return RECURD_OK;
     struct delivery *delivery = request->state;
@@ -197,6 +225,20 @@ static recurd_status pack_cargo(struct request *request, const struct cache_resu
     return parcels_give(request, result->data, attached->bytes, &cargo->payload);
 }
 
+static recurd_status pack_cargo(struct request *request, const struct cache_result *result,
+                                struct cargo *cargo)
+{
+    struct checkpoint *checkpoint = result->checkpoint;
+    cargo->paging = checkpoint->snapshot->paging;
+    if (pack_attachments(request, result, cargo) ||
+        (checkpoint->tokens && pack_tokens(request, checkpoint->tokens, cargo)))
+        return request->error.status;
+    if (!((const struct cargo_request *)request->body)->hold)
+        return RECURD_OK;
+    struct hold *hold = hold_hit(request->services->cache, &checkpoint, 1, &request->error);
+    return hold ? holds_add(request, hold, &cargo->hold) : request->error.status;
+}
+
 static void on_cargo(void *context, const struct cache_result *result)
 {
     struct request *request = cache_request_note(context, result);
@@ -206,26 +248,14 @@ static void on_cargo(void *context, const struct cache_result *result)
     request_conclude(request, &reply);
 }
 
-static recurd_status hold_buffer(struct request *request)
-{
-    const struct cargo_request *body = request->body;
-    struct delivery *delivery = request->state;
-    struct error *error = &request->error;
-    const struct tether *tether = tethers_find(request->services->tethers, body->tether, error);
-    delivery->buffer = tether ? tether_find_buffer(tether, body->buffer, error) : NULL;
-    if (!delivery->buffer)
-        return error->status;
-    delivery->buffer->references++;
-    return RECURD_OK;
-}
-
 static recurd_status accept_get_cargo(struct request *request)
 {
     const struct cargo_request *body = request->body;
     struct sequence *sequence = NULL;
-    if (cache_request_find(request, body->id, body->epoch, &sequence) ||
-        !request_allocate(request, sizeof(struct delivery)) ||
-        (body->buffer && hold_buffer(request)))
+    struct delivery *delivery = request_allocate(request, sizeof *delivery);
+    if (!delivery || cache_request_find(request, body->id, body->epoch, &sequence) ||
+        (body->buffer &&
+         !(delivery->buffer = cache_request_take_buffer(request, body->tether, body->buffer))))
         return request->error.status;
     return cache_read_cargo(request->services->cache, sequence, !body->tokens_only,
                             &(struct cache_args){on_cargo, request, body->at, .room = make_room},

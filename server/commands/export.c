@@ -14,6 +14,7 @@ struct exporting {
     recurd_dtype dtype;
     int64_t position;
     void *state; /* the slot, and then the attachments */
+    char *pages; /* may be NULL */
 
     /* Each has a reference, or is NULL. */
     struct model *model;
@@ -29,7 +30,6 @@ static recurd_status encode(struct request *request, struct safetensors_entry *e
 {
     const struct export_request *body = request->body;
     struct exporting *self = request->state;
-    const struct prompt *tokens = self->tokens;
     int64_t positions[LIMIT_LAYERS];
     for (int32_t layer = 0; layer < self->model->layer_count; layer++)
         positions[layer] = self->position;
@@ -39,11 +39,14 @@ static recurd_status encode(struct request *request, struct safetensors_entry *e
     }
     struct state_contents contents = {.snapshot = self->state,
                                       .id = body->sequence.id,
-                                      .salt = tokens && tokens->salt[0] ? tokens->salt : NULL,
-                                      .tokens = tokens ? tokens->ids : NULL,
-                                      .token_count = tokens ? tokens->count : 0,
                                       .attachments = entries,
                                       .attachment_count = count};
+    prompt_describe(self->tokens, &contents);
+    if (self->snapshot && self->pages) {
+        contents.paging = self->snapshot->paging;
+        contents.pages = self->pages;
+        contents.page_bytes = contents.token_count * (size_t)contents.paging.token_bytes;
+    }
     const bool failed =
         model_describe_slot(self->model, positions, NULL, &contents.slot, &request->error) ||
         state_file_export(&contents, body->state_v_first, body->dtype ? &self->dtype : NULL,
@@ -63,6 +66,8 @@ static void make_file(uv_work_t *work)
                 : error_set(&request->error, RECURD_NO_MEMORY, "no memory for the file");
     free(entries);
     free(self->state);
+    free(self->pages);
+    self->state = self->pages = NULL;
 }
 
 static void on_file_made(uv_work_t *work, int cancelled)
@@ -74,6 +79,30 @@ static void on_file_made(uv_work_t *work, int cancelled)
     if (request->error.status == RECURD_OK)
         parcels_give(request, self->file, self->file_bytes, &reply.file);
     request_conclude(request, &reply);
+}
+
+static void on_all_read(void *context, const struct cache_result *result)
+{
+    struct request *request = cache_request_note(context, result);
+    struct exporting *self = request->state;
+    self->work.data = request;
+    if (result->failure)
+        request_refuse(request);
+    else
+        uv_queue_work(request->services->loop, &self->work, make_file, on_file_made);
+}
+
+static recurd_status read_pages(struct request *request)
+{
+    struct exporting *self = request->state;
+    const struct paging *paging = &self->snapshot->paging;
+    self->pages = malloc(self->tokens->count * (size_t)paging->token_bytes);
+    if (!self->pages)
+        return error_set(&request->error, RECURD_NO_MEMORY, "no memory for the pages");
+    const struct cache_part all = {false, 0, paging_count(paging, self->tokens->count),
+                                   self->pages};
+    return cache_get_part(request->services->cache, self->snapshot, &all,
+                          &(struct cache_args){on_all_read, request}, &request->error);
 }
 
 static void on_read(void *context, const struct cache_result *result)
@@ -92,8 +121,10 @@ static void on_read(void *context, const struct cache_result *result)
         self->snapshot = snapshot_retain(request->services->cache, checkpoint->snapshot);
         self->tokens = prompt_retain(checkpoint->tokens);
     }
-    self->work.data = request;
-    uv_queue_work(request->services->loop, &self->work, make_file, on_file_made);
+    if (!self->tokens || !self->snapshot->below)
+        on_all_read(request, result);
+    else if (read_pages(request))
+        request_refuse(request);
 }
 
 static recurd_status accept_export(struct request *request)
@@ -113,6 +144,8 @@ static recurd_status accept_export(struct request *request)
 static void release(struct request *request)
 {
     const struct exporting *self = request->state;
+    free(self->state);
+    free(self->pages);
     prompt_release(self->tokens);
     snapshot_release(request->services->cache, self->snapshot);
     model_release(self->model);

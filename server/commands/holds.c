@@ -1,15 +1,190 @@
-/* The commands on whole checkpoints, which this daemon refuses so far. */
-#include "server/request/request.h"
+/*
+ * match, offer, put and release: whole checkpoints that no sequence stands behind. Token ids are
+ * copied, and pages are named, off the loop if the message is large. A hit that cannot be promised
+ * room is a miss, and an offer that cannot is `full`.
+ */
+#include "server/request/holds.h"
 
-static recurd_status refuse(struct request *request)
+#include "server/commands/cache_request.h"
+
+#include <stdlib.h>
+#include <string.h>
+
+struct matching {
+    struct prompt *tokens;
+    size_t consulted; /* how many of the models the store has been asked about */
+};
+
+static recurd_status prepare_match(struct request *request)
 {
-    return error_set(&request->error, RECURD_UNSUPPORTED, "this daemon has no pages");
+    const struct match_request *body = request->body;
+    struct matching *self = request_allocate(request, sizeof *self);
+    if (!self)
+        return request->error.status;
+    if (body->models.count == 0 || body->models.count > LIMIT_RANKS)
+        return error_set(&request->error, RECURD_INVALID, "a match names 1 to %d models, not %zu",
+                         LIMIT_RANKS, body->models.count);
+    self->tokens = cache_request_read_prompt(request, body->tokens, body->salt, &body->context);
+    return self->tokens ? RECURD_OK : request->error.status;
 }
 
-const struct handler handle_layout = {.accept = refuse};
-const struct handler handle_match = {.accept = refuse};
-const struct handler handle_get_part = {.accept = refuse};
-const struct handler handle_offer = {.accept = refuse};
-const struct handler handle_put_part = {.accept = refuse};
-const struct handler handle_put = {.accept = refuse};
-const struct handler handle_release = {.accept = refuse};
+static void release_match(struct request *request)
+{
+    prompt_release(((struct matching *)request->state)->tokens);
+}
+
+static recurd_status find_rank(struct request *request, size_t rank, struct model **model)
+{
+    const struct model_choice *choices =
+        ((const struct match_request *)request->body)->models.items;
+    return cache_request_find_model(request, choices[rank].model, choices[rank].revision, model);
+}
+
+static void on_consulted(void *context, const struct cache_result *result);
+
+static bool consult_store(struct request *request)
+{
+    const struct match_request *body = request->body;
+    struct matching *self = request->state;
+    const struct cache_args args = {on_consulted, request, .tokens = self->tokens};
+    struct store_query query = {STORE_FOR_LOOKUP, .tenant = request->tenant};
+    while (request->error.status == RECURD_OK && self->consulted < body->models.count)
+        if (!find_rank(request, self->consulted++, &query.model) &&
+            cache_consult_store(request->services->cache, &query, &args, &request->error))
+            return true;
+    return false;
+}
+
+static void on_consulted(void *context, const struct cache_result *result)
+{
+    struct request *request = cache_request_note(context, result);
+    request->found_in_store |= result->found_in_store;
+    if (!consult_store(request))
+        request_resume(request);
+}
+
+static struct match_reply describe_hit(const struct request *request,
+                                       struct checkpoint *const *found, size_t count)
+{
+    enum tier slowest = TIER_DEVICE;
+    for (size_t i = 0; i < count; i++) {
+        const enum tier tier = snapshot_slowest_tier(found[i]->snapshot);
+        slowest = tier > slowest ? tier : slowest;
+    }
+    return (struct match_reply){found[0]->position,
+                                request->found_in_store ? "store" : tier_name(slowest),
+                                found[0]->snapshot->paging};
+}
+
+static recurd_status accept_match(struct request *request)
+{
+    const struct match_request *body = request->body;
+    const struct matching *self = request->state;
+    const size_t count = body->models.count;
+    struct cache *cache = request->services->cache;
+    struct model *models[LIMIT_RANKS];
+    struct checkpoint *found[LIMIT_RANKS];
+    for (size_t rank = 0; rank < count; rank++)
+        if (find_rank(request, rank, &models[rank]))
+            return request->error.status;
+    const struct paging *paging = body->paging.page_tokens ? &body->paging : NULL;
+    struct hold *hold = NULL;
+    struct error no_room;
+    if (cache_match(cache, models, count, self->tokens, paging, found) == 0 ||
+        (body->hold && !(hold = hold_hit(cache, found, count, &no_room))))
+        return request_answer(request, &(struct match_reply){0});
+    struct match_reply reply = describe_hit(request, found, count);
+    if (hold && holds_add(request, hold, &reply.hold))
+        return request->error.status;
+    return request_answer(request, &reply);
+}
+
+struct offering {
+    struct model *model; /* counts this among its requests */
+    struct prompt *tokens;
+    struct page_name *names;
+};
+
+static recurd_status check_offer(struct request *request)
+{
+    const struct offer_request *body = request->body;
+    struct offering *self = request_allocate(request, sizeof *self);
+    struct model *model = NULL;
+    if (!self || cache_request_find_model(request, body->model, body->revision, &model))
+        return request->error.status;
+    self->model = model;
+    model_enter_request(model);
+    if (body->tokens.length == 0)
+        return error_set(&request->error, RECURD_INVALID, "an offer needs at least one token");
+    return paging_check(&body->paging, body->tokens.length / sizeof(int32_t), &request->error);
+}
+
+static recurd_status prepare_offer(struct request *request)
+{
+    const struct offer_request *body = request->body;
+    struct offering *self = request->state;
+    self->tokens = cache_request_read_prompt(request, body->tokens, body->salt, &body->context);
+    if (self->tokens)
+        self->names = page_names(self->model, self->tokens, &body->paging, &request->error);
+    return self->names ? RECURD_OK : request->error.status;
+}
+
+static recurd_status accept_offer(struct request *request)
+{
+    const struct offer_request *body = request->body;
+    struct offering *self = request->state;
+    struct hold *hold = hold_offer(request->services->cache, self->model, self->tokens,
+                                   &body->paging, self->names, &request->error);
+    self->names = NULL;
+    if (!hold)
+        return request->error.status;
+    struct offer_reply reply = {.present = (int64_t)hold_leading_pages(hold),
+                                .stored = hold->held[hold->page_count] != NULL};
+    return holds_add(request, hold, &reply.hold) ? request->error.status
+                                                 : request_answer(request, &reply);
+}
+
+static void release_offer(struct request *request)
+{
+    struct offering *self = request->state;
+    if (self->model)
+        model_leave_request(self->model);
+    prompt_release(self->tokens);
+    free(self->names);
+}
+
+static recurd_status accept_put(struct request *request)
+{
+    const struct put_request *body = request->body;
+    const char *level = body->durability;
+    const struct cache_args args = {cache_request_answer, request,
+                                    .hold = holds_find(request, body->hold, true)};
+    if (!args.hold)
+        return request->error.status;
+    if (level && strcmp(level, "memory") != 0 && strcmp(level, "disk") != 0)
+        return error_set(&request->error, RECURD_INVALID,
+                         "the durability \"%.64s\" is not memory or disk", level);
+    if (body->publish)
+        return error_set(&request->error, RECURD_UNSUPPORTED, "a put cannot be published");
+    const enum put_durability durability = !level                       ? PUT_SOON
+                                           : strcmp(level, "disk") == 0 ? PUT_ON_DISK
+                                                                        : PUT_IN_MEMORY;
+    return cache_put(request->services->cache, durability, &args, &request->error);
+}
+
+static recurd_status accept_release(struct request *request)
+{
+    holds_release(request, ((const struct release_request *)request->body)->hold);
+    return request_answer(request, NULL);
+}
+
+const struct handler handle_match = {.prepare = prepare_match,
+                                     .fetch = consult_store,
+                                     .accept = accept_match,
+                                     .release = release_match};
+const struct handler handle_offer = {.check = check_offer,
+                                     .prepare = prepare_offer,
+                                     .accept = accept_offer,
+                                     .release = release_offer};
+const struct handler handle_put = {.accept = accept_put};
+const struct handler handle_release = {.accept = accept_release};

@@ -1,6 +1,7 @@
 /*
- * import: libuv's pool checks the file and makes a snapshot of it, which the cache then takes in. A
- * file that is damaged, not finite or of another model is refused before any sequence changes.
+ * import: libuv's pool checks the file and makes a snapshot of it, which the cache then takes in,
+ * after any pages. A file that is damaged, not finite or of another model is refused before any
+ * sequence changes.
  */
 #include "server/commands/cache_request.h"
 #include "server/request/parcels.h"
@@ -14,6 +15,8 @@ struct importing {
     void *bytes;
     size_t length;
     struct state_file file;
+    struct page_name
+        *names; /* of its pages, if it has any; `bytes` then stays until they are put */
     struct cache_args args;
 };
 
@@ -29,8 +32,28 @@ static recurd_status take_tokens(struct importing *self, struct error *error)
             return error_set(error, RECURD_INVALID,
                              "it has %zu token ids, but layer %zu is at position %lld", count,
                              layer, (long long)file->positions[layer]);
-    self->args.tokens = prompt_create(entry->data, count, file->salt, error);
+    const struct safetensors_entry *spans = state_file_context(file);
+    const struct context context = {spans ? spans->data : NULL,
+                                    spans ? spans->bytes / sizeof(struct context_span) : 0};
+    self->args.tokens = prompt_create_in(context, entry->data, count, file->salt, error);
     return self->args.tokens ? RECURD_OK : error->status;
+}
+
+static recurd_status name_pages(struct importing *self, struct error *error)
+{
+    const struct paging *paging = &self->file.paging;
+    const struct safetensors_entry *pages = state_file_pages(&self->file);
+    const struct prompt *tokens = self->args.tokens;
+    if (paging->page_tokens == 0)
+        return RECURD_OK;
+    if (page_name_is_set(&self->file.below))
+        return error_set(error, RECURD_INVALID,
+                         "its pages lie in other files of its state directory; export it instead");
+    if (!tokens || !pages ||
+        pages->bytes != paging_bytes(paging, tokens->count, 0, paging_count(paging, tokens->count)))
+        return error_set(error, RECURD_DAMAGED, "its pages do not fit its token ids");
+    self->names = page_names(self->model, tokens, paging, error);
+    return self->names ? RECURD_OK : error->status;
 }
 
 static recurd_status make_snapshot(struct importing *self, const struct state_slot *slot,
@@ -41,7 +64,7 @@ static recurd_status make_snapshot(struct importing *self, const struct state_sl
     const void *data = NULL;
     if (state_file_parse(self->bytes, self->length, &self->file, &data, error) ||
         state_file_check_slot(&self->file, slot, error) || take_tokens(self, error) ||
-        attachments_of_file(&self->file, &self->args.attachments, error))
+        name_pages(self, error) || attachments_of_file(&self->file, &self->args.attachments, error))
         return error->status;
     char *snapshot = malloc(model->slot_bytes + attached->bytes);
     if (!snapshot)
@@ -70,6 +93,8 @@ static void read_file(uv_work_t *work)
                         make_snapshot(self, &slot, error);
     error->status = failed ? error_wrap(error, "cannot import the file") : RECURD_OK;
     free((void *)slot.layers);
+    if (self->names)
+        return;
     free(self->bytes);
     self->bytes = NULL;
 }
@@ -92,11 +117,34 @@ static recurd_status start(struct request *request)
     return cache_request_keep_receipt(request, sequence);
 }
 
+static void on_pages_put(void *context, const struct cache_result *result)
+{
+    struct request *request = cache_request_note(context, result);
+    if (request->error.status || start(request))
+        request_refuse(request);
+}
+
+static recurd_status put_pages(struct request *request)
+{
+    struct importing *self = request->state;
+    struct cache *cache = request->services->cache;
+    struct hold *hold = self->args.hold = hold_offer(
+        cache, self->model, self->args.tokens, &self->file.paging, self->names, &request->error);
+    self->names = NULL;
+    if (!hold)
+        return request->error.status;
+    const struct cache_part all = {false, 0, hold->page_count,
+                                   (char *)state_file_pages(&self->file)->data};
+    return cache_put_part(cache, &all, &(struct cache_args){on_pages_put, request, .hold = hold},
+                          &request->error);
+}
+
 static void on_file_read(uv_work_t *work, int cancelled)
 {
     (void)cancelled;
     struct request *request = work->data;
-    if (request->error.status || start(request))
+    const struct importing *self = request->state;
+    if (request->error.status || (self->names ? put_pages(request) : start(request)))
         request_refuse(request);
 }
 
@@ -132,6 +180,9 @@ static void release(struct request *request)
     struct importing *self = request->state;
     if (self->model)
         model_leave_request(self->model);
+    hold_release(request->services->cache, self->args.hold);
+    free(self->names);
+    free(self->bytes);
     prompt_release(self->args.tokens);
     free((void *)self->args.attachments.entries);
     free((void *)self->args.data);

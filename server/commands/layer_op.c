@@ -11,7 +11,8 @@ static recurd_status run_work(struct cache_task *task, struct error *error)
     (void)error;
     struct layer_op *op = (struct layer_op *)task;
     struct request *request = op->request;
-    request->error.status = op->work(op, &request->services->tiers->transfers[IO_THREAD_SLOT]);
+    request->error.status =
+        op->work(op, &request->services->tiers->transfers[io_first_worker(IO_THREAD_SLOT)]);
     return RECURD_OK;
 }
 

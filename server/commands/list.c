@@ -31,7 +31,7 @@ struct reading {
     int32_t layers;
 };
 
-struct page {
+struct list_page {
     struct list_entry entries[LIMIT_LIST_PAGE];
     struct list_reply reply;
     struct reading readings[LIMIT_LIST_PAGE];
@@ -44,7 +44,7 @@ static recurd_status fill_page(struct request *request)
 {
     const struct list_request *list = request->body;
     const struct cache *cache = request->services->cache;
-    struct page *page = request->state;
+    struct list_page *page = request->state;
     struct cache_filter filter;
     if (read_filter(request, &filter))
         return request->error.status;
@@ -74,7 +74,7 @@ static recurd_status fill_page(struct request *request)
 
 static recurd_status read_slots(struct layer_op *op, struct transfer *transfer)
 {
-    struct page *page = op->request->state;
+    struct list_page *page = op->request->state;
     struct error *error = &op->request->error;
     page->progress = request_array(op->request, page->layer_count, sizeof *page->progress);
     if (!page->progress)
@@ -87,7 +87,7 @@ static recurd_status read_slots(struct layer_op *op, struct transfer *transfer)
     return RECURD_OK;
 }
 
-static void observe(struct cache *cache, const struct page *page)
+static void observe(struct cache *cache, const struct list_page *page)
 {
     const struct advance_progress *progress = page->progress;
     for (size_t i = 0; i < page->reading_count; progress += page->readings[i++].layers) {
@@ -103,7 +103,7 @@ static void observe(struct cache *cache, const struct page *page)
 static void finish_list(struct layer_op *op)
 {
     struct request *request = op->request;
-    const struct page *page = request->state;
+    const struct list_page *page = request->state;
     if (request->error.status == RECURD_OK) {
         observe(request->services->cache, page);
         fill_page(request);
@@ -113,7 +113,7 @@ static void finish_list(struct layer_op *op)
 
 static recurd_status accept_list(struct request *request)
 {
-    const struct page *page = request_allocate(request, sizeof *page);
+    const struct list_page *page = request_allocate(request, sizeof *page);
     if (!page || fill_page(request))
         return request->error.status;
     if (page->reading_count == 0)

@@ -83,7 +83,9 @@ static int open_making(char *path, int *folder)
 
 recurd_status local_disk_open(struct local_disk *dir, const char *path, struct error *error)
 {
-    *dir = (struct local_disk){.path = path, .opened = true, .folder = -1, .lock = -1, .file = -1};
+    *dir = (struct local_disk){.path = path, .opened = true, .folder = -1, .lock = -1};
+    for (size_t i = 0; i <= IO_READERS; i++)
+        dir->files[i].dir = dir;
     signal(SIGXFSZ, SIG_IGN); /* a limit on files' sizes is a full disk, and no reason to die */
     limit_descriptors(RESERVED_DESCRIPTORS);
     char *copy = strdup(path);
@@ -113,7 +115,8 @@ void local_disk_close(struct local_disk *dir)
 {
     reclaimer_stop(&dir->reclaimer);
     lookahead_await(&dir->lookahead);
-    disk_queue_close(&dir->queue);
+    for (size_t i = 0; i <= IO_READERS; i++)
+        disk_queue_close(&dir->files[i].queue);
     if (dir->opened && dir->lock >= 0)
         close(dir->lock);
     if (dir->opened && dir->folder >= 0)
@@ -131,64 +134,65 @@ size_t local_disk_free_bytes(const struct local_disk *dir)
 
 static int close_file(void *context)
 {
-    struct local_disk *dir = context;
-    const int failure = failure_of(close(dir->file));
-    dir->file = -1;
-    dir->direct = false;
-    reclaimer_note_reading(&dir->reclaimer, false);
+    struct local_file *file = context;
+    const int failure = failure_of(close(file->descriptor));
+    if (file->is_read)
+        reclaimer_note_reading(&file->dir->reclaimer, false);
+    file->direct = file->is_read = false;
     return failure;
 }
 
 /* Not every file system can go past the page cache, and it is no failure if this one cannot. */
-static void go_direct(struct local_disk *dir)
+static void go_direct(struct local_file *file)
 {
-    if (!dir->direct)
-        fcntl(dir->file, F_SETFL, O_DIRECT);
-    dir->direct = true;
+    if (!file->direct)
+        fcntl(file->descriptor, F_SETFL, O_DIRECT);
+    file->direct = true;
 }
 
 static int open_file(void *context, const char *name, size_t *bytes)
 {
-    struct local_disk *dir = context;
+    struct local_file *file = context;
     struct stat status;
-    dir->file = open_in(dir, name, O_RDONLY);
-    if (dir->file < 0)
+    file->descriptor = open_in(file->dir, name, O_RDONLY);
+    if (file->descriptor < 0)
         return errno;
-    const int failure = failure_of(fstat(dir->file, &status));
+    const int failure = failure_of(fstat(file->descriptor, &status));
     if (failure) {
-        close_file(dir);
+        close_file(file);
         return failure;
     }
     *bytes = (size_t)status.st_size;
-    reclaimer_note_reading(&dir->reclaimer, true);
+    file->is_read = true;
+    reclaimer_note_reading(&file->dir->reclaimer, true);
     return 0;
 }
 
 /* With its room taken first, a file lies in one piece, and a full disk shows before any copy. */
 static int create_file(void *context, const char *name, size_t bytes)
 {
-    struct local_disk *dir = context;
-    reclaimer_drain(&dir->reclaimer);
-    dir->file = open_in(dir, name, O_WRONLY | O_CREAT | O_TRUNC);
-    if (dir->file < 0 || bytes < LARGE_BYTES)
-        return failure_of(dir->file);
-    const int failure = failure_of(fallocate(dir->file, 0, 0, (off_t)bytes));
+    struct local_file *file = context;
+    reclaimer_drain(&file->dir->reclaimer);
+    file->descriptor = open_in(file->dir, name, O_WRONLY | O_CREAT | O_TRUNC);
+    if (file->descriptor < 0 || bytes < LARGE_BYTES)
+        return failure_of(file->descriptor);
+    const int failure = failure_of(fallocate(file->descriptor, 0, 0, (off_t)bytes));
     if (failure == ENOSPC || failure == EDQUOT || failure == EFBIG) {
-        close_file(dir);
+        close_file(file);
         return failure;
     }
-    go_direct(dir);
+    go_direct(file);
     return 0;
 }
 
-static int start(struct local_disk *dir, bool writes, void *buffer, size_t bytes, size_t offset)
+static int start(struct local_file *file, bool writes, void *buffer, size_t bytes, size_t offset)
 {
     const size_t aligned =
         writes ? bytes - bytes % IO_ALIGNMENT : size_round_up(bytes, IO_ALIGNMENT);
-    dir->request = (struct disk_request){dir->file, writes, buffer, aligned, offset};
-    dir->started = true;
-    dir->bytes = bytes;
-    dir->in_background = bytes >= LARGE_BYTES && disk_queue_start(&dir->queue, &dir->request);
+    file->request = (struct disk_request){file->descriptor, writes, buffer, aligned, offset};
+    file->started = true;
+    file->bytes = bytes;
+    file->in_background = bytes >= LARGE_BYTES && disk_queue_start(&file->queue, &file->request);
     return 0;
 }
 
@@ -217,19 +221,19 @@ static ssize_t move_now(const struct disk_request *request, size_t from, size_t 
 /* What is left, such as a tail that is not aligned, goes through the page cache. */
 static int finish(void *context)
 {
-    struct local_disk *dir = context;
-    if (!dir->started)
+    struct local_file *file = context;
+    if (!file->started)
         return 0;
-    dir->started = false;
-    ssize_t moved = dir->in_background ? disk_queue_await(&dir->queue)
-                                       : move_now(&dir->request, 0, dir->request.bytes);
+    file->started = false;
+    ssize_t moved = file->in_background ? disk_queue_await(&file->queue)
+                                        : move_now(&file->request, 0, file->request.bytes);
     if (moved < 0 && moved != -EINVAL && moved != -EINTR)
         return (int)-moved;
     size_t done = moved < 0 ? 0 : (size_t)moved;
-    if (done < dir->bytes)
-        fcntl(dir->file, F_SETFL, 0);
-    while (done < dir->bytes) {
-        moved = move_now(&dir->request, done, dir->bytes);
+    if (done < file->bytes)
+        fcntl(file->descriptor, F_SETFL, 0);
+    while (done < file->bytes) {
+        moved = move_now(&file->request, done, file->bytes);
         if (moved == 0 || (moved < 0 && moved != -EINTR))
             return moved < 0 ? (int)-moved : EIO;
         done += moved < 0 ? 0 : (size_t)moved;
@@ -239,7 +243,7 @@ static int finish(void *context)
 
 static int sync_file(void *context)
 {
-    return failure_of(fsync(((struct local_disk *)context)->file));
+    return failure_of(fsync(((struct local_file *)context)->descriptor));
 }
 
 static int rename_file(void *context, const char *from, const char *to)
@@ -334,4 +338,6 @@ void local_disk_serve(struct cache_io *io)
     io->open_handle = open_handle;
     io->close_handle = close_handle;
     io->expect = expect;
+    for (size_t i = 0; i < IO_READERS; i++)
+        io->readers[i] = &((struct local_disk *)io->context)->files[1 + i];
 }

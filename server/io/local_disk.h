@@ -13,19 +13,25 @@
 
 #include <stdbool.h>
 
-struct local_disk {
-    const char *path; /* the caller's, which must last */
-    bool opened;
-    int folder; /* this and the next two are descriptors */
-    int lock;
-    int file;
-
+/* The one file that a thread has open. */
+struct local_file {
+    struct local_disk *dir;
+    int descriptor;
+    bool is_read;
     bool direct;  /* the file has been asked to bypass the page cache */
     bool started; /* a read or a write has been started, and not finished */
     bool in_background;
     size_t bytes; /* to move; the request may ask for more or fewer, to be aligned */
     struct disk_request request;
     struct disk_queue queue;
+};
+
+struct local_disk {
+    struct local_file files[1 + IO_READERS]; /* the disk's thread's comes first, as the context */
+    const char *path;                        /* the caller's, which must last */
+    bool opened;
+    int folder; /* this and the next are descriptors */
+    int lock;
 
     struct reclaimer reclaimer;
     struct lookahead lookahead;
@@ -40,7 +46,7 @@ size_t local_disk_free_bytes(const struct local_disk *dir);
 /* Lets the whole process have the reserve. A stop needs it for its connections to the store. */
 void local_disk_release_descriptors(void);
 
-/* Fills in the disk's functions. The table's context must point to a local_disk. */
+/* Fills in the disk's functions. The table's context must point to a local_disk already. */
 void local_disk_serve(struct cache_io *io);
 
 #endif

@@ -23,7 +23,7 @@ static void serve(void *argument)
     while (!self->stopping) {
         const bool urgent = self->count > self->most_left;
         const int64_t left_ns = self->due_ns - clock_now_ns();
-        if (!urgent && (self->count == 0 || self->reading))
+        if (!urgent && (self->count == 0 || self->readers > 0))
             uv_cond_wait(&self->changed, &self->mutex);
         else if (!urgent && left_ns > 0)
             uv_cond_timedwait(&self->changed, &self->mutex, (uint64_t)left_ns);
@@ -102,7 +102,7 @@ size_t reclaimer_held_bytes(struct reclaimer *reclaimer)
 void reclaimer_note_reading(struct reclaimer *reclaimer, bool reading)
 {
     uv_mutex_lock(&reclaimer->mutex);
-    reclaimer->reading = reading;
+    reclaimer->readers += reading ? 1 : -1;
     begin_pause(reclaimer);
     uv_mutex_unlock(&reclaimer->mutex);
 }

@@ -26,7 +26,7 @@ struct reclaimer {
     size_t bytes[RECLAIMER_MOST_FILES]; /* of each */
     size_t count;
     size_t most_left; /* any more than this are closed without a pause */
-    bool reading;
+    int32_t readers;
     int64_t due_ns;
     bool stopping;
 };
@@ -43,6 +43,7 @@ void reclaimer_take(struct reclaimer *reclaimer, int file, size_t bytes);
 /* Any thread may call this. */
 size_t reclaimer_held_bytes(struct reclaimer *reclaimer);
 
+/* Any thread may say that it begins or ends a read. */
 void reclaimer_note_reading(struct reclaimer *reclaimer, bool reading);
 
 /* Returns once all are closed. */

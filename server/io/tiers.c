@@ -34,36 +34,28 @@ static void warn(void *context, const char *message)
     log_line(LOG_LEVEL_WARNING, "%s", message);
 }
 
-static void run(void *context, enum io_thread thread, io_work_fn *work, io_work_fn *done,
-                void *argument)
+static void run(void *context, int32_t worker, io_work_fn *work, io_work_fn *done, void *argument)
 {
-    struct worker *worker = ((struct tiers *)context)->workers[thread];
-    while (worker_is_busy(worker))
-        worker++;
-    worker_run(worker, work, done, argument);
+    worker_run(&((struct tiers *)context)->workers[worker], work, done, argument);
 }
 
-/*
- * On the CPU, the disk's thread copies its pieces itself. That is faster than the disk, whereas a
- * stream costs two wake-ups for each piece.
- */
-static bool copies_at_once(const struct tiers *tiers, enum io_thread thread)
+static bool copies_at_once(const struct tiers *tiers, int32_t worker)
 {
-    return thread == IO_THREAD_DISK && device_describe(tiers->device)->kind == DEVICE_CPU;
+    return !tiers->transfers[worker].stream;
 }
 
-static recurd_status copy(void *context, enum io_thread thread, void *to, const void *from,
-                          size_t bytes, struct error *error)
+static recurd_status copy(void *context, int32_t worker, void *to, const void *from, size_t bytes,
+                          struct error *error)
 {
     struct tiers *tiers = context;
-    if (copies_at_once(tiers, thread)) {
+    if (copies_at_once(tiers, worker)) {
         if (from)
             memcpy(to, from, bytes);
         else
             memset(to, 0, bytes);
         return RECURD_OK;
     }
-    struct device_stream *stream = tiers->transfers[thread].stream;
+    struct device_stream *stream = tiers->transfers[worker].stream;
     return from ? device_copy(stream, to, from, bytes, error)
                 : device_fill(stream, to, 0, bytes, error);
 }
@@ -71,7 +63,7 @@ static recurd_status copy(void *context, enum io_thread thread, void *to, const 
 static void on_spin(uv_idle_t *spinner)
 {
     const struct tiers *tiers = spinner->data;
-    if (!worker_is_busy(tiers->workers[IO_THREAD_MEMORY]))
+    if (!worker_is_busy(&tiers->workers[io_first_worker(IO_THREAD_MEMORY)]))
         uv_idle_stop(spinner);
 }
 
@@ -86,15 +78,15 @@ static recurd_status copy_ahead(void *context, void *to, const void *from, size_
     return device_copy(tiers->ahead.stream, to, from, bytes, error);
 }
 
-static recurd_status await_copies(void *context, enum io_thread thread, struct error *error)
+static recurd_status await_copies(void *context, int32_t worker, struct error *error)
 {
     struct tiers *tiers = context;
-    const struct transfer *transfer = &tiers->transfers[thread];
-    if (copies_at_once(tiers, thread))
+    const struct transfer *transfer = &tiers->transfers[worker];
+    if (copies_at_once(tiers, worker))
         return RECURD_OK;
     const recurd_status status =
         transfer_await(transfer->stream, transfer->event, RECURD_OK, error);
-    if (thread != IO_THREAD_MEMORY || !tiers->copying_ahead)
+    if (worker != io_first_worker(IO_THREAD_MEMORY) || !tiers->copying_ahead)
         return status;
     tiers->copying_ahead = false;
     return transfer_await(tiers->ahead.stream, tiers->ahead.event, status, error);
@@ -105,10 +97,10 @@ static size_t ring_bytes(void *context, const struct op_shape *shape)
     return advance_ring_bytes(((struct tiers *)context)->device, shape);
 }
 
-static recurd_status fold(void *context, enum io_thread thread, const struct op_shape *shape,
-                          void *block, void *ring, struct error *error)
+static recurd_status fold(void *context, int32_t worker, const struct op_shape *shape, void *block,
+                          void *ring, struct error *error)
 {
-    return transfer_fold(&((struct tiers *)context)->transfers[thread], shape, block, ring, NULL,
+    return transfer_fold(&((struct tiers *)context)->transfers[worker], shape, block, ring, NULL,
                          error);
 }
 
@@ -116,7 +108,7 @@ static void take_folding_rooms(struct cache_config *config)
 {
     config->fold_bytes =
         size_round_up(size_min(config->pool_bytes / FOLD_DIVISOR, MOST_FOLD_BYTES), POOL_ALIGNMENT);
-    config->pool_bytes -= cache_copy_threads(config) * config->fold_bytes;
+    config->pool_bytes -= cache_folding_workers(config) * config->fold_bytes;
 }
 
 static void on_tick(uv_timer_t *ticker)
@@ -181,14 +173,24 @@ static recurd_status open_store(struct tiers *tiers, const struct options *optio
     return RECURD_OK;
 }
 
+/*
+ * On the CPU, the threads of the disk and of parts copy their pieces themselves. That is faster
+ * than the disk, or spread over threads already, whereas a stream costs two wake-ups for each
+ * piece.
+ */
+static bool needs_stream(const struct tiers *tiers, enum io_thread kind)
+{
+    return kind == IO_THREAD_MEMORY || kind == IO_THREAD_SLOT ||
+           (kind < IO_THREAD_SLOT && device_describe(tiers->device)->kind != DEVICE_CPU);
+}
+
 static recurd_status start_threads(struct tiers *tiers, uv_loop_t *loop, enum io_thread kind,
                                    struct pool *pool, struct error *error)
 {
-    if (kind <= IO_THREAD_SLOT &&
-        transfer_init(&tiers->transfers[kind], tiers->device, pool, error))
-        return error->status;
-    for (int32_t i = 0; i < io_thread_width(kind); i++)
-        if (worker_start(&tiers->workers[kind][i], loop, error))
+    for (int32_t i = io_first_worker(kind); i < io_first_worker(kind + 1); i++)
+        if ((needs_stream(tiers, kind) &&
+             transfer_init(&tiers->transfers[i], tiers->device, pool, error)) ||
+            worker_start(&tiers->workers[i], loop, error))
             return error->status;
     return RECURD_OK;
 }
@@ -214,7 +216,7 @@ recurd_status tiers_open(struct tiers *tiers, uv_loop_t *loop, struct device *de
     if (cache_init(cache, device, &config, &io, error))
         return error_wrap(error, "%s", cache->pool.base ? "--host-memory" : "--device-memory");
     for (enum io_thread kind = 0; kind < (options->store ? IO_THREAD_COUNT : IO_THREAD_ASK); kind++)
-        if ((kind != IO_THREAD_DISK || config.has_state_dir) &&
+        if (((kind != IO_THREAD_DISK && kind != IO_THREAD_READ) || config.has_state_dir) &&
             start_threads(tiers, loop, kind, &cache->pool, error))
             return error->status;
     if (config.host_bytes > 0 && transfer_init(&tiers->ahead, device, &cache->pool, error))
@@ -240,11 +242,9 @@ void tiers_settle(struct tiers *tiers, uv_loop_t *loop, struct cache *cache)
 
 void tiers_close(struct tiers *tiers)
 {
-    for (enum io_thread kind = 0; kind < IO_THREAD_COUNT; kind++) {
-        for (int32_t i = 0; i < io_thread_width(kind); i++)
-            worker_stop(&tiers->workers[kind][i]);
-        if (kind <= IO_THREAD_SLOT)
-            transfer_destroy(&tiers->transfers[kind]);
+    for (int32_t i = 0; i < IO_WORKERS; i++) {
+        worker_stop(&tiers->workers[i]);
+        transfer_destroy(&tiers->transfers[i]);
     }
     transfer_destroy(&tiers->ahead);
     store_io_close(&tiers->store);

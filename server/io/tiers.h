@@ -14,8 +14,8 @@
 struct tiers {
     struct local_disk dir; /* first, since the table has one context for both */
     struct device *device;
-    struct worker workers[IO_THREAD_COUNT][IO_MOST_WIDTH];
-    struct transfer transfers[IO_THREAD_SLOT + 1];
+    struct worker workers[IO_WORKERS];
+    struct transfer transfers[IO_WORKERS]; /* no stream where the worker needs none */
     struct store_io store;
     uv_timer_t ticker;
 

@@ -52,6 +52,7 @@ static void forget_if_gone(struct caller *caller)
 {
     if (!caller->connected && caller->load.requests == 0 && !caller->entering) {
         caller->intake->owner_has_gone |= caller->owns_temporaries;
+        caller->intake->holder_has_gone |= caller->owns_holds;
         LIST_REMOVE(caller, link);
         free(caller);
     }

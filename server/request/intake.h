@@ -41,6 +41,7 @@ struct caller {
     bool entering; /* one of its requests was let in, and is not yet accepted or refused */
     bool warned;   /* it had no valid token at the auth timer's last tick */
     bool owns_temporaries;
+    bool owns_holds;
     bool dropped; /* it is being disconnected, and its messages are ignored */
 };
 
@@ -52,6 +53,7 @@ struct intake {
     struct intake_load load;
     int64_t loaded_callers; /* that have a request open */
     bool owner_has_gone;    /* a caller with temporary sequences; temporaries.h clears this */
+    bool holder_has_gone;   /* likewise for holds.h */
     uv_timer_t auth_timer;
 };
 

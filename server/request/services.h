@@ -20,6 +20,7 @@ struct services {
     struct tethers *tethers;
     struct parcels *parcels;
     struct backup *backup;
+    struct holds *holds;
     const struct metrics *metrics;
     bool stopping; /* new requests are refused */
 };

@@ -10,8 +10,8 @@ recurd_add_test(test_bench_cache SOURCES test_bench_cache.c LIBRARIES recurd_tes
 recurd_add_test(test_load ALONE SOURCES test_load.c LIBRARIES recurd_test_tool recurd_bench)
 recurd_add_test(test_deferred SOURCES test_deferred.c batch_fixture.c LIBRARIES recurd_test_callers)
 
-foreach(topic advance attached callers deaths drafts library lifecycle operators paths refusals repeats sequences
-              shared whole)
+foreach(topic advance attached callers deaths drafts library lifecycle operators pages paths refusals repeats
+              sequences shared whole)
   recurd_add_test(test_${topic} SOURCES test_${topic}.c LIBRARIES recurd_test_callers)
 endforeach()
 add_dependencies(test_library example_stream)

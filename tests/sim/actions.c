@@ -87,8 +87,7 @@ static char *give_cargo(struct call *call, const struct history *history, int64_
     call->attachment = (struct safetensors_entry){"kv", "U8", 1, {(int64_t)bytes}, NULL, bytes};
     call->args.attachments = (struct attachments){&call->attachment, bytes > 0, bytes};
     if (position > 0 && rng_one_in(rng, 2))
-        call->args.tokens =
-            prompt_create(history->tokens, (size_t)position, plain_salt(history), &refusal);
+        call->args.tokens = plain_prompt(history, position);
     call->args.share = call->args.tokens && rng_one_in(rng, 2);
     return data;
 }
@@ -102,10 +101,11 @@ static void on_saved(struct call *call, const struct cache_result *result)
     if (life == life->name->life && life->keeps_up_to == INT64_MAX && call->replaces)
         life->name->ghost_count = 0;
     if (life->saves - life->saved[result->position] > call->sim->cache->config.keep_saves)
-        life->attached[result->position] = false; /* that save may have been pushed out */
+        life->attached[result->position] = 0; /* that save may have been pushed out */
     if (call->save > life->saved[result->position])
         life->saved[result->position] = call->save;
-    life->attached[result->position] |= call->attachment.bytes > 0;
+    life->attached[result->position] |=
+        sim_cargo(call->attachment.bytes > 0, call->args.hold != NULL);
 }
 
 static void on_checkpointed(struct call *call, const struct cache_result *result)
@@ -122,14 +122,17 @@ static void checkpoint_or_save(struct sim *sim, struct life *life, bool saves)
                      life->sequence->ops == 0;
     const bool leased = life->sequence->lease.phase == LEASE_HELD;
     int64_t position = leased ? life->positions[0] : promised(life, 0);
-    const int32_t choice = rng_below(sim->rng, 6);
+    const int32_t choice = life->offer ? 0 : rng_below(sim->rng, 6);
     if (choice == 0)
-        position = some_position(sim, life);
+        position = life->offer ? (int64_t)life->offer->tokens->count : some_position(sim, life);
     if (choice == 1 && !saves)
         position = furthest(life) + 1 + rng_below(sim->rng, 8);
     position = position < PLAIN_MAX_TOKENS ? position : PLAIN_MAX_TOKENS;
     plain_extend(&life->history, position, sim->rng);
     give_cargo(call, &life->history, position, 0);
+    if (life->offer && !call->args.tokens)
+        call->args.tokens = prompt_retain(life->offer->tokens);
+    call->args.hold = life->offer;
     call->args.at = (struct wire_optional){choice < 2 || call->args.attachments.count, position};
     life->saves += saves || call->args.tokens || call->attachment.bytes; /* may replace a save */
     life->held = 0;
@@ -151,6 +154,20 @@ static void checkpoint(struct sim *sim, struct life *life)
 static void save(struct sim *sim, struct life *life)
 {
     checkpoint_or_save(sim, life, true);
+}
+
+static void offer(struct sim *sim, struct life *life)
+{
+    sim_offer(sim, life, rng_one_in(sim->rng, 4) ? some_position(sim, life) : promised(life, 0));
+}
+
+static void use_offer(struct sim *sim, struct life *life)
+{
+    if (life->offer->held[life->offer->page_count] && !rng_one_in(sim->rng, 4))
+        sim_put(sim, life);
+    else if (!rng_one_in(sim->rng, 8))
+        checkpoint_or_save(sim, life, !rng_one_in(sim->rng, 3));
+    sim_drop_offer(sim, life);
 }
 
 static void read_state(struct sim *sim, struct life *life)
@@ -231,13 +248,12 @@ static void replace(struct sim *sim, struct life *life)
     *history = life->history;
     history->count =
         rng_one_in(sim->rng, 2) ? history->count : rng_below(sim->rng, history->count + 1);
-    history->salt ^= rng_one_in(sim->rng, 8);
+    history->salt = (history->salt + rng_one_in(sim->rng, 8)) % 3;
     call->replaces = target->waiting = true;
     target->keeps_up_to = -1;
     sim_trace(sim, "%s into %s", imports ? "import" : "look up", target->name->label);
     if (!imports) {
-        call->args.tokens =
-            prompt_create(history->tokens, (size_t)history->count, plain_salt(history), &refusal);
+        call->args.tokens = plain_prompt(history, history->count);
         accepted(call, cache_look_up(sim->cache, target->sequence, created, &call->args, &refusal));
         return;
     }
@@ -329,10 +345,10 @@ static void share_disk(struct sim *sim, struct life *life)
 }
 
 static action_fn *const actions[] = {
-    advance,     advance,     advance,     advance,   advance,   advance,   advance,
-    advance,     checkpoint,  checkpoint,  save,      save,      save,      read_state,
-    draft,       rewind_life, rewind_life, fork_life, fork_life, replace,   replace,
-    remove_life, move,        move,        lease,     rot,       share_disk};
+    advance,     advance,    advance,    advance, advance, advance,     advance,   advance,
+    checkpoint,  checkpoint, save,       save,    save,    read_state,  draft,     rewind_life,
+    rewind_life, fork_life,  fork_life,  replace, replace, remove_life, move,      move,
+    lease,       rot,        share_disk, offer,   offer,   offer,       sim_fetch, sim_fetch};
 
 /* A holder waits for its call before it touches the slot again. */
 static action_fn *const actions_under_lease[] = {
@@ -360,7 +376,11 @@ void sim_act(struct sim *sim)
                     life->saved[life->held],
                 "%s has lost its latest checkpoint, at %" PRId64, name->label, life->held);
     if (!life->known)
+        sim_drop_offer(sim, life);
+    if (!life->known)
         sim_open(sim, life, false);
+    else if (life->offer)
+        use_offer(sim, life);
     else if (life->sequence->lease.phase == LEASE_NONE)
         ONE_OF(sim, actions)(sim, life);
     else if (life->sequence->tickets_out == 0)

@@ -25,20 +25,17 @@ static void warn(void *context, const char *message)
     snprintf(machine->warning, sizeof machine->warning, "%s", message);
 }
 
-static void run(void *context, enum io_thread index, io_work_fn *work, io_work_fn *done,
-                void *argument)
+static void run(void *context, int32_t index, io_work_fn *work, io_work_fn *done, void *argument)
 {
     struct machine_thread *thread = &((struct machine *)context)->threads[index];
-    while (thread->done && index >= IO_THREAD_ASK)
-        thread++;
     assert(!thread->done);
     thread->work = work;
     thread->done = done;
     thread->argument = argument;
 }
 
-static recurd_status copy(void *context, enum io_thread index, void *to, const void *from,
-                          size_t bytes, struct error *error)
+static recurd_status copy(void *context, int32_t index, void *to, const void *from, size_t bytes,
+                          struct error *error)
 {
     struct machine *machine = context;
     struct machine_thread *thread = &machine->threads[index];
@@ -52,7 +49,7 @@ static recurd_status copy(void *context, enum io_thread index, void *to, const v
 static recurd_status copy_ahead(void *context, void *to, const void *from, size_t bytes,
                                 struct error *error)
 {
-    return copy(context, IO_THREAD_MEMORY, to, from, bytes, error);
+    return copy(context, io_first_worker(IO_THREAD_MEMORY), to, from, bytes, error);
 }
 
 static size_t ring_bytes(void *context, const struct op_shape *shape)
@@ -62,8 +59,8 @@ static size_t ring_bytes(void *context, const struct op_shape *shape)
     return PLAIN_RING_BYTES;
 }
 
-static recurd_status fold(void *context, enum io_thread index, const struct op_shape *shape,
-                          void *block, void *ring, struct error *error)
+static recurd_status fold(void *context, int32_t index, const struct op_shape *shape, void *block,
+                          void *ring, struct error *error)
 {
     struct machine_thread *thread = &((struct machine *)context)->threads[index];
     if (copy(context, index, block, ring, op_layout(shape).bytes, error))
@@ -72,7 +69,7 @@ static recurd_status fold(void *context, enum io_thread index, const struct op_s
     return RECURD_OK;
 }
 
-static recurd_status await_copies(void *context, enum io_thread index, struct error *error)
+static recurd_status await_copies(void *context, int32_t index, struct error *error)
 {
     struct machine *machine = context;
     struct machine_thread *thread = &machine->threads[index];
@@ -137,6 +134,8 @@ recurd_status machine_boot(struct machine *machine, struct error *error)
     struct cache_io io;
     drive_serve(&io);
     io.context = machine;
+    for (size_t i = 0; i < IO_READERS; i++)
+        io.readers[i] = machine;
     io.now_ms = now_ms;
     io.date_us = date_us;
     io.warn = warn;
@@ -175,13 +174,14 @@ void machine_kill(struct machine *machine)
 
 bool machine_step(struct machine *machine)
 {
-    const int32_t kinds = machine->store.store ? IO_THREAD_COUNT + 2 : IO_COPY_THREADS;
-    struct machine_thread *thread = &machine->threads[rng_below(&machine->rng, kinds)];
-    for (size_t i = 0; !thread->done && i < MACHINE_THREADS; i++)
-        thread = &machine->threads[i];
-    io_work_fn *next = thread->work ? thread->work : thread->done;
-    if (!next)
+    struct machine_thread *thread = NULL;
+    int64_t busy = 0;
+    for (size_t i = 0; i < IO_WORKERS; i++)
+        if (machine->threads[i].done && rng_one_in(&machine->rng, ++busy))
+            thread = &machine->threads[i];
+    if (!thread)
         return false;
+    io_work_fn *next = thread->work ? thread->work : thread->done;
     assert(thread->work || thread->copy_count == 0); /* work awaits what was copied ahead too */
     *(thread->work ? &thread->work : &thread->done) = NULL;
     next(thread->argument);

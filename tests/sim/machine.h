@@ -9,8 +9,7 @@
 #include "tests/sim/drive.h"
 
 enum {
-    MACHINE_MAX_COPIES = 64,
-    MACHINE_THREADS = IO_THREAD_ASK + 32 /* one of each local kind, and then the store's */
+    MACHINE_MAX_COPIES = 64
 };
 
 /* A fold has its block as `to`, and its ring as `from`. */
@@ -36,7 +35,7 @@ struct machine {
     struct store_io store; /* all zero for none */
     int64_t now_ms;
     char warning[2 * ERROR_MESSAGE_BYTES]; /* the latest */
-    struct machine_thread threads[MACHINE_THREADS];
+    struct machine_thread threads[IO_WORKERS];
 
     bool running;
     struct cache cache;

@@ -10,7 +10,8 @@ struct life *sim_begin_life(struct sim *sim, struct name *name, struct sequence 
 {
     struct life *life = malloc(sizeof *life);
     assert(life);
-    *life = (struct life){sim->lives, name, sequence, .history.salt = rng_one_in(sim->rng, 4),
+    *life = (struct life){sim->lives, name, sequence,
+                          .history.salt = rng_one_in(sim->rng, 3) ? 1 + rng_below(sim->rng, 2) : 0,
                           .keeps_up_to = INT64_MAX};
     sim->lives = name->life = life;
     return life;

@@ -24,17 +24,24 @@ void plain_extend(struct history *history, int64_t count, struct rng *rng)
         history->tokens[history->count++] = rng_one_in(rng, 4);
 }
 
-const char *plain_salt(const struct history *history)
+struct prompt *plain_prompt(const struct history *history, int64_t count)
 {
-    return history->salt ? "pepper" : NULL;
+    const struct context_span image = {PLAIN_CONTEXT_START, 40, 5, "image"};
+    struct error error;
+    struct prompt *prompt =
+        prompt_create_in((struct context){&image, history->salt == 2}, history->tokens,
+                         (size_t)count, history->salt == 1 ? "pepper" : NULL, &error);
+    assert(prompt);
+    return prompt;
 }
 
 /* Word i of the pattern is i + 1 times this. */
 static uint64_t stride_of(const struct history *history, int64_t position, int32_t use)
 {
-    uint64_t hash = synth_bits((uint64_t)history->salt, (uint64_t)use);
+    uint64_t hash = synth_bits(history->salt == 1, (uint64_t)use);
     for (int64_t i = 0; i < position; i++)
-        hash = synth_bits(hash, (uint64_t)history->tokens[i]);
+        hash = synth_bits(hash + (history->salt == 2 && i == PLAIN_CONTEXT_START),
+                          (uint64_t)history->tokens[i]);
     return position > 0 ? hash | 1 : 0;
 }
 

@@ -6,15 +6,17 @@
 #define TESTS_SIM_PLAIN_H
 
 #include "cache/objects/model.h"
+#include "cache/objects/prompt.h"
 #include "tests/sim/rng.h"
 
 enum {
     PLAIN_LAYERS = 3,
-    PLAIN_MAX_TOKENS = 96
+    PLAIN_MAX_TOKENS = 96,
+    PLAIN_CONTEXT_START = 5
 };
 
 struct history {
-    int32_t salt; /* 0 or 1. It changes every state, so a look-up that ignores it shows. */
+    int32_t salt; /* 1 is a salt, and 2 a context. Each changes the states that it covers. */
     int64_t count;
     int32_t tokens[PLAIN_MAX_TOKENS];
 };
@@ -25,7 +27,8 @@ struct model *plain_create_model(const char *tenant, const char *name, int32_t s
 /* Makes up tokens as far as `count`, from so few that histories often begin alike. */
 void plain_extend(struct history *history, int64_t count, struct rng *rng);
 
-const char *plain_salt(const struct history *history);
+/* Its first `count` tokens, with one reference. */
+struct prompt *plain_prompt(const struct history *history, int64_t count);
 
 /* The pattern for a position, and a `use` such as a layer's number. At position 0 it is all zero.
  */

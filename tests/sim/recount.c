@@ -7,7 +7,8 @@
 #include <string.h>
 
 enum {
-    MOST_SNAPSHOTS = 2048
+    MOST_SNAPSHOTS = 2048,
+    MOST_HOLDS = 64
 };
 
 struct recount {
@@ -18,11 +19,13 @@ struct recount {
     size_t draft_bytes;
     size_t taken[TIER_DISK];
     size_t overflow_bytes;
+    size_t hold_count;
+    const struct hold *holds[MOST_HOLDS];
 
     size_t count;
     struct tally {
         const struct snapshot *snapshot;
-        bool kept;  /* a sequence holds it, or stands on its attachments */
+        bool kept;  /* it is held, or a sequence stands on its attachments or its pages */
         bool saved; /* as a caller asked */
     } snapshots[MOST_SNAPSHOTS];
 };
@@ -36,6 +39,32 @@ static struct tally *tally_of(struct recount *self, const struct snapshot *snaps
     if (i == self->count)
         self->snapshots[self->count++] = (struct tally){snapshot};
     return &self->snapshots[i];
+}
+
+static void keep_pages(struct recount *self, const struct snapshot *snapshot)
+{
+    FOR_EACH_PAGE (page, snapshot)
+        tally_of(self, page)->kept = true;
+}
+
+static void keep(struct recount *self, const struct snapshot *snapshot)
+{
+    tally_of(self, snapshot)->kept = true;
+    keep_pages(self, snapshot);
+}
+
+static void count_hold(struct recount *self, const struct hold *hold)
+{
+    for (size_t i = 0; i < self->hold_count; i++)
+        hold = self->holds[i] == hold ? NULL : hold;
+    if (!hold)
+        return;
+    assert(self->hold_count < MOST_HOLDS);
+    self->holds[self->hold_count++] = hold;
+    ledger_add(&self->promised, hold->claim);
+    for (size_t i = 0; i < hold->count; i++)
+        if (hold->held[i])
+            keep(self, hold->held[i]);
 }
 
 static void count_place(struct recount *self, struct place place)
@@ -53,16 +82,22 @@ static void count_sequence(struct recount *self, const struct sequence *sequence
         count_place(self, (struct place){TIER_DEVICE, sequence->slot});
     if (sequence->backing && sequence->backing->attachments.bytes > 0)
         tally_of(self, sequence->backing)->kept = true;
+    if (sequence->backing)
+        keep_pages(self, sequence->backing);
     for (int32_t layer = 0; layer < PLAIN_LAYERS; layer++)
         self->draft_bytes += sequence->layers[layer].draft.bytes;
 
     const struct checkpoint *each = NULL;
     TAILQ_FOREACH (each, &sequence->checkpoints, link) {
         if (each == sequence->held)
-            tally_of(self, each->snapshot)->kept = true;
-        if (each->saved == FILE_SAVE)
+            keep(self, each->snapshot);
+        if (each->saved == FILE_SAVE) {
             tally_of(self, each->snapshot)->saved = true;
-        sim_require(self->sim, !snapshot_is_lost(each->snapshot), "a checkpoint has no copy");
+            FOR_EACH_PAGE (page, each->snapshot)
+                tally_of(self, page)->saved = true;
+        }
+        sim_require(self->sim, !snapshot_is_lost(each->snapshot) && page_all_there(each->snapshot),
+                    "a checkpoint has no copy, or lacks a page");
     }
     TAILQ_FOREACH (each, &sequence->scheduled_checkpoints, link) {
         tally_of(self, each->snapshot)->kept = true;
@@ -77,6 +112,11 @@ static void count_all(struct recount *self)
     for (int32_t number = 0; number < cache->number_count; number++)
         if (cache->by_number[number])
             count_sequence(self, cache->by_number[number]);
+    const struct cache_op *op = NULL;
+    TAILQ_FOREACH (op, &cache->ops, link)
+        count_hold(self, op->hold);
+    for (const struct name *name = self->sim->names; name < self->sim->names + SIM_IDS; name++)
+        count_hold(self, name->life ? name->life->offer : NULL);
     for (const struct tally *each = self->snapshots; each < self->snapshots + self->count; each++)
         ledger_add(&self->promised,
                    each->saved ? (struct room){.disk_bytes = snapshot_disk_bytes(each->snapshot)}
@@ -87,7 +127,6 @@ static void count_all(struct recount *self)
         count_place(self, snapshot->places[TIER_DEVICE]);
     TAILQ_FOREACH (snapshot, &cache->snapshots[SNAPSHOTS_ON_HOST], links[SNAPSHOTS_ON_HOST])
         count_place(self, snapshot->places[TIER_HOST]);
-    const struct cache_op *op = NULL;
     TAILQ_FOREACH (op, &cache->ops, link) {
         ledger_add(&self->promised, op->claim);
         self->reserved_disk_bytes += op->reserved_disk_bytes;
@@ -126,6 +165,47 @@ void sim_recount(struct sim *sim)
                 "memory is taken that nothing holds");
     if (ledger->overflow_bytes > sim->report.most_overflow_bytes)
         sim->report.most_overflow_bytes = ledger->overflow_bytes;
+}
+
+static void own_pages(struct recount *self, const struct checkpoint_list *list)
+{
+    const struct checkpoint *each = NULL;
+    TAILQ_FOREACH (each, list, link) {
+        keep_pages(self, each->snapshot);
+        FOR_EACH_PAGE (page, each->snapshot)
+            sim_require(self->sim, !each->file || page_is_written(page) || self->sim->plan->rots,
+                        "a checkpoint has a file, but one of its pages has none");
+    }
+}
+
+void sim_recount_pages(struct sim *sim)
+{
+    static struct recount self;
+    const struct cache *cache = sim->cache;
+    memset(&self, 0, offsetof(struct recount, snapshots));
+    self.sim = sim;
+    own_pages(&self, &cache->orphans);
+    int64_t cursor = 0;
+    for (const struct sequence *each; (each = cache_next(cache, &cursor));) {
+        own_pages(&self, &each->checkpoints);
+        own_pages(&self, &each->retired);
+        if (each->backing)
+            keep_pages(&self, each->backing);
+    }
+    for (const struct name *name = sim->names; name < sim->names + SIM_IDS; name++)
+        count_hold(&self, name->life ? name->life->offer : NULL);
+    int64_t owned = 0;
+    int64_t unclaimed_files = 0;
+    for (const struct tally *each = self.snapshots; each < self.snapshots + self.count; each++) {
+        owned += each->snapshot->page != NULL;
+        unclaimed_files -= each->snapshot->page && snapshot_is_in(each->snapshot, TIER_DISK);
+    }
+    const struct drive_folder *folder = &sim->machine->drive.now;
+    for (size_t i = 0; i < folder->count; i++)
+        unclaimed_files += strstr(folder->entries[i].name, ".page.") != NULL;
+    sim_require(sim, owned == cache->page_count, "a page has no owner");
+    sim_require(sim, unclaimed_files == 0 || !STAILQ_EMPTY(&cache->state_dir.stale),
+                "the pages and their files differ in number");
 }
 
 static uint64_t mix_history(uint64_t hash, const struct checkpoint_list *list)

@@ -44,16 +44,17 @@ static void check_saves(struct sim *sim, struct life *life, const struct sequenc
     for (int64_t position = PLAIN_MAX_TOKENS; position >= 0; position--) {
         const struct checkpoint *found = sequence ? checkpoint_at(sequence, position) : NULL;
         const bool is_due = sim_save_is_due(sim, life, position);
-        sim_require(sim,
-                    !is_due || (found && (found->snapshot->attachments.bytes > 0 ||
-                                          !life->attached[position])),
+        const uint8_t cargo = found ? sim_cargo(found->snapshot->attachments.bytes > 0,
+                                                found->snapshot->below != NULL)
+                                    : 0;
+        sim_require(sim, !is_due || (found && (life->attached[position] & ~cargo) == 0),
                     "the save of %s at %" PRId64 " is lost", life->name->label, position);
         sim_require(sim, found || !life->exact || !life->listed[position],
                     "a clean stop lost the checkpoint of %s at %" PRId64, life->name->label,
                     position);
         sim->report.saves_checked += is_due;
         life->saved[position] *= is_due;
-        life->attached[position] &= is_due;
+        life->attached[position] *= is_due;
         life->listed[position] = false;
     }
     life->held = 0;
@@ -215,6 +216,8 @@ void sim_restart(struct sim *sim, enum sim_ending ending)
     sum->prefix_hits += counters->prefix_hits;
     sum->damaged_files += counters->damaged_files;
 
+    for (struct life *life = sim->lives; life; life = life->next)
+        sim_drop_offer(sim, life);
     machine_kill(sim->machine);
     sim_forget_work(sim);
     if (ending != SIM_KILL || drive->dead)

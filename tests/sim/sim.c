@@ -88,6 +88,8 @@ static void check_accounts(struct sim *sim)
                 "the files take %zu bytes, not %zu", drive_used_bytes(drive),
                 cache->state_dir.used_bytes);
 
+    sim_recount_pages(sim);
+
     /* A clean stop may have left more than the budget, but nothing adds to that. */
     const size_t used_bytes = cache->state_dir.used_bytes - cache->state_dir.discarded_bytes;
     const size_t most =
@@ -102,6 +104,7 @@ static void choose_machine(struct sim *sim)
     struct cache_config *config = &machine->config;
     struct rng *rng = sim->rng;
     sim->mixed = rng_one_in(rng, 2);
+    sim->paged = !rng_one_in(rng, 3);
     config->max_slots = 1 + rng_below(rng, 6);
     config->host_bytes = rng_one_in(rng, 3) ? 0 : (size_t)rng_below(rng, 64) << 10;
     config->has_state_dir = !rng_one_in(rng, 5) || sim->plan->has_state_dir;
@@ -176,6 +179,7 @@ static void audit(struct sim *sim)
         for (int64_t position = 0; position <= life->history.count; position++) {
             if (checkpoint_at(life->sequence, position))
                 sim_read(sim, life, (struct wire_optional){true, position});
+            sim_get(sim, life, checkpoint_at(life->sequence, position), true);
             sim_drain(sim);
         }
         cache_remove(cache, life->sequence, NULL, &error);
@@ -197,7 +201,7 @@ static void audit(struct sim *sim)
                     cache->host.extents.free_bytes == cache->host.bytes &&
                     drive_used_bytes(&sim->machine->drive) + cache->state_dir.saved_bytes +
                             cache->ledger.promised.bytes + cache->ledger.overflow_bytes +
-                            cache->ledger.token_bytes ==
+                            cache->ledger.token_bytes + cache->page_bytes ==
                         0,
                 "an empty cache still takes room");
 }
@@ -223,6 +227,8 @@ struct sim_report sim_run(const struct sim_plan *plan)
     if (!sim.report.violation[0])
         audit(&sim);
 
+    for (struct life *life = sim.lives; life; life = life->next)
+        sim_drop_offer(&sim, life);
     machine_destroy(sim.machine);
     sim_forget_work(&sim);
     for (struct life *life = sim.lives, *next; life; life = next) {

@@ -2,8 +2,8 @@
  * Drives the real cache with random operations, many at once, and holds it to the plain model:
  * every state that is served is right for its position, every accepted operation ends, every
  * sequence can advance, a refusal changes nothing, no acknowledged save or held checkpoint is lost,
- * a clean stop loses nothing, the ledger agrees with a recount after every step, budgets hold, and
- * in the end every byte is given back.
+ * a clean stop loses nothing, no file lacks a page and no page an owner, the ledger agrees with a
+ * recount after every step, budgets hold, and in the end every byte is given back.
  */
 #ifndef TESTS_SIM_SIM_H
 #define TESTS_SIM_SIM_H
@@ -25,6 +25,7 @@ struct sim_report {
     int64_t calls;        /* up to the last operation */
     int64_t writes;
     int64_t states_checked;
+    int64_t pages_checked;
     int64_t saves_checked; /* after a restart */
     int64_t refusals_checked;
     int64_t rests_checked; /* sequences that a crash found at rest */
@@ -40,6 +41,7 @@ enum {
     SIM_IDS = 10,
     SIM_MAX_GHOSTS = 8,
     SIM_ATTACHMENT_USE = 10,
+    SIM_PAGE_USE = 11,
     SIM_DRAFT_USE = 20,
     SIM_DRAFT_BYTES = 40,
     SIM_MODEL_BYTES = 2 * MODEL_FILES * IO_ALIGNMENT /* which are written whatever the budget */
@@ -58,13 +60,14 @@ struct life {
     bool exact;   /* a clean stop saved it, so it must come back where it was */
     bool rested;  /* the same, but for its drafts, since it was saved at rest */
     bool drafted;
-    int64_t saves;                       /* that may have been made so far */
-    int64_t saved[PLAIN_MAX_TOKENS + 1]; /* which of them was acknowledged there; or 0 */
-    bool attached[PLAIN_MAX_TOKENS + 1]; /* that save had attachments */
-    int64_t asks;                        /* checkpoints and saves that were asked for */
-    int64_t held;                        /* the position of the checkpoint last asked for; or 0 */
-    bool listed[PLAIN_MAX_TOKENS + 1];   /* its checkpoints as a clean stop found them */
-    int64_t keeps_up_to;                 /* later saves are being given up */
+    struct hold *offer;                     /* NULL, or its next action uses this */
+    int64_t saves;                          /* that may have been made so far */
+    int64_t saved[PLAIN_MAX_TOKENS + 1];    /* which of them was acknowledged there; or 0 */
+    uint8_t attached[PLAIN_MAX_TOKENS + 1]; /* that save's sim_cargo() */
+    int64_t asks;                           /* checkpoints and saves that were asked for */
+    int64_t held;                      /* the position of the checkpoint last asked for; or 0 */
+    bool listed[PLAIN_MAX_TOKENS + 1]; /* its checkpoints as a clean stop found them */
+    int64_t keeps_up_to;               /* later saves are being given up */
 };
 
 struct name {
@@ -98,6 +101,7 @@ struct call {
     struct history history; /* that the life is to have; or had, for a deletion */
     int64_t positions[PLAIN_LAYERS];
     struct safetensors_entry attachment;
+    struct cache_part part;
     bool replaces; /* the life's history */
     int64_t save;  /* its number among the life's */
     struct cache_args args;
@@ -111,6 +115,7 @@ struct sim {
     struct cache *cache;
     struct rng *rng;
     bool mixed;         /* states of several sizes, and attachments */
+    bool paged;         /* and pages */
     bool roomy;         /* the disk has room for everything */
     bool shares_disk;   /* others fill it and empty it */
     bool squeezed;      /* and have taken room that was promised, since the last start */
@@ -127,6 +132,11 @@ struct sim {
     LIST_HEAD(, call) calls;
 };
 
+static inline uint8_t sim_cargo(bool has_attachments, bool has_pages)
+{
+    return (uint8_t)(has_attachments | has_pages << 1);
+}
+
 /* sim.c */
 void sim_require(struct sim *sim, bool holds, const char *format, ...)
     __attribute__((format(printf, 3, 4)));
@@ -137,6 +147,7 @@ void sim_drain(struct sim *sim);
 
 /* recount.c */
 void sim_recount(struct sim *sim);
+void sim_recount_pages(struct sim *sim);         /* of a cache at rest */
 uint64_t sim_fingerprint(const struct sim *sim); /* of all that a refusal must leave as it is */
 
 /* oracle.c */
@@ -157,6 +168,13 @@ void sim_add_row(struct sim *sim, struct life *life, int32_t layer, int32_t toke
 void sim_ask_lease(struct sim *sim, struct life *life);
 void sim_use_lease(struct sim *sim, struct life *life);
 bool sim_step_rows(struct sim *sim);
+
+/* pages.c */
+void sim_offer(struct sim *sim, struct life *life, int64_t position);
+void sim_put(struct sim *sim, struct life *life);
+void sim_drop_offer(struct sim *sim, struct life *life);
+void sim_fetch(struct sim *sim, struct life *life); /* whatever its history matches */
+void sim_get(struct sim *sim, struct life *life, struct checkpoint *checkpoint, bool all);
 
 /* actions.c */
 void sim_act(struct sim *sim);

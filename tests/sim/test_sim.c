@@ -46,6 +46,7 @@ static void test_random_operations_agree_with_the_plain_model(void **state)
                                         .rots = seed % 4 == 2,
                                         .traces = only != 0});
         sum.states_checked += report.states_checked;
+        sum.pages_checked += report.pages_checked;
         sum.saves_checked += report.saves_checked;
         sum.refusals_checked += report.refusals_checked;
         sum.rests_checked += report.rests_checked;
@@ -56,14 +57,15 @@ static void test_random_operations_agree_with_the_plain_model(void **state)
         sum.counters.prefix_hits += report.counters.prefix_hits;
         sum.counters.damaged_files += report.counters.damaged_files;
     }
-    printf("%" PRId64 " states and %" PRId64 " saves checked; %" PRId64 " spills, %" PRId64
-           " evictions, %" PRId64 " prefix hits, %" PRId64 " damaged files\n",
-           sum.states_checked, sum.saves_checked, sum.counters.spills, sum.counters.evictions,
-           sum.counters.prefix_hits, sum.counters.damaged_files);
+    printf("%" PRId64 " states, %" PRId64 " pages and %" PRId64 " saves checked; %" PRId64
+           " spills, %" PRId64 " evictions, %" PRId64 " prefix hits, %" PRId64 " damaged files\n",
+           sum.states_checked, sum.pages_checked, sum.saves_checked, sum.counters.spills,
+           sum.counters.evictions, sum.counters.prefix_hits, sum.counters.damaged_files);
     printf("%" PRId64 " refusals and %" PRId64
            " sequences at rest checked; at most %zu bytes overflowed\n",
            sum.refusals_checked, sum.rests_checked, sum.most_overflow_bytes);
-    assert_true(only || (sum.refusals_checked > 0 && sum.rests_checked > 0));
+    assert_true(only ||
+                (sum.pages_checked > 0 && sum.refusals_checked > 0 && sum.rests_checked > 0));
     assert_true(only ||
                 (sum.saves_checked > 0 && sum.counters.spills > 0 && sum.counters.evictions > 0 &&
                  sum.counters.prefix_hits > 0 && sum.counters.damaged_files > 0));

@@ -123,8 +123,9 @@ static int tear_down(void **state)
         uv_close((uv_handle_t *)&rig.scheduler.lanes[i].worker.wake_loop, NULL);
     }
     tiers_close(&rig.tiers);
-    uv_close((uv_handle_t *)&rig.tiers.workers[IO_THREAD_MEMORY][0].wake_loop, NULL);
-    uv_close((uv_handle_t *)&rig.tiers.workers[IO_THREAD_SLOT][0].wake_loop, NULL);
+    for (int32_t i = 0; i < IO_WORKERS; i++)
+        if (rig.tiers.workers[i].wake_loop.loop)
+            uv_close((uv_handle_t *)&rig.tiers.workers[i].wake_loop, NULL);
     uv_close((uv_handle_t *)&rig.tiers.ticker, NULL);
     uv_close((uv_handle_t *)&rig.tiers.spinner, NULL);
     uv_run(&rig.loop, UV_RUN_DEFAULT);

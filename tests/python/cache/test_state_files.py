@@ -82,8 +82,8 @@ def test_a_file_that_another_tool_wrote_again_or_edited_imports(chat, name, tmp_
     assert_same(edited(doubled).get_state(0), 2 * sequence.get_state(0))
     with pytest.raises(recurd.NonFiniteError, match=r"layers\.0\.state"):
         edited({"layers.0.state": np.nan * tensors["layers.0.state"]})
-    with pytest.raises(recurd.UnsupportedError, match="format version 2"):
-        edited({}, format_version="2")
+    with pytest.raises(recurd.UnsupportedError, match="format version 3"):
+        edited({}, format_version="3")
     assert_same(chat.open(f"{name}/edited").get_state(0), 2 * sequence.get_state(0))
 
 
