@@ -4,6 +4,7 @@ Most of a start is the import of vLLM. So one process imports it, and each engin
 process. A function that is given to `Engine.call` must be one that pickle can name.
 """
 
+import logging
 import multiprocessing
 import os
 import signal
@@ -45,8 +46,18 @@ def generate(llm, prompts, count, **sampling):
     return [Reply.of(o) for o in llm.generate(prompts, greedy(count, **sampling), use_tqdm=False)]
 
 
+_logged = []
+
+
+def log(llm):
+    """What recurd has logged in the engine's process."""
+    return _logged
+
+
 def _serve(pipe, folder, options):
     os.setsid()  # a kill then reaches the engine's workers too
+    logger = logging.getLogger("vllm.recurd")  # vLLM would remove a handler
+    logger.addFilter(lambda record: _logged.append(record.getMessage()) or True)
     from vllm import LLM
 
     llm = None

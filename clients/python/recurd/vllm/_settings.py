@@ -5,7 +5,7 @@ The checks run while the config is built, so a refusal comes before any weight i
 
 from typing import Any
 
-from recurd._errors import InvalidError, UnsupportedError
+from recurd._errors import UnsupportedError
 
 RELEASE = "0.36.0"
 """The plug-in replaces private methods and reads private layouts, so it knows one release."""
@@ -28,7 +28,7 @@ def wants_kernels(config: Any) -> bool:
     extra = getattr(config, "additional_config", None)
     value = extra.get(KERNELS, False) if isinstance(extra, dict) else False
     if not isinstance(value, bool):
-        raise InvalidError(f"{KERNELS} is {value!r}, but must be true or false, without quotes")
+        raise UnsupportedError(f"{KERNELS} is {value!r}, but must be true or false, without quotes")
     return value
 
 

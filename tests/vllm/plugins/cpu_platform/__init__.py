@@ -30,3 +30,7 @@ def prepare():
         from . import interpreter
 
         interpreter.install()
+
+    from vllm import ModelRegistry
+
+    ModelRegistry.register_model("Qwen3NextForCausalLM", "cpu_platform.models:DenseQwen3Next")

@@ -1,5 +1,8 @@
 """Imports what every engine on this platform needs, so that forks of this process start quickly."""
 
+import gc
+
+import vllm.v1.engine.core
 import vllm.v1.worker.cpu_worker  # noqa: F401
 from vllm.model_executor.models import registry
 
@@ -9,3 +12,5 @@ prepare()
 
 # vLLM inspects a model's class in a new process, only so that its imports cannot start CUDA.
 registry._run_in_subprocess = lambda function: function()
+
+gc.freeze()  # a start collects garbage four times, and each pass over the modules takes a second
