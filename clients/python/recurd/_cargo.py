@@ -1,9 +1,9 @@
 """A checkpoint's token ids, context and attachments, to and from C."""
 
+import array
 import contextlib
 import ctypes
 import importlib
-import struct
 import sys
 from collections.abc import Iterable, Mapping
 from typing import Any, Literal
@@ -36,8 +36,10 @@ _NAMES = {code: name for name, code in _TYPES.items()}
 def token_ids(tokens: Any) -> npt.NDArray[np.int32]:
     """A list or an array of ids. A batch of one, as a tokenizer gives, will do."""
     if type(tokens) is list and tokens and type(tokens[0]) is int:
-        with contextlib.suppress(struct.error, TypeError):  # several times as fast as NumPy
-            return np.frombuffer(struct.pack(f"{len(tokens)}i", *tokens), np.int32)
+        with contextlib.suppress(OverflowError, TypeError):  # several times as fast as NumPy
+            packed = np.frombuffer(array.array("I", tokens), np.int32)
+            if packed.min() >= 0:
+                return packed
     if hasattr(tokens, "__dlpack__"):
         tokens = _arrays.native("tokens", tokens)
         if _arrays.is_torch(tokens):

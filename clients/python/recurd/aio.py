@@ -33,12 +33,14 @@ Awaited = Coroutine[Any, Any, T]
 
 
 def _for_worker(value: Any) -> Any:
-    """An argument as the blocking client takes it. A GPU's tensor is copied to the host here,
-    behind the calling thread's stream, which the worker's thread does not share."""
+    """An argument as the blocking client takes it. The worker's thread does not share the calling
+    thread's stream, so a GPU's tensor is copied to the host here, and its pools are waited for."""
     if isinstance(value, Mapping):
         return {name: _for_worker(each) for name, each in value.items()}
     if isinstance(value, Model | Sequence):
         return value.sync
+    if isinstance(value, recurd.Tensors):
+        _arrays.synchronize(value.device)
     return value.cpu() if _arrays.is_torch(value) and value.is_cuda else value
 
 
@@ -145,6 +147,7 @@ class Model:
     lookup = _wrapped(recurd.Model.lookup, lambda self, sequence: Sequence(self, sequence))
     import_state = _wrapped(recurd.Model.import_state, lambda self, made: Sequence(self, made))
     match = _awaited(recurd.Model.match)
+    missing_pages = _awaited(recurd.Model.missing_pages)
 
     async def commit(self, sequences: Iterable[Sequence | None], counts: Tokens) -> None:
         await self._worker.run(self.sync.commit, _blocking(sequences), _for_worker(counts))
@@ -194,6 +197,8 @@ class Sequence:
     save = _awaited(recurd.Sequence.save)
     checkpoints = _awaited(recurd.Sequence.checkpoints)
     tokens = _awaited(recurd.Sequence.tokens)
+    context = _awaited(recurd.Sequence.context)
+    read_pages = _awaited(recurd.Sequence.read_pages)
     attachments = _awaited(recurd.Sequence.attachments)
     attachments_into = _awaited(recurd.Sequence.attachments_into)
     rewind = _awaited(recurd.Sequence.rewind)
