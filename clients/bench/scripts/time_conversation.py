@@ -1,9 +1,10 @@
 #!/usr/bin/env python3
 """Times `use()` and a long conversation's resumption, at Qwen3.5-9B's shape with random weights.
 
-The conversation is resumed by a new engine and connection, from the daemon's host memory, up to the
-next token. The exit status is 1 if `use()` takes 3 s or more, or if resuming is less than 10 times
-as fast as reading the conversation again.
+The conversation is resumed by a new engine and connection, up to the next token: from the daemon's
+host memory, and then from a cold disk by a restarted daemon. The exit status is 1 if `use()` takes
+3 s or more, if resuming from host memory is less than 10 times as fast as reading the conversation
+again, or if resuming from the disk reaches less than 80% of the disk's rate.
 """
 
 from __future__ import annotations
@@ -11,12 +12,13 @@ from __future__ import annotations
 import argparse
 import statistics
 import sys
-import time
-from collections.abc import Callable
-from typing import Any, TypeVar
+import tempfile
+from pathlib import Path
+from typing import Any
 
 import torch
 import transformers
+from ceilings import cold_read_rate, drop_cached, timed
 
 import recurd
 
@@ -34,16 +36,7 @@ QWEN3_5_9B = {
 TINY = {"vocab_size": 1000, "hidden_size": 64, "intermediate_size": 64, "num_hidden_layers": 4}
 USE_LIMIT_S = 3
 RESUME_SPEEDUP = 10
-
-T = TypeVar("T")
-
-
-def timed(work: Callable[[], T]) -> tuple[float, T]:
-    start = time.perf_counter()
-    result = work()
-    if torch.cuda.is_available():
-        torch.cuda.synchronize()
-    return time.perf_counter() - start, result
+SHARE_OF_DISK_RATE = 0.8
 
 
 def next_token(model: Any, ids: torch.Tensor, cache: Any = None) -> Any:
@@ -54,23 +47,70 @@ def next_token(model: Any, ids: torch.Tensor, cache: Any = None) -> Any:
 
 
 def check_ms(engine: recurd.transformers.Engine, thorough: bool) -> float:
-    with engine._session.call():
-        return 1e3 * timed(lambda: engine._session.identify(thorough=thorough))[0]
+    """The first check of a kind also loads its kernels, so it is left out."""
+
+    def once() -> float:
+        with engine._session.call():
+            return timed(lambda: engine._session.identify(thorough=thorough))[0]
+
+    return 1e3 * min(once(), once())
+
+
+def save(model: Any, client: recurd.Client, ids: torch.Tensor) -> tuple[float, float, torch.Tensor]:
+    """Returns the seconds of `use()` and of reading the conversation, and how it goes on."""
+    use_s, engine = timed(lambda: recurd.transformers.use(model, client))
+    with engine:
+        weights = sum(each.nbytes for each in model.parameters())
+        print(f"use(): {use_s:.2f} s for {weights / 1e9:.1f} GB, on the {engine.path} path")
+        print(f"weight checks: {check_ms(engine, False):.1f} ms quick, ", end="")
+        print(f"{check_ms(engine, True):.1f} ms thorough")
+        again_s = min(timed(lambda: next_token(model, ids))[0] for _ in range(2))
+        cache = engine.cache("long")
+        model.base_model(ids[:, :-1], past_key_values=cache)
+        print(f"checkpoint: {timed(cache.checkpoint)[0]:.2f} s; ", end="")
+        print(f"save: {timed(cache.save)[0]:.2f} s", flush=True)
+        return use_s, again_s, next_token(model, ids, cache.fork())
 
 
 def resume_s(model: Any, url: str, ids: torch.Tensor, want: torch.Tensor) -> float:
     with recurd.transformers.use(model, recurd.connect(url, timeout=None)) as engine:
-        engine.model.open("long").offload("host")
         seconds, got = timed(lambda: next_token(model, ids, engine.cache("long")))
         engine.cache("long").rewind(ids.shape[1] - 1)
+        engine.model.open("long").offload("host")
     if not got.equal(want):
         sys.exit("the resumed conversation went on with another token")
     return seconds
 
 
+def measure(model: Any, ids: torch.Tensor, folder: Path) -> bool:
+    options = {"device_memory": "1G", "host_memory": "3G", "state_dir": folder, "timeout": None}
+    with recurd.serve(device=str(ids.device), **options) as client:
+        use_s, again_s, want = save(model, client, ids)
+        samples = [resume_s(model, client.url, ids, want) for _ in range(4)]
+        host_s = statistics.median(samples[1:])  # the first one's state may be on the device
+        print(
+            f"{ids.shape[1]} tokens: {1e3 * again_s:.0f} ms to read again, and "
+            f"{1e3 * host_s:.0f} ms to resume from host memory: {again_s / host_s:.1f}x",
+            flush=True,
+        )
+    with recurd.serve(device=str(ids.device), **options) as client:
+        (held,) = (each.held_bytes for each in client.sequences() if each.id == "long")
+        drop_cached(folder)
+        disk_s = resume_s(model, client.url, ids, want)
+    rate = cold_read_rate(folder)
+    print(
+        f"from a cold disk: {1e3 * disk_s:.0f} ms for {held / 1e6:.0f} MB, which is "
+        f"{held / disk_s / rate:.0%} of the disk's {rate / 1e9:.2f} GB/s"
+    )
+    is_fast = again_s >= RESUME_SPEEDUP * host_s and held >= SHARE_OF_DISK_RATE * rate * disk_s
+    return is_fast and use_s < USE_LIMIT_S
+
+
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--tiny", action="store_true", help="a small model, to try the script")
+    add = parser.add_argument
+    add("--folder", type=Path, default=Path(), help="on the disk to resume from (this one)")
+    add("--tiny", action="store_true", help="a small model, to try the script")
     arguments = parser.parse_args()
     device = "cuda:0" if torch.cuda.is_available() else "cpu"
     length, sizes = (200, QWEN3_5_9B | TINY) if arguments.tiny else (32768, QWEN3_5_9B)
@@ -79,29 +119,8 @@ def main() -> int:
         maker: Any = transformers.AutoModelForCausalLM
         model = maker.from_config(config, dtype=torch.bfloat16).eval()
     ids = torch.randint(1000, (1, length), device=device)
-    memory = "256M" if arguments.tiny else "6G"
-
-    with recurd.serve(
-        device=device, device_memory=memory, host_memory=memory, timeout=None
-    ) as client:
-        use_s, engine = timed(lambda: recurd.transformers.use(model, client))
-        with engine:
-            weights = sum(each.nbytes for each in model.parameters())
-            print(f"use(): {use_s:.2f} s for {weights / 1e9:.1f} GB, on the {engine.path} path")
-            print(f"weight checks: {check_ms(engine, False):.1f} ms quick, ", end="")
-            print(f"{check_ms(engine, True):.1f} ms thorough")
-            again_s = min(timed(lambda: next_token(model, ids))[0] for _ in range(2))
-            cache = engine.cache("long")
-            model.base_model(ids[:, :-1], past_key_values=cache)
-            print(f"checkpoint of {length} tokens: {timed(cache.checkpoint)[0]:.2f} s")
-            want = next_token(model, ids, cache.fork())
-        resumed_s = statistics.median(resume_s(model, client.url, ids, want) for _ in range(3))
-
-    print(
-        f"read again: {1e3 * again_s:.0f} ms; resume from host memory: {1e3 * resumed_s:.0f} ms; "
-        f"{again_s / resumed_s:.1f}x"
-    )
-    return int(use_s >= USE_LIMIT_S or again_s < RESUME_SPEEDUP * resumed_s)
+    with tempfile.TemporaryDirectory(prefix="recurd-resume-", dir=arguments.folder) as folder:
+        return int(not measure(model, ids, Path(folder)))
 
 
 if __name__ == "__main__":
