@@ -15,7 +15,8 @@ from typing import TYPE_CHECKING
 from recurd._advance import Advance, Call
 from recurd._attachment import Attachment, Lease
 from recurd._buffer import Buffer
-from recurd._client import Client, DaemonInfo, connect, serve
+from recurd._checkpoints import CheckpointInfo
+from recurd._client import Client, DaemonInfo, Model, Sequence, connect, serve
 from recurd._daemon import Daemon
 from recurd._errors import (
     BusyError,
@@ -43,8 +44,6 @@ from recurd._errors import (
 from recurd._layer import Layer, preset, presets
 from recurd._library import c as _c
 from recurd._listings import BackupInfo, Erased, ModelInfo, PrefixInfo, SequenceInfo
-from recurd._model import Model
-from recurd._sequence import CheckpointInfo, Sequence
 from recurd._tensors import Tensors
 from recurd._transfer import Transfer, TransferReport
 

@@ -6,33 +6,22 @@ for the reply. A call that nobody waits for goes to `Abandoned`, which reports i
 
 from __future__ import annotations
 
-import contextlib
 import ctypes
-import os
-import sys
-import threading
-import time
-import warnings
-from collections import deque
 from collections.abc import Callable, Iterable
-from typing import TYPE_CHECKING, Any, Generic, Literal, TypeVar
+from typing import Any, Generic, Literal, TypeVar
 
 from recurd import _arrays, _checks, _dlpack, _operands
 from recurd._arrays import View
 from recurd._descriptors import PARAMETERS
-from recurd._errors import Error, InvalidError, OutcomeUnknownError
+from recurd._errors import InvalidError
+from recurd._handles import ModelHandle, SequenceHandle
 from recurd._library import c, decode, status_name
-
-if TYPE_CHECKING:
-    from recurd._model import Model
-    from recurd._sequence import Sequence
+from recurd._submission import Submission
 
 T = TypeVar("T")
 Path = Literal["inline", "shared"]
 
 _PATHS = {"inline": c.RECURD_PATH_INLINE, "shared": c.RECURD_PATH_SHARED}
-_SPIN_S = 0.0005
-_INTERRUPTED = OutcomeUnknownError("an interrupt came just as the reply was read")
 
 
 def _place_shared(name: str, array: Any, given: View) -> View:
@@ -49,9 +38,9 @@ class Advance:
 
     def __init__(
         self,
-        model: Model,
+        model: ModelHandle,
         layer: int,
-        sequences: Iterable[Sequence | None],
+        sequences: Iterable[SequenceHandle | None],
         *,
         cu_seqlens: _arrays.Array | Iterable[int] | None = None,
         path: Path = "inline",
@@ -61,7 +50,7 @@ class Advance:
         draft: bool = False,
         **operands: _arrays.Array | float | None,
     ) -> None:
-        if not hasattr(model, "_check_members"):
+        if not isinstance(model, ModelHandle):
             raise _checks.wrong_type("model", model, "a recurd.Model")
         self._client = model.client
         self._used = False
@@ -99,7 +88,7 @@ class Advance:
             )
         self._args.cu_seqlens = ctypes.addressof(self._cu_seqlens)
 
-    def _set_output(self, out: Any, model: Model, *, shared: bool) -> None:
+    def _set_output(self, out: Any, model: ModelHandle, *, shared: bool) -> None:
         operands, layer = self._operands, model.layers[self._args.layer]
         self._out_is_callers = out is not None
         if out is None and shared:
@@ -121,87 +110,12 @@ class Advance:
         return self._out if self._out_is_callers else _arrays.like(self._operands.lead, self._out)
 
 
-def pause_s(waited_s: float) -> float:
-    """How long to leave a call alone: not at all at first, then a small share of its age."""
-    return 0 if waited_s < _SPIN_S else min(waited_s / 32, 0.005)
-
-
-class _Submission:
-    """A recurd_call, and everything that librecurd may touch until that has been waited for."""
-
-    def __init__(self, advances: list[Advance]) -> None:
-        self.pointer = ctypes.c_void_p()
-        self.advances = advances
-        self.error: Error | None = None
-        self._lock = threading.Lock()
-
-    def poll(self) -> bool:
-        """Ends the call if that takes no waiting, and says whether it has ended."""
-        with self._lock:
-            if self.pointer and c.recurd_call_done(self.pointer):
-                self.error = _INTERRUPTED
-                pointer, self.pointer = self.pointer, ctypes.c_void_p()
-                try:
-                    c.recurd_wait(pointer)
-                    self.error = None
-                except Error as error:
-                    self.error = error.with_traceback(None)  # whose frames would hold `self`
-            return not self.pointer
-
-    def wait(self) -> None:
-        """Polls, because a wait inside librecurd would hold up Ctrl-C and the client's lock."""
-        start = time.monotonic()
-        while not self.answered():
-            if pause := pause_s(time.monotonic() - start):
-                time.sleep(pause)
-            else:
-                os.sched_yield()
-        self.poll()
-
-    def answered(self) -> bool:
-        with self._lock:
-            return not self.pointer or bool(c.recurd_call_done(self.pointer))
-
-    def __del__(self) -> None:
-        pointer, self.pointer = self.pointer, ctypes.c_void_p()
-        if pointer and not sys.is_finalizing():
-            with contextlib.suppress(Error):
-                c.recurd_wait(pointer)
-
-
-class Abandoned:
-    """The calls that nobody will wait for, after an interrupt or for want of a reference."""
-
-    def __init__(self) -> None:
-        self._submissions: deque[_Submission] = deque()
-
-    def add(self, submission: _Submission) -> None:
-        self._submissions.append(submission)
-
-    def collect(self, *, wait: bool = False) -> None:
-        for _ in range(len(self._submissions)):
-            try:
-                submission = self._submissions.popleft()
-            except IndexError:  # another thread is collecting too
-                return
-            try:
-                if wait:
-                    submission.wait()
-                submission.poll()
-            finally:
-                if submission.pointer:
-                    self.add(submission)
-            if submission.error:
-                message = f"an advance that nobody waited for failed: {submission.error}"
-                warnings.warn(message, RuntimeWarning, stacklevel=2)
-
-
 @_checks.signatures
 class Call(Generic[T]):
     """Advances that have been sent. Those on one sequence and layer run in the order sent."""
 
     def __init__(self, advances: list[Advance], gather: Callable[[list[Any]], T]) -> None:
-        self._submission = _Submission(advances)
+        self._submission = Submission(advances)
         self._abandoned = advances[0]._client._abandoned
         self._gather = gather
         self._outputs: list[Any] | None = None

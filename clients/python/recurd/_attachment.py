@@ -8,19 +8,24 @@ import ctypes
 import os
 import sys
 import threading
+import typing
 from collections.abc import Iterable
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, Generic
 
 import numpy as np
 
 from recurd import _arrays, _checks, _drafts, _operands
 from recurd._arrays import Array, View
 from recurd._errors import Error, InvalidError, NotWholeError
+from recurd._handles import ModelHandle, SequenceHandle
 from recurd._library import c, decode
 
 if TYPE_CHECKING:
-    from recurd._model import Model
-    from recurd._sequence import Sequence
+    from typing_extensions import TypeVar
+
+    SequenceT = TypeVar("SequenceT", bound=SequenceHandle, default=Any)
+else:
+    SequenceT = typing.TypeVar("SequenceT")  # a default needs Python 3.13
 
 # The stream was capturing or did not finish, so the release can be tried again.
 _STILL_LEASED = ("invalid", "timeout")
@@ -34,7 +39,7 @@ os.register_at_fork(after_in_child=_open.clear)
 class Attachment:
     """From `Model.attach`. It lasts until `close`, or the end of the program."""
 
-    def __init__(self, model: Model, workspace_bytes: int | None) -> None:
+    def __init__(self, model: ModelHandle, workspace_bytes: int | None) -> None:
         options = c.recurd_attach_options()
         if workspace_bytes is not None:
             size = _checks.size("workspace_bytes", workspace_bytes)
@@ -83,7 +88,7 @@ class Attachment:
             raise InvalidError("the attachment is closed")
         return self._pointer
 
-    def lease(self, sequence: Sequence) -> Lease:
+    def lease(self, sequence: SequenceT) -> Lease[SequenceT]:
         """Takes the sole right to change a sequence. Leasing it again gives the same lease."""
         self.model._check_member(sequence)
         self.model.client._abandoned.collect(wait=True)
@@ -255,10 +260,10 @@ class Attachment:
 
 
 @_checks.signatures
-class Lease:
+class Lease(Generic[SequenceT]):
     """From `Attachment.lease`. It lasts until `release`, or until the attachment is closed."""
 
-    def __init__(self, attachment: Attachment, sequence: Sequence, slot: int) -> None:
+    def __init__(self, attachment: Attachment, sequence: SequenceT, slot: int) -> None:
         self.attachment = attachment
         self.sequence = sequence
         self.slot = slot
@@ -267,7 +272,7 @@ class Lease:
     def __repr__(self) -> str:
         return f"<recurd.Lease of {self.sequence.id!r} in slot {self.slot}>"
 
-    def __enter__(self) -> Lease:
+    def __enter__(self) -> Lease[SequenceT]:
         return self
 
     def __exit__(self, *exception: object) -> None:

@@ -13,12 +13,11 @@ import numpy.typing as npt
 
 from recurd import _arrays, _checks
 from recurd._errors import InvalidError
+from recurd._handles import ClientHandle
 from recurd._library import Handle, c, decode
 
 if TYPE_CHECKING:
     import torch
-
-    from recurd._client import Client
 
 Memory = Literal["host", "device"]
 Shape = int | Iterable[int]
@@ -50,7 +49,7 @@ class _Bytes:
 class Buffer:
     """From `Client.buffer`. It is freed when neither it nor any of its arrays is left."""
 
-    def __init__(self, client: Client, nbytes: int, memory: Memory) -> None:
+    def __init__(self, client: ClientHandle, nbytes: int, memory: Memory) -> None:
         self.client = client
         self.nbytes = _checks.integer("nbytes", nbytes, 1, _checks.INT64_MAX)
         self._handle = Handle(_free)

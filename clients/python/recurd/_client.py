@@ -1,25 +1,36 @@
-"""The connection to a daemon, and the calls that concern the daemon as a whole."""
+"""A client, its models and their sequences, which make and refer to one another.
+
+Dropping one never deletes anything in the daemon. Their larger groups of calls are inherited from
+`_listings`, `_transfer`, `_states` and `_checkpoints`.
+"""
 
 from __future__ import annotations
 
 import ctypes
-import dataclasses
 import os
 from collections.abc import Iterable
 from dataclasses import dataclass
-from typing import Any, NoReturn
+from typing import Any, Literal, NoReturn
 
-from recurd import _advance, _checks, _layer, _records
+from recurd import _advance, _cargo, _checks, _files, _layer, _operands, _records
 from recurd._advance import Advance, Call
+from recurd._attachment import Attachment
 from recurd._buffer import Buffer, Memory
+from recurd._cargo import Context, Tokens
+from recurd._checkpoints import CheckpointCalls
 from recurd._daemon import Daemon
 from recurd._errors import InvalidError, UnsupportedError
 from recurd._layer import Layer
-from recurd._library import Handle, c
-from recurd._listings import BackupInfo, Erased, ModelInfo, PrefixInfo, SequenceInfo, make_filter
-from recurd._model import Model
+from recurd._library import Handle, c, decode
+from recurd._listings import ListingCalls
+from recurd._states import StateCalls
+from recurd._transfer import TransferCalls
 
 Url = str | os.PathLike[str]
+OpenMode = Literal["any", "existing", "new"]
+Tier = Literal["host", "disk"]
+
+_OPEN_FLAGS = {"any": 0, "existing": c.RECURD_OPEN_EXISTING, "new": c.RECURD_OPEN_NEW}
 
 
 @dataclass(frozen=True)
@@ -53,7 +64,7 @@ class DaemonInfo:
 
 
 @_checks.signatures
-class Client:
+class Client(ListingCalls):
     """From `connect` or `serve`. Threads may share one. Its handles keep it alive."""
 
     def __init__(
@@ -80,13 +91,12 @@ class Client:
         handle = Handle(c.recurd_close)
         c.recurd_connect(address, options, handle.receiver)
 
+        super().__init__(handle)
         self.url = os.fsdecode(c.recurd_url(handle))
         self.daemon = daemon
         """The private daemon, if `serve` made this client."""
-        self._open_handle: Handle | None = handle
         self._timeout = timeout
         self._deadline = deadline
-        self._abandoned = _advance.Abandoned()
 
     def __repr__(self) -> str:
         return f"<recurd.Client {self.url}>"
@@ -110,13 +120,6 @@ class Client:
         if self.daemon:
             self.daemon.stop()
         self._abandoned.collect()
-
-    @property
-    def _handle(self) -> Handle:
-        handle = self._open_handle
-        if handle is None:
-            raise InvalidError("the client is closed")
-        return handle
 
     @property
     def timeout(self) -> float | None:
@@ -183,59 +186,6 @@ class Client:
         """Makes the daemon forget a model that has no sequences."""
         c.recurd_undefine(self._handle, _checks.text("name", name))
 
-    def models(self) -> list[ModelInfo]:
-        """The models that are defined, by name."""
-        found = _records.collect(ModelInfo, c.recurd_model_fn, c.recurd_list_models, self._handle)
-        return sorted(found, key=lambda entry: entry.name)
-
-    def sequences(
-        self,
-        model: str | Model | None = None,
-        *,
-        salt: str | None = None,
-        id_prefix: str | None = None,
-    ) -> list[SequenceInfo]:
-        """The sequences that meet every condition that is given, by id."""
-        wanted = make_filter(model, salt, id_prefix)
-        found = _records.collect(
-            SequenceInfo, c.recurd_list_fn, c.recurd_list_matching, self._handle, wanted
-        )
-        found = [
-            dataclasses.replace(each, saved=None) if each.saved == -1 else each for each in found
-        ]
-        return sorted(found, key=lambda entry: entry.id)
-
-    def prefixes(
-        self, model: str | Model | None = None, *, salt: str | None = None
-    ) -> list[PrefixInfo]:
-        """The prefixes on this daemon that were stored with `share` or `publish`."""
-        wanted = make_filter(model, salt)
-        found = _records.collect(
-            PrefixInfo, c.recurd_prefix_fn, c.recurd_list_prefixes, self._handle, wanted
-        )
-        return sorted(found, key=lambda entry: (entry.model, entry.salt, entry.position))
-
-    def erase(
-        self,
-        model: str | Model | None = None,
-        *,
-        salt: str | None = None,
-        id_prefix: str | None = None,
-    ) -> Erased:
-        """Deletes the sequences and shared prefixes that meet every condition, in the store too.
-
-        It needs a condition, and none may be empty. No shared prefix matches an `id_prefix`.
-        """
-        report = c.recurd_erase_report()
-        c.recurd_erase(self._handle, make_filter(model, salt, id_prefix), report)
-        return _records.copy(Erased, report)
-
-    def backup(self, folder: Url) -> BackupInfo:
-        """Has the daemon save every sequence, and copies its state directory to a new folder."""
-        report = c.recurd_backup_report()
-        c.recurd_backup(self._handle, _checks.path("folder", folder), report)
-        return _records.copy(BackupInfo, report)
-
     def stats(self) -> dict[str, int]:
         """The cache's counters, such as "host_used_bytes"."""
         return _records.named_values(c.recurd_counter_fn, c.recurd_stats, self._handle)
@@ -265,6 +215,201 @@ class Client:
     def submit_many(self, advances: Iterable[Advance]) -> Call[list[Any]]:
         """Like `advance_many`, but returns once the request has been sent."""
         return _advance.many(self, advances)._send()
+
+
+@_checks.signatures
+class Model(TransferCalls):
+    """From `Client.define` or `Client.model`."""
+
+    client: Client
+
+    def __repr__(self) -> str:
+        return f"<recurd.Model {self.name!r} of {len(self.layers)} layers>"
+
+    def open(self, id: str, *, mode: OpenMode = "any", temporary: bool = False) -> Sequence:
+        """Creates the sequence with a zero state, or resumes it. `mode` can rule out either.
+
+        The daemon deletes a `temporary` one when this client's connection closes, however that is.
+        """
+        handle = Handle(c.recurd_sequence_release)
+        flags = _checks.choice("mode", mode, _OPEN_FLAGS)
+        flags |= c.RECURD_TEMPORARY * _checks.flag("temporary", temporary)
+        c.recurd_open(self._handle, _checks.text("id", id), flags, handle.receiver)
+        return Sequence(self, id, handle)
+
+    def lookup(
+        self,
+        id: str,
+        tokens: Tokens,
+        *,
+        salt: str | None = None,
+        context: Context = (),
+        replace: bool = False,
+        temporary: bool = False,
+    ) -> Sequence:
+        """Creates a sequence at the longest checkpoint whose token ids `tokens` begins with.
+
+        Its `position` says how many of them that covers, and is 0 if no checkpoint matches. With
+        `replace`, a sequence of that id gives way. `temporary` is as for `open`.
+        """
+        handle = Handle(c.recurd_sequence_release)
+        flags = c.RECURD_REPLACE * _checks.flag("replace", replace)
+        flags |= c.RECURD_TEMPORARY * _checks.flag("temporary", temporary)
+        self._look(_checks.text("id", id), tokens, salt, context, flags, handle.receiver)
+        return Sequence(self, id, handle)
+
+    def match(self, tokens: Tokens, *, salt: str | None = None, context: Context = ()) -> int:
+        """How many of the tokens `lookup` would cover."""
+        return self._look(None, tokens, salt, context, 0, None)
+
+    def _look(
+        self,
+        id: bytes | None,
+        tokens: Tokens,
+        salt: str | None,
+        context: Context,
+        flags: int,
+        receiver: int | None,
+    ) -> int:
+        keep: list[object] = []
+        prefix, matched = _cargo.prefix(tokens, salt, context, keep), ctypes.c_int64()
+        c.recurd_lookup(self._handle, id, prefix, flags, receiver, ctypes.byref(matched))
+        return matched.value
+
+    def import_state(
+        self,
+        id: str,
+        source: _files.Place | bytes | bytearray | memoryview,
+        *,
+        replace: bool = False,
+    ) -> Sequence:
+        """Creates a sequence from what `Sequence.export` gave: a file's path, or its bytes."""
+        name, flags = _checks.text("id", id), c.RECURD_REPLACE * _checks.flag("replace", replace)
+        data, handle = _files.read(source), Handle(c.recurd_sequence_release)
+        c.recurd_import(self._handle, name, data, len(data), flags, handle.receiver)
+        return Sequence(self, id, handle)
+
+    def commit(self, sequences: Iterable[Sequence | None], counts: Tokens) -> None:
+        """Each sequence keeps the first `counts[i]` of its drafted tokens, and drops the rest."""
+        rows, kept = self._check_members(sequences), _operands.host_integers("counts", counts)
+        if len(kept) != len(rows):
+            raise InvalidError(f"there are {len(rows)} sequences, but {len(kept)} counts")
+        pairs = [(row._handle.pointer, count) for row, count in zip(rows, kept, strict=True) if row]
+        handles = (ctypes.c_void_p * len(pairs))(*(handle for handle, _ in pairs))
+        numbers = (ctypes.c_int32 * len(pairs))(*(count for _, count in pairs))
+        self.client._abandoned.collect(wait=True)
+        c.recurd_commit(handles, numbers, len(pairs))
+
+    def advance(self, layer: int, sequences: Iterable[Sequence | None], **keywords: Any) -> Any:
+        """Advances one layer of the sequences by their packed tokens, and returns the output.
+
+        The operator's tensors and options are keywords. So are `cu_seqlens`, `path`, `out`,
+        `kernel`, `context_parallel` and `draft`. None among the sequences is padding.
+        """
+        call = _advance.one(Advance(self, layer, sequences, **keywords))
+        return call._run()
+
+    def submit(
+        self, layer: int, sequences: Iterable[Sequence | None], **keywords: Any
+    ) -> Call[Any]:
+        """Like `advance`, but returns once the request has been sent."""
+        return _advance.one(Advance(self, layer, sequences, **keywords))._send()
+
+    def attach(self, *, workspace_bytes: int | None = None) -> Attachment:
+        """Maps the daemon's pool, so that this process can run the kernels on leased sequences.
+
+        The workspace serves context parallelism, and by default also the convolution of 8,192
+        16-bit tokens. An advance of more takes its room from PyTorch.
+        """
+        return Attachment(self, workspace_bytes)
+
+
+@_checks.signatures
+class Sequence(StateCalls, CheckpointCalls):
+    """From `Model.open`, `Model.lookup`, `Model.import_state` or `Sequence.fork`."""
+
+    model: Model
+
+    def __repr__(self) -> str:
+        return f"<recurd.Sequence {self.id!r} of model {self.model.name!r}>"
+
+    @property
+    def positions(self) -> tuple[int, ...]:
+        """The tokens that each layer had taken in when this handle last heard from the daemon."""
+        self.model.client._abandoned.collect()
+        layers = range(len(self.model.layers))
+        positions = tuple(c.recurd_position(self._handle, layer) for layer in layers)
+        if positions[0] < 0:
+            self.refresh()  # which raises the cause
+        return positions
+
+    @property
+    def position(self) -> int:
+        """The position of the layer that is furthest behind."""
+        return min(self.positions)
+
+    @property
+    def drafted(self) -> int:
+        """The most tokens that wait for a `commit` in any layer."""
+        self.model.client._abandoned.collect()
+        layers = range(len(self.model.layers))
+        return max(int(c.recurd_drafted(self._handle, layer)) for layer in layers)
+
+    @property
+    def found_in(self) -> str | None:
+        """The tier that held its state when it was opened, looked up or refreshed, if any did."""
+        return decode(c.recurd_sequence_tier(self._handle)) or None
+
+    def refresh(self) -> None:
+        """Learns where the sequence is, once the requests that the daemon has accepted are done."""
+        self.model.client._abandoned.collect(wait=True)
+        c.recurd_refresh(self._handle)
+
+    def advance(self, layer: int, **keywords: Any) -> Any:
+        """Advances one layer by tensors of [T, H, D], and returns the output.
+
+        The keywords are those of `Model.advance`.
+        """
+        return self.model.advance(layer, [self], **keywords)
+
+    def submit(self, layer: int, **keywords: Any) -> Call[Any]:
+        """Like `advance`, but returns once the request has been sent."""
+        return self.model.submit(layer, [self], **keywords)
+
+    def commit(self, count: int) -> None:
+        """Keeps the first `count` tokens of each layer's draft, and drops the rest."""
+        self.model.commit([self], [_checks.integer("count", count)])
+
+    def fork(self, id: str, *, at: int | None = None, temporary: bool = False) -> Sequence:
+        """Creates a branch from where the sequence is, or from its checkpoint `at` a position.
+
+        `temporary` is as for `Model.open`.
+        """
+        keep: list[object] = []
+        name, handle = _checks.text("id", id), Handle(c.recurd_sequence_release)
+        options = c.recurd_fork_options(at=_cargo.position(at, keep), stream=self._finish_calls())
+        options.temporary = _checks.flag("temporary", temporary)
+        c.recurd_fork(self._handle, name, options, handle.receiver)
+        return Sequence(self.model, id, handle)
+
+    def pin(self) -> None:
+        """Keeps the sequence on the device."""
+        c.recurd_pin(self._handle, True)
+
+    def unpin(self) -> None:
+        c.recurd_pin(self._handle, False)
+
+    def prefetch(self, *, wait: bool = False) -> None:
+        """Starts to bring the sequence to the device, ahead of its next advance."""
+        self.model.client.prefetch([self.id], wait=wait)
+
+    def offload(self, tier: Tier = "host") -> None:
+        """Moves the sequence down now, rather than when its room is needed."""
+        c.recurd_offload(self._handle, _checks.text("tier", tier))
+
+    def delete(self) -> None:
+        """Deletes the sequence in the daemon."""
+        self.model.client.delete(self.id)
 
 
 @_checks.signature

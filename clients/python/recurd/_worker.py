@@ -12,8 +12,9 @@ from collections.abc import Callable
 from concurrent.futures import Future
 from typing import Any, ParamSpec, TypeVar
 
-from recurd._advance import Call, pause_s
+from recurd._advance import Call
 from recurd._errors import ForkedError
+from recurd._submission import pause_s
 
 P = ParamSpec("P")
 T = TypeVar("T")

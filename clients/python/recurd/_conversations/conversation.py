@@ -20,13 +20,13 @@ from collections.abc import Callable
 from typing import Any
 
 from recurd._checks import INT64_MAX
+from recurd._client import Sequence
 from recurd._conversations import record, sequences
 from recurd._conversations.history import History
 from recurd._conversations.host import Host
 from recurd._conversations.kv import KV, KVRow
 from recurd._conversations.record import Notes, is_recorded, newest_of
 from recurd._errors import ConflictError, Error, FullError, NotFoundError, PoisonedError, StaleError
-from recurd._sequence import Sequence
 
 _BYTES_PER_TOKEN = 100  # of the Python lists
 

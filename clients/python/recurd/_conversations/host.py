@@ -9,9 +9,9 @@ from typing import Any
 
 from torch import Tensor
 
+from recurd._client import Sequence
 from recurd._conversations.route import Route
 from recurd._errors import ConflictError
-from recurd._sequence import Sequence
 
 
 class Host(abc.ABC):

@@ -19,11 +19,12 @@ from torch import Tensor
 from torch.utils.dlpack import from_dlpack
 
 from recurd import _cargo, _checks
+from recurd._checkpoints import CheckpointInfo
+from recurd._client import Sequence
 from recurd._conversations.history import History, salt_of
 from recurd._conversations.kv import KV
 from recurd._conversations.route import Route
 from recurd._errors import InvalidError
-from recurd._sequence import CheckpointInfo, Sequence
 
 Attachments = dict[str, Tensor | bytes]
 

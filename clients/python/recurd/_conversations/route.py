@@ -22,7 +22,8 @@ import torch
 from recurd import _checks
 from recurd._attachment import Attachment, Lease
 from recurd._buffer import Memory
-from recurd._client import Client
+from recurd._checkpoints import CheckpointInfo
+from recurd._client import Client, Model, Sequence
 from recurd._errors import (
     ConflictError,
     Error,
@@ -32,8 +33,6 @@ from recurd._errors import (
     UnsupportedError,
 )
 from recurd._layer import Layer
-from recurd._model import Model
-from recurd._sequence import CheckpointInfo, Sequence
 
 PathChoice = Literal["auto", "attached", "inline"]
 Launch = Callable[..., torch.Tensor]

@@ -12,12 +12,12 @@ import contextlib
 import uuid
 from collections.abc import Iterator
 
+from recurd._client import Sequence
 from recurd._conversations import record, sequences
 from recurd._conversations.conversation import Conversation
 from recurd._conversations.history import History
 from recurd._conversations.record import Record, is_recorded, newest_of
 from recurd._errors import FullError, InvalidError
-from recurd._sequence import Sequence
 
 
 def check_continues(conversation: Conversation, prompt: History) -> None:

@@ -12,10 +12,10 @@ import hashlib
 from collections.abc import Iterator
 from typing import Any
 
+from recurd._client import Sequence
 from recurd._conversations.record import is_recorded
 from recurd._conversations.route import Route
 from recurd._errors import ConflictError, LeasedError, NotFoundError, StaleError, StorageError
-from recurd._sequence import Sequence
 
 
 def _backup_id(id: str) -> str:

@@ -10,11 +10,11 @@ import contextlib
 import dataclasses
 from typing import Any
 
+from recurd._client import Sequence
 from recurd._conversations import seeking, sequences
 from recurd._conversations.conversation import Conversation
 from recurd._conversations.record import Notes, is_recorded
 from recurd._errors import Error, FullError, NotFoundError, StaleError
-from recurd._sequence import Sequence
 
 
 def store(

@@ -18,7 +18,7 @@ import torch
 from torch import Tensor
 
 from recurd import _checks
-from recurd._client import Client
+from recurd._client import Client, Model, Sequence
 from recurd._conversations import seeking
 from recurd._conversations.conversation import Conversation
 from recurd._conversations.history import History
@@ -27,8 +27,6 @@ from recurd._conversations.turn import Durability, NewAttachments, Prompt, Turn
 from recurd._conversations.weights import fingerprint
 from recurd._errors import Error, InvalidError, NotFoundError, NotWholeError
 from recurd._files import Place
-from recurd._model import Model
-from recurd._sequence import Sequence
 from recurd.rwkv import _files, _states
 from recurd.rwkv._network import Network
 from recurd.rwkv._sequence import RecordedSequence

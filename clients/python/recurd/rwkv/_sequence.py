@@ -13,12 +13,13 @@ from typing import Any
 
 from recurd import _checks
 from recurd._cargo import Attachments, Framework, Tokens, token_ids
+from recurd._checkpoints import Durability
+from recurd._client import Sequence
 from recurd._conversations import seeking, storing
 from recurd._conversations.conversation import Conversation
 from recurd._conversations.record import RESERVED, copy_attachments
 from recurd._conversations.registry import Registry
 from recurd._library import Handle
-from recurd._sequence import Durability, Sequence
 
 
 @_checks.signatures

@@ -10,6 +10,7 @@ import hashlib
 import torch
 from torch import Tensor
 
+from recurd._client import Sequence
 from recurd._conversations import seeking
 from recurd._conversations.conversation import Conversation
 from recurd._conversations.history import History
@@ -18,7 +19,6 @@ from recurd._conversations.registry import Registry
 from recurd._conversations.route import Route
 from recurd._conversations.weights import Watch, Weights
 from recurd._errors import ConflictError
-from recurd._sequence import Sequence
 from recurd.rwkv import _states
 from recurd.rwkv._network import Network
 

@@ -14,8 +14,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from recurd._client import Sequence
 from recurd._errors import InvalidError
-from recurd._sequence import Sequence
 from recurd.rwkv._network import Network
 
 

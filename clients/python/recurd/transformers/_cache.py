@@ -17,13 +17,13 @@ import transformers
 from torch import Tensor
 
 from recurd import _checks
+from recurd._client import Sequence
 from recurd._conversations import seeking, storing
 from recurd._conversations.conversation import Conversation
 from recurd._conversations.history import History
 from recurd._conversations.kv import KV
 from recurd._conversations.record import copy_attachments
 from recurd._errors import InvalidError
-from recurd._sequence import Sequence
 from recurd.transformers._prompt import check_supported, lead_of, read_prompts
 from recurd.transformers._session import Session
 from recurd.transformers._step import MAX_DRAFT, Mask, Step

@@ -15,12 +15,11 @@ from typing import Any, cast
 import torch
 
 from recurd import _checks
-from recurd._client import Client
+from recurd._client import Client, Model
 from recurd._conversations.conversation import Conversation
 from recurd._conversations.route import PathChoice, Route
 from recurd._conversations.turn import Durability, NewAttachments, Prompt, Turn
 from recurd._errors import ConflictError, InvalidError, UnsupportedError
-from recurd._model import Model
 from recurd.transformers import _forward, _generate, _mixers, _prompt
 from recurd.transformers._cache import Cache, check_ids
 from recurd.transformers._identity import Identity

@@ -15,9 +15,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from recurd._client import Sequence
 from recurd._conversations.route import Route
 from recurd._errors import Error
-from recurd._sequence import Sequence
 
 MAX_DRAFT = 16
 
