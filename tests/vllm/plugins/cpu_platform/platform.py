@@ -1,5 +1,7 @@
 """vLLM's CPU platform, less its compiled library, which the CUDA wheel does not have."""
 
+import os
+
 import torch
 from vllm.platforms.cpu import CpuPlatform
 
@@ -30,8 +32,9 @@ class InterpretedPlatform(CpuPlatform):
 
     @classmethod
     def check_and_update_config(cls, vllm_config):
-        """Keeps two defaults of a GPU: async scheduling, and one worker in the engine's process."""
+        """Keeps a GPU's defaults: async scheduling, one worker in the engine's process, forks."""
         scheduler, parallel = vllm_config.scheduler_config, vllm_config.parallel_config
         kept = scheduler.async_scheduling, parallel.distributed_executor_backend
         super().check_and_update_config(vllm_config)
         scheduler.async_scheduling, parallel.distributed_executor_backend = kept
+        os.environ["VLLM_WORKER_MULTIPROC_METHOD"] = "fork"
