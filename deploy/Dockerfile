@@ -1,5 +1,8 @@
 # docker build -f deploy/Dockerfile -t recurd .
 # docker run --gpus device=0 --stop-timeout 600 -v recurd:/var/lib/recurd -v recurd-socket:/run/recurd recurd
+#
+# vLLM with recurd's plug-in, to run beside that daemon as compose.yaml does:
+# docker build -f deploy/Dockerfile -t recurd-vllm --target vllm .
 
 FROM nvidia/cuda:13.0.1-devel-ubuntu24.04 AS build
 COPY --from=mambaorg/micromamba:2 /bin/micromamba /usr/local/bin/
@@ -9,6 +12,23 @@ WORKDIR /src
 COPY . .
 RUN deploy/build -DRECURD_CUDA=ON -DRECURD_TESTS=OFF \
     && cmake --install build --strip --prefix /opt/recurd
+
+# The wheel runs on no C library older than its builder's, so this is the older Ubuntu.
+FROM nvidia/cuda:13.0.1-devel-ubuntu22.04 AS wheel
+COPY --from=mambaorg/micromamba:2 /bin/micromamba /usr/local/bin/
+RUN apt-get update \
+    && apt-get install --yes --no-install-recommends ca-certificates git python3-pip python3-venv
+WORKDIR /src
+COPY . .
+RUN python3 -m pip wheel --no-deps --wheel-dir /wheel .
+
+# The user is the daemon's, so it may connect. Its home holds the weights and vLLM's caches.
+FROM vllm/vllm-openai:v0.36.0 AS vllm
+RUN --mount=from=wheel,source=/wheel,target=/wheel python3 -m pip install --no-deps /wheel/*.whl \
+    && useradd --uid 10001 --create-home --shell /usr/sbin/nologin recurd
+ENV HOME=/home/recurd RECURD_URL=/run/recurd/recurd.sock
+USER 10001:10001
+ENTRYPOINT ["vllm", "serve"]
 
 # The CUDA runtime is linked in, and NVIDIA's container toolkit brings the driver.
 FROM ubuntu:24.04

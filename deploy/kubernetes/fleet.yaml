@@ -1,18 +1,6 @@
-# Several engines, each with its own recurd, that hand conversations to each other through a bucket.
-# See docs/guides/scaling.md, and sidecar.yaml for what the cluster needs. First:
+# Several vLLMs, each with its own recurd, that hand conversations to each other through a bucket.
+# See docs/guides/scaling.md, and sidecar.yaml for the images. First:
 #   kubectl create secret generic recurd-store --from-file=credentials=FILE
-apiVersion: resource.k8s.io/v1
-kind: ResourceClaimTemplate
-metadata:
-  name: fleet-gpu
-spec:
-  spec:
-    devices:
-      requests:
-        - name: gpu
-          exactly:
-            deviceClassName: gpu.nvidia.com
----
 apiVersion: apps/v1
 kind: Deployment
 metadata:
@@ -32,33 +20,27 @@ spec:
       terminationGracePeriodSeconds: 600
       enableServiceLinks: false
       securityContext: { runAsNonRoot: true, runAsUser: 10001, runAsGroup: 10001, fsGroup: 10001 }
-      resourceClaims:
-        - { name: gpu, resourceClaimTemplateName: fleet-gpu }
       initContainers:
         - name: recurd
-          image: recurd:0.1.0 # from deploy/Dockerfile, in a registry of yours
+          image: recurd:0.1.0
           restartPolicy: Always
           env:
             - { name: RECURD_STORE, value: "s3://my-bucket/recurd" }
-            - { name: RECURD_STORE_AFTER, value: 10m }
             - { name: AWS_ENDPOINT_URL, value: "https://s3.example.invalid" } # yours
             - { name: AWS_REGION, value: us-east-1 }
             # A file, unlike a variable, can be rotated without a restart.
             - { name: AWS_SHARED_CREDENTIALS_FILE, value: /etc/store/credentials }
-            - { name: RECURD_DEVICE, value: "cuda:0" }
-            - { name: RECURD_DEVICE_MEMORY, value: 16Gi }
-            - { name: RECURD_HOST_MEMORY, value: 16Gi }
+            - { name: RECURD_DEVICE, value: cpu }
+            - { name: RECURD_DEVICE_MEMORY, value: 1Gi }
+            - { name: RECURD_HOST_MEMORY, value: 32Gi }
             - { name: RECURD_DISK_SPACE, value: 180Gi } # recurd cannot see the volume's limit
-            - { name: RECURD_KEEP_SAVES, value: "1" }
-          # An outage of the store does not make it unready: sequences that are here go on.
+          # It has no readiness probe, because vLLM serves without it.
           startupProbe:
             { httpGet: { path: /readyz, port: 7412 }, periodSeconds: 2, failureThreshold: 300 }
-          readinessProbe: { httpGet: { path: /readyz, port: 7412 }, timeoutSeconds: 3 }
           livenessProbe: { httpGet: { path: /healthz, port: 7412 }, timeoutSeconds: 3 }
           resources:
-            claims: [{ name: gpu }]
-            requests: { cpu: "4", memory: 30Gi, ephemeral-storage: 200Gi }
-            limits: { memory: 30Gi }
+            requests: { cpu: "8", memory: 47Gi, ephemeral-storage: 200Gi }
+            limits: { memory: 47Gi }
           securityContext:
             allowPrivilegeEscalation: false
             readOnlyRootFilesystem: true
@@ -69,15 +51,25 @@ spec:
             - { name: state, mountPath: /var/lib/recurd }
             - { name: store-keys, mountPath: /etc/store, readOnly: true }
       containers:
-        - name: engine
-          image: engine:latest # yours; it opens a conversation at each turn, and saves it to the store
-          env: [{ name: RECURD_URL, value: /run/recurd/recurd.sock }]
+        - name: vllm
+          image: recurd-vllm:0.1.0
+          args:
+            - Qwen/Qwen3.5-9B
+            - '--additional-config={"recurd_kernels": true}'
+            - '--kv-transfer-config={"kv_connector": "RecurdConnector", "kv_role": "kv_both"}'
           ports: [{ name: http, containerPort: 8000 }]
+          readinessProbe: { httpGet: { path: /health, port: http } }
           resources:
-            claims: [{ name: gpu }]
-          volumeMounts: [{ name: socket, mountPath: /run/recurd }]
+            requests: { ephemeral-storage: 50Gi }
+            limits: { nvidia.com/gpu: 1 }
+          volumeMounts:
+            - { name: socket, mountPath: /run/recurd }
+            - { name: home, mountPath: /home/recurd }
+            - { name: shm, mountPath: /dev/shm }
       volumes:
         - { name: socket, emptyDir: { medium: Memory, sizeLimit: 1Mi } }
+        - { name: shm, emptyDir: { medium: Memory, sizeLimit: 4Gi } }
+        - { name: home, emptyDir: { sizeLimit: 50Gi } }
         - { name: state, emptyDir: { sizeLimit: 200Gi } } # it goes with the pod
         - { name: store-keys, secret: { secretName: recurd-store, defaultMode: 0440 } }
 ---

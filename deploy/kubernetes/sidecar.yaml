@@ -1,17 +1,5 @@
-# recurd beside an inference engine, on one GPU. It needs Kubernetes 1.34 and NVIDIA's DRA driver:
-# the device plugin's nvidia.com/gpu cannot give one GPU to two containers, but a claim can.
-apiVersion: resource.k8s.io/v1
-kind: ResourceClaimTemplate
-metadata:
-  name: engine-gpu
-spec:
-  spec:
-    devices:
-      requests:
-        - name: gpu
-          exactly:
-            deviceClassName: gpu.nvidia.com
----
+# vLLM with recurd beside it; see docs/guides/vllm.md. vLLM has the GPU, and the daemon keeps the
+# checkpoints in host memory and on a volume. Both images are from deploy/Dockerfile.
 apiVersion: apps/v1
 kind: StatefulSet
 metadata:
@@ -30,10 +18,10 @@ spec:
         prometheus.io/scrape: "true"
         prometheus.io/port: "7412"
     spec:
-      # The engine stops first. What is left of this is recurd's time to save every sequence.
+      # vLLM stops first. What is left of this is recurd's time to write what its disk lacks.
       terminationGracePeriodSeconds: 600
       enableServiceLinks: false
-      # One user for both containers, so that the engine may connect and attach.
+      # One user for both containers, so that vLLM may connect.
       securityContext:
         runAsNonRoot: true
         runAsUser: 10001
@@ -42,17 +30,14 @@ spec:
         fsGroupChangePolicy: OnRootMismatch
         seccompProfile:
           type: RuntimeDefault
-      resourceClaims:
-        - name: gpu
-          resourceClaimTemplateName: engine-gpu
       initContainers:
         - name: recurd
-          image: recurd:0.1.0 # from deploy/Dockerfile, in a registry of yours
-          restartPolicy: Always # a sidecar: ready before the engine starts, and stopped after it
+          image: recurd:0.1.0 # in a registry of yours
+          restartPolicy: Always # a sidecar: ready before vLLM starts, and stopped after it
           env:
-            - { name: RECURD_DEVICE, value: "cuda:0" }
-            - { name: RECURD_DEVICE_MEMORY, value: 16Gi }
-            - { name: RECURD_HOST_MEMORY, value: 16Gi }
+            - { name: RECURD_DEVICE, value: cpu }
+            - { name: RECURD_DEVICE_MEMORY, value: 1Gi }
+            - { name: RECURD_HOST_MEMORY, value: 32Gi }
           ports:
             - { name: recurd-metrics, containerPort: 7412 }
           startupProbe:
@@ -60,20 +45,15 @@ spec:
             periodSeconds: 2
             timeoutSeconds: 3
             failureThreshold: 300
-          readinessProbe:
-            httpGet: { path: /readyz, port: 7412 }
-            periodSeconds: 5
-            timeoutSeconds: 3
+          # It has no readiness probe, because vLLM serves without it.
           livenessProbe:
             httpGet: { path: /healthz, port: 7412 }
             periodSeconds: 10
             timeoutSeconds: 3
           resources:
-            claims:
-              - name: gpu
-            # The host tier, shared buffers, requests in flight with their replies, and 2 GiB more.
-            requests: { cpu: "4", memory: 30Gi }
-            limits: { memory: 30Gi }
+            # Both memory tiers, shared buffers, requests in flight, and 2 GiB more.
+            requests: { cpu: "8", memory: 47Gi }
+            limits: { memory: 47Gi }
           securityContext:
             allowPrivilegeEscalation: false
             readOnlyRootFilesystem: true
@@ -83,18 +63,27 @@ spec:
             - { name: socket, mountPath: /run/recurd }
             - { name: state, mountPath: /var/lib/recurd }
       containers:
-        - name: engine
-          image: engine:latest # yours
-          env:
-            - { name: RECURD_URL, value: /run/recurd/recurd.sock }
+        - name: vllm
+          image: recurd-vllm:0.1.0
+          args:
+            - Qwen/Qwen3.5-9B
+            - '--additional-config={"recurd_kernels": true}'
+            - '--kv-transfer-config={"kv_connector": "RecurdConnector", "kv_role": "kv_both"}'
+          ports:
+            - { name: http, containerPort: 8000 }
+          readinessProbe:
+            httpGet: { path: /health, port: http }
           resources:
-            claims:
-              - name: gpu
+            limits: { nvidia.com/gpu: 1 }
           volumeMounts:
             - { name: socket, mountPath: /run/recurd }
+            - { name: home, mountPath: /home/recurd }
+            - { name: shm, mountPath: /dev/shm }
       volumes:
         - name: socket
           emptyDir: { medium: Memory, sizeLimit: 1Mi }
+        - name: shm
+          emptyDir: { medium: Memory, sizeLimit: 4Gi }
   volumeClaimTemplates:
     - metadata:
         name: state
@@ -103,3 +92,10 @@ spec:
         resources:
           requests:
             storage: 200Gi
+    - metadata:
+        name: home # the weights, and vLLM's compiled kernels
+      spec:
+        accessModes: [ReadWriteOncePod]
+        resources:
+          requests:
+            storage: 50Gi

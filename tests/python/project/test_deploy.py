@@ -106,8 +106,9 @@ def test_systemd_accepts_the_units(tmp_path: Path) -> None:
 def test_the_daemon_accepts_the_options_of_every_deployment() -> None:
     printed = run(BIN / "recurd", "--config", DEPLOY / "systemd/recurd.conf", "--print-config")
     assert printed.count("from the file") == 5
-    text = (DEPLOY / "Dockerfile").read_text() + (DEPLOY / "kubernetes/sidecar.yaml").read_text()
-    variables = dict(re.findall(r'(RECURD_\w+)(?:=|, value: "?)([^\s"]+)', text))
+    files = ("Dockerfile", "kubernetes/sidecar.yaml", "compose.yaml")
+    text = "".join((DEPLOY / name).read_text() for name in files)
+    variables = dict(re.findall(r'(RECURD_\w+)(?:=|: |, value: "?)([^\s"]+)', text))
     printed = run(BIN / "recurd", "--print-config", env=variables)
     others = {"RECURD_URL", "RECURD_CUDA", "RECURD_TESTS"}
     assert set(re.findall(r"from (RECURD_\w+)", printed)) == set(variables) - others
