@@ -5,7 +5,7 @@ set_target_properties(librecurd PROPERTIES
 target_include_directories(librecurd PUBLIC "$<BUILD_INTERFACE:${CMAKE_CURRENT_SOURCE_DIR}/include>")
 target_compile_definitions(librecurd PRIVATE RECURD_VERSION="${PROJECT_VERSION}")
 target_link_libraries(librecurd PRIVATE
-  recurd_kernels recurd_presets recurd_protocol recurd_state_file deps::nng Threads::Threads)
+  recurd_backward recurd_kernels recurd_presets recurd_protocol recurd_state_file deps::nng Threads::Threads)
 target_link_options(librecurd PRIVATE LINKER:--exclude-libs,ALL)
 install(TARGETS librecurd EXPORT recurd INCLUDES DESTINATION include)
 install(DIRECTORY include/ "${PROJECT_SOURCE_DIR}/protocol/include/" TYPE INCLUDE)

@@ -6,12 +6,17 @@ add_library(recurd_cuda OBJECT
             decode/decode.cu dispatch/plan.cu dispatch/stages.cu
             recurrent/deferred.cu recurrent/fold.cu recurrent/jobs.cu recurrent/key_update.cu recurrent/steps.cu
             runtime/arena.c runtime/device.c runtime/open.c runtime/status.c strided/strided.cu)
-set_target_properties(recurd_cuda PROPERTIES
+add_library(recurd_cuda_backward OBJECT
+            backward/chunks.cu backward/exact.cu backward/launch.cu backward/prepare.cu backward/scan.cu)
+set_target_properties(recurd_cuda recurd_cuda_backward PROPERTIES
                       CUDA_ARCHITECTURES "${RECURD_GPU_CODE}"
                       CUDA_STANDARD 17
                       CUDA_VISIBILITY_PRESET hidden)
-target_compile_options(recurd_cuda PRIVATE
-                       $<$<COMPILE_LANGUAGE:CUDA>:-Xcompiler=-Wall,-fno-exceptions,-fno-threadsafe-statics>)
+foreach(kernels recurd_cuda recurd_cuda_backward)
+  target_compile_options(${kernels} PRIVATE
+                         $<$<COMPILE_LANGUAGE:CUDA>:-Xcompiler=-Wall,-fno-exceptions,-fno-threadsafe-statics>)
+  target_link_libraries(${kernels} PRIVATE recurd_descriptors CUDA::cudart_static)
+endforeach()
 # The blockwise kernel does spill a little, because it shares its registers between two roles.
 set_source_files_properties(context_parallel/correction.cu decode/decode.cu chunk64/sm90/hopper.cu recurrent/steps.cu PROPERTIES
                             COMPILE_OPTIONS -Xptxas=--warn-on-spills)
@@ -25,7 +30,7 @@ if(RECURD_EMULATOR AND RECURD_GPU_CODE STREQUAL "80-virtual")
 endif()
 set_source_files_properties(${hopper_sources} PROPERTIES COMPILE_DEFINITIONS
                             "RECURD_WITH_HOPPER=$<BOOL:$<FILTER:${RECURD_GPU_CODE},INCLUDE,^90a>>")
-target_link_libraries(recurd_cuda PRIVATE recurd_descriptors CUDA::cudart_static)
 
 target_sources(recurd_kernels PRIVATE $<TARGET_OBJECTS:recurd_cuda>)
+target_sources(recurd_backward PRIVATE $<TARGET_OBJECTS:recurd_cuda_backward>)
 target_link_libraries(recurd_kernels PUBLIC CUDA::cudart_static)

@@ -17,6 +17,15 @@ struct accuracy_bounds accuracy_bounds(recurd_dtype inputs, bool hard)
     return hard ? (struct accuracy_bounds){1e-4, 1e-4} : (struct accuracy_bounds){1e-5, 1e-5};
 }
 
+double accuracy_gradient_bound(recurd_dtype inputs, bool of_gate)
+{
+    if (inputs == RECURD_F32)
+        return 1e-4;
+    if (inputs == RECURD_F16)
+        return of_gate ? 0.02 : 0.008;
+    return of_gate ? 0.03 : 0.016;
+}
+
 static double larger(double a, double b)
 {
     return a > b ? a : b;

@@ -24,6 +24,9 @@ struct accuracy_bounds {
 /* `hard` inputs are ill-conditioned, or run for more than 4,096 tokens without decay. */
 struct accuracy_bounds accuracy_bounds(recurd_dtype inputs, bool hard);
 
+/* The same for a gradient. Those of gates, beta and their parameters are allowed more. */
+double accuracy_gradient_bound(recurd_dtype inputs, bool of_gate);
+
 /* What a state's stored type adds to its bound: enough to round once to nearest, not to cut off. */
 static inline double accuracy_of_storing(recurd_dtype state_type)
 {

@@ -6,14 +6,6 @@
 #include <math.h>
 #include <string.h>
 
-/* Tests spend their time in two loops of a fixed size, which sanitizers would slow tenfold. */
-#if defined(__x86_64__) && !defined(__clang__)
-#define INNER_LOOP                                                                                 \
-    __attribute__((target_clones("avx2", "default"), no_sanitize("address", "undefined")))
-#else
-#define INNER_LOOP
-#endif
-
 enum {
     WORTH_THREADS = 64, /* tokens times heads */
     SUMS = 32           /* as many as fit the registers */

@@ -3,6 +3,7 @@
 #include "protocol/base/dtype.h"
 
 #include <math.h>
+#include <string.h>
 
 /* An absent tensor gives `if_absent`. */
 static void load(const struct advance_tensor *tensor, int64_t row, int64_t offset, int32_t count,
@@ -216,4 +217,189 @@ void token_load(const struct token_source *source, int64_t index, struct token *
              shape->key_dim, token->bonus, 0);
     if (op_describe(shape->kind)->rank_two)
         finish_rwkv7(source, index, token);
+}
+
+/* The adjoints of the steps above. */
+
+struct adjoint {
+    const struct token_source *source;
+    int64_t index;
+    double *const *d_inputs;
+};
+
+/* Some of the token's elements of an input, or of a parameter, and the place of their gradients. */
+struct elements {
+    double x[OP_MAX_HEAD_DIM];
+    double *d;
+    double unused[OP_MAX_HEAD_DIM]; /* `d`, if the input is absent */
+};
+
+static void find(const struct adjoint *adjoint, enum op_input input, int32_t offset, int32_t count,
+                 struct elements *found)
+{
+    const struct advance *advance = adjoint->source->advance;
+    const struct advance_tensor *tensor = &advance->inputs[input];
+    int64_t row = input == OP_BONUS ? adjoint->source->sequence : 0;
+    int64_t dense_stride = tensor->token_stride;
+    if (tensor->data && !op_is_parameter(op_tensor(advance->shape.kind, input))) {
+        const struct tensor token =
+            op_expect(op_tensor(advance->shape.kind, input), &advance->shape, 1);
+        row = adjoint->index;
+        dense_stride = (int64_t)tensor_elements(&token);
+    }
+    load(tensor, row, offset, count, found->x, 0);
+    found->d = tensor->data ? adjoint->d_inputs[input] + row * dense_stride + offset
+                            : memset(found->unused, 0, count * sizeof(double));
+}
+
+static void add_plain(const struct adjoint *adjoint, enum op_input input, int32_t offset,
+                      int32_t count, const double *d)
+{
+    struct elements to;
+    find(adjoint, input, offset, count, &to);
+    for (int32_t i = 0; i < count; i++)
+        to.d[i] += d[i];
+}
+
+static void add_key(const struct adjoint *adjoint, enum op_input input, int32_t step,
+                    const double *d)
+{
+    const struct advance *advance = adjoint->source->advance;
+    const int32_t count = advance->shape.key_dim;
+    struct elements key;
+    find(adjoint, input, key_offset(adjoint->source, step), count, &key);
+    double squares = 1e-6;
+    double along = 0;
+    for (int32_t i = 0; i < count; i++) {
+        squares += key.x[i] * key.x[i];
+        along += key.x[i] * d[i];
+    }
+    for (int32_t i = 0; i < count; i++)
+        key.d[i] +=
+            advance->options.qk_l2norm ? (d[i] - key.x[i] * along / squares) / sqrt(squares) : d[i];
+}
+
+static void add_beta(const struct adjoint *adjoint, int32_t step, double d)
+{
+    const struct advance *advance = adjoint->source->advance;
+    struct elements beta;
+    find(adjoint, OP_BETA, step * advance->shape.value_heads + adjoint->source->head, 1, &beta);
+    if (advance->options.beta_sigmoid)
+        d *= (advance->options.allow_neg_eigval ? 2 : 1) * sigmoid(beta.x[0]) * sigmoid(-beta.x[0]);
+    beta.d[0] += d;
+}
+
+static void add_gates(const struct adjoint *adjoint, const double *d, int32_t count)
+{
+    const struct op_options *options = &adjoint->source->advance->options;
+    const int32_t head = adjoint->source->head;
+    struct elements g;
+    struct elements bias;
+    struct elements a_log;
+    find(adjoint, OP_G, head * count, count, &g);
+    find(adjoint, OP_DT_BIAS, head * count, count, &bias);
+    find(adjoint, OP_A_LOG, head, 1, &a_log);
+    add_plain(adjoint, OP_RATE, head, 1, d);
+    const double steepness = exp(a_log.x[0]);
+    for (int32_t i = 0; i < count; i++) {
+        const double x = g.x[i] + bias.x[i];
+        double d_x = d[i];
+        if (options->gate_in_kernel) {
+            const bool bounded = options->lower_bound != 0;
+            d_x *= steepness * (bounded ? options->lower_bound * sigmoid(steepness * x) *
+                                              sigmoid(-steepness * x)
+                                        : -sigmoid(x));
+            a_log.d[0] += bounded ? d_x * x : -d[i] * steepness * softplus(x);
+            bias.d[i] += d_x;
+        }
+        g.d[i] += d_x;
+    }
+}
+
+/* All of Mamba2's inputs but B and C. */
+static void add_mamba2(const struct adjoint *adjoint, const struct token *d, double d_gate)
+{
+    const struct token_source *source = adjoint->source;
+    const struct op_options *options = &source->advance->options;
+    const bool wide = source->advance->inputs[OP_SKIP].token_stride > 0;
+    struct elements dt;
+    struct elements bias;
+    struct elements rate;
+    struct elements x;
+    struct elements z;
+    struct elements skip;
+    find(adjoint, OP_G, source->head, 1, &dt);
+    find(adjoint, OP_DT_BIAS, source->head, 1, &bias);
+    find(adjoint, OP_RATE, source->head, 1, &rate);
+    find(adjoint, OP_V, value_offset(source, 0), source->columns, &x);
+    find(adjoint, OP_Z, value_offset(source, 0), source->columns, &z);
+    find(adjoint, OP_SKIP, wide ? value_offset(source, 0) : source->head,
+         wide ? source->columns : 1, &skip);
+    const double biased = dt.x[0] + bias.x[0];
+    const double unclamped = options->dt_softplus ? softplus(biased) : biased;
+    const double step = fmin(fmax(unclamped, options->dt_min), options->dt_max);
+    double d_step = d_gate * rate.x[0];
+    rate.d[0] += d_gate * step;
+    for (int32_t i = 0; i < source->columns; i++) {
+        d_step += d->steps[0].v[i] * x.x[i];
+        x.d[i] += d->steps[0].v[i] * step + d->skip[i] * skip.x[wide ? i : 0];
+        skip.d[wide ? i : 0] += d->skip[i] * x.x[i];
+        z.d[i] += d->gain[i] * sigmoid(z.x[i]) * (1 + z.x[i] * sigmoid(-z.x[i]));
+    }
+    d_step *= step != unclamped ? 0 : options->dt_softplus ? sigmoid(biased) : 1;
+    dt.d[0] += d_step;
+    bias.d[0] += d_step;
+}
+
+/* RWKV-7's k, a, kk and ka, in the form with kk. */
+static void add_unit_keys(const struct adjoint *adjoint, const struct token *d)
+{
+    const int32_t offset = key_offset(adjoint->source, 0);
+    const int32_t count = adjoint->source->advance->shape.key_dim;
+    struct elements k;
+    struct elements rate;
+    struct elements kk;
+    struct elements ka;
+    find(adjoint, OP_K, offset, count, &k);
+    find(adjoint, OP_A, offset, count, &rate);
+    find(adjoint, OP_KK, offset, count, &kk);
+    find(adjoint, OP_KA, offset, count, &ka);
+    for (int32_t i = 0; i < count; i++) {
+        const double d_k = d->steps[0].k[i];
+        k.d[i] += d_k * (1 + (rate.x[i] - 1) * ka.x[i]);
+        rate.d[i] += d_k * k.x[i] * ka.x[i] + d->b[i] * kk.x[i];
+        kk.d[i] += d->b[i] * rate.x[i] - d->a[i];
+        ka.d[i] += d_k * k.x[i] * (rate.x[i] - 1);
+    }
+}
+
+void token_add_gradients(const struct token_source *source, int64_t index, const struct token *d,
+                         double *const *d_inputs)
+{
+    const struct advance *advance = source->advance;
+    const struct op_descriptor *op = op_describe(advance->shape.kind);
+    const struct adjoint adjoint = {source, index, d_inputs};
+    const int32_t rows = advance->shape.key_dim;
+    double d_head_gate = 0;
+    for (int32_t row = 0; row < rows; row++)
+        d_head_gate += d->decay[row];
+    add_key(&adjoint, OP_Q, 0, d->q);
+    add_plain(&adjoint, OP_BONUS, source->head * rows, rows, d->bonus);
+    if (advance->inputs[OP_KK].data) {
+        add_unit_keys(&adjoint, d);
+    } else {
+        add_plain(&adjoint, OP_A, key_offset(source, 0), rows, d->a);
+        add_plain(&adjoint, OP_B, key_offset(source, 0), rows, d->b);
+        for (int32_t step = 0; step < advance->options.householders; step++)
+            add_key(&adjoint, OP_K, step, d->steps[step].k);
+    }
+    if (op->step_gate) {
+        add_mamba2(&adjoint, d, d_head_gate);
+        return;
+    }
+    add_gates(&adjoint, op->channel_gates ? d->decay : &d_head_gate, op->channel_gates ? rows : 1);
+    for (int32_t step = 0; step < advance->options.householders; step++) {
+        add_plain(&adjoint, OP_V, value_offset(source, step), source->columns, d->steps[step].v);
+        add_beta(&adjoint, step, d->steps[step].beta);
+    }
 }

@@ -38,6 +38,13 @@ struct token {
 /* `index` counts packed tokens. */
 void token_load(const struct token_source *source, int64_t index, struct token *token);
 
+/*
+ * The adjoint of token_load(), without a convolution: adds to the inputs' dense gradients, given
+ * those of the token's terms. `d->decay` is that of the decay's logarithm.
+ */
+void token_add_gradients(const struct token_source *source, int64_t index, const struct token *d,
+                         double *const *d_inputs);
+
 /* The convolution's input at a channel, for a token that may lie before the sequence's first. */
 float token_raw_input(const struct token_source *source, int64_t index, int32_t channel);
 

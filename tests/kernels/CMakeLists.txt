@@ -1,4 +1,5 @@
-add_library(recurd_test_trials STATIC compare.c expectation.c pieces.c pool.c problem.c rig.c trial.c)
+add_library(recurd_test_trials STATIC compare.c expectation.c pieces.c pool.c problem.c rig.c selection.c
+            trial.c)
 target_link_libraries(recurd_test_trials PUBLIC recurd_kernels recurd_reference)
 
 recurd_add_test(test_kernels TIMEOUT 1200 SOURCES test_kernels.c cases.c cases_engine.c cases_layer.c cases_operators.c
@@ -8,6 +9,9 @@ set_tests_properties(test_kernels PROPERTIES COST 1000) # the longest test start
 if(RECURD_EMULATOR)
   set_tests_properties(test_kernels PROPERTIES ENVIRONMENT RECURD_EMULATOR_RACES=1)
 endif()
+recurd_add_test(test_gradients TIMEOUT 1200 SOURCES test_gradients.c gradient_trial.c cases.c cases_engine.c
+                cases_layer.c cases_operators.c
+                LIBRARIES recurd_test_trials recurd_backward)
 recurd_add_test(test_ops SOURCES test_ops.c LIBRARIES recurd_test_trials librecurd)
 recurd_add_test(test_rings SOURCES test_rings.c LIBRARIES recurd_test_trials)
 recurd_add_test(test_reference SOURCES test_reference.c LIBRARIES recurd_reference)

@@ -464,8 +464,8 @@ static int32_t *read_counts(const struct problem *problem, const char *text)
     return counts;
 }
 
-void problem_create(struct problem *problem, const struct kernel_case *source, enum op_kind kind,
-                    recurd_dtype dtype)
+struct synth problem_create_inputs(struct problem *problem, const struct kernel_case *source,
+                                   enum op_kind kind, recurd_dtype dtype)
 {
     *problem = (struct problem){.source = source, .dtype = dtype};
     problem->lengths = problem_parse_lengths(source->lengths);
@@ -484,9 +484,15 @@ void problem_create(struct problem *problem, const struct kernel_case *source, e
         .shortest = lengths->shortest,
         .longest = lengths->longest};
     problem->state_elements = problem_output_width(problem) * synth.shape.key_dim;
-
     create_inputs(problem, &synth);
-    for (int32_t i = 0; i < lengths->sequences; i++)
+    return synth;
+}
+
+void problem_create(struct problem *problem, const struct kernel_case *source, enum op_kind kind,
+                    recurd_dtype dtype)
+{
+    const struct synth synth = problem_create_inputs(problem, source, kind, dtype);
+    for (int32_t i = 0; i < problem->lengths.sequences; i++)
         spoil_inputs(problem, synth, i);
     assign_slots(problem);
     if (problem_has(problem, CHUNK_STATES))

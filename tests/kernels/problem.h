@@ -51,6 +51,10 @@ struct problem {
 
 void problem_create(struct problem *problem, const struct kernel_case *source, enum op_kind kind,
                     recurd_dtype dtype);
+
+/* Only the lengths and `advance`, with its inputs. Returns what made them. */
+struct synth problem_create_inputs(struct problem *problem, const struct kernel_case *source,
+                                   enum op_kind kind, recurd_dtype dtype);
 void problem_destroy(struct problem *problem);
 
 /* Lengths from a case, which are known to be well formed. */

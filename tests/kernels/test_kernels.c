@@ -11,10 +11,10 @@
  *   RECURD_TEST_VERBOSE  1 for a line about each run, not only those that fail
  */
 #include "protocol/base/dtype.h"
+#include "tests/kernels/selection.h"
 #include "tests/kernels/worker.h"
 #include "tests/support/testing.h"
 
-#include <fnmatch.h>
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
@@ -29,28 +29,6 @@ static struct {
     int outcomes[TRIAL_FAILED + 1];
     int crashes;
 } tallies[VARIANT_COUNT];
-
-static bool is_set(const char *variable)
-{
-    const char *value = getenv(variable);
-    return value && *value && strcmp(value, "0") != 0;
-}
-
-static bool is_selected(const char *variable, const char *name, const char *margin)
-{
-    const char *list = getenv(variable);
-    if (!list || !*list)
-        return true;
-    while (*list) {
-        const size_t length = strcspn(list, ", ");
-        char pattern[128];
-        snprintf(pattern, sizeof pattern, "%s%.*s%s", margin, (int)length, list, margin);
-        if (length > 0 && fnmatch(pattern, name, FNM_CASEFOLD) == 0)
-            return true;
-        list += length + (list[length] != '\0');
-    }
-    return false;
-}
 
 static enum trial_outcome run_variant(struct worker_request request, const char *case_name)
 {

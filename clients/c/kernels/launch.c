@@ -164,14 +164,21 @@ static recurd_status write_report(const struct launch *launch, recurd_advance_re
     return sized_write(given, &report, sizeof report, "recurd_advance_report", error);
 }
 
+recurd_status launch_ready(const struct launch *launch, const recurd_launch_args *args,
+                           struct device_stream *stream, struct error *error)
+{
+    const bool immediate = launch_is_immediate(launch, args->stream);
+    if (check_room(launch, args, error) || (immediate && check_lengths(&launch->advance, error)) ||
+        device_stream_borrow(launch->device, args->stream, stream, error))
+        return error->status;
+    return write_report(launch, args->report, error);
+}
+
 recurd_status launch_queue(struct launch *launch, const recurd_launch_args *args,
                            struct error *error)
 {
-    const bool immediate = launch_is_immediate(launch, args->stream);
     struct device_stream stream;
-    if (check_room(launch, args, error) || (immediate && check_lengths(&launch->advance, error)) ||
-        device_stream_borrow(launch->device, args->stream, &stream, error) ||
-        write_report(launch, args->report, error))
+    if (launch_ready(launch, args, &stream, error))
         return error->status;
     return advance_launch(&stream, &launch->advance, &launch->plan, args->workspace, error);
 }

@@ -33,7 +33,11 @@ recurd_status launch_plan(struct launch *launch, struct error *error);
 /* Whether the call itself does the work, so that the arrays that steer it can be checked first. */
 bool launch_is_immediate(const struct launch *launch, const void *stream);
 
-/* Checks the remaining arguments, queues the kernels on `advance.states`, and fills the report. */
+/* Checks the remaining arguments, borrows the stream, and fills the report. */
+recurd_status launch_ready(const struct launch *launch, const recurd_launch_args *args,
+                           struct device_stream *stream, struct error *error);
+
+/* Does that, and queues the kernels on `advance.states`. */
 recurd_status launch_queue(struct launch *launch, const recurd_launch_args *args,
                            struct error *error);
 

@@ -3,19 +3,17 @@
  * pool (caller_pool.c), plans, checks the addresses and queues the kernels. A refused call queues
  * nothing.
  */
+#include "clients/c/kernels/ops.h"
+
 #include "clients/c/client.h"
 #include "clients/c/kernels/caller_pool.h"
 #include "clients/c/kernels/devices.h"
-#include "clients/c/kernels/launch.h"
 #include "clients/c/sized.h"
-
-#include <recurd/ops.h>
 
 _Static_assert(RECURD_OPS_CHUNK_TOKENS == ADVANCE_CHUNK_TOKENS,
                "the header gives the kernels' size");
 
-/* What a call has in common with an attached one. */
-static recurd_launch_args common_part(const recurd_ops_args *args)
+recurd_launch_args ops_common_part(const recurd_ops_args *args)
 {
     return (recurd_launch_args){
         .sequence_count = args->sequence_count,
@@ -56,15 +54,20 @@ static recurd_status begin(const recurd_ops_args *given, recurd_ops_args *args,
     return devices_get(args->device ? args->device : "", &launch->device, error);
 }
 
-static recurd_status plan(const recurd_ops_args *given, recurd_ops_args *args,
-                          struct launch *launch, struct error *error)
+recurd_status ops_read(const recurd_ops_args *given, recurd_ops_args *args, struct launch *launch,
+                       struct error *error)
 {
     if (begin(given, args, launch, error))
         return error->status;
-    const recurd_launch_args common = common_part(args);
-    if (launch_read(launch, &common, error) || caller_pool_describe(launch, args, error))
-        return error->status;
-    return launch_plan(launch, error);
+    const recurd_launch_args common = ops_common_part(args);
+    return launch_read(launch, &common, error) ? error->status
+                                               : caller_pool_describe(launch, args, error);
+}
+
+static recurd_status plan(const recurd_ops_args *given, recurd_ops_args *args,
+                          struct launch *launch, struct error *error)
+{
+    return ops_read(given, args, launch, error) ? error->status : launch_plan(launch, error);
 }
 
 /* For a call without inputs, whose arguments give the whole shape. */
@@ -139,7 +142,7 @@ recurd_status recurd_ops_advance(const recurd_ops_args *args)
     recurd_ops_args own;
     if (plan(args, &own, &launch, &error) || caller_pool_check(&launch, &own, &error))
         return client_fail(&error);
-    const recurd_launch_args common = common_part(&own);
+    const recurd_launch_args common = ops_common_part(&own);
     return launch_queue(&launch, &common, &error) ? client_fail(&error) : RECURD_OK;
 }
 

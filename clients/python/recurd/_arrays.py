@@ -131,7 +131,8 @@ def is_torch(value: object) -> bool:
 def _view_torch(name: str, tensor: Any) -> View:
     if tensor.requires_grad and sys.modules["torch"].is_grad_enabled():
         raise UnsupportedError(
-            f"{name} requires a gradient, but recurd computes none; use torch.no_grad() or detach()"
+            f"{name} requires a gradient, but the daemon computes none; use torch.no_grad() or "
+            "detach()"
         )
     try:
         address, shape = tensor.data_ptr(), tuple(tensor.shape)

@@ -254,7 +254,7 @@ def test_only_that_model_changes_and_closing_undoes_it(client, name, family):
     cache = engine.cache(name)
     with pytest.raises(recurd.InvalidError, match="only the model"):
         unchanged(family)(prompt(3), past_key_values=cache)
-    model(prompt(3)).logits.sum().backward()  # with gradients on and no cache, its own layers run
+    model(prompt(3)).logits.sum().backward()  # with gradients on, the daemon has no part
     engine.close()
     assert [vars(each).keys() for each in model.modules()] == [each.keys() for each in before]
     assert ids_of(engine) == [name]

@@ -77,8 +77,6 @@ def test_a_compiled_call_is_refused_like_any_other(torch: Any) -> None:
     compiled = torch.compile(recurd.ops.chunk_gated_delta_rule, backend="aot_eager")
     with pytest.raises(recurd.InvalidError, match="k has 1 key heads"):
         compiled(**x | {"k": x["k"][:, :, :1]})
-    with torch.enable_grad(), pytest.raises(recurd.UnsupportedError, match="gradient"):
-        compiled(**x | {"g": x["g"].requires_grad_()})
 
 
 def test_tracers_see_the_operator(torch: Any) -> None:

@@ -196,7 +196,6 @@ MISTAKES: dict[str, tuple[Mistake, str]] = {
     "numpy": (lambda x: {"g": np.zeros((1, 6, 4), "f4")}, "g is of type ndarray"),
     "none": (lambda x: {"k": None}, "None"),
     "device": (lambda x: {"g": x["g"].to("cpu" if x["g"].is_cuda else "meta")}, "g is on"),
-    "gradient": (lambda x: {"v": x["v"].requires_grad_()}, "v requires a gradient"),
     "keyword": (lambda x: {"use_qk_l2norm": False}, "use_qk_l2norm"),
     "head_first": (lambda x: {"head_first": True}, "head_first"),
     "scale": (lambda x: {"scale": "1"}, "scale is of type str"),

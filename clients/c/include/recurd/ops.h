@@ -215,6 +215,38 @@ RECURD_API recurd_status recurd_ops_ring_bytes(const recurd_ops_args *args, size
  */
 RECURD_API recurd_status recurd_ops_fold(const recurd_ops_args *args);
 
+/*
+ * The backward pass of an advance: the gradients of its inputs and initial states, from those of
+ * its output and final states. It needs nothing that the advance computed.
+ */
+typedef struct recurd_backward_args {
+    size_t size;
+
+    /*
+     * The advance, with `cu_seqlens` and one dense fp32 state for each sequence: no packed inputs,
+     * convolution, pool or chunk states. Its output and final states are not used. Its stream,
+     * workspace, choice of kernel and report are those of the backward pass.
+     */
+    const recurd_ops_args *forward;
+
+    const void *output_gradient;        /* like the output, and aligned to 16 bytes */
+    const float *final_state_gradients; /* like the states; NULL is zero */
+
+    /*
+     * [input_count]. Each receives the gradient of that input: dense, of its shape and type, and
+     * aligned to 16 bytes. That of a token past the last sequence is zero.
+     */
+    void *const *input_gradients;
+    float *initial_state_gradients; /* like the states; NULL discards them */
+} recurd_backward_args;
+
+/* It reads only `forward`. The workspace grows with the tokens. */
+RECURD_API recurd_status recurd_ops_backward_workspace_bytes(const recurd_backward_args *args,
+                                                             size_t *bytes);
+
+/* Queues the kernels, and can be captured, like an advance. A repeated call gives the same bits. */
+RECURD_API recurd_status recurd_ops_backward(const recurd_backward_args *args);
+
 typedef struct recurd_key_update_args {
     size_t size;
     const char *device; /* as in recurd_ops_args, like the next */

@@ -1,7 +1,7 @@
 """recurd's kernels with no daemon, under flash-linear-attention's names and signatures.
 
 `advance` runs them in place on an engine's own pool of states.
-All take PyTorch tensors, on a GPU or the CPU, and compute no gradients.
+All take PyTorch tensors, on a GPU or the CPU. All but those on a pool work with autograd.
 """
 
 # ruff: noqa: F403 - each module lists what it exports

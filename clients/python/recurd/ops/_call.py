@@ -16,6 +16,7 @@ from recurd._errors import InvalidError, UnsupportedError
 from recurd._library import c
 
 ALIGNMENT = 16
+WORKSPACE_ALIGNMENT = 256  # more than PyTorch gives on the CPU
 _PLAIN = (Tensor, torch.nn.Parameter)
 
 Layout = tuple[torch.Size, tuple[int, ...], torch.dtype, torch.device, int]
@@ -23,21 +24,27 @@ Layout = tuple[torch.Size, tuple[int, ...], torch.dtype, torch.device, int]
 choice of a kernel depends."""
 
 
-def screen(names: Sequence[str], tensors: Sequence[object]) -> bool:
-    """Refuses what is not a tensor, or needs a gradient. Says whether to skip the dispatcher, which
-    costs more than a decode step's kernel but is how tracers and tensor subclasses see a call."""
+def screen(
+    names: Sequence[str], tensors: Sequence[object], *, differentiable: bool = False
+) -> bool:
+    """Refuses what is not a tensor, or needs a gradient that the call does not have.
+
+    Says whether to skip the dispatcher, which costs more than a decode step's kernel but is how
+    autograd, tracers and tensor subclasses see a call.
+    """
     direct, gradients = True, torch.is_grad_enabled()
     for name, tensor in zip(names, tensors, strict=True):
         if tensor is None:
             continue
         if not isinstance(tensor, Tensor):
             raise InvalidError(f"{name} is of type {type(tensor).__name__}, but must be a tensor")
-        if gradients and tensor.requires_grad:
+        needs_gradient = gradients and tensor.requires_grad
+        if needs_gradient and not differentiable:
             raise UnsupportedError(
-                f"{name} requires a gradient, but recurd computes none; use torch.no_grad() or "
-                "detach()"
+                f"{name} requires a gradient, but a call on a pool computes none; use "
+                "torch.no_grad() or detach()"
             )
-        if type(tensor) not in _PLAIN or tensor.is_meta:
+        if needs_gradient or type(tensor) not in _PLAIN or tensor.is_meta:
             direct = False
     return direct and not (
         torch.compiler.is_compiling()
@@ -104,3 +111,16 @@ class Template:
             workspace = like.new_empty(self._workspace_bytes, dtype=torch.uint8)
             args.workspace, args.workspace_bytes = workspace.data_ptr(), self._workspace_bytes
         c.recurd_ops_advance(args)
+
+    def backward(self, args: Any, gradients: Sequence[Tensor], **fields: int | None) -> None:
+        """Queues the backward pass of `args`. `gradients` receive those of its inputs."""
+        addresses = (ctypes.c_void_p * len(gradients))(*(each.data_ptr() for each in gradients))
+        call = c.recurd_backward_args(
+            forward=ctypes.pointer(args), input_gradients=ctypes.addressof(addresses), **fields
+        )
+        size = ctypes.c_size_t()
+        c.recurd_ops_backward_workspace_bytes(call, ctypes.byref(size))
+        workspace = gradients[0].new_empty(size.value + WORKSPACE_ALIGNMENT, dtype=torch.uint8)
+        args.workspace = workspace.data_ptr() + -workspace.data_ptr() % WORKSPACE_ALIGNMENT
+        args.workspace_bytes = size.value
+        c.recurd_ops_backward(call)

@@ -1,6 +1,7 @@
 """RWKV-7's key update as a kernel of its own, and as `torch.ops.recurd.update_keys`."""
 
 import ctypes
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -12,7 +13,7 @@ from recurd.ops import _call
 
 
 def update_keys(k: Tensor, a: Tensor, ka: Tensor) -> Tensor:
-    direct = _call.screen(("k", "a", "ka"), (k, a, ka))
+    direct = _call.screen(("k", "a", "ka"), (k, a, ka), differentiable=True)
     if k is None or a is None or ka is None:
         raise InvalidError("k, a and ka must be tensors, but one is None")
     if k.dim() < 3 or a.shape != k.shape or ka.numel() != k.shape[2:].numel():
@@ -45,9 +46,25 @@ def _run(k: Tensor, a: Tensor, ka: Tensor) -> Tensor:
     return output
 
 
+def _save(ctx: Any, inputs: tuple[Tensor, ...], output: Tensor) -> None:
+    ctx.save_for_backward(*inputs)
+
+
+def _backward(ctx: Any, d_output: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+    k, a, ka = ctx.saved_tensors
+    d, weight, excess = d_output.float(), ka.float().reshape(k.shape[2:]), a.float() - 1
+    d_gain = d * k
+    return (
+        (d * (1 + excess * weight)).to(k.dtype),
+        (d_gain * weight).to(a.dtype),
+        (d_gain * excess).sum((0, 1)).reshape(ka.shape).to(ka.dtype),
+    )
+
+
 _NAME = "recurd::update_keys"
 torch.library.define(
     _NAME, "(Tensor k, Tensor a, Tensor ka) -> Tensor", tags=(torch.Tag.pt2_compliant_tag,)
 )
 torch.library.impl(_NAME, ("cpu", "cuda"), _run)
 torch.library.register_fake(_NAME, lambda k, a, ka: k.new_empty(k.shape))
+torch.library.register_autograd(_NAME, _backward, setup_context=_save)

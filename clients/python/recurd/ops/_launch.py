@@ -1,6 +1,7 @@
 """Runs one of flash-linear-attention's functions, or only works out its results' shapes.
 
 Either way the results are the output, then the final states and the chunk states if asked for.
+A backward pass gives the gradients of the inputs that are present, then the initial states'.
 """
 
 from collections.abc import Sequence
@@ -26,16 +27,9 @@ def run(
     direct: bool,
 ) -> list[Tensor]:
     """Each tensor made here keeps its name to the end, or its memory could serve another."""
-    q, sequences, lengths = inputs[0], None, None
-    assert q is not None
-    if cu_seqlens is not None:
-        _lengths.check_vector("cu_seqlens", cu_seqlens, q.device)
-        sequences = cu_seqlens.shape[0] - 1
-        lengths = _lengths.on_host(cu_seqlens, cu_seqlens_cpu, q.shape[:2].numel())
-    plan, inputs = _find_plan(settings, inputs, sequences, lengths)
-
-    stream = _call.current_stream(plan.device)
-    args = plan.template.fill([each for each in inputs if each is not None], stream)
+    plan, present, lengths = _find_plan(settings, inputs, cu_seqlens, cu_seqlens_cpu)
+    q, stream = present[0], _call.current_stream(plan.device)
+    args = plan.template.fill(present, stream)
     starts = _starts(plan, cu_seqlens, stream, reuse=direct)
     args.cu_seqlens = starts.data_ptr()
 
@@ -55,22 +49,65 @@ def run(
     return results
 
 
+def run_backward(
+    d_output: Tensor,
+    d_final: Tensor | None,
+    settings: Settings,
+    inputs: Sequence[Tensor | None],
+    initial_state: Tensor | None,
+    cu_seqlens: Tensor | None,
+    cu_seqlens_cpu: Tensor | None,
+) -> list[Tensor]:
+    plan, present, _ = _find_plan(settings, inputs, cu_seqlens, cu_seqlens_cpu)
+    stream = _call.current_stream(plan.device)
+    args = plan.template.fill(present, stream)
+    starts = _starts(plan, cu_seqlens, stream, reuse=False)
+    args.cu_seqlens = starts.data_ptr()
+
+    gradients = fake_backward(inputs, initial_state)
+    d_output = _dense(d_output, present[0].dtype)
+    addresses = {"output_gradient": d_output.data_ptr()}
+    if d_final is not None:
+        d_final = _dense(d_final, torch.float32)
+        addresses["final_state_gradients"] = d_final.data_ptr()
+    if initial_state is not None:
+        initial_state = _as_float32(initial_state, plan)
+        args.initial_states = initial_state.data_ptr()
+        addresses["initial_state_gradients"] = gradients[-1].data_ptr()
+    plan.template.backward(args, gradients[: len(present)], **addresses)
+    return gradients
+
+
+def fake_backward(inputs: Sequence[Tensor | None], initial_state: Tensor | None) -> list[Tensor]:
+    gradients = [each.new_empty(each.shape) for each in inputs if each is not None]
+    if initial_state is not None:
+        gradients.append(initial_state.new_empty(initial_state.shape, dtype=torch.float32))
+    return gradients
+
+
 def _find_plan(
     settings: Settings,
     inputs: Sequence[Tensor | None],
-    sequences: int | None,
-    lengths: list[int] | None,
-) -> tuple[Plan, Sequence[Tensor | None]]:
-    """Also returns the inputs, with a copy in place of any that the kernels cannot read."""
+    cu_seqlens: Tensor | None,
+    cu_seqlens_cpu: Tensor | None,
+) -> tuple[Plan, list[Tensor], list[int] | None]:
+    """Also returns the inputs that are present, with a copy in place of any that the kernels
+    cannot read, and the lengths if the host has them."""
+    q, sequences, lengths = inputs[0], None, None
+    assert q is not None
+    if cu_seqlens is not None:
+        _lengths.check_vector("cu_seqlens", cu_seqlens, q.device)
+        sequences = cu_seqlens.shape[0] - 1
+        lengths = _lengths.on_host(cu_seqlens, cu_seqlens_cpu, q.shape[:2].numel())
     bounds = (min(lengths), max(lengths)) if lengths else (0, 0)
     plan = _plan.find(settings, _call.layouts_of(inputs), sequences, bounds)
-    if not plan.needs_copy:
-        return plan, inputs
-    inputs = [
-        tensor.contiguous() if tensor is not None and name in plan.needs_copy else tensor
-        for name, tensor in zip(settings.names, inputs, strict=True)
-    ]
-    return _plan.find(settings, _call.layouts_of(inputs), sequences, bounds), inputs
+    if plan.needs_copy:
+        inputs = [
+            tensor.contiguous() if tensor is not None and name in plan.needs_copy else tensor
+            for name, tensor in zip(settings.names, inputs, strict=True)
+        ]
+        plan = _plan.find(settings, _call.layouts_of(inputs), sequences, bounds)
+    return plan, [each for each in inputs if each is not None], lengths
 
 
 def _starts(plan: Plan, cu_seqlens: Tensor | None, stream: int, *, reuse: bool) -> Tensor:
@@ -100,9 +137,13 @@ def _as_float32(state: Tensor, plan: Plan) -> Tensor:
         raise InvalidError(
             f"initial_state is {state.dtype}, but must be float32, float16 or bfloat16"
         )
-    if state.dtype == torch.float32 and state.is_contiguous() and state.data_ptr() % ALIGNMENT == 0:
-        return state
-    return state.new_empty(state.shape, dtype=torch.float32).copy_(state)
+    return _dense(state, torch.float32)
+
+
+def _dense(tensor: Tensor, dtype: torch.dtype) -> Tensor:
+    if tensor.dtype == dtype and tensor.is_contiguous() and tensor.data_ptr() % ALIGNMENT == 0:
+        return tensor
+    return tensor.new_empty(tensor.shape, dtype=dtype).copy_(tensor)
 
 
 def _chunk_states(plan: Plan, packed: bool, lengths: list[int] | None) -> Tensor:

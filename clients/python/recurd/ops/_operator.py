@@ -1,7 +1,8 @@
 """What the operators' functions share: one PyTorch operator each, and one way to call it."""
 
 import warnings
-from typing import Any
+from collections.abc import Callable
+from typing import Any, NoReturn
 
 import numpy as np
 import torch
@@ -21,7 +22,8 @@ _SCHEMA_TYPES = {"number": "float?", "count": "int", "flag": "bool"}
 
 
 class Operator:
-    """Registers `torch.ops.recurd.NAME`, through which tracers see a call.
+    """Registers `torch.ops.recurd.NAME`, through which autograd and tracers see a call, and its
+    backward pass `NAME_backward`, which takes two gradients and then the same arguments.
 
     `inputs` and `options` name the operands in the order in which the functions pass them, which
     begins with the query, the key and the value.
@@ -39,13 +41,41 @@ class Operator:
             *(f"{_SCHEMA_TYPES[OPERANDS[name][each].role]} {each}" for each in options),
             *(f"bool {each}" for each in _CHOICES),
         ]
-        full_name, tags = f"recurd::{name}", (torch.Tag.pt2_compliant_tag,)
-        torch.library.define(full_name, f"({', '.join(schema)}) -> Tensor[]", tags=tags)
-        torch.library.impl(
-            full_name, ("cpu", "cuda"), lambda *each: _launch.run(*self._unpack(each), direct=False)
+        self._traced = _register(
+            name,
+            schema,
+            lambda *each: _launch.run(*self._unpack(each), direct=False),
+            lambda *each: _launch.fake(*self._unpack(each)),
         )
-        torch.library.register_fake(full_name, lambda *each: _launch.fake(*self._unpack(each)))
-        self._traced = getattr(torch.ops.recurd, name).default
+        self._traced_backward = _register(
+            f"{name}_backward",
+            ["Tensor d_output", "Tensor? d_final", *schema],
+            lambda *each: _launch.run_backward(each[0], each[1], *self._unpack(each[2:])),
+            lambda *each: _launch.fake_backward(*self._unpack(each[2:])[1:3]),
+        )
+        torch.library.register_autograd(self._traced, self._backward, setup_context=self._save)
+        torch.library.register_autograd(self._traced_backward, _refuse_second_derivatives)
+
+    def _save(self, ctx: Any, inputs: tuple[Any, ...], output: list[Tensor]) -> None:
+        """The backward pass needs only the arguments."""
+        settings = self._unpack(inputs)[0]
+        ctx.save_for_backward(*inputs[: len(self._tensors)])
+        ctx.choices, ctx.output_shape = inputs[len(self._tensors) :], output[0].shape
+        ctx.has_final_state = settings.output_final_state
+        ctx.set_materialize_grads(False)
+        if settings.output_h:
+            ctx.mark_non_differentiable(output[-1])
+
+    def _backward(self, ctx: Any, given: list[Tensor | None]) -> tuple[Tensor | None, ...]:
+        tensors = ctx.saved_tensors
+        d_output = tensors[0].new_zeros(ctx.output_shape) if given[0] is None else given[0]
+        d_final = given[1] if ctx.has_final_state else None
+        found = iter(self._traced_backward(d_output, d_final, *tensors, *ctx.choices))
+        gradients = [
+            None if each is None else next(found).to(each.dtype)
+            for each in tensors[: len(self._inputs) + 1]
+        ]
+        return *gradients, None, None, *[None] * len(ctx.choices)
 
     def _unpack(
         self, arguments: tuple[Any, ...]
@@ -64,7 +94,7 @@ class Operator:
         choices: tuple[object, ...],
     ) -> list[Tensor]:
         """The arguments are in the schema's order."""
-        direct = _call.screen(self._tensors, tensors)
+        direct = _call.screen(self._tensors, tensors, differentiable=True)
         if tensors[0] is None or tensors[1] is None or tensors[2] is None:
             raise InvalidError(f"{', '.join(self._inputs[:3])} must be tensors, but one is None")
         typed = zip(self._options, self._option_roles, options, strict=True)
@@ -133,7 +163,9 @@ class Operator:
                 for each, main in zip(inputs, self._main, strict=True)
             )
         if reverse:
-            _call.screen(self._tensors, (*inputs, initial_state, cu_seqlens, None))
+            _call.screen(
+                self._tensors, (*inputs, initial_state, cu_seqlens, None), differentiable=True
+            )
             inputs = _lengths.reverse_inputs(self._inputs, inputs, cu_seqlens)
         results = self._run(
             (*inputs, initial_state, cu_seqlens, None),
@@ -143,7 +175,7 @@ class Operator:
         o = _lengths.reverse_inputs(("o",), results[:1], cu_seqlens)[0] if reverse else results[0]
         assert o is not None and v is not None
         if out is not None:
-            _call.screen(("out",), (out,))
+            _call.screen(("out",), (out,), differentiable=True)
             if out.shape != o.shape:
                 raise InvalidError(
                     f"out has the shape {list(out.shape)}, but must have {list(o.shape)}"
@@ -152,6 +184,20 @@ class Operator:
         elif mixed:
             o = o.to(v.dtype)
         return o, results[1] if output_final_state else None
+
+
+def _register(
+    name: str, schema: list[str], run: Callable[..., object], fake: Callable[..., object]
+) -> Any:
+    full_name, tags = f"recurd::{name}", (torch.Tag.pt2_compliant_tag,)
+    torch.library.define(full_name, f"({', '.join(schema)}) -> Tensor[]", tags=tags)
+    torch.library.impl(full_name, ("cpu", "cuda"), run)
+    torch.library.register_fake(full_name, fake)
+    return getattr(torch.ops.recurd, name).default
+
+
+def _refuse_second_derivatives(*_: object) -> NoReturn:
+    raise UnsupportedError("recurd's backward passes have no gradients of their own")
 
 
 def _convert(name: str, role: str, value: object) -> float | None:

@@ -133,7 +133,8 @@ def _scan_with_resets(seq_idx: Tensor, states: dict[str, Any], *inputs: Any) -> 
     """Runs as simple_gla, whose gate can be steep enough to reset. Cutting the tokens into
     sequences instead would need their count, which only the GPU has."""
     x, dt, A, B, C, D, z, dt_bias, dt_softplus, dt_limit = inputs  # noqa: N806
-    _call.screen(("seq_idx", "x", "dt", "A", "B", "C", "D", "z", "dt_bias"), (seq_idx, *inputs[:8]))
+    names = ("seq_idx", "x", "dt", "A", "B", "C", "D", "z", "dt_bias")
+    _call.screen(names, (seq_idx, *inputs[:8]), differentiable=True)
     _options(dt_softplus, dt_limit)
     if x.dim() != 4 or seq_idx.shape != x.shape[:2] or dt.shape != x.shape[:3]:
         raise InvalidError(

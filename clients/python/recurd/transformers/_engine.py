@@ -20,7 +20,7 @@ from recurd._conversations.conversation import Conversation
 from recurd._conversations.route import PathChoice, Route
 from recurd._conversations.turn import Durability, NewAttachments, Prompt, Turn
 from recurd._errors import ConflictError, InvalidError, UnsupportedError
-from recurd.transformers import _forward, _generate, _mixers, _prompt
+from recurd.transformers import _forward, _generate, _mixers, _prompt, _training
 from recurd.transformers._cache import Cache, check_ids
 from recurd.transformers._identity import Identity
 from recurd.transformers._session import Session
@@ -159,7 +159,8 @@ class Engine:
         session, model = self._session, self.hf_model
         for layer, (mixer, family) in enumerate(session.mixers):
             ours = functools.partial(family.forward, mixer)
-            forward = functools.partial(_mix, session, layer, ours, mixer.forward)
+            without_step = functools.partial(_training.forward, mixer, family, mixer.forward)
+            forward = functools.partial(_mix, session, layer, ours, without_step)
             self._replace(mixer, "forward", forward)
         running: list[_forward.Generation] = []
         for module in {model, model.base_model}:
@@ -197,12 +198,12 @@ def _mix(
     session: Session,
     layer: int,
     ours: Callable[..., Any],
-    own: Callable[..., Any],
+    without_step: Callable[..., Any],
     *args: Any,
     **kwargs: Any,
 ) -> Any:
     if session.step is None:
-        return own(*args, **kwargs)
+        return without_step(*args, **kwargs)
     hidden = args[0] if args else kwargs["hidden_states"]
     return ours(hidden, functools.partial(session.step.advance, layer))
 
@@ -238,7 +239,7 @@ def use(
             f"the recurrent layers are on {', '.join(sorted(map(str, devices)))}, but must be on "
             "the CPU or on one GPU"
         )
-    layers = [family.describe(mixer) for mixer, family in mixers]
+    layers = [_mixers.as_layer(mixer, family) for mixer, family in mixers]
     identity = Identity(model)
     if revision is None:
         revision = identity.revision()

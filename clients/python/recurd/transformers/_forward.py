@@ -98,7 +98,7 @@ def fit_past(cache: Cache, keywords: Keywords) -> None:
 
 
 class Forward:
-    """With another kind of cache, or with none while gradients are on, the model runs as before.
+    """With another kind of cache, or with none while gradients are on, the daemon has no part.
 
     `running` is the stack of generations, which the model's and its base model's `Forward` share.
     """
@@ -129,7 +129,13 @@ class Forward:
                 return self._forward(*args, **kwargs)
             if self.running and self.running[-1].cache is cache:
                 return self._run_generated(self.running[-1], keywords)
-            if (cache is None and torch.is_grad_enabled()) or not can_run(session, cache):
+            if cache is None and torch.is_grad_enabled():
+                if session.model.training and keywords.get("use_cache") is None:
+                    keywords["use_cache"] = (
+                        False  # or the model's own layers would have to fill one
+                    )
+                return self._forward(**keywords)
+            if not can_run(session, cache):
                 return self._forward(*args, **kwargs)
             with session.call(), torch.no_grad():
                 check_supported(keywords)

@@ -24,8 +24,16 @@ _RAW_GATES = {
 }
 
 
+class Recurrence(NamedTuple):
+    op: str
+    sizes: tuple[int, ...]
+    """The key heads, the value heads, K and V."""
+    parameters: dict[str, Tensor]
+    """The module's own, but for the convolution's."""
+
+
 class Family(NamedTuple):
-    describe: Callable[[Any], Layer]
+    describe: Callable[[Any], Recurrence]
     forward: Callable[[Any, Tensor, Launch], Tensor]
     """Its third argument takes [B, T, ...] tensors and options, and gives [B, T, Hv, V]."""
 
@@ -39,7 +47,8 @@ def check_unwrapped(mixer: Any) -> None:
         )
 
 
-def _layer(op: str, mixer: Any, sizes: tuple[int, ...], **parameters: Tensor) -> Layer:
+def as_layer(mixer: Any, family: Family) -> Layer:
+    op, sizes, parameters = family.describe(mixer)
     check_unwrapped(mixer)
     if getattr(mixer, "activation", "silu") not in ("silu", "swish"):
         raise UnsupportedError(
@@ -59,20 +68,20 @@ def _layer(op: str, mixer: Any, sizes: tuple[int, ...], **parameters: Tensor) ->
     )
 
 
-def _describe_delta(mixer: Any) -> Layer:
+def _describe_delta(mixer: Any) -> Recurrence:
     sizes = (mixer.num_k_heads, mixer.num_v_heads, mixer.head_k_dim, mixer.head_v_dim)
-    return _layer("gated_delta_rule", mixer, sizes, A_log=mixer.A_log, dt_bias=mixer.dt_bias)
+    return Recurrence("gated_delta_rule", sizes, {"A_log": mixer.A_log, "dt_bias": mixer.dt_bias})
 
 
-def _describe_kimi(mixer: Any) -> Layer:
+def _describe_kimi(mixer: Any) -> Recurrence:
     sizes, gate = (*[mixer.num_heads] * 2, *[mixer.head_dim] * 2), mixer.forget_gate
-    return _layer("kda", mixer, sizes, A_log=gate.A_log, dt_bias=gate.dt_bias)
+    return Recurrence("kda", sizes, {"A_log": gate.A_log, "dt_bias": gate.dt_bias})
 
 
-def _describe_mamba2(mixer: Any) -> Layer:
+def _describe_mamba2(mixer: Any) -> Recurrence:
     sizes = (mixer.n_groups, mixer.num_heads, mixer.ssm_state_size, mixer.head_dim)
     rate = -mixer.A_log.float().exp()
-    return _layer("mamba2", mixer, sizes, A=rate, D=mixer.D, dt_bias=mixer.dt_bias)
+    return Recurrence("mamba2", sizes, {"A": rate, "D": mixer.D, "dt_bias": mixer.dt_bias})
 
 
 def _norm_heads(norm: Any, o: Tensor, gate: Tensor) -> Tensor:

@@ -1,0 +1,217 @@
+// All of blocks.cuh's formulas that involve no state: a warp makes the record of one block and
+// head.
+#include "kernels/cuda/backward/blocks.cuh"
+#include "kernels/cuda/primitives/margins.cuh"
+
+namespace recurd::gradients
+{
+namespace
+{
+
+// The weight of gate t in the logarithm of a row's factor.
+DEVICE int span_entry(int level, bool writes, bool early, int row, int t)
+{
+    const int half = level < HALVES_OF_16 || level == DIAGONAL ? 0 : 8 >> (level - HALVES_OF_16);
+    const int anchor = level == ENDS   ? (writes ? BLOCK - 1 : -1)
+                       : level == MILD ? BLOCK / 2 - 1
+                                       : (row & -2 * half) + half - 1;
+    if (level == DIAGONAL || (half && writes == (row > anchor)))
+        return 0;
+    return writes ? (t <= anchor) - (t <= row) : (t <= row - early) - (t <= anchor);
+}
+
+DEVICE bool has_pair(int level, bool strict, int reader, int writer)
+{
+    if (reader == writer)
+        return !strict && (level == MILD || level == DIAGONAL);
+    return writer < reader &&
+           (level == MILD ||
+            (level >= HALVES_OF_16 && (reader ^ writer) << (level - HALVES_OF_16) >> 3 == 1));
+}
+
+// A warp for each level. They also clear the margins.
+__global__ void __launch_bounds__(LEVELS *WARP) fill_spans(const __grid_constant__ Pass pass)
+{
+    const backward_call &call = pass.call;
+    const int level = warp_index();
+    await_earlier_kernels();
+#pragma unroll 1
+    for (int side = 0; side < SIDES; side++) {
+        const bool early = side == QUERY ? call.early_q : call.early_a;
+        const auto store = [&](LaneFragment(&to)[2][WARP], const Fragment &block) {
+            to[0][lane_index()] = {block};
+            to[1][lane_index()] = {transposed(block)};
+        };
+        store(pass.spans[level].of_side[side], pack_block<bf16>([&](int i) {
+                  return float(span_entry(level, side == WRITE_KEY, early, fragment_row(i),
+                                          fragment_column(i)));
+              }));
+        Fragment mask{};
+#pragma unroll
+        for (int i = 0; i < 8; i++)
+            if (has_pair(level, early || side == DELTA_KEY, fragment_row(i), fragment_column(i)))
+                mask.pairs[i / 2] |= 0xffffu << i % 2 * 16;
+        if (side != WRITE_KEY)
+            store(pass.spans[level].pairs[side], mask);
+    }
+    for (int i = threadIdx.x; pass.margins && i < 2 * call.sequences * call.shape.value_heads;
+         i += blockDim.x)
+        pass.margins[i] = 0;
+}
+
+// What a warp sums over a block's parts.
+struct BlockSums {
+    float pairs[WRITE_KEY][8] = {}; // P and N
+    float strength[2] = {};         // -a . b, of the lane's rows
+    float mildest[2] = {LOWEST_LOG, LOWEST_LOG};
+};
+
+template <bool DELTA>
+DEVICE void prepare_part(const Pass &pass, char *record, int part, const LaneTerms &fetched,
+                         BlockSums &sums)
+{
+    const Record layout{pass.parts, DELTA};
+    const terms upper = fetched.widen(pass.call, 0), lower = fetched.widen(pass.call, 1);
+    float keys[SIDES][8], gates[8];
+#pragma unroll
+    for (int i = 0; i < 8; i++) {
+        keys[QUERY][i] = element_of_quads(upper.q, lower.q, i);
+        keys[DELTA_KEY][i] = element_of_quads(upper.a, lower.a, i);
+        keys[WRITE_KEY][i] =
+            element_of_quads(upper.key, lower.key, i) * (i & 2 ? lower : upper).beta;
+        gates[i] = gate_log2(element_of_quads(upper.g, lower.g, i));
+        sums.strength[i / 2 % 2] -= keys[DELTA_KEY][i] * keys[WRITE_KEY][i];
+        if (part * BLOCK + channel_of_column(fragment_column(i)) < pass.call.shape.key_dim)
+            sums.mildest[i / 2 % 2] = fmaxf(sums.mildest[i / 2 % 2], gates[i]);
+    }
+    const Split split(gates);
+    const Fragment high = transposed(split.high), low = transposed(split.low);
+    const auto logs = [&](int level, int side, float(&x)[8]) {
+        const Fragment span = pass.spans[level].span(side, false);
+        multiply(x, span, low);
+        multiply(x, span, high);
+    };
+
+#pragma unroll
+    for (int side = 0; side < SIDES; side++) {
+        if (!DELTA && side == DELTA_KEY)
+            continue;
+        float x[8] = {};
+        logs(ENDS, side, x);
+        const int offset = side == QUERY ? layout.q() : side == DELTA_KEY ? layout.a() : layout.b();
+        items_at<Tile>(record, offset)[part].write(
+            pack_block<bf16>([&](int i) { return keys[side][i] * fast_exp2(x[i]); }));
+        // The first row's write, with that row's own gate, spans the whole block.
+        const auto whole = [&](int i) { return fast_exp2(x[i] + gates[i]); };
+        if (side == WRITE_KEY && lane_index() < 4)
+            items_at<float4>(record, Record::DECAYS)[part * 4 + lane_index()] = {
+                whole(0), whole(1), whole(4), whole(5)};
+    }
+
+    for_each_level<DELTA>(logs, [&](int level, const float(&factors)[SIDES][8]) {
+        const auto weighted = [&](int side) {
+            return pack_block<bf16>([&](int i) { return keys[side][i] * factors[side][i]; });
+        };
+        const Fragment writes = weighted(WRITE_KEY);
+#pragma unroll
+        for (int side = 0; side < 1 + DELTA; side++) {
+            float products[8] = {};
+            multiply(products, weighted(side), writes);
+            const Fragment mask = pass.spans[level].mask(side, false);
+#pragma unroll
+            for (int i = 0; i < 8; i++)
+                if (mask.pairs[i / 2] & 1u << i % 2 * 16)
+                    sums.pairs[side][i] += products[i];
+        }
+    });
+}
+
+struct alignas(16) Triangle {
+    float n[BLOCK][BLOCK];
+    float strength[BLOCK];
+};
+
+// T by substitution in fp32, a column to a lane. In RWKV-7 only the first rows feed on the state.
+DEVICE Margins invert(const backward_call &call, const BlockSums &sums, Triangle &triangle, Tile &t)
+{
+    Margins margins;
+#pragma unroll
+    for (int i = 0; i < 8; i++)
+        triangle.n[fragment_row(i)][fragment_column(i)] = sums.pairs[DELTA_KEY][i];
+#pragma unroll
+    for (int i = 0; i < 2; i++) {
+        const float strength = lane_sum<1, 4>(sums.strength[i]);
+        float gate = sums.mildest[i];
+        for (int bit = 1; bit < 4; bit *= 2)
+            gate = fmaxf(gate, __shfl_xor_sync(ALL_LANES, gate, bit));
+        if (lane_index() % 4 == 0) {
+            triangle.strength[fragment_row(2 * i)] = strength;
+            margins.add_token(strength, gate);
+        }
+    }
+    __syncwarp();
+    const int column = lane_index();
+    if (column >= BLOCK)
+        return margins;
+    float x[BLOCK];
+#pragma unroll
+    for (int row = 0; row < BLOCK; row++) {
+        x[row] = row == column;
+#pragma unroll
+        for (int k = 0; k < row; k++)
+            x[row] = fmaf(triangle.n[row][k], x[k], x[row]);
+        t.element(row, column) = pack<bf16>(x[row], 0);
+        if (row > column && (call.tied || column % 2 == 0))
+            margins.add_squares(triangle.strength[row], x[row] * x[row]);
+    }
+    return margins;
+}
+
+template <bool DELTA>
+__global__ void __launch_bounds__(THREADS, 3) prepare(const __grid_constant__ Pass pass)
+{
+    __shared__ Triangle triangles[CHUNK_BLOCKS];
+    __shared__ int margins[2];
+    const backward_call &call = pass.call;
+    const int number = blockIdx.x / call.shape.value_heads,
+              head = blockIdx.x % call.shape.value_heads, block = warp_index();
+    await_earlier_kernels();
+    const piece chunk = find_piece(&call, number, call.steps, CHUNK_ROWS);
+    if (chunk.count == 0)
+        return;
+
+    char *record = Record{pass.parts, DELTA}.find(pass, number, head, block);
+    BlockSums sums;
+    LaneTerms next(call, chunk, block, head, 0);
+#pragma unroll 1
+    for (int part = 0; part < pass.parts; part++) {
+        const LaneTerms fetched = next;
+        next = LaneTerms(call, chunk, block, head, part + 1);
+        prepare_part<DELTA>(pass, record, part, fetched, sums);
+    }
+    items_at<Tile>(record, Record::P)->write(pack_floats<bf16>(sums.pairs[QUERY]));
+    if constexpr (DELTA) {
+        if (threadIdx.x < 2)
+            margins[threadIdx.x] = 0;
+        __syncthreads();
+        invert(call, sums, triangles[block], *items_at<Tile>(record, Record::T)).add_to(margins);
+        __syncthreads();
+        // Errors add up over a sequence as the margins do, so a few poor chunks do not decide.
+        if (threadIdx.x < 2)
+            atomicAdd(reinterpret_cast<unsigned long long *>(pass.margins) +
+                          2 * (chunk.sequence * call.shape.value_heads + head) + threadIdx.x,
+                      static_cast<long long>(margins[threadIdx.x]));
+    }
+}
+
+} // namespace
+
+void prepare_blocks(Queue &queue, const Pass &pass)
+{
+    const backward_call &call = pass.call;
+    queue.launch(fill_spans, 1, LEVELS * WARP, 0, pass);
+    if (const unsigned blocks = count_chunks(call, CHUNK_ROWS) * call.shape.value_heads)
+        queue.launch(call.delta ? prepare<true> : prepare<false>, blocks, THREADS, 0, pass);
+}
+
+} // namespace recurd::gradients
