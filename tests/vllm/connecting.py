@@ -14,6 +14,7 @@ from pathlib import Path
 import engines
 import pytest
 import tiny_models
+import torch
 from operating import BIN
 from vllm_settings import ON_GPU
 
@@ -108,9 +109,8 @@ def forget(llm):
     llm.collective_rpc(_spoil_cache)
 
 
+@torch.inference_mode()
 def _spoil_cache(vllm_worker):
-    import torch
-
     for cache in vllm_worker.model_runner.kv_caches:
         cache.view(torch.uint8)[1:].fill_(255)  # the first block pads batches
 

@@ -26,7 +26,7 @@ from pathlib import Path
 from typing import Any
 
 import transformers
-from time_conversation import QWEN3_5_9B
+from time_vllm import SHAPE
 from vllm_engines import Engine, Round, empty_cache, recurd_counts, run_round
 
 import recurd
@@ -35,13 +35,6 @@ ENGINES_OF_PARTS = {
     "restart": ["stock", "connector", "both"],
     "turns": ["stock", "offloading", "connector", "both"],
     "misses": ["stock", "connector"],
-}
-ROPE = {
-    "rope_type": "default",
-    "rope_theta": 1e7,
-    "partial_rotary_factor": 0.25,
-    "mrope_section": [11, 11, 10],
-    "mrope_interleaved": True,
 }
 QUESTION_TOKENS = 64
 READ_BYTES = 16 << 20
@@ -108,6 +101,7 @@ def first_token(engine: Engine, prompt: list[int]) -> tuple[float, int]:
 
 
 def time_restart(engines: dict[str, Engine], daemon: Daemon, args: argparse.Namespace) -> None:
+    forget_all(engines["connector"], daemon)
     (said,) = engines["connector"].call(run_round, [text(args.long - 8)], 8, 1).texts
     engines["connector"].call(empty_cache)  # waits for the stores
 
@@ -253,11 +247,10 @@ def main() -> None:
     with tempfile.TemporaryDirectory(dir=args.folder) as folder:
         model, daemon = Path(folder, "model"), Daemon(Path(folder), args.host_gib)
         transformers.Qwen3_5TextConfig(
-            **QWEN3_5_9B | {"num_hidden_layers": args.layers},
+            **SHAPE,
             architectures=["Qwen3_5ForCausalLM"],
+            num_hidden_layers=args.layers,
             max_position_embeddings=1 << 18,
-            tie_word_embeddings=False,
-            rope_parameters=ROPE,
         ).save_pretrained(model)
         names = {name for part in args.parts for name in ENGINES_OF_PARTS[part]}
         engines = {name: Engine(engine_options(name, model, daemon, args)) for name in names}
@@ -266,8 +259,8 @@ def main() -> None:
                 list(threads.map(lambda each: warm_up(each, args.concurrency), engines.values()))
             print(f"{len(engines)} engines have started", flush=True)
             for part in args.parts:
-                forget_all(engines["stock"], daemon)
                 parts[part](engines, daemon, args)
+                forget_all(engines["stock"], daemon)
         finally:
             for engine in engines.values():
                 engine.kill()

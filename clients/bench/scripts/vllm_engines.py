@@ -9,6 +9,7 @@ import multiprocessing
 import os
 import signal
 import time
+import traceback
 from collections import Counter, deque
 from collections.abc import Callable
 from dataclasses import dataclass, field
@@ -44,10 +45,14 @@ def _serve(pipe: Connection, options: dict[str, Any]) -> None:
     os.setsid()  # a kill then reaches vLLM's own processes too
     from vllm import LLM
 
-    llm = LLM(**options)
-    while True:
-        function, arguments = pipe.recv()
-        pipe.send(function(llm, *arguments))
+    try:
+        llm = LLM(**options)
+        while True:
+            function, arguments = pipe.recv()
+            pipe.send(function(llm, *arguments))
+    except Exception:
+        traceback.print_exc()
+        os.killpg(0, signal.SIGKILL)
 
 
 def empty_cache(llm: Any) -> None:
