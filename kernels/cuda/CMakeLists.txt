@@ -1,8 +1,10 @@
 find_package(CUDAToolkit 12.5 REQUIRED)
 
+set(hopper_sources chunk64/sm90/hopper.cu block16/sm90/additive.cu block16/sm90/channels.cu
+                   block16/sm90/delta.cu block16/sm90/rank_two.cu)
 add_library(recurd_cuda OBJECT
             block16/per_channel.cu block16/rank_two.cu block16/per_head.cu block16/blockwise.cu
-            chunk64/sm90/hopper.cu context_parallel/correction.cu context_parallel/split.cu conv/conv.cu
+            ${hopper_sources} context_parallel/correction.cu context_parallel/split.cu conv/conv.cu
             decode/decode.cu dispatch/plan.cu dispatch/stages.cu
             recurrent/deferred.cu recurrent/fold.cu recurrent/jobs.cu recurrent/key_update.cu recurrent/steps.cu
             runtime/arena.c runtime/device.c runtime/open.c runtime/status.c strided/strided.cu)
@@ -17,12 +19,11 @@ foreach(kernels recurd_cuda recurd_cuda_backward)
                          $<$<COMPILE_LANGUAGE:CUDA>:-Xcompiler=-Wall,-fno-exceptions,-fno-threadsafe-statics>)
   target_link_libraries(${kernels} PRIVATE recurd_descriptors CUDA::cudart_static)
 endforeach()
-# The blockwise kernel does spill a little, because it shares its registers between two roles.
+# The kernels of block16 do spill a little, because they share their registers between roles.
 set_source_files_properties(context_parallel/correction.cu decode/decode.cu chunk64/sm90/hopper.cu recurrent/steps.cu PROPERTIES
                             COMPILE_OPTIONS -Xptxas=--warn-on-spills)
 
-# The emulator's own build has PTX for 8.0 of every file, and for 9.0a of only these.
-set(hopper_sources chunk64/sm90/hopper.cu)
+# The emulator's own build has PTX for 8.0 of every file, and for 9.0a of only the Hopper kernels.
 if(RECURD_EMULATOR AND RECURD_GPU_CODE STREQUAL "80-virtual")
   set_property(SOURCE ${hopper_sources} APPEND PROPERTY
                COMPILE_OPTIONS --generate-code=arch=compute_90a,code=compute_90a)

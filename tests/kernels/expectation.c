@@ -13,13 +13,18 @@ bool expectation_is_chunked(enum advance_kernel kernel)
     return kernel == ADVANCE_KERNEL_PORTABLE || kernel == ADVANCE_KERNEL_HOPPER;
 }
 
-static bool suits_hopper(const struct advance *advance)
+static bool suits_hopper(const struct problem *problem)
 {
-    const struct op_shape *shape = &advance->shape;
+    const struct op_shape *shape = &problem->advance.shape;
+    const struct op_descriptor *op = op_describe(shape->kind);
     const char *small = getenv("RECURD_TEST_SMALL_GPU");
-    return !(small && strcmp(small, "1") == 0) && !op_describe(shape->kind)->channel_gates &&
-           advance->options.householders == 1 && shape->key_dim > 64 && shape->key_dim <= 128 &&
-           (shape->key_dim | shape->value_dim) % 8 == 0;
+    if ((small && strcmp(small, "1") == 0) || problem->advance.options.householders > 1 ||
+        (shape->key_dim | shape->value_dim) % 8 ||
+        (op->channel_gates && problem->dtype != RECURD_BF16))
+        return false;
+    if (shape->key_dim <= 64)
+        return op->rank_two || (op->channel_gates && !op->delta);
+    return shape->key_dim <= 128 && !op->rank_two;
 }
 
 static bool takes(const struct device_info *device, const struct problem *problem,
@@ -36,7 +41,7 @@ static bool takes(const struct device_info *device, const struct problem *proble
         return device->compute_capability >= 80 && problem->dtype != RECURD_F32;
     case ADVANCE_KERNEL_HOPPER:
         return device->compute_capability == 90 && problem->dtype != RECURD_F32 &&
-               suits_hopper(&problem->advance) && !problem_has(problem, UNALIGNED);
+               suits_hopper(problem) && !problem_has(problem, UNALIGNED);
     default:
         return true;
     }
@@ -59,6 +64,8 @@ static enum advance_kernel best_kernel(const struct device_info *device,
         return ADVANCE_KERNEL_RECURRENT;
     if (problem->lengths.longest < PREFILL_TOKENS)
         return ADVANCE_KERNEL_AUTO;
+    if (op_describe(problem->advance.shape.kind)->channel_gates)
+        return ADVANCE_KERNEL_PORTABLE;
     return takes(device, problem, ADVANCE_KERNEL_HOPPER) ? ADVANCE_KERNEL_HOPPER
                                                          : ADVANCE_KERNEL_PORTABLE;
 }
@@ -106,8 +113,9 @@ const char *expectation_profile_fault(const struct problem *problem,
         profile->warmed_up == 0)
         return "no warmup";
     /* Keys of a rank above 1 cancel within 64 tokens, but hardly within blocks of 16. */
-    const bool notices =
-        plan->kernel == ADVANCE_KERNEL_HOPPER || (chunked && problem->source->recipe.key_rank <= 1);
+    const bool takes_64 = plan->kernel == ADVANCE_KERNEL_HOPPER &&
+                          !op_describe(problem->advance.shape.kind)->channel_gates;
+    const bool notices = takes_64 || (chunked && problem->source->recipe.key_rank <= 1);
     if (notices && problem_has(problem, CAREFUL) && profile->careful_chunks == 0)
         return "no careful chunk";
     if (problem_has(problem, NOT_CAREFUL) && !has_steep_channels(problem) &&

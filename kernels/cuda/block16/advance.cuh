@@ -2,20 +2,16 @@
 #pragma once
 
 #include "kernels/cuda/block16/stage.cuh"
-#include "kernels/cuda/context_parallel/jobs.cuh"
+#include "kernels/cuda/block16/state.cuh"
 #include "kernels/cuda/primitives/careful.cuh"
 #include "kernels/cuda/recurrent/step.cuh"
-
-#include <cfloat>
 
 namespace recurd::blockwise
 {
 
+// The state as a Step sees it.
 template <class T, int K>
-struct State : FragmentState<T, K> {
-    using Base = FragmentState<T, K>;
-
-    // As a Step sees it.
+struct SteppedState : State<T, K> {
     static constexpr int ROWS = K / 4, COLUMNS = 2, RUN = 2;
 
     DEVICE static int row(int i)
@@ -42,22 +38,7 @@ struct State : FragmentState<T, K> {
 
     DEVICE float &at(int i, int c)
     {
-        return Base::s[i / 2 * 4 + 2 * c + i % 2];
-    }
-
-    // Whether `other` differs by no more than two runs on operands of type T do. Where gates differ
-    // between channels, only this can show that a warmup dropped nothing that mattered.
-    DEVICE bool agrees_with(const StateView &other, Extent extent, int first_column) const
-    {
-        constexpr float TOLERANCE = IS_HALF<T> ? 1.0f / 1024 : 1.0f / 128;
-        const uint32_t largest = __reduce_max_sync(ALL_LANES, __float_as_uint(Base::size()));
-        const float unit = 1 / fmaxf(__uint_as_float(largest), FLT_MIN);
-        float excess = 0;
-        Base::template for_each_element<float>(other, extent, first_column, [&](int i, float x) {
-            const float own = Base::s[i] * unit, difference = x * unit - own;
-            excess += difference * difference - TOLERANCE * TOLERANCE * own * own;
-        });
-        return lane_sum(excess) <= 0;
+        return this->s[i / 2 * 4 + 2 * c + i % 2];
     }
 };
 
@@ -219,7 +200,7 @@ class Advancer
         return true;
     }
 
-    // Rounding errors pile up in a state that is along_key far more than it is written, as a huge
+    // Rounding errors pile up in a state that is erased far more than it is written, as a huge
     // initial one is. In bf16 that passes the bound, unless the `rest` of U is added too.
     template <bool WITH_REST>
     DEVICE void update(Stage &stage, const Fragment &v, const Fragment &u, const Fragment &rest)
@@ -232,9 +213,7 @@ class Advancer
                 decay = stage.decay[4 * i + lane_index() % 4];
             else
                 decay.x = decay.y = decay.z = decay.w = stage.decay[0].x;
-#pragma unroll
-            for (int j = 0; j < 8; j++)
-                s[j] *= (&decay.x)[j % 2 + j / 4 * 2];
+            state.decay_block(i, decay);
             Fragment keys = stage.written_keys().block(i).load_transposed();
             if constexpr (RANK_TWO) {
                 multiply_transposed<T>(s, v, keys);
@@ -353,14 +332,7 @@ class Advancer
     DEVICE void finish()
     {
         const Workspace &workspace = launch.workspace;
-        if (job.to)
-            state.store(launch.destination(job), extent(), first_column());
-        report_end(launch, job, state.size());
-        if (job.warmup && launch.has_outputs() &&
-            !state.agrees_with(
-                launch.view(workspace.starts[job.warmup - workspace.table->cuts], true), extent(),
-                first_column()))
-            job.warmup->refuted = true;
+        state.finish(launch, job, extent(), first_column());
         if (!RANK_TWO && launch.diagonal && blockIdx.y == 0)
             if (const int link = workspace.offsets.find(job.to, launch.workers); link >= 0)
                 store_transition(workspace.transitions[link]);
@@ -375,7 +347,7 @@ class Advancer
     const int warp;
     int turn = 0; // among the stages
     int done = 0; // rows
-    State<T, K> state;
+    SteppedState<T, K> state;
     float decays[2] = {1, 1};
 };
 

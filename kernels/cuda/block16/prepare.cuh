@@ -1,6 +1,7 @@
 // A preparing warp: all of a block that does not involve the state.
 #pragma once
 
+#include "kernels/cuda/block16/inverse.cuh"
 #include "kernels/cuda/block16/load.cuh"
 #include "kernels/cuda/block16/products.cuh"
 #include "kernels/cuda/primitives/margins.cuh"
@@ -94,13 +95,14 @@ class Preparer
 #pragma unroll
             for (int i = 0; i < 8; i++)
                 stage.triangle[fragment_row(i)][fragment_column(i)] =
-                    RANK_TWO ? products.delta_b[i]
-                             : -stage.key_scale.down(i) * products.delta_k[i] * weights[i];
+                    fragment_column(i) >= fragment_row(i) ? 0
+                    : RANK_TWO                            ? products.delta_b[i]
+                               : -stage.key_scale.down(i) * products.delta_k[i] * weights[i];
             __syncwarp();
             const float gate_share =
                 gates_channels(FORM) ? products.mildest_gate / BLOCK : gate_log2(gate.g);
             margins.add_token(strength, gate_share);
-            margins.add_squares(strength, invert(range));
+            margins.add_squares(strength, invert(stage.triangle, stage.inverse, range));
             sound = margins.hold();
         }
         sound &= !__any_sync(ALL_LANES, products.overflowed || range.overflowed());
@@ -136,37 +138,6 @@ class Preparer
         if (!gates_channels(FORM) && lane_index() == BLOCK - 1)
             stage.decay[0].x = so_far;
         return gate.beta * key_norm * key_scale * key_scale;
-    }
-
-    // (I - N)^-1 - I for the strictly lower part N of the triangle, a row to a lane, by
-    // substitution in fp32. Returns the row's sum of squares.
-    DEVICE float invert(RangeWatch<T> &range)
-    {
-        const int row = opaque(own_row());
-        float x[BLOCK], squares = 0;
-#pragma unroll
-        for (int j = 0; j < BLOCK; j++)
-            x[j] = j == row;
-#pragma unroll
-        for (int m = BLOCK - 1; m > 0; m--)
-#pragma unroll
-            for (int first = 0; first < m; first += 4) {
-                const float4 entries = load_quad(&stage.triangle[m][first]);
-#pragma unroll
-                for (int j = first; j < first + 4 && j < m; j++)
-                    x[j] += x[m] * (&entries.x)[j - first];
-            }
-#pragma unroll
-        for (int j = 0; j < BLOCK; j++) {
-            x[j] = j == row ? 0 : x[j];
-            squares += x[j] * x[j];
-        }
-        const int side = lane_index() / BLOCK;
-        const Fragment packed = pack_block<T>([&](int i) { return side ? x[8 + i] : x[i]; });
-        range.see(packed);
-        stage.inverse.template row<uint4>(own_row())[side] = {packed.pairs[0], packed.pairs[1],
-                                                              packed.pairs[2], packed.pairs[3]};
-        return squares;
     }
 
     const Launch &launch;

@@ -17,8 +17,6 @@
 namespace recurd::blockwise
 {
 
-using Floats = float[8]; // a lane's part of 16 x 16
-
 // Above the diagonal they hold nothing of use, and those of delta keys hold nothing on it either.
 struct Products {
     Floats query_key = {}, delta_k = {}, query_b = {}, delta_b = {};

@@ -58,6 +58,17 @@ struct Tile {
     }
 };
 
+using Floats = float[8]; // a lane's part of 16 x 16
+
+// In fp32. The padding spreads the rows over the banks.
+using Triangle = float[BLOCK][BLOCK + 4];
+
+// Entry 4 i + c of `decays` has the channels that lane c holds of block i.
+DEVICE float channel_decay(const float4 *decays, int channel)
+{
+    return (&decays[channel / BLOCK * 4 + channel % 8 / 2].x)[channel % 2 + (channel & 8) / 4];
+}
+
 struct FragmentPair {
     Fragment first, second;
 };
@@ -116,12 +127,12 @@ struct Stage {
     // Factors on (E A) S, on (E Q) S, and on U in the update.
     PerRow erase, query, write;
 
-    // e. Per channel, entry 4 i + c has the channels that lane c holds of block i.
+    // e; per channel, in the order of channel_decay().
     float4 decay[gates_channels(FORM) ? K / 4 : 1];
 
     // For the preparing warp, and for a careful block with a gate per head.
     PerRow gate_sum, key_norm, query_norm, key_scale, query_scale, weight;
-    alignas(16) float triangle[BLOCK][BLOCK + 4];
+    alignas(16) Triangle triangle;
 
     bool careful; // 16-bit operands would lose too much, so take the block carefully
 
@@ -144,9 +155,7 @@ struct Stage {
 
     DEVICE float decay_of(int channel) const
     {
-        if constexpr (!gates_channels(FORM))
-            return decay[0].x;
-        return (&decay[channel / BLOCK * 4 + channel % 8 / 2].x)[channel % 2 + (channel & 8) / 4];
+        return gates_channels(FORM) ? channel_decay(decay, channel) : decay[0].x;
     }
 };
 

@@ -1,6 +1,7 @@
 // Choosing a kernel and a split, and all that follows from the choice: workers, head groups,
 // workspace.
 #include "kernels/cuda/block16/entry.cuh"
+#include "kernels/cuda/block16/sm90/entry.cuh"
 #include "kernels/cuda/chunk64/sm90/entry.cuh"
 #include "kernels/cuda/context_parallel/partition.cuh"
 #include "kernels/cuda/conv/entry.cuh"
@@ -150,7 +151,8 @@ advance_kernel fastest_kernel(const gpu_device &gpu, const Call &call, advance_c
 {
     if (call.longest >= shortest_chunked(choice))
         for (const advance_kernel kernel : {ADVANCE_KERNEL_HOPPER, ADVANCE_KERNEL_PORTABLE})
-            if (!objection(gpu, call, kernel))
+            if (!objection(gpu, call, kernel) &&
+                (kernel != ADVANCE_KERNEL_HOPPER || !gates_channels(call.form)))
                 return kernel;
     return ADVANCE_KERNEL_RECURRENT;
 }
@@ -164,7 +166,9 @@ const Family &family_of(advance_kernel kernel, const Call &call)
     if (kernel == ADVANCE_KERNEL_RECURRENT)
         return RECURRENT;
     if (kernel == ADVANCE_KERNEL_HOPPER && call.tokens > 0)
-        return call.delta ? HOPPER_DELTA : HOPPER_ADDITIVE;
+        return gates_channels(call.form) ? HOPPER_CHANNELS
+               : call.delta              ? HOPPER_DELTA
+                                         : HOPPER_ADDITIVE;
     return BLOCKWISE;
 }
 
@@ -223,7 +227,8 @@ recurd_status gpu_plan(const device *device, const advance *given, advance_choic
                          advance_kernel_name(choice.kernel), cause);
     }
     if (choice.deterministic && choice.kernel == ADVANCE_KERNEL_AUTO &&
-        plan->kernel == ADVANCE_KERNEL_PORTABLE && !hopper_shape_objection(gpu, call))
+        !gates_channels(call.form) && plan->kernel == ADVANCE_KERNEL_PORTABLE &&
+        !hopper_shape_objection(gpu, call))
         return error_set(error, RECURD_UNSUPPORTED,
                          "a deterministic advance cannot change kernels, and the hopper kernel "
                          "cannot run this: %s",

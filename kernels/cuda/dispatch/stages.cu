@@ -1,5 +1,6 @@
 // Queueing the stages of a plan, and timing them.
 #include "kernels/cuda/block16/entry.cuh"
+#include "kernels/cuda/block16/sm90/entry.cuh"
 #include "kernels/cuda/chunk64/sm90/entry.cuh"
 #include "kernels/cuda/context_parallel/entry.cuh"
 #include "kernels/cuda/conv/entry.cuh"
@@ -172,7 +173,8 @@ recurd_status gpu_load_kernels(gpu_device *gpu, error *error)
          {load_correction(), load_split(), load_conv(), load_steps(), load_decode(*gpu),
           load_deferred(), load_fold(), load_key_update(), load_strided(), RECURRENT.load(*gpu),
           BLOCKWISE.load(*gpu), gpu->runs_hopper ? HOPPER_DELTA.load(*gpu) : cudaSuccess,
-          gpu->runs_hopper ? HOPPER_ADDITIVE.load(*gpu) : cudaSuccess})
+          gpu->runs_hopper ? HOPPER_ADDITIVE.load(*gpu) : cudaSuccess,
+          gpu->runs_hopper ? HOPPER_CHANNELS.load(*gpu) : cudaSuccess})
         if (gpu_check(result, "load the kernels", error))
             return error->status;
     return RECURD_OK;

@@ -1,4 +1,5 @@
 // The Hopper kernel's entry points and tensor maps. pipeline.cuh explains its roles.
+#include "kernels/cuda/block16/sm90/entry.cuh"
 #include "kernels/cuda/chunk64/sm90/additive.cuh"
 #include "kernels/cuda/chunk64/sm90/advance.cuh"
 #include "kernels/cuda/chunk64/sm90/entry.cuh"
@@ -181,8 +182,10 @@ const char *hopper_shape_objection(const gpu_device &gpu, const Call &call)
     const op_shape &shape = call.shape;
     if (!gpu.runs_hopper)
         return "it needs a Hopper card and a build for sm_90a";
-    if (call.form != Form::PER_HEAD || call.options.householders > 1)
-        return "it takes only a gate for each head, and one delta step for each token";
+    if (gates_channels(call.form))
+        return channels_shape_objection(call);
+    if (call.options.householders > 1)
+        return "it takes only one delta step for each token";
     return shape.key_dim > Panel::SIDE && shape.key_dim <= hopper::DIM &&
                    (shape.key_dim | shape.value_dim) % 8 == 0
                ? nullptr
@@ -194,10 +197,13 @@ const char *hopper_objection(const gpu_device &gpu, const Call &call)
     if (const char *cause = hopper_shape_objection(gpu, call))
         return cause;
     uintptr_t addresses = reinterpret_cast<uintptr_t>(call.output);
-    for (const op_input input : {OP_Q, OP_K, OP_V, OP_Z})
-        addresses |= reinterpret_cast<uintptr_t>(call.inputs[input].data) |
-                     (call.tokens > 1 ? 2 * call.inputs[input].token_stride : 0);
-    return addresses % 16 ? "it needs each token of q, k, v, z and the output aligned to 16 bytes"
+    for (const op_input input :
+         {OP_Q, OP_K, OP_V, gates_channels(call.form) ? OP_G : OP_Z, OP_A, OP_B, OP_KK})
+        if (const advance_tensor &tensor = call.inputs[input]; tensor.data)
+            addresses |= reinterpret_cast<uintptr_t>(tensor.data) |
+                         (call.tokens > 1 ? element_bytes(tensor.dtype) * tensor.token_stride : 0);
+    return addresses % 16 ? "it needs each token of the output, and of every input with a head's "
+                            "channels or columns, aligned to 16 bytes"
                           : nullptr;
 }
 

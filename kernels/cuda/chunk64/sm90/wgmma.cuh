@@ -128,6 +128,13 @@ DEVICE void multiply_transposed(float *d, Operand a, Operand b, bool adds)
     SET_OR_ADD(64, "%32, %33", "0, 0", "l"(a.bits()), "l"(b.bits()))
 }
 
+// d = a b or, if `adds`, d += a b, where b has 64 columns.
+template <class T>
+DEVICE void multiply(float *d, const Fragment &a, Operand b, bool adds)
+{
+    SET_OR_ADD(64, "{%32, %33, %34, %35}, %36", "1", FROM_REGISTERS)
+}
+
 // d += a b, where b has 128 columns, in two panels.
 template <class T>
 DEVICE void multiply_add(float *d, const Fragment &a, Operand b)

@@ -1,0 +1,7 @@
+// The instances of the Hopper kernel for KDA.
+#include "kernels/cuda/block16/sm90/channels.cuh"
+
+namespace recurd::channels
+{
+const Variant WIDE_DELTA = VARIANT<128, Rule::DELTA>;
+} // namespace recurd::channels

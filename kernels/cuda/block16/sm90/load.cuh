@@ -1,0 +1,149 @@
+// The loading warp: it walks the thread block's jobs, and brings each block of rows into a stage.
+#pragma once
+
+#include "kernels/cuda/block16/sm90/stage.cuh"
+#include "kernels/cuda/context_parallel/jobs.cuh"
+#include "kernels/cuda/primitives/gates.cuh"
+
+namespace recurd::channels
+{
+
+template <class C>
+class Loader
+{
+  public:
+    DEVICE Loader(const Launch &launch, const Maps &maps, Shared<C> &shared)
+        : launch(launch), call(launch.call), maps(maps), shared(shared)
+    {
+    }
+
+    DEVICE void run()
+    {
+        JobQueue queue(launch);
+        for (Job job; queue.next(job);)
+            if (uniform(first_column() < launch.columns(job)))
+                load_job(job);
+#pragma unroll 1
+        for (int warp = 0; warp < C::PREPARING; warp++) {
+            Notes<C> &notes = claim_stage();
+            if (lane_index() == 0)
+                notes.span.rows = Notes<C>::FINISHED;
+            hand_over();
+        }
+    }
+
+  private:
+    DEVICE static int first_column()
+    {
+        return blockIdx.y * C::K;
+    }
+
+    DEVICE void load_job(const Job &job)
+    {
+        const op_shape &shape = call.shape;
+        const ChannelParameter parameter(launch, job.sequence, job.head);
+        const auto parameters = Fetched<C::K / WARP>::across_warp(parameter.tensor, parameter.row,
+                                                                  parameter.offset, shape.key_dim);
+        const Fetched<1> log_rate = fetch_element(call.inputs[OP_A_LOG], 0, job.head, C::DELTA);
+        const int head = uniform(job.head), key_head = uniform(launch.key_head(job.head));
+        const bool blank = uniform(job.kind == Job::BLANK),
+                   has_values = uniform(job.kind == Job::STATE);
+        if (job.from && lane_index() == 0)
+            prefetch_bytes(job.from, shape.key_dim * shape.value_dim *
+                                         element_bytes(launch.source(job).dtype));
+
+        int token = uniform(job.first_token), left = uniform(job.tokens);
+        const auto fetch_betas = [&](int skipped) {
+            return fetch_element(call.inputs[OP_BETA], token + skipped + lane_index(), head,
+                                 C::DELTA && !blank && skipped + lane_index() < left);
+        };
+        Fetched<1> betas, next_betas = fetch_betas(0); // of two blocks each
+        int side = 0;
+        do {
+            const TokenSpan span{token, blank ? 0 : min(BLOCK, left)};
+            Notes<C> &notes = claim_stage();
+            if (elected()) {
+                start_copies(key_head, head, span, has_values);
+                notes.job = job;
+                notes.span = span;
+            }
+            if (C::DELTA && lane_index() == 0)
+                notes.rate = fast_exp2(float(M_LOG2E) * log_rate[0]);
+#pragma unroll
+            for (int i = 0; i < C::K / WARP; i++)
+                notes.parameters[i * WARP + lane_index()] = parameters[i];
+            if constexpr (C::DELTA) {
+                if (side == 0)
+                    betas = next_betas;
+                if (const unsigned row = lane_index() - side * BLOCK; row < BLOCK)
+                    notes.write.of[row] = int(row) < span.rows ? beta_of(betas[0]) : 0;
+                if (side == 0)
+                    next_betas = fetch_betas(2 * BLOCK);
+            }
+            hand_over();
+            side ^= 1;
+            token += BLOCK;
+            left -= BLOCK;
+        } while (left > 0);
+    }
+
+    DEVICE float beta_of(float raw) const
+    {
+        const op_options &options = call.options;
+        return !call.inputs[OP_BETA].data ? 1
+               : options.beta_sigmoid     ? fast_sigmoid(raw) * (options.allow_neg_eigval + 1)
+                                          : raw;
+    }
+
+    // One thread calls this. A copy of no rows gives zeros.
+    DEVICE void start_copies(int key_head, int head, TokenSpan span, bool has_values) const
+    {
+        const advance_tensor &g = call.inputs[OP_G];
+        const bool wide_gates = has_wide_gates(call);
+        AsyncBarrier &landed = shared.loaded[load.index];
+        landed.expect_bytes((3 + C::OUTPUTS + 2 * C::RANK_TWO + wide_gates) * C::PANELS *
+                            sizeof(Strip));
+#pragma unroll
+        for (int i = 0; i < C::PANELS; i++) {
+            auto &strips = shared.strips[stage.index][i];
+            const auto copy = [&](Strip &to, const CUtensorMap &map, int head, int column,
+                                  bool present = true) {
+                load_panel(to.panel(), map, head, i * Panel::SIDE + column,
+                           {span.first, present ? span.rows : 0}, landed);
+            };
+            copy(strips.gates[0], maps.g, head, 0, g.data);
+            if (wide_gates)
+                copy(strips.gates[1], maps.g, head, Panel::SIDE / 2);
+            copy(strips.a, C::RANK_TWO ? maps.a : maps.k, key_head, 0);
+            if constexpr (C::RANK_TWO) {
+                copy(strips.k, maps.k, key_head, 0);
+                copy(strips.b, maps.b, key_head, 0);
+            }
+            if (C::OUTPUTS)
+                copy(strips.q, maps.q, key_head, 0);
+            copy(strips.v, maps.v, head, first_column(), has_values);
+        }
+    }
+
+    DEVICE Notes<C> &claim_stage()
+    {
+        shared.released[stage.index].wait(stage.parity ^ 1); // the first round is free
+        return shared.notes[stage.index];
+    }
+
+    DEVICE void hand_over()
+    {
+        shared.loaded[load.index].arrive_as_warp();
+        stage.advance();
+        load.advance();
+    }
+
+    const Launch &launch;
+    const Call &call;
+    const Maps &maps;
+    Shared<C> &shared;
+    Turn<C::STAGES> stage;
+    Turn<C::LOAD_BARRIERS> load;
+};
+
+} // namespace recurd::channels

@@ -1,0 +1,54 @@
+// A warp's 16 columns of the state, in the kernels that take blocks of 16 rows.
+#pragma once
+
+#include "kernels/cuda/context_parallel/jobs.cuh"
+#include "kernels/cuda/primitives/fragment_state.cuh"
+
+#include <cfloat>
+
+namespace recurd::blockwise
+{
+
+template <class T, int K>
+struct State : FragmentState<T, K> {
+    using Base = FragmentState<T, K>;
+
+    // Multiplies the channels from 16 `block` on by their decays, of which this lane has four.
+    DEVICE void decay_block(int block, const float4 &decay)
+    {
+#pragma unroll
+        for (int i = 0; i < 8; i++)
+            Base::s[8 * block + i] *= (&decay.x)[i % 2 + i / 4 * 2];
+    }
+
+    // Stores the state that a job ends with, and reports on it.
+    DEVICE void finish(const Launch &launch, const Job &job, Extent extent, int first_column) const
+    {
+        const Workspace &workspace = launch.workspace;
+        if (job.to)
+            Base::store(launch.destination(job), extent, first_column);
+        report_end(launch, job, Base::size());
+        if (job.warmup && launch.has_outputs() &&
+            !agrees_with(launch.view(workspace.starts[job.warmup - workspace.table->cuts], true),
+                         extent, first_column))
+            job.warmup->refuted = true;
+    }
+
+  private:
+    // Whether `other` differs by no more than two runs on operands of type T do. Where gates differ
+    // between channels, only this can show that a warmup dropped nothing that mattered.
+    DEVICE bool agrees_with(const StateView &other, Extent extent, int first_column) const
+    {
+        constexpr float TOLERANCE = IS_HALF<T> ? 1.0f / 1024 : 1.0f / 128;
+        const uint32_t largest = __reduce_max_sync(ALL_LANES, __float_as_uint(Base::size()));
+        const float unit = 1 / fmaxf(__uint_as_float(largest), FLT_MIN);
+        float excess = 0;
+        Base::template for_each_element<float>(other, extent, first_column, [&](int i, float x) {
+            const float own = Base::s[i] * unit, difference = x * unit - own;
+            excess += difference * difference - TOLERANCE * TOLERANCE * own * own;
+        });
+        return lane_sum(excess) <= 0;
+    }
+};
+
+} // namespace recurd::blockwise
