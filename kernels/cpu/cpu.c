@@ -7,7 +7,6 @@
 
 #include "kernels/cpu/host.h"
 #include "kernels/cpu/recurrence.h"
-#include "kernels/cpu/ring.h"
 
 #include <ctype.h>
 #include <stdio.h>
@@ -19,50 +18,14 @@ enum {
     BLOCK_BYTES = 2 << 20 /* as on a GPU, so that a pool has the same layout on both */
 };
 
-static void cpu_close(struct device *device)
+void cpu_close(struct device *device)
 {
     workers_stop(((struct cpu_device *)device)->workers);
     free(device);
 }
 
-static const struct backend cpu_backend = {
-    .close = cpu_close,
-    .alloc = cpu_alloc,
-    .free = cpu_free,
-    .pin = cpu_pin,
-    .unpin = cpu_unpin,
-    .locate = cpu_locate,
-    .arena_create = cpu_arena_create,
-    .arena_grow = cpu_arena_grow,
-    .arena_export = cpu_arena_export,
-    .arena_import = cpu_arena_import,
-    .arena_destroy = cpu_arena_destroy,
-    .stream_create = cpu_stream_create,
-    .stream_destroy = cpu_stream_destroy,
-    .stream_check = cpu_stream_check,
-    .stream_is_recording = cpu_stream_is_recording,
-    .copy = cpu_copy,
-    .copy_strided = cpu_copy_strided,
-    .fill = cpu_fill,
-    .flag_write = cpu_flag_write,
-    .flag_wait = cpu_flag_wait,
-    .event_create = cpu_event_create,
-    .event_destroy = cpu_event_destroy,
-    .event_record = cpu_event_record,
-    .event_poll = cpu_event_poll,
-    .event_wait = cpu_event_wait,
-    .event_elapsed = cpu_event_elapsed,
-    .graph_begin = cpu_graph_begin,
-    .graph_end = cpu_graph_end,
-    .graph_launch = cpu_graph_launch,
-    .graph_destroy = cpu_graph_destroy,
-    .plan = cpu_plan,
-    .launch = cpu_launch,
-    .profile = cpu_profile,
-    .ring_bytes = ring_slot_bytes,
-    .fold = cpu_fold,
-    .update_keys = cpu_update_keys,
-};
+static const struct backend cpu_backend = {.stream_check = cpu_stream_check,
+                                           BACKEND_ENTRIES(BACKEND_INITIALISER, cpu)};
 
 /* Returns 0 on failure. */
 static int choose_threads(struct error *error)

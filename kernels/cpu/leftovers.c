@@ -5,7 +5,6 @@
  */
 #include "kernels/cpu/cpu.h"
 #include "kernels/cpu/reader.h"
-#include "kernels/cpu/ring.h"
 #include "protocol/base/dtype.h"
 
 #include <string.h>
@@ -78,7 +77,7 @@ static void keep(const struct job *job, int64_t sequence, void *scratch)
     }
     if (states->ring && checkpoint >= 0)
         memset(slot_part(states, states->ring, states->ring_slot_bytes, checkpoint), 0,
-               ring_slot_bytes(&advance->shape));
+               cpu_ring_bytes(&advance->shape));
     if (has_windows(advance)) {
         const int32_t earliest_end =
             advance->speculation == ADVANCE_CERTAIN ? member.end : member.first + 1;

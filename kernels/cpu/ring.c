@@ -1,5 +1,6 @@
 #include "kernels/cpu/ring.h"
 
+#include "kernels/cpu/cpu.h"
 #include "kernels/cpu/pane.h"
 
 #include <math.h>
@@ -25,7 +26,8 @@ static size_t head_bytes(const struct op_shape *shape)
     return sizeof(struct pending) + ADVANCE_MAX_PENDING_ROWS * row_floats * sizeof(float);
 }
 
-size_t ring_slot_bytes(const struct op_shape *shape)
+/* 0 for a layer that a GPU gives no ring either, so that a program behaves alike on both. */
+size_t cpu_ring_bytes(const struct op_shape *shape)
 {
     const bool suits = !op_describe(shape->kind)->channel_gates && shape->key_dim <= MOST_KEYS &&
                        shape->key_dim % DIM_MULTIPLE == 0 && shape->value_dim % DIM_MULTIPLE == 0;

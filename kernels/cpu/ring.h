@@ -8,9 +8,6 @@
 
 #include "kernels/cpu/chunk.h"
 
-/* 0 for a layer that a GPU gives no ring either, so that a program behaves alike on both. */
-size_t ring_slot_bytes(const struct op_shape *shape);
-
 /* Appends a strip's share of the chunk, which must be the reader's last token alone. */
 void ring_record(const struct reader *reader, const struct chunk *chunk);
 

@@ -1,4 +1,5 @@
 /* The device table on the CUDA runtime: memory, streams, events and graphs. */
+#include "kernels/backend_table.h"
 #include "kernels/cuda/runtime/gpu.h"
 
 #include <stdio.h>
@@ -54,7 +55,7 @@ static void gpu_free(struct device *device, enum device_memory where, void *memo
         cudaFreeHost(memory);
 }
 
-static recurd_status pin(struct device *device, void *memory, size_t bytes, struct error *error)
+static recurd_status gpu_pin(struct device *device, void *memory, size_t bytes, struct error *error)
 {
     if (gpu_check(
             cudaHostRegister(memory, bytes, cudaHostRegisterMapped | cudaHostRegisterPortable),
@@ -68,13 +69,13 @@ static recurd_status pin(struct device *device, void *memory, size_t bytes, stru
                      "%s cannot reach host memory at the host's addresses", device->info.id);
 }
 
-static void unpin(struct device *device, void *memory)
+static void gpu_unpin(struct device *device, void *memory)
 {
     (void)device;
     cudaHostUnregister(memory);
 }
 
-static struct device_place locate(const struct device *device, const void *address)
+static struct device_place gpu_locate(const struct device *device, const void *address)
 {
     struct cudaPointerAttributes found;
     if (cudaPointerGetAttributes(&found, address) != cudaSuccess ||
@@ -90,7 +91,7 @@ static struct device_place locate(const struct device *device, const void *addre
     return place;
 }
 
-static recurd_status stream_create(struct device_stream *stream, struct error *error)
+static recurd_status gpu_stream_create(struct device_stream *stream, struct error *error)
 {
     cudaStream_t handle = NULL;
     const cudaError_t result = cudaStreamCreateWithFlags(&handle, cudaStreamNonBlocking);
@@ -98,36 +99,36 @@ static recurd_status stream_create(struct device_stream *stream, struct error *e
     return gpu_check(result, "create a stream", error);
 }
 
-static void stream_destroy(struct device_stream *stream)
+static void gpu_stream_destroy(struct device_stream *stream)
 {
     cudaStreamSynchronize(stream->native);
     cudaStreamDestroy(stream->native);
 }
 
 /* The legacy stream answers with an error while a stream that it would wait for is recording. */
-static bool stream_is_recording(const struct device_stream *stream)
+static bool gpu_stream_is_recording(const struct device_stream *stream)
 {
     enum cudaStreamCaptureStatus capture = cudaStreamCaptureStatusNone;
     return cudaStreamIsCapturing(stream->native, &capture) == cudaErrorStreamCaptureImplicit ||
            capture != cudaStreamCaptureStatusNone;
 }
 
-static recurd_status copy(struct device_stream *stream, void *to, const void *from, size_t bytes,
-                          struct error *error)
+static recurd_status gpu_copy(struct device_stream *stream, void *to, const void *from,
+                              size_t bytes, struct error *error)
 {
     return gpu_check(cudaMemcpyAsync(to, from, bytes, cudaMemcpyDefault, stream->native),
                      "queue a copy", error);
 }
 
-static recurd_status fill(struct device_stream *stream, void *to, uint8_t byte, size_t bytes,
-                          struct error *error)
+static recurd_status gpu_fill(struct device_stream *stream, void *to, uint8_t byte, size_t bytes,
+                              struct error *error)
 {
     return gpu_check(cudaMemsetAsync(to, byte, bytes, stream->native), "queue a fill", error);
 }
 
 /* By default the write comes after a fence over the whole system. */
-static recurd_status flag_write(struct device_stream *stream, uint32_t *flag, uint32_t value,
-                                struct error *error)
+static recurd_status gpu_flag_write(struct device_stream *stream, uint32_t *flag, uint32_t value,
+                                    struct error *error)
 {
     const struct gpu_device *gpu = (const struct gpu_device *)stream->device;
     return gpu_check_driver(gpu,
@@ -136,8 +137,8 @@ static recurd_status flag_write(struct device_stream *stream, uint32_t *flag, ui
                             "queue a write to a flag", error);
 }
 
-static recurd_status flag_wait(struct device_stream *stream, const uint32_t *flag, uint32_t value,
-                               struct error *error)
+static recurd_status gpu_flag_wait(struct device_stream *stream, const uint32_t *flag,
+                                   uint32_t value, struct error *error)
 {
     const struct gpu_device *gpu = (const struct gpu_device *)stream->device;
     return gpu_check_driver(
@@ -146,8 +147,8 @@ static recurd_status flag_wait(struct device_stream *stream, const uint32_t *fla
         "queue a wait for a flag", error);
 }
 
-static recurd_status event_create(struct device *device, struct device_event **created,
-                                  struct error *error)
+static recurd_status gpu_event_create(struct device *device, struct device_event **created,
+                                      struct error *error)
 {
     struct gpu_event *event = calloc(1, sizeof *event);
     if (!event)
@@ -161,31 +162,31 @@ static recurd_status event_create(struct device *device, struct device_event **c
     return RECURD_OK;
 }
 
-static void event_destroy(struct device_event *event)
+static void gpu_event_destroy(struct device_event *event)
 {
     cudaEventDestroy(event_handle(event));
     free(event);
 }
 
-static recurd_status event_record(struct device_event *event, struct device_stream *stream,
-                                  struct error *error)
+static recurd_status gpu_event_record(struct device_event *event, struct device_stream *stream,
+                                      struct error *error)
 {
     return gpu_check(cudaEventRecord(event_handle(event), stream->native), "record an event",
                      error);
 }
 
-static recurd_status event_poll(struct device_event *event, bool *done, struct error *error)
+static recurd_status gpu_event_poll(struct device_event *event, bool *done, struct error *error)
 {
     return gpu_poll(event_handle(event), done, error);
 }
 
-static recurd_status event_wait(struct device_event *event, int timeout_ms, struct error *error)
+static recurd_status gpu_event_wait(struct device_event *event, int timeout_ms, struct error *error)
 {
     return gpu_wait(event_handle(event), timeout_ms, error);
 }
 
-static recurd_status event_elapsed(struct device_event *start, struct device_event *end,
-                                   double *elapsed_us, struct error *error)
+static recurd_status gpu_event_elapsed(struct device_event *start, struct device_event *end,
+                                       double *elapsed_us, struct error *error)
 {
     float elapsed_ms = 0;
     const cudaError_t result =
@@ -194,14 +195,14 @@ static recurd_status event_elapsed(struct device_event *start, struct device_eve
     return gpu_check(result, "time two events", error);
 }
 
-static recurd_status graph_begin(struct device_stream *stream, struct error *error)
+static recurd_status gpu_graph_begin(struct device_stream *stream, struct error *error)
 {
     return gpu_check(cudaStreamBeginCapture(stream->native, cudaStreamCaptureModeRelaxed),
                      "begin a graph", error);
 }
 
-static recurd_status graph_end(struct device_stream *stream, struct device_graph **created,
-                               struct error *error)
+static recurd_status gpu_graph_end(struct device_stream *stream, struct device_graph **created,
+                                   struct error *error)
 {
     cudaGraph_t recorded = NULL;
     if (gpu_check(cudaStreamEndCapture(stream->native, &recorded), "end a graph", error))
@@ -219,14 +220,14 @@ static recurd_status graph_end(struct device_stream *stream, struct device_graph
     return RECURD_OK;
 }
 
-static recurd_status graph_launch(struct device_graph *graph, struct device_stream *stream,
-                                  struct error *error)
+static recurd_status gpu_graph_launch(struct device_graph *graph, struct device_stream *stream,
+                                      struct error *error)
 {
     return gpu_check(cudaGraphLaunch(((struct gpu_graph *)graph)->handle, stream->native),
                      "launch a graph", error);
 }
 
-static void graph_destroy(struct device_graph *graph)
+static void gpu_graph_destroy(struct device_graph *graph)
 {
     cudaGraphExecDestroy(((struct gpu_graph *)graph)->handle);
     free(graph);
@@ -239,41 +240,4 @@ static void gpu_close(struct device *device)
 }
 
 const struct backend gpu_backend = {
-    .enter = enter,
-    .leave = leave,
-    .close = gpu_close,
-    .alloc = gpu_alloc,
-    .free = gpu_free,
-    .pin = pin,
-    .unpin = unpin,
-    .locate = locate,
-    .arena_create = gpu_arena_create,
-    .arena_grow = gpu_arena_grow,
-    .arena_export = gpu_arena_export,
-    .arena_import = gpu_arena_import,
-    .arena_destroy = gpu_arena_destroy,
-    .stream_create = stream_create,
-    .stream_destroy = stream_destroy,
-    .stream_is_recording = stream_is_recording,
-    .copy = copy,
-    .copy_strided = gpu_copy_strided,
-    .fill = fill,
-    .flag_write = flag_write,
-    .flag_wait = flag_wait,
-    .event_create = event_create,
-    .event_destroy = event_destroy,
-    .event_record = event_record,
-    .event_poll = event_poll,
-    .event_wait = event_wait,
-    .event_elapsed = event_elapsed,
-    .graph_begin = graph_begin,
-    .graph_end = graph_end,
-    .graph_launch = graph_launch,
-    .graph_destroy = graph_destroy,
-    .plan = gpu_plan,
-    .launch = gpu_launch,
-    .profile = gpu_profile,
-    .ring_bytes = gpu_ring_bytes,
-    .fold = gpu_fold,
-    .update_keys = gpu_update_keys,
-};
+    .enter = enter, .leave = leave, BACKEND_ENTRIES(BACKEND_INITIALISER, gpu)};
