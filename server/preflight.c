@@ -3,24 +3,9 @@
 #include "cache/io.h"
 #include "kernels/device.h"
 #include "server/net/access.h"
-#include "server/net/tls.h"
 #include "server/observe/monitor.h"
 
 #include <sys/stat.h>
-
-static recurd_status check_access(const struct options *options, struct error *error)
-{
-    struct address address;
-    struct access_policy access;
-    if (address_parse(options->listen, &address, error))
-        return error_wrap(error, "--listen");
-    recurd_status status = access_open(&access, options, &address, error);
-    access_close(&access);
-    if (!status && options->tls_cert && tls_load(options->tls_cert, options->tls_key, error))
-        status = error_wrap(error, "cannot use TLS");
-    tls_unload();
-    return status;
-}
 
 recurd_status preflight_check(const struct options *options, struct error *error)
 {
@@ -36,5 +21,8 @@ recurd_status preflight_check(const struct options *options, struct error *error
                          options->state_dir);
     if (options->store && store_io_check_address(options->store, options->store_endpoint, error))
         return error_wrap(error, "--store");
-    return check_access(options, error);
+    struct access_policy access;
+    const recurd_status status = access_open(&access, options, &(struct address){0}, error);
+    access_close(&access);
+    return status;
 }

@@ -2,7 +2,6 @@
 
 #include "cache/cache.h"
 #include "protocol/base/size.h"
-#include "server/net/tls.h"
 #include "server/observe/log.h"
 #include "server/observe/supervisor.h"
 
@@ -20,7 +19,7 @@ static void on_linger(uv_timer_t *timer)
 {
     struct server *server = timer->data;
     if (uv_now(&server->loop) >= server->linger_until_ms ||
-        transport_connections(server->transport) == 0)
+        transport_connections(server->services.transport) == 0)
         uv_stop(&server->loop);
 }
 
@@ -58,7 +57,8 @@ static void on_before_sleep(uv_prepare_t *handle)
         moved |= cache_pump(&server->cache);
     }
     if (server->saved && server->linger_until_ms == 0) {
-        server->linger_until_ms = uv_now(&server->loop) + transport_linger_ms(server->transport);
+        server->linger_until_ms =
+            uv_now(&server->loop) + transport_linger_ms(server->services.transport);
         uv_timer_start(&server->linger, on_linger, 0, LINGER_CHECK_MS);
     }
 }
@@ -90,22 +90,11 @@ static void on_device_lost(void *server)
     begin_stop(server, FAILED_STOP_MS);
 }
 
-static void reload_secrets(struct server *server)
-{
-    const struct options *options = &server->options;
-    struct error error;
-    if (options->tls_cert && tls_load(options->tls_cert, options->tls_key, &error))
-        log_line(LOG_LEVEL_ERROR, "%s; the certificate stays as it was", error.message);
-    else if (options->tls_cert)
-        log_line(LOG_LEVEL_INFO, "read %s again", options->tls_cert);
-    access_reload(&server->access);
-}
-
 static void on_signal(uv_signal_t *handle, int number)
 {
     struct server *server = handle->data;
     if (number == SIGHUP) {
-        reload_secrets(server);
+        access_reload(&server->access);
     } else if (server->services.stopping) {
         uv_stop(&server->loop);
     } else {
@@ -139,22 +128,23 @@ static recurd_status open_loop(struct server *server, struct error *error)
     uv_prepare_start(&server->before_sleep, on_before_sleep);
     heap_init(&server->heap, &server->loop, &server->scheduler);
     parcels_init(&server->parcels, &server->loop, &server->pipeline.intake);
-    server->metrics.started_at_ms = uv_now(&server->loop);
+    server->services.started_at_ms = uv_now(&server->loop);
     return RECURD_OK;
 }
 
 static recurd_status settle_budget(struct server *server, struct error *error)
 {
     const size_t free_bytes = device_describe(server->services.device)->free_bytes;
-    if (size_parse(server->options.device_memory, free_bytes, &server->metrics.budget_bytes, error))
+    if (size_parse(server->options.device_memory, free_bytes, &server->services.budget_bytes,
+                   error))
         return error->status;
-    if (server->metrics.budget_bytes < OPTIONS_MIN_DEVICE_BYTES)
+    if (server->services.budget_bytes < OPTIONS_MIN_DEVICE_BYTES)
         return error_set(error, RECURD_INVALID, "%s is too little; give at least %s",
-                         size_text(server->metrics.budget_bytes).text,
+                         size_text(server->services.budget_bytes).text,
                          size_text(OPTIONS_MIN_DEVICE_BYTES).text);
-    if (server->metrics.budget_bytes > free_bytes)
+    if (server->services.budget_bytes > free_bytes)
         log_line(LOG_LEVEL_WARNING, "--device-memory is %s, but only %s is free now",
-                 size_text(server->metrics.budget_bytes).text, size_text(free_bytes).text);
+                 size_text(server->services.budget_bytes).text, size_text(free_bytes).text);
     return RECURD_OK;
 }
 
@@ -164,11 +154,11 @@ static recurd_status open_device(struct server *server, struct error *error)
         return error_wrap(error, "--device");
     if (settle_budget(server, error) ||
         scheduler_init(&server->scheduler, &server->loop, server->services.device, &server->cache,
-                       server->metrics.budget_bytes, error))
+                       server->services.budget_bytes, error))
         return error_wrap(error, "--device-memory");
     server->tiers.may_spin = server->scheduler.may_spin;
     if (tiers_open(&server->tiers, &server->loop, server->services.device, &server->options,
-                   server->metrics.budget_bytes - scheduler_device_bytes(&server->scheduler),
+                   server->services.budget_bytes - scheduler_device_bytes(&server->scheduler),
                    &server->cache, error))
         return error->status;
     backup_init(&server->backup, &server->loop,
@@ -177,7 +167,7 @@ static recurd_status open_device(struct server *server, struct error *error)
     const struct device_info *info = device_describe(server->services.device);
     log_line(LOG_LEVEL_INFO, "device %s (%s), with %s of %s for sequences", info->id, info->name,
              size_text(server->cache.pool.capacity_bytes).text,
-             size_text(server->metrics.budget_bytes).text);
+             size_text(server->services.budget_bytes).text);
     if (info->fallback_cause[0])
         log_line(LOG_LEVEL_INFO, "no GPU is used: %s", info->fallback_cause);
     if (info->kind == DEVICE_CUDA)
@@ -232,13 +222,10 @@ static void wire_parts(struct server *server)
         .parcels = &server->parcels,
         .backup = &server->backup,
         .holds = &server->holds,
-        .metrics = &server->metrics,
-    };
-    server->metrics = (struct metrics){
-        .services = &server->services,
         .intake = &server->pipeline.intake,
         .admission = &server->pipeline.admission,
-        .requests = &server->request_stats,
+        .request_stats = &server->request_stats,
+        .health = &server->health,
     };
     server->temporaries = (struct temporaries){&server->cache, &server->pipeline.intake};
     server->request_stats.slow_ms = server->options.slow_request_ms;
@@ -246,14 +233,11 @@ static void wire_parts(struct server *server)
 
 static recurd_status open_transport(struct server *server, struct error *error)
 {
-    server->pipeline.reply_path =
-        (struct reply_path){.stats = &server->request_stats, .health = &server->health};
-    const struct transport_config config =
+    const struct transport_events events =
         pipeline_init(&server->pipeline, &server->services, &server->access, &server->heap);
-    if (transport_open(&server->loop, &server->address, &config, &server->transport, error))
+    if (transport_open(&server->loop, &server->address, &server->access, &events,
+                       &server->services.transport, error))
         return error_wrap(error, "cannot listen on %s", server->address.url);
-    server->pipeline.reply_path.transport = server->transport;
-    server->metrics.transport = server->transport;
     return RECURD_OK;
 }
 
@@ -262,14 +246,9 @@ recurd_status server_open(struct server *server, const struct options *options, 
     *server = (struct server){.options = *options};
     wire_parts(server);
     if (options_check(options, error) ||
-        holds_init(&server->holds, &server->cache, &server->pipeline.intake, error))
+        holds_init(&server->holds, &server->cache, &server->pipeline.intake, error) ||
+        access_open(&server->access, &server->options, &server->address, error))
         return error->status;
-    if (address_parse(options->listen, &server->address, error))
-        return error_wrap(error, "--listen");
-    if (access_open(&server->access, &server->options, &server->address, error))
-        return error->status;
-    if (options->tls_cert && tls_load(options->tls_cert, options->tls_key, error))
-        return error_wrap(error, "cannot use TLS");
     fit_connections(&server->options);
     if (socket_path_claim(&server->socket_path, &server->address,
                           access_socket_mode(&server->access), error))
@@ -277,7 +256,7 @@ recurd_status server_open(struct server *server, const struct options *options, 
     if (open_loop(server, error))
         return error->status;
     if (options->metrics &&
-        monitor_open(&server->metrics, options->metrics, &server->monitor, error))
+        monitor_open(&server->services, options->metrics, &server->monitor, error))
         return error_wrap(error, "--metrics");
     if (open_device(server, error) || open_tethers(server, error) || open_transport(server, error))
         return error->status;
@@ -316,7 +295,7 @@ void server_close(struct server *server)
     tiers_settle(&server->tiers, &server->loop, &server->cache);
     backup_close(&server->backup);
     tethers_close(&server->tethers);
-    transport_close(server->transport);
+    transport_close(server->services.transport);
     while (worker_is_busy(&server->buffers.worker))
         uv_run(&server->loop, UV_RUN_ONCE);
     parcels_destroy(&server->parcels);
@@ -329,14 +308,12 @@ void server_close(struct server *server)
         uv_loop_close(&server->loop);
     }
     monitor_close(server->monitor);
-    transport_free(server->transport);
+    transport_free(server->services.transport);
     intake_destroy(&server->pipeline.intake);
     holds_destroy(&server->holds);
     cache_destroy(&server->cache);
     health_destroy(&server->health);
-    if (server->services.device)
-        device_close(server->services.device);
+    device_close(server->services.device);
     socket_path_release(&server->socket_path);
     access_close(&server->access);
-    tls_unload();
 }

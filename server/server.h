@@ -11,6 +11,7 @@
 #include "server/net/socket_path.h"
 #include "server/observe/health.h"
 #include "server/observe/monitor.h"
+#include "server/observe/request_stats.h"
 #include "server/request/holds.h"
 #include "server/request/parcels.h"
 #include "server/request/pipeline.h"
@@ -38,7 +39,6 @@ struct server {
     struct health health;
     struct heap heap;
     struct access_policy access;
-    struct transport *transport;
     struct pipeline pipeline;
     struct tethers tethers;
     struct tiers tiers;
@@ -52,7 +52,6 @@ struct server {
 
     struct monitor *monitor; /* NULL without --metrics */
     struct request_stats request_stats;
-    struct metrics metrics;
 };
 
 /* Opens the device and starts to listen. The server must be closed even if this fails. */

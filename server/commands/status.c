@@ -2,10 +2,10 @@
 #include "protocol/base/limits.h"
 #include "protocol/base/text_file.h"
 #include "server/observe/metrics.h"
+#include "server/observe/request_stats.h"
+#include "server/request/buffers.h"
 #include "server/request/request.h"
 
-#include "server/request/buffers.h"
-#include "server/sched/scheduler.h"
 #include <stdlib.h>
 #include <string.h>
 
@@ -38,7 +38,6 @@ static recurd_status accept_ping(struct request *request)
 static recurd_status accept_info(struct request *request)
 {
     struct services *services = request->services;
-    const struct metrics *metrics = services->metrics;
     const struct launch_counts *launched = &services->scheduler->launched;
     const struct device_info *device = device_describe(services->device);
     const struct pool *pool = &services->cache->pool;
@@ -47,17 +46,17 @@ static recurd_status accept_info(struct request *request)
         .device = device->id,
         .device_name = device->name,
         .fallback_cause = device->fallback_cause,
-        .uptime_ms = (int64_t)(uv_now(services->loop) - metrics->started_at_ms),
-        .connections = transport_connections(metrics->transport),
+        .uptime_ms = (int64_t)(uv_now(services->loop) - services->started_at_ms),
+        .connections = transport_connections(services->transport),
         .models = services->cache->model_count,
         .sequences = services->cache->sequence_count,
         .max_sequences = pool->slot_count,
-        .budget_bytes = (int64_t)metrics->budget_bytes,
-        .overhead_bytes = (int64_t)(metrics->budget_bytes - pool->capacity_bytes),
+        .budget_bytes = (int64_t)services->budget_bytes,
+        .overhead_bytes = (int64_t)(services->budget_bytes - pool->capacity_bytes),
         .slot_bytes = (int64_t)(pool->capacity_bytes - pool->extents.free_bytes),
         .free_bytes = (int64_t)pool_free_bytes(pool),
-        .requests = metrics->requests->received,
-        .failures = metrics->requests->failures,
+        .requests = services->request_stats->received,
+        .failures = services->request_stats->failures,
         .launches = launched->launches,
         .launched_rows = launched->rows,
         .tokens = launched->tokens,
@@ -73,7 +72,7 @@ static recurd_status accept_info(struct request *request)
 /* Gives the samples of the /metrics page, by name. */
 static recurd_status accept_metrics(struct request *request)
 {
-    char *text = metrics_render(request->services->metrics);
+    char *text = metrics_render(request->services);
     if (!text)
         return error_set(&request->error, RECURD_NO_MEMORY, "no memory for the metrics");
     size_t lines = 1;

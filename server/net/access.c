@@ -1,5 +1,6 @@
 #include "server/net/access.h"
 
+#include "server/net/tls.h"
 #include "server/observe/log.h"
 
 #include <netdb.h>
@@ -125,9 +126,11 @@ static recurd_status load_tokens(struct access_policy *access, struct error *err
 }
 
 recurd_status access_open(struct access_policy *access, const struct options *options,
-                          const struct address *address, struct error *error)
+                          struct address *address, struct error *error)
 {
     *access = (struct access_policy){.options = options};
+    if (address_parse(options->listen, address, error))
+        return error_wrap(error, "--listen");
     if (read_users(options->allow_users, &access->allowed, error))
         return error_wrap(error, "--allow-users");
     if (read_users(options->attach_users, &access->attachers, error))
@@ -136,25 +139,32 @@ recurd_status access_open(struct access_policy *access, const struct options *op
         return error_set(error, RECURD_INVALID,
                          "--allow-users and --attach-users need a Unix socket that they can reach, "
                          "such as --listen /run/recurd/recurd.sock");
-    if (check_exposure(options, address, error))
+    if (check_exposure(options, address, error) ||
+        (options->token_file && load_tokens(access, error)))
         return error->status;
-    return options->token_file ? load_tokens(access, error) : RECURD_OK;
+    if (options->tls_cert && tls_load(options->tls_cert, options->tls_key, error))
+        return error_wrap(error, "cannot use TLS");
+    return RECURD_OK;
 }
 
 void access_close(struct access_policy *access)
 {
     tokens_destroy(&access->tokens);
+    tls_unload();
 }
 
 void access_reload(struct access_policy *access)
 {
+    const struct options *options = access->options;
     struct error error;
-    if (!access->options->token_file)
-        return;
-    if (load_tokens(access, &error))
+    if (options->tls_cert && tls_load(options->tls_cert, options->tls_key, &error))
+        log_line(LOG_LEVEL_ERROR, "%s; the certificate stays as it was", error.message);
+    else if (options->tls_cert)
+        log_line(LOG_LEVEL_INFO, "read %s again", options->tls_cert);
+    if (options->token_file && load_tokens(access, &error))
         log_line(LOG_LEVEL_ERROR, "%s; the tokens stay as they were", error.message);
-    else
-        log_line(LOG_LEVEL_INFO, "read %s again", access->options->token_file);
+    else if (options->token_file)
+        log_line(LOG_LEVEL_INFO, "read %s again", options->token_file);
 }
 
 /* Root could read the daemon's memory in any case. */

@@ -39,14 +39,14 @@ struct access_credentials {
 };
 
 /*
- * Refuses options that would expose the daemon, before anything listens. The access must be closed
- * even if this fails.
+ * Parses --listen into `address`, reads the tokens and the certificate, and refuses options that
+ * would expose the daemon, before anything listens. The access must be closed even if this fails.
  */
 recurd_status access_open(struct access_policy *access, const struct options *options,
-                          const struct address *address, struct error *error);
+                          struct address *address, struct error *error);
 void access_close(struct access_policy *access);
 
-/* Reads the token file again. */
+/* Reads the certificate and the token file again. */
 void access_reload(struct access_policy *access);
 
 /* Whether a peer on a Unix socket may connect; a refusal is logged. Any thread may call this. */

@@ -25,14 +25,14 @@ static bool leave_note(struct listener *listener, nng_pipe pipe, uid_t user, boo
 static bool welcome(struct listener *listener, nng_pipe pipe)
 {
     static struct log_throttle throttle;
-    uint64_t user = (uid_t)-1;
-    if (atomic_fetch_add(&listener->connections, 1) >= listener->max_connections) {
+    uint64_t user = ACCESS_NO_USER;
+    if (atomic_fetch_add(&listener->connections, 1) >= listener->access->options->max_connections) {
         if (log_throttle_allows(&throttle))
             log_line(LOG_LEVEL_WARNING, "turned away a caller: --max-connections is reached");
         return false;
     }
-    if (listener->admits && (nng_pipe_get_uint64(pipe, NNG_OPT_IPC_PEER_UID, &user) != 0 ||
-                             !listener->admits(listener->context, (uid_t)user)))
+    if (listener->knows_users && (nng_pipe_get_uint64(pipe, NNG_OPT_IPC_PEER_UID, &user) != 0 ||
+                                  !access_admits(listener->access, (uid_t)user)))
         return false;
     return leave_note(listener, pipe, (uid_t)user, true);
 }
@@ -66,6 +66,7 @@ recurd_status listener_start(struct listener *listener, nng_socket socket, struc
                              struct error *error)
 {
     nng_listener end;
+    listener->knows_users = address_path(address) != NULL;
     int failure = address_is_tls(address) ? tls_register() : 0;
     if (failure == NNG_ENOTSUP)
         return error_set(error, RECURD_UNSUPPORTED, "this nng was built without NNG_ENABLE_TLS");
@@ -76,7 +77,8 @@ recurd_status listener_start(struct listener *listener, nng_socket socket, struc
     if (!failure)
         failure = nng_listener_create(&end, socket, address->url);
     if (!failure && address_path(address))
-        failure = nng_listener_set_int(end, NNG_OPT_IPC_PERMISSIONS, (int)listener->socket_mode);
+        failure = nng_listener_set_int(end, NNG_OPT_IPC_PERMISSIONS,
+                                       (int)access_socket_mode(listener->access));
     else if (!failure) /* to free the places of callers whose hosts have vanished */
         failure = nng_listener_set_bool(end, NNG_OPT_TCP_KEEPALIVE, true);
     if (!failure)

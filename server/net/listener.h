@@ -6,7 +6,7 @@
 #ifndef SERVER_NET_LISTENER_H
 #define SERVER_NET_LISTENER_H
 
-#include "protocol/wire/address.h"
+#include "server/net/access.h"
 
 #include <nng/nng.h>
 #include <stdatomic.h>
@@ -24,14 +24,12 @@ STAILQ_HEAD(listener_notes, listener_note);
 
 /* The transport fills in the first group. */
 struct listener {
-    int64_t max_connections;
-    mode_t socket_mode;
-    bool (*admits)(void *context, uid_t user); /* NULL where users are not known */
-    void *context;
+    const struct access_policy *access;
     uv_async_t *wake_loop;
     uv_mutex_t *lock;
     struct listener_notes notes; /* under that lock; the transport takes and frees them */
 
+    bool knows_users; /* it is on a Unix socket */
     atomic_llong connections;
     atomic_llong turned_away;
 };

@@ -14,6 +14,7 @@
 #include <stdlib.h>
 
 enum {
+    OVERSIZE_ANSWERED = 2, /* nng drops in silence, so some excess is let in and refused */
     MAX_SPARE_EXCHANGES = 256,
     COLLECT_EVERY_MS = 20,
     LINGER_MIN_MS = 50,
@@ -34,7 +35,8 @@ struct exchange {
 TAILQ_HEAD(exchanges, exchange);
 
 struct transport {
-    struct transport_config config;
+    const struct options *options;
+    struct transport_events events;
     nng_socket socket;
     struct listener listener;
 
@@ -110,7 +112,7 @@ static struct exchange *obtain_exchange(struct transport *transport)
         destroy_exchange(exchange);
         return NULL;
     }
-    nng_aio_set_timeout(exchange->send, (nng_duration)transport->config.reply_timeout_ms);
+    nng_aio_set_timeout(exchange->send, (nng_duration)transport->options->reply_timeout_ms);
     return exchange;
 }
 
@@ -135,7 +137,7 @@ static void end_exchange(struct transport *transport, struct exchange *exchange)
     uv_mutex_unlock(&transport->lock);
     if (!kept)
         destroy_exchange(exchange);
-    transport->config.ended(transport->config.context, caller, request_bytes);
+    transport->events.ended(transport->events.context, caller, request_bytes);
 }
 
 /* Runs on one of nng's threads. */
@@ -180,17 +182,17 @@ static void on_inbox(uv_async_t *handle)
     const struct listener_note *note;
     STAILQ_FOREACH (note, &notes, link)
         if (note->opened)
-            transport->config.opened(transport->config.context, note->caller, note->user);
+            transport->events.opened(transport->events.context, note->caller, note->user);
     for (struct exchange *exchange = TAILQ_FIRST(&arrived), *next; exchange; exchange = next) {
         next = TAILQ_NEXT(exchange, link);
         struct message *message = (struct message *)exchange->request;
         exchange->request = NULL;
-        transport->config.received(transport->config.receiver, exchange,
+        transport->events.received(transport->events.receiver, exchange,
                                    (uint32_t)nng_pipe_id(exchange->pipe), message);
     }
     STAILQ_FOREACH (note, &notes, link)
         if (!note->opened)
-            transport->config.closed(transport->config.context, note->caller);
+            transport->events.closed(transport->events.context, note->caller);
     free_notes(&notes);
 }
 
@@ -280,8 +282,9 @@ static int start_socket(struct transport *transport)
 {
     int failure = nng_rep0_open(&transport->socket);
     if (!failure)
-        failure = nng_socket_set_size(transport->socket, NNG_OPT_RECVMAXSZ,
-                                      transport->config.drop_above_bytes);
+        failure =
+            nng_socket_set_size(transport->socket, NNG_OPT_RECVMAXSZ,
+                                OVERSIZE_ANSWERED * (size_t)transport->options->max_message_bytes);
     if (!failure)
         failure = nng_aio_alloc(&transport->receive, on_receive, transport);
     if (failure)
@@ -295,21 +298,21 @@ static int start_socket(struct transport *transport)
 }
 
 recurd_status transport_open(uv_loop_t *loop, struct address *address,
-                             const struct transport_config *config, struct transport **transport,
+                             const struct access_policy *access,
+                             const struct transport_events *events, struct transport **transport,
                              struct error *error)
 {
     struct transport *self = calloc(1, sizeof *self);
     *transport = self;
     if (!self)
         return error_set(error, RECURD_NO_MEMORY, "no memory for the transport");
-    self->config = *config;
+    self->options = access->options;
+    self->events = *events;
     TAILQ_INIT(&self->inbox);
     TAILQ_INIT(&self->spares);
     TAILQ_INIT(&self->sending);
     uv_mutex_init(&self->lock);
-    self->listener = (struct listener){
-        config->max_connections, config->socket_mode, address_path(address) ? config->admits : NULL,
-        config->context,         &self->wake_loop,    &self->lock};
+    self->listener = (struct listener){access, &self->wake_loop, &self->lock};
     STAILQ_INIT(&self->listener.notes);
     uv_timer_init(loop, &self->collector);
     self->collector.data = self;

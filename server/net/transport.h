@@ -7,7 +7,7 @@
 #ifndef SERVER_NET_TRANSPORT_H
 #define SERVER_NET_TRANSPORT_H
 
-#include "protocol/wire/address.h"
+#include "server/net/access.h"
 
 #include <uv.h>
 
@@ -22,15 +22,8 @@ char *message_data(struct message *message);
 size_t message_bytes(const struct message *message);
 void message_shorten(struct message *message, size_t bytes);
 
-struct transport_config {
-    size_t drop_above_bytes; /* a larger message costs its sender the connection */
-    int64_t max_connections;
-    int64_t reply_timeout_ms;
-    mode_t socket_mode;
-
+struct transport_events {
     void *context;
-    /* Whether a user may connect to a Unix socket. This one alone is called off the loop. */
-    bool (*admits)(void *context, uid_t user);
     /* Over a network, the user is -1. A caller that was turned away is only reported closed. */
     void (*opened)(void *context, uint32_t caller, uid_t user);
     void (*closed)(void *context, uint32_t caller);
@@ -44,11 +37,12 @@ struct transport_config {
 };
 
 /*
- * Starts to listen. A tcp port of 0 in `address` becomes the one that was chosen. The transport
- * must be closed and freed even if this fails.
+ * Starts to listen, within the limits of the policy's options. A tcp port of 0 in `address` becomes
+ * the one that was chosen. The transport must be closed and freed even if this fails.
  */
 recurd_status transport_open(uv_loop_t *loop, struct address *address,
-                             const struct transport_config *config, struct transport **transport,
+                             const struct access_policy *access,
+                             const struct transport_events *events, struct transport **transport,
                              struct error *error);
 
 /* Closes every connection. Once the loop has closed its handles, transport_free() may follow. */

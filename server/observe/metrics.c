@@ -3,7 +3,9 @@
 #include "cache/cache.h"
 #include "server/io/tiers.h"
 #include "server/observe/prometheus.h"
+#include "server/observe/request_stats.h"
 #include "server/request/buffers.h"
+#include "server/request/intake.h"
 
 #include <dirent.h>
 #include <stdlib.h>
@@ -46,9 +48,8 @@ static void show_requests(struct prometheus *page, const struct request_stats *r
         prometheus_histogram(page, lane_names[i], &request_stats->queue[i], 0);
 }
 
-static void show_lanes(struct prometheus *page, const struct metrics *metrics)
+static void show_lanes(struct prometheus *page, const struct services *services)
 {
-    const struct services *services = metrics->services;
     static const struct {
         const char *name;
         size_t offset;
@@ -77,22 +78,21 @@ static void show_lanes(struct prometheus *page, const struct metrics *metrics)
     prometheus_family(page, "waiting_callers", "Callers whose next advance waits for room.");
     for (int lane = 0; lane < LANE_COUNT; lane++)
         prometheus_sample(page, "lane", lane_names[lane],
-                          (double)metrics->admission->queues[lane].length);
+                          (double)services->admission->queues[lane].length);
 }
 
-static void show_callers(struct prometheus *page, const struct metrics *metrics)
+static void show_callers(struct prometheus *page, const struct services *services)
 {
-    const struct services *services = metrics->services;
-    prometheus_single(page, "connections", (double)transport_connections(metrics->transport),
+    prometheus_single(page, "connections", (double)transport_connections(services->transport),
                       "Callers connected.");
     prometheus_single(page, "max_connections", (double)services->options->max_connections,
                       "The most that may be.");
     prometheus_single(page, "refused_connections_total",
-                      (double)transport_turned_away(metrics->transport),
+                      (double)transport_turned_away(services->transport),
                       "Connections closed at once: too many, or of a user who is not allowed.");
-    prometheus_single(page, "open_requests", (double)metrics->intake->load.requests,
+    prometheus_single(page, "open_requests", (double)services->intake->load.requests,
                       "Requests received and not answered.");
-    prometheus_single(page, "open_request_bytes", (double)metrics->intake->load.bytes,
+    prometheus_single(page, "open_request_bytes", (double)services->intake->load.bytes,
                       "Their size.");
     prometheus_single(page, "buffers", (double)services->buffers->count, "Shared buffers.");
     prometheus_family(page, "buffer_bytes", "Their size.");
@@ -100,9 +100,8 @@ static void show_callers(struct prometheus *page, const struct metrics *metrics)
     prometheus_sample(page, "memory", "host", (double)services->buffers->host_bytes);
 }
 
-static void show_cache(struct prometheus *page, const struct metrics *metrics)
+static void show_cache(struct prometheus *page, const struct services *services)
 {
-    const struct services *services = metrics->services;
     struct stat_entry entries[CACHE_MAX_STATS];
     const size_t count = cache_stats(services->cache, entries);
     for (const struct stat_entry *entry = entries; entry < entries + count; entry++) {
@@ -138,9 +137,8 @@ static double to_seconds(struct timeval time)
     return (double)time.tv_sec + (double)time.tv_usec / 1e6;
 }
 
-static void show_process(struct prometheus *page, const struct metrics *metrics)
+static void show_process(struct prometheus *page, const struct services *services)
 {
-    const struct services *services = metrics->services;
     struct rusage usage = {0};
     struct rlimit files = {0};
     size_t resident_bytes = 0;
@@ -158,7 +156,7 @@ static void show_process(struct prometheus *page, const struct metrics *metrics)
     prometheus_single(page, "mps", device->mps, "1 under NVIDIA's Multi-Process Service.");
     prometheus_single(page, "ready", !services->stopping, "0 once the daemon is stopping.");
     prometheus_single(page, "uptime_seconds",
-                      (double)(uv_now(services->loop) - metrics->started_at_ms) / 1000,
+                      (double)(uv_now(services->loop) - services->started_at_ms) / 1000,
                       "Since the start.");
     prometheus_single(page, "cpu_seconds_total",
                       to_seconds(usage.ru_utime) + to_seconds(usage.ru_stime),
@@ -168,18 +166,18 @@ static void show_process(struct prometheus *page, const struct metrics *metrics)
     prometheus_single(page, "max_descriptors", (double)files.rlim_cur, "The most that may be.");
 }
 
-char *metrics_render(const struct metrics *metrics)
+char *metrics_render(const struct services *services)
 {
     char *text = NULL;
     size_t bytes = 0;
     struct prometheus page = {.out = open_memstream(&text, &bytes)};
     if (!page.out)
         return NULL;
-    show_process(&page, metrics);
-    show_callers(&page, metrics);
-    show_requests(&page, metrics->requests);
-    show_lanes(&page, metrics);
-    show_cache(&page, metrics);
+    show_process(&page, services);
+    show_callers(&page, services);
+    show_requests(&page, services->request_stats);
+    show_lanes(&page, services);
+    show_cache(&page, services);
     const bool failed = ferror(page.out);
     if (fclose(page.out) == 0 && !failed)
         return text;

@@ -1,5 +1,6 @@
 #include "server/observe/monitor.h"
 
+#include "protocol/wire/address.h"
 #include "server/observe/log.h"
 
 #include <errno.h>
@@ -26,7 +27,7 @@ enum {
 static const char plain[] = "text/plain; charset=utf-8";
 
 struct monitor {
-    const struct metrics *metrics;
+    const struct services *services;
     uv_async_t wake_loop;
 
     struct event_base *events;
@@ -55,7 +56,7 @@ static void on_asked(uv_async_t *handle)
     struct monitor *monitor = handle->data;
     uv_mutex_lock(&monitor->lock);
     if (monitor->asking && monitor->wants_page)
-        monitor->page = metrics_render(monitor->metrics);
+        monitor->page = metrics_render(monitor->services);
     monitor->asking = false;
     uv_cond_signal(&monitor->changed);
     uv_mutex_unlock(&monitor->lock);
@@ -92,7 +93,7 @@ static void reply(struct evhttp_request *request, int code, const char *type, co
 /* Says why saves cannot work, or returns NULL. Here, a disk that hangs delays no request. */
 static const char *probe_state_dir(const struct monitor *monitor)
 {
-    const char *path = monitor->metrics->services->options->state_dir;
+    const char *path = monitor->services->options->state_dir;
     struct stat now;
     if (!path)
         return NULL;
@@ -245,17 +246,17 @@ static bool prepare(struct monitor *monitor)
     evhttp_set_max_headers_size(monitor->http, MAX_HEADER_BYTES);
     evhttp_set_max_body_size(monitor->http, 0);
     evhttp_set_gencb(monitor->http, on_request, monitor);
-    return uv_async_init(monitor->metrics->services->loop, &monitor->wake_loop, on_asked) == 0;
+    return uv_async_init(monitor->services->loop, &monitor->wake_loop, on_asked) == 0;
 }
 
-recurd_status monitor_open(const struct metrics *metrics, const char *address,
+recurd_status monitor_open(const struct services *services, const char *address,
                            struct monitor **monitor, struct error *error)
 {
     struct monitor *self = calloc(1, sizeof *self);
     *monitor = self;
     if (!self)
         return error_set(error, RECURD_NO_MEMORY, "no memory for the HTTP server");
-    self->metrics = metrics;
+    self->services = services;
     self->wake_loop.data = self;
     uv_mutex_init(&self->lock);
     uv_cond_init(&self->changed);
@@ -271,7 +272,7 @@ void monitor_enter(struct monitor *monitor, enum monitor_phase phase)
 {
     if (!monitor)
         return;
-    const char *state_dir = monitor->metrics->services->options->state_dir;
+    const char *state_dir = monitor->services->options->state_dir;
     uv_mutex_lock(&monitor->lock);
     if (phase == MONITOR_SERVING && state_dir)
         stat(state_dir, &monitor->state_dir);

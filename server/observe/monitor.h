@@ -20,10 +20,10 @@ enum monitor_phase {
 
 /*
  * `address` is HOST:PORT, ":PORT" for every interface, or PORT for loopback. The loop must
- * exist, but the rest of `metrics` is read only from MONITOR_SERVING on. The monitor must be closed
+ * exist, but the other services are read only from MONITOR_SERVING on. The monitor must be closed
  * even if this fails.
  */
-recurd_status monitor_open(const struct metrics *metrics, const char *address,
+recurd_status monitor_open(const struct services *services, const char *address,
                            struct monitor **monitor, struct error *error);
 
 /* Resolves such an address, without listening on it. */

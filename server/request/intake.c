@@ -13,8 +13,7 @@
  */
 enum {
     REFUSE_AT = 2,
-    DISCONNECT_AT = 8,
-    OVERSIZE_ANSWERED = 2 /* nng gives no reason for a drop, so some excess is let in and refused */
+    DISCONNECT_AT = 8
 };
 
 enum {
@@ -175,11 +174,6 @@ static void on_ended(void *context, uint32_t id, size_t request_bytes)
     forget_if_gone(caller);
 }
 
-static bool admits(void *context, uid_t user)
-{
-    return access_admits(((struct intake *)context)->access, user);
-}
-
 static void on_opened(void *context, uint32_t id, uid_t user)
 {
     struct caller *caller = add_caller(context, id, user);
@@ -212,7 +206,7 @@ static void on_auth_timer(uv_timer_t *timer)
     }
 }
 
-struct transport_config intake_init(struct intake *intake, uv_loop_t *loop,
+struct transport_events intake_init(struct intake *intake, uv_loop_t *loop,
                                     const struct options *options,
                                     const struct access_policy *access, struct heap *heap)
 {
@@ -221,17 +215,8 @@ struct transport_config intake_init(struct intake *intake, uv_loop_t *loop,
     intake->auth_timer.data = intake;
     if (options->token_file)
         uv_timer_start(&intake->auth_timer, on_auth_timer, GREETING_MS, GREETING_MS);
-    return (struct transport_config){
-        .drop_above_bytes = OVERSIZE_ANSWERED * (size_t)options->max_message_bytes,
-        .max_connections = options->max_connections,
-        .reply_timeout_ms = options->reply_timeout_ms,
-        .socket_mode = access_socket_mode(access),
-        .context = intake,
-        .admits = admits,
-        .opened = on_opened,
-        .closed = on_closed,
-        .ended = on_ended,
-    };
+    return (struct transport_events){intake, .opened = on_opened, .closed = on_closed,
+                                     .ended = on_ended};
 }
 
 void intake_destroy(struct intake *intake)

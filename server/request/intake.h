@@ -57,8 +57,8 @@ struct intake {
     uv_timer_t auth_timer;
 };
 
-/* Returns a transport's configuration, complete but for `received`. */
-struct transport_config intake_init(struct intake *intake, uv_loop_t *loop,
+/* Returns the transport's events, complete but for `received`. */
+struct transport_events intake_init(struct intake *intake, uv_loop_t *loop,
                                     const struct options *options,
                                     const struct access_policy *access, struct heap *heap);
 void intake_destroy(struct intake *intake);

@@ -54,7 +54,7 @@ static recurd_status check(const struct pipeline *pipeline, struct request *requ
                    &request->document, error) ||
         command_read_request(request->document, &request->command, &request->body,
                              &request->deadline_ms, error) ||
-        access_check(pipeline->access, credentials, request->command, request->body, error))
+        access_check(pipeline->intake.access, credentials, request->command, request->body, error))
         return error->status;
     request->tenant = access_tenant(credentials);
     request->handler = handlers[request->command];
@@ -152,7 +152,7 @@ static void on_received(void *context, struct exchange *exchange, uint32_t id,
                         struct message *message)
 {
     struct pipeline *pipeline = context;
-    struct transport *transport = pipeline->reply_path.transport;
+    struct transport *transport = pipeline->services->transport;
     const size_t bytes = message_bytes(message);
     struct caller *caller = intake_receive(&pipeline->intake, transport, id, bytes);
     struct request *request = caller ? malloc(sizeof *request) : NULL;
@@ -162,12 +162,11 @@ static void on_received(void *context, struct exchange *exchange, uint32_t id,
         return;
     }
     *request = (struct request){.services = pipeline->services,
-                                .serial = (uint64_t)++pipeline->reply_path.stats->received,
+                                .serial = (uint64_t)++pipeline->services->request_stats->received,
                                 .caller = id,
                                 .tenant = "",
                                 .pipeline = pipeline,
                                 .resume = resume,
-                                .reply_path = &pipeline->reply_path,
                                 .place.caller = caller,
                                 .exchange = exchange,
                                 .arrived_ns = exchange_arrival_ns(exchange),
@@ -192,18 +191,16 @@ bool pipeline_pump(struct pipeline *pipeline)
     return moved;
 }
 
-struct transport_config pipeline_init(struct pipeline *pipeline, struct services *services,
+struct transport_events pipeline_init(struct pipeline *pipeline, struct services *services,
                                       const struct access_policy *access, struct heap *heap)
 {
     pipeline->services = services;
-    pipeline->access = access;
-    pipeline->reply_path.admission = &pipeline->admission;
     admission_init(&pipeline->admission, services->loop, services->scheduler);
     input_fence_init(&pipeline->input_fence, services->loop, services->tethers,
                      services->scheduler->may_spin);
-    struct transport_config config =
+    struct transport_events events =
         intake_init(&pipeline->intake, services->loop, services->options, access, heap);
-    config.received = on_received;
-    config.receiver = pipeline;
-    return config;
+    events.received = on_received;
+    events.receiver = pipeline;
+    return events;
 }

@@ -13,19 +13,16 @@
 
 struct pipeline {
     struct services *services;
-    const struct access_policy *access;
     struct intake intake;
     struct admission admission;
     struct input_fence input_fence;
-    struct reply_path reply_path;
 };
 
-/* The services must be open. Returns what the transport needs to feed the pipeline. */
-struct transport_config pipeline_init(struct pipeline *pipeline, struct services *services,
+/* The services must be open. Returns the calls by which the transport feeds the pipeline. */
+struct transport_events pipeline_init(struct pipeline *pipeline, struct services *services,
                                       const struct access_policy *access, struct heap *heap);
 
-/* Takes on the requests whose wait is over. Call it after scheduler_pump(). True if there were any.
- */
+/* Resumes the requests whose wait is over; true if any. Call it after scheduler_pump(). */
 bool pipeline_pump(struct pipeline *pipeline);
 
 #endif

@@ -65,12 +65,12 @@ static void free_request(uv_work_t *work, int cancelled)
 
 static void send_and_free(struct request *request, struct message *reply)
 {
-    const struct reply_path *path = request->reply_path;
+    const struct services *services = request->services;
     if (request->error.status == RECURD_DEVICE) {
         log_line(LOG_LEVEL_ERROR, "%s: %s", command_name(request->command), request->error.message);
-        health_suspect(path->health);
+        health_suspect(services->health);
     }
-    admission_leave(path->admission, &request->admission);
+    admission_leave(services->admission, &request->admission);
     const struct request_summary summary = {
         .command = request->body ? (int)request->command : STATS_UNREAD,
         .body = request->body,
@@ -83,8 +83,8 @@ static void send_and_free(struct request *request, struct message *reply)
         .request_bytes = message_bytes(request->message),
         .reply_bytes = reply ? message_bytes(reply) : 0,
     };
-    request_stats_add(path->stats, &summary);
-    transport_reply(path->transport, request->exchange, reply);
+    request_stats_add(services->request_stats, &summary);
+    transport_reply(services->transport, request->exchange, reply);
 
     if (request->state && request->handler->release)
         request->handler->release(request);
@@ -93,7 +93,7 @@ static void send_and_free(struct request *request, struct message *reply)
     free(request->payload);
     /* Unmapping a large message takes milliseconds. */
     if (message_bytes(request->message) > LOOP_MAX_BYTES) {
-        uv_queue_work(request->services->loop, &request->work, free_messages, free_request);
+        uv_queue_work(services->loop, &request->work, free_messages, free_request);
     } else {
         free_messages(&request->work);
         free(request);

@@ -30,14 +30,6 @@ enum request_stage {
     STAGE_ACCEPT     /* positions and room are checked; then it is answered or queued */
 };
 
-/* The parts that hear of a request's end. */
-struct reply_path {
-    struct transport *transport;
-    struct admission *admission;
-    struct request_stats *stats;
-    struct health *health;
-};
-
 struct request {
     struct services *services;
     uint64_t serial;    /* counts the requests, from 1 */
@@ -63,7 +55,6 @@ struct request {
     const struct handler *handler;
     struct pipeline *pipeline;
     void (*resume)(struct request *request);
-    const struct reply_path *reply_path;
     struct intake_place place;
     struct exchange *exchange;
     int64_t arrived_ns;

@@ -148,7 +148,7 @@ static void test_a_wrong_token_file_is_refused_without_quoting_it(void **state)
     }
 }
 
-/* The guard alone, which opens no socket. */
+/* The guard alone, which opens no socket. The certificate is read only once the guard is passed. */
 static void test_beyond_loopback_needs_a_token_and_tls_or_the_flag(void **state)
 {
     (void)state;
@@ -164,7 +164,7 @@ static void test_beyond_loopback_needs_a_token_and_tls_or_the_flag(void **state)
         {"tls://0.0.0.0:1", {.token_file = token_path}, "needs --tls-cert"},
         {"tcp://127.0.0.1:1", {.tls_cert = "c"}, "would not be encrypted"},
         {"tcp://127.0.0.1:1", {.allow_users = "1"}, "need a Unix socket"},
-        {"tls://0.0.0.0:1", {.token_file = token_path, .tls_cert = "c"}, NULL},
+        {"tls://0.0.0.0:1", {.token_file = token_path, .tls_cert = "c"}, "cannot use TLS: c: "},
         {"tcp://0.0.0.0:1", {.insecure = true}, NULL},
         {"tcp://127.0.0.2:1", {0}, NULL},
         {"tcp://[::1]:1", {0}, NULL},
@@ -174,8 +174,9 @@ static void test_beyond_loopback_needs_a_token_and_tls_or_the_flag(void **state)
         struct access_policy access;
         struct address address;
         struct error error;
-        assert_int_equal(address_parse(cases[i].url, &address, &error), RECURD_OK);
-        assert_int_equal(access_open(&access, &cases[i].options, &address, &error),
+        struct options options = cases[i].options;
+        options.listen = cases[i].url;
+        assert_int_equal(access_open(&access, &options, &address, &error),
                          cases[i].refusal ? RECURD_INVALID : RECURD_OK);
         if (cases[i].refusal)
             assert_contains(error.message, cases[i].refusal);
