@@ -54,7 +54,8 @@ def log(llm):
     return _logged
 
 
-def _serve(pipe, folder, options):
+def _serve(pipe, folder, environment, options):
+    os.environ |= environment
     os.setsid()  # a kill then reaches the engine's workers too
     logger = logging.getLogger("vllm.recurd")  # vLLM would remove a handler
     logger.addFilter(lambda record: _logged.append(record.getMessage()) or True)
@@ -80,10 +81,11 @@ class EngineError(Exception):
 class Engine:
     """`options` are those of `vllm.LLM`, and override `vllm_settings.OPTIONS`."""
 
-    def __init__(self, folder, **options):
+    def __init__(self, folder, environment=(), **options):
         self._pipe, theirs = _processes.Pipe()
         options = OPTIONS | {"skip_tokenizer_init": True} | options
-        self._process = _processes.Process(target=_serve, args=(theirs, str(folder), options))
+        arguments = (theirs, str(folder), environment, options)
+        self._process = _processes.Process(target=_serve, args=arguments)
         self._process.start()
         theirs.close()
         try:

@@ -4,6 +4,7 @@ Scoring, rather than generating twice, keeps a near tie from sending the two eng
 """
 
 import functools
+import itertools
 import os
 import statistics
 from pathlib import Path
@@ -40,7 +41,7 @@ FAMILIES = {
     "qwen3_5_text": ("2 QwenGatedDeltaNetAttention", "gated_delta_rule"),
     "qwen3_next": ("2 QwenGatedDeltaNetAttention", "gated_delta_rule"),
     "olmo_hybrid": ("2 OlmoHybridGatedDeltaNetAttention", "gated_delta_rule"),
-    "kimi_linear": ("2 KimiGatedDeltaNetAttention", "kda"),
+    "kimi_linear": ("1 KimiGatedDeltaNetAttention", "kda"),
     "mamba2": ("2 MambaMixer2", "mamba2"),
     "nemotron_h": ("2 MambaMixer2", "mamba2"),
 }
@@ -66,6 +67,49 @@ def converse(llm):
     decoded = short + first[-2][1].tokens
     prompts = [decoded + crowd[1], decoded[: block + 1], long[: 2 * block + 3] + crowd[1]]
     return first, _generate(llm, prompts, [4, 4, 4])
+
+
+def _fold_running(llm):
+    """Does what a connector's store and load would. Says whether any write had been deferred."""
+    import torch
+
+    from recurd.vllm import _pages
+
+    scheduler = llm.llm_engine.engine_core.engine_core.scheduler
+    layers = scheduler.vllm_config.compilation_config.static_forward_context
+    has_changed = False
+    for number, group in enumerate(scheduler.kv_cache_config.kv_cache_groups):
+        for layer in (layers[name] for name in group.layer_names if "linear_attn" in name):
+            _, states = _pages.parts(layer)
+            tables = (
+                scheduler.kv_cache_manager.get_block_ids(r.request_id) for r in scheduler.running
+            )
+            blocks = torch.tensor([table[number][-1] for table in tables], device=states.device)
+            before = states[blocks]
+            _pages.fold(layer, blocks)
+            _pages.empty_rings(layer, blocks)
+            has_changed |= not torch.equal(states[blocks], before)
+    return has_changed
+
+
+def converse_with_a_fold(llm):
+    step, numbers, folds = llm.llm_engine.step, itertools.count(), []
+
+    def fold_and_step():
+        if next(numbers) == REPLY // 2:
+            folds.append(_fold_running(llm))
+        return step()
+
+    llm.llm_engine.step = fold_and_step
+    return converse(llm), *folds
+
+
+def put_prefills_first(llm):
+    """vLLM does so only with a prefill that is as short as a draft."""
+    from vllm.v1.worker.gpu import model_runner
+
+    sort = model_runner.sort_batch_req_ids
+    model_runner.sort_batch_req_ids = lambda *arguments: sort(*arguments)[::-1]
 
 
 _scores = {}  # interpreted prefills are slow, and replies with and without drafts are mostly equal
@@ -113,7 +157,7 @@ def model(request, model_folder):
         pytest.skip("needs RECURD_TEST_MODEL")
     with Engine(folder, enable_prefix_caching=False) as stock:
         assert stock.call(engines.log) == []
-        yield functools.partial(Engine, folder, **KERNELS, **BATCH), stock, line
+        yield functools.partial(Engine, folder, **KERNELS | BATCH), stock, line
 
 
 def test_decoding_agrees_with_stock_vllm(model):
@@ -135,3 +179,38 @@ def test_drafts_agree_with_stock_vllm(model):
     assert logged.startswith(line) and "without deferred writes" in logged
     assert 0 < accepted < drafted
     assert_agrees(stock, rounds)
+
+
+one_family = pytest.mark.parametrize("model", ["qwen3_5_text"], indirect=True)
+
+
+@one_family
+def test_a_folded_state_needs_no_ring(model):
+    start, stock, _ = model
+    with start() as engine:
+        rounds, had_deferred = engine.call(converse_with_a_fold)
+    assert had_deferred == ON_GPU  # the CPU gains nothing by deferring
+    assert_agrees(stock, rounds)
+
+
+@one_family
+def test_drafts_may_come_behind_prefills(model):
+    start, stock, _ = model
+    with start(**DRAFTS) as engine:
+        engine.call(put_prefills_first)
+        assert_agrees(stock, engine.call(converse))
+
+
+@one_family
+def test_windows_may_be_transposed_and_states_have_16_bits(model):
+    start, stock, _ = model
+    with start({"VLLM_SSM_CONV_STATE_LAYOUT": "DS"}, mamba_ssm_cache_dtype="float16") as engine:
+        assert_agrees(stock, engine.call(converse))
+
+
+@one_family
+@pytest.mark.skipif(not ON_GPU, reason="needs a GPU")
+def test_prefills_run_between_piecewise_graphs(model):
+    start, stock, _ = model
+    with start(compilation_config={"cudagraph_capture_sizes": [4, 64, 256, 512]}) as engine:
+        assert_agrees(stock, engine.call(converse))

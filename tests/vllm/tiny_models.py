@@ -31,9 +31,9 @@ SIZES = {
     "olmo_hybrid": _DELTA | {"num_key_value_heads": 2, "linear_key_head_dim": 64},
     "kimi_linear": {
         "hidden_size": 128,
-        "num_hidden_layers": 2,
-        "layer_types": ["linear_attention"] * 2,  # its other layers need kernels for MLA
-        "mlp_layer_types": ["dense"] * 2,
+        "num_hidden_layers": 1,  # its kernels are the slowest to interpret
+        "layer_types": ["linear_attention"],  # its other layers need kernels for MLA
+        "mlp_layer_types": ["dense"],
         "linear_head_dim": 32,
     },
     "mamba2": {"hidden_size": 64, "head_dim": 32, "state_size": 32, "chunk_size": 64},
