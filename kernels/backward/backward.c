@@ -51,26 +51,25 @@ recurd_status backward_plan(const struct device *device, const struct backward *
 {
     const struct backward any = with_any_gradients(*backward);
     const struct advance ungated = without_z(&any);
-    *plan = (struct backward_plan){.segments = 1};
-    /* Planning the advance also checks its description, and the choice. */
+    *plan =
+        (struct backward_plan){.own.split = choice.deterministic ? ADVANCE_SPLIT_OFF : choice.split,
+                               .segments = 1,
+                               .summed_heads = 1};
+    const bool on_cpu = device->info.kind == DEVICE_CPU;
+    /* Planning the advance checks its description and the choice. Only Hopper's limits differ. */
+    struct advance_choice for_advance = choice;
+    if (choice.kernel == ADVANCE_KERNEL_HOPPER && !on_cpu)
+        for_advance.kernel = ADVANCE_KERNEL_AUTO;
     if (check_forward(&any.forward, error) ||
-        advance_plan(device, &ungated, choice, &plan->ungated, error))
+        advance_plan(device, &ungated, for_advance, &plan->ungated, error))
         return error->status;
-    plan->own.split = choice.deterministic ? ADVANCE_SPLIT_OFF : choice.split;
-    if (device->info.kind == DEVICE_CPU) {
-        struct backward_call call;
-        struct carver carver = {0};
-        backward_describe(&call, &any, false, &carver, &(struct carver){0});
+    if (on_cpu) {
         plan->own.kernel = ADVANCE_KERNEL_CPU;
-        plan->own.workspace_bytes = carver.used_bytes;
+        plan->own.workspace_bytes = cpu_backward_workspace_bytes(&any, plan);
     }
 #ifdef RECURD_WITH_CUDA
-    if (device->info.kind == DEVICE_CUDA) {
-        const bool exact = choice.kernel == ADVANCE_KERNEL_RECURRENT ||
-                           any.forward.inputs[OP_Q].dtype == RECURD_F32;
-        plan->own.kernel = exact ? ADVANCE_KERNEL_RECURRENT : ADVANCE_KERNEL_PORTABLE;
-        gpu_backward_plan(device, &any, plan);
-    }
+    if (!on_cpu && gpu_backward_plan(device, &any, choice.kernel, plan, error))
+        return error->status;
 #endif
     if (any.forward.inputs[OP_Z].data && plan->ungated.workspace_bytes > plan->own.workspace_bytes)
         plan->own.workspace_bytes = plan->ungated.workspace_bytes;
@@ -92,5 +91,5 @@ recurd_status backward_launch(struct device_stream *stream, const struct backwar
         return gpu_backward(stream, backward, plan, workspace, error);
     }
 #endif
-    return cpu_backward(stream, backward, workspace, error);
+    return cpu_backward(stream, backward, plan, workspace, error);
 }

@@ -29,8 +29,9 @@ struct backward {
 };
 
 struct backward_plan {
-    struct advance_plan own; /* its kernel is cpu, recurrent or portable */
-    int32_t segments;        /* that a sequence is cut into; 1 unless it is context parallel */
+    struct advance_plan own;
+    int32_t segments;     /* that a sequence is cut into; 1 unless it is context parallel */
+    int32_t summed_heads; /* value heads whose gradients of q and k a kernel sums itself */
     struct advance_plan
         ungated; /* with z, of the advance without it, whose output z's gradient needs */
 };

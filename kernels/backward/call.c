@@ -94,22 +94,30 @@ static struct view values_or_copy(const struct builder *builder, struct view wan
     return carve_tokens(builder, shape->value_heads, padded, RECURD_BF16);
 }
 
-/* Where the kernels leave the gradient of an input with key heads, from its head `first` on. */
-static struct view key_gradient(const struct builder *builder, enum op_input input, int32_t first)
+/*
+ * Where the kernels leave the gradient of an input with key heads, from its head `first` on. Where
+ * they sum several value heads into `sums`, only the fp32 ones leave those of each.
+ */
+static struct view key_gradient(const struct builder *builder, enum op_input input, int32_t first,
+                                struct view *sums)
 {
     struct backward_call *call = builder->call;
+    const int32_t heads = call->shape.value_heads;
     const struct view gradient = from_head(call->d_inputs[input], first);
     const bool is_changed = call->options.qk_l2norm || call->inputs[OP_KK].data || call->early_q;
     const recurd_dtype dtype =
         builder->chunked && gradient.dtype == RECURD_BF16 ? RECURD_BF16 : RECURD_F32;
-    const bool in_place = call->group == 1 && (gradient.dtype == dtype || !is_changed);
-    const struct view by_value_head =
-        in_place ? gradient : carve_tokens(builder, call->shape.value_heads, gradient.width, dtype);
+    const bool in_place =
+        call->group == call->summed_heads && (gradient.dtype == dtype || !is_changed);
+    *sums = in_place ? gradient
+                     : carve_tokens(builder, heads / call->summed_heads, gradient.width, dtype);
     if (!in_place || call->options.qk_l2norm)
         call->keys[call->key_count++] = (struct key_tensor){
             call->options.qk_l2norm ? from_head(call->inputs[input], first) : (struct view){0},
-            by_value_head, gradient};
-    return by_value_head;
+            *sums, gradient};
+    return call->summed_heads > 1 && call->delta
+               ? carve_tokens(builder, heads, gradient.width, dtype)
+               : *sums;
 }
 
 /* The row that writes a token's k and v of this number. */
@@ -118,7 +126,7 @@ static void describe_write(const struct builder *builder, struct step_views *row
     const struct backward_call *call = builder->call;
     const struct view d_v = from_head(call->d_inputs[OP_V], number * call->shape.value_heads);
     row->b = from_head(call->inputs[OP_K], number * call->shape.key_heads);
-    row->d_b = key_gradient(builder, OP_K, number * call->shape.key_heads);
+    row->d_b = key_gradient(builder, OP_K, number * call->shape.key_heads, &row->summed_d_b);
     row->v = values_or_copy(builder,
                             from_head(call->inputs[OP_V], number * call->shape.value_heads), true);
     row->d_e = values_or_copy(builder, d_v, builder->chunked || d_v.dtype == RECURD_F32);
@@ -132,8 +140,8 @@ static void describe_recall(const struct builder *builder)
     const bool expands = call->inputs[OP_KK].data;
     row->a = call->inputs[OP_A];
     row->b = call->inputs[OP_B];
-    row->d_a = key_gradient(builder, OP_A, 0);
-    row->d_b = key_gradient(builder, expands ? OP_KK : OP_B, 0);
+    row->d_a = key_gradient(builder, OP_A, 0, &(struct view){0});
+    row->d_b = key_gradient(builder, expands ? OP_KK : OP_B, 0, &row->summed_d_b);
     row->d_e = values_or_copy(builder, (struct view){0}, false);
     struct view *const expanded[] = {&row->a, &row->b, &call->step[1].b};
     for (int i = 0; expands && i < 3; i++)
@@ -152,7 +160,7 @@ static void describe_rows(const struct builder *builder)
     if (call->early_a)
         describe_recall(builder);
     last->q = call->inputs[OP_Q];
-    last->d_q = key_gradient(builder, OP_Q, 0);
+    last->d_q = key_gradient(builder, OP_Q, 0, &last->summed_d_q);
     last->d_output = values_or_copy(builder, call->d_output, !call->inputs[OP_Z].data);
     if (!call->channel_gates)
         return;
@@ -164,30 +172,41 @@ static void describe_rows(const struct builder *builder)
         first->d_g = carve_tokens(builder, shape->value_heads, shape->key_dim, RECURD_F32);
 }
 
-/* Without a delta term e is v, and no kernel reads its gradient. */
-static void place_exact_arrays(const struct builder *builder)
+static bool is_plain(const struct backward_call *call)
 {
-    struct backward_call *call = builder->call;
+    bool plain = true;
+    for (const struct step_views *row = call->step; row < call->step + call->steps; row++) {
+        const struct view keys[] = {row->q, row->a, row->b, row->d_q, row->d_a, row->d_b};
+        for (size_t i = 0; i < sizeof keys / sizeof *keys; i++)
+            plain &= !keys[i].data || (keys[i].has_quads && keys[i].dtype == RECURD_BF16);
+        plain &= !row->g.data || (row->g.has_quads && row->d_g.has_quads);
+    }
+    return plain;
+}
+
+/* Without a delta term e is v, and no kernel reads its gradient. */
+void backward_place_exact_arrays(struct backward_call *call, struct carver *carver)
+{
     const struct op_shape *shape = &call->shape;
+    const struct builder builder = {call, carver};
     const int64_t chunks =
         PIECES_BEFORE(call->tokens * call->steps, call->sequences, EXACT_CHUNK_ROWS);
     const size_t state_bytes = sizeof(float) * shape->value_dim * call->parts * PART_CHANNELS;
-    call->exact_states =
-        backward_carve(builder->carver, chunks * shape->value_heads * 2 * state_bytes);
+    call->exact_states = backward_carve(carver, chunks * shape->value_heads * 2 * state_bytes);
     for (struct step_views *row = call->step; row < call->step + call->steps; row++) {
-        row->e = row->exact_e = row->v;
-        if (!call->delta)
-            continue;
-        row->exact_e = carve_tokens(builder, shape->value_heads, shape->value_dim, RECURD_F32);
-        row->exact_d_e = builder->chunked ? carve_tokens(builder, shape->value_heads,
-                                                         shape->value_dim, RECURD_F32)
-                                          : row->d_e;
+        row->exact_e =
+            call->delta ? carve_tokens(&builder, shape->value_heads, shape->value_dim, RECURD_F32)
+                        : row->v;
+        if (call->delta)
+            row->exact_d_e = values_or_copy(&builder, row->d_e, row->d_e.dtype == RECURD_F32);
     }
 }
 
-void backward_describe(struct backward_call *call, const struct backward *backward, bool chunked,
-                       struct carver *carver, struct carver *shared)
+void backward_describe(struct backward_call *call, const struct backward *backward,
+                       const struct backward_plan *plan, struct carver *carver)
 {
+    const bool chunked =
+        plan->own.kernel == ADVANCE_KERNEL_PORTABLE || plan->own.kernel == ADVANCE_KERNEL_HOPPER;
     const struct advance *forward = &backward->forward;
     const struct op_shape *shape = &forward->shape;
     const struct op_descriptor *op = op_describe(shape->kind);
@@ -200,6 +219,8 @@ void backward_describe(struct backward_call *call, const struct backward *backwa
         .tokens = forward->tokens,
         .steps = op->rank_two ? 2 : forward->options.householders,
         .group = shape->value_heads / shape->key_heads,
+        .summed_heads = plan->summed_heads,
+        .sums_per_key_head = shape->value_heads / shape->key_heads / plan->summed_heads,
         .parts = (shape->key_dim + PART_CHANNELS - 1) / PART_CHANNELS,
         .delta = op->delta,
         .tied = op->delta && !op->rank_two,
@@ -225,8 +246,7 @@ void backward_describe(struct backward_call *call, const struct backward *backwa
     const size_t rows = (size_t)call->tokens * call->steps * shape->value_heads;
     call->factors = backward_carve(carver, rows * sizeof *call->factors);
     call->d_factors = backward_carve(carver, rows * call->parts * sizeof *call->d_factors);
-    *shared = *carver;
-    place_exact_arrays(&builder);
+    call->plain = is_plain(call);
 }
 
 int64_t backward_stage_items(const struct backward_call *call, enum backward_stage stage)

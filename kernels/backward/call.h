@@ -52,7 +52,8 @@ struct step_views {
     struct view v, d_output;
     struct view e, d_e;             /* bf16 for the tensor cores, with widths in multiples of 8 */
     struct view exact_e, exact_d_e; /* for the fp32 kernels */
-    struct view d_q, d_a, d_b, d_g; /* of q and b after their L2 norms, but before scale and beta */
+    struct view d_q, d_a, d_b, d_g; /* of q and b after their L2 norms, before scale and beta */
+    struct view summed_d_q, summed_d_b; /* the same, for every `summed_heads` value heads */
 };
 
 /* Of one row and value head. */
@@ -70,7 +71,8 @@ struct __attribute__((aligned(8))) factor_gradients {
 /* An input with key heads, whose gradient is the sum of those for its value heads. */
 struct key_tensor {
     struct view input; /* absent without an L2 norm */
-    struct view by_value_head, gradient;
+    struct view sums;  /* one for every `summed_heads` value heads */
+    struct view gradient;
 };
 
 struct backward_call {
@@ -79,16 +81,18 @@ struct backward_call {
     const int32_t *cu_seqlens;
     int32_t sequences;
     int32_t tokens;
-    int32_t steps; /* rows for each token */
-    int32_t group; /* value heads for each key head */
-    int32_t parts; /* of PART_CHANNELS, in K */
-    bool delta;    /* there is an `a` */
-    bool tied;     /* it is -b, before beta */
+    int32_t steps;                           /* rows for each token */
+    int32_t group;                           /* value heads for each key head */
+    int32_t summed_heads, sums_per_key_head; /* their product is `group` */
+    int32_t parts;                           /* of PART_CHANNELS, in K */
+    bool delta;                              /* there is an `a` */
+    bool tied;                               /* it is -b, before beta */
     bool early_a;
     bool early_q;
     bool channel_gates;
     bool step_gate;
     bool v_first;
+    bool plain; /* every view of a key or a gate has quads, and every key is bf16 */
 
     const float *initial;
     const float *d_final;
@@ -136,18 +140,21 @@ void *backward_carve(struct carver *carver, size_t bytes);
 struct view backward_carve_view(struct carver *carver, int64_t tokens, int32_t heads, int32_t width,
                                 recurd_dtype dtype);
 
-/*
- * Describes a pass, and places its arrays. `chunked` readies it for the tensor cores, whose own
- * arrays may begin at `shared`: the fp32 kernels, which run after them, have theirs there.
- */
-void backward_describe(struct backward_call *call, const struct backward *backward, bool chunked,
-                       struct carver *carver, struct carver *shared);
+/* Describes a pass, and places its arrays, but for those that only one kind of kernel has. */
+void backward_describe(struct backward_call *call, const struct backward *backward,
+                       const struct backward_plan *plan, struct carver *carver);
+
+/* Places those of the fp32 kernels. */
+void backward_place_exact_arrays(struct backward_call *call, struct carver *carver);
 
 /* Each back end's half of backward_plan() and backward_launch(). */
+size_t cpu_backward_workspace_bytes(const struct backward *backward,
+                                    const struct backward_plan *plan);
 recurd_status cpu_backward(struct device_stream *stream, const struct backward *backward,
-                           void *workspace, struct error *error);
-void gpu_backward_plan(const struct device *device, const struct backward *backward,
-                       struct backward_plan *plan);
+                           const struct backward_plan *plan, void *workspace, struct error *error);
+recurd_status gpu_backward_plan(const struct device *device, const struct backward *backward,
+                                enum advance_kernel wanted, struct backward_plan *plan,
+                                struct error *error);
 recurd_status gpu_backward(struct device_stream *stream, const struct backward *backward,
                            const struct backward_plan *plan, void *workspace, struct error *error);
 

@@ -248,14 +248,15 @@ PORTABLE void chain_head(const struct backward_call *call, int32_t number, int32
 PORTABLE struct quad sum_value_heads(const struct backward_call *call, const struct view *view,
                                      int32_t token, int32_t key_head, int32_t channel)
 {
+    const int32_t count = call->sums_per_key_head;
     struct quad sum = quad_of(0);
-    for (int32_t first = 0; first < call->group; first += 4) {
+    for (int32_t first = 0; first < count; first += 4) {
         struct stored_quad stored[4] = {{{0}}};
         for (int i = 0; i < 4; i++)
-            if (first + i < call->group)
-                stored[i] = quad_fetch(view, token, key_head * call->group + first + i, channel);
+            if (first + i < count)
+                stored[i] = quad_fetch(view, token, key_head * count + first + i, channel);
         for (int i = 0; i < 4; i++)
-            if (first + i < call->group)
+            if (first + i < count)
                 sum = quad_fma(quad_widen(view, stored[i]), quad_of(1), sum);
     }
     return sum;
@@ -277,7 +278,7 @@ PORTABLE void chain_key(const struct backward_call *call, const struct key_tenso
     for (int i = 0; i < OWN_QUADS && 4 * i * TEAM_SIZE < call->shape.key_dim; i++) {
         const int32_t channel = 4 * (i * TEAM_SIZE + TEAM_MEMBER);
         const struct stored_quad stored = quad_fetch(&key->input, token, key_head, channel);
-        d[i] = sum_value_heads(call, &key->by_value_head, token, key_head, channel);
+        d[i] = sum_value_heads(call, &key->sums, token, key_head, channel);
         x[i] = quad_widen(&key->input, stored);
         squares += quad_dot(x[i], x[i]);
         along += quad_dot(x[i], d[i]);

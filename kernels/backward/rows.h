@@ -91,6 +91,26 @@ PORTABLE float *exact_column(const struct backward_call *call, int32_t chunk, in
            (matrix * call->shape.value_dim + column) * call->parts * PART_CHANNELS;
 }
 
+/*
+ * For the functions below, `plain` is a constant: whether the call is known to be so. The compiler
+ * then leaves out the code for other views.
+ */
+PORTABLE struct view plain_view(const struct view *view, bool plain)
+{
+    struct view known = *view;
+    known.dtype = plain ? (uint8_t)RECURD_BF16 : known.dtype;
+    known.has_quads |= plain;
+    return known;
+}
+
+/* Gates keep their type. */
+PORTABLE struct view plain_gates(const struct view *view, bool plain)
+{
+    struct view known = *view;
+    known.has_quads |= plain;
+    return known;
+}
+
 /* Four channels of a row. b is beta times `key`. */
 struct terms {
     struct quad q, a, key, g;
@@ -102,27 +122,40 @@ struct stored_terms {
     struct row_factors factors;
 };
 
-PORTABLE struct stored_terms fetch_terms(const struct backward_call *call, int32_t index,
-                                         int32_t head, int32_t key_head, int32_t channel)
+struct term_views {
+    struct view q, a, b, g;
+};
+
+PORTABLE struct term_views term_views_of(const struct step_views *views, bool plain)
+{
+    const struct term_views known = {plain_view(&views->q, plain), plain_view(&views->a, plain),
+                                     plain_view(&views->b, plain), plain_gates(&views->g, plain)};
+    return known;
+}
+
+PORTABLE struct stored_terms fetch_terms(const struct backward_call *call, bool plain,
+                                         int32_t index, int32_t head, int32_t key_head,
+                                         int32_t channel)
 {
     const struct row row = row_at(call, index);
-    const struct stored_terms stored = {quad_fetch(&row.views->q, row.token, key_head, channel),
-                                        quad_fetch(&row.views->a, row.token, key_head, channel),
-                                        quad_fetch(&row.views->b, row.token, key_head, channel),
-                                        quad_fetch(&row.views->g, row.token, head, channel),
+    const struct term_views from = term_views_of(row.views, plain);
+    const struct stored_terms stored = {quad_fetch(&from.q, row.token, key_head, channel),
+                                        quad_fetch(&from.a, row.token, key_head, channel),
+                                        quad_fetch(&from.b, row.token, key_head, channel),
+                                        quad_fetch(&from.g, row.token, head, channel),
                                         call->factors[factors_index(call, index, head)]};
     return stored;
 }
 
-PORTABLE struct terms widen_terms(const struct backward_call *call, int32_t index,
+PORTABLE struct terms widen_terms(const struct backward_call *call, bool plain, int32_t index,
                                   const struct stored_terms *stored)
 {
-    const struct step_views *views = row_at(call, index).views;
+    const struct term_views from = term_views_of(row_at(call, index).views, plain);
     struct terms terms;
-    terms.q = quad_scaled(quad_widen(&views->q, stored->q), stored->factors.q);
-    terms.key = quad_scaled(quad_widen(&views->b, stored->b), stored->factors.key);
-    terms.a = call->tied ? quad_scaled(terms.key, -1) : quad_widen(&views->a, stored->a);
-    terms.g = call->channel_gates ? quad_widen(&views->g, stored->g) : quad_of(stored->factors.g);
+    terms.q = quad_scaled(quad_widen(&from.q, stored->q), stored->factors.q);
+    terms.key = quad_scaled(quad_widen(&from.b, stored->b), stored->factors.key);
+    terms.a = call->tied ? quad_scaled(terms.key, -1) : quad_widen(&from.a, stored->a);
+    terms.g = call->channel_gates ? quad_widen(&from.g, stored->g) : quad_of(stored->factors.g);
     terms.beta = stored->factors.beta;
     return terms;
 }
@@ -130,8 +163,9 @@ PORTABLE struct terms widen_terms(const struct backward_call *call, int32_t inde
 PORTABLE struct terms load_terms(const struct backward_call *call, int32_t index, int32_t head,
                                  int32_t channel)
 {
-    const struct stored_terms stored = fetch_terms(call, index, head, head / call->group, channel);
-    return widen_terms(call, index, &stored);
+    const struct stored_terms stored =
+        fetch_terms(call, false, index, head, head / call->group, channel);
+    return widen_terms(call, false, index, &stored);
 }
 
 struct term_gradients {
@@ -139,20 +173,23 @@ struct term_gradients {
 };
 
 /* Returns these channels' share of the gradients that the whole head has one of. */
-PORTABLE struct factor_gradients store_gradients(const struct backward_call *call, int32_t index,
-                                                 int32_t head, int32_t channel,
+PORTABLE struct factor_gradients store_gradients(const struct backward_call *call, bool plain,
+                                                 int32_t index, int32_t head, int32_t channel,
                                                  const struct terms *terms,
                                                  const struct term_gradients *d)
 {
     const struct row row = row_at(call, index);
+    const struct term_views to = {
+        plain_view(&row.views->d_q, plain), plain_view(&row.views->d_a, plain),
+        plain_view(&row.views->d_b, plain), plain_gates(&row.views->d_g, plain)};
     struct quad d_key = quad_scaled(d->b, terms->beta);
     if (call->tied)
         d_key = quad_fma(d->a, quad_of(-1), d_key);
-    else
-        quad_store(&row.views->d_a, row.token, head, channel, d->a);
-    quad_store(&row.views->d_q, row.token, head, channel, quad_scaled(d->q, call->options.scale));
-    quad_store(&row.views->d_b, row.token, head, channel, d_key);
-    quad_store(&row.views->d_g, row.token, head, channel, d->g);
+    else if (call->delta)
+        quad_store(&to.a, row.token, head, channel, d->a);
+    quad_store(&to.q, row.token, head, channel, quad_scaled(d->q, call->options.scale));
+    quad_store(&to.b, row.token, head, channel, d_key);
+    quad_store(&to.g, row.token, head, channel, d->g);
     const struct factor_gradients share = {quad_sum(d->g), quad_dot(terms->key, d->b)};
     return share;
 }
@@ -211,7 +248,7 @@ PORTABLE struct factor_gradients store_exact_gradients(const struct backward_cal
         d.b.at[i] = sums[i].g_e + late_q * e_do;
         d.g.at[i] = decay * (sums[i].s_g + late_q * sums[i].s_do + late_a * sums[i].s_de);
     }
-    return store_gradients(call, index, head, channel, &terms, &d);
+    return store_gradients(call, false, index, head, channel, &terms, &d);
 }
 
 #endif

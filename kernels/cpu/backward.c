@@ -251,12 +251,28 @@ static recurd_status submit_recurrence(struct device_stream *stream, struct back
     return submit(stream, self, scans, error) ? error->status : submit(stream, self, parts, error);
 }
 
+/* Returns the bytes of the workspace. */
+static size_t describe(struct backward_call *call, const struct backward *backward,
+                       const struct backward_plan *plan, void *workspace)
+{
+    struct carver carver = {workspace};
+    backward_describe(call, backward, plan, &carver);
+    backward_place_exact_arrays(call, &carver);
+    return carver.used_bytes;
+}
+
+size_t cpu_backward_workspace_bytes(const struct backward *backward,
+                                    const struct backward_plan *plan)
+{
+    struct backward_call call;
+    return describe(&call, backward, plan, NULL);
+}
+
 recurd_status cpu_backward(struct device_stream *stream, const struct backward *backward,
-                           void *workspace, struct error *error)
+                           const struct backward_plan *plan, void *workspace, struct error *error)
 {
     struct backward_job self;
-    backward_describe(&self.call, backward, false, &(struct carver){workspace},
-                      &(struct carver){0});
+    describe(&self.call, backward, plan, workspace);
     for (self.stage = 0; self.stage < STAGE_COUNT; self.stage++) {
         const int64_t items = backward_stage_items(&self.call, self.stage);
         const struct job job = {.run = run_stage, .items = items, .cost_ns = items * STAGE_ITEM_NS};

@@ -9,7 +9,8 @@ add_library(recurd_cuda OBJECT
             recurrent/deferred.cu recurrent/fold.cu recurrent/jobs.cu recurrent/key_update.cu recurrent/steps.cu
             runtime/arena.c runtime/device.c runtime/open.c runtime/status.c strided/strided.cu)
 add_library(recurd_cuda_backward OBJECT
-            backward/chunks.cu backward/exact.cu backward/launch.cu backward/prepare.cu backward/scan.cu)
+            backward/chunks.cu backward/correction.cu backward/exact.cu backward/launch.cu backward/prepare.cu
+            backward/scan.cu backward/sm90/hopper.cu)
 set_target_properties(recurd_cuda recurd_cuda_backward PROPERTIES
                       CUDA_ARCHITECTURES "${RECURD_GPU_CODE}"
                       CUDA_STANDARD 17
@@ -25,7 +26,7 @@ set_source_files_properties(context_parallel/correction.cu decode/decode.cu chun
 
 # The emulator's own build has PTX for 8.0 of every file, and for 9.0a of only the Hopper kernels.
 if(RECURD_EMULATOR AND RECURD_GPU_CODE STREQUAL "80-virtual")
-  set_property(SOURCE ${hopper_sources} APPEND PROPERTY
+  set_property(SOURCE ${hopper_sources} backward/sm90/hopper.cu APPEND PROPERTY
                COMPILE_OPTIONS --generate-code=arch=compute_90a,code=compute_90a)
   list(APPEND RECURD_GPU_CODE 90a-virtual)
 endif()

@@ -137,7 +137,8 @@ struct tally {
 static void run_case(const char *name, const struct kernel_case *source, enum op_kind kind,
                      recurd_dtype dtype, struct tally *tally)
 {
-    static const char *const kernels[] = {"cpu", "recurrent", "portable", "portable+cp"};
+    static const char *const kernels[] = {"cpu",         "recurrent", "portable",
+                                          "portable+cp", "hopper",    "hopper+cp"};
     struct gradient_problem self;
     gradient_problem_create(&self, source, kind, dtype);
     for (const struct variant *variant = variants; variant < variants + VARIANT_COUNT; variant++)

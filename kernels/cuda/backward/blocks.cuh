@@ -22,59 +22,11 @@
 // gradient is a product with M'.
 #pragma once
 
-#include "kernels/cuda/backward/entry.cuh"
+#include "kernels/cuda/backward/tile.cuh"
 #include "kernels/cuda/primitives/gates.cuh"
 
 namespace recurd::gradients
 {
-
-constexpr int CHUNK_BLOCKS = CHUNK_ROWS / BLOCK;
-constexpr int THREADS = CHUNK_BLOCKS * WARP; // of every kernel here
-
-// The fragment of a block's transpose.
-DEVICE Fragment transposed(const Fragment &block)
-{
-    const auto flip = [](uint32_t quarter) {
-        asm volatile("movmatrix.sync.aligned.m8n8.trans.b16 %0, %0;" : "+r"(quarter));
-        return quarter;
-    };
-    return {flip(block.pairs[0]), flip(block.pairs[2]), flip(block.pairs[1]), flip(block.pairs[3])};
-}
-
-// sums += a b'
-DEVICE void multiply(float *sums, const Fragment &a, const Fragment &b)
-{
-    multiply_transposed<bf16>(sums, a, b);
-}
-
-// 16 x 16 elements of bf16 as four quarters, which suits both ldmatrix and a warp's own loads.
-struct alignas(16) Tile {
-    uint32_t words[4][WARP];
-
-    DEVICE Fragment read() const
-    {
-        const int lane = lane_index();
-        return {words[0][lane], words[1][lane], words[2][lane], words[3][lane]};
-    }
-
-    DEVICE void write(const Fragment &block)
-    {
-#pragma unroll
-        for (int i = 0; i < 4; i++)
-            words[i][lane_index()] = block.pairs[i];
-    }
-
-    DEVICE uint16_t &element(int row, int column)
-    {
-        return reinterpret_cast<uint16_t *>(
-            words[row / 8 + column / 8 * 2])[row % 8 * 8 + column % 8];
-    }
-
-    DEVICE BlockAddress in_shared() const
-    {
-        return {shared_address(this) + lane_index() * 16};
-    }
-};
 
 // A part's channels are ordered so that a lane's four columns of a fragment are one quad.
 DEVICE int channel_of_column(int column)
@@ -129,14 +81,6 @@ template <class Item>
 DEVICE Item *items_at(char *record, int offset)
 {
     return reinterpret_cast<Item *>(record + offset);
-}
-
-// The parts of 16 columns of the state before a chunk, or of the gradient of the one after it. Each
-// tile has the columns as its rows.
-DEVICE Tile *state_tiles(const Pass &pass, int chunk, int head, bool backwards, int slice)
-{
-    const int64_t matrix = (int64_t(chunk) * pass.call.shape.value_heads + head) * 2 + backwards;
-    return pass.states + (matrix * pass.slices + slice) * pass.parts;
 }
 
 // ENDS is no level of pairs: it has the factors of Q~, A~ and B^.
@@ -224,14 +168,25 @@ class LaneTerms
         for (int i = 0; i < 2; i++) {
             const int row = block * BLOCK + fragment_row(2 * i);
             rows[i] = chunk.first + row;
-            stored[i] = row < chunk.count ? fetch_terms(&call, rows[i], head, key_head, channel)
-                                          : stored_terms{};
+            stored[i] = {};
         }
+        if (call.plain)
+#pragma unroll
+            for (int i = 0; i < 2; i++) {
+                if (rows[i] < chunk.first + chunk.count)
+                    stored[i] = fetch_terms(&call, true, rows[i], head, key_head, channel);
+            }
+        else
+#pragma unroll
+            for (int i = 0; i < 2; i++)
+                if (rows[i] < chunk.first + chunk.count)
+                    stored[i] = fetch_terms(&call, false, rows[i], head, key_head, channel);
     }
 
     DEVICE terms widen(const backward_call &call, int i) const
     {
-        return widen_terms(&call, rows[i], &stored[i]);
+        return call.plain ? widen_terms(&call, true, rows[i], &stored[i])
+                          : widen_terms(&call, false, rows[i], &stored[i]);
     }
 
   private:

@@ -90,12 +90,11 @@ DEVICE void fetch_band(const Pass &pass, const Place &place, int index, Band &ba
 #pragma unroll
     for (int at = threadIdx.x / 8; at < CHUNK_ROWS; at += THREADS / 8) {
         const row row = row_at(&pass.call, place.chunk.first + at);
-        const auto fetch = [&](Panel &to, const view &from) {
+        const auto fetch = [&](Panel &to, const view &given) {
+            const view from = plain_view(&given, true);
             const bool present = at < place.chunk.count && column < from.width;
             copy_async<16>(shared_address(&to.unit(at, unit)),
-                           present ? view_address(&from, row.token, place.head, column)
-                                   : pass.records,
-                           present);
+                           view_address(&from, row.token, place.head, column), present);
         };
         fetch(band.e, row.views->e);
         fetch(band.d_output, row.views->d_output);
@@ -329,10 +328,12 @@ DEVICE void take_block(const Pass &pass, const Place &place, int block, const La
         const term_gradients d{turntable.get(QUERY, i),
                                DELTA ? turntable.get(DELTA_KEY, i) : quad{},
                                turntable.get(WRITE_KEY, i), turntable.get(Turntable::GATES, i)};
-        const factor_gradients share =
-            present ? store_gradients(&call, index, place.head,
-                                      place.part * BLOCK + lane_index() % 4 * 4, &rows[i], &d)
-                    : factor_gradients{};
+        const int channel = place.part * BLOCK + lane_index() % 4 * 4;
+        factor_gradients share{};
+        if (present && call.plain)
+            share = store_gradients(&call, true, index, place.head, channel, &rows[i], &d);
+        else if (present)
+            share = store_gradients(&call, false, index, place.head, channel, &rows[i], &d);
         store_part(call, share, present, index, place.head, place.part);
     }
 }
@@ -390,10 +391,10 @@ __global__ void __launch_bounds__(THREADS, 2) differentiate(const __grid_constan
 void differentiate_chunks(Queue &queue, const Pass &pass)
 {
     const backward_call &call = pass.call;
-    if (const unsigned blocks =
-            count_chunks(call, CHUNK_ROWS) * call.shape.value_heads * divide_up(call.parts, WARPS))
-        launch_large(queue, call.delta ? differentiate<true> : differentiate<false>, blocks,
-                     THREADS, sizeof(Shared), pass);
+    const unsigned blocks =
+        count_chunks(call, CHUNK_ROWS) * call.shape.value_heads * divide_up(call.parts, WARPS);
+    launch_large(queue, call.delta ? differentiate<true> : differentiate<false>, blocks, THREADS,
+                 sizeof(Shared), pass);
 }
 
 } // namespace recurd::gradients

@@ -25,7 +25,7 @@ struct Pass {
     int slices;   // V, likewise
     int segments; // that each sequence is cut into
     Spans *spans;
-    char *records;      // [chunks, value_heads, 4]: see Record
+    char *records;      // [chunks, value_heads] of four Records, or of a ChunkRecord
     Tile *states;       // [chunks, value_heads, 2, slices, parts]
     float *cuts;        // [sequences, value_heads, segments, 2 slices + parts, 16, parts, 16]
     long long *margins; // [sequences, value_heads, 2]: the sums of Margins, with a delta term
@@ -59,13 +59,21 @@ void launch_large(Queue &queue, void (*kernel)(Parameters...), unsigned blocks, 
                   size_t shared_bytes, const Parameters &...parameters)
 {
     queue.note(load_kernels({kernel}, shared_bytes));
-    queue.launch(kernel, blocks, threads, shared_bytes, parameters...);
+    if (blocks > 0)
+        queue.launch(kernel, blocks, threads, shared_bytes, parameters...);
 }
 
-// In the order in which they run.
+// On mma.sync, in the order in which they run.
 void prepare_blocks(Queue &queue, const Pass &pass);
 void scan_blocks(Queue &queue, const Pass &pass);
 void differentiate_chunks(Queue &queue, const Pass &pass);
+
+// The scans and the chunks of every head that is_exact().
 void differentiate_exactly(Queue &queue, const Pass &pass);
+
+// Those of all heads. The objection is NULL if it takes such a call.
+void differentiate_on_hopper(Queue &queue, const Pass &pass);
+const char *hopper_objection(const gpu_device &gpu, const advance &forward);
+extern const size_t HOPPER_RECORD_BYTES;
 
 } // namespace recurd::gradients

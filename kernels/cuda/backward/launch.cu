@@ -18,6 +18,9 @@ constexpr int LEAST_SEGMENT_ROWS = 512;
 constexpr int MOST_SEGMENTS = 32;
 constexpr int FORCED_SEGMENTS = 4;
 
+constexpr int MOST_SUMMED_HEADS = 4;
+constexpr int SUMS_PER_PROCESSOR = 4;
+
 template <backward_stage STAGE>
 __global__ void __launch_bounds__(STAGE_WARPS *WARP)
     run_stage(const __grid_constant__ backward_call call, unsigned items)
@@ -56,47 +59,72 @@ Item *carve(carver &from, size_t count)
     return static_cast<Item *>(backward_carve(&from, count * sizeof(Item)));
 }
 
+// As many as leave a block several sums to take, up to what their rounding allows.
+int count_summed_heads(const device &gpu, const advance &forward)
+{
+    const op_shape &shape = forward.shape;
+    const int64_t items =
+        int64_t(forward.tokens) * forward.options.householders / CHUNK_ROWS * shape.value_heads;
+    int count = MOST_SUMMED_HEADS;
+    while (count > 1 && (shape.value_heads / shape.key_heads % count ||
+                         items < count * SUMS_PER_PROCESSOR * gpu.info.processors))
+        count--;
+    return count;
+}
+
 // Returns the bytes of the workspace.
 size_t describe(Pass &pass, const backward &backward, const struct backward_plan &plan,
                 void *workspace)
 {
-    const bool chunked = plan.own.kernel == ADVANCE_KERNEL_PORTABLE;
     const op_shape &shape = backward.forward.shape;
     const size_t heads = size_t(backward.forward.sequences) * shape.value_heads;
+    const bool hopper = plan.own.kernel == ADVANCE_KERNEL_HOPPER;
     backward_call &call = pass.call;
-    carver all{static_cast<char *>(workspace)}, shared{};
+    carver all{static_cast<char *>(workspace)};
     pass = {};
-    if (chunked && op_describe(shape.kind)->delta)
-        pass.margins = carve<long long>(all, 2 * heads);
-    backward_describe(&call, &backward, chunked, &all, &shared);
-    if (!chunked)
+    backward_describe(&call, &backward, &plan, &all);
+    if (plan.own.kernel == ADVANCE_KERNEL_RECURRENT) {
+        backward_place_exact_arrays(&call, &all);
         return all.used_bytes;
+    }
 
     const size_t chunks = size_t(count_chunks(call, CHUNK_ROWS)) * shape.value_heads;
-    pass.parts = call.parts <= 4 ? 4 : call.parts <= 8 ? 8 : 16;
+    pass.parts = call.parts <= 4 && !hopper ? 4 : call.parts <= 8 ? 8 : 16;
     pass.slices = divide_up(shape.value_dim, BLOCK);
     pass.segments = plan.segments;
-    pass.spans = carve<Spans>(shared, LEVELS);
-    pass.records =
-        carve<char>(shared, chunks * CHUNK_BLOCKS * Record{pass.parts, call.delta}.bytes());
-    pass.states = carve<Tile>(shared, chunks * 2 * pass.slices * pass.parts);
+    pass.spans = carve<Spans>(all, LEVELS);
+    pass.margins = call.delta ? carve<long long>(all, 2 * heads) : nullptr;
+    if (hopper)
+        pass.records = carve<char>(all, chunks * HOPPER_RECORD_BYTES);
+
+    // The fp32 kernels run before or after all that uses the rest, so the two share memory.
+    carver exact = all;
+    if (call.delta)
+        backward_place_exact_arrays(&call, &exact);
+    if (!hopper)
+        pass.records =
+            carve<char>(all, chunks * CHUNK_BLOCKS * Record{pass.parts, call.delta}.bytes());
+    pass.states = carve<Tile>(all, chunks * 2 * pass.slices * pass.parts);
     if (plan.segments > 1)
-        pass.cuts = carve<float>(shared, heads * plan.segments * (2 * pass.slices + pass.parts) *
-                                             pass.parts * BLOCK * BLOCK);
-    for (int step = 0; call.delta && step < call.steps; step++)
-        call.step[step].e = backward_carve_view(&shared, call.tokens, shape.value_heads,
-                                                call.step[step].d_e.width, RECURD_BF16);
-    return call.delta ? std::max(all.used_bytes, shared.used_bytes) : shared.used_bytes;
+        pass.cuts = carve<float>(all, heads * plan.segments * (2 * pass.slices + pass.parts) *
+                                          pass.parts * BLOCK * BLOCK);
+    for (step_views *row = call.step; row < call.step + call.steps; row++)
+        row->e = call.delta ? backward_carve_view(&all, call.tokens, shape.value_heads,
+                                                  row->d_e.width, RECURD_BF16)
+                            : row->v;
+    return std::max(all.used_bytes, exact.used_bytes);
 }
 
-void queue_recurrence(Queue &queue, const Pass &pass)
+void queue_recurrence(Queue &queue, const Pass &pass, advance_kernel kernel)
 {
-    if (pass.parts) {
+    if (kernel == ADVANCE_KERNEL_HOPPER)
+        return differentiate_on_hopper(queue, pass);
+    if (kernel == ADVANCE_KERNEL_PORTABLE) {
         prepare_blocks(queue, pass);
         scan_blocks(queue, pass);
         differentiate_chunks(queue, pass);
     }
-    if (!pass.parts || pass.margins)
+    if (kernel == ADVANCE_KERNEL_RECURRENT || pass.margins)
         differentiate_exactly(queue, pass);
 }
 
@@ -105,13 +133,28 @@ void queue_recurrence(Queue &queue, const Pass &pass)
 
 using namespace recurd::gradients;
 
-void gpu_backward_plan(const device *device, const backward *backward, struct backward_plan *plan)
+recurd_status gpu_backward_plan(const device *device, const backward *backward,
+                                advance_kernel wanted, struct backward_plan *plan, error *error)
 {
+    const advance &forward = backward->forward;
+    const char *objection =
+        hopper_objection(*reinterpret_cast<const gpu_device *>(device), forward);
+    if (wanted == ADVANCE_KERNEL_HOPPER && objection)
+        return error_set(error, RECURD_UNSUPPORTED,
+                         "the hopper kernel has no such backward pass: %s", objection);
+    advance_kernel &kernel = plan->own.kernel = wanted;
+    if (wanted == ADVANCE_KERNEL_AUTO)
+        kernel = forward.inputs[OP_Q].dtype == RECURD_F32 ? ADVANCE_KERNEL_RECURRENT
+                 : objection                              ? ADVANCE_KERNEL_PORTABLE
+                                                          : ADVANCE_KERNEL_HOPPER;
+    if (kernel != ADVANCE_KERNEL_RECURRENT)
+        plan->segments = count_segments(*device, forward, plan->own.split);
+    if (kernel == ADVANCE_KERNEL_HOPPER)
+        plan->summed_heads = count_summed_heads(*device, forward);
     Pass pass;
-    if (plan->own.kernel == ADVANCE_KERNEL_PORTABLE)
-        plan->segments = count_segments(*device, backward->forward, plan->own.split);
     plan->own.context_parallel = plan->segments > 1;
     plan->own.workspace_bytes = describe(pass, *backward, *plan, nullptr);
+    return RECURD_OK;
 }
 
 recurd_status gpu_backward(device_stream *stream, const backward *backward,
@@ -120,11 +163,16 @@ recurd_status gpu_backward(device_stream *stream, const backward *backward,
     recurd::Queue queue(stream);
     Pass pass;
     describe(pass, *backward, *plan, workspace);
+    if (pass.margins && pass.call.sequences > 0)
+        queue.note(cudaMemsetAsync(pass.margins, 0,
+                                   2 * sizeof *pass.margins * pass.call.sequences *
+                                       pass.call.shape.value_heads,
+                                   queue.stream));
     queue_stage<STAGE_CLEAR>(queue, pass.call);
     if (pass.call.sequences > 0) {
         queue_stage<STAGE_NORMS>(queue, pass.call);
         queue_stage<STAGE_TERMS>(queue, pass.call);
-        queue_recurrence(queue, pass);
+        queue_recurrence(queue, pass, plan->own.kernel);
         queue_stage<STAGE_HEAD_GRADIENTS>(queue, pass.call);
         queue_stage<STAGE_KEY_GRADIENTS>(queue, pass.call);
     }

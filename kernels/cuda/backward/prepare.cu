@@ -1,7 +1,7 @@
 // All of blocks.cuh's formulas that involve no state: a warp makes the record of one block and
 // head.
 #include "kernels/cuda/backward/blocks.cuh"
-#include "kernels/cuda/primitives/margins.cuh"
+#include "kernels/cuda/backward/inverse.cuh"
 
 namespace recurd::gradients
 {
@@ -29,7 +29,7 @@ DEVICE bool has_pair(int level, bool strict, int reader, int writer)
             (level >= HALVES_OF_16 && (reader ^ writer) << (level - HALVES_OF_16) >> 3 == 1));
 }
 
-// A warp for each level. They also clear the margins.
+// A warp for each level.
 __global__ void __launch_bounds__(LEVELS *WARP) fill_spans(const __grid_constant__ Pass pass)
 {
     const backward_call &call = pass.call;
@@ -54,9 +54,6 @@ __global__ void __launch_bounds__(LEVELS *WARP) fill_spans(const __grid_constant
         if (side != WRITE_KEY)
             store(pass.spans[level].pairs[side], mask);
     }
-    for (int i = threadIdx.x; pass.margins && i < 2 * call.sequences * call.shape.value_heads;
-         i += blockDim.x)
-        pass.margins[i] = 0;
 }
 
 // What a warp sums over a block's parts.
@@ -126,52 +123,10 @@ DEVICE void prepare_part(const Pass &pass, char *record, int part, const LaneTer
     });
 }
 
-struct alignas(16) Triangle {
-    float n[BLOCK][BLOCK];
-    float strength[BLOCK];
-};
-
-// T by substitution in fp32, a column to a lane. In RWKV-7 only the first rows feed on the state.
-DEVICE Margins invert(const backward_call &call, const BlockSums &sums, Triangle &triangle, Tile &t)
-{
-    Margins margins;
-#pragma unroll
-    for (int i = 0; i < 8; i++)
-        triangle.n[fragment_row(i)][fragment_column(i)] = sums.pairs[DELTA_KEY][i];
-#pragma unroll
-    for (int i = 0; i < 2; i++) {
-        const float strength = lane_sum<1, 4>(sums.strength[i]);
-        float gate = sums.mildest[i];
-        for (int bit = 1; bit < 4; bit *= 2)
-            gate = fmaxf(gate, __shfl_xor_sync(ALL_LANES, gate, bit));
-        if (lane_index() % 4 == 0) {
-            triangle.strength[fragment_row(2 * i)] = strength;
-            margins.add_token(strength, gate);
-        }
-    }
-    __syncwarp();
-    const int column = lane_index();
-    if (column >= BLOCK)
-        return margins;
-    float x[BLOCK];
-#pragma unroll
-    for (int row = 0; row < BLOCK; row++) {
-        x[row] = row == column;
-#pragma unroll
-        for (int k = 0; k < row; k++)
-            x[row] = fmaf(triangle.n[row][k], x[k], x[row]);
-        t.element(row, column) = pack<bf16>(x[row], 0);
-        if (row > column && (call.tied || column % 2 == 0))
-            margins.add_squares(triangle.strength[row], x[row] * x[row]);
-    }
-    return margins;
-}
-
 template <bool DELTA>
 __global__ void __launch_bounds__(THREADS, 3) prepare(const __grid_constant__ Pass pass)
 {
-    __shared__ Triangle triangles[CHUNK_BLOCKS];
-    __shared__ int margins[2];
+    __shared__ Inverter inverter;
     const backward_call &call = pass.call;
     const int number = blockIdx.x / call.shape.value_heads,
               head = blockIdx.x % call.shape.value_heads, block = warp_index();
@@ -191,16 +146,19 @@ __global__ void __launch_bounds__(THREADS, 3) prepare(const __grid_constant__ Pa
     }
     items_at<Tile>(record, Record::P)->write(pack_floats<bf16>(sums.pairs[QUERY]));
     if constexpr (DELTA) {
-        if (threadIdx.x < 2)
-            margins[threadIdx.x] = 0;
-        __syncthreads();
-        invert(call, sums, triangles[block], *items_at<Tile>(record, Record::T)).add_to(margins);
-        __syncthreads();
-        // Errors add up over a sequence as the margins do, so a few poor chunks do not decide.
-        if (threadIdx.x < 2)
-            atomicAdd(reinterpret_cast<unsigned long long *>(pass.margins) +
-                          2 * (chunk.sequence * call.shape.value_heads + head) + threadIdx.x,
-                      static_cast<long long>(margins[threadIdx.x]));
+        BlockSystem system;
+#pragma unroll
+        for (int i = 0; i < 8; i++)
+            system.n[i] = sums.pairs[DELTA_KEY][i];
+#pragma unroll
+        for (int i = 0; i < 2; i++) {
+            system.strength[i] = lane_sum<1, 4>(sums.strength[i]);
+            system.gate[i] = sums.mildest[i];
+            for (int bit = 1; bit < 4; bit *= 2)
+                system.gate[i] =
+                    fmaxf(system.gate[i], __shfl_xor_sync(ALL_LANES, system.gate[i], bit));
+        }
+        inverter.invert(pass, chunk.sequence, head, system, *items_at<Tile>(record, Record::T));
     }
 }
 
@@ -210,8 +168,8 @@ void prepare_blocks(Queue &queue, const Pass &pass)
 {
     const backward_call &call = pass.call;
     queue.launch(fill_spans, 1, LEVELS * WARP, 0, pass);
-    if (const unsigned blocks = count_chunks(call, CHUNK_ROWS) * call.shape.value_heads)
-        queue.launch(call.delta ? prepare<true> : prepare<false>, blocks, THREADS, 0, pass);
+    launch_large(queue, call.delta ? prepare<true> : prepare<false>,
+                 count_chunks(call, CHUNK_ROWS) * call.shape.value_heads, THREADS, 0, pass);
 }
 
 } // namespace recurd::gradients

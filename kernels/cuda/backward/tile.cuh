@@ -1,0 +1,65 @@
+// Blocks of bf16 in memory, in which the kernels on the tensor cores pass things on.
+#pragma once
+
+#include "kernels/cuda/backward/entry.cuh"
+
+namespace recurd::gradients
+{
+
+constexpr int CHUNK_BLOCKS = CHUNK_ROWS / BLOCK;
+constexpr int THREADS = CHUNK_BLOCKS * WARP;
+
+// The fragment of a block's transpose.
+DEVICE Fragment transposed(const Fragment &block)
+{
+    const auto flip = [](uint32_t quarter) {
+        asm volatile("movmatrix.sync.aligned.m8n8.trans.b16 %0, %0;" : "+r"(quarter));
+        return quarter;
+    };
+    return {flip(block.pairs[0]), flip(block.pairs[2]), flip(block.pairs[1]), flip(block.pairs[3])};
+}
+
+// sums += a b'
+DEVICE void multiply(float *sums, const Fragment &a, const Fragment &b)
+{
+    multiply_transposed<bf16>(sums, a, b);
+}
+
+// 16 x 16 elements of bf16 as four quarters, which suits both ldmatrix and a warp's own loads.
+struct alignas(16) Tile {
+    uint32_t words[4][WARP];
+
+    DEVICE Fragment read() const
+    {
+        const int lane = lane_index();
+        return {words[0][lane], words[1][lane], words[2][lane], words[3][lane]};
+    }
+
+    DEVICE void write(const Fragment &block)
+    {
+#pragma unroll
+        for (int i = 0; i < 4; i++)
+            words[i][lane_index()] = block.pairs[i];
+    }
+
+    DEVICE uint16_t &element(int row, int column)
+    {
+        return reinterpret_cast<uint16_t *>(
+            words[row / 8 + column / 8 * 2])[row % 8 * 8 + column % 8];
+    }
+
+    DEVICE BlockAddress in_shared() const
+    {
+        return {shared_address(this) + lane_index() * 16};
+    }
+};
+
+// The parts of 16 columns of the state before a chunk, or of the gradient of the one after it. Each
+// tile has the columns as its rows.
+DEVICE Tile *state_tiles(const Pass &pass, int chunk, int head, bool backwards, int slice)
+{
+    const int64_t matrix = (int64_t(chunk) * pass.call.shape.value_heads + head) * 2 + backwards;
+    return pass.states + (matrix * pass.slices + slice) * pass.parts;
+}
+
+} // namespace recurd::gradients
