@@ -21,6 +21,15 @@ from vllm_settings import ON_GPU
 import recurd
 
 TOLERANCE = 0.2 if ON_GPU else 0.03
+KERNELS = {"additional_config": {"recurd_kernels": True}}
+DRAFTS = {
+    "speculative_config": {
+        "method": "ngram_gpu",
+        "num_speculative_tokens": 3,
+        "prompt_lookup_min": 1,
+        "prompt_lookup_max": 2,
+    }
+}
 PATIENT = {"lookup_timeout": 120, "transfer_timeout": 600}
 
 

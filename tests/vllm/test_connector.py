@@ -9,7 +9,7 @@ import signal
 import engines
 import pytest
 import tiny_models
-from connecting import PATIENT, Connected, Daemon, core, forget, half, settle, worker
+from connecting import KERNELS, PATIENT, Connected, Daemon, core, forget, half, settle, worker
 from operating import eventually
 
 import recurd
@@ -23,8 +23,7 @@ def fresh(length):
 
 @pytest.fixture(scope="module")
 def engine(model_folder):
-    options = {"additional_config": {"recurd_kernels": True}}
-    with Daemon() as daemon, Connected(model_folder(), daemon, **options) as engine:
+    with Daemon() as daemon, Connected(model_folder(), daemon, **KERNELS) as engine:
         yield engine
 
 

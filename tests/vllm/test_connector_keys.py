@@ -8,12 +8,10 @@ import small_models
 import tiny_models
 import torch
 import transformers
-from connecting import TOLERANCE, Connected, Daemon, forget, settle, transfer_config
+from connecting import KERNELS, TOLERANCE, Connected, Daemon, forget, settle, transfer_config
 from engines import Engine, EngineError, Reply, greedy
 from operating import eventually
 from PIL import Image
-
-KERNELS = {"additional_config": {"recurd_kernels": True}}
 
 
 @pytest.fixture

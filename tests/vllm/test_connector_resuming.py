@@ -4,21 +4,14 @@ import os
 
 import pytest
 import torch
-from connecting import Connected, Daemon, core
+from connecting import DRAFTS, KERNELS, TOLERANCE, Connected, Daemon, core, worker
 from tiny_models import prompt
 from vllm_settings import ON_GPU
 
-KERNELS = {"additional_config": {"recurd_kernels": True}}
+import recurd
+
 SYNCHRONOUS = {"async_scheduling": False}
 UNCACHED = {"enable_prefix_caching": False}
-DRAFTS = {
-    "speculative_config": {
-        "method": "ngram_gpu",
-        "num_speculative_tokens": 3,
-        "prompt_lookup_min": 1,
-        "prompt_lookup_max": 2,
-    }
-}
 QWEN = "qwen3_5_text"
 
 
@@ -29,8 +22,7 @@ def start(model_folder):
 
         def start(family, options):
             trained = family == QWEN and os.environ.get("RECURD_TEST_MODEL")
-            heads = {"linear_num_key_heads": 2} if "tensor_parallel_size" in options else {}
-            return Connected(trained or model_folder(family, **heads), daemon, **options)
+            return Connected(trained or model_folder(family), daemon, **options)
 
         yield start
 
@@ -49,11 +41,6 @@ def assert_next_turn_resumes(engine, first, reply):
         pytest.param("mamba2", KERNELS, id="mamba2"),
         pytest.param("nemotron_h", KERNELS, id="nemotron"),
         pytest.param("olmo_hybrid", KERNELS, id="olmo"),
-        *(
-            []
-            if ON_GPU
-            else [pytest.param(QWEN, KERNELS | {"tensor_parallel_size": 2}, id="ranks")]
-        ),
     ],
 )
 def test_a_next_turn_resumes_after_the_reply(start, family, options):
@@ -66,6 +53,44 @@ def test_a_next_turn_resumes_after_the_reply(start, family, options):
         stopped = engine.ask(first, 4, stop_token_ids=[reply.tokens[1]])
         assert stopped.cached == len(first) - 1
         assert_next_turn_resumes(engine, first, stopped)
+
+
+def test_kimi_linear_resumes_too(start):
+    """transformers cannot read the folder, so the reference is vLLM without a hit."""
+    with start("kimi_linear", KERNELS) as engine:
+        engine.check = lambda prompt, reply: reply
+        said = prompt(20) + engine.ask(prompt(20), 4).tokens
+        resumed, whole = (engine.ask([*said, 5, 6], salt=salt) for salt in (None, "other"))
+    assert (resumed.cached, whole.cached) == (len(said) - 1, 0)
+    assert resumed.logprobs[0] == pytest.approx(whole.logprobs[0], abs=TOLERANCE)
+
+
+def lose_fetches(vllm_worker, rank):
+    if vllm_worker.rank == rank:
+        half = worker(None)
+        fetch = half._fetch
+        half._fetch = lambda *arguments, **keywords: fetch(*arguments, **keywords | {"salt": "?"})
+
+
+def on_workers(llm, function, *arguments):
+    llm.collective_rpc(function, args=arguments)
+
+
+@pytest.mark.skipif(ON_GPU and torch.cuda.device_count() < 2, reason="needs two GPUs")
+def test_tensor_parallel_ranks_hit_together_or_not_at_all(model_folder):
+    folder, options = model_folder(linear_num_key_heads=2), KERNELS | {"tensor_parallel_size": 2}
+    with Daemon() as daemon, Connected(folder, daemon, **options) as engine:
+        first = prompt(9)
+        assert [engine.ask(first, 1).cached for _ in range(2)] == [0, 8]
+
+        with recurd.connect(daemon.url) as client:
+            client.erase(model=max(each.model for each in client.prefixes()))
+        assert engine.ask(first, 1).cached == 0
+
+        engine.call(on_workers, lose_fetches, 1)
+        before = engine.counts()
+        assert engine.ask(first, 1).cached == 0
+        assert (engine.counts() - before)["operations load failed"] == 1
 
 
 def draft_from(llm, script):

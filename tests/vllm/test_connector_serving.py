@@ -6,7 +6,7 @@ from typing import NamedTuple
 import pytest
 import torch
 import transformers
-from connecting import TOLERANCE, Daemon, transfer_config
+from connecting import KERNELS, TOLERANCE, Daemon, transfer_config
 from operating import eventually
 from serving import MODEL, Server
 from vllm_settings import OPTIONS
@@ -65,10 +65,7 @@ class Story(NamedTuple):
 @pytest.fixture(scope="module")
 def story(model_folder):
     with Daemon() as daemon:
-        options = {
-            "additional_config": {"recurd_kernels": True},
-            "kv_transfer_config": transfer_config(daemon),
-        }
+        options = KERNELS | {"kv_transfer_config": transfer_config(daemon)}
         with Server(model_folder(), **options) as server:
             messages, _ = chat(server, QUESTIONS[:-1], "broken")
             eventually(lambda: len(daemon.files()) == 2 * len(QUESTIONS[:-1]), "file of each stop")
