@@ -10,7 +10,7 @@ add_library(recurd_bench STATIC
   cache/command.c cache/fork.c cache/neighbours.c cache/restore.c cache/scale.c cache/trial.c
   kernels/check.c kernels/command.c kernels/measure.c kernels/results.c kernels/settings.c
   kernels/tensors.c
-  load/caller.c load/command.c load/echo.c load/overhead.c load/page.c load/paths.c load/routes.c
+  load/caller.c load/command.c load/echo.c load/kv.c load/overhead.c load/page.c load/paths.c load/routes.c
   load/schedule.c load/settings.c load/stage.c load/stats.c load/summary.c load/workload.c)
 target_link_libraries(recurd_bench
   PUBLIC librecurd recurd_bench_readers recurd_kernels recurd_presets recurd_settings

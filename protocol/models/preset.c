@@ -18,16 +18,25 @@ enum {
 #define SHAPE(op, hk, hv, k, v)                                                                    \
     .kind = (op), .key_heads = (hk), .value_heads = (hv), .key_dim = (k), .value_dim = (v)
 
+#define KV(layers, heads, dim) ((int64_t)(layers) * (heads) * (dim)*2 * PRESET_KV_ELEMENT_BYTES)
+
 static const struct {
     const char *name;
     struct preset preset;
 } known[] = {
-    {"qwen3.5-0.8b", {{SHAPE(OP_GATED_DELTA_RULE, 16, 16, 128, 128), .conv_width = 4}, 18}},
-    {"qwen3.5-9b", {{SHAPE(OP_GATED_DELTA_RULE, 16, 32, 128, 128), .conv_width = 4}, 24}},
-    {"qwen3.5-27b", {{SHAPE(OP_GATED_DELTA_RULE, 16, 48, 128, 128), .conv_width = 4}, 48}},
-    {"qwen3.5-397b", {{SHAPE(OP_GATED_DELTA_RULE, 16, 64, 128, 128), .conv_width = 4}, 45}},
-    {"qwen3.5-397b-tp8", {{SHAPE(OP_GATED_DELTA_RULE, 2, 8, 128, 128), .conv_width = 4}, 45}},
-    {"kimi-linear-48b", {{SHAPE(OP_KDA, 32, 32, 128, 128), .conv_width = 4}, 20}},
+    {"qwen3.5-0.8b",
+     {{SHAPE(OP_GATED_DELTA_RULE, 16, 16, 128, 128), .conv_width = 4}, 18, KV(6, 2, 256)}},
+    {"qwen3.5-9b",
+     {{SHAPE(OP_GATED_DELTA_RULE, 16, 32, 128, 128), .conv_width = 4}, 24, KV(8, 4, 256)}},
+    {"qwen3.5-27b",
+     {{SHAPE(OP_GATED_DELTA_RULE, 16, 48, 128, 128), .conv_width = 4}, 48, KV(16, 4, 256)}},
+    {"qwen3.5-397b",
+     {{SHAPE(OP_GATED_DELTA_RULE, 16, 64, 128, 128), .conv_width = 4}, 45, KV(15, 2, 256)}},
+    {"qwen3.5-397b-tp8",
+     {{SHAPE(OP_GATED_DELTA_RULE, 2, 8, 128, 128), .conv_width = 4}, 45, KV(15, 1, 256)}},
+    /* Latent attention keeps one vector, of 512 + 64, in place of a key and a value. */
+    {"kimi-linear-48b",
+     {{SHAPE(OP_KDA, 32, 32, 128, 128), .conv_width = 4}, 20, KV(7, 1, 576) / 2}},
     {"mamba2-2.7b", {{SHAPE(OP_MAMBA2, 1, 80, 128, 64), .conv_width = 4}, 64}},
     {"rwkv6-7b", {{SHAPE(OP_RWKV6, 64, 64, 64, 64), .spare_bytes = PRESET_SHIFT_BYTES(4096)}, 32}},
     {"rwkv7-2.9b",

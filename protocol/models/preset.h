@@ -9,10 +9,11 @@
 
 #include "protocol/ops/op.h"
 
-/* A model's recurrent layers, which are all alike. Its attention layers are not counted. */
+/* A model's recurrent layers, which are all alike. `layers` does not count attention. */
 struct preset {
     struct op_shape shape; /* including the model's convolution and token shift */
     int32_t layers;
+    int64_t kv_bytes; /* that its attention layers keep of each token, at 16 bits; 0 if unknown */
 };
 
 /* The names of the known models, in turn, and then NULL. */

@@ -295,6 +295,43 @@ static int32_t count_layers(struct reader *reader)
     return count;
 }
 
+/* A "hybrid" layer has attention beside its recurrence, as all of Falcon-H1's do. */
+static int32_t count_attention_layers(struct reader *reader, int32_t recurrent)
+{
+    const json_t *types = look_up(reader->config, "layer_types|layers_block_type");
+    const char *pattern = json_string_value(look_up(reader->config, "hybrid_override_pattern"));
+    int32_t count = 0;
+    for (size_t i = 0; i < json_array_size(types); i++) {
+        const char *type = json_string_value(json_array_get(types, i));
+        count += type && is_among(type, "attention|full_attention|hybrid");
+    }
+    for (const char *at = json_is_array(types) ? NULL : pattern; at && *at; at++)
+        count += *at == '*';
+    if (json_is_array(types) || pattern)
+        return count;
+    return strcasecmp(model_type(reader->config), "falcon_h1") == 0
+               ? recurrent
+               : integer(reader, "num_hidden_layers|n_layer", NEEDED) - recurrent;
+}
+
+/* Only benchmarks use this, so a config that does not give it is not refused. */
+static int64_t read_kv_bytes(struct reader reader, int32_t recurrent)
+{
+    const int64_t layers = count_attention_layers(&reader, recurrent);
+    int64_t elements = integer(&reader, "kv_lora_rank", 0);
+    if (elements > 0) {
+        elements += integer(&reader, "qk_rope_head_dim", 0);
+    } else {
+        const int32_t heads = integer(&reader, "attn.num_heads|num_attention_heads", NEEDED);
+        const int32_t dim =
+            look_up(reader.config, "attn") ? 0 : integer(&reader, "attention_head_dim|head_dim", 0);
+        elements = 2 * (int64_t)integer(&reader, "attn.num_kv_heads|num_key_value_heads", heads) *
+                   (dim ? dim : width(&reader) / heads);
+    }
+    const bool is_known = !reader.failed && layers > 0 && elements <= MAX_NUMBER;
+    return is_known ? layers * elements * PRESET_KV_ELEMENT_BYTES : 0;
+}
+
 recurd_status preset_from_config(const json_t *config, struct preset *preset, struct error *error)
 {
     const json_t *nested = look_up(config, "text_config|llm_config|language_config");
@@ -314,5 +351,7 @@ recurd_status preset_from_config(const json_t *config, struct preset *preset, st
     *preset = (struct preset){.shape.kind = family->kind};
     family->read(&reader, &preset->shape);
     preset->layers = count_layers(&reader);
+    preset->kv_bytes = read_kv_bytes((struct reader){config, family->defaults, &(struct error){0}},
+                                     preset->layers);
     return reader.failed ? RECURD_INVALID : RECURD_OK;
 }

@@ -16,6 +16,10 @@
 /* The spare bytes of an RWKV block: two fp32 vectors, one for each of its token shifts. */
 #define PRESET_SHIFT_BYTES(width) (2 * (width) * (int32_t)sizeof(float))
 
+enum {
+    PRESET_KV_ELEMENT_BYTES = 2
+};
+
 /* The caller checks the resulting shape. */
 recurd_status preset_from_config(const json_t *config, struct preset *preset, struct error *error);
 

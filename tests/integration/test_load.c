@@ -94,6 +94,28 @@ static void a_chat_shares_its_prefix_and_resumes_its_conversations(void **state)
     assert_verified(report);
 }
 
+static void a_chat_stores_each_tokens_kv_once(void **state)
+{
+    (void)state;
+    write_file("config.json",
+               "{\"model_type\": \"qwen3_5\", \"num_hidden_layers\": 8, \"head_dim\": 256,"
+               "\"num_attention_heads\": 8, \"num_key_value_heads\": 2,"
+               "\"linear_num_key_heads\": 1, \"linear_num_value_heads\": 1,"
+               "\"linear_key_head_dim\": 16, \"linear_value_head_dim\": 16}");
+    const json_t *report = tool_json(LOAD(
+        "--model", "config.json", "--json", "--verify", "--workload", "chat", "--callers", "1",
+        "--conversations", "4", "--turns", "3", "--requests", "8", "--idle", "0", "--prefix-tokens",
+        "512", "--prompt-tokens", "62", "--reply-tokens", "2", "--page-tokens", "64"));
+    const double token_bytes = 2 * 2 * 2 * 256 * 2;
+    const double kv_bytes = (512 + 8 * 64) * token_bytes;
+    assert_true(report_figure(report, "kv_bytes") == token_bytes);
+    assert_in_range(report_figure(report, "peak_held_bytes"), kv_bytes, 1.2 * kv_bytes);
+    assert_true(report_figure(report, "saved_tokens/prefix") == 3 * 512);
+    assert_true(report_figure(report, "saved_tokens/history") == 4 * (512 + 64));
+    assert_verified(report);
+    assert_int_equal(remove("config.json"), 0);
+}
+
 static void a_thousand_connections_decode_at_once(void **state)
 {
     (void)state;
@@ -255,6 +277,7 @@ int main(void)
         cmocka_unit_test(the_table_has_a_row_for_each_kind_that_ran),
         cmocka_unit_test(each_kind_of_preset_runs_on_every_path),
         cmocka_unit_test(a_chat_shares_its_prefix_and_resumes_its_conversations),
+        cmocka_unit_test(a_chat_stores_each_tokens_kv_once),
         cmocka_unit_test(a_thousand_connections_decode_at_once),
         cmocka_unit_test(prefills_are_compared_with_their_absence),
         cmocka_unit_test(an_open_loop_times_turns_from_their_arrival),

@@ -156,10 +156,13 @@ static recurd_status open_sequence(struct caller *caller, struct conversation *c
         return status;
     connection->sequences[index] = sequence;
     if (looks_up)
-        stats_count(caller->stats, "prefixes", conversation->position ? "hits" : "misses");
+        stats_count(caller->stats, "prefixes", conversation->position ? "hits" : "misses", 1);
+    if (caller->role == CALLER_CONVERSES && conversation->position > 0)
+        stats_count(caller->stats, "saved_tokens", is_new ? "prefix" : "history",
+                    conversation->position);
     if (caller->role == CALLER_CONVERSES)
         stats_count(caller->stats, "tiers",
-                    is_new && !conversation->position ? "new" : recurd_sequence_tier(sequence));
+                    is_new && !conversation->position ? "new" : recurd_sequence_tier(sequence), 1);
     do
         status = connection_lease(connection, index, error);
     while (should_retry(caller, status, error));
@@ -184,9 +187,10 @@ static recurd_status run_prefix(struct caller *caller, struct conversation *conv
         return error->status;
     if (conversation->position < tokens)
         return RECURD_OK;
-    const recurd_checkpoint_options options = RECURD_INIT(
+    recurd_checkpoint_options options = RECURD_INIT(
         recurd_checkpoint_options, .tokens = caller->load->prefix, .token_count = tokens,
         .share = true, .stream = connection->attachment ? connection->queue.stream->native : NULL);
+    kv_describe(&caller->kv, caller->load, conversation, &options);
     return check_call(recurd_checkpoint(connection->sequences[0], &options, NULL), error);
 }
 
@@ -225,6 +229,25 @@ static void delete_sequences(struct caller *caller, recurd_client *client,
 
 /* Turns */
 
+static recurd_status store_turn(struct caller *caller, const struct conversation *conversation,
+                                struct error *error)
+{
+    static const char *const durabilities[] = {[SAVE_DISK] = "disk", [SAVE_STORE] = "store"};
+    const struct load *load = caller->load;
+    recurd_sequence *sequence = caller->connection.sequences[0];
+    recurd_checkpoint_options options =
+        RECURD_INIT(recurd_checkpoint_options, .durability = durabilities[load->save]);
+    if (load->save == SAVE_NONE && load->kv_bytes == 0)
+        return RECURD_OK;
+    kv_describe(&caller->kv, load, conversation, &options);
+    recurd_status status;
+    do
+        status = load->save ? recurd_save(sequence, &options, NULL)
+                            : recurd_checkpoint(sequence, &options, NULL);
+    while (should_retry(caller, check_call(status, error), error));
+    return status;
+}
+
 static recurd_status conversation_turn(struct caller *caller, const struct turn *turn,
                                        struct error *error)
 {
@@ -238,16 +261,9 @@ static recurd_status conversation_turn(struct caller *caller, const struct turn 
                      i == 0 && turn->input_tokens == 0 ? turn->start_ns : clock_now_ns(), error))
             return error->status;
 
-    recurd_status status = connection_end_leases(&caller->connection, error);
-    if (status || caller->load->save == SAVE_NONE)
-        return status;
-    const recurd_checkpoint_options options =
-        RECURD_INIT(recurd_checkpoint_options,
-                    .durability = caller->load->save == SAVE_DISK ? "disk" : "store");
-    do
-        status = check_call(recurd_save(caller->connection.sequences[0], &options, NULL), error);
-    while (should_retry(caller, status, error));
-    return status;
+    if (connection_end_leases(&caller->connection, error))
+        return error->status;
+    return store_turn(caller, conversation, error);
 }
 
 static recurd_status stream_turn(struct caller *caller, int64_t start_ns, struct error *error)
@@ -305,7 +321,9 @@ recurd_status caller_open(struct caller *caller, struct session *session, const 
                                              .max_tokens = chunk > count ? chunk : count,
                                              .output_count = load->verify ? 2 : 1,
                                              .deadline_ms = (int64_t)ceil(load->deadline_s * 1e3)};
-    return connection_open(&caller->connection, url, error);
+    if (connection_open(&caller->connection, url, error))
+        return error->status;
+    return kv_open(&caller->kv, load, caller->connection.model, error);
 }
 
 void caller_close(struct caller *caller, bool clean_up)
@@ -316,6 +334,7 @@ void caller_close(struct caller *caller, bool clean_up)
         delete_sequences(caller, caller->connection.session->client, &caller->own);
     }
     verifier_end(&caller->own.verifier);
+    kv_close(&caller->kv);
     connection_close(&caller->connection);
     free(caller->fetched);
 }

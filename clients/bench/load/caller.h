@@ -8,7 +8,7 @@
 #ifndef CLIENTS_BENCH_LOAD_CALLER_H
 #define CLIENTS_BENCH_LOAD_CALLER_H
 
-#include "clients/bench/load/schedule.h"
+#include "clients/bench/load/kv.h"
 #include "clients/bench/load/stats.h"
 
 enum caller_role {
@@ -22,6 +22,7 @@ struct caller {
     const struct load *load;
     enum caller_role role;
     struct connection connection;
+    struct kv kv;
     struct conversation own; /* a stream's sequences, which advance together */
 
     char *fetched;          /* outputs to verify, in host memory */

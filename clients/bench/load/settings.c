@@ -12,6 +12,8 @@
 enum {
     MAX_CALLERS = 16384,
     MAX_SECONDS = 1000000,
+    MAX_KV_BYTES = 1 << 20,
+    MAX_PAGE_TOKENS = 4096,
     UNSET = -1
 };
 
@@ -81,6 +83,10 @@ const struct flag load_flags[] = {
     {"idle", "TIME", FLAG_SECONDS, FIELD(idle_s), "1", 0, MAX_SECONDS,
      "the mean gap between a conversation's turns"},
     {"save", "none|disk|store", FLAG_CHOICE, FIELD(save), "none", .help = "save after each turn"},
+    {"kv-bytes", "SIZE", FLAG_SIZE, FIELD(kv_bytes), NULL, 0, MAX_KV_BYTES,
+     "attention's KV for one token, stored as pages after each turn (the model's, or 0)"},
+    {"page-tokens", "N", FLAG_COUNT, FIELD(page_tokens), "256", 1, MAX_PAGE_TOKENS,
+     "in one of those pages"},
     {"trace", "FILE", FLAG_PATH, FIELD(trace_path),
      .help = "replay JSON Lines or CSV: time, conversation, input_tokens, output_tokens"},
     {"time-unit", "UNIT", FLAG_CUSTOM, FIELD(time_unit_s), .read = read_time_unit,
@@ -105,6 +111,7 @@ void load_init(void *context)
 {
     struct load *load = context;
     load->rate = load->decode_streams = load->prefill_streams = UNSET;
+    load->kv_bytes = UNSET;
 }
 
 static recurd_status read_trace(struct load *load, struct error *error)
@@ -137,8 +144,8 @@ static const char *find_contradiction(const struct load *load)
                        : "there must be a decode stream or a prefill stream";
     if (load->workload == WORKLOAD_CHAT && load->prompt_tokens + load->reply_tokens == 0)
         return "a turn needs --prompt-tokens or --reply-tokens";
-    if (load->save && streams)
-        return "--save needs a chat or a trace";
+    if ((load->save || load->kv_bytes) && streams)
+        return "--save and --kv-bytes need a chat or a trace";
     if (load->sweep != has_target)
         return "--sweep goes with --target or --first-target";
     if (load->sweep && (load->requests || load->compare_alone))
@@ -159,6 +166,8 @@ recurd_status load_prepare(void *context, struct error *error)
         load->decode_streams = streams && load->workload != WORKLOAD_PREFILL ? 4 : 0;
     if (load->prefill_streams == UNSET)
         load->prefill_streams = streams && load->workload != WORKLOAD_DECODE ? 1 : 0;
+    if (load->kv_bytes == UNSET)
+        load->kv_bytes = streams ? 0 : load->options.preset.kv_bytes;
     load->rate = fmax(load->rate, 0);
     if (load->seconds == 0)
         load->seconds = load->trace_path && !load->sweep ? INFINITY : 3;

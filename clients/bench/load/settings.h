@@ -52,6 +52,8 @@ struct load {
     int32_t reply_tokens;
     double idle_s;
     enum save_level save; /* after each turn */
+    int64_t kv_bytes;     /* of a token; with any, each turn ends with a checkpoint */
+    int32_t page_tokens;
 
     const char *trace_path;
     double time_unit_s; /* 0 leaves it to the trace */

@@ -93,6 +93,31 @@ static void *take_turns(void *argument)
 
 /* The timeline */
 
+static void add_counter(void *counters, const char *name, int64_t value)
+{
+    json_object_set_new(counters, name, json_integer(value));
+}
+
+/* What the cache holds in all its tiers, and what it has written so far. */
+struct cache_bytes {
+    json_int_t held;
+    json_int_t written;
+    json_int_t uploaded;
+};
+
+static struct cache_bytes measure_cache(const struct stage *stage)
+{
+    json_t *counters = json_object();
+    recurd_stats(stage->session->client, add_counter, counters);
+    const struct cache_bytes bytes = {(json_int_t)(report_figure(counters, "device_used_bytes") +
+                                                   report_figure(counters, "host_used_bytes") +
+                                                   report_figure(counters, "disk_used_bytes")),
+                                      (json_int_t)report_figure(counters, "written_bytes"),
+                                      (json_int_t)report_figure(counters, "store_sent_bytes")};
+    json_decref(counters);
+    return bytes;
+}
+
 static void add_point(struct stage *stage, pid_t daemon, int64_t now_ns, int64_t last_ns)
 {
     json_t *point = stats_take_recent(&stage->stats, (double)(now_ns - last_ns) / 1e9);
@@ -105,7 +130,8 @@ static void add_point(struct stage *stage, pid_t daemon, int64_t now_ns, int64_t
     if (descriptors)
         report_add(point, "{sI}", "descriptors", descriptors);
     if (recurd_info(stage->session->client, &info) == RECURD_OK)
-        report_add(point, "{sI}", "sequences", (json_int_t)info.sequences);
+        report_add(point, "{sI sI}", "sequences", (json_int_t)info.sequences, "held_bytes",
+                   measure_cache(stage).held);
     json_array_append_new(stage->timeline, point);
 
     static const char progress[] = "{seconds:.0f} s, {tokens_per_s} tokens/s, p99 first "
@@ -210,6 +236,7 @@ static recurd_status measure(struct stage *stage, json_t *figures, struct error 
         caller->is_background = caller->role == CALLER_PREFILLS && load->decode_streams > 0;
         stage->unfinished += load->requests || !caller->is_background;
     }
+    const struct cache_bytes before = measure_cache(stage);
     schedule_start(schedule);
     if (run_threads(stage, take_turns, error))
         return error->status;
@@ -226,6 +253,13 @@ static recurd_status measure(struct stage *stage, json_t *figures, struct error 
         "peak_sequences", peak(stage->timeline, "sequences"), "peak_resident_bytes",
         peak(stage->timeline, "resident_bytes"), "peak_descriptors",
         peak(stage->timeline, "descriptors"), "timeline", stage->timeline);
+    if (!load_has_conversations(load))
+        return RECURD_OK;
+    const struct cache_bytes after = measure_cache(stage);
+    const json_int_t held = json_integer_value(peak(stage->timeline, "held_bytes"));
+    report_add(figures, "{sI sI sI sI}", "kv_bytes", (json_int_t)load->kv_bytes, "written_bytes",
+               after.written - before.written, "uploaded_bytes", after.uploaded - before.uploaded,
+               "peak_held_bytes", held > after.held ? held : after.held);
     return RECURD_OK;
 }
 

@@ -13,11 +13,11 @@ static const char *const keys[STATS_WAIT_COUNT] = {"first_output_us", "step_us"}
 
 void stats_init(struct stats *stats)
 {
-    *stats = (struct stats){
-        PTHREAD_MUTEX_INITIALIZER,
-        {histogram_create(), histogram_create()},
-        {histogram_create(), histogram_create()},
-        .counts = json_pack("{s{} s{} s{} s{}}", "tiers", "prefixes", "errors", "causes")};
+    *stats = (struct stats){PTHREAD_MUTEX_INITIALIZER,
+                            {histogram_create(), histogram_create()},
+                            {histogram_create(), histogram_create()},
+                            .counts = json_pack("{s{} s{} s{} s{} s{}}", "tiers", "prefixes",
+                                                "saved_tokens", "errors", "causes")};
 }
 
 void stats_destroy(struct stats *stats)
@@ -42,14 +42,14 @@ void stats_add_tokens(struct stats *stats, enum stats_wait wait, int64_t tokens,
     pthread_mutex_unlock(&stats->lock);
 }
 
-void stats_count(struct stats *stats, const char *group, const char *name)
+void stats_count(struct stats *stats, const char *group, const char *name, int64_t count)
 {
     if (!stats)
         return;
     pthread_mutex_lock(&stats->lock);
     json_t *counts = json_object_get(stats->counts, group);
     json_object_set_new(counts, name,
-                        json_integer(json_integer_value(json_object_get(counts, name)) + 1));
+                        json_integer(json_integer_value(json_object_get(counts, name)) + count));
     pthread_mutex_unlock(&stats->lock);
 }
 
@@ -60,7 +60,7 @@ void stats_add_failure(struct stats *stats, const struct error *error)
     struct error shown = *error;
     const char *name = error_status_name(error->status);
     text_make_printable(shown.message);
-    stats_count(stats, "errors", name);
+    stats_count(stats, "errors", name, 1);
     pthread_mutex_lock(&stats->lock);
     json_t *causes = json_object_get(stats->counts, "causes");
     if (!json_object_get(causes, name))

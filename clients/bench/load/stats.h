@@ -30,8 +30,8 @@ void stats_destroy(struct stats *stats);
  */
 void stats_add_tokens(struct stats *stats, enum stats_wait wait, int64_t tokens, int64_t waited_ns);
 
-/* `group` is "tiers" or "prefixes". */
-void stats_count(struct stats *stats, const char *group, const char *name);
+/* `group` is "tiers", "prefixes" or "saved_tokens". */
+void stats_count(struct stats *stats, const char *group, const char *name, int64_t count);
 
 /* Counts a failure by its status, and keeps the first message of each status. */
 void stats_add_failure(struct stats *stats, const struct error *error);

@@ -38,6 +38,9 @@ void summary_print_workload(const struct report *report)
         {"tokens/s", "{decode_tokens_per_s} decode, {prefill_tokens_per_s} prefill"},
         {"opened from", "{tiers}"},
         {"prefix", "{prefixes}"},
+        {"tokens saved", "{saved_tokens}"},
+        {"stored", "{written_bytes:bytes} written, {uploaded_bytes:bytes} uploaded, at most "
+                   "{peak_held_bytes:bytes} held; a token has {kv_bytes:bytes} of KV"},
         {"sequences", "at most {peak_sequences} in the daemon"},
         {"daemon",
          "at most {peak_resident_bytes:bytes} resident, and {peak_descriptors} descriptors"},
