@@ -317,7 +317,7 @@ bool cache_filter_has_sequence(const struct cache_filter *filter, const struct s
 bool cache_filter_has_prefix(const struct cache_filter *filter, const struct checkpoint *prefix);
 
 /* The strings last as long as the sequence, or the prefix. */
-struct list_entry cache_summary(const struct cache *cache, const struct sequence *sequence);
+struct list_entry cache_summary(struct cache *cache, const struct sequence *sequence);
 struct shared_prefix cache_prefix_summary(const struct cache *cache,
                                           const struct checkpoint *prefix);
 
@@ -368,6 +368,10 @@ struct store_query {
 /* Comes before the request itself. Returns false if there is nothing to ask, or after a failure. */
 bool cache_consult_store(struct cache *cache, const struct store_query *query,
                          const struct cache_args *args, struct error *error);
+
+/* Publishes what has been put at these tokens. With NULL for `args`, only if the store keeps up. */
+recurd_status cache_publish(struct cache *cache, struct model *model, struct prompt *tokens,
+                            const struct cache_args *args, struct error *error);
 
 /* cache_save(), and then an upload: of the sequence, of the checkpoint as a prefix, or of both. */
 recurd_status cache_save_to_store(struct cache *cache, struct sequence *sequence, bool uploads,

@@ -140,6 +140,12 @@ static recurd_status drop_prefixes(struct cache_op *op)
             self->erased->prefixes++;
         }
     }
+    /* Pages that a hold still keeps must not be offered as present. Their salt is not known. */
+    struct model *model = NULL;
+    if (!self->filter.salt && !self->filter.id_prefix &&
+        !cache_find_model(op->cache, self->filter.tenant, self->filter.model, &model,
+                          &(struct error){0}))
+        page_forget_names(op->cache, model);
     return RECURD_OK;
 }
 

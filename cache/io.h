@@ -7,6 +7,7 @@
 #define CACHE_IO_H
 
 #include "protocol/base/error.h"
+#include "protocol/formats/cargo.h"
 #include "protocol/ops/op.h"
 
 #include <stdint.h>
@@ -16,7 +17,8 @@ enum {
     IO_NAME_BYTES = 48,
     IO_MOST_EXPECTED = 256,
     IO_READERS = 4,
-    IO_KEY_BYTES = 256
+    IO_KEY_BYTES = 256,
+    IO_PAGE_NAME_BYTES = 65
 };
 
 /* Each kind of work has its own threads, so that fast work never queues behind slow work. */
@@ -97,12 +99,28 @@ struct store_prefix {
     const char *salt;
     const void *tokens; /* little-endian int32_t */
     size_t token_count;
+    struct context context;
 };
 
 struct store_match {
     size_t token_count; /* 0 if nothing matches */
     int64_t bytes;
     char key[IO_KEY_BYTES];
+};
+
+struct store_page {
+    char name[IO_PAGE_NAME_BYTES]; /* in hexadecimal */
+    char file[IO_NAME_BYTES];      /* in the state directory */
+    char source[IO_NAME_BYTES];    /* this and the next are set by a download of the state */
+    int64_t bytes;
+};
+
+/* A state's file, and the pages that it needs. The store opens their files through `io`. */
+struct store_state {
+    const struct cache_io *io;
+    int file;
+    struct store_page *pages; /* from malloc(); a download replaces them */
+    size_t page_count;
 };
 
 struct store_traffic {
@@ -113,7 +131,7 @@ struct store_traffic {
 };
 
 /*
- * An `id` is "TENANT/ID", and a `file` comes from open_handle(). Calls block, and only look() may
+ * An `id` is "TENANT/ID", and files come from open_handle(). Calls block, and only look() may
  * overlap another call on the same id. RECURD_STORAGE means that the store could not be reached;
  * a write may then have happened all the same.
  */
@@ -125,27 +143,31 @@ struct store_io {
                           enum store_standing *standing, struct error *error);
 
     /*
-     * Becomes the owner, and writes the state to `file`, synced. Any older copy must be gone from
-     * the directory first, since it would count as the owner's.
+     * Becomes the owner, writes the state to its file, synced, and lists its pages. Any older copy
+     * must be gone from the directory first, since it would count as the owner's.
      */
     recurd_status (*take)(struct store *store, const char *id, const struct store_model *model,
-                          int file, struct error *error);
+                          struct store_state *state, struct error *error);
 
-    /* Makes `file` the sequence's state. RECURD_CONFLICT if another daemon took or deleted it. */
+    /* Makes this the sequence's state. RECURD_CONFLICT if another daemon took or deleted it. */
     recurd_status (*save)(struct store *store, const char *id, const struct store_model *model,
-                          int file, struct error *error);
+                          const struct store_state *state, struct error *error);
 
     /* RECURD_NOT_FOUND if it is absent. With `if_ours`, another owner's sequence is left alone. */
     recurd_status (*remove)(struct store *store, const char *id, bool if_ours, struct error *error);
 
-    recurd_status (*publish)(struct store *store, const struct store_prefix *prefix, int file,
-                             struct error *error);
+    recurd_status (*publish)(struct store *store, const struct store_prefix *prefix,
+                             const struct store_state *state, struct error *error);
 
-    /* The longest published prefix of these tokens, by hash. Its file has the ids to compare. */
-    recurd_status (*match)(struct store *store, const struct store_prefix *prefix,
+    /* The longest published prefix with over `least` tokens, by hash. Compare its file's ids. */
+    recurd_status (*match)(struct store *store, const struct store_prefix *prefix, size_t least,
                            struct store_match *match, struct error *error);
-    recurd_status (*fetch)(struct store *store, const char *key, int64_t bytes, int file,
-                           struct error *error);
+    recurd_status (*fetch)(struct store *store, const struct store_match *match,
+                           struct store_state *state, struct error *error);
+
+    /* Creates and syncs the file of each page that names one. RECURD_NOT_FOUND if one has gone. */
+    recurd_status (*fetch_pages)(struct store *store, const struct store_state *state,
+                                 struct error *error);
 
     /* Removes all that matches, whoever owns it, and adds to the counts. It reads every head. */
     recurd_status (*erase)(struct store *store, const struct cache_filter *filter,
@@ -154,7 +176,8 @@ struct store_io {
     /* A read that succeeds if the store answers. `intact` is false if the bucket was emptied. */
     recurd_status (*probe)(struct store *store, bool *intact, struct error *error);
 
-    /* Removes what dead daemons left behind. A large store is visited in part. */
+    /* Removes what dead daemons left behind, and expired prefixes. A large store is visited in
+     * part. */
     recurd_status (*sweep)(struct store *store, int64_t *removed, struct error *error);
 
     /*
@@ -174,6 +197,7 @@ struct store_config {
     const char *state_dir;
     int64_t timeout_ms;
     int64_t abandoned_ms; /* an upload of this age will never be finished */
+    int64_t expiry_ms;    /* 0, or the age at which a published prefix is removed */
 };
 
 /* The S3 store of cache/remote. It refuses a server that ignores conditional writes. */
@@ -230,7 +254,7 @@ struct cache_io {
     /* On the loop, while the disk's thread is idle: what further files could take. */
     size_t (*free_bytes)(void *context);
 
-    /* On the loop, for the store's calls. A handle keeps its file, whatever becomes of the name. */
+    /* On the loop or the store's threads. A handle keeps its file, whatever becomes of the name. */
     int (*open_handle)(void *context, const char *name, bool creates, int *file);
     void (*close_handle)(void *context, int file);
 

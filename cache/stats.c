@@ -5,7 +5,7 @@
 #include <string.h>
 
 enum {
-    STORE_STATS = 13
+    STORE_STATS = 15
 };
 
 #define GAUGE(name, value, help)                                                                   \
@@ -31,7 +31,9 @@ static size_t gather_store(const struct cache *cache, struct stat_entry *to)
         COUNTER(store_takeovers, "Sequences brought here from the store"),
         COUNTER(store_overtaken, "Local histories set aside for another owner's"),
         COUNTER(store_prefix_hits, "Prefixes brought here from the store"),
-        COUNTER(store_swept, "Abandoned uploads removed"),
+        COUNTER(store_publications, "Prefixes that reached the store"),
+        COUNTER(store_failed_publications, "Puts that were to be published, and were not"),
+        COUNTER(store_swept, "Abandoned uploads, unused pages and expired prefixes removed"),
         {"store_requests", "HTTP requests to the store", true, traffic.requests},
         {"store_retries", "Of those, second and later tries", true, traffic.retries},
         {"store_sent_bytes", "Bytes sent to the store", true, traffic.sent_bytes},

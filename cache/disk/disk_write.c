@@ -165,12 +165,14 @@ static recurd_status write_state(struct io_request *request, json_t *notes, stru
     struct state_contents contents = {.id = request->id,
                                       .attachments = snapshot->attachments.entries,
                                       .attachment_count = snapshot->attachments.count,
-                                      .below = snapshot->last_page,
-                                      .paging = snapshot->paging,
                                       .base = request->base_number,
                                       .notes = notes};
+    if (!request->omits_pages) {
+        contents.below = snapshot->last_page;
+        contents.paging = snapshot->paging;
+    }
     prompt_describe(described ? described->tokens : NULL, &contents);
-    contents.tokens_are_paged = contents.token_count > 0 && snapshot->paging.page_tokens > 0;
+    contents.tokens_are_paged = contents.token_count > 0 && contents.paging.page_tokens > 0;
     if (contents.tokens_are_paged)
         contents.token_count = 0;
     const bool failed =

@@ -263,6 +263,8 @@ static void let_go(struct cache *cache, struct sequence *sequence)
 static void destroy(struct cache_op *op)
 {
     struct cache *cache = op->cache;
+    if (op->release_state)
+        op->release_state(op);
     cache_op_release_room(op);
     cache_op_discard_file(op);
     cache_op_keep_files(op, NULL);

@@ -54,6 +54,7 @@ struct cache_op {
     struct disk_file *file;            /* is discarded, unless it has found an owner by then */
     struct advance_progress *progress; /* what was read from a leased slot */
     void *state;                       /* the plan's own, from malloc() */
+    void (*release_state)(struct cache_op *op); /* NULL, or lets go of what that refers to */
 
     /* What its plan has reserved. The engine gives back whatever is left when it ends. */
     struct room claim;

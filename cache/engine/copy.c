@@ -290,7 +290,8 @@ recurd_status copy_to_file(struct cache_op *op, struct io_request request,
 
 recurd_status copy_to_own_file(struct cache_op *op, struct disk_file *base)
 {
-    struct io_request request = {.described = op->checkpoint};
+    struct io_request request = {.described = op->checkpoint,
+                                 .omits_pages = op->role == FILE_OVERTAKEN};
     *(base ? &request.target : &request.source) = op->snapshot;
     if (prepare_reserved(op, &request, op->checkpoint->home, 0))
         return op->error.status;

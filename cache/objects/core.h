@@ -66,6 +66,8 @@ struct cache_counters {
     int64_t store_takeovers;
     int64_t store_overtaken;
     int64_t store_prefix_hits;
+    int64_t store_publications;
+    int64_t store_failed_publications;
     int64_t store_swept;
 };
 
@@ -127,6 +129,8 @@ struct remote {
 
     struct sequence_list owed; /* their latest save has yet to be uploaded */
     int32_t background_ops;
+    int32_t unasked_publications;
+    int32_t publishing; /* of those, how many have left the queue */
     int64_t retry_at_ms;
     bool draining;
     int64_t progress_ms; /* when the drain began, or last finished an upload */
@@ -182,6 +186,7 @@ struct cache {
     int32_t writing_orphans;
     int64_t hold_count;
     int64_t checkpoint_count;
+    uint64_t summaries; /* counts calls of cache_summary() */
     uint64_t latest_serial;
 
     struct cache_op_list ops; /* oldest first */

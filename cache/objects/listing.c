@@ -34,16 +34,25 @@ bool cache_filter_has_prefix(const struct cache_filter *filter, const struct che
            (!filter->salt || strcmp(prefix->tokens->salt, filter->salt) == 0);
 }
 
-/* Checkpoints that share their snapshot or their token ids are neighbours in a list. */
-static size_t list_bytes(const struct checkpoint_list *list)
+/* Its bytes and its pages', less those that this summary has counted. */
+static size_t count_once(const struct cache *cache, struct snapshot *snapshot)
 {
     size_t bytes = 0;
-    const struct snapshot *snapshot = NULL;
+    for (; snapshot && snapshot->counted_in != cache->summaries; snapshot = snapshot->below) {
+        snapshot->counted_in = cache->summaries;
+        bytes += snapshot->bytes;
+    }
+    return bytes;
+}
+
+/* Checkpoints that share their token ids are neighbours in a list. */
+static size_t list_bytes(const struct cache *cache, const struct checkpoint_list *list)
+{
+    size_t bytes = 0;
     const struct token_run *run = NULL;
     const struct checkpoint *each = NULL;
     TAILQ_FOREACH (each, list, link) {
-        bytes += each->snapshot == snapshot ? 0 : each->snapshot->bytes;
-        snapshot = each->snapshot;
+        bytes += count_once(cache, each->snapshot);
         if (each->tokens && each->tokens->run != run) {
             run = each->tokens->run;
             bytes += run->count * sizeof(int32_t);
@@ -52,14 +61,17 @@ static size_t list_bytes(const struct checkpoint_list *list)
     return bytes;
 }
 
-static size_t held_bytes(const struct sequence *sequence)
+static size_t held_bytes(struct cache *cache, const struct sequence *sequence)
 {
-    const bool has_own_state = sequence->resident || !sequence->clean_checkpoint;
-    return (has_own_state ? sequence->model->slot_bytes : 0) + list_bytes(&sequence->checkpoints) +
-           list_bytes(&sequence->retired) + list_bytes(&sequence->scheduled_checkpoints);
+    cache->summaries++;
+    size_t bytes =
+        sequence->backing ? count_once(cache, sequence->backing) : sequence->model->slot_bytes;
+    bytes += list_bytes(cache, &sequence->checkpoints);
+    bytes += list_bytes(cache, &sequence->retired);
+    return bytes + list_bytes(cache, &sequence->scheduled_checkpoints);
 }
 
-struct list_entry cache_summary(const struct cache *cache, const struct sequence *sequence)
+struct list_entry cache_summary(struct cache *cache, const struct sequence *sequence)
 {
     const struct checkpoint *save = checkpoint_latest_save(sequence);
     struct list_entry entry = {
@@ -72,7 +84,7 @@ struct list_entry cache_summary(const struct cache *cache, const struct sequence
         .tier = tier_name(sequence_tier(sequence)),
         .pinned = sequence->pinned,
         .saved = {save != NULL, save ? save->position : 0},
-        .held_bytes = (int64_t)held_bytes(sequence),
+        .held_bytes = (int64_t)held_bytes(cache, sequence),
         .idle_ms = cache->now_ms - sequence->used_ms,
     };
     const struct checkpoint *each = NULL;
@@ -98,8 +110,9 @@ struct shared_prefix cache_prefix_summary(const struct cache *cache,
         .model = snapshot->model->name,
         .salt = prefix->tokens->salt,
         .position = prefix->position,
-        .bytes = (int64_t)(snapshot->bytes + prefix->tokens->count * sizeof(int32_t)),
-        .tier = tier_name(snapshot_tier(snapshot, TIER_DEVICE)),
+        .bytes = (int64_t)(snapshot->bytes + page_total_bytes(snapshot) +
+                           prefix->tokens->count * sizeof(int32_t)),
+        .tier = tier_name(snapshot_slowest_tier(snapshot)),
         .idle_ms = cache->now_ms - snapshot->used_ms,
     };
 }

@@ -106,7 +106,8 @@ struct snapshot {
 
     uint64_t used; /* the cache's count of uses, when this was last used */
     int64_t used_ms;
-    int64_t cost; /* the tokens that would have to be sent again without it */
+    int64_t cost;        /* the tokens that would have to be sent again without it */
+    uint64_t counted_in; /* the latest listing that has added up its bytes */
     struct room claim;
     bool is_on[SNAPSHOT_LISTS];
     TAILQ_ENTRY(snapshot) links[SNAPSHOT_LISTS];

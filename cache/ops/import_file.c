@@ -37,7 +37,8 @@ static recurd_status describe(struct cache_op *op)
     struct stored *stored = &((struct import_file *)op->state)->stored;
     const char *id = stored->state.id;
     if (strcmp(stored_tenant(stored), op->model->tenant) != 0 || stored->state.base ||
-        (op->sequence ? !id || strcmp(id, op->sequence->id) != 0 : !stored->tokens))
+        (op->sequence ? !id || strcmp(id, op->sequence->id) != 0
+                      : !stored->tokens && !stored->state.tokens_are_paged))
         return error_set(&op->error, RECURD_DAMAGED, "its file holds something else");
     struct checkpoint *made = stored_describe(op->cache, op->model, stored, NULL, &op->error);
     cache_op_set_checkpoint(op, made);
@@ -51,8 +52,10 @@ static recurd_status count_file(struct cache_op *op)
     struct cache *cache = op->cache;
     state_dir_resize(&cache->state_dir, op->file, self->bytes);
     ledger_measure_disk(cache);
-    if (op->sequence &&
-        cache_op_claim(op, (struct room){.disk_bytes = op->file->bytes}, (struct room){0}))
+    struct room wanted = {.disk_bytes = op->file->bytes};
+    FOR_EACH_PAGE (page, op->snapshot)
+        wanted.disk_bytes += page->asked_saves > 0 ? 0 : snapshot_file_bytes(page);
+    if (op->sequence && cache_op_claim(op, wanted, (struct room){0}))
         return op->error.status;
     if (!evict_reserve_disk(op, 0, ledger_disk_limit(cache), NULL,
                             op->sequence ? EFFORT_PROMISED : EFFORT_EVICT))

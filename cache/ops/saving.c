@@ -350,7 +350,9 @@ static recurd_status write_copy(struct cache_op *op)
         return RECURD_OK;
     if (capture_check_intact(op))
         return op->error.status;
-    const recurd_status status = reserve(op, bytes_to_write(op->checkpoint, false));
+    const size_t id_bytes =
+        op->role == FILE_OVERTAKEN ? prompt_file_bytes(op->checkpoint->tokens, false) : 0;
+    const recurd_status status = reserve(op, bytes_to_write(op->checkpoint, false) + id_bytes);
     return status ? status : copy_then_repeat(copy_to_own_file(op, NULL));
 }
 
@@ -393,5 +395,8 @@ recurd_status saving_set_aside(struct cache *cache, struct sequence *sequence,
     static cache_op_step_fn *const steps[] = {cache_op_await_turn, choose_current, write_copy,
                                               name_overtaken,      sweep_durably,  NULL};
     static const struct cache_op_plan plan = {steps, NULL, true};
-    return cache_op_started(cache_op_start(cache, &plan, sequence, args, error), error);
+    struct cache_op *op = cache_op_start(cache, &plan, sequence, args, error);
+    if (op)
+        op->role = FILE_OVERTAKEN;
+    return cache_op_started(op, error);
 }

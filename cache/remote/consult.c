@@ -6,14 +6,13 @@
  *   set aside  what only an older copy here has
  *   remove     that copy, for good, since it would otherwise count as the owner's
  *   take       the conditional write, and the download
- *   import     the file becomes the sequence's save
+ *   import     its pages follow, and the file becomes the sequence's save
  *
  * If the store does not answer, a request that could get an empty or an outdated sequence fails
  * with RECURD_STORAGE, unless the configuration lets it go on. The others wait briefly, and go on.
  */
 #include "cache/objects/ledger.h"
-#include "cache/ops/import_file.h"
-#include "cache/remote/exchange.h"
+#include "cache/remote/download.h"
 
 #include <string.h>
 
@@ -45,42 +44,12 @@ static recurd_status start_looking(struct cache_op *op)
     return status ? status : exchange_look(op);
 }
 
-/* Downloads */
-
-static recurd_status start_download(struct cache_op *op, struct thread_call call)
-{
-    op->file = state_dir_add(&op->cache->state_dir, 0, FILE_SCRATCH, 0, &op->error);
-    if (!op->file || exchange_open_file(op, op->file, true))
-        return op->error.status;
-    return cache_op_call(op, call);
-}
-
-static void on_imported(void *context, const struct cache_result *result)
-{
-    struct cache_op *op = context;
-    struct cache_counters *counters = &op->cache->counters;
-    cache_op_resume(op, result);
-    op->result.found_in_store = !result->failure;
-    *(exchange_of(op)->prompt ? &counters->store_prefix_hits : &counters->store_takeovers) +=
-        !result->failure;
-}
-
-static recurd_status import(struct cache_op *op)
-{
-    const struct exchange_state *self = exchange_of(op);
-    if (import_file_start(op->cache, op->model, self->prompt ? NULL : self->id, op->file,
-                          &(struct cache_args){on_imported, op}, &op->error))
-        return op->error.status;
-    op->file = NULL;
-    return cache_op_await_child(op, RECURD_OK);
-}
-
 /* Opening */
 
 static recurd_status take(struct cache_op *op, struct error *error)
 {
-    const struct exchange_state *self = exchange_of(op);
-    return self->io->take(self->io->store, self->name, &self->model, self->handle, error);
+    struct exchange_state *self = exchange_of(op);
+    return self->io->take(self->io->store, self->name, &self->model, &self->state, error);
 }
 
 static void after_take(struct cache_op *op)
@@ -97,12 +66,12 @@ static recurd_status start_taking(struct cache_op *op)
     wanted.disk_bytes = wanted.file_bytes;
     if (status || ledger_check(op->cache, op->model, wanted, (struct room){0}, &op->error))
         return status ? status : op->error.status;
-    return start_download(op, (struct thread_call){IO_THREAD_FETCH, take, after_take});
+    return download_start(op, (struct thread_call){IO_THREAD_FETCH, take, after_take});
 }
 
 static recurd_status decide(struct cache_op *op)
 {
-    static cache_op_step_fn *const taking[] = {start_taking, import, NULL};
+    static cache_op_step_fn *const taking[] = {start_taking, download_finish, NULL};
     static cache_op_step_fn *const replacing[] = {exchange_set_aside, exchange_remove_here,
                                                   start_looking, decide, NULL};
     if (exchange_find(op))
@@ -141,13 +110,14 @@ static recurd_status match(struct cache_op *op, struct error *error)
 {
     struct exchange_state *self = exchange_of(op);
     const struct store_prefix prefix = exchange_prefix(op);
-    return self->io->match(self->io->store, &prefix, &self->match, error);
+    return self->io->match(self->io->store, &prefix, self->known_tokens, &self->match, error);
 }
 
 static recurd_status start_matching(struct cache_op *op)
 {
     if (!exchange_of(op)->prompt || longest_here(op) == exchange_of(op)->prompt->count)
         return cache_op_turn_to(op, no_steps);
+    exchange_of(op)->known_tokens = longest_here(op);
     if (!exchange_of(op)->optional)
         make_optional(op);
     const recurd_status status = await_store(op, IO_THREAD_ASK);
@@ -167,9 +137,8 @@ static recurd_status lock_match(struct cache_op *op)
 
 static recurd_status fetch(struct cache_op *op, struct error *error)
 {
-    const struct exchange_state *self = exchange_of(op);
-    return self->io->fetch(self->io->store, self->match.key, self->match.bytes, self->handle,
-                           error);
+    struct exchange_state *self = exchange_of(op);
+    return self->io->fetch(self->io->store, &self->match, &self->state, error);
 }
 
 /* Another look-up may have brought the prefix while this one waited for the lock. */
@@ -178,7 +147,7 @@ static recurd_status start_fetching(struct cache_op *op)
     const recurd_status status = await_store(op, IO_THREAD_FETCH);
     if (status || longest_here(op) >= exchange_of(op)->match.token_count)
         return status ? status : cache_op_turn_to(op, no_steps);
-    return start_download(op, (struct thread_call){IO_THREAD_FETCH, fetch});
+    return download_start(op, (struct thread_call){IO_THREAD_FETCH, fetch});
 }
 
 /* New ids */
@@ -194,7 +163,7 @@ static recurd_status check_absent(struct cache_op *op)
 }
 
 static cache_op_step_fn *const creating_steps[] = {
-    start_looking, check_absent, start_matching, lock_match, start_fetching, import, NULL};
+    start_looking, check_absent, start_matching, lock_match, start_fetching, download_finish, NULL};
 
 /* Deleting. The store goes first, so that a failure deletes nothing here. */
 

@@ -1,10 +1,9 @@
 /*
  * Removes the sequences and published prefixes that match a filter. Keys are hashes, so this lists
- * them all. It reads each head, and the header of one state file wherever it needs to know more.
+ * them all. It reads each sequence's head, and a state file's header where it needs to know more.
  * An object that is damaged, or that goes meanwhile, matches nothing.
  */
-#include "cache/remote/store.h"
-#include "cache/remote/stored_json.h"
+#include "cache/remote/head.h"
 
 #include <endian.h>
 #include <errno.h>
@@ -21,7 +20,7 @@ struct erasing {
     const struct cache_filter *filter;
     struct cache_erased *erased;
 
-    /* The prefixes in one folder have the same tenant, model and salt. */
+    /* The prefixes in one folder of format 1 have the same tenant, model and salt. */
     char folder[S3_KEY_BYTES];
     bool folder_matches;
 };
@@ -70,9 +69,10 @@ static recurd_status erase_prefix(void *context, const struct s3_entry *entry, s
 {
     struct erasing *self = context;
     const size_t length = (size_t)(strrchr(entry->key, '/') - entry->key);
-    if (!strstr(entry->key, ".safetensors"))
-        return RECURD_OK;
-    if (length != strlen(self->folder) || strncmp(entry->key, self->folder, length) != 0) {
+    if (!store_prefix_is_flat(entry->key)) {
+        *self->folder = '\0';
+        self->folder_matches = store_prefix_matches(entry->key, self->filter);
+    } else if (length != strlen(self->folder) || strncmp(entry->key, self->folder, length) != 0) {
         *self->folder = '\0';
         const recurd_status status =
             match_file(self, entry->key, entry->bytes, &self->folder_matches, error);
@@ -82,8 +82,7 @@ static recurd_status erase_prefix(void *context, const struct s3_entry *entry, s
     }
     if (!self->folder_matches)
         return RECURD_OK;
-    self->erased->published_prefixes++;
-    return s3_delete(self->store->s3, entry->key, NULL, error);
+    return store_unpublish(self->store, entry->key, &self->erased->published_prefixes, error);
 }
 
 /* A head's id is "TENANT/ID". */
@@ -102,10 +101,8 @@ static recurd_status erase_if_matching(const struct erasing *self, const struct 
 {
     bool matches = match_head(self->filter, head);
     if (matches && self->filter->salt) {
-        char key[S3_KEY_BYTES];
-        snprintf(key, sizeof key, "%.*s/%s", (int)(strrchr(head->key, '/') - head->key), head->key,
-                 stored_json_text(head, "object"));
-        if (match_file(self, key, json_integer_value(json_object_get(head->fields, "bytes")),
+        const struct key key = head_neighbour(head, stored_json_text(head, "object"));
+        if (match_file(self, key.text, json_integer_value(json_object_get(head->fields, "bytes")),
                        &matches, error))
             return error->status;
     }

@@ -1,5 +1,6 @@
 #include "cache/remote/exchange.h"
 
+#include "cache/objects/page.h"
 #include "cache/ops/saving.h"
 
 #include <errno.h>
@@ -7,6 +8,21 @@
 #include <stdlib.h>
 #include <string.h>
 #include <xxhash.h>
+
+static void release_state(struct cache_op *op)
+{
+    struct exchange_state *self = exchange_of(op);
+    for (size_t i = 0; self->arriving && i < self->state.page_count; i++) {
+        snapshot_release(op->cache, self->arriving[i].page);
+        if (self->arriving[i].file)
+            state_dir_rename(&op->cache->state_dir, self->arriving[i].file, FILE_GONE);
+    }
+    if (self->header.is_open)
+        stored_close(&self->header);
+    free(self->arriving);
+    free(self->state.pages);
+    prompt_release(self->prompt);
+}
 
 struct cache_op *exchange_start(struct cache *cache, const struct cache_op_plan *plan,
                                 const char *tenant, struct model *model, const char *id,
@@ -23,7 +39,8 @@ struct cache_op *exchange_start(struct cache *cache, const struct cache_op_plan 
     }
     op->state = self;
     self->io = &cache->io.remote;
-    self->handle = -1;
+    self->state = (struct store_state){&cache->io, -1};
+    op->release_state = release_state;
     snprintf(self->tenant, sizeof self->tenant, "%s", tenant);
     snprintf(self->name, sizeof self->name, "%s/%s", tenant, id ? id : "");
     self->id = self->name + strlen(tenant) + 1;
@@ -153,9 +170,9 @@ void exchange_check_deadlines(struct cache *cache)
 static void close_file(struct cache_op *op)
 {
     struct exchange_state *self = exchange_of(op);
-    if (self->handle >= 0)
-        op->cache->io.close_handle(op->cache->io.context, self->handle);
-    self->handle = -1;
+    if (self->state.file >= 0)
+        op->cache->io.close_handle(op->cache->io.context, self->state.file);
+    self->state.file = -1;
 }
 
 /* The caller goes first, so that its request is accepted before the lock passes on. */
@@ -164,14 +181,13 @@ void exchange_end(struct cache_op *op)
     let_go(op, op->error.status ? &op->error : NULL);
     unlock(op);
     close_file(op);
-    prompt_release(exchange_of(op)->prompt);
 }
 
 /* A sweep may be renaming the file just now. */
 recurd_status exchange_open_file(struct cache_op *op, const struct disk_file *file, bool creates)
 {
     const struct cache_io *io = &op->cache->io;
-    int *handle = &exchange_of(op)->handle;
+    int *handle = &exchange_of(op)->state.file;
     const struct file_name name = state_dir_file_name(file->number, file->role);
     close_file(op);
     int failure = io->open_handle(io->context, name.text, creates, handle);
@@ -179,6 +195,60 @@ recurd_status exchange_open_file(struct cache_op *op, const struct disk_file *fi
         failure = io->open_handle(
             io->context, state_dir_file_name(file->number, file->swept_to).text, false, handle);
     return state_dir_failure(failure, creates ? "create" : "open", name.text, &op->error);
+}
+
+static recurd_status list_pages(struct cache_op *op)
+{
+    struct store_state *state = &exchange_of(op)->state;
+    size_t count = 0;
+    FOR_EACH_PAGE (page, op->filed)
+        count++;
+    free(state->pages);
+    state->page_count = 0;
+    state->pages = calloc(count + 1, sizeof *state->pages);
+    if (!state->pages)
+        return error_set(&op->error, RECURD_NO_MEMORY, "no memory for a list of pages");
+    FOR_EACH_PAGE (page, op->filed) {
+        if (!page_is_written(page))
+            return error_set(&op->error, RECURD_NOT_FOUND, "a page is not on the disk any more");
+        struct store_page *listed = &state->pages[state->page_count++];
+        memcpy(listed->name, page_name_text(&page->page->name).text, sizeof listed->name);
+        memcpy(listed->file, state_dir_file_name(LIST_FIRST(&page->files)->number, FILE_PAGE).text,
+               sizeof listed->file);
+    }
+    return RECURD_OK;
+}
+
+static void on_copied(void *context, const struct cache_result *result)
+{
+    struct cache_op *op = context;
+    cache_op_resume(op, result);
+    op->file = result->file;
+}
+
+recurd_status exchange_open_checkpoint(struct cache_op *op, struct checkpoint *checkpoint)
+{
+    if (!op->file && !(checkpoint && checkpoint->file))
+        return error_set(&op->error, RECURD_NOT_FOUND, "it has no save on the disk any more");
+    if (!op->file)
+        cache_op_keep_files(op, checkpoint->snapshot);
+    if (!op->file && checkpoint->file->is_link) {
+        const struct cache_args child = {on_copied, op};
+        return cache_op_await_child(op,
+                                    saving_start_copy(op->cache, checkpoint, &child, &op->error))
+                   ? op->error.status
+                   : CACHE_WAIT;
+    }
+    if (list_pages(op))
+        return op->error.status;
+    return exchange_open_file(op, op->file ? op->file : checkpoint->file, false);
+}
+
+void exchange_close_checkpoint(struct cache_op *op)
+{
+    close_file(op);
+    cache_op_discard_file(op);
+    cache_op_keep_files(op, NULL);
 }
 
 struct sequence *exchange_find(const struct cache_op *op)
@@ -192,8 +262,8 @@ struct sequence *exchange_find(const struct cache_op *op)
 struct store_prefix exchange_prefix(const struct cache_op *op)
 {
     const struct exchange_state *self = exchange_of(op);
-    return (struct store_prefix){self->tenant, self->model, self->prompt->salt, self->prompt->ids,
-                                 self->prompt->count};
+    return (struct store_prefix){self->tenant,      self->model,         self->prompt->salt,
+                                 self->prompt->ids, self->prompt->count, self->prompt->context};
 }
 
 /* Steps */

@@ -9,6 +9,7 @@
 #ifndef CACHE_REMOTE_EXCHANGE_H
 #define CACHE_REMOTE_EXCHANGE_H
 
+#include "cache/disk/stored.h"
 #include "cache/engine/cache_op.h"
 #include "protocol/base/limits.h"
 
@@ -25,7 +26,15 @@ struct exchange_state {
     const char *id;                 /* within the name */
     struct store_model model;       /* that of the operation, if it has one */
     struct prompt *prompt;          /* may be NULL */
-    int handle;                     /* of the file being moved, or -1 */
+    struct store_state state;       /* being moved; its file is -1 while none is open */
+
+    /* For each page of a state that is downloaded: the page, or else the file that will be it. */
+    struct arriving_page {
+        struct snapshot *page;
+        struct disk_file *file;
+    } * arriving;
+    size_t arrived;       /* how many, from the first on, have their page */
+    struct stored header; /* of the next, while it is being read */
 
     const char *lock;              /* NULL, or the name that it holds or waits for */
     struct table_link lock_link;   /* while it is the last in that line */
@@ -43,9 +52,11 @@ struct exchange_state {
     bool creates; /* its caller is about to create the sequence */
     bool uploads;
     bool publishes;
-    bool is_saved; /* the caller's save has reached the disk */
-    bool sent;     /* the upload was not one that the store had already */
+    bool is_unasked; /* a publication that no caller waits for */
+    bool is_saved;   /* the caller's save has reached the disk */
+    bool sent;       /* the upload was not one that the store had already */
     enum store_standing standing;
+    size_t known_tokens; /* of the prompt, that a prefix here covers */
     struct store_match match;
     int64_t swept;
 };
@@ -88,6 +99,15 @@ void exchange_note_read(struct cache_op *op);
 
 /* Opens the handle on a file that exists, or creates it. */
 recurd_status exchange_open_file(struct cache_op *op, const struct disk_file *file, bool creates);
+
+/*
+ * Prepares the upload of a checkpoint: opens a full file of it, lists its pages, and keeps their
+ * files. If the checkpoint has only a link, this starts to write it out, and returns CACHE_WAIT.
+ */
+recurd_status exchange_open_checkpoint(struct cache_op *op, struct checkpoint *checkpoint);
+
+/* Lets go of all that, once it has been sent. */
+void exchange_close_checkpoint(struct cache_op *op);
 
 /* The sequence of the operation's id; or NULL. */
 struct sequence *exchange_find(const struct cache_op *op);

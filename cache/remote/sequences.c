@@ -1,20 +1,7 @@
 /* One owner at a time. Each change reads the head, decides, and writes it if it is still so. */
-#include "cache/remote/store.h"
-#include "cache/remote/stored_json.h"
-#include "protocol/base/clock.h"
+#include "cache/remote/head.h"
 
-#include <errno.h>
 #include <string.h>
-#include <sys/stat.h>
-
-enum {
-    OBJECT_NAME_BYTES = 80,
-    MAX_REMOVED = 16 /* objects at a deletion; more are left for the sweep */
-};
-
-struct key {
-    char text[S3_KEY_BYTES];
-};
 
 static struct key key_of(const char *id, const char *name)
 {
@@ -62,11 +49,6 @@ static recurd_status check_model(const struct stored_json *head, const struct st
                      name, revision, model->name, model->revision);
 }
 
-static recurd_status contended(struct error *error)
-{
-    return error_set(error, RECURD_BUSY, "other daemons keep changing it in the store; try again");
-}
-
 recurd_status store_look(struct store *store, const char *id, const struct store_model *model,
                          enum store_standing *standing, struct error *error)
 {
@@ -94,33 +76,32 @@ static recurd_status become_owner(struct store *store, const char *id,
         if (status != RECURD_CONFLICT)
             return status;
     }
-    return contended(error);
+    return store_contended(error);
 }
 
 recurd_status store_take(struct store *store, const char *id, const struct store_model *model,
-                         int file, struct error *error)
+                         struct store_state *state, struct error *error)
 {
     struct stored_json head = {0};
     struct key missing = {""};
-    recurd_status status = contended(error);
+    recurd_status status = store_contended(error);
     notes_forget(&store->notes, id);
     for (int round = 0; round < STORE_MOST_ROUNDS && status == RECURD_BUSY; round++) {
         status = become_owner(store, id, model, &head, error);
         if (status)
             break;
         const struct key key = key_of(id, stored_json_text(&head, "object"));
-        const int64_t bytes = json_integer_value(json_object_get(head.fields, "bytes"));
-        status = store_fetch(store, key.text, bytes, file, error);
+        status = head_download(store, &head, state, error);
 
         /* A still newer owner may have replaced the object since. */
         if (status == RECURD_NOT_FOUND)
             status = strcmp(key.text, missing.text) != 0
-                         ? contended(error)
+                         ? store_contended(error)
                          : error_set(error, RECURD_DAMAGED, "the store has lost %s", key.text);
         missing = key;
     }
     if (!status)
-        notes_remember(&store->notes, id, file, stored_json_text(&head, "object"));
+        notes_remember(&store->notes, id, state->file, stored_json_text(&head, "object"));
     stored_json_free(&head);
     return status;
 }
@@ -138,131 +119,63 @@ static recurd_status check_owner(enum store_standing standing, struct error *err
     return RECURD_OK;
 }
 
-static void discard(struct store *store, const char *id, const char *object)
-{
-    struct error left_for_the_sweep;
-    const struct key key = key_of(id, object);
-    if (*object)
-        s3_delete(store->s3, key.text, NULL, &left_for_the_sweep);
-}
-
-/* Points the head, as last read, at `object`, and removes the state that this leaves unnamed. */
-static recurd_status commit(struct store *store, const char *id, const struct store_model *model,
-                            struct stored_json *head, const char *object, int64_t bytes,
-                            struct error *error)
+static recurd_status save_if_ours(struct store *store, const char *id,
+                                  const struct store_model *model, struct stored_json *head,
+                                  const struct store_state *state, struct error *error)
 {
     for (int round = 0; round < STORE_MOST_ROUNDS; round++) {
-        const struct key previous = key_of(id, stored_json_text(head, "object"));
-        const bool replaces = head->fields != NULL;
-        recurd_status status =
-            stored_json_write(store->s3, head,
-                              json_pack("{ss ss ss ss ss sI}", "id", id, "model", model->name,
-                                        "revision", model->revision, "owner", store->notes.run.text,
-                                        "object", object, "bytes", (json_int_t)bytes),
-                              error);
-        enum store_standing standing = STORE_OURS;
-        if (status == RECURD_CONFLICT) {
-            if (read_head(store, id, head, &standing, error))
-                return error->status;
-            if (strcmp(stored_json_text(head, "object"), object) == 0)
-                status = RECURD_OK; /* the conflict was with a try whose answer was lost */
-        }
-        if (!status && replaces)
-            discard(store, id, strrchr(previous.text, '/') + 1);
+        enum store_standing standing;
+        if (read_head(store, id, head, &standing, error) || check_owner(standing, error))
+            return error->status;
+        if (notes_match(&store->notes, id, state->file, stored_json_text(head, "object")))
+            return RECURD_OK;
+        json_t *fields = json_pack("{ss ss ss ss}", "id", id, "model", model->name, "revision",
+                                   model->revision, "owner", store->notes.run.text);
+        const recurd_status status = head_replace(store, head, fields, state, error);
+        if (status == RECURD_OK)
+            notes_remember(&store->notes, id, state->file, stored_json_text(head, "object"));
         if (status != RECURD_CONFLICT)
             return status;
-        if (check_owner(standing, error)) {
-            discard(store, id, object);
-            return RECURD_CONFLICT;
-        }
     }
-    return contended(error);
-}
-
-static recurd_status replace_state(struct store *store, const char *id,
-                                   const struct store_model *model, struct stored_json *head,
-                                   int file, struct error *error)
-{
-    struct stat info;
-    if (fstat(file, &info) != 0)
-        return error_set(error, RECURD_STORAGE, "the local file: %s", strerror(errno));
-    char object[OBJECT_NAME_BYTES];
-    const struct label drawn = label_draw();
-    snprintf(object, sizeof object, "%lld-%s.safetensors", (long long)time(NULL), drawn.text);
-    const struct key key = key_of(id, object);
-    const int64_t start_ns = clock_now_ns();
-    if (s3_upload(store->s3, key.text, file, info.st_size, error))
-        return error->status;
-    if ((clock_now_ns() - start_ns) / 1000000 > store->abandoned_ms / 2)
-        return error_set(error, RECURD_STORAGE,
-                         "the upload took so long that it could be cleaned up as abandoned; raise "
-                         "--store-abandoned-after");
-    if (commit(store, id, model, head, object, info.st_size, error))
-        return error->status;
-    notes_remember(&store->notes, id, file, object);
-    return RECURD_OK;
+    return store_contended(error);
 }
 
 recurd_status store_save(struct store *store, const char *id, const struct store_model *model,
-                         int file, struct error *error)
+                         const struct store_state *state, struct error *error)
 {
     struct stored_json head = {0};
-    enum store_standing standing;
-    const bool failed = read_head(store, id, &head, &standing, error) ||
-                        check_owner(standing, error) ||
-                        (!notes_match(&store->notes, id, file, stored_json_text(&head, "object")) &&
-                         replace_state(store, id, model, &head, file, error));
+    const recurd_status status = save_if_ours(store, id, model, &head, state, error);
     stored_json_free(&head);
-    return failed ? error->status : RECURD_OK;
+    return status;
 }
 
-struct objects {
-    char names[MAX_REMOVED][OBJECT_NAME_BYTES];
-    int count;
-};
-
-static recurd_status add_object(void *context, const struct s3_entry *entry, struct error *error)
-{
-    (void)error;
-    struct objects *objects = context;
-    const char *name = strrchr(entry->key, '/') + 1;
-    if (strcmp(name, "head") != 0 && objects->count < MAX_REMOVED)
-        snprintf(objects->names[objects->count++], OBJECT_NAME_BYTES, "%s", name);
-    return RECURD_OK;
-}
-
-/* The objects are listed while the head stands, so none is of a new sequence with the same id. */
-static recurd_status remove_head(struct store *store, const char *id,
-                                 const struct stored_json *head, struct objects *objects,
-                                 struct error *error)
-{
-    const struct key folder = key_of(id, "");
-    objects->count = 0;
-    if (s3_list(store->s3, folder.text, add_object, objects, error))
-        return error->status;
-    notes_forget(&store->notes, id);
-    return s3_delete(store->s3, head->key, head->etag, error);
-}
-
+/*
+ * Only what the head named goes with it. Any other state in its folder may be that of a daemon
+ * which found no head, and is about to create one.
+ */
 recurd_status store_remove(struct store *store, const char *id, bool is_here, struct error *error)
 {
     struct stored_json head = {0};
-    struct objects objects = {0};
+    struct error left_for_the_sweep;
+    json_t *former = NULL;
     recurd_status status = RECURD_CONFLICT;
     for (int round = 0; round < STORE_MOST_ROUNDS && status == RECURD_CONFLICT; round++) {
         enum store_standing standing;
         status = read_head(store, id, &head, &standing, error);
-        if (!status && is_here && standing == STORE_FOREIGN)
-            objects.count = 0;
-        else if (!status && head.fields)
-            status = remove_head(store, id, &head, &objects, error);
-        else if (!status && round == 0)
+        if (!status && !head.fields && round == 0)
             status = error_set(error, RECURD_NOT_FOUND, "it is not in the store");
+        if (!status || status == RECURD_NOT_FOUND)
+            notes_forget(&store->notes, id);
+        if (status || !head.fields || (is_here && standing == STORE_FOREIGN))
+            break;
+        json_decref(former);
+        former = json_incref(head.fields);
+        status = s3_delete(store->s3, head.key, head.etag, error);
+        stored_json_free(&head);
     }
+    if (!status)
+        head_release(store, &head, former, &left_for_the_sweep);
+    json_decref(former);
     stored_json_free(&head);
-    if (!status || status == RECURD_NOT_FOUND)
-        notes_forget(&store->notes, id);
-    for (int i = 0; !status && i < objects.count; i++)
-        discard(store, id, objects.names[i]);
-    return status == RECURD_CONFLICT ? contended(error) : status;
+    return status == RECURD_CONFLICT ? store_contended(error) : status;
 }

@@ -30,7 +30,10 @@ static recurd_status read_name(struct store *store, bool create, struct label *n
 recurd_status store_open(struct store *store, const struct store_config *config,
                          struct error *error)
 {
-    *store = (struct store){.abandoned_ms = config->abandoned_ms};
+    *store = (struct store){.abandoned_ms = config->abandoned_ms,
+                            .expiry_ms = config->expiry_ms,
+                            .lock = PTHREAD_MUTEX_INITIALIZER,
+                            .uploaded = PTHREAD_COND_INITIALIZER};
     struct s3_address address;
     char probe[S3_KEY_BYTES];
     const struct label drawn = label_draw();
@@ -58,11 +61,13 @@ recurd_status store_is_intact(struct store *store, bool *intact, struct error *e
     return status;
 }
 
-recurd_status store_fetch(struct store *store, const char *key, int64_t bytes, int file,
-                          struct error *error)
+recurd_status store_contended(struct error *error)
 {
-    if (s3_download(store->s3, key, file, bytes, error))
-        return error->status;
+    return error_set(error, RECURD_BUSY, "other daemons keep changing it in the store; try again");
+}
+
+recurd_status store_sync_download(int file, int64_t bytes, struct error *error)
+{
     if (ftruncate(file, bytes) != 0 || fdatasync(file) != 0)
         return error_set(error, errno == ENOSPC ? RECURD_FULL : RECURD_STORAGE,
                          "cannot write a state from the store to disk: %s", strerror(errno));

@@ -1,16 +1,12 @@
 /*
- * State files in a bucket that several daemons share. Under its prefix:
+ * State files in a bucket that several daemons share. docs/reference/formats.md has its layout.
  *
- *   recurd.json                            the layout's version, and a name for this store
- *   sequences/HASH/head                    who owns the sequence, and which object is its state
- *   sequences/HASH/TIME-RANDOM.safetensors a state, written once
- *   prefixes/HASH/LENGTH-HASH.safetensors  a published checkpoint
- *
- * A state counts only once a head names it, and a head changes only by conditional writes. So a
- * partial state is never read, and a daemon that has lost a sequence cannot undo the new owner's
- * saves. Each start of a daemon has a label of its own, and a head's owner is such a label. The
- * state directory remembers its labels, so a restarted daemon owns what it did, but a copy of its
- * directory owns nothing that was saved after the copy.
+ * A sequence and a published prefix each have a head (head.h), which names a state and its pages
+ * (pages.h). A state counts only once a head names it, and a head changes only by conditional
+ * writes. So a partial state is never read, and a daemon that has lost a sequence cannot undo the
+ * new owner's saves. Each start of a daemon has a label of its own, and a sequence's owner is such
+ * a label. The state directory remembers its labels, so a restarted daemon owns what it did, but a
+ * copy of its directory owns nothing that was saved after the copy.
  *
  * `struct store_io` in cache/io.h says what each call does, and how it can fail.
  */
@@ -21,6 +17,9 @@
 #include "cache/remote/notes.h"
 #include "cache/remote/s3/s3.h"
 
+#include <pthread.h>
+#include <sys/queue.h>
+
 enum {
     STORE_MOST_ROUNDS = 16 /* of reading and writing a head that others keep changing */
 };
@@ -28,8 +27,14 @@ enum {
 struct store {
     struct s3 *s3;
     int64_t abandoned_ms;
+    int64_t expiry_ms;
     struct label name;
     struct notes notes;
+
+    /* The pages that this daemon's threads are uploading, so that no two upload the same. */
+    pthread_mutex_t lock;
+    pthread_cond_t uploaded;
+    LIST_HEAD(, page_upload) page_uploads;
 };
 
 /* Checks that the server honours conditional writes. Close the store after a failure too. */
@@ -38,23 +43,41 @@ recurd_status store_open(struct store *store, const struct store_config *config,
 void store_close(struct store *store);
 
 recurd_status store_is_intact(struct store *store, bool *intact, struct error *error);
-recurd_status store_fetch(struct store *store, const char *key, int64_t bytes, int file,
-                          struct error *error);
+
+/* Cuts a file that was downloaded to its size, and syncs it. */
+recurd_status store_sync_download(int file, int64_t bytes, struct error *error);
+
+/* RECURD_BUSY, for a head that others have changed in every round. */
+recurd_status store_contended(struct error *error);
 
 /* sequences.c */
 recurd_status store_look(struct store *store, const char *id, const struct store_model *model,
                          enum store_standing *standing, struct error *error);
 recurd_status store_take(struct store *store, const char *id, const struct store_model *model,
-                         int file, struct error *error);
+                         struct store_state *state, struct error *error);
 recurd_status store_save(struct store *store, const char *id, const struct store_model *model,
-                         int file, struct error *error);
+                         const struct store_state *state, struct error *error);
 recurd_status store_remove(struct store *store, const char *id, bool is_here, struct error *error);
 
 /* prefixes.c */
-recurd_status store_publish(struct store *store, const struct store_prefix *prefix, int file,
-                            struct error *error);
-recurd_status store_match(struct store *store, const struct store_prefix *prefix,
+recurd_status store_publish(struct store *store, const struct store_prefix *prefix,
+                            const struct store_state *state, struct error *error);
+recurd_status store_match(struct store *store, const struct store_prefix *prefix, size_t least,
                           struct store_match *match, struct error *error);
+recurd_status store_fetch(struct store *store, const struct store_match *match,
+                          struct store_state *state, struct error *error);
+
+/* Whether a key under prefixes/ is a whole prefix of format 1. Others say whose they are. */
+bool store_prefix_is_flat(const char *key);
+bool store_prefix_matches(const char *key, const struct cache_filter *filter);
+
+/* Removes an object under prefixes/, and counts it if it is a prefix. A head takes its state. */
+recurd_status store_unpublish(struct store *store, const char *key, int64_t *removed,
+                              struct error *error);
+
+/* pages.c */
+recurd_status store_fetch_pages(struct store *store, const struct store_state *state,
+                                struct error *error);
 
 /* erase.c */
 recurd_status store_erase(struct store *store, const struct cache_filter *filter,

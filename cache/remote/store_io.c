@@ -38,6 +38,7 @@ recurd_status store_io_open(const struct store_config *config, struct store_io *
                             store_publish,
                             store_match,
                             store_fetch,
+                            store_fetch_pages,
                             store_erase,
                             store_is_intact,
                             store_sweep,

@@ -38,10 +38,12 @@ recurd_status stored_json_write(struct s3 *s3, const struct stored_json *record,
                                 struct error *error)
 {
     const struct label stamp = label_draw();
-    json_t *fields = json_pack("{si ss}", "format", STORED_JSON_FORMAT, "stamp", stamp.text);
+    json_t *fields = json_pack("{si ss}", "format", 1, "stamp", stamp.text);
     const bool merged =
         json_object_update_new(fields, changes) == 0 &&
-        (!record->fields || json_object_update_missing(fields, record->fields) == 0);
+        (!record->fields || json_object_update_missing(fields, record->fields) == 0) &&
+        (json_array_size(json_object_get(fields, "pages")) == 0 ||
+         json_integer_set(json_object_get(fields, "format"), STORED_JSON_FORMAT) == 0);
     char *text = merged ? json_dumps(fields, 0) : NULL;
     json_decref(fields);
     const recurd_status status = text

@@ -10,7 +10,7 @@
 #include <jansson.h>
 
 enum {
-    STORED_JSON_FORMAT = 1
+    STORED_JSON_FORMAT = 2 /* the latest; only an object that has `pages` needs more than 1 */
 };
 
 struct stored_json {

@@ -2,6 +2,7 @@
 
 #include "cache/ops/saving.h"
 #include "cache/remote/exchange.h"
+#include "cache/remote/publish.h"
 
 enum {
     MOST_IN_BACKGROUND = 6, /* of the threads that send */
@@ -12,9 +13,9 @@ enum {
 static cache_op_step_fn *const no_steps[] = {NULL};
 
 /*
- * The store keeps one state of a sequence, and without its attachments that may be of no use. So a
- * hidden save replaces none that has attachments, and none at all unless it is whole. That
- * does not hold for the last upload before the copy here goes.
+ * The store keeps one state of a sequence, and without its attachments or pages that may be of no
+ * use. So a hidden save replaces none that has them, and none at all unless it is whole. That does
+ * not hold for the last upload before the copy here goes.
  */
 static struct checkpoint *choose(const struct sequence *sequence, bool is_last)
 {
@@ -25,7 +26,7 @@ static struct checkpoint *choose(const struct sequence *sequence, bool is_last)
     for (struct checkpoint *each = latest; each; each = TAILQ_PREV(each, checkpoint_list, link)) {
         whole = !whole && each->saved && each->whole ? each : whole;
         if (each->saved && checkpoint_is_visible(each))
-            return each->snapshot->attachments.count > 0 ? each : whole;
+            return snapshot_has_cargo(each->snapshot) ? each : whole;
     }
     return whole ? whole : latest;
 }
@@ -37,10 +38,10 @@ static recurd_status send_sequence(struct cache_op *op, struct error *error)
 {
     struct exchange_state *self = exchange_of(op);
     const struct store_io *io = self->io;
-    self->sent = !io->remembers(io->store, self->name, self->handle);
+    self->sent = !io->remembers(io->store, self->name, self->state.file);
     if (!self->sent && op->background && !self->used)
         return RECURD_OK;
-    return io->save(io->store, self->name, &self->model, self->handle, error);
+    return io->save(io->store, self->name, &self->model, &self->state, error);
 }
 
 static void after_sending(struct cache_op *op)
@@ -56,17 +57,9 @@ static void after_sending(struct cache_op *op)
     cache->remote.writes_fail = status == RECURD_STORAGE;
     if (status == RECURD_OK && sequence)
         sequence->uploaded = self->edition;
-    cache_op_discard_file(op);
+    exchange_close_checkpoint(op);
 }
 
-static void on_copied(void *context, const struct cache_result *result)
-{
-    struct cache_op *op = context;
-    cache_op_resume(op, result);
-    op->file = result->file;
-}
-
-/* The store needs a full file, so a link is written out first. */
 static recurd_status start_sending(struct cache_op *op)
 {
     struct exchange_state *self = exchange_of(op);
@@ -77,24 +70,15 @@ static recurd_status start_sending(struct cache_op *op)
         (self->epoch && sequence->epoch != self->epoch))
         return error_set(&op->error, RECURD_CONFLICT,
                          "it has since been deleted, rewound, or taken over by another owner");
-    const struct disk_file *file = op->file;
-    if (!file) {
-        struct checkpoint *chosen = choose(sequence, op->cache->remote.draining || self->used);
+    struct checkpoint *chosen = NULL; /* or it is the one that has been written out */
+    if (!op->file) {
+        chosen = choose(sequence, op->cache->remote.draining || self->used);
         sequence_enlist(sequence, LINK_UPLOAD, NULL);
-        if (!chosen)
-            return error_set(&op->error, RECURD_NOT_FOUND, "it has no save on the disk any more");
-        self->edition = chosen->edition;
-        file = chosen->file;
-        if (file->is_link) {
-            const struct cache_args child = {on_copied, op};
-            return cache_op_await_child(op,
-                                        saving_start_copy(op->cache, chosen, &child, &op->error))
-                       ? op->error.status
-                       : CACHE_WAIT;
-        }
+        self->edition = chosen ? chosen->edition : 0;
     }
-    if (exchange_open_file(op, file, false))
-        return op->error.status;
+    const recurd_status status = exchange_open_checkpoint(op, chosen);
+    if (status)
+        return status;
     sequence->offered = true;
     return cache_op_call(op, (struct thread_call){IO_THREAD_SEND, send_sequence, after_sending});
 }
@@ -128,24 +112,6 @@ static void end_upload(struct cache_op *op)
 
 /* Saves that a caller waits for */
 
-static recurd_status publish(struct cache_op *op, struct error *error)
-{
-    const struct exchange_state *self = exchange_of(op);
-    const struct store_prefix prefix = exchange_prefix(op);
-    return self->io->publish(self->io->store, &prefix, self->handle, error);
-}
-
-static recurd_status start_publishing(struct cache_op *op)
-{
-    if (!op->checkpoint || exchange_await(op, IO_THREAD_SEND))
-        return op->checkpoint ? CACHE_WAIT : RECURD_OK;
-    if (!op->checkpoint->file || op->checkpoint->file->is_link)
-        return error_set(&op->error, RECURD_NOT_FOUND, "it has no save on the disk any more");
-    if (exchange_open_file(op, op->checkpoint->file, false))
-        return op->error.status;
-    return cache_op_call(op, (struct thread_call){IO_THREAD_SEND, publish});
-}
-
 static void on_saved(void *context, const struct cache_result *result)
 {
     struct cache_op *op = context;
@@ -170,7 +136,7 @@ recurd_status cache_save_to_store(struct cache *cache, struct sequence *sequence
                                   bool publishes, const struct cache_args *args,
                                   struct error *error)
 {
-    static cache_op_step_fn *const steps[] = {start_sending, start_publishing, NULL};
+    static cache_op_step_fn *const steps[] = {start_sending, publish_checkpoint, NULL};
     static const struct cache_op_plan plans[] = {{steps + 1, end_upload, .is_remote = true},
                                                  {steps, end_upload, .is_remote = true}};
     if (!cache->io.remote.store)
@@ -363,6 +329,7 @@ void upload_tick(struct cache *cache)
     struct remote *remote = &cache->remote;
     struct error too_many;
     exchange_check_deadlines(cache);
+    remote->has_news |= remote->op_count > 0; /* one may wait for the disk, which sends none */
     if (cache->stopping)
         return;
     if (cache->now_ms >= remote->chore_at_ms &&
@@ -400,7 +367,8 @@ recurd_status upload_drain(struct cache_op *op)
         remote->progress_ms = cache->now_ms;
         remote->last_failure.status = RECURD_OK;
     }
-    if (remote->background_ops > 0 || (!TAILQ_EMPTY(&remote->owed) && !has_given_up(cache)))
+    if (remote->background_ops + remote->unasked_publications > 0 ||
+        (!TAILQ_EMPTY(&remote->owed) && !has_given_up(cache)))
         return CACHE_WAIT;
     return TAILQ_EMPTY(&remote->owed) ? RECURD_OK
                                       : cache_explain_unfinished_stop(cache, &op->error);

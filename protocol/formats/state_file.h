@@ -36,6 +36,7 @@ struct page_name_text {
 };
 
 struct page_name_text page_name_text(const struct page_name *name);
+bool page_name_parse(const char *text, struct page_name *name);
 bool page_name_is_set(const struct page_name *name);
 
 /* Drafted tokens that wait for their commit. Only server/commands/draft.c looks into the bytes. */

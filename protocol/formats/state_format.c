@@ -53,6 +53,15 @@ struct page_name_text page_name_text(const struct page_name *name)
     return hex;
 }
 
+bool page_name_parse(const char *text, struct page_name *name)
+{
+    if (strlen(text) != 2 * sizeof name->bytes || text[strspn(text, "0123456789abcdef")])
+        return false;
+    for (size_t i = 0; i < sizeof name->bytes; i++)
+        name->bytes[i] = (uint8_t)strtoul((char[]){text[2 * i], text[2 * i + 1], 0}, NULL, 16);
+    return true;
+}
+
 bool page_name_is_set(const struct page_name *name)
 {
     return memcmp(name, &(struct page_name){0}, sizeof *name) != 0;

@@ -44,10 +44,8 @@ static recurd_status load_name(const struct state_file *file, const char *key,
                                struct page_name *name, struct error *error)
 {
     const char *text = safetensors_metadata(&file->tensors, key);
-    if (text && (strlen(text) != 2 * sizeof name->bytes || text[strspn(text, "0123456789abcdef")]))
+    if (text && !page_name_parse(text, name))
         return refuse_key(key, "the name of a page", error);
-    for (size_t i = 0; text && i < sizeof name->bytes; i++)
-        name->bytes[i] = (uint8_t)strtoul((char[]){text[2 * i], text[2 * i + 1], 0}, NULL, 16);
     return RECURD_OK;
 }
 

@@ -153,19 +153,40 @@ static void release_offer(struct request *request)
     free(self->names);
 }
 
+/* The request's state is the offer, with a reference, if it is to be published. */
+static void publish(void *context, const struct cache_result *result)
+{
+    struct request *request = cache_request_note(context, result);
+    const char *level = ((const struct put_request *)request->body)->durability;
+    const struct hold *hold = request->state;
+    const struct cache_args args = {cache_request_answer, request};
+    const bool waits = level && strcmp(level, "disk") == 0;
+    if (result->failure ||
+        cache_publish(request->services->cache, hold->model, hold->tokens, waits ? &args : NULL,
+                      &request->error) ||
+        !waits)
+        request_conclude(request, NULL);
+}
+
+static void release_put(struct request *request)
+{
+    hold_release(request->services->cache, request->state);
+}
+
 static recurd_status accept_put(struct request *request)
 {
     const struct put_request *body = request->body;
     const char *level = body->durability;
-    const struct cache_args args = {cache_request_answer, request,
+    const struct cache_args args = {body->publish ? publish : cache_request_answer, request,
                                     .hold = holds_find(request, body->hold, true)};
     if (!args.hold)
         return request->error.status;
     if (level && strcmp(level, "memory") != 0 && strcmp(level, "disk") != 0)
         return error_set(&request->error, RECURD_INVALID,
                          "the durability \"%.64s\" is not memory or disk", level);
-    if (body->publish)
-        return error_set(&request->error, RECURD_UNSUPPORTED, "a put cannot be published");
+    if (body->publish && !request->services->cache->io.remote.store)
+        return error_set(&request->error, RECURD_STORAGE, "the daemon has no --store");
+    request->state = body->publish ? hold_retain(args.hold) : NULL;
     const enum put_durability durability = !level                       ? PUT_SOON
                                            : strcmp(level, "disk") == 0 ? PUT_ON_DISK
                                                                         : PUT_IN_MEMORY;
@@ -186,5 +207,5 @@ const struct handler handle_offer = {.check = check_offer,
                                      .prepare = prepare_offer,
                                      .accept = accept_offer,
                                      .release = release_offer};
-const struct handler handle_put = {.accept = accept_put};
+const struct handler handle_put = {.accept = accept_put, .release = release_put};
 const struct handler handle_release = {.accept = accept_release};

@@ -43,7 +43,7 @@ struct list_page {
 static recurd_status fill_page(struct request *request)
 {
     const struct list_request *list = request->body;
-    const struct cache *cache = request->services->cache;
+    struct cache *cache = request->services->cache;
     struct list_page *page = request->state;
     struct cache_filter filter;
     if (read_filter(request, &filter))

@@ -165,8 +165,9 @@ static recurd_status open_store(struct tiers *tiers, const struct options *optio
 {
     static const char *const addressings[] = {"auto", "path", "virtual"};
     const struct store_config config = {
-        options->store,     options->store_endpoint,   addressings[options->store_addressing],
-        options->state_dir, options->store_timeout_ms, options->store_abandoned_ms};
+        options->store,          options->store_endpoint,   addressings[options->store_addressing],
+        options->state_dir,      options->store_timeout_ms, options->store_abandoned_ms,
+        options->delete_after_ms};
     if (store_io_open(&config, &tiers->store, error))
         return error_wrap(error, "--store");
     log_line(LOG_LEVEL_INFO, "store %s, which honours conditional writes", options->store);

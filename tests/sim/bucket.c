@@ -39,12 +39,86 @@ static char *duplicate(const char *data, size_t bytes)
     return memcpy(copy, data, bytes);
 }
 
+static void fill(struct inode *inode, const char *data, size_t bytes)
+{
+    free(inode->data);
+    inode->data = duplicate(data, bytes);
+    inode->bytes = bytes;
+    inode->synced = true;
+}
+
+/* The page of that name, or else one that is unused. */
+static struct bucket_page *find_page(struct bucket *bucket, const char *name)
+{
+    struct bucket_page *unused = NULL;
+    for (struct bucket_page *page = bucket->pages; page < bucket->pages + BUCKET_PAGES; page++) {
+        if (page->users && strcmp(page->name, name) == 0)
+            return page;
+        unused = page->users ? unused : page;
+    }
+    assert(unused);
+    return unused;
+}
+
+static void drop_pages(struct bucket *bucket, const char *id)
+{
+    for (size_t i = 0; i < BUCKET_PAGES; i++)
+        bucket->pages[i].users &= ~(1U << number_of(id));
+}
+
+static void add_page(struct store *store, const char *id, const struct store_page *listed)
+{
+    struct bucket_page *page = find_page(store->bucket, listed->name);
+    const struct inode *inode = drive_find(store->drive, listed->file);
+    assert(inode);
+    if (!page->users) {
+        free(page->data);
+        *page = (struct bucket_page){.data = duplicate(inode->data, inode->bytes), inode->bytes};
+        memcpy(page->name, listed->name, sizeof page->name);
+    }
+    page->users |= 1U << number_of(id);
+}
+
+static void list_pages(const struct bucket *bucket, const char *id, struct store_state *state)
+{
+    free(state->pages);
+    state->pages = calloc(BUCKET_PAGES, sizeof *state->pages);
+    assert(state->pages);
+    state->page_count = 0;
+    for (size_t i = 0; i < BUCKET_PAGES; i++) {
+        if (!(bucket->pages[i].users & 1U << number_of(id)))
+            continue;
+        state->pages[state->page_count].bytes = (int64_t)bucket->pages[i].bytes;
+        memcpy(state->pages[state->page_count++].name, bucket->pages[i].name, IO_PAGE_NAME_BYTES);
+    }
+}
+
+static recurd_status fetch_pages(struct store *store, const struct store_state *state,
+                                 struct error *error)
+{
+    for (size_t i = 0; i < state->page_count; i++) {
+        const struct bucket_page *page = find_page(store->bucket, state->pages[i].name);
+        int file = -1;
+        if (!*state->pages[i].file)
+            continue;
+        if (call(store, 8 * store->bucket->read_odds, error))
+            return error->status;
+        if (!page->users)
+            return error_set(error, RECURD_NOT_FOUND, "a page has gone");
+        state->io->open_handle(state->io->context, state->pages[i].file, true, &file);
+        fill(store->drive->handles[file], page->data, page->bytes);
+        state->io->close_handle(state->io->context, file);
+        store->bucket->pages_fetched++;
+    }
+    return RECURD_OK;
+}
+
 static recurd_status take(struct store *store, const char *id, const struct store_model *model,
-                          int file, struct error *error)
+                          struct store_state *state, struct error *error)
 {
     (void)model;
     struct bucket_object *object = &store->bucket->objects[number_of(id)];
-    struct inode *inode = store->drive->handles[file];
+    struct inode *inode = store->drive->handles[state->file];
     store->notes[number_of(id)] = 0;
     if (call(store, store->bucket->write_odds, error))
         return error->status;
@@ -53,25 +127,26 @@ static recurd_status take(struct store *store, const char *id, const struct stor
     object->owner = store;
     if (call(store, store->bucket->read_odds, error))
         return error->status;
-    free(inode->data);
-    inode->data = duplicate(object->data, object->bytes);
-    inode->bytes = object->bytes;
-    inode->synced = true;
+    fill(inode, object->data, object->bytes);
+    list_pages(store->bucket, id, state);
     store->notes[number_of(id)] = inode->number;
     return RECURD_OK;
 }
 
 static recurd_status save(struct store *store, const char *id, const struct store_model *model,
-                          int file, struct error *error)
+                          const struct store_state *state, struct error *error)
 {
     (void)model;
     struct bucket_object *object = &store->bucket->objects[number_of(id)];
-    const struct inode *inode = store->drive->handles[file];
+    const struct inode *inode = store->drive->handles[state->file];
     const enum store_standing standing = standing_of(store, id);
     if (call(store, store->bucket->write_odds, error))
         return error->status;
     if (standing == STORE_FOREIGN || standing == STORE_DELETED)
         return error_set(error, RECURD_CONFLICT, "another daemon has taken it over or deleted it");
+    drop_pages(store->bucket, id);
+    for (size_t i = 0; i < state->page_count; i++)
+        add_page(store, id, &state->pages[i]);
     free(object->data);
     *object = (struct bucket_object){store, duplicate(inode->data, inode->bytes), inode->bytes};
     if (call(store, store->bucket->write_odds, error))
@@ -89,8 +164,10 @@ static recurd_status remove_object(struct store *store, const char *id, bool if_
     store->notes[number_of(id)] = 0;
     if (!object->owner)
         return error_set(error, RECURD_NOT_FOUND, "it is not in the store");
-    if (!if_ours || object->owner == store)
+    if (!if_ours || object->owner == store) {
         object->owner = NULL;
+        drop_pages(store->bucket, id);
+    }
     return RECURD_OK;
 }
 
@@ -120,12 +197,15 @@ static void forget(struct store *store, const char *id)
 /* No simulation publishes a prefix. */
 struct store_io bucket_serve(struct store *store)
 {
-    return (struct store_io){store,          look,           take,      save,  remove_object,
-                             .probe = probe, .sweep = sweep, remembers, forget};
+    return (struct store_io){
+        store,          look,           take,      save,  remove_object, .fetch_pages = fetch_pages,
+        .probe = probe, .sweep = sweep, remembers, forget};
 }
 
 void bucket_destroy(struct bucket *bucket)
 {
     for (size_t i = 0; i < BUCKET_IDS; i++)
         free(bucket->objects[i].data);
+    for (size_t i = 0; i < BUCKET_PAGES; i++)
+        free(bucket->pages[i].data);
 }

@@ -1,6 +1,7 @@
 /*
  * A store that simulated machines share. It keeps one state and one owner for each id, as the real
- * one does. A call may fail before it has done anything, or after it has done everything.
+ * one does, and each page for as long as a state lists it. A call may fail before it has done
+ * anything, or after it has done everything.
  */
 #ifndef TESTS_SIM_BUCKET_H
 #define TESTS_SIM_BUCKET_H
@@ -8,6 +9,7 @@
 #include "tests/sim/drive.h"
 
 enum {
+    BUCKET_PAGES = 256,
     BUCKET_IDS = 8 /* which are "/0" to "/7" */
 };
 
@@ -20,6 +22,13 @@ struct bucket {
         char *data;
         size_t bytes;
     } objects[BUCKET_IDS];
+    struct bucket_page {
+        char name[IO_PAGE_NAME_BYTES];
+        uint32_t users; /* a bit for each id; 0 if this is unused */
+        char *data;
+        size_t bytes;
+    } pages[BUCKET_PAGES];
+    int64_t pages_fetched;
 };
 
 /* One state directory's way to the bucket. It outlasts restarts, as the real one's notes do. */

@@ -6,15 +6,19 @@
 #include <string.h>
 
 enum {
-    TEXT_BYTES = 2048
+    TEXT_BYTES = 2048,
+    PREFIX_BYTES = S3_PREFIX_BYTES + S3_KEY_BYTES
 };
+
+#define FIRST_KEYS "8" /* of each listing of a batch */
 
 struct listing {
     struct s3 *s3;
     s3_visit_fn *visit;
     void *context;
     struct error *error;
-    char prefix[S3_PREFIX_BYTES + S3_KEY_BYTES];
+    size_t item;
+    char prefix[PREFIX_BYTES];
 
     /* The page being read, and where the next one starts. */
     recurd_status status;
@@ -36,7 +40,7 @@ static void end_entry(struct listing *listing)
     if (!listing->status && strncmp(listing->key, listing->prefix, strlen(listing->prefix)) == 0) {
         const bool dated = listing->made_at_s > 0 && listing->now_s > 0;
         const struct s3_entry entry = {listing->key + strlen(listing->s3->address.prefix),
-                                       listing->upload_id, listing->bytes,
+                                       listing->item, listing->upload_id, listing->bytes,
                                        dated ? listing->now_s - listing->made_at_s : -1};
         listing->status = listing->visit(listing->context, &entry, listing->error);
     }
@@ -73,57 +77,89 @@ static void on_element(void *context, const char *path, const char *text)
         listing->truncated = strcmp(text, "true") == 0;
 }
 
-static recurd_status read_page(struct listing *listing, bool of_uploads)
+static struct s3_request list_objects(const char *prefix, const char *marker, const char *most)
+{
+    return (struct s3_request){"GET", .keep_body = true,
+                               .query = {{"continuation-token", *marker ? marker : NULL},
+                                         {"list-type", "2"},
+                                         {"max-keys", most},
+                                         {"prefix", prefix}}};
+}
+
+static struct s3_request list_uploads(const struct listing *listing)
+{
+    return (struct s3_request){
+        "GET", .keep_body = true,
+        .query = {{"key-marker", *listing->marker ? listing->marker : NULL},
+                  {"prefix", listing->prefix},
+                  {"upload-id-marker", *listing->upload_marker ? listing->upload_marker : NULL},
+                  {"uploads", ""}}};
+}
+
+static recurd_status read_page(struct listing *listing, const struct s3_request *answered)
 {
     char marker[TEXT_BYTES];
     char upload_marker[TEXT_BYTES];
     memcpy(marker, listing->marker, TEXT_BYTES);
     memcpy(upload_marker, listing->upload_marker, TEXT_BYTES);
-    struct s3_request objects = {"GET", .keep_body = true,
-                                 .query = {{"continuation-token", *marker ? marker : NULL},
-                                           {"list-type", "2"},
-                                           {"prefix", listing->prefix}}};
-    struct s3_request uploads = {
-        "GET", .keep_body = true,
-        .query = {{"key-marker", *marker ? marker : NULL},
-                  {"prefix", listing->prefix},
-                  {"upload-id-marker", *upload_marker ? upload_marker : NULL},
-                  {"uploads", ""}}};
-    struct s3_request *request = of_uploads ? &uploads : &objects;
-    if (s3_run(listing->s3, request, 1, listing->error))
-        return listing->error->status;
-
-    listing->now_s = request->answered_at_s;
+    listing->now_s = answered->answered_at_s;
     listing->understood = listing->truncated = false;
-    const bool whole = xml_read(request->answer.bytes, request->answer.length, on_element, listing);
-    free(request->answer.bytes);
+    const bool whole =
+        xml_read(answered->answer.bytes, answered->answer.length, on_element, listing);
     const bool stuck = listing->truncated && strcmp(marker, listing->marker) == 0 &&
                        strcmp(upload_marker, listing->upload_marker) == 0;
     if (!listing->status && (!whole || !listing->understood || stuck))
-        return error_set(listing->error, RECURD_STORAGE,
-                         "%s sent a listing that cannot be followed",
-                         listing->s3->address.bucket_url);
+        listing->status =
+            error_set(listing->error, RECURD_STORAGE, "%s sent a listing that cannot be followed",
+                      listing->s3->address.bucket_url);
     return listing->status;
 }
 
-static recurd_status list(struct listing *listing, const char *prefix, bool of_uploads)
+/* `first` is NULL, or the request for the first page, which has been answered. */
+static recurd_status list(struct listing *listing, const char *prefix, bool of_uploads,
+                          const struct s3_request *first)
 {
     snprintf(listing->prefix, sizeof listing->prefix, "%s%s", listing->s3->address.prefix, prefix);
-    recurd_status status;
-    do
-        status = read_page(listing, of_uploads);
-    while (!status && listing->truncated);
-    return status;
+    listing->truncated = true;
+    recurd_status status = first ? read_page(listing, first) : RECURD_OK;
+    while (!status && listing->truncated) {
+        struct s3_request request = of_uploads
+                                        ? list_uploads(listing)
+                                        : list_objects(listing->prefix, listing->marker, NULL);
+        status = s3_run(listing->s3, &request, 1, listing->error);
+        status = status ? status : read_page(listing, &request);
+        free(request.answer.bytes);
+    }
+    return status == S3_ENOUGH ? RECURD_OK : status;
 }
 
 recurd_status s3_list(struct s3 *s3, const char *prefix, s3_visit_fn *visit, void *context,
                       struct error *error)
 {
-    return list(&(struct listing){s3, visit, context, .error = error}, prefix, false);
+    return list(&(struct listing){s3, visit, context, .error = error}, prefix, false, NULL);
 }
 
 recurd_status s3_list_uploads(struct s3 *s3, const char *prefix, s3_visit_fn *visit, void *context,
                               struct error *error)
 {
-    return list(&(struct listing){s3, visit, context, .error = error}, prefix, true);
+    return list(&(struct listing){s3, visit, context, .error = error}, prefix, true, NULL);
+}
+
+recurd_status s3_list_each(struct s3 *s3, const struct s3_batch *batch, s3_visit_fn *visit,
+                           void *context, struct error *error)
+{
+    char prefixes[S3_BATCH_ITEMS][PREFIX_BYTES];
+    struct s3_request requests[S3_BATCH_ITEMS];
+    for (size_t i = 0; i < batch->count; i++) {
+        snprintf(prefixes[i], PREFIX_BYTES, "%s%s", s3->address.prefix, batch->items[i].key);
+        requests[i] = list_objects(prefixes[i], "", FIRST_KEYS);
+    }
+    recurd_status status = s3_run(s3, requests, batch->count, error);
+    for (size_t i = 0; i < batch->count; i++) {
+        if (!status)
+            status = list(&(struct listing){s3, visit, context, error, i}, batch->items[i].key,
+                          false, &requests[i]);
+        free(requests[i].answer.bytes);
+    }
+    return status;
 }

@@ -136,6 +136,8 @@ static recurd_status end_try(struct s3 *s3, struct lane *lane, recurd_status sta
 {
     const struct s3_request *request = lane->request;
     const bool passing = status == RECURD_BUSY || status == RECURD_UNAVAILABLE;
+    if (status == RECURD_NOT_FOUND && strcmp(request->method, "DELETE") == 0)
+        status = RECURD_OK;
     if (strcmp(request->method, "GET") == 0 || strcmp(request->method, "HEAD") == 0)
         s3->reads_fail = passing;
     else

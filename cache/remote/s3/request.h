@@ -50,7 +50,7 @@ struct s3_request {
     int64_t answered_at_s; /* by the server's clock */
 };
 
-/* Runs the requests, several at a time, until one fails. Only a lone request may keep its body. */
+/* Runs the requests, several at a time, until one fails. The caller frees the bodies kept. */
 recurd_status s3_run(struct s3 *s3, struct s3_request *requests, size_t count, struct error *error);
 
 /* One try of a request. */

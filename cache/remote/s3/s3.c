@@ -60,8 +60,27 @@ recurd_status s3_delete(struct s3 *s3, const char *key, const char *expected, st
 {
     struct s3_request request = {"DELETE", key,
                                  .expected = s3->refuses_delete_if_match ? NULL : expected};
-    const recurd_status status = s3_run(s3, &request, 1, error);
-    return status == RECURD_NOT_FOUND ? RECURD_OK : status;
+    return s3_run(s3, &request, 1, error);
+}
+
+static recurd_status run_each(struct s3 *s3, const struct s3_batch *batch, const char *method,
+                              const char *text, struct error *error)
+{
+    struct s3_request requests[S3_BATCH_ITEMS];
+    for (size_t i = 0; i < batch->count; i++)
+        requests[i] = (struct s3_request){method, batch->items[i].key, .text = text};
+    return s3_run(s3, requests, batch->count, error);
+}
+
+recurd_status s3_put_each(struct s3 *s3, const struct s3_batch *batch, const char *text,
+                          struct error *error)
+{
+    return run_each(s3, batch, "PUT", text, error);
+}
+
+recurd_status s3_delete_each(struct s3 *s3, const struct s3_batch *batch, struct error *error)
+{
+    return run_each(s3, batch, "DELETE", NULL, error);
 }
 
 static recurd_status expect_refusal(struct s3 *s3, const char *key, const char *expected,

@@ -19,7 +19,8 @@
 enum {
     S3_KEY_BYTES = 256,
     S3_ETAG_BYTES = 128,
-    S3_PART_BYTES = 8 << 20
+    S3_PART_BYTES = 8 << 20,
+    S3_BATCH_ITEMS = 8
 };
 
 struct s3;
@@ -74,12 +75,15 @@ recurd_status s3_abort_upload(struct s3 *s3, const char *key, const char *upload
 
 struct s3_entry {
     const char *key;
+    size_t item;           /* of a batch, whose key this one begins with */
     const char *upload_id; /* of an unfinished upload */
     int64_t bytes;         /* of an object */
     int64_t age_s;         /* by the server's clock; negative if it does not say */
 };
 
-/* A failure ends the listing. It may use the client. */
+#define S3_ENOUGH RECURD_ALREADY_APPLIED
+
+/* A failure ends the listing, and S3_ENOUGH ends it with success. It may use the client. */
 typedef recurd_status s3_visit_fn(void *context, const struct s3_entry *entry, struct error *error);
 
 /* Visit the objects, or the unfinished uploads, whose keys begin with `prefix`. */
@@ -87,6 +91,26 @@ recurd_status s3_list(struct s3 *s3, const char *prefix, s3_visit_fn *visit, voi
                       struct error *error);
 recurd_status s3_list_uploads(struct s3 *s3, const char *prefix, s3_visit_fn *visit, void *context,
                               struct error *error);
+
+/* Requests of one kind, which run side by side and in no order. One failure ends them all. */
+struct s3_batch {
+    size_t count;
+    struct s3_item {
+        char key[S3_KEY_BYTES];
+        int file; /* this and the next are for uploads and downloads */
+        int64_t bytes;
+    } items[S3_BATCH_ITEMS];
+};
+
+recurd_status s3_put_each(struct s3 *s3, const struct s3_batch *batch, const char *text,
+                          struct error *error);
+recurd_status s3_delete_each(struct s3 *s3, const struct s3_batch *batch, struct error *error);
+recurd_status s3_upload_each(struct s3 *s3, const struct s3_batch *batch, struct error *error);
+recurd_status s3_download_each(struct s3 *s3, const struct s3_batch *batch, struct error *error);
+
+/* For listings that are short, or that the visitor soon has enough of. */
+recurd_status s3_list_each(struct s3 *s3, const struct s3_batch *batch, s3_visit_fn *visit,
+                           void *context, struct error *error);
 
 /*
  * Tries each condition that the client sends. RECURD_UNSUPPORTED if the server ignores one on a

@@ -104,8 +104,7 @@ recurd_status s3_abort_upload(struct s3 *s3, const char *key, const char *upload
                               struct error *error)
 {
     struct s3_request request = {"DELETE", key, .query = {{"uploadId", upload_id}}};
-    const recurd_status status = s3_run(s3, &request, 1, error);
-    return status == RECURD_NOT_FOUND ? RECURD_OK : status;
+    return s3_run(s3, &request, 1, error);
 }
 
 static recurd_status upload_in_parts(struct s3 *s3, struct s3_request whole, struct error *error)
@@ -136,4 +135,30 @@ recurd_status s3_upload(struct s3 *s3, const char *key, int file, int64_t bytes,
     struct s3_request whole = {"PUT", key, .file = file, .bytes = bytes};
     return bytes <= S3_PART_BYTES ? s3_run(s3, &whole, 1, error)
                                   : upload_in_parts(s3, whole, error);
+}
+
+/* A large object has its own parts side by side, so only the small ones go together. */
+static recurd_status move_each(struct s3 *s3, const struct s3_batch *batch, bool uploads,
+                               struct error *error)
+{
+    struct s3_request small[S3_BATCH_ITEMS];
+    size_t count = 0;
+    for (const struct s3_item *item = batch->items; item < batch->items + batch->count; item++) {
+        if (item->bytes <= S3_PART_BYTES)
+            small[count++] = (struct s3_request){uploads ? "PUT" : "GET", item->key,
+                                                 .file = item->file, .bytes = item->bytes};
+        else if ((uploads ? s3_upload : s3_download)(s3, item->key, item->file, item->bytes, error))
+            return error->status;
+    }
+    return s3_run(s3, small, count, error);
+}
+
+recurd_status s3_upload_each(struct s3 *s3, const struct s3_batch *batch, struct error *error)
+{
+    return move_each(s3, batch, true, error);
+}
+
+recurd_status s3_download_each(struct s3 *s3, const struct s3_batch *batch, struct error *error)
+{
+    return move_each(s3, batch, false, error);
 }

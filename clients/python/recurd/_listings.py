@@ -50,7 +50,7 @@ class ModelInfo:
 
 @dataclass(frozen=True)
 class PrefixInfo:
-    """A shared prefix of `position` tokens. `tier` is the fastest that holds its state."""
+    """A shared prefix of `position` tokens. `tier` is the slowest that a part would come from."""
 
     model: str
     salt: str

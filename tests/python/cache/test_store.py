@@ -375,7 +375,7 @@ def test_a_newer_format_is_refused(fleet):
     stored(fleet.model(), "chat", text(1))
     (head,) = [key for key in fleet.objects() if key.endswith("/head")]
     fields = json.loads(fleet.server.request("GET", head)[1])
-    fleet.server.request("PUT", head, json.dumps(fields | {"format": 2}).encode())
+    fleet.server.request("PUT", head, json.dumps(fields | {"format": 3}).encode())
     with pytest.raises(recurd.UnsupportedError, match="newer recurd"):
         fleet.model().open("chat")
 

@@ -45,7 +45,7 @@ typedef struct recurd_prefix_info {
     const char *salt; /* empty if it has none */
     int64_t position;
     int64_t bytes;
-    const char *tier; /* the fastest that holds its state */
+    const char *tier; /* the slowest that a part of it would come from */
     int64_t idle_ms;  /* since its last use, or the daemon's start */
 } recurd_prefix_info;
 
