@@ -59,6 +59,7 @@ def empty_cache(llm: Any) -> None:
     """Only vLLM's own, on the GPU. vLLM refuses while its offloading still reads a block."""
     while not llm.reset_prefix_cache():
         time.sleep(0.1)
+    run_round(llm, [[3]], 1, 1)  # in the first step after a reset, the connector reads the weights
 
 
 def recurd_counts(llm: Any) -> Counter[str]:

@@ -36,7 +36,7 @@ class Adapters:
             versions = [(each, each.stat().st_mtime_ns, each.stat().st_size) for each in files]
             if adapter.load_inplace or adapter.lora_int_id not in self._first_seen:
                 self._first_seen[adapter.lora_int_id] = (versions, _hash_files(files))
-        except OSError as error:
+        except Exception as error:  # of the disk or of a model hub; vLLM will report it too
             logger.warning_once("recurd: no checkpoints for an adapter: %s", str(error))
             return None
         first_versions, digest = self._first_seen[adapter.lora_int_id]
