@@ -9,6 +9,7 @@ import subprocess
 import tempfile
 from pathlib import Path
 
+import pytest
 import torch
 from small_models import build, greedy, prompt, unchanged
 from support import PATIENCE_S
@@ -17,6 +18,10 @@ import recurd
 from _recurd_programs import prefix
 
 HYBRID, RECURRENT = "qwen3_5_text", "mamba2"
+
+families = pytest.mark.parametrize("family", [HYBRID, RECURRENT])
+paths = pytest.mark.parametrize("path", ["auto", "inline"])
+both_ends = pytest.mark.parametrize("how", [signal.SIGTERM, signal.SIGKILL], ids=["stop", "kill"])
 
 
 class Daemon(contextlib.ExitStack):
@@ -92,6 +97,10 @@ def count_reads(engine):
     embeddings = engine.hf_model.get_input_embeddings()
     embeddings.register_forward_hook(lambda _, given, __: counts.append(given[0].numel()))
     return counts
+
+
+def read(engine, cache, tokens):
+    return engine.hf_model(torch.tensor([tokens]), past_key_values=cache).logits[0]
 
 
 def assert_logits(got, want):

@@ -74,7 +74,8 @@ def test_an_edited_conversation_goes_back_to_a_checkpoint(client, name, family):
 def test_a_state_without_its_kv_is_never_continued(client, name):
     family = "qwen3_5_text"
     with recurd.transformers.use(build(family), client, name) as engine:
-        ids = greedy(engine.hf_model, prompt(20), past_key_values=engine.cache(name))
+        ids = prompt(21)
+        engine.hf_model(ids[:, :-1], past_key_values=engine.cache(name))
     with recurd.transformers.use(build(family), client, name) as engine:
         with pytest.raises(recurd.InvalidError, match="not saved with its attention's KV"):
             engine.hf_model(ids[:, -1:], past_key_values=engine.cache(name))
@@ -84,7 +85,8 @@ def test_a_state_without_its_kv_is_never_continued(client, name):
 
 def test_a_dropped_cache_s_kv_moves_to_the_daemon(client, name):
     with recurd.transformers.use(build("qwen3_5_text"), client, name, keep_bytes=0) as engine:
-        ids = greedy(engine.hf_model, prompt(20), past_key_values=engine.cache(name))
+        ids = prompt(21)
+        engine.hf_model(ids[:, :-1], past_key_values=engine.cache(name))
         engine.cache(f"{name}/other")
         assert engine.model.open(name).tokens() == ids[0, :-1].tolist()
         counts = count_reads(engine)

@@ -120,9 +120,11 @@ class Conversation:
 
     def _load(self, sequence: Sequence) -> None:
         checkpoints, attends = sequence.checkpoints(), self.host.attends
-        self.notes, history, kv = record.fetch_latest(self.route, sequence, checkpoints, attends)
+        latest = record.fetch_latest(self.route, sequence, checkpoints, attends)
+        is_foreign = sequence.model.name != self.route.model.name
+        history, kv = latest.history or History(), {} if is_foreign else latest.read_kv()
         self.use_sequence(sequence, is_temporary=False)
-        self.home, self.unusable = None, sequence.model.name != self.route.model.name
+        self.notes, self.home, self.unusable = latest.notes, None, is_foreign
         positions = set(sequence.positions)
         if len(positions) == 1 and not (attends or self.unusable):
             history.extend(History.unknown(sequence.position - len(history)))
@@ -283,13 +285,15 @@ class Conversation:
 
     def _write_notes(self, position: int) -> None:
         with contextlib.suppress(FullError):
-            keywords = record.pack(self.notes, replaced_bytes=self._size_at(position))
+            keywords = record.pack(self.route, self.notes, replaced_bytes=self._size_at(position))
             self._note_written(self.sequence.checkpoint(**keywords), keywords)
 
     def pack(self, at: int | None = None, notes: Notes | None = None) -> dict[str, Any]:
         """A full record of all of its tokens, or of those up to a position."""
         size = self._size_at(len(self.history) if at is None else at)
-        return record.pack(notes or self.notes, self.history[:at], self.kv.own(at), size)
+        return record.pack(
+            self.route, notes or self.notes, self.history[:at], self.kv.own(at), size
+        )
 
     def write(self, durability: Any, at: int | None = None, notes: Notes | None = None) -> int:
         """Gives a full record to the checkpoint `at` a position, or to a new one.

@@ -1,16 +1,15 @@
-"""The tokens that a state has read, with their context, in the form that the daemon matches on.
+"""The tokens that a state has read, with the context of each.
 
-Context is whatever shapes a state besides token ids. The daemon matches on ids and a salt, so this
-module folds the context into those two. The context of single tokens (an image, an embedding, a
-position id) replaces their ids with negative ones. The context of a whole conversation (adapters,
-an initial state) goes into the salt. A replaced id has only 31 bits, so whoever finds a checkpoint
-must also compare the full marks in its record.
+Context is whatever shapes a state besides token ids. That of single tokens (an image, an embedding,
+a position id) is kept here as a mark on each token, and goes to the daemon as ranges. That of a
+whole conversation (adapters, an initial state) is in its notes.
 """
 
 from __future__ import annotations
 
 import hashlib
-import json
+import itertools
+import os
 from dataclasses import dataclass, field
 
 import numpy as np
@@ -19,20 +18,14 @@ NO_ID = -1
 """In `tokens`: a token that came as an embedding, or whose id was not recorded."""
 
 _PLAIN, _UNKNOWN = 0, -1  # as marks
-_NEGATIVE_IDS = 2**31 - 2  # those below NO_ID
+_MOST_RANGES = 1000  # of the 1,024 that the daemon takes
+
+Range = tuple[int, int | None, bytes]
 
 
-def marks_of(content: bytes, count: int = 1) -> list[int]:
-    """A mark for each of `count` tokens that this content shaped."""
-    words = np.frombuffer(hashlib.shake_256(content).digest(8 * count), "<u8")
-    return [word >> 1 | 1 for word in words.tolist()]
-
-
-def salt_of(salt: str | None, *context: str) -> str | None:
-    """The salt to give the daemon. Without context it is the caller's own."""
-    if not any(context):
-        return salt
-    return hashlib.sha256(json.dumps([salt, *context]).encode()).hexdigest()
+def mark_of(content: bytes) -> int:
+    """The mark of a token that this content shaped."""
+    return int.from_bytes(hashlib.blake2b(content, digest_size=8).digest(), "little") >> 1 | 1
 
 
 @dataclass
@@ -91,13 +84,27 @@ class History:
         same = np.equal(ours.tokens, theirs.tokens) & np.equal(ours.marks, theirs.marks)
         return int(same.argmin())
 
-    def keys(self) -> list[int] | None:
-        """The ids to give the daemon, or None if no look-up may find this history."""
+    def context(self) -> list[Range]:
+        """A range for each run of equal marks. That of unknown tokens matches nothing.
+
+        Past the daemon's limit on ranges, one digest stands for all further marks. A checkpoint
+        among those tokens is then found only by prompts that have no later mark.
+        """
         if self.is_text:
-            return self.tokens or None
-        if self.known < len(self):
-            return None
-        return [
-            token if mark == _PLAIN else NO_ID - 1 - mark % _NEGATIVE_IDS
-            for token, mark in zip(self.tokens, self.marks, strict=True)
-        ]
+            return []
+        known = self.known
+        marks = np.array(self.marks[:known], np.int64)
+        edges = np.flatnonzero(np.diff(marks, prepend=_PLAIN, append=_PLAIN)).tolist()
+        runs = [(start, end) for start, end in itertools.pairwise(edges) if marks[start]]
+        ranges: list[Range] = [(*run, marks[run[0]].tobytes()) for run in runs[:_MOST_RANGES]]
+        if rest := runs[_MOST_RANGES:]:
+            start, end = rest[0][0], rest[-1][1]
+            ranges.append((start, end, hashlib.sha256(marks[start:end].tobytes()).digest()))
+        if known < len(self):
+            ranges.append(unique_range(known))
+        return ranges
+
+
+def unique_range(start: int) -> Range:
+    """Context that no other prompt has."""
+    return start, None, os.urandom(16)

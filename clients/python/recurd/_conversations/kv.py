@@ -1,4 +1,7 @@
-"""A conversation's attention KV, as one row of a batch's, so that moving it copies nothing."""
+"""A conversation's attention KV, in this process and as the daemon's pages.
+
+Here it is one row of a batch's, so that moving it copies nothing.
+"""
 
 from __future__ import annotations
 
@@ -6,10 +9,19 @@ import weakref
 from dataclasses import dataclass, field
 from typing import Any
 
+import torch
 from torch import Tensor
+
+from recurd import _arrays
+from recurd._client import Model, Sequence
+from recurd._tensors import Tensors
 
 KV = dict[int, tuple[Tensor, Tensor]]
 """The keys and the values of each attention layer, as [rows, heads, columns, size]."""
+Layout = dict[str, list[list[Any]]]
+"""For each layer's keys and values: the type, the heads and the size. It is stored as JSON."""
+
+_LEAST_PAGE_TOKENS, _MOST_PAGE_TOKENS = 64, 256
 
 
 @dataclass
@@ -39,3 +51,30 @@ class KVRow:
 
     def nbytes(self) -> int:
         return sum(k[0].nbytes + v[0].nbytes for k, v in self.batch.values())
+
+
+def layout_of(kv: KV) -> Layout:
+    return {
+        str(layer): [[_arrays.torch_name(x.dtype), x.shape[1], x.shape[3]] for x in kv[layer]]
+        for layer in sorted(kv)
+    }
+
+
+def as_pages(model: Model, kv: KV, device: torch.device) -> Tensors:
+    """A save writes its state and one page again, so pages are large only where the state is."""
+    tensors = [each.to(device).transpose(1, 2) for layer in sorted(kv) for each in kv[layer]]
+    token_elements = sum(each[0, 0].numel() for each in tensors)
+    state_elements = sum(each.value_heads * each.key_dim * each.value_dim for each in model.layers)
+    is_large = state_elements >= _MOST_PAGE_TOKENS * token_elements
+    return model.tensors(
+        pages=tensors, page_tokens=_MOST_PAGE_TOKENS if is_large else _LEAST_PAGE_TOKENS
+    )
+
+
+def read_pages(sequence: Sequence, position: int, layout: Layout, device: torch.device) -> KV:
+    def empty(dtype: str, heads: int, size: int) -> Tensor:
+        return torch.empty(1, heads, position, size, dtype=getattr(torch, dtype), device=device)
+
+    kv = {int(layer): (empty(*keys), empty(*values)) for layer, (keys, values) in layout.items()}
+    sequence.read_pages(as_pages(sequence.model, kv, device), position)
+    return kv

@@ -1,15 +1,18 @@
-"""What a conversation stores with a checkpoint, as the checkpoint's tokens and attachments.
+"""What a conversation stores with a checkpoint, as its tokens, context, pages and attachments.
 
 A full record has the notes, the history and the KV. A short one has only the notes: its checkpoint
 is a place to rewind to, for a caller that knows the history from a later record. Checkpoints that
-were made without this module have no notes, and are read as far as they go.
+were made without this module have no notes, and are read as far as they go. Those of format 1
+have their KV among the attachments.
 """
 
 from __future__ import annotations
 
 import dataclasses
+import functools
 import json
-from collections.abc import Mapping
+import zlib
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -21,8 +24,8 @@ from torch.utils.dlpack import from_dlpack
 from recurd import _cargo, _checks
 from recurd._checkpoints import CheckpointInfo
 from recurd._client import Sequence
-from recurd._conversations.history import History, salt_of
-from recurd._conversations.kv import KV
+from recurd._conversations.history import History, Range
+from recurd._conversations.kv import KV, as_pages, layout_of, read_pages
 from recurd._conversations.route import Route
 from recurd._errors import InvalidError
 
@@ -30,7 +33,7 @@ Attachments = dict[str, Tensor | bytes]
 
 RESERVED = ("attention.", "recurd.")
 _KEYS, _VALUES = "attention.keys.", "attention.values."
-_OFFSET = "attention.offset"  # in place of the history, where the tokens are not known
+_OFFSET = "attention.offset"  # of format 1, in place of the history if the tokens are not known
 _HISTORY, _ORIGIN, _NOTES = "recurd.history", "recurd.origin", "recurd.notes"
 _EDITIONS = 256
 
@@ -53,9 +56,11 @@ class Notes:
     attachments: Attachments = field(default_factory=dict)
     """The caller's own."""
 
-    @property
-    def daemon_salt(self) -> str | None:
-        return salt_of(self.salt, self.adapters, self.start)
+    def key(self, history: History) -> dict[str, Any]:
+        """The keywords by which the daemon matches these tokens of the conversation."""
+        whole = {"adapters": self.adapters, "start": self.start}
+        ranges: list[Range] = [(0, None, f"{k} {v}".encode()) for k, v in whole.items() if v]
+        return {"tokens": history.tokens, "salt": self.salt, "context": ranges + history.context()}
 
     def nbytes(self) -> int:
         return size_of(self.attachments) + (0 if self.origin is None else self.origin.nbytes)
@@ -70,7 +75,7 @@ class Record:
     has_notes: bool
     history: History | None
     """None unless the model can go on from this record alone."""
-    kv: KV
+    read_kv: Callable[[], KV] = dict
 
 
 def is_recorded(checkpoint: CheckpointInfo) -> bool:
@@ -111,7 +116,11 @@ def copy_attachments(given: Any) -> Attachments:
 
 
 def pack(
-    notes: Notes, history: History | None = None, kv: KV | None = None, replaced_bytes: int = 0
+    route: Route,
+    notes: Notes,
+    history: History | None = None,
+    kv: KV | None = None,
+    replaced_bytes: int = 0,
 ) -> dict[str, Any]:
     """The keywords for `Sequence.checkpoint` or `save`. Without a history the record is short.
 
@@ -119,52 +128,73 @@ def pack(
     that whether one was rewritten, the size counts the editions, modulo 256: `replaced_bytes` is
     that of the record which this one replaces.
     """
+    keywords: dict[str, Any] = {}
     cargo: Attachments = {}
-    for layer, (keys, values) in (kv or {}).items():  # first, so that they stay aligned
-        cargo |= {f"{_KEYS}{layer}": keys, f"{_VALUES}{layer}": values}
+    if history and (kv or history.known == len(history)):
+        keywords = notes.key(history)
+    if kv:
+        keywords["pages"] = as_pages(route.model, kv, route.device)
     if history and not history.is_text:
-        cargo[_HISTORY] = torch.tensor([history.tokens, history.marks, history.offsets])
+        rows = [history.marks, history.offsets, *([] if keywords else [history.tokens])]
+        cargo[_HISTORY] = zlib.compress(np.array(rows, "<i8").tobytes())
     if notes.origin is not None:
         cargo[_ORIGIN] = notes.origin
     cargo |= notes.attachments
 
     fields = {name: getattr(notes, name) for name in _TEXT_FIELDS}
     fields["bytes"] = [name for name, each in cargo.items() if isinstance(each, bytes)]
+    fields["kv"] = layout_of(kv or {})
     text = json.dumps(fields).encode()
     size = len(text) + size_of(cargo)
     cargo[_NOTES] = text + b" " * ((replaced_bytes + 1 - size) % _EDITIONS)
-
-    tokens = history.keys() if history else None
-    return {"tokens": tokens, "salt": notes.daemon_salt if tokens else None, "attachments": cargo}
+    return keywords | {"attachments": cargo}
 
 
 def fetch(route: Route, sequence: Sequence, checkpoint: CheckpointInfo, attends: bool) -> Record:
     """A model that `attends` can go on only from a record that has the KV."""
-    cargo = route.attachments(sequence, checkpoint) if checkpoint.attachment_bytes else {}
+    position = checkpoint.position
+    cargo = sequence.attachments(position, framework="torch") if checkpoint.attachment_bytes else {}
+    fields = json.loads(cargo[_NOTES].numpy().tobytes()) if _NOTES in cargo else {}
+    record = Record(_read_notes(sequence, checkpoint, cargo, fields), bool(fields), None)
+    if checkpoint.page_bytes and fields.get("kv"):
+        record.read_kv = functools.partial(
+            read_pages, sequence, position, fields["kv"], route.device
+        )
+    elif any(name.startswith(_KEYS) for name in cargo):
+        record.read_kv = functools.partial(_attached_kv, cargo, route.device)
+    elif attends:
+        return record
+    record.history = _read_history(sequence, checkpoint, cargo)
+    return record
+
+
+def _attached_kv(cargo: dict[str, Tensor], device: torch.device) -> KV:
     layers = [name.removeprefix(_KEYS) for name in cargo if name.startswith(_KEYS)]
-    kv = {int(each): (cargo[_KEYS + each], cargo[_VALUES + each]) for each in layers}
-    history = _read_history(sequence, checkpoint, cargo) if kv or not attends else None
-    return Record(_read_notes(sequence, checkpoint, cargo), _NOTES in cargo, history, kv)
+    return {int(x): (cargo[_KEYS + x].to(device), cargo[_VALUES + x].to(device)) for x in layers}
 
 
 def _read_history(
     sequence: Sequence, checkpoint: CheckpointInfo, cargo: dict[str, Tensor]
 ) -> History | None:
+    tokens = sequence.tokens(checkpoint.position) if checkpoint.has_tokens else None
     if _HISTORY in cargo:
-        return History(*cargo[_HISTORY].tolist())
-    if checkpoint.has_tokens:
-        return History.plain(sequence.tokens(checkpoint.position) or [])
+        rows = np.frombuffer(zlib.decompress(cargo[_HISTORY].numpy().tobytes()), "<i8")
+        marks, offsets, *own = rows.reshape(-1, checkpoint.position).tolist()
+        return History(tokens or own[0], marks, offsets)
+    if tokens:
+        return History.plain(tokens)
     if any(name.startswith(_KEYS) for name in cargo):
         return History.unknown(checkpoint.position, int(cargo.get(_OFFSET, 0)))
     return None
 
 
-def _read_notes(sequence: Sequence, checkpoint: CheckpointInfo, cargo: dict[str, Tensor]) -> Notes:
-    own = {n: x.to("cpu", copy=True) for n, x in cargo.items() if not n.startswith(RESERVED)}
-    if _NOTES in cargo:
-        fields = json.loads(cargo[_NOTES].cpu().numpy().tobytes())
+def _read_notes(
+    sequence: Sequence, checkpoint: CheckpointInfo, cargo: dict[str, Tensor], fields: dict[str, Any]
+) -> Notes:
+    own = {name: each.clone() for name, each in cargo.items() if not name.startswith(RESERVED)}
+    if fields:
         as_bytes = fields["bytes"]
-        origin = cargo[_ORIGIN].to("cpu", copy=True) if _ORIGIN in cargo else None
+        origin = cargo[_ORIGIN].clone() if _ORIGIN in cargo else None
         notes = Notes(**{name: fields[name] for name in _TEXT_FIELDS}, origin=origin)
     else:
         as_bytes = [name for name, x in own.items() if x.dtype == torch.uint8 and x.dim() == 1]
@@ -181,18 +211,19 @@ def fetch_attachments(route: Route, sequence: Sequence) -> Attachments:
 
 def fetch_latest(
     route: Route, sequence: Sequence, checkpoints: list[CheckpointInfo], attends: bool
-) -> tuple[Notes, History, KV]:
-    """The newest notes, and the newest history that the model can go on from."""
+) -> Record:
+    """The newest notes, with the newest history that the model can go on from."""
     records: list[Record] = []
     for checkpoint in reversed(list(filter(is_recorded, checkpoints))):
         records.append(fetch(route, sequence, checkpoint, attends))
-        # Older records of a model that attends are too large to search for notes.
+        # Older records of format 1 may each hold all the KV, which is too much to search for notes.
         if any(each.history for each in records) and (attends or records[-1].has_notes):
             break
     if not records:
-        return Notes(), History(), {}
+        return Record(Notes(), False, None)
     newest = records[0].notes
     notes = next((each.notes for each in records if each.has_notes), newest)
     salt = next((each.notes.salt for each in records if each.notes.salt), None)
-    history, kv = next(((x.history, x.kv) for x in records if x.history), (History(), {}))
-    return dataclasses.replace(notes, salt=salt, attachments=newest.attachments), history, kv
+    usable = next((each for each in records if each.history), records[0])
+    notes = dataclasses.replace(notes, salt=salt, attachments=newest.attachments)
+    return dataclasses.replace(usable, notes=notes)

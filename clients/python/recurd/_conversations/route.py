@@ -21,13 +21,10 @@ import torch
 
 from recurd import _checks
 from recurd._attachment import Attachment, Lease
-from recurd._buffer import Memory
-from recurd._checkpoints import CheckpointInfo
 from recurd._client import Client, Model, Sequence
 from recurd._errors import (
     ConflictError,
     Error,
-    FullError,
     InvalidError,
     NotFoundError,
     UnsupportedError,
@@ -37,8 +34,6 @@ from recurd._layer import Layer
 PathChoice = Literal["auto", "attached", "inline"]
 Launch = Callable[..., torch.Tensor]
 """Advances one layer, given first, of certain sequences by packed tensors, given as keywords."""
-
-_WORTH_A_BUFFER_BYTES = 1 << 20
 
 
 def _free_name(client: Client, name: str, revision: str) -> str:
@@ -208,9 +203,9 @@ class Route:
         return sequence.fork(_temporary_id() if id is None else id, temporary=id is None)
 
     @contextlib.contextmanager
-    def trial(self, tokens: list[int], salt: str | None) -> Iterator[Sequence]:
-        """A temporary sequence at the longest stored prefix of the tokens."""
-        sequence = self.model.lookup(_temporary_id(), tokens, salt=salt, temporary=True)
+    def trial(self, **key: Any) -> Iterator[Sequence]:
+        """A temporary sequence at the longest stored prefix, by the keywords of `Model.lookup`."""
+        sequence = self.model.lookup(_temporary_id(), **key, temporary=True)
         try:
             yield sequence
         finally:
@@ -236,19 +231,6 @@ class Route:
                 continue
             if model.layers == self.model.layers:
                 yield self._other_revisions.setdefault(name, model)
-
-    def attachments(self, sequence: Sequence, checkpoint: CheckpointInfo) -> dict[str, Any]:
-        """On the model's device. Large ones come through a shared buffer, if there is room."""
-        size = checkpoint.attachment_bytes
-        if self._attachment and size >= _WORTH_A_BUFFER_BYTES:
-            memories: list[Memory] = ["device", "host"] if self.device.type == "cuda" else ["host"]
-            for memory in memories:
-                with contextlib.suppress(FullError):
-                    buffer = self._client.buffer(size, memory=memory)
-                    lent = sequence.attachments_into(buffer, checkpoint.position)
-                    return {name: each.to(self.device, copy=True) for name, each in lent.items()}
-        on_host = sequence.attachments(checkpoint.position, framework="torch")
-        return {name: each.to(self.device) for name, each in on_host.items()}
 
     # Advances
 

@@ -9,13 +9,12 @@ InvalidError if the state has overshot, or must be read again from tokens that a
 from __future__ import annotations
 
 import contextlib
-import uuid
 from collections.abc import Iterator
 
 from recurd._client import Sequence
 from recurd._conversations import record, sequences
 from recurd._conversations.conversation import Conversation
-from recurd._conversations.history import History
+from recurd._conversations.history import History, unique_range
 from recurd._conversations.record import Record, is_recorded, newest_of
 from recurd._errors import FullError, InvalidError
 
@@ -76,8 +75,8 @@ def _notes_backed_up(conversation: Conversation, discards_a_save: bool) -> Itera
     if not discards_a_save or id is None:
         yield
         return
-    keywords = record.pack(conversation.notes)
-    with route.trial([], None) as blank, sequences.backed_up(route, id, blank, **keywords):
+    keywords = record.pack(route, conversation.notes)
+    with route.trial(tokens=[]) as blank, sequences.backed_up(route, id, blank, **keywords):
         yield
         conversation.write("disk")
 
@@ -85,46 +84,45 @@ def _notes_backed_up(conversation: Conversation, discards_a_save: bool) -> Itera
 def _go_to_prefix(conversation: Conversation, wanted: History, beyond: int, is_saved: bool) -> bool:
     """Whether a stored prefix of more than `beyond` tokens was found, and taken.
 
-    A hit is tried in a temporary sequence first, since it may lack its KV, or have other context.
+    A hit is tried in a temporary sequence first, since it may lack its KV.
     """
-    route, host, salt = conversation.route, conversation.host, conversation.notes.daemon_salt
-    keys = wanted.keys() or []
-    while len(keys) > beyond and route.model.match(keys, salt=salt) > beyond:
+    route, host = conversation.route, conversation.host
+    while (
+        len(wanted) > beyond
+        and route.model.match(**(key := conversation.notes.key(wanted))) > beyond
+    ):
         with contextlib.ExitStack() as stack:
             try:
-                trial = stack.enter_context(route.trial(keys, salt))
+                trial = stack.enter_context(route.trial(**key))
             except FullError:  # reading the tokens takes no room
                 break
             if trial.position <= beyond:
                 break
             found = record.fetch(route, trial, trial.checkpoints()[-1], host.attends)
-            if found.history and found.history.agreement(wanted) == trial.position:
+            if found.history:
                 if host.identify(thorough=True) != conversation.notes.adapters:
                     break
                 with _notes_backed_up(conversation, is_saved):
                     _adopt(conversation, trial, found)
                 return True
-            keys = keys[: trial.position - 1]
+            wanted = wanted[: trial.position - 1]
     return False
 
 
 def _adopt(conversation: Conversation, trial: Sequence, found: Record) -> None:
     """Replaces the sequence with the trial's checkpoint, but never takes its attachments."""
     assert found.history
-    sequence, keywords = (
-        conversation.sequence,
-        record.pack(conversation.notes, found.history, found.kv),
-    )
+    route, sequence, kv = conversation.route, conversation.sequence, found.read_kv()
+    key = conversation.notes.key(found.history)
     if found.notes.attachments or conversation.notes.attachments:
-        keywords["salt"] = uuid.uuid4().hex  # so that the look-up below finds only this copy
-        trial.checkpoint(**keywords)
+        # So that the look-up below finds only this copy. It shares all pages but the last.
+        key["context"].append(unique_range(len(found.history) - 1))
+        trial.checkpoint(**record.pack(route, conversation.notes, found.history, kv) | key)
     conversation.fence()
     conversation.release()
-    sequence._handle = conversation.route.model.lookup(
-        sequence.id, keywords["tokens"], salt=keywords["salt"], replace=True
-    )._handle
+    sequence._handle = route.model.lookup(sequence.id, **key, replace=True)._handle
     firm = min(conversation.firm, len(found.history))
-    conversation.use_history(found.history, found.kv)
+    conversation.use_history(found.history, kv)
     conversation.firm = firm
     conversation.note_records()
     if newest_of(sequence.checkpoints()) != newest_of(trial.checkpoints()):

@@ -97,12 +97,16 @@ def fork(conversation: Conversation, id: str | None) -> Conversation:
 
 
 def hand_back(conversation: Conversation) -> None:
-    """Before this copy is dropped, checkpoints what only it knows. It changes no save."""
+    """Checkpoints what only this copy knows, so that the daemon's automatic save has it too.
+
+    It changes no save, and does nothing if it cannot be done.
+    """
     length, sequence = len(conversation.history), conversation.sequence
     is_apart = conversation.home or conversation.unusable or conversation.overshot
-    if is_apart or not conversation.history.keys():
+    if is_apart or not 0 < length == conversation.history.known:
         return
     with contextlib.suppress(Error):  # then the tokens are read again
+        conversation.release()
         is_stored = any(
             each.position == length and (each.has_tokens or (each.saved and is_recorded(each)))
             for each in sequence.checkpoints()

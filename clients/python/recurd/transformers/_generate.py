@@ -3,7 +3,8 @@
 Each row is confirmed with the daemon and moved to its best checkpoint. Rows that are behind then
 read alone until all are at one column, and transformers does the rest. It is shown only text, as
 `Forward` adds the images and positions to each pass. A prompt that edits its conversation raises
-InvalidError before anything changes. After an exception the same call can be made again.
+InvalidError before anything changes. After an exception the same call can be made again. A named
+conversation ends in a checkpoint with its KV, which the daemon then saves by itself.
 """
 
 from __future__ import annotations
@@ -17,7 +18,7 @@ import torch
 import transformers
 from torch import Tensor
 
-from recurd._conversations import seeking
+from recurd._conversations import seeking, storing
 from recurd._errors import InvalidError, UnsupportedError
 from recurd.transformers._cache import Cache
 from recurd.transformers._forward import (
@@ -122,13 +123,19 @@ class Generate:
         with session.conversations.turn_on(ids), session.call():
             if cache:
                 cache._sync()
-            return self.run(  # no variable holds a temporary cache, so it goes before the call ends
-                cache or Cache._temporary(session, len(lead)),
-                generation_config,
-                args,
-                keywords,
-                may_edit=False,
+            output = (
+                self.run(  # no variable holds a temporary cache, so it goes before the call ends
+                    cache or Cache._temporary(session, len(lead)),
+                    generation_config,
+                    args,
+                    keywords,
+                    may_edit=False,
+                )
             )
+            for row in cache._rows if cache else []:
+                if row.id is not None:
+                    storing.hand_back(row)
+            return output
 
     @torch.no_grad()
     def run(

@@ -16,7 +16,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from recurd._conversations.history import NO_ID, History, marks_of
+from recurd._conversations.history import NO_ID, History, mark_of
 from recurd._conversations.weights import raw_bytes
 from recurd._errors import InvalidError, UnsupportedError
 
@@ -102,7 +102,7 @@ def _bytes(tensor: Tensor) -> bytes:
 
 
 def _embedding_marks(vectors: Tensor) -> list[int]:
-    return [marks_of(b"embedding" + _bytes(each))[0] for each in vectors.cpu()]
+    return [mark_of(b"embedding" + _bytes(each)) for each in vectors.cpu()]
 
 
 @dataclass
@@ -165,8 +165,8 @@ class Prompt:
         given, marks = self.positions(at, len(piece)), list(piece.marks)
         usual = self._counted(at, len(piece)) if usual is None else usual
         for i in (given != usual).any(0).nonzero().flatten().tolist():
-            content = ("position", piece.tokens[i], marks[i], given[:, i].tolist())
-            marks[i] = marks_of(repr(content).encode())[0]
+            shift = (given[:, i] - (at + i)).tolist()  # the same all along a run of tokens
+            marks[i] = mark_of(repr(("position", marks[i], shift)).encode())
         return marks
 
     def vectors(self, at: int, count: int) -> Iterator[tuple[list[int], Tensor]]:
@@ -190,8 +190,9 @@ class Prompt:
             if (item := next(items, None)) is None or item.count > len(free):
                 raise _miscounted(kind)
             item.places, free = free[: item.count], free[item.count :]
-            for place, mark in zip(item.places, marks_of(item.digest, item.count), strict=True):
-                self.history.marks[place] = mark
+            first, later = mark_of(b"first" + item.digest), mark_of(b"later" + item.digest)
+            for place in item.places:
+                self.history.marks[place] = first if place == item.places[0] else later
             self._items.append(item)
 
     def _set_grid_positions(self, positions: Tensor) -> None:
