@@ -302,6 +302,21 @@ def test_embeddings_are_context_and_equal_their_tokens(use, name):
     reply(whole, engine.cache(f"{name}/other"))
 
 
+@torch.no_grad()
+@pytest.mark.parametrize("changed", [70, 1030], ids=["in a range", "past the last range"])
+def test_conversations_that_differ_in_one_embedding_share_no_later_page(use, name, changed):
+    engine, vectors, stored = use(build(HYBRID)), torch.randn(1, 1100, 32), {}
+    for id in (f"{name}/a", f"{name}/b"):
+        vectors[0, changed] += 1
+        engine.hf_model(inputs_embeds=vectors, past_key_values=(cache := engine.cache(id)))
+        cache.checkpoint()
+        stored[id] = cache._rows[0]
+    for id, row in stored.items():
+        (resumed,) = use(build(HYBRID)).cache(id)._rows
+        assert resumed.history == row.history
+        torch.testing.assert_close(resumed.kv.own(), row.kv.own())
+
+
 def test_position_ids_are_context(use, name):
     engine, reference, ids = use(build(HYBRID)), unchanged(HYBRID), prompt(20)
     spread, counts = {"position_ids": 3 * torch.arange(20)[None]}, count_reads(engine)
