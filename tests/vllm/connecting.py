@@ -36,14 +36,20 @@ PATIENT = {"lookup_timeout": 120, "transfer_timeout": 600}
 class Daemon:
     """It keeps its address and its state directory from one start to the next."""
 
-    def __init__(self):
+    def __init__(self, *more):
+        """`more` is added to the default options."""
+        self._more = more
         self.folder = Path(tempfile.mkdtemp(prefix="recurd-test-", dir="/tmp"))
         self.url = f"ipc://{self.folder}/socket"
         self.process = None
         self.start()
 
     def start(self, *options):
-        options = options or (f"--state-dir={self.folder}/states", "--host-memory=256M")
+        options = options or (
+            f"--state-dir={self.folder}/states",
+            "--host-memory=256M",
+            *self._more,
+        )
         command = [BIN / "recurd", f"--listen={self.url}", "--device=cpu", "--device-memory=64M"]
         self.process = subprocess.Popen([*command, *options], stdout=subprocess.PIPE, text=True)
         assert self.process.stdout.readline().startswith("listening on ")
@@ -69,6 +75,10 @@ class Daemon:
     def files(self):
         """The checkpoints that have reached the disk."""
         return list((self.folder / "states").glob("*.prefix.safetensors"))
+
+    def stats(self):
+        with recurd.connect(self.url) as client:
+            return client.stats()
 
     def __enter__(self):
         return self

@@ -5,6 +5,7 @@ import itertools
 import os
 import shutil
 import signal
+import time
 
 import engines
 import pytest
@@ -237,6 +238,29 @@ def test_a_daemon_that_stops_in_a_transfer_costs_a_miss(
         engine.daemon.restart()
     engine.daemon.thaw()
     assert_comes_back(engine)
+
+
+def fall_behind(llm, prompt):
+    """The prompt's first store is late by the time that its request finishes."""
+
+    def after_step(requests):
+        for store in worker(llm)._stores.values():
+            store.began = time.monotonic() - 2 * worker(llm)._options.lag_limit
+
+    return run_by_hand(llm, [prompt], 6, after_step)
+
+
+def test_a_slow_daemon_delays_no_reply_and_gets_no_more_stores_until_it_has_caught_up(engine):
+    prompt, before = fresh(9), engine.counts()
+    engine.call(signal_in_transfer, "_put", engine.daemon.process.pid, signal.SIGSTOP)
+    try:
+        engine.check(prompt, *engine.call(fall_behind, prompt))
+    finally:
+        engine.daemon.thaw()
+    engine.call(settle)
+    change = engine.counts() - before
+    assert (change["operations store done"], change["operations store skipped"]) == (1, 1)
+    assert engine.ask(prompt).cached == 8
 
 
 def test_only_the_first_request_waits_for_a_frozen_daemon(impatient):

@@ -1,9 +1,13 @@
 """Adapters, images and settings are in a checkpoint's key, and unsupported settings are refused."""
 
 import json
+import os
+import shutil
+from pathlib import Path
 
 import pytest
 import safetensors.torch
+import seaweed
 import small_models
 import tiny_models
 import torch
@@ -137,6 +141,41 @@ def test_checkpoints_outlive_the_engines_settings_but_not_the_config_or_the_cach
     assert cached == [0, 8, 0, 0]
 
 
+@pytest.fixture
+def store_options(tmp_path, monkeypatch):
+    """Of a private S3 server, on the loopback interface."""
+    found = seaweed.find_programs()
+    if found.returncode:
+        pytest.skip(found.stderr)
+    server = seaweed.Seaweed(Path(found.stdout.strip()), tmp_path)
+    server.start()
+    for variable in [each for each in os.environ if each.startswith("AWS_")]:
+        monkeypatch.delenv(variable)
+    for variable, value in seaweed.variables(server.port).items():
+        monkeypatch.setenv(variable, value)
+    endpoint = f"http://{seaweed.HOST}:{server.port}"
+    yield (
+        f"--store=s3://{seaweed.BUCKET}/vllm",
+        f"--store-endpoint={endpoint}",
+        "--store-check-timeout=60",
+    )
+    server.kill()
+
+
+def test_a_daemon_with_an_empty_disk_finds_the_checkpoints_in_the_store(
+    model_folder, store_options
+):
+    prompt = tiny_models.prompt(600)
+    with Daemon(*store_options) as daemon, Connected(model_folder(), daemon, **KERNELS) as engine:
+        engine.ask(prompt, 1)
+        eventually(lambda: daemon.stats()["store_publications"] == 2, "upload")
+        daemon.kill()
+        shutil.rmtree(daemon.folder / "states")
+        daemon.start()
+        eventually(lambda: engine.ask([5, 6], 1).cached, "new connection")
+        assert engine.ask([*prompt, 5]).cached == 600
+
+
 def test_an_engine_starts_without_its_daemon_and_finds_it_later(model_folder, daemon):
     prompt = tiny_models.prompt(9)
     daemon.kill()
@@ -156,6 +195,7 @@ def test_an_engine_starts_without_its_daemon_and_finds_it_later(model_folder, da
             {},
             "cannot go with --no-enable-chunked-prefill",
         ),
+        ({}, {"url": "http://"}, "InvalidError.*http://"),
     ],
 )
 def test_what_is_not_supported_is_refused_at_the_start(

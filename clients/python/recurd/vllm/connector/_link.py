@@ -98,8 +98,11 @@ class Link:
         return client
 
     def _keep_repairing(self) -> None:
-        while self._needs_repair.wait() and not self._is_closed:
+        while True:
+            self._needs_repair.wait(_QUIET_SECONDS)  # a daemon can also gain a store unnoticed
             self._needs_repair.clear()
+            if self._is_closed:
+                return
             try:
                 self._connect()
             except recurd.Error as error:
