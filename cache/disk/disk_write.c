@@ -168,6 +168,7 @@ static recurd_status write_state(struct io_request *request, json_t *notes, stru
                                       .base = request->base_number,
                                       .notes = notes};
     if (!request->omits_pages) {
+        contents.attachment_pages = snapshot->attachments.pages;
         contents.below = snapshot->last_page;
         contents.paging = snapshot->paging;
     }

@@ -101,7 +101,7 @@ static recurd_status find_pages(struct cache *cache, struct snapshot *snapshot,
         return error->status;
     size_t left = paging_count(&state->paging, tokens);
     bool fits = true;
-    FOR_EACH_PAGE (page, snapshot)
+    FOR_EACH_IN_CHAIN (page, snapshot->below)
         fits = fits && left > 0 && page->bytes == paging_bytes(&state->paging, tokens, --left, 1) &&
                page->bytes == page->page->token_count * (size_t)state->paging.token_bytes;
     if (!fits || left > 0)
@@ -117,7 +117,8 @@ static struct snapshot *describe_snapshot(struct cache *cache, struct model *mod
         return NULL;
     struct snapshot *snapshot = snapshot_create(cache, model, &attachments, error);
     free((void *)attachments.entries);
-    if (!snapshot || (state->paging.page_tokens > 0 && find_pages(cache, snapshot, state, error))) {
+    if (!snapshot || page_attach(cache, snapshot, false, error) ||
+        (state->paging.page_tokens > 0 && find_pages(cache, snapshot, state, error))) {
         snapshot_release(cache, snapshot);
         return NULL;
     }
@@ -134,13 +135,13 @@ static recurd_status gather_tokens(struct stored *stored, const struct snapshot 
     if (!snapshot->below)
         return error_set(error, RECURD_DAMAGED, "its token ids lie in pages that it does not have");
     size_t count = 0;
-    FOR_EACH_PAGE (page, snapshot)
+    FOR_EACH_IN_CHAIN (page, snapshot->below)
         count += page->page->token_count;
     int32_t *ids = malloc((count + 1) * sizeof *ids);
     if (!ids)
         return error_set(error, RECURD_NO_MEMORY, "no memory for %zu token ids", count);
     int32_t *end = ids + count;
-    FOR_EACH_PAGE (page, snapshot) {
+    FOR_EACH_IN_CHAIN (page, snapshot->below) {
         end -= page->page->token_count;
         memcpy(end, page->page->ids, page->page->token_count * sizeof *ids);
     }

@@ -275,6 +275,7 @@ static void destroy(struct cache_op *op)
     hold_release(cache, op->hold);
     model_release(op->model);
     free(op->progress);
+    free(op->attachment_names);
     free(op->state);
     free(op->result.data);
     TAILQ_REMOVE(list_of(op), op, link);

@@ -53,6 +53,7 @@ struct cache_op {
     struct snapshot *filed;            /* it and its pages keep their files */
     struct disk_file *file;            /* is discarded, unless it has found an owner by then */
     struct advance_progress *progress; /* what was read from a leased slot */
+    void *attachment_names;            /* ops/attaching.c's, from malloc() */
     void *state;                       /* the plan's own, from malloc() */
     void (*release_state)(struct cache_op *op); /* NULL, or lets go of what that refers to */
 
@@ -74,6 +75,7 @@ struct cache_op {
     enum file_role role;
     enum tier tier;
     int32_t layer;
+    size_t cursor; /* the attachment that it has got to */
 
     uint32_t dead_ends;    /* evict.c's ways to find room that have failed in this step */
     int32_t disk_refusals; /* writes that found the disk fuller than was measured */

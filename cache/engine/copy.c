@@ -116,7 +116,7 @@ static void on_start(struct cache_op *op)
 /* A snapshot's attachments lie where its rings would. */
 static bool has_rings(const struct snapshot *snapshot)
 {
-    return !snapshot->page && snapshot->attachments.bytes == 0;
+    return !snapshot->page && snapshot_inline_bytes(snapshot) == 0;
 }
 
 static struct rings find_rings(const struct cache_op *op, const struct io_request *request)

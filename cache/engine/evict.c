@@ -27,9 +27,11 @@ typedef bool eligible_fn(const struct search *search, const struct snapshot *sna
 static size_t own_bytes(const struct snapshot *snapshot)
 {
     size_t bytes = snapshot->bytes;
-    for (const struct snapshot *page = snapshot->page ? NULL : snapshot->below;
-         page && page->references == 1; page = page->below)
+    FOR_EACH_PAGE (page, snapshot) {
+        if (snapshot->page || page->references > 1)
+            break;
         bytes += page->bytes;
+    }
     return bytes;
 }
 
@@ -155,13 +157,13 @@ static size_t disk_shortfall(const struct cache *cache, size_t bytes, size_t lim
  * The bytes of the pages' files that could go if this snapshot lost its own, as all that were
  * tallied before it have. Those are the pages that nothing needs any more, or only in memory.
  */
-static size_t tally_pages(const struct cache *cache, const struct snapshot *snapshot)
+static size_t tally_chain(const struct cache *cache, const struct snapshot *snapshot, size_t chain)
 {
     bool gone = snapshot_is_unused(snapshot);
     bool unsaved = snapshot->demand.saves;
     size_t bytes = 0;
-    for (const struct snapshot *each = snapshot->page ? NULL : snapshot->below;
-         each && (gone || unsaved); each = each->below) {
+    for (const struct snapshot *each = snapshot_chain(snapshot, chain); each && (gone || unsaved);
+         each = each->below) {
         struct page_tally *tally = &each->page->tally;
         if (tally->round != cache->tallies)
             *tally =
@@ -177,6 +179,14 @@ static size_t tally_pages(const struct cache *cache, const struct snapshot *snap
     return bytes;
 }
 
+static size_t tally_files(const struct cache *cache, const struct snapshot *snapshot)
+{
+    size_t bytes = snapshot_disk_bytes(snapshot);
+    for (size_t chain = 0; !snapshot->page && chain < snapshot_chain_count(snapshot); chain++)
+        bytes += tally_chain(cache, snapshot, chain);
+    return bytes;
+}
+
 /* It looks only as far as it must, so its cost follows the request and not the cache's size. */
 static bool can_free_disk(const struct search *search, size_t bytes, size_t limit)
 {
@@ -187,7 +197,7 @@ static bool can_free_disk(const struct search *search, size_t bytes, size_t limi
         for (const struct snapshot *each = TAILQ_FIRST(&search->cache->snapshots[disk_lists[i]]);
              each && found < shortfall; each = TAILQ_NEXT(each, links[disk_lists[i]]))
             if (may_lose_files(search, each))
-                found += snapshot_disk_bytes(each) + tally_pages(search->cache, each);
+                found += tally_files(search->cache, each);
     return found >= shortfall;
 }
 
@@ -494,7 +504,7 @@ recurd_status evict_and_take_memory(struct cache_op *op, const struct snapshot *
     return status;
 }
 
-static bool take_free(struct cache *cache, const struct snapshot *snapshot, struct place *place)
+bool evict_take_free(struct cache *cache, const struct snapshot *snapshot, struct place *place)
 {
     return !cache->crowded &&
            (place_take(cache, TIER_HOST, snapshot->bytes, place) ||
@@ -508,7 +518,7 @@ recurd_status evict_and_take_idlest(struct cache_op *op, const struct snapshot *
     struct cache *cache = op->cache;
     const struct snapshot *on_host = TAILQ_FIRST(&cache->snapshots[SNAPSHOTS_ON_HOST]);
     const struct snapshot *on_device = TAILQ_FIRST(&cache->snapshots[SNAPSHOTS_ON_DEVICE]);
-    if (take_free(cache, snapshot, place))
+    if (evict_take_free(cache, snapshot, place))
         return RECURD_OK;
     recurd_status status = RECURD_FULL;
     if (on_host && (!on_device || on_host->used < on_device->used))
@@ -530,7 +540,7 @@ bool evict_and_take_at_once(struct cache_op *op, const struct snapshot *snapshot
     if (cache->crowded ||
         (!on_host && snapshot_device_bytes(snapshot) > cache->pool.capacity_bytes))
         return false;
-    while (!take_free(cache, snapshot, place)) {
+    while (!evict_take_free(cache, snapshot, place)) {
         struct snapshot *oldest =
             pick(&search, on_host ? SNAPSHOTS_ON_HOST : SNAPSHOTS_ON_DEVICE, may_move, 1);
         if (!oldest || oldest->used > snapshot->used ||

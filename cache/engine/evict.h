@@ -32,6 +32,9 @@ recurd_status evict_and_take_memory(struct cache_op *op, const struct snapshot *
                                     const struct snapshot *keep, enum effort effort,
                                     struct place *place);
 
+/* Takes room that is free, first on the host, unless an older operation waits for room. */
+bool evict_take_free(struct cache *cache, const struct snapshot *snapshot, struct place *place);
+
 /* For what a caller puts: in whichever memory is free, or else has been idle the longer. */
 recurd_status evict_and_take_idlest(struct cache_op *op, const struct snapshot *snapshot,
                                     struct place *place);

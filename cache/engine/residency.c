@@ -14,7 +14,7 @@ recurd_status residency_raise(struct cache_op *op, struct snapshot *snapshot, en
 {
     if (snapshot_tier(snapshot, TIER_DEVICE) != TIER_DISK)
         return RECURD_OK;
-    if (snapshot->attachments.bytes > MOST_RAISED_BYTES)
+    if (snapshot_inline_bytes(snapshot) > MOST_RAISED_BYTES)
         return error_set(&op->error, RECURD_FULL, "its attachments stay on the disk");
     if (snapshot->busy)
         return CACHE_WAIT;
@@ -53,10 +53,8 @@ recurd_status residency_assemble(struct cache_op *op, struct checkpoint *checkpo
         return RECURD_OK;
     if (request.source && snapshot_is_lost(request.source))
         return error_set(&op->error, RECURD_DAMAGED, "the checkpoint's file was damaged");
-    if (snapshot->attachments.bytes > 0 && cache->config.has_state_dir) {
-        if (!cache->crowded &&
-            (place_take(cache, TIER_HOST, snapshot->bytes, &request.place) ||
-             place_take(cache, TIER_DEVICE, snapshot_device_bytes(snapshot), &request.place)))
+    if (snapshot_inline_bytes(snapshot) > 0 && cache->config.has_state_dir) {
+        if (evict_take_free(cache, snapshot, &request.place))
             return assemble_in(op, request);
         const bool only_disk = snapshot_room(cache, snapshot).disk_bytes > 0;
         if (op->reserved_disk_bytes > 0 ||
@@ -73,6 +71,43 @@ recurd_status residency_assemble(struct cache_op *op, struct checkpoint *checkpo
     const recurd_status status =
         evict_and_take_memory(op, snapshot, request.source, EFFORT_PROMISED, &request.place);
     return status ? status : assemble_in(op, request);
+}
+
+recurd_status residency_take_memory(struct cache_op *op, const struct snapshot *snapshot,
+                                    struct place *place)
+{
+    const recurd_status status = evict_and_take_idlest(op, snapshot, place);
+    return status == RECURD_FULL
+               ? evict_and_take(op, TIER_HOST, snapshot->bytes, NULL, EFFORT_PROMISED, place)
+               : status;
+}
+
+recurd_status residency_fill_page(struct cache_op *op, struct snapshot *page, const void *data,
+                                  bool likely_read)
+{
+    struct cache *cache = op->cache;
+    const size_t file_bytes = snapshot_file_bytes(page);
+    const bool only_disk = snapshot_room(cache, page).disk_bytes > 0;
+    struct io_request request = {.is_part = true, .has_place = true, .target = page};
+    if (!snapshot_is_lost(page))
+        return RECURD_OK;
+    recurd_status status = evict_take_free(cache, page, &request.place) ? RECURD_OK : RECURD_FULL;
+    if (status && likely_read && op->reserved_disk_bytes == 0)
+        status = evict_and_take_idlest(op, page, &request.place);
+    if (status == RECURD_FULL &&
+        (op->reserved_disk_bytes > 0 ||
+         evict_reserve_disk(op, file_bytes, ledger_disk_limit(cache), op->snapshot,
+                            only_disk ? EFFORT_PROMISED : EFFORT_EVICT))) {
+        status = evict_await_disk(op);
+        return status ? status : copy_then_repeat(copy_page_to_file(op, page, data));
+    }
+    if (status == RECURD_FULL)
+        status = only_disk ? ledger_refuse_file(cache, file_bytes, &op->error)
+                           : residency_take_memory(op, page, &request.place);
+    if (status)
+        return status;
+    request.spans[0] = (struct span){place_address(cache, request.place), data, page->bytes};
+    return copy_then_repeat(copy_spans(op, request));
 }
 
 /* No caller has been told of a snapshot that was never read, so only others need a new epoch. */
@@ -122,7 +157,7 @@ static bool may_take_over(const struct sequence *sequence)
     const struct snapshot *backing = sequence->backing;
     const struct checkpoint *clean_checkpoint = sequence->clean_checkpoint;
     if (!backing || !backing->in_memory[TIER_DEVICE] || backing->busy ||
-        backing->attachments.bytes > 0)
+        snapshot_inline_bytes(backing) > 0)
         return false;
     return backing->references == 1 || (backing->references == 2 && clean_checkpoint &&
                                         !checkpoint_is_indexed(clean_checkpoint) &&
@@ -134,7 +169,7 @@ static bool evict_backing(struct cache *cache, const struct sequence *sequence)
 {
     struct snapshot *backing = sequence->backing;
     if (!backing || backing->holds > 0 || backing->saves > 0 || backing->checkpoint_count == 0 ||
-        !backing->in_memory[TIER_DEVICE] || backing->attachments.bytes > 0 ||
+        !backing->in_memory[TIER_DEVICE] || snapshot_has_cargo(backing) ||
         backing->references != backing->checkpoint_count + 1)
         return false;
     cache->counters.evictions++;

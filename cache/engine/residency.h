@@ -33,4 +33,15 @@ recurd_status residency_verify(struct cache_op *op, struct snapshot *snapshot);
 recurd_status residency_assemble(struct cache_op *op, struct checkpoint *checkpoint,
                                  struct io_request request);
 
+/*
+ * Gives a new page its first copy, in any tier. Its room must have been promised. A page that is
+ * `likely_read` evicts for room in memory; any other goes to the disk unless memory is free.
+ */
+recurd_status residency_fill_page(struct cache_op *op, struct snapshot *page, const void *data,
+                                  bool likely_read);
+
+/* Memory for what a caller puts, whose room has been promised. */
+recurd_status residency_take_memory(struct cache_op *op, const struct snapshot *snapshot,
+                                    struct place *place);
+
 #endif

@@ -1,5 +1,6 @@
 #include "cache/objects/checkpoint.h"
 
+#include "cache/objects/ledger.h"
 #include "cache/objects/page.h"
 
 #include <assert.h>
@@ -183,8 +184,8 @@ static bool is_better(const struct checkpoint *a, const struct checkpoint *b)
 {
     const size_t attached = a->snapshot->attachments.count;
     const size_t b_attached = b->snapshot->attachments.count;
-    if (snapshot_has_pages(a->snapshot) != snapshot_has_pages(b->snapshot))
-        return snapshot_has_pages(a->snapshot);
+    if (!a->snapshot->below != !b->snapshot->below)
+        return a->snapshot->below != NULL;
     return attached != b_attached ? attached > b_attached : a->file && !b->file;
 }
 
@@ -261,9 +262,11 @@ struct room checkpoint_held_room(const struct sequence *sequence)
 {
     const struct snapshot *snapshot = sequence->held ? sequence->held->snapshot : NULL;
     if (!snapshot || snapshot->holds > 1 || snapshot->asked_saves > 0 ||
-        (snapshot->attachments.bytes > 0 && snapshot->standing > (sequence->backing == snapshot)))
+        (snapshot_has_cargo(snapshot) && snapshot->standing > (sequence->backing == snapshot)))
         return (struct room){0};
-    return snapshot->claim;
+    struct room room = snapshot_own_pages_claim(snapshot);
+    ledger_add(&room, snapshot->claim);
+    return room;
 }
 
 static void count_save(struct cache *cache, const struct checkpoint *checkpoint, int32_t sign)

@@ -22,7 +22,8 @@ struct cache_config {
     size_t host_bytes;
     size_t overflow_bytes; /* of ordinary memory, for promised states that no gap in a tier holds */
     size_t token_bytes;    /* beyond this, checkpoints are evicted for their token ids */
-    size_t fold_bytes;     /* of each thread's folding room on the device; 0 means no rings */
+    size_t paged_bytes; /* attachments of this average size or more become pages; 0 means none do */
+    size_t fold_bytes;  /* of each thread's folding room on the device; 0 means no rings */
 
     bool has_state_dir;
     size_t disk_bytes;  /* the budget, or 0 if it is the next */

@@ -170,6 +170,24 @@ recurd_status page_give(struct cache *cache, struct snapshot *state, const struc
     return page_describe_state(state, paging, &last->page->name, error);
 }
 
+recurd_status page_attach(struct cache *cache, struct snapshot *state, bool creates,
+                          struct error *error)
+{
+    for (size_t i = 0; state->attached && i < state->attachments.count; i++) {
+        const struct page_spec spec = {.name = state->attachments.pages[i],
+                                       .bytes = state->attachments.entries[i].bytes};
+        struct snapshot *found = page_find(cache, &spec.name);
+        if (found && found->bytes == spec.bytes && !page_name_is_set(&found->page->parent))
+            state->attached[i] = snapshot_retain(cache, found);
+        else if (spec.bytes > 0 && !creates)
+            return error_set(error, RECURD_NOT_FOUND, "the page of an attachment is missing");
+        else if (spec.bytes > 0 &&
+                 !(state->attached[i] = page_create(cache, state->model, &spec, error)))
+            return error->status;
+    }
+    return RECURD_OK;
+}
+
 bool page_all_there(const struct snapshot *state)
 {
     FOR_EACH_PAGE (page, state)
@@ -186,10 +204,10 @@ size_t page_total_bytes(const struct snapshot *state)
     return bytes;
 }
 
-size_t page_unwritten_bytes(const struct snapshot *last)
+size_t page_unwritten_bytes(const struct snapshot *state)
 {
     size_t bytes = 0;
-    for (const struct snapshot *page = last; page; page = page->below)
+    FOR_EACH_PAGE (page, state)
         bytes += page_is_written(page) ? 0 : snapshot_file_bytes(page);
     return bytes;
 }

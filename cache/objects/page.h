@@ -4,6 +4,8 @@
  * first page stands a hash of the tenant, the model, its revision, the salt and the paging. So a
  * name is the same on every daemon, and what is missing can be told before any byte has moved.
  *
+ * A large attachment is a page too, with no tokens and no page before it. ops/attaching.h names it.
+ *
  * A page is created without a copy, and is named in the table once it has one. It goes with its
  * last reference. Only lack of memory can fail a call. Loop thread only, unless a function says
  * otherwise.
@@ -50,6 +52,13 @@ recurd_status page_describe_state(struct snapshot *state, const struct paging *p
 recurd_status page_give(struct cache *cache, struct snapshot *state, const struct paging *paging,
                         struct snapshot *last, struct error *error);
 
+/*
+ * Gives a new state the pages that its attachments name. One that page_find() lacks is created,
+ * with no copy, or else is RECURD_NOT_FOUND.
+ */
+recurd_status page_attach(struct cache *cache, struct snapshot *state, bool creates,
+                          struct error *error);
+
 /* Whether none of a state's pages is lost. */
 bool page_all_there(const struct snapshot *state);
 
@@ -62,10 +71,10 @@ static inline bool page_is_written(const struct snapshot *page)
     return !LIST_EMPTY(&page->files) && !LIST_FIRST(&page->files)->doubtful;
 }
 
-/* A bound on the files that have yet to be written for a page and those before it. */
-size_t page_unwritten_bytes(const struct snapshot *last);
+/* A bound on the files that have yet to be written for a state's pages. */
+size_t page_unwritten_bytes(const struct snapshot *state);
 
-/* The bytes of all of a state's pages. */
+/* The bytes of all of a state's pages, those of its attachments too. */
 size_t page_total_bytes(const struct snapshot *state);
 
 #endif

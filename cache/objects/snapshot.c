@@ -14,13 +14,16 @@ enum {
 recurd_status attachments_of_file(const struct state_file *file, struct attachments *attachments,
                                   struct error *error)
 {
-    struct safetensors_entry *entries = calloc(file->tensors.count + 1, sizeof *entries);
-    *attachments = (struct attachments){entries};
+    const size_t paged = file->paged_attachment_count;
+    const size_t count = paged > 0 ? paged : file->tensors.count;
+    struct safetensors_entry *entries = calloc(count + 1, sizeof *entries);
+    *attachments = (struct attachments){entries, .pages = file->attachment_pages};
     if (!entries)
         return error_set(error, RECURD_NO_MEMORY, "no memory for the attachments");
-    for (size_t i = 0; i < file->tensors.count; i++) {
-        struct safetensors_entry entry = file->tensors.entries[i];
-        entry.name = state_file_attachment_name(&entry);
+    for (size_t i = 0; i < count; i++) {
+        struct safetensors_entry entry =
+            (paged ? file->paged_attachments : file->tensors.entries)[i];
+        entry.name = paged ? entry.name : state_file_attachment_name(&entry);
         entry.offset = attachments->bytes;
         if (entry.name) {
             entries[attachments->count++] = entry;
@@ -38,17 +41,22 @@ size_t attachments_header_bytes(const struct attachments *attachments)
     return bytes;
 }
 
-/* One allocation: the entries, and then their strings. */
-static struct safetensors_entry *copy_entries(const struct attachments *attachments)
+/* One allocation: the entries, room for their pages and those pages' names, and the strings. */
+static bool copy_attachments(struct snapshot *snapshot, const struct attachments *attachments)
 {
-    size_t bytes = attachments->count * sizeof *attachments->entries;
-    for (size_t i = 0; i < attachments->count; i++)
+    const size_t count = attachments->count;
+    const size_t pages = attachments->pages ? count : 0;
+    size_t bytes = count * sizeof *attachments->entries +
+                   pages * (sizeof(struct snapshot *) + sizeof *attachments->pages);
+    for (size_t i = 0; i < count; i++)
         bytes += strlen(attachments->entries[i].name) + strlen(attachments->entries[i].type) + 2;
-    struct safetensors_entry *entries = malloc(bytes);
+    struct safetensors_entry *entries = calloc(1, bytes);
     if (!entries)
-        return NULL;
-    char *text = (char *)(entries + attachments->count);
-    for (size_t i = 0; i < attachments->count; i++) {
+        return false;
+    struct snapshot **attached = (struct snapshot **)(entries + count);
+    struct page_name *names = (struct page_name *)(attached + pages);
+    char *text = (char *)(names + pages);
+    for (size_t i = 0; i < count; i++) {
         entries[i] = attachments->entries[i];
         entries[i].data = NULL;
         entries[i].name = text;
@@ -56,27 +64,27 @@ static struct safetensors_entry *copy_entries(const struct attachments *attachme
         entries[i].type = text;
         text = stpcpy(text, attachments->entries[i].type) + 1;
     }
-    return entries;
+    snapshot->attachments = (struct attachments){entries, count, attachments->bytes};
+    if (pages > 0) {
+        snapshot->attachments.pages = memcpy(names, attachments->pages, pages * sizeof *names);
+        snapshot->attached = attached;
+    }
+    return true;
 }
 
 struct snapshot *snapshot_create(struct cache *cache, struct model *model,
                                  const struct attachments *attachments, struct error *error)
 {
-    const bool attached = attachments && attachments->count > 0;
     struct snapshot *snapshot =
         calloc(1, sizeof *snapshot + (size_t)model->layer_count * sizeof(int64_t));
-    struct safetensors_entry *entries = attached ? copy_entries(attachments) : NULL;
-    if (!snapshot || (attached && !entries)) {
+    if (!snapshot ||
+        (attachments && attachments->count > 0 && !copy_attachments(snapshot, attachments))) {
         free(snapshot);
-        free(entries);
         error_set(error, RECURD_NO_MEMORY, "no memory to keep track of a state");
         return NULL;
     }
-    if (attached)
-        snapshot->attachments =
-            (struct attachments){entries, attachments->count, attachments->bytes};
     snapshot->model = model_retain(model);
-    snapshot->bytes = model->slot_bytes + snapshot->attachments.bytes;
+    snapshot->bytes = model->slot_bytes + (snapshot->attached ? 0 : snapshot->attachments.bytes);
     snapshot->extra_bytes = attachments_header_bytes(&snapshot->attachments);
     snapshot->references = 1;
     snapshot_touch(cache, snapshot);
@@ -143,12 +151,13 @@ static void prune_files(struct cache *cache, struct snapshot *snapshot)
     }
 }
 
-/* A sequence's own claim covers the state that it stands on, but not the attachments there. */
+/* A sequence's own claim covers the state that it stands on, but not one that must stay for its
+ * cargo. */
 static struct room claim_of(const struct cache *cache, const struct snapshot *snapshot)
 {
     if (snapshot->asked_saves > 0)
         return (struct room){.disk_bytes = snapshot_disk_bytes(snapshot)};
-    if (snapshot->holds > 0 || (snapshot->standing > 0 && snapshot->attachments.bytes > 0))
+    if (snapshot->holds > 0 || (snapshot->standing > 0 && snapshot_has_cargo(snapshot)))
         return snapshot_room(cache, snapshot);
     return (struct room){0};
 }
@@ -199,26 +208,31 @@ static struct demand demand_of(const struct snapshot *snapshot)
     return demand;
 }
 
-/* Passes a new demand down, for as far as it changes anything. */
+/* Passes a change of demand down a chain, for as far as it changes anything. */
+static void change_demand(struct cache *cache, struct snapshot *page, struct demand before,
+                          struct demand after)
+{
+    for (; page && memcmp(&before, &after, sizeof after) != 0; page = page->below) {
+        page->holds += after.holds - before.holds;
+        page->saves += after.saves - before.saves;
+        page->asked_saves += after.asked_saves - before.asked_saves;
+        reconsider_alone(cache, page);
+        before = page->demand;
+        after = page->demand = demand_of(page);
+    }
+}
+
 static void demand_below(struct cache *cache, struct snapshot *snapshot, struct demand demand)
 {
-    while (snapshot->below && memcmp(&demand, &snapshot->demand, sizeof demand) != 0) {
-        struct snapshot *page = snapshot->below;
-        page->holds += demand.holds - snapshot->demand.holds;
-        page->saves += demand.saves - snapshot->demand.saves;
-        page->asked_saves += demand.asked_saves - snapshot->demand.asked_saves;
-        snapshot->demand = demand;
-        reconsider_alone(cache, page);
-        snapshot = page;
-        demand = demand_of(page);
-    }
+    for (size_t chain = 0; chain < snapshot_chain_count(snapshot); chain++)
+        change_demand(cache, snapshot_chain(snapshot, chain), snapshot->demand, demand);
+    snapshot->demand = demand;
 }
 
 void snapshot_reconsider(struct cache *cache, struct snapshot *snapshot)
 {
     reconsider_alone(cache, snapshot);
-    if (snapshot->below)
-        demand_below(cache, snapshot, demand_of(snapshot));
+    demand_below(cache, snapshot, demand_of(snapshot));
 }
 
 void snapshot_set_below(struct cache *cache, struct snapshot *snapshot, struct snapshot *below)
@@ -237,7 +251,7 @@ struct snapshot *snapshot_retain(struct cache *cache, struct snapshot *snapshot)
     return snapshot;
 }
 
-static void destroy(struct cache *cache, struct snapshot *snapshot)
+static void empty(struct cache *cache, struct snapshot *snapshot)
 {
     for (enum tier tier = TIER_DEVICE; tier < TIER_DISK; tier++)
         if (snapshot->in_memory[tier])
@@ -245,6 +259,10 @@ static void destroy(struct cache *cache, struct snapshot *snapshot)
     while (!LIST_EMPTY(&snapshot->files))
         discard(cache, LIST_FIRST(&snapshot->files), FILE_GONE);
     snapshot_reconsider(cache, snapshot);
+}
+
+static void destroy(struct cache *cache, struct snapshot *snapshot)
+{
     if (snapshot->page && snapshot->page->is_named)
         table_remove(&cache->pages, &snapshot->page->link);
     if (snapshot->page) {
@@ -259,15 +277,30 @@ static void destroy(struct cache *cache, struct snapshot *snapshot)
     free(snapshot);
 }
 
+static void release_chain(struct cache *cache, struct snapshot *page)
+{
+    while (page && --page->references == 0) {
+        struct snapshot *below = page->below;
+        empty(cache, page);
+        destroy(cache, page);
+        page = below;
+    }
+    if (page)
+        snapshot_reconsider(cache, page);
+}
+
 void snapshot_release(struct cache *cache, struct snapshot *snapshot)
 {
-    while (snapshot && --snapshot->references == 0) {
-        struct snapshot *below = snapshot->below;
-        destroy(cache, snapshot);
-        snapshot = below;
-    }
-    if (snapshot)
+    if (!snapshot)
+        return;
+    if (--snapshot->references > 0) {
         snapshot_reconsider(cache, snapshot);
+        return;
+    }
+    empty(cache, snapshot);
+    for (size_t chain = 0; chain < snapshot_chain_count(snapshot); chain++)
+        release_chain(cache, snapshot_chain(snapshot, chain));
+    destroy(cache, snapshot);
 }
 
 static void rank(struct cache *cache, struct snapshot *snapshot, uint64_t used)
@@ -389,10 +422,18 @@ struct room snapshot_holding_room(const struct cache *cache, const struct snapsh
 
 struct room snapshot_standing_room(const struct cache *cache, const struct snapshot *snapshot)
 {
-    struct room room = snapshot_holding_room(cache, snapshot);
-    if (snapshot->attachments.bytes == 0)
-        ledger_subtract(&room, unclaimed_room(cache, snapshot));
-    return room;
+    return snapshot_has_cargo(snapshot) ? snapshot_holding_room(cache, snapshot) : (struct room){0};
+}
+
+struct room snapshot_own_pages_claim(const struct snapshot *snapshot)
+{
+    struct room claim = {0};
+    FOR_EACH_PAGE (page, snapshot) {
+        if (page->references > 1)
+            break;
+        ledger_add(&claim, page->claim);
+    }
+    return claim;
 }
 
 char *snapshot_address(const struct cache *cache, const struct snapshot *snapshot)

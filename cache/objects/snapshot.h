@@ -1,10 +1,11 @@
 /*
- * A snapshot is a slot's bytes at one moment, followed by any attachments. It never changes, so it
- * can be shared, and can have a copy in each tier at once. The tiers hold nothing else but the
- * slots of resident sequences. Loop thread only, except that what never changes may be read.
+ * A snapshot is a slot's bytes at one moment, followed by any small attachments. It never changes,
+ * so it can be shared, and can have a copy in each tier at once. The tiers hold nothing else but
+ * the slots of resident sequences. Loop thread only, except that what never changes may be read.
  *
- * A page (page.h) is a snapshot too, of bytes that are no slot. A state keeps its last page alive,
- * and each page the one before it. What a snapshot is needed for, it asks of those pages too.
+ * A page (page.h) is a snapshot too, of bytes that are no slot. A state keeps its last page and
+ * those of its large attachments alive, and each page the one before it. What a snapshot is needed
+ * for, it asks of those pages too.
  *
  * Whoever changes a snapshot's counts or copies calls snapshot_reconsider(), which derives from
  * them its claim in the ledger and the lists that eviction picks from. A snapshot whose last copy
@@ -34,6 +35,7 @@ struct attachments {
     const struct safetensors_entry *entries;
     size_t count;
     size_t bytes;
+    const struct page_name *pages; /* NULL if they lie behind the slot; else the page of each */
 };
 
 /* The caller frees the entries, which point into the file. */
@@ -84,7 +86,8 @@ struct snapshot {
 
     struct page *page;          /* NULL for a state */
     struct snapshot *below;     /* a state's last page, or the page before a page; or NULL */
-    struct demand demand;       /* as `below` has counted it */
+    struct snapshot **attached; /* NULL, or each attachment's page; none if it has no bytes */
+    struct demand demand;       /* as those pages have counted it */
     struct paging paging;       /* of a state; it owns the layout */
     struct page_name last_page; /* of a state, even before it has `below` */
 
@@ -115,13 +118,29 @@ struct snapshot {
     int64_t positions[];
 };
 
-/* From the last page to the first. */
+/* A state's pages lie in chains: one for its tokens, and one for each attachment that is a page. */
+static inline size_t snapshot_chain_count(const struct snapshot *snapshot)
+{
+    return 1 + (snapshot->attached ? snapshot->attachments.count : 0);
+}
+
+static inline struct snapshot *snapshot_chain(const struct snapshot *snapshot, size_t chain)
+{
+    return chain == 0 ? snapshot->below : snapshot->attached[chain - 1];
+}
+
+/* From a chain's last page, which may be NULL, to its first. */
+#define FOR_EACH_IN_CHAIN(each, last)                                                              \
+    for (struct snapshot * (each) = (last); (each); (each) = (each)->below)
+
+/* `break` goes on with the next chain. */
 #define FOR_EACH_PAGE(each, state)                                                                 \
-    for (struct snapshot * (each) = (state)->below; (each); (each) = (each)->below)
+    for (size_t chain = 0; chain < snapshot_chain_count(state); chain++)                           \
+        FOR_EACH_IN_CHAIN (each, snapshot_chain(state, chain))
 
 static inline bool snapshot_has_pages(const struct snapshot *snapshot)
 {
-    return !snapshot->page && snapshot->below;
+    return !snapshot->page && (snapshot->below || snapshot->attached);
 }
 
 /* Whether only checkpoints refer to it, and none of them is held. */
@@ -137,7 +156,8 @@ static inline bool snapshot_has_cargo(const struct snapshot *snapshot)
     return snapshot->attachments.count > 0 || snapshot_has_pages(snapshot);
 }
 
-/* One reference, no copy, and every position 0. `attachments` is copied, and may be NULL. */
+/* One reference, no copy, and every position 0. `attachments` is copied, and may be NULL. If they
+ * are pages, page_attach() must follow. */
 struct snapshot *snapshot_create(struct cache *cache, struct model *model,
                                  const struct attachments *attachments, struct error *error);
 
@@ -178,6 +198,9 @@ enum tier snapshot_slowest_tier(const struct snapshot *snapshot);
 struct room snapshot_room(const struct cache *cache, const struct snapshot *snapshot);
 size_t snapshot_file_bytes(const struct snapshot *snapshot);
 
+/* The claims of the pages that would go with it. */
+struct room snapshot_own_pages_claim(const struct snapshot *snapshot);
+
 /* What the ledger would gain if it and its pages were held; and if a sequence stood on it. */
 struct room snapshot_holding_room(const struct cache *cache, const struct snapshot *snapshot);
 struct room snapshot_standing_room(const struct cache *cache, const struct snapshot *snapshot);
@@ -191,7 +214,13 @@ static inline size_t snapshot_device_bytes(const struct snapshot *snapshot)
 /* A state's slot, or all of a page. */
 static inline size_t snapshot_bare_bytes(const struct snapshot *snapshot)
 {
-    return snapshot->bytes - snapshot->attachments.bytes;
+    return snapshot->page ? snapshot->bytes : snapshot->model->slot_bytes;
+}
+
+/* The bytes of the attachments that lie behind its slot. */
+static inline size_t snapshot_inline_bytes(const struct snapshot *snapshot)
+{
+    return snapshot->bytes - snapshot_bare_bytes(snapshot);
 }
 
 /* The address of its fastest copy in memory; or NULL. */

@@ -202,18 +202,38 @@ recurd_status capture_verify(struct cache_op *op)
     return status ? status : capture_check_intact(op);
 }
 
-/* With no copy yet; or NULL. */
-static struct snapshot *describe_successor(struct cache_op *op)
+/* Pages belong to their tokens, so other tokens end them. */
+static struct snapshot *last_page(const struct cache_op *op)
 {
+    const struct prompt *tokens = op->args.tokens;
+    if (hold_last_page(op->hold) || !op->checkpoint || !op->snapshot->below)
+        return hold_last_page(op->hold);
+    return !tokens || prompt_equal(tokens, op->checkpoint->tokens) ? op->snapshot->below : NULL;
+}
+
+/* With no copy yet; or NULL. What the args do not give is as the checkpoint has it. */
+static struct snapshot *describe_successor(struct cache_op *op, struct snapshot *last)
+{
+    struct cache *cache = op->cache;
     struct model *model = op->sequence->model;
-    struct snapshot *last = plan_last_page(op);
-    struct snapshot *snapshot = snapshot_create(op->cache, model, plan_attachments(op), &op->error);
-    for (int32_t layer = 0; snapshot && layer < model->layer_count; layer++)
+    const bool attaches = !op->checkpoint || op->args.attachments.count > 0;
+    struct snapshot *snapshot = snapshot_create(
+        cache, model, attaches ? &op->args.attachments : &op->snapshot->attachments, &op->error);
+    if (!snapshot)
+        return NULL;
+    for (int32_t layer = 0; layer < model->layer_count; layer++)
         snapshot->positions[layer] = op->result.position;
-    if (!snapshot || !last || !page_give(op->cache, snapshot, plan_paging(op), last, &op->error))
-        return snapshot;
-    snapshot_release(op->cache, snapshot);
-    return NULL;
+    for (size_t i = 0; !attaches && snapshot->attached && i < snapshot->attachments.count; i++)
+        if (op->snapshot->attached[i])
+            snapshot->attached[i] = snapshot_retain(cache, op->snapshot->attached[i]);
+    if ((attaches && page_attach(cache, snapshot, true, &op->error)) ||
+        (last && page_give(cache, snapshot,
+                           hold_last_page(op->hold) ? &op->hold->paging : &op->snapshot->paging,
+                           last, &op->error))) {
+        snapshot_release(cache, snapshot);
+        return NULL;
+    }
+    return snapshot;
 }
 
 /* Makes the successor, unless the checkpoint has all that the args give. */
@@ -222,11 +242,14 @@ recurd_status capture_prepare(struct cache_op *op)
     struct cache *cache = op->cache;
     const struct cache_args *args = &op->args;
     const struct checkpoint *old = op->checkpoint;
-    if (!plan_changes_cargo(op))
+    struct snapshot *last = last_page(op);
+    const bool same_snapshot = old && args->attachments.count == 0 && last == op->snapshot->below;
+    if (same_snapshot && (old->shared || !args->share) &&
+        (!args->tokens || prompt_equal(args->tokens, old->tokens)))
         return RECURD_OK;
 
     struct snapshot *snapshot =
-        plan_keeps_snapshot(op) ? snapshot_retain(cache, op->snapshot) : describe_successor(op);
+        same_snapshot ? snapshot_retain(cache, op->snapshot) : describe_successor(op, last);
     if (!snapshot)
         return op->error.status;
     struct prompt *tokens =
@@ -245,10 +268,13 @@ recurd_status capture_prepare(struct cache_op *op)
 recurd_status capture_copy(struct cache_op *op)
 {
     struct snapshot *source = op->snapshot;
-    const struct snapshot *snapshot = op->successor ? op->successor->snapshot : source;
+    struct snapshot *snapshot = op->successor ? op->successor->snapshot : source;
     if (snapshot == source)
         return RECURD_OK;
-    const size_t given_bytes = op->args.attachments.bytes;
+    const recurd_status status = attaching_fill(op, snapshot, op->args.data);
+    if (status)
+        return status;
+    const size_t given_bytes = snapshot->attached ? 0 : op->args.attachments.bytes;
     return residency_assemble(op, op->successor,
                               (struct io_request){.source = source,
                                                   .reads_slot = !source,

@@ -9,13 +9,14 @@
 #define CACHE_OPS_CAPTURE_H
 
 #include "cache/engine/residency.h"
+#include "cache/ops/attaching.h"
 #include "cache/ops/plan.h"
 
 /* They leave `op->checkpoint` listed and verified, with the cargo of the args. */
 #define CAPTURE_STEPS                                                                              \
     cache_op_await_turn, residency_settle, cache_op_check_halt, capture_observe, capture_choose,   \
-        capture_verify, plan_room, capture_prepare, capture_copy, capture_observe_again,           \
-        capture_enlist
+        capture_verify, attaching_name, capture_prepare, plan_room, capture_copy,                  \
+        capture_observe_again, capture_enlist
 
 /* For a leased sequence: reads its positions from the slot; and checks that they have not moved. */
 recurd_status capture_observe(struct cache_op *op);

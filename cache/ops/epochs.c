@@ -110,8 +110,11 @@ static void end_epoch(struct cache_op *op)
 static struct room room_left_behind(const struct sequence *sequence)
 {
     const struct snapshot *backing = sequence->backing;
-    if (backing && backing->standing == 1 && backing->holds + backing->asked_saves == 0)
-        return backing->claim;
+    if (backing && backing->standing == 1 && backing->holds + backing->asked_saves == 0) {
+        struct room room = snapshot_own_pages_claim(backing);
+        ledger_add(&room, backing->claim);
+        return room;
+    }
     return checkpoint_held_room(sequence);
 }
 
@@ -249,7 +252,7 @@ static recurd_status describe_import(struct cache_op *op)
     const struct cache_args *args = &op->args;
     struct model *model = op->sequence->model;
     op->snapshot = snapshot_create(op->cache, model, &args->attachments, &op->error);
-    if (!op->snapshot)
+    if (!op->snapshot || page_attach(op->cache, op->snapshot, true, &op->error))
         return op->error.status;
     for (int32_t layer = 0; layer < model->layer_count; layer++)
         op->snapshot->positions[layer] = args->positions[layer];
@@ -264,19 +267,18 @@ static recurd_status describe_import(struct cache_op *op)
 static recurd_status copy_import(struct cache_op *op)
 {
     const struct span all = {NULL, op->args.data, op->snapshot->bytes};
-    return residency_assemble(op, op->checkpoint, (struct io_request){.spans = {all}});
+    const recurd_status status = attaching_fill(
+        op, op->snapshot, (const char *)op->args.data + op->sequence->model->slot_bytes);
+    return status ? status
+                  : residency_assemble(op, op->checkpoint, (struct io_request){.spans = {all}});
 }
 
 recurd_status cache_import(struct cache *cache, struct sequence *sequence, bool created,
                            const struct cache_args *args, struct error *error)
 {
-    static cache_op_step_fn *const steps[] = {cache_op_await_turn,
-                                              cache_op_await_saves,
-                                              describe_import,
-                                              copy_import,
-                                              move_there,
-                                              make_durable,
-                                              NULL};
+    static cache_op_step_fn *const steps[] = {
+        cache_op_await_turn, cache_op_await_saves, attaching_name, describe_import,
+        copy_import,         move_there,           make_durable,   NULL};
     const struct model *model = sequence->model;
     const struct attachments *attached = &args->attachments;
     const struct room wanted = attached->bytes == 0

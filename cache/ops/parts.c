@@ -6,7 +6,7 @@
  * What is read from the disk comes up into memory on its way, if that need not wait for room.
  */
 #include "cache/engine/copy.h"
-#include "cache/engine/evict.h"
+#include "cache/engine/residency.h"
 #include "cache/objects/ledger.h"
 #include "protocol/base/size.h"
 
@@ -127,7 +127,7 @@ static recurd_status read_piece(struct cache_op *op)
                          "a file of the checkpoint was damaged, and is set aside");
     if (on_disk && snapshot->busy) /* another operation may be bringing it up */
         return CACHE_WAIT;
-    if (on_disk && !op->planned && snapshot->attachments.bytes == 0 &&
+    if (on_disk && !op->planned && snapshot_inline_bytes(snapshot) == 0 &&
         evict_and_take_at_once(op, snapshot, &place)) {
         op->planned = true;
         return copy_then_repeat(copy_to_place(op, snapshot, place));
@@ -244,44 +244,24 @@ static recurd_status prepare_slot(struct cache_op *op)
     return cache_op_claim(op, wanted, (struct room){0});
 }
 
-static recurd_status copy_in(struct cache_op *op, struct place place)
+static recurd_status write_slot(struct cache_op *op)
 {
     const struct piece *piece = op->state;
-    char *to = place_address(op->cache, place);
-    struct io_request request = {.is_part = true,
-                                 .has_place = true,
-                                 .place = place,
-                                 .target = op->snapshot,
-                                 .spans = {{to, piece->data, piece->bytes}}};
-    if (op->progress) {
-        request.work = copy_slot;
-        request.spans[1] =
-            (struct span){to, op->progress, (size_t)op->model->layer_count * sizeof *op->progress};
-    }
+    struct io_request request = {
+        .is_part = true, .work = copy_slot, .has_place = true, .target = op->snapshot};
+    const recurd_status status = residency_take_memory(op, op->snapshot, &request.place);
+    if (status)
+        return status;
+    char *to = place_address(op->cache, request.place);
+    request.spans[0] = (struct span){to, piece->data, piece->bytes};
+    request.spans[1] =
+        (struct span){to, op->progress, (size_t)op->model->layer_count * sizeof *op->progress};
     return copy_spans(op, request);
 }
 
-/* A page that no memory has room for goes straight to the disk. */
-static recurd_status write_piece(struct cache_op *op)
+static recurd_status write_page(struct cache_op *op)
 {
-    struct cache *cache = op->cache;
-    struct snapshot *snapshot = op->snapshot;
-    struct place place;
-    if (!snapshot_is_lost(snapshot))
-        return RECURD_OK;
-    recurd_status status =
-        op->reserved_disk_bytes > 0 ? RECURD_FULL : evict_and_take_idlest(op, snapshot, &place);
-    if (status == RECURD_FULL && snapshot->page &&
-        (op->reserved_disk_bytes > 0 ||
-         evict_reserve_disk(op, snapshot_file_bytes(snapshot), ledger_disk_limit(cache), NULL,
-                            EFFORT_EVICT))) {
-        status = evict_await_disk(op);
-        const struct piece *piece = op->state;
-        return status ? status : copy_then_repeat(copy_page_to_file(op, snapshot, piece->data));
-    }
-    if (status == RECURD_FULL)
-        status = evict_and_take(op, TIER_HOST, snapshot->bytes, NULL, EFFORT_PROMISED, &place);
-    return status ? status : copy_then_repeat(copy_in(op, place));
+    return residency_fill_page(op, op->snapshot, ((const struct piece *)op->state)->data, true);
 }
 
 static recurd_status add_piece(struct cache_op *op)
@@ -294,9 +274,10 @@ static recurd_status add_piece(struct cache_op *op)
 
 static void start_next_write(struct cache_op *op)
 {
-    static cache_op_step_fn *const steps[] = {prepare_slot, write_piece, add_piece, NULL};
-    static const struct cache_op_plan slot_plan = {steps};
-    static const struct cache_op_plan page_plan = {steps + 1};
+    static cache_op_step_fn *const slot_steps[] = {prepare_slot, write_slot, add_piece, NULL};
+    static cache_op_step_fn *const page_steps[] = {write_page, add_piece, NULL};
+    static const struct cache_op_plan slot_plan = {slot_steps};
+    static const struct cache_op_plan page_plan = {page_steps};
     struct parts *self = op->state;
     struct hold *hold = op->hold;
     struct piece piece = {self->left.data, 0, hold->model->slot_bytes, hold->page_count};

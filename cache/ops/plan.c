@@ -4,42 +4,6 @@
 #include "cache/objects/ledger.h"
 #include "protocol/base/size.h"
 
-const struct attachments *plan_attachments(const struct cache_op *op)
-{
-    return op->checkpoint && op->args.attachments.count == 0 ? &op->snapshot->attachments
-                                                             : &op->args.attachments;
-}
-
-/* Pages belong to their tokens, so other tokens end them. */
-struct snapshot *plan_last_page(const struct cache_op *op)
-{
-    const struct prompt *tokens = op->args.tokens;
-    if (hold_last_page(op->hold) || !op->checkpoint || !op->snapshot->below)
-        return hold_last_page(op->hold);
-    return !tokens || prompt_equal(tokens, op->checkpoint->tokens) ? op->snapshot->below : NULL;
-}
-
-const struct paging *plan_paging(const struct cache_op *op)
-{
-    static const struct paging none;
-    if (hold_last_page(op->hold))
-        return &op->hold->paging;
-    return plan_last_page(op) ? &op->snapshot->paging : &none;
-}
-
-bool plan_keeps_snapshot(const struct cache_op *op)
-{
-    return op->checkpoint && op->args.attachments.count == 0 &&
-           plan_last_page(op) == op->snapshot->below;
-}
-
-bool plan_changes_cargo(const struct cache_op *op)
-{
-    const struct cache_args *args = &op->args;
-    return !plan_keeps_snapshot(op) || (args->share && !op->checkpoint->shared) ||
-           (args->tokens && !prompt_equal(args->tokens, op->checkpoint->tokens));
-}
-
 struct disk_file *plan_find_file(const struct checkpoint *checkpoint)
 {
     struct disk_file *file = LIST_FIRST(&checkpoint->snapshot->files);
@@ -48,25 +12,10 @@ struct disk_file *plan_find_file(const struct checkpoint *checkpoint)
     return file;
 }
 
-/* The size of the checkpoint that the operation will end up with. */
-struct planned_size {
-    size_t bytes;
-    size_t extra_bytes; /* a bound on what its tokens and names add to its file */
-    size_t token_bytes;
-    size_t attachment_count;
-};
-
-static struct planned_size measure(const struct cache_op *op)
+/* The checkpoint that the operation will end up with. */
+static struct checkpoint *planned(const struct cache_op *op)
 {
-    const struct attachments *attached = plan_attachments(op);
-    const struct paging *paging = plan_paging(op);
-    const struct prompt *tokens =
-        op->args.tokens || !op->checkpoint ? op->args.tokens : op->checkpoint->tokens;
-    const size_t token_bytes = prompt_file_bytes(tokens, paging->page_tokens > 0);
-    return (struct planned_size){op->sequence->model->slot_bytes + attached->bytes,
-                                 attachments_header_bytes(attached) + page_header_bytes(paging) +
-                                     token_bytes,
-                                 token_bytes, attached->count};
+    return op->successor ? op->successor : op->checkpoint;
 }
 
 static bool moves_hold(const struct cache_op *op)
@@ -77,14 +26,10 @@ static bool moves_hold(const struct cache_op *op)
 
 static recurd_status plan_checkpoint(struct cache_op *op)
 {
-    const struct planned_size size = measure(op);
-    if (plan_keeps_snapshot(op) &&
-        (!moves_hold(op) || op->snapshot->claim.bytes + op->snapshot->claim.disk_bytes > 0))
+    const struct snapshot *snapshot = planned(op)->snapshot;
+    if (snapshot == op->snapshot && !moves_hold(op))
         return RECURD_OK;
-    struct room wanted = ledger_room(op->cache, op->sequence->model, size.bytes, size.extra_bytes);
-    if (plan_last_page(op))
-        ledger_add(&wanted, snapshot_holding_room(op->cache, plan_last_page(op)));
-    if (cache_op_claim(op, wanted,
+    if (cache_op_claim(op, snapshot_holding_room(op->cache, snapshot),
                        moves_hold(op) ? checkpoint_held_room(op->sequence) : (struct room){0}))
         return error_wrap(&op->error, "cannot checkpoint sequence \"%.128s\"", op->sequence->id);
     return RECURD_OK;
@@ -101,17 +46,27 @@ static struct checkpoint *find_retired(const struct cache_op *op)
                : NULL;
 }
 
-/* A bound on the header could refuse a save that fits, so a similar save's own header is used. */
-static size_t estimate_file(const struct cache_op *op, const struct checkpoint *retired)
+static size_t data_bytes(const struct checkpoint *checkpoint)
 {
-    const struct planned_size size = measure(op);
-    if (!retired || retired->snapshot->attachments.count != size.attachment_count ||
-        !paging_equal(&retired->snapshot->paging, plan_paging(op)))
-        return ledger_file_bytes(op->sequence->model, size.bytes + size.extra_bytes);
-    const size_t old_bytes = retired->snapshot->bytes +
-                             prompt_file_bytes(retired->tokens, retired->snapshot->below != NULL);
-    return retired->file->bytes - size_round_up(old_bytes, IO_ALIGNMENT) +
-           size_round_up(size.bytes + size.token_bytes, IO_ALIGNMENT);
+    const struct snapshot *snapshot = checkpoint->snapshot;
+    return size_round_up(snapshot->bytes + prompt_file_bytes(checkpoint->tokens, snapshot->below),
+                         IO_ALIGNMENT);
+}
+
+/* A bound on the header could refuse a save that fits, so a similar save's own header is used. */
+static size_t estimate_file(const struct checkpoint *checkpoint, const struct checkpoint *retired)
+{
+    const struct snapshot *snapshot = checkpoint->snapshot;
+    if (!retired || retired->snapshot->attachments.count != snapshot->attachments.count ||
+        !paging_equal(&retired->snapshot->paging, &snapshot->paging))
+        return snapshot_file_bytes(snapshot);
+    return retired->file->bytes - data_bytes(retired) + data_bytes(checkpoint);
+}
+
+static size_t retired_bytes(const struct checkpoint *retired)
+{
+    return retired ? retired->file->bytes + snapshot_own_pages_claim(retired->snapshot).disk_bytes
+                   : 0;
 }
 
 /*
@@ -121,7 +76,7 @@ static size_t estimate_file(const struct cache_op *op, const struct checkpoint *
 static bool reserve_file(struct cache_op *op, size_t bytes, struct checkpoint *retired)
 {
     struct cache *cache = op->cache;
-    const size_t freed = retired ? retired->file->bytes : 0;
+    const size_t freed = retired_bytes(retired);
     const size_t limit = ledger_disk_limit(cache);
     const size_t raised = size_min(limit + freed, cache->ledger.disk_capacity_bytes);
     if (evict_reserve_disk(op, bytes, limit, op->snapshot, EFFORT_EVICT) ||
@@ -146,9 +101,11 @@ static bool is_behind_saves(const struct cache_op *op)
 }
 
 /* Pages that no save has needed so far change their claims for room on the disk. */
-static void plan_pages(const struct snapshot *last, struct room *wanted, struct room *freed)
+static void plan_pages(const struct snapshot *state, struct room *wanted, struct room *freed)
 {
-    for (const struct snapshot *page = last; page && page->asked_saves == 0; page = page->below) {
+    FOR_EACH_PAGE (page, state) {
+        if (page->asked_saves > 0)
+            break;
         wanted->disk_bytes +=
             page_is_written(page) ? snapshot_disk_bytes(page) : snapshot_file_bytes(page);
         ledger_add(freed, page->claim);
@@ -160,7 +117,7 @@ static recurd_status plan_save(struct cache_op *op)
 {
     struct cache *cache = op->cache;
     struct sequence *sequence = op->sequence;
-    const struct disk_file *file = plan_changes_cargo(op) ? NULL : plan_find_file(op->checkpoint);
+    const struct disk_file *file = op->successor ? NULL : plan_find_file(op->checkpoint);
     if (file && file->number < sequence->save_number)
         file = NULL;
     if (file && file->wanted == FILE_SAVE) {
@@ -168,11 +125,11 @@ static recurd_status plan_save(struct cache_op *op)
         return RECURD_OK;
     }
     struct checkpoint *retired = find_retired(op);
-    const size_t bytes = file ? file->bytes : estimate_file(op, retired);
+    const size_t bytes = file ? file->bytes : estimate_file(planned(op), retired);
     struct room freed = moves_hold(op) ? checkpoint_held_room(sequence) : (struct room){0};
-    freed.disk_bytes += retired ? retired->file->bytes : 0;
+    freed.disk_bytes += retired_bytes(retired);
     struct room wanted = {.disk_bytes = bytes};
-    cache_op_keep_files(op, plan_last_page(op));
+    cache_op_keep_files(op, planned(op)->snapshot);
     plan_pages(op->filed, &wanted, &freed);
     const size_t unwritten = (file ? 0 : bytes) + page_unwritten_bytes(op->filed);
     ledger_measure_disk(cache);
@@ -195,7 +152,7 @@ recurd_status plan_room(struct cache_op *op)
         return cache_op_claim(
             op, op->snapshot ? snapshot_standing_room(op->cache, op->snapshot) : (struct room){0},
             (struct room){0});
-    if (op->checkpoint && op->checkpoint->saved == FILE_SAVE && plan_changes_cargo(op))
+    if (op->checkpoint && op->checkpoint->saved == FILE_SAVE && op->successor)
         op->role = FILE_SAVE; /* what replaces a save must be one too */
     return op->role == FILE_SAVE ? plan_save(op) : plan_checkpoint(op);
 }

@@ -18,29 +18,41 @@ static recurd_status allocate(struct cache_op *op, size_t bytes)
 /* A damaged file does not fail an I/O request, since the snapshot may have another. */
 static void note_success(struct cache_op *op)
 {
-    op->fetched = op->error.status == RECURD_OK;
+    op->cursor += op->error.status == RECURD_OK;
 }
 
+/* The snapshot's own bytes from `offset` on, and then the pages of its attachments, one by one. */
 static recurd_status fetch(struct cache_op *op, size_t offset)
 {
     struct snapshot *snapshot = op->snapshot;
-    if (op->fetched)
-        return RECURD_OK;
-    const size_t bytes = snapshot->bytes - offset;
+    const size_t slot_bytes = snapshot->model->slot_bytes;
+    const size_t bytes = slot_bytes + snapshot->attachments.bytes - offset;
     if (snapshot->blank)
         return allocate(op, bytes);
-    if (snapshot_is_lost(snapshot))
+    op->cursor += op->cursor == 0 && offset == snapshot->bytes;
+    while (op->cursor > 0 && op->cursor < snapshot_chain_count(snapshot) &&
+           !snapshot_chain(snapshot, op->cursor))
+        op->cursor++;
+    if (op->cursor == snapshot_chain_count(snapshot))
+        return RECURD_OK;
+    struct snapshot *source = op->cursor > 0 ? snapshot_chain(snapshot, op->cursor) : snapshot;
+    if (snapshot_is_lost(source))
         return error_set(&op->error, RECURD_DAMAGED,
                          "a file of sequence \"%.128s\" was damaged, and is set aside",
                          op->sequence->id);
     const struct cache_args *args = &op->args;
-    void *to = args->room && !op->result.data ? args->room(args->context, bytes) : NULL;
+    char *to = args->room && !op->result.data ? args->room(args->context, bytes) : NULL;
     if (!to && allocate(op, bytes))
         return op->error.status;
+    to = to ? to : op->result.data;
+    if (source->page) {
+        to += slot_bytes + snapshot->attachments.entries[op->cursor - 1].offset - offset;
+        offset = 0;
+    }
     copy_fetch(op, (struct io_request){.on_complete = note_success,
-                                       .source = snapshot,
+                                       .source = source,
                                        .offset = offset,
-                                       .spans = {{to ? to : op->result.data, NULL, bytes}}});
+                                       .spans = {{to, NULL, source->bytes - offset}}});
     return CACHE_WAIT;
 }
 

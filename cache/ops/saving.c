@@ -76,7 +76,7 @@ static recurd_status write_pages(struct cache_op *op)
         if (page_is_written(page))
             continue;
         const size_t state_bytes = find_file(op) ? 0 : bytes_to_write(op->checkpoint, false);
-        const recurd_status status = reserve(op, page_unwritten_bytes(page) + state_bytes);
+        const recurd_status status = reserve(op, page_unwritten_bytes(op->snapshot) + state_bytes);
         return status ? status : copy_then_repeat(copy_page_to_file(op, page, NULL));
     }
     return RECURD_OK;
@@ -197,6 +197,10 @@ static void end_writing(struct cache_op *op)
         return;
     op->sequence->saves_under_way--;
     checkpoint_trim_saves(cache, op->sequence);
+
+    /* It may have exceeded the budget by a save that it has pushed out, but that stays a prefix. */
+    if (op->disk_limit > ledger_disk_limit(cache) && !cache->stopping)
+        evict_reserve_disk(op, 0, ledger_disk_limit(cache), NULL, EFFORT_EVICT);
 }
 
 static void end(struct cache_op *op)

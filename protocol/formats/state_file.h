@@ -71,6 +71,7 @@ struct state_contents {
     size_t token_count;
     const struct safetensors_entry *attachments; /* under their own names */
     size_t attachment_count;
+    const struct page_name *attachment_pages; /* NULL, or the page that holds each instead */
     struct context context;
 
     struct page_name name;  /* only for a page's file, whose slot has no layers */
@@ -129,6 +130,12 @@ struct state_file {
     struct page_name below;
     struct paging paging;
     bool tokens_are_paged;
+
+    /* Attachments that lie in pages. Their offsets are as if they lay one after another. */
+    struct safetensors_entry *paged_attachments;
+    struct page_name *attachment_pages; /* not set for one without bytes */
+    size_t paged_attachment_count;
+    json_t *attachment_list; /* owns their strings */
 
     json_t *operators; /* may be NULL */
     json_t *checksums; /* NULL if it has none, which is never so for a file that recurd wrote */

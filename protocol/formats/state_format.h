@@ -10,7 +10,8 @@
 #define STATE_CONTEXT "context"
 #define STATE_PAGES "pages"
 #define STATE_ATTACHMENT_PREFIX "attachments."
-#define STATE_CHECKSUMS "checksums" /* the key in the metadata */
+#define STATE_ATTACHMENT_PAGES "attachment_pages" /* the key in the metadata */
+#define STATE_CHECKSUMS "checksums"               /* the key in the metadata */
 #define STATE_METADATA "__metadata__"
 
 /* Room for the name of any tensor but an attachment, and for a checksum. */

@@ -190,6 +190,43 @@ static recurd_status read_paging(struct state_file *file, struct error *error)
     return load_name(file, "last_page", &file->below, error);
 }
 
+static bool parse_attachment(json_t *item, struct safetensors_entry *entry, struct page_name *name)
+{
+    json_t *shape = NULL;
+    const char *page = NULL;
+    struct error ignored;
+    if (json_unpack(item, "{s:s, s:s, s:o, s:s}", "name", &entry->name, "dtype", &entry->type,
+                    "shape", &shape, "page", &page) != 0 ||
+        json_array_size(shape) > SAFETENSORS_MAX_RANK)
+        return false;
+    for (; (size_t)entry->rank < json_array_size(shape); entry->rank++)
+        entry->shape[entry->rank] = as_count(json_array_get(shape, (size_t)entry->rank));
+    return !safetensors_measure(entry, &ignored) && page_name_parse(page, name) &&
+           page_name_is_set(name) == (entry->bytes > 0);
+}
+
+static recurd_status read_attachment_pages(struct state_file *file, struct error *error)
+{
+    if (file->version == 1 || !safetensors_metadata(&file->tensors, STATE_ATTACHMENT_PAGES))
+        return RECURD_OK;
+    file->attachment_list = load(file, STATE_ATTACHMENT_PAGES);
+    const size_t count = json_array_size(file->attachment_list);
+    if (count == 0 || count > LIMIT_ATTACHMENTS)
+        return refuse_key(STATE_ATTACHMENT_PAGES, "a list of attachments", error);
+    struct safetensors_entry *entries = file->paged_attachments = calloc(count, sizeof *entries);
+    file->attachment_pages = calloc(count, sizeof *file->attachment_pages);
+    if (!entries || !file->attachment_pages)
+        return error_set(error, RECURD_NO_MEMORY, "no memory to read a state file");
+    for (size_t i = 0; i < count; i++) {
+        entries[i].offset = i > 0 ? entries[i - 1].offset + entries[i - 1].bytes : 0;
+        if (!parse_attachment(json_array_get(file->attachment_list, i), &entries[i],
+                              &file->attachment_pages[i]))
+            return refuse_key(STATE_ATTACHMENT_PAGES, "a list of attachments", error);
+    }
+    file->paged_attachment_count = count;
+    return RECURD_OK;
+}
+
 static recurd_status read_page(struct state_file *file, struct error *error)
 {
     const struct safetensors_entry *bytes = state_file_pages(file);
@@ -205,7 +242,7 @@ static recurd_status read_body(struct state_file *file, struct error *error)
 {
     if (has_format(file, STATE_PAGE_FORMAT))
         return read_page(file, error);
-    if (read_slot(file, error) || read_layers(file, error))
+    if (read_slot(file, error) || read_layers(file, error) || read_attachment_pages(file, error))
         return error->status;
     return read_paging(file, error);
 }
@@ -252,6 +289,9 @@ void state_file_close(struct state_file *file)
     safetensors_free(&file->tensors);
     free(file->positions);
     free(file->drafted);
+    free(file->paged_attachments);
+    free(file->attachment_pages);
+    json_decref(file->attachment_list);
     json_decref(file->operators);
     json_decref(file->checksums);
     *file = (struct state_file){0};

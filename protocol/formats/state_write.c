@@ -112,7 +112,8 @@ static void add_extras(struct listing *listing)
     const struct state_contents *contents = listing->contents;
     if (contents->page_bytes > 0)
         add(listing, "", STATE_PAGES, plain_bytes(contents->pages, contents->page_bytes));
-    for (size_t i = 0; i < contents->attachment_count && !contents->base; i++)
+    const bool holds_attachments = !contents->base && !contents->attachment_pages;
+    for (size_t i = 0; i < contents->attachment_count && holds_attachments; i++)
         add(listing, STATE_ATTACHMENT_PREFIX, contents->attachments[i].name,
             contents->attachments[i]);
     if (contents->token_count > 0)
@@ -183,6 +184,25 @@ static bool set_name(json_t *metadata, const char *key, const struct page_name *
     return !page_name_is_set(name) || set_text(metadata, key, page_name_text(name).text);
 }
 
+static bool describe_attachments(json_t *metadata, const struct state_contents *contents)
+{
+    if (!contents->attachment_pages || contents->base)
+        return true;
+    json_t *list = json_array();
+    bool made = true;
+    for (size_t i = 0; i < contents->attachment_count; i++) {
+        const struct safetensors_entry *entry = &contents->attachments[i];
+        json_t *shape = json_array();
+        for (int32_t axis = 0; axis < entry->rank; axis++)
+            made &= !json_array_append_new(shape, json_integer(entry->shape[axis]));
+        made &= !json_array_append_new(
+            list,
+            json_pack("{s:s, s:s, s:o, s:s}", "name", entry->name, "dtype", entry->type, "shape",
+                      shape, "page", page_name_text(&contents->attachment_pages[i]).text));
+    }
+    return set_json(metadata, STATE_ATTACHMENT_PAGES, list) && made;
+}
+
 static bool describe_page(json_t *metadata, const struct state_contents *contents)
 {
     return set_name(metadata, "name", &contents->name) &&
@@ -197,6 +217,7 @@ static bool describe_state(json_t *metadata, const struct listing *listing, size
            set_count(metadata, "base", contents->base) &&
            describe_layers(metadata, &contents->slot) &&
            set_count(metadata, "image_bytes", snapshot_bytes) &&
+           describe_attachments(metadata, contents) &&
            set_name(metadata, "last_page", &contents->below) &&
            set_count(metadata, "page_tokens", (uint64_t)contents->paging.page_tokens) &&
            set_count(metadata, "token_bytes", (uint64_t)contents->paging.token_bytes) &&
@@ -209,7 +230,7 @@ static void make_metadata(struct listing *listing, size_t snapshot_bytes)
     const struct state_contents *contents = listing->contents;
     const bool is_page = page_name_is_set(&contents->name);
     const bool is_plain = !is_page && !contents->base && contents->paging.page_tokens == 0 &&
-                          contents->context.count == 0;
+                          contents->context.count == 0 && !contents->attachment_pages;
     json_t *metadata =
         json_pack("{s:s, s:s, s:s}", "format", is_page ? STATE_PAGE_FORMAT : STATE_FORMAT, "model",
                   contents->slot.model, "revision", contents->slot.revision);

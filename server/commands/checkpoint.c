@@ -117,7 +117,7 @@ static struct checkpoint_entry describe(const struct checkpoint *checkpoint)
         .declared = checkpoint->unfilled > 0,
         .has_tokens = checkpoint->tokens != NULL,
         .attachment_bytes = (int64_t)snapshot->attachments.bytes,
-        .page_bytes = (int64_t)page_total_bytes(snapshot),
+        .page_bytes = snapshot->paging.token_bytes * checkpoint->position,
     };
 }
 

@@ -44,11 +44,12 @@ static recurd_status name_pages(struct importing *self, struct error *error)
     const struct paging *paging = &self->file.paging;
     const struct safetensors_entry *pages = state_file_pages(&self->file);
     const struct prompt *tokens = self->args.tokens;
+    if (page_name_is_set(&self->file.below) || self->file.attachment_pages)
+        return error_set(error, RECURD_INVALID,
+                         "its pages lie in other files of its state directory; start a daemon on a "
+                         "copy of that, and export the sequence");
     if (paging->page_tokens == 0)
         return RECURD_OK;
-    if (page_name_is_set(&self->file.below))
-        return error_set(error, RECURD_INVALID,
-                         "its pages lie in other files of its state directory; export it instead");
     if (!tokens || !pages ||
         pages->bytes != paging_bytes(paging, tokens->count, 0, paging_count(paging, tokens->count)))
         return error_set(error, RECURD_DAMAGED, "its pages do not fit its token ids");

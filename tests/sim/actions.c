@@ -79,11 +79,14 @@ static char *give_cargo(struct call *call, const struct history *history, int64_
                         size_t offset)
 {
     struct rng *rng = call->sim->rng;
-    const size_t bytes = call->sim->mixed && rng_one_in(rng, 4) ? 8 << rng_below(rng, 15) : 0;
+    const size_t bytes = call->sim->mixed && rng_one_in(rng, 4)
+                             ? 8 << (rng_one_in(rng, 3) ? 10 : rng_below(rng, 15))
+                             : 0;
     char *data = calloc(1, offset + bytes + 1);
     assert(data);
     call->args.data = data;
-    plain_fill(history, position, SIM_ATTACHMENT_USE, data + offset, bytes);
+    plain_fill(history, sim_attachment_position(position), SIM_ATTACHMENT_USE, data + offset,
+               bytes);
     call->attachment = (struct safetensors_entry){"kv", "U8", 1, {(int64_t)bytes}, NULL, bytes};
     call->args.attachments = (struct attachments){&call->attachment, bytes > 0, bytes};
     if (position > 0 && rng_one_in(rng, 2))
@@ -159,6 +162,11 @@ static void save(struct sim *sim, struct life *life)
 static void offer(struct sim *sim, struct life *life)
 {
     sim_offer(sim, life, rng_one_in(sim->rng, 4) ? some_position(sim, life) : promised(life, 0));
+}
+
+static void get_own(struct sim *sim, struct life *life)
+{
+    sim_get(sim, life, checkpoint_before(life->sequence, some_position(sim, life)), false);
 }
 
 static void use_offer(struct sim *sim, struct life *life)
@@ -345,10 +353,12 @@ static void share_disk(struct sim *sim, struct life *life)
 }
 
 static action_fn *const actions[] = {
-    advance,     advance,    advance,    advance, advance, advance,     advance,   advance,
-    checkpoint,  checkpoint, save,       save,    save,    read_state,  draft,     rewind_life,
-    rewind_life, fork_life,  fork_life,  replace, replace, remove_life, move,      move,
-    lease,       rot,        share_disk, offer,   offer,   offer,       sim_fetch, sim_fetch};
+    advance,     advance,     advance,     advance,   advance,   advance,   advance,
+    advance,     checkpoint,  checkpoint,  save,      save,      save,      read_state,
+    draft,       rewind_life, rewind_life, fork_life, fork_life, replace,   replace,
+    remove_life, move,        move,        lease,     rot,       share_disk};
+
+static action_fn *const actions_on_pages[] = {advance, advance, offer, offer, sim_fetch, get_own};
 
 /* A holder waits for its call before it touches the slot again. */
 static action_fn *const actions_under_lease[] = {
@@ -381,6 +391,8 @@ void sim_act(struct sim *sim)
         sim_open(sim, life, false);
     else if (life->offer)
         use_offer(sim, life);
+    else if (life->sequence->lease.phase == LEASE_NONE && sim->paged && rng_one_in(sim->rng, 3))
+        ONE_OF(sim, actions_on_pages)(sim, life);
     else if (life->sequence->lease.phase == LEASE_NONE)
         ONE_OF(sim, actions)(sim, life);
     else if (life->sequence->tickets_out == 0)

@@ -116,8 +116,8 @@ static void on_read(struct call *call, const struct cache_result *result)
     const char *data = result->data;
     const size_t attached =
         result->checkpoint ? result->checkpoint->snapshot->attachments.bytes : 0;
-    bool right = plain_matches(history, result->position, SIM_ATTACHMENT_USE,
-                               data + model->slot_bytes, attached);
+    bool right = plain_matches(history, sim_attachment_position(result->position),
+                               SIM_ATTACHMENT_USE, data + model->slot_bytes, attached);
     for (int32_t layer = 0; layer < PLAIN_LAYERS; layer++)
         right = right && plain_layer_matches(history, result->position, model, layer, data);
     const struct prompt *tokens = result->checkpoint ? result->checkpoint->tokens : NULL;

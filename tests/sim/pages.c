@@ -9,7 +9,7 @@
 #include <stdlib.h>
 #include <string.h>
 
-static const struct paging paging = {16, 320, "kv"};
+static const struct paging paging = {3, 1368, "kv"};
 
 static int64_t page_end(int64_t position, size_t page)
 {
@@ -161,6 +161,17 @@ void sim_get(struct sim *sim, struct life *life, struct checkpoint *checkpoint, 
         cache_get_part(sim->cache, state, &call->part, &call->args, &error);
     assert(status == RECURD_OK);
     hold_release(sim->cache, hold);
+}
+
+void sim_get_orphan(struct sim *sim, struct checkpoint *orphan)
+{
+    const struct prompt *tokens = orphan->tokens;
+    struct life stranger = {
+        .name = sim->names,
+        .history = {tokens->salt[0] ? 1 : 2 * (int32_t)tokens->context.count, orphan->position}};
+    memcpy(stranger.history.tokens, tokens->ids, tokens->count * sizeof *tokens->ids);
+    sim_get(sim, &stranger, orphan, true);
+    sim_drain(sim);
 }
 
 void sim_fetch(struct sim *sim, struct life *life)

@@ -80,10 +80,8 @@ static void count_sequence(struct recount *self, const struct sequence *sequence
         ledger_add(&self->fixed, ledger_slot_room(cache, sequence->model));
     if (sequence->resident)
         count_place(self, (struct place){TIER_DEVICE, sequence->slot});
-    if (sequence->backing && sequence->backing->attachments.bytes > 0)
-        tally_of(self, sequence->backing)->kept = true;
-    if (sequence->backing)
-        keep_pages(self, sequence->backing);
+    if (sequence->backing && snapshot_has_cargo(sequence->backing))
+        keep(self, sequence->backing);
     for (int32_t layer = 0; layer < PLAIN_LAYERS; layer++)
         self->draft_bytes += sequence->layers[layer].draft.bytes;
 

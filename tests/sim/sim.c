@@ -105,6 +105,7 @@ static void choose_machine(struct sim *sim)
     struct rng *rng = sim->rng;
     sim->mixed = rng_one_in(rng, 2);
     sim->paged = !rng_one_in(rng, 3);
+    config->paged_bytes = sim->paged ? 512 : 0;
     config->max_slots = 1 + rng_below(rng, 6);
     config->host_bytes = rng_one_in(rng, 3) ? 0 : (size_t)rng_below(rng, 64) << 10;
     config->has_state_dir = !rng_one_in(rng, 5) || sim->plan->has_state_dir;
@@ -115,6 +116,10 @@ static void choose_machine(struct sim *sim)
     config->auto_save = !rng_one_in(rng, 3);
     config->disk_bytes = (size_t)(rng_one_in(rng, 2) ? 1 << 16 : 48 + rng_below(rng, 400)) << 10;
     machine->pool_bytes = rng_one_in(rng, 3) ? 0 : (size_t)(25 + rng_below(rng, 64)) << 10;
+    if (sim->paged && rng_one_in(rng, 2)) {
+        config->host_bytes *= 4;
+        config->disk_bytes *= config->disk_bytes < 1 << 20 ? 2 : 1;
+    }
     machine->drive.faults = sim->plan->faults;
     sim->shares_disk = config->has_state_dir && rng_one_in(rng, 4);
     if (rng_one_in(rng, 2)) /* the file system has little more than the budget, or no more */
@@ -184,6 +189,13 @@ static void audit(struct sim *sim)
         }
         cache_remove(cache, life->sequence, NULL, &error);
         sim_drain(sim);
+    }
+    for (int64_t place = 0; place < cache->checkpoint_count && goes_on(sim); place++) {
+        struct checkpoint *each = TAILQ_FIRST(&cache->orphans);
+        for (int64_t i = 0; each && i < place; i++)
+            each = TAILQ_NEXT(each, link);
+        if (each)
+            sim_get_orphan(sim, each);
     }
     int64_t shared = 0;
     const struct checkpoint *orphan = NULL;

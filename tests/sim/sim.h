@@ -132,6 +132,12 @@ struct sim {
     LIST_HEAD(, call) calls;
 };
 
+/* An attachment follows from the history up to here, so it is often unchanged. */
+static inline int64_t sim_attachment_position(int64_t position)
+{
+    return position - (position > 0 ? (position - 1) % 8 : 0);
+}
+
 static inline uint8_t sim_cargo(bool has_attachments, bool has_pages)
 {
     return (uint8_t)(has_attachments | has_pages << 1);
@@ -173,7 +179,8 @@ bool sim_step_rows(struct sim *sim);
 void sim_offer(struct sim *sim, struct life *life, int64_t position);
 void sim_put(struct sim *sim, struct life *life);
 void sim_drop_offer(struct sim *sim, struct life *life);
-void sim_fetch(struct sim *sim, struct life *life); /* whatever its history matches */
+void sim_fetch(struct sim *sim, struct life *life);              /* whatever its history matches */
+void sim_get_orphan(struct sim *sim, struct checkpoint *orphan); /* and waits for it */
 void sim_get(struct sim *sim, struct life *life, struct checkpoint *checkpoint, bool all);
 
 /* actions.c */
