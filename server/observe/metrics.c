@@ -26,6 +26,10 @@ static void show_requests(struct prometheus *page, const struct request_stats *r
     for (int i = 0; i <= STATS_UNREAD; i++)
         prometheus_sample(page, "command", i < STATS_UNREAD ? command_name(i) : "unread",
                           (double)request_stats->requests[i]);
+    prometheus_family(page, "request_seconds_total", "Their time from arrival to reply, summed.");
+    for (int i = 0; i < STATS_UNREAD; i++)
+        prometheus_sample(page, "command", command_name(i),
+                          (double)request_stats->request_ns[i] / 1e9);
     prometheus_family(page, "errors_total", "Replies whose status was not ok.");
     for (recurd_status status = 1; (int)status < STATS_STATUSES; status++)
         if (error_status_named(error_status_name(status)) == status)

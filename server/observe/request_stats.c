@@ -63,6 +63,7 @@ void request_stats_add(struct request_stats *stats, const struct request_summary
     stats->answered++;
     stats->failures += status != RECURD_OK;
     stats->requests[request->command]++;
+    stats->request_ns[request->command] += elapsed_ns;
     stats->received_bytes += (int64_t)request->request_bytes;
     stats->sent_bytes += (int64_t)request->reply_bytes;
     if (status)

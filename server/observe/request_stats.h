@@ -18,6 +18,7 @@ struct request_stats {
     int64_t answered;
     int64_t failures;
     int64_t requests[STATS_UNREAD + 1];
+    int64_t request_ns[STATS_UNREAD + 1]; /* from their arrival to their reply */
     int64_t errors[STATS_STATUSES];
     int64_t slow_requests;
     int64_t received_bytes;
