@@ -6,7 +6,8 @@
 #include <xxhash.h>
 
 enum {
-    BLOCK_TOKENS = 256
+    BLOCK_TOKENS = 256,
+    FEW_ANCHORED = 16
 };
 
 /* The hashes of a prompt's blocks, and of its spans, are summed, so they can be taken off again. */
@@ -108,6 +109,18 @@ void prefixes_remove(struct prefixes *prefixes, struct prefix_entry *entry)
         table_add(&prefixes->anchors, &heir->anchor_link, entry->anchor_link.hash);
 }
 
+/* Marks the lengths past the anchor that its entries have; or all, if there are many entries. */
+static void mark_tails(const struct prefix_entry *first, bool tails[BLOCK_TOKENS])
+{
+    const struct prefix_entry *each = first;
+    for (int count = 0; count < FEW_ANCHORED; count++) {
+        tails[each->tokens->count % BLOCK_TOKENS] = true;
+        if ((each = each->next_anchored) == first)
+            return;
+    }
+    memset(tails, true, BLOCK_TOKENS * sizeof *tails);
+}
+
 /* The longest entry that ends in the block after the hasher's, with at most `most` tokens. */
 static struct prefix_entry *find_in_block(const struct prefixes *prefixes,
                                           const struct model *model, struct hasher *hasher,
@@ -115,9 +128,17 @@ static struct prefix_entry *find_in_block(const struct prefixes *prefixes,
 {
     const size_t start = hasher->blocks * BLOCK_TOKENS;
     const size_t longest = size_min(most - start, BLOCK_TOKENS - 1);
+    struct table_link *anchor =
+        table_first(&prefixes->anchors, hasher->anchor & prefixes->hash_mask);
+    if (!anchor)
+        return NULL;
+    bool tails[BLOCK_TOKENS] = {0};
     uint64_t hashes[BLOCK_TOKENS];
+    mark_tails(TABLE_ENTRY(anchor, struct prefix_entry, anchor_link), tails);
     hash_tail(hasher, longest, hashes);
     for (size_t tail = longest + 1; tail-- > 0;) {
+        if (!tails[tail])
+            continue;
         const uint64_t hash = hashes[tail] + hash_context(hasher, start + tail);
         struct table_link *link = table_first(&prefixes->table, hash & prefixes->hash_mask);
         for (; link; link = table_next(link)) {
@@ -135,10 +156,7 @@ struct prefix_entry *prefixes_find(const struct prefixes *prefixes, const struct
 {
     struct hasher hasher = hash_start(prefixes, model, prompt, most);
     for (;;) {
-        struct prefix_entry *found =
-            table_first(&prefixes->anchors, hasher.anchor & prefixes->hash_mask)
-                ? find_in_block(prefixes, model, &hasher, most)
-                : NULL;
+        struct prefix_entry *found = find_in_block(prefixes, model, &hasher, most);
         if (found || hasher.blocks == 0)
             return found;
         hasher.anchor -= hash_block(&hasher, --hasher.blocks);

@@ -146,7 +146,9 @@ static recurd_status offload(struct cache_op *op)
     struct snapshot *snapshot = sequence->backing;
     if (!snapshot || snapshot->blank)
         return RECURD_OK;
-    FOR_EACH_PAGE (page, snapshot)
+    const struct checkpoint *clean = sequence->clean_checkpoint;
+    const struct snapshot *paged = clean ? clean->snapshot : snapshot;
+    FOR_EACH_PAGE (page, paged)
         if (status == RECURD_OK && snapshot_tier(page, TIER_DEVICE) < op->tier)
             status = move_down(op, page);
     return status ? status : move_down(op, snapshot);

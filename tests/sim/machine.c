@@ -119,13 +119,15 @@ void machine_destroy(struct machine *machine)
     free(machine);
 }
 
-/* A device's smallest pool would hold hundreds of these states. */
-static recurd_status shrink_pool(struct machine *machine)
+/* Before the recovery. A device's smallest pool would hold hundreds of these states. */
+static recurd_status adjust(struct machine *machine)
 {
     struct pool *pool = &machine->cache.pool;
     if (machine->pool_bytes > 0)
         pool->capacity_bytes = pool->extents.free_bytes = pool->extents.gaps[0].bytes =
             machine->pool_bytes;
+    if (machine->hashes_collide)
+        machine->cache.prefixes.hash_mask = 0;
     return RECURD_OK;
 }
 
@@ -148,7 +150,7 @@ recurd_status machine_boot(struct machine *machine, struct error *error)
     io.remote = machine->store;
     machine->running = true;
     if (cache_init(&machine->cache, machine->device, &machine->config, &io, error) ||
-        shrink_pool(machine) ||
+        adjust(machine) ||
         (machine->config.has_state_dir && cache_recover(&machine->cache, error))) {
         machine_kill(machine);
         return error->status;

@@ -33,6 +33,7 @@ struct machine {
     struct cache_config config;
     size_t pool_bytes;     /* 0, or less than a device would give the pool */
     struct store_io store; /* all zero for none */
+    bool hashes_collide;   /* in the tables of prefixes and of pages */
     int64_t now_ms;
     char warning[2 * ERROR_MESSAGE_BYTES]; /* the latest */
     struct machine_thread threads[IO_WORKERS];

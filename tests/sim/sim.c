@@ -120,6 +120,7 @@ static void choose_machine(struct sim *sim)
         config->host_bytes *= 4;
         config->disk_bytes *= config->disk_bytes < 1 << 20 ? 2 : 1;
     }
+    machine->hashes_collide = sim->plan->seed % 5 == 0;
     machine->drive.faults = sim->plan->faults;
     sim->shares_disk = config->has_state_dir && rng_one_in(rng, 4);
     if (rng_one_in(rng, 2)) /* the file system has little more than the budget, or no more */

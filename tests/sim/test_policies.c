@@ -58,8 +58,8 @@ static int64_t matched(int32_t first, int64_t count)
 static void test_a_look_up_is_not_fooled_when_every_hash_collides(void **state)
 {
     (void)state;
+    rig.machine->hashes_collide = true;
     rig_boot(&rig);
-    rig.cache->prefixes.hash_mask = 0;
     for (int32_t first = 1; first <= 5; first++) {
         leave_prefix(first, 4);
         leave_prefix(first, 10 * first);
