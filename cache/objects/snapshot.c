@@ -323,6 +323,8 @@ void snapshot_touch(struct cache *cache, struct snapshot *snapshot)
 
 void snapshot_mark_cold(struct cache *cache, struct snapshot *snapshot)
 {
+    set_on(cache, snapshot, SNAPSHOTS_EVICTABLE, false);
+    set_on(cache, snapshot, SNAPSHOTS_EVICTABLE_FILE, false);
     rank(cache, snapshot, 0);
 }
 

@@ -6,6 +6,10 @@
 #include "cache/ops/capture.h"
 #include "cache/ops/saving.h"
 
+enum {
+    MOST_HEIRS_OF_TURN = 2 /* its reply, and the next prompt if that has rewritten the reply */
+};
+
 int64_t cache_match(struct cache *cache, struct model *const *models, size_t count,
                     const struct prompt *tokens, const struct paging *paging,
                     struct checkpoint **found)
@@ -21,6 +25,34 @@ int64_t cache_match(struct cache *cache, struct model *const *models, size_t cou
         most = found[i]->tokens->count;
     }
     return (int64_t)most;
+}
+
+/* The state that was put at the longest shorter start of a prefix's tokens; or NULL. */
+static struct checkpoint *find_parent(const struct cache *cache, const struct checkpoint *prefix)
+{
+    const struct snapshot *state = prefix->snapshot;
+    struct checkpoint *found = checkpoint_match_paged(cache, state->model, prefix->tokens,
+                                                      prefix->tokens->count - 1, &state->paging);
+    return found && found->snapshot->was_put && !found->home ? found : NULL;
+}
+
+/*
+ * A conversation leaves a state at each turn, and goes on from one of its last two. The one before
+ * those hands its worth on and is the first to go, unless several conversations branch from it.
+ */
+static void supersede(struct cache *cache, const struct checkpoint *made)
+{
+    struct checkpoint *parent = find_parent(cache, made);
+    if (!parent)
+        return;
+    if (++parent->snapshot->heirs > MOST_HEIRS_OF_TURN && parent->snapshot->cost == 0)
+        parent->snapshot->cost = parent->position;
+    struct checkpoint *before = find_parent(cache, parent);
+    if (!before || before->snapshot->heirs > MOST_HEIRS_OF_TURN)
+        return;
+    parent->snapshot->cost += before->snapshot->cost;
+    before->snapshot->cost = 0;
+    snapshot_mark_cold(cache, before->snapshot);
 }
 
 static recurd_status create_orphan(struct cache_op *op)
@@ -50,6 +82,8 @@ static recurd_status create_orphan(struct cache_op *op)
     else
         checkpoint_drop(cache, made);
     checkpoint_release(cache, made);
+    if (op->checkpoint)
+        supersede(cache, op->checkpoint);
     cache->counters.puts++;
     return RECURD_OK;
 }

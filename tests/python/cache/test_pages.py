@@ -151,6 +151,24 @@ def test_a_full_disk_keeps_the_latest_puts(tmp_path):
         assert kept == [*range(21, 30)]
 
 
+def test_superseded_turns_make_way_for_the_latest_and_for_a_common_prompt():
+    """Memory holds 40 states of 256 KiB, and there are 12 conversations of 10 turns."""
+    with serve(device="cpu", device_memory="4M", host_memory="8M") as client:
+        model = client.define("m", [layer(4, 128)])
+        tensors = model.tensors(states=[np.ones((1, 4, 128, 128), "f")])
+
+        def conversation(number, turns):
+            return [0] * 100 + [number + 1] * (500 + 10 * turns)
+
+        model.put([0] * 100, tensors).wait()
+        for turns in range(10):
+            for number in range(12):
+                model.put(conversation(number, turns), tensors).wait()
+        assert client.stats()["evictions"] > 60
+        assert [model.match(conversation(number, 10)) for number in range(12)] == [690] * 12
+        assert model.match(conversation(12, 0)) == 100
+
+
 def test_a_save_writes_a_page_again_if_its_file_was_removed(tmp_path):
     with start(tmp_path) as client:
         model = client.define("m", [layer()])
