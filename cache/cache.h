@@ -137,6 +137,14 @@ void cache_delete(struct cache *cache, struct sequence *sequence);
 recurd_status cache_remove(struct cache *cache, struct sequence *sequence,
                            const struct cache_args *args, struct error *error);
 
+/*
+ * A caller's deletion also erases the histories of that id which other daemons have overtaken. It
+ * comes after cache_remove(), or alone if there is no such sequence; only then does it take `args`.
+ * Returns false if there are none, or after a failure.
+ */
+bool cache_remove_overtaken(struct cache *cache, const char *tenant, const char *id,
+                            const struct cache_args *args, struct error *error);
+
 /* Whether cache_open() must come before a caller is told where an existing sequence stands. */
 bool cache_needs_opening(const struct sequence *sequence);
 

@@ -140,6 +140,8 @@ static recurd_status drop_prefixes(struct cache_op *op)
             self->erased->prefixes++;
         }
     }
+    state_dir_erase_overtaken(&op->cache->state_dir, &self->filter, NULL);
+
     /* Pages that a hold still keeps must not be offered as present. Their salt is not known. */
     struct model *model = NULL;
     if (!self->filter.salt && !self->filter.id_prefix &&

@@ -136,6 +136,13 @@ static void expire_sequences(struct cache *cache)
     }
 }
 
+static void expire_overtaken(struct cache *cache)
+{
+    struct overtaken *oldest = TAILQ_FIRST(&cache->state_dir.overtaken);
+    if (oldest && cache->now_ms - oldest->since_ms >= cache->config.delete_after_ms)
+        state_dir_drop_overtaken(&cache->state_dir, oldest);
+}
+
 /* A shared prefix that still belongs to a sequence stays for as long as that does. */
 static void expire_prefixes(struct cache *cache)
 {
@@ -169,6 +176,7 @@ void cache_tick(struct cache *cache)
     if (cache->config.delete_after_ms > 0) {
         expire_sequences(cache);
         expire_prefixes(cache);
+        expire_overtaken(cache);
     }
 }
 

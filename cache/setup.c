@@ -29,6 +29,7 @@ static void init_lists(struct cache *cache)
     TAILQ_INIT(&cache->unwritten);
     TAILQ_INIT(&cache->ops);
     TAILQ_INIT(&cache->remote.ops);
+    TAILQ_INIT(&cache->state_dir.overtaken);
     STAILQ_INIT(&cache->state_dir.stale);
     STAILQ_INIT(&cache->state_dir.sweeping);
 }
@@ -86,6 +87,7 @@ void cache_destroy(struct cache *cache)
         next = LIST_NEXT(model, link);
         registry_forget_model(cache, model);
     }
+    state_dir_erase_overtaken(&cache->state_dir, &(struct cache_filter){0}, NULL);
     for (struct disk_file *file = STAILQ_FIRST(&cache->state_dir.stale), *next; file; file = next) {
         next = STAILQ_NEXT(file, stale_link);
         state_dir_forget(&cache->state_dir, file);

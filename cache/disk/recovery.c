@@ -181,6 +181,24 @@ static recurd_status recover_checkpoint(struct cache *cache, const struct listin
     return failed ? error->status : RECURD_OK;
 }
 
+static recurd_status recover_stored(struct cache *cache, const struct listing *listing,
+                                    struct found *found, struct stored *stored,
+                                    struct disk_file *file, struct error *error)
+{
+    const struct state_file *state = &stored->state;
+    if (found->role == FILE_PAGE)
+        return recover_page(cache, found, stored, file, error);
+    if (found->role != FILE_OVERTAKEN)
+        return recover_checkpoint(cache, listing, found, stored, file, error);
+    const struct overtaken record = {.file = file,
+                                     .since_ms = cache->now_ms,
+                                     .tenant = stored_tenant(stored),
+                                     .model = state->model,
+                                     .id = state->id ? state->id : "",
+                                     .salt = state->salt ? state->salt : ""};
+    return state_dir_add_overtaken(&cache->state_dir, &record, error);
+}
+
 static recurd_status recover_contents(struct cache *cache, const struct listing *listing,
                                       struct found *found, const struct disk_reader *reader,
                                       struct disk_file *file, struct error *error)
@@ -194,9 +212,7 @@ static recurd_status recover_contents(struct cache *cache, const struct listing 
     }
     struct stored stored;
     const bool failed = stored_read(reader, &stored, error) ||
-                        (found->role == FILE_PAGE
-                             ? recover_page(cache, found, &stored, file, error)
-                             : recover_checkpoint(cache, listing, found, &stored, file, error));
+                        recover_stored(cache, listing, found, &stored, file, error);
     stored_close(&stored);
     return failed ? error->status : RECURD_OK;
 }

@@ -292,7 +292,11 @@ recurd_status copy_to_own_file(struct cache_op *op, struct disk_file *base)
 {
     struct io_request request = {.described = op->checkpoint,
                                  .omits_pages = op->role == FILE_OVERTAKEN};
-    *(base ? &request.target : &request.source) = op->snapshot;
+    *(base || request.omits_pages ? &request.target : &request.source) = op->snapshot;
+    if (request.omits_pages)
+        request.spans[1] =
+            (struct span){NULL, op->result.data,
+                          op->snapshot->model->slot_bytes + op->snapshot->attachments.bytes};
     if (prepare_reserved(op, &request, op->checkpoint->home, 0))
         return op->error.status;
     op->file = request.written;

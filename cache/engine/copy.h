@@ -28,7 +28,10 @@ recurd_status copy_to_place(struct cache_op *op, struct snapshot *snapshot, stru
 recurd_status copy_to_file(struct cache_op *op, struct io_request request,
                            const struct sequence *owner, bool synced);
 
-/* Writes `op->file`, synced, for the operation's checkpoint: a link to `base`, or a full file. */
+/*
+ * Writes `op->file`, synced, for the operation's checkpoint: a link to `base`, or a full file. A
+ * FILE_OVERTAKEN file is written from the slot and the attachments that the result's data holds.
+ */
 recurd_status copy_to_own_file(struct cache_op *op, struct disk_file *base);
 
 /*

@@ -187,6 +187,13 @@ static size_t tally_files(const struct cache *cache, const struct snapshot *snap
     return bytes;
 }
 
+/* Histories that were set aside give way last, and only to what was promised. */
+static struct overtaken *next_overtaken(const struct search *search)
+{
+    return search->effort == EFFORT_PROMISED ? TAILQ_FIRST(&search->cache->state_dir.overtaken)
+                                             : NULL;
+}
+
 /* It looks only as far as it must, so its cost follows the request and not the cache's size. */
 static bool can_free_disk(const struct search *search, size_t bytes, size_t limit)
 {
@@ -198,6 +205,9 @@ static bool can_free_disk(const struct search *search, size_t bytes, size_t limi
              each && found < shortfall; each = TAILQ_NEXT(each, links[disk_lists[i]]))
             if (may_lose_files(search, each))
                 found += tally_files(search->cache, each);
+    for (const struct overtaken *each = next_overtaken(search);
+         each && found < shortfall && bytes <= limit; each = TAILQ_NEXT(each, link))
+        found += each->file->bytes;
     return found >= shortfall;
 }
 
@@ -218,6 +228,13 @@ static bool free_disk(struct search search, size_t bytes, size_t limit)
         struct snapshot *victim = NULL;
         while (disk_shortfall(search.cache, bytes, limit) > 0 && (victim = pick_for_disk(&search)))
             drop_files(&search, victim);
+    }
+    search.effort = most;
+    for (struct overtaken *oldest;
+         disk_shortfall(search.cache, bytes, limit) > 0 && (oldest = next_overtaken(&search));) {
+        cache_warn(search.cache, "the disk is full, so %s of sequence \"%.128s\" is removed",
+                   state_dir_file_name(oldest->file->number, FILE_OVERTAKEN).text, oldest->id);
+        state_dir_drop_overtaken(&search.cache->state_dir, oldest);
     }
     return true;
 }

@@ -37,7 +37,7 @@ struct io_request {
     char *id;                     /* owned; may be NULL */
     struct checkpoint *described; /* NULL, or the header gets its serial, tokens and drafts */
     uint64_t base_number;         /* of a link's base; else 0 */
-    bool omits_pages;             /* the file outlives them, so it has the token ids itself */
+    bool omits_pages;             /* the file outlives them, so it has ids and attachments itself */
     bool spills;       /* it only makes room, so a full disk does not fail its operation */
     size_t file_bytes; /* set by the thread */
 };

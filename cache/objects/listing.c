@@ -37,10 +37,13 @@ bool cache_filter_has_prefix(const struct cache_filter *filter, const struct che
 /* Its bytes and its pages', less those that this summary has counted. */
 static size_t count_once(const struct cache *cache, struct snapshot *snapshot)
 {
-    size_t bytes = 0;
-    for (; snapshot && snapshot->counted_in != cache->summaries; snapshot = snapshot->below) {
-        snapshot->counted_in = cache->summaries;
-        bytes += snapshot->bytes;
+    size_t bytes = snapshot->counted_in == cache->summaries ? 0 : snapshot->bytes;
+    snapshot->counted_in = cache->summaries;
+    FOR_EACH_PAGE (page, snapshot) {
+        if (page->counted_in == cache->summaries)
+            break;
+        page->counted_in = cache->summaries;
+        bytes += page->bytes;
     }
     return bytes;
 }

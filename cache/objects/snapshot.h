@@ -111,7 +111,7 @@ struct snapshot {
     int64_t used_ms;
     int64_t cost;        /* the tokens that would have to be sent again without it */
     uint64_t counted_in; /* the latest listing that has added up its bytes */
-    int32_t heirs; /* of one that was put: how many others were put that go on from it */
+    int32_t heirs;       /* of one that was put: how many others were put that go on from it */
     struct room claim;
     bool is_on[SNAPSHOT_LISTS];
     TAILQ_ENTRY(snapshot) links[SNAPSHOT_LISTS];

@@ -110,6 +110,57 @@ void state_dir_rename(struct state_dir *state_dir, struct disk_file *file, enum 
     want(state_dir, file, role);
 }
 
+recurd_status state_dir_add_overtaken(struct state_dir *state_dir, const struct overtaken *record,
+                                      struct error *error)
+{
+    const size_t text_bytes = strlen(record->tenant) + strlen(record->model) + strlen(record->id) +
+                              strlen(record->salt) + 4;
+    struct overtaken *kept = malloc(sizeof *kept + text_bytes);
+    if (!kept)
+        return error_set(error, RECURD_NO_MEMORY, "no memory to keep track of a file");
+    *kept = *record;
+    const char **const texts[] = {&kept->tenant, &kept->model, &kept->id, &kept->salt};
+    char *text = (char *)(kept + 1);
+    for (size_t i = 0; i < sizeof texts / sizeof *texts; i++) {
+        const char *given = *texts[i];
+        *texts[i] = text;
+        text = stpcpy(text, given) + 1;
+    }
+    TAILQ_INSERT_TAIL(&state_dir->overtaken, kept, link);
+    state_dir_rename(state_dir, kept->file, FILE_OVERTAKEN);
+    return RECURD_OK;
+}
+
+void state_dir_drop_overtaken(struct state_dir *state_dir, struct overtaken *record)
+{
+    TAILQ_REMOVE(&state_dir->overtaken, record, link);
+    state_dir_rename(state_dir, record->file, FILE_GONE);
+    free(record);
+}
+
+static bool holds(const char *condition, const char *text)
+{
+    return !condition || strcmp(condition, text) == 0;
+}
+
+bool state_dir_erase_overtaken(struct state_dir *state_dir, const struct cache_filter *filter,
+                               const char *id)
+{
+    const char *start = filter->id_prefix ? filter->id_prefix : "";
+    bool erased = false;
+    for (struct overtaken *each = TAILQ_FIRST(&state_dir->overtaken), *next; each; each = next) {
+        next = TAILQ_NEXT(each, link);
+        if (holds(filter->tenant, each->tenant) && holds(filter->model, each->model) &&
+            holds(filter->salt, each->salt) && holds(id, each->id) &&
+            strncmp(each->id, start, strlen(start)) == 0) {
+            state_dir_drop_overtaken(state_dir, each);
+            erased = true;
+        }
+    }
+    state_dir->pending_deletes |= erased;
+    return erased;
+}
+
 void state_dir_forget(struct state_dir *state_dir, struct disk_file *file)
 {
     state_dir->used_bytes -= file->bytes;

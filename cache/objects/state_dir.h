@@ -23,8 +23,8 @@ enum file_role {
     FILE_SAVE,    /* a save that a caller asked for */
     FILE_MODEL,
     FILE_PAGE,      /* it is synced and named as it is written, and goes with its page */
-    FILE_DAMAGED,   /* this and the next are set aside, and then forgotten */
     FILE_OVERTAKEN, /* a history that lost to another daemon's */
+    FILE_DAMAGED,   /* it is set aside, and then forgotten */
     FILE_GONE
 };
 
@@ -55,6 +55,18 @@ struct disk_file {
 
 STAILQ_HEAD(disk_file_list, disk_file);
 
+/* What the daemon knows of a FILE_OVERTAKEN file, which it never reads again, in order to erase it.
+ */
+struct overtaken {
+    TAILQ_ENTRY(overtaken) link;
+    struct disk_file *file;
+    int64_t since_ms;
+    const char *tenant;
+    const char *model;
+    const char *id;
+    const char *salt; /* "" for none */
+};
+
 struct state_dir {
     size_t used_bytes;
     size_t unwritten_bytes; /* of those, files that still wait for the disk's thread */
@@ -62,6 +74,8 @@ struct state_dir {
     size_t saved_bytes;     /* of those, saves */
     int64_t file_count;
     uint64_t latest_number;
+
+    TAILQ_HEAD(, overtaken) overtaken; /* oldest first */
 
     struct disk_file_list stale; /* files whose name is not the wanted one */
     struct disk_file_list sweeping;
@@ -95,6 +109,16 @@ void state_dir_link(struct state_dir *state_dir, struct disk_file *link, struct 
  * checkpoint or model may still point to it.
  */
 void state_dir_rename(struct state_dir *state_dir, struct disk_file *file, enum file_role role);
+
+/* Makes its file FILE_OVERTAKEN, and keeps a copy of the record and its strings. */
+recurd_status state_dir_add_overtaken(struct state_dir *state_dir, const struct overtaken *record,
+                                      struct error *error);
+void state_dir_drop_overtaken(struct state_dir *state_dir, struct overtaken *record);
+
+/* Drops those that match, and that have just this `id` unless it is NULL. Returns whether any did.
+ */
+bool state_dir_erase_overtaken(struct state_dir *state_dir, const struct cache_filter *filter,
+                               const char *id);
 
 /* Frees the record of a discarded file. */
 void state_dir_forget(struct state_dir *state_dir, struct disk_file *file);

@@ -152,7 +152,7 @@ recurd_status plan_room(struct cache_op *op)
         return cache_op_claim(
             op, op->snapshot ? snapshot_standing_room(op->cache, op->snapshot) : (struct room){0},
             (struct room){0});
-    if (op->checkpoint && op->checkpoint->saved == FILE_SAVE && op->successor)
+    if (op->successor && op->checkpoint && op->checkpoint->saved == FILE_SAVE)
         op->role = FILE_SAVE; /* what replaces a save must be one too */
     return op->role == FILE_SAVE ? plan_save(op) : plan_checkpoint(op);
 }

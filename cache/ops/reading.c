@@ -2,6 +2,8 @@
  * The operations that copy a state or its attachments out of the cache, from whichever tier has
  * them. They move nothing. If the only file turns out to be damaged, they fail with RECURD_DAMAGED.
  */
+#include "cache/ops/reading.h"
+
 #include "cache/engine/copy.h"
 #include "cache/ops/capture.h"
 
@@ -54,6 +56,11 @@ static recurd_status fetch(struct cache_op *op, size_t offset)
                                        .offset = offset,
                                        .spans = {{to, NULL, source->bytes - offset}}});
     return CACHE_WAIT;
+}
+
+recurd_status reading_copy_snapshot(struct cache_op *op)
+{
+    return op->snapshot ? fetch(op, 0) : RECURD_OK;
 }
 
 static recurd_status choose_state(struct cache_op *op)

@@ -6,6 +6,7 @@
 #include "cache/objects/ledger.h"
 #include "cache/ops/capture.h"
 #include "cache/ops/model_files.h"
+#include "cache/ops/reading.h"
 #include "protocol/base/size.h"
 
 #include <stdlib.h>
@@ -354,9 +355,11 @@ static recurd_status write_copy(struct cache_op *op)
         return RECURD_OK;
     if (capture_check_intact(op))
         return op->error.status;
-    const size_t id_bytes =
-        op->role == FILE_OVERTAKEN ? prompt_file_bytes(op->checkpoint->tokens, false) : 0;
-    const recurd_status status = reserve(op, bytes_to_write(op->checkpoint, false) + id_bytes);
+    size_t bytes = bytes_to_write(op->checkpoint, false);
+    if (op->role == FILE_OVERTAKEN)
+        bytes += prompt_file_bytes(op->checkpoint->tokens, false) +
+                 op->snapshot->attachments.bytes - snapshot_inline_bytes(op->snapshot);
+    const recurd_status status = reserve(op, bytes);
     return status ? status : copy_then_repeat(copy_to_own_file(op, NULL));
 }
 
@@ -382,22 +385,38 @@ static recurd_status name_overtaken(struct cache_op *op)
 {
     if (!op->file)
         return RECURD_OK;
+    const struct model *model = op->sequence->model;
+    const struct prompt *tokens = op->checkpoint->tokens;
+    const struct overtaken record = {.file = op->file,
+                                     .since_ms = op->cache->now_ms,
+                                     .tenant = model->tenant,
+                                     .model = model->name,
+                                     .id = op->sequence->id,
+                                     .salt = tokens ? tokens->salt : ""};
+    if (state_dir_add_overtaken(&op->cache->state_dir, &record, &op->error))
+        return op->error.status;
     cache_warn(op->cache,
                "another daemon has taken over sequence \"%.128s\"; its state here, at position "
                "%lld, is set aside as %s, which can be imported",
                op->sequence->id, (long long)op->checkpoint->position,
                state_dir_file_name(op->file->number, FILE_OVERTAKEN).text);
     op->cache->counters.store_overtaken++;
-    state_dir_rename(&op->cache->state_dir, op->file, FILE_OVERTAKEN);
     op->file = NULL;
+    free(op->result.data);
+    op->result.data = NULL;
     return RECURD_OK;
 }
 
 recurd_status saving_set_aside(struct cache *cache, struct sequence *sequence,
                                const struct cache_args *args, struct error *error)
 {
-    static cache_op_step_fn *const steps[] = {cache_op_await_turn, choose_current, write_copy,
-                                              name_overtaken,      sweep_durably,  NULL};
+    static cache_op_step_fn *const steps[] = {cache_op_await_turn,
+                                              choose_current,
+                                              reading_copy_snapshot,
+                                              write_copy,
+                                              name_overtaken,
+                                              sweep_durably,
+                                              NULL};
     static const struct cache_op_plan plan = {steps, NULL, true};
     struct cache_op *op = cache_op_start(cache, &plan, sequence, args, error);
     if (op)

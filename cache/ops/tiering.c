@@ -202,3 +202,12 @@ recurd_status cache_remove(struct cache *cache, struct sequence *sequence,
     cache_delete(cache, sequence);
     return RECURD_OK;
 }
+
+bool cache_remove_overtaken(struct cache *cache, const char *tenant, const char *id,
+                            const struct cache_args *args, struct error *error)
+{
+    static cache_op_step_fn *const steps[] = {sweep_pending_deletes, NULL};
+    static const struct cache_op_plan plan = {steps};
+    return state_dir_erase_overtaken(&cache->state_dir, &(struct cache_filter){tenant}, id) &&
+           (!args || cache_op_start(cache, &plan, NULL, args, error));
+}

@@ -79,15 +79,23 @@ static recurd_status accept_open(struct request *request)
 static recurd_status accept_delete(struct request *request)
 {
     const struct delete_request *target = request->body;
+    const struct cache_args args = {cache_request_answer, request};
+    struct cache *cache = request->services->cache;
+    struct error *error = &request->error;
     struct sequence *sequence = NULL;
-    if (cache_request_find(request, target->id, target->epoch, &sequence)) {
-        if (request->error.status != RECURD_NOT_FOUND || !request->found_in_store)
-            return request->error.status;
-        request->error.status = RECURD_OK;
-        return request_answer(request, NULL);
+    if (cache_request_find(request, target->id, target->epoch, &sequence) == RECURD_OK) {
+        if (cache_remove(cache, sequence, &args, error))
+            return error->status;
+        cache_remove_overtaken(cache, request->tenant, target->id, NULL, error);
+        return RECURD_OK;
     }
-    return cache_remove(request->services->cache, sequence,
-                        &(struct cache_args){cache_request_answer, request}, &request->error);
+    if (error->status != RECURD_NOT_FOUND)
+        return error->status;
+    const bool waits = cache_remove_overtaken(cache, request->tenant, target->id, &args, error);
+    if (!waits && (error->status != RECURD_NOT_FOUND || !request->found_in_store))
+        return error->status;
+    error->status = RECURD_OK;
+    return waits ? RECURD_OK : request_answer(request, NULL);
 }
 
 static bool fetch_for_open(struct request *request)

@@ -287,6 +287,40 @@ def test_an_overtaken_history_is_set_aside_and_named(fleet):
     assert contents(here.import_state("rescued", path)) == wanted
 
 
+def test_overtaken_histories_are_counted_and_erased_also_after_a_restart(fleet):
+    here, there = fleet.model("here"), fleet.model()
+    large = {"kv": bytes(range(256)) * 1024}
+    for id in "deleted", "erased", "kept":
+        old = stored(here, id, text(10))
+        there.open(id)
+        feed(old, text(5, 2))
+        old.save(attachments=large)
+        here.open(id)
+    here.client.close()
+    here = fleet.model("here")
+
+    def set_aside():
+        return sorted((fleet.folder / "here").glob("*.overtaken.safetensors"))
+
+    paths = set_aside()
+    assert here.client.stats()["disk_used_bytes"] > 3 * len(large["kv"])
+    here.open("deleted").delete()
+    assert set_aside() == paths[1:]
+    here.client.erase(id_prefix="eras")
+    assert set_aside() == paths[2:]
+    assert here.import_state("rescued", paths[2]).attachments() == large
+
+
+def test_a_large_attachment_is_uploaded_once(fleet):
+    here, large = fleet.model(), {"image": bytes(range(256)) * 4096}
+    sequence = here.open("chat")
+    for turn in range(3):
+        feed(sequence, text(2, turn))
+        sequence.save(durability="store", attachments=large)
+    assert 1 << 20 < here.client.stats()["store_sent_bytes"] < 2 << 20
+    assert fleet.model().open("chat").attachments() == large
+
+
 def test_failing_uploads_hide_no_newer_state(fleet):
     relay = fleet.relay()
     here, there = fleet.model(through=relay, store_check_timeout="20s"), fleet.model()
