@@ -38,7 +38,8 @@ class Engine:
 
         count = -(-length // BLOCK_TOKENS)
         blocks = random.sample(range(2 * count), 2 * count)
-        self.tokens, self.source, self.target = list(range(length)), blocks[:count], blocks[count:]
+        self.tokens = torch.arange(length, dtype=torch.int32).numpy()
+        self.source, self.target = blocks[:count], blocks[count:]
         self.layers = recurd.preset("qwen3.5-9b")[:layers]
         self.pools = {
             "states": pools(layers, torch.float32, 2, 32, 128, 128),
