@@ -13,7 +13,7 @@ import engines
 import pytest
 import tiny_models
 from engines import Engine, Reply
-from vllm_settings import ON_GPU
+from vllm_settings import ON_GPU, OPTIONS
 
 KERNELS = {"additional_config": {"recurd_kernels": True}}
 DRAFTS = {
@@ -30,7 +30,12 @@ DRAFTS = {
 if ON_GPU:
     CROWD, REPLY = 250, 48
     LARGEST_ERROR, MEAN_ERROR = 0.3, 0.03  # a logit of 16 has steps of 0.125 in bf16
-    BATCH = {"max_num_seqs": 256, "kv_cache_memory_bytes": 2 << 30}
+    GRAPHS = {"cudagraph_capture_sizes": [3, 48, 256, 768]}
+    BATCH = {
+        "max_num_seqs": 256,
+        "kv_cache_memory_bytes": 2 << 30,
+        "compilation_config": OPTIONS["compilation_config"] | GRAPHS,
+    }
 else:
     CROWD, REPLY = 2, 10
     LARGEST_ERROR, MEAN_ERROR = 0.02, 0.005
@@ -212,5 +217,5 @@ def test_windows_may_be_transposed_and_states_have_16_bits(model):
 @pytest.mark.skipif(not ON_GPU, reason="needs a GPU")
 def test_prefills_run_between_piecewise_graphs(model):
     start, stock, _ = model
-    with start(compilation_config={"cudagraph_capture_sizes": [4, 64, 256, 512]}) as engine:
+    with start(compilation_config=GRAPHS) as engine:
         assert_agrees(stock, engine.call(converse))

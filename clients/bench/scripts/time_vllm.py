@@ -30,8 +30,8 @@ PREFILLS = (512, 8192)
 PROMPT_TOKENS = 16
 STEPS = 32  # a multiple of the period at which recurd and ReplaySSM write their states
 RECURRENT = re.compile(
-    "recurd|gdn|delta|chunk_|conv1d|post_conv|recompute_w_u|solve_tril|merge_16|l2norm|replay"
-    "|gather_initial_states|scatter_states"
+    "recurd|delta|chunk_|conv1d|prefill_conv|post_conv|recompute_w_u|solve_tril|merge_16|l2norm"
+    "|replay|gather_initial_states|scatter_states"
 )
 SHAPE = {
     "vocab_size": 248320,
@@ -56,7 +56,7 @@ CACHE_BYTES_PER_LAYER = 768 << 20  # holds the largest batch
 _request_ids = map(str, itertools.count())
 
 
-def start(kernels: str, layers: int, **options: Any) -> Any:
+def start(kernels: str, layers: int) -> Any:
     os.environ["VLLM_ENABLE_V1_MULTIPROCESSING"] = "0"  # the profiler sees only this process
     import vllm
 
@@ -90,7 +90,6 @@ def start(kernels: str, layers: int, **options: Any) -> Any:
                 "enable_jit_warmup": False,
             },
             **KERNELS[kernels],
-            **options,
         )
     return llm.llm_engine
 
@@ -101,7 +100,11 @@ def submit(engine: Any, prompt_tokens: int, new_tokens: int) -> str:
     request_id = next(_request_ids)
     prompt = {"prompt_token_ids": torch.randint(10_000, (prompt_tokens,)).tolist()}
     sampling = vllm.SamplingParams(
-        temperature=0, max_tokens=new_tokens, ignore_eos=True, detokenize=False
+        temperature=0,
+        max_tokens=new_tokens,
+        ignore_eos=True,
+        detokenize=False,
+        output_kind=vllm.sampling_params.RequestOutputKind.FINAL_ONLY,
     )
     engine.add_request(request_id, prompt, sampling)
     return request_id
@@ -145,8 +148,8 @@ def report(load: str, work: Callable[[], None], steps: int, is_verbose: bool) ->
     recurrent = {name: ms for name, ms in times.items() if RECURRENT.search(name)}
     row = (clock, sum(times.values()), sum(recurrent.values()))
     print(f"{load:16}" + "".join(f"{ms / steps:11.3f}" for ms in row), flush=True)
-    for name, ms in recurrent.items() if is_verbose else ():
-        print(f"{ms / steps:49.3f}  {name[:70]}")
+    for name, ms in times.items() if is_verbose else ():
+        print(f"{ms / steps:{49 if name in recurrent else 38}.3f}  {name[:70]}")
 
 
 def time_decode(engine: Any, batch: int, is_verbose: bool) -> None:
@@ -156,7 +159,7 @@ def time_decode(engine: Any, batch: int, is_verbose: bool) -> None:
 
     requests = [submit(engine, PROMPT_TOKENS, 6 * STEPS) for _ in range(batch)]
     report(f"decode {batch}", work, STEPS, is_verbose)
-    if len(engine.step()) != batch:
+    if len(engine.engine_core.engine_core.scheduler.running) != batch:
         raise RuntimeError(f"vLLM's cache does not hold {batch} requests")
     engine.abort_request(requests)
 
@@ -181,7 +184,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("kernels", choices=KERNELS)
     parser.add_argument("--layers", type=int, default=32, help="a multiple of 4")
-    parser.add_argument("--verbose", action="store_true", help="list the recurrent kernels")
+    parser.add_argument("--verbose", action="store_true", help="list the kernels")
     arguments = parser.parse_args()
     time_all(start(arguments.kernels, arguments.layers), arguments.verbose)
 
