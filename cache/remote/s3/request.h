@@ -45,7 +45,8 @@ struct s3_request {
     int64_t offset;
     int64_t bytes;
 
-    char md5[25]; /* of the body, in base64; computed for the first try */
+    char part_number[8]; /* what `query` refers to, in a part of an upload */
+    char md5[25];        /* of the body, in base64; computed for the first try */
     struct s3_object answer;
     int64_t answered_at_s; /* by the server's clock */
 };

@@ -12,15 +12,8 @@ enum {
 
 struct parts {
     struct s3_request *requests;
-    char (*numbers)[8];
     size_t count;
 };
-
-static void parts_free(struct parts *parts)
-{
-    free(parts->requests);
-    free(parts->numbers);
-}
 
 /* Cuts the span of `whole`. All parts but the last are of one size, which some servers demand. */
 static recurd_status parts_cut(struct parts *parts, const struct s3_request *whole,
@@ -29,8 +22,7 @@ static recurd_status parts_cut(struct parts *parts, const struct s3_request *who
     const int64_t part_bytes = S3_PART_BYTES * (whole->bytes / S3_PART_BYTES / MAX_PARTS + 1);
     parts->count = (size_t)((whole->bytes + part_bytes - 1) / part_bytes);
     parts->requests = calloc(parts->count + 1, sizeof *parts->requests);
-    parts->numbers = calloc(parts->count + 1, sizeof *parts->numbers);
-    if (!parts->requests || !parts->numbers) {
+    if (!parts->requests) {
         error_set(error, RECURD_NO_MEMORY, "no memory for %zu parts", parts->count);
         return RECURD_NO_MEMORY;
     }
@@ -39,9 +31,9 @@ static recurd_status parts_cut(struct parts *parts, const struct s3_request *who
         *part = *whole;
         part->offset = (int64_t)i * part_bytes;
         part->bytes = i + 1 < parts->count ? part_bytes : whole->bytes - part->offset;
-        snprintf(parts->numbers[i], sizeof parts->numbers[i], "%zu", i + 1);
+        snprintf(part->part_number, sizeof part->part_number, "%zu", i + 1);
         if (part->query[0].name)
-            part->query[0].value = parts->numbers[i];
+            part->query[0].value = part->part_number;
     }
     return RECURD_OK;
 }
@@ -54,7 +46,7 @@ recurd_status s3_download(struct s3 *s3, const char *key, int file, int64_t byte
         parts_cut(&parts, &(struct s3_request){"GET", key, .file = file, .bytes = bytes}, error);
     if (!status)
         status = s3_run(s3, parts.requests, parts.count, error);
-    parts_free(&parts);
+    free(parts.requests);
     return status;
 }
 
@@ -82,7 +74,7 @@ static recurd_status complete(struct s3 *s3, const char *key, const char *upload
         fputs("<CompleteMultipartUpload xmlns=\"http://s3.amazonaws.com/doc/2006-03-01/\">", list);
         for (size_t i = 0; i < parts->count; i++)
             fprintf(list, "<Part><PartNumber>%s</PartNumber><ETag>%s</ETag></Part>",
-                    parts->numbers[i], parts->requests[i].answer.etag);
+                    parts->requests[i].part_number, parts->requests[i].answer.etag);
         fputs("</CompleteMultipartUpload>", list);
     }
     char etag[S3_ETAG_BYTES];
@@ -119,7 +111,7 @@ static recurd_status upload_in_parts(struct s3 *s3, struct s3_request whole, str
     const bool failed = parts_cut(&parts, &whole, error) ||
                         s3_run(s3, parts.requests, parts.count, error) ||
                         complete(s3, whole.key, upload_id, &parts, error);
-    parts_free(&parts);
+    free(parts.requests);
     if (!failed)
         return RECURD_OK;
     struct error left_for_the_sweep;
