@@ -24,9 +24,8 @@ set(CMAKE_CUDA_RUNTIME_LIBRARY None PARENT_SCOPE)
 find_package(CUDAToolkit REQUIRED)
 target_include_directories(recurd_emulator SYSTEM PUBLIC ${CUDAToolkit_INCLUDE_DIRS})
 
-# Where CUDAFLAGS has these already, nvcc's command lines stay the same as in a build for a GPU, and
-# ccache serves both builds from one compile.
-set(plain_ptx "--no-compress -lineinfo")
-if(NOT CMAKE_CUDA_FLAGS MATCHES "${plain_ptx}")
-  set(CMAKE_CUDA_FLAGS "${CMAKE_CUDA_FLAGS} ${plain_ptx}" PARENT_SCOPE)
+# Where CUDAFLAGS asks for plain PTX already, nvcc's command lines stay the same as in a build for a
+# GPU, and ccache serves both builds from one compile.
+if(NOT CMAKE_CUDA_FLAGS MATCHES "--no-compress")
+  set(CMAKE_CUDA_FLAGS "${CMAKE_CUDA_FLAGS} --no-compress -lineinfo" PARENT_SCOPE)
 endif()
