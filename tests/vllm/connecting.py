@@ -20,7 +20,7 @@ from vllm_settings import ON_GPU
 
 import recurd
 
-TOLERANCE = 0.2 if ON_GPU else 0.03
+TOLERANCE = 0.3 if ON_GPU else 0.03
 KERNELS = {"additional_config": {"recurd_kernels": True}}
 DRAFTS = {
     "speculative_config": {

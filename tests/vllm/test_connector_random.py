@@ -77,6 +77,8 @@ def test_conversations_at_random(options, tmp_path):
     folder = tiny_models.make(tmp_path, mtp_num_hidden_layers=1)
     add_drafting_layer(folder)
     options = KERNELS | {"block_size": 128, "max_model_len": 1024} | options
+    if ON_GPU:  # vLLM's default, in which prefills run in graphs too
+        options["compilation_config"] = {"cudagraph_capture_sizes": [4, 12, 16, 64]}
     with Daemon() as daemon, Connected(folder, daemon, **options) as engine:
         turns = engine.call(converse, 0)
         for prompt, reply in turns:

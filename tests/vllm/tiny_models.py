@@ -1,5 +1,6 @@
 """Folders with a small random model of each family, in sizes that vLLM's kernels accept."""
 
+import functools
 import json
 
 import safetensors.torch
@@ -96,9 +97,13 @@ def prompt(length, seed=0):
     return small_models.prompt(length, seed)[0].tolist()
 
 
+@functools.cache
+def _reference(folder):
+    return transformers.AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32)
+
+
 def reference_logprobs(folder, prompt, reply):
     """What transformers gives for the tokens of `reply`, in fp32 and in one pass."""
-    model = transformers.AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32)
     with torch.no_grad():
-        logits = model(torch.tensor([prompt + reply])).logits[0, len(prompt) - 1 : -1]
+        logits = _reference(folder)(torch.tensor([prompt + reply])).logits[0, len(prompt) - 1 : -1]
     return logits.log_softmax(-1)[range(len(reply)), reply].tolist()
