@@ -172,7 +172,7 @@ void cache_tick(struct cache *cache)
         ledger_measure_disk(cache);
     }
     mark_due(cache);
-    evict_tokens(cache);
+    victim_evict_tokens(cache);
     if (cache->config.delete_after_ms > 0) {
         expire_sequences(cache);
         expire_prefixes(cache);

@@ -56,6 +56,10 @@ struct checkpoint {
     enum file_role saved; /* FILE_SAVE or FILE_AUTO if it is a save; else 0 */
 };
 
+/* In a history. Either may be NULL. */
+#define CHECKPOINT_PREVIOUS(checkpoint) TAILQ_PREV(checkpoint, checkpoint_list, link)
+#define CHECKPOINT_LATEST(sequence) TAILQ_LAST(&(sequence)->checkpoints, checkpoint_list)
+
 /* Whether callers see it, and can name it by its position. */
 static inline bool checkpoint_is_visible(const struct checkpoint *checkpoint)
 {

@@ -14,21 +14,7 @@
 #ifndef CACHE_OBJECTS_SNAPSHOT_H
 #define CACHE_OBJECTS_SNAPSHOT_H
 
-#include "cache/objects/core.h"
-
-enum tier {
-    TIER_DEVICE,
-    TIER_HOST,
-    TIER_DISK,
-    TIER_NONE
-};
-
-/* Room in the memory of the device or the host. Only the device's has a slot index. */
-struct place {
-    enum tier tier;
-    struct slot slot;
-    char *overflow; /* NULL, or ordinary memory that stands in for the host tier's */
-};
+#include "cache/memory/place.h"
 
 /* Tensors that lie one after another. */
 struct attachments {
@@ -45,7 +31,7 @@ recurd_status attachments_of_file(const struct state_file *file, struct attachme
 /* A bound on what their names and shapes add to a file's header. */
 size_t attachments_header_bytes(const struct attachments *attachments);
 
-/* How many of a page's counts would go, while engine/evict.c adds up what could be freed. */
+/* How many of a page's counts would go, while engine/evict_disk.c adds up what could be freed. */
 struct page_tally {
     uint64_t round;
     int64_t references;
@@ -232,14 +218,5 @@ static inline bool snapshot_is_lost(const struct snapshot *snapshot)
     return snapshot->broken ||
            (!snapshot->blank && snapshot_tier(snapshot, TIER_DEVICE) == TIER_NONE);
 }
-
-/* These take room that is free now, or return false. */
-bool place_take(struct cache *cache, enum tier tier, size_t bytes, struct place *place);
-bool place_take_overflow(struct cache *cache, size_t bytes, struct place *place);
-void place_release(struct cache *cache, struct place place);
-char *place_address(const struct cache *cache, struct place place);
-
-/* "device", "host", "disk" or "none" */
-const char *tier_name(enum tier tier);
 
 #endif

@@ -138,7 +138,7 @@ void state_dir_drop_overtaken(struct state_dir *state_dir, struct overtaken *rec
     free(record);
 }
 
-static bool holds(const char *condition, const char *text)
+static bool meets(const char *condition, const char *text)
 {
     return !condition || strcmp(condition, text) == 0;
 }
@@ -150,8 +150,8 @@ bool state_dir_erase_overtaken(struct state_dir *state_dir, const struct cache_f
     bool erased = false;
     for (struct overtaken *each = TAILQ_FIRST(&state_dir->overtaken), *next; each; each = next) {
         next = TAILQ_NEXT(each, link);
-        if (holds(filter->tenant, each->tenant) && holds(filter->model, each->model) &&
-            holds(filter->salt, each->salt) && holds(id, each->id) &&
+        if (meets(filter->tenant, each->tenant) && meets(filter->model, each->model) &&
+            meets(filter->salt, each->salt) && meets(id, each->id) &&
             strncmp(each->id, start, strlen(start)) == 0) {
             state_dir_drop_overtaken(state_dir, each);
             erased = true;

@@ -20,9 +20,9 @@ _Static_assert(sizeof(struct attachment_name) == sizeof(struct page_name), "one 
 /* The latest that are pages; or NULL. */
 static const struct attachments *find_earlier(const struct sequence *sequence)
 {
-    const struct checkpoint *each = TAILQ_LAST(&sequence->checkpoints, checkpoint_list);
+    const struct checkpoint *each = CHECKPOINT_LATEST(sequence);
     while (each && !each->snapshot->attached)
-        each = TAILQ_PREV(each, checkpoint_list, link);
+        each = CHECKPOINT_PREVIOUS(each);
     return each ? &each->snapshot->attachments : NULL;
 }
 

@@ -1,6 +1,6 @@
 /*
  * Moves a checkpoint's slot and pages between a caller's memory and the tiers. An operation starts
- * a child for each piece, a few at a time, so that copies and reads of the disk run side by side.
+ * a child for each piece, many at a time, so that copies and reads of the disk run side by side.
  * It ends once all of its children have, with the first failure among them.
  *
  * What is read from the disk comes up into memory on its way, if that need not wait for room.
@@ -11,6 +11,10 @@
 #include "protocol/base/size.h"
 
 #include <stdlib.h>
+
+enum {
+    MOST_PIECES = 32 /* of one part at once; enough that a later part's seldom come between them */
+};
 
 /* What is left of a part. The pages go from the last to the first, as they refer to each other. */
 struct parts {
@@ -80,7 +84,7 @@ static bool has_more(const struct parts *self)
 static recurd_status run_pieces(struct cache_op *op, void (*start_next)(struct cache_op *op))
 {
     struct parts *self = op->state;
-    while (has_more(self) && self->under_way < io_thread_width(IO_THREAD_PART))
+    while (has_more(self) && self->under_way < MOST_PIECES)
         start_next(op);
     if (self->under_way > 0)
         return CACHE_WAIT;
