@@ -242,6 +242,7 @@ void backward_describe(struct backward_call *call, const struct backward *backwa
          spec++)
         if (forward->inputs[spec->input].data)
             describe_input(&builder, backward, spec);
+    call->unsummed_parts = plan->own.kernel == ADVANCE_KERNEL_HOPPER ? 1 : call->parts;
     describe_rows(&builder);
     const size_t rows = (size_t)call->tokens * call->steps * shape->value_heads;
     call->factors = backward_carve(carver, rows * sizeof *call->factors);

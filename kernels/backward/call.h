@@ -85,6 +85,7 @@ struct backward_call {
     int32_t group;                           /* value heads for each key head */
     int32_t summed_heads, sums_per_key_head; /* their product is `group` */
     int32_t parts;                           /* of PART_CHANNELS, in K */
+    int32_t unsummed_parts;                  /* of `d_factors`, once the kernels are done */
     bool delta;                              /* there is an `a` */
     bool tied;                               /* it is -b, before beta */
     bool early_a;
@@ -98,7 +99,7 @@ struct backward_call {
     const float *d_final;
     float *d_initial;
     struct row_factors *factors;        /* [tokens, steps, value_heads] */
-    struct factor_gradients *d_factors; /* [tokens, steps, value_heads, parts] */
+    struct factor_gradients *d_factors; /* [parts, tokens, steps, value_heads] */
     float *exact_states;                /* [chunks, value_heads, 2, V, parts PART_CHANNELS] */
     struct step_views step[OP_MAX_HOUSEHOLDERS];
 

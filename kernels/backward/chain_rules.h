@@ -13,7 +13,7 @@ struct head_strip {
     const struct backward_call *call;
     struct piece strip;
     int32_t number;
-    int32_t head;
+    int32_t head, key_head;
 };
 
 /* For a parameter with one element for each head. Every member has a share of the sum. */
@@ -24,26 +24,14 @@ PORTABLE void store_head_sum(const struct head_strip *item, enum op_input parame
         view_set(&item->call->strip_sums[parameter], item->number, item->head, 0, sum);
 }
 
-PORTABLE struct factor_gradients sum_parts(const struct backward_call *call, int32_t row,
-                                           int32_t head)
-{
-    const struct factor_gradients *parts =
-        &call->d_factors[factors_index(call, row, head) * call->parts];
-    struct factor_gradients sum = {0, 0};
-    for (int32_t part = 0; part < call->parts; part++) {
-        sum.g += parts[part].g;
-        sum.beta += parts[part].beta;
-    }
-    return sum;
-}
-
 PORTABLE void chain_betas(const struct head_strip *item)
 {
     const struct backward_call *call = item->call;
     FOR_SHARE (i, item->strip.count)
         for (int32_t step = 0; step < call->steps; step++) {
             const int32_t token = item->strip.first + i;
-            const float d_beta = sum_parts(call, token * call->steps + step, item->head).beta;
+            const float d_beta =
+                sum_parts(call, token * call->steps + step, item->head, call->unsummed_parts).beta;
             view_set(&call->d_inputs[OP_BETA], token, step * call->shape.value_heads + item->head,
                      0, d_beta * fused_beta(call, token, step, item->head).slope);
         }
@@ -58,7 +46,8 @@ PORTABLE void chain_head_gates(const struct head_strip *item)
     float d_bias = 0;
     FOR_SHARE (i, item->strip.count) {
         const int32_t token = item->strip.first + i;
-        const struct factor_gradients d = sum_parts(call, token * call->steps, item->head);
+        const struct factor_gradients d =
+            sum_parts(call, token * call->steps, item->head, call->unsummed_parts);
         const float x = biased_gate(call, token, item->head);
         float d_x = d.g;
         if (call->step_gate) {
@@ -116,37 +105,51 @@ PORTABLE void add_to_quad(const struct view *view, int32_t token, int32_t head, 
     quad_store(view, token, head, first, quad_fma(a, b, quad_load(view, token, head, first)));
 }
 
-/* RWKV-6 adds scale (q . u k) v to its output. */
-PORTABLE void chain_bonus(const struct head_strip *item)
+/* RWKV-6 adds scale (q . u k) v to its output. This is that term's effect on one token. */
+PORTABLE void add_bonus(const struct head_strip *item, int32_t token, struct quad *d_u)
 {
     const struct backward_call *call = item->call;
     const struct step_views *row = &call->step[0];
-    const struct view *sums = &call->strip_sums[OP_BONUS];
     const int32_t head = item->head;
-    FOR_QUADS (channel, call->shape.key_dim)
-        quad_store(sums, item->number, head, channel, quad_of(0));
-    FOR_TOKENS (token, item->strip) {
-        float d_weight = 0;
-        float weight = 0;
-        FOR_QUADS (column, call->shape.value_dim)
-            d_weight += quad_dot(quad_load(&call->d_output, token, head, column),
-                                 quad_load(&call->inputs[OP_V], token, head, column));
-        d_weight = call->options.scale * team_sum(d_weight);
-        FOR_QUADS (channel, call->shape.key_dim) {
-            const struct quad u =
-                quad_load(&call->inputs[OP_BONUS], item->strip.sequence, head, channel);
-            const struct quad q = quad_load(&row->q, token, head / call->group, channel);
-            const struct quad k = quad_load(&row->b, token, head / call->group, channel);
-            weight += quad_dot(quad_product(q, k), u);
-            add_to_quad(&row->d_q, token, head, channel, quad_scaled(u, d_weight), k);
-            add_to_quad(&row->d_b, token, head, channel, quad_scaled(u, d_weight), q);
-            add_to_quad(sums, item->number, head, channel, quad_scaled(q, d_weight), k);
-        }
-        weight = call->options.scale * team_sum(weight);
-        FOR_QUADS (column, call->shape.value_dim)
-            add_to_quad(&row->d_e, token, head, column, quad_of(weight),
-                        quad_load(&call->d_output, token, head, column));
+    float d_weight = 0;
+    float weight = 0;
+    FOR_QUADS (column, call->shape.value_dim) {
+        const struct stored_quad v = quad_fetch(&call->inputs[OP_V], token, head, column);
+        d_weight += quad_dot(quad_load(&call->d_output, token, head, column),
+                             quad_widen(&call->inputs[OP_V], v));
     }
+    d_weight = call->options.scale * team_sum(d_weight);
+    FOR_OWN_QUADS (i, call->shape.key_dim) {
+        const struct stored_quad stored[] = {
+            quad_fetch(&row->q, token, item->key_head, own_channel(i)),
+            quad_fetch(&row->b, token, item->key_head, own_channel(i)),
+            quad_fetch(&row->d_q, token, head, own_channel(i)),
+            quad_fetch(&row->d_b, token, head, own_channel(i))};
+        const struct quad u =
+            quad_load(&call->inputs[OP_BONUS], item->strip.sequence, head, own_channel(i));
+        const struct quad q = quad_widen(&row->q, stored[0]);
+        const struct quad k = quad_widen(&row->b, stored[1]);
+        weight += quad_dot(quad_product(q, k), u);
+        d_u[i] = quad_fma(quad_product(q, k), quad_of(d_weight), d_u[i]);
+        quad_store(&row->d_q, token, head, own_channel(i),
+                   quad_fma(quad_scaled(u, d_weight), k, quad_widen(&row->d_q, stored[2])));
+        quad_store(&row->d_b, token, head, own_channel(i),
+                   quad_fma(quad_scaled(u, d_weight), q, quad_widen(&row->d_b, stored[3])));
+    }
+    weight = call->options.scale * team_sum(weight);
+    FOR_QUADS (column, call->shape.value_dim)
+        add_to_quad(&row->d_e, token, head, column, quad_of(weight),
+                    quad_load(&call->d_output, token, head, column));
+}
+
+PORTABLE void chain_bonus(const struct head_strip *item)
+{
+    struct quad d_u[OWN_QUADS] = {{{0}}};
+    FOR_TOKENS (token, item->strip)
+        add_bonus(item, token, d_u);
+    FOR_OWN_QUADS (i, item->call->shape.key_dim)
+        quad_store(&item->call->strip_sums[OP_BONUS], item->number, item->head, own_channel(i),
+                   d_u[i]);
 }
 
 /* Turns the gradients of RWKV-7's a, b and k into those of the rate, kk and k before its update. */
@@ -154,7 +157,7 @@ PORTABLE void chain_unit_keys(const struct head_strip *item)
 {
     const struct backward_call *call = item->call;
     const int32_t head = item->head;
-    const int32_t key_head = head / call->group;
+    const int32_t key_head = item->key_head;
     FOR_QUADS (channel, call->shape.key_dim) {
         const struct quad ka = quad_load(&call->inputs[OP_KA], 0, key_head, channel);
         struct quad d_ka = quad_of(0);
@@ -222,7 +225,8 @@ PORTABLE void chain_output_gates(const struct head_strip *item)
 /* STAGE_HEAD_GRADIENTS, for one strip and value head. */
 PORTABLE void chain_head(const struct backward_call *call, int32_t number, int32_t head)
 {
-    const struct head_strip item = {call, find_piece(call, number, 1, STRIP_TOKENS), number, head};
+    const struct head_strip item = {call, find_piece(call, number, 1, STRIP_TOKENS), number, head,
+                                    head / call->group};
     if (call->inputs[OP_BETA].data)
         chain_betas(&item);
     if (call->channel_gates)
@@ -245,12 +249,13 @@ PORTABLE void chain_head(const struct backward_call *call, int32_t number, int32
     }
 }
 
-PORTABLE struct quad sum_value_heads(const struct backward_call *call, const struct view *view,
-                                     int32_t token, int32_t key_head, int32_t channel)
+/* Adds those after the first, four at a time so that their loads overlap. */
+PORTABLE struct quad add_other_sums(const struct backward_call *call, const struct view *view,
+                                    int32_t token, int32_t key_head, int32_t channel,
+                                    struct quad sum)
 {
     const int32_t count = call->sums_per_key_head;
-    struct quad sum = quad_of(0);
-    for (int32_t first = 0; first < count; first += 4) {
+    for (int32_t first = 1; first < count; first += 4) {
         struct stored_quad stored[4] = {{{0}}};
         for (int i = 0; i < 4; i++)
             if (first + i < count)
@@ -263,30 +268,34 @@ PORTABLE struct quad sum_value_heads(const struct backward_call *call, const str
 }
 
 /* STAGE_KEY_GRADIENTS. Through an L2 norm with the factor r, d becomes r (d - r^2 (x . d) x). */
-PORTABLE void chain_key(const struct backward_call *call, const struct key_tensor *key,
+PORTABLE void chain_key(const struct backward_call *call, bool plain, const struct key_tensor *key,
                         int32_t token, int32_t key_head)
 {
-    enum {
-        OWN_QUADS = OP_MAX_HEAD_DIM / 4 / TEAM_SIZE
-    };
+    const struct view input = plain_view(&key->input, plain);
+    const struct view sums = plain_view(&key->sums, plain);
+    const struct view gradient = plain_view(&key->gradient, plain);
+    struct stored_quad stored[OWN_QUADS][2];
     struct quad x[OWN_QUADS];
     struct quad d[OWN_QUADS];
     float squares = 0;
     float along = 0;
     if (is_past_sequences(call, token))
         return;
-    for (int i = 0; i < OWN_QUADS && 4 * i * TEAM_SIZE < call->shape.key_dim; i++) {
-        const int32_t channel = 4 * (i * TEAM_SIZE + TEAM_MEMBER);
-        const struct stored_quad stored = quad_fetch(&key->input, token, key_head, channel);
-        d[i] = sum_value_heads(call, &key->sums, token, key_head, channel);
-        x[i] = quad_widen(&key->input, stored);
+    FOR_OWN_QUADS (i, call->shape.key_dim) {
+        stored[i][0] = quad_fetch(&input, token, key_head, own_channel(i));
+        stored[i][1] = quad_fetch(&sums, token, key_head * call->sums_per_key_head, own_channel(i));
+    }
+    FOR_OWN_QUADS (i, call->shape.key_dim) {
+        x[i] = quad_widen(&input, stored[i][0]);
+        d[i] = add_other_sums(call, &sums, token, key_head, own_channel(i),
+                              quad_widen(&sums, stored[i][1]));
         squares += quad_dot(x[i], x[i]);
         along += quad_dot(x[i], d[i]);
     }
-    const float r = key->input.data ? inverse_length(team_sum(squares)) : 1;
-    const float radial = key->input.data ? -r * r * team_sum(along) : 0;
-    for (int i = 0; i < OWN_QUADS && 4 * i * TEAM_SIZE < call->shape.key_dim; i++)
-        quad_store(&key->gradient, token, key_head, 4 * (i * TEAM_SIZE + TEAM_MEMBER),
+    const float r = input.data ? inverse_length(team_sum(squares)) : 1;
+    const float radial = input.data ? -r * r * team_sum(along) : 0;
+    FOR_OWN_QUADS (i, call->shape.key_dim)
+        quad_store(&gradient, token, key_head, own_channel(i),
                    quad_scaled(quad_fma(x[i], quad_of(radial), d[i]), r));
 }
 
@@ -316,8 +325,8 @@ PORTABLE void sum_parameter(const struct backward_call *call, int64_t element)
 }
 
 /* One of backward_stage_items(), by a whole team. */
-PORTABLE void run_stage_item(const struct backward_call *call, enum backward_stage stage,
-                             uint32_t item)
+PORTABLE void run_stage_item(const struct backward_call *call, bool plain,
+                             enum backward_stage stage, uint32_t item)
 {
     const bool by_key_head = stage == STAGE_NORMS || stage == STAGE_KEY_GRADIENTS;
     const uint32_t heads = by_key_head ? call->shape.key_heads : call->shape.value_heads;
@@ -326,14 +335,14 @@ PORTABLE void run_stage_item(const struct backward_call *call, enum backward_sta
     if (stage == STAGE_CLEAR)
         clear_token(call, (int32_t)item);
     else if (stage == STAGE_NORMS)
-        find_norms(call, (int32_t)outer, head);
+        find_norms(call, plain, (int32_t)outer, head);
     else if (stage == STAGE_TERMS)
         find_terms(call, (int32_t)outer, head);
     else if (stage == STAGE_HEAD_GRADIENTS)
         chain_head(call, (int32_t)outer, head);
     else if (stage == STAGE_KEY_GRADIENTS)
-        chain_key(call, &call->keys[outer % call->key_count], (int32_t)(outer / call->key_count),
-                  head);
+        chain_key(call, plain, &call->keys[outer % call->key_count],
+                  (int32_t)(outer / call->key_count), head);
     else
         sum_parameter(call, item);
 }

@@ -1,6 +1,6 @@
 /*
- * The ground for code that is compiled both as C and as CUDA. A *team* works on one item: a warp on
- * a GPU, and one thread on the CPU. Its members take a view's elements four at a time.
+ * The ground for code that is compiled both as C and as CUDA. A *team* works on one item: half a
+ * warp on a GPU, and one thread on the CPU. Its members take a view's elements four at a time.
  */
 #ifndef KERNELS_BACKWARD_QUAD_H
 #define KERNELS_BACKWARD_QUAD_H
@@ -9,7 +9,8 @@
 
 #ifdef __CUDACC__
 #define PORTABLE static __device__ __forceinline__
-#define TEAM_SIZE 32
+#define UNROLLED _Pragma("unroll")
+#define TEAM_SIZE 16
 #define TEAM_MEMBER ((int32_t)threadIdx.x % TEAM_SIZE)
 #else
 #include "protocol/base/dtype.h"
@@ -18,6 +19,7 @@
 #include <string.h>
 
 #define PORTABLE static inline
+#define UNROLLED
 #define TEAM_SIZE 1
 #define TEAM_MEMBER 0
 #endif
@@ -26,6 +28,16 @@
 #define FOR_SHARE(i, count) for (int32_t i = TEAM_MEMBER; (i) < (count); (i) += TEAM_SIZE)
 #define FOR_QUADS(first, width)                                                                    \
     for (int32_t first = 4 * TEAM_MEMBER; (first) < (width); (first) += 4 * TEAM_SIZE)
+
+/* The same over a key's quads, by their places in an array of the member's own. */
+#define OWN_QUADS (OP_MAX_HEAD_DIM / 4 / TEAM_SIZE)
+#define FOR_OWN_QUADS(i, width)                                                                    \
+    UNROLLED for (int i = 0; (i) < OWN_QUADS; (i)++) if (4 * TEAM_SIZE * (i) < (width))
+
+PORTABLE int32_t own_channel(int i)
+{
+    return 4 * (i * TEAM_SIZE + TEAM_MEMBER);
+}
 
 struct quad {
     float at[4];
@@ -46,7 +58,11 @@ PORTABLE char *view_address(const struct view *view, int64_t token, int32_t head
 
 PORTABLE float team_sum(float x)
 {
-    return recurd::lane_sum(x);
+    const unsigned team = 0xffffu << (threadIdx.x & TEAM_SIZE);
+#pragma unroll
+    for (int bit = 1; bit < TEAM_SIZE; bit *= 2)
+        x += __shfl_xor_sync(team, x, bit);
+    return x;
 }
 
 PORTABLE float view_get(const view *view, int64_t token, int32_t head, int32_t index)
@@ -93,10 +109,12 @@ PORTABLE quad quad_widen(const view *view, stored_quad stored)
     if (view->dtype == RECURD_F32)
         return {__uint_as_float(words[0]), __uint_as_float(words[1]), __uint_as_float(words[2]),
                 __uint_as_float(words[3])};
-    const bool is_half = view->dtype == RECURD_F16;
-    const float2 low = is_half ? unpack<half>(words[0]) : unpack<bf16>(words[0]);
-    const float2 high = is_half ? unpack<half>(words[1]) : unpack<bf16>(words[1]);
-    return {low.x, low.y, high.x, high.y};
+    const auto widen = [&](auto type) {
+        const float2 low = unpack<decltype(type)>(words[0]),
+                     high = unpack<decltype(type)>(words[1]);
+        return quad{low.x, low.y, high.x, high.y};
+    };
+    return view->dtype == RECURD_BF16 ? widen(bf16{}) : widen(half{});
 }
 
 PORTABLE void quad_store(const view *view, int64_t token, int32_t head, int32_t first, quad x)

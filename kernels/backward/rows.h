@@ -64,10 +64,28 @@ PORTABLE struct row row_at(const struct backward_call *call, uint32_t index)
     return row;
 }
 
-/* Into `factors`, and times `parts` into `d_factors`. */
 PORTABLE int64_t factors_index(const struct backward_call *call, int32_t row, int32_t head)
 {
     return (int64_t)row * call->shape.value_heads + head;
+}
+
+PORTABLE struct factor_gradients *factor_gradients_at(const struct backward_call *call, int32_t row,
+                                                      int32_t head, int32_t part)
+{
+    return call->d_factors + factors_index(call, row, head) +
+           part * factors_index(call, call->tokens * call->steps, 0);
+}
+
+PORTABLE struct factor_gradients sum_parts(const struct backward_call *call, int32_t row,
+                                           int32_t head, int32_t parts)
+{
+    struct factor_gradients sum = {0, 0};
+    for (int32_t part = 0; part < parts; part++) {
+        const struct factor_gradients share = *factor_gradients_at(call, row, head, part);
+        sum.g += share.g;
+        sum.beta += share.beta;
+    }
+    return sum;
 }
 
 /* Into the caller's states and their gradients. */

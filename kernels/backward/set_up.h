@@ -26,15 +26,21 @@ PORTABLE void clear_token(const struct backward_call *call, int32_t token)
 }
 
 /* STAGE_NORMS, for one row and key head. */
-PORTABLE void find_norms(const struct backward_call *call, int32_t index, int32_t key_head)
+PORTABLE void find_norms(const struct backward_call *call, bool plain, int32_t index,
+                         int32_t key_head)
 {
     const struct row row = row_at(call, index);
+    const struct term_views from = term_views_of(row.views, plain);
+    struct stored_quad stored[OWN_QUADS][2];
     float q_squares = 0;
     float key_squares = 0;
-    FOR_QUADS (channel, call->shape.key_dim) {
-        const struct stored_quad stored = quad_fetch(&row.views->q, row.token, key_head, channel);
-        const struct quad key = quad_load(&row.views->b, row.token, key_head, channel);
-        const struct quad q = quad_widen(&row.views->q, stored);
+    FOR_OWN_QUADS (i, call->shape.key_dim) {
+        stored[i][0] = quad_fetch(&from.q, row.token, key_head, own_channel(i));
+        stored[i][1] = quad_fetch(&from.b, row.token, key_head, own_channel(i));
+    }
+    FOR_OWN_QUADS (i, call->shape.key_dim) {
+        const struct quad q = quad_widen(&from.q, stored[i][0]);
+        const struct quad key = quad_widen(&from.b, stored[i][1]);
         q_squares += quad_dot(q, q);
         key_squares += quad_dot(key, key);
     }

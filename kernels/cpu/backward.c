@@ -26,7 +26,7 @@ static const struct backward_call *call_of(const struct job *job)
 static void run_stage(const struct job *job, int64_t item, void *scratch)
 {
     (void)scratch;
-    run_stage_item(call_of(job), ((const struct backward_job *)job)->stage, (uint32_t)item);
+    run_stage_item(call_of(job), false, ((const struct backward_job *)job)->stage, (uint32_t)item);
 }
 
 /* Some columns of one head's state or, backwards, of its gradient. */
@@ -193,7 +193,7 @@ static void store_row(const struct backward_call *call, int32_t index, int32_t h
         sum.g += share.g;
         sum.beta += share.beta;
     }
-    call->d_factors[factors_index(call, index, head) * call->parts + part] = sum;
+    *factor_gradients_at(call, index, head, part) = sum;
 }
 
 static void run_chunk(const struct job *job, int64_t item, void *scratch)

@@ -193,6 +193,18 @@ static line *run_tokens(const struct token_source *source, struct trace *traces,
     return state;
 }
 
+/* `earlier` has the head's gradients as they were at the last call, and is brought up to date. */
+static void note_terms(const struct reference_gradients *gradients, int32_t head, double *earlier,
+                       bool counts)
+{
+    for (int input = 0; input < OP_INPUT_COUNT; input++)
+        if (gradients->term_squares[input]) {
+            const double term = gradients->d_inputs[input][head] - earlier[input];
+            gradients->term_squares[input][head] += counts ? term * term : 0;
+            earlier[input] += term;
+        }
+}
+
 static void run_strip(const struct token_source *source,
                       const struct reference_gradients *gradients)
 {
@@ -215,6 +227,8 @@ static void run_strip(const struct token_source *source,
         memcpy(d_state[row], gradients->d_states + corner + row * width, column_bytes);
     }
 
+    double earlier[OP_INPUT_COUNT] = {0};
+    note_terms(gradients, source->head, earlier, false);
     int32_t done = 0;
     for (line *state = kept; done + KEPT_EVERY < length; done += KEPT_EVERY, state += rows)
         memcpy(state + rows, run_tokens(source, traces, state, first + done, KEPT_EVERY),
@@ -234,6 +248,8 @@ static void run_strip(const struct token_source *source,
             undo_token(advance, &traces[i], d_output, d_state, &d);
             token_add_gradients(source, index, &d, gradients->d_inputs);
         }
+        if (done % ADVANCE_CHUNK_TOKENS == 0)
+            note_terms(gradients, source->head, earlier, true);
     }
     for (int32_t row = 0; row < rows; row++)
         memcpy(gradients->d_states + corner + row * width, d_state[row], column_bytes);

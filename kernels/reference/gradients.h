@@ -13,6 +13,12 @@ struct reference_gradients {
 
     /* For each input that is present, reference_input_elements() of zeros, which are added to. */
     double *d_inputs[OP_INPUT_COUNT];
+
+    /*
+     * NULL, or [value_heads] of zeros for a parameter with one element for each head. Its gradient
+     * is a sum over tokens, and this receives the squares of the sums over each 64 of them.
+     */
+    double *term_squares[OP_INPUT_COUNT];
 };
 
 /* Of an input, were it dense. */

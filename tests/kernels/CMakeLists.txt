@@ -12,6 +12,10 @@ endif()
 recurd_add_test(test_gradients TIMEOUT 1200 SOURCES test_gradients.c gradient_trial.c cases.c cases_engine.c
                 cases_layer.c cases_operators.c
                 LIBRARIES recurd_test_trials recurd_backward)
+if(RECURD_EMULATOR)
+  set_tests_properties(test_gradients PROPERTIES ENVIRONMENT
+                       "RECURD_EMULATOR_CARD=hopper;RECURD_TEST_KERNELS=recurrent,portable+cp,hopper")
+endif()
 recurd_add_test(test_ops SOURCES test_ops.c LIBRARIES recurd_test_trials librecurd)
 recurd_add_test(test_rings SOURCES test_rings.c LIBRARIES recurd_test_trials)
 recurd_add_test(test_reference SOURCES test_reference.c LIBRARIES recurd_reference)

@@ -77,15 +77,23 @@ void gradient_problem_create(struct gradient_problem *self, const struct kernel_
         (struct reference_gradients){self->initial, self->d_outputs,
                                      memcpy(zeros(states), self->d_final, states * sizeof(double))};
     for (enum op_input input = 0; input < OP_INPUT_COUNT; input++)
-        if (advance->inputs[input].data)
-            self->want.d_inputs[input] = zeros(reference_input_elements(advance, input));
+        if (advance->inputs[input].data) {
+            const size_t count = reference_input_elements(advance, input);
+            const struct op_tensor_spec *spec = op_tensor(kind, input);
+            self->want.d_inputs[input] = zeros(count);
+            if (op_is_parameter(spec) && spec->axes[0] == OP_AXIS_VALUE_HEADS &&
+                count == (size_t)advance->shape.value_heads)
+                self->want.term_squares[input] = zeros(count);
+        }
     reference_backward(advance, &self->want);
 }
 
 void gradient_problem_destroy(struct gradient_problem *self)
 {
-    for (enum op_input input = 0; input < OP_INPUT_COUNT; input++)
+    for (enum op_input input = 0; input < OP_INPUT_COUNT; input++) {
         free(self->want.d_inputs[input]);
+        free(self->want.term_squares[input]);
+    }
     free(self->want.d_states);
     free(self->initial);
     free(self->d_final);
@@ -171,22 +179,25 @@ static void set_up(struct trial *trial)
 }
 
 /*
- * With one key that each token nearly overwrites, a head's gate has all but no gradient: far less
- * than the rounding of an fp32 state. Its error is then measured against beta's gradient. Returns
- * that one's mean square, or else 0.
+ * The least mean square against which an error is measured, where a gradient can all but vanish.
+ * The terms of a head's parameter may cancel by chance. And with one key that each token nearly
+ * overwrites, a head's gate has less gradient than an fp32 state has rounding; beta's stands in.
  */
 static double least_mean_square(const struct gradient_problem *self, int result)
 {
     const struct advance *advance = &self->problem.advance;
+    const double *squares = result == STATES ? NULL : self->want.term_squares[result];
     const double *d_beta = self->want.d_inputs[OP_BETA];
+    double mean = 0;
+    for (int32_t head = 0; squares && head < advance->shape.value_heads; head++)
+        mean += squares[head] / advance->shape.value_heads;
     if (result != OP_G || !d_beta || self->problem.source->recipe.key_rank != 1 ||
         op_describe(advance->shape.kind)->channel_gates)
-        return 0;
+        return mean;
     const size_t count = reference_input_elements(advance, OP_BETA);
-    double sum = 0;
     for (size_t i = 0; i < count; i++)
-        sum += d_beta[i] * d_beta[i];
-    return sum / (double)count;
+        mean += d_beta[i] * d_beta[i] / (double)count;
+    return mean;
 }
 
 /* Where the right values are out of the type's range, only what the error exceeds theirs by counts.

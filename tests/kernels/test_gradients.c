@@ -98,6 +98,31 @@ static void float64_gradients_are_the_slopes_of_the_recurrence(void **unused)
             check_differences(&cases[i], kind);
 }
 
+#define HALF_HARD(name, lengths, key_heads, value_heads, ...)                                      \
+    CASE(name, BF16, lengths, key_heads, value_heads, .dims = {16, 8},                             \
+         .ops = RULE | PRODUCT | MAMBA2,                                                           \
+         .recipe = {.gates = "nooo", .key_rank = 1, .beta = 0.99F}, __VA_ARGS__)
+
+#define RWKV6_FP16(k)                                                                              \
+    CASE("rwkv6_fp16_" #k, F16, "4x1024", 4, 4, .dims = {k, 2 * (k)}, .ops = RWKV6,                \
+         .flags = NO_INITIAL | NO_FINAL)
+
+static const struct kernel_case backward[] = {
+    /* Enough chunks that the Hopper kernel sums value heads, some of which it leaves to fp32. */
+    HALF_HARD("summed_heads", "2100+0+130+2000", 8, 32, .options.qk_l2norm = true),
+    HALF_HARD("summed_heads_twice", "2100+0+130+2000", 4, 32, .flags = SPARE_ROWS),
+    HALF_HARD("summed_heads_small", "130+0+130", 2, 16, .flags = BRIEF),
+    CASE("to_2000", ANY_TYPE, "15+85+200+900+800", 2, 2, .dims = {64, 64},
+         .options = EVERYTHING_FUSED, .recipe.with = EVERY_EXTRA),
+    CASE("repeat", F32 | F16, "200+1+66", 1, 2, .dims = {64, 64}, .flags = REPEAT,
+         .options = EVERYTHING_FUSED, .recipe.with = EVERY_EXTRA),
+    /* Scaling fp16 intermediates would flush the gradients of k and v to zero here. */
+    RWKV6_FP16(64),
+    RWKV6_FP16(128),
+};
+
+static FAMILY(backward, "only_a_backward_pass_has_these");
+
 static bool has_backward_pass(const struct kernel_case *source)
 {
     const unsigned others = SPARE_BYTES | NARROW_STATE | HALF_STATE | FAR_OFFSETS | CHUNK_STATES |
@@ -182,6 +207,7 @@ static void every_kernel_matches_the_float64_gradients(void **unused)
     struct tally tally = {0};
     rig_open(&rig, is_set("RECURD_TEST_DEVICE") ? getenv("RECURD_TEST_DEVICE") : "auto",
              !is_set("RECURD_TEST_BRIEF"));
+    run_family(&backward_family, &tally);
     for (int i = 0; i < CASE_FAMILY_COUNT; i++)
         run_family(case_families[i], &tally);
     rig_close(&rig);

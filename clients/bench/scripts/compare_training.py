@@ -28,7 +28,7 @@ def both_passes(bind: Callable[[Tensors], Call], inputs: Tensors, weights: list[
         leaves = {name: each.detach().requires_grad_() for name, each in inputs.items()}
         results = bind(leaves)()
         typed = [each.to(result.dtype) for each, result in zip(weights, results, strict=True)]
-        return torch.autograd.grad(results, list(leaves.values()), typed)
+        return tuple(torch.autograd.grad(results, list(leaves.values()), typed))
 
     return run
 

@@ -8,8 +8,10 @@ are random, so all that it knows is in the states.
 from __future__ import annotations
 
 import argparse
+import math
 import sys
 from collections.abc import Callable
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -24,16 +26,16 @@ TEXTS = [
 ]
 PROMPT_BYTES = 6
 LAYERS, HEADS, HEAD_SIZE, WIDTH, RECENT_BYTES = 2, 4, 32, 128, 4
-OPTIONS = {"use_qk_l2norm_in_kernel": True, "use_beta_sigmoid_in_kernel": True}
+OPTIONS: dict[str, Any] = {"use_qk_l2norm_in_kernel": True, "use_beta_sigmoid_in_kernel": True}
 
-Advance = Callable[[int, dict[str, Tensor]], Tensor]
+Advance = Callable[[int, dict[str, Any]], Tensor]
 """Runs a layer's recurrence on its inputs."""
 
 
 class Network:
     def __init__(self, device: str) -> None:
         def weights(*shape: int) -> Tensor:
-            return torch.randn(shape, device=device) / WIDTH**0.5
+            return torch.randn(shape, device=device) / math.sqrt(WIDTH)
 
         self.embeddings = weights(RECENT_BYTES, 256, WIDTH)
         self.projections = weights(LAYERS, WIDTH, HEADS * (3 * HEAD_SIZE + 2))
@@ -46,8 +48,8 @@ class Network:
         x = self.embeddings[range(RECENT_BYTES), recent[..., first:, :]].sum(-2)
         for layer in range(LAYERS):
             projected = functional.rms_norm(x, [WIDTH]) @ self.projections[layer]
-            heads = projected.unflatten(-1, (HEADS, -1))
-            q, k, v = heads[..., 2:].unflatten(-1, (3, HEAD_SIZE)).unbind(-2)
+            heads = torch.unflatten(projected, -1, (HEADS, -1))
+            q, k, v = heads[..., 2:].chunk(3, -1)
             g, beta = functional.logsigmoid(heads[..., 0]) / 64, heads[..., 1] - 3
             o = advance(layer, {"q": q, "k": k, "v": v, "g": g, "beta": beta})
             x = x + o.flatten(-2) @ self.outputs[layer]
@@ -60,7 +62,7 @@ def tune(network: Network, device: str, steps: int) -> Tensor:
     longest = max(map(len, TEXTS))
     ids = torch.tensor([list(text.ljust(longest, b"\0")) for text in TEXTS], device=device)
 
-    def advance(layer: int, inputs: dict[str, Tensor]) -> Tensor:
+    def advance(layer: int, inputs: dict[str, Any]) -> Tensor:
         initial = states[layer].expand(len(TEXTS), -1, -1, -1)
         o: Tensor = recurd.ops.chunk_gdn(**inputs, **OPTIONS, initial_state=initial)[0]
         return o
@@ -78,7 +80,7 @@ def tune(network: Network, device: str, steps: int) -> Tensor:
 
 
 def complete(network: Network, sequence: recurd.Sequence, prompt: bytes, length: int) -> bytes:
-    def advance(layer: int, inputs: dict[str, Tensor]) -> Tensor:
+    def advance(layer: int, inputs: dict[str, Any]) -> Tensor:
         o: Tensor = sequence.advance(layer, **inputs, **OPTIONS)
         return o
 
@@ -99,9 +101,15 @@ def main() -> int:
     network = Network(arguments.device)
     states = tune(network, arguments.device, arguments.steps)
 
-    sizes = {"key_heads": HEADS, "value_heads": HEADS, "key_dim": HEAD_SIZE, "value_dim": HEAD_SIZE}
+    shape = recurd.Layer(
+        "gated_delta_rule",
+        key_heads=HEADS,
+        value_heads=HEADS,
+        key_dim=HEAD_SIZE,
+        value_dim=HEAD_SIZE,
+    )
     with recurd.serve(device=arguments.device, device_memory="256M", host_memory="256M") as client:
-        model = client.define("toy", [recurd.Layer("gated_delta_rule", **sizes)] * LAYERS)
+        model = client.define("toy", [shape] * LAYERS)
         tuned = model.open("tuned")
         for layer, state in enumerate(states):
             tuned.set_state(layer, state)

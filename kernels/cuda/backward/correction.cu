@@ -6,12 +6,14 @@ namespace recurd::gradients
 namespace
 {
 
-constexpr int CORRECTED_COLUMNS = 4;
+constexpr int CORRECTED_COLUMNS = 8;
+constexpr int ROUND = 64; // channels whose weights are fetched together
 
-// A block chains four columns of one head in one direction, a channel to a thread.
+// A block chains eight columns of one head in one direction, a channel to a thread.
 __global__ void __launch_bounds__(OP_MAX_HEAD_DIM) correct(const __grid_constant__ Pass pass)
 {
-    __shared__ float4 carried[OP_MAX_HEAD_DIM];
+    using Columns = Neighbours<float, CORRECTED_COLUMNS>;
+    __shared__ Columns carried[OP_MAX_HEAD_DIM];
     const backward_call &call = pass.call;
     const unsigned bands = divide_up(call.shape.value_dim, CORRECTED_COLUMNS),
                    matrix = blockIdx.x / 2 / bands;
@@ -24,11 +26,11 @@ __global__ void __launch_bounds__(OP_MAX_HEAD_DIM) correct(const __grid_constant
     if (pass.is_exact(sequence, head))
         return;
     const float *start = backwards ? call.d_final : call.initial;
-    float4 own{};
+    Columns own{};
 #pragma unroll
     for (int j = 0; j < CORRECTED_COLUMNS; j++)
         if (start && j < columns)
-            (&own.x)[j] = start[state_index(&call, sequence, head, channel, first_column + j)];
+            own.of[j] = start[state_index(&call, sequence, head, channel, first_column + j)];
     for (int done = 0; done < pass.segments; done++) {
         const int segment = backwards ? pass.segments - 1 - done : done;
         float *cut = cut_column(pass, matrix, segment, backwards, first_column) + channel;
@@ -39,16 +41,26 @@ __global__ void __launch_bounds__(OP_MAX_HEAD_DIM) correct(const __grid_constant
         for (int j = 0; j < CORRECTED_COLUMNS; j++)
             if (j < columns) {
                 const float added = cut[j * pitch];
-                cut[j * pitch] = (&own.x)[j];
-                (&own.x)[j] = added;
+                cut[j * pitch] = own.of[j];
+                own.of[j] = added;
             }
         if (columns == 0 || done + 1 == pass.segments)
             continue;
-        const float *map =
-            cut_column(pass, matrix, segment, MAP, 0) + channel * (backwards ? pitch : 1);
-#pragma unroll 32
-        for (int other = 0; other < call.shape.key_dim; other++)
-            add_scaled(own, carried[other], map[other * (backwards ? 1 : pitch)]);
+        const float *map = cut_column(pass, matrix, segment, MAP, backwards ? pitch : 0) + channel;
+#pragma unroll 1
+        for (int first = 0; first < call.shape.key_dim; first += ROUND) {
+            float weights[ROUND];
+#pragma unroll
+            for (int i = 0; i < ROUND; i++)
+                weights[i] = first + i < call.shape.key_dim ? map[(first + i) * pitch] : 0;
+#pragma unroll
+            for (int i = 0; i < ROUND; i++) {
+                const Columns other = carried[first + i];
+#pragma unroll
+                for (int j = 0; j < CORRECTED_COLUMNS; j++)
+                    own.of[j] += weights[i] * other.of[j];
+            }
+        }
     }
 }
 

@@ -27,7 +27,7 @@ struct Pass {
     Spans *spans;
     char *records;      // [chunks, value_heads] of four Records, or of a ChunkRecord
     Tile *states;       // [chunks, value_heads, 2, slices, parts]
-    float *cuts;        // [sequences, value_heads, segments, 2 slices + parts, 16, parts, 16]
+    float *cuts;        // [sequences, value_heads, segments, 2 (slices + parts), 16, parts, 16]
     long long *margins; // [sequences, value_heads, 2]: the sums of Margins, with a delta term
 
     // Whether a head of a sequence is left to the fp32 kernels, as 16-bit operands would fail it.
@@ -50,7 +50,7 @@ DEVICE void store_part(const backward_call &call, factor_gradients share, bool p
 {
     const factor_gradients sum{lane_sum<1, 4>(share.g), lane_sum<1, 4>(share.beta)};
     if (present && part < call.parts && lane_index() % 4 == 0)
-        call.d_factors[factors_index(&call, row, head) * call.parts + part] = sum;
+        *factor_gradients_at(&call, row, head, part) = sum;
 }
 
 // These kernels are loaded by their first launch, so that the daemon's start never waits for them.

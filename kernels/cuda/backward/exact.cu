@@ -8,7 +8,7 @@ namespace
 {
 
 constexpr int SCAN_COLUMNS = 32;
-constexpr int COLUMN_LANES = 4; // that share a column's channels
+constexpr int COLUMN_LANES = 16; // that share a column's channels
 constexpr int SCAN_THREADS = SCAN_COLUMNS * COLUMN_LANES;
 
 // The rows that a scan takes between two barriers. Both directions read the state by one key, and
@@ -48,7 +48,7 @@ struct ScanRows {
         }
     }
 
-    // Returns e or its gradient. A lane has every fourth quad of a column.
+    // Returns e or its gradient. A lane has every 16th quad of a column.
     template <int QUADS>
     DEVICE float step(const backward_call &call, float4 (&state)[QUADS], int row,
                       bool backwards) const
@@ -82,7 +82,8 @@ struct ScanRows {
 
 // A block takes 32 columns of one head of one sequence, in one direction.
 template <int CHANNELS>
-__global__ void __launch_bounds__(SCAN_THREADS) scan_exactly(const __grid_constant__ Pass pass)
+__global__ void __launch_bounds__(SCAN_THREADS, CHANNELS < 256 ? 2 : 1)
+    scan_exactly(const __grid_constant__ Pass pass)
 {
     using Rows = ScanRows<CHANNELS>;
     constexpr int QUADS = CHANNELS / 4 / COLUMN_LANES;
@@ -105,7 +106,7 @@ __global__ void __launch_bounds__(SCAN_THREADS) scan_exactly(const __grid_consta
         const int stride = call.v_first ? 1 : call.shape.value_dim;
 #pragma unroll
         for (int i = 0; i < 4 * QUADS; i++)
-            if (const int channel = first_channel + i / 4 * PART_CHANNELS + i % 4;
+            if (const int channel = first_channel + i / 4 * 4 * COLUMN_LANES + i % 4;
                 has_column && channel < call.shape.key_dim)
                 visit((&state[i / 4].x)[i % 4], first + channel * stride);
     };
@@ -124,8 +125,9 @@ __global__ void __launch_bounds__(SCAN_THREADS) scan_exactly(const __grid_consta
                                      column);
 #pragma unroll
             for (int j = 0; j < QUADS; j++)
-                if (j < call.parts)
-                    store_quad(to + first_channel + j * PART_CHANNELS, state[j]);
+                if (const int channel = first_channel + j * 4 * COLUMN_LANES;
+                    channel < call.parts * PART_CHANNELS)
+                    store_quad(to + channel, state[j]);
         }
         __syncthreads();
         staged.load(call, rows.first + first, count, head, first_column, backwards);

@@ -8,7 +8,7 @@ namespace recurd::gradients
 namespace
 {
 
-constexpr int STAGE_WARPS = 4;
+constexpr int STAGE_THREADS = 128;
 
 // Cutting makes the scans do two and a half times the work, so it pays only on a card that they
 // would leave mostly idle, and for segments that are long beside their correction.
@@ -21,22 +21,25 @@ constexpr int FORCED_SEGMENTS = 4;
 constexpr int MOST_SUMMED_HEADS = 4;
 constexpr int SUMS_PER_PROCESSOR = 4;
 
-template <backward_stage STAGE>
-__global__ void __launch_bounds__(STAGE_WARPS *WARP)
+template <backward_stage STAGE, bool PLAIN>
+__global__ void __launch_bounds__(STAGE_THREADS)
     run_stage(const __grid_constant__ backward_call call, unsigned items)
 {
-    const unsigned item = blockIdx.x * STAGE_WARPS + warp_index();
+    const unsigned item = blockIdx.x * (STAGE_THREADS / TEAM_SIZE) + threadIdx.x / TEAM_SIZE;
     await_earlier_kernels();
     if (item < items)
-        run_stage_item(&call, STAGE, item);
+        run_stage_item(&call, PLAIN, STAGE, item);
 }
 
+// Only the stages on keys have a shorter way for a plain call.
 template <backward_stage STAGE>
 void queue_stage(Queue &queue, const backward_call &call)
 {
+    constexpr bool ON_KEYS = STAGE == STAGE_NORMS || STAGE == STAGE_KEY_GRADIENTS;
     if (const unsigned items = unsigned(backward_stage_items(&call, STAGE)))
-        queue.launch(run_stage<STAGE>, divide_up<unsigned>(items, STAGE_WARPS), STAGE_WARPS * WARP,
-                     0, call, items);
+        queue.launch(call.plain ? run_stage<STAGE, ON_KEYS> : run_stage<STAGE, false>,
+                     divide_up<unsigned>(items, STAGE_THREADS / TEAM_SIZE), STAGE_THREADS, 0, call,
+                     items);
 }
 
 int count_segments(const device &gpu, const advance &forward, advance_split split)
@@ -106,7 +109,7 @@ size_t describe(Pass &pass, const backward &backward, const struct backward_plan
             carve<char>(all, chunks * CHUNK_BLOCKS * Record{pass.parts, call.delta}.bytes());
     pass.states = carve<Tile>(all, chunks * 2 * pass.slices * pass.parts);
     if (plan.segments > 1)
-        pass.cuts = carve<float>(all, heads * plan.segments * (2 * pass.slices + pass.parts) *
+        pass.cuts = carve<float>(all, heads * plan.segments * 2 * (pass.slices + pass.parts) *
                                           pass.parts * BLOCK * BLOCK);
     for (step_views *row = call.step; row < call.step + call.steps; row++)
         row->e = call.delta ? backward_carve_view(&all, call.tokens, shape.value_heads,

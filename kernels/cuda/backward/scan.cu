@@ -16,14 +16,13 @@ struct Stage {
     alignas(16) char values[BLOCK][VALUE_PITCH];
 };
 
-template <int PARTS>
+template <int PARTS, bool BACKWARDS, bool DELTA>
 class Scan
 {
   public:
     DEVICE explicit Scan(Segment<PARTS, true> &segment)
-        : segment(segment), call(segment.call), layout{PARTS, call.delta},
-          backwards(segment.backwards), blocks(divide_up(segment.rows.count, BLOCK)),
-          records(layout.find(segment.pass, segment.first_chunk, segment.head, 0) +
+        : segment(segment), call(segment.call), blocks(divide_up(segment.rows.count, BLOCK)),
+          records(Record{PARTS, DELTA}.find(segment.pass, segment.first_chunk, segment.head, 0) +
                   threadIdx.x * 16)
     {
     }
@@ -39,40 +38,40 @@ class Scan
 #pragma unroll 1
         for (int done = 0; done < int(COUNT) - 1; done++)
             fetch_ahead(done);
-        segment.start();
 #pragma unroll 1
         for (int done = 0; done < blocks; done++) {
             await_groups_but<COUNT - 2>();
             __syncthreads();
             fetch_ahead(done + COUNT - 1);
-            if (segment.has_columns())
-                step(stages[done % COUNT], block_at(done), done == 0);
+            step(stages[done % COUNT], block_at(done), done == 0);
         }
-        segment.finish();
     }
 
   private:
+    static constexpr int B = Record{PARTS, DELTA}.b(), A = Record{PARTS, DELTA}.a(),
+                         Q = Record{PARTS, DELTA}.q(), BYTES = Record{PARTS, DELTA}.bytes();
+
     DEVICE unsigned block_at(int done) const
     {
-        return backwards ? blocks - 1 - done : done;
+        return BACKWARDS ? blocks - 1 - done : done;
     }
 
     DEVICE void fetch(Stage<PARTS> &stage, unsigned block) const
     {
         const unsigned passed =
             block / CHUNK_BLOCKS * call.shape.value_heads * CHUNK_BLOCKS + block % CHUNK_BLOCKS;
-        const char *record = records + uint64_t(passed) * unsigned(layout.bytes());
+        const char *record = records + uint64_t(passed) * BYTES;
         const uint32_t to = shared_address(stage.record) + threadIdx.x * 16;
-        const int left = (backwards ? layout.bytes() : layout.q()) - threadIdx.x * 16;
+        constexpr int NEEDED = BACKWARDS ? BYTES : Q;
 #pragma unroll
-        for (int offset = 0; offset < int(sizeof stage.record); offset += THREADS * 16)
-            if (offset < left)
+        for (int offset = 0; offset < NEEDED; offset += THREADS * 16)
+            if (offset + THREADS * 16 <= NEEDED || offset + threadIdx.x * 16 < NEEDED)
                 copy_async<16>(to + offset, record + offset);
 
         const int index = block * BLOCK + threadIdx.x / 8,
                   column = segment.first_column + threadIdx.x % 8 * 8;
         const row row = row_at(&call, segment.rows.first + index);
-        const view values = plain_view(backwards ? &row.views->d_output : &row.views->v, true);
+        const view values = plain_view(BACKWARDS ? &row.views->d_output : &row.views->v, true);
         copy_async<16>(shared_address(&stage.values[threadIdx.x / 8][threadIdx.x % 8 * 16]),
                        view_address(&values, row.token, segment.head, column),
                        segment.scanned != MAP && index < segment.rows.count &&
@@ -87,7 +86,7 @@ class Scan
         const int index = block * BLOCK + lane_index() % BLOCK,
                   column = segment.slice * BLOCK + lane_index() / BLOCK * 8;
         const row row = row_at(&call, segment.rows.first + index);
-        const view values = plain_view(backwards ? &row.views->d_e : &row.views->e, true);
+        const view values = plain_view(BACKWARDS ? &row.views->d_e : &row.views->e, true);
         if (index < segment.rows.count && column < values.width)
             *reinterpret_cast<uint4 *>(view_address(&values, row.token, segment.head, column)) =
                 shared_at<uint4>(own.own);
@@ -99,7 +98,7 @@ class Scan
         const auto tile = [&](int offset, int part = 0) {
             return items_at<Tile>(stage.record, offset)[part].in_shared();
         };
-        const bool reads = backwards || layout.delta;
+        const bool reads = BACKWARDS || DELTA;
         const BlockAddress values{shared_address(
             &stage.values[lane_index() % BLOCK]
                          [(segment.slice % BAND_SLICES * 2 + lane_index() / BLOCK) * 16])};
@@ -110,7 +109,7 @@ class Scan
             packed[part] = pack_floats<bf16>(state[part]);
 
         float sums[2][8] = {}; // two, to halve the chain of products
-        if (backwards)
+        if (BACKWARDS)
             multiply(sums[1], given, tile(Record::P).load_transposed());
         else
 #pragma unroll
@@ -119,9 +118,8 @@ class Scan
         if (reads)
 #pragma unroll
             for (int part = 0; part < PARTS; part++)
-                multiply(sums[part % 2], packed[part],
-                         tile(backwards ? layout.b() : layout.a(), part).load());
-        if (is_first || (block + backwards) % CHUNK_BLOCKS == 0)
+                multiply(sums[part % 2], packed[part], tile(BACKWARDS ? B : A, part).load());
+        if (is_first || (block + BACKWARDS) % CHUNK_BLOCKS == 0)
             segment.keep(packed, block / CHUNK_BLOCKS);
 #pragma unroll
         for (int part = 0; part < PARTS; part++) {
@@ -134,28 +132,25 @@ class Scan
 
         Fragment found = pack_block<bf16>([&](int i) { return sums[0][i] + sums[1][i]; });
         float solved[8] = {};
-        if (layout.delta)
+        if (DELTA)
             multiply(solved, found,
-                     backwards ? tile(Record::T).load_transposed() : tile(Record::T).load());
-        if (backwards)
+                     BACKWARDS ? tile(Record::T).load_transposed() : tile(Record::T).load());
+        if (BACKWARDS)
 #pragma unroll
             for (int part = 0; part < PARTS; part++)
-                multiply(state[part], given, tile(layout.q(), part).load_transposed());
-        if (layout.delta)
+                multiply(state[part], given, tile(Q, part).load_transposed());
+        if (DELTA)
             found = pack_floats<bf16>(solved);
-        if (!backwards || layout.delta)
+        if (!BACKWARDS || DELTA)
 #pragma unroll
             for (int part = 0; part < PARTS; part++)
-                multiply(state[part], found,
-                         tile(backwards ? layout.a() : layout.b(), part).load_transposed());
+                multiply(state[part], found, tile(BACKWARDS ? A : B, part).load_transposed());
         if (reads && !segment.summarises)
             store_found(found, values, block);
     }
 
     Segment<PARTS, true> &segment;
     const backward_call &call;
-    const Record layout;
-    const bool backwards;
     const int blocks;
     const char *records; // this thread's first bytes of the segment's
 };
@@ -166,8 +161,19 @@ __global__ void __launch_bounds__(THREADS, PARTS == 16 ? 1 : 3)
 {
     extern __shared__ float4 shared[];
     Segment<PARTS, true> segment(pass, summarises);
-    if (!pass.is_exact(segment.sequence, segment.head))
-        Scan<PARTS>(segment).run(reinterpret_cast<Stage<PARTS> *>(shared));
+    auto *stages = reinterpret_cast<Stage<PARTS> *>(shared);
+    if (pass.is_exact(segment.sequence, segment.head))
+        return;
+    segment.start();
+    if (segment.backwards && pass.call.delta)
+        Scan<PARTS, true, true>(segment).run(stages);
+    else if (segment.backwards)
+        Scan<PARTS, true, false>(segment).run(stages);
+    else if (pass.call.delta)
+        Scan<PARTS, false, true>(segment).run(stages);
+    else
+        Scan<PARTS, false, false>(segment).run(stages);
+    segment.finish();
 }
 
 template <int PARTS>

@@ -13,7 +13,7 @@
 namespace recurd::gradients
 {
 
-// The slices of a cut come in this order.
+// The matrices of a cut come in this order. M is followed by M'.
 enum Scanned {
     STATE,
     GRADIENT,
@@ -27,7 +27,7 @@ constexpr int BAND_SLICES = THREADS / WARP;
 DEVICE float *cut_column(const Pass &pass, int matrix, int segment, int scanned, int column)
 {
     const int64_t first =
-        (int64_t(matrix) * pass.segments + segment) * (2 * pass.slices + pass.parts);
+        (int64_t(matrix) * pass.segments + segment) * 2 * (pass.slices + pass.parts);
     return pass.cuts + ((first + scanned * pass.slices) * BLOCK + column) * pass.parts * BLOCK;
 }
 
@@ -99,6 +99,10 @@ struct Segment {
 
     DEVICE void finish()
     {
+        if (scanned == MAP) {
+            float *transpose = cut_column(pass, matrix, number, MAP, PARTS * BLOCK);
+            for_each_element(PARTS * BLOCK, 1, [&](float x, int index) { transpose[index] = x; });
+        }
         if (summarises || (backwards && number == 0))
             for_each_in(summarises, call.d_initial, [](float x, float &to) { to = x; });
     }

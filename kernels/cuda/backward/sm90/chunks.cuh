@@ -195,7 +195,7 @@ class QueryGroup : ItemRows
         wgmma::begin();
         add_product(*d_q, x, keys.k);
         wgmma::commit();
-        if (warp == 0 && !item.is_exact)
+        if (warp == 0)
             store_factor_gradients();
         const auto unscaled = [&](int index) {
             const float factor = of_row(factors.q, index);
@@ -303,16 +303,12 @@ class QueryGroup : ItemRows
                              mirrored(before(mirrored(reads[0] + reads[1]))) + reads[1];
 #pragma unroll
         for (int i = 0; i < 2; i++)
-            if (const int row = 2 * lane_index() + i; row < item.chunk.count) {
-                factor_gradients *to =
-                    call.d_factors +
-                    factors_index(&call, item.chunk.first + row, item.head) * call.parts;
-                to[0] = {others + (i ? writes[0] : reads[0]), d_beta[i]};
-#pragma unroll
-                for (int part = 1; part < PARTS; part++)
-                    if (part < call.parts)
-                        to[part] = {};
-            }
+            if (const int row = item.chunk.first + 2 * lane_index() + i;
+                row < item.chunk.first + item.chunk.count)
+                *factor_gradients_at(&call, row, item.head, 0) =
+                    item.is_exact
+                        ? sum_parts(&call, row, item.head, call.parts)
+                        : factor_gradients{others + (i ? writes[0] : reads[0]), d_beta[i]};
     }
 
     KeyRows d_q = {};
