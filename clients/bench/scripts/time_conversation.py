@@ -13,6 +13,8 @@ import argparse
 import statistics
 import sys
 import tempfile
+import time
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
@@ -39,11 +41,25 @@ RESUME_SPEEDUP = 10
 SHARE_OF_DISK_RATE = 0.8
 
 
-def next_token(model: Any, ids: torch.Tensor, cache: Any = None) -> Any:
-    mask = torch.ones_like(ids)
-    return model.generate(
-        ids, attention_mask=mask, max_new_tokens=1, do_sample=False, past_key_values=cache
+def next_token(model: Any, ids: torch.Tensor, open_cache: Callable[[], Any]) -> tuple[float, int]:
+    """The seconds until the token is known, and the token. The call goes on a little longer."""
+    found: list[tuple[float, int]] = []
+
+    def note(whole: torch.Tensor, *_: Any, **__: Any) -> torch.Tensor:
+        token = int(whole[0, -1])
+        found.append((time.perf_counter() - start, token))
+        return whole.new_ones(1, dtype=torch.bool)
+
+    start = time.perf_counter()
+    model.generate(
+        ids,
+        attention_mask=torch.ones_like(ids),
+        max_new_tokens=1,
+        do_sample=False,
+        past_key_values=open_cache(),
+        stopping_criteria=[note],
     )
+    return found[0]
 
 
 def check_ms(engine: recurd.transformers.Engine, thorough: bool) -> float:
@@ -56,7 +72,7 @@ def check_ms(engine: recurd.transformers.Engine, thorough: bool) -> float:
     return 1e3 * min(once(), once())
 
 
-def save(model: Any, client: recurd.Client, ids: torch.Tensor) -> tuple[float, float, torch.Tensor]:
+def save(model: Any, client: recurd.Client, ids: torch.Tensor) -> tuple[float, float, int]:
     """Returns the seconds of `use()` and of reading the conversation, and how it goes on."""
     use_s, engine = timed(lambda: recurd.transformers.use(model, client))
     with engine:
@@ -64,20 +80,20 @@ def save(model: Any, client: recurd.Client, ids: torch.Tensor) -> tuple[float, f
         print(f"use(): {use_s:.2f} s for {weights / 1e9:.1f} GB, on the {engine.path} path")
         print(f"weight checks: {check_ms(engine, False):.1f} ms quick, ", end="")
         print(f"{check_ms(engine, True):.1f} ms thorough")
-        again_s = min(timed(lambda: next_token(model, ids))[0] for _ in range(2))
+        again_s = min(next_token(model, ids, lambda: None)[0] for _ in range(2))
         cache = engine.cache("long")
         model.base_model(ids[:, :-1], past_key_values=cache)
         print(f"checkpoint: {timed(cache.checkpoint)[0]:.2f} s; ", end="")
         print(f"save: {timed(cache.save)[0]:.2f} s", flush=True)
-        return use_s, again_s, next_token(model, ids, cache.fork())
+        return use_s, again_s, next_token(model, ids, cache.fork)[1]
 
 
-def resume_s(model: Any, url: str, ids: torch.Tensor, want: torch.Tensor) -> float:
+def resume_s(model: Any, url: str, ids: torch.Tensor, want: int) -> float:
     with recurd.transformers.use(model, recurd.connect(url, timeout=None)) as engine:
-        seconds, got = timed(lambda: next_token(model, ids, engine.cache("long")))
+        seconds, got = next_token(model, ids, lambda: engine.cache("long"))
         engine.cache("long").rewind(ids.shape[1] - 1)
         engine.model.open("long").offload("host")
-    if not got.equal(want):
+    if got != want:
         sys.exit("the resumed conversation went on with another token")
     return seconds
 

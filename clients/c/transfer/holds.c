@@ -75,10 +75,9 @@ recurd_status holds_find(recurd_client *client, const struct checkpoint_key *key
     return match(client, key, (struct paging){0}, hold, report, error);
 }
 
-/* Reads the state unless `model` is NULL, and the pages that hold the selected tokens. */
-static recurd_status read_held(recurd_client *client, const char *model, uint64_t hold,
-                               struct selection *selection, recurd_transfer_report *report,
-                               struct error *error)
+recurd_status holds_read(recurd_client *client, const char *model, uint64_t hold,
+                         struct selection *selection, recurd_transfer_report *report,
+                         struct error *error)
 {
     const recurd_tensor_set *tensors = selection->tensors;
     struct parts_args parts = {.model = model, .hold = hold};
@@ -102,8 +101,8 @@ recurd_status holds_fetch(recurd_client *client, const struct checkpoint_key *ke
                            " tokens, with this salt, context and layout of pages",
                            model, selection->position);
     if (!status)
-        status = read_held(client, selection->tensors->layer_count > 0 ? model : NULL, hold,
-                           selection, report, error);
+        status = holds_read(client, selection->tensors->layer_count > 0 ? model : NULL, hold,
+                            selection, report, error);
     holds_release(client, hold);
     return status;
 }
@@ -157,8 +156,9 @@ static recurd_status check_paging(const struct cargo_reply *found, const struct 
     return RECURD_OK;
 }
 
-static recurd_status read_pages(recurd_sequence *sequence, int64_t position,
-                                const recurd_selection *given, struct error *error)
+recurd_status holds_select_pages(recurd_sequence *sequence, int64_t position,
+                                 const recurd_selection *given, struct selection *selection,
+                                 uint64_t *hold, struct error *error)
 {
     recurd_client *client = sequence->model->client;
     const struct cargo_request request = {.id = sequence->id,
@@ -170,28 +170,12 @@ static recurd_status read_pages(recurd_sequence *sequence, int64_t position,
     const struct cargo_reply *found = client_ask(client, COMMAND_GET_CARGO, &request, error);
     if (!found)
         return error->status;
-    struct selection selection;
-    const uint64_t hold = found->cargo.hold;
-    const bool failed =
-        selection_read(&selection, given, sequence->model, STRIDED_SCATTER, found->position,
+    *hold = found->cargo.hold;
+    if (selection_read(selection, given, sequence->model, STRIDED_SCATTER, found->position,
                        error) ||
-        check_has_pages(selection.tensors, error) ||
-        check_paging(found, &selection.tensors->paging, error) ||
-        read_held(client, NULL, hold, &selection, &(recurd_transfer_report){0}, error);
-    selection_free(&selection);
-    holds_release(client, hold);
-    return failed ? error->status : RECURD_OK;
-}
-
-recurd_status recurd_read_pages(recurd_sequence *sequence, int64_t position,
-                                const recurd_selection *selection)
-{
-    struct error error;
-    const recurd_status status = client_enter(sequence_client(sequence));
-    if (status)
-        return status;
-    return client_leave(sequence_client(sequence),
-                        read_pages(sequence, position, selection, &error), &error);
+        check_has_pages(selection->tensors, error))
+        return error->status;
+    return check_paging(found, &selection->tensors->paging, error);
 }
 
 recurd_status recurd_missing_pages(recurd_model *model, const recurd_prefix *prefix,

@@ -32,6 +32,16 @@ recurd_status holds_find(recurd_client *client, const struct checkpoint_key *key
 recurd_status holds_send_pages(recurd_model *model, const struct prefix *prefix,
                                const recurd_selection *given, uint64_t *hold, struct error *error);
 
+/* Holds a sequence's checkpoint, and reads a selection of its pages. The caller releases `hold`. */
+recurd_status holds_select_pages(recurd_sequence *sequence, int64_t position,
+                                 const recurd_selection *given, struct selection *selection,
+                                 uint64_t *hold, struct error *error);
+
+/* Reads the state unless `model` is NULL, and the pages that have the selected tokens. */
+recurd_status holds_read(recurd_client *client, const char *model, uint64_t hold,
+                         struct selection *selection, recurd_transfer_report *report,
+                         struct error *error);
+
 /* `hold` may be 0. If the daemon cannot be told, the hold ends with its connection. */
 void holds_release(recurd_client *client, uint64_t hold);
 

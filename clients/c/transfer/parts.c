@@ -272,6 +272,8 @@ recurd_status parts_move(recurd_client *client, struct selection *selection, str
                          recurd_transfer_report *report, struct error *error)
 {
     struct mover self = {.client = client, .selection = selection, .args = args};
+    if (client_ensure_link(client, error))
+        return error->status;
     const int64_t pages = args.end_page > args.first_page ? args.end_page - args.first_page : 0;
     const size_t pages_bytes = bytes_of_pages(selection, args.first_page, args.end_page);
     recurd_status status = make_plan(client, args.model, selection->tensors, &self.plan, error);

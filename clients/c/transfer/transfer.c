@@ -30,6 +30,7 @@ struct recurd_transfer {
     struct selection selection; /* all zero for a find */
     struct put_request put;
     bool wants_hold;
+    uint64_t source; /* the hold from which a sequence's pages are read */
 
     /* The worker's until `done`. */
     recurd_transfer_report report;
@@ -103,6 +104,16 @@ static recurd_status perform_fetch(recurd_transfer *self, recurd_client *client,
                                    struct error *error)
 {
     return holds_fetch(client, &self->key, &self->selection, &self->report, error);
+}
+
+static recurd_status perform_fetch_pages(recurd_transfer *self, recurd_client *client,
+                                         struct error *error)
+{
+    const recurd_status status =
+        holds_read(client, NULL, self->source, &self->selection, &self->report, error);
+    self->report.position = self->selection.position;
+    holds_release(client, self->source);
+    return status;
 }
 
 static recurd_status perform_find(recurd_transfer *self, recurd_client *client, struct error *error)
@@ -241,6 +252,25 @@ recurd_status recurd_fetch(recurd_model *model, const recurd_prefix *prefix,
     return submit(self, failed, transfer, &error);
 }
 
+recurd_status recurd_fetch_pages(recurd_sequence *sequence, int64_t position,
+                                 const recurd_selection *selection, recurd_transfer **transfer)
+{
+    struct error error;
+    recurd_client *client = sequence_client(sequence);
+    *transfer = NULL;
+    recurd_status status = client_enter(client);
+    if (status)
+        return status;
+    recurd_transfer *self = create(&sequence->model, 1, TASK_FETCH, perform_fetch_pages, &error);
+    const bool failed = !self || holds_select_pages(sequence, position, selection, &self->selection,
+                                                    &self->source, &error);
+    const uint64_t hold = self ? self->source : 0;
+    status = submit(self, failed, transfer, &error);
+    if (status)
+        holds_release(client, hold);
+    return client_leave(client, status, &error);
+}
+
 recurd_status recurd_find(recurd_model *const *models, size_t model_count,
                           const recurd_prefix *prefix, uint32_t flags, recurd_transfer **transfer)
 {
@@ -314,7 +344,8 @@ void recurd_transfer_cancel(recurd_transfer *transfer)
         struct error ignored;
         transfer->task.run = release_hold;
         hand_over(transfer, true, &ignored);
-    } else if (is_first && !done && transfer_workers_withdraw(transfer->workers, &transfer->task)) {
+    } else if (is_first && !done && !transfer->source /* which its worker must release */ &&
+               transfer_workers_withdraw(transfer->workers, &transfer->task)) {
         finish(transfer,
                error_set(&transfer->error, RECURD_CANCELLED, "the transfer was cancelled"));
         atomic_fetch_sub(&transfer->references, 1); /* the worker's */

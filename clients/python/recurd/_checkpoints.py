@@ -12,6 +12,7 @@ from recurd._cargo import Attachments, Context, Framework, Tokens
 from recurd._handles import SequenceHandle
 from recurd._library import Handle, c
 from recurd._tensors import Blocks, Tensors
+from recurd._transfer import Transfer
 
 Durability = Literal["disk", "store"]
 
@@ -106,7 +107,7 @@ class CheckpointCalls(SequenceHandle):
         """Likewise the context of those tokens."""
         return _cargo.fetch_context(self._handle, at)
 
-    def read_pages(
+    def fetch_pages(
         self,
         tensors: Tensors,
         at: int | None = None,
@@ -114,14 +115,18 @@ class CheckpointCalls(SequenceHandle):
         start: int = 0,
         end: int | None = None,
         blocks: Blocks | None = None,
-    ) -> None:
-        """Writes what its pages hold for the tokens from `start` to `end` into the tensors."""
+    ) -> Transfer:
+        """Starts to write what its pages hold for the tokens from `start` to `end` into tensors."""
         keep: list[object] = []
-        selection = _tensors.destination(tensors, 0, blocks, start, keep)
-        if end is not None and _checks.size("end", end) == start:
-            return
+        selection, transfer = _tensors.destination(tensors, 0, blocks, start, keep), Transfer(keep)
         selection.end = 0 if end is None else _checks.integer("end", end, 1, _checks.INT64_MAX)
-        c.recurd_read_pages(self._handle, -1 if at is None else _checks.size("at", at), selection)
+        position = -1 if at is None else _checks.size("at", at)
+        c.recurd_fetch_pages(self._handle, position, selection, transfer._handle.receiver)
+        return transfer
+
+    def read_pages(self, /, tensors: Tensors, at: int | None = None, **where: Any) -> None:
+        """The same, and waits for it."""
+        self.fetch_pages(tensors, at, **where).wait()
 
     def attachments(
         self, at: int | None = None, *, framework: Framework = "numpy"

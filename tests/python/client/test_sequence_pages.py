@@ -34,14 +34,14 @@ def test_pages_that_cannot_be_read_say_why(sequence: recurd.Sequence) -> None:
     pools, longer = Pools(sequence.model), Pools(sequence.model, page_tokens=12)
     sequence.checkpoint(tokens=TOKENS)
     with pytest.raises(recurd.NotFoundError, match="the checkpoint at 20 has no pages"):
-        sequence.read_pages(pools.only_pages)
+        sequence.fetch_pages(pools.only_pages)
     with pytest.raises(recurd.InvalidError, match="need their tokens"):
         sequence.checkpoint(pages=pools.only_pages)
     sequence.checkpoint(tokens=TOKENS, pages=pools.only_pages)
     with pytest.raises(recurd.ConflictError, match=r"6 tokens of 102 bytes, as \"1 x bfloat16"):
-        sequence.read_pages(longer.only_pages)
+        sequence.fetch_pages(longer.only_pages)
     with pytest.raises(recurd.InvalidError, match="tokens 3 to 21 are not among"):
-        sequence.read_pages(pools.only_pages, start=3, end=21)
+        sequence.fetch_pages(pools.only_pages, start=3, end=21)
 
 
 def test_context_is_part_of_a_match_and_comes_back(sequence: recurd.Sequence) -> None:

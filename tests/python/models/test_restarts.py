@@ -73,6 +73,22 @@ def test_an_automatic_save_resumes_a_conversation_that_nobody_saved(family):
         assert counts == [4]
 
 
+def test_kv_that_fails_to_arrive_is_fetched_again(daemon, monkeypatch):
+    whole, fetch = turn(daemon.worker(), "c", text(20)), recurd.Sequence.fetch_pages
+
+    def fail(sequence, tensors, at):
+        monkeypatch.undo()
+        failing = sequence.model.fetch(text(at, 9), tensors)
+        failing.done(None)
+        return failing
+
+    monkeypatch.setattr(recurd.Sequence, "fetch_pages", fail)
+    counts = count_reads(engine := daemon.worker())
+    say(engine, "c", whole, 1)
+    assert counts == [1]
+    assert recurd.Sequence.fetch_pages is fetch
+
+
 def test_an_engine_outlives_a_daemon_that_keeps_nothing():
     with Daemon(saves=False) as daemon:
         engine = daemon.start().worker()

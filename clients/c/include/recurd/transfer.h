@@ -98,9 +98,13 @@ typedef struct recurd_selection {
 
 /* Pages of a sequence: see also `pages` in recurd_checkpoint_options */
 
-/* Reads from the checkpoint at `position`, or from the latest if that is negative. */
-RECURD_API recurd_status recurd_read_pages(recurd_sequence *sequence, int64_t position,
-                                           const recurd_selection *selection);
+/*
+ * Holds the checkpoint at `position`, or the latest if that is negative, and starts to read from
+ * its pages. The transfer is a fetch, as below.
+ */
+RECURD_API recurd_status recurd_fetch_pages(recurd_sequence *sequence, int64_t position,
+                                            const recurd_selection *selection,
+                                            recurd_transfer **transfer);
 
 /* The daemon has the prefix's pages before `first`, and lacks the `count` from there on. */
 RECURD_API recurd_status recurd_missing_pages(recurd_model *model, const recurd_prefix *prefix,

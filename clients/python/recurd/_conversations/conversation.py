@@ -24,7 +24,7 @@ from recurd._client import Sequence
 from recurd._conversations import record, sequences
 from recurd._conversations.history import History
 from recurd._conversations.host import Host
-from recurd._conversations.kv import KV, KVRow
+from recurd._conversations.kv import KVRow
 from recurd._conversations.record import Notes, is_recorded, newest_of
 from recurd._errors import ConflictError, Error, FullError, NotFoundError, PoisonedError, StaleError
 
@@ -106,14 +106,15 @@ class Conversation:
         if is_temporary:
             self._drop_temporary = weakref.finalize(self, self.route.unwanted.append, sequence.id)
 
-    def use_history(self, history: History, kv: KV) -> None:
-        self.history, self.kv = history, KVRow(kv, 0, list(range(len(history))))
+    def use_history(self, history: History, kv: KVRow | None = None) -> None:
+        self.history, self.kv = history, kv or KVRow()
+        self.kv.columns = list(range(len(history)))
         self.firm, self.first_prompt = len(history), 0
         self.overshot = self.needs_reset = False
 
     def forget_tokens(self) -> None:
         """After the caller has changed the state by hand, no prompt may be matched to it."""
-        self.use_history(History.unknown(self.sequence.position), {})
+        self.use_history(History.unknown(self.sequence.position))
         self.note(start=uuid.uuid4().hex, origin=None)
 
     # Staying in step with the daemon
@@ -122,7 +123,7 @@ class Conversation:
         checkpoints, attends = sequence.checkpoints(), self.host.attends
         latest = record.fetch_latest(self.route, sequence, checkpoints, attends)
         is_foreign = sequence.model.name != self.route.model.name
-        history, kv = latest.history or History(), {} if is_foreign else latest.read_kv()
+        history, kv = latest.history or History(), None if is_foreign else latest.fetch_kv()
         self.use_sequence(sequence, is_temporary=False)
         self.notes, self.home, self.unusable = latest.notes, None, is_foreign
         positions = set(sequence.positions)
@@ -136,10 +137,15 @@ class Conversation:
         self._newest, self._restarts = newest_of(checkpoints), self.route.restarts
 
     def has_same_records(self) -> bool:
-        """Whether nobody has rewound or replaced the sequence, or added a record to it."""
+        """Whether nobody has rewound or replaced the sequence, or added a record to it.
+
+        A copy whose KV has failed to arrive is as good as overtaken, and is loaded again.
+        """
         self._check_not_deleted()
         if self.id is None:
             return not self.outlived_its_daemon
+        if self.kv.is_lost:
+            return False
         try:
             newest = newest_of((self.home or self.sequence).checkpoints())
         except (NotFoundError, StaleError):
@@ -256,7 +262,7 @@ class Conversation:
             self.release()
             self.home = self.sequence
         self.use_sequence(stand_in, is_temporary=True)
-        self.use_history(History(), {})
+        self.use_history(History())
         self.unusable = False
         self.note(adapters=self.host.identify(thorough=False))
         if self.notes.origin is None:
@@ -318,6 +324,7 @@ class Conversation:
         return branch
 
     def delete(self) -> None:
+        self.kv.stop_arriving()
         self.release()
         if self.id is not None:
             sequences.delete_backup(self.route, self.id)

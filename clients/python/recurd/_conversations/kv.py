@@ -14,7 +14,9 @@ from torch import Tensor
 
 from recurd import _arrays
 from recurd._client import Model, Sequence
+from recurd._errors import Error
 from recurd._tensors import Tensors
+from recurd._transfer import Transfer
 
 KV = dict[int, tuple[Tensor, Tensor]]
 """The keys and the values of each attention layer, as [rows, heads, columns, size]."""
@@ -32,11 +34,35 @@ class KVRow:
     """The column of each token. The others are padding."""
     holder: weakref.ref[Any] | None = None
     """The cache whose batch this is, for as long as its layout fits the conversation."""
+    arriving: Transfer | None = None
+    """Fills the batch, while the call that resumes the conversation does its other work."""
+
+    @property
+    def is_lost(self) -> bool:
+        """Whether it has failed to arrive."""
+        try:
+            if self.arriving and self.arriving.done():
+                self._await_arrival()
+        except Error:
+            return True
+        return False
+
+    def stop_arriving(self) -> None:
+        """Returns once the daemon no longer holds the pages for it."""
+        if self.arriving:
+            self.arriving.cancel()
+            self.arriving.done(None)
+
+    def _await_arrival(self) -> None:
+        if self.arriving:
+            self.arriving.wait()
+            self.arriving = None
 
     def own(self, length: int | None = None) -> KV:
         """The row alone, without padding, for all of its tokens or the first few."""
         if not (columns := self.columns[:length]):
             return {}
+        self._await_arrival()
         first, last = columns[0], columns[-1]
         at = slice(first, last + 1) if last - first + 1 == len(columns) else columns
         rows = slice(self.row, self.row + 1)
@@ -47,6 +73,7 @@ class KVRow:
         self.holder = None
 
     def copy(self) -> KVRow:
+        self._await_arrival()
         return KVRow(dict(self.batch), self.row, list(self.columns))
 
     def nbytes(self) -> int:
@@ -71,10 +98,9 @@ def as_pages(model: Model, kv: KV, device: torch.device) -> Tensors:
     )
 
 
-def read_pages(sequence: Sequence, position: int, layout: Layout, device: torch.device) -> KV:
+def fetch_row(sequence: Sequence, position: int, layout: Layout, device: torch.device) -> KVRow:
     def empty(dtype: str, heads: int, size: int) -> Tensor:
         return torch.empty(1, heads, position, size, dtype=getattr(torch, dtype), device=device)
 
     kv = {int(layer): (empty(*keys), empty(*values)) for layer, (keys, values) in layout.items()}
-    sequence.read_pages(as_pages(sequence.model, kv, device), position)
-    return kv
+    return KVRow(kv, arriving=sequence.fetch_pages(as_pages(sequence.model, kv, device), position))

@@ -25,7 +25,7 @@ from recurd import _cargo, _checks
 from recurd._checkpoints import CheckpointInfo
 from recurd._client import Sequence
 from recurd._conversations.history import History, Range
-from recurd._conversations.kv import KV, as_pages, layout_of, read_pages
+from recurd._conversations.kv import KV, KVRow, as_pages, fetch_row, layout_of
 from recurd._conversations.route import Route
 from recurd._errors import InvalidError
 
@@ -75,7 +75,7 @@ class Record:
     has_notes: bool
     history: History | None
     """None unless the model can go on from this record alone."""
-    read_kv: Callable[[], KV] = dict
+    fetch_kv: Callable[[], KVRow] = KVRow
 
 
 def is_recorded(checkpoint: CheckpointInfo) -> bool:
@@ -157,20 +157,21 @@ def fetch(route: Route, sequence: Sequence, checkpoint: CheckpointInfo, attends:
     fields = json.loads(cargo[_NOTES].numpy().tobytes()) if _NOTES in cargo else {}
     record = Record(_read_notes(sequence, checkpoint, cargo, fields), bool(fields), None)
     if checkpoint.page_bytes and fields.get("kv"):
-        record.read_kv = functools.partial(
-            read_pages, sequence, position, fields["kv"], route.device
+        record.fetch_kv = functools.partial(
+            fetch_row, sequence, position, fields["kv"], route.device
         )
     elif any(name.startswith(_KEYS) for name in cargo):
-        record.read_kv = functools.partial(_attached_kv, cargo, route.device)
+        record.fetch_kv = functools.partial(_attached_kv, cargo, route.device)
     elif attends:
         return record
     record.history = _read_history(sequence, checkpoint, cargo)
     return record
 
 
-def _attached_kv(cargo: dict[str, Tensor], device: torch.device) -> KV:
+def _attached_kv(cargo: dict[str, Tensor], device: torch.device) -> KVRow:
     layers = [name.removeprefix(_KEYS) for name in cargo if name.startswith(_KEYS)]
-    return {int(x): (cargo[_KEYS + x].to(device), cargo[_VALUES + x].to(device)) for x in layers}
+    kv = {int(x): (cargo[_KEYS + x].to(device), cargo[_VALUES + x].to(device)) for x in layers}
+    return KVRow(kv)
 
 
 def _read_history(

@@ -112,7 +112,9 @@ def _go_to_prefix(conversation: Conversation, wanted: History, beyond: int, is_s
 def _adopt(conversation: Conversation, trial: Sequence, found: Record) -> None:
     """Replaces the sequence with the trial's checkpoint, but never takes its attachments."""
     assert found.history
-    route, sequence, kv = conversation.route, conversation.sequence, found.read_kv()
+    route, sequence, row = conversation.route, conversation.sequence, found.fetch_kv()
+    row.columns = list(range(len(found.history)))
+    kv = row.own()  # which waits, so that a failure changes nothing
     key = conversation.notes.key(found.history)
     if found.notes.attachments or conversation.notes.attachments:
         # So that the look-up below finds only this copy. It shares all pages but the last.
@@ -122,7 +124,7 @@ def _adopt(conversation: Conversation, trial: Sequence, found: Record) -> None:
     conversation.release()
     sequence._handle = route.model.lookup(sequence.id, **key, replace=True)._handle
     firm = min(conversation.firm, len(found.history))
-    conversation.use_history(found.history, kv)
+    conversation.use_history(found.history, row)
     conversation.firm = firm
     conversation.note_records()
     if newest_of(sequence.checkpoints()) != newest_of(trial.checkpoints()):
