@@ -577,20 +577,29 @@ static void any_mix_matches_float64(void **state)
 }
 
 /* The CPU gains nothing by deferring, and writes at every step. */
-static void a_gpu_writes_a_head_once_in_16_steps(void **state)
+static void assert_writes_once_in(struct scene *scene, int steps)
 {
-    struct scene *scene = *state;
     const size_t head_bytes = scene->pool.layout.state.bytes / scene->synth.shape.value_heads;
     char *before = duplicate(fetch_slot(scene, 1), head_bytes);
     int writes = 0;
-    for (int i = 0; i < 48; i++) {
+    for (int i = 0; i < 3 * steps; i++) {
         step(scene, 1, 1, deferring);
         writes += memcmp(before, fetch_slot(scene, 1), head_bytes) != 0;
         memcpy(before, fetch_slot(scene, 1), head_bytes);
     }
     free(before);
-    assert_int_equal(writes, is_gpu(scene) ? 3 : 48);
+    assert_int_equal(writes, is_gpu(scene) ? 3 : 3 * steps);
     assert_folds_right(scene);
+}
+
+static void a_gpu_writes_a_head_once_in_16_steps(void **state)
+{
+    assert_writes_once_in(*state, 16);
+}
+
+static void with_gates_per_channel_it_is_once_in_9(void **state)
+{
+    assert_writes_once_in(*state, 9);
 }
 
 static void a_bad_token_counts_only_if_it_is_kept(void **state)
@@ -621,6 +630,10 @@ static struct script scripts[] = {
     {"bf16", {OP_GATED_DELTA_RULE, 1, 2, 128, 128}, true, RECURD_BF16},
     {"narrow_bf16", {OP_GATED_DELTA_PRODUCT, 1, 2, 104, 56, .householders = 2}, true, RECURD_BF16},
     {"v_first", {OP_GATED_DELTA_RULE, 1, 2, 128, 128}, .v_first = true},
+    {"kda", {OP_KDA, 1, 2, 128, 128, .conv_width = 4}, true},
+    {"gla", {OP_GLA, 1, 2, 40, 200}, .v_first = true},
+    {"rwkv6", {OP_RWKV6, 2, 2, 64, 64}},
+    {"rwkv7", {OP_RWKV7, 2, 2, 64, 64}, false, RECURD_BF16},
 
     {"engine", {OP_GATED_DELTA_RULE, 1, 2, 128, 128}, false, RECURD_F32, WINDOW_POOL},
     {"engine_v_first",
@@ -664,18 +677,29 @@ static struct script scripts[] = {
      WINDOW_POOL,
      true},
     {"engine_simple_gla", {OP_SIMPLE_GLA, 2, 2, 40, 384}, false, RECURD_F32, WINDOW_POOL, true},
+    {"engine_kda", {OP_KDA, 1, 1, 128, 128, .conv_width = 4}, true, RECURD_BF16, WINDOW_POOL, true},
+    {"engine_rwkv7",
+     {OP_RWKV7, 1, 1, 72, 88, .state_type = RECURD_BF16},
+     false,
+     RECURD_BF16,
+     WINDOW_POOL},
 };
 
 int main(void)
 {
-    struct CMUnitTest tests[COUNT(scripts) + 2] = {
+    static struct script by_channel = {"kda", {OP_KDA, 1, 2, 128, 128}};
+    struct CMUnitTest tests[COUNT(scripts) + 4] = {
         cmocka_unit_test_prestate_setup_teardown(a_gpu_writes_a_head_once_in_16_steps, set_up,
                                                  tear_down, scripts),
         cmocka_unit_test_prestate_setup_teardown(a_bad_token_counts_only_if_it_is_kept, set_up,
                                                  tear_down, scripts),
+        cmocka_unit_test_prestate_setup_teardown(with_gates_per_channel_it_is_once_in_9, set_up,
+                                                 tear_down, &by_channel),
+        {"a_bad_token_with_gates_per_channel", a_bad_token_counts_only_if_it_is_kept, set_up,
+         tear_down, &by_channel},
     };
     for (size_t i = 0; i < COUNT(scripts); i++)
-        tests[2 + i] = (struct CMUnitTest){scripts[i].name, any_mix_matches_float64, set_up,
+        tests[4 + i] = (struct CMUnitTest){scripts[i].name, any_mix_matches_float64, set_up,
                                            tear_down, &scripts[i]};
     return cmocka_run_group_tests(tests, NULL, NULL);
 }

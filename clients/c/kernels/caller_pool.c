@@ -93,8 +93,8 @@ static recurd_status describe_rings(struct launch *launch, const recurd_ops_args
         args->rings ? advance_caller_ring_bytes(launch->device, &launch->advance.shape) : 0;
     if (bytes == 0 && args->rings && args->draft == RECURD_DRAFT_IN_RINGS)
         return error_set(error, RECURD_UNSUPPORTED,
-                         "a draft in rings needs a gate for each head, K up to 128, and K and V "
-                         "that are multiples of 8; give it a slot for each token instead");
+                         "a draft in rings needs K up to 128, and K and V that are multiples of 8; "
+                         "give it a slot for each token instead");
     if (bytes == 0)
         return RECURD_OK;
     if (args->ring_bytes < bytes)

@@ -210,12 +210,14 @@ struct Kernel {
                 BlockMemory<K, FORM>::state_offset(rows, steps) + Holder::bytes(rows), threads};
     }
 
-    cudaError_t load() const
+    // `extra_bytes` follow the state, here and below.
+    cudaError_t load(size_t extra_bytes = 0) const
     {
-        return load_kernels({function}, most_bytes);
+        return load_kernels({function}, most_bytes + extra_bytes);
     }
 
-    void run(Queue &queue, const Launch &launch, dim3 blocks, int rows) const
+    void run(Queue &queue, const Launch &launch, dim3 blocks, int rows,
+             size_t extra_bytes = 0) const
     {
         const Call &call = launch.call;
         Sharing sharing = Sharing::of(launch, rows);
@@ -224,8 +226,8 @@ struct Kernel {
         sharing.state_offset =
             state_offset(rows, moves_window(launch) ? call.options.householders : 0);
         for_each_grid(blocks, sharing.first_sequence, [&](dim3 grid) {
-            queue.launch(function, grid, threads, sharing.state_offset + state_bytes(rows), launch,
-                         sharing);
+            queue.launch(function, grid, threads,
+                         sharing.state_offset + state_bytes(rows) + extra_bytes, launch, sharing);
         });
     }
 

@@ -98,16 +98,17 @@ cudaError_t load_deferred()
         for (const Kernel &kernel : kernels)
             if (const cudaError_t result = kernel.load())
                 return result;
-    return COMMIT.load();
+    const cudaError_t result = COMMIT.load();
+    return result ? result : load_channel_steps();
 }
 
-// Only the daemon's pool has commits.
+// With a gate per head, only the daemon's pool has commits, and decode.cu takes [V, K] states.
 bool can_defer(const Call &call)
 {
     const advance_states &states = call.states;
     const bool is_own_pool = !states.ring_slot_bytes && call.shape.state_type == RECURD_F32;
-    return states.ring && !states.v_first && !call.chunk_states &&
-           most_rows(call) <= MOST_DEFERRED_ROWS && (!call.kept || is_own_pool) &&
+    return states.ring && !call.chunk_states && most_rows(call) <= MOST_DEFERRED_ROWS &&
+           (gates_channels(call.form) || (!states.v_first && (!call.kept || is_own_pool))) &&
            (!states.has_initial || (states.final && !call.kept));
 }
 
@@ -120,6 +121,8 @@ bool deferring_pays(const gpu_device &gpu, const Call &call)
 void run_deferred(Queue &queue, const Launch &launch)
 {
     const Call &call = launch.call;
+    if (gates_channels(call.form))
+        return run_channel_steps(queue, launch);
     if (!call.kept) {
         const int rows = call.shape.state_type == RECURD_F32 || most_rows(call) <= 1
                              ? staged_rows(call)

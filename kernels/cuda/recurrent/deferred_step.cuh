@@ -41,7 +41,7 @@ class Deferrer
 
     DEVICE void run()
     {
-        ring.order_cursor(job.head, band.first, copy.cursor);
+        copy.cursor.order(ring, job.head, band.first);
         commit_copies();
         stream.start();
         feed.stage(0, feed.rows());

@@ -14,11 +14,15 @@ bool takes_narrow_steps(const gpu_device &gpu, const Call &call);
 bool steps_can_convolve(const Call &call);
 void run_steps(Queue &queue, Launch launch);
 
-// deferred.cu: a few rows with deferred writes on [K, V] states; or their commit.
+// deferred.cu: a few rows with deferred writes; or their commit.
 cudaError_t load_deferred();
 bool can_defer(const Call &call);
 bool deferring_pays(const gpu_device &gpu, const Call &call);
 void run_deferred(Queue &queue, const Launch &launch);
+
+// channel_steps.cu: what deferred.cu hands on, if the gates are per channel.
+cudaError_t load_channel_steps();
+void run_channel_steps(Queue &queue, const Launch &launch);
 
 // fold.cu: takes the rings into the states.
 cudaError_t load_fold();

@@ -1,6 +1,6 @@
 // Takes rings into their states, ahead of a kernel that does not, or when a caller asks for it.
-// ring.cuh describes them.
-#include "kernels/cuda/recurrent/ring.cuh"
+// ring.cuh and channel_ring.cuh describe them.
+#include "kernels/cuda/recurrent/channel_ring.cuh"
 
 namespace recurd
 {
@@ -9,17 +9,7 @@ namespace
 
 using namespace recurrent;
 
-// A band's pages, whatever they held.
-DEVICE void empty(const Ring &ring, int head, Band band)
-{
-    if (ring.exists() && int(threadIdx.x) * NARROW < band.width) {
-        Page &page = ring.page(head, band.first + threadIdx.x * NARROW);
-        page.cursor = {};
-        page.reset_arrivals();
-    }
-}
-
-template <int K>
+template <int K, Form FORM>
 __global__ void __launch_bounds__(THREADS)
     fold_rings(const __grid_constant__ Launch launch, const __grid_constant__ Sharing sharing)
 {
@@ -30,19 +20,20 @@ __global__ void __launch_bounds__(THREADS)
         return;
     const Band band(launch.call.shape.value_dim, blockIdx.x, SLICE);
     const Checkpoint checkpoint(launch, sequence);
-    empty({launch,
-           offset_beside(checkpoint.offset, checkpoint.slot, launch.call.states.ring_slot_bytes)},
-          head, band);
-    const Ring ring = Ring::of(launch, sequence, slot);
+    const RingOf<K, FORM> later(launch, offset_beside(checkpoint.offset, checkpoint.slot,
+                                                      launch.call.states.ring_slot_bytes));
+    if (later.exists())
+        later.empty(head, band);
+    const auto ring = RingOf<K, FORM>::of(launch, sequence, slot);
     if (!launch.has_initial(sequence))
-        return empty(ring, head, band);
-    Cursor cursor = ring.page(head, band.first).cursor;
+        return ring.empty(head, band);
+    Cursor cursor = ring.cursor(head, band.first);
     if (!cursor.is_in_use())
         return;
     cursor.count = cursor.count_with_accepted(launch, sequence);
 
     const Job job = state_of(launch, sequence, head, slot);
-    StateTile<K, SLICE> tile(launch, band, BlockMemory<K, Form::PER_HEAD>(sharing).state);
+    StateTile<K, SLICE> tile(launch, band, BlockMemory<K, FORM>(sharing).state);
     tile.order(job);
     await_copies();
     __syncthreads();
@@ -55,22 +46,27 @@ __global__ void __launch_bounds__(THREADS)
     tile.store(launch.source(job));
 }
 
-template <int K>
-constexpr Kernel FOLD = Kernel::of<K, Form::PER_HEAD, StateTile<K, SLICE>>(fold_rings<K>);
+template <int K, Form FORM>
+constexpr Kernel FOLD = Kernel::of<K, FORM, StateTile<K, SLICE>>(fold_rings<K, FORM>);
 
-const Kernel FOLDS[] = {FOLD<64>, FOLD<MOST_RING_CHANNELS>};
+template <int K>
+constexpr Variant FOLDING = {
+    K, {FOLD<K, Form::PER_HEAD>, FOLD<K, Form::PER_CHANNEL>, FOLD<K, Form::RANK_TWO>}};
+
+const Variant FOLDS[] = {FOLDING<64>, FOLDING<MOST_RING_CHANNELS>};
 
 } // namespace
 
 cudaError_t load_fold()
 {
-    const cudaError_t result = FOLDS[0].load();
-    return result ? result : FOLDS[1].load();
+    return load_variants(FOLDS);
 }
 
 size_t ring_bytes(const Call &call)
 {
-    return suits_ring(call) ? Ring::bytes(call.shape) : 0;
+    return suits_ring(call)           ? Ring::bytes(call.shape)
+           : suits_channel_ring(call) ? channel_ring_bytes(call)
+                                      : 0;
 }
 
 void run_fold(Queue &queue, Launch launch)
@@ -78,7 +74,7 @@ void run_fold(Queue &queue, Launch launch)
     const op_shape &shape = launch.call.shape;
     const dim3 blocks(divide_up(shape.value_dim, SLICE), shape.value_heads, launch.call.sequences);
     launch.fuses_conv = false;
-    FOLDS[key_floats(shape) == MOST_RING_CHANNELS].run(queue, launch, blocks, 1);
+    kernel_for(FOLDS, launch).run(queue, launch, blocks, 1);
 }
 
 } // namespace recurd

@@ -39,6 +39,20 @@ struct State {
             at(i / COLUMNS, i % COLUMNS) = decay(at(i / COLUMNS, i % COLUMNS));
     }
 
+    // By a decay for each channel.
+    DEVICE void shrink(const Decay *decays)
+    {
+#pragma unroll
+        for (int run = 0; run < ROWS; run += RUN) {
+            const auto own = neighbours<RUN>(decays[row(run)]);
+#pragma unroll
+            for (int i = 0; i < RUN * COLUMNS; i++) {
+                float &s = at(run + i / COLUMNS, i % COLUMNS);
+                s = own.of[i / COLUMNS](s);
+            }
+        }
+    }
+
     // S += weight key u', where `u` is in this lane's first column.
     DEVICE void add(float weight, const float *key, const float &u)
     {
@@ -136,15 +150,24 @@ class StateTile
     DEVICE void order(const Job &job)
     {
         const StateView from = launch.source(job);
-        const bool is_plain = from.data && (is_v_first(from) ? has_whole_quads() : is_whole());
-        dtype = is_plain ? from.dtype : RECURD_F32;
-        is_turned = is_plain && is_v_first(from);
+        const bool is_plain = expect(job);
         if (__builtin_expect(!is_plain, false))
             fill(from, job.kind == Job::TRANSITION ? TRANSITION_SCALE : 0);
         else if (from.dtype == RECURD_F32)
             copy_in(static_cast<const float *>(from.data));
         else
             copy_in(static_cast<const uint16_t *>(from.data));
+    }
+
+    // In place of order(), if another object has ordered the same band. Returns whether the state
+    // comes as it is, and not element by element.
+    DEVICE bool expect(const Job &job)
+    {
+        const StateView from = launch.source(job);
+        const bool is_plain = from.data && (is_v_first(from) ? has_whole_quads() : is_whole());
+        dtype = is_plain ? from.dtype : RECURD_F32;
+        is_turned = is_plain && is_v_first(from);
+        return is_plain;
     }
 
     DEVICE void take(State &state) const

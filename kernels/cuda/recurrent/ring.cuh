@@ -18,7 +18,7 @@ namespace recurd::recurrent
 
 constexpr int RING_ENTRIES = 16;
 
-// No model with a gate per head has wider keys.
+// Few models have wider keys.
 constexpr int MOST_RING_CHANNELS = 128;
 
 // Whether a ring can serve such a layer. Its kernels move rows of a state in pieces of 16 bytes.
@@ -65,6 +65,17 @@ struct alignas(16) Cursor {
 template <int WARPS>
 struct CursorInbox {
     Cursor of_warp[WARPS];
+
+    // From a Ring or a ChannelRing.
+    template <class AnyRing>
+    DEVICE void order(const AnyRing &ring, int head, int column)
+    {
+        Cursor &own = of_warp[threadIdx.x / WARP];
+        if (lane_index() == 0 && ring.exists())
+            copy_async<sizeof own>(shared_address(&own), &ring.cursor(head, column));
+        else if (lane_index() == 0)
+            own = {};
+    }
 
     // Once the warp has awaited its copies.
     DEVICE Cursor take() const
@@ -152,14 +163,19 @@ class Ring
                           key_floats(shape);
     }
 
-    template <int WARPS>
-    DEVICE void order_cursor(int head, int column, CursorInbox<WARPS> &inbox) const
+    DEVICE Cursor &cursor(int head, unsigned column) const
     {
-        Cursor &own = inbox.of_warp[threadIdx.x / WARP];
-        if (lane_index() == 0 && exists())
-            copy_async<sizeof own>(shared_address(&own), &page(head, column).cursor);
-        else if (lane_index() == 0)
-            own = {};
+        return page(head, column).cursor;
+    }
+
+    // A band's pages, whatever they held. By the first threads of a block.
+    DEVICE void empty(int head, Band band) const
+    {
+        if (int(threadIdx.x) * NARROW < band.width) {
+            Page &own = page(head, band.first + threadIdx.x * NARROW);
+            own.cursor = {};
+            own.reset_arrivals();
+        }
     }
 
     // For a block that does not defer: its band of S_0 becomes S_count. The entries stay unless it

@@ -17,9 +17,20 @@ struct Decay {
 #pragma unroll
         for (const int factorial : {5040, 720, 120, 24, 6, 2, 1})
             series = fmaf(series, g, 1.0f / factorial);
-        const uint32_t mild = opaque(__float_as_uint(series * g) | 1);
-        const uint32_t steep = opaque(__float_as_uint(expf(g)) & ~1U); // a branch would take longer
-        return {__uint_as_float(fabsf(g) < 0.5f ? mild : steep)};
+        return either(fabsf(g) < 0.5f, series * g, expf(g));
+    }
+
+    // From d - 1 if it `is_mild`, and otherwise from d. A branch would take longer.
+    DEVICE static Decay either(bool is_mild, float less_one, float whole)
+    {
+        const uint32_t mild = opaque(__float_as_uint(less_one) | 1);
+        const uint32_t steep = opaque(__float_as_uint(whole) & ~1U);
+        return {__uint_as_float(is_mild ? mild : steep)};
+    }
+
+    DEVICE float less_one() const
+    {
+        return __float_as_uint(change) & 1 ? change : change - 1;
     }
 
     // d x + y

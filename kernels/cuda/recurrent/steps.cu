@@ -1,6 +1,6 @@
 // The recurrent kernel on whole runs: a decode step, or a short chunk.
+#include "kernels/cuda/recurrent/channel_ring.cuh"
 #include "kernels/cuda/recurrent/recurrent.cuh"
-#include "kernels/cuda/recurrent/ring.cuh"
 
 namespace recurd
 {
@@ -56,11 +56,11 @@ DEVICE auto &cursor_inbox()
 }
 
 // By the warps that hold the state. `slot` is the job's offset, here and below.
-template <Form FORM>
+template <int K, Form FORM>
 DEVICE void order_cursor(const Launch &launch, const Job &job, int64_t slot, Band band)
 {
-    if (FORM == Form::PER_HEAD)
-        Ring::of(launch, job.sequence, slot).order_cursor(job.head, band.first, cursor_inbox());
+    if (K <= MOST_RING_CHANNELS)
+        cursor_inbox().order(RingOf<K, FORM>::of(launch, job.sequence, slot), job.head, band.first);
 }
 
 // `ROLE` is this warp's.
@@ -68,11 +68,11 @@ template <int K, Form FORM, Role ROLE, int WIDTH, Layout LAYOUT>
 DEVICE void run_band(const Launch &launch, const Sharing &sharing, const Job &job,
                      const int64_t &slot, Band band, StateTile<K, WIDTH, LAYOUT> &tile)
 {
-    constexpr bool MAY_HAVE_RING = FORM == Form::PER_HEAD && ROLE & HOLDS_STATE;
+    constexpr bool MAY_HAVE_RING = K <= MOST_RING_CHANNELS && ROLE & HOLDS_STATE;
     const auto &cursor = cursor_inbox();
     run_job<K, FORM, ROLE>(launch, job, slot, sharing, band, tile, [&](auto &state) {
         if (MAY_HAVE_RING && __builtin_expect(cursor.take().is_in_use(), false))
-            Ring::of(launch, job.sequence, slot)
+            RingOf<K, FORM>::of(launch, job.sequence, slot)
                 .drain_into(state, job.head, launch.key_head(job.head), band, cursor.take(),
                             job.to);
     });
@@ -100,24 +100,25 @@ __global__ void __launch_bounds__(THREADS, resident_blocks(K, FORM))
     if (sharing.lookahead > 0)
         prefetch_later_band<LAYOUT>(launch, sequence.index + sharing.lookahead, band);
     __syncthreads();
-    order_cursor<FORM>(launch, job, slot, band);
+    order_cursor<K, FORM>(launch, job, slot, band);
     run_band<K, FORM, BOTH>(launch, sharing, job, slot, band, tile);
 }
 
 // By a warp that has nothing else to do.
-template <Layout LAYOUT>
+template <int K, Form FORM, Layout LAYOUT>
 DEVICE void prefetch_band(const Launch &launch, Band band)
 {
     const int64_t slot = guess_offset(launch, blockIdx.z);
     const Job job = state_of<true>(launch, blockIdx.z, blockIdx.y, slot);
-    if (const Ring ring(launch, slot); ring.exists() && !launch.call.states.ring_slot_bytes)
-        prefetch(&ring.page(job.head, band.first));
+    if (const RingOf<K, FORM> ring(launch, slot);
+        ring.exists() && !launch.call.states.ring_slot_bytes)
+        prefetch(&ring.cursor(job.head, band.first));
     prefetch_state<LAYOUT>(launch, job, band.first, lane_index(), WARP);
 }
 
 // Sends for a band the moment that earlier kernels have finished, from the slot that it guessed
 // meanwhile. The true one arrives with it, and is hardly ever another.
-template <Form FORM, class Tile>
+template <int K, Form FORM, class Tile>
 DEVICE OwnSequence order_early(const Launch &launch, const Sharing &sharing, Band band, Tile &tile)
 {
     __shared__ int guess;
@@ -134,7 +135,7 @@ DEVICE OwnSequence order_early(const Launch &launch, const Sharing &sharing, Ban
     sequence.offset = offset;
     const auto order = [&](const Job &job) {
         tile.order(job);
-        order_cursor<FORM>(launch, job, sequence.offset, band);
+        order_cursor<K, FORM>(launch, job, sequence.offset, band);
     };
     order(start);
     if (__builtin_expect(sequence.slot != guess, false)) {
@@ -156,12 +157,12 @@ __global__ void __launch_bounds__(2 * THREADS, 2)
     StateTile<K, NARROW, LAYOUT> tile(launch, band, BlockMemory<K, FORM>(sharing).state);
     const int warp = warp_index();
     if (warp < THREADS / WARP) {
-        const OwnSequence sequence = order_early<FORM>(launch, sharing, band, tile);
+        const OwnSequence sequence = order_early<K, FORM>(launch, sharing, band, tile);
         const Job job = sequence.run<true>(launch, blockIdx.y, launch.call.longest);
         run_band<K, FORM, HOLDS_STATE>(launch, sharing, job, sequence.offset, band, tile);
     } else {
         if (warp == 2 * THREADS / WARP - 1 && sharing.rows == 1 && !convolves(launch))
-            prefetch_band<LAYOUT>(launch, band);
+            prefetch_band<K, FORM, LAYOUT>(launch, band);
         const bool has_conv = convolves(launch) || launch.call.inputs[OP_SPARE].data;
         const OwnSequence sequence(launch, sharing,
                                    has_conv ? OwnSequence::OFFSET : OwnSequence::TOKENS);

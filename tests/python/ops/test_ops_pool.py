@@ -23,7 +23,6 @@ from support import as_float64, assert_close, assert_same
 import recurd
 
 RULE = "gated_delta_rule"
-RING_OPS = [RULE, "gated_delta_product", "simple_gla", "mamba2"]
 SLOTS, WIDTH, NULL = 14, 4, 0
 LAYOUTS = pytest.mark.parametrize("v_first", [False, True], ids=["kv", "vk"])
 
@@ -293,7 +292,7 @@ def test_a_draft_leaves_a_state_for_each_token(op, v_first, device):
 @pytest.mark.parametrize("op", OPS)
 def test_steps_with_rings_are_whole_after_a_fold(op, v_first, device):
     engine = Engine(op, device, v_first=v_first, conv=True, rings=True)
-    assert (recurd.ops.ring_bytes(engine.layer, device) > 0) == (op in RING_OPS)
+    assert recurd.ops.ring_bytes(engine.layer, device) > 0
     for _ in range(19):
         engine.run([3, NULL, 1], always_defer=True)
     engine.fold([1, NULL])
@@ -303,7 +302,7 @@ def test_steps_with_rings_are_whole_after_a_fold(op, v_first, device):
     engine.assert_holds(1, 3)
 
 
-@pytest.mark.parametrize("op", RING_OPS)
+@pytest.mark.parametrize("op", OPS)
 def test_a_draft_waits_in_the_rings(op, device):
     engine = Engine(op, device, conv=True, drafts=3, rings=True)
     accepted = engine.ints([1, 1])
@@ -435,9 +434,14 @@ def test_the_cpu_checks_the_values_that_steer_it():
 
 
 def test_a_layer_without_rings_refuses_only_a_draft_in_them(device):
-    engine = Engine("kda", device, rings=True)
-    with pytest.raises(recurd.UnsupportedError, match="a gate for each head"):
-        engine.run([1], [2], draft=True, num_accepted_tokens=engine.ints([1]))
+    states, x = torch.zeros(1, 1, 6, 6, device=device), torch.ones(1, 1, 6, device=device)
+    slots = torch.zeros(1, dtype=torch.int32, device=device)
+    rings = torch.zeros(1, 16, dtype=torch.uint8, device=device)
+    recurd.ops.advance("gla", states, slots, rings=rings, q=x, k=x, v=x)
+    assert states.eq(1).all()
+    draft = {"draft": True, "num_accepted_tokens": slots + 1}
+    with pytest.raises(recurd.UnsupportedError, match="multiples of 8"):
+        recurd.ops.advance("gla", states, slots, rings=rings, q=x, k=x, v=x, **draft)
 
 
 def test_a_fold_needs_the_pool_s_own_layer(device):
