@@ -1,46 +1,10 @@
 // An advancing warp: its 16 columns of the state and of the outputs, through the prepared blocks.
 #pragma once
 
-#include "kernels/cuda/block16/stage.cuh"
-#include "kernels/cuda/block16/state.cuh"
-#include "kernels/cuda/primitives/careful.cuh"
-#include "kernels/cuda/recurrent/step.cuh"
+#include "kernels/cuda/block16/careful.cuh"
 
 namespace recurd::blockwise
 {
-
-// The state as a Step sees it.
-template <class T, int K>
-struct SteppedState : State<T, K> {
-    static constexpr int ROWS = K / 4, COLUMNS = 2, RUN = 2;
-
-    DEVICE static int row(int i)
-    {
-        return i / 2 * 8 + lane_index() % 4 * 2 + i % 2;
-    }
-
-    // Which of its columns this lane answers for. So does the one two lanes away.
-    DEVICE static int own_column()
-    {
-        return lane_index() % 2;
-    }
-
-    DEVICE static float total(const float (&x)[COLUMNS])
-    {
-        const float first = lane_sum<1, 4>(x[0]), second = lane_sum<1, 4>(x[1]);
-        return own_column() ? second : first;
-    }
-
-    DEVICE static float of_column(float x, int c)
-    {
-        return __shfl_sync(ALL_LANES, x, lane_index() / 4 * 4 + c);
-    }
-
-    DEVICE float &at(int i, int c)
-    {
-        return this->s[i / 2 * 4 + 2 * c + i % 2];
-    }
-};
 
 template <class T, int K, Form FORM>
 class Advancer
@@ -75,10 +39,7 @@ class Advancer
             else
                 launch.has_outputs() ? sweep<false, true>(end) : sweep<false, false>(end);
             if (done < end) {
-                if constexpr (gates_channels(FORM))
-                    step_through(stages[turn], min(BLOCK, end - done));
-                else
-                    take_carefully(stages[turn]);
+                take_carefully(stages[turn]);
                 if (threadIdx.x == 0)
                     count_careful_chunk(launch);
                 release(launch.diagonal);
@@ -268,8 +229,21 @@ class Advancer
         }
     };
 
-    // The coefficients take the place of the prepared triangles.
     DEVICE void take_carefully(Stage &stage)
+    {
+        const Fragment v = stage.tiles.v.block(warp).load_transposed();
+        float o[8];
+        if constexpr (gates_channels(FORM))
+            CarefulChannels<T, K, FORM>(launch, header, stage, roles, warp, done)
+                .advance(state, v, o);
+        else
+            careful_block(stage).advance(state, v, o);
+        if (launch.has_outputs())
+            leave_outputs(stage, o, v);
+    }
+
+    // The coefficients take the place of the prepared triangles.
+    DEVICE CarefulBlock<T, K, Rows> careful_block(Stage &stage) const
     {
         static_assert(sizeof(StateCoefficients) <= sizeof stage.triangle &&
                       sizeof(OutputCoefficients) <= sizeof stage.inverse + sizeof stage.query_key);
@@ -281,35 +255,7 @@ class Advancer
         if (warp == 0)
             block.find_coefficients();
         roles.among_advancing().sync();
-        const Fragment v = stage.tiles.v.block(warp).load_transposed();
-        float o[8];
-        block.advance(state, v, o);
-        if (launch.has_outputs())
-            leave_outputs(stage, o, v);
-    }
-
-    // A gate per channel has been rounded into the tiles. So this takes the plain recurrence in
-    // fp32, from the inputs as they came. It stages rows over the tiles, and stores their outputs
-    // itself.
-    DEVICE void step_through(Stage &stage, int rows)
-    {
-        using Staged = recurd::Staged<K, FORM>;
-        constexpr int BATCH = sizeof stage.tiles / sizeof(Staged) >= 8 ? 8 : 4;
-        static_assert(BATCH * sizeof(Staged) <= sizeof stage.tiles);
-        Staged *staged = reinterpret_cast<Staged *>(&stage.tiles);
-        const Band band(launch.columns(job), blockIdx.y, launch.slice_columns);
-#pragma unroll 1
-        for (int first = 0; first < rows; first += BATCH) {
-            const int count = min(BATCH, rows - first);
-            roles.among_advancing().sync();
-            Stager<K, FORM>(launch, job, band, false)
-                .stage(done + first, count, staged, warp, roles.advancing);
-            roles.among_advancing().sync();
-            const int column = warp * BLOCK + fragment_row(2 * state.own_column());
-            run_rows(call, state, staged, count, {launch, job, band, column, lane_index() % 4 < 2});
-        }
-        if (threadIdx.x == 0)
-            stage.careful = true;
+        return block;
     }
 
     // Without a delta key, M is the diagonal of these products.
@@ -347,7 +293,7 @@ class Advancer
     const int warp;
     int turn = 0; // among the stages
     int done = 0; // rows
-    SteppedState<T, K> state;
+    State<T, K> state;
     float decays[2] = {1, 1};
 };
 

@@ -1,4 +1,4 @@
-// The triangular inverse of a block of 16 rows, by one warp.
+// Solving with the triangle of a block of 16 rows, by one warp.
 #pragma once
 
 #include "kernels/cuda/block16/stage.cuh"
@@ -35,6 +35,23 @@ DEVICE float invert(const Triangle &triangle, Tile<BLOCK> &inverse, RangeWatch<T
     inverse.row<uint4>(row)[side] = {packed.pairs[0], packed.pairs[1], packed.pairs[2],
                                      packed.pairs[3]};
     return squares;
+}
+
+// Turns a block of R' into U', where U = (I - N)^-1 R, in fp32. Row j's u is final once all earlier
+// rows have been added to it.
+DEVICE void substitute(const Triangle &triangle, Floats &u)
+{
+#pragma unroll
+    for (int j = 0; j + 1 < BLOCK; j++) {
+        const int holder = lane_index() / 4 * 4 + j % 8 / 2, first = j % 2 + j / 8 * 4;
+        const float final_u[] = {__shfl_sync(ALL_LANES, u[first], holder),
+                                 __shfl_sync(ALL_LANES, u[first + 2], holder)};
+#pragma unroll
+        for (int i = j / 8 * 4; i < 8; i++) {
+            const float4 entries = load_quad(&triangle[fragment_column(i)][j / 4 * 4]);
+            u[i] = fmaf((&entries.x)[j % 4], final_u[i / 2 % 2], u[i]);
+        }
+    }
 }
 
 } // namespace recurd::blockwise

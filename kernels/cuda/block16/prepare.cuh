@@ -41,7 +41,7 @@ class Preparer
                 prepare(multiply_rows<T>(launch, stage), gate);
             roles.prepared(index).arrive();
             roles.released(index).sync();
-            if (launch.has_outputs() && !(gates_channels(FORM) && stage.careful))
+            if (launch.has_outputs())
                 BlockRows(job, per_token, first, min(BLOCK, total - first))
                     .store(header.outputs, stage.tiles.v);
             __syncwarp();

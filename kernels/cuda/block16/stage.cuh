@@ -110,7 +110,7 @@ template <int K, Form FORM>
 struct Stage {
     static constexpr bool RANK_TWO = FORM == Form::RANK_TWO;
 
-    // As loaded, and then as prepared. With a gate per channel, a careful block stages rows here.
+    // As loaded, and then as prepared.
     struct Tiles {
         Tile<K> q;
         Tile<K> k;

@@ -25,8 +25,10 @@ struct State : FragmentState<T, K> {
     DEVICE void finish(const Launch &launch, const Job &job, Extent extent, int first_column) const
     {
         const Workspace &workspace = launch.workspace;
-        if (job.to)
-            Base::store(launch.destination(job), extent, first_column);
+        if (const StateView to = launch.destination(job); Base::is_square(to, extent))
+            Base::store_square(to, first_column);
+        else if (to.data)
+            Base::store(to, extent, first_column);
         report_end(launch, job, Base::size());
         if (job.warmup && launch.has_outputs() &&
             !agrees_with(launch.view(workspace.starts[job.warmup - workspace.table->cuts], true),
@@ -43,10 +45,18 @@ struct State : FragmentState<T, K> {
         const uint32_t largest = __reduce_max_sync(ALL_LANES, __float_as_uint(Base::size()));
         const float unit = 1 / fmaxf(__uint_as_float(largest), FLT_MIN);
         float excess = 0;
-        Base::template for_each_element<float>(other, extent, first_column, [&](int i, float x) {
+        const auto compare = [&](int i, float x) {
             const float own = Base::s[i] * unit, difference = x * unit - own;
             excess += difference * difference - TOLERANCE * TOLERANCE * own * own;
-        });
+        };
+        if (Base::is_square(other, extent)) {
+            const float *first = Base::first_in_square(other, first_column);
+#pragma unroll
+            for (int i = 0; i < K / 2; i++)
+                compare(i, first[Base::row_step(i) * K + Base::column_step(i)]);
+        } else {
+            Base::template for_each_element<float>(other, extent, first_column, compare);
+        }
         return lane_sum(excess) <= 0;
     }
 };

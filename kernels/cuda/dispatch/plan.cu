@@ -152,7 +152,7 @@ advance_kernel fastest_kernel(const gpu_device &gpu, const Call &call, advance_c
     if (call.longest >= shortest_chunked(choice))
         for (const advance_kernel kernel : {ADVANCE_KERNEL_HOPPER, ADVANCE_KERNEL_PORTABLE})
             if (!objection(gpu, call, kernel) &&
-                (kernel != ADVANCE_KERNEL_HOPPER || !gates_channels(call.form)))
+                (kernel != ADVANCE_KERNEL_HOPPER || !is_for_channels(call)))
                 return kernel;
     return ADVANCE_KERNEL_RECURRENT;
 }
@@ -166,9 +166,9 @@ const Family &family_of(advance_kernel kernel, const Call &call)
     if (kernel == ADVANCE_KERNEL_RECURRENT)
         return RECURRENT;
     if (kernel == ADVANCE_KERNEL_HOPPER && call.tokens > 0)
-        return gates_channels(call.form) ? HOPPER_CHANNELS
-               : call.delta              ? HOPPER_DELTA
-                                         : HOPPER_ADDITIVE;
+        return is_for_channels(call) ? HOPPER_CHANNELS
+               : call.delta          ? HOPPER_DELTA
+                                     : HOPPER_ADDITIVE;
     return BLOCKWISE;
 }
 
@@ -226,9 +226,8 @@ recurd_status gpu_plan(const device *device, const advance *given, advance_choic
         return error_set(error, RECURD_UNSUPPORTED, "the %s kernel cannot run this: %s",
                          advance_kernel_name(choice.kernel), cause);
     }
-    if (choice.deterministic && choice.kernel == ADVANCE_KERNEL_AUTO &&
-        !gates_channels(call.form) && plan->kernel == ADVANCE_KERNEL_PORTABLE &&
-        !hopper_shape_objection(gpu, call))
+    if (choice.deterministic && choice.kernel == ADVANCE_KERNEL_AUTO && !is_for_channels(call) &&
+        plan->kernel == ADVANCE_KERNEL_PORTABLE && !hopper_shape_objection(gpu, call))
         return error_set(error, RECURD_UNSUPPORTED,
                          "a deterministic advance cannot change kernels, and the hopper kernel "
                          "cannot run this: %s",

@@ -1,4 +1,4 @@
-// One row of the recurrence in fp32, for the recurrent kernel and for careful chunks.
+// One row of the recurrence in fp32.
 //
 //   u = beta (v - S'(d k))      o = S'(d q) + (k.q) u              S = d S + k u'
 //   w = S'a                     o = S'(d q) + (k.q) v + (b.q) w    S = d S + k v' + b w'

@@ -3,6 +3,6 @@
 
 namespace recurd::channels
 {
-const Variant NARROW_ADDITIVE = VARIANT<64, Rule::ADDITIVE>;
-const Variant WIDE_ADDITIVE = VARIANT<128, Rule::ADDITIVE>;
+const Instance NARROW_ADDITIVE = INSTANCE<64, Rule::ADDITIVE>;
+const Instance WIDE_ADDITIVE = INSTANCE<128, Rule::ADDITIVE>;
 } // namespace recurd::channels

@@ -2,6 +2,7 @@
 // All of them are held transposed, so that each is the left operand of the next product.
 #pragma once
 
+#include "kernels/cuda/block16/inverse.cuh"
 #include "kernels/cuda/block16/sm90/narrow_wgmma.cuh"
 #include "kernels/cuda/block16/sm90/stage.cuh"
 #include "kernels/cuda/block16/state.cuh"
@@ -14,14 +15,14 @@ class Advancer
 {
   public:
     DEVICE Advancer(const Launch &launch, Shared<C> &shared, int warp)
-        : launch(launch), call(launch.call), shared(shared), warp(warp)
+        : launch(launch), call(launch.call), shared(shared), order(launch.call), warp(warp)
     {
     }
 
     DEVICE void run()
     {
         for (;;) {
-            shared.loaded[load.index].wait(load.parity);
+            shared.loaded[blocks % C::LOAD_BARRIERS].wait(blocks / C::LOAD_BARRIERS % 2);
             if (uniform(notes().span.rows) == Notes<C>::FINISHED)
                 return;
             run_job();
@@ -55,26 +56,31 @@ class Advancer
     DEVICE void run_job()
     {
         const Job &job = notes().job;
-        const int tokens = uniform(job.tokens);
-        state.load(launch, job, extent(), first_column());
+        if (const StateView from = launch.source(job); state.is_square(from, extent()))
+            state.load_square(from, first_column());
+        else
+            state.load(launch, job, extent(), first_column());
         wgmma::pin<C::K / 2>(state.s);
         if constexpr (C::OUTPUTS)
             aim_outputs(job);
         float transition = 1; // of one channel, across the job so far
 
-        for (int done = 0;; done += BLOCK) {
-            shared.ready[stage.index].wait(stage.parity);
-            if (C::OUTPUTS && done % CHUNK == 0 && tokens > 0 &&
-                __builtin_expect(__any_sync(ALL_LANES, leaves_states(notes().job)), false))
-                leave_states(launch, notes().job, done, [&](const StateView &to) {
-                    state.template store<false>(to, extent(), first_column());
-                });
+        for (uint32_t flags = await_flags(stage);; release()) {
+            if (C::OUTPUTS && __builtin_expect(flags & LEAVES_STATES, false))
+                leave_states(launch, notes().job, notes().span.first - notes().job.first_token,
+                             [&](const StateView &to) {
+                                 state.template store<false>(to, extent(), first_column());
+                             });
             if constexpr (!C::SOLVES && !C::OUTPUTS)
-                transition *= blockwise::channel_decay(notes().decay, threadIdx.x % C::K);
-            take_block();
-            if (done + BLOCK >= tokens)
+                transition *= channel_decay(notes().decay, threadIdx.x % C::K);
+            const bool ends_job = flags & ENDS_JOB;
+            if constexpr (C::SOLVES)
+                __builtin_expect(flags & NEEDS_CARE, false) ? take_carefully(flags)
+                                                            : take_plainly(flags);
+            else
+                take_plainly(flags);
+            if (ends_job)
                 break;
-            release();
         }
 
         state.finish(launch, notes().job, extent(), first_column());
@@ -87,40 +93,49 @@ class Advancer
     {
         shared.released[stage.index].arrive_as_warp();
         stage.advance();
-        load.advance();
+        blocks++;
     }
 
-    DEVICE void take_block()
+    // Of a block, once it is ready.
+    DEVICE uint32_t await_flags(Turn<C::STAGES> turn) const
     {
-        if constexpr (C::SOLVES)
-            if (__builtin_expect(__any_sync(ALL_LANES, notes().careful), false))
-                return take_carefully();
+        shared.ready[turn.index].wait(turn.parity);
+        return uniform(shared.notes[turn.index].flags);
+    }
 
+    // These two replace the block's `flags` with the next one's, if the job has another.
+
+    DEVICE void take_plainly(uint32_t &flags)
+    {
         float read[2 * 8] = {}; // ((E A) S)' and then ((E Q) S)', or the one that is needed
         if constexpr (READERS > 0) {
-            Fragment s[C::KEY_BLOCKS];
 #pragma unroll
-            for (int c = 0; c < C::KEY_BLOCKS; c++)
-                s[c] = state.operand(c);
-            wgmma::pin(s);
-            wgmma::begin();
+            for (int first = 0; first < C::KEY_BLOCKS; first += Panel::BLOCKS) {
+                Fragment s[Panel::BLOCKS];
 #pragma unroll
-            for (int c = 0; c < C::KEY_BLOCKS; c++)
-                start_reading(read, s[c], c, c > 0);
+                for (int c = 0; c < Panel::BLOCKS; c++)
+                    s[c] = state.operand(first + c);
+                wgmma::pin(s);
+                wgmma::begin();
+#pragma unroll
+                for (int c = 0; c < Panel::BLOCKS; c++)
+                    start_reading(read, s[c], first + c, first + c > 0);
+            }
             commit();
         }
         decay_state();
         const Fragment v =
-            strips(warp / Panel::BLOCKS).v.block(warp % Panel::BLOCKS).load_transposed();
+            order.as_loaded(strips(warp / Panel::BLOCKS).v.block(warp % Panel::BLOCKS), true)
+                .load_transposed();
         if constexpr (READERS > 0) {
             wgmma::wait();
             wgmma::pin<READERS / 2>(read);
         }
-        finish_block<false>(read, v);
+        finish_block<false>(read, v, flags);
     }
 
     // To nearly the accuracy of fp32: the state and the rows that read it are in two parts each.
-    DEVICE void take_carefully()
+    DEVICE void take_carefully(uint32_t &flags)
     {
         const Fragment v = fetch_values();
         float read[2 * 8] = {}, along_low[8];
@@ -147,7 +162,7 @@ class Advancer
         for (int i = 0; i < 8; i++)
             read[i] += along_low[i];
         decay_state();
-        finish_block<true>(read, v);
+        finish_block<true>(read, v, flags);
         if (threadIdx.x == 0)
             count_careful_chunk(launch);
     }
@@ -181,9 +196,9 @@ class Advancer
         wgmma::pin<C::K / 2>(state.s);
     }
 
-    // The update, and the outputs while that runs.
+    // The products for the outputs come before the update, behind which they would have to wait.
     template <bool CAREFUL>
-    DEVICE void finish_block(float *read, const Fragment &v)
+    DEVICE void finish_block(float *read, const Fragment &v, uint32_t &flags)
     {
         Floats u = {};
         if constexpr (C::SOLVES)
@@ -193,6 +208,17 @@ class Advancer
         // initial one is. So the update always takes both parts of U.
         const Split written(u);
         Fragment parts[] = {written.high, written.low}, values[] = {v};
+        float *o = read + READERS / 2 - 8;
+        if constexpr (C::OUTPUTS && !C::DELTA)
+            add_product<CAREFUL>(o, values[0], QUERY_KEY);
+        if constexpr (C::OUTPUTS && C::SOLVES) {
+            constexpr int TRIANGLE = C::DELTA ? QUERY_KEY : QUERY_B;
+            add_product<CAREFUL>(o, parts[0], TRIANGLE);
+            if (CAREFUL)
+                add_product<false>(o, parts[1], TRIANGLE);
+        }
+        if constexpr (C::OUTPUTS)
+            wgmma::pin<8>(o);
         if (C::SOLVES)
             wgmma::pin(parts);
         if (!C::DELTA)
@@ -209,17 +235,12 @@ class Advancer
             start_writing<CAREFUL>(parts, strips().b, strips().k);
         commit();
 
-        if constexpr (C::OUTPUTS) {
-            float *o = read + READERS / 2 - 8;
-            if constexpr (!C::DELTA)
-                add_product<CAREFUL>(o, values[0], QUERY_KEY);
-            if constexpr (C::SOLVES) {
-                constexpr int TRIANGLE = C::DELTA ? QUERY_KEY : QUERY_B;
-                add_product<CAREFUL>(o, parts[0], TRIANGLE);
-                if (CAREFUL)
-                    add_product<false>(o, parts[1], TRIANGLE);
-            }
+        if constexpr (C::OUTPUTS)
             store_outputs(o);
+        if (!(flags & ENDS_JOB)) {
+            Turn<C::STAGES> next = stage;
+            next.advance();
+            flags = await_flags(next);
         }
         wgmma::wait();
         wgmma::pin<C::K / 2>(state.s);
@@ -236,28 +257,12 @@ class Advancer
         if constexpr (C::RANK_TWO)
             add_product<CAREFUL>(u, v, DELTA_K);
         if (CAREFUL)
-            substitute(u);
+            substitute(notes().solved, u);
         else
             multiply_transposed<bf16>(u, pack_floats<bf16>(u), notes().inverse.right_operand());
 #pragma unroll
         for (int i = 0; i < 8; i++)
             u[i] *= C::DELTA ? notes().write.across(i) : 1;
-    }
-
-    // In fp32. Row j's u is final once all earlier rows have been added to it.
-    DEVICE void substitute(Floats &u) const
-    {
-#pragma unroll
-        for (int j = 0; j + 1 < BLOCK; j++) {
-            const int holder = lane_index() / 4 * 4 + j % 8 / 2, first = j % 2 + j / 8 * 4;
-            const float final_u[] = {__shfl_sync(ALL_LANES, u[first], holder),
-                                     __shfl_sync(ALL_LANES, u[first + 2], holder)};
-#pragma unroll
-            for (int i = j / 8 * 4; i < 8; i++) {
-                const float4 entries = load_quad(&notes().solved[fragment_column(i)][j / 4 * 4]);
-                u[i] = fmaf((&entries.x)[j % 4], final_u[i / 2 % 2], u[i]);
-            }
-        }
     }
 
     template <bool CAREFUL>
@@ -296,27 +301,30 @@ class Advancer
         const int column = opaque(first_column());
         const int columns = job.kind == Job::STATE ? call.shape.value_dim - column : 0;
         const uint16_t *corner = in_global(static_cast<const uint16_t *>(tensor.data)) +
-                                 span.first * tensor.token_stride +
-                                 launch.head_offset(OP_V, job.head) + column;
+                                 span.first * tensor.token_stride + column;
         Fragment block{};
 #pragma unroll
         for (int i = 0; i < 8; i++)
-            if (fragment_column(i) < span.rows && fragment_row(i) < columns)
+            if (const int row = fragment_column(i);
+                order.has(row, span.rows) && fragment_row(i) < columns)
                 block.pairs[i / 2] |=
-                    corner[fragment_column(i) * tensor.token_stride + fragment_row(i)]
+                    corner[order.token(row) * tensor.token_stride +
+                           (launch.head_offset(OP_V, job.head, order.step(row)) + fragment_row(i))]
                     << i % 2 * 16;
         return block;
     }
 
-    // Of a block's outputs, each lane stores eight columns of one token.
+    // Of a block's outputs, each lane stores eight columns of one row, if that ends a token.
     DEVICE void aim_outputs(const Job &job)
     {
         const op_shape &shape = call.shape;
         const int row = lane_index() / 2, column = first_column() + lane_index() % 2 * 8;
         output = static_cast<bf16 *>(call.output) +
-                 (int64_t(job.first_token + row) * shape.value_heads + job.head) * shape.value_dim +
+                 (int64_t(job.first_token + order.token(row)) * shape.value_heads + job.head) *
+                     shape.value_dim +
                  column;
-        outputs_left = column < shape.value_dim ? job.tokens - row : 0;
+        const bool ends_token = order.step(row) + 1 == order.rows_per_token();
+        outputs_left = ends_token && column < shape.value_dim ? job.tokens - order.token(row) : 0;
     }
 
     DEVICE void store_outputs(const float *o)
@@ -333,8 +341,8 @@ class Advancer
         const uint4 part = *place(lane_index() / 2, lane_index() % 2);
         if (outputs_left > 0)
             *reinterpret_cast<uint4 *>(in_global(output)) = part;
-        output += BLOCK * call.shape.value_heads * call.shape.value_dim;
-        outputs_left -= BLOCK;
+        output += order.tokens() * call.shape.value_heads * call.shape.value_dim;
+        outputs_left -= order.tokens();
     }
 
     // If the job is a link's, M's diagonal.
@@ -349,10 +357,11 @@ class Advancer
     const Launch &launch;
     const Call &call;
     Shared<C> &shared;
+    const RowOrder<C> order;
     const int warp;
     Turn<C::STAGES> stage;
-    Turn<C::LOAD_BARRIERS> load;
-    blockwise::State<bf16, C::K> state;
+    unsigned blocks = 0; // that have been released
+    State<bf16, C::K> state;
     bf16 *output;
     int outputs_left; // tokens, from this lane's on
 };

@@ -10,22 +10,24 @@ namespace channels
 namespace
 {
 
-// Null if there is none. With K up to half of a variant's, most of its work would be padding.
-const Variant *variant_of(const Call &call)
+// Null if there is none. With K up to half of an instance's, most of its work would be padding.
+const Instance *instance_of(const Call &call)
 {
     const bool narrow = call.shape.key_dim <= Panel::SIDE;
-    const Variant *variant = call.form == Form::RANK_TWO ? &NARROW_RANK_TWO
-                             : call.delta                ? &WIDE_DELTA
-                             : narrow                    ? &NARROW_ADDITIVE
-                                                         : &WIDE_ADDITIVE;
-    return divide_up(call.shape.key_dim, Panel::SIDE) * Panel::SIDE == variant->key_dim ? variant
-                                                                                        : nullptr;
+    const Instance *instance = call.form == Form::RANK_TWO   ? &NARROW_RANK_TWO
+                               : call.form == Form::PER_HEAD ? &WIDE_PRODUCT
+                               : call.delta                  ? &WIDE_DELTA
+                               : narrow                      ? &NARROW_ADDITIVE
+                                                             : &WIDE_ADDITIVE;
+    return divide_up(call.shape.key_dim, Panel::SIDE) * Panel::SIDE == instance->key_dim ? instance
+                                                                                         : nullptr;
 }
 
 cudaError_t load(const gpu_device &)
 {
-    for (const Variant *variant : {&NARROW_ADDITIVE, &WIDE_ADDITIVE, &WIDE_DELTA, &NARROW_RANK_TWO})
-        for (const auto &kernel : variant->kernels)
+    for (const Instance *instance :
+         {&NARROW_ADDITIVE, &WIDE_ADDITIVE, &WIDE_DELTA, &WIDE_PRODUCT, &NARROW_RANK_TWO})
+        for (const auto &kernel : instance->kernels)
             if (const cudaError_t result = load_kernels({kernel.function}, kernel.shared_bytes))
                 return result;
     return cudaSuccess;
@@ -38,7 +40,7 @@ int slice_columns(const op_shape &shape)
 
 int workers(const gpu_device &gpu, const Launch &launch)
 {
-    return gpu.base.info.processors * variant_of(launch.call)->resident /
+    return gpu.base.info.processors * instance_of(launch.call)->resident /
            launch.slices(launch.slice_columns);
 }
 
@@ -46,21 +48,24 @@ void run(Queue &queue, const Launch &launch)
 {
     const Call &call = launch.call;
     const op_shape &shape = call.shape;
+    const int steps = call.options.householders;
     Maps maps{};
     const auto map = [&](CUtensorMap &map, op_input input, int heads, int columns) {
-        map_tokens(queue, map, call.inputs[input], {call.tokens, heads, columns}, BLOCK);
+        map_tokens(queue, map, call.inputs[input], {call.tokens, heads, columns},
+                   BLOCK >> row_bits(steps));
     };
     map(maps.q, OP_Q, shape.key_heads, shape.key_dim);
-    map(maps.k, OP_K, shape.key_heads, shape.key_dim);
+    map(maps.k, OP_K, steps * shape.key_heads, shape.key_dim);
     map(maps.a, OP_A, shape.key_heads, shape.key_dim);
     map(maps.b, call.inputs[OP_KK].data ? OP_KK : OP_B, shape.key_heads, shape.key_dim);
-    map(maps.v, OP_V, shape.value_heads, shape.value_dim);
+    map(maps.v, OP_V, steps * shape.value_heads, shape.value_dim);
     maps.g = maps.k; // without gates, none of its rows are read
-    map(maps.g, OP_G, shape.value_heads, shape.key_dim);
-    const Variant &variant = *variant_of(call);
-    const auto &kernel = variant.kernels[launch.has_outputs()];
+    if (gates_channels(call.form))
+        map(maps.g, OP_G, shape.value_heads, shape.key_dim);
+    const Instance &instance = *instance_of(call);
+    const auto &kernel = instance.kernels[launch.has_outputs()];
     queue.launch(kernel.function, dim3(launch.workers, launch.slices(launch.slice_columns)),
-                 variant.threads, kernel.shared_bytes, launch, maps);
+                 instance.threads, kernel.shared_bytes, launch, maps);
 }
 
 } // namespace
@@ -72,9 +77,10 @@ const Family HOPPER_CHANNELS = {channels::load, channels::workers, channels::run
 const char *channels_shape_objection(const Call &call)
 {
     if (call.inputs[OP_Q].dtype != RECURD_BF16)
-        return "with a gate for each channel it takes only bf16";
-    if (!channels::variant_of(call) || (call.shape.key_dim | call.shape.value_dim) % 8)
-        return "it takes K from 72 to 128 for kda, up to 64 for rwkv7, and up to 128 for gla and "
+        return "for this operator it takes only bf16";
+    if (!channels::instance_of(call) || (call.shape.key_dim | call.shape.value_dim) % 8)
+        return "it takes K from 72 to 128 for kda and the delta product, up to 64 for rwkv7, and "
+               "up to 128 for gla and "
                "rwkv6, with K and V multiples of 8";
     return nullptr;
 }

@@ -9,6 +9,23 @@
 namespace recurd::channels
 {
 
+// By one warp.
+template <class C>
+DEVICE void make_spans(Shared<C> &shared)
+{
+    const auto store = [](uint4 *to, const Fragment &span) {
+        to[lane_index()] = {span.pairs[0], span.pairs[1], span.pairs[2], span.pairs[3]};
+    };
+#pragma unroll
+    for (int lag = 0; lag < (C::DELTA ? 1 : 2); lag++) {
+        const Spans spans = Spans::with(lag);
+        store(shared.spans[lag].so_far, spans.so_far);
+        store(shared.spans[lag].own_anchor, spans.own_anchor);
+        store(shared.spans[lag].early_anchor, spans.early_anchor);
+    }
+    store(shared.rest_span, rest_span());
+}
+
 template <class C>
 DEVICE void set_up(const Maps &maps, Shared<C> &shared)
 {
@@ -59,11 +76,11 @@ __global__ void __launch_bounds__(C::THREADS, C::RESIDENT)
             Loader<C>(launch, maps, shared).run();
     }
 #else
-    __trap(); // channels_objection() keeps other cards away
+    __trap(); // hopper_objection() keeps other cards away
 #endif
 }
 
-struct Variant {
+struct Instance {
     int key_dim;
     int threads;
     int resident;
@@ -74,12 +91,12 @@ struct Variant {
 };
 
 template <int K, Rule RULE, class Without = Case<K, RULE, false>, class With = Case<K, RULE, true>>
-constexpr Variant VARIANT = {
+constexpr Instance INSTANCE = {
     K,
     With::THREADS,
     With::RESIDENT,
     {{run_blocks<Without>, sizeof(Shared<Without>)}, {run_blocks<With>, sizeof(Shared<With>)}}};
 
-extern const Variant NARROW_ADDITIVE, WIDE_ADDITIVE, WIDE_DELTA, NARROW_RANK_TWO;
+extern const Instance NARROW_ADDITIVE, WIDE_ADDITIVE, WIDE_DELTA, WIDE_PRODUCT, NARROW_RANK_TWO;
 
 } // namespace recurd::channels

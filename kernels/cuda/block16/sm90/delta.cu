@@ -3,5 +3,5 @@
 
 namespace recurd::channels
 {
-const Variant WIDE_DELTA = VARIANT<128, Rule::DELTA>;
+const Instance WIDE_DELTA = INSTANCE<128, Rule::DELTA>;
 } // namespace recurd::channels

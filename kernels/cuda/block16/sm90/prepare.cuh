@@ -24,12 +24,9 @@ class Preparer
             if (uniform(notes().span.rows) == Notes<C>::FINISHED)
                 return;
             const bool sound = prepare_plainly();
-            if constexpr (C::SOLVES) {
-                if (lane_index() == 0)
-                    notes().careful = !sound;
+            if constexpr (C::SOLVES)
                 if (__builtin_expect(!sound, false))
                     prepare_carefully();
-            }
             fence_for_async_reads();
             shared.ready[stage.index].arrive_as_warp();
         }
@@ -50,31 +47,32 @@ class Preparer
     // Returns whether bf16 operands are good enough for the block.
     DEVICE bool prepare_plainly() const
     {
-        Products<C> products(launch, shared, stage.index);
-        products.take_plainly();
+        ChannelPass<C> pass(launch, shared, stage.index);
+        pass.take_plainly();
         if constexpr (!C::SOLVES) {
-            store_triangles<false>(products);
+            store_triangles<false>(pass);
             return true;
         }
-        const float strength = scale_rows(products.row_sums);
+        const float strength = scale_rows(pass.row_sums);
         __syncwarp();
-        store_triangles<false>(products);
+        store_triangles<false>(pass);
         __syncwarp();
         Margins margins;
         RangeWatch<bf16> range;
         margins.add_token(strength, mildest_gate() / BLOCK);
         if constexpr (C::SOLVES)
-            margins.add_squares(strength,
-                                blockwise::invert(notes().solved, notes().inverse, range));
+            margins.add_squares(strength, invert(notes().solved, notes().inverse, range));
         return __all_sync(ALL_LANES, margins.hold());
     }
 
     DEVICE void prepare_carefully() const
     {
-        Products<C> products(launch, shared, stage.index);
+        ChannelPass<C> pass(launch, shared, stage.index);
         __syncwarp();
-        products.take_carefully();
-        store_triangles<true>(products);
+        pass.take_carefully();
+        store_triangles<true>(pass);
+        if (lane_index() == 0)
+            notes().flags |= NEEDS_CARE;
     }
 
     // Fills in the factors of each row. Returns how much of its own direction this lane's erases.
@@ -109,15 +107,15 @@ class Preparer
     }
 
     template <bool CAREFUL>
-    DEVICE void store_triangles(const Products<C> &products) const
+    DEVICE void store_triangles(const ChannelPass<C> &pass) const
     {
-        const Triangles &triangles = products.triangles;
+        const Triangles &triangles = pass.triangles;
         const auto store = [&](int which, const Floats &below, auto diagonal) {
             Floats entries;
 #pragma unroll
             for (int i = 0; i < 8; i++)
                 entries[i] = is_below_diagonal(i) ? below[i]
-                             : is_on_diagonal(i)  ? diagonal(products.row_sums[i / 2 % 2])
+                             : is_on_diagonal(i)  ? diagonal(pass.row_sums[i / 2 % 2])
                                                   : 0;
             const Split split(entries);
             notes().triangles[which].high.store(split.high);

@@ -3,7 +3,7 @@
 // into a high and a low part. The strips no longer hold the inputs then, so it reads them again.
 #pragma once
 
-#include "kernels/cuda/block16/sm90/decays.cuh"
+#include "kernels/cuda/block16/sm90/gate_transform.cuh"
 
 namespace recurd::channels
 {
@@ -26,12 +26,12 @@ struct RowSums {
 };
 
 template <class C>
-class Products
+class ChannelPass
 {
   public:
-    DEVICE Products(const Launch &launch, Shared<C> &shared, int stage)
+    DEVICE ChannelPass(const Launch &launch, Shared<C> &shared, int stage)
         : launch(launch), call(launch.call), shared(shared), strips(shared.strips[stage][0]),
-          notes(shared.notes[stage]), rows(uniform(notes.span.rows)),
+          notes(shared.notes[stage]), order(launch.call), tokens(uniform(notes.span.rows)),
           transform(call.options, notes.rate), lag(C::RANK_TWO || (!C::DELTA && call.reads_first)),
           place(strips.a.block(0).own)
     {
@@ -43,15 +43,18 @@ class Products
         for (int first = 0; first < C::KEY_BLOCKS; first += WIDTH) {
             const Fragment so_far = span(shared.spans[0].so_far);
             Floats g[WIDTH], sums[WIDTH];
-            read_gates(g, first);
+            if constexpr (C::PRODUCT)
+                spread_gates(g);
+            else
+                read_gates(g, first);
             convert_gates(g, first);
-            GateBlock gates[WIDTH];
+            SplitGates gates[WIDTH];
 #pragma unroll
             for (int i = 0; i < WIDTH; i++)
-                (gates[i] = GateBlock(g[i])).sum(so_far, sums[i]);
+                (gates[i] = SplitGates(g[i])).sum(so_far, sums[i]);
             const float reach =
                 largest_magnitude<8 * WIDTH>([&](int i) { return sums[i / 8][i % 8]; });
-            if (__builtin_expect(__all_sync(ALL_LANES, reach <= REACH), true)) {
+            if (__builtin_expect(__all_sync(ALL_LANES, reach <= ANCHOR_REACH), true)) {
                 float4 decays[WIDTH];
 #pragma unroll
                 for (int i = 0; i < WIDTH; i++)
@@ -84,17 +87,23 @@ class Products
     DEVICE void take_carefully()
     {
         Floats next_gates;
-        fetch_gates(next_gates, 0);
+        if (!C::PRODUCT)
+            fetch_gates(next_gates, 0);
 #pragma unroll 1
         for (int index = 0; index < C::KEY_BLOCKS; index++) {
             Floats g[1];
-#pragma unroll
-            for (int i = 0; i < 8; i++)
-                g[0][i] = bits_to_float(__float_as_uint(next_gates[i]), call.inputs[OP_G].dtype);
             const Rows x = fetch_rows(index);
-            fetch_gates(next_gates, index + 1);
+            if constexpr (C::PRODUCT) {
+                spread_gates(g);
+            } else {
+#pragma unroll
+                for (int i = 0; i < 8; i++)
+                    g[0][i] =
+                        bits_to_float(__float_as_uint(next_gates[i]), call.inputs[OP_G].dtype);
+                fetch_gates(next_gates, index + 1);
+            }
             convert_gates(g, index);
-            const GateBlock gates(g[0]);
+            const SplitGates gates(g[0]);
             take_steep<true>(
                 {index, 0}, [&] { return x; }, gates);
             move_on(index, 1);
@@ -109,10 +118,16 @@ class Products
     // Sixteens of channels at a time, for the sake of independent work.
     static constexpr int WIDTH = C::RANK_TWO ? 1 : 2;
 
-    DEVICE static Fragment span(const RightOperand &stored)
+    DEVICE static Fragment span(const uint4 *stored)
     {
-        const Fragment block = stored.load();
-        return {block.pairs[0], block.pairs[2], block.pairs[1], block.pairs[3]};
+        const uint4 own = stored[lane_index()];
+        return {own.x, own.y, own.z, own.w};
+    }
+
+    DEVICE Spans spans(int lag) const
+    {
+        const StoredSpans &stored = shared.spans[lag];
+        return {span(stored.so_far), span(stored.own_anchor), span(stored.early_anchor)};
     }
 
     // The number of 16 channels: `step` on from the first of this turn of the loop.
@@ -135,9 +150,9 @@ class Products
     DEVICE Rows read_rows(int step) const
     {
         Rows x{};
-        x.k = x.a = in(strips.a, step).load();
+        x.k = x.a = order.as_loaded(in(strips.a, step), true).load();
         if (C::OUTPUTS)
-            x.q = in(strips.q, step).load();
+            x.q = order.as_loaded(in(strips.q, step), false).load();
         if constexpr (C::RANK_TWO) {
             x.k = in(strips.k, step).load();
             x.b = in(strips.b, step).load();
@@ -145,7 +160,16 @@ class Products
         return x;
     }
 
-    // With a row for each channel.
+    // These two give a block with a row for each channel.
+
+    template <int COUNT>
+    DEVICE void spread_gates(Floats (&g)[COUNT]) const
+    {
+#pragma unroll
+        for (int i = 0; i < 8 * COUNT; i++)
+            g[i / 8][i % 8] = notes.parameters[fragment_column(i % 8)];
+    }
+
     DEVICE void read_gates(Floats (&g)[WIDTH], unsigned first) const
     {
         const auto read_narrow = [&](auto type) {
@@ -175,27 +199,32 @@ class Products
 
     DEVICE Rows fetch_rows(int index) const
     {
-        const int offset = launch.head_offset(OP_Q, notes.job.head) + index * BLOCK;
         const int channels = call.shape.key_dim - index * BLOCK;
-        const auto fetch = [&](const advance_tensor &tensor) {
-            const bf16 *own = in_global(static_cast<const bf16 *>(tensor.data)) +
-                              (notes.span.first + fragment_row(0)) * tensor.token_stride +
-                              (offset + fragment_column(0));
+        const auto fetch = [&](op_input input) {
+            const advance_tensor &tensor = call.inputs[input];
             Fragment block{};
 #pragma unroll
-            for (int i = 0; i < 4; i++)
-                if (fragment_row(2 * i) < rows && i / 2 * 8 < channels)
-                    block.pairs[i] = reinterpret_cast<const uint32_t &>(
-                        own[i % 2 * 8 * tensor.token_stride + i / 2 * 8]);
+            for (int i = 0; i < 4; i++) {
+                const int row = fragment_row(2 * i);
+                const bf16 *own = in_global(static_cast<const bf16 *>(tensor.data)) +
+                                  (notes.span.first + order.token(row)) * tensor.token_stride +
+                                  (launch.head_offset(input == OP_K ? OP_K : OP_Q, notes.job.head,
+                                                      order.step(row)) +
+                                   index * BLOCK + fragment_column(0));
+                const bool exists =
+                    input == OP_K ? order.has(row, tokens) : order.token(row) < tokens;
+                if (exists && i / 2 * 8 < channels)
+                    block.pairs[i] = reinterpret_cast<const uint32_t &>(own[i / 2 * 8]);
+            }
             return block;
         };
         Rows x{};
-        x.k = x.a = fetch(call.inputs[OP_K]);
+        x.k = x.a = fetch(OP_K);
         if (C::OUTPUTS)
-            x.q = fetch(call.inputs[OP_Q]);
+            x.q = fetch(OP_Q);
         if constexpr (C::RANK_TWO) {
-            x.a = fetch(call.inputs[OP_A]);
-            x.b = fetch(call.inputs[call.inputs[OP_KK].data ? OP_KK : OP_B]);
+            x.a = fetch(OP_A);
+            x.b = call.inputs[OP_KK].data ? fetch(OP_KK) : fetch(OP_B);
         }
         return x;
     }
@@ -212,7 +241,7 @@ class Products
 #pragma unroll
             for (int i = 0; i < 8; i++) {
                 const int row = (i & 1) + (i & 4) * 2, channel = (i & 2) * 4;
-                const bool present = fragment_column(i) < rows && channel < channels;
+                const bool present = fragment_column(i) < tokens && channel < channels;
                 g[i] = __uint_as_float(present ? own[row * tensor.token_stride + channel] : 0);
             }
         };
@@ -230,22 +259,22 @@ class Products
             for (int i = 0; i < COUNT; i++)
                 convert(gates[i], notes.parameters + (first + i) * BLOCK);
         };
-        if (!C::DELTA || !call.options.gate_in_kernel)
+        if (!C::DELTA || C::PRODUCT || !call.options.gate_in_kernel)
             return for_each([&](Floats &g, const float *) { transform.plain(g); });
         if (call.options.lower_bound != 0)
             for_each([&](Floats &g, const float *biases) { transform.bounded(g, biases); });
         else
             for_each([&](Floats &g, const float *biases) { transform.unbounded(g, biases); });
-        if (__builtin_expect(rows < BLOCK, false))
+        if (__builtin_expect(tokens < BLOCK, false))
             for_each([&](Floats &g, const float *) {
 #pragma unroll
                 for (int i = 0; i < 8; i++)
-                    g[i] = fragment_column(i) < opaque(rows) ? g[i] : 0;
+                    g[i] = fragment_column(i) < opaque(tokens) ? g[i] : 0;
             });
     }
 
     // `sums` are of the gates so far.
-    DEVICE void take_mild(Index index, const Rows &x, const GateBlock &gates, const Floats &sums,
+    DEVICE void take_mild(Index index, const Rows &x, const SplitGates &gates, const Floats &sums,
                           const float4 &decay)
     {
         WriteFactors write;
@@ -266,22 +295,16 @@ class Products
 
     // The rows are asked for late, to spare registers.
     template <bool CAREFUL, class GetRows>
-    DEVICE void take_steep(Index index, GetRows get_rows, const GateBlock &gates)
+    DEVICE void take_steep(Index index, GetRows get_rows, const SplitGates &gates)
     {
-        Floats sums;
-        gates.sum(span(shared.spans[0].so_far), sums);
-        const Fragment own_anchor = span(shared.spans[0].own_anchor);
-        const WriteFactors write = steep_write_factors(gates, own_anchor, span(shared.rest_span));
-        const ReadFactors read =
-            steep_read_factors(gates, sums, own_anchor, span(shared.spans[0].early_anchor));
+        const Spans plain = spans(0);
+        const WriteFactors write =
+            steep_write_factors(gates, plain.own_anchor, span(shared.rest_span));
+        const ReadFactors read = steep_read_factors(gates, plain);
         if constexpr (C::DELTA) {
             take<CAREFUL, false>(index, get_rows(), read, read, write);
         } else {
-            const Spans &spans = shared.spans[lag];
-            Floats lagging;
-            gates.sum(span(spans.so_far), lagging);
-            const ReadFactors early = steep_read_factors(gates, lagging, span(spans.own_anchor),
-                                                         span(spans.early_anchor));
+            const ReadFactors early = steep_read_factors(gates, spans(lag));
             take<CAREFUL, false>(index, get_rows(), C::RANK_TWO ? read : early, early, write);
         }
     }
@@ -298,52 +321,6 @@ class Products
                          fast_exp2(sums[7])};
         if (lane_index() >= WARP - 4) // the last row
             decay_of(index) = own;
-    }
-
-    struct Reader {
-        Split state, early, late;
-    };
-
-    struct Writer {
-        Split anchored, state;
-    };
-
-    DEVICE static Split scaled(const Floats &x, const Floats &factors)
-    {
-        Floats products;
-#pragma unroll
-        for (int i = 0; i < 8; i++)
-            products[i] = x[i] * factors[i];
-        return Split(products);
-    }
-
-    DEVICE static Reader reader(const Floats &x, const ReadFactors &factors)
-    {
-        return {scaled(x, factors.state), scaled(x, factors.early), scaled(x, factors.late)};
-    }
-
-    template <bool MILD>
-    DEVICE static Writer writer(const Floats &x, const WriteFactors &factors)
-    {
-        Floats anchored;
-#pragma unroll
-        for (int i = 0; i < 8; i++)
-            anchored[i] = x[i] * factors.anchored[i];
-        return {Split(anchored), MILD ? scaled(anchored, factors.state) : scaled(x, factors.state)};
-    }
-
-    template <bool CAREFUL>
-    DEVICE static void add_to(Floats &sums, const Reader &left, const Writer &right)
-    {
-        const auto add = [&](const Fragment &early, const Fragment &late, const Fragment &columns) {
-            multiply_narrow<bf16>(sums, early, columns.pairs[0], columns.pairs[2]);
-            multiply_narrow<bf16>(sums + 4, late, columns.pairs[1], columns.pairs[3]);
-        };
-        if (CAREFUL) {
-            add(left.early.low, left.late.low, right.anchored.high);
-            add(left.early.high, left.late.high, right.anchored.low);
-        }
-        add(left.early.high, left.late.high, right.anchored.high);
     }
 
     template <bool CAREFUL, bool MILD>
@@ -423,7 +400,8 @@ class Products
     Shared<C> &shared;
     StripsOf<C> &strips; // of the first panel
     Notes<C> &notes;
-    const int rows;
+    const RowOrder<C> order;
+    const int tokens;
     const GateTransform transform;
     const bool lag; // a's decay, or RWKV-6's r's, stops short of its own row
     uint32_t place; // this lane's address of the loop's current channels, in the strip `a`

@@ -3,5 +3,5 @@
 
 namespace recurd::channels
 {
-const Variant NARROW_RANK_TWO = VARIANT<64, Rule::RANK_TWO>;
+const Instance NARROW_RANK_TWO = INSTANCE<64, Rule::RANK_TWO>;
 } // namespace recurd::channels

@@ -1,5 +1,6 @@
-// The Hopper kernel for gates per channel, in bf16. It follows the formulas of block16/stage.cuh,
-// 16 tokens at a time. Blocks pass from role to role through a ring of stages in shared memory:
+// The Hopper kernel for gates per channel and for the delta product, in bf16. It follows the
+// formulas of block16/stage.cuh, 16 rows at a time. Blocks pass from role to role through a ring of
+// stages in shared memory:
 //
 //   role      warps     waits for   does                                             signals
 //   load      1         released    walks the jobs; TMA                              loaded
@@ -11,21 +12,19 @@
 // block takes as many value columns as it has channels. TMA pads both with zeros.
 #pragma once
 
-#include "kernels/cuda/block16/stage.cuh"
+#include "kernels/cuda/block16/anchors.cuh"
 #include "kernels/cuda/chunk64/sm90/copies.cuh"
 #include "kernels/cuda/chunk64/sm90/wgmma.cuh"
-#include "kernels/cuda/primitives/careful.cuh"
 
 namespace recurd::channels
 {
 
-using blockwise::Floats;
-using blockwise::PerRow;
-using Split = SplitBlock<bf16>;
+using namespace blockwise;
 
 enum class Rule {
     ADDITIVE, // GLA and RWKV-6
     DELTA,    // KDA
+    PRODUCT,  // the delta product, whose gate per head is taken as one for every channel
     RANK_TWO, // RWKV-7
 };
 
@@ -34,7 +33,8 @@ template <int KEY_DIM, Rule RULE, bool HAS_OUTPUTS>
 struct Case {
     static constexpr int K = KEY_DIM;
     static constexpr bool OUTPUTS = HAS_OUTPUTS;
-    static constexpr bool DELTA = RULE == Rule::DELTA, RANK_TWO = RULE == Rule::RANK_TWO;
+    static constexpr bool PRODUCT = RULE == Rule::PRODUCT, RANK_TWO = RULE == Rule::RANK_TWO;
+    static constexpr bool DELTA = RULE == Rule::DELTA || PRODUCT;
     static constexpr bool SOLVES = DELTA || RANK_TWO; // it has a delta key, and so an inverse
 
     static constexpr int PANELS = K / Panel::SIDE, KEY_BLOCKS = K / BLOCK;
@@ -46,6 +46,64 @@ struct Case {
     // Loads may land out of order. So that a preparing warp sees every phase of the barriers that
     // it waits at, their number is a multiple of the warps'.
     static constexpr int LOAD_BARRIERS = divide_up(STAGES, PREPARING) * PREPARING;
+};
+
+// A token of the delta product takes two rows or four, of which any past its last step change
+// nothing. This is the logarithm of their number.
+HOST_DEVICE int row_bits(int steps)
+{
+    return (steps > 1) + (steps > 2);
+}
+
+// Which token, and which of its steps, each row of a block is.
+template <class C>
+class RowOrder
+{
+  public:
+    DEVICE explicit RowOrder(const Call &call)
+        : steps(C::PRODUCT ? call.options.householders : 1), bits(row_bits(steps))
+    {
+    }
+
+    // In a block.
+    DEVICE int tokens() const
+    {
+        return BLOCK >> bits;
+    }
+
+    DEVICE int rows_per_token() const
+    {
+        return 1 << bits;
+    }
+
+    DEVICE int token(int row) const
+    {
+        return row >> bits;
+    }
+
+    DEVICE int step(int row) const
+    {
+        return row & (rows_per_token() - 1);
+    }
+
+    // In a block of so many tokens.
+    DEVICE bool has(int row, int tokens) const
+    {
+        return token(row) < tokens && step(row) < steps;
+    }
+
+    // Turns a lane's address of a block in a strip into that of the rows as they are loaded. K and
+    // V come a step at a time, and Q once for all the steps.
+    DEVICE BlockAddress as_loaded(BlockAddress block, bool has_steps) const
+    {
+        const int row = lane_index() % BLOCK;
+        const int loaded = token(row) + (has_steps ? step(row) * tokens() : 0);
+        return {C::PRODUCT ? (block.own ^ (row ^ loaded) % 8 * 16) + (loaded - row) * 128
+                           : block.own};
+    }
+
+  private:
+    int steps, bits;
 };
 
 // The first 16 rows of a Panel.
@@ -110,6 +168,12 @@ struct SplitOperand {
     RightOperand high, low;
 };
 
+enum Flag : uint32_t {
+    ENDS_JOB = 1,
+    LEAVES_STATES = 2, // before the block
+    NEEDS_CARE = 4,    // from the preparing warp
+};
+
 // Of a stage, all but its strips.
 template <class C>
 struct Notes {
@@ -117,18 +181,18 @@ struct Notes {
 
     // From the loading warp.
     Job job;
-    TokenSpan span; // its rows may be FINISHED
+    TokenSpan span; // it counts tokens, or is FINISHED
     float rate;     // e^A_log
-    bool careful;
-    alignas(16) float parameters[C::K]; // a ChannelParameter
+    uint32_t flags;
+    alignas(16) float parameters[C::K]; // a ChannelParameter, or each row's gate per head
 
     // From the preparing warp.
     float4 decay[C::K / 4];                      // e, in the order of channel_decay()
     PerRow erase, query;                         // the factors on (E A) S, and on O
     PerRow write;                                // on U; as loaded, beta
     SplitOperand triangles[C::RANK_TWO ? 3 : 1]; // by the names below
-    blockwise::Tile<C::SOLVES ? BLOCK : 0> inverse;
-    alignas(16) blockwise::Triangle solved; // N, in U = (I - N)^-1 R
+    Tile<C::SOLVES ? BLOCK : 0> inverse;
+    alignas(16) Triangle solved; // N, in U = (I - N)^-1 R
 };
 
 enum {
@@ -137,17 +201,17 @@ enum {
     DELTA_K
 };
 
-// For each row, the gates that add up to one of its factors (see decays.cuh).
-struct Spans {
-    RightOperand so_far, own_anchor, early_anchor;
+// Of the lanes of a warp. Finding them anew would take longer.
+struct StoredSpans {
+    uint4 so_far[WARP], own_anchor[WARP], early_anchor[WARP];
 };
 
 template <class C>
 struct Shared {
     StripsOf<C> strips[C::STAGES][C::PANELS];
     Notes<C> notes[C::STAGES];
-    Spans spans[C::DELTA ? 1 : 2]; // the second stop short of the row's own gate
-    RightOperand rest_span;
+    StoredSpans spans[C::DELTA ? 1 : 2]; // by their lag
+    uint4 rest_span[WARP];
     uint4 outputs[C::ADVANCING][WARP + 4]; // on their way out
     AsyncBarrier loaded[C::LOAD_BARRIERS], ready[C::STAGES], released[C::STAGES];
 };

@@ -182,10 +182,8 @@ const char *hopper_shape_objection(const gpu_device &gpu, const Call &call)
     const op_shape &shape = call.shape;
     if (!gpu.runs_hopper)
         return "it needs a Hopper card and a build for sm_90a";
-    if (gates_channels(call.form))
+    if (is_for_channels(call))
         return channels_shape_objection(call);
-    if (call.options.householders > 1)
-        return "it takes only one delta step for each token";
     return shape.key_dim > Panel::SIDE && shape.key_dim <= hopper::DIM &&
                    (shape.key_dim | shape.value_dim) % 8 == 0
                ? nullptr

@@ -1,4 +1,5 @@
-// The factors that a block's gates put on its rows, for 16 channels.
+// The factors that a block's gates put on its rows, for 16 channels and operands in bf16. They
+// serve the Hopper kernel, and careful blocks on any card.
 //
 // The decay between rows j < i sits inside their dot product, so it is split into a factor for
 // each, around an *anchor*. bf16 has the range for factors of up to 2^108:
@@ -15,47 +16,52 @@
 // scale.
 #pragma once
 
-#include "kernels/cuda/block16/sm90/stage.cuh"
-#include "kernels/cuda/primitives/gates.cuh"
+#include "kernels/cuda/block16/stage.cuh"
+#include "kernels/cuda/primitives/careful.cuh"
 
-namespace recurd::channels
+namespace recurd::blockwise
 {
 
-constexpr float REACH = 108;
+using Split = SplitBlock<bf16>;
 
-// A warp calls this, once for the thread block.
-template <class C>
-DEVICE void make_spans(Shared<C> &shared)
+constexpr float ANCHOR_REACH = 108;
+
+// For each row, the gates after row from(row) and up to row to(row); or the negatives of those the
+// other way round.
+template <class From, class To>
+DEVICE Fragment span_between(From from, To to)
 {
-    // The gates after row `from` and up to row `to`, or the negatives of those the other way round.
-    const auto make = [](RightOperand &span, auto from, auto to) {
-        const Fragment block = pack_block<bf16>([&](int i) {
-            const int row = fragment_row(i), m = fragment_column(i);
-            return float((m <= to(row)) - (m <= from(row)));
-        });
-        span.store({block.pairs[0], block.pairs[2], block.pairs[1], block.pairs[3]});
-    };
-#pragma unroll
-    for (int lag = 0; lag < (C::DELTA ? 1 : 2); lag++) {
+    return pack_block<bf16>([&](int i) {
+        const int row = fragment_row(i), m = fragment_column(i);
+        return float((m <= to(row)) - (m <= from(row)));
+    });
+}
+
+// Those that lead up to a row. With a `lag` of 1 they stop short of its own gate.
+struct Spans {
+    Fragment so_far, own_anchor, early_anchor;
+
+    DEVICE static Spans with(int lag)
+    {
         const auto own = [&](int row) { return row - lag; };
-        make(
-            shared.spans[lag].so_far, [](int) { return -1; }, own);
-        make(
-            shared.spans[lag].own_anchor, [](int row) { return row < 8 ? 3 : 11; }, own);
-        make(
-            shared.spans[lag].early_anchor, [](int) { return 3; }, own);
+        return {span_between([](int) { return -1; }, own),
+                span_between([](int row) { return row < 8 ? 3 : 11; }, own),
+                span_between([](int) { return 3; }, own)};
     }
-    make(
-        shared.rest_span, [](int row) { return row; }, [](int) { return BLOCK - 1; });
+};
+
+DEVICE Fragment rest_span()
+{
+    return span_between([](int row) { return row; }, [](int) { return BLOCK - 1; });
 }
 
 // Gates to base 2, as the sum of two bf16 blocks with a row for each channel.
-class GateBlock
+class SplitGates
 {
   public:
-    GateBlock() = default;
+    SplitGates() = default;
 
-    DEVICE explicit GateBlock(const Floats &gates)
+    DEVICE explicit SplitGates(const Floats &gates)
     {
         const auto bits = [&](int i) { return __float_as_uint(gates[i]); };
 #pragma unroll
@@ -66,13 +72,13 @@ class GateBlock
     }
 
     // As the triangles take steep gates.
-    DEVICE GateBlock limited() const
+    DEVICE SplitGates limited() const
     {
         const auto at_least = [](uint32_t pair, float least) {
             asm("max.NaN.bf16x2 %0, %0, %1;" : "+r"(pair) : "r"(pack<bf16>(least, least)));
             return pair;
         };
-        GateBlock result;
+        SplitGates result;
 #pragma unroll
         for (int i = 0; i < 4; i++) {
             result.high.pairs[i] = at_least(high.pairs[i], -25);
@@ -123,14 +129,13 @@ DEVICE ReadFactors mild_read_factors(const Floats &sums)
     return factors;
 }
 
-// `sums` are those so far, by the same spans.
-DEVICE ReadFactors steep_read_factors(const GateBlock &gates, const Floats &sums,
-                                      const Fragment &own_anchor, const Fragment &early_anchor)
+DEVICE ReadFactors steep_read_factors(const SplitGates &gates, const Spans &spans)
 {
     ReadFactors factors;
-    Floats own, early;
-    gates.limited().sum(own_anchor, own);
-    gates.limited().sum(early_anchor, early);
+    Floats sums, own, early;
+    gates.sum(spans.so_far, sums);
+    gates.limited().sum(spans.own_anchor, own);
+    gates.limited().sum(spans.early_anchor, early);
     powers_of(sums, factors.state);
     powers_of(own, factors.late);
 #pragma unroll
@@ -139,7 +144,7 @@ DEVICE ReadFactors steep_read_factors(const GateBlock &gates, const Floats &sums
     return factors;
 }
 
-DEVICE WriteFactors steep_write_factors(const GateBlock &gates, const Fragment &own_anchor,
+DEVICE WriteFactors steep_write_factors(const SplitGates &gates, const Fragment &own_anchor,
                                         const Fragment &rest)
 {
     WriteFactors factors;
@@ -151,50 +156,54 @@ DEVICE WriteFactors steep_write_factors(const GateBlock &gates, const Fragment &
     return factors;
 }
 
-// Turns the inputs of a block's gates into logarithms to base 2.
-class GateTransform
-{
-  public:
-    DEVICE GateTransform(const op_options &options, float rate)
-    {
-        slope = -float(M_LOG2E) * rate;
-        unit = __fdividef(float(M_LN2), fmaxf(options.lower_bound, -1e30f));
-    }
-
-    // These take a lane's elements of a block with a row for each channel.
-
-    DEVICE static void plain(Floats &g)
-    {
-#pragma unroll
-        for (float &x : g)
-            x = limited(float(M_LOG2E) * x);
-    }
-
-    // `biases` are those of the block's channels.
-    DEVICE void bounded(Floats &g, const float *biases) const
-    {
-#pragma unroll
-        for (int i = 0; i < 8; i++) {
-            const float odds = fast_exp2(fmaf(g[i], slope, slope * biases[fragment_row(i)]));
-            asm("rcp.approx.ftz.f32 %0, %1;" : "=f"(g[i]) : "f"(fmaf(odds, unit, unit)));
-        }
-    }
-
-    DEVICE void unbounded(Floats &g, const float *biases) const
-    {
-#pragma unroll
-        for (int i = 0; i < 8; i++)
-            g[i] = limited(slope * fast_softplus(g[i] + biases[fragment_row(i)]));
-    }
-
-  private:
-    DEVICE static float limited(float log)
-    {
-        asm("max.NaN.f32 %0, %0, %1;" : "+f"(log) : "f"(LOWEST_LOG));
-        return log;
-    }
-
-    float slope, unit;
+// Rows times their factors. Only a careful block uses the low parts.
+struct Reader {
+    Split state, early, late;
 };
 
-} // namespace recurd::channels
+struct Writer {
+    Split anchored, state;
+};
+
+DEVICE Split split_products(const Floats &x, const Floats &factors)
+{
+    Floats products;
+#pragma unroll
+    for (int i = 0; i < 8; i++)
+        products[i] = x[i] * factors[i];
+    return Split(products);
+}
+
+DEVICE Reader reader(const Floats &x, const ReadFactors &factors)
+{
+    return {split_products(x, factors.state), split_products(x, factors.early),
+            split_products(x, factors.late)};
+}
+
+template <bool MILD>
+DEVICE Writer writer(const Floats &x, const WriteFactors &factors)
+{
+    Floats anchored;
+#pragma unroll
+    for (int i = 0; i < 8; i++)
+        anchored[i] = x[i] * factors.anchored[i];
+    return {Split(anchored),
+            MILD ? split_products(anchored, factors.state) : split_products(x, factors.state)};
+}
+
+// Adds these channels to a triangle.
+template <bool CAREFUL>
+DEVICE void add_to(Floats &sums, const Reader &left, const Writer &right)
+{
+    const auto add = [&](const Fragment &early, const Fragment &late, const Fragment &columns) {
+        multiply_narrow<bf16>(sums, early, columns.pairs[0], columns.pairs[2]);
+        multiply_narrow<bf16>(sums + 4, late, columns.pairs[1], columns.pairs[3]);
+    };
+    if (CAREFUL) {
+        add(left.early.low, left.late.low, right.anchored.high);
+        add(left.early.high, left.late.high, right.anchored.low);
+    }
+    add(left.early.high, left.late.high, right.anchored.high);
+}
+
+} // namespace recurd::blockwise
