@@ -32,7 +32,7 @@
 /* The same over a key's quads, by their places in an array of the member's own. */
 #define OWN_QUADS (OP_MAX_HEAD_DIM / 4 / TEAM_SIZE)
 #define FOR_OWN_QUADS(i, width)                                                                    \
-    UNROLLED for (int i = 0; (i) < OWN_QUADS; (i)++) if (4 * TEAM_SIZE * (i) < (width))
+    UNROLLED for (int32_t i = 0; (i) < OWN_QUADS; (i)++) if (4 * TEAM_SIZE * (i) < (width))
 
 PORTABLE int32_t own_channel(int i)
 {

@@ -352,6 +352,66 @@ static void the_key_update_runs_alone(void **state)
     buffer_destroy(&rig, &buffer);
 }
 
+static void assert_backward_refused(const recurd_backward_args *args, recurd_status status,
+                                    const char *cause)
+{
+    assert_int_equal(recurd_ops_backward(args), status);
+    assert_contains(recurd_last_error(), cause);
+}
+
+/* test_gradients has the results. One buffer holds every gradient, and then the workspace. */
+static void a_backward_pass_names_a_wrong_argument_and_runs_nothing(void **state)
+{
+    (void)state;
+    enum {
+        ROOM_BYTES = 1 << 16
+    };
+    struct call call = {0};
+    void *gradients[OP_INPUT_COUNT];
+    prepare(&call, &small);
+    recurd_ops_args *forward = &call.args;
+    const recurd_backward_args args =
+        RECURD_INIT(recurd_backward_args, .forward = forward,
+                    .output_gradient = call.inputs[2].data, .input_gradients = gradients);
+    assert_ok(recurd_ops_backward_workspace_bytes(&args, &forward->workspace_bytes));
+    const size_t gradient_bytes = forward->input_count * ROOM_BYTES;
+    struct buffer room = buffer_create(&rig, 0, gradient_bytes + forward->workspace_bytes);
+    char *first = buffer_address(&rig, &room);
+    for (size_t i = 0; i < forward->input_count; i++)
+        gradients[i] = first + i * ROOM_BYTES;
+    rig_wait(&rig);
+
+    forward->workspace = NULL;
+    assert_backward_refused(&args, RECURD_INVALID, "bytes is missing");
+    forward->workspace = first + gradient_bytes;
+    forward->workspace_bytes--;
+    assert_backward_refused(&args, RECURD_INVALID, "the workspace needs");
+    forward->workspace_bytes++;
+    gradients[0] = NULL;
+    assert_backward_refused(&args, RECURD_INVALID, "the gradient of q is missing");
+    gradients[0] = first + 2;
+    assert_backward_refused(&args, RECURD_INVALID, "the gradient of q: it must be aligned");
+    gradients[0] = first;
+    forward->state_indices = forward->cu_seqlens;
+    assert_backward_refused(&args, RECURD_UNSUPPORTED, "no pool");
+    forward->state_indices = NULL;
+    assert_backward_refused(&RECURD_INIT(recurd_backward_args, .forward = NULL), RECURD_INVALID,
+                            "a recurd_ops_args is NULL");
+
+    uint16_t *d_q = rig_malloc(room.bytes);
+    for (int has_run = 0; has_run < 2; has_run++) {
+        if (has_run)
+            assert_ok(recurd_ops_backward(&args));
+        assert_untouched(&call);
+        buffer_download(&rig, &room, d_q);
+        rig_wait(&rig);
+        assert_int_equal(d_q[0] != UINT16_MAX, has_run);
+    }
+    free(d_q);
+    buffer_destroy(&rig, &room);
+    trial_destroy(&call.trial);
+}
+
 int main(void)
 {
     const struct CMUnitTest tests[] = {
@@ -360,6 +420,7 @@ int main(void)
         cmocka_unit_test(a_wrong_argument_is_named_and_nothing_runs),
         cmocka_unit_test(every_operator_finds_its_shape_and_its_blocks),
         cmocka_unit_test(the_key_update_runs_alone),
+        cmocka_unit_test(a_backward_pass_names_a_wrong_argument_and_runs_nothing),
         cmocka_unit_test(threads_may_call_at_once),
         cmocka_unit_test(a_forked_child_is_told_so),
     };
