@@ -171,7 +171,7 @@ def test_decoding_agrees_with_stock_vllm(model):
         rounds = engine.call(converse)
         [logged] = engine.call(engines.log)
     assert logged.startswith(line)
-    assert logged.endswith("has no ring" if "kda" in line else "with deferred writes")
+    assert logged.endswith("with deferred writes")
     assert_agrees(stock, rounds)
 
 
