@@ -11,7 +11,7 @@ recurd_add_test(test_load ALONE SOURCES test_load.c LIBRARIES recurd_test_tool r
 recurd_add_test(test_deferred SOURCES test_deferred.c batch_fixture.c LIBRARIES recurd_test_callers)
 
 foreach(topic advance attached callers deaths drafts library lifecycle operators pages paths refusals repeats
-              sequences shared whole)
+              sequences shared transfers whole)
   recurd_add_test(test_${topic} SOURCES test_${topic}.c LIBRARIES recurd_test_callers)
 endforeach()
 add_dependencies(test_library example_stream)
