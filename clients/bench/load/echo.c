@@ -23,6 +23,8 @@ static int dial(nng_socket *socket, const char *url)
     int failure = nng_req0_open(socket);
     if (!failure)
         failure = nng_socket_set_ms(*socket, NNG_OPT_RECVTIMEO, TIMEOUT_MS);
+    if (!failure)
+        failure = nng_socket_set_ms(*socket, NNG_OPT_SENDTIMEO, TIMEOUT_MS);
     /* As in librecurd; it also spares nng a copy of each request. */
     if (!failure)
         failure = nng_socket_set_ms(*socket, NNG_OPT_REQ_RESENDTIME, NNG_DURATION_INFINITE);
@@ -89,6 +91,7 @@ recurd_status echo_start(struct echo *echo, struct error *error)
     if (echo->child == 0) {
         prctl(PR_SET_PDEATHSIG, SIGKILL);
         signal(SIGINT, SIG_IGN); /* the parent has yet to clean up through the relay */
+        signal(SIGTERM, SIG_IGN);
         close(pair[0]);
         serve(pair[1]);
         _exit(EXIT_FAILURE);
