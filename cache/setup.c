@@ -18,6 +18,7 @@ static void init_lists(struct cache *cache)
                                            &cache->overdue,
                                            &cache->saving,
                                            &cache->by_write,
+                                           &cache->temporaries,
                                            &cache->remote.owed};
     for (size_t i = 0; i < sizeof lists / sizeof lists[0]; i++)
         TAILQ_INIT(lists[i]);

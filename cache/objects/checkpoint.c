@@ -222,6 +222,18 @@ void checkpoint_index(struct cache *cache, struct checkpoint *checkpoint)
         checkpoint_drop(cache, rival);
 }
 
+struct checkpoint *checkpoint_shared_twin(struct checkpoint *first)
+{
+    struct checkpoint *found = NULL;
+    struct checkpoint *each = first;
+    do {
+        if (each->shared && (!found || !each->home))
+            found = each;
+        each = each->next_twin;
+    } while (each != first);
+    return found;
+}
+
 void checkpoint_unindex(struct cache *cache, struct checkpoint *checkpoint)
 {
     struct checkpoint *heir = checkpoint->previous_twin;

@@ -109,6 +109,9 @@ struct checkpoint *checkpoint_find_orphan(const struct cache *cache, const struc
 /* Puts an orphan in line for its file, or takes it out. */
 void checkpoint_set_unwritten(struct cache *cache, struct checkpoint *checkpoint, bool unwritten);
 
+/* Of an indexed one and its twins, one that is shared, if possible an orphan; or NULL. */
+struct checkpoint *checkpoint_shared_twin(struct checkpoint *first);
+
 /* Unlists it for good. Its full file lives on as scratch, for as long as the snapshot does. */
 void checkpoint_drop(struct cache *cache, struct checkpoint *checkpoint);
 void checkpoint_drop_all_of(struct cache *cache, struct snapshot *snapshot);

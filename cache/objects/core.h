@@ -163,6 +163,7 @@ struct cache {
     int64_t sequence_count;
     LIST_HEAD(, sequence) leased;
     int64_t lease_count;
+    struct sequence_list temporaries;
 
     /* Each begins with the sequence that was used least recently. */
     struct sequence_list by_use;

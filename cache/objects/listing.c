@@ -120,26 +120,13 @@ struct shared_prefix cache_prefix_summary(const struct cache *cache,
     };
 }
 
-/* Of the checkpoints with these tokens, the one that stands for them in a listing; or NULL. */
-static struct checkpoint *shared_twin(struct checkpoint *first)
-{
-    struct checkpoint *found = NULL;
-    struct checkpoint *each = first;
-    do {
-        if (each->shared && (!found || !each->home))
-            found = each;
-        each = each->next_twin;
-    } while (each != first);
-    return found;
-}
-
 size_t cache_next_prefixes(const struct cache *cache, int64_t *cursor,
                            struct checkpoint *prefixes[CACHE_MOST_NEXT_PREFIXES])
 {
     size_t count = 0;
     struct table_link *link = table_scan(&cache->prefixes.table, cursor);
     for (; link && count < CACHE_MOST_NEXT_PREFIXES; link = link->next) {
-        prefixes[count] = shared_twin(TABLE_ENTRY(link, struct checkpoint, prefix.link));
+        prefixes[count] = checkpoint_shared_twin(TABLE_ENTRY(link, struct checkpoint, prefix.link));
         count += prefixes[count] != NULL;
     }
     return count;

@@ -183,6 +183,7 @@ void cache_delete(struct cache *cache, struct sequence *sequence)
     table_remove(&cache->sequences, &sequence->link);
     sequence_enlist(sequence, LINK_USE, NULL);
     sequence_enlist(sequence, LINK_UPLOAD, NULL);
+    sequence_enlist(sequence, LINK_TEMPORARY, NULL);
     sequence->deleted = true;
     cache->sequence_count--;
     registry_reap(cache, sequence);

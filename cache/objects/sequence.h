@@ -64,12 +64,13 @@ struct lease {
 
 /* A sequence is on at most one of the cache's lists through each of these links. */
 enum sequence_link {
-    LINK_USE,    /* by_use */
-    LINK_SLOT,   /* residents or fixed_residents */
-    LINK_CLEAN,  /* clean_residents or displaced */
-    LINK_SAVE,   /* unsaved, due, ripe, overdue or saving */
-    LINK_WRITE,  /* by_write */
-    LINK_UPLOAD, /* remote.owed */
+    LINK_USE,       /* by_use */
+    LINK_SLOT,      /* residents or fixed_residents */
+    LINK_CLEAN,     /* clean_residents or displaced */
+    LINK_SAVE,      /* unsaved, due, ripe, overdue or saving */
+    LINK_WRITE,     /* by_write */
+    LINK_UPLOAD,    /* remote.owed */
+    LINK_TEMPORARY, /* temporaries */
     SEQUENCE_LINKS
 };
 
@@ -208,10 +209,12 @@ void sequence_swap_draft(struct cache *cache, struct sequence *sequence, int32_t
 void sequence_withdraw_change(struct cache *cache, struct sequence *sequence, int32_t layer,
                               struct change *change);
 
-static inline void sequence_make_temporary(struct sequence *sequence, uint32_t owner)
+static inline void sequence_make_temporary(struct cache *cache, struct sequence *sequence,
+                                           uint32_t owner)
 {
     sequence->temporary = true;
     sequence->owner = owner;
+    sequence_enlist(sequence, LINK_TEMPORARY, &cache->temporaries);
 }
 
 static inline void sequence_restore_promise(struct sequence *sequence, int32_t layer,

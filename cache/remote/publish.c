@@ -39,7 +39,9 @@ static recurd_status leave_queue(struct cache_op *op)
     if (self->is_unasked && remote->publishing == MOST_PUBLISHING)
         return CACHE_WAIT;
     struct checkpoint *found = checkpoint_match(op->cache, op->model, self->prompt);
-    if (!found || found->tokens->count != self->prompt->count)
+    found =
+        found && found->tokens->count == self->prompt->count ? checkpoint_shared_twin(found) : NULL;
+    if (!found)
         return error_set(&op->error, RECURD_NOT_FOUND, "it has been evicted or erased");
     cache_op_set_checkpoint(op, found);
     remote->publishing += self->is_unasked;

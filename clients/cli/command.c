@@ -24,8 +24,10 @@ recurd_status command_find_model(struct invocation *invocation, const char *id, 
     const char *name = invocation->args.model;
     recurd_model_release(invocation->model);
     invocation->model = NULL;
+    const recurd_filter filter = RECURD_INIT(recurd_filter, .id_prefix = id);
     if (!name && id &&
-        command_check(recurd_list(invocation->client, NULL, note_model, &search), error))
+        command_check(recurd_list_matching(invocation->client, &filter, note_model, &search),
+                      error))
         return error->status;
     if (!name && !search.model[0])
         return RECURD_OK;

@@ -10,7 +10,7 @@
 #include <string.h>
 
 enum {
-    MOST_SCANS = 4096 /* calls of cache_next_prefixes() for one page */
+    MOST_SCANS = 4096 /* for one page, so that a filter which few match holds up no step */
 };
 
 static recurd_status read_filter(struct request *request, struct cache_filter *filter)
@@ -53,8 +53,9 @@ static recurd_status fill_page(struct request *request)
     int64_t cursor = list->cursor;
     page->reading_count = 0;
     page->layer_count = 0;
-    while (count < LIMIT_LIST_PAGE) {
-        const struct sequence *sequence = cache_next(cache, &cursor);
+    const struct sequence *sequence = NULL;
+    for (int scans = 0; scans < MOST_SCANS && count < LIMIT_LIST_PAGE; scans++) {
+        sequence = cache_next(cache, &cursor);
         if (!sequence)
             break;
         if (!cache_filter_has_sequence(&filter, sequence))
@@ -67,8 +68,7 @@ static recurd_status fill_page(struct request *request)
             sequence->slot, sequence->number, sequence->epoch, sequence->layers[0].changes, layers};
         page->layer_count += (size_t)layers;
     }
-    page->reply =
-        (struct list_reply){{page->entries, count, NULL}, {count == LIMIT_LIST_PAGE, cursor}};
+    page->reply = (struct list_reply){{page->entries, count, NULL}, {sequence != NULL, cursor}};
     return RECURD_OK;
 }
 

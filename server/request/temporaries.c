@@ -8,7 +8,7 @@ enum {
 
 void temporaries_add(const struct request *request, struct sequence *sequence)
 {
-    sequence_make_temporary(sequence, request->caller);
+    sequence_make_temporary(request->services->cache, sequence, request->caller);
     request->place.caller->owns_temporaries = true;
 }
 
@@ -19,10 +19,11 @@ void temporaries_pump(struct temporaries *temporaries, uint64_t now_ms)
         return;
     temporaries->intake->owner_has_gone = false;
     temporaries->retry_at_ms = 0;
-    int64_t cursor = 0;
-    for (struct sequence *each; (each = cache_next(temporaries->cache, &cursor));) {
+    struct sequence *next = NULL;
+    for (struct sequence *each = TAILQ_FIRST(&temporaries->cache->temporaries); each; each = next) {
         struct error leased;
-        if (each->temporary && !intake_is_connected(temporaries->intake, each->owner) &&
+        next = TAILQ_NEXT(each, links[LINK_TEMPORARY]);
+        if (!intake_is_connected(temporaries->intake, each->owner) &&
             cache_remove(temporaries->cache, each, &(struct cache_args){0}, &leased))
             temporaries->retry_at_ms = now_ms + RETRY_MS;
     }

@@ -70,6 +70,14 @@ def test_a_long_listing_has_each_prefix_once():
         assert [entry.salt for entry in client.prefixes()] == [f"{n:03}" for n in range(600)]
 
 
+def test_a_filter_that_few_match_finds_them_behind_empty_pages():
+    with start(max_sequences=8192) as client:
+        model = client.define("m", [layer()])
+        for number in range(4200):
+            model.open(str(number))
+        assert ids(client.sequences(id_prefix="4199")) == ["4199"]
+
+
 @pytest.mark.parametrize(
     ("conditions", "erased", "left", "salts_left"),
     [

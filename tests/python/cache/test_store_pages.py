@@ -114,6 +114,17 @@ def test_a_published_put_is_fetched_elsewhere_only_under_its_context(fleet, dura
     assert fleet.objects("pages/") + fleet.objects("prefixes/") == []
 
 
+def test_a_put_never_publishes_a_private_checkpoint_with_the_same_tokens(fleet):
+    source, tokens = define(fleet.serve()), text(PAGE)
+    turn(source.open("private"), tokens, attachments={"note": b"secret"})
+    state = np.full((1, 1, 16, 16), PAGE, np.float32)
+    tensors = source.tensors(states=[state], pages=[kv(tokens)], page_tokens=PAGE)
+    source.put(tokens, tensors, publish=True, durability="disk").wait()
+    found = define(fleet.serve()).lookup("found", tokens)
+    assert_holds(found, tokens)
+    assert found.attachments() == {}
+
+
 @pytest.mark.parametrize("fault", ["gone", "another"])
 def test_a_sequence_whose_page_is_wrong_does_not_open_as_an_empty_one(fleet, fault):
     turn(define(fleet.serve()).open("chat"), text(2 * PAGE), durability="store")
