@@ -20,6 +20,8 @@ static const struct kernel_case narrow_states[] = {
     IN_BOTH_TYPES("ragged", F32 | BF16, "0+1+63+64+65+1000", 1, 2, SLOTS, .recipe.gates = "un"),
     IN_BOTH_TYPES("small", BF16, "70+0+1", 1, 2, SLOTS | BRIEF, .ops = RULE | KDA),
     IN_BOTH_TYPES("decode", ANY_TYPE, "5x1", 2, 4, SLOTS | NO_LENGTHS, .roles = ".N0"),
+    IN_BOTH_TYPES("decode_96x72", F32 | BF16, "3x1", 1, 2, SLOTS | NO_LENGTHS | BRIEF,
+                  .dims = {96, 72}, .ops = RULE | SIMPLE_GLA, .roles = ".0"),
     IN_BOTH_TYPES("decode_wide", BF16, "40x1", 8, 16, SLOTS | NO_LENGTHS,
                   .ops = RULE | KDA | MAMBA2),
     IN_BOTH_TYPES("split", BF16, "4001+3", 1, 2, SLOTS | CORRECTS | WARMS_UP,

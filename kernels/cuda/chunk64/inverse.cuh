@@ -1,5 +1,5 @@
-// T = (I - N)^-1 in place, for the strictly lower N from store_weighted(), and a verdict on whether
-// the chunk can be trusted to 16-bit operands. Three warps take the block rows 1, 2 and 3.
+// T = (I - N)^-1 in place, for the strictly lower N from store_weighted_keys(), and a verdict on
+// whether the chunk can be trusted to 16-bit operands. Three warps take the block rows 1, 2 and 3.
 //
 // The 8 x 8 blocks on the diagonal come from substitution in fp32. With two of them, D_1 and D_2, a
 // 16 x 16 block has D_2 N_21 D_1 in its corner. The other blocks follow from right to left:
@@ -90,20 +90,31 @@ DEVICE void invert_diagonal(Panel &t, InverseScratch &scratch, const ChunkFactor
                           flipped.pairs[0], flipped.pairs[1]);
 #pragma unroll
     for (int i = 0; i < 2; i++) {
-        const unsigned corner_row = first_row + i * BLOCK + fragment_row(2);
+        const unsigned corner_row = row / WARP * WARP + i * BLOCK + row % WARP / 4 + 8;
         const float first = corners[2 * i], second = corners[2 * i + 1];
-        (&scratch.unit(corner_row, 0).x)[lane_index() % 4] = pack<half>(first, second);
-        t.own_pair(corner_row, first_row / 8 + 2 * i) = pack<T>(first, second);
+        (&scratch.unit(corner_row, 0).x)[row % 4] = pack<half>(first, second);
+        (&t.unit(corner_row, corner_row / BLOCK * 2).x)[row % 4] = pack<T>(first, second);
         margins.add_squares(factors.strength[corner_row], first * first + second * second);
     }
 }
 
-// The blocks left of the diagonal in block row ROW.
+// The blocks left of the diagonal in block row ROW. They replace blocks of N that later rows need,
+// so `taken` is a barrier that a row passes once it has those of the earlier rows in registers.
 template <class T, int ROW>
 DEVICE void invert_block_row(Panel &t, InverseScratch &scratch, const ChunkFactors &factors,
-                             Fragment (&typed)[CHUNK_BLOCKS - 1], Margins &margins)
+                             NamedBarrier taken, Margins &margins)
 {
-    Fragment blocks[ROW + 1];
+    constexpr bool IS_LAST = ROW == CHUNK_BLOCKS - 1;
+    Fragment earlier[ROW][ROW];
+#pragma unroll
+    for (int k = 1; k < ROW; k++)
+#pragma unroll
+        for (int j = 0; j < k; j++)
+            earlier[k][j] = t.block(k, j).load_transposed();
+    if (IS_LAST)
+        taken.arrive();
+
+    Fragment blocks[ROW + 1], typed[ROW];
     blocks[ROW] = scratch.block(ROW).load();
     float squares[2] = {};
 #pragma unroll
@@ -111,11 +122,14 @@ DEVICE void invert_block_row(Panel &t, InverseScratch &scratch, const ChunkFacto
         float sum[8] = {}, block[8] = {};
 #pragma unroll
         for (int k = ROW; k > j; k--)
-            multiply_transposed<half>(sum, blocks[k], t.block(k, j).load_transposed());
+            multiply_transposed<half>(
+                sum, blocks[k], k < ROW ? earlier[k % ROW][j] : t.block(k, j).load_transposed());
         multiply_transposed<half>(block, pack_floats<half>(sum),
                                   scratch.block(j).load_transposed());
         blocks[j] = pack_floats<half>(block);
         typed[j] = pack_floats<T>(block);
+        if (IS_LAST)
+            t.block(ROW, j).store(typed[j]);
 #pragma unroll
         for (int i = 0; i < 8; i++)
             squares[i / 2 % 2] += block[i] * block[i];
@@ -123,8 +137,16 @@ DEVICE void invert_block_row(Panel &t, InverseScratch &scratch, const ChunkFacto
 #pragma unroll
     for (int i = 0; i < 2; i++)
         margins.add_squares(factors.strength[ROW * BLOCK + fragment_row(2 * i)], squares[i]);
+    if (IS_LAST)
+        return;
+    taken.meet();
+#pragma unroll
+    for (int j = 0; j < ROW; j++)
+        t.block(ROW, j).store(typed[j]);
 }
 
+// Uses this barrier and the next. The last row takes longest, and the other two warps go on to the
+// next chunk's diagonal meanwhile, so that chunk needs another `scratch`.
 template <class T>
 DEVICE void invert_chunk(Panel &t, InverseScratch &scratch, ChunkFactors &factors, int block_row,
                          int barrier_number)
@@ -135,19 +157,13 @@ DEVICE void invert_chunk(Panel &t, InverseScratch &scratch, ChunkFactors &factor
         invert_diagonal<T>(t, scratch, factors, (block_row - 1) * WARP, margins);
     barrier.sync();
 
-    Fragment blocks[CHUNK_BLOCKS - 1] = {};
+    const NamedBarrier taken{barrier_number + 1, INVERTING_WARPS * WARP};
     if (block_row == 3)
-        invert_block_row<T, 3>(t, scratch, factors, blocks, margins);
+        invert_block_row<T, 3>(t, scratch, factors, taken, margins);
     else if (block_row == 2)
-        invert_block_row<T, 2>(t, scratch, factors, blocks, margins);
+        invert_block_row<T, 2>(t, scratch, factors, taken, margins);
     else
-        invert_block_row<T, 1>(t, scratch, factors, blocks, margins);
-    barrier.sync();
-
-#pragma unroll
-    for (int j = 0; j < CHUNK_BLOCKS - 1; j++)
-        if (j < block_row)
-            t.block(block_row, j).store(blocks[j]);
+        invert_block_row<T, 1>(t, scratch, factors, taken, margins);
     margins.add_to(factors.summary.margins);
 }
 

@@ -32,6 +32,18 @@ struct ChunkRows {
     }
 };
 
+// A careful block's coefficients lie in the quarter of a panel where its outputs will go.
+struct Coefficients {
+    alignas(sizeof(OutputCoefficients)) StateCoefficients in_u;
+    OutputCoefficients in_o;
+
+    DEVICE static Coefficients &in(Panel &outputs, int block)
+    {
+        static_assert(sizeof(Coefficients) == sizeof(Panel) / CHUNK_BLOCKS);
+        return reinterpret_cast<Coefficients *>(&outputs)[block];
+    }
+};
+
 // A block of (V - diag(e^G) K S)', from V' and `ks` = (K S)'.
 template <class T>
 DEVICE Fragment residual(const Fragment &values, const PerToken::Columns &read, const float *ks)

@@ -78,18 +78,14 @@ DEVICE void scale_tokens(ChunkFactors &factors, const op_options &options, int w
         warmup->refuted = true;
 }
 
-// Stores P and, if the operator has a delta term, in `t` the fp16 matrix -W * (K K'), of which only
-// the strictly lower part means anything. Blocks above the diagonal are never written: they are
-// cleared once and stay zero.
-template <class T, bool HAS_DELTA>
-DEVICE void store_weighted(ChunkFactors &factors, int warp, const float *kk, const float *qk,
-                           bool outputs, Panel &t, Panel &p)
+// Calls use(block, w) on the blocks of W in this warp's rows. Those above the diagonal are left
+// out: in shared memory they are cleared once and stay zero.
+template <class Use>
+DEVICE void for_each_weight(const ChunkFactors &factors, int warp, Use use)
 {
-    const int row = warp * BLOCK + fragment_row(0), slack = fragment_row(0) - fragment_column(0);
-    const float2 rows[] = {factors.rows[row], factors.rows[row + 8]};
-    const uint32_t lower_triangle = slack > 0 ? 0xffffffff : slack == 0 ? 0xffff : 0;
+    const int row = warp * BLOCK + fragment_row(0);
+    const float row_logs[] = {factors.rows[row].x, factors.rows[row + 8].x};
     PerToken::Columns next_logs = factors.column_log.of_block(0);
-    RangeWatch<T> range;
 #pragma unroll
     for (int block = 0; block < CHUNK_BLOCKS; block++) {
         if (block > warp)
@@ -100,21 +96,38 @@ DEVICE void store_weighted(ChunkFactors &factors, int warp, const float *kk, con
         float w[8];
 #pragma unroll
         for (int i = 0; i < 8; i++)
-            w[i] = fast_exp2(rows[i / 2 % 2].x - column_logs[i]);
-        if constexpr (HAS_DELTA)
-            t.block(warp, block).store(pack_block<half>([&](int i) {
-                return -w[i] * kk[8 * block + i];
-            }));
-        if (!outputs)
-            continue;
+            w[i] = fast_exp2(row_logs[i / 2 % 2] - column_logs[i]);
+        use(block, w);
+    }
+}
+
+// Stores the fp16 matrix N = -W * (K K'), of which only the strictly lower part means anything.
+DEVICE void store_weighted_keys(Panel &n, const ChunkFactors &factors, int warp, const float *kk)
+{
+    for_each_weight(factors, warp, [&](int block, const float *w) {
+        n.block(warp, block).store(pack_block<half>([&](int i) {
+            return -w[i] * kk[8 * block + i];
+        }));
+    });
+}
+
+// Stores P.
+template <class T>
+DEVICE void store_weighted_queries(Panel &p, ChunkFactors &factors, int warp, const float *qk)
+{
+    const int row = warp * BLOCK + fragment_row(0), slack = fragment_row(0) - fragment_column(0);
+    const float row_scales[] = {factors.rows[row].y, factors.rows[row + 8].y};
+    const uint32_t lower_triangle = slack > 0 ? 0xffffffff : slack == 0 ? 0xffff : 0;
+    RangeWatch<T> range;
+    for_each_weight(factors, warp, [&](int block, const float *w) {
         Fragment weighted =
-            pack_block<T>([&](int i) { return w[i] * rows[i / 2 % 2].y * qk[8 * block + i]; });
+            pack_block<T>([&](int i) { return w[i] * row_scales[i / 2 % 2] * qk[8 * block + i]; });
         if (block == warp)
             weighted = {weighted.pairs[0] & lower_triangle, weighted.pairs[1], 0,
                         weighted.pairs[3] & lower_triangle};
         range.see(weighted);
         p.block(warp, block).store(weighted);
-    }
+    });
     if constexpr (IS_HALF<T>)
         factors.summary.demand_care_if(range.overflowed());
 }

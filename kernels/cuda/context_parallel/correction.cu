@@ -169,7 +169,7 @@ DEVICE void follow(const Workspace &workspace, const Chain chain, const Strip st
     even.load(workspace, strip, chain.first_link, 0);
     float sums[4];
     for (int tile_row = 0; tile_row < TILES; tile_row++) {
-        strip.load(sums, chain.root, tile_row);
+        strip.load(sums, static_cast<const float *>(chain.root), tile_row);
         strip.store(sums, h[0], nullptr, tile_row);
     }
 
@@ -225,7 +225,7 @@ __global__ void __launch_bounds__(THREADS) correct_elements(const __grid_constan
         const int element = item % tiles * THREADS + threadIdx.x, row = element / shape.value_dim;
         if (element >= elements)
             continue;
-        float h = chain.root[element];
+        float h = static_cast<const float *>(chain.root)[element];
         bool ended = false;
         for (int first = chain.first_link; !ended; first += AT_ONCE) {
             Link links[AT_ONCE];

@@ -156,7 +156,8 @@ class JobQueue
     DEVICE explicit JobQueue(const Launch &launch) : launch(launch)
     {
         if (launch.pass == Pass::OUTPUTS) {
-            const Partition partition(launch);
+            const Partition partition(launch, launch.split != ADVANCE_SPLIT_OFF &&
+                                                  !launch.workspace.table->drops_cuts);
             at = partition.start_of(worker() / launch.head_group);
             end = partition.start_of(worker() / launch.head_group + 1);
         }
@@ -263,6 +264,18 @@ class JobQueue
     Place end{};
     bool started = false;
 };
+
+// Whether a repair pass has nothing to do, because nothing was cut. All threads call this first,
+// and return if so. One block's wait is then enough to keep the stream in order.
+DEVICE bool skips_repair(const Launch &launch)
+{
+    if (launch.pass != Pass::REPAIR || uniform(Partition(launch).may_cut()))
+        return false;
+    let_next_kernel_start();
+    if (blockIdx.x == 0)
+        await_last_kernel();
+    return true;
+}
 
 // A block's job and the rest of its queue, in shared memory so that they take no registers. One
 // warp updates both.

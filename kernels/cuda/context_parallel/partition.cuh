@@ -26,15 +26,19 @@ HOST_DEVICE float smallest_share(int longest)
     return fmaxf(5, sqrtf(longest / 3.0f));
 }
 
-// Compares whole runs, in waves, with even shares plus the stages that find their start states.
-HOST_DEVICE bool cutting_pays(int total, int longest, int head_groups, int stages_cost)
+// How much sooner even shares end than whole runs do, in waves, if their start states were free.
+HOST_DEVICE float saved_by_cuts(int total, int longest, int head_groups)
 {
-    constexpr float SUMMARY_COST =
-        0.4; // per chunk before a cut, if a quarter of the heads remember
     const float even = float(total) / head_groups;
-    const float share = fmaxf(even, smallest_share(longest));
-    const float whole = ceilf(even / longest) * longest;
-    return share + SUMMARY_COST * fminf(share, longest) + stages_cost < whole;
+    return ceilf(even / longest) * longest - fmaxf(even, smallest_share(longest));
+}
+
+// Before the gates have been seen.
+HOST_DEVICE bool cutting_pays(int total, int longest, int head_groups, CutCosts costs)
+{
+    constexpr float SUMMARY_COST = 0.3; // per chunk of a share, if a quarter of the heads remember
+    const float share = fminf(fmaxf(float(total) / head_groups, smallest_share(longest)), longest);
+    return SUMMARY_COST * share + costs.stages < saved_by_cuts(total, longest, head_groups);
 }
 
 struct Place {
@@ -64,7 +68,7 @@ struct Place {
 class Partition
 {
   public:
-    DEVICE explicit Partition(const Launch &launch)
+    DEVICE explicit Partition(const Launch &launch, bool allows_cuts = true)
         : launch(launch), teams(launch.call.shape.value_heads / launch.head_group),
           head_groups(launch.workers / launch.head_group)
     {
@@ -76,11 +80,25 @@ class Partition
         }
         total = __reduce_add_sync(ALL_LANES, sum) * teams;
         longest = __reduce_max_sync(ALL_LANES, longest);
+        saved = saved_by_cuts(total, longest, head_groups);
         cutting = launch.split == ADVANCE_SPLIT_ON ||
-                  (launch.split == ADVANCE_SPLIT_AUTO &&
-                   cutting_pays(total, longest, head_groups, launch.stages_cost));
+                  (launch.split == ADVANCE_SPLIT_AUTO && allows_cuts &&
+                   cutting_pays(total, longest, head_groups, launch.cut_costs));
         if (cutting)
             head_groups = int(fminf(fmaxf(float(total) / smallest_share(longest), 1), head_groups));
+    }
+
+    DEVICE bool may_cut() const
+    {
+        return cutting;
+    }
+
+    // Whether the cuts still pay, if finding their start states takes this many chunks in all. The
+    // plan, which is a third of the stages' cost, has been paid for by then.
+    DEVICE bool affords(int chunks) const
+    {
+        return launch.split == ADVANCE_SPLIT_ON ||
+               float(chunks) / launch.workers + launch.cut_costs.stages * 2 / 3 < saved;
     }
 
     DEVICE Place start_of(int head_group) const
@@ -126,6 +144,7 @@ class Partition
     int teams;
     int head_groups;
     int total;
+    float saved;
     bool cutting;
 };
 

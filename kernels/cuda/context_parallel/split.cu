@@ -23,30 +23,40 @@ DEVICE int warmup_limit(const Launch &launch, const Cut &cut)
     return min(segment, min(max(8, segment / 4), LONGEST_WARMUP));
 }
 
-// The whole block calls one of these two; thread 0 gets the result.
+// Whether gates that sum to this over `back` chunks are too slow to forget within `limit`.
+DEVICE bool falls_behind(float sum, int back, int limit)
+{
+    return 2 * sum * limit > FORGOTTEN * back;
+}
+
+// The whole block calls one of these two; thread 0 gets the result. Each warp sums a chunk at a
+// time.
 DEVICE void find_warmup(const Launch &launch, const Job &run, Cut &cut)
 {
     __shared__ float sums[LONGEST_WARMUP];
     RowGates<Form::PER_HEAD> gates(launch.call, cut.head);
     gates.fetch_parameters();
-    const int limit = warmup_limit(launch, cut);
-    for (int back = warp_index(); back < limit; back += SCAN_WARPS) {
-        const int first = run.first_token + (cut.chunk - 1 - back) * CHUNK;
+    const int limit = warmup_limit(launch, cut), warp = warp_index();
+    float sum = 0;
+    for (int back = 0; back < limit;) {
+        const int first = run.first_token + (cut.chunk - min(back + 1 + warp, limit)) * CHUNK;
         const Row early(first, lane_index(), 1), late(first, WARP + lane_index(), 1);
         const auto raw_early = gates.fetch(early), raw_late = gates.fetch(late);
-        const float sum =
+        const float own =
             lane_sum(gates.convert(raw_early, early).g + gates.convert(raw_late, late).g);
         if (lane_index() == 0)
-            sums[back] = sum;
-    }
-    __syncthreads();
-    float sum = 0;
-    for (int back = 0; threadIdx.x == 0 && back < limit && !cut.warmup; back++) {
-        sum += sums[back];
-        if (sum <= FORGOTTEN) {
-            cut.warmup = back + 1;
-            cut.decay = expf(sum);
+            sums[back + warp] = own;
+        __syncthreads();
+        for (const int end = min(back + SCAN_WARPS, limit); back < end;) {
+            sum += sums[back++];
+            if (sum <= FORGOTTEN) {
+                cut.warmup = back;
+                cut.decay = expf(sum);
+                return;
+            }
         }
+        if (falls_behind(sum, back, limit))
+            return;
     }
 }
 
@@ -87,7 +97,7 @@ DEVICE void find_channel_warmup(const Launch &launch, const Job &run, Cut &cut)
                 cut.decay = expf(FORGOTTEN);
                 return;
             }
-            if (__syncthreads_or(2 * sum * limit > FORGOTTEN * back))
+            if (__syncthreads_or(falls_behind(sum, back, limit)))
                 return;
         }
     }
@@ -115,10 +125,11 @@ DEVICE void keep_origin(const Launch &launch, const Job &run)
 __global__ void __launch_bounds__(SCAN_WARPS *WARP, 2)
     cp_scan(const __grid_constant__ Launch launch)
 {
-    await_earlier_kernels();
+    await_last_kernel();
+    let_next_kernel_start(); // so the later stages may read the lengths before they wait
     const int worker = blockIdx.x, head_group = worker / launch.head_group;
     const Partition partition(launch);
-    const Place place = partition.start_of(head_group);
+    const Place place = partition.may_cut() ? partition.start_of(head_group) : Place{};
     Cut cut{};
     if (place.chunk > 0) {
         const Place before = partition.start_of(head_group - 1);
@@ -140,17 +151,18 @@ __global__ void __launch_bounds__(SCAN_WARPS *WARP, 2)
 
 // A corrected cut's segment, in pieces. A run's first piece starts from the initial state and so
 // needs one job; any other is a link in a chain and needs two, for M and N, unless M is diagonal.
+// For a kernel that finds its own starts, every piece is a link, with one job.
 struct Pieces {
     int count = 0;
     int roots = 0;
     int jobs_per_link;
 
     DEVICE Pieces(const Launch &launch, const Cut &cut, int length)
-        : jobs_per_link(launch.diagonal ? 1 : 2)
+        : jobs_per_link(launch.diagonal || launch.finds_starts ? 1 : 2)
     {
         if (cut.chunk > 0 && !cut.warmup) {
             count = divide_up(cut.chunk - cut.previous, length);
-            roots = cut.previous == 0;
+            roots = cut.previous == 0 && !launch.finds_starts;
         }
     }
 
@@ -187,8 +199,8 @@ DEVICE BlockSum block_sum(int x)
 }
 
 // The shortest pieces whose jobs all run at once, unless the chain would then cost more than that
-// saves: a link takes about 0.6 of a chunk's time, so a run of n chunks wants sqrt(0.6 n).
-DEVICE int piece_length(const Launch &launch, const Cut &cut)
+// saves: a run of n chunks wants sqrt(n x a link's cost). `work` is the chunks of all the jobs.
+DEVICE int piece_length(const Launch &launch, const Cut &cut, int work)
 {
     __shared__ int longest_segment, furthest_cut;
     if (threadIdx.x == 0)
@@ -198,8 +210,9 @@ DEVICE int piece_length(const Launch &launch, const Cut &cut)
         atomicMax(&longest_segment, cut.chunk - cut.previous);
         atomicMax(&furthest_cut, cut.chunk);
     }
-    const int work = block_sum(Pieces(launch, cut, 1).jobs()).total;
-    int length = max(divide_up(work, launch.workers), int(sqrtf(0.6f * furthest_cut)) + 1);
+    __syncthreads();
+    int length =
+        max(divide_up(work, launch.workers), int(sqrtf(launch.cut_costs.link * furthest_cut)) + 1);
     while (length < longest_segment &&
            block_sum(Pieces(launch, cut, length).jobs()).total > launch.workers)
         length += divide_up(length, 16);
@@ -227,7 +240,7 @@ DEVICE void list_summaries(const Launch &launch, int worker, const Cut &cut, con
                                         false};
         job.end_in_workspace(workspace.offsets[link]);
         *jobs++ = job;
-        if (launch.diagonal)
+        if (pieces.jobs_per_link == 1)
             continue;
         job.end_in_workspace(workspace.transitions[link]);
         job.kind = Job::TRANSITION;
@@ -235,8 +248,20 @@ DEVICE void list_summaries(const Launch &launch, int worker, const Cut &cut, con
     }
 }
 
+// Of the chain whose first link lies before `cut`.
+DEVICE Chain chain_from(const Launch &launch, int worker, const Cut &cut, const Job &run)
+{
+    const Workspace &workspace = launch.workspace;
+    if (cut.previous > 0)
+        return {workspace.starts[worker - launch.head_group], true};
+    if (!launch.finds_starts)
+        return {workspace.starts[worker], true};
+    return {overwrites_origin(run) ? workspace.origins[worker] : run.from, false};
+}
+
 // A chain goes on through each later cut of its run, as long as those have links too.
-DEVICE void list_chains(const Launch &launch, int worker, const Cut &cut, int links, int first_link)
+DEVICE void list_chains(const Launch &launch, int worker, const Cut &cut, const Job &run, int links,
+                        int first_link)
 {
     __shared__ int links_at[MAX_WORKERS];
     __shared__ bool continues[MAX_WORKERS];
@@ -248,12 +273,16 @@ DEVICE void list_chains(const Launch &launch, int worker, const Cut &cut, int li
     const BlockSum chains = block_sum(leads);
 
     JobTable &table = *launch.workspace.table;
-    if (leads)
-        table.chains[chains.before] = {
-            launch.workspace.starts[cut.previous ? worker - launch.head_group : worker],
-            first_link};
-    if (links > 0 && (self + 1 == MAX_WORKERS || !continues[self + 1]))
+    Chain &chain = table.chains[max(chains.before + leads - 1, 0)];
+    if (leads) {
+        chain = chain_from(launch, worker, cut, run);
+        chain.first_link = first_link;
+    }
+    __syncthreads();
+    if (links > 0 && (self + 1 == MAX_WORKERS || !continues[self + 1])) {
         table.links[first_link + links - 1].last = true;
+        chain.end_link = first_link + links;
+    }
     if (self == 0)
         table.chain_count = chains.total;
 }
@@ -261,27 +290,42 @@ DEVICE void list_chains(const Launch &launch, int worker, const Cut &cut, int li
 // One thread per worker, in an order that makes the cuts of one run neighbours.
 __global__ void __launch_bounds__(MAX_WORKERS) cp_assign(const __grid_constant__ Launch launch)
 {
-    await_earlier_kernels();
+    let_next_kernel_start();
+    const Partition partition(launch);
+    await_last_kernel();
     JobTable &table = *launch.workspace.table;
+    if (threadIdx.x < MAX_SLICES) {
+        table.jobs_taken[0][threadIdx.x] = table.jobs_taken[1][threadIdx.x] = 0;
+        table.progress[threadIdx.x] = {};
+    }
     const int self = threadIdx.x, head_groups = launch.workers / launch.head_group;
     const int worker = self % head_groups * launch.head_group + self / head_groups;
-    const Cut cut = self < launch.workers ? table.cuts[worker] : Cut{};
+    const Cut cut = self < launch.workers && partition.may_cut() ? table.cuts[worker] : Cut{};
+    const int work = block_sum(Pieces(launch, cut, 1).jobs()).total;
+    const bool drops_cuts = !partition.may_cut() || !partition.affords(work);
+    if (self == 0)
+        table.drops_cuts = drops_cuts;
+    if (drops_cuts) {
+        if (self < launch.workers)
+            table.cuts[worker] = {};
+        if (self == 0)
+            table.summaries = table.warmups = table.chain_count = 0;
+        return;
+    }
     const Job run = whole_run(launch, cut.sequence, cut.head);
 
-    const Pieces pieces(launch, cut, piece_length(launch, cut));
+    const Pieces pieces(launch, cut, piece_length(launch, cut, work));
     const BlockSum summaries = block_sum(pieces.jobs());
     const BlockSum warmups = block_sum(cut.warmup > 0);
     const int first_link = block_sum(pieces.links()).before;
     list_summaries(launch, worker, cut, run, pieces, summaries.before, first_link);
-    list_chains(launch, worker, cut, pieces.links(), first_link);
+    list_chains(launch, worker, cut, run, pieces.links(), first_link);
     if (cut.warmup) {
         Job job = segment_of(run, cut.chunk - cut.warmup, cut.chunk);
         job.end_in_workspace(launch.workspace.starts[worker]);
         job.warmup = &table.cuts[worker];
         table.jobs[summaries.total + warmups.before] = job;
     }
-    if (self < MAX_SLICES)
-        table.jobs_taken[0][self] = table.jobs_taken[1][self] = 0;
     if (self == 0) {
         table.summaries = summaries.total;
         table.warmups = warmups.total;

@@ -39,8 +39,8 @@ class BlockRing
     {
         const Cursor cursor = sequence.is_fresh ? Cursor{} : status.settled;
         status.count = cursor.count + min(cursor.drafted, sequence.accepted * params.per_token);
-        status.folds = sequence.is_fresh || !params.defers ||
-                       status.count + rows > cursor.capacity(sequence.slot, part.key_head);
+        const int capacity = params.staggers ? cursor.capacity(sequence.slot, 0) : RING_ENTRIES;
+        status.folds = sequence.is_fresh || !params.defers || status.count + rows > capacity;
         const int first_key =
             unsigned(cursor.first_key + (status.folds ? status.count : 0)) % RING_KEYS;
         status.settled = {status.folds ? 0 : status.count, 0, first_key,

@@ -182,6 +182,7 @@ Params describe(const gpu_device &gpu, const Launch &launch, const Geometry &geo
     params.delta = call.delta;
     params.normalises = call.options.qk_l2norm;
     params.defers = launch.defers;
+    params.staggers = call.sequences > RING_ENTRIES;
     params.speculates = launch.speculates();
     params.finishes = finishes_outputs(call);
     params.reports = call.non_finite || states.progress || call.inputs[OP_SPARE].data;

@@ -66,7 +66,8 @@ struct Params {
     float scale;
     bool delta;
     bool normalises;
-    bool defers; // if not, a ring is only emptied
+    bool defers;   // if not, a ring is only emptied
+    bool staggers; // the sequences' folds; in a small batch, every step would then wait for one
     bool speculates;
     bool finishes; // with Mamba2's D or z
     bool reports;  // on progress or on states that are not finite, or keeps spare bytes

@@ -48,17 +48,19 @@ int matrix_stride(int rows, int columns)
     return divide_up(rows * columns, 64) * 64;
 }
 
-// Those that are stored of M.
-int transition_columns(const Launch &launch)
+// A kernel that finds its own starts keeps M in its own order, padded.
+int transition_stride(const Launch &launch)
 {
-    return launch.diagonal ? 1 : launch.call.shape.key_dim;
+    const int key_dim = launch.call.shape.key_dim;
+    return launch.finds_starts ? matrix_stride(WIDEST, WIDEST)
+                               : matrix_stride(key_dim, launch.diagonal ? 1 : key_dim);
 }
 
 size_t bytes_per_worker(const Launch &launch)
 {
     const op_shape &shape = launch.call.shape;
-    return sizeof(float) * (3 * size_t(matrix_stride(shape.key_dim, shape.value_dim)) +
-                            matrix_stride(shape.key_dim, transition_columns(launch)));
+    return sizeof(float) *
+           (3 * size_t(matrix_stride(shape.key_dim, shape.value_dim)) + transition_stride(launch));
 }
 
 int workers_for(const gpu_device &gpu, const Launch &launch, const struct advance_plan &plan)
@@ -78,15 +80,14 @@ size_t lay_out(Launch &launch, void *memory)
     const op_shape &shape = launch.call.shape;
     const uintptr_t base = reinterpret_cast<uintptr_t>(memory);
     size_t used = divide_up<size_t>(sizeof(JobTable), 256) * 256;
-    const auto take = [&](int columns) {
-        const Matrices matrices{reinterpret_cast<float *>(base + used),
-                                matrix_stride(shape.key_dim, columns)};
+    const auto take = [&](int stride) {
+        const Matrices matrices{reinterpret_cast<float *>(base + used), stride};
         used += sizeof(float) * matrices.stride * launch.workers;
         return matrices;
     };
-    launch.workspace = {static_cast<JobTable *>(memory), take(shape.value_dim),
-                        take(shape.value_dim), take(transition_columns(launch)),
-                        take(shape.value_dim)};
+    const int state_stride = matrix_stride(shape.key_dim, shape.value_dim);
+    launch.workspace = {static_cast<JobTable *>(memory), take(state_stride), take(state_stride),
+                        take(transition_stride(launch)), take(state_stride)};
     return used;
 }
 
@@ -100,7 +101,7 @@ bool may_gain_from_cuts(const gpu_device &gpu, const Call &call, struct advance_
                              ? call.sequences * longest
                              : std::max(chunks_in(call.tokens) + RUN_COST, longest);
     return cutting_pays(per_team * (call.shape.value_heads / launch.head_group), longest,
-                        launch.workers / launch.head_group, launch.stages_cost);
+                        launch.workers / launch.head_group, launch.cut_costs);
 }
 
 bool fuses_conv(const gpu_device &gpu, const Call &call, const struct advance_plan &plan)
@@ -157,6 +158,16 @@ advance_kernel fastest_kernel(const gpu_device &gpu, const Call &call, advance_c
     return ADVANCE_KERNEL_RECURRENT;
 }
 
+// Whether the recurrent kernel takes a chunked batch's short sequences. That is one more launch,
+// which a few of them do not repay.
+bool sets_short_apart(const gpu_device &gpu, const Call &call, advance_choice choice)
+{
+    constexpr int FEW_WAVES = 4;
+    const int64_t runs = int64_t(call.sequences - 1) * call.shape.value_heads;
+    return call.shortest < shortest_chunked(choice) &&
+           (choice.deterministic || runs > FEW_WAVES * gpu.base.info.processors);
+}
+
 } // namespace
 
 // Without tokens there may be no tensors for the Hopper kernel to map, and states only need
@@ -182,7 +193,8 @@ Launch prepare_launch(const gpu_device &gpu, const Call &call, const struct adva
     launch.short_below = plan.recurrent_below;
     const Family &family = family_of(plan.kernel, call);
     launch.diagonal = &family != &RECURRENT && !call.delta;
-    launch.stages_cost = family.stages_cost;
+    launch.cut_costs = family.cut_costs;
+    launch.finds_starts = family.finds_starts;
     launch.slice_columns = family.slice_columns(call.shape);
     launch.defers = plan.defers;
     launch.decodes = plan.decodes;
@@ -220,7 +232,7 @@ recurd_status gpu_plan(const device *device, const advance *given, advance_choic
     plan->kernel = choice.kernel;
     if (choice.kernel == ADVANCE_KERNEL_AUTO) {
         plan->kernel = fastest_kernel(gpu, call, choice);
-        if (plan->kernel != ADVANCE_KERNEL_RECURRENT && call.shortest < shortest_chunked(choice))
+        if (plan->kernel != ADVANCE_KERNEL_RECURRENT && sets_short_apart(gpu, call, choice))
             plan->recurrent_below = shortest_chunked(choice);
     } else if (const char *cause = objection(gpu, call, choice.kernel)) {
         return error_set(error, RECURD_UNSUPPORTED, "the %s kernel cannot run this: %s",

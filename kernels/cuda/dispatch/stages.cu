@@ -67,14 +67,16 @@ void queue_stages(Queue &queue, Launch launch, const Family &family, bool apart,
     run_cp_scan(queue, launch);
     run_cp_assign(queue, launch);
     finished("plan");
-    if (apart) {
-        pass(Pass::WARMUPS, "warmup");
-        pass(Pass::SUMMARIES, "summaries");
-    } else {
-        pass(Pass::STARTS, "starts");
+    if (!launch.finds_starts) {
+        if (apart) {
+            pass(Pass::WARMUPS, "warmup");
+            pass(Pass::SUMMARIES, "summaries");
+        } else {
+            pass(Pass::STARTS, "starts");
+        }
+        run_correction(queue, launch);
+        finished("correction");
     }
-    run_correction(queue, launch);
-    finished("correction");
     pass(Pass::OUTPUTS, "outputs");
     if (launch.warms_up)
         pass(Pass::REPAIR, "repair");

@@ -108,10 +108,24 @@ class CarefulBlock
     // Advances a warp's state, given its block of V'. Leaves its block of O', before `scale`.
     DEVICE void advance(FragmentState<T, K> &state, const Fragment &v, float (&o)[8]) const
     {
-        const int c = lane_index() % 4;
-        const float4 key_read = in_u.key_read[c], query_read = in_u.query_read[c],
-                     writes = in_u.write[c];
         float u[8];
+        solve(state, v, u, o);
+        if (has_outputs) {
+            const uint4 high = in_o.high[lane_index()], low = in_o.low[lane_index()];
+            const SplitBlock<bf16> split(u);
+            multiply_transposed<bf16>(o, split.low, {high.x, high.y, high.z, high.w});
+            multiply_transposed<bf16>(o, split.high, {low.x, low.y, low.z, low.w});
+            multiply_transposed<bf16>(o, split.high, {high.x, high.y, high.z, high.w});
+        }
+        write(state, u);
+    }
+
+    // The first half of that: U', and the part of O' that comes from the state.
+    DEVICE void solve(const FragmentState<T, K> &state, const Fragment &v, float (&u)[8],
+                      float (&o)[8]) const
+    {
+        const int c = lane_index() % 4;
+        const float4 key_read = in_u.key_read[c], query_read = in_u.query_read[c];
         read(state, u, o);
 #pragma unroll
         for (int e = 0; e < 8; e++) {
@@ -120,17 +134,33 @@ class CarefulBlock
         }
         if (has_delta)
             substitute(u);
-        if (has_outputs) {
-            const uint4 high = in_o.high[lane_index()], low = in_o.low[lane_index()];
-            const SplitBlock<bf16> split(u);
-            multiply_transposed<bf16>(o, split.low, {high.x, high.y, high.z, high.w});
-            multiply_transposed<bf16>(o, split.high, {low.x, low.y, low.z, low.w});
-            multiply_transposed<bf16>(o, split.high, {high.x, high.y, high.z, high.w});
-        }
+    }
+
+    // The second half: the update.
+    DEVICE void write(FragmentState<T, K> &state, const float (&u)[8]) const
+    {
+        const float4 writes = in_u.write[lane_index() % 4];
+        add_product(
+            state, in_u.decay, [&](int e) { return u[e] * of_column(writes, e); },
+            [&](int c) { return rows.keys(c); });
+    }
+
+    // sums = decay sums + x Y, where x(e) gives a block's elements and y(c) the blocks of Y.
+    template <class X, class Y>
+    DEVICE static void add_product(FragmentState<T, K> &sums, float decay, X x, Y y)
+    {
+        const float block[] = {x(0), x(1), x(2), x(3), x(4), x(5), x(6), x(7)};
+        const Range range(largest_magnitude<8>([&](int e) { return block[e]; }));
+        const SplitBlock<T> split(block, range.down);
+        sums.scale(decay * range.down);
 #pragma unroll
-        for (int e = 0; e < 8; e++)
-            u[e] *= of_column(writes, e);
-        write(state, u, in_u.decay);
+        for (int c = 0; c < K / BLOCK; c++) {
+            const Fragment columns = y(c).load_transposed();
+            multiply_transposed<T>(sums.s + 8 * c, split.low, columns);
+            multiply_transposed<T>(sums.s + 8 * c, split.high, columns);
+        }
+        if constexpr (IS_HALF<T>)
+            sums.scale(range.up);
     }
 
   private:
@@ -195,21 +225,6 @@ class CarefulBlock
             for (int e = j / 8 * 4; e < 8; e++)
                 u[e] = fmaf(of_column(own, e), final_u[e / 2 % 2], u[e]);
         }
-    }
-
-    DEVICE void write(FragmentState<T, K> &state, const float (&u)[8], float decay) const
-    {
-        const Range range(largest_magnitude<8>([&](int e) { return u[e]; }));
-        const SplitBlock<T> written(u, range.down);
-        state.scale(decay * range.down);
-#pragma unroll
-        for (int c = 0; c < K / BLOCK; c++) {
-            const Fragment k = rows.keys(c).load_transposed();
-            multiply_transposed<T>(state.s + 8 * c, written.low, k);
-            multiply_transposed<T>(state.s + 8 * c, written.high, k);
-        }
-        if constexpr (IS_HALF<T>)
-            state.scale(range.up);
     }
 
     const Rows rows;

@@ -11,6 +11,8 @@
 //   correction  apply the summaries in order                                       correction.cu
 //   outputs     every worker runs its share; the only stage if nothing is split    any kernel
 //   repair      run again, uncut, a run whose warmup dropped too much              any kernel
+//
+// A kernel that `finds_starts` takes the starts and the correction into its launch for the outputs.
 #pragma once
 
 #include "kernels/cuda/primitives/forms.cuh"
@@ -24,8 +26,11 @@ constexpr int WIDEST = 2 * SLICE; // that one thread block takes
 constexpr int MAX_WORKERS = 288;  // of a split advance
 constexpr int MAX_SLICES = OP_MAX_VALUE_DIM / SLICE;
 
-// What a split costs most kernels, in the time of a chunk: four more launches, and one warmup.
-constexpr int STAGES_COST = 14;
+// What decides where a kernel's runs are cut, in the time of one of its chunks.
+struct CutCosts {
+    int stages = 14;   // what a split adds: its plan, the starts of its stages, and one warmup
+    float link = 0.6f; // of the correction
+};
 
 // A deferred advance adds at most this many rows to a ring.
 constexpr int MOST_DEFERRED_ROWS = ADVANCE_MAX_PENDING_ROWS;
@@ -115,8 +120,10 @@ struct Link {
 };
 
 struct Chain {
-    const float *root; // the state before the first link
+    const void *root;       // the state before the first link, or null for zero
+    bool root_in_workspace; // as it always is, unless the kernel finds_starts
     int first_link;
+    int end_link;
 };
 
 struct JobTable {
@@ -127,7 +134,14 @@ struct JobTable {
     int summaries;
     int warmups;
     int chain_count;
+    bool drops_cuts; // their summaries would cost more than they save
     int jobs_taken[2][MAX_SLICES];
+
+    // By which the blocks of a kernel that finds_starts share out that work and wait for it.
+    struct Progress {
+        int jobs_taken, jobs_done;
+        int strips_taken, strips_done;
+    } progress[MAX_SLICES];
 };
 
 struct Matrices {
@@ -178,18 +192,19 @@ struct Launch {
     advance_split split; // OFF unless there is a workspace
     bool warms_up;       // the kernel can vouch for a warmup; the recurrent one is always exact
     bool diagonal;       // so is M, and the job that finds N writes that diagonal too
+    bool finds_starts;   // see above; one job then finds both M and N
     bool fuses_conv;     // the recurrent kernel does the work of conv.cuh itself
     bool defers;         // the recurrent kernel leaves its writes in the rings
     bool decodes;        // the recurrent kernel takes the form of decode.cu
     int workers;
     int head_group;    // value heads of one key head that run abreast, and so share q and k in L2
     int short_below;   // shorter sequences are left to a launch of the recurrent kernel
-    int stages_cost;   // what a split adds, in chunks
     int slice_columns; // of the blocks that take jobs
     int first_channels[3]; // of q, k and v, in the convolution
     void *convolved;       // [tokens, conv_channels], unless that is fused
     int group;             // the value heads of one key head
     int group_inverse;     // in units of 2^-20, rounded up
+    CutCosts cut_costs;
     Workspace workspace;
     Counters *counters; // may be null
 

@@ -70,7 +70,8 @@ struct Family {
     int (*workers)(const gpu_device &, const Launch &); // how many fill the card
     void (*run)(Queue &, const Launch &);
     int (*slice_columns)(const op_shape &); // of the state, that one block takes
-    int stages_cost = STAGES_COST;          // in its own chunks
+    CutCosts cut_costs = {};
+    bool finds_starts = false; // see launch.cuh
 };
 
 } // namespace recurd

@@ -133,6 +133,12 @@ DEVICE void await_groups_but()
 struct BlockAddress {
     uint32_t own;
 
+    // The same block with its rows in the opposite order.
+    DEVICE BlockAddress upside_down() const
+    {
+        return {__shfl_xor_sync(ALL_LANES, own, BLOCK - 1)};
+    }
+
     DEVICE Fragment load() const
     {
         Fragment f;
@@ -197,12 +203,6 @@ struct alignas(1024) Panel {
     DEVICE uint4 &unit(int row, int index)
     {
         return shared_at<uint4>(address(row, index * 16));
-    }
-
-    // The two elements of a unit that this lane has in a fragment.
-    DEVICE uint32_t &own_pair(int row, int unit)
-    {
-        return shared_at<uint32_t>(address(row, lane_index() % 4 * 4) ^ unit * 16);
     }
 
     DEVICE uint16_t &element(int row, int column)

@@ -138,13 +138,26 @@ struct NamedBarrier {
     }
 };
 
+DEVICE void let_next_kernel_start()
+{
+#if __CUDA_ARCH__ >= 900
+    asm volatile("griddepcontrol.launch_dependents;" ::: "memory");
+#endif
+}
+
+DEVICE void await_last_kernel()
+{
+#if __CUDA_ARCH__ >= 900
+    asm volatile("griddepcontrol.wait;" ::: "memory");
+#endif
+}
+
 // Every thread calls this before it touches global memory. It lets the next kernel in the stream
 // start its own set-up, and waits until the one before has finished.
 DEVICE void await_earlier_kernels()
 {
-#if __CUDA_ARCH__ >= 900
-    asm volatile("griddepcontrol.launch_dependents; griddepcontrol.wait;" ::: "memory");
-#endif
+    let_next_kernel_start();
+    await_last_kernel();
 }
 
 } // namespace recurd

@@ -43,17 +43,17 @@ DEVICE void announce_role(const Launch &launch, const Maps &maps, Shared &shared
         do {
             const TokenSpan span{token, blank ? 0 : min(CHUNK, left)};
             announce({span, job.head}, [&](Notes &notes) {
-                load_chunk<false, OUTPUTS>(launch, maps, shared.tiles[cursor.stage], notes.loaded,
-                                           heads, span, true);
+                load_chunk<false>(launch, maps, shared.tiles[cursor.stage], notes.loaded, heads,
+                                  span, OUTPUTS);
                 notes.job = job;
-                notes.finished = false;
+                notes.holds = Holds::CHUNK;
             });
             token += CHUNK;
             left -= CHUNK;
         } while (left > 0);
     }
     for (int stage = 0; stage < STAGES; stage++)
-        announce({{}, Announcement::NO_MORE}, [](Notes &notes) { notes.finished = true; });
+        announce({{}, Announcement::NO_MORE}, [](Notes &notes) { notes.holds = Holds::NO_MORE; });
 }
 
 // Two tokens to a lane.
@@ -96,7 +96,7 @@ DEVICE void weigh_role(Shared &shared, int warp)
         Tiles &tiles = shared.tiles[cursor.stage];
         Notes &notes = shared.notes[cursor.stage];
         notes.loaded.wait(cursor.parity);
-        if (notes.finished)
+        if (notes.holds == Holds::NO_MORE)
             return;
         float qk[8 * CHUNK_BLOCKS];
         if constexpr (OUTPUTS) {
@@ -107,7 +107,7 @@ DEVICE void weigh_role(Shared &shared, int warp)
         if constexpr (OUTPUTS) {
             wgmma::wait();
             wgmma::pin<32>(qk);
-            store_weighted<T, false>(notes.factors, warp, nullptr, qk, true, tiles.t, tiles.p);
+            store_weighted_queries<T>(tiles.p, notes.factors, warp, qk);
             fence_for_async_reads();
         }
         notes.ready.arrive_as_warp();

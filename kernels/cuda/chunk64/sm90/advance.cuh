@@ -11,11 +11,14 @@ namespace recurd::hopper
 template <class T, bool HAS_DELTA, bool OUTPUTS>
 class AdvanceRole
 {
+    static_assert(OUTPUTS || !HAS_DELTA, "summary.cuh takes those chunks");
+
   public:
-    DEVICE AdvanceRole(const Launch &launch, const Maps &maps, Shared &shared, int group, int warp)
+    DEVICE AdvanceRole(const Launch &launch, const Maps &maps, Shared &shared, Cursor cursor,
+                       int group, int warp)
         : launch(launch), shared(shared), group(group),
           warp(warp), barrier{ADVANCE_BARRIERS + group, wgmma::GROUP},
-          output(shared.o[group], maps.o, barrier, warp == 0)
+          output(shared.o[group], maps.o, barrier, warp == 0), cursor(cursor)
     {
     }
 
@@ -23,7 +26,7 @@ class AdvanceRole
     {
         for (;;) {
             notes().loaded.wait(cursor.parity);
-            if (notes().finished)
+            if (notes().holds == Holds::NO_MORE)
                 return await_stored_panels();
             run_job();
         }
@@ -141,9 +144,7 @@ class AdvanceRole
         for (int c = 0; c < Panel::BLOCKS; c++) {
             const bool adds = panel + c > 0;
             wgmma::multiply_transposed<T>(ks, s[c], wgmma::Operand(keys.k).block_column(c), adds);
-            if constexpr (OUTPUTS)
-                wgmma::multiply_transposed<T>(qs, s[c], wgmma::Operand(keys.q).block_column(c),
-                                              adds);
+            wgmma::multiply_transposed<T>(qs, s[c], wgmma::Operand(keys.q).block_column(c), adds);
         }
         wgmma::commit();
     }
@@ -164,14 +165,7 @@ class AdvanceRole
     // Starts S' += x K.
     DEVICE void write_state(Fragment (&x)[CHUNK_BLOCKS])
     {
-        const wgmma::Operand k(tiles().keys[0].k, sizeof(KeyPanels));
-        wgmma::pin<64>(state.s);
-        wgmma::pin(x);
-        wgmma::begin();
-#pragma unroll
-        for (int j = 0; j < CHUNK_BLOCKS; j++)
-            wgmma::multiply_add<T>(state.s, x[j], k.block_row(j));
-        wgmma::commit();
+        add_product<T>(state.s, x, wgmma::Operand(tiles().keys[0].k, sizeof(KeyPanels)));
     }
 
     // U, O and S, all transposed. Between starting a product and waiting for it stands work that
@@ -207,22 +201,18 @@ class AdvanceRole
         for (int j = 0; j < CHUNK_BLOCKS; j++)
             plain[j] = residual<T>(plain[j], key_read.blocks[j], ks + 8 * j);
         multiply_by(u, plain, tiles().t, false);
-        if constexpr (OUTPUTS) {
-            wgmma::pin<32>(o);
-            scale_columns(o, factors.query_read.row());
-            wgmma::pin<32>(o);
-        }
+        wgmma::pin<32>(o);
+        scale_columns(o, factors.query_read.row());
+        wgmma::pin<32>(o);
         const PerToken::Row write = factors.write.row();
-        if constexpr (OUTPUTS)
-            output.claim();
+        output.claim();
         wgmma::wait();
         wgmma::pin<32>(u);
 
         RangeWatch<T> range;
 #pragma unroll
         for (int j = 0; j < CHUNK_BLOCKS; j++) {
-            if constexpr (OUTPUTS)
-                range.see(plain[j] = pack_floats<T>(u + 8 * j));
+            range.see(plain[j] = pack_floats<T>(u + 8 * j));
             range.see(written[j] = pack_scaled<T>(u + 8 * j, write.blocks[j]));
         }
         if constexpr (IS_HALF<T>) {
@@ -231,14 +221,11 @@ class AdvanceRole
             state.scale(factors.summary.decay);
         }
 
-        if constexpr (OUTPUTS)
-            multiply_by(o, plain, tiles().p, true);
+        multiply_by(o, plain, tiles().p, true);
         write_state(written);
-        if constexpr (OUTPUTS) {
-            wgmma::wait<1>();
-            wgmma::pin<32>(o);
-            store_outputs<T>(output.panel, warp, o, launch.call.options.scale);
-        }
+        wgmma::wait<1>();
+        wgmma::pin<32>(o);
+        store_outputs<T>(output.panel, warp, o, launch.call.options.scale);
         wgmma::wait();
         wgmma::pin<64>(state.s);
         return true;
@@ -313,15 +300,9 @@ class AdvanceRole
             workspace.transitions[link][threadIdx.x] = transition;
     }
 
-    // Each block's coefficients lie where its outputs will go.
     DEVICE CarefulBlock<T, DIM, ChunkRows> careful_block(int block) const
     {
-        struct Place {
-            alignas(sizeof(OutputCoefficients)) StateCoefficients in_u;
-            OutputCoefficients in_o;
-        };
-        static_assert(sizeof(Place) == sizeof(Panel) / CHUNK_BLOCKS);
-        Place &place = reinterpret_cast<Place *>(&shared.o[opaque(group)])[block];
+        Coefficients &place = Coefficients::in(shared.o[opaque(group)], block);
         return {{tiles().keys, notes().factors, block}, place.in_u, place.in_o, HAS_DELTA, OUTPUTS};
     }
 

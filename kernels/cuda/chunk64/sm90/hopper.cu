@@ -2,6 +2,7 @@
 #include "kernels/cuda/block16/sm90/entry.cuh"
 #include "kernels/cuda/chunk64/sm90/additive.cuh"
 #include "kernels/cuda/chunk64/sm90/advance.cuh"
+#include "kernels/cuda/chunk64/sm90/chains.cuh"
 #include "kernels/cuda/chunk64/sm90/entry.cuh"
 #include "kernels/cuda/chunk64/sm90/prepare.cuh"
 
@@ -19,7 +20,7 @@ DEVICE void set_up(const Maps &maps, Shared &shared)
         Notes &notes = shared.notes[threadIdx.x];
         notes.loaded.init(1);
         notes.weighed.init(4);
-        notes.ready.init(HAS_DELTA ? INVERTING_WARPS : 4);
+        notes.ready.init(HAS_DELTA ? INVERTING_WARPS + 4 : 4);
         notes.announced.init(1);
         notes.scaled.init(1);
         notes.released.init(4 * ADVANCING_GROUPS<HAS_DELTA>);
@@ -37,21 +38,32 @@ DEVICE void set_up(const Maps &maps, Shared &shared)
     await_earlier_kernels();
 }
 
-// The four groups share 512 registers a thread.
-template <class T, bool OUTPUTS>
+// The four groups share 512 registers a thread. Summaries need more of them than states do, and
+// weighing for summaries needs fewer.
+template <class T>
 DEVICE void run_delta_roles(const Launch &launch, const Maps &maps, Shared &shared)
 {
     const int group = warp_index() / 4, warp = warp_index() % 4;
+    Cursor cursor;
     if (group < PANELS) {
-        wgmma::take_registers<176>();
-        AdvanceRole<T, true, OUTPUTS>(launch, maps, shared, group, warp).run();
+        wgmma::take_registers<200>();
+        if (finds_starts_now(launch))
+            SummaryRole<T>(launch, shared, cursor, group, warp).run();
+        NamedBarrier{ADVANCE_BARRIERS + group, wgmma::GROUP}.sync();
+        wgmma::give_up_registers<184>();
+        if (finds_starts_now(launch))
+            ChainRole(launch, shared, group, warp).run();
+        AdvanceRole<T, true, true>(launch, maps, shared, cursor.in_every_lane(), group, warp).run();
     } else if (group == PANELS) {
-        wgmma::give_up_registers<96>();
-        weigh_role<T, OUTPUTS>(launch, shared, warp);
-    } else {
         wgmma::give_up_registers<64>();
+        weigh_role<T, false>(launch, shared, cursor, warp);
+        NamedBarrier{WEIGH_BARRIER, wgmma::GROUP}.sync();
+        wgmma::take_registers<96>();
+        weigh_role<T, true>(launch, shared, cursor, warp);
+    } else {
+        wgmma::give_up_registers<48>();
         if (warp == 3) // it shares a scheduler with the warp that has the most to weigh
-            load_role<OUTPUTS>(launch, maps, shared);
+            load_role(launch, maps, shared);
         else
             invert_role<T>(shared, warp + 1);
     }
@@ -65,7 +77,7 @@ DEVICE void run_additive_roles(const Launch &launch, const Maps &maps, Shared &s
     const int group = warp_index() / 4, warp = warp_index() % 4;
     if (group == 0) {
         wgmma::take_registers<248>();
-        AdvanceRole<T, false, OUTPUTS>(launch, maps, shared, 0, warp).run();
+        AdvanceRole<T, false, OUTPUTS>(launch, maps, shared, {}, 0, warp).run();
     } else {
         wgmma::give_up_registers<128>();
         if (group == 1)
@@ -84,9 +96,11 @@ __global__ void __launch_bounds__(THREADS<HAS_DELTA>, 1)
 #ifdef __CUDA_ARCH_FEAT_SM90_ALL
     extern __shared__ __align__(1024) unsigned char memory[];
     Shared &shared = *reinterpret_cast<Shared *>(memory);
+    if (skips_repair(launch))
+        return;
     set_up<HAS_DELTA>(maps, shared);
     if constexpr (HAS_DELTA)
-        run_delta_roles<T, OUTPUTS>(launch, maps, shared);
+        run_delta_roles<T>(launch, maps, shared);
     else
         run_additive_roles<T, OUTPUTS>(launch, maps, shared);
 #else
@@ -94,11 +108,11 @@ __global__ void __launch_bounds__(THREADS<HAS_DELTA>, 1)
 #endif
 }
 
-// By fp16 or not, and by outputs or not.
+// By fp16 or not, and by outputs or not. With a delta term, every launch has outputs.
 template <bool HAS_DELTA>
 constexpr void (*VARIANTS[2][2])(Launch, Maps) = {
-    {chunked<bf16, HAS_DELTA, false>, chunked<bf16, HAS_DELTA, true>},
-    {chunked<half, HAS_DELTA, false>, chunked<half, HAS_DELTA, true>}};
+    {chunked<bf16, HAS_DELTA, HAS_DELTA>, chunked<bf16, HAS_DELTA, true>},
+    {chunked<half, HAS_DELTA, HAS_DELTA>, chunked<half, HAS_DELTA, true>}};
 
 // The axes are explained at TokenSpan.
 cudaError_t map_tokens(const gpu_device &gpu, CUtensorMap &map, const void *data,
@@ -163,12 +177,16 @@ void run(Queue &queue, const Launch &launch)
 } // namespace
 } // namespace hopper
 
-const Family HOPPER_DELTA = {hopper::load<true>, hopper::workers<true>, hopper::run<true>,
-                             hopper::slice_columns<true>};
+const Family HOPPER_DELTA = {hopper::load<true>, hopper::workers<true>,
+                             hopper::run<true>,  hopper::slice_columns<true>,
+                             {14, 0.3f},         true};
 
 // Its chunks take about a third of the time.
-const Family HOPPER_ADDITIVE = {hopper::load<false>, hopper::workers<false>, hopper::run<false>,
-                                hopper::slice_columns<false>, 3 * STAGES_COST};
+const Family HOPPER_ADDITIVE = {hopper::load<false>,
+                                hopper::workers<false>,
+                                hopper::run<false>,
+                                hopper::slice_columns<false>,
+                                {3 * CutCosts().stages}};
 
 bool hopper_runs_on(const gpu_device &gpu)
 {

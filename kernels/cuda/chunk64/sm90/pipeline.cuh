@@ -3,12 +3,16 @@
 //
 //   role      warps   waits for   does                                      signals
 //   load      1       released    walks the jobs; TMA; sums the gates       loaded
-//   weigh     4       loaded      K K' and Q K'; the factors; P             weighed
+//   weigh     4       loaded      K K' and Q K'; the factors; then P        weighed; ready
 //   invert    3       weighed     T, and the verdict                        ready
 //   advance   2 x 4   ready       U, O and S, for 64 value columns each     released
 //
 // Only the last role depends on the chunk before, and its two groups fill each other's gaps on the
 // tensor cores. The others run ahead, into the next job too.
+//
+// In a split advance a block first takes jobs that find start states. Its advancing groups then
+// summarise those chunks (summary.cuh), and chain the summaries (chains.cuh) while the other roles
+// prepare the first chunks of the block's share.
 //
 // That is for an operator with a delta term, where a block takes 128 value columns. additive.cuh
 // has the roles for one without. TMA pads K to 128, and V to whole panels, with zeros.
@@ -36,7 +40,9 @@ constexpr int THREADS = (ADVANCING_GROUPS<HAS_DELTA> + 2) * wgmma::GROUP;
 enum BarrierNumber {
     WEIGH_BARRIER = 1,
     INVERT_BARRIER,
-    ADVANCE_BARRIERS, // one for each group
+    ADVANCE_BARRIERS = INVERT_BARRIER + 2,     // one for each group
+    LINK_BARRIERS = ADVANCE_BARRIERS + PANELS, // likewise
+    BOTH_GROUPS_BARRIER = LINK_BARRIERS + PANELS,
 };
 
 struct Maps {
@@ -64,10 +70,17 @@ struct Announcement {
     int head; // or NO_MORE
 };
 
+// What a stage holds.
+enum class Holds : int {
+    SUMMARY, // a chunk for summary.cuh
+    CHUNK,
+    NO_MORE,
+};
+
 struct Notes {
     ChunkFactors factors;
     Job job;
-    bool finished; // there are no more chunks
+    Holds holds;
     AsyncBarrier loaded, weighed, ready, released;
 
     // Only without a delta term.
@@ -78,8 +91,9 @@ struct Notes {
 struct Shared {
     Tiles tiles[STAGES];
     Panel o[PANELS];
-    InverseScratch scratch;
+    InverseScratch scratch[STAGES];
     Notes notes[STAGES];
+    int strip; // that the advancing groups have claimed
 };
 
 // 16 channels of K or of Q, given its first panel.
@@ -97,6 +111,19 @@ DEVICE void multiply_keys(float *sums, const Panel &x, const Tiles &tiles)
 #pragma unroll
     for (int c = 0; c < KEY_BLOCKS; c++)
         wgmma::multiply_transposed<T>(sums, key_block(x, c), key_block(tiles.keys[0].k, c), c > 0);
+    wgmma::commit();
+}
+
+// Starts sums += x Y, where Y has a row for each token and 128 columns.
+template <class T>
+DEVICE void add_product(float *sums, Fragment (&x)[CHUNK_BLOCKS], wgmma::Operand y)
+{
+    wgmma::pin<64>(sums);
+    wgmma::pin(x);
+    wgmma::begin();
+#pragma unroll
+    for (int j = 0; j < CHUNK_BLOCKS; j++)
+        wgmma::multiply_add<T>(sums, x[j], y.block_row(j));
     wgmma::commit();
 }
 
@@ -128,24 +155,25 @@ DEVICE void prefetch_state(const Launch &launch, const Job &job)
                        shape.key_dim * shape.value_dim * element_bytes(launch.source(job).dtype));
 }
 
-// One thread calls this. Unless the job `has_values`, those are zero.
-template <bool HAS_DELTA, bool OUTPUTS>
+// One thread calls this.
+template <bool HAS_DELTA>
 DEVICE void load_chunk(const Launch &launch, const Maps &maps, Tiles &tiles, AsyncBarrier &loaded,
-                       Heads heads, TokenSpan span, bool has_values)
+                       Heads heads, TokenSpan span, bool has_outputs)
 {
     constexpr int VALUE_PANELS = ADVANCING_GROUPS<HAS_DELTA>;
-    const bool has_z = !HAS_DELTA && OUTPUTS && launch.call.inputs[OP_Z].data;
-    loaded.expect_bytes(((1 + OUTPUTS) * PANELS + VALUE_PANELS + has_z) * sizeof(Panel));
+    const bool has_z = !HAS_DELTA && has_outputs && launch.call.inputs[OP_Z].data;
+    loaded.expect_bytes(((1 + has_outputs) * PANELS + VALUE_PANELS + has_z) * sizeof(Panel));
 #pragma unroll
     for (int i = 0; i < PANELS; i++) {
         const int offset = i * Panel::SIDE;
         load_panel(tiles.keys[i].k, maps.k, heads.key, offset, span, loaded);
-        if (OUTPUTS)
+        if (has_outputs)
             load_panel(tiles.keys[i].q, maps.q, heads.key, offset, span, loaded);
-        if (i < VALUE_PANELS)
-            load_panel(tiles.v[i], maps.v, heads.value, slice_column<HAS_DELTA>() + offset,
-                       {span.first, has_values ? span.rows : 0}, loaded);
     }
+#pragma unroll
+    for (int i = 0; i < VALUE_PANELS; i++)
+        load_panel(tiles.v[i], maps.v, heads.value, slice_column<HAS_DELTA>() + i * Panel::SIDE,
+                   span, loaded);
     if (has_z)
         load_panel(tiles.z(), maps.z, heads.value, slice_column<HAS_DELTA>(), span, loaded);
 }
@@ -155,11 +183,24 @@ struct Cursor {
     int stage = 0;
     uint32_t parity = 0;
 
+    // The same place, which the compiler then knows to be the same in every lane.
+    DEVICE Cursor in_every_lane() const
+    {
+        return {uniform(stage), uint32_t(uniform(parity))};
+    }
+
     DEVICE void next()
     {
         parity ^= stage == STAGES - 1;
         stage = stage == STAGES - 1 ? 0 : stage + 1;
     }
 };
+
+DEVICE Holds await_chunk(Shared &shared, Cursor cursor)
+{
+    Notes &notes = shared.notes[cursor.stage];
+    notes.loaded.wait(cursor.parity);
+    return Holds(uniform(int(notes.holds)));
+}
 
 } // namespace recurd::hopper

@@ -135,11 +135,25 @@ DEVICE void multiply(float *d, const Fragment &a, Operand b, bool adds)
     SET_OR_ADD(64, "{%32, %33, %34, %35}, %36", "1", FROM_REGISTERS)
 }
 
+// The same with a in shared memory.
+template <class T>
+DEVICE void multiply(float *d, Operand a, Operand b, bool adds)
+{
+    SET_OR_ADD(64, "%32, %33", "0, 1", "l"(a.bits()), "l"(b.bits()))
+}
+
 // d += a b, where b has 128 columns, in two panels.
 template <class T>
 DEVICE void multiply_add(float *d, const Fragment &a, Operand b)
 {
     WGMMA(128, "+f", "1", "{%64, %65, %66, %67}, %68", "1", FROM_REGISTERS);
+}
+
+// The same with a in shared memory.
+template <class T>
+DEVICE void multiply_add(float *d, Operand a, Operand b)
+{
+    WGMMA(128, "+f", "1", "%64, %65", "0, 1", "l"(a.bits()), "l"(b.bits()));
 }
 
 #undef SUMS_8
