@@ -89,6 +89,11 @@ def test_the_wheel_serves_every_python_and_holds_nothing_twice(wheel: Path) -> N
     assert [name for name in names if "librecurd" in name] == ["recurd/_native/lib/librecurd.so.0"]
 
 
+def test_the_wheel_is_a_plug_in_of_vllm(wheel: Path) -> None:
+    entries = zipfile.ZipFile(wheel).read(f"recurd-{recurd.__version__}.dist-info/entry_points.txt")
+    assert b"[vllm.general_plugins]\nrecurd = recurd.vllm:register\n" in entries
+
+
 def test_the_wheel_has_the_licence_of_each_library_in_it(wheel: Path) -> None:
     names = "\n".join(zipfile.ZipFile(wheel).namelist())
     libraries = set(re.findall(r"/lib/recurd/([^/\n]+)\.so", names))
