@@ -70,8 +70,6 @@ static enum advance_kernel best_kernel(const struct device_info *device,
         return ADVANCE_KERNEL_RECURRENT;
     if (problem->lengths.longest < PREFILL_TOKENS)
         return ADVANCE_KERNEL_AUTO;
-    if (takes_blocks(problem))
-        return ADVANCE_KERNEL_PORTABLE;
     return takes(device, problem, ADVANCE_KERNEL_HOPPER) ? ADVANCE_KERNEL_HOPPER
                                                          : ADVANCE_KERNEL_PORTABLE;
 }

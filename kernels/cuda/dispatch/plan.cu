@@ -152,8 +152,7 @@ advance_kernel fastest_kernel(const gpu_device &gpu, const Call &call, advance_c
 {
     if (call.longest >= shortest_chunked(choice))
         for (const advance_kernel kernel : {ADVANCE_KERNEL_HOPPER, ADVANCE_KERNEL_PORTABLE})
-            if (!objection(gpu, call, kernel) &&
-                (kernel != ADVANCE_KERNEL_HOPPER || !is_for_channels(call)))
+            if (!objection(gpu, call, kernel))
                 return kernel;
     return ADVANCE_KERNEL_RECURRENT;
 }
@@ -238,7 +237,7 @@ recurd_status gpu_plan(const device *device, const advance *given, advance_choic
         return error_set(error, RECURD_UNSUPPORTED, "the %s kernel cannot run this: %s",
                          advance_kernel_name(choice.kernel), cause);
     }
-    if (choice.deterministic && choice.kernel == ADVANCE_KERNEL_AUTO && !is_for_channels(call) &&
+    if (choice.deterministic && choice.kernel == ADVANCE_KERNEL_AUTO &&
         plan->kernel == ADVANCE_KERNEL_PORTABLE && !hopper_shape_objection(gpu, call))
         return error_set(error, RECURD_UNSUPPORTED,
                          "a deterministic advance cannot change kernels, and the hopper kernel "

@@ -71,8 +71,8 @@ void run(Queue &queue, const Launch &launch)
 } // namespace
 } // namespace channels
 
-const Family HOPPER_CHANNELS = {channels::load, channels::workers, channels::run,
-                                channels::slice_columns};
+const Family HOPPER_CHANNELS = {
+    channels::load, channels::workers, channels::run, channels::slice_columns, {11, 0.4f}};
 
 const char *channels_shape_objection(const Call &call)
 {
