@@ -89,24 +89,15 @@ const char *stored_tenant(const struct stored *stored)
     return tenant ? tenant : "";
 }
 
-/* Finds the state's pages, and checks that they are cut as its header says. */
 static recurd_status find_pages(struct cache *cache, struct snapshot *snapshot,
                                 const struct state_file *state, struct error *error)
 {
-    const size_t tokens = (size_t)state_file_position(state);
     struct snapshot *last = page_find(cache, &state->below);
     if (!last || !page_link(cache, last))
         return error_set(error, RECURD_NOT_FOUND, "one of its pages is missing");
-    if (page_give(cache, snapshot, &state->paging, last, error))
-        return error->status;
-    size_t left = paging_count(&state->paging, tokens);
-    bool fits = true;
-    FOR_EACH_IN_CHAIN (page, snapshot->below)
-        fits = fits && left > 0 && page->bytes == paging_bytes(&state->paging, tokens, --left, 1) &&
-               page->bytes == page->page->token_count * (size_t)state->paging.token_bytes;
-    if (!fits || left > 0)
+    if (!page_chain_fits(last, &state->paging, (size_t)state_file_position(state)))
         return error_set(error, RECURD_DAMAGED, "its pages are not cut as its header says");
-    return RECURD_OK;
+    return page_give(cache, snapshot, &state->paging, last, error);
 }
 
 static struct snapshot *describe_snapshot(struct cache *cache, struct model *model,

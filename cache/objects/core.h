@@ -91,6 +91,7 @@ struct ledger {
     size_t overflow_bytes;
     size_t draft_bytes;
     size_t token_bytes;
+    size_t offered_token_bytes; /* under the same limit, but apart, so that offers evict nothing */
 };
 
 /* The lists that eviction picks from. snapshot_reconsider() decides which a snapshot is on. */

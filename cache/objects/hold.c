@@ -1,6 +1,7 @@
 #include "cache/objects/hold.h"
 
 #include "cache/objects/ledger.h"
+#include "protocol/base/size.h"
 
 #include <stdlib.h>
 #include <string.h>
@@ -85,6 +86,11 @@ static recurd_status reserve(struct cache *cache, struct hold *hold, struct erro
 {
     const struct checkpoint *stored =
         checkpoint_find_orphan(cache, hold->model, hold->tokens, &hold->paging);
+    if (cache->ledger.offered_token_bytes > cache->config.token_bytes)
+        return error_set(error, RECURD_FULL,
+                         "the token ids of all offers would take %s; release one, or raise "
+                         "--host-buffer-memory",
+                         size_text(cache->ledger.offered_token_bytes).text);
     struct room all = {0};
     struct room wanted = {0};
     for (size_t i = 0; i < hold->page_count; i++) {
@@ -119,7 +125,7 @@ struct hold *hold_offer(struct cache *cache, struct model *model, struct prompt 
     hold->paging = *paging;
     hold->names = names;
     hold->page_count = page_count;
-    cache->ledger.token_bytes += tokens->count * sizeof *tokens->ids;
+    cache->ledger.offered_token_bytes += tokens->count * sizeof *tokens->ids;
     if (paging->layout && !(hold->paging.layout = strdup(paging->layout)))
         error_set(error, RECURD_NO_MEMORY, "no memory for a hold");
     else if (reserve(cache, hold, error) == RECURD_OK)
@@ -138,7 +144,7 @@ void hold_release(struct cache *cache, struct hold *hold)
         snapshot_release(cache, hold->held[i]);
     }
     ledger_subtract(&cache->ledger.promised, hold->claim);
-    cache->ledger.token_bytes -= hold->tokens ? hold->tokens->count * sizeof(int32_t) : 0;
+    cache->ledger.offered_token_bytes -= hold->tokens ? hold->tokens->count * sizeof(int32_t) : 0;
     cache->hold_count--;
     prompt_release(hold->tokens);
     model_release(hold->model);
@@ -189,7 +195,9 @@ recurd_status hold_link_pages(struct cache *cache, const struct hold *hold, stru
     if (hold_leading_pages(hold) < hold->page_count)
         return error_set(error, RECURD_INVALID, "page %zu of %zu has not been put",
                          hold_leading_pages(hold), hold->page_count);
-    if (hold->page_count > 0 && !page_link(cache, hold_last_page(hold)))
+    struct snapshot *last = hold_last_page(hold);
+    if (last &&
+        (!page_link(cache, last) || !page_chain_fits(last, &hold->paging, hold->tokens->count)))
         return error_set(error, RECURD_DAMAGED,
                          "one of the pages was damaged or erased meanwhile; offer them again");
     return RECURD_OK;

@@ -145,6 +145,16 @@ bool page_link(struct cache *cache, struct snapshot *last)
     return true;
 }
 
+bool page_chain_fits(struct snapshot *last, const struct paging *paging, size_t tokens)
+{
+    size_t left = paging_count(paging, tokens);
+    FOR_EACH_IN_CHAIN (page, last)
+        if (left-- == 0 || page->bytes != paging_bytes(paging, tokens, left, 1) ||
+            page->bytes != page->page->token_count * (size_t)paging->token_bytes)
+            return false;
+    return left == 0;
+}
+
 size_t page_header_bytes(const struct paging *paging)
 {
     if (paging->page_tokens == 0)

@@ -44,6 +44,9 @@ void page_forget_names(struct cache *cache, const struct model *model);
 /* Makes each page from this one down refer to the one before. Returns false if one is missing. */
 bool page_link(struct cache *cache, struct snapshot *last);
 
+/* Whether a linked chain has just the pages into which the paging cuts that many tokens. */
+bool page_chain_fits(struct snapshot *last, const struct paging *paging, size_t tokens);
+
 /* Gives a state that has no copy yet the cut of its pages, and the name of the last. */
 recurd_status page_describe_state(struct snapshot *state, const struct paging *paging,
                                   const struct page_name *last, struct error *error);

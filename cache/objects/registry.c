@@ -3,6 +3,7 @@
 #include "cache/memory/rings.h"
 #include "cache/objects/history.h"
 #include "cache/objects/ledger.h"
+#include "cache/objects/page.h"
 #include "protocol/base/limits.h"
 
 #include <assert.h>
@@ -58,6 +59,7 @@ void registry_forget_model(struct cache *cache, struct model *model)
             state_dir_rename(&cache->state_dir, model->disk_files[i], FILE_GONE);
         model->disk_files[i] = NULL;
     }
+    page_forget_names(cache, model);
     model->undefined = true;
     cache->state_dir.pending_deletes = cache->config.has_state_dir;
     LIST_REMOVE(model, link);

@@ -2,6 +2,7 @@
  * Pages and whole checkpoints, on the bare protocol: what a hit is, who may use a hold and how long
  * it lasts, and what is refused. Each test has a daemon with a state directory of its own.
  */
+#include "protocol/base/limits.h"
 #include "tests/support/peer.h"
 #include "tests/support/session.h"
 
@@ -317,6 +318,27 @@ static void test_malformed_requests_are_refused(void **state)
     assert_int_equal(counter("holds"), 2);
 }
 
+static void test_offers_are_limited_and_an_undefined_model_takes_its_pages(void **state)
+{
+    (void)state;
+    struct peer *peer = &scene.peer;
+    struct offer_request request = offer_of(0, 40);
+    put(request, 1);
+    const uint64_t first = offer(request).hold;
+    for (int i = 1; i < LIMIT_HOLDS; i++)
+        offer(request);
+    assert_refused(peer, peer_ask(peer, COMMAND_OFFER, &request), RECURD_FULL, "4096 holds");
+
+    const struct layer_definition wider = {"gated_delta_rule", 1, 1, 16, 32};
+    assert_ok(ASK(peer, COMMAND_UNDEFINE, (struct model_request){ranks[0].model}));
+    assert_ok(ASK(peer, COMMAND_DEFINE,
+                  (struct model_definition){ranks[0].model, .layers = {&wider, 1}}));
+    assert_refused(peer, ASK(peer, COMMAND_PUT, (struct put_request){first}), RECURD_NOT_FOUND,
+                   "undefined");
+    assert_ok(ASK(peer, COMMAND_RELEASE, (struct release_request){first}));
+    assert_int_equal(offer(request).present, 0);
+}
+
 #define in_scene(test) cmocka_unit_test_setup_teardown(test, set_up, tear_down)
 
 int main(void)
@@ -329,6 +351,7 @@ int main(void)
         in_scene(test_pages_without_their_state_are_no_hit_and_go_with_their_offer),
         in_scene(test_a_damaged_page_makes_misses_and_can_be_put_again),
         in_scene(test_malformed_requests_are_refused),
+        in_scene(test_offers_are_limited_and_an_undefined_model_takes_its_pages),
     };
     return cmocka_run_group_tests(tests, NULL, NULL);
 }

@@ -14,6 +14,7 @@ PAGE_TOKENS, TOKEN_BYTES = 16, 1024
 PAGE_BYTES = PAGE_TOKENS * TOKEN_BYTES
 HEADER_BYTES = 4096
 STATE_FILE_BYTES = HEADER_BYTES + 256 + 16 * 16 * 4
+FORMAT_1 = ROOT / "tests/data/format-1"
 FORMAT_2 = ROOT / "tests/data/format-2"
 
 
@@ -199,6 +200,22 @@ def test_an_unchanged_attachment_is_written_once(tmp_path):
         assert model.open("chat").attachments() == {"image": image[::-1]}
         got = model.open("branch-3").attachments()
         assert [*got.items()] == [("turn", bytes([3])), ("image", image), ("none", b"")]
+
+
+def test_format_version_1_is_not_rewritten_and_takes_pages_beside_it(tmp_path):
+    """So there is no migration that a power cut could spoil."""
+    old = {path.name: path.read_bytes() for path in (FORMAT_1 / "state-dir").iterdir()}
+    shutil.copytree(FORMAT_1 / "state-dir", tmp_path, dirs_exist_ok=True)
+    with start(tmp_path) as client:
+        chat = define(client)
+        [entry] = client.sequences(chat)
+        branch = chat.open(entry.id).fork("branch", at=5)
+        branch.save(tokens=range(5), pages=pages(chat, kv(5)))
+        kill(client)
+    assert {name: (tmp_path / name).read_bytes() for name in old} == old
+    with start(tmp_path) as client:
+        assert read(define(client).open("branch", mode="existing"), 5) == kv(5).tobytes()
+        assert define(client).open(entry.id, mode="existing").tokens(5) == [1, 2, 3, 4, 5]
 
 
 CONTEXT = [(0, None, b"adapter"), (3, 18, b"image")]
