@@ -269,8 +269,10 @@ static struct checkpoint *capture_with_drafts(struct cache_op *op)
     if (history_seal(op->cache, sequence, &op->error))
         return NULL;
     struct state_draft *drafts = calloc((size_t)layers, sizeof *drafts);
+    const struct checkpoint *clean = sequence->clean_checkpoint;
+    struct snapshot *snapshot = clean ? clean->snapshot : sequence->backing;
     struct checkpoint *made =
-        drafts ? checkpoint_create(op->cache, sequence->backing, NULL, &op->error) : NULL;
+        drafts ? checkpoint_create(op->cache, snapshot, NULL, &op->error) : NULL;
     if (!made) {
         free(drafts);
         error_set(&op->error, RECURD_NO_MEMORY, "no memory for its drafts");

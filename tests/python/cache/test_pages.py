@@ -184,6 +184,21 @@ def test_a_save_writes_a_page_again_if_its_file_was_removed(tmp_path):
         assert read(client.model("m").open("chat", mode="existing"), 40) == kv(40).tobytes()
 
 
+def test_a_draft_that_outlasts_a_stop_and_is_rejected_leaves_the_save_its_cargo(tmp_path):
+    with start(tmp_path) as client:
+        model = client.define("m", [layer()])
+        sequence = model.open("chat")
+        add(sequence, 7)
+        sequence.save(tokens=range(7), pages=pages(model, kv(7)), attachments={"note": b"kept"})
+        add(sequence, 2, draft=True)
+    with start(tmp_path) as client:
+        sequence = client.model("m").open("chat", mode="existing")
+        sequence.commit(0)
+        sequence.save()
+        assert (read(sequence, 7), sequence.attachments()) == (kv(7).tobytes(), {"note": b"kept"})
+        assert sequence.tokens() == [*range(7)]
+
+
 def test_an_unchanged_attachment_is_written_once(tmp_path):
     image = kv(1024).tobytes()
     with start(tmp_path) as client:
