@@ -10,7 +10,7 @@ constexpr int CORRECTED_COLUMNS = 8;
 constexpr int ROUND = 64; // channels whose weights are fetched together
 
 // A block chains eight columns of one head in one direction, a channel to a thread.
-__global__ void __launch_bounds__(OP_MAX_HEAD_DIM) correct(const __grid_constant__ Pass pass)
+__global__ void __launch_bounds__(OP_MAX_HEAD_DIM, 1) correct(const __grid_constant__ Pass pass)
 {
     using Columns = Neighbours<float, CORRECTED_COLUMNS>;
     __shared__ Columns carried[OP_MAX_HEAD_DIM];
@@ -39,11 +39,11 @@ __global__ void __launch_bounds__(OP_MAX_HEAD_DIM) correct(const __grid_constant
         __syncthreads();
 #pragma unroll
         for (int j = 0; j < CORRECTED_COLUMNS; j++)
-            if (j < columns) {
-                const float added = cut[j * pitch];
-                cut[j * pitch] = own.of[j];
-                own.of[j] = added;
-            }
+            own.of[j] = j < columns ? cut[j * pitch] : 0;
+#pragma unroll
+        for (int j = 0; j < CORRECTED_COLUMNS; j++)
+            if (j < columns)
+                cut[j * pitch] = carried[channel].of[j];
         if (columns == 0 || done + 1 == pass.segments)
             continue;
         const float *map = cut_column(pass, matrix, segment, MAP, backwards ? pitch : 0) + channel;
@@ -52,7 +52,8 @@ __global__ void __launch_bounds__(OP_MAX_HEAD_DIM) correct(const __grid_constant
             float weights[ROUND];
 #pragma unroll
             for (int i = 0; i < ROUND; i++)
-                weights[i] = first + i < call.shape.key_dim ? map[(first + i) * pitch] : 0;
+                weights[i] =
+                    map[min(first + i, call.shape.key_dim - 1) * pitch]; // past K, `carried` is 0
 #pragma unroll
             for (int i = 0; i < ROUND; i++) {
                 const Columns other = carried[first + i];
