@@ -4,7 +4,8 @@
  * Each start of a prompt has a folder, named by its hash. A prefix has a head in its own folder. It
  * also leaves a mark in the folder of each length that arises by clearing the lowest bits of its
  * own. A look-up adds one bit at a time to a length, from the highest down, and goes on only from
- * folders that exist. Its requests thus depend on the prompt's length, not on what is published.
+ * folders that have a mark. Prefixes that part from the prompt at one place share all such folders,
+ * so their number costs nothing.
  *
  * Format 1 kept all prefixes of a model and salt as files in one folder, which is listed whole.
  */
