@@ -6,6 +6,8 @@ import sys
 import pytest
 import vllm_settings  # noqa: F401
 
+pytest.register_assert_rewrite("connecting")
+
 # Where it is installed, transformers would give its Triton kernels the reference's CPU tensors.
 sys.modules["fla"] = None
 

@@ -20,7 +20,8 @@ from vllm_settings import ON_GPU
 
 import recurd
 
-TOLERANCE = 0.3 if ON_GPU else 0.03
+# Over 400 prompts, transformers in bf16 and in fp16 is up to 0.21 and 0.036 from itself in fp32.
+TOLERANCE = 0.3 if ON_GPU else 0.05
 KERNELS = {"additional_config": {"recurd_kernels": True}}
 DRAFTS = {
     "speculative_config": {
@@ -119,7 +120,7 @@ def settle(llm):
         time.sleep(0.001)
     pool = core(llm).scheduler.kv_cache_manager.block_pool
     assert pool.get_num_free_blocks() == pool.num_gpu_blocks - 1
-    assert not half(llm)._requests and not half(llm)._stops
+    assert not half(llm)._requests and not half(llm)._checkpoints._stops
 
 
 def forget(llm):

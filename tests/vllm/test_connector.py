@@ -3,6 +3,7 @@
 import dataclasses
 import itertools
 import os
+import random
 import shutil
 import signal
 import time
@@ -15,11 +16,17 @@ from operating import eventually
 
 import recurd
 
-_seeds = itertools.count(1)
+_random = random.Random()
+
+
+@pytest.fixture(autouse=True)
+def own_prompts(request):
+    """A test's prompts are its own, and the same whichever other tests run."""
+    _random.seed(request.node.name)
 
 
 def fresh(length):
-    return tiny_models.prompt(length, next(_seeds))
+    return tiny_models.prompt(length, _random.getrandbits(32))
 
 
 @pytest.fixture(scope="module")
@@ -87,7 +94,7 @@ def test_a_beginning_that_two_prompts_share_gets_a_checkpoint(engine, own_tokens
 
 
 def piece_tokens(llm):
-    return half(llm)._beginnings.piece_tokens
+    return half(llm)._checkpoints._beginnings.piece_tokens
 
 
 def test_only_what_is_missing_moves(engine):

@@ -23,7 +23,8 @@ def identify(config: Any, runner: Any, layers: list[Layer], nonce: str = "") -> 
     everything: dict[str, Any] = {"settings": _settings(config), "nonce": nonce}
     for role, model in (("model", runner.get_model()), ("draft", runner.get_draft_model())):
         if model is not None:
-            everything |= model.state_dict(prefix=f"{role}.")
+            tensors = model.state_dict(prefix=f"{role}.")
+            everything |= {name: _as_it_lies(each) for name, each in tensors.items()}
     digests, group = [fingerprint(everything)], get_tp_group()
     if group.world_size > 1:
         own, digests = digests[0], digests * group.world_size
@@ -32,6 +33,15 @@ def identify(config: Any, runner: Any, layers: list[Layer], nonce: str = "") -> 
     digest = hashlib.blake2b("".join(digests).encode(), digest_size=16).hexdigest()
     names = tuple(f"vllm/{digest}/{rank}" for rank in range(group.world_size))
     return Identity(names, tuple(layers))
+
+
+def _as_it_lies(value: Any) -> Any:
+    """A transposed weight would be copied to be read, and vLLM leaves little memory for that."""
+    if not isinstance(value, torch.Tensor):
+        return value
+    if value.is_meta:
+        return None
+    return value if value.is_contiguous() else value.permute(value.dim_order())
 
 
 def _settings(config: Any) -> str:

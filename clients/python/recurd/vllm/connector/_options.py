@@ -84,6 +84,11 @@ def refuse_unsupported(config: Any) -> None:
         ),
         (envs.VLLM_BATCH_INVARIANT, "VLLM_BATCH_INVARIANT", cuts_prompts),
         (config.cache_config.use_replayssm, "--use-replayssm", "it cannot read those states"),
+        (
+            config.aux_output_config.enabled,
+            "--enable-return-routed-experts",
+            "vLLM would then shorten a hit, to a position that has no state",
+        ),
     ):
         if is_set:
             raise unsupported(setting, cause)

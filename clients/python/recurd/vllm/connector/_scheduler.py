@@ -1,25 +1,22 @@
-"""The connector's half in vLLM's scheduler: it decides what is loaded and what is stored.
+"""The connector's half in vLLM's scheduler: it follows each request, and plans the transfers.
 
 A request is looked up when it arrives, and waits for the answer without holding up others. On a
-hit, vLLM allocates blocks, and the request waits again while the workers load them. Its prefill is
-cut at each of its stops, and a store follows that step. Another store follows its finish. The
-workers start a store before the step after the one that made the state.
+hit, vLLM allocates blocks, and the request waits again while the workers load them. The workers
+start a store before the step after the one that made its state.
 """
 
-from collections import deque
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
 from vllm.distributed.kv_transfer import get_kv_transfer_group
 from vllm.logger import init_logger
-from vllm.tokenizers import cached_tokenizer_from_config
-from vllm.v1.request import RequestStatus
 
 import recurd
 from recurd.vllm._settings import CONNECTOR, connector_of
-from recurd.vllm.connector import _finish, _hooks
+from recurd.vllm.connector import _hooks
 from recurd.vllm.connector._adapters import Adapters
+from recurd.vllm.connector._checkpoints import Checkpoints
 from recurd.vllm.connector._groups import Groups
 from recurd.vllm.connector._link import Link
 from recurd.vllm.connector._lookup import Lookup
@@ -27,13 +24,9 @@ from recurd.vllm.connector._messages import Identity, Load, Place, Plan, Report
 from recurd.vllm.connector._metrics import Recorder
 from recurd.vllm.connector._options import Options, unsupported
 from recurd.vllm.connector._prompts import Prompt, has_plain_tokens
-from recurd.vllm.connector._stops import PromptEnds, SharedBeginnings
 from recurd.vllm.connector._stores import Stores
 
 logger = init_logger("vllm.recurd")
-
-# After an abort, the client has not seen the last tokens, so no prompt will begin with them.
-_COMPLETED = (RequestStatus.FINISHED_STOPPED, RequestStatus.FINISHED_LENGTH_CAPPED)
 
 
 @dataclass
@@ -42,7 +35,6 @@ class _Tracked:
     lookup: Lookup | None = None  # from when it waits for admission, until it is admitted
     tier: str = ""
     has_stops: bool = False
-    sampled_and_kept: tuple[int, int] = (1, 1)
 
 
 class SchedulerHalf:
@@ -52,20 +44,9 @@ class SchedulerHalf:
     def __init__(self, config: Any, options: Options, groups: Groups, recorder: Recorder) -> None:
         self._config, self._options = config, options
         self._groups, self._recorder = groups, recorder
-        self._may_load = config.kv_transfer_config.is_kv_consumer
-        self._may_store = config.kv_transfer_config.is_kv_producer
         self._adapters = Adapters()
-        self._prompt_ends = PromptEnds(
-            cached_tokenizer_from_config(config.model_config),
-            max(options.prompt_margin, config.num_prefill_lookahead_tokens),
-        )
-        has_blocks = groups.pages or config.cache_config.enable_prefix_caching
-        self._beginnings = SharedBeginnings(config.cache_config.block_size if has_blocks else 1)
-
         self._requests: dict[str, _Tracked] = {}
-        self._stops: dict[str, list[int]] = {}  # those that are still to be stored, ascending
         self._loads: list[Load] = []
-        self._steps: deque[Any] = deque(maxlen=config.max_concurrent_batches + 1)
         self._was_reset = False
 
     def bind(self, manager: Any) -> None:
@@ -78,15 +59,15 @@ class SchedulerHalf:
         self._manager, self._executor = manager, core.model_executor
         self._steps_by_itself = isinstance(core, EngineCoreProc)
         ranks = self._config.parallel_config.tensor_parallel_size
-        self.stores = Stores(manager, self._groups, ranks, self._recorder)
+        self.stores = Stores(manager, self._groups, ranks, self._may_store, self._recorder)
+        self._checkpoints = Checkpoints(
+            scheduler, self._groups, self.stores, self._options.prompt_margin
+        )
 
         _hooks.wrap(scheduler, "_get_local_prefix_cache_hit", self._reuse_cached_kv)
-        _hooks.wrap(scheduler, "_clip_prefill_chunk_end", self._clip_at_stop)
         _hooks.wrap(manager, "reset_prefix_cache", self._reset_after_stores)
         _hooks.wrap(core, "add_lora", self._add_adapter)
         _hooks.wrap(core, "remove_lora", self._remove_adapter)
-        if self._config.speculative_config is not None:
-            _hooks.wrap(scheduler, "_update_request_with_output", self._count_sampled)
 
     def use(self, identity: Identity) -> None:
         old = getattr(self, "_link", None)
@@ -116,7 +97,8 @@ class SchedulerHalf:
             return None
         if not tracked.has_stops:
             tracked.has_stops = True
-            self._choose_stops(tracked.prompt, match)
+            if self._may_store():
+                self._checkpoints.choose_stops(tracked.prompt, match)
         return max(match - local, 0)
 
     def tier(self, request: Any) -> str:
@@ -148,9 +130,7 @@ class SchedulerHalf:
         self._loads = []
         if plan.loads or step.total_num_scheduled_tokens:  # else the weights may be asleep
             plan.after_reset, self._was_reset = self._was_reset, False
-        self._steps.appendleft((step.num_scheduled_tokens, step.scheduled_spec_decode_tokens))
-        for request_id in self._stops.keys() & step.num_scheduled_tokens.keys():
-            self._store_stops(request_id, step.num_scheduled_tokens[request_id])
+        self._checkpoints.follow(step)
         return plan
 
     def take(self, report: Report) -> None:
@@ -159,11 +139,9 @@ class SchedulerHalf:
             self.use(report.identity)
 
     def finish(self, request: Any) -> None:
-        self._stops.pop(request.request_id, None)
         tracked = self._requests.pop(request.request_id, None)
-        # A request can also finish by the output of a step from before its preemption.
-        if tracked and request.status in _COMPLETED and request.num_computed_tokens:
-            self._store_final_state(tracked)
+        self._checkpoints.finish(request, tracked.prompt if tracked else None)
+        # An engine in its caller's process takes no step until the next request comes.
         if not self._steps_by_itself and (unsent := self.stores.take_unsent()):
             self._executor.collective_rpc(_carry_out, args=(Plan(unsent), False))
 
@@ -181,59 +159,15 @@ class SchedulerHalf:
     # Look-ups and stores
 
     def _match(self, tracked: _Tracked) -> int | None:
-        if not self._may_load or tracked.prompt.request.skip_reading_external_kv:
+        may_load = self._config.kv_transfer_config.is_kv_consumer
+        if not may_load or tracked.prompt.request.skip_reading_external_kv:
             return 0
         if tracked.lookup is None:
             tracked.lookup = Lookup(tracked.prompt, self._options.lookup_timeout, self._recorder)
         return tracked.lookup.poll(self._link, self.stores)
 
-    def _choose_stops(self, prompt: Prompt, match: int) -> None:
-        if not (self._may_store and self._link.models):
-            return
-        stops = [self._prompt_ends.stop(prompt.request.prompt_token_ids)]
-        shared, key = self._beginnings.observe(prompt)
-        if shared - match >= self._beginnings.piece_tokens and self._beginnings.claim(key):
-            stops.append(shared)
-        if stops := sorted({x for x in map(prompt.outside_media, stops) if x > match}):
-            self._stops[prompt.request.request_id] = stops
-
-    def _store_stops(self, request_id: str, count: int) -> None:
-        """The step that is being planned computes `count` more tokens of the request."""
-        prompt, size = self._requests[request_id].prompt, self._groups.state_block_size
-        start, stops = prompt.request.num_computed_tokens, self._stops[request_id]
-        while stops and stops[0] <= start + count:
-            stop = stops.pop(0)
-            if stop == start + count:
-                self._store(prompt, stop, copy=True)
-            elif stop == start and stop % size == 0:  # a hit in vLLM's own cache, which stays put
-                self._store(prompt, stop)
-        if not stops:
-            del self._stops[request_id]
-
-    def _store_final_state(self, tracked: _Tracked) -> None:
-        request = tracked.prompt.request
-        request_id = request.request_id
-        step = next(
-            _finish.Step(tokens[request_id], len(drafts.get(request_id, ())))
-            for tokens, drafts in self._steps
-            if request_id in tokens
-        )
-        finish = _finish.Finish(
-            request.num_tokens, request.num_in_flight_tokens, *tracked.sampled_and_kept
-        )
-        if state := _finish.final_state(finish, step, self._groups.state_block_size):
-            self._store(tracked.prompt, state.position, column=state.column)
-        elif self._may_store:
-            self._recorder.add("store", "skipped")
-
-    def _store(self, prompt: Prompt, position: int, *, column: int = 0, copy: bool = False) -> None:
-        if not self._may_store:
-            return
-        if self._link.models and (prefix := prompt.prefix(position)):
-            index = (position - 1) // self._groups.state_block_size
-            self.stores.add(prompt.request.request_id, prefix, index, column=column, copy=copy)
-        else:
-            self._recorder.add("store", "skipped")
+    def _may_store(self) -> bool:
+        return bool(self._config.kv_transfer_config.is_kv_producer and self._link.models)
 
     def _end_stores(self) -> None:
         if self.stores.any_pending():
@@ -252,21 +186,6 @@ class SchedulerHalf:
             request, match - 1
         )
         return blocks, local, junction, lacks_state
-
-    def _clip_at_stop(self, clip: Callable[..., int], request: Any, start: int, count: int) -> int:
-        for stop in self._stops.get(request.request_id, ()):
-            if start < stop < start + count:
-                return clip(request, start, stop - start)
-        return clip(request, start, count)
-
-    def _count_sampled(
-        self, update: Callable[..., Any], request: Any, tokens: list[int], **keywords: Any
-    ) -> Any:
-        sampled = len(tokens)
-        kept, stopped = update(request, tokens, **keywords)
-        if stopped and (tracked := self._requests.get(request.request_id)):
-            tracked.sampled_and_kept = sampled, len(kept)
-        return kept, stopped
 
     def _reset_after_stores(self, reset: Callable[[], bool]) -> bool:
         """vLLM refuses to reset its own cache while a store holds a block."""

@@ -7,6 +7,7 @@ no such blocks, or if the daemon is behind.
 """
 
 import itertools
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
@@ -15,6 +16,7 @@ import numpy as np
 from recurd.vllm.connector._groups import Groups
 from recurd.vllm.connector._messages import Place, Prefix, Report, Store
 from recurd.vllm.connector._metrics import Recorder
+from recurd.vllm.connector._prompts import Prompt
 
 
 @dataclass
@@ -26,26 +28,34 @@ class _Pending:
 
 
 class Stores:
-    def __init__(self, manager: Any, groups: Groups, ranks: int, recorder: Recorder) -> None:
+    def __init__(
+        self,
+        manager: Any,
+        groups: Groups,
+        ranks: int,
+        may_store: Callable[[], bool],
+        recorder: Recorder,
+    ) -> None:
         self._manager, self._pool, self._groups = manager, manager.block_pool, groups
-        self._ranks, self._recorder = ranks, recorder
+        self._ranks, self._may_store, self._recorder = ranks, may_store, recorder
         self._ids = itertools.count()
         self._pending: dict[int, _Pending] = {}
         self._unsent: list[Store] = []
         self._late: set[int] = set()  # while there are any, the daemon is behind
 
-    def add(
-        self, request_id: str, prefix: Prefix, index: int, *, column: int = 0, copy: bool = False
-    ) -> None:
-        """The state is in the request's block tables at `index`, or in a later draft's column."""
-        tables, groups = self._manager.get_blocks(request_id).blocks, self._groups
+    def add(self, prompt: Prompt, position: int, *, column: int = 0, copy: bool = False) -> None:
+        """The state is in the block of the last token, or in the `column`th block after that."""
+        groups = self._groups
         spare_count = len(groups.states) if copy else 0
-        if self._late or spare_count > self._pool.get_num_free_blocks():
-            self._recorder.add("store", "skipped")
+        has_room = not self._late and spare_count <= self._pool.get_num_free_blocks()
+        if not (has_room and self._may_store() and (prefix := prompt.prefix(position))):
+            self.skip()
             return
 
+        tables = self._manager.get_blocks(prompt.request.request_id).blocks
+        index = (position - 1) // groups.state_block_size
         pages = {
-            group: tables[group][: -(-len(prefix.tokens) // each.block_size)]
+            group: tables[group][: -(-position // each.block_size)]
             for group, each in groups.pages.items()
         }
         firsts = [tables[group][index] for group in groups.states]
@@ -71,6 +81,9 @@ class Stores:
         )
         self._unsent.append(store)
         self._pending[store.id] = _Pending(prefix, held, self._ranks, self._ranks)
+
+    def skip(self) -> None:
+        self._recorder.add("store", "skipped")
 
     def take_unsent(self) -> list[Store]:
         unsent, self._unsent = self._unsent, []
