@@ -1,5 +1,7 @@
 #include "cache/objects/sequence.h"
 
+#include "cache/objects/checkpoint.h"
+
 #include <inttypes.h>
 #include <stdlib.h>
 #include <string.h>
@@ -276,6 +278,15 @@ void sequence_set_fault(struct sequence *sequence, int32_t layer, recurd_status 
     sequence->layers[layer].fault = fault;
 }
 
+/* Once its drafts change, the sequence equals the checkpoint that they were made on, if any. */
+static void leave_drafted_checkpoint(struct sequence *sequence)
+{
+    const struct snapshot *snapshot = sequence->clean_checkpoint->snapshot;
+    struct checkpoint *before = CHECKPOINT_PREVIOUS(sequence->clean_checkpoint);
+    sequence_set_clean(sequence,
+                       before && before->whole && before->snapshot == snapshot ? before : NULL);
+}
+
 struct state_draft sequence_take_draft(struct cache *cache, struct sequence *sequence,
                                        int32_t layer)
 {
@@ -285,7 +296,7 @@ struct state_draft sequence_take_draft(struct cache *cache, struct sequence *seq
     sequence->drafted_layers -= draft.tokens > 0;
     cache->ledger.draft_bytes -= draft.bytes;
     if (draft.tokens > 0 && sequence->drafts_are_clean)
-        sequence_set_clean(sequence, NULL);
+        leave_drafted_checkpoint(sequence);
     return draft;
 }
 
@@ -297,7 +308,7 @@ void sequence_set_draft(struct cache *cache, struct sequence *sequence, int32_t 
     sequence->drafted_layers += draft.tokens > 0;
     cache->ledger.draft_bytes += draft.bytes;
     if (draft.tokens > 0 && sequence->drafts_are_clean)
-        sequence_set_clean(sequence, NULL);
+        leave_drafted_checkpoint(sequence);
 }
 
 void sequence_drop_drafts(struct cache *cache, struct sequence *sequence)

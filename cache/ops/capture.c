@@ -162,14 +162,6 @@ static recurd_status turn_to_declaring(struct cache_op *op)
     return cache_op_turn_to(op, scheduled_checkpoint_steps);
 }
 
-/* For a sequence that came back with a draft, and has dropped it: what it stood on; or NULL. */
-static struct checkpoint *find_undrafted(const struct sequence *sequence)
-{
-    const struct checkpoint *drafted = sequence->clean_checkpoint;
-    struct checkpoint *found = checkpoint_at(sequence, drafted->position);
-    return found && found->snapshot == drafted->snapshot ? found : NULL;
-}
-
 recurd_status capture_choose(struct cache_op *op)
 {
     struct sequence *sequence = op->sequence;
@@ -180,7 +172,7 @@ recurd_status capture_choose(struct cache_op *op)
         (op->hold && hold_link_pages(op->cache, op->hold, &op->error)))
         return op->error.status;
     if (!old && sequence->clean_checkpoint && !sequence->clean_checkpoint->whole)
-        sequence_set_clean(sequence, find_undrafted(sequence));
+        sequence_set_clean(sequence, NULL);
     old = old ? old : sequence->clean_checkpoint;
     if (check_sharing(op, old))
         return op->error.status;
