@@ -47,24 +47,19 @@ static struct hasher hash_start(const struct prefixes *prefixes, const struct mo
     return hasher;
 }
 
-/* The hash of the spans that start before `length`, which may only fall from call to call. */
-static uint64_t hash_context(struct hasher *hasher, size_t length)
+/* Leaves the spans that start before `length`, which may only fall from call to call. */
+static void cut_context(struct hasher *hasher, size_t length)
 {
     const struct context_span *spans = hasher->prompt->context.spans;
     while (hasher->spans > 0 && spans[hasher->spans - 1].start >= (int64_t)length)
         hasher->context -= hash_span(hasher, --hasher->spans);
-    return hasher->context;
 }
 
-/* Fills in the hashes of the whole blocks with 0 to `count` more ids. */
-static void hash_tail(const struct hasher *hasher, size_t count, uint64_t hashes[BLOCK_TOKENS])
+/* The hash of an entry with the whole blocks, `tail` more ids, and the spans that are left. */
+static uint64_t hash_entry(const struct hasher *hasher, size_t tail)
 {
     const int32_t *ids = hasher->prompt->ids + hasher->blocks * BLOCK_TOKENS;
-    hashes[0] = hasher->anchor;
-    for (size_t i = 0; i < count; i++) {
-        const uint64_t hash = (hashes[i] ^ (uint32_t)ids[i]) * 0x9e3779b97f4a7c15U;
-        hashes[i + 1] = hash ^ hash >> 32;
-    }
+    return XXH3_64bits(ids, tail * sizeof *ids) + hasher->anchor + hasher->context;
 }
 
 static void add_anchor(struct prefixes *prefixes, struct prefix_entry *entry, uint64_t anchor)
@@ -83,12 +78,9 @@ void prefixes_add(struct prefixes *prefixes, struct prefix_entry *entry, const s
                   const struct prompt *tokens)
 {
     const struct hasher hasher = hash_start(prefixes, model, tokens, tokens->count);
-    const size_t tail = tokens->count % BLOCK_TOKENS;
-    uint64_t hashes[BLOCK_TOKENS];
-    hash_tail(&hasher, tail, hashes);
     *entry = (struct prefix_entry){.model = model, .tokens = tokens};
     table_add(&prefixes->table, &entry->link,
-              (hashes[tail] + hasher.context) & prefixes->hash_mask);
+              hash_entry(&hasher, tokens->count % BLOCK_TOKENS) & prefixes->hash_mask);
     add_anchor(prefixes, entry, hasher.anchor & prefixes->hash_mask);
 }
 
@@ -133,13 +125,12 @@ static struct prefix_entry *find_in_block(const struct prefixes *prefixes,
     if (!anchor)
         return NULL;
     bool tails[BLOCK_TOKENS] = {0};
-    uint64_t hashes[BLOCK_TOKENS];
     mark_tails(TABLE_ENTRY(anchor, struct prefix_entry, anchor_link), tails);
-    hash_tail(hasher, longest, hashes);
     for (size_t tail = longest + 1; tail-- > 0;) {
         if (!tails[tail])
             continue;
-        const uint64_t hash = hashes[tail] + hash_context(hasher, start + tail);
+        cut_context(hasher, start + tail);
+        const uint64_t hash = hash_entry(hasher, tail);
         struct table_link *link = table_first(&prefixes->table, hash & prefixes->hash_mask);
         for (; link; link = table_next(link)) {
             struct prefix_entry *entry = TABLE_ENTRY(link, struct prefix_entry, link);
