@@ -22,8 +22,7 @@ struct backward {
     const void *d_output; /* like the output */
     const float *d_final; /* like the states; NULL is zero */
 
-    /* For each input that is present: dense, of its shape and type. Rows of no sequence get zero.
-     */
+    /* For each input that is present: dense, of its shape and type. Unused tokens get zero. */
     void *d_inputs[OP_INPUT_COUNT];
     float *d_initial; /* like the states; may be NULL */
 };
@@ -32,8 +31,9 @@ struct backward_plan {
     struct advance_plan own;
     int32_t segments;     /* that a sequence is cut into; 1 unless it is context parallel */
     int32_t summed_heads; /* value heads whose gradients of q and k a kernel sums itself */
-    struct advance_plan
-        ungated; /* with z, of the advance without it, whose output z's gradient needs */
+
+    /* Of the advance without z, whose output z's gradient needs. */
+    struct advance_plan ungated;
 };
 
 recurd_status backward_plan(const struct device *device, const struct backward *backward,

@@ -7,13 +7,16 @@
  * A *late* read, by a or q, sees the state as it is after the row's decay, and q also after its
  * write. An *early* one sees it as it was before the row.
  *
- *   operator             rows      a            b           v       q
- *   delta rule, KDA      1         -k, late     beta k      v       scale q, late
- *   delta product        n         -k, late     beta k      v       on the last row; g is on the
- * first GLA, Mamba2          1         none         beta k      v       late; Mamba2's step is beta
- *   RWKV-6               1         none         k           v       early; chain_rules.h adds the
- * bonus RWKV-7               first     a, early     b           none    none second    none k v
- * late; g is on the first
+ *   operator          rows     a          b        v      q
+ *   delta rule, KDA   1        -k, late   beta k   v      late
+ *   delta product     n        -k, late   beta k   v      late, on the last row
+ *   GLA, Mamba2       1        none       beta k   v      late
+ *   RWKV-6            1        none       k        v      early
+ *   RWKV-7            first    a, early   b        none   none
+ *                     second   none       k        v      late
+ *
+ * A token's gate is on its first row, q includes `scale`, and Mamba2's step acts as beta. The chain
+ * rules add RWKV-6's bonus, and Mamba2's D and z.
  *
  * A pass has four parts, of which the first and the last are the same code on every device:
  *
@@ -35,8 +38,7 @@ enum {
     MAX_KEY_TENSORS = 1 + OP_MAX_HOUSEHOLDERS
 };
 
-/* [tokens, heads, width], in which a token is dense. An absent one reads as zero, and takes any
- * write. */
+/* [tokens, heads, width], with dense tokens. An absent one reads as zero, and ignores writes. */
 struct view {
     void *data;
     int64_t token_stride;
@@ -107,8 +109,7 @@ struct backward_call {
     struct view d_output;
     struct view inputs[OP_CONV_WEIGHT];
     struct view d_inputs[OP_CONV_WEIGHT];
-    struct view
-        strip_sums[OP_CONV_WEIGHT]; /* of each parameter's gradient: [strips, value_heads, width] */
+    struct view strip_sums[OP_CONV_WEIGHT]; /* of parameters: [strips, value_heads, width] */
     int64_t parameter_elements[OP_CONV_WEIGHT];
     struct key_tensor keys[MAX_KEY_TENSORS];
     int32_t key_count;

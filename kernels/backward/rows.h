@@ -99,7 +99,8 @@ PORTABLE int64_t state_index(const struct backward_call *call, int32_t sequence,
                                                              : channel * shape->value_dim + column);
 }
 
-/* A column of the state before an fp32 chunk or, `backwards`, of the gradient of the one after it.
+/*
+ * A column of the state before an fp32 chunk or, `backwards`, of the gradient of the one after it.
  */
 PORTABLE float *exact_column(const struct backward_call *call, int32_t chunk, int32_t head,
                              bool backwards, int32_t column)

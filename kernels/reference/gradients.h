@@ -1,5 +1,7 @@
-/* The operators' gradients in float64, token by token: what every backward pass is measured
- * against. */
+/*
+ * The operators' gradients in float64, token by token: what every backward pass is measured
+ * against.
+ */
 #ifndef KERNELS_REFERENCE_GRADIENTS_H
 #define KERNELS_REFERENCE_GRADIENTS_H
 

@@ -200,7 +200,8 @@ static double least_mean_square(const struct gradient_problem *self, int result)
     return mean;
 }
 
-/* Where the right values are out of the type's range, only what the error exceeds theirs by counts.
+/*
+ * Where the right values are out of the type's range, only what the error exceeds theirs by counts.
  */
 static double excess_error(recurd_dtype dtype, const void *got, const double *want, size_t count,
                            double least_square)
@@ -246,7 +247,8 @@ static bool compare(const struct trial *trial, void *const *got, char *line, siz
     return passed;
 }
 
-/* Runs the pass, and fetches its results. `got` has a NULL for each that has not been fetched yet.
+/*
+ * Runs the pass, and fetches its results. `got` has a NULL for each that has not been fetched yet.
  */
 static bool repeats(struct trial *trial, const struct backward_plan *plan, void *workspace,
                     void **got)

@@ -2,9 +2,9 @@
 // on a whole chunk of 64 rows. The decay between two rows is then a number, so Q and K stay as they
 // came and are shared by a key head's value heads, and all else goes into factors for each row:
 //
-//   G      the running sum of the gates           r_q, r_k   scale and the L2 norms' factors
-//   W_ij = e^(G_i - G_j) r_k,j for j <= i         P = W * (r_q Q K') beta,   N = -W * (r_k K K')
-//   beta
+//   G is the running sum of the gates; r_q and r_k hold `scale` and the L2 norms' factors
+//   W_ij = e^(G_i - G_j) r_k,j for j <= i
+//   P = W * (r_q Q K') beta,   N = -W * (r_k K K') beta
 //
 // T is not formed. The scans substitute a block of 16 rows at a time, with the inverses of the four
 // blocks on the diagonal. Rows past a sequence's end are zero, with g = beta = 0.

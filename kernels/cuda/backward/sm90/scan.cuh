@@ -1,8 +1,9 @@
 // The scans, a chunk at a time. With the state transposed, and the factors of chunk.cuh on columns:
 //
-//   forwards     E'  = (V' + (S' K') read_a) T'                 S'  = decay S' + (E' write) K
-//   backwards    dE' = (dO' P + (dS' K') write) T               dS' = decay dS' + (dO' read_q) Q +
-//   (dE' read_a) K
+//   forwards     E'  = (V' + (S' K') read_a) T'
+//                S'  = decay S' + (E' write) K
+//   backwards    dE' = (dO' P + (dS' K') write) T
+//                dS' = decay dS' + (dO' read_q) Q + (dE' read_a) K
 #pragma once
 
 #include "kernels/cuda/backward/segment.cuh"
