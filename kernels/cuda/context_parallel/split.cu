@@ -199,8 +199,8 @@ DEVICE BlockSum block_sum(int x)
 }
 
 // The shortest pieces whose jobs all run at once, unless the chain would then cost more than that
-// saves: a run of n chunks wants sqrt(n x a link's cost). `work` is the chunks of all the jobs.
-DEVICE int piece_length(const Launch &launch, const Cut &cut, int work)
+// saves: a run of n chunks wants sqrt(n x a link's cost).
+DEVICE int piece_length(const Launch &launch, const Cut &cut)
 {
     __shared__ int longest_segment, furthest_cut;
     if (threadIdx.x == 0)
@@ -210,13 +210,13 @@ DEVICE int piece_length(const Launch &launch, const Cut &cut, int work)
         atomicMax(&longest_segment, cut.chunk - cut.previous);
         atomicMax(&furthest_cut, cut.chunk);
     }
-    __syncthreads();
+    const int work = block_sum(Pieces(launch, cut, 1).jobs()).total;
     int length =
         max(divide_up(work, launch.workers), int(sqrtf(launch.cut_costs.link * furthest_cut)) + 1);
     while (length < longest_segment &&
            block_sum(Pieces(launch, cut, length).jobs()).total > launch.workers)
         length += divide_up(length, 16);
-    return length;
+    return min(length, longest_segment);
 }
 
 DEVICE void list_summaries(const Launch &launch, int worker, const Cut &cut, const Job &run,
@@ -301,8 +301,8 @@ __global__ void __launch_bounds__(MAX_WORKERS) cp_assign(const __grid_constant__
     const int self = threadIdx.x, head_groups = launch.workers / launch.head_group;
     const int worker = self % head_groups * launch.head_group + self / head_groups;
     const Cut cut = self < launch.workers && partition.may_cut() ? table.cuts[worker] : Cut{};
-    const int work = block_sum(Pieces(launch, cut, 1).jobs()).total;
-    const bool drops_cuts = !partition.may_cut() || !partition.affords(work);
+    const int length = partition.may_cut() ? piece_length(launch, cut) : 0;
+    const bool drops_cuts = !partition.may_cut() || !partition.affords(length * launch.workers);
     if (self == 0)
         table.drops_cuts = drops_cuts;
     if (drops_cuts) {
@@ -314,7 +314,7 @@ __global__ void __launch_bounds__(MAX_WORKERS) cp_assign(const __grid_constant__
     }
     const Job run = whole_run(launch, cut.sequence, cut.head);
 
-    const Pieces pieces(launch, cut, piece_length(launch, cut, work));
+    const Pieces pieces(launch, cut, length);
     const BlockSum summaries = block_sum(pieces.jobs());
     const BlockSum warmups = block_sum(cut.warmup > 0);
     const int first_link = block_sum(pieces.links()).before;

@@ -32,7 +32,7 @@ class ChainRole
             const Chain chain = table.chains[strip / per_chain];
             await(progress(launch).jobs_done, jobs);
             follow(chain, slice_column<true>() + strip % per_chain * BLOCK);
-            count_done(progress(launch).strips_done);
+            count_done(progress(launch).strips_done, 1);
         }
         strips > 0 ? await(progress(launch).strips_done, strips)
                    : await(progress(launch).jobs_done, jobs);

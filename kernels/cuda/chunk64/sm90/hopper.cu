@@ -177,9 +177,8 @@ void run(Queue &queue, const Launch &launch)
 } // namespace
 } // namespace hopper
 
-const Family HOPPER_DELTA = {hopper::load<true>, hopper::workers<true>,
-                             hopper::run<true>,  hopper::slice_columns<true>,
-                             {14, 0.3f},         true};
+const Family HOPPER_DELTA = {hopper::load<true>,          hopper::workers<true>, hopper::run<true>,
+                             hopper::slice_columns<true>, {14, 0.55f},           true};
 
 // Its chunks take about a third of the time.
 const Family HOPPER_ADDITIVE = {hopper::load<false>,

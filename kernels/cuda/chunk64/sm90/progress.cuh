@@ -22,12 +22,13 @@ DEVICE JobTable::Progress &progress(const Launch &launch)
     return launch.workspace.table->progress[blockIdx.y];
 }
 
-// Publishes all that this warp has written.
-DEVICE void count_done(int &counter)
+// Publishes all that this warp has written, which takes microseconds.
+DEVICE void count_done(int &counter, int pieces)
 {
     __syncwarp();
     if (lane_index() == 0)
-        asm volatile("red.release.gpu.global.add.s32 [%0], 1;" ::"l"(&counter) : "memory");
+        asm volatile("red.release.gpu.global.add.s32 [%0], %1;" ::"l"(&counter), "r"(pieces)
+                     : "memory");
     __syncwarp();
 }
 

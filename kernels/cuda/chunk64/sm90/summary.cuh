@@ -90,7 +90,8 @@ class SummaryRole
     // Until the first chunk that has outputs.
     DEVICE void run()
     {
-        while (await_chunk(shared, cursor) == Holds::SUMMARY) {
+        int jobs = 0;
+        for (; await_chunk(shared, cursor) == Holds::SUMMARY; jobs++) {
             start();
             for (int left = uniform(notes().job.tokens);; left -= CHUNK) {
                 if (__builtin_expect(!take_chunk(), false))
@@ -102,6 +103,8 @@ class SummaryRole
             }
             finish();
         }
+        if (jobs > 0)
+            count_done(progress(launch).jobs_done, jobs);
     }
 
   private:
@@ -269,7 +272,6 @@ class SummaryRole
             for (int c = 0; c < KEY_BLOCKS; c++)
                 stored.store(block_row(), c, SplitBlock<bf16>(m.s + 8 * c, 1 / TRANSITION_SCALE));
         }
-        count_done(progress(launch).jobs_done);
     }
 
     // K and V are multiples of 8.
