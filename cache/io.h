@@ -37,11 +37,11 @@ enum io_thread {
 /* How many threads of a kind may work at once. */
 static inline int32_t io_thread_width(enum io_thread thread)
 {
-    return (const int32_t[IO_THREAD_COUNT]){1, 1, IO_READERS, 8, 1, 20, 8, 4}[thread];
+    return (const int32_t[IO_THREAD_COUNT]){1, 1, IO_READERS, 16, 1, 20, 8, 4}[thread];
 }
 
 enum {
-    IO_WORKERS = 47 /* the sum of the widths */
+    IO_WORKERS = 55 /* the sum of the widths */
 };
 
 /* Workers number the threads, kind by kind. This is the first of a kind. */

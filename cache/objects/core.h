@@ -29,6 +29,7 @@ struct cache_config {
     size_t disk_bytes;  /* the budget, or 0 if it is the next */
     double disk_share;  /* of the free space, with the directory's own files counted as free */
     size_t piece_bytes; /* of one read or write; a multiple of IO_ALIGNMENT */
+    size_t part_bytes;  /* of one copy from memory to a caller's buffer */
     int64_t keep_saves;
     bool auto_save; /* within seconds of coming to rest, and every minute while busy */
 

@@ -176,7 +176,7 @@ static void start_next_read(struct cache_op *op)
     char *start = snapshot->page ? self->end - whole : self->left.data;
     size_t bytes = whole - self->offset;
     if (snapshot_tier(snapshot, TIER_DEVICE) < TIER_DISK)
-        bytes = size_min(bytes, op->cache->config.piece_bytes);
+        bytes = size_min(bytes, op->cache->config.part_bytes);
     start_piece(op, &plan, snapshot, (struct piece){start + self->offset, self->offset, bytes});
     self->offset += bytes;
     if (self->offset == whole)

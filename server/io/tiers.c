@@ -11,6 +11,8 @@
 enum {
     FOLD_DIVISOR = 32, /* of the pool, for each folding room */
     MOST_FOLD_BYTES = 16 << 20,
+    CPU_PART_BYTES = 4 << 20,  /* so that a page is spread over several threads */
+    GPU_PART_BYTES = 32 << 20, /* one copy fills the bus, and each costs a wake-up */
     SHARE_SCALE = 1 << 30
 };
 
@@ -208,6 +210,8 @@ recurd_status tiers_open(struct tiers *tiers, uv_loop_t *loop, struct device *de
     io.copy_ahead = copy_ahead;
     if (configure(options, pool_bytes, &config, error))
         return error->status;
+    config.part_bytes =
+        device_describe(device)->kind == DEVICE_CPU ? CPU_PART_BYTES : GPU_PART_BYTES;
     if (options->defer_writes && device_describe(device)->kind != DEVICE_CPU)
         take_folding_rooms(&config);
     if (config.has_state_dir && local_disk_open(&tiers->dir, options->state_dir, error))

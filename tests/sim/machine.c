@@ -102,6 +102,7 @@ struct machine *machine_create(uint64_t seed)
         .max_slots = 4,
         .has_state_dir = true,
         .piece_bytes = IO_ALIGNMENT,
+        .part_bytes = IO_ALIGNMENT,
         .keep_saves = 2,
         .disk_bytes = SIZE_MAX / 4,
         .overflow_bytes = 1 << 20,
