@@ -99,7 +99,9 @@ def prompt(length, seed=0):
 
 @functools.cache
 def _reference(folder):
-    return transformers.AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32)
+    return transformers.AutoModelForCausalLM.from_pretrained(
+        folder, dtype=torch.float32, use_kernels=False
+    )
 
 
 def reference_logprobs(folder, prompt, reply):

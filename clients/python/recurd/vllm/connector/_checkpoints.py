@@ -44,7 +44,10 @@ class Checkpoints:
 
     def choose_stops(self, prompt: Prompt, match: int) -> None:
         """The daemon has the first `match` tokens."""
-        stops = [self._prompt_ends.stop(prompt.request.prompt_token_ids)]
+        end = self._prompt_ends.stop(prompt.request.prompt_token_ids)
+        # A whole state for a few more tokens is not worth a place in a queue, or the extra step.
+        adds_little = match and end - match < self._beginnings.piece_tokens
+        stops = [] if adds_little and self._stores.has_queue() else [end]
         shared, key = self._beginnings.observe(prompt)
         if shared - match >= self._beginnings.piece_tokens and self._beginnings.claim(key):
             stops.append(shared)

@@ -110,6 +110,10 @@ class Stores:
     def any_pending(self) -> bool:
         return bool(self._pending)
 
+    def has_queue(self) -> bool:
+        """Stores run one at a time, and each holds its blocks while it waits."""
+        return len(self._pending) > 1
+
     def any_begins(self, prefix: Prefix) -> bool:
         """Whether a look-up of the prefix is likely to find more once a pending store has ended."""
         return not self._late and any(
