@@ -51,6 +51,7 @@ def _read_through(paths: list[Path]) -> int:
     """Past the page cache, where the file system allows that."""
     total = 0
     with mmap.mmap(-1, _PIECE_BYTES, flags=mmap.MAP_PRIVATE) as piece:
+        piece.madvise(mmap.MADV_HUGEPAGE)  # a virtual disk is far slower into scattered pages
         for path in paths:
             with path.open("rb", buffering=0) as file:
                 with contextlib.suppress(OSError):
