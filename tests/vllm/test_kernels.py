@@ -64,7 +64,10 @@ def _generate(llm, prompts, counts):
 def converse(llm):
     """Returns two rounds of prompts and replies. The second resumes from vLLM's prefix cache."""
     block = llm.llm_engine.vllm_config.cache_config.mamba_block_size
-    crowd = [tiny_models.prompt(1 + seed * 7 % 20, seed) for seed in range(CROWD)]
+    # vLLM adds placeholder drafts to a prompt of one token that joins a running batch, and they
+    # spoil its state under any kernels. So only the first prompt is that short.
+    lengths = [1, *(2 + (seed * 7 - 1) % 20 for seed in range(1, CROWD))]
+    crowd = [tiny_models.prompt(length, seed) for seed, length in enumerate(lengths)]
     short, long = tiny_models.prompt(block - 5, seed=1001), tiny_models.prompt(2 * block + 9, 1002)
     counts = [REPLY + seed % 7 for seed in range(CROWD + 2)]
     first = _generate(llm, [*crowd, short, long], counts)

@@ -37,7 +37,15 @@ SIZES = {
         "mlp_layer_types": ["dense"],
         "linear_head_dim": 32,
     },
-    "mamba2": {"hidden_size": 64, "head_dim": 32, "state_size": 32, "chunk_size": 64},
+    "mamba2": {
+        "hidden_size": 64,
+        "head_dim": 32,
+        "state_size": 32,
+        "chunk_size": 64,
+        # Along a run of one token a layer's output can pass through zero, and the norm would then
+        # magnify bf16's rounding into errors of 0.6, in transformers too.
+        "layer_norm_epsilon": 0.1,
+    },
     "nemotron_h": _ATTENTION | {"mamba_head_dim": 32, "ssm_state_size": 32, "chunk_size": 64},
 }
 

@@ -19,6 +19,7 @@ os.environ |= {
     "VLLM_ENABLE_V1_MULTIPROCESSING": "0",  # a test can then reach the scheduler and the worker
     "VLLM_USE_FLASHINFER_SAMPLER": "0",
     "VLLM_USE_DEEP_GEMM": "0",
+    "VLLM_KIMI_K3_GEMM_AR": "0",
     "VLLM_ALLOW_INSECURE_SERIALIZATION": "1",  # lets a test send a function to the workers
 }
 if not ON_GPU:
