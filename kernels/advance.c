@@ -237,7 +237,9 @@ size_t advance_caller_ring_bytes(const struct device *device, const struct op_sh
 
 size_t advance_ring_bytes(const struct device *device, const struct op_shape *shape)
 {
-    const bool suits = device->info.kind == DEVICE_CUDA && shape->state_type == RECURD_F32;
+    /* With a gate per channel, the entries of narrow keys cost as much as the writes they spare. */
+    const bool saves = !op_describe(shape->kind)->channel_gates || shape->key_dim > 64;
+    const bool suits = saves && device->info.kind == DEVICE_CUDA && shape->state_type == RECURD_F32;
     return suits ? advance_caller_ring_bytes(device, shape) : 0;
 }
 

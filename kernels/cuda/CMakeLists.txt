@@ -1,7 +1,7 @@
 find_package(CUDAToolkit 12.5 REQUIRED)
 
 set(hopper_sources chunk64/sm90/hopper.cu block16/sm90/additive.cu block16/sm90/channels.cu
-                   block16/sm90/delta.cu block16/sm90/product.cu block16/sm90/rank_two.cu)
+                   block16/sm90/delta.cu block16/sm90/rank_two.cu)
 add_library(recurd_cuda OBJECT
             block16/per_channel.cu block16/rank_two.cu block16/per_head.cu block16/blockwise.cu
             ${hopper_sources} context_parallel/correction.cu context_parallel/split.cu conv/conv.cu

@@ -144,7 +144,7 @@ static const struct kernel_case gates[] = {
     CASE("divided_by_0.3", BF16, "70+3", 1, 2, .dims = {64, 64}, .ops = BY_CHANNEL, .flags = BRIEF,
          .recipe = {.gates = "um", .gate_divisor = 0.3F}),
     CASE("steep_small", BF16, "50", 1, 2, .ops = KDA | GLA, .flags = BRIEF, .recipe.gates = "mr"),
-    CASE("steep_64x64", HALVES, "50+1100", 1, 4, .dims = {64, 64}, .ops = BY_CHANNEL,
+    CASE("steep_64x64", BF16, "50+1100", 1, 4, .dims = {64, 64}, .ops = BY_CHANNEL,
          .recipe.gates = "morw"),
     /* A block's gates add up to about as much as one anchor can serve. */
     CASE("divided_by_0.18", BF16, "300+1", 1, 2, .ops = BY_CHANNEL, .recipe.gate_divisor = 0.18F),

@@ -13,20 +13,14 @@ bool expectation_is_chunked(enum advance_kernel kernel)
     return kernel == ADVANCE_KERNEL_PORTABLE || kernel == ADVANCE_KERNEL_HOPPER;
 }
 
-/* Whether the Hopper kernel would take the problem 16 rows at a time, and not 64. */
-static bool takes_blocks(const struct problem *problem)
-{
-    return op_describe(problem->advance.shape.kind)->channel_gates ||
-           problem->advance.options.householders > 1;
-}
-
 static bool suits_hopper(const struct problem *problem)
 {
     const struct op_shape *shape = &problem->advance.shape;
     const struct op_descriptor *op = op_describe(shape->kind);
     const char *small = getenv("RECURD_TEST_SMALL_GPU");
     if ((small && strcmp(small, "1") == 0) || (shape->key_dim | shape->value_dim) % 8 ||
-        (takes_blocks(problem) && problem->dtype != RECURD_BF16))
+        problem->advance.options.householders > 1 ||
+        (op->channel_gates && problem->dtype != RECURD_BF16))
         return false;
     if (shape->key_dim <= 64)
         return op->rank_two || (op->channel_gates && !op->delta);
@@ -117,7 +111,8 @@ const char *expectation_profile_fault(const struct problem *problem,
         profile->warmed_up == 0)
         return "no warmup";
     /* Keys of a rank above 1 cancel within 64 tokens, but hardly within blocks of 16. */
-    const bool takes_64 = plan->kernel == ADVANCE_KERNEL_HOPPER && !takes_blocks(problem);
+    const bool takes_64 = plan->kernel == ADVANCE_KERNEL_HOPPER &&
+                          !op_describe(problem->advance.shape.kind)->channel_gates;
     const bool notices = takes_64 || (chunked && problem->source->recipe.key_rank <= 1);
     if (notices && problem_has(problem, CAREFUL) && profile->careful_chunks == 0)
         return "no careful chunk";

@@ -112,6 +112,18 @@ bool fuses_conv(const gpu_device &gpu, const Call &call, const struct advance_pl
            !(plan.defers && call.kept) && steps_can_convolve(call);
 }
 
+// With a gate per channel it takes a whole wave of blocks, and narrow keys never gain (see
+// advance_ring_bytes()).
+bool gains_by_deferring(const gpu_device &gpu, const Call &call)
+{
+    if (!gates_channels(call.form))
+        return deferring_pays(gpu, call);
+    const op_shape &shape = call.shape;
+    const int64_t blocks =
+        int64_t(call.sequences) * shape.value_heads * divide_up(shape.value_dim, WIDEST);
+    return shape.key_dim > SLICE && blocks > 4 * gpu.base.info.processors;
+}
+
 // Deferred writes and the decode kernel sum in another order than the plain steps, so a
 // deterministic advance avoids them. A few sequences without a convolution are done soonest in
 // narrow steps.
@@ -122,7 +134,7 @@ void choose_step_form(const gpu_device &gpu, const Call &call, advance_choice ch
     if (plan.kernel != ADVANCE_KERNEL_RECURRENT || plan.context_parallel ||
         (choice.deterministic && !must_defer))
         return;
-    const bool should_defer = must_defer || choice.always_defers || deferring_pays(gpu, call);
+    const bool should_defer = must_defer || choice.always_defers || gains_by_deferring(gpu, call);
     const bool wants_ring = call.states.ring && (should_defer || call.states.accepted);
     if (can_decode(call)) {
         const bool convolves = call.shape.conv_width > 0 && decode_can_convolve(gpu, call);

@@ -15,7 +15,7 @@ class Advancer
 {
   public:
     DEVICE Advancer(const Launch &launch, Shared<C> &shared, int warp)
-        : launch(launch), call(launch.call), shared(shared), order(launch.call), warp(warp)
+        : launch(launch), call(launch.call), shared(shared), warp(warp)
     {
     }
 
@@ -74,11 +74,7 @@ class Advancer
             if constexpr (!C::SOLVES && !C::OUTPUTS)
                 transition *= channel_decay(notes().decay, threadIdx.x % C::K);
             const bool ends_job = flags & ENDS_JOB;
-            if constexpr (C::SOLVES)
-                __builtin_expect(flags & NEEDS_CARE, false) ? take_carefully(flags)
-                                                            : take_plainly(flags);
-            else
-                take_plainly(flags);
+            take_block(flags);
             if (ends_job)
                 break;
         }
@@ -103,7 +99,14 @@ class Advancer
         return uniform(shared.notes[turn.index].flags);
     }
 
-    // These two replace the block's `flags` with the next one's, if the job has another.
+    // Replaces the block's `flags` with the next one's, if the job has another.
+    DEVICE void take_block(uint32_t &flags)
+    {
+        if constexpr (C::SOLVES)
+            if (__builtin_expect(flags & NEEDS_CARE, false))
+                return take_carefully(flags);
+        take_plainly(flags);
+    }
 
     DEVICE void take_plainly(uint32_t &flags)
     {
@@ -125,8 +128,7 @@ class Advancer
         }
         decay_state();
         const Fragment v =
-            order.as_loaded(strips(warp / Panel::BLOCKS).v.block(warp % Panel::BLOCKS), true)
-                .load_transposed();
+            strips(warp / Panel::BLOCKS).v.block(warp % Panel::BLOCKS).load_transposed();
         if constexpr (READERS > 0) {
             wgmma::wait();
             wgmma::pin<READERS / 2>(read);
@@ -301,30 +303,27 @@ class Advancer
         const int column = opaque(first_column());
         const int columns = job.kind == Job::STATE ? call.shape.value_dim - column : 0;
         const uint16_t *corner = in_global(static_cast<const uint16_t *>(tensor.data)) +
-                                 span.first * tensor.token_stride + column;
+                                 span.first * tensor.token_stride +
+                                 (launch.head_offset(OP_V, job.head) + column);
         Fragment block{};
 #pragma unroll
         for (int i = 0; i < 8; i++)
-            if (const int row = fragment_column(i);
-                order.has(row, span.rows) && fragment_row(i) < columns)
+            if (fragment_column(i) < span.rows && fragment_row(i) < columns)
                 block.pairs[i / 2] |=
-                    corner[order.token(row) * tensor.token_stride +
-                           (launch.head_offset(OP_V, job.head, order.step(row)) + fragment_row(i))]
+                    corner[fragment_column(i) * tensor.token_stride + fragment_row(i)]
                     << i % 2 * 16;
         return block;
     }
 
-    // Of a block's outputs, each lane stores eight columns of one row, if that ends a token.
+    // Of a block's outputs, each lane stores eight columns of one token.
     DEVICE void aim_outputs(const Job &job)
     {
         const op_shape &shape = call.shape;
         const int row = lane_index() / 2, column = first_column() + lane_index() % 2 * 8;
         output = static_cast<bf16 *>(call.output) +
-                 (int64_t(job.first_token + order.token(row)) * shape.value_heads + job.head) *
-                     shape.value_dim +
+                 (int64_t(job.first_token + row) * shape.value_heads + job.head) * shape.value_dim +
                  column;
-        const bool ends_token = order.step(row) + 1 == order.rows_per_token();
-        outputs_left = ends_token && column < shape.value_dim ? job.tokens - order.token(row) : 0;
+        outputs_left = column < shape.value_dim ? job.tokens - row : 0;
     }
 
     DEVICE void store_outputs(const float *o)
@@ -341,8 +340,8 @@ class Advancer
         const uint4 part = *place(lane_index() / 2, lane_index() % 2);
         if (outputs_left > 0)
             *reinterpret_cast<uint4 *>(in_global(output)) = part;
-        output += order.tokens() * call.shape.value_heads * call.shape.value_dim;
-        outputs_left -= order.tokens();
+        output += BLOCK * call.shape.value_heads * call.shape.value_dim;
+        outputs_left -= BLOCK;
     }
 
     // If the job is a link's, M's diagonal.
@@ -357,7 +356,6 @@ class Advancer
     const Launch &launch;
     const Call &call;
     Shared<C> &shared;
-    const RowOrder<C> order;
     const int warp;
     Turn<C::STAGES> stage;
     unsigned blocks = 0; // that have been released

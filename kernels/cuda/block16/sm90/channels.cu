@@ -14,11 +14,10 @@ namespace
 const Instance *instance_of(const Call &call)
 {
     const bool narrow = call.shape.key_dim <= Panel::SIDE;
-    const Instance *instance = call.form == Form::RANK_TWO   ? &NARROW_RANK_TWO
-                               : call.form == Form::PER_HEAD ? &WIDE_PRODUCT
-                               : call.delta                  ? &WIDE_DELTA
-                               : narrow                      ? &NARROW_ADDITIVE
-                                                             : &WIDE_ADDITIVE;
+    const Instance *instance = call.form == Form::RANK_TWO ? &NARROW_RANK_TWO
+                               : call.delta                ? &WIDE_DELTA
+                               : narrow                    ? &NARROW_ADDITIVE
+                                                           : &WIDE_ADDITIVE;
     return divide_up(call.shape.key_dim, Panel::SIDE) * Panel::SIDE == instance->key_dim ? instance
                                                                                          : nullptr;
 }
@@ -26,7 +25,7 @@ const Instance *instance_of(const Call &call)
 cudaError_t load(const gpu_device &)
 {
     for (const Instance *instance :
-         {&NARROW_ADDITIVE, &WIDE_ADDITIVE, &WIDE_DELTA, &WIDE_PRODUCT, &NARROW_RANK_TWO})
+         {&NARROW_ADDITIVE, &WIDE_ADDITIVE, &WIDE_DELTA, &NARROW_RANK_TWO})
         for (const auto &kernel : instance->kernels)
             if (const cudaError_t result = load_kernels({kernel.function}, kernel.shared_bytes))
                 return result;
@@ -48,20 +47,17 @@ void run(Queue &queue, const Launch &launch)
 {
     const Call &call = launch.call;
     const op_shape &shape = call.shape;
-    const int steps = call.options.householders;
     Maps maps{};
     const auto map = [&](CUtensorMap &map, op_input input, int heads, int columns) {
-        map_tokens(queue, map, call.inputs[input], {call.tokens, heads, columns},
-                   BLOCK >> row_bits(steps));
+        map_tokens(queue, map, call.inputs[input], {call.tokens, heads, columns}, BLOCK);
     };
     map(maps.q, OP_Q, shape.key_heads, shape.key_dim);
-    map(maps.k, OP_K, steps * shape.key_heads, shape.key_dim);
+    map(maps.k, OP_K, shape.key_heads, shape.key_dim);
     map(maps.a, OP_A, shape.key_heads, shape.key_dim);
     map(maps.b, call.inputs[OP_KK].data ? OP_KK : OP_B, shape.key_heads, shape.key_dim);
-    map(maps.v, OP_V, steps * shape.value_heads, shape.value_dim);
+    map(maps.v, OP_V, shape.value_heads, shape.value_dim);
     maps.g = maps.k; // without gates, none of its rows are read
-    if (gates_channels(call.form))
-        map(maps.g, OP_G, shape.value_heads, shape.key_dim);
+    map(maps.g, OP_G, shape.value_heads, shape.key_dim);
     const Instance &instance = *instance_of(call);
     const auto &kernel = instance.kernels[launch.has_outputs()];
     queue.launch(kernel.function, dim3(launch.workers, launch.slices(launch.slice_columns)),
@@ -76,11 +72,12 @@ const Family HOPPER_CHANNELS = {
 
 const char *channels_shape_objection(const Call &call)
 {
+    if (call.options.householders > 1)
+        return "it takes only one delta step for each token";
     if (call.inputs[OP_Q].dtype != RECURD_BF16)
-        return "for this operator it takes only bf16";
+        return "with a gate for each channel it takes only bf16";
     if (!channels::instance_of(call) || (call.shape.key_dim | call.shape.value_dim) % 8)
-        return "it takes K from 72 to 128 for kda and the delta product, up to 64 for rwkv7, and "
-               "up to 128 for gla and "
+        return "it takes K from 72 to 128 for kda, up to 64 for rwkv7, and up to 128 for gla and "
                "rwkv6, with K and V multiples of 8";
     return nullptr;
 }

@@ -97,6 +97,6 @@ constexpr Instance INSTANCE = {
     With::RESIDENT,
     {{run_blocks<Without>, sizeof(Shared<Without>)}, {run_blocks<With>, sizeof(Shared<With>)}}};
 
-extern const Instance NARROW_ADDITIVE, WIDE_ADDITIVE, WIDE_DELTA, WIDE_PRODUCT, NARROW_RANK_TWO;
+extern const Instance NARROW_ADDITIVE, WIDE_ADDITIVE, WIDE_DELTA, NARROW_RANK_TWO;
 
 } // namespace recurd::channels

@@ -1,4 +1,4 @@
-// The Hopper kernel for gates per channel and for the delta product, as the host sees it.
+// The Hopper kernel for gates per channel, as the host sees it.
 #pragma once
 
 #include "kernels/cuda/primitives/queue.cuh"
@@ -8,7 +8,7 @@ namespace recurd
 
 extern const Family HOPPER_CHANNELS;
 
-// Whether it is this kernel, and not chunk64's, that could take the call.
+// Whether the call is this kernel's to take or refuse, and not chunk64's.
 inline bool is_for_channels(const Call &call)
 {
     return gates_channels(call.form) || call.options.householders > 1;

@@ -8,54 +8,42 @@
 namespace recurd::channels
 {
 
-// Beta, and any gate per head, for the blocks of a job. A lane has a row of one of two blocks, and
-// its row of the next two is on its way.
-template <class C>
-class BlockGates
+// Beta, for the blocks of a job. A lane has a token of one of two blocks, and its token of the next
+// two is on its way.
+class Betas
 {
   public:
-    DEVICE BlockGates(const Call &call, int head, int first_token, int tokens)
-        : order(call), gates(call, head), first_token(first_token), left(tokens)
+    DEVICE Betas(const Call &call, int head, int first_token, int tokens)
+        : gates(call, head), token(first_token + lane_index()), left(tokens - lane_index())
     {
-        gates.fetch_parameters();
         fetch();
     }
 
-    DEVICE void store_next(Notes<C> &notes)
+    DEVICE void store_next(PerRow &to)
     {
         if (side == 0) {
-            const Gate converted = gates.convert(raw, own_row());
-            own = order.has(lane_index(), left) ? converted : Gate{};
-            first_token += 2 * order.tokens();
-            left -= 2 * order.tokens();
+            own = left > 0 ? gates.convert(raw, {token, 0, 1}).beta : 0;
+            token += WARP;
+            left -= WARP;
             fetch();
         }
-        if (const unsigned row = lane_index() - side * BLOCK; row < BLOCK) {
-            notes.write.of[row] = own.beta;
-            if (C::PRODUCT)
-                notes.parameters[row] = own.g;
-        }
+        if (const unsigned row = lane_index() - side * BLOCK; row < BLOCK)
+            to.of[row] = own;
         side ^= 1;
     }
 
   private:
-    using Gates = RowGates<C::PRODUCT ? Form::PER_HEAD : Form::PER_CHANNEL>;
-
-    DEVICE Row own_row() const
-    {
-        return {first_token, unsigned(lane_index()), order.rows_per_token()};
-    }
+    using Gates = RowGates<Form::PER_CHANNEL>;
 
     DEVICE void fetch()
     {
-        raw = gates.fetch(own_row(), order.has(lane_index(), left));
+        raw = gates.fetch({token, 0, 1}, left > 0);
     }
 
-    const RowOrder<C> order;
     Gates gates;
-    int first_token, left; // of the tokens, from those that are on their way
-    typename Gates::Raw raw;
-    Gate own;
+    int token, left; // the one that is on its way, and how many there are from it on
+    Gates::Raw raw;
+    float own;
     int side = 0;
 };
 
@@ -64,7 +52,7 @@ class Loader
 {
   public:
     DEVICE Loader(const Launch &launch, const Maps &maps, Shared<C> &shared)
-        : launch(launch), call(launch.call), maps(maps), shared(shared), order(launch.call)
+        : launch(launch), call(launch.call), maps(maps), shared(shared)
     {
     }
 
@@ -104,37 +92,33 @@ class Loader
                                          element_bytes(launch.source(job).dtype));
 
         int token = uniform(job.first_token), left = uniform(job.tokens);
-        BlockGates<C> gates(call, head, token, blank ? 0 : left);
+        Betas betas(call, head, token, blank ? 0 : left);
         do {
-            const TokenSpan span{token, blank ? 0 : min(order.tokens(), left)};
+            const TokenSpan span{token, blank ? 0 : min(BLOCK, left)};
             Notes<C> &notes = claim_stage();
             if (elected()) {
-                if constexpr (C::PRODUCT)
-                    copy_steps(key_head, head, span, has_values);
-                else
-                    copy_tokens(key_head, head, span, has_values);
+                start_copies(key_head, head, span, has_values);
                 notes.job = job;
                 notes.span = span;
-                notes.flags = left <= order.tokens() ? ENDS_JOB : 0;
+                notes.flags = left <= BLOCK ? ENDS_JOB : 0;
                 if (leaves_states(job) && left > 0 && (token - job.first_token) % CHUNK == 0)
                     notes.flags |= LEAVES_STATES;
             }
-            if (C::DELTA && !C::PRODUCT && lane_index() == 0)
+            if (C::DELTA && lane_index() == 0)
                 notes.rate = fast_exp2(float(M_LOG2E) * log_rate[0]);
-            if constexpr (!C::PRODUCT)
 #pragma unroll
-                for (int i = 0; i < C::K / WARP; i++)
-                    notes.parameters[i * WARP + lane_index()] = parameters[i];
+            for (int i = 0; i < C::K / WARP; i++)
+                notes.parameters[i * WARP + lane_index()] = parameters[i];
             if constexpr (C::DELTA)
-                gates.store_next(notes);
+                betas.store_next(notes.write);
             hand_over();
-            token += order.tokens();
-            left -= order.tokens();
+            token += BLOCK;
+            left -= BLOCK;
         } while (left > 0);
     }
 
-    // One thread calls one of these two. A copy of no rows gives zeros.
-    DEVICE void copy_tokens(int key_head, int head, TokenSpan span, bool has_values) const
+    // One thread calls this. A copy of no rows gives zeros.
+    DEVICE void start_copies(int key_head, int head, TokenSpan span, bool has_values) const
     {
         const advance_tensor &g = call.inputs[OP_G];
         const bool wide_gates = has_wide_gates(call);
@@ -163,32 +147,6 @@ class Loader
         }
     }
 
-    // The heads of a token's later steps follow those of its first.
-    DEVICE void copy_steps(int key_head, int head, TokenSpan span, bool has_values) const
-    {
-        const int units = order.tokens() * 8; // of one copy
-        AsyncBarrier &landed = shared.loaded[load.index];
-        landed.expect_bytes((2 * sizeof(Strip) + C::OUTPUTS * units * sizeof(uint4)) * C::PANELS);
-#pragma unroll
-        for (int i = 0; i < C::PANELS; i++) {
-            Strips &strips = shared.strips[stage.index][i];
-            const int column = i * Panel::SIDE;
-            if (C::OUTPUTS)
-                load_panel(strips.q.panel(), maps.q, key_head, column, span, landed);
-#pragma unroll 1
-            for (int step = 0; step < order.rows_per_token(); step++) {
-                const auto part_of = [&](Strip &strip) -> Panel & {
-                    return reinterpret_cast<Panel &>(strip.units[step * units]);
-                };
-                load_panel(part_of(strips.a), maps.k, step * call.shape.key_heads + key_head,
-                           column, span, landed);
-                load_panel(part_of(strips.v), maps.v, step * call.shape.value_heads + head,
-                           first_column() + column, {span.first, has_values ? span.rows : 0},
-                           landed);
-            }
-        }
-    }
-
     DEVICE Notes<C> &claim_stage()
     {
         shared.released[stage.index].wait(stage.parity ^ 1); // the first round is free
@@ -206,7 +164,6 @@ class Loader
     const Call &call;
     const Maps &maps;
     Shared<C> &shared;
-    const RowOrder<C> order;
     Turn<C::STAGES> stage;
     Turn<C::LOAD_BARRIERS> load;
 };

@@ -23,10 +23,7 @@ class Preparer
             shared.loaded[load.index].wait(load.parity);
             if (uniform(notes().span.rows) == Notes<C>::FINISHED)
                 return;
-            const bool sound = prepare_plainly();
-            if constexpr (C::SOLVES)
-                if (__builtin_expect(!sound, false))
-                    prepare_carefully();
+            prepare();
             fence_for_async_reads();
             shared.ready[stage.index].arrive_as_warp();
         }
@@ -44,15 +41,19 @@ class Preparer
         return lane_index() % BLOCK;
     }
 
-    // Returns whether bf16 operands are good enough for the block.
-    DEVICE bool prepare_plainly() const
+    DEVICE void prepare() const
     {
         ChannelPass<C> pass(launch, shared, stage.index);
         pass.take_plainly();
-        if constexpr (!C::SOLVES) {
+        if constexpr (!C::SOLVES)
             store_triangles<false>(pass);
-            return true;
-        }
+        else if (__builtin_expect(!solve(pass), false))
+            prepare_carefully();
+    }
+
+    // Stores the triangles and the inverse. Returns whether bf16 operands are good enough.
+    DEVICE bool solve(const ChannelPass<C> &pass) const
+    {
         const float strength = scale_rows(pass.row_sums);
         __syncwarp();
         store_triangles<false>(pass);
@@ -60,8 +61,7 @@ class Preparer
         Margins margins;
         RangeWatch<bf16> range;
         margins.add_token(strength, mildest_gate() / BLOCK);
-        if constexpr (C::SOLVES)
-            margins.add_squares(strength, invert(notes().solved, notes().inverse, range));
+        margins.add_squares(strength, invert(notes().solved, notes().inverse, range));
         return __all_sync(ALL_LANES, margins.hold());
     }
 

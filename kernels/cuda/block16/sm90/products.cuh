@@ -31,7 +31,7 @@ class ChannelPass
   public:
     DEVICE ChannelPass(const Launch &launch, Shared<C> &shared, int stage)
         : launch(launch), call(launch.call), shared(shared), strips(shared.strips[stage][0]),
-          notes(shared.notes[stage]), order(launch.call), tokens(uniform(notes.span.rows)),
+          notes(shared.notes[stage]), rows(uniform(notes.span.rows)),
           transform(call.options, notes.rate), lag(C::RANK_TWO || (!C::DELTA && call.reads_first)),
           place(strips.a.block(0).own)
     {
@@ -43,10 +43,7 @@ class ChannelPass
         for (int first = 0; first < C::KEY_BLOCKS; first += WIDTH) {
             const Fragment so_far = span(shared.spans[0].so_far);
             Floats g[WIDTH], sums[WIDTH];
-            if constexpr (C::PRODUCT)
-                spread_gates(g);
-            else
-                read_gates(g, first);
+            read_gates(g, first);
             convert_gates(g, first);
             SplitGates gates[WIDTH];
 #pragma unroll
@@ -87,21 +84,16 @@ class ChannelPass
     DEVICE void take_carefully()
     {
         Floats next_gates;
-        if (!C::PRODUCT)
-            fetch_gates(next_gates, 0);
+        fetch_gates(next_gates, 0);
 #pragma unroll 1
         for (int index = 0; index < C::KEY_BLOCKS; index++) {
             Floats g[1];
             const Rows x = fetch_rows(index);
-            if constexpr (C::PRODUCT) {
-                spread_gates(g);
-            } else {
+
 #pragma unroll
-                for (int i = 0; i < 8; i++)
-                    g[0][i] =
-                        bits_to_float(__float_as_uint(next_gates[i]), call.inputs[OP_G].dtype);
-                fetch_gates(next_gates, index + 1);
-            }
+            for (int i = 0; i < 8; i++)
+                g[0][i] = bits_to_float(__float_as_uint(next_gates[i]), call.inputs[OP_G].dtype);
+            fetch_gates(next_gates, index + 1);
             convert_gates(g, index);
             const SplitGates gates(g[0]);
             take_steep<true>(
@@ -150,9 +142,9 @@ class ChannelPass
     DEVICE Rows read_rows(int step) const
     {
         Rows x{};
-        x.k = x.a = order.as_loaded(in(strips.a, step), true).load();
+        x.k = x.a = in(strips.a, step).load();
         if (C::OUTPUTS)
-            x.q = order.as_loaded(in(strips.q, step), false).load();
+            x.q = in(strips.q, step).load();
         if constexpr (C::RANK_TWO) {
             x.k = in(strips.k, step).load();
             x.b = in(strips.b, step).load();
@@ -160,16 +152,7 @@ class ChannelPass
         return x;
     }
 
-    // These two give a block with a row for each channel.
-
-    template <int COUNT>
-    DEVICE void spread_gates(Floats (&g)[COUNT]) const
-    {
-#pragma unroll
-        for (int i = 0; i < 8 * COUNT; i++)
-            g[i / 8][i % 8] = notes.parameters[fragment_column(i % 8)];
-    }
-
+    // With a row for each channel.
     DEVICE void read_gates(Floats (&g)[WIDTH], unsigned first) const
     {
         const auto read_narrow = [&](auto type) {
@@ -200,22 +183,18 @@ class ChannelPass
     DEVICE Rows fetch_rows(int index) const
     {
         const int channels = call.shape.key_dim - index * BLOCK;
+        const int offset = launch.head_offset(OP_Q, notes.job.head) + index * BLOCK;
         const auto fetch = [&](op_input input) {
             const advance_tensor &tensor = call.inputs[input];
+            const bf16 *own = in_global(static_cast<const bf16 *>(tensor.data)) +
+                              (notes.span.first + fragment_row(0)) * tensor.token_stride +
+                              (offset + fragment_column(0));
             Fragment block{};
 #pragma unroll
-            for (int i = 0; i < 4; i++) {
-                const int row = fragment_row(2 * i);
-                const bf16 *own = in_global(static_cast<const bf16 *>(tensor.data)) +
-                                  (notes.span.first + order.token(row)) * tensor.token_stride +
-                                  (launch.head_offset(input == OP_K ? OP_K : OP_Q, notes.job.head,
-                                                      order.step(row)) +
-                                   index * BLOCK + fragment_column(0));
-                const bool exists =
-                    input == OP_K ? order.has(row, tokens) : order.token(row) < tokens;
-                if (exists && i / 2 * 8 < channels)
-                    block.pairs[i] = reinterpret_cast<const uint32_t &>(own[i / 2 * 8]);
-            }
+            for (int i = 0; i < 4; i++)
+                if (fragment_row(2 * i) < rows && i / 2 * 8 < channels)
+                    block.pairs[i] = reinterpret_cast<const uint32_t &>(
+                        own[i % 2 * 8 * tensor.token_stride + i / 2 * 8]);
             return block;
         };
         Rows x{};
@@ -241,7 +220,7 @@ class ChannelPass
 #pragma unroll
             for (int i = 0; i < 8; i++) {
                 const int row = (i & 1) + (i & 4) * 2, channel = (i & 2) * 4;
-                const bool present = fragment_column(i) < tokens && channel < channels;
+                const bool present = fragment_column(i) < rows && channel < channels;
                 g[i] = __uint_as_float(present ? own[row * tensor.token_stride + channel] : 0);
             }
         };
@@ -259,17 +238,17 @@ class ChannelPass
             for (int i = 0; i < COUNT; i++)
                 convert(gates[i], notes.parameters + (first + i) * BLOCK);
         };
-        if (!C::DELTA || C::PRODUCT || !call.options.gate_in_kernel)
+        if (!C::DELTA || !call.options.gate_in_kernel)
             return for_each([&](Floats &g, const float *) { transform.plain(g); });
         if (call.options.lower_bound != 0)
             for_each([&](Floats &g, const float *biases) { transform.bounded(g, biases); });
         else
             for_each([&](Floats &g, const float *biases) { transform.unbounded(g, biases); });
-        if (__builtin_expect(tokens < BLOCK, false))
+        if (__builtin_expect(rows < BLOCK, false))
             for_each([&](Floats &g, const float *) {
 #pragma unroll
                 for (int i = 0; i < 8; i++)
-                    g[i] = fragment_column(i) < opaque(tokens) ? g[i] : 0;
+                    g[i] = fragment_column(i) < opaque(rows) ? g[i] : 0;
             });
     }
 
@@ -400,8 +379,7 @@ class ChannelPass
     Shared<C> &shared;
     StripsOf<C> &strips; // of the first panel
     Notes<C> &notes;
-    const RowOrder<C> order;
-    const int tokens;
+    const int rows;
     const GateTransform transform;
     const bool lag; // a's decay, or RWKV-6's r's, stops short of its own row
     uint32_t place; // this lane's address of the loop's current channels, in the strip `a`

@@ -1,6 +1,5 @@
-// The Hopper kernel for gates per channel and for the delta product, in bf16. It follows the
-// formulas of block16/stage.cuh, 16 rows at a time. Blocks pass from role to role through a ring of
-// stages in shared memory:
+// The Hopper kernel for gates per channel, in bf16. It follows the formulas of block16/stage.cuh,
+// 16 tokens at a time. Blocks pass from role to role through a ring of stages in shared memory:
 //
 //   role      warps     waits for   does                                             signals
 //   load      1         released    walks the jobs; TMA                              loaded
@@ -24,7 +23,6 @@ using namespace blockwise;
 enum class Rule {
     ADDITIVE, // GLA and RWKV-6
     DELTA,    // KDA
-    PRODUCT,  // the delta product, whose gate per head is taken as one for every channel
     RANK_TWO, // RWKV-7
 };
 
@@ -33,8 +31,7 @@ template <int KEY_DIM, Rule RULE, bool HAS_OUTPUTS>
 struct Case {
     static constexpr int K = KEY_DIM;
     static constexpr bool OUTPUTS = HAS_OUTPUTS;
-    static constexpr bool PRODUCT = RULE == Rule::PRODUCT, RANK_TWO = RULE == Rule::RANK_TWO;
-    static constexpr bool DELTA = RULE == Rule::DELTA || PRODUCT;
+    static constexpr bool DELTA = RULE == Rule::DELTA, RANK_TWO = RULE == Rule::RANK_TWO;
     static constexpr bool SOLVES = DELTA || RANK_TWO; // it has a delta key, and so an inverse
 
     static constexpr int PANELS = K / Panel::SIDE, KEY_BLOCKS = K / BLOCK;
@@ -46,64 +43,6 @@ struct Case {
     // Loads may land out of order. So that a preparing warp sees every phase of the barriers that
     // it waits at, their number is a multiple of the warps'.
     static constexpr int LOAD_BARRIERS = divide_up(STAGES, PREPARING) * PREPARING;
-};
-
-// A token of the delta product takes two rows or four, of which any past its last step change
-// nothing. This is the logarithm of their number.
-HOST_DEVICE int row_bits(int steps)
-{
-    return (steps > 1) + (steps > 2);
-}
-
-// Which token, and which of its steps, each row of a block is.
-template <class C>
-class RowOrder
-{
-  public:
-    DEVICE explicit RowOrder(const Call &call)
-        : steps(C::PRODUCT ? call.options.householders : 1), bits(row_bits(steps))
-    {
-    }
-
-    // In a block.
-    DEVICE int tokens() const
-    {
-        return BLOCK >> bits;
-    }
-
-    DEVICE int rows_per_token() const
-    {
-        return 1 << bits;
-    }
-
-    DEVICE int token(int row) const
-    {
-        return row >> bits;
-    }
-
-    DEVICE int step(int row) const
-    {
-        return row & (rows_per_token() - 1);
-    }
-
-    // In a block of so many tokens.
-    DEVICE bool has(int row, int tokens) const
-    {
-        return token(row) < tokens && step(row) < steps;
-    }
-
-    // Turns a lane's address of a block in a strip into that of the rows as they are loaded. K and
-    // V come a step at a time, and Q once for all the steps.
-    DEVICE BlockAddress as_loaded(BlockAddress block, bool has_steps) const
-    {
-        const int row = lane_index() % BLOCK;
-        const int loaded = token(row) + (has_steps ? step(row) * tokens() : 0);
-        return {C::PRODUCT ? (block.own ^ (row ^ loaded) % 8 * 16) + (loaded - row) * 128
-                           : block.own};
-    }
-
-  private:
-    int steps, bits;
 };
 
 // The first 16 rows of a Panel.
@@ -181,10 +120,10 @@ struct Notes {
 
     // From the loading warp.
     Job job;
-    TokenSpan span; // it counts tokens, or is FINISHED
+    TokenSpan span; // its rows may be FINISHED
     float rate;     // e^A_log
     uint32_t flags;
-    alignas(16) float parameters[C::K]; // a ChannelParameter, or each row's gate per head
+    alignas(16) float parameters[C::K]; // a ChannelParameter
 
     // From the preparing warp.
     float4 decay[C::K / 4];                      // e, in the order of channel_decay()
