@@ -45,7 +45,7 @@ const struct flag option_table[] = {
              "long; 0 is never"},
     {"defer-writes", NULL, FLAG_SWITCH, FIELD(defer_writes), "yes",
      .help = "on a GPU, spare large batches of steps most writes to their states; a slot then "
-             "takes a fifth to two thirds more device memory"},
+             "takes a fifth to a third more device memory"},
 
     {"state-dir", "DIR", FLAG_PATH, FIELD(state_dir), .heading = "Storage",
      .help = "the folder for saves and for the disk tier; without one, nothing is stored"},

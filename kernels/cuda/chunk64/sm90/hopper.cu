@@ -5,6 +5,7 @@
 #include "kernels/cuda/chunk64/sm90/chains.cuh"
 #include "kernels/cuda/chunk64/sm90/entry.cuh"
 #include "kernels/cuda/chunk64/sm90/prepare.cuh"
+#include "kernels/cuda/chunk64/sm90/tensor_map.cuh"
 
 namespace recurd
 {
@@ -114,24 +115,6 @@ constexpr void (*VARIANTS[2][2])(Launch, Maps) = {
     {chunked<bf16, HAS_DELTA, HAS_DELTA>, chunked<bf16, HAS_DELTA, true>},
     {chunked<half, HAS_DELTA, HAS_DELTA>, chunked<half, HAS_DELTA, true>}};
 
-// The axes are explained at TokenSpan.
-cudaError_t map_tokens(const gpu_device &gpu, CUtensorMap &map, const void *data,
-                       int64_t token_stride, int heads, int columns, int tokens)
-{
-    const cuuint64_t head_bytes = 2 * columns;
-    const cuuint64_t row_bytes = tokens > 1 ? 2 * token_stride : heads * head_bytes;
-    const cuuint64_t sizes[] = {cuuint64_t(columns), TokenSpan::DEPTH, cuuint64_t(tokens) + 1,
-                                TokenSpan::DEPTH + 1, cuuint64_t(heads)};
-    const cuuint64_t strides[] = {row_bytes, row_bytes, TokenSpan::STRIDE_MODULUS - row_bytes,
-                                  head_bytes};
-    const cuuint32_t box[] = {Panel::SIDE, CHUNK, 1, 1, 1}, steps[] = {1, 1, 1, 1, 1};
-    const CUresult result = gpu.driver.encode_tensor_map(
-        &map, CU_TENSOR_MAP_DATA_TYPE_UINT16, 5, const_cast<void *>(data), sizes, strides, box,
-        steps, CU_TENSOR_MAP_INTERLEAVE_NONE, CU_TENSOR_MAP_SWIZZLE_128B,
-        CU_TENSOR_MAP_L2_PROMOTION_L2_128B, CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE);
-    return result == CUDA_SUCCESS ? cudaSuccess : cudaErrorInvalidValue;
-}
-
 template <bool HAS_DELTA>
 cudaError_t load(const gpu_device &)
 {
@@ -159,9 +142,7 @@ void run(Queue &queue, const Launch &launch)
     const op_shape &shape = call.shape;
     Maps maps{};
     const auto map = [&](CUtensorMap &map, const advance_tensor &tensor, int heads, int columns) {
-        if (tensor.data)
-            queue.note(map_tokens(queue.gpu, map, tensor.data, tensor.token_stride, heads, columns,
-                                  call.tokens));
+        map_tokens(queue, map, tensor, {call.tokens, heads, columns}, CHUNK);
     };
     map(maps.q, call.inputs[OP_Q], shape.key_heads, shape.key_dim);
     map(maps.k, call.inputs[OP_K], shape.key_heads, shape.key_dim);
