@@ -80,12 +80,12 @@ struct alignas(128) ChunkRecord {
     }
 };
 
-// By a block's first four warps, to shared memory.
-template <class Item>
+// By THREAD_COUNT threads, to shared memory.
+template <int THREAD_COUNT, class Item>
 DEVICE void fetch_item(Item &to, const Item &from)
 {
 #pragma unroll
-    for (int first = 0; first < int(sizeof(Item)); first += THREADS * 16)
+    for (int first = 0; first < int(sizeof(Item)); first += THREAD_COUNT * 16)
         if (const int offset = first + threadIdx.x * 16; offset < int(sizeof(Item)))
             copy_async<16>(shared_address(&to) + offset,
                            reinterpret_cast<const char *>(&from) + offset);
@@ -129,12 +129,12 @@ class RowWalk
     int rows_left, columns_left;
 };
 
-// Starts to copy a chunk's rows into panels, by the same warps. What a view lacks is zero.
-template <int PANELS>
+// Starts to copy a chunk's rows into panels, by THREAD_COUNT threads. What a view lacks is zero.
+template <int THREAD_COUNT, int PANELS>
 DEVICE void fetch_rows(Panel *to, const backward_call &call, ViewOfStep member, piece chunk,
                        int head, int first_column = 0)
 {
-    constexpr int STRIDE = THREADS / 8;
+    constexpr int STRIDE = THREAD_COUNT / 8;
     const int row = threadIdx.x / 8, unit = threadIdx.x % 8;
     const RowWalk<STRIDE> walk(call, member, chunk, head, row, first_column + unit * 8);
     const uint32_t first = shared_address(&to->unit(row, unit));
@@ -171,10 +171,10 @@ DEVICE void add_product(float *d, const Fragment (&a)[CHUNK_BLOCKS], const Panel
 }
 
 // After the wait for a thread's copies: makes everyone's visible to wgmma.
-DEVICE void share_copies()
+DEVICE void share_copies(int threads)
 {
     fence_for_async_reads();
-    __syncthreads();
+    NamedBarrier{0, threads}.meet();
 }
 
 // Whether a fragment's element is on the diagonal of the chunk, or how far below it.

@@ -17,6 +17,22 @@
 namespace recurd::gradients::sm90
 {
 
+// What the two groups of four warps pass to each other.
+struct Exchange {
+    Panel x_transposed, y_symmetric;
+    PerRow columns[CHUNK_BLOCKS]; // of Z below the diagonal, by block of rows
+    PerRow diagonal;
+    PerRow queries;              // Z beta along a row below the diagonal, and q . read_q (dO S')
+    PerRow reads;                // k . read_a (dE S')
+    PerRow writes;               // k . write (E dS'), without beta
+    float through[CHUNK_BLOCKS]; // shares of S . dS
+};
+
+struct ChunkMemory {
+    Feed feed;
+    Exchange exchange;
+};
+
 using KeyRows = float[PARTS][8]; // a warp's 16 rows of 128 channels
 
 // What both groups do with an item. Warp w of each has the rows of block w.
@@ -24,8 +40,8 @@ class ItemRows
 {
   protected:
     DEVICE ItemRows(const Pass &pass, ChunkMemory &memory, int index, int turn)
-        : call(pass.call), item(memory.items[index]), keys(memory.keys[turn % 2]),
-          factors(memory.factors[turn % 2]), exchange(memory.exchange),
+        : call(pass.call), item(memory.feed.items[index]), keys(memory.feed.keys[turn % 2]),
+          factors(memory.feed.factors[turn % 2]), exchange(memory.exchange),
           warp(warp_index() % CHUNK_BLOCKS)
     {
     }
@@ -84,7 +100,7 @@ class ItemRows
         const float own[] = {factor(0), factor(2)};
         wgmma::wait();
         wgmma::pin<8 * PARTS>(*gradient);
-        keys_are_used().meet();
+        NamedBarrier{0, ITEM_THREADS}.meet();
         if (!item.is_exact)
 #pragma unroll
             for (int part = 0; part < PARTS; part++)
@@ -121,7 +137,8 @@ class QueryGroup : ItemRows
     {
     }
 
-    DEVICE void take(Band &band)
+    template <class Meanwhile>
+    DEVICE void take(Band &band, Meanwhile meanwhile)
     {
         Fragment d_output[CHUNK_BLOCKS];
         load_rows(d_output, band.d_output);
@@ -137,6 +154,7 @@ class QueryGroup : ItemRows
                                                  e, true);
         }
         wgmma::commit();
+        meanwhile();
         wgmma::wait();
         pin_sums();
     }
@@ -149,13 +167,10 @@ class QueryGroup : ItemRows
         if (DELTA)
             multiply_keys(*kk, keys.k, keys.k);
         wgmma::commit();
-        const auto own = [&](int index) {
-            return OwnRow{of_row(factors.gate_sum, index), of_row(factors.q, index),
-                          of_row(factors.key, index)};
+        const auto read = [&](int index) {
+            return fast_exp2(of_row(factors.gate_sum, index)) * of_row(factors.q, index);
         };
-        const OwnRow rows[] = {own(0), own(2)};
-        const float reads[] = {fast_exp2(rows[0].gate_sum) * rows[0].q,
-                               fast_exp2(rows[1].gate_sum) * rows[1].q};
+        const float reads[] = {read(0), read(2)};
         for_each_element(keys.q, [&](int part, int i, float q) {
             d_q[part][i] *= reads[i / 2 % 2];
             row_sums[i / 2 % 2] += q * d_q[part][i];
@@ -168,21 +183,20 @@ class QueryGroup : ItemRows
         Fragment x[CHUNK_BLOCKS] = {};
 #pragma unroll
         for (int block = 0; block < CHUNK_BLOCKS; block++)
-            if (block < warp)
-                x[block] = weigh<false>(block, rows, qk[block], kk[block], row_sums);
-            else if (block == warp)
-                x[block] = weigh<true>(block, rows, qk[block], kk[block], row_sums);
+            if (block <= warp)
+                x[block] = weigh(block, qk[block], kk[block], row_sums);
 #pragma unroll
         for (int i = 0; i < 2; i++)
             store_row_sum(exchange.queries, 2 * i, row_sums[i]);
-        fence_for_async_reads();
-        exchange_is_full().meet();
+        share_copies(ITEM_THREADS);
 
         wgmma::pin(x);
         wgmma::pin<8 * PARTS>(*d_q);
         wgmma::begin();
         add_product(*d_q, x, keys.k);
         wgmma::commit();
+        if (warp == 0)
+            store_factor_gradients();
         const auto unscaled = [&](int index) {
             const float factor = of_row(factors.q, index);
             return factor == 0 ? 0 : __fdividef(call.options.scale, factor);
@@ -199,25 +213,20 @@ class QueryGroup : ItemRows
             wgmma::pin<32>(*d_n);
     }
 
-    struct OwnRow {
-        float gate_sum, q, key;
-    };
-
     // One block of X, which it returns, and of Y and Z.
-    template <bool DIAGONAL>
-    DEVICE Fragment weigh(int block, const OwnRow (&rows)[2], const float (&qk)[8],
-                          const float (&kk)[8], float (&row_sums)[2]) const
+    DEVICE Fragment weigh(int block, const float (&qk)[8], const float (&kk)[8],
+                          float (&row_sums)[2]) const
     {
         const auto sums = factors.gate_sum.columns(block), key = factors.key.columns(block),
                    beta = factors.beta.columns(block);
         float x[8], y[8], columns[4] = {}, diagonal[2] = {};
 #pragma unroll
         for (int i = 0; i < 8; i++) {
-            const int below = DIAGONAL ? below_diagonal(0, 0, i) : 1;
-            const OwnRow &row = rows[i / 2 % 2];
-            const float weight = fast_exp2(row.gate_sum - sums[i]) * key[i];
-            const float by_query = below >= 0 ? d_p[block][i] * weight * row.q : 0;
-            const float by_key = DELTA && below > 0 ? -d_n[block][i] * weight * row.key : 0;
+            const int below = below_diagonal(warp, block, i);
+            const float weight = fast_exp2(of_row(factors.gate_sum, i) - sums[i]) * key[i];
+            const float by_query = below >= 0 ? d_p[block][i] * weight * of_row(factors.q, i) : 0;
+            const float by_key =
+                DELTA && below > 0 ? -d_n[block][i] * weight * of_row(factors.key, i) : 0;
             const float z = by_query * qk[i] + (DELTA ? by_key * kk[i] : 0),
                         strict = below > 0 ? z : 0;
             x[i] = by_query * beta[i];
@@ -229,8 +238,8 @@ class QueryGroup : ItemRows
         const Fragment packed = pack_floats<bf16>(x);
         exchange.x_transposed.block(block, warp).store_transposed(packed);
         if (DELTA)
-            store_symmetric<DIAGONAL>(pack_floats<bf16>(y), block);
-        if (DIAGONAL) {
+            store_symmetric(pack_floats<bf16>(y), block);
+        if (block == warp) {
             store_row_sum(exchange.diagonal, 0, diagonal[0]);
             store_row_sum(exchange.diagonal, 2, diagonal[1]);
         }
@@ -238,10 +247,9 @@ class QueryGroup : ItemRows
         return packed;
     }
 
-    template <bool DIAGONAL>
     DEVICE void store_symmetric(Fragment y, int block) const
     {
-        if (DIAGONAL) {
+        if (block == warp) {
             const Fragment mirror = transposed(y);
 #pragma unroll
             for (int i = 0; i < 4; i++)
@@ -266,6 +274,43 @@ class QueryGroup : ItemRows
             exchange.columns[warp].of[block * BLOCK + fragment_column(odd + 4 * far)] = sum;
     }
 
+    // A gate gets the reads from its row on, and the writes before it. By one warp, two rows to a
+    // lane.
+    DEVICE void store_factor_gradients() const
+    {
+        float d_beta[2], reads[2], writes[2];
+#pragma unroll
+        for (int i = 0; i < 2; i++) {
+            const int row = 2 * lane_index() + i;
+            float column = 0;
+#pragma unroll
+            for (const PerRow &share : exchange.columns)
+                column += share.of[row];
+            d_beta[i] = column + exchange.diagonal.of[row] + exchange.writes.of[row];
+            reads[i] =
+                exchange.queries.of[row] + exchange.reads.of[row] - factors.beta.of[row] * column;
+            writes[i] = factors.beta.of[row] * exchange.writes.of[row];
+        }
+        const auto before = [](float x) {
+            const float sum = __shfl_up_sync(ALL_LANES, running_sum(x), 1);
+            return lane_index() > 0 ? sum : 0;
+        };
+        const auto mirrored = [](float x) { return __shfl_xor_sync(ALL_LANES, x, WARP - 1); };
+        const float through = (exchange.through[0] + exchange.through[1]) +
+                              (exchange.through[2] + exchange.through[3]);
+        const float others = fast_exp2(factors.gate_sum.of[CHUNK_ROWS - 1]) * through +
+                             before(writes[0] + writes[1]) +
+                             mirrored(before(mirrored(reads[0] + reads[1]))) + reads[1];
+#pragma unroll
+        for (int i = 0; i < 2; i++)
+            if (const int row = item.chunk.first + 2 * lane_index() + i;
+                row < item.chunk.first + item.chunk.count)
+                *factor_gradients_at(&call, row, item.head, 0) =
+                    item.is_exact
+                        ? sum_parts(&call, row, item.head, call.parts)
+                        : factor_gradients{others + (i ? writes[0] : reads[0]), d_beta[i]};
+    }
+
     KeyRows d_q = {};
     float d_p[CHUNK_BLOCKS][8] = {}, d_n[CHUNK_BLOCKS][8] = {};
 };
@@ -279,7 +324,8 @@ class KeyGroup : ItemRows
     {
     }
 
-    DEVICE void take(Band &band)
+    template <class Meanwhile>
+    DEVICE void take(Band &band, Meanwhile meanwhile)
     {
         Fragment e[CHUNK_BLOCKS], d_e[CHUNK_BLOCKS];
         load_rows(e, band.e);
@@ -291,6 +337,19 @@ class KeyGroup : ItemRows
         if (DELTA)
             add_product(*d_a, d_e, band.state);
         wgmma::commit();
+        meanwhile();
+#pragma unroll
+        for (int first = 0; first < KEY_PANELS * Panel::SIDE * 8; first += wgmma::GROUP) {
+            const auto unit = [&](const Panel *panels) {
+                const uint4 bits =
+                    panels[first / 512].units[first % 512 + threadIdx.x % wgmma::GROUP];
+                return Fragment{bits.x, bits.y, bits.z, bits.w};
+            };
+            const Fragment state = unit(band.state), gradient = unit(band.gradient);
+#pragma unroll
+            for (int i = 0; i < 8; i++)
+                through[i % 2] += element_of<bf16>(state, i) * element_of<bf16>(gradient, i);
+        }
         wgmma::wait();
         pin_sums();
     }
@@ -318,8 +377,9 @@ class KeyGroup : ItemRows
             store_row_sum(exchange.reads, 2 * i, reads[i] * read_dots[i]);
             store_row_sum(exchange.writes, 2 * i, writes[i] * write_dots[i]);
         }
-        fence_for_async_reads();
-        exchange_is_full().meet();
+        if (const float sum = lane_sum(through[0] + through[1]); lane_index() == 0)
+            exchange.through[warp] = sum;
+        share_copies(ITEM_THREADS);
 
         Fragment x[CHUNK_BLOCKS], y[CHUNK_BLOCKS];
         load_rows(x, exchange.x_transposed);
@@ -345,24 +405,20 @@ class KeyGroup : ItemRows
     }
 
     KeyRows d_k = {}, d_a = {};
+    float through[2] = {};
 };
 
-template <class Group>
-DEVICE void take_items(const Pass &pass, ChunkMemory &memory)
+template <class Group, bool DELTA>
+DEVICE void take_items(const Pass &pass, ChunkMemory &memory, Feeder<DELTA> &feeder)
 {
-    const int bands = divide_up(pass.slices, Panel::BLOCKS);
-    wgmma::take_registers<232>();
-    memory.for_each_item([&](int index, int turn) {
-        Group group(pass, memory, index, turn);
 #pragma unroll 1
-        for (int band = turn * bands; band < (turn + 1) * bands; band++) {
-            band_is_in(band).meet();
-            group.take(memory.bands[band % 2]);
-            band_is_used(band).arrive();
-        }
-        keys_are_in().meet();
+    for (int index = feeder.next(-1), turn = 0; memory.feed.items[index].chunk.count > 0;
+         index = feeder.next(index), turn++) {
+        Group group(pass, memory, index, turn);
+        feeder.for_each_band(index, turn,
+                             [&](Band &band, auto meanwhile) { group.take(band, meanwhile); });
         group.finish();
-    });
+    }
 }
 
 template <bool DELTA>
@@ -370,20 +426,12 @@ DEVICE void run_chunks(const Pass &pass, ChunkMemory &memory)
 {
     // What lies on the wrong side of the diagonal is never written again.
     memory.exchange.x_transposed.clear(threadIdx.x, ITEM_THREADS);
-    if (threadIdx.x < CHUNK_BLOCKS * CHUNK_ROWS)
-        memory.exchange.columns[threadIdx.x / CHUNK_ROWS].of[threadIdx.x % CHUNK_ROWS] = 0;
-    await_earlier_kernels();
-    memory.list_items(pass);
-    __syncthreads();
-    const int group = warp_index() / CHUNK_BLOCKS;
-    if (group == 0) {
-        wgmma::give_up_registers<40>();
-        Feeder<DELTA>(pass, memory).run();
-    } else if (group == 1) {
-        take_items<QueryGroup<DELTA>>(pass, memory);
-    } else {
-        take_items<KeyGroup<DELTA>>(pass, memory);
-    }
+    memory.exchange.columns[threadIdx.x / CHUNK_ROWS].of[threadIdx.x % CHUNK_ROWS] = 0;
+    Feeder<DELTA> feeder(pass, memory.feed);
+    if (warp_index() < CHUNK_BLOCKS)
+        take_items<QueryGroup<DELTA>>(pass, memory, feeder);
+    else
+        take_items<KeyGroup<DELTA>>(pass, memory, feeder);
 }
 
 } // namespace recurd::gradients::sm90

@@ -55,12 +55,12 @@ struct Preparation {
         if (chunk.count == 0)
             return;
         ChunkRecord &record = ChunkRecord::find(pass, number, head);
-        fetch_rows<KEY_PANELS>(keys.q, call, &step_views::q, chunk, head / call.group);
-        fetch_rows<KEY_PANELS>(keys.k, call, &step_views::b, chunk, head / call.group);
+        fetch_rows<THREADS, KEY_PANELS>(keys.q, call, &step_views::q, chunk, head / call.group);
+        fetch_rows<THREADS, KEY_PANELS>(keys.k, call, &step_views::b, chunk, head / call.group);
         if (warp == 0)
             find_factors(call, chunk, head, record);
         await_copies();
-        share_copies();
+        share_copies(THREADS);
 
         float qk[CHUNK_BLOCKS][8], kk[CHUNK_BLOCKS][8] = {};
         wgmma::begin();

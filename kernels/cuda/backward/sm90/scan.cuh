@@ -49,7 +49,7 @@ class Scan
                 await_groups_but<MANY_STAGES - 2>();
             else
                 await_groups_but<FEW_STAGES - 2>();
-            share_copies();
+            share_copies(THREADS);
             step(stages[done & (stage_count - 1)], chunk_at(done),
                  [&] { fetch_ahead(done + stage_count - 1); });
         }
@@ -75,17 +75,18 @@ class Scan
         const ChunkRecord &record =
             ChunkRecord::find(segment.pass, segment.first_chunk + chunk, segment.head);
         piece rows = rows_of(chunk);
-        fetch_rows<KEY_PANELS>(stage.keys.k, call, &step_views::b, rows, key_head);
+        fetch_rows<THREADS, KEY_PANELS>(stage.keys.k, call, &step_views::b, rows, key_head);
         if (BACKWARDS) {
-            fetch_rows<KEY_PANELS>(stage.keys.q, call, &step_views::q, rows, key_head);
-            fetch_item(stage.p, record.p);
+            fetch_rows<THREADS, KEY_PANELS>(stage.keys.q, call, &step_views::q, rows, key_head);
+            fetch_item<THREADS>(stage.p, record.p);
         }
         if (DELTA)
-            fetch_item(stage.solver, record.solver);
-        fetch_item(stage.factors, record.scan);
+            fetch_item<THREADS>(stage.solver, record.solver);
+        fetch_item<THREADS>(stage.factors, record.scan);
         rows.count *= segment.scanned != MAP;
-        fetch_rows<1>(&stage.values, call, BACKWARDS ? &step_views::d_output : &step_views::v, rows,
-                      segment.head, segment.first_column);
+        fetch_rows<THREADS, 1>(&stage.values, call,
+                               BACKWARDS ? &step_views::d_output : &step_views::v, rows,
+                               segment.head, segment.first_column);
     }
 
     // Multiplies by T', or backwards by T: a block at a time, each of which feeds the later ones.
