@@ -116,6 +116,8 @@ static const struct kernel_case backward[] = {
          .options = EVERYTHING_FUSED, .recipe.with = EVERY_EXTRA),
     CASE("repeat", F32 | F16, "200+1+66", 1, 2, .dims = {64, 64}, .flags = REPEAT,
          .options = EVERYTHING_FUSED, .recipe.with = EVERY_EXTRA),
+    CASE("few_directions", HALVES, "1000", 1, 1, .dims = {64, 8}, .ops = RULE,
+         .recipe = {.gates = "n", .key_rank = 4}),
     /* Scaling fp16 intermediates would flush the gradients of k and v to zero here. */
     RWKV6_FP16(64),
     RWKV6_FP16(128),

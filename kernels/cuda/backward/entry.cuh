@@ -14,6 +14,8 @@ namespace recurd::gradients
 
 constexpr int CHUNK_ROWS = 64; // between the states that a scan on the tensor cores leaves
 
+constexpr int MARGINS = 3; // of a head: the two of Margins, and that of inverse.cuh
+
 struct Tile;
 struct Spans;
 
@@ -28,13 +30,14 @@ struct Pass {
     char *records;      // [chunks, value_heads] of four Records, or of a ChunkRecord
     Tile *states;       // [chunks, value_heads, 2, slices, parts]
     float *cuts;        // [sequences, value_heads, segments, 2 (slices + parts), 16, parts, 16]
-    long long *margins; // [sequences, value_heads, 2]: the sums of Margins, with a delta term
+    long long *margins; // [sequences, value_heads, MARGINS], with a delta term
 
     // Whether a head of a sequence is left to the fp32 kernels, as 16-bit operands would fail it.
     DEVICE bool is_exact(int sequence, int head) const
     {
-        const int index = sequence * call.shape.value_heads + head;
-        return !parts || (margins && (margins[2 * index] | margins[2 * index + 1]) < 0);
+        const int first = MARGINS * (sequence * call.shape.value_heads + head);
+        return !parts ||
+               (margins && (margins[first] | margins[first + 1] | margins[first + 2]) < 0);
     }
 };
 

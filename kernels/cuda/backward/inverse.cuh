@@ -14,6 +14,28 @@ struct BlockSystem {
     float gate[2];     // the mildest, to base 2
 };
 
+// Where keys span only r of the K directions, nothing but the gates holds the state's gradient down
+// in the others, and its rounding spills into dE. For a head that remembers L rows, that error is
+// about 0.002 sqrt(L / r). The squares of a row of T add up to about 7.5 b^2 / r, so this is the
+// most that they may, as a lane's share: with keys that span most directions, or a memory that is
+// short.
+DEVICE float allowed_squares(const backward_call &call, int sequence, const BlockSystem &system)
+{
+    constexpr float EARLIER_ROWS = (BLOCK - 1) / 2.0f, LEAST_SPAN = 0.4f;
+    const bool has_slack = call.inputs[OP_Q].dtype == RECURD_BF16 && !call.channel_gates;
+    const float rows_per_direction = has_slack ? 50 : 12;
+    const float by_length = 1.0f / whole_sequence(&call, sequence, call.steps).count;
+    float sum = 0;
+#pragma unroll
+    for (int i = 0; i < 2; i++) {
+        const float forgetting = by_length - 2 * float(M_LN2) * system.gate[i];
+        const float inverse_rank =
+            fmaxf(1 / (LEAST_SPAN * call.shape.key_dim), rows_per_direction * forgetting);
+        sum += EARLIER_ROWS * system.strength[i] * system.strength[i] * fminf(inverse_rank, 1);
+    }
+    return sum / 4;
+}
+
 // In shared memory, for a chunk's four warps.
 class Inverter
 {
@@ -22,20 +44,24 @@ class Inverter
     // decide.
     DEVICE void invert(const Pass &pass, int sequence, int head, const BlockSystem &system, Tile &t)
     {
-        if (threadIdx.x < 2)
+        if (threadIdx.x < MARGINS)
             margins[threadIdx.x] = 0;
         __syncthreads();
-        substitute(system, pass.call.tied, t).add_to(margins);
+        float squares = 0;
+        substitute(system, pass.call.tied, t, squares).add_to(reinterpret_cast<int(&)[2]>(margins));
+        const float spread = lane_sum(allowed_squares(pass.call, sequence, system) - squares);
+        if (lane_index() == 0)
+            atomicAdd(&margins[2], __float2int_ru(fmaxf(spread, LEAST_MARGIN) * MARGIN_UNIT));
         __syncthreads();
-        long long *sums = pass.margins + 2 * (sequence * pass.call.shape.value_heads + head);
-        if (threadIdx.x < 2)
+        long long *sums = pass.margins + MARGINS * (sequence * pass.call.shape.value_heads + head);
+        if (threadIdx.x < MARGINS)
             atomicAdd(reinterpret_cast<unsigned long long *>(sums) + threadIdx.x,
                       static_cast<long long>(margins[threadIdx.x]));
     }
 
   private:
     // In fp32, a column to a lane. Unless `tied`, only the even rows feed on the state.
-    DEVICE Margins substitute(const BlockSystem &system, bool tied, Tile &t)
+    DEVICE Margins substitute(const BlockSystem &system, bool tied, Tile &t, float &squares)
     {
         auto &[n, strengths] = blocks[threadIdx.x / WARP];
         Margins shares;
@@ -60,8 +86,10 @@ class Inverter
             for (int k = 0; k < row; k++)
                 x[row] = fmaf(n[row][k], x[k], x[row]);
             t.element(row, column) = pack<bf16>(x[row], 0);
-            if (row > column && (tied || column % 2 == 0))
+            if (row > column && (tied || column % 2 == 0)) {
                 shares.add_squares(strengths[row], x[row] * x[row]);
+                squares += x[row] * x[row];
+            }
         }
         return shares;
     }
@@ -69,7 +97,7 @@ class Inverter
     struct alignas(16) {
         float n[BLOCK][BLOCK], strengths[BLOCK];
     } blocks[CHUNK_BLOCKS];
-    int margins[2];
+    int margins[MARGINS];
 };
 
 } // namespace recurd::gradients

@@ -96,7 +96,7 @@ size_t describe(Pass &pass, const backward &backward, const struct backward_plan
     pass.slices = divide_up(shape.value_dim, BLOCK);
     pass.segments = plan.segments;
     pass.spans = carve<Spans>(all, LEVELS);
-    pass.margins = call.delta ? carve<long long>(all, 2 * heads) : nullptr;
+    pass.margins = call.delta ? carve<long long>(all, MARGINS * heads) : nullptr;
     if (hopper)
         pass.records = carve<char>(all, chunks * HOPPER_RECORD_BYTES);
 
@@ -168,7 +168,7 @@ recurd_status gpu_backward(device_stream *stream, const backward *backward,
     describe(pass, *backward, *plan, workspace);
     if (pass.margins && pass.call.sequences > 0)
         queue.note(cudaMemsetAsync(pass.margins, 0,
-                                   2 * sizeof *pass.margins * pass.call.sequences *
+                                   MARGINS * sizeof *pass.margins * pass.call.sequences *
                                        pass.call.shape.value_heads,
                                    queue.stream));
     queue_stage<STAGE_CLEAR>(queue, pass.call);
