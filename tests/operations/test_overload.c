@@ -67,7 +67,10 @@ static struct caller caller_open(const struct session *session, const struct op_
     snprintf(id, sizeof id, "caller-%d", (int)++serial);
     struct caller caller = {.chunk = chunk_usual(of, RECURD_BF16, tokens, serial),
                             .arguments = calloc(MAX_CALLS, sizeof *caller.arguments)};
-    assert_ok(recurd_connect(session->daemon.url, NULL, &caller.client));
+    /* Its last call waits for all the others, which is long under a sanitizer. */
+    const recurd_connect_options options =
+        RECURD_INIT(recurd_connect_options, .timeout_ms = 3 * (int64_t)PATIENCE_MS);
+    assert_ok(recurd_connect(session->daemon.url, &options, &caller.client));
     recurd_model *model = session_define(caller.client, of, 1);
     assert_ok(recurd_open(model, id, 0, &caller.sequence));
     recurd_model_release(model);
