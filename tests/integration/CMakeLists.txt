@@ -7,6 +7,7 @@ recurd_add_test(test_cli_operators SOURCES test_cli_operators.c sample.c ../../c
                 LIBRARIES recurd_test_tool librecurd recurd_reference recurd_safetensors)
 recurd_add_test(test_bench_paths SOURCES test_bench_paths.c LIBRARIES recurd_test_tool recurd_bench)
 recurd_add_test(test_bench_cache SOURCES test_bench_cache.c LIBRARIES recurd_test_tool)
+recurd_add_test(test_bench_kernels SOURCES test_bench_kernels.c LIBRARIES recurd_test_tool m)
 recurd_add_test(test_load ALONE SOURCES test_load.c LIBRARIES recurd_test_tool recurd_bench)
 recurd_add_test(test_deferred SOURCES test_deferred.c batch_fixture.c LIBRARIES recurd_test_callers)
 
