@@ -182,7 +182,7 @@ struct store_io {
 
     /*
      * The rest sends nothing, so the loop may call it. remembers() says whether this directory has
-     * exchanged the sequence with the store: as `file`, or as any file if that is -1.
+     * exchanged the sequence with the store as `file`; or, if that is -1, any part of it.
      */
     bool (*remembers)(struct store *store, const char *id, int file);
     void (*forget)(struct store *store, const char *id);
@@ -204,6 +204,9 @@ struct store_config {
 recurd_status store_io_open(const struct store_config *config, struct store_io *io,
                             struct error *error);
 void store_io_close(struct store_io *io);
+
+/* That its threads can have open at once. */
+int64_t store_io_most_descriptors(void);
 
 /* Sends nothing. `endpoint` may be NULL. */
 recurd_status store_io_check_address(const char *url, const char *endpoint, struct error *error);

@@ -11,8 +11,9 @@
 
 enum {
     LINGER_CHECK_MS = 5,
-    FAILED_STOP_MS = 2000, /* for open requests to hear that the device is lost */
-    OWN_DESCRIPTORS = 128  /* for the driver, state files, the store and the metrics */
+    FAILED_STOP_MS = 2000,   /* for open requests to hear that the device is lost */
+    OWN_DESCRIPTORS = 128,   /* for the driver, state files and the metrics */
+    TETHERED_DESCRIPTORS = 3 /* of a caller that shares memory: two sockets and its pidfd */
 };
 
 static void on_linger(uv_timer_t *timer)
@@ -194,15 +195,23 @@ static recurd_status open_tethers(struct server *server, struct error *error)
     return RECURD_OK;
 }
 
-/* Connections must never take the descriptors that a save needs. */
+/*
+ * Connections must never take the descriptors that a save or the store needs. A state file can use
+ * those above the soft limit, so only the store's sockets have to reckon with tethers too.
+ */
 static void fit_connections(struct options *options)
 {
+    const int64_t own = OWN_DESCRIPTORS + (options->store ? store_io_most_descriptors() : 0);
+    const int64_t each = options->store ? TETHERED_DESCRIPTORS : 1;
     struct rlimit files;
-    if (getrlimit(RLIMIT_NOFILE, &files) != 0 ||
-        files.rlim_cur >= (rlim_t)options->max_connections + OWN_DESCRIPTORS)
+    if (getrlimit(RLIMIT_NOFILE, &files) != 0 || files.rlim_cur > INT64_MAX)
         return;
     const int64_t limit = (int64_t)files.rlim_cur;
-    options->max_connections = limit > 2 * OWN_DESCRIPTORS ? limit - OWN_DESCRIPTORS : limit / 2;
+    const int64_t least = limit > 2 * OWN_DESCRIPTORS ? OWN_DESCRIPTORS : limit / 2;
+    const int64_t left = limit - own > least ? limit - own : least;
+    if (left / each >= options->max_connections)
+        return;
+    options->max_connections = left / each;
     log_line(LOG_LEVEL_WARNING,
              "this process may open %" PRId64 " files, so --max-connections is lowered to %" PRId64
              "; raise ulimit -Hn, or LimitNOFILE",

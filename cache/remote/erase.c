@@ -137,5 +137,7 @@ recurd_status store_erase(struct store *store, const struct cache_filter *filter
     struct erasing self = {store, filter, erased};
     if (!filter->id_prefix && s3_list(store->s3, "prefixes/", erase_prefix, &self, error))
         return error->status;
-    return s3_list(store->s3, "sequences/", erase_sequence, &self, error);
+    if (s3_list(store->s3, "sequences/", erase_sequence, &self, error))
+        return error->status;
+    return head_tidy_all(store, filter, error); /* a failed upload may have left no head */
 }

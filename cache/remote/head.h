@@ -1,7 +1,8 @@
 /*
  * A head is the JSON object that names a state, as `object` and `bytes`, and lists its `pages`. The
  * state lies in the head's folder. Pages and then the state are uploaded before the head names
- * them, and are removed after it has ceased to. What a failure leaves behind is for the sweep.
+ * them, and are removed after it has ceased to. What a failure leaves behind goes with the next
+ * change of the head that succeeds, or with head_tidy().
  */
 #ifndef CACHE_REMOTE_HEAD_H
 #define CACHE_REMOTE_HEAD_H
@@ -27,8 +28,21 @@ recurd_status head_replace(struct store *store, struct stored_json *head, json_t
 recurd_status head_download(struct store *store, const struct stored_json *head,
                             struct store_state *state, struct error *error);
 
-/* Removes what the `former` fields named and the head's own do not. Those may be NULL. */
-recurd_status head_release(struct store *store, const struct stored_json *head,
-                           const json_t *former, struct error *error);
+/*
+ * Deletes the head, if it still has the ETag `expected` or that is NULL, and then its objects.
+ * If that fails half-way, head_tidy() does the rest.
+ */
+recurd_status head_delete(struct store *store, const struct stored_json *head, const char *expected,
+                          struct error *error);
+
+/*
+ * Removes all that this directory has left of a head, and that it does not name now. The head must
+ * be deleted or another daemon's, since otherwise a write whose answer was lost could still arrive.
+ */
+recurd_status head_tidy(struct store *store, const char *key, struct error *error);
+
+/* The same for the prefixes that `filter` erases, if any; and for other heads, what is safe. */
+recurd_status head_tidy_all(struct store *store, const struct cache_filter *filter,
+                            struct error *error);
 
 #endif

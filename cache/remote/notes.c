@@ -49,7 +49,8 @@ recurd_status notes_open(struct notes *notes, const char *state_dir, const struc
     const int file =
         top < 0 ? -1 : openat(top, "runs", O_RDWR | O_CREAT | O_APPEND | O_CLOEXEC, 0600);
     notes->folder = enter(top, store->text); /* which also syncs the name of that file */
-    const bool added = file >= 0 && notes->folder >= 0 && add_run(notes, file);
+    notes->pending_folder = enter(fcntl(notes->folder, F_DUPFD_CLOEXEC, 0), "pending");
+    const bool added = file >= 0 && notes->pending_folder >= 0 && add_run(notes, file);
     if (!added)
         error_set(error, RECURD_STORAGE, "cannot write in %s/store: %s", state_dir,
                   strerror(errno));
@@ -57,13 +58,17 @@ recurd_status notes_open(struct notes *notes, const char *state_dir, const struc
         close(file);
     if (!added && notes->folder >= 0)
         close(notes->folder);
+    if (!added && notes->pending_folder >= 0)
+        close(notes->pending_folder);
     return added ? RECURD_OK : RECURD_STORAGE;
 }
 
 void notes_close(struct notes *notes)
 {
-    if (notes->runs)
+    if (notes->runs) {
         close(notes->folder);
+        close(notes->pending_folder);
+    }
     free(notes->runs);
     notes->runs = NULL;
 }

@@ -1,8 +1,9 @@
 /*
  * What a state directory remembers about a store, in its folder store/:
  *
- *   runs       the label of each start of a daemon here, synced before the label is used
- *   NAME/HASH  a link for each sequence that has been in that store: which file, as which object
+ *   runs           the label of each start of a daemon here, synced before the label is used
+ *   NAME/HASH      a link for each sequence that has been in that store: its file and its object
+ *   NAME/pending/  the notes of pending.h
  *
  * Links are not synced. Losing one costs an upload, or hides that the sequence was deleted.
  * Only opening the notes can fail.
@@ -17,6 +18,7 @@
 
 struct notes {
     int folder;
+    int pending_folder;
     struct label run;
     char *runs; /* NULL unless the notes are open */
 };

@@ -205,7 +205,7 @@ static recurd_status upload_batch(struct store *store, struct page_upload *self,
 {
     pthread_mutex_lock(&store->lock);
     while (overlaps_another(store, self))
-        pthread_cond_wait(&store->uploaded, &store->lock);
+        pthread_cond_wait(&store->changed, &store->lock);
     LIST_INSERT_HEAD(&store->page_uploads, self, link);
     pthread_mutex_unlock(&store->lock);
 
@@ -213,10 +213,23 @@ static recurd_status upload_batch(struct store *store, struct page_upload *self,
 
     pthread_mutex_lock(&store->lock);
     LIST_REMOVE(self, link);
-    pthread_cond_broadcast(&store->uploaded);
+    pthread_cond_broadcast(&store->changed);
     pthread_mutex_unlock(&store->lock);
     self->count = 0;
     return status;
+}
+
+json_t *pages_plan(const struct stored_json *head, const char *label,
+                   const struct store_state *state)
+{
+    json_t *index = index_entries(json_object_get(head->fields, "pages"));
+    json_t *entries = json_array();
+    for (size_t i = 0; i < state->page_count; i++)
+        if (!json_object_get(index, state->pages[i].name))
+            json_array_append_new(entries,
+                                  json_pack("[sssi]", state->pages[i].name, label, label, 1));
+    json_decref(index);
+    return entries;
 }
 
 recurd_status pages_upload(struct store *store, const struct stored_json *head, const char *label,

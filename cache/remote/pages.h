@@ -14,13 +14,17 @@
  * A head's `pages` are entries [name, copy's label, reference's label, bytes]. A head takes over
  * entries from the one that it replaces, so a turn asks the store only about its new pages. A
  * reference that a head has dropped never comes back. One that no head came to list is removed by
- * the sweep, once it is older than any upload can be.
+ * its daemon (pending.h), or else by any sweep, once it is older than an upload can be.
  */
 #ifndef CACHE_REMOTE_PAGES_H
 #define CACHE_REMOTE_PAGES_H
 
 #include "cache/remote/store.h"
 #include "cache/remote/stored_json.h"
+
+/* Entries that name each reference which pages_upload() may write, but no true copy or size. */
+json_t *pages_plan(const struct stored_json *head, const char *label,
+                   const struct store_state *state);
 
 /* Fills the array `entries` for the head that is to replace `head`. `label` is new. */
 recurd_status pages_upload(struct store *store, const struct stored_json *head, const char *label,

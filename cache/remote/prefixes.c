@@ -75,7 +75,8 @@ bool store_prefix_matches(const char *key, const struct cache_filter *filter)
 {
     const char *const wanted[] = {filter->tenant, filter->model, filter->salt};
     const size_t levels = sizeof wanted / sizeof *wanted;
-    bool matches = strlen(key) > strlen(ROOT) + levels * LEVEL_BYTES;
+    bool matches = !filter->id_prefix && strncmp(key, ROOT, strlen(ROOT)) == 0 &&
+                   strlen(key) > strlen(ROOT) + levels * LEVEL_BYTES;
     for (size_t i = 0; matches && i < levels; i++)
         matches = !wanted[i] || strncmp(key + strlen(ROOT) + i * LEVEL_BYTES,
                                         label_of_text(wanted[i]).text, LABEL_DIGITS) == 0;
@@ -134,13 +135,13 @@ recurd_status store_unpublish(struct store *store, const char *key, int64_t *rem
         return RECURD_OK;
     snprintf(head.key, sizeof head.key, "%s", key);
     recurd_status status = is_head(key) ? stored_json_read(store->s3, &head, error) : RECURD_OK;
-    json_t *former = json_incref(head.fields);
-    stored_json_free(&head);
+    if (status == RECURD_DAMAGED)
+        stored_json_free(&head);
     if (!status || status == RECURD_DAMAGED)
-        status = s3_delete(store->s3, key, NULL, error);
-    *removed += !status && (former || store_prefix_is_flat(key));
-    status = status ? status : head_release(store, &head, former, error);
-    json_decref(former);
+        status = head.fields ? head_delete(store, &head, NULL, error)
+                             : s3_delete(store->s3, key, NULL, error);
+    *removed += !status && (head.fields || store_prefix_is_flat(key));
+    stored_json_free(&head);
     return status;
 }
 

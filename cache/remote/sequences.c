@@ -1,5 +1,6 @@
 /* One owner at a time. Each change reads the head, decides, and writes it if it is still so. */
 #include "cache/remote/head.h"
+#include "cache/remote/pending.h"
 
 #include <string.h>
 
@@ -144,20 +145,21 @@ recurd_status store_save(struct store *store, const char *id, const struct store
                          const struct store_state *state, struct error *error)
 {
     struct stored_json head = {0};
+    struct error left_for_later;
     const recurd_status status = save_if_ours(store, id, model, &head, state, error);
+    if (status == RECURD_CONFLICT) /* no upload of it will follow those that have failed */
+        head_tidy(store, head.key, &left_for_later);
     stored_json_free(&head);
     return status;
 }
 
 /*
- * Only what the head named goes with it. Any other state in its folder may be that of a daemon
- * which found no head, and is about to create one.
+ * Only what the head named, and what this directory has left, goes with it. Any other state in its
+ * folder may be that of a daemon which found no head, and is about to create one.
  */
 recurd_status store_remove(struct store *store, const char *id, bool is_here, struct error *error)
 {
     struct stored_json head = {0};
-    struct error left_for_the_sweep;
-    json_t *former = NULL;
     recurd_status status = RECURD_CONFLICT;
     for (int round = 0; round < STORE_MOST_ROUNDS && status == RECURD_CONFLICT; round++) {
         enum store_standing standing;
@@ -168,14 +170,15 @@ recurd_status store_remove(struct store *store, const char *id, bool is_here, st
             notes_forget(&store->notes, id);
         if (status || !head.fields || (is_here && standing == STORE_FOREIGN))
             break;
-        json_decref(former);
-        former = json_incref(head.fields);
-        status = s3_delete(store->s3, head.key, head.etag, error);
-        stored_json_free(&head);
+        status = head_delete(store, &head, head.etag, error);
     }
-    if (!status)
-        head_release(store, &head, former, &left_for_the_sweep);
-    json_decref(former);
+    if ((!status || status == RECURD_NOT_FOUND) && head_tidy(store, head.key, error))
+        status = error->status;
     stored_json_free(&head);
     return status == RECURD_CONFLICT ? store_contended(error) : status;
+}
+
+bool store_may_have(const struct store *store, const char *id)
+{
+    return notes_know(&store->notes, id) || pending_exists(store, key_of(id, "head").text);
 }

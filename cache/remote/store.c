@@ -33,7 +33,7 @@ recurd_status store_open(struct store *store, const struct store_config *config,
     *store = (struct store){.abandoned_ms = config->abandoned_ms,
                             .expiry_ms = config->expiry_ms,
                             .lock = PTHREAD_MUTEX_INITIALIZER,
-                            .uploaded = PTHREAD_COND_INITIALIZER};
+                            .changed = PTHREAD_COND_INITIALIZER};
     struct s3_address address;
     char probe[S3_KEY_BYTES];
     const struct label drawn = label_draw();

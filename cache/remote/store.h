@@ -31,10 +31,11 @@ struct store {
     struct label name;
     struct notes notes;
 
-    /* The pages that this daemon's threads are uploading, so that no two upload the same. */
+    /* The pages and the heads that this daemon's threads are at, so that no two do the same. */
     pthread_mutex_t lock;
-    pthread_cond_t uploaded;
+    pthread_cond_t changed;
     LIST_HEAD(, page_upload) page_uploads;
+    LIST_HEAD(, pending) pendings;
 };
 
 /* Checks that the server honours conditional writes. Close the store after a failure too. */
@@ -58,6 +59,9 @@ recurd_status store_take(struct store *store, const char *id, const struct store
 recurd_status store_save(struct store *store, const char *id, const struct store_model *model,
                          const struct store_state *state, struct error *error);
 recurd_status store_remove(struct store *store, const char *id, bool is_here, struct error *error);
+
+/* Whether the sequence has been in the store, or an upload may have left a part of it there. */
+bool store_may_have(const struct store *store, const char *id);
 
 /* prefixes.c */
 recurd_status store_publish(struct store *store, const struct store_prefix *prefix,

@@ -1,4 +1,5 @@
 /* The S3 store of store.h, as the table of io.h. */
+#include "cache/remote/s3/http.h"
 #include "cache/remote/store.h"
 
 #include <stdlib.h>
@@ -7,7 +8,7 @@ _Static_assert((int)IO_KEY_BYTES == (int)S3_KEY_BYTES, "a match holds an object'
 
 static bool remembers(struct store *store, const char *id, int file)
 {
-    return file < 0 ? notes_know(&store->notes, id) : notes_match(&store->notes, id, file, NULL);
+    return file < 0 ? store_may_have(store, id) : notes_match(&store->notes, id, file, NULL);
 }
 
 static void forget(struct store *store, const char *id)
@@ -60,6 +61,14 @@ void store_io_close(struct store_io *io)
         store_close(io->store);
     free(io->store);
     io->store = NULL;
+}
+
+/* Each thread may have a session. One that moves pages also has a batch's files and a state's. */
+int64_t store_io_most_descriptors(void)
+{
+    const int64_t movers = io_thread_width(IO_THREAD_SEND) + io_thread_width(IO_THREAD_FETCH);
+    const int64_t sessions = io_thread_width(IO_THREAD_ASK) + movers + 2 * HTTP_IDLE_SESSIONS;
+    return sessions * HTTP_SESSION_DESCRIPTORS + movers * (S3_BATCH_ITEMS + 1);
 }
 
 recurd_status store_io_check_address(const char *url, const char *endpoint, struct error *error)

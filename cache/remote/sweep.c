@@ -1,8 +1,10 @@
 /*
  * Removes what daemons that died, or lost their connection, have left in the store: unfinished
  * uploads, and the states and pages that no head names. All of it is left alone while an upload
- * could still come to name it. Published prefixes that have expired go too.
+ * could still come to name it, unless this directory knows that it cannot.
+ * Published prefixes that have expired go too.
  */
+#include "cache/remote/head.h"
 #include "cache/remote/pages.h"
 
 #include <stdlib.h>
@@ -168,6 +170,7 @@ recurd_status store_sweep(struct store *store, int64_t *removed, struct error *e
 {
     struct sweep sweep = {store};
     const bool failed =
+        head_tidy_all(store, NULL, error) ||
         s3_list_uploads(store->s3, "sequences/", remove_if_abandoned, &sweep, error) ||
         s3_list_uploads(store->s3, "prefixes/", remove_if_abandoned, &sweep, error) ||
         s3_list_uploads(store->s3, "pages/", remove_if_abandoned, &sweep, error) ||

@@ -98,6 +98,8 @@ const struct memory_object *memory_s3_find(const char *key)
 
 static bool fails(void)
 {
+    if (memory_s3.fails_from > 0 && memory_s3.requests >= memory_s3.fails_from)
+        return true;
     return memory_s3.failure_odds > 0 && rng_one_in(&memory_s3.rng, memory_s3.failure_odds);
 }
 

@@ -26,6 +26,7 @@ struct memory_object {
 struct memory_s3 {
     struct rng rng;
     int32_t failure_odds; /* one request in so many fails; 0 is never */
+    int64_t fails_from;   /* every request fails once so many have been made; 0 is never */
     int64_t now_s;
     int64_t requests;
     int64_t uploads;       /* of files */

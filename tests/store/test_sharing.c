@@ -203,21 +203,25 @@ static void act(int32_t daemon)
     }
 }
 
-static void begin(uint64_t seed)
+static void restart(int32_t daemon)
 {
     struct error error;
+    char folder[64];
+    snprintf(folder, sizeof folder, "%s/%d", fleet.folder, daemon);
+    mkdir(folder, 0700);
+    const struct store_config config = {"s3://bucket", "http://127.0.0.1", NULL, folder,
+                                        .abandoned_ms = ABANDONED_S * INT64_C(1000)};
+    store_close(&fleet.stores[daemon]);
+    require(!store_open(&fleet.stores[daemon], &config, &error), error.message);
+}
+
+static void begin(uint64_t seed)
+{
     fleet.seed = seed;
     memory_s3_reset(seed);
     memory_s3.changed = after_change;
-    for (int32_t i = 0; i < DAEMONS; i++) {
-        char folder[64];
-        snprintf(folder, sizeof folder, "%s/%d", fleet.folder, i);
-        mkdir(folder, 0700);
-        const struct store_config config = {"s3://bucket", "http://127.0.0.1", NULL, folder,
-                                            .abandoned_ms = ABANDONED_S * INT64_C(1000)};
-        store_close(&fleet.stores[i]);
-        require(!store_open(&fleet.stores[i], &config, &error), error.message);
-    }
+    for (int32_t i = 0; i < DAEMONS; i++)
+        restart(i);
 }
 
 static void sweep_later(void)
@@ -266,6 +270,59 @@ static void pages_are_uploaded_once_and_go_with_their_last_head(void **state)
     assert_false(save(1, "/b", 2, 3));
     assert_int_equal(count_objects("pages/", "/data."), 3);
     assert_false(store_remove(&fleet.stores[1], "/b", true, &error));
+    assert_int_equal(memory_s3.count, 1);
+}
+
+/* The store goes down at each request in turn, and the daemon is then killed. */
+static void a_delete_takes_what_failures_have_left(void **state)
+{
+    (void)state;
+    struct error error;
+    bool is_done = false;
+    for (int64_t requests = 1; !is_done; requests++) {
+        begin(0);
+        memory_s3.fails_from = memory_s3.requests + requests;
+        is_done = !save(0, "/a", 1, 3) && !save(0, "/a", 2, 4) &&
+                  !store_remove(&fleet.stores[0], "/a", true, &error);
+        memory_s3.fails_from = 0;
+        restart(0);
+        assert_true(memory_s3.count == 1 || store_may_have(&fleet.stores[0], "/a"));
+        assert_true(memory_s3.count == 1 || !is_done);
+        assert_int_not_equal(store_remove(&fleet.stores[0], "/a", true, &error), RECURD_STORAGE);
+        assert_int_equal(memory_s3.count, 1);
+        assert_false(store_may_have(&fleet.stores[0], "/a"));
+    }
+}
+
+static void failed_uploads_do_not_pile_up_and_go_with_an_erasure(void **state)
+{
+    (void)state;
+    struct error error;
+    begin(0);
+    for (int32_t tries = 0; tries < 20; tries++) {
+        memory_s3.fails_from = memory_s3.requests + 10; /* after the references */
+        assert_true(tries % 2 ? publish(0, 2, 4, 4) : save(0, "/a", 1, 4));
+        assert_in_range(count_objects("pages/", "/ref."), 1, 2 * 8 * 4);
+    }
+    memory_s3.fails_from = 0;
+    assert_false(save(0, "/a", 1, 4));
+    assert_false(store_erase(&fleet.stores[0], &(struct cache_filter){"", "other"},
+                             &(struct cache_erased){0}, &error));
+    assert_int_equal(count_objects("pages/", "/"), 2 * 4);
+}
+
+static void an_upload_whose_head_may_yet_arrive_is_kept(void **state)
+{
+    (void)state;
+    struct error error;
+    begin(0);
+    memory_s3.fails_from = memory_s3.requests + 6; /* the write of the head */
+    assert_true(publish(0, 1, 1, 1));
+    memory_s3.fails_from = 0;
+    assert_false(store_sweep(&fleet.stores[0], &(int64_t){0}, &error));
+    assert_int_equal(memory_s3.count, 4);
+    assert_false(store_erase(&fleet.stores[0], &(struct cache_filter){"", "m"},
+                             &(struct cache_erased){0}, &error));
     assert_int_equal(memory_s3.count, 1);
 }
 
@@ -325,6 +382,9 @@ int main(void)
 {
     const struct CMUnitTest tests[] = {
         cmocka_unit_test(pages_are_uploaded_once_and_go_with_their_last_head),
+        cmocka_unit_test(a_delete_takes_what_failures_have_left),
+        cmocka_unit_test(failed_uploads_do_not_pile_up_and_go_with_an_erasure),
+        cmocka_unit_test(an_upload_whose_head_may_yet_arrive_is_kept),
         cmocka_unit_test(a_look_up_finds_the_longest_prefix_in_few_requests),
         cmocka_unit_test(an_expired_prefix_goes_with_its_pages),
         cmocka_unit_test(no_head_lacks_a_page_and_no_page_outlives_its_heads),

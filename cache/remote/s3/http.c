@@ -11,13 +11,12 @@
 #include <unistd.h>
 
 enum {
-    IDLE_SESSIONS = 6, /* of each kind, which bounds the descriptors that are kept open */
     MAX_BODY_BYTES = 16 << 20,
     MAX_POLL_MS = 1000
 };
 
 struct idle_sessions {
-    CURLM *sessions[IDLE_SESSIONS];
+    CURLM *sessions[HTTP_IDLE_SESSIONS];
     size_t count;
 };
 
@@ -99,7 +98,7 @@ void http_give_back(struct http *http, CURLM *session, bool parallel)
 {
     struct idle_sessions *idle = &http->idle[parallel];
     pthread_mutex_lock(&http->lock);
-    const bool kept = idle->count < IDLE_SESSIONS;
+    const bool kept = idle->count < HTTP_IDLE_SESSIONS;
     if (kept)
         idle->sessions[idle->count++] = session;
     pthread_mutex_unlock(&http->lock);

@@ -20,7 +20,9 @@
 #include <stdio.h>
 
 enum {
-    HTTP_PARALLEL_TRANSFERS = 8 /* in one session */
+    HTTP_PARALLEL_TRANSFERS = 8,                            /* in one session */
+    HTTP_SESSION_DESCRIPTORS = HTTP_PARALLEL_TRANSFERS + 2, /* its sockets, and a pair to wake it */
+    HTTP_IDLE_SESSIONS = 6 /* of each kind, which bounds the descriptors that are kept open */
 };
 
 struct http;

@@ -1,5 +1,6 @@
 """Pages in a store that daemons share, and the buckets of format 1."""
 
+import contextlib
 from concurrent.futures import ThreadPoolExecutor
 
 import chats
@@ -7,6 +8,8 @@ import numpy as np
 import pytest
 from chats import text
 from counting import add, layer, total
+from operating import running, tool
+from relay import Exchange
 from support import ROOT, wait_until
 
 import recurd
@@ -74,6 +77,36 @@ def test_a_prompt_is_in_the_store_once_and_goes_with_its_last_sequence(fleet):
     assert_holds(other.open("99"), [*prompt, 99])
     other.client.delete("99")
     assert fleet.objects("pages/") + fleet.objects() == []
+
+
+def test_a_delete_erases_what_a_failed_upload_left_in_the_store(fleet):
+    relay = fleet.relay()
+    relay.handle = lambda x: x.refuse(403, "AccessDenied") if x.is_commit() else x.pass_on()
+    model = define(fleet.serve("kept", through=relay))
+    with pytest.raises(recurd.StorageError):
+        turn(model.open("chat"), text(2 * PAGE), durability="store")
+    assert len(copies(fleet)) == 2
+    relay.handle = Exchange.pass_on
+    model.client.delete("chat")
+    assert fleet.objects("pages/") + fleet.objects() == []
+
+
+def test_callers_cannot_take_the_descriptors_that_the_store_needs(fleet):
+    tokens = text(20 * PAGE)
+    turn(define(fleet.serve()).open("chat"), tokens, publish=True)
+    flags = [f"--{name.replace('_', '-')}={value}" for name, value in fleet.options().items()]
+    with (
+        running(*flags, before=(tool("prlimit"), "--nofile=800:800")) as daemon,
+        contextlib.ExitStack() as callers,
+    ):
+        model, buffers = define(callers.enter_context(recurd.connect(daemon.url))), []
+        with contextlib.suppress(recurd.Error):
+            while True:
+                caller = callers.enter_context(recurd.connect(daemon.url, timeout=2))
+                buffers.append(caller.buffer(4096))
+        found = model.lookup("found", tokens)
+        assert (found.found_in, found.position) == ("store", len(tokens))
+        found.save(durability="store")
 
 
 def test_a_fork_that_was_never_saved_drains_with_its_pages_and_survives_a_kill(fleet):
