@@ -9,7 +9,7 @@ if(DEFINED ENV{RECURD_CUDA_ARCHITECTURES})
   set(default_architectures "$ENV{RECURD_CUDA_ARCHITECTURES}")
 endif()
 set(RECURD_CUDA_ARCHITECTURES "${default_architectures}" CACHE STRING
-    "GPUs to build for: all, native (this machine's), or a list such as 80-real;90a-real")
+    "GPUs to build for: all, native (this machine's), check, or a list such as 80-real;90a-real")
 set(RECURD_SANITIZE "" CACHE STRING "Sanitizers for the C code, such as address,undefined")
 set(RECURD_DEPS_DIR "${PROJECT_SOURCE_DIR}/.deps/libraries" CACHE PATH
     "Where dependencies that the system lacks are installed")

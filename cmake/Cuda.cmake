@@ -1,5 +1,6 @@
 # Decides whether the CUDA back end is built (RECURD_WITH_CUDA), and for which GPUs (RECURD_GPU_CODE,
-# a list as CUDA_ARCHITECTURES takes it). Only RECURD_CUDA=ON makes a missing toolkit an error.
+# a list as CUDA_ARCHITECTURES takes it, and RECURD_HOPPER_CODE, which only the Hopper kernels get
+# besides). Only RECURD_CUDA=ON makes a missing toolkit an error.
 
 # The toolkit's installer does not put nvcc on the PATH.
 find_program(nvcc nvcc NO_CACHE PATHS ENV CUDA_HOME ENV CUDA_PATH /usr/local/cuda PATH_SUFFIXES bin)
@@ -84,10 +85,14 @@ if(NOT RECURD_WITH_CUDA)
 endif()
 
 enable_language(CUDA)
-if(NOT RECURD_CUDA_ARCHITECTURES MATCHES "^(all|native)$")
+if(RECURD_CUDA_ARCHITECTURES STREQUAL "check")
+  set(RECURD_GPU_CODE 80)
+  set(RECURD_HOPPER_CODE [compute_90a,sm_90a])
+elseif(NOT RECURD_CUDA_ARCHITECTURES MATCHES "^(all|native)$")
   set(RECURD_GPU_CODE "${RECURD_CUDA_ARCHITECTURES}")
 elseif(RECURD_EMULATOR)
   set(RECURD_GPU_CODE 80-virtual) # it reads only PTX
+  set(RECURD_HOPPER_CODE compute_90a)
 elseif(generations)
   choose_gpu_code("${generations}" RECURD_GPU_CODE)
 else()

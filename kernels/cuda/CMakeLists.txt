@@ -25,11 +25,17 @@ endforeach()
 set_source_files_properties(context_parallel/correction.cu decode/decode.cu chunk64/sm90/hopper.cu recurrent/steps.cu PROPERTIES
                             COMPILE_OPTIONS -Xptxas=--warn-on-spills)
 
-# The emulator's own build has PTX for 8.0 of every file, and for 9.0a of only the Hopper kernels.
-if(RECURD_EMULATOR AND RECURD_GPU_CODE STREQUAL "80-virtual")
-  set_property(SOURCE ${hopper_sources} backward/sm90/hopper.cu APPEND PROPERTY
-               COMPILE_OPTIONS --generate-code=arch=compute_90a,code=compute_90a)
-  list(APPEND RECURD_GPU_CODE 90a-virtual)
+# A build for checks compiles every file for 8.0, and for 9.0a only those in an sm90 folder.
+if(RECURD_HOPPER_CODE)
+  file(GLOB_RECURSE sm90_sources */sm90/*.cu)
+  set_property(SOURCE ${sm90_sources} APPEND PROPERTY
+               COMPILE_OPTIONS --generate-code=arch=compute_90a,code=${RECURD_HOPPER_CODE})
+  list(APPEND RECURD_GPU_CODE 90a)
+endif()
+# The others are assembled in fewer passes. The Hopper kernels would lose their setmaxnreg by that.
+if(RECURD_CUDA_ARCHITECTURES STREQUAL "check" AND CMAKE_CUDA_COMPILER_VERSION VERSION_GREATER_EQUAL 13)
+  file(GLOB portable_sources */*.cu)
+  set_property(SOURCE ${portable_sources} APPEND PROPERTY COMPILE_OPTIONS -Xptxas=--Ofast-compile=mid)
 endif()
 set_source_files_properties(${hopper_sources} PROPERTIES COMPILE_DEFINITIONS
                             "RECURD_WITH_HOPPER=$<BOOL:$<FILTER:${RECURD_GPU_CODE},INCLUDE,^90a>>")
