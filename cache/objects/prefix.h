@@ -9,9 +9,9 @@
 #ifndef CACHE_OBJECTS_PREFIX_H
 #define CACHE_OBJECTS_PREFIX_H
 
+#include "cache/memory/table.h"
 #include "cache/objects/model.h"
 #include "cache/objects/prompt.h"
-#include "cache/objects/table.h"
 
 struct prefixes {
     struct table table;

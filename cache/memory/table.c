@@ -1,4 +1,4 @@
-#include "cache/objects/table.h"
+#include "cache/memory/table.h"
 
 #include <stdlib.h>
 

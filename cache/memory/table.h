@@ -2,8 +2,8 @@
  * A hash table whose entries carry their own links, so that adding one cannot fail. The caller
  * compares the keys of the entries that share a hash.
  */
-#ifndef CACHE_OBJECTS_TABLE_H
-#define CACHE_OBJECTS_TABLE_H
+#ifndef CACHE_MEMORY_TABLE_H
+#define CACHE_MEMORY_TABLE_H
 
 #include "protocol/base/error.h"
 
