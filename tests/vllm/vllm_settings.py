@@ -27,6 +27,7 @@ if not ON_GPU:
         "TRITON_INTERPRET": "1",  # also turns on the platform in plugins/
         "CUDA_VISIBLE_DEVICES": "",
         "OMP_NUM_THREADS": "1",
+        "TORCHDYNAMO_DISABLE": "1",  # vLLM compiles a few small functions even in eager mode
         "VLLM_CPU_CI_ENV": "1",
         "VLLM_CPU_OMP_THREADS_BIND": "nobind",
     }

@@ -23,7 +23,9 @@ def prepare():
     construct = Autotuner.__init__
 
     def with_one_config(self, kernel, names, configs, *args, **keywords):
-        construct(self, kernel, names, configs[:1], *args, **keywords)
+        # The interpreter's time goes by programs, and BH is the number of heads in each.
+        most_heads = max(configs, key=lambda config: config.kwargs.get("BH", 0))
+        construct(self, kernel, names, [most_heads if _IS_ON else configs[0]], *args, **keywords)
 
     Autotuner.__init__ = with_one_config
     if _IS_ON:

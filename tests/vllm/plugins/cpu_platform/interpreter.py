@@ -1,16 +1,15 @@
 """Makes vLLM's recurrent layers take their GPU path, and their Triton kernels run interpreted."""
 
-import dataclasses
-import functools
 import importlib
 import inspect
 import sys
 from unittest import mock
 
 import triton.language as tl
-from triton.runtime import interpreter
 from triton.runtime.interpreter import GridExecutor
 from vllm.platforms import current_platform
+
+from . import shortcuts
 
 _MAMBA = "vllm.model_executor.layers.mamba"
 _KERNEL_PACKAGES = ("vllm.third_party.flash_linear_attention.ops", f"{_MAMBA}.ops")
@@ -19,7 +18,7 @@ _KERNEL_PACKAGES = ("vllm.third_party.flash_linear_attention.ops", f"{_MAMBA}.op
 def install():
     _copy_grid_arguments()
     _take_gpu_paths()
-    _spare_work()
+    shortcuts.install()
     for name, module in list(sys.modules.items()):
         if name.startswith(_KERNEL_PACKAGES):
             _adapt_kernels(module)
@@ -53,22 +52,6 @@ def _take_gpu_paths():
     ssu_dispatch._BACKEND_REGISTRY[ssu_dispatch.MambaBackendEnum.CPU] = (
         ssu_dispatch.TritonSSUBackend
     )
-
-
-def _spare_work():
-    """Together these make a step several times as fast, and leave the layers as they are."""
-    from vllm.v1.worker import mamba_utils
-    from vllm.v1.worker.gpu.sample import logprob
-
-    mamba_utils._TEMPORAL_TILES = 1  # the interpreter runs the tiles of a copy one after another
-    logprob.compute_token_logprobs = lambda logits, ids: (
-        logits.float().log_softmax(-1).gather(-1, ids.long())
-    )
-    builder = interpreter.interpreter_builder
-    builder.options = dataclasses.replace(builder.options, sanitize_overflow=False)
-    # The interpreter replaces the functions of `tl` at each call, and restores them for a compiler.
-    interpreter._LangPatchScope.restore = lambda scope: None
-    interpreter._patch_lang = functools.cache(interpreter._patch_lang)
 
 
 class _LoopIndex(int):

@@ -13,4 +13,4 @@ prepare()
 # vLLM inspects a model's class in a new process, only so that its imports cannot start CUDA.
 registry._run_in_subprocess = lambda function: function()
 
-gc.freeze()  # a start collects garbage four times, and each pass over the modules takes a second
+gc.freeze()  # each pass of the collector over the modules would take a second
