@@ -5,8 +5,6 @@
 #include "cache/engine/sweep.h"
 #include "cache/ops/saving.h"
 
-#include <stdlib.h>
-
 enum {
     MOST_AT_ONCE = 16
 };
@@ -14,29 +12,21 @@ enum {
 struct backup {
     cache_copy_fn *copy;
     int64_t cursor;
-    int64_t under_way;
+    struct children saves;
     uint64_t last_edition; /* of the checkpoints that the backup waits for */
-    struct error failure;
 };
-
-static void on_saved(void *context, const struct cache_result *result)
-{
-    struct backup *self = context;
-    self->under_way--;
-    if (result->failure)
-        self->failure = *result->failure;
-}
 
 static recurd_status save_sequences(struct cache_op *op)
 {
     struct backup *self = op->state;
-    const struct cache_args args = {on_saved, self};
+    const struct cache_args args = {children_note, &self->saves};
     struct sequence *sequence = NULL;
-    while (self->under_way < MOST_AT_ONCE && !self->failure.status &&
+    while (self->saves.under_way < MOST_AT_ONCE && !self->saves.failure.status &&
            (sequence = cache_next(op->cache, &self->cursor)))
-        self->under_way += !sequence->temporary &&
-                           !saving_start_automatic(op->cache, sequence, &args, &self->failure);
-    return self->under_way > 0 ? CACHE_WAIT : (op->error = self->failure).status;
+        self->saves.under_way +=
+            !sequence->temporary &&
+            !saving_start_automatic(op->cache, sequence, &args, &self->saves.failure);
+    return children_await(op, &self->saves);
 }
 
 /* save_sequences() passes over a checkpoint that another operation was saving already. */
@@ -67,17 +57,13 @@ recurd_status cache_back_up(struct cache *cache, cache_copy_fn *copy, const stru
 {
     static cache_op_step_fn *const steps[] = {save_sequences, await_other_saves, sweep_names,
                                               start_copy, NULL};
-    static const struct cache_op_plan plan = {steps};
+    static const struct cache_op_plan plan = {steps, .state_bytes = sizeof(struct backup)};
     if (!cache->config.has_state_dir)
         return error_set(error, RECURD_STORAGE,
                          "there is nothing to back up, since the daemon has no --state-dir");
-    struct backup *self = calloc(1, sizeof *self);
-    struct cache_op *op = self ? cache_op_start(cache, &plan, NULL, args, error) : NULL;
-    if (!op) {
-        free(self);
-        return error_set(error, RECURD_NO_MEMORY, "no memory for a backup");
-    }
-    self->copy = copy;
-    op->state = self;
+    struct cache_op *op = cache_op_start(cache, &plan, NULL, args, error);
+    if (!op)
+        return error->status;
+    ((struct backup *)op->state)->copy = copy;
     return RECURD_OK;
 }

@@ -201,17 +201,13 @@ struct cache_task {
     int32_t layer;             /* or EVERY_LAYER */
     bool needs_slot;           /* the sequence is brought in first */
     struct receipt *awaited;   /* NULL, or the task waits until this has been answered */
-
-    /* NULL, or runs on IO_THREAD_SLOT, in the task's turn. */
-    recurd_status (*work)(struct cache_task *task, struct error *error);
-
-    /* Runs on the loop, still in that turn, and may free the task. `failure` may be NULL. */
-    void (*finish)(struct cache_task *task, const struct error *failure);
-    bool halted; /* for `finish`: the slot could not be had, so `work` did not run */
+    io_work_fn *work;          /* NULL, or runs on IO_THREAD_SLOT with the args' context */
+    bool halted;               /* for `done`: the slot could not be had, so `work` did not run */
 };
 
-/* Reads only `sequence` and `layer`, so the rest may be filled in until the next pump. */
-recurd_status cache_start_task(struct cache *cache, struct cache_task *task, struct error *error);
+/* `work` and `done` both run in the task's turn, and `done` may free the task. */
+recurd_status cache_start_task(struct cache *cache, struct cache_task *task,
+                               const struct cache_args *args, struct error *error);
 
 /*
  * Checkpoints. If the sequence's lease is held, the holder must leave the slot alone until `done`.

@@ -8,7 +8,6 @@
 #include "cache/engine/sweep.h"
 #include "cache/remote/exchange.h"
 
-#include <stdlib.h>
 #include <string.h>
 
 enum {
@@ -104,28 +103,26 @@ static recurd_status start_scan(struct cache_op *child)
     return cache_op_call(child, (struct thread_call){IO_THREAD_SEND, scan});
 }
 
-static recurd_status run_in_store(struct cache_op *op, const struct cache_op_plan *plan)
+static recurd_status run_in_store(struct cache_op *op, cache_op_step_fn *const *steps)
 {
+    static const struct cache_op_plan plan = {NULL, exchange_end, .is_remote = true};
     if (!op->cache->io.remote.store)
         return RECURD_OK;
     const struct cache_args args = {cache_op_resume, op};
-    const struct cache_op *child =
-        exchange_start(op->cache, plan, "", NULL, NULL, &args, &op->error);
-    return child ? cache_op_await_child(op, RECURD_OK) : CACHE_WAIT;
+    struct cache_op *child = exchange_start(op->cache, &plan, "", NULL, NULL, &args, &op->error);
+    return child ? cache_op_await_child(op, cache_op_turn_to(child, steps)) : CACHE_WAIT;
 }
 
 static recurd_status erase_in_store(struct cache_op *op)
 {
     static cache_op_step_fn *const steps[] = {cache_op_await_earlier, start_scan, NULL};
-    static const struct cache_op_plan plan = {steps, exchange_end, .is_remote = true};
-    return run_in_store(op, &plan);
+    return run_in_store(op, steps);
 }
 
 static recurd_status await_downloads(struct cache_op *op)
 {
     static cache_op_step_fn *const steps[] = {cache_op_await_earlier, NULL};
-    static const struct cache_op_plan plan = {steps, exchange_end, .is_remote = true};
-    return run_in_store(op, &plan);
+    return run_in_store(op, steps);
 }
 
 /* Prefixes */
@@ -170,19 +167,16 @@ recurd_status cache_erase(struct cache *cache, const struct cache_filter *filter
                                               drop_prefixes,
                                               sweep_durably,
                                               NULL};
-    static const struct cache_op_plan plan = {steps, end};
+    static const struct cache_op_plan plan = {steps, end, .state_bytes = sizeof(struct erasing)};
     const struct sequence *leased = NULL;
     LIST_FOREACH (leased, &cache->leased, lease.link)
         if (cache_filter_has_sequence(filter, leased))
             return sequence_check_unleased(leased, error);
-    struct erasing *self = calloc(1, sizeof *self);
-    struct cache_op *op = self ? cache_op_start(cache, &plan, NULL, args, error) : NULL;
-    if (!op) {
-        free(self);
-        return error_set(error, RECURD_NO_MEMORY, "no memory to erase");
-    }
+    struct cache_op *op = cache_op_start(cache, &plan, NULL, args, error);
+    if (!op)
+        return error->status;
+    struct erasing *self = op->state;
     self->filter = *filter;
     self->erased = erased;
-    op->state = self;
     return RECURD_OK;
 }

@@ -1,6 +1,5 @@
 /* Makes and destroys a cache. Making it fails if the memory of a tier cannot be reserved. */
 #include "cache/engine/cache_op.h"
-#include "cache/objects/ledger.h"
 #include "cache/objects/registry.h"
 
 #include <stdlib.h>
@@ -105,16 +104,6 @@ void cache_destroy(struct cache *cache)
     pool_destroy(&cache->pool);
     if (cache->folding_rooms)
         device_free(cache->device, DEVICE_MEMORY_LOCAL, cache->folding_rooms);
-}
-
-recurd_status cache_cede(struct cache *cache, size_t bytes, struct error *error)
-{
-    return ledger_cede(cache, bytes, error);
-}
-
-void cache_regain(struct cache *cache, size_t bytes)
-{
-    pool_regain(&cache->pool, bytes);
 }
 
 struct advance_states cache_states(const struct cache *cache, const struct model_layer *layer)

@@ -16,10 +16,9 @@ enum {
 
 struct stop {
     int64_t cursor;
-    int64_t under_way;
-    int64_t unsaved;
+    struct children sequences;
+    struct children written; /* the saves of checkpoints, which may fail */
     bool is_retrying;
-    struct error first_failure;
     size_t count;
     struct checkpoint *checkpoints[]; /* still to be written, each with a reference */
 };
@@ -28,26 +27,6 @@ static recurd_status await_the_others(struct cache_op *op)
 {
     const bool alone = TAILQ_FIRST(&op->cache->ops) == op && !TAILQ_NEXT(op, link);
     return alone ? RECURD_OK : CACHE_WAIT;
-}
-
-static void note_failure(struct stop *stop, const struct error *failure)
-{
-    if (stop->unsaved++ == 0)
-        stop->first_failure = *failure;
-}
-
-static void on_sequence_saved(void *context, const struct cache_result *result)
-{
-    struct stop *stop = context;
-    stop->under_way--;
-    if (result->failure)
-        note_failure(stop, result->failure);
-}
-
-static void on_checkpoint_saved(void *context, const struct cache_result *result)
-{
-    (void)result;
-    ((struct stop *)context)->under_way--;
 }
 
 static void prepare(struct cache *cache, struct sequence *sequence)
@@ -70,7 +49,7 @@ static void prepare(struct cache *cache, struct sequence *sequence)
 /* Saves that lacked room may find it once the others have retired their older files. */
 static bool starts_retry(struct stop *stop)
 {
-    if (stop->unsaved == 0 || stop->is_retrying)
+    if (stop->sequences.failed == 0 || stop->is_retrying)
         return false;
     *stop = (struct stop){.is_retrying = true};
     return true;
@@ -79,20 +58,21 @@ static bool starts_retry(struct stop *stop)
 static recurd_status save_sequences(struct cache_op *op)
 {
     struct stop *stop = op->state;
-    const struct cache_args args = {on_sequence_saved, stop};
-    while (stop->under_way < (stop->is_retrying ? 1 : MOST_AT_ONCE)) {
+    struct children *saves = &stop->sequences;
+    const struct cache_args args = {children_note, saves};
+    while (saves->under_way < (stop->is_retrying ? 1 : MOST_AT_ONCE)) {
         struct sequence *sequence = cache_next(op->cache, &stop->cursor);
         struct error error;
-        if (!sequence && (stop->under_way > 0 || !starts_retry(stop)))
-            return stop->under_way > 0 ? CACHE_WAIT : RECURD_OK;
+        if (!sequence && (saves->under_way > 0 || !starts_retry(stop)))
+            return saves->under_way > 0 ? CACHE_WAIT : RECURD_OK;
         if (!sequence || sequence->temporary)
             continue;
         if (!stop->is_retrying)
             prepare(op->cache, sequence);
         if (saving_start_automatic(op->cache, sequence, &args, &error))
-            note_failure(stop, &error);
+            children_note_failure(saves, &error);
         else
-            stop->under_way++;
+            saves->under_way++;
     }
     return CACHE_WAIT;
 }
@@ -138,29 +118,29 @@ static recurd_status gather_checkpoints(struct cache_op *op)
 static recurd_status save_checkpoints(struct cache_op *op)
 {
     struct stop *stop = op->state;
-    const struct cache_args args = {on_checkpoint_saved, stop};
-    while (stop->count > 0 && stop->under_way < MOST_AT_ONCE) {
+    const struct cache_args args = {children_note, &stop->written};
+    while (stop->count > 0 && stop->written.under_way < MOST_AT_ONCE) {
         struct checkpoint *next = stop->checkpoints[--stop->count];
         const enum file_role role = next->owner  ? FILE_KEPT
                                     : next->home ? FILE_RETIRED
                                                  : FILE_PREFIX;
         struct error error;
-        stop->under_way +=
+        stop->written.under_way +=
             next->listed && !saving_start_checkpoint(op->cache, next, role, &args, &error);
         checkpoint_release(op->cache, next);
     }
-    return stop->under_way > 0 ? CACHE_WAIT : RECURD_OK;
+    return stop->written.under_way > 0 ? CACHE_WAIT : RECURD_OK;
 }
 
 /* A failure to save says more than one to upload, so it takes that one's place. */
 static void end(struct cache_op *op)
 {
     const struct stop *stop = op->state;
-    if (stop->unsaved == 0)
+    if (stop->sequences.failed == 0)
         return;
-    op->error = stop->first_failure;
+    op->error = stop->sequences.failure;
     error_wrap(&op->error, "sequences that were not saved: %lld; the first",
-               (long long)stop->unsaved);
+               (long long)stop->sequences.failed);
 }
 
 recurd_status cache_stop(struct cache *cache, const struct cache_args *args, struct error *error)
@@ -169,15 +149,10 @@ recurd_status cache_stop(struct cache *cache, const struct cache_args *args, str
     static cache_op_step_fn *const saving[] = {
         await_the_others, save_sequences, gather_checkpoints, save_checkpoints,
         sweep_durably,    upload_drain,   sweep_names,        NULL};
-    static const struct cache_op_plan plans[] = {{waiting}, {saving, end}};
-    struct stop *stop = calloc(1, sizeof *stop);
-    struct cache_op *op =
-        stop ? cache_op_start(cache, &plans[cache->config.has_state_dir], NULL, args, error) : NULL;
-    if (!op) {
-        free(stop);
-        return error_set(error, RECURD_NO_MEMORY, "no memory to save the sequences");
-    }
-    op->state = stop;
+    static const struct cache_op_plan plans[] = {{waiting},
+                                                 {saving, end, .state_bytes = sizeof(struct stop)}};
+    if (!cache_op_start(cache, &plans[cache->config.has_state_dir], NULL, args, error))
+        return error->status;
     cache->stopping = true;
     return RECURD_OK;
 }

@@ -52,7 +52,6 @@ static void on_before_sleep(uv_prepare_t *handle)
         if (server->services.stopping && request_stats_open(&server->request_stats) == 0 &&
             !server->cache.stopping && !server->saved)
             stop_cache(server);
-        holds_pump(&server->holds);
         if (!server->services.stopping)
             temporaries_pump(&server->temporaries, uv_now(&server->loop));
         moved |= cache_pump(&server->cache);
@@ -236,14 +235,25 @@ static void wire_parts(struct server *server)
         .request_stats = &server->request_stats,
         .health = &server->health,
     };
+    server->holds.cache = &server->cache;
     server->temporaries = (struct temporaries){&server->cache, &server->pipeline.intake};
     server->request_stats.slow_ms = server->options.slow_request_ms;
+}
+
+static void on_caller_gone(void *context, const struct caller *caller)
+{
+    struct server *server = context;
+    holds_release_all(&server->holds, caller);
+    if (caller->owns_temporaries)
+        server->temporaries.due_at_ms = uv_now(&server->loop);
 }
 
 static recurd_status open_transport(struct server *server, struct error *error)
 {
     const struct transport_events events =
         pipeline_init(&server->pipeline, &server->services, &server->access, &server->heap);
+    server->pipeline.intake.on_gone = on_caller_gone;
+    server->pipeline.intake.context = server;
     if (transport_open(&server->loop, &server->address, &server->access, &events,
                        &server->services.transport, error))
         return error_wrap(error, "cannot listen on %s", server->address.url);
@@ -254,8 +264,7 @@ recurd_status server_open(struct server *server, const struct options *options, 
 {
     *server = (struct server){.options = *options};
     wire_parts(server);
-    if (options_check(options, error) ||
-        holds_init(&server->holds, &server->cache, &server->pipeline.intake, error) ||
+    if (options_check(options, error) || table_init(&server->holds.by_number, error) ||
         access_open(&server->access, &server->options, &server->address, error))
         return error->status;
     fit_connections(&server->options);
@@ -319,7 +328,7 @@ void server_close(struct server *server)
     monitor_close(server->monitor);
     transport_free(server->services.transport);
     intake_destroy(&server->pipeline.intake);
-    holds_destroy(&server->holds);
+    table_destroy(&server->holds.by_number);
     cache_destroy(&server->cache);
     health_destroy(&server->health);
     device_close(server->services.device);

@@ -131,11 +131,12 @@ static size_t needed_bytes(const struct io_request *request, size_t data_bytes)
 }
 
 static recurd_status stream_in(const struct io_request *request, const struct disk_reader *file,
-                               size_t start, struct state_reader *reader, struct error *error)
+                               struct state_file *state, struct error *error)
 {
     const struct cache *cache = request->cache;
     const size_t piece_bytes = cache->config.piece_bytes;
     char *const pieces[] = {file->staging, file->staging + piece_bytes};
+    const size_t start = state->header_bytes;
     const size_t end = start + needed_bytes(request, file->bytes - start);
     if (read_failure(file, start_piece(file, pieces[0], start, end), error))
         return error->status;
@@ -146,7 +147,7 @@ static recurd_status stream_in(const struct io_request *request, const struct di
             read_failure(file, start_piece(file, pieces[i ^ 1], offset + bytes, end), error) ||
             io_request_queue_copy(request, overlap(request, pieces[i], offset - start, bytes),
                                   error) ||
-            state_reader_feed(reader, pieces[i], bytes, error))
+            state_file_feed(state, pieces[i], bytes, error))
             return error->status;
     }
     return RECURD_OK;
@@ -171,14 +172,10 @@ static recurd_status read_snapshot(const struct io_request *request, const struc
                                    struct error *error)
 {
     struct state_file state;
-    struct state_reader *reader = NULL;
     if (disk_read_header(file, &state, error))
         return error->status;
-    const bool failed = check_identity(&state, request, error) ||
-                        state_reader_begin(&state, &reader, error) ||
-                        stream_in(request, file, state.header_bytes, reader, error);
-    if (reader)
-        state_reader_free(reader);
+    const bool failed =
+        check_identity(&state, request, error) || stream_in(request, file, &state, error);
     state_file_close(&state);
     return failed ? error->status : RECURD_OK;
 }

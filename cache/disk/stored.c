@@ -63,13 +63,22 @@ static recurd_status read_drafts(const struct disk_reader *file, struct stored *
 recurd_status stored_read(const struct disk_reader *file, struct stored *stored,
                           struct error *error)
 {
-    *stored = (struct stored){0};
-    if (disk_read_header(file, &stored->state, error))
-        return error->status;
-    stored->is_open = true;
-    if (read_context(file, stored, error) || read_tokens(file, stored, error))
+    *stored = (struct stored){file->bytes};
+    if (disk_read_header(file, &stored->state, error) || read_context(file, stored, error) ||
+        read_tokens(file, stored, error))
         return error->status;
     return read_drafts(file, stored, error);
+}
+
+recurd_status stored_read_scratch(const struct cache *cache, uint64_t number, struct stored *stored,
+                                  struct error *error)
+{
+    struct disk_reader file;
+    if (disk_open(cache, state_dir_file_name(number, FILE_SCRATCH), &file, error))
+        return error->status;
+    const recurd_status status = stored_read(&file, stored, error);
+    disk_close(&file);
+    return status;
 }
 
 void stored_close(struct stored *stored)
@@ -79,8 +88,8 @@ void stored_close(struct stored *stored)
     free(stored->drafts);
     free((void *)stored->context.spans);
     prompt_release(stored->tokens);
-    if (stored->is_open)
-        state_file_close(&stored->state);
+    state_file_close(&stored->state);
+    *stored = (struct stored){0};
 }
 
 const char *stored_tenant(const struct stored *stored)

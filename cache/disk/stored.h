@@ -8,7 +8,7 @@
 #include "cache/disk/disk.h"
 
 struct stored {
-    bool is_open;
+    size_t file_bytes;
     struct state_file state;
     struct context context;
     struct prompt *tokens;      /* may be NULL, as it is if the ids lie in pages */
@@ -18,6 +18,12 @@ struct stored {
 /* For the disk's thread. `stored` must be closed even if this fails. */
 recurd_status stored_read(const struct disk_reader *file, struct stored *stored,
                           struct error *error);
+
+/* The same for a file that has come from the store, and still has its scratch name. */
+recurd_status stored_read_scratch(const struct cache *cache, uint64_t number, struct stored *stored,
+                                  struct error *error);
+
+/* Leaves it all zero, and so may be called again. */
 void stored_close(struct stored *stored);
 
 const char *stored_tenant(const struct stored *stored);

@@ -21,7 +21,8 @@ struct cache_op *cache_op_start(struct cache *cache, const struct cache_op_plan 
 {
     const int32_t tickets = sequence ? sequence->model->layer_count : 0;
     struct cache_op *op = calloc(1, sizeof *op + (size_t)tickets * sizeof(uint64_t));
-    if (!op) {
+    if (!op || (plan->state_bytes > 0 && !(op->state = calloc(1, plan->state_bytes)))) {
+        free(op);
         error_set(error, RECURD_NO_MEMORY, "no memory to queue the request");
         return NULL;
     }
@@ -122,6 +123,24 @@ recurd_status cache_op_await_child(struct cache_op *op, recurd_status started)
     op->resting = started == RECURD_OK;
     op->error.status = started;
     return started;
+}
+
+void children_note_failure(struct children *children, const struct error *failure)
+{
+    if (children->failed++ == 0)
+        children->failure = *failure;
+}
+
+void children_note(void *children, const struct cache_result *result)
+{
+    ((struct children *)children)->under_way--;
+    if (result->failure)
+        children_note_failure(children, result->failure);
+}
+
+recurd_status children_await(struct cache_op *op, const struct children *children)
+{
+    return children->under_way > 0 ? CACHE_WAIT : (op->error = children->failure).status;
 }
 
 recurd_status cache_op_claim(struct cache_op *op, struct room wanted, struct room freed)

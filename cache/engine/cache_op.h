@@ -21,6 +21,7 @@ struct cache_op_plan {
     void (*end)(struct cache_op *op); /* NULL, or runs after any outcome, before `done` */
     bool takes_turn;                  /* on every layer */
     bool is_remote;                   /* it is polled only after `remote.has_news` has been set */
+    size_t state_bytes;               /* that the engine allocates as its `state`, all zero */
 };
 
 struct thread_call {
@@ -40,7 +41,8 @@ struct cache_op {
     cache_op_step_fn *const *step;
     struct cache_args args;
     struct cache_result result;
-    struct error error; /* its status is RECURD_OK until the operation has failed */
+    struct cache_task *task; /* NULL, or the caller's own work */
+    struct error error;      /* its status is RECURD_OK until the operation has failed */
 
     /* Each may be NULL. The operation keeps them alive, and lets go when it ends. */
     struct sequence *sequence;
@@ -107,6 +109,19 @@ void cache_op_resume(void *parent, const struct cache_result *result);
 
 /* Rests until the child has finished, if it `started` with RECURD_OK. Returns that status. */
 recurd_status cache_op_await_child(struct cache_op *op, recurd_status started);
+
+/* Children that run side by side. Their `done` is children_note(), with this as its context. */
+struct children {
+    int64_t under_way; /* their parent counts them in */
+    int64_t failed;
+    struct error failure; /* the first */
+};
+
+void children_note(void *children, const struct cache_result *result);
+void children_note_failure(struct children *children, const struct error *failure);
+
+/* The end of a step: waits for them all, and then fails if one has. */
+recurd_status children_await(struct cache_op *op, const struct children *children);
 
 /* Goes on with other steps instead, and returns RECURD_OK. */
 recurd_status cache_op_turn_to(struct cache_op *op, cache_op_step_fn *const *steps);

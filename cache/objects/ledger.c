@@ -1,5 +1,6 @@
 #include "cache/objects/ledger.h"
 
+#include "cache/cache.h"
 #include "protocol/base/size.h"
 
 #include <errno.h>
@@ -251,7 +252,7 @@ recurd_status ledger_check_device(const struct cache *cache, size_t bytes, int64
                      cache->pool.slot_count);
 }
 
-recurd_status ledger_cede(struct cache *cache, size_t bytes, struct error *error)
+recurd_status cache_cede(struct cache *cache, size_t bytes, struct error *error)
 {
     if (pool_cede(&cache->pool, bytes, error))
         return error->status;
@@ -263,4 +264,9 @@ recurd_status ledger_cede(struct cache *cache, size_t bytes, struct error *error
                      "the buffer needs %s, but that room is promised to sequences; delete one, or "
                      "raise --device-memory",
                      size_text(bytes).text);
+}
+
+void cache_regain(struct cache *cache, size_t bytes)
+{
+    pool_regain(&cache->pool, bytes);
 }

@@ -45,9 +45,6 @@ recurd_status ledger_check_stored(struct cache *cache, const struct model *model
 recurd_status ledger_check_device(const struct cache *cache, size_t bytes, int64_t slots,
                                   struct error *error);
 
-/* pool_cede(), unless that would break a promise. */
-recurd_status ledger_cede(struct cache *cache, size_t bytes, struct error *error);
-
 /* Reads the disk's free space again, unless the disk's thread is changing it. */
 void ledger_measure_disk(struct cache *cache);
 

@@ -6,25 +6,12 @@
 #include "cache/objects/ledger.h"
 #include "cache/ops/saving.h"
 
-#include <stdlib.h>
 #include <string.h>
 
-struct import_file {
-    struct file_name name;
-    size_t bytes;
-    struct stored stored;
-};
-
+/* The operation's state is the file's `struct stored`. */
 static recurd_status read_header(struct cache_op *op, struct error *error)
 {
-    struct import_file *self = op->state;
-    struct disk_reader file;
-    if (disk_open(op->cache, self->name, &file, error))
-        return error->status;
-    self->bytes = file.bytes;
-    const recurd_status status = stored_read(&file, &self->stored, error);
-    disk_close(&file);
-    return status;
+    return stored_read_scratch(op->cache, op->file->number, op->state, error);
 }
 
 static recurd_status start_reading(struct cache_op *op)
@@ -34,7 +21,7 @@ static recurd_status start_reading(struct cache_op *op)
 
 static recurd_status describe(struct cache_op *op)
 {
-    struct stored *stored = &((struct import_file *)op->state)->stored;
+    struct stored *stored = op->state;
     const char *id = stored->state.id;
     if (strcmp(stored_tenant(stored), op->model->tenant) != 0 || stored->state.base ||
         (op->sequence ? !id || strcmp(id, op->sequence->id) != 0
@@ -48,9 +35,9 @@ static recurd_status describe(struct cache_op *op)
 
 static recurd_status count_file(struct cache_op *op)
 {
-    struct import_file *self = op->state;
+    const struct stored *stored = op->state;
     struct cache *cache = op->cache;
-    state_dir_resize(&cache->state_dir, op->file, self->bytes);
+    state_dir_resize(&cache->state_dir, op->file, stored->file_bytes);
     ledger_measure_disk(cache);
     struct room wanted = {.disk_bytes = op->file->bytes};
     FOR_EACH_PAGE (page, op->snapshot)
@@ -59,8 +46,8 @@ static recurd_status count_file(struct cache_op *op)
         return op->error.status;
     if (!evict_reserve_disk(op, 0, ledger_disk_limit(cache), NULL,
                             op->sequence ? EFFORT_PROMISED : EFFORT_EVICT))
-        return ledger_refuse_file(cache, self->bytes, &op->error);
-    stored_attach(cache, &self->stored, op->checkpoint, op->file);
+        return ledger_refuse_file(cache, stored->file_bytes, &op->error);
+    stored_attach(cache, stored, op->checkpoint, op->file);
     op->file = NULL;
     return RECURD_OK;
 }
@@ -95,8 +82,7 @@ static recurd_status enlist(struct cache_op *op)
 
 static void end(struct cache_op *op)
 {
-    struct import_file *self = op->state;
-    stored_close(&self->stored);
+    stored_close(op->state);
     if (op->sequence)
         cache_op_delete_if_failed(op, op->sequence);
 }
@@ -107,7 +93,9 @@ recurd_status import_file_start(struct cache *cache, struct model *model, const 
 {
     static cache_op_step_fn *const steps[] = {
         cache_op_await_turn, start_reading, describe, count_file, verify, enlist, NULL};
-    static const struct cache_op_plan plans[] = {{steps + 1, end}, {steps, end, true}};
+    static const struct cache_op_plan plans[] = {
+        {steps + 1, end, .state_bytes = sizeof(struct stored)},
+        {steps, end, true, .state_bytes = sizeof(struct stored)}};
     struct sequence *sequence = NULL;
     struct error absent;
     if (cache->stopping || model->undefined)
@@ -117,18 +105,13 @@ recurd_status import_file_start(struct cache *cache, struct model *model, const 
         return error_set(error, RECURD_CONFLICT, "a sequence of that id was made here meanwhile");
     if (id && cache_create(cache, model, id, &sequence, error))
         return error->status;
-    struct import_file *self = calloc(1, sizeof *self);
-    struct cache_op *op =
-        self ? cache_op_start(cache, &plans[id != NULL], sequence, args, error) : NULL;
+    struct cache_op *op = cache_op_start(cache, &plans[id != NULL], sequence, args, error);
     if (!op) {
-        free(self);
         if (sequence)
             cache_delete(cache, sequence);
-        return error_set(error, RECURD_NO_MEMORY, "no memory to take in a state file");
+        return error->status;
     }
-    *self = (struct import_file){state_dir_file_name(file->number, FILE_SCRATCH)};
     op->file = file;
-    op->state = self;
     op->model = model_retain(model);
     return RECURD_OK;
 }

@@ -21,8 +21,7 @@ struct parts {
     struct cache_part left;
     char *end;     /* of the bytes that are left */
     size_t offset; /* in the snapshot that is being read */
-    int32_t under_way;
-    struct error failure;
+    struct children pieces;
 };
 
 struct piece {
@@ -48,63 +47,40 @@ recurd_status cache_measure_part(const struct model *model, const struct paging 
     return RECURD_OK;
 }
 
-static void on_piece(void *context, const struct cache_result *result)
-{
-    struct parts *self = context;
-    self->under_way--;
-    if (result->failure && self->failure.status == RECURD_OK)
-        self->failure = *result->failure;
-}
-
 static void start_piece(struct cache_op *parent, const struct cache_op_plan *plan,
                         struct snapshot *snapshot, struct piece piece)
 {
     struct parts *self = parent->state;
-    const struct cache_args args = {on_piece, self, .hold = parent->hold};
-    struct piece *copy = malloc(sizeof *copy);
-    struct cache_op *op =
-        copy ? cache_op_start(parent->cache, plan, NULL, &args, &self->failure) : NULL;
-    if (!op) {
-        free(copy);
-        error_set(&self->failure, RECURD_NO_MEMORY, "no memory to move a part");
+    const struct cache_args args = {children_note, &self->pieces, .hold = parent->hold};
+    struct cache_op *op = cache_op_start(parent->cache, plan, NULL, &args, &self->pieces.failure);
+    if (!op)
         return;
-    }
-    *copy = piece;
-    op->state = copy;
+    *(struct piece *)op->state = piece;
     op->model = model_retain(snapshot->model);
     cache_op_set_snapshot(op, snapshot);
-    self->under_way++;
+    self->pieces.under_way++;
 }
 
 static bool has_more(const struct parts *self)
 {
-    return (self->left.state || self->left.count > 0) && self->failure.status == RECURD_OK;
+    return (self->left.state || self->left.count > 0) && self->pieces.failure.status == RECURD_OK;
 }
 
 static recurd_status run_pieces(struct cache_op *op, void (*start_next)(struct cache_op *op))
 {
     struct parts *self = op->state;
-    while (has_more(self) && self->under_way < MOST_PIECES)
+    while (has_more(self) && self->pieces.under_way < MOST_PIECES)
         start_next(op);
-    if (self->under_way > 0)
-        return CACHE_WAIT;
-    op->error = self->failure;
-    return op->error.status;
+    return children_await(op, &self->pieces);
 }
 
 static struct cache_op *start_parts(struct cache *cache, const struct cache_op_plan *plan,
                                     const struct cache_part *part, size_t bytes,
                                     const struct cache_args *args, struct error *error)
 {
-    struct parts *self = malloc(sizeof *self);
-    struct cache_op *op = self ? cache_op_start(cache, plan, NULL, args, error) : NULL;
-    if (!op) {
-        free(self);
-        error_set(error, RECURD_NO_MEMORY, "no memory to move a part");
-        return NULL;
-    }
-    *self = (struct parts){*part, part->data + bytes};
-    op->state = self;
+    struct cache_op *op = cache_op_start(cache, plan, NULL, args, error);
+    if (op)
+        *(struct parts *)op->state = (struct parts){*part, part->data + bytes};
     return op;
 }
 
@@ -169,7 +145,7 @@ static void step_down(struct cache_op *op)
 static void start_next_read(struct cache_op *op)
 {
     static cache_op_step_fn *const steps[] = {read_piece, NULL};
-    static const struct cache_op_plan plan = {steps};
+    static const struct cache_op_plan plan = {steps, .state_bytes = sizeof(struct piece)};
     struct parts *self = op->state;
     struct snapshot *snapshot = op->snapshot;
     const size_t whole = snapshot_bare_bytes(snapshot);
@@ -193,7 +169,7 @@ recurd_status cache_get_part(struct cache *cache, struct snapshot *state,
                              struct error *error)
 {
     static cache_op_step_fn *const steps[] = {get_pieces, NULL};
-    static const struct cache_op_plan plan = {steps};
+    static const struct cache_op_plan plan = {steps, .state_bytes = sizeof(struct parts)};
     size_t bytes = 0;
     if (cache_measure_part(state->model, &state->paging, (size_t)state->positions[0], part, &bytes,
                            error))
@@ -280,8 +256,8 @@ static void start_next_write(struct cache_op *op)
 {
     static cache_op_step_fn *const slot_steps[] = {prepare_slot, write_slot, add_piece, NULL};
     static cache_op_step_fn *const page_steps[] = {write_page, add_piece, NULL};
-    static const struct cache_op_plan slot_plan = {slot_steps};
-    static const struct cache_op_plan page_plan = {page_steps};
+    static const struct cache_op_plan slot_plan = {slot_steps, .state_bytes = sizeof(struct piece)};
+    static const struct cache_op_plan page_plan = {page_steps, .state_bytes = sizeof(struct piece)};
     struct parts *self = op->state;
     struct hold *hold = op->hold;
     struct piece piece = {self->left.data, 0, hold->model->slot_bytes, hold->page_count};
@@ -294,7 +270,8 @@ static void start_next_write(struct cache_op *op)
     }
     if (hold_has(op->cache, hold, piece.index))
         return;
-    struct snapshot *snapshot = hold_create_part(op->cache, hold, piece.index, &self->failure);
+    struct snapshot *snapshot =
+        hold_create_part(op->cache, hold, piece.index, &self->pieces.failure);
     if (snapshot)
         start_piece(op, snapshot->page ? &page_plan : &slot_plan, snapshot, piece);
     snapshot_release(op->cache, snapshot);
@@ -309,7 +286,7 @@ recurd_status cache_put_part(struct cache *cache, const struct cache_part *part,
                              const struct cache_args *args, struct error *error)
 {
     static cache_op_step_fn *const steps[] = {put_pieces, NULL};
-    static const struct cache_op_plan plan = {steps};
+    static const struct cache_op_plan plan = {steps, .state_bytes = sizeof(struct parts)};
     const struct hold *hold = args->hold;
     size_t bytes = 0;
     if (cache_measure_part(hold->model, &hold->paging, hold->tokens->count, part, &bytes, error))

@@ -60,7 +60,7 @@ void cache_note_set(struct cache *cache, struct sequence *sequence, int32_t laye
 
 static recurd_status await_task_turn(struct cache_op *op)
 {
-    const struct cache_task *task = op->args.context;
+    const struct cache_task *task = op->task;
     for (int32_t i = op->ticket_count - 1; i >= 0; i--)
         if (!sequence_is_serving(op->sequence, op->layer + i, op->tickets[i]))
             return CACHE_WAIT;
@@ -69,7 +69,7 @@ static recurd_status await_task_turn(struct cache_op *op)
 
 static recurd_status await_slot(struct cache_op *op)
 {
-    struct cache_task *task = op->args.context;
+    struct cache_task *task = op->task;
     recurd_status status = RECURD_OK;
     for (int32_t i = 0; task->needs_slot && i < op->ticket_count && status == RECURD_OK; i++)
         status = cache_ready_slot(op->cache, op->sequence, op->layer + i, &op->error);
@@ -79,29 +79,27 @@ static recurd_status await_slot(struct cache_op *op)
 
 static recurd_status work(struct cache_op *op, struct error *error)
 {
-    struct cache_task *task = op->args.context;
-    return task->work(task, error);
+    (void)error;
+    op->task->work(op->args.context);
+    return RECURD_OK;
 }
 
 static recurd_status start_work(struct cache_op *op)
 {
-    const struct cache_task *task = op->args.context;
-    return task->work ? cache_op_call(op, (struct thread_call){IO_THREAD_SLOT, work}) : RECURD_OK;
+    return op->task->work ? cache_op_call(op, (struct thread_call){IO_THREAD_SLOT, work})
+                          : RECURD_OK;
 }
 
-static void finish(void *context, const struct cache_result *result)
-{
-    struct cache_task *task = context;
-    task->finish(task, result->failure);
-}
-
-recurd_status cache_start_task(struct cache *cache, struct cache_task *task, struct error *error)
+recurd_status cache_start_task(struct cache *cache, struct cache_task *task,
+                               const struct cache_args *args, struct error *error)
 {
     static cache_op_step_fn *const steps[] = {await_task_turn, await_slot, start_work, NULL};
     static const struct cache_op_plan plan = {steps};
-    struct cache_op *op =
-        cache_op_start(cache, &plan, task->sequence, &(struct cache_args){finish, task}, error);
-    if (op && task->sequence)
+    struct cache_op *op = cache_op_start(cache, &plan, task->sequence, args, error);
+    if (!op)
+        return error->status;
+    op->task = task;
+    if (task->sequence)
         cache_op_take_tickets(op, task->layer);
-    return cache_op_started(op, error);
+    return RECURD_OK;
 }

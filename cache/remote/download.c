@@ -104,13 +104,8 @@ static recurd_status start_fetching(struct cache_op *op)
 static recurd_status read_header(struct cache_op *op, struct error *error)
 {
     struct exchange_state *self = exchange_of(op);
-    const uint64_t number = self->arriving[self->arrived].file->number;
-    struct disk_reader file;
-    if (disk_open(op->cache, state_dir_file_name(number, FILE_SCRATCH), &file, error))
-        return error->status;
-    const recurd_status status = stored_read(&file, &self->header, error);
-    disk_close(&file);
-    return status;
+    return stored_read_scratch(op->cache, self->arriving[self->arrived].file->number, &self->header,
+                               error);
 }
 
 static void adopt(struct cache_op *op)
@@ -129,7 +124,6 @@ static void adopt(struct cache_op *op)
         next->page = stored_adopt_page(op->cache, op->model, &self->header, next->file, &op->error);
     next->file = next->page ? NULL : next->file;
     stored_close(&self->header);
-    self->header.is_open = false;
 }
 
 static recurd_status adopt_pages(struct cache_op *op)

@@ -17,8 +17,7 @@ static void release_state(struct cache_op *op)
         if (self->arriving[i].file)
             state_dir_rename(&op->cache->state_dir, self->arriving[i].file, FILE_GONE);
     }
-    if (self->header.is_open)
-        stored_close(&self->header);
+    stored_close(&self->header);
     free(self->arriving);
     free(self->state.pages);
     prompt_release(self->prompt);

@@ -232,8 +232,8 @@ static recurd_status write_results(struct run *run, struct error *error)
     json_t *metadata = describe(batch);
     void *prefix;
     size_t prefix_bytes;
-    const recurd_status status =
-        safetensors_prefix(entries, count, metadata, &prefix, &prefix_bytes, error);
+    const recurd_status status = safetensors_prefix(
+        entries, count, metadata, SAFETENSORS_LENGTH_BYTES, &prefix, &prefix_bytes, error);
     json_decref(metadata);
     if (status)
         return status;

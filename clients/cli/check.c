@@ -49,8 +49,7 @@ static recurd_status check_bytes(struct findings *findings, const char *path, co
                                  size_t size, struct error *error)
 {
     struct state_file file;
-    const void *data = NULL;
-    if (state_file_parse(bytes, size, &file, &data, error))
+    if (state_file_parse(bytes, size, &file, error))
         return error->status;
     const recurd_status status = file.snapshot_bytes && !file.checksums
                                      ? error_set(error, RECURD_DAMAGED, "it has lost its checksums")

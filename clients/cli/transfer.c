@@ -25,14 +25,13 @@ recurd_status command_export(struct invocation *invocation, struct error *error)
                     .state_v_first = args->state_v_first, .dtype = args->dtype);
     struct file_draft draft = {0};
     struct state_file file;
-    const void *data = NULL;
     void *bytes = NULL;
     size_t size = 0;
     bool failed =
         file_check_distinct("", path, error) || command_open(invocation, id, error) ||
         file_begin(path, &draft, error) ||
         command_check(recurd_export(invocation->sequence, &options, &bytes, &size), error) ||
-        state_file_parse(bytes, size, &file, &data, error);
+        state_file_parse(bytes, size, &file, error);
     if (!failed) {
         invocation->result = describe(id, &file, path);
         state_file_close(&file);
@@ -65,10 +64,9 @@ recurd_status command_import(struct invocation *invocation, struct error *error)
     const char *path = invocation->args.operands.items[0];
     void *bytes = NULL;
     size_t size = 0;
-    const void *data = NULL;
     struct state_file file = {0};
     recurd_status status = file_read(path, &bytes, &size, error);
-    if (status == RECURD_OK && (state_file_parse(bytes, size, &file, &data, error) ||
+    if (status == RECURD_OK && (state_file_parse(bytes, size, &file, error) ||
                                 import_parsed(invocation, &file, bytes, size, error)))
         status = error_wrap(error, "cannot import %.200s", path);
     state_file_close(&file);

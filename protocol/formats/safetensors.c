@@ -125,9 +125,8 @@ recurd_status safetensors_measure(struct safetensors_entry *entry, struct error 
     return RECURD_OK;
 }
 
-/* Sets the rank, the shape and the bytes that they call for. */
-static recurd_status parse_shape(const json_t *shape, struct safetensors_entry *entry,
-                                 struct error *error)
+recurd_status safetensors_read_shape(const json_t *shape, struct safetensors_entry *entry,
+                                     struct error *error)
 {
     if (!json_is_array(shape) || json_array_size(shape) > SAFETENSORS_MAX_RANK)
         return error_set(error, RECURD_INVALID, "its shape is not a list of at most %d sizes",
@@ -151,7 +150,7 @@ static recurd_status parse_entry(json_t *description, size_t size, struct safete
                        "shape", &shape, "data_offsets", &begin, &end))
         return error_set(error, RECURD_INVALID,
                          "it needs a dtype, a shape and two data_offsets: %s", cause.text);
-    if (parse_shape(shape, entry, error))
+    if (safetensors_read_shape(shape, entry, error))
         return error->status;
     if (begin < 0 || end < begin || (uint64_t)(end - begin) != entry->bytes)
         return error_set(error, RECURD_INVALID,
@@ -256,6 +255,18 @@ const char *safetensors_metadata(const struct safetensors *file, const char *key
     return json_string_value(json_object_get(json_object_get(file->header, metadata_key), key));
 }
 
+json_t *safetensors_shape(const struct safetensors_entry *entry)
+{
+    json_t *shape = json_array();
+    for (int32_t axis = 0; shape && axis < entry->rank; axis++) {
+        if (json_array_append_new(shape, json_integer(entry->shape[axis])) != 0) {
+            json_decref(shape);
+            shape = NULL;
+        }
+    }
+    return shape;
+}
+
 /* Returns NULL if memory runs out. */
 static char *header_text(const struct safetensors_entry *entries, size_t count, json_t *metadata)
 {
@@ -263,13 +274,10 @@ static char *header_text(const struct safetensors_entry *entries, size_t count, 
     bool failed = false;
     json_int_t end = 0;
     for (const struct safetensors_entry *entry = entries; entry < entries + count; entry++) {
-        json_t *shape = json_array();
-        for (int32_t axis = 0; axis < entry->rank; axis++)
-            failed |= json_array_append_new(shape, json_integer(entry->shape[axis])) != 0;
         const json_int_t begin = end;
         end += (json_int_t)entry->bytes;
-        json_t *description = json_pack("{s:s, s:o, s:[II]}", "dtype", entry->type, "shape", shape,
-                                        "data_offsets", begin, end);
+        json_t *description = json_pack("{s:s, s:o, s:[II]}", "dtype", entry->type, "shape",
+                                        safetensors_shape(entry), "data_offsets", begin, end);
         failed |= json_object_set_new(header, entry->name, description) != 0;
     }
     char *text = failed ? NULL : json_dumps(header, JSON_COMPACT);
@@ -278,12 +286,12 @@ static char *header_text(const struct safetensors_entry *entries, size_t count, 
 }
 
 recurd_status safetensors_prefix(const struct safetensors_entry *entries, size_t count,
-                                 json_t *metadata, void **prefix, size_t *bytes,
+                                 json_t *metadata, size_t alignment, void **prefix, size_t *bytes,
                                  struct error *error)
 {
     char *text = header_text(entries, count, metadata);
     const size_t length = text ? strlen(text) : 0;
-    const size_t padded = (length + 7) / 8 * 8; /* so that the data is aligned */
+    const size_t padded = size_round_up(LENGTH_BYTES + length, alignment) - LENGTH_BYTES;
     char *out = text ? malloc(LENGTH_BYTES + padded) : NULL;
     if (out) {
         const uint64_t declared = htole64(padded);
@@ -294,19 +302,4 @@ recurd_status safetensors_prefix(const struct safetensors_entry *entries, size_t
     *prefix = out;
     *bytes = LENGTH_BYTES + padded;
     return out ? RECURD_OK : error_set(error, RECURD_NO_MEMORY, "no memory for a file's header");
-}
-
-recurd_status safetensors_align(void **prefix, size_t *bytes, size_t alignment, struct error *error)
-{
-    const size_t padded = size_round_up(*bytes, alignment);
-    char *out = aligned_alloc(alignment, padded);
-    if (!out)
-        return error_set(error, RECURD_NO_MEMORY, "no memory for a file's header");
-    memset(mempcpy(out, *prefix, *bytes), ' ', padded - *bytes);
-    const uint64_t declared = htole64(padded - LENGTH_BYTES);
-    memcpy(out, &declared, LENGTH_BYTES);
-    free(*prefix);
-    *prefix = out;
-    *bytes = padded;
-    return RECURD_OK;
 }

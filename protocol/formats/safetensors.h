@@ -51,6 +51,11 @@ recurd_status safetensors_parse_header(const void *bytes, size_t header_bytes, s
 /* Sets an entry's bytes from its type and shape, which it checks. */
 recurd_status safetensors_measure(struct safetensors_entry *entry, struct error *error);
 
+/* The same, after setting the shape from a JSON list; and such a list, or NULL without memory. */
+recurd_status safetensors_read_shape(const json_t *shape, struct safetensors_entry *entry,
+                                     struct error *error);
+json_t *safetensors_shape(const struct safetensors_entry *entry);
+
 /* These return NULL if there is no such thing. */
 const struct safetensors_entry *safetensors_find(const struct safetensors *file, const char *name);
 const char *safetensors_metadata(const struct safetensors *file, const char *key);
@@ -60,14 +65,10 @@ const char *safetensors_type(recurd_dtype dtype);
 
 /*
  * Makes what precedes the data in a file whose tensors follow in this order, for the caller to
- * free(). `metadata` is NULL or an object of strings.
+ * free(). `metadata` is NULL or an object of strings. The data starts at a multiple of `alignment`.
  */
 recurd_status safetensors_prefix(const struct safetensors_entry *entries, size_t count,
-                                 json_t *metadata, void **prefix, size_t *bytes,
+                                 json_t *metadata, size_t alignment, void **prefix, size_t *bytes,
                                  struct error *error);
-
-/* Lengthens a prefix with spaces, so that the data starts at a multiple of `alignment`. */
-recurd_status safetensors_align(void **prefix, size_t *bytes, size_t alignment,
-                                struct error *error);
 
 #endif

@@ -109,6 +109,14 @@ recurd_status state_file_export(const struct state_contents *contents, bool v_fi
 
 /* Reading. What is wrong with a file is RECURD_DAMAGED; a later version is RECURD_UNSUPPORTED. */
 
+/* Sums tensors whose bytes come one after another, in pieces of any size. */
+struct state_summer {
+    const struct safetensors_entry *entry; /* the one in progress */
+    const struct safetensors_entry *end;
+    size_t fed;
+    void *hash;
+};
+
 struct state_file {
     struct safetensors tensors; /* each entry's `offset` counts from the end of the header */
     size_t header_bytes;
@@ -139,6 +147,7 @@ struct state_file {
 
     json_t *operators; /* may be NULL */
     json_t *checksums; /* NULL if it has none, which is never so for a file that recurd wrote */
+    struct state_summer summer; /* of state_file_feed() */
 };
 
 /* From the first STATE_FILE_LENGTH_BYTES of a file of `file_bytes`: where its data starts. */
@@ -158,20 +167,13 @@ recurd_status state_file_verify(const struct state_file *file,
                                 const struct safetensors_entry *entry, const void *data,
                                 struct error *error);
 
-/* Checks each tensor as the last of its bytes passes by. The file must outlive it. */
-struct state_reader;
-
-recurd_status state_reader_begin(const struct state_file *file, struct state_reader **reader,
-                                 struct error *error);
-
-/* Takes the data's next bytes, from its start. */
-recurd_status state_reader_feed(struct state_reader *reader, const void *data, size_t bytes,
-                                struct error *error);
-void state_reader_free(struct state_reader *reader);
+/* Takes the data's next bytes, from its start, and checks each tensor as its last passes by. */
+recurd_status state_file_feed(struct state_file *file, const void *data, size_t bytes,
+                              struct error *error);
 
 /* Opens a file that is all in memory, and checks all of it. Its entries then have their data. */
 recurd_status state_file_parse(const void *bytes, size_t size, struct state_file *file,
-                               const void **data, struct error *error);
+                               struct error *error);
 
 /* RECURD_CONFLICT, naming both, if the file is of another model, revision or shape. */
 recurd_status state_file_check_slot(const struct state_file *file, const struct state_slot *slot,
@@ -181,13 +183,12 @@ recurd_status state_file_check_slot(const struct state_file *file, const struct 
 bool state_file_has_snapshot(const struct state_file *file, const struct state_slot *slot);
 
 /*
- * Otherwise, and to import: makes the snapshot from the tensors, whatever their layout and type.
+ * To import a file that was parsed: makes the snapshot from its tensors, in any layout and type.
  * All else in it is zero, the positions too. RECURD_NON_FINITE if it would hold an infinity or a
  * NaN.
  */
-recurd_status state_file_make_snapshot(const struct state_file *file, const void *data,
-                                       const struct state_slot *slot, void *snapshot,
-                                       struct error *error);
+recurd_status state_file_make_snapshot(const struct state_file *file, const struct state_slot *slot,
+                                       void *snapshot, struct error *error);
 
 /* That of the layer which is furthest behind; 0 for a page. */
 int64_t state_file_position(const struct state_file *file);

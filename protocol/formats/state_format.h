@@ -42,14 +42,6 @@ struct state_part state_format_part(const struct state_slot *slot, size_t layer,
 /* Of a tensor's name, type, shape and `data`. */
 struct state_text state_format_sum_tensor(const struct safetensors_entry *entry, const void *data);
 
-/* Sums tensors whose bytes come one after another, in pieces of any size. */
-struct state_summer {
-    const struct safetensors_entry *entry; /* the one in progress */
-    const struct safetensors_entry *end;
-    size_t fed;
-    void *hash;
-};
-
 /* The summer must be ended even if this fails. */
 recurd_status state_summer_begin(struct state_summer *summer,
                                  const struct safetensors_entry *entries, size_t count,

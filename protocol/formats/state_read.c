@@ -195,13 +195,9 @@ static bool parse_attachment(json_t *item, struct safetensors_entry *entry, stru
     json_t *shape = NULL;
     const char *page = NULL;
     struct error ignored;
-    if (json_unpack(item, "{s:s, s:s, s:o, s:s}", "name", &entry->name, "dtype", &entry->type,
-                    "shape", &shape, "page", &page) != 0 ||
-        json_array_size(shape) > SAFETENSORS_MAX_RANK)
-        return false;
-    for (; (size_t)entry->rank < json_array_size(shape); entry->rank++)
-        entry->shape[entry->rank] = as_count(json_array_get(shape, (size_t)entry->rank));
-    return !safetensors_measure(entry, &ignored) && page_name_parse(page, name) &&
+    return json_unpack(item, "{s:s, s:s, s:o, s:s}", "name", &entry->name, "dtype", &entry->type,
+                       "shape", &shape, "page", &page) == 0 &&
+           !safetensors_read_shape(shape, entry, &ignored) && page_name_parse(page, name) &&
            page_name_is_set(name) == (entry->bytes > 0);
 }
 
@@ -294,6 +290,7 @@ void state_file_close(struct state_file *file)
     json_decref(file->attachment_list);
     json_decref(file->operators);
     json_decref(file->checksums);
+    state_summer_end(&file->summer);
     *file = (struct state_file){0};
 }
 
@@ -306,47 +303,23 @@ recurd_status state_file_verify(const struct state_file *file,
                : RECURD_OK;
 }
 
-struct state_reader {
-    const struct state_file *file;
-    struct state_summer summer;
-};
-
-recurd_status state_reader_begin(const struct state_file *file, struct state_reader **reader,
-                                 struct error *error)
-{
-    *reader = malloc(sizeof **reader);
-    if (!*reader)
-        return error_set(error, RECURD_NO_MEMORY, "no memory to read a state file");
-    (*reader)->file = file;
-    if (state_summer_begin(&(*reader)->summer, file->tensors.entries,
-                           file->checksums ? file->tensors.count : 0, error) == RECURD_OK)
-        return RECURD_OK;
-    state_reader_free(*reader);
-    *reader = NULL;
-    return error->status;
-}
-
-recurd_status state_reader_feed(struct state_reader *reader, const void *data, size_t bytes,
-                                struct error *error)
+recurd_status state_file_feed(struct state_file *file, const void *data, size_t bytes,
+                              struct error *error)
 {
     const char *next = data;
     struct state_text sum;
+    if (!file->summer.hash && state_summer_begin(&file->summer, file->tensors.entries,
+                                                 file->checksums ? file->tensors.count : 0, error))
+        return error->status;
     for (const struct safetensors_entry *entry;
-         (entry = state_summer_next(&reader->summer, &next, &bytes, &sum));)
-        if (compare_sum(reader->file, entry->name, sum, error))
+         (entry = state_summer_next(&file->summer, &next, &bytes, &sum));)
+        if (compare_sum(file, entry->name, sum, error))
             return error->status;
     return RECURD_OK;
 }
 
-void state_reader_free(struct state_reader *reader)
-{
-    if (reader)
-        state_summer_end(&reader->summer);
-    free(reader);
-}
-
 recurd_status state_file_parse(const void *bytes, size_t size, struct state_file *file,
-                               const void **data, struct error *error)
+                               struct error *error)
 {
     size_t header_bytes = 0;
     *file = (struct state_file){0};
@@ -354,10 +327,9 @@ recurd_status state_file_parse(const void *bytes, size_t size, struct state_file
         return as_damage(error);
     if (state_file_open(bytes, header_bytes, size, file, error))
         return error->status;
-    *data = (const char *)bytes + header_bytes;
     for (size_t i = 0; i < file->tensors.count; i++) {
         struct safetensors_entry *entry = &file->tensors.entries[i];
-        entry->data = (const char *)*data + entry->offset;
+        entry->data = (const char *)bytes + header_bytes + entry->offset;
         if (state_file_verify(file, entry, entry->data, error)) {
             state_file_close(file);
             return error->status;

@@ -80,11 +80,11 @@ bool state_file_has_snapshot(const struct state_file *file, const struct state_s
     return true;
 }
 
-static recurd_status place_part(const struct state_file *file, const char *data,
-                                const struct state_part *part, char *snapshot, struct error *error)
+static recurd_status place_part(const struct state_file *file, const struct state_part *part,
+                                char *snapshot, struct error *error)
 {
     const struct safetensors_entry *entry = safetensors_find(&file->tensors, part->name.text);
-    struct state_elements from = {.data = (char *)data + entry->offset};
+    struct state_elements from = {.data = (void *)entry->data};
     struct state_elements to = {.data = snapshot + part->entry.offset};
     if (!dtype_parse(entry->type, &from.dtype) || !dtype_parse(part->entry.type, &to.dtype)) {
         memcpy(to.data, from.data, entry->bytes);
@@ -98,15 +98,14 @@ static recurd_status place_part(const struct state_file *file, const char *data,
     return RECURD_OK;
 }
 
-recurd_status state_file_make_snapshot(const struct state_file *file, const void *data,
-                                       const struct state_slot *slot, void *snapshot,
-                                       struct error *error)
+recurd_status state_file_make_snapshot(const struct state_file *file, const struct state_slot *slot,
+                                       void *snapshot, struct error *error)
 {
     memset(snapshot, 0, slot->bytes);
     for (size_t layer = 0; layer < slot->layer_count; layer++) {
         for (enum state_part_kind kind = 0; kind < STATE_PART_COUNT; kind++) {
             const struct state_part part = state_format_part(slot, layer, kind, false);
-            if (part.entry.bytes > 0 && place_part(file, data, &part, snapshot, error))
+            if (part.entry.bytes > 0 && place_part(file, &part, snapshot, error))
                 return error->status;
         }
     }

@@ -192,13 +192,10 @@ static bool describe_attachments(json_t *metadata, const struct state_contents *
     bool made = true;
     for (size_t i = 0; i < contents->attachment_count; i++) {
         const struct safetensors_entry *entry = &contents->attachments[i];
-        json_t *shape = json_array();
-        for (int32_t axis = 0; axis < entry->rank; axis++)
-            made &= !json_array_append_new(shape, json_integer(entry->shape[axis]));
         made &= !json_array_append_new(
-            list,
-            json_pack("{s:s, s:s, s:o, s:s}", "name", entry->name, "dtype", entry->type, "shape",
-                      shape, "page", page_name_text(&contents->attachment_pages[i]).text));
+            list, json_pack("{s:s, s:s, s:o, s:s}", "name", entry->name, "dtype", entry->type,
+                            "shape", safetensors_shape(entry), "page",
+                            page_name_text(&contents->attachment_pages[i]).text));
     }
     return set_json(metadata, STATE_ATTACHMENT_PAGES, list) && made;
 }
@@ -252,14 +249,8 @@ static recurd_status make_header(const struct listing *listing, size_t alignment
     if (listing->failed ||
         !set_json(listing->metadata, STATE_CHECKSUMS, json_incref(listing->sums)))
         return no_memory(error);
-    if (safetensors_prefix(listing->entries, listing->count, listing->metadata, header, bytes,
-                           error) ||
-        safetensors_align(header, bytes, alignment, error)) {
-        free(*header);
-        *header = NULL;
-        return error->status;
-    }
-    return RECURD_OK;
+    return safetensors_prefix(listing->entries, listing->count, listing->metadata, alignment,
+                              header, bytes, error);
 }
 
 static size_t count_bytes(const struct listing *listing)

@@ -6,11 +6,10 @@
 #include "kernels/choice.h"
 #include "protocol/base/limits.h"
 #include "server/commands/draft.h"
-#include "server/commands/layer_op.h"
 #include "server/commands/task_shared.h"
 #include "server/net/tethers.h"
 #include "server/request/buffers.h"
-#include "server/request/request.h"
+#include "server/request/work.h"
 #include "server/sched/scheduler.h"
 
 #include <stdlib.h>
@@ -28,7 +27,6 @@ struct advancing {
     size_t task_count;
     size_t row_count;
     size_t rows_left;
-    struct chore copying; /* of shared drafts */
 
     struct task *tasks;
     struct tensor *outputs;
@@ -183,26 +181,19 @@ static recurd_status copy_drafts(struct advancing *self, struct transfer *transf
     return RECURD_OK;
 }
 
-static void copy_shared_drafts(void *context)
+static recurd_status copy_shared_drafts(struct request *request)
 {
-    struct request *request = context;
-    copy_drafts(request->state, &request->services->buffers->transfer);
-}
-
-static void on_drafts_copied(void *request)
-{
-    request_resume(request);
+    return copy_drafts(request->state, &request->services->buffers->transfer);
 }
 
 static bool fetch(struct request *request)
 {
-    struct advancing *self = request->state;
+    const struct advancing *self = request->state;
     bool wanted = false;
     for (size_t i = 0; i < self->task_count; i++)
         wanted |= self->tasks[i].draft && self->tasks[i].shared;
-    self->copying = (struct chore){copy_shared_drafts, on_drafts_copied, request};
     if (wanted)
-        worker_queue(&request->services->buffers->worker, &self->copying);
+        work_on_buffers(request, copy_shared_drafts, request_resume);
     return wanted;
 }
 
@@ -314,7 +305,7 @@ static recurd_status accept_advance(struct request *request)
                                     : sequence_find_receipt(row->sequence, row->task->layer,
                                                             self->claims[i], request->digest);
         if (first)
-            return layer_op_repeat(request, first, row->sequence, row->task->layer);
+            return work_repeat(request, first, row->sequence, row->task->layer);
     }
     if (request_issue_receipt(request) || promise_all(self, &request->error))
         return request->error.status;

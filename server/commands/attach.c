@@ -4,9 +4,8 @@
  * once that tether has closed.
  */
 #include "protocol/base/limits.h"
-#include "server/commands/layer_op.h"
 #include "server/net/tethers.h"
-#include "server/request/request.h"
+#include "server/request/work.h"
 
 #include <unistd.h>
 
@@ -65,16 +64,15 @@ static recurd_status accept_attach(struct request *request)
     return request_answer(request, &reply);
 }
 
-static recurd_status export_block(struct layer_op *op, struct transfer *transfer)
+static recurd_status export_block(struct request *request)
 {
-    const struct map_pool_request *map = op->request->body;
-    return pool_export(transfer->pool, (size_t)map->offset, op->request->state,
-                       &op->request->error);
+    const struct map_pool_request *map = request->body;
+    return pool_export(work_transfer(request)->pool, (size_t)map->offset, request->state,
+                       &request->error);
 }
 
-static void finish_map(struct layer_op *op)
+static void finish_map(struct request *request)
 {
-    struct request *request = op->request;
     const struct map_pool_request *map = request->body;
     const struct device_block *block = request->state;
     struct error *error = &request->error;
@@ -97,8 +95,7 @@ static recurd_status accept_map(struct request *request)
     if (!tethers_find(services->tethers, map->tether, &request->error) ||
         !request_allocate(request, sizeof(struct device_block)))
         return request->error.status;
-    return layer_op_start(request, NULL, 0, export_block, finish_map) ? RECURD_OK
-                                                                      : request->error.status;
+    return work_in_turn(request, (struct cache_task){0}, export_block, finish_map);
 }
 
 const struct handler handle_attach = {.accept = accept_attach};

@@ -4,29 +4,26 @@
  */
 #include "server/io/backup.h"
 #include "server/commands/cache_request.h"
+#include "server/request/work.h"
 
 enum {
     PIECE_BYTES = 512 << 10
 };
 
 struct piece {
-    uv_work_t work;
     size_t bytes;
     char data[PIECE_BYTES];
 };
 
-static void read_piece(uv_work_t *work)
+static recurd_status read_piece(struct request *request)
 {
-    struct request *request = work->data;
     struct piece *piece = request->state;
     piece->bytes = sizeof piece->data;
-    backup_read(request->services->backup, piece->data, &piece->bytes, &request->error);
+    return backup_read(request->services->backup, piece->data, &piece->bytes, &request->error);
 }
 
-static void conclude(uv_work_t *work, int cancelled)
+static void conclude(struct request *request)
 {
-    (void)cancelled;
-    struct request *request = work->data;
     const struct piece *piece = request->state;
     struct backup *backup = request->services->backup;
     backup_release(backup);
@@ -38,12 +35,10 @@ static void conclude(uv_work_t *work, int cancelled)
 
 static void send_piece(struct request *request)
 {
-    struct piece *piece = request->state;
-    piece->work.data = request;
     if (request->error.status)
-        conclude(&piece->work, 0);
+        conclude(request);
     else
-        uv_queue_work(request->services->loop, &piece->work, read_piece, conclude);
+        work_in_pool(request, read_piece, conclude);
 }
 
 static recurd_status link_files(void *context, struct error *error)

@@ -5,43 +5,33 @@
 #include "protocol/base/limits.h"
 #include "server/net/tethers.h"
 #include "server/request/buffers.h"
-#include "server/request/request.h"
+#include "server/request/work.h"
 
 #include <string.h>
 #include <unistd.h>
 
-struct creation {
-    struct buffer *buffer;
-    int descriptor;
-    struct chore backing;
-};
-
-static void back_buffer(void *context)
+/* The request's state is the buffer's descriptor, or -1. */
+static recurd_status back_buffer(struct request *request)
 {
-    struct request *request = context;
-    struct creation *creation = request->state;
-    request->error.status =
-        buffer_back(&creation->buffer->memory, &creation->buffer->buffers->transfer,
-                    &creation->descriptor, &request->error);
+    return buffer_back(&request->buffer->memory, &request->services->buffers->transfer,
+                       request->state, &request->error);
 }
 
-static void finish_create(void *context)
+static void finish_create(struct request *request)
 {
-    struct request *request = context;
     const struct create_buffer_request *create = request->body;
-    const struct creation *creation = request->state;
+    const int descriptor = *(const int *)request->state;
     struct error *error = &request->error;
-    struct create_buffer_reply reply = {.buffer = creation->buffer->number,
-                                        .bytes = (int64_t)creation->buffer->memory.bytes,
+    struct create_buffer_reply reply = {.buffer = request->buffer->number,
+                                        .bytes = (int64_t)request->buffer->memory.bytes,
                                         .device = device_describe(request->services->device)->uuid};
     struct tether *tether =
         error->status ? NULL : tethers_find(request->services->tethers, create->tether, error);
-    if (!tether || tether_pass(tether, creation->descriptor, &reply.descriptor, error)) {
-        request_refuse(request);
-        return;
-    }
-    tether_add_buffer(tether, creation->buffer);
-    request_answer(request, &reply);
+    if (tether && !tether_pass(tether, descriptor, &reply.descriptor, error))
+        tether_add_buffer(tether, request->buffer);
+    if (descriptor >= 0)
+        close(descriptor);
+    request_conclude(request, &reply);
 }
 
 static recurd_status accept_create(struct request *request)
@@ -62,25 +52,13 @@ static recurd_status accept_create(struct request *request)
         return error_set(error, RECURD_FULL, "this caller has %d buffers already; free one",
                          LIMIT_BUFFERS);
 
-    struct creation *creation = request_allocate(request, sizeof *creation);
-    if (!creation)
+    int *descriptor = request_allocate(request, sizeof *descriptor);
+    if (!descriptor || buffers_reserve(services->buffers, on_device, (size_t)create->bytes,
+                                       &request->buffer, error))
         return error->status;
-    creation->descriptor = -1;
-    if (buffers_reserve(services->buffers, on_device, (size_t)create->bytes, &creation->buffer,
-                        error))
-        return error->status;
-    creation->backing = (struct chore){back_buffer, finish_create, request};
-    worker_queue(&services->buffers->worker, &creation->backing);
+    *descriptor = -1;
+    work_on_buffers(request, back_buffer, finish_create);
     return RECURD_OK;
-}
-
-static void release_creation(struct request *request)
-{
-    const struct creation *creation = request->state;
-    if (creation->descriptor >= 0)
-        close(creation->descriptor);
-    if (creation->buffer)
-        buffer_drop(creation->buffer);
 }
 
 static recurd_status accept_free(struct request *request)
@@ -95,5 +73,5 @@ static recurd_status accept_free(struct request *request)
     return request_answer(request, NULL);
 }
 
-const struct handler handle_create_buffer = {.accept = accept_create, .release = release_creation};
+const struct handler handle_create_buffer = {.accept = accept_create};
 const struct handler handle_free_buffer = {.accept = accept_free};

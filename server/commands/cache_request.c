@@ -1,8 +1,8 @@
 #include "server/commands/cache_request.h"
 
 #include "protocol/base/limits.h"
-#include "server/commands/layer_op.h"
 #include "server/net/tethers.h"
+#include "server/request/work.h"
 
 #include <stdlib.h>
 
@@ -36,6 +36,17 @@ recurd_status cache_request_find_model(struct request *request, const char *name
     if (cache_find_model(request->services->cache, request->tenant, name, model, &request->error))
         return request->error.status;
     return model_check_revision(*model, revision, &request->error);
+}
+
+recurd_status cache_request_enter_model(struct request *request, const char *name,
+                                        const char *revision)
+{
+    struct model *model = NULL;
+    if (cache_request_find_model(request, name, revision, &model))
+        return request->error.status;
+    request->model = model;
+    model_enter_request(model);
+    return RECURD_OK;
 }
 
 struct prompt *cache_request_read_prompt(struct request *request, struct wire_bytes tokens,
@@ -100,7 +111,7 @@ struct sequence *cache_request_repeated(const struct request *request, const cha
 
 recurd_status cache_request_answer_again(struct request *request, const struct sequence *repeated)
 {
-    return layer_op_repeat(request, repeated->receipt, repeated, 0);
+    return work_repeat(request, repeated->receipt, repeated, 0);
 }
 
 recurd_status cache_request_find_replaced(struct request *request, const struct model *model,

@@ -20,6 +20,10 @@ recurd_status cache_request_find_claimed(struct request *request, const struct c
 recurd_status cache_request_find_model(struct request *request, const char *name,
                                        const char *revision, struct model **model);
 
+/* The same, as `request->model`, which cannot be undefined until the request is over. */
+recurd_status cache_request_enter_model(struct request *request, const char *name,
+                                        const char *revision);
+
 /* The prompt that a request's fields make; or NULL. Any thread may call this. */
 struct prompt *cache_request_read_prompt(struct request *request, struct wire_bytes tokens,
                                          const char *salt, const struct wire_list *context);

@@ -15,9 +15,6 @@
 static recurd_status prepare_checkpoint(struct request *request)
 {
     const struct cargo *cargo = &((const struct checkpoint_request *)request->body)->cargo;
-    struct cache_args *args = request_allocate(request, sizeof *args);
-    if (!args)
-        return request->error.status;
     if (cargo->paging.page_tokens || (cargo->hold && cargo->tokens.length > 0))
         return error_set(&request->error, RECURD_INVALID,
                          "pages come as the hold of an offer, which stands for the tokens too");
@@ -25,30 +22,27 @@ static recurd_status prepare_checkpoint(struct request *request)
         return error_set(&request->error, RECURD_INVALID, "a context needs the tokens beside it");
     if (cargo->tokens.length == 0)
         return RECURD_OK;
-    args->tokens = cache_request_read_prompt(request, cargo->tokens, cargo->salt, &cargo->context);
-    return args->tokens ? RECURD_OK : request->error.status;
+    request->tokens =
+        cache_request_read_prompt(request, cargo->tokens, cargo->salt, &cargo->context);
+    return request->error.status;
 }
 
+/* The request's state is the list of attachments, from malloc(). */
 static void release_checkpoint(struct request *request)
 {
-    const struct cache_args *args = request->state;
-    prompt_release(args->tokens);
-    free((void *)args->attachments.entries);
-    free((void *)args->data);
+    free(request->state);
 }
 
 static recurd_status take_attachments(struct request *request, struct cache_args *args)
 {
     const struct cargo *cargo = &((const struct checkpoint_request *)request->body)->cargo;
     struct safetensors_entry *entries = NULL;
-    void *data = NULL;
-    if (parcels_take(request, &cargo->payload, &data, &args->attachments.bytes))
-        return request->error.status;
-    args->data = data;
-    if (cargo_read_specs(&cargo->attachments, NULL, args->attachments.bytes, &entries,
+    if (parcels_take(request, &cargo->payload, &request->payload, &args->attachments.bytes) ||
+        cargo_read_specs(&cargo->attachments, NULL, args->attachments.bytes, &entries,
                          &request->error))
         return request->error.status;
-    args->attachments.entries = entries;
+    args->data = request->payload;
+    args->attachments.entries = request->state = entries;
     args->attachments.count = cargo->attachments.count;
     return RECURD_OK;
 }
@@ -62,7 +56,7 @@ static recurd_status take_offer(struct request *request, const struct sequence *
     args->hold = holds_find(request, number, true);
     if (!args->hold)
         return request->error.status;
-    args->tokens = prompt_retain(args->hold->tokens);
+    args->tokens = request->tokens = prompt_retain(args->hold->tokens);
     return sequence_check_model(sequence, args->hold->model, &request->error);
 }
 
@@ -89,22 +83,18 @@ static recurd_status accept_checkpoint(struct request *request)
 {
     const struct checkpoint_request *body = request->body;
     struct cache *cache = request->services->cache;
-    struct cache_args *args = request->state;
+    struct cache_args args = {on_checkpoint, request, body->at, request->tokens, body->share};
     struct sequence *sequence = NULL;
     bool uploads = false;
     if (read_durability(request, &uploads) ||
         cache_request_find_claimed(request, &body->sequence, body->tether, &sequence) ||
-        take_offer(request, sequence, args) || take_attachments(request, args))
+        take_offer(request, sequence, &args) || take_attachments(request, &args))
         return request->error.status;
-    args->done = on_checkpoint;
-    args->context = request;
-    args->at = body->at;
-    args->share = body->share;
     if (uploads || body->publish)
-        return cache_save_to_store(cache, sequence, uploads, body->publish, args, &request->error);
+        return cache_save_to_store(cache, sequence, uploads, body->publish, &args, &request->error);
     return request->command == COMMAND_SAVE
-               ? cache_save(cache, sequence, args, &request->error)
-               : cache_checkpoint(cache, sequence, args, &request->error);
+               ? cache_save(cache, sequence, &args, &request->error)
+               : cache_checkpoint(cache, sequence, &args, &request->error);
 }
 
 static struct checkpoint_entry describe(const struct checkpoint *checkpoint)
@@ -153,32 +143,16 @@ static recurd_status accept_checkpoints(struct request *request)
                       &(struct cache_args){on_listed, request}, &request->error);
 }
 
-/* The state of a get_cargo. Either may be NULL. */
-struct delivery {
-    struct buffer *buffer;
-    struct attachment_spec *specs;
-};
-
 /* Attachments are read straight into the caller's buffer, if it named one that is large enough. */
 static void *make_room(void *context, size_t bytes)
 {
-    const struct request *request = context;
-    const struct buffer *buffer = ((const struct delivery *)request->state)->buffer;
+    const struct buffer *buffer = ((const struct request *)context)->buffer;
     return buffer && bytes <= buffer->memory.bytes ? buffer->memory.data : NULL;
-}
-
-static void release_delivery(struct request *request)
-{
-    struct delivery *delivery = request->state;
-    if (delivery->buffer)
-        buffer_drop(delivery->buffer);
-    free(delivery->specs);
 }
 
 static recurd_status report_buffer(struct request *request, const struct cache_result *result,
                                    struct payload *payload)
 {
-    const struct buffer *buffer = ((const struct delivery *)request->state)->buffer;
     const size_t bytes = result->checkpoint->snapshot->attachments.bytes;
     payload->bytes = (int64_t)bytes;
     if (!result->data)
@@ -186,7 +160,7 @@ static recurd_status report_buffer(struct request *request, const struct cache_r
     free(result->data);
     return error_set(&request->error, RECURD_INVALID,
                      "the attachments have %zu bytes, but the buffer has %zu", bytes,
-                     buffer->memory.bytes);
+                     request->buffer->memory.bytes);
 }
 
 static recurd_status pack_tokens(struct request *request, const struct prompt *tokens,
@@ -211,16 +185,15 @@ static recurd_status pack_attachments(struct request *request, const struct cach
     const struct attachments *attached = &result->checkpoint->snapshot->attachments;
     if (body->tokens_only || attached->count == 0)
         return RECURD_OK;
-    struct delivery *delivery = request->state;
-    struct attachment_spec *specs = delivery->specs = calloc(attached->count, sizeof *specs);
+    struct attachment_spec *specs = request_array(request, attached->count, sizeof *specs);
     if (!specs) {
         free(result->data);
-        return error_set(&request->error, RECURD_NO_MEMORY, "no memory for the attachments' list");
+        return request->error.status;
     }
     for (size_t i = 0; i < attached->count; i++)
         specs[i] = cargo_spec(&attached->entries[i]);
     cargo->attachments = (struct wire_list){specs, attached->count, NULL};
-    if (delivery->buffer)
+    if (request->buffer)
         return report_buffer(request, result, &cargo->payload);
     return parcels_give(request, result->data, attached->bytes, &cargo->payload);
 }
@@ -252,10 +225,9 @@ static recurd_status accept_get_cargo(struct request *request)
 {
     const struct cargo_request *body = request->body;
     struct sequence *sequence = NULL;
-    struct delivery *delivery = request_allocate(request, sizeof *delivery);
-    if (!delivery || cache_request_find(request, body->id, body->epoch, &sequence) ||
+    if (cache_request_find(request, body->id, body->epoch, &sequence) ||
         (body->buffer &&
-         !(delivery->buffer = cache_request_take_buffer(request, body->tether, body->buffer))))
+         !(request->buffer = cache_request_take_buffer(request, body->tether, body->buffer))))
         return request->error.status;
     return cache_read_cargo(request->services->cache, sequence, !body->tokens_only,
                             &(struct cache_args){on_cargo, request, body->at, .room = make_room},
@@ -267,4 +239,4 @@ const struct handler handle_checkpoint = {
 const struct handler handle_save = {
     .prepare = prepare_checkpoint, .accept = accept_checkpoint, .release = release_checkpoint};
 const struct handler handle_checkpoints = {.accept = accept_checkpoints};
-const struct handler handle_get_cargo = {.accept = accept_get_cargo, .release = release_delivery};
+const struct handler handle_get_cargo = {.accept = accept_get_cargo};

@@ -4,8 +4,7 @@
  */
 #include "protocol/base/limits.h"
 #include "server/commands/draft.h"
-#include "server/commands/layer_op.h"
-#include "server/request/request.h"
+#include "server/request/work.h"
 #include "server/sched/scheduler.h"
 
 #include <assert.h>
@@ -173,7 +172,7 @@ static recurd_status accept_commit(struct request *request)
             return request->error.status;
         struct receipt *first = find_first(sequences[i], &entries[i].sequence, request->digest);
         if (first)
-            return layer_op_repeat(request, first, sequences[i], 0);
+            return work_repeat(request, first, sequences[i], 0);
         layers += (size_t)sequences[i]->model->layer_count;
     }
     if (layers > LIMIT_COMMIT_LAYERS)

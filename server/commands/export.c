@@ -6,11 +6,11 @@
 #include "protocol/base/limits.h"
 #include "server/commands/cache_request.h"
 #include "server/request/parcels.h"
+#include "server/request/work.h"
 
 #include <stdlib.h>
 
 struct exporting {
-    uv_work_t work;
     recurd_dtype dtype;
     int64_t position;
     void *state; /* the slot, and then the attachments */
@@ -19,17 +19,19 @@ struct exporting {
     /* Each has a reference, or is NULL. */
     struct model *model;
     struct snapshot *snapshot;
-    struct prompt *tokens;
 
     void *file;
     size_t file_bytes;
 };
 
-static recurd_status encode(struct request *request, struct safetensors_entry *entries,
-                            size_t count)
+static recurd_status make_file(struct request *request)
 {
     const struct export_request *body = request->body;
     struct exporting *self = request->state;
+    const size_t count = self->snapshot ? self->snapshot->attachments.count : 0;
+    struct safetensors_entry *entries = request_array(request, count + 1, sizeof *entries);
+    if (!entries)
+        return request->error.status;
     int64_t positions[LIMIT_LAYERS];
     for (int32_t layer = 0; layer < self->model->layer_count; layer++)
         positions[layer] = self->position;
@@ -41,7 +43,7 @@ static recurd_status encode(struct request *request, struct safetensors_entry *e
                                       .id = body->sequence.id,
                                       .attachments = entries,
                                       .attachment_count = count};
-    prompt_describe(self->tokens, &contents);
+    prompt_describe(request->tokens, &contents);
     if (self->snapshot && self->pages) {
         contents.paging = self->snapshot->paging;
         contents.pages = self->pages;
@@ -52,28 +54,14 @@ static recurd_status encode(struct request *request, struct safetensors_entry *e
         state_file_export(&contents, body->state_v_first, body->dtype ? &self->dtype : NULL,
                           &self->file, &self->file_bytes, &request->error);
     free((void *)contents.slot.layers);
-    return failed ? request->error.status : RECURD_OK;
-}
-
-static void make_file(uv_work_t *work)
-{
-    struct request *request = work->data;
-    struct exporting *self = request->state;
-    const size_t count = self->snapshot ? self->snapshot->attachments.count : 0;
-    struct safetensors_entry *entries = calloc(count + 1, sizeof *entries);
-    request->error.status =
-        entries ? encode(request, entries, count)
-                : error_set(&request->error, RECURD_NO_MEMORY, "no memory for the file");
-    free(entries);
     free(self->state);
     free(self->pages);
     self->state = self->pages = NULL;
+    return failed ? request->error.status : RECURD_OK;
 }
 
-static void on_file_made(uv_work_t *work, int cancelled)
+static void on_file_made(struct request *request)
 {
-    (void)cancelled;
-    struct request *request = work->data;
     const struct exporting *self = request->state;
     struct export_reply reply = {self->position};
     if (request->error.status == RECURD_OK)
@@ -84,22 +72,20 @@ static void on_file_made(uv_work_t *work, int cancelled)
 static void on_all_read(void *context, const struct cache_result *result)
 {
     struct request *request = cache_request_note(context, result);
-    struct exporting *self = request->state;
-    self->work.data = request;
     if (result->failure)
         request_refuse(request);
     else
-        uv_queue_work(request->services->loop, &self->work, make_file, on_file_made);
+        work_in_pool(request, make_file, on_file_made);
 }
 
 static recurd_status read_pages(struct request *request)
 {
     struct exporting *self = request->state;
     const struct paging *paging = &self->snapshot->paging;
-    self->pages = malloc(self->tokens->count * (size_t)paging->token_bytes);
+    self->pages = malloc(request->tokens->count * (size_t)paging->token_bytes);
     if (!self->pages)
         return error_set(&request->error, RECURD_NO_MEMORY, "no memory for the pages");
-    const struct cache_part all = {false, 0, paging_count(paging, self->tokens->count),
+    const struct cache_part all = {false, 0, paging_count(paging, request->tokens->count),
                                    self->pages};
     return cache_get_part(request->services->cache, self->snapshot, &all,
                           &(struct cache_args){on_all_read, request}, &request->error);
@@ -119,9 +105,9 @@ static void on_read(void *context, const struct cache_result *result)
     self->model = model_retain(result->sequence->model);
     if (checkpoint) {
         self->snapshot = snapshot_retain(request->services->cache, checkpoint->snapshot);
-        self->tokens = prompt_retain(checkpoint->tokens);
+        request->tokens = prompt_retain(checkpoint->tokens);
     }
-    if (!self->tokens || !self->snapshot->below)
+    if (!request->tokens || !self->snapshot->below)
         on_all_read(request, result);
     else if (read_pages(request))
         request_refuse(request);
@@ -146,7 +132,6 @@ static void release(struct request *request)
     const struct exporting *self = request->state;
     free(self->state);
     free(self->pages);
-    prompt_release(self->tokens);
     snapshot_release(request->services->cache, self->snapshot);
     model_release(self->model);
 }

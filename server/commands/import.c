@@ -5,23 +5,21 @@
  */
 #include "server/commands/cache_request.h"
 #include "server/request/parcels.h"
+#include "server/request/work.h"
 
 #include <stdlib.h>
 #include <string.h>
 
 struct importing {
-    uv_work_t work;
-    struct model *model; /* counts this among its requests */
-    void *bytes;
-    size_t length;
+    size_t length; /* of the request's payload */
     struct state_file file;
-    struct page_name
-        *names; /* of its pages, if it has any; `bytes` then stays until they are put */
+    struct page_name *names; /* of its pages, if any; the payload then stays until they are put */
     struct cache_args args;
 };
 
-static recurd_status take_tokens(struct importing *self, struct error *error)
+static recurd_status take_tokens(struct request *request, struct error *error)
 {
+    struct importing *self = request->state;
     const struct state_file *file = &self->file;
     const struct safetensors_entry *entry = state_file_tokens(file);
     if (!entry || entry->bytes == 0)
@@ -35,12 +33,14 @@ static recurd_status take_tokens(struct importing *self, struct error *error)
     const struct safetensors_entry *spans = state_file_context(file);
     const struct context context = {spans ? spans->data : NULL,
                                     spans ? spans->bytes / sizeof(struct context_span) : 0};
-    self->args.tokens = prompt_create_in(context, entry->data, count, file->salt, error);
+    self->args.tokens = request->tokens =
+        prompt_create_in(context, entry->data, count, file->salt, error);
     return self->args.tokens ? RECURD_OK : error->status;
 }
 
-static recurd_status name_pages(struct importing *self, struct error *error)
+static recurd_status name_pages(struct request *request, struct error *error)
 {
+    struct importing *self = request->state;
     const struct paging *paging = &self->file.paging;
     const struct safetensors_entry *pages = state_file_pages(&self->file);
     const struct prompt *tokens = self->args.tokens;
@@ -53,26 +53,27 @@ static recurd_status name_pages(struct importing *self, struct error *error)
     if (!tokens || !pages ||
         pages->bytes != paging_bytes(paging, tokens->count, 0, paging_count(paging, tokens->count)))
         return error_set(error, RECURD_DAMAGED, "its pages do not fit its token ids");
-    self->names = page_names(self->model, tokens, paging, error);
+    self->names = page_names(request->model, tokens, paging, error);
     return self->names ? RECURD_OK : error->status;
 }
 
-static recurd_status make_snapshot(struct importing *self, const struct state_slot *slot,
+static recurd_status make_snapshot(struct request *request, const struct state_slot *slot,
                                    struct error *error)
 {
-    const struct model *model = self->model;
+    struct importing *self = request->state;
+    const struct model *model = request->model;
     const struct attachments *attached = &self->args.attachments;
-    const void *data = NULL;
-    if (state_file_parse(self->bytes, self->length, &self->file, &data, error) ||
-        state_file_check_slot(&self->file, slot, error) || take_tokens(self, error) ||
-        name_pages(self, error) || attachments_of_file(&self->file, &self->args.attachments, error))
+    if (state_file_parse(request->payload, self->length, &self->file, error) ||
+        state_file_check_slot(&self->file, slot, error) || take_tokens(request, error) ||
+        name_pages(request, error) ||
+        attachments_of_file(&self->file, &self->args.attachments, error))
         return error->status;
     char *snapshot = malloc(model->slot_bytes + attached->bytes);
     if (!snapshot)
         return error_set(error, RECURD_NO_MEMORY, "no memory for the state");
     self->args.data = snapshot;
     self->args.positions = self->file.positions;
-    if (state_file_make_snapshot(&self->file, data, slot, snapshot, error))
+    if (state_file_make_snapshot(&self->file, slot, snapshot, error))
         return error->status;
     for (int32_t layer = 0; layer < model->layer_count; layer++)
         memcpy(snapshot + model->layers[layer].progress_offset,
@@ -84,20 +85,19 @@ static recurd_status make_snapshot(struct importing *self, const struct state_sl
     return RECURD_OK;
 }
 
-static void read_file(uv_work_t *work)
+static recurd_status read_file(struct request *request)
 {
-    struct request *request = work->data;
-    struct importing *self = request->state;
+    const struct importing *self = request->state;
     struct error *error = &request->error;
     struct state_slot slot;
-    const bool failed = model_describe_slot(self->model, NULL, NULL, &slot, error) ||
-                        make_snapshot(self, &slot, error);
-    error->status = failed ? error_wrap(error, "cannot import the file") : RECURD_OK;
+    const bool failed = model_describe_slot(request->model, NULL, NULL, &slot, error) ||
+                        make_snapshot(request, &slot, error);
     free((void *)slot.layers);
-    if (self->names)
-        return;
-    free(self->bytes);
-    self->bytes = NULL;
+    if (!self->names) {
+        free(request->payload);
+        request->payload = NULL;
+    }
+    return failed ? error_wrap(error, "cannot import the file") : RECURD_OK;
 }
 
 /* Much may have happened while the file was read, so the id is looked at again. */
@@ -110,9 +110,9 @@ static recurd_status start(struct request *request)
     struct sequence *sequence = cache_request_repeated(request, body->id);
     if (sequence)
         return cache_request_answer_again(request, sequence);
-    if (cache_request_find_replaced(request, self->model, body->id, body->replaces, &sequence) ||
+    if (cache_request_find_replaced(request, request->model, body->id, body->replaces, &sequence) ||
         request_issue_receipt(request) ||
-        (created && cache_create(cache, self->model, body->id, &sequence, &request->error)) ||
+        (created && cache_create(cache, request->model, body->id, &sequence, &request->error)) ||
         cache_import(cache, sequence, created, &self->args, &request->error))
         return request->error.status;
     return cache_request_keep_receipt(request, sequence);
@@ -129,8 +129,8 @@ static recurd_status put_pages(struct request *request)
 {
     struct importing *self = request->state;
     struct cache *cache = request->services->cache;
-    struct hold *hold = self->args.hold = hold_offer(
-        cache, self->model, self->args.tokens, &self->file.paging, self->names, &request->error);
+    struct hold *hold = self->args.hold = request->hold = hold_offer(
+        cache, request->model, self->args.tokens, &self->file.paging, self->names, &request->error);
     self->names = NULL;
     if (!hold)
         return request->error.status;
@@ -140,10 +140,8 @@ static recurd_status put_pages(struct request *request)
                           &request->error);
 }
 
-static void on_file_read(uv_work_t *work, int cancelled)
+static void on_file_read(struct request *request)
 {
-    (void)cancelled;
-    struct request *request = work->data;
     const struct importing *self = request->state;
     if (request->error.status || (self->names ? put_pages(request) : start(request)))
         request_refuse(request);
@@ -159,32 +157,23 @@ static bool fetch(struct request *request)
 static recurd_status accept_import(struct request *request)
 {
     const struct import_request *body = request->body;
-    struct model *model = NULL;
     struct sequence *sequence = cache_request_repeated(request, body->id);
     if (sequence)
         return cache_request_answer_again(request, sequence);
     struct importing *self = request_allocate(request, sizeof *self);
-    if (!self || cache_request_find_model(request, body->model, body->revision, &model) ||
-        cache_request_find_replaced(request, model, body->id, body->replaces, &sequence) ||
-        parcels_take(request, &body->file, &self->bytes, &self->length))
+    if (!self || cache_request_enter_model(request, body->model, body->revision) ||
+        cache_request_find_replaced(request, request->model, body->id, body->replaces, &sequence) ||
+        parcels_take(request, &body->file, &request->payload, &self->length))
         return request->error.status;
-    self->model = model;
-    model_enter_request(model);
     self->args = (struct cache_args){cache_request_answer_epoch, request};
-    self->work.data = request;
-    uv_queue_work(request->services->loop, &self->work, read_file, on_file_read);
+    work_in_pool(request, read_file, on_file_read);
     return RECURD_OK;
 }
 
 static void release(struct request *request)
 {
     struct importing *self = request->state;
-    if (self->model)
-        model_leave_request(self->model);
-    hold_release(request->services->cache, self->args.hold);
     free(self->names);
-    free(self->bytes);
-    prompt_release(self->args.tokens);
     free((void *)self->args.attachments.entries);
     free((void *)self->args.data);
     state_file_close(&self->file);

@@ -7,11 +7,17 @@
 #include "server/net/tethers.h"
 #include "server/request/request.h"
 
-static struct lease_reply describe(const struct layer_op *op)
+static struct lease_reply describe(const struct request *request)
 {
-    const struct slot *slot = &op->task.sequence->slot;
+    const struct slot *slot = &request->task.sequence->slot;
     return (struct lease_reply){slot->index, (int64_t)slot->extent.offset,
-                                (int64_t)slot->extent.bytes, sequence_status_standings(op)};
+                                (int64_t)slot->extent.bytes, sequence_status_standings(request)};
+}
+
+static void finish_unchanged(struct request *request)
+{
+    const struct lease_reply reply = describe(request);
+    request_conclude(request, &reply);
 }
 
 static bool is_held_by(const struct sequence *sequence, uint64_t holder)
@@ -38,30 +44,22 @@ static recurd_status find_target(struct request *request, struct sequence **sequ
 }
 
 /* The work that came before may have poisoned the sequence, and the caller may have gone. */
-static recurd_status check_grant(const struct layer_op *op, struct error *error)
+static recurd_status check_grant(const struct request *request, struct error *error)
 {
-    const struct sequence *sequence = op->task.sequence;
-    if (op->task.halted ||
-        !tethers_find(op->request->services->tethers, sequence->lease.holder, error))
+    const struct sequence *sequence = request->task.sequence;
+    if (request->task.halted ||
+        !tethers_find(request->services->tethers, sequence->lease.holder, error))
         return error->status;
     return sequence_check_sound(sequence, error);
 }
 
-static void finish_grant(struct layer_op *op)
+static void finish_grant(struct request *request)
 {
-    struct request *request = op->request;
-    if (check_grant(op, &request->error))
-        lease_cancel(request->services->cache, op->task.sequence);
+    if (check_grant(request, &request->error))
+        lease_cancel(request->services->cache, request->task.sequence);
     else
-        lease_grant(request->services->cache, op->task.sequence);
-    const struct lease_reply reply = describe(op);
-    request_conclude(request, &reply);
-}
-
-static void finish_unchanged(struct layer_op *op)
-{
-    const struct lease_reply reply = describe(op);
-    request_conclude(op->request, &reply);
+        lease_grant(request->services->cache, request->task.sequence);
+    finish_unchanged(request);
 }
 
 static recurd_status check_free(struct request *request, const struct sequence *sequence)
@@ -84,24 +82,21 @@ static recurd_status accept_lease(struct request *request)
     const bool again = is_held_by(sequence, target->tether);
     if (!again && check_free(request, sequence))
         return request->error.status;
-    struct layer_op *op =
-        sequence_status_add(request, sequence, again ? finish_unchanged : finish_grant);
-    if (!op)
+    if (sequence_status_add(request, sequence, !again, again ? finish_unchanged : finish_grant))
         return request->error.status;
-    op->task.needs_slot = !again;
     if (!again)
         lease_ask(request->services->cache, sequence, target->tether);
     return RECURD_OK;
 }
 
 /* The lease ends whatever the reply's status. */
-static void finish_return(struct layer_op *op)
+static void finish_return(struct request *request)
 {
-    struct request *request = op->request;
-    lease_end(request->services->cache, op->task.sequence, sequence_status_progress(op));
+    const struct sequence_status *status = request->state;
+    lease_end(request->services->cache, request->task.sequence, status->progress);
     if (request->error.status == RECURD_OK)
-        sequence_check_sound(op->task.sequence, &request->error);
-    const struct lease_reply reply = describe(op);
+        sequence_check_sound(request->task.sequence, &request->error);
+    const struct lease_reply reply = describe(request);
     request_answer(request, &reply);
 }
 
@@ -112,7 +107,7 @@ static recurd_status accept_end_lease(struct request *request)
     if (find_target(request, &sequence))
         return request->error.status;
     const bool held = is_held_by(sequence, target->tether);
-    if (!sequence_status_add(request, sequence, held ? finish_return : finish_unchanged))
+    if (sequence_status_add(request, sequence, false, held ? finish_return : finish_unchanged))
         return request->error.status;
     if (held)
         lease_return(sequence);

@@ -4,8 +4,7 @@
  */
 #include "cache/cache.h"
 #include "protocol/base/limits.h"
-#include "server/commands/layer_op.h"
-#include "server/request/request.h"
+#include "server/request/work.h"
 
 #include <string.h>
 
@@ -72,17 +71,17 @@ static recurd_status fill_page(struct request *request)
     return RECURD_OK;
 }
 
-static recurd_status read_slots(struct layer_op *op, struct transfer *transfer)
+static recurd_status read_slots(struct request *request)
 {
-    struct list_page *page = op->request->state;
-    struct error *error = &op->request->error;
-    page->progress = request_array(op->request, page->layer_count, sizeof *page->progress);
+    struct list_page *page = request->state;
+    struct error *error = &request->error;
+    page->progress = request_array(request, page->layer_count, sizeof *page->progress);
     if (!page->progress)
         return error->status;
     struct advance_progress *progress = page->progress;
     for (size_t i = 0; i < page->reading_count; progress += page->readings[i++].layers)
-        if (transfer_read_progress(transfer, &page->readings[i].slot, page->readings[i].layers,
-                                   progress, error))
+        if (transfer_read_progress(work_transfer(request), &page->readings[i].slot,
+                                   page->readings[i].layers, progress, error))
             return error->status;
     return RECURD_OK;
 }
@@ -100,9 +99,8 @@ static void observe(struct cache *cache, const struct list_page *page)
 }
 
 /* Sequences may have come and gone meanwhile, so the page is filled anew. */
-static void finish_list(struct layer_op *op)
+static void finish_list(struct request *request)
 {
-    struct request *request = op->request;
     const struct list_page *page = request->state;
     if (request->error.status == RECURD_OK) {
         observe(request->services->cache, page);
@@ -118,8 +116,7 @@ static recurd_status accept_list(struct request *request)
         return request->error.status;
     if (page->reading_count == 0)
         return request_answer(request, &page->reply);
-    return layer_op_start(request, NULL, 0, read_slots, finish_list) ? RECURD_OK
-                                                                     : request->error.status;
+    return work_in_turn(request, (struct cache_task){0}, read_slots, finish_list);
 }
 
 static recurd_status accept_prefixes(struct request *request)

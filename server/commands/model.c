@@ -38,7 +38,7 @@ static recurd_status check_room(struct request *request, size_t bytes)
 /* A model takes more than its message, so one that is far too large is refused without a copy. */
 static recurd_status check_define(struct request *request)
 {
-    return check_room(request, message_bytes(request->message));
+    return check_room(request, nng_msg_len(request->message));
 }
 
 /* The request's state is the model, until the cache takes it. */

@@ -8,21 +8,16 @@
 
 #include <string.h>
 
-enum {
-    CREATED = -1 /* as an operation's position, in place of the tier where the sequence lay */
-};
-
 /* A halt fails an open only if it came from the sequence's creation, or the check of its file. */
-static void finish_open(struct layer_op *op)
+static void finish_open(struct request *request)
 {
-    struct request *request = op->request;
-    struct sequence *sequence = op->task.sequence;
+    const struct sequence_status *self = request->state;
+    struct sequence *sequence = request->task.sequence;
     if (sequence->deleted || cache_needs_opening(sequence))
         sequence_check_halt(sequence, &request->error);
-    const bool lay = op->position != CREATED && op->position != TIER_NONE;
-    const char *tier = lay ? tier_name((enum tier)op->position) : NULL;
-    const struct open_reply reply = {sequence->epoch, op->position == CREATED,
-                                     sequence_status_standings(op),
+    const char *tier = self->created || self->tier == TIER_NONE ? NULL : tier_name(self->tier);
+    const struct open_reply reply = {sequence->epoch, self->created,
+                                     sequence_status_standings(request),
                                      request->found_in_store ? "store" : tier};
     sequence_touch(request->services->cache, sequence);
     request_conclude(request, &reply);
@@ -63,15 +58,14 @@ static recurd_status accept_open(struct request *request)
         ((create || cache_needs_opening(sequence)) &&
          cache_open(cache, sequence, create, NULL, error)))
         return error->status;
-    struct layer_op *op = sequence_status_add(request, sequence, finish_open);
-    if (!op) {
+    if (sequence_status_add(request, sequence, false, finish_open)) {
         if (create)
             cache_delete(cache, sequence);
         return error->status;
     }
     if (create && open->temporary)
         temporaries_add(request, sequence);
-    op->position = create ? CREATED : (int64_t)sequence_tier(sequence);
+    ((struct sequence_status *)request->state)->created = create;
     return RECURD_OK;
 }
 

@@ -5,16 +5,21 @@
 #ifndef SERVER_COMMANDS_SEQUENCE_STATUS_H
 #define SERVER_COMMANDS_SEQUENCE_STATUS_H
 
-#include "server/commands/layer_op.h"
+#include "server/request/request.h"
 
-/* Queues an operation on every layer, which reads the progress if the sequence is leased by now. */
-struct layer_op *sequence_status_add(struct request *request, struct sequence *sequence,
-                                     void (*finish)(struct layer_op *op));
+/* The request's state. */
+struct sequence_status {
+    bool created;                      /* by this request */
+    enum tier tier;                    /* where it lay when the request was accepted */
+    struct advance_progress *progress; /* of each layer, once it has been read; or NULL */
+    struct standing layers[];
+};
 
-/* For `finish`: what was read, or NULL if nothing was. */
-const struct advance_progress *sequence_status_progress(const struct layer_op *op);
+/* Queues a task on every layer, which reads the progress if the sequence is leased by now. */
+recurd_status sequence_status_add(struct request *request, struct sequence *sequence,
+                                  bool needs_slot, request_finish_fn *finish);
 
 /* For `finish`: where each layer stands, after taking in what was read under a lease that lasts. */
-struct wire_list sequence_status_standings(const struct layer_op *op);
+struct wire_list sequence_status_standings(const struct request *request);
 
 #endif

@@ -6,7 +6,7 @@
 #include "cache/cache.h"
 #include "protocol/base/size.h"
 #include "server/commands/cache_request.h"
-#include "server/commands/layer_op.h"
+#include "server/request/work.h"
 
 #include <math.h>
 #include <stdlib.h>
@@ -25,46 +25,43 @@ static recurd_status find_layer(struct request *request, const char *id, uint64_
 struct copying {
     struct layer_part part;
     bool fits_bf16; /* of a set_state; found out off the loop, where the layer's type is unknown */
+    int64_t position; /* that was read, or is written */
     struct change change;
 };
 
-static const struct layer_part *part_of(const struct layer_op *op)
+static struct get_state_reply describe_state(const struct request *request)
 {
-    return &((const struct copying *)op->request->state)->part;
+    const struct copying *self = request->state;
+    return (struct get_state_reply){self->part.shape, self->position,
+                                    request->task.sequence->layers[request->task.layer].changes};
 }
 
-static struct get_state_reply describe_state(const struct layer_op *op)
+static recurd_status read_state(struct request *request)
 {
-    return (struct get_state_reply){part_of(op)->shape, op->position,
-                                    op->task.sequence->layers[op->task.layer].changes};
-}
-
-static recurd_status read_state(struct layer_op *op, struct transfer *transfer)
-{
-    struct request *request = op->request;
-    const struct sequence *sequence = op->task.sequence;
-    if (sequence->layers[op->task.layer].fault == RECURD_LOST)
-        return sequence_check_layer_sound(sequence, op->task.layer, &request->error);
-    if (sequence->layers[op->task.layer].fault)
+    struct copying *self = request->state;
+    const struct sequence *sequence = request->task.sequence;
+    if (sequence->layers[request->task.layer].fault == RECURD_LOST)
+        return sequence_check_layer_sound(sequence, request->task.layer, &request->error);
+    if (sequence->layers[request->task.layer].fault)
         return error_set(&request->error, RECURD_POISONED,
                          "layer %d of sequence \"%.128s\" is poisoned, and has no state to give",
-                         op->task.layer, sequence->id);
+                         request->task.layer, sequence->id);
 
-    const struct get_state_reply reply = describe_state(op);
+    const struct get_state_reply reply = describe_state(request);
     void *state = NULL;
-    if (request_make_reply(request, &reply, sizeof op->position, &state))
+    if (request_make_reply(request, &reply, sizeof self->position, &state))
         return request->error.status;
-    return transfer_read(transfer, sequence, op->task.layer, part_of(op), state, &op->position,
-                         &request->error);
+    return transfer_read(work_transfer(request), sequence, request->task.layer, &self->part, state,
+                         &self->position, &request->error);
 }
 
-static void finish_get(struct layer_op *op)
+static void finish_get(struct request *request)
 {
-    const struct get_state_reply reply = describe_state(op);
-    if (op->request->error.status == RECURD_POISONED)
-        sequence_set_fault(op->task.sequence, op->task.layer, RECURD_POISONED);
-    sequence_touch(op->request->services->cache, op->task.sequence);
-    request_conclude(op->request, &reply);
+    const struct get_state_reply reply = describe_state(request);
+    if (request->error.status == RECURD_POISONED)
+        sequence_set_fault(request->task.sequence, request->task.layer, RECURD_POISONED);
+    sequence_touch(request->services->cache, request->task.sequence);
+    request_conclude(request, &reply);
 }
 
 static recurd_status accept_get(struct request *request)
@@ -85,11 +82,8 @@ static recurd_status accept_get(struct request *request)
                          "the state takes %s, but a message at most %s; raise --max-message-size",
                          size_text(tensor_bytes(&state)).text, size_text(max_bytes).text);
 
-    struct layer_op *op = layer_op_start(request, sequence, get->layer, read_state, finish_get);
-    if (!op)
-        return request->error.status;
-    op->task.needs_slot = true;
-    return RECURD_OK;
+    return work_in_turn(request, (struct cache_task){sequence, get->layer, .needs_slot = true},
+                        read_state, finish_get);
 }
 
 /* The largest finite fp32 values round to bf16's infinity. */
@@ -121,33 +115,36 @@ static void release_set(struct request *request)
     free((void *)((struct copying *)request->state)->change.draft.data);
 }
 
-static recurd_status write_state(struct layer_op *op, struct transfer *transfer)
+static recurd_status write_state(struct request *request)
 {
-    const struct set_state_request *set = op->request->body;
-    op->position = set->position.present ? set->position.value
-                                         : op->task.sequence->layers[op->task.layer].position;
-    return transfer_write(transfer, op->task.sequence, op->task.layer, part_of(op), &set->state,
-                          op->position, &op->request->error);
+    const struct set_state_request *set = request->body;
+    struct copying *self = request->state;
+    self->position = set->position.present
+                         ? set->position.value
+                         : request->task.sequence->layers[request->task.layer].position;
+    return transfer_write(work_transfer(request), request->task.sequence, request->task.layer,
+                          &self->part, &set->state, self->position, &request->error);
 }
 
-static void finish_set(struct layer_op *op)
+static void finish_set(struct request *request)
 {
-    const struct sequence_layer *layer = &op->task.sequence->layers[op->task.layer];
-    struct cache *cache = op->request->services->cache;
-    const bool failed = op->request->error.status != RECURD_OK;
-    if (op->task.halted) {
-        struct copying *self = op->request->state;
-        sequence_withdraw_change(cache, op->task.sequence, op->task.layer, &self->change);
-        request_answer(op->request, NULL);
+    const struct sequence_layer *layer = &request->task.sequence->layers[request->task.layer];
+    struct cache *cache = request->services->cache;
+    struct copying *self = request->state;
+    const bool failed = request->error.status != RECURD_OK;
+    if (request->task.halted) {
+        sequence_withdraw_change(cache, request->task.sequence, request->task.layer, &self->change);
+        request_answer(request, NULL);
         return;
     }
-    sequence_count_change(op->task.sequence, op->task.layer);
-    if (failed || part_of(op)->is_state)
-        sequence_set_fault(op->task.sequence, op->task.layer, failed ? RECURD_POISONED : RECURD_OK);
-    cache_note_set(cache, op->task.sequence, op->task.layer,
-                   failed ? layer->position : op->position);
+    sequence_count_change(request->task.sequence, request->task.layer);
+    if (failed || self->part.is_state)
+        sequence_set_fault(request->task.sequence, request->task.layer,
+                           failed ? RECURD_POISONED : RECURD_OK);
+    cache_note_set(cache, request->task.sequence, request->task.layer,
+                   failed ? layer->position : self->position);
     const struct standing reply = {NULL, layer->position, layer->changes};
-    request_answer(op->request, &reply);
+    request_answer(request, &reply);
 }
 
 static recurd_status check_state(const struct request *request, const struct model *model,
@@ -189,16 +186,14 @@ static recurd_status accept_set(struct request *request)
 
     struct receipt *first = sequence_find_receipt(sequence, set->layer, claim, request->digest);
     if (first)
-        return layer_op_repeat(request, first, sequence, set->layer);
+        return work_repeat(request, first, sequence, set->layer);
     if (cache_check_reach(request->services->cache, sequence, &request->error) ||
         check_state(request, sequence->model, &request->error) ||
         sequence_check_claim(sequence, set->layer, claim, &request->error) ||
-        request_issue_receipt(request))
+        request_issue_receipt(request) ||
+        work_in_turn(request, (struct cache_task){sequence, set->layer, .needs_slot = true},
+                     write_state, finish_set))
         return request->error.status;
-    struct layer_op *op = layer_op_start(request, sequence, set->layer, write_state, finish_set);
-    if (!op)
-        return request->error.status;
-    op->task.needs_slot = true;
 
     const int64_t position = set->position.present ? set->position.value
                                                    : sequence->layers[set->layer].promised.position;

@@ -91,8 +91,6 @@ recurd_status task_share_output(struct task *task, const struct tether *tether,
 void task_release_buffers(struct task *task)
 {
     for (size_t i = 0; i < OP_INPUT_COUNT; i++)
-        if (task->buffers[i])
-            buffer_drop(task->buffers[i]);
-    if (task->output_buffer)
-        buffer_drop(task->output_buffer);
+        buffer_drop(task->buffers[i]);
+    buffer_drop(task->output_buffer);
 }

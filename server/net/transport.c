@@ -54,32 +54,6 @@ struct transport {
     uint64_t flushed_at_ms;
 };
 
-struct message *message_create(size_t bytes)
-{
-    nng_msg *message = NULL;
-    return nng_msg_alloc(&message, bytes) == 0 ? (struct message *)message : NULL;
-}
-
-void message_destroy(struct message *message)
-{
-    nng_msg_free((nng_msg *)message);
-}
-
-char *message_data(struct message *message)
-{
-    return nng_msg_body((nng_msg *)message);
-}
-
-size_t message_bytes(const struct message *message)
-{
-    return nng_msg_len((const nng_msg *)message);
-}
-
-void message_shorten(struct message *message, size_t bytes)
-{
-    nng_msg_chop((nng_msg *)message, message_bytes(message) - bytes);
-}
-
 static void destroy_exchange(struct exchange *exchange)
 {
     nng_ctx_close(exchange->context);
@@ -185,7 +159,7 @@ static void on_inbox(uv_async_t *handle)
             transport->events.opened(transport->events.context, note->caller, note->user);
     for (struct exchange *exchange = TAILQ_FIRST(&arrived), *next; exchange; exchange = next) {
         next = TAILQ_NEXT(exchange, link);
-        struct message *message = (struct message *)exchange->request;
+        nng_msg *message = exchange->request;
         exchange->request = NULL;
         transport->events.received(transport->events.receiver, exchange,
                                    (uint32_t)nng_pipe_id(exchange->pipe), message);
@@ -227,7 +201,7 @@ static void on_collector(uv_timer_t *timer)
     transport_collect(timer->data);
 }
 
-void transport_reply(struct transport *transport, struct exchange *exchange, struct message *reply)
+void transport_reply(struct transport *transport, struct exchange *exchange, nng_msg *reply)
 {
     if (!reply) {
         nng_pipe_close(exchange->pipe);
@@ -235,11 +209,11 @@ void transport_reply(struct transport *transport, struct exchange *exchange, str
         return;
     }
     const uint64_t flushed_at_ms = uv_now(transport->collector.loop) + LINGER_MIN_MS +
-                                   message_bytes(reply) / LINGER_BYTES_PER_MS;
+                                   nng_msg_len(reply) / LINGER_BYTES_PER_MS;
     if (flushed_at_ms > transport->flushed_at_ms)
         transport->flushed_at_ms = flushed_at_ms;
 
-    nng_aio_set_msg(exchange->send, (nng_msg *)reply);
+    nng_aio_set_msg(exchange->send, reply);
     nng_ctx_send(exchange->context, exchange->send);
     if (!nng_aio_busy(exchange->send)) {
         end_send(transport, exchange);

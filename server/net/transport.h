@@ -1,26 +1,18 @@
 /*
  * Request and reply over nng. Requests reach the loop in the order in which each caller sent them,
  * and any number may be open at once. Sending never waits; a caller that stops reading its replies,
- * or sends far too large a message, is disconnected. Only the message functions may be called off
- * the loop.
+ * or sends far too large a message, is disconnected. Loop thread only.
  */
 #ifndef SERVER_NET_TRANSPORT_H
 #define SERVER_NET_TRANSPORT_H
 
 #include "server/net/access.h"
 
+#include <nng/nng.h>
 #include <uv.h>
 
 struct transport;
 struct exchange; /* a request's way back */
-struct message;
-
-/* Returns NULL if there is no memory. */
-struct message *message_create(size_t bytes);
-void message_destroy(struct message *message);
-char *message_data(struct message *message);
-size_t message_bytes(const struct message *message);
-void message_shorten(struct message *message, size_t bytes);
 
 struct transport_events {
     void *context;
@@ -32,8 +24,7 @@ struct transport_events {
 
     void *receiver;
     /* The callee owns the message, and ends the exchange with transport_reply(). */
-    void (*received)(void *receiver, struct exchange *exchange, uint32_t caller,
-                     struct message *message);
+    void (*received)(void *receiver, struct exchange *exchange, uint32_t caller, nng_msg *message);
 };
 
 /*
@@ -50,7 +41,7 @@ void transport_close(struct transport *transport);
 void transport_free(struct transport *transport);
 
 /* Takes the reply and never waits. NULL disconnects the caller, instead of a reply. */
-void transport_reply(struct transport *transport, struct exchange *exchange, struct message *reply);
+void transport_reply(struct transport *transport, struct exchange *exchange, nng_msg *reply);
 
 /* Reports the exchanges whose replies had to wait, and have left since. */
 void transport_collect(struct transport *transport);

@@ -66,9 +66,9 @@ static void release_memory(void *context)
 
 void buffer_drop(struct buffer *buffer)
 {
-    struct buffers *buffers = buffer->buffers;
-    if (--buffer->references > 0)
+    if (!buffer || --buffer->references > 0)
         return;
+    struct buffers *buffers = buffer->buffers;
     buffers->count--;
     if (buffer->memory.on_device)
         cache_regain(buffers->cache, buffer->memory.bytes);

@@ -38,7 +38,7 @@ void buffers_destroy(struct buffers *buffers);
 recurd_status buffers_reserve(struct buffers *buffers, bool on_device, size_t bytes,
                               struct buffer **buffer, struct error *error);
 
-/* With the last reference the room is free at once, and the memory soon after. */
+/* With the last reference the room is free at once, and the memory soon after. Takes NULL. */
 void buffer_drop(struct buffer *buffer);
 
 #endif

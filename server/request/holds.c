@@ -4,81 +4,47 @@
 #include <string.h>
 
 struct numbered_hold {
-    LIST_ENTRY(numbered_hold) link;
-    struct table_link number; /* each hash is the key itself */
-    struct table_link owner;
+    LIST_ENTRY(numbered_hold) link; /* among its owner's */
+    struct table_link number;       /* the hash is the key itself */
+    struct caller *owner;
     struct hold *hold;
 };
-
-recurd_status holds_init(struct holds *holds, struct cache *cache, struct intake *intake,
-                         struct error *error)
-{
-    *holds = (struct holds){cache, intake};
-    return table_init(&holds->by_number, error) ? error->status
-                                                : table_init(&holds->by_owner, error);
-}
 
 static void drop(struct holds *holds, struct numbered_hold *entry)
 {
     LIST_REMOVE(entry, link);
+    entry->owner->hold_count--;
     table_remove(&holds->by_number, &entry->number);
-    table_remove(&holds->by_owner, &entry->owner);
     hold_release(holds->cache, entry->hold);
     free(entry);
 }
 
-static void drop_ownerless(struct holds *holds, bool all)
+void holds_release_all(struct holds *holds, const struct caller *owner)
 {
-    for (struct numbered_hold *each = LIST_FIRST(&holds->all), *next; each; each = next) {
+    for (struct numbered_hold *each = LIST_FIRST(&owner->holds), *next; each; each = next) {
         next = LIST_NEXT(each, link);
-        if (all || !intake_is_connected(holds->intake, (uint32_t)each->owner.hash))
-            drop(holds, each);
+        drop(holds, each);
     }
-}
-
-void holds_destroy(struct holds *holds)
-{
-    drop_ownerless(holds, true);
-    table_destroy(&holds->by_number);
-    table_destroy(&holds->by_owner);
-}
-
-void holds_pump(struct holds *holds)
-{
-    if (holds->intake->holder_has_gone)
-        drop_ownerless(holds, false);
-    holds->intake->holder_has_gone = false;
-}
-
-static recurd_status check_count(const struct holds *holds, uint32_t owner, struct error *error)
-{
-    int32_t count = 0;
-    for (struct table_link *each = table_first(&holds->by_owner, owner); each;
-         each = table_next(each))
-        count++;
-    if (count >= LIMIT_HOLDS)
-        return error_set(error, RECURD_FULL, "this caller has %d holds already; release one",
-                         LIMIT_HOLDS);
-    return RECURD_OK;
 }
 
 recurd_status holds_add(struct request *request, struct hold *hold, uint64_t *number)
 {
     struct holds *holds = request->services->holds;
+    struct caller *owner = request->place.caller;
     struct error *error = &request->error;
     struct numbered_hold *entry = NULL;
-    if (!check_count(holds, request->caller, error) && !cache_draw_bits(number, error) &&
-        !(entry = malloc(sizeof *entry)))
+    if (owner->hold_count >= LIMIT_HOLDS)
+        error_set(error, RECURD_FULL, "this caller has %d holds already; release one", LIMIT_HOLDS);
+    else if (!cache_draw_bits(number, error) && !(entry = malloc(sizeof *entry)))
         error_set(error, RECURD_NO_MEMORY, "no memory for a hold");
     if (!entry) {
         hold_release(holds->cache, hold);
         return error->status;
     }
-    entry->hold = hold;
-    LIST_INSERT_HEAD(&holds->all, entry, link);
+    *entry = (struct numbered_hold){.owner = owner, .hold = hold};
+    LIST_INSERT_HEAD(&owner->holds, entry, link);
+    owner->hold_count++;
     table_add(&holds->by_number, &entry->number, *number);
-    table_add(&holds->by_owner, &entry->owner, request->caller);
-    request->place.caller->owns_holds = true;
     return RECURD_OK;
 }
 

@@ -10,16 +10,8 @@
 
 struct holds {
     struct cache *cache;
-    struct intake *intake;
-    LIST_HEAD(, numbered_hold) all;
     struct table by_number;
-    struct table by_owner;
 };
-
-/* They must be destroyed, before the cache, even if this fails or was never called. */
-recurd_status holds_init(struct holds *holds, struct cache *cache, struct intake *intake,
-                         struct error *error);
-void holds_destroy(struct holds *holds);
 
 /* Takes over the reference, whatever it returns. RECURD_FULL if the caller has too many. */
 recurd_status holds_add(struct request *request, struct hold *hold, uint64_t *number);
@@ -31,7 +23,6 @@ struct hold *holds_find(struct request *request, uint64_t number, bool offer);
 /* An unknown number is no failure. */
 void holds_release(struct request *request, uint64_t number);
 
-/* Releases those whose owners have gone. */
-void holds_pump(struct holds *holds);
+void holds_release_all(struct holds *holds, const struct caller *owner);
 
 #endif

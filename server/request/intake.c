@@ -50,8 +50,7 @@ static struct caller *add_caller(struct intake *intake, uint32_t id, uid_t user)
 static void forget_if_gone(struct caller *caller)
 {
     if (!caller->connected && caller->load.requests == 0 && !caller->entering) {
-        caller->intake->owner_has_gone |= caller->owns_temporaries;
-        caller->intake->holder_has_gone |= caller->owns_holds;
+        caller->intake->on_gone(caller->intake->context, caller);
         LIST_REMOVE(caller, link);
         free(caller);
     }
@@ -225,6 +224,7 @@ void intake_destroy(struct intake *intake)
         for (struct caller *caller = LIST_FIRST(&intake->callers[i]), *next; caller;
              caller = next) {
             next = LIST_NEXT(caller, link);
+            intake->on_gone(intake->context, caller);
             free(caller);
         }
     }

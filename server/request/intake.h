@@ -37,11 +37,12 @@ struct caller {
     struct admission_share share;
     struct intake_load load;
     STAILQ_HEAD(, intake_place) waiting;
+    LIST_HEAD(, numbered_hold) holds;
+    int32_t hold_count;
     bool connected;
     bool entering; /* one of its requests was let in, and is not yet accepted or refused */
     bool warned;   /* it had no valid token at the auth timer's last tick */
     bool owns_temporaries;
-    bool owns_holds;
     bool dropped; /* it is being disconnected, and its messages are ignored */
 };
 
@@ -52,9 +53,11 @@ struct intake {
     LIST_HEAD(, caller) callers[INTAKE_BUCKETS];
     struct intake_load load;
     int64_t loaded_callers; /* that have a request open */
-    bool owner_has_gone;    /* a caller with temporary sequences; temporaries.h clears this */
-    bool holder_has_gone;   /* likewise for holds.h */
     uv_timer_t auth_timer;
+
+    /* The server sets these. Called before a caller is freed, so that what it owns can go. */
+    void (*on_gone)(void *context, const struct caller *caller);
+    void *context;
 };
 
 /* Returns the transport's events, complete but for `received`. */

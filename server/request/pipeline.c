@@ -2,6 +2,7 @@
 
 #include "protocol/base/clock.h"
 #include "server/observe/request_stats.h"
+#include "server/request/work.h"
 
 #include <inttypes.h>
 #include <stdlib.h>
@@ -50,7 +51,7 @@ static recurd_status check(const struct pipeline *pipeline, struct request *requ
 {
     struct error *error = &request->error;
     struct access_credentials *credentials = &request->place.caller->credentials;
-    if (wire_parse(message_data(request->message), message_bytes(request->message),
+    if (wire_parse(nng_msg_body(request->message), nng_msg_len(request->message),
                    &request->document, error) ||
         command_read_request(request->document, &request->command, &request->body,
                              &request->deadline_ms, error) ||
@@ -70,20 +71,12 @@ static bool waits_for_admission(struct pipeline *pipeline, struct request *reque
                                &request->place.caller->share, until_ns);
 }
 
-static void prepare(uv_work_t *work)
+static recurd_status prepare(struct request *request)
 {
-    struct request *request = work->data;
     if (request->handler->changes_state)
         request->digest =
-            XXH3_64bits(message_data(request->message), message_bytes(request->message));
-    if (request->handler->prepare)
-        request->error.status = request->handler->prepare(request);
-}
-
-static void on_prepared(uv_work_t *work, int cancelled)
-{
-    (void)cancelled;
-    request_resume(work->data);
+            XXH3_64bits(nng_msg_body(request->message), nng_msg_len(request->message));
+    return request->handler->prepare ? request->handler->prepare(request) : RECURD_OK;
 }
 
 /* Does the work of the request's stage. Returns true if the request must wait there. */
@@ -96,10 +89,11 @@ static bool run_stage(struct pipeline *pipeline, struct request *request)
     case STAGE_ADMISSION:
         return waits_for_admission(pipeline, request);
     case STAGE_PREPARE:
-        if (message_bytes(request->message) > LOOP_MAX_BYTES)
-            return uv_queue_work(pipeline->services->loop, &request->work, prepare, on_prepared) ==
-                   0;
-        prepare(&request->work);
+        if (nng_msg_len(request->message) > LOOP_MAX_BYTES) {
+            work_in_pool(request, prepare, request_resume);
+            return true;
+        }
+        request->error.status = prepare(request);
         return false;
     case STAGE_FENCE:
         if (!input_fence_must_wait(&pipeline->input_fence, &request->fence, deadline_ns(request),
@@ -148,16 +142,15 @@ static void resume(struct request *request)
         request = dequeued(REQUEST_OF(next, place));
 }
 
-static void on_received(void *context, struct exchange *exchange, uint32_t id,
-                        struct message *message)
+static void on_received(void *context, struct exchange *exchange, uint32_t id, nng_msg *message)
 {
     struct pipeline *pipeline = context;
     struct transport *transport = pipeline->services->transport;
-    const size_t bytes = message_bytes(message);
+    const size_t bytes = nng_msg_len(message);
     struct caller *caller = intake_receive(&pipeline->intake, transport, id, bytes);
     struct request *request = caller ? malloc(sizeof *request) : NULL;
     if (!request) {
-        message_destroy(message);
+        nng_msg_free(message);
         transport_reply(transport, exchange, NULL);
         return;
     }
@@ -171,7 +164,7 @@ static void on_received(void *context, struct exchange *exchange, uint32_t id,
                                 .exchange = exchange,
                                 .arrived_ns = exchange_arrival_ns(exchange),
                                 .message = message,
-                                .work.data = request};
+                                .job.data = request};
     if (pipeline->services->stopping)
         error_set(&request->error, RECURD_UNAVAILABLE, "the daemon is stopping");
     if (request->error.status || intake_check(&pipeline->intake, caller, bytes, &request->error))

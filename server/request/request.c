@@ -4,6 +4,7 @@
 #include "server/observe/health.h"
 #include "server/observe/log.h"
 #include "server/observe/request_stats.h"
+#include "server/request/buffers.h"
 
 #include <assert.h>
 #include <stdlib.h>
@@ -31,12 +32,11 @@ recurd_status request_make_reply(struct request *request, const void *body, size
     struct wire_writer writer = {0};
     command_write_reply(&writer, request->command, body, failure);
     const size_t bytes = writer.length + spare_bytes;
-    request->reply = message_create(bytes);
-    if (!request->reply)
+    if (nng_msg_alloc(&request->reply, bytes) != 0)
         return error_set(&request->error, RECURD_NO_MEMORY, "no memory for a reply of %s",
                          size_text(bytes).text);
     if (holes) {
-        writer = (struct wire_writer){message_data(request->reply), bytes, .holes = holes};
+        writer = (struct wire_writer){nng_msg_body(request->reply), bytes, .holes = holes};
         command_write_reply(&writer, request->command, body, failure);
     }
     return RECURD_OK;
@@ -53,8 +53,8 @@ recurd_status request_issue_receipt(struct request *request)
 static void free_messages(uv_work_t *work)
 {
     struct request *request = work->data;
-    message_destroy(request->message);
-    message_destroy(request->reply);
+    nng_msg_free(request->message);
+    nng_msg_free(request->reply);
 }
 
 static void free_request(uv_work_t *work, int cancelled)
@@ -63,7 +63,7 @@ static void free_request(uv_work_t *work, int cancelled)
     free(work->data);
 }
 
-static void send_and_free(struct request *request, struct message *reply)
+static void send_and_free(struct request *request, nng_msg *reply)
 {
     const struct services *services = request->services;
     if (request->error.status == RECURD_DEVICE) {
@@ -80,49 +80,54 @@ static void send_and_free(struct request *request, struct message *reply)
         .lane = request->admission.work > 0 ? (int)request->admission.lane : STATS_NO_LANE,
         .arrived_ns = request->arrived_ns,
         .started_ns = request->started_ns,
-        .request_bytes = message_bytes(request->message),
-        .reply_bytes = reply ? message_bytes(reply) : 0,
+        .request_bytes = nng_msg_len(request->message),
+        .reply_bytes = reply ? nng_msg_len(reply) : 0,
     };
     request_stats_add(services->request_stats, &summary);
     transport_reply(services->transport, request->exchange, reply);
 
     if (request->state && request->handler->release)
         request->handler->release(request);
+    if (request->model)
+        model_leave_request(request->model);
+    prompt_release(request->tokens);
+    hold_release(services->cache, request->hold);
+    buffer_drop(request->buffer);
     receipt_release(request->receipt);
     wire_free(request->document);
     free(request->payload);
     /* Unmapping a large message takes milliseconds. */
-    if (message_bytes(request->message) > LOOP_MAX_BYTES) {
-        uv_queue_work(services->loop, &request->work, free_messages, free_request);
+    if (nng_msg_len(request->message) > LOOP_MAX_BYTES) {
+        uv_queue_work(services->loop, &request->job, free_messages, free_request);
     } else {
-        free_messages(&request->work);
+        free_messages(&request->job);
         free(request);
     }
 }
 
 /* Returns NULL if there is no memory. */
-static struct message *finish_reply(struct request *request, const void *body)
+static nng_msg *finish_reply(struct request *request, const void *body)
 {
     if (!request->reply && request_make_reply(request, body, 0, NULL))
         return NULL;
-    struct message *reply = request->reply;
+    nng_msg *reply = request->reply;
     request->reply = NULL;
 
-    struct wire_writer writer = {message_data(reply), .capacity = message_bytes(reply)};
+    struct wire_writer writer = {nng_msg_body(reply), .capacity = nng_msg_len(reply)};
     command_write_reply(&writer, request->command, body,
                         request->error.status ? &request->error : NULL);
     assert(writer.length <= writer.capacity);
-    message_shorten(reply, writer.length);
+    nng_msg_chop(reply, writer.capacity - writer.length);
     return reply;
 }
 
-static void keep_reply(struct request *request, struct message *reply, const void *brief)
+static void keep_reply(struct request *request, nng_msg *reply, const void *brief)
 {
-    if (reply && message_bytes(reply) <= REQUEST_KEPT_REPLY_BYTES) {
-        void *copy = malloc(message_bytes(reply));
+    if (reply && nng_msg_len(reply) <= REQUEST_KEPT_REPLY_BYTES) {
+        void *copy = malloc(nng_msg_len(reply));
         if (copy)
-            memcpy(copy, message_data(reply), message_bytes(reply));
-        receipt_answer(request->receipt, copy, message_bytes(reply));
+            memcpy(copy, nng_msg_body(reply), nng_msg_len(reply));
+        receipt_answer(request->receipt, copy, nng_msg_len(reply));
         return;
     }
     struct error repeat;
@@ -138,7 +143,7 @@ static void keep_reply(struct request *request, struct message *reply, const voi
 
 recurd_status request_answer_change(struct request *request, const void *body, const void *brief)
 {
-    struct message *reply = finish_reply(request, body);
+    nng_msg *reply = finish_reply(request, body);
     if (request->receipt)
         keep_reply(request, reply, brief);
     send_and_free(request, reply);
@@ -161,9 +166,9 @@ void request_conclude(struct request *request, const void *body)
 /* Answers with a message of its own, leaving any early reply to be freed with the request. */
 static void answer_apart(struct request *request, const void *bytes, size_t length)
 {
-    struct message *reply = message_create(length);
-    if (reply)
-        memcpy(message_data(reply), bytes, length);
+    nng_msg *reply = NULL;
+    if (nng_msg_alloc(&reply, length) == 0)
+        memcpy(nng_msg_body(reply), bytes, length);
     send_and_free(request, reply);
 }
 

@@ -30,6 +30,10 @@ enum request_stage {
     STAGE_ACCEPT     /* positions and room are checked; then it is answered or queued */
 };
 
+struct request;
+typedef recurd_status request_work_fn(struct request *request);
+typedef void request_finish_fn(struct request *request);
+
 struct request {
     struct services *services;
     uint64_t serial;    /* counts the requests, from 1 */
@@ -44,25 +48,35 @@ struct request {
     struct receipt *receipt; /* of an accepted change */
     bool found_in_store;     /* what it names was brought from the store, or removed there */
     int64_t started_ns;      /* of its first launch, if any */
-    void *payload;           /* what the reply carries without a parcel; freed with the request */
+    struct cache_task task;  /* of work_in_turn() */
+
+    /* What its handler has taken. Each may be NULL, and is let go of with the request. */
+    struct model *model; /* counts this among its requests */
+    struct prompt *tokens;
+    struct hold *hold;
+    struct buffer *buffer;
+    void *payload; /* from malloc(): what came with the request, or goes with its reply */
 
     /* An advance's `check` fills these, and other commands leave them empty. */
     struct admission_pass admission;
     struct fence_wait fence;
 
-    /* The rest is for request.c and the pipeline. */
+    /* The rest is for request.c, work.c and the pipeline. */
     enum request_stage stage;
     const struct handler *handler;
     struct pipeline *pipeline;
-    void (*resume)(struct request *request);
+    request_finish_fn *resume;
     struct intake_place place;
     struct exchange *exchange;
     int64_t arrived_ns;
     int64_t deadline_ms; /* from its arrival; 0 is none */
-    struct message *message;
+    nng_msg *message;
     struct wire_document *document;
-    struct message *reply; /* made early, if there are tensors to put straight into it */
-    uv_work_t work;
+    nng_msg *reply; /* made early, if there are tensors to put straight into it */
+    request_work_fn *work;
+    request_finish_fn *finish;
+    uv_work_t job;
+    struct chore chore;
 };
 
 /* A command's part in the stages. Only `accept` is required. A failure fills `request->error`. */

@@ -14,17 +14,15 @@ void temporaries_add(const struct request *request, struct sequence *sequence)
 
 void temporaries_pump(struct temporaries *temporaries, uint64_t now_ms)
 {
-    const bool retries = temporaries->retry_at_ms != 0 && now_ms >= temporaries->retry_at_ms;
-    if (!temporaries->intake->owner_has_gone && !retries)
+    if (temporaries->due_at_ms == 0 || now_ms < temporaries->due_at_ms)
         return;
-    temporaries->intake->owner_has_gone = false;
-    temporaries->retry_at_ms = 0;
+    temporaries->due_at_ms = 0;
     struct sequence *next = NULL;
     for (struct sequence *each = TAILQ_FIRST(&temporaries->cache->temporaries); each; each = next) {
         struct error leased;
         next = TAILQ_NEXT(each, links[LINK_TEMPORARY]);
         if (!intake_is_connected(temporaries->intake, each->owner) &&
             cache_remove(temporaries->cache, each, &(struct cache_args){0}, &leased))
-            temporaries->retry_at_ms = now_ms + RETRY_MS;
+            temporaries->due_at_ms = now_ms + RETRY_MS;
     }
 }

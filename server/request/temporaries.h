@@ -11,7 +11,7 @@
 struct temporaries {
     struct cache *cache;
     struct intake *intake;
-    uint64_t retry_at_ms; /* 0 if no deletion is left over */
+    uint64_t due_at_ms; /* of the next look for owners that have gone; 0 for never */
 };
 
 /* Makes a sequence that the request has just created its caller's. */

@@ -10,7 +10,7 @@ enum {
     PIECE_BYTES = 37
 };
 
-static void use(const struct state_file *file, const void *data)
+static void use(const struct state_file *file)
 {
     struct error error = {0};
     state_file_tokens(file);
@@ -26,17 +26,16 @@ static void use(const struct state_file *file, const void *data)
         return;
     assert(!state_file_has_snapshot(file, &sample_slot) || file->data_bytes >= sample_slot.bytes);
     char snapshot[SAMPLE_SLOT_BYTES];
-    fuzz_passed(state_file_make_snapshot(file, data, &sample_slot, snapshot, &error), &error);
+    fuzz_passed(state_file_make_snapshot(file, &sample_slot, snapshot, &error), &error);
 }
 
 static bool reads_whole(const char *bytes, size_t size)
 {
     struct error error = {0};
     struct state_file file;
-    const void *data = NULL;
-    if (!fuzz_passed(state_file_parse(bytes, size, &file, &data, &error), &error))
+    if (!fuzz_passed(state_file_parse(bytes, size, &file, &error), &error))
         return false;
-    use(&file, data);
+    use(&file);
     state_file_close(&file);
     return true;
 }
@@ -50,16 +49,14 @@ static bool reads_in_pieces(const char *bytes, size_t size)
         !fuzz_passed(state_file_header_bytes(bytes, size, &at, &error), &error) ||
         !fuzz_passed(state_file_open(bytes, at, size, &file, &error), &error))
         return false;
-    struct state_reader *reader = NULL;
-    bool good = fuzz_passed(state_reader_begin(&file, &reader, &error), &error);
+    bool good = true;
     while (good) {
         const size_t piece = size_min(PIECE_BYTES, size - at);
-        good = fuzz_passed(state_reader_feed(reader, bytes + at, piece, &error), &error);
+        good = fuzz_passed(state_file_feed(&file, bytes + at, piece, &error), &error);
         at += piece;
         if (at == size)
             break;
     }
-    state_reader_free(reader);
     state_file_close(&file);
     return good;
 }

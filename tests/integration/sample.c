@@ -155,7 +155,7 @@ void sample_save(const struct sample *sample, const char *path)
     void *prefix;
     size_t bytes;
     assert_int_equal(
-        safetensors_prefix(sample->entries, sample->count, metadata, &prefix, &bytes, &error),
+        safetensors_prefix(sample->entries, sample->count, metadata, 8, &prefix, &bytes, &error),
         RECURD_OK);
     FILE *file = fopen(path, "wb");
     assert_non_null(file);

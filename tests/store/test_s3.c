@@ -168,7 +168,6 @@ static void retries_go_on_until_the_timeout(void **state)
     const int64_t start_ns = clock_now_ns();
     assert_int_equal(s3_get(s3, "k", &object, &error), RECURD_STORAGE);
     assert_true(clock_now_ns() - start_ns >= timeout_ms * 1000000);
-    assert_true(s3_count(s3).reads_fail && !s3_count(s3).writes_fail);
     end((size_t)s3_count(s3).requests);
 }
 
@@ -186,20 +185,6 @@ static void an_upload_that_was_damaged_is_sent_again_with_its_checksum(void **st
     assert_contains(script.asked[second], "Content-MD5: kAFQmDzST7DWlj99KOF/cg==");
     assert_contains(script.asked[7 - second], "Content-MD5: lplbWNTL9qqpBBtPAMf2rg==");
     close(file);
-}
-
-static void a_failing_write_does_not_count_against_reads(void **state)
-{
-    (void)state;
-    struct s3_object object;
-    ANSWER(REFUSAL(403, "AccessDenied"), REFUSAL(404, "NoSuchKey"), {200});
-    assert_int_equal(s3_put(s3, "k", "x", NULL, &error), RECURD_STORAGE);
-    assert_true(s3_count(s3).writes_fail && !s3_count(s3).reads_fail);
-    assert_int_equal(s3_get(s3, "k", &object, &error), RECURD_NOT_FOUND);
-    assert_true(s3_count(s3).writes_fail && !s3_count(s3).reads_fail);
-    assert_int_equal(s3_put(s3, "k", "x", NULL, &error), RECURD_OK);
-    assert_false(s3_count(s3).writes_fail);
-    end(3);
 }
 
 static void keys_that_the_store_calls_expired_are_renewed(void **state)
@@ -331,7 +316,6 @@ int main(void)
         cmocka_unit_test_setup(an_amazon_endpoint_is_signed_for_its_own_region, set_up),
         cmocka_unit_test_setup(retries_go_on_until_the_timeout, set_up),
         cmocka_unit_test_setup(an_upload_that_was_damaged_is_sent_again_with_its_checksum, set_up),
-        cmocka_unit_test_setup(a_failing_write_does_not_count_against_reads, set_up),
         cmocka_unit_test_setup(keys_that_the_store_calls_expired_are_renewed, set_up),
         cmocka_unit_test_setup(a_condition_on_deletes_is_sent_only_where_it_is_taken, set_up),
         cmocka_unit_test_setup(passing_failures_are_retried_with_the_whole_request, set_up),

@@ -21,7 +21,8 @@ static void what_is_written_is_read_back_and_no_shorter_prefix_is(void **state)
     json_t *metadata = json_pack("{s:s}", "op", "kda");
     void *prefix;
     size_t size;
-    assert_int_equal(safetensors_prefix(entries, 3, metadata, &prefix, &size, &error), RECURD_OK);
+    assert_int_equal(safetensors_prefix(entries, 3, metadata, 8, &prefix, &size, &error),
+                     RECURD_OK);
     json_decref(metadata);
     assert_int_equal(size % 8, 0);
     char bytes[512];

@@ -110,18 +110,15 @@ static struct file export(const struct sample *sample, bool v_first, const recur
 static recurd_status read_in_pieces(struct file given, size_t piece_bytes)
 {
     struct state_file file;
-    struct state_reader *reader = NULL;
     size_t header_bytes = 0;
     if (state_file_header_bytes(given.bytes, given.size, &header_bytes, &error) ||
         state_file_open(given.bytes, header_bytes, given.size, &file, &error))
         return error.status;
-    recurd_status status =
-        file.checksums ? state_reader_begin(&file, &reader, &error) : RECURD_DAMAGED;
+    recurd_status status = file.checksums ? RECURD_OK : RECURD_DAMAGED;
     for (size_t at = header_bytes; status == RECURD_OK && at < given.size; at += piece_bytes)
-        status = state_reader_feed(reader, given.bytes + at,
-                                   piece_bytes < given.size - at ? piece_bytes : given.size - at,
-                                   &error);
-    state_reader_free(reader);
+        status =
+            state_file_feed(&file, given.bytes + at,
+                            piece_bytes < given.size - at ? piece_bytes : given.size - at, &error);
     state_file_close(&file);
     return status;
 }
@@ -131,11 +128,10 @@ static bool assert_holds_sample(const struct sample *sample, struct file given)
 {
     const struct state_slot *slot = &sample->contents.slot;
     struct state_file file;
-    const void *data = NULL;
     char *snapshot = malloc(slot->bytes);
-    assert_status(state_file_parse(given.bytes, given.size, &file, &data, &error), RECURD_OK);
+    assert_status(state_file_parse(given.bytes, given.size, &file, &error), RECURD_OK);
     assert_status(state_file_check_slot(&file, slot, &error), RECURD_OK);
-    assert_status(state_file_make_snapshot(&file, data, slot, snapshot, &error), RECURD_OK);
+    assert_status(state_file_make_snapshot(&file, slot, snapshot, &error), RECURD_OK);
     assert_memory_equal(snapshot, sample->snapshot, slot->bytes);
     assert_string_equal(file.id, sample->contents.id);
     assert_true(file.positions[0] == 3 && file.positions[1] == 4 &&
@@ -150,7 +146,7 @@ static bool assert_holds_sample(const struct sample *sample, struct file given)
     const bool direct = state_file_has_snapshot(&file, slot);
     if (direct) {
         assert_int_equal(file.header_bytes % STATE_FILE_ALIGNMENT, 0);
-        assert_memory_equal(data, sample->snapshot, slot->bytes);
+        assert_memory_equal(given.bytes + file.header_bytes, sample->snapshot, slot->bytes);
     }
     state_file_close(&file);
     free(snapshot);
@@ -201,10 +197,9 @@ static void a_value_that_a_type_cannot_hold_is_refused(void **state)
     values[3] = NAN;
     file = export(sample, false, NULL);
     struct state_file parsed;
-    const void *data = NULL;
-    assert_status(state_file_parse(file.bytes, file.size, &parsed, &data, &error), RECURD_OK);
+    assert_status(state_file_parse(file.bytes, file.size, &parsed, &error), RECURD_OK);
     assert_status(
-        state_file_make_snapshot(&parsed, data, &sample->contents.slot, sample->snapshot, &error),
+        state_file_make_snapshot(&parsed, &sample->contents.slot, sample->snapshot, &error),
         RECURD_NON_FINITE);
     state_file_close(&parsed);
     free(file.bytes);
@@ -240,8 +235,7 @@ static void another_model_is_refused_by_what_differs(void **state)
     const struct file given = export(sample, false, NULL);
     struct state_layer *layers = sample->layers;
     struct state_file file;
-    const void *data = NULL;
-    assert_status(state_file_parse(given.bytes, given.size, &file, &data, &error), RECURD_OK);
+    assert_status(state_file_parse(given.bytes, given.size, &file, &error), RECURD_OK);
     assert_conflict(&file, (struct state_slot){"other", "r1", layers, 2},
                     "\"model\", not \"other\"");
     assert_conflict(&file, (struct state_slot){"model", "r2", layers, 2}, "revision \"r1\"");

@@ -138,10 +138,6 @@ static recurd_status end_try(struct s3 *s3, struct lane *lane, recurd_status sta
     const bool passing = status == RECURD_BUSY || status == RECURD_UNAVAILABLE;
     if (status == RECURD_NOT_FOUND && strcmp(request->method, "DELETE") == 0)
         status = RECURD_OK;
-    if (strcmp(request->method, "GET") == 0 || strcmp(request->method, "HEAD") == 0)
-        s3->reads_fail = passing;
-    else
-        s3->writes_fail = passing || status == RECURD_STORAGE;
     s3->sent_bytes += lane->attempt.sent_bytes;
     s3->received_bytes += lane->attempt.received_bytes;
     s3_attempt_end(&lane->attempt);

@@ -19,8 +19,6 @@ struct s3 {
     bool refuses_delete_if_match; /* set by s3_probe(), before other threads use the client */
 
     atomic_bool has_worked; /* some request has succeeded */
-    atomic_bool reads_fail;
-    atomic_bool writes_fail;
     _Atomic int64_t requests;
     _Atomic int64_t retries;
     _Atomic int64_t sent_bytes;

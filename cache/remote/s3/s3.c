@@ -37,8 +37,7 @@ void s3_cancel(struct s3 *s3)
 
 struct s3_counts s3_count(const struct s3 *s3)
 {
-    return (struct s3_counts){s3->requests,       s3->retries,    s3->sent_bytes,
-                              s3->received_bytes, s3->reads_fail, s3->writes_fail};
+    return (struct s3_counts){s3->requests, s3->retries, s3->sent_bytes, s3->received_bytes};
 }
 
 recurd_status s3_get(struct s3 *s3, const char *key, struct s3_object *object, struct error *error)

@@ -38,8 +38,6 @@ struct s3_counts {
     int64_t retries;
     int64_t sent_bytes;
     int64_t received_bytes;
-    bool reads_fail;  /* the latest try of a read found the store out of reach or overloaded */
-    bool writes_fail; /* the latest try of a write failed in any way but a conflict */
 };
 
 /* This does not block. */
