@@ -26,7 +26,7 @@ if(RECURD_WERROR)
   list(APPEND c_options -Werror)
 endif()
 if(RECURD_SANITIZE)
-  list(APPEND c_options -O2 -g1 # line numbers are all that a report needs
+  list(APPEND c_options -O1 -g1 # line numbers are all that a report needs
        -fsanitize=${RECURD_SANITIZE} -fno-sanitize-recover=all -fno-omit-frame-pointer)
   add_link_options(-fsanitize=${RECURD_SANITIZE})
 endif()
