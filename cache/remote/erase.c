@@ -139,5 +139,5 @@ recurd_status store_erase(struct store *store, const struct cache_filter *filter
         return error->status;
     if (s3_list(store->s3, "sequences/", erase_sequence, &self, error))
         return error->status;
-    return head_tidy_all(store, filter, error); /* a failed upload may have left no head */
+    return store_tidy_heads(store, filter, error); /* a failed upload may have left no head */
 }

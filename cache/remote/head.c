@@ -73,34 +73,13 @@ static recurd_status tidy(const struct pending *pending, bool wary, struct error
     return failed ? error->status : RECURD_OK;
 }
 
-static recurd_status open_and_tidy(struct store *store, const char *key, bool wary,
-                                   struct error *error)
+recurd_status head_tidy(struct store *store, const char *key, bool wary, struct error *error)
 {
     struct pending pending;
     pending_open(store, key, &pending);
     const recurd_status status = tidy(&pending, wary, error);
     pending_close(&pending);
     return status;
-}
-
-recurd_status head_tidy(struct store *store, const char *key, struct error *error)
-{
-    return open_and_tidy(store, key, false, error);
-}
-
-/* A head that cannot be understood may name anything, so its objects stay. */
-static recurd_status tidy_listed(struct store *store, const char *key, const void *filter,
-                                 struct error *error)
-{
-    const bool is_erased = filter && store_prefix_matches(key, filter);
-    const recurd_status status = open_and_tidy(store, key, !is_erased, error);
-    return status == RECURD_DAMAGED || status == RECURD_UNSUPPORTED ? RECURD_OK : status;
-}
-
-recurd_status head_tidy_all(struct store *store, const struct cache_filter *filter,
-                            struct error *error)
-{
-    return pending_list(store, tidy_listed, filter, error);
 }
 
 /* The list is in memory too, so the objects go at once even if the note cannot be written. */

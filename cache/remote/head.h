@@ -36,13 +36,10 @@ recurd_status head_delete(struct store *store, const struct stored_json *head, c
                           struct error *error);
 
 /*
- * Removes all that this directory has left of a head, and that it does not name now. The head must
- * be deleted or another daemon's, since otherwise a write whose answer was lost could still arrive.
+ * Removes all that this directory has left of a head, and that it does not name now. Unless the
+ * head is deleted or another daemon's, a write whose answer was lost could still arrive. A `wary`
+ * call leaves what that write would name.
  */
-recurd_status head_tidy(struct store *store, const char *key, struct error *error);
-
-/* The same for the prefixes that `filter` erases, if any; and for other heads, what is safe. */
-recurd_status head_tidy_all(struct store *store, const struct cache_filter *filter,
-                            struct error *error);
+recurd_status head_tidy(struct store *store, const char *key, bool wary, struct error *error);
 
 #endif

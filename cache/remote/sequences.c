@@ -148,7 +148,7 @@ recurd_status store_save(struct store *store, const char *id, const struct store
     struct error left_for_later;
     const recurd_status status = save_if_ours(store, id, model, &head, state, error);
     if (status == RECURD_CONFLICT) /* no upload of it will follow those that have failed */
-        head_tidy(store, head.key, &left_for_later);
+        head_tidy(store, head.key, false, &left_for_later);
     stored_json_free(&head);
     return status;
 }
@@ -172,7 +172,7 @@ recurd_status store_remove(struct store *store, const char *id, bool is_here, st
             break;
         status = head_delete(store, &head, head.etag, error);
     }
-    if ((!status || status == RECURD_NOT_FOUND) && head_tidy(store, head.key, error))
+    if ((!status || status == RECURD_NOT_FOUND) && head_tidy(store, head.key, false, error))
         status = error->status;
     stored_json_free(&head);
     return status == RECURD_CONFLICT ? store_contended(error) : status;

@@ -88,6 +88,10 @@ recurd_status store_erase(struct store *store, const struct cache_filter *filter
                           struct cache_erased *erased, struct error *error);
 
 /* sweep.c */
+
+/* head_tidy() on each head that has a note; warily, unless it is a prefix that `filter` erases. */
+recurd_status store_tidy_heads(struct store *store, const struct cache_filter *filter,
+                               struct error *error);
 recurd_status store_sweep(struct store *store, int64_t *removed, struct error *error);
 
 #endif

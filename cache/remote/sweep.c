@@ -6,6 +6,7 @@
  */
 #include "cache/remote/head.h"
 #include "cache/remote/pages.h"
+#include "cache/remote/pending.h"
 
 #include <stdlib.h>
 #include <string.h>
@@ -166,11 +167,26 @@ static recurd_status sweep_shards(struct sweep *sweep, const char *root, s3_visi
     return RECURD_OK;
 }
 
+/* A head that cannot be understood may name anything, so its objects stay. */
+static recurd_status tidy_listed(struct store *store, const char *key, const void *filter,
+                                 struct error *error)
+{
+    const bool is_erased = filter && store_prefix_matches(key, filter);
+    const recurd_status status = head_tidy(store, key, !is_erased, error);
+    return status == RECURD_DAMAGED || status == RECURD_UNSUPPORTED ? RECURD_OK : status;
+}
+
+recurd_status store_tidy_heads(struct store *store, const struct cache_filter *filter,
+                               struct error *error)
+{
+    return pending_list(store, tidy_listed, filter, error);
+}
+
 recurd_status store_sweep(struct store *store, int64_t *removed, struct error *error)
 {
     struct sweep sweep = {store};
     const bool failed =
-        head_tidy_all(store, NULL, error) ||
+        store_tidy_heads(store, NULL, error) ||
         s3_list_uploads(store->s3, "sequences/", remove_if_abandoned, &sweep, error) ||
         s3_list_uploads(store->s3, "prefixes/", remove_if_abandoned, &sweep, error) ||
         s3_list_uploads(store->s3, "pages/", remove_if_abandoned, &sweep, error) ||
