@@ -33,7 +33,7 @@ def _spare_vllm():
 
 
 def _spare_patching():
-    """The interpreter replaces the functions of `tl` at each call, and restores them for a compiler."""
+    """The interpreter replaces the functions of `tl` at each call, and then restores them."""
 
     def patch(owner, name, function, builder, scope):
         def interpreted(*args, **keywords):
