@@ -9,14 +9,15 @@ against recurd's median. Needs torch and transformers. The exit status is 1 if r
 from __future__ import annotations
 
 import argparse
+import json
 import os
 import statistics
+import subprocess
 import sys
 import time
 from dataclasses import dataclass
 
 import operator_cases
-import recurd_bench
 import torch
 import transformers
 from transformers.models.qwen3_5 import modeling_qwen3_5 as qwen
@@ -52,9 +53,7 @@ def time_recurd(bench: str, case: Case, dtype: str) -> float:
         flags += [f"--batches={case.batch}", f"--layers={DECODE_LAYERS}"]
     else:
         flags += [f"--lengths={case.batch}x{case.tokens}"]
-    report, passed = recurd_bench.kernels(bench, *flags)
-    if not passed:
-        raise RuntimeError(f"recurd-bench failed on {report['cases'][0]}")
+    report = json.loads(subprocess.check_output([bench, "kernels", "--json", *flags]))
     return float(report["cases"][0]["time_us"])
 
 
@@ -94,7 +93,7 @@ def time_transformers(case: Case, dtype: str, seconds: float) -> float:
 
 def parse_arguments() -> argparse.Namespace:
     parser = argparse.ArgumentParser(description=__doc__)
-    recurd_bench.add_flag(parser)
+    parser.add_argument("--bench", default="recurd-bench", help="the path of recurd-bench")
     parser.add_argument(
         "--threads", type=int, default=torch.get_num_threads(), help="for both (PyTorch's choice)"
     )
@@ -136,5 +135,5 @@ def main() -> int:
 if __name__ == "__main__":
     try:
         sys.exit(main())
-    except RuntimeError as error:
+    except (OSError, subprocess.CalledProcessError) as error:
         sys.exit(f"compare_transformers.py: {error}")

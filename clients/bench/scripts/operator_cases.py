@@ -1,9 +1,8 @@
-"""Each operator's benchmark shape and inputs, its formula in float64, and both sides' calls."""
+"""Each operator's benchmark shape and inputs, and its call in recurd and flash-linear-attention."""
 
 from __future__ import annotations
 
 import importlib
-import math
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
@@ -12,7 +11,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-Tensors = dict[str, Tensor]
+Tensors = dict[str, Any]  # a call's tensors and options, by name
 Call = Callable[[], tuple[Tensor, Tensor]]
 
 
@@ -34,15 +33,6 @@ SHAPES = {
     "mamba2": Shape(1, 80, 128, 64),
     "rwkv6": Shape(64, 64, 64, 64),
     "rwkv7": Shape(40, 40, 64, 64),
-}
-
-# What may speed up flash-linear-attention's prefill, besides its defaults.
-FLA_SETTINGS: dict[str, list[dict[str, Any]]] = {
-    "kda": [{"safe_gate": True}, {"safe_gate": True, "chunk_size": 32}],
-    "simple_gla": [{"chunk_size": 128}],
-    "mamba2": [{"chunk_size": 128}],
-    "rwkv6": [{"chunk_size": 32}],
-    "rwkv7": [{"safe_gate": True, "chunk_size": size} for size in (16, 32, 64)],
 }
 
 
@@ -75,67 +65,39 @@ def make_inputs(
     return inputs | {"initial_state": torch.randn(batch, heads, shape.key_dim, shape.value_dim)}
 
 
-def _scale(op: str) -> float:
-    return 1.0 if op == "mamba2" else 1 / math.sqrt(SHAPES[op].key_dim)
-
-
 def _as_simple_gla(x: Tensors) -> Tensors:
     q, k = (x[name].expand(-1, -1, len(x["A"]), -1).contiguous() for name in "CB")
     v = (x["x"] * x["dt"].unsqueeze(-1)).to(q.dtype)
     return {"q": q, "k": k, "v": v, "g": x["dt"] * x["A"], "initial_state": x["initial_state"]}
 
 
-def reference(op: str, inputs: Tensors) -> tuple[Tensor, Tensor]:
-    """Token by token, in float64."""
-    x, shape = {name: each.double() for name, each in inputs.items()}, SHAPES[op]
-    x = _as_simple_gla(x) if op == "mamba2" else x
-    q, k = (
-        each.repeat_interleave(shape.value_heads // each.shape[2], dim=2)
-        for each in (x["r" if "r" in x else "q"], x["k"])
-    )
-    gates = x["w" if "w" in x else "g"]
-    decay = gates.exp().view(*gates.shape[:3], -1, 1)
-    state, outputs = x["initial_state"], []
-
-    def read(vector: Tensor, matrix: Tensor) -> Tensor:
-        return (vector.unsqueeze(-1) * matrix).sum(-2, keepdim=True)
-
-    for t in range(q.shape[1]):
-        old, state = state, decay[:, t] * state
-        for row in range(t * shape.steps, (t + 1) * shape.steps):
-            value = x["v"][:, row, :, None]
-            if "beta" in x:
-                value = x["beta"][:, row, :, None, None] * (value - read(k[:, row], state))
-            written = k[:, row, :, :, None] * value
-            state = state + written
-        if op == "rwkv7":
-            state = state + x["b"][:, t, :, :, None] * read(x["a"][:, t], old)
-        outputs.append(read(q[:, t], old + x["u"][..., None] * written if op == "rwkv6" else state))
-    return _scale(op) * torch.stack(outputs, dim=1).squeeze(-2), state
-
-
 def _bind(package: Any, op: str, x: Tensors, decode: bool, **keywords: Any) -> Call:
-    function = getattr(package, f"fused_recurrent_{op}" if decode else f"chunk_{op}")
+    form = keywords.pop("form", "fused_recurrent" if decode else "chunk")
+    function = getattr(package, f"{form}_{op}")
     if decode and op == "gla":
         x = {"gk" if name == "g" else name: each for name, each in x.items()}
-    if op == "gated_delta_product":
-        keywords["num_householder"] = SHAPES[op].steps
     return lambda: function(**x, **keywords, output_final_state=True)
 
 
+def options(op: str) -> dict[str, Any]:
+    """What a call takes besides its inputs. The default scale differs between functions."""
+    steps = {"num_householder": SHAPES[op].steps} if op == "gated_delta_product" else {}
+    return {} if op == "mamba2" else {"scale": SHAPES[op].key_dim ** -0.5, **steps}
+
+
 def ours(op: str, inputs: Tensors, decode: bool) -> Call:
-    scale = {} if op == "mamba2" else {"scale": _scale(op)}
-    return _bind(importlib.import_module("recurd.ops"), op, inputs, decode, **scale)
+    """With `decode`, the function that runs token by token."""
+    return _bind(importlib.import_module("recurd.ops"), op, inputs, decode, **options(op))
 
 
 def theirs(op: str, inputs: Tensors, decode: bool, setting: dict[str, Any]) -> Call:
     """What flash-linear-attention lacks is mapped onto what it has, outside the timed call."""
-    scale, steps = _scale(op), SHAPES[op].steps
+    keywords = options(op) | setting
     if op == "mamba2":
-        op, inputs = "simple_gla", _as_simple_gla(inputs)
+        op, inputs, keywords = "simple_gla", _as_simple_gla(inputs), keywords | {"scale": 1.0}
     elif op == "gated_delta_product" and decode:  # decay at the first step, and read at the last
-        q = functional.pad(inputs["q"], (0, 0, 0, 0, steps - 1, 0))
-        g = functional.pad(inputs["g"], (0, 0, 0, steps - 1))
+        others = keywords.pop("num_householder") - 1
+        q = functional.pad(inputs["q"], (0, 0, 0, 0, others, 0))
+        g = functional.pad(inputs["g"], (0, 0, 0, others))
         op, inputs = "gated_delta_rule", inputs | {"q": q, "g": g}
-    package = importlib.import_module(f"fla.ops.{op}")
-    return _bind(package, op, inputs, decode, scale=scale, **setting)
+    return _bind(importlib.import_module(f"fla.ops.{op}"), op, inputs, decode, **keywords)

@@ -1,142 +1,156 @@
-"""Other libraries on the gated delta rule's cases from recurd-bench, timed as it times them.
+"""How recurd and each peer run a row of compare_peers.py.
 
-They are flash-linear-attention (FLA), and FlashQLA and FlashInfer where those are installed. Run as
-a program, this compiles one share of the configurations that FLA's autotuner will try.
+A library has a function that gives its settings for a case, by name, and none if it lacks that
+work. A setting converts one layer's inputs to the library's own layout, plans, and returns the call
+that is timed. The call returns the output, and a [K, V] view of the final states.
 """
 
 from __future__ import annotations
 
-import functools
+import importlib
 import importlib.util
-import itertools
-import json
-import sys
+import os
 from collections.abc import Callable
-from pathlib import Path
+from functools import partial
 from typing import Any
 
 import operator_cases
 import torch
-import triton.testing
-from fla.ops.gated_delta_rule import chunk_gated_delta_rule, fused_recurrent_gated_delta_rule
-from measuring import DEVICE, DTYPES, error, time_us
-from operator_cases import Call, Shape, Tensors
+from operator_cases import Call, Tensors
+from peer_cases import GDN, Case
+from torch import Tensor
 
-Case = dict[str, Any]
+Setting = Callable[[Tensors], Call]
 
-MOST_DIFFERENCE = 0.02  # between another peer's output and FLA's
+# Otherwise flash-linear-attention hands its work to those libraries, if they are installed.
+os.environ.update(FLA_FLASH_QLA="0", FLA_FLASH_KDA="0")
 
-
-def prepare() -> None:
-    """Prints the versions, and has the autotuner give a configuration 25 ms rather than 125."""
-    print(
-        ", ".join(f"{name} {sys.modules[name].__version__}" for name in ("fla", "torch", "triton"))
-    )
-    triton.testing.do_bench = functools.partial(triton.testing.do_bench, warmup=5, rep=20)
-
-
-def make_inputs(case: Case, dtype: str, forgetting: float) -> Tensors:
-    """Packed into a batch of one for a prefill; a batch of single tokens for a decode."""
-    lengths = case["lengths"]
-    shape = Shape(case["key_heads"], case["value_heads"], case["key_dim"], case["value_dim"])
-    batch, length = (1, sum(lengths)) if case["mode"] == "prefill" else (len(lengths), 1)
-    with torch.device(DEVICE):
-        inputs = operator_cases.make_inputs(
-            "gated_delta_rule", shape, batch, length, DTYPES[dtype], forgetting
-        )
-        if case["mode"] == "prefill":
-            inputs["initial_state"] = torch.randn(len(lengths), *inputs["initial_state"].shape[1:])
-            inputs["cu_seqlens"] = torch.tensor([0, *itertools.accumulate(lengths)])
-    return inputs
+_SCALAR_GATE_SETTINGS: list[dict[str, Any]] = [{}, {"chunk_size": 128}, {"form": "fused_chunk"}]
+_FLA_PREFILL_SETTINGS: dict[str, list[dict[str, Any]]] = {
+    "kda": [{"safe_gate": True, "chunk_size": size} for size in (64, 32)],
+    "simple_gla": _SCALAR_GATE_SETTINGS,
+    "mamba2": _SCALAR_GATE_SETTINGS,
+    "rwkv6": [{}, {"chunk_size": 32}],
+    "rwkv7": [{"safe_gate": True, "chunk_size": size} for size in (64, 32, 16)],
+}
+_PER_LAYER = ("A", "A_log", "dt_bias", "u", "initial_state")  # tensors with no axis of tokens
 
 
-def advance(inputs: Tensors) -> tuple[torch.Tensor, torch.Tensor]:
-    packed = "cu_seqlens" in inputs
-    operator = chunk_gated_delta_rule if packed else fused_recurrent_gated_delta_rule
-    with torch.no_grad():
-        output, state = operator(**inputs, output_final_state=True)
-    return output, state
-
-
-def time_fla(case: Case, dtype: str, forgetting: float) -> float:
-    """Microseconds per layer."""
-    layers = [make_inputs(case, dtype, forgetting) for _ in range(case.get("layers", 1))]
-    return time_us([functools.partial(advance, inputs) for inputs in layers])
-
-
-def _flashqla(x: Tensors) -> Call:
-    function = importlib.import_module("flash_qla").chunk_gated_delta_rule
-    scale = x["q"].shape[-1] ** -0.5
-    return lambda: function(**x, scale=scale, output_final_state=True, auto_cp=True)
-
-
-def _flashinfer(x: Tensors) -> Call:
-    """It takes tokens without a batch, gates as factors, and states with their values first."""
-    function = importlib.import_module("flashinfer.gdn_prefill").chunk_gated_delta_rule
-    own = {name: x[name][0] for name in ("q", "k", "v", "beta")} | {
-        "g": x["g"][0].exp(),
-        "initial_state": x["initial_state"].transpose(-1, -2).contiguous(),
-        "cu_seqlens": x["cu_seqlens"],
+def _map_tokens(x: Tensors, change: Callable[[Tensor], Tensor]) -> Tensors:
+    return {
+        name: change(each) if torch.is_tensor(each) and name not in _PER_LAYER else each
+        for name, each in x.items()
     }
-    return lambda: function(**own, output_final_state=True)
 
 
-OTHERS = {"flash_qla": _flashqla, "flashinfer": _flashinfer}
-INSTALLED = [name for name in OTHERS if importlib.util.find_spec(name)]
+def _pool(x: Tensors) -> tuple[Tensor, Tensor]:
+    """A copy of the states as [V, K], as engines keep them, and each row's slot."""
+    states = x["initial_state"].mT.clone(memory_format=torch.contiguous_format)
+    return states, torch.arange(len(states), dtype=torch.int32, device=states.device)
 
 
-def time_other(peer: str, case: Case, dtype: str, forgetting: float) -> float:
-    """Microseconds for a prefill. The time counts only if the output agrees with FLA's."""
-    inputs = make_inputs(case, dtype, forgetting)
-    want = advance(inputs)[0]
-    with torch.no_grad():
-        call = OTHERS[peer](inputs)
-        difference = error(call()[0].view_as(want), want)
-        if not difference <= MOST_DIFFERENCE:
-            raise ArithmeticError(f"its output differs from FLA's by {difference:.2g}")
-        return time_us([call])
-
-
-def fla_errors(case: Case, dtype: str, heads: list[int], dump: Path) -> tuple[float, float]:
-    """FLA's error in the output and in the state, on the heads that `recurd-bench --dump` wrote.
-
-    Heads never mix, so those are set among random others, and FLA runs the case's own shape.
-    """
-    inputs = make_inputs(case, dtype, forgetting=1)
-    group = case["value_heads"] // case["key_heads"]
-
-    def load(name: str, like: torch.Tensor, axis: int, as_type: torch.dtype) -> torch.Tensor:
-        shape = [len(heads) if i == axis else size for i, size in enumerate(like.shape)]
-        data = bytearray(dump.with_suffix(f".{name}").read_bytes())
-        return torch.frombuffer(data, dtype=as_type).view(shape).to(DEVICE)
-
-    for name in ("q", "k", "v", "g", "beta", "initial_state"):
-        tensor, axis = inputs[name], 1 if name == "initial_state" else 2
-        dumped = load(name, tensor, axis, tensor.dtype)
-        for place, head in enumerate(heads):
-            index = head // group if name in ("q", "k") else head
-            tensor.select(axis, index).copy_(dumped.select(axis, place))
-
-    output, state = advance(inputs)
-    return (
-        error(output[:, :, heads], load("o", output, 2, torch.float32)),
-        error(state[:, heads], load("final_state", state, 1, torch.float32)),
+def recurd(case: Case, x: Tensors) -> Call:
+    """A decode runs in place, and without rings."""
+    if not case.decodes:
+        return operator_cases.ours(case.op, x, decode=False)
+    advance = importlib.import_module("recurd.ops").advance
+    states, slots = _pool(x)
+    given = _map_tokens(x, lambda each: each.flatten(0, 1)) | operator_cases.options(case.op)
+    del given["initial_state"]
+    return lambda: (
+        advance(case.op, states, slots, state_v_first=True, **given)[:, None],
+        states.mT,
     )
 
 
-def compile_share(case: Case, dtype: str, share: int, shares: int) -> None:
-    """Fills Triton's disk cache. Nothing is timed, since other processes are on the GPU too."""
-    turns = itertools.count()
+def _fla(case: Case) -> dict[str, Setting]:
+    def bind(keywords: dict[str, Any], x: Tensors) -> Call:
+        if case.op != GDN and not case.decodes:
+            # A batch of equal lengths suits every operator's kernels, and needs no table of chunks.
+            x = {name: each for name, each in x.items() if name != "cu_seqlens"}
+            x = _map_tokens(x, lambda each: each[0].unflatten(0, (len(case.lengths), -1)))
+        return operator_cases.theirs(case.op, x, case.decodes, keywords)
 
-    def compile_if_ours(run: Callable[[], None], **_: Any) -> list[float]:
-        if next(turns) % shares != share:
-            return [1.0] * 3
-        run()
-        return [0.0] * 3  # the autotuner then goes on with one that is already compiled
-
-    triton.testing.do_bench = compile_if_ours
-    advance(make_inputs(case, dtype, forgetting=1))
+    settings = [{}] if case.decodes else _FLA_PREFILL_SETTINGS.get(case.op, [{}])
+    return {
+        ",".join(f"{key}={value}" for key, value in each.items()) or "default": partial(bind, each)
+        for each in settings
+        if case.state_type == "fp32"
+    }
 
 
-if __name__ == "__main__":
-    compile_share(**json.loads(sys.argv[1]))
+def _flashqla(case: Case) -> dict[str, Setting]:
+    def bind(cuts: bool, reads_gates: bool, x: Tensors) -> Call:
+        library = importlib.import_module("flash_qla")
+        planner = importlib.import_module("flash_qla.ops.gated_delta_rule.chunk.cp")
+        given = x | {"cu_seqlens": x["cu_seqlens"].int()}
+        plan = planner.build_cp_context(
+            given["cu_seqlens"],
+            num_v_heads=case.shape.value_heads,
+            chunk_size=64,
+            enable_intra=cuts,
+            **({"g": x["g"]} if reads_gates else {}),
+        )
+        return partial(
+            library.chunk_gated_delta_rule, **given, output_final_state=True, cp_context=plan
+        )
+
+    if case.op != GDN or case.decodes:
+        return {}
+    return {
+        "cut": partial(bind, True, False),
+        "cut_by_gates": partial(bind, True, True),
+        "whole": partial(bind, False, False),
+    }
+
+
+def _flashinfer_prefill(case: Case, cuts: bool, x: Tensors) -> Call:
+    """It takes tokens without a batch, and gates as factors."""
+    function = importlib.import_module("flashinfer.gdn_prefill").chunk_gated_delta_rule
+    states, output = _pool(x)[0], torch.empty_like(x["v"][0])
+    finals = torch.empty_like(states)
+    given = {name: x[name][0] for name in ("q", "k", "v", "beta")}
+    given.update(g=x["g"][0].exp(), cu_seqlens=x["cu_seqlens"], max_seqlen=max(case.lengths))
+    given.update(initial_state=states, output=output, output_state=finals, use_cp=cuts)
+
+    def call() -> tuple[Tensor, Tensor]:
+        function(**given, output_final_state=True)
+        return output[None], finals.mT
+
+    return call
+
+
+def _flashinfer_decode(layout: str, x: Tensors) -> Call:
+    """In place, on dense states in either layout, or on a pool."""
+    module = importlib.import_module("flashinfer.gdn_decode")
+    function, (states, slots) = module.gated_delta_rule_decode_pretranspose, _pool(x)
+    given = {name: x[name] for name in ("q", "k", "v", "A_log", "dt_bias")}
+    given.update(a=x["g"], b=x["beta"], output=torch.empty_like(x["v"]), state=states)
+    finals = states.mT
+    if layout == "pool":
+        given.update(state=None, initial_state=states, initial_state_indices=slots)
+    elif layout == "k_first":
+        function, finals = module.gated_delta_rule_decode, x["initial_state"].clone()
+        given.update(state=finals)
+
+    def call() -> tuple[Tensor, Tensor]:
+        function(**given, use_qk_l2norm=True, backend="flashinfer")
+        return given["output"], finals
+
+    return call
+
+
+def _flashinfer(case: Case) -> dict[str, Setting]:
+    if case.op != GDN:
+        return {}
+    if case.decodes:
+        layouts = ["pool", "v_first", "k_first"] if case.state_type == "fp32" else ["pool"]
+        return {layout: partial(_flashinfer_decode, layout) for layout in layouts}
+    return {
+        "cut": partial(_flashinfer_prefill, case, True),
+        "whole": partial(_flashinfer_prefill, case, False),
+    }
+
+
+PEERS = {"flashinfer": _flashinfer, "flash_qla": _flashqla, "fla": _fla}  # by their modules' names
+INSTALLED = [name for name in PEERS if importlib.util.find_spec(name)]

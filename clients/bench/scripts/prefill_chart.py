@@ -1,10 +1,9 @@
 #!/usr/bin/env python3
-"""Draws the prefills in a file from `compare_fla.py --json` as an SVG, for light and dark pages."""
+"""Draws the table `prefill` of `compare_peers.py --json` as an SVG, for light and dark pages."""
 
 from __future__ import annotations
 
 import argparse
-import itertools
 import json
 import math
 import statistics
@@ -17,10 +16,9 @@ from xml.sax.saxutils import escape
 # There is no background, so each colour has a contrast of 4:1 or more on white and on near-black.
 INK, FASTER, SLOWER = "#747d88", "#2f7fd9", "#cc5a1f"
 
-LABEL_WIDTH, BAR_WIDTH, NOTE_WIDTH = 132, 190, 118
+LABEL_WIDTH, BAR_WIDTH, NOTE_WIDTH = 146, 176, 118
 COLUMN_WIDTH = LABEL_WIDTH + BAR_WIDTH + NOTE_WIDTH
 TOP, ROW_HEIGHT, BAR_HEIGHT, MARGIN = 58, 18, 11, 8
-LABEL_LETTERS = 18
 
 
 @dataclass(frozen=True)
@@ -31,22 +29,12 @@ class Bar:
     speedup: float
 
 
-def lengths_label(lengths: list[int]) -> str:
-    """Equal neighbours are joined, as in 8x1024+7."""
-    runs = [(len(list(run)), length) for length, run in itertools.groupby(lengths)]
-    return "+".join(f"{count}x{length}" if count > 1 else str(length) for count, length in runs)
-
-
-def read_bar(case: dict[str, Any], kernel: str) -> Bar:
+def read_bar(row: dict[str, Any]) -> Bar:
     """A case that either side failed keeps its row, with a speedup of NaN."""
-    heads = f"{case['key_heads']}/{case['value_heads']} heads"
-    if (case["key_dim"], case["value_dim"]) != (128, 128):
-        heads += f" of {case['key_dim']} x {case['value_dim']}"
-    lengths = lengths_label(case["lengths"])
-    if len(lengths) > LABEL_LETTERS:
-        lengths = f"{sum(case['lengths'])} in {len(case['lengths'])}"
-    time_us = case["recurd"].get(kernel, {}).get("time_us") or math.nan
-    return Bar(heads, lengths, time_us, (case.get("fla_us") or math.nan) / time_us)
+    time_us = row["recurd"].get("time_us", math.nan)
+    return Bar(
+        f"{row['heads']} heads", row["lengths"], time_us, row.get("best_us", math.nan) / time_us
+    )
 
 
 def text(x: float, y: float, words: str, attributes: str = "") -> str:
@@ -78,12 +66,11 @@ def draw_group(bars: list[Bar], left: float, top: float, scale: float) -> list[s
     return [*parts, f'<path d="{parity}" stroke="currentColor" stroke-dasharray="3 2"/>']
 
 
-def draw(cases: list[dict[str, Any]], kernel: str) -> str:
-    prefills = [case for case in cases if case["mode"] != "decode"]
-    bars = [read_bar(case, kernel) for case in prefills]
+def draw(figures: dict[str, Any]) -> str:
+    bars = [read_bar(row) for row in figures["tables"]["prefill"]]
     speedups = [bar.speedup for bar in bars if not math.isnan(bar.speedup)]
     if not speedups:
-        raise ValueError(f'no prefill has both a time of FLA\'s and one of the kernel "{kernel}"')
+        raise ValueError("no prefill has both a time of recurd's and one of a peer's")
     scale = BAR_WIDTH / max(1, *speedups)
     groups: dict[str, list[Bar]] = {}
     for bar in bars:
@@ -98,8 +85,9 @@ def draw(cases: list[dict[str, Any]], kernel: str) -> str:
         parts += draw_group(group, MARGIN + column * COLUMN_WIDTH, bottoms[column], scale)
         bottoms[column] += height
 
-    devices = (case["recurd"].get(kernel, {}).get("device_name") for case in prefills)
-    title = f"Prefill speedup over flash-linear-attention, {next(filter(None, devices), 'one GPU')}"
+    title = (
+        f"The gated delta rule's prefill: speedup over each row's best peer, {figures['device']}"
+    )
     summary = (
         f"Geometric mean {statistics.geometric_mean(speedups):.2f}x, least {min(speedups):.2f}x."
         " A row is a batch's sequence lengths; the dashed line is 1x, and the time is recurd's."
@@ -121,13 +109,12 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("figures", type=Path, help="the JSON file to read")
     parser.add_argument("chart", type=Path, help="the SVG file to write")
-    parser.add_argument("--kernel", default="auto", help="which of our timed kernels to draw")
     arguments = parser.parse_args()
     try:
-        cases = json.loads(arguments.figures.read_bytes())["cases"]
-        arguments.chart.write_text(draw(cases, arguments.kernel), encoding="utf-8")
+        chart = draw(json.loads(arguments.figures.read_bytes()))
+        arguments.chart.write_text(chart, encoding="utf-8")
     except (KeyError, TypeError):
-        sys.exit(f"prefill_chart.py: {arguments.figures} is not from compare_fla.py --json")
+        sys.exit(f"prefill_chart.py: {arguments.figures} has no prefills of compare_peers.py")
     except ValueError as error:
         sys.exit(f"prefill_chart.py: {arguments.figures}: {error}")
     except OSError as error:
