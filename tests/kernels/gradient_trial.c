@@ -34,9 +34,14 @@ static double *zeros(size_t count)
 
 static void *narrowed(const double *values, size_t count, recurd_dtype dtype)
 {
-    char *narrow = rig_malloc(count * dtype_bytes(dtype));
+    float *floats = rig_malloc(count * sizeof *floats);
     for (size_t i = 0; i < count; i++)
-        dtype_from_f32(dtype, &(float){(float)values[i]}, narrow + i * dtype_bytes(dtype), 1);
+        floats[i] = (float)values[i];
+    if (dtype == RECURD_F32)
+        return floats;
+    void *narrow = rig_malloc(count * dtype_bytes(dtype));
+    dtype_from_f32(dtype, floats, narrow, count);
+    free(floats);
     return narrow;
 }
 
@@ -47,12 +52,10 @@ static double *drawn(struct synth synth, size_t count, recurd_dtype dtype)
     float *narrow = rig_malloc(count * sizeof *narrow);
     synth_states(&synth, narrow,
                  (int64_t)(count / (op_layout(&synth.shape).state.bytes / sizeof(float))));
-    for (size_t i = 0; i < count; i++) {
-        float stored = 0;
-        dtype_from_f32(dtype, &narrow[i], &stored, 1);
-        dtype_to_f32(dtype, &stored, &narrow[i], 1);
+    dtype_from_f32(dtype, narrow, values, count); /* which are only room so far */
+    dtype_to_f32(dtype, values, narrow, count);
+    for (size_t i = 0; i < count; i++)
         values[i] = narrow[i];
-    }
     free(narrow);
     return values;
 }
@@ -119,12 +122,12 @@ static double *laid_out(const struct trial *trial, const double *states)
     const size_t rows = shape->key_dim;
     const size_t columns = shape->value_dim;
     double *copy = zeros(trial->self->state_elements);
-    for (size_t i = 0; i < trial->self->state_elements; i++) {
-        const size_t within = i % (rows * columns);
-        copy[trial->backward.forward.states.v_first
-                 ? i - within + within % columns * rows + within / columns
-                 : i] = states[i];
-    }
+    if (!trial->backward.forward.states.v_first)
+        return memcpy(copy, states, trial->self->state_elements * sizeof *copy);
+    for (size_t head = 0; head < trial->self->state_elements; head += rows * columns)
+        for (size_t row = 0; row < rows; row++)
+            for (size_t column = 0; column < columns; column++)
+                copy[head + column * rows + row] = *states++;
     return copy;
 }
 

@@ -1,5 +1,7 @@
 #include "tests/kernels/rig.h"
 
+#include "tests/kernels/selection.h"
+
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
@@ -27,6 +29,7 @@ void rig_open(struct rig *rig, const char *device, bool guards)
     rig_require(rig, device_event_create(rig->device, &rig->event, &rig->error));
     const struct device_info *info = device_describe(rig->device);
     rig->on_real_gpu = info->kind == DEVICE_CUDA && strcmp(info->name, "emulator") != 0;
+    rig->checks_races = is_set("RECURD_EMULATOR_RACES");
     rig->timeout_ms = guards && rig->on_real_gpu ? GPU_TIMEOUT_MS : SLOW_TIMEOUT_MS;
     rig->guard_bytes = guards ? GUARD_BYTES : 0;
 }
@@ -48,6 +51,12 @@ void rig_reverse_order(struct rig *rig, bool reversed)
 {
     rig_wait(rig); /* the emulator reads the variable whenever it starts a kernel */
     setenv("RECURD_EMULATOR_REVERSE", reversed ? "1" : "0", 1);
+}
+
+void rig_pause_race_check(struct rig *rig, bool paused)
+{
+    rig_wait(rig);
+    setenv("RECURD_EMULATOR_RACES", rig->checks_races && !paused ? "1" : "0", 1);
 }
 
 void *rig_malloc(size_t bytes)

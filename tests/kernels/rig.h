@@ -17,6 +17,7 @@ struct rig {
     struct device_event *event;
     struct error error;
     bool on_real_gpu;
+    bool checks_races;
     int timeout_ms;
     size_t guard_bytes;
 };
@@ -38,6 +39,9 @@ void rig_wait(struct rig *rig);
 
 /* From now on the emulator runs blocks and warps last to first, or as usual. Others ignore it. */
 void rig_reverse_order(struct rig *rig, bool reversed);
+
+/* Turns the emulator's check for races off, or back to what the environment said. */
+void rig_pause_race_check(struct rig *rig, bool paused);
 
 /* Host memory, never NULL and not cleared. */
 void *rig_malloc(size_t bytes);

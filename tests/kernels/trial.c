@@ -495,13 +495,36 @@ static void run_plan(struct trial *trial, struct advance_choice choice,
     remark_fault(verdict, expectation_profile_fault(&trial->problem, plan, &profile));
     check_surroundings(trial, verdict);
     rig_reverse_order(rig, true);
+    /* The check finds a race in either order, so the same launch needs it only once. */
+    rig_pause_race_check(rig, !problem_has(&trial->problem, REPLAY));
     check_repeats(trial, plan, verdict);
+    rig_pause_race_check(rig, false);
     /* A commit always takes the recurrent kernel, which a forced one would not match. */
     if (choice.deterministic && !(trial->problem.kept && expectation_is_chunked(choice.kernel)))
         check_pieces(trial, choice, verdict);
     if (trial->problem.source->cuts || problem_has(&trial->problem, EVERY_CUT))
         check_cuts(trial, choice, plan, verdict);
     buffer_destroy(rig, &trial->buffers[BUFFER_WORKSPACE]);
+}
+
+/* Several choices can come to one plan. Pieces are planned anew, so there the choice matters. */
+static bool has_passed(const struct trial *trial, const struct advance_plan *plan)
+{
+    const struct problem *problem = &trial->problem;
+    if (problem_has(problem, DETERMINISTIC) || problem_has(problem, EVERY_CUT) ||
+        problem->source->cuts)
+        return false;
+    for (int i = 0; i < trial->pass_count; i++) {
+        const struct advance_plan *old = &trial->passes[i].plan;
+        if (trial->passes[i].v_first == trial->advance.states.v_first &&
+            old->kernel == plan->kernel && old->context_parallel == plan->context_parallel &&
+            (!plan->context_parallel || old->split == plan->split) &&
+            old->decodes == plan->decodes && old->defers == plan->defers &&
+            old->recurrent_below == plan->recurrent_below &&
+            old->workspace_bytes == plan->workspace_bytes)
+            return true;
+    }
+    return false;
 }
 
 struct trial_verdict trial_run(struct trial *trial, struct advance_choice choice)
@@ -529,6 +552,12 @@ struct trial_verdict trial_run(struct trial *trial, struct advance_choice choice
     if (choice.kernel == ADVANCE_KERNEL_AUTO)
         remark(&verdict, false, " (%s)", advance_plan_name(&plan));
     remark_fault(&verdict, expectation_plan_fault(device, &trial->problem, choice, &plan));
+    if (has_passed(trial, &plan)) {
+        remark(&verdict, false, " as before");
+        return verdict;
+    }
     run_plan(trial, choice, &plan, &verdict);
+    if (verdict.outcome == TRIAL_PASSED)
+        trial->passes[trial->pass_count++] = (struct trial_pass){advance.states.v_first, plan};
     return verdict;
 }

@@ -43,6 +43,11 @@ struct trial {
     int32_t *flags;
     struct trial_results first;
     struct trial_results again;
+    struct trial_pass {
+        bool v_first;
+        struct advance_plan plan;
+    } passes[2 * VARIANT_COUNT]; /* the runs that have passed */
+    int pass_count;
 };
 
 enum trial_outcome {
