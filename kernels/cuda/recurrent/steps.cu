@@ -64,11 +64,11 @@ DEVICE void order_cursor(const Launch &launch, const Job &job, int64_t slot, Ban
 }
 
 // `ROLE` is this warp's.
-template <int K, Form FORM, Role ROLE, int WIDTH, Layout LAYOUT>
+template <int K, Form FORM, Role ROLE, bool RINGS = true, int WIDTH, Layout LAYOUT>
 DEVICE void run_band(const Launch &launch, const Sharing &sharing, const Job &job,
                      const int64_t &slot, Band band, StateTile<K, WIDTH, LAYOUT> &tile)
 {
-    constexpr bool MAY_HAVE_RING = K <= MOST_RING_CHANNELS && ROLE & HOLDS_STATE;
+    constexpr bool MAY_HAVE_RING = RINGS && K <= MOST_RING_CHANNELS && ROLE & HOLDS_STATE;
     const auto &cursor = cursor_inbox();
     run_job<K, FORM, ROLE>(launch, job, slot, sharing, band, tile, [&](auto &state) {
         if (MAY_HAVE_RING && __builtin_expect(cursor.take().is_in_use(), false))
@@ -80,7 +80,8 @@ DEVICE void run_band(const Launch &launch, const Sharing &sharing, const Job &jo
         count_tokens(launch, job, slot);
 }
 
-template <int K, Form FORM, Layout LAYOUT>
+// A PLAIN launch (jobs.cuh) has no rings here either.
+template <int K, Form FORM, Layout LAYOUT, bool PLAIN>
 __global__ void __launch_bounds__(THREADS, resident_blocks(K, FORM))
     recurrent_steps(const __grid_constant__ Launch launch, const __grid_constant__ Sharing sharing)
 {
@@ -92,16 +93,18 @@ __global__ void __launch_bounds__(THREADS, resident_blocks(K, FORM))
     if (launch.short_below > 0 && sequence.length >= launch.short_below)
         return;
     StateTile<K, SLICE, LAYOUT> tile(launch, band, BlockMemory<K, FORM>(sharing).state);
-    tile.order(sequence.state(launch, blockIdx.y));
+    tile.order(sequence.state<PLAIN>(launch, blockIdx.y));
     if (threadIdx.x == 0) {
-        job = sequence.run(launch, blockIdx.y, convolves(launch) ? launch.call.longest : INT32_MAX);
+        job = sequence.run<PLAIN>(launch, blockIdx.y,
+                                  convolves(launch) ? launch.call.longest : INT32_MAX);
         slot = sequence.offset;
     }
     if (sharing.lookahead > 0)
         prefetch_later_band<LAYOUT>(launch, sequence.index + sharing.lookahead, band);
     __syncthreads();
-    order_cursor<K, FORM>(launch, job, slot, band);
-    run_band<K, FORM, BOTH>(launch, sharing, job, slot, band, tile);
+    if (!PLAIN)
+        order_cursor<K, FORM>(launch, job, slot, band);
+    run_band<K, FORM, BOTH, !PLAIN>(launch, sharing, job, slot, band, tile);
 }
 
 // By a warp that has nothing else to do.
@@ -171,18 +174,19 @@ __global__ void __launch_bounds__(2 * THREADS, 2)
     }
 }
 
-template <int K, Form FORM, Layout LAYOUT>
-constexpr Kernel WIDE = Kernel::of<K, FORM, StateTile<K, SLICE>>(recurrent_steps<K, FORM, LAYOUT>);
+template <int K, Form FORM, Layout LAYOUT, bool PLAIN>
+constexpr Kernel
+    WIDE = Kernel::of<K, FORM, StateTile<K, SLICE>>(recurrent_steps<K, FORM, LAYOUT, PLAIN>);
 
 template <int K, Form FORM, Layout LAYOUT>
 constexpr Kernel NARROWER = Kernel::of<K, FORM, StateTile<K, NARROW>>(narrow_steps<K, FORM, LAYOUT>,
                                                                       2 * THREADS);
 
-template <int K, Layout LAYOUT>
+template <int K, Layout LAYOUT, bool PLAIN = false>
 constexpr Variant WIDE_VARIANT = {K,
-                                  {WIDE<K, Form::PER_HEAD, LAYOUT>,
-                                   WIDE<K, Form::PER_CHANNEL, LAYOUT>,
-                                   WIDE<K, Form::RANK_TWO, LAYOUT>}};
+                                  {WIDE<K, Form::PER_HEAD, LAYOUT, PLAIN>,
+                                   WIDE<K, Form::PER_CHANNEL, LAYOUT, PLAIN>,
+                                   WIDE<K, Form::RANK_TWO, LAYOUT, PLAIN>}};
 
 template <int K, Layout LAYOUT>
 constexpr Variant NARROW_VARIANT = {K,
@@ -203,6 +207,18 @@ constexpr Variants VARIANTS = {
 
 const Variants BY_LAYOUT[] = {VARIANTS<Layout::K_FIRST>, VARIANTS<Layout::V_FIRST>};
 
+// A block is so short that it spends 3% on finding that it has no ring and no engine's roles.
+const Variant PLAIN_VARIANTS[] = {WIDE_VARIANT<64, Layout::K_FIRST, true>,
+                                  WIDE_VARIANT<MOST_RING_CHANNELS, Layout::K_FIRST, true>};
+
+bool takes_plain_steps(const Call &call)
+{
+    const advance_states &states = call.states;
+    return call.shape.key_dim <= MOST_RING_CHANNELS && !states.v_first && !states.ring &&
+           !states.has_initial && !call.chunk_states && !call.checkpoint_tokens &&
+           call.speculation == ADVANCE_CERTAIN;
+}
+
 } // namespace
 
 cudaError_t load_steps()
@@ -212,7 +228,7 @@ cudaError_t load_steps()
              {load_variants(variants.wide), load_variants(variants.narrow)})
             if (result)
                 return result;
-    return cudaSuccess;
+    return load_variants(PLAIN_VARIANTS);
 }
 
 // The narrow form starts before earlier kernels end, and then reads nothing that steers it but
@@ -249,6 +265,8 @@ void run_steps(Queue &queue, Launch launch)
         launch.call.longest = launch.short_below - 1;
     if (!launch.short_below && takes_narrow_steps(queue.gpu, call))
         kernel_for(BY_LAYOUT[call.states.v_first].narrow, launch).run(queue, launch, NARROW);
+    else if (takes_plain_steps(call))
+        kernel_for(PLAIN_VARIANTS, launch).run(queue, launch, SLICE);
     else
         kernel_for(BY_LAYOUT[call.states.v_first].wide, launch).run(queue, launch, SLICE);
 }
