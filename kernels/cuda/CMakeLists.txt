@@ -32,11 +32,6 @@ if(RECURD_HOPPER_CODE)
                COMPILE_OPTIONS --generate-code=arch=compute_90a,code=${RECURD_HOPPER_CODE})
   list(APPEND RECURD_GPU_CODE 90a)
 endif()
-# The others are assembled in fewer passes. The Hopper kernels would lose their setmaxnreg by that.
-if(RECURD_CUDA_ARCHITECTURES STREQUAL "check" AND CMAKE_CUDA_COMPILER_VERSION VERSION_GREATER_EQUAL 13)
-  file(GLOB portable_sources */*.cu)
-  set_property(SOURCE ${portable_sources} APPEND PROPERTY COMPILE_OPTIONS -Xptxas=--Ofast-compile=mid)
-endif()
 set_source_files_properties(${hopper_sources} PROPERTIES COMPILE_DEFINITIONS
                             "RECURD_WITH_HOPPER=$<BOOL:$<FILTER:${RECURD_GPU_CODE},INCLUDE,^90a>>")
 

@@ -71,6 +71,8 @@ static const char *objection(const struct kernel *kernel, const cudaLaunchConfig
         return "its grid is empty or too large";
     if (count == 0 || count > program->max_threads || threads.z > 64)
         return "its blocks have no threads or too many";
+    if (program->shared_end > SHARED_START + DEFAULT_SHARED_BYTES)
+        return "it declares more shared memory than ptxas allows";
     if (shared_end > (size_t)processor_shared_bytes())
         return "it needs more shared memory than a multiprocessor has";
     if (kernel->allowed_shared_bytes < 0
