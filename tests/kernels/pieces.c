@@ -27,7 +27,8 @@ static void run_piece(struct trial *trial, struct advance_choice choice, int32_t
     piece.output = (char *)piece.output + first * problem_output_width(&trial->problem) *
                                               dtype_bytes(trial->problem.dtype);
     piece.states.slots += sequence;
-    piece.non_finite += sequence;
+    if (piece.non_finite)
+        piece.non_finite += sequence;
     piece.sequences = 1;
     piece.tokens = piece.shortest = piece.longest = tokens;
 

@@ -113,7 +113,7 @@ static void place_states(struct trial *trial)
             &problem->pool,
             place(trial, BUFFER_FINAL, lead * problem->pool.slot_bytes, problem->pool.bytes, NULL),
             states);
-        trial->advance.non_finite = place(trial, BUFFER_FLAGS, 0, list_bytes, NULL);
+        place(trial, BUFFER_FLAGS, 0, list_bytes, NULL);
     }
     if (!problem_has(problem, IN_PLACE)) {
         struct advance_states from = {0};
@@ -132,8 +132,6 @@ static void place_states(struct trial *trial)
         place(trial, BUFFER_KEPT, 0, list_bytes, problem->kept);
     if (problem_has(problem, POOL))
         states->slots = place(trial, BUFFER_SLOTS, 0, slots_bytes, NULL);
-    if (problem_has_progress(problem))
-        states->progress = (void *)((char *)states->final + problem->pool.progress_offset);
     if (problem_has(problem, CHUNK_STATES)) {
         trial->advance.chunk_states =
             place(trial, BUFFER_CHUNK_STATES, 0, problem->chunk_states_bytes, NULL);
@@ -200,10 +198,18 @@ void trial_create(struct trial *trial, struct rig *rig, const struct kernel_case
     trial->again = allocate_results(&trial->problem);
 }
 
+/* Only the daemon asks for flags and progress records, and its states are [K, V]. */
 void trial_set_layout(struct trial *trial, bool v_first)
 {
+    struct advance_states *states = &trial->advance.states;
+    const bool reports = states->final && !v_first;
     problem_set_layout(&trial->problem, v_first);
-    trial->advance.states.v_first = v_first;
+    states->v_first = v_first;
+    trial->advance.non_finite =
+        reports ? buffer_address(trial->rig, &trial->buffers[BUFFER_FLAGS]) : NULL;
+    states->progress = reports && problem_has_progress(&trial->problem)
+                           ? (void *)((char *)states->final + trial->problem.pool.progress_offset)
+                           : NULL;
 }
 
 void trial_destroy(struct trial *trial)
@@ -368,7 +374,7 @@ static void check_bookkeeping(struct trial *trial, struct trial_verdict *verdict
     const struct problem *problem = &trial->problem;
     const struct pool *pool = &problem->pool;
     for (int32_t i = 0; i < problem->lengths.sequences; i++) {
-        const bool non_finite = problem_turns_non_finite(problem, i);
+        const bool non_finite = trial->advance.non_finite && problem_turns_non_finite(problem, i);
         if (trial->first.flags[i] != (non_finite ? 1 : FLAG_UNTOUCHED))
             remark(verdict, true, " [non_finite %s for seq %d]", non_finite ? "not set" : "written",
                    i);
@@ -378,6 +384,10 @@ static void check_bookkeeping(struct trial *trial, struct trial_verdict *verdict
         const struct problem_state *state = &problem->states[i];
         const int64_t offset = pool->slot_offsets[state->slot];
         memcpy(expected + offset, trial->first.pool + offset, pool->layout.state.bytes);
+        if (!trial->advance.states.progress && problem_has_progress(problem))
+            memcpy(expected + offset + pool->progress_offset,
+                   problem->final_pool + offset + pool->progress_offset,
+                   sizeof(struct advance_progress));
         if (problem_turns_non_finite(problem, state->sequence)) /* a NaN's bits may change */
             pool_copy_window(pool, expected, trial->first.pool, state->slot);
     }

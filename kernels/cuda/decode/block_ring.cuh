@@ -1,271 +1,243 @@
 // A decode block's side of its sequence's ring, which ring.cuh describes.
 //
-// The state in memory meets each row's k and q as it passes. What the entries add to those products
-// follows from the overlaps of their keys with k and q, so it takes one thread for each column.
+// The state in memory meets each row's k and q in the tiles. Entry j adds (k_j.x) u_j to S'x, so
+// half a warp finds the overlaps k_j.x of each entry, and a thread then sums each column.
 #pragma once
 
-#include "kernels/cuda/decode/params.cuh"
+#include "kernels/cuda/decode/tile.cuh"
 
 namespace recurd::decode
 {
 
+struct alignas(16) RingCopy {
+    float keys[RING_ENTRIES][K];
+    float weights[RING_ENTRIES]; // the decay since each entry
+    Decay decay;                 // since the state in memory
+};
+
+DEVICE RingCopy &ring_copy()
+{
+    __shared__ RingCopy copy;
+    return copy;
+}
+
+template <class Element>
 class BlockRing
 {
   public:
-    DEVICE BlockRing(const Params &params, const op_shape &shape, const Part &part,
-                     RingStatus &status)
-        : params(params), shape(shape), part(part), status(status)
+    DEVICE BlockRing(const Params &params, const Part &part) : params(params), part(part)
     {
+    }
+
+    DEVICE void locate(Slot slot)
+    {
+        const Ring ring(params.shape, slot.in(params.rings, params.ring_slot_bytes));
+        pages = opaque(&ring.page(part.head, part.first_column));
+        keys = opaque(ring.key(part.key_head, {}, 0));
+    }
+
+    // Sends to L2 for all that the block may read, whatever the cursor says.
+    DEVICE void prefetch_all() const
+    {
+        constexpr int LINE = 128;
+        const int offset = threadIdx.x * LINE;
+        if (offset < divide_up(part.columns, NARROW) * int(sizeof(Page)))
+            prefetch(reinterpret_cast<const char *>(pages) + offset);
+        if (offset < RING_KEYS * key_floats(params.shape) * int(sizeof(float)))
+            prefetch(reinterpret_cast<const char *>(keys) + offset);
     }
 
     DEVICE unsigned *arrivals(int input) const
     {
-        return &ring().page(part.key_head * params.group, 0).arrivals[input];
+        const int earlier =
+            (part.head - part.key_head * params.group) * divide_up(params.shape.value_dim, NARROW) +
+            part.first_column / NARROW;
+        return &in_global(pages)[-earlier].arrivals[input];
     }
 
-    // Starts the loads that do not depend on the cursor. The first threads take a gate each.
-    DEVICE void fetch_cursor(const Sequence &sequence)
+    // Starts to load the cursor and the gates, a word to a lane.
+    DEVICE void order_cursor(bool is_present)
     {
-        status.all = static_cast<Page *>(sequence.in(params.rings, params.ring_slot_bytes));
-        status.pages = &ring().page(part.first_head, part.first_column);
-        status.settled = page(0).cursor;
-        const int column = threadIdx.x / RING_ENTRIES << params.column_bits;
-        gate = column < part.columns ? page(column).gates[threadIdx.x % RING_ENTRIES] : 0;
+        word = is_present ? reinterpret_cast<const int *>(&page(0))[lane_index()] : 0;
     }
 
-    // Decides whether to fold, and sends for the keys and the entries. A sequence that starts from
-    // zero folds at once, to overwrite what its slot holds.
-    DEVICE void open(const Sequence &sequence, int rows)
+    // Decides whether to fold, and sends for the entries and their keys. Absent entries are zero. A
+    // sequence that starts from zero folds at once, to overwrite what its slot holds.
+    DEVICE void open(const Sequence &sequence, Slot slot)
     {
-        const Cursor cursor = sequence.is_fresh ? Cursor{} : status.settled;
-        status.count = cursor.count + min(cursor.drafted, sequence.accepted * params.per_token);
-        const int capacity = params.staggers ? cursor.capacity(sequence.slot, 0) : RING_ENTRIES;
-        status.folds = sequence.is_fresh || !params.defers || status.count + rows > capacity;
-        const int first_key =
-            unsigned(cursor.first_key + (status.folds ? status.count : 0)) % RING_KEYS;
-        status.settled = {status.folds ? 0 : status.count, 0, first_key,
-                          status.folds ? !sequence.is_fresh : cursor.has_folded};
-        if (own_entry() < status.count) {
-            const float *key = ring().key(part.key_head, cursor, own_entry());
+        const auto field = [&](int number) { return __shfl_sync(ALL_LANES, word, number); };
+        const Cursor cursor{field(0), field(1), field(2), field(3)};
+        count = cursor.count + min(cursor.drafted, sequence.accepted * sequence.per_token);
+        const int capacity = params.staggers ? cursor.capacity(slot.number, 0) : RING_ENTRIES;
+        folds = sequence.is_fresh || count + sequence.rows > capacity;
+        settled = {folds ? 0 : count, 0, key_number(cursor, folds ? count : 0),
+                   folds ? !sequence.is_fresh : cursor.has_folded};
+        const int j = threadIdx.x / (NARROW / 4), column = threadIdx.x % (NARROW / 4) * 4;
+        static_assert(THREADS * 4 == RING_ENTRIES * NARROW);
+#pragma unroll 1
+        for (int first = 0; first < part.columns; first += NARROW)
+            copy_async<PIECE_BYTES>(shared_address(copied_entry(j, first + column)),
+                                    &page(first).u[j][column], j < count);
+        for_own_entries([&](int j) {
 #pragma unroll
-            for (int i = 0; i < QUADS; i++)
-                copy_async<16>(shared_address(&copy().keys[own_entry()][own_channel(i)]),
-                               key + own_channel(i), own_channel(i) < key_floats(shape));
-        }
-        const int column = threadIdx.x / RING_ENTRIES * NARROW, entry = threadIdx.x % RING_ENTRIES;
-        if (column < part.columns && entry < status.count)
-            prefetch(page(column).u[entry]);
+            for (int i = 0; i < 2; i++) {
+                const int channel = quad_row<Element>(i);
+                if (j < count)
+                    copy_async<PIECE_BYTES>(shared_address(ring_copy().keys[j] + channel),
+                                            key(cursor, j) + channel,
+                                            channel < key_floats(params.shape));
+            }
+        });
     }
 
-    // 16 lanes have a head's gates, and each sums those from its own on. A barrier must follow.
-    DEVICE void weigh_entries() const
+    // By one warp, whose lanes each sum the gates from their own on. A barrier must follow.
+    DEVICE void weigh() const
     {
-        if (int(threadIdx.x) / WARP * (WARP / RING_ENTRIES) << params.column_bits >= part.columns)
-            return;
-        const int head = threadIdx.x / RING_ENTRIES, entry = threadIdx.x % RING_ENTRIES;
-        float sum = entry < status.count ? gate : 0;
+        static_assert(offsetof(Page, gates) == (WARP - RING_ENTRIES) * sizeof word);
+        const float gate = __int_as_float(__shfl_xor_sync(ALL_LANES, word, RING_ENTRIES));
+        float sum = lane_index() < count ? gate : 0;
 #pragma unroll
-        for (int distance = 1; distance < RING_ENTRIES; distance *= 2) {
-            const float later = __shfl_down_sync(ALL_LANES, sum, distance);
-            sum += entry + distance < RING_ENTRIES ? later : 0;
-        }
+        for (int distance = 1; distance < RING_ENTRIES; distance *= 2)
+            sum += __shfl_down_sync(ALL_LANES, sum, distance);
         const Decay decay = Decay::of(sum);
-        if (entry == 0)
-            copy().decays[head] = decay;
-        copy().weights[head][(entry + RING_ENTRIES - 1) % RING_ENTRIES] = entry ? decay(1) : 1;
+        if (lane_index() == 0)
+            ring_copy().decay = decay;
+        else if (lane_index() <= RING_ENTRIES)
+            ring_copy().weights[lane_index() - 1] = decay(1);
     }
 
-    DEVICE bool is_folding() const
+    // Takes the entries into the tile from the block's column `first` on.
+    DEVICE void fold(Tile<Element> &tile, int first) const
     {
-        return status.folds;
+        tile.shrink(ring_copy().decay);
+#pragma unroll 2
+        for (int j = 0; j < count; j++)
+            tile.add(Channels<Element>(ring_copy().keys[j]),
+                     scaled(load_quad(copied_entry(j, first + first_lane_column())),
+                            ring_copy().weights[j]));
     }
 
-    // The decay since the state in memory, or in a folded tile.
-    DEVICE float weight(int column) const
+    // Once the rows are staged, which follow the committed entries, and the copies have been
+    // awaited. A barrier must follow.
+    DEVICE void find_overlaps(const Sequence &sequence) const
     {
-        return status.folds ? 1 : copy().decays[head_of(column)](1);
-    }
-
-    // Whether the fold changes the state in memory.
-    DEVICE bool has_entries() const
-    {
-        return status.count > 0;
-    }
-
-    // Takes the entries into a tile, whose lanes fetch two each. `column` is this lane's first.
-    template <class Tile>
-    DEVICE void fold(Tile &tile, int column) const
-    {
-        const int head = head_of(column);
-        float4 u[2] = {};
-#pragma unroll
-        for (int half = 0; half < 2; half++)
-            if (const int j = half * Tile::ROW_LANES + Tile::row_lane();
-                j < status.count && column < part.columns)
-                u[half] = load_quad(&page(column).u[j][column % NARROW]);
-        tile.shrink(copy().decays[head]);
 #pragma unroll 1
-        for (int j = 0; j < status.count; j++) {
-            if (j == Tile::ROW_LANES)
-                u[0] = u[1];
-            const auto of_entry = [&](float x) { return Tile::from_row_lane(x, j); };
-            tile.add(copy().keys[j], scaled({of_entry(u[0].x), of_entry(u[0].y), of_entry(u[0].z),
-                                             of_entry(u[0].w)},
-                                            copy().weights[head][j]));
+        for (int r = 0; r < sequence.rows; r++) {
+            const Channels<Element> k(staged_row(r).vectors[OP_K]), q(staged_row(r).vectors[OP_Q]);
+            for_own_entries([&](int j) {
+                const int own_row = j - settled.count;
+                const Channels<Element> key(
+                    own_row < 0 ? ring_copy().keys[j] : staged_row(min(own_row, r)).vectors[OP_K]);
+                const float2 overlaps{key.dot(k), key.dot(q)};
+                if (row_lane() == 0)
+                    staged_row(r).overlaps[j] = overlaps;
+            });
         }
     }
 
-    // Sends for the entries of a tile, to [RING_ENTRIES][TILE_COLUMNS] floats. Absent ones are
-    // zero.
-    DEVICE void order_entries(uint32_t to, int column) const
+    // Appends the rows' keys and gates, and counts them as committed, or else as a draft. The whole
+    // block must have read the old cursor and gates.
+    DEVICE void append(const Sequence &sequence, int warp) const
     {
-        column += lane_index() % 4 * 4;
-        const float *u = &page(column).u[lane_index() / 4][column % NARROW];
-        const int left = column < part.columns ? status.settled.count - lane_index() / 4 : 0;
-#pragma unroll
-        for (int half = 0; half < 2; half++)
-            copy_async<16>(to + (half * WARP + lane_index()) * 16, u + half * 8 * NARROW,
-                           half * 8 < left);
-    }
-
-    // Once this thread's keys have arrived. The step's own rows follow the committed entries. A
-    // barrier must follow.
-    DEVICE void find_overlaps(int rows) const
-    {
-        if (threadIdx.x >= FEWEST_WARPS * WARP)
+        const int column = lane_index() * NARROW;
+        if (warp == OP_K && part.leads(params) && 4 * lane_index() < key_floats(params.shape))
+#pragma unroll 1
+            for (int r = 0; r < sequence.rows; r++)
+                store_quad(key(settled, settled.count + r) + 4 * lane_index(),
+                           load_quad(staged_row(r).vectors[OP_K] + 4 * lane_index()));
+        if (warp != GATE_WARP || column >= part.columns)
             return;
-        const int entry = own_entry(), own_row = entry - status.settled.count;
-        const float *key = own_row < 0 ? copy().keys[entry] : staged_row(own_row).k;
-        float4 quads[QUADS] = {};
-        if (own_row < rows)
-#pragma unroll
-            for (int i = 0; i < QUADS; i++)
-                quads[i] = load_quad(key + own_channel(i));
 #pragma unroll 1
-        for (int r = 0; r < rows; r++) {
+        for (int r = 0; r < sequence.rows; r++)
+            page(column).gates[settled.count + r] = staged_row(r).gate.log;
+        const int drafted = sequence.is_draft ? sequence.rows : 0;
+        page(column).cursor = {settled.count + sequence.rows - drafted, drafted, settled.first_key,
+                               settled.has_folded};
+        if (sequence.is_fresh)
+            page(column).reset_arrivals();
+    }
+
+    // Takes one of the block's columns through the rows, and appends their u. take_row(r, S'k and
+    // S'q, k.q) returns that of row r.
+    template <class TakeRow>
+    DEVICE void solve(const Sequence &sequence, int column, TakeRow take_row) const
+    {
+        float u[RING_ENTRIES] = {};
+        if (!folds)
+#pragma unroll
+            for (int j = 0; j < RING_ENTRIES; j++)
+                u[j] = copied_entry(0, column)[j * NARROW] * ring_copy().weights[j];
+        const float state_weight = folds ? 1 : ring_copy().decay(1);
+        float since_start = 1; // the decay over the rows so far
+#pragma unroll 1
+        for (int r = 0; r < sequence.rows; r++) {
             StagedRow &row = staged_row(r);
-            float4 with_k{}, with_q{};
+            float2 along{row.products[column].x * state_weight,
+                         row.products[column].y * state_weight};
+            const auto add = [&](int j, float entry) {
+                along = {fmaf(row.overlaps[j].x, entry, along.x),
+                         fmaf(row.overlaps[j].y, entry, along.y)};
+            };
 #pragma unroll
-            for (int i = 0; i < QUADS; i++) {
-                add_products(with_k, quads[i], load_quad(row.k + own_channel(i)));
-                add_products(with_q, quads[i], load_quad(row.q + own_channel(i)));
-            }
-            const float2 overlap{lane_sum<1, SHARERS>(sum_of(with_k)),
-                                 lane_sum<1, SHARERS>(sum_of(with_q))};
-            if (own_channel(0) == 0) {
-                row.overlaps[entry] = own_row < r ? overlap : float2{};
-                if (own_row == r)
-                    row.own_overlap = overlap.y;
-            }
-        }
-    }
-
-    // Finishes a column's rows, whose v and o have only the part of the state in memory so far, and
-    // appends their u. `entries` is where the column's came to. Returns NaN if the state is not
-    // finite.
-    DEVICE float solve(int column, int rows, const float *entries) const
-    {
-        const int head = head_of(column);
-        float *appended = &page(column).u[status.settled.count][column % NARROW];
-        float u[RING_ENTRIES], trouble = 0;
-#pragma unroll
-        for (int j = 0; j < RING_ENTRIES; j += 4) {
-            const float4 weights = load_quad(&copy().weights[head][j]);
-#pragma unroll
-            for (int i = 0; i < 4; i++)
-                u[j + i] = entries[(j + i) * TILE_COLUMNS] * (status.folds ? 0 : (&weights.x)[i]);
-        }
+            for (int j = 0; j < RING_ENTRIES; j++)
+                add(j, u[j]);
+            along = {along.x * since_start, along.y * since_start};
 #pragma unroll 1
-        for (int r = 0; r < rows; r++) {
-            StagedRow &row = staged_row(r);
-            float along_key = 0, along_q = 0;
-#pragma unroll
-            for (int j = 0; j < RING_ENTRIES; j += 2) {
-                const float4 with = load_quad(&row.overlaps[j].x);
-                along_key += with.x * u[j] + with.z * u[j + 1];
-                along_q += with.y * u[j] + with.w * u[j + 1];
+            for (int earlier = 0; earlier < r; earlier++) {
+                float &entry = staged_row(earlier).vectors[OP_V][column];
+                add(settled.count + earlier, entry);
+                entry = row.gate.decay(entry);
             }
-            const auto [decay, beta] = row.gates[head];
-            const float own = beta * (row.v[column] - (params.delta ? decay(along_key) : 0));
-            row.o[column] += decay(along_q, row.own_overlap * own);
-            appended[r * NARROW] = own;
-            trouble =
-                fmaf(row.key_norm * own, 0, trouble); // the row adds at most |k| u to the state
-            if (r + 1 < rows)
-#pragma unroll
-                for (int j = 0; j < RING_ENTRIES; j++)
-                    u[j] = j == status.settled.count + r ? own : decay(u[j]);
-        }
-        return trouble;
-    }
-
-    // Appends the rows' keys and gates. The whole block must have read the old gates.
-    DEVICE void append(int rows) const
-    {
-        if (part.leads(params) && lane_index() < key_floats(shape) / 4)
-#pragma unroll 1
-            for (int r = threadIdx.x / WARP; r < rows; r += blockDim.x / WARP)
-                store_quad(ring().key(part.key_head, status.settled, status.settled.count + r) +
-                               4 * lane_index(),
-                           load_quad(staged_row(r).k + 4 * lane_index()));
-        const int from_end = blockDim.x - 1 - threadIdx.x;
-        const int column = from_end / MOST_DEFERRED_ROWS * NARROW,
-                  r = from_end % MOST_DEFERRED_ROWS;
-        if (r < rows && column < part.columns)
-            page(column).gates[status.settled.count + r] = staged_row(r).logs[head_of(column)];
-    }
-
-    // Counts the appended `rows` as committed, or else as a draft.
-    DEVICE void close(int rows, bool is_fresh) const
-    {
-        if (const int column = threadIdx.x * NARROW; column < part.columns) {
-            page(column).cursor = {status.settled.count + (params.speculates ? 0 : rows),
-                                   params.speculates ? rows : 0, status.settled.first_key,
-                                   status.settled.has_folded};
-            if (is_fresh)
-                page(column).reset_arrivals();
+            const float own = take_row(r, along, row.overlaps[settled.count + r].y);
+            page(column).u[settled.count + r][column % NARROW] = own;
+            if (r + 1 < sequence.rows)
+                row.vectors[OP_V][column] = own; // in the place of v
+            since_start = row.gate.decay(since_start);
         }
     }
+
+    Cursor settled; // after the fold, if there is one, and before the step's rows
+    int count;      // of the entries that the block found, with any accepted draft
+    bool folds;
 
   private:
-    // So many threads share the key of an entry.
-    static constexpr int SHARERS = FEWEST_WARPS * WARP / RING_ENTRIES, QUADS = K / 4 / SHARERS;
-
-    DEVICE static int own_entry()
+    // Those whose keys this half of a warp takes.
+    template <class Visit>
+    DEVICE static void for_own_entries(Visit visit)
     {
-        return threadIdx.x / SHARERS;
+#pragma unroll
+        for (int first = 0; first < RING_ENTRIES; first += THREADS / ROW_LANES)
+            visit(first + threadIdx.x / ROW_LANES);
     }
 
-    DEVICE static int own_channel(int i)
+    // The entries follow the staged rows, page by page.
+    DEVICE float *copied_entry(int j, unsigned column) const
     {
-        return (i * SHARERS + threadIdx.x % SHARERS) * 4;
+        return reinterpret_cast<float *>(&staged_row(params.longest * params.per_token)) +
+               (column / NARROW * RING_ENTRIES + j) * NARROW + column % NARROW;
     }
 
-    DEVICE Ring ring() const
+    DEVICE static int key_number(const Cursor &cursor, int j)
     {
-        return {shape, status.all};
+        const int number = cursor.first_key + j;
+        return number < RING_KEYS ? number : number - RING_KEYS;
     }
 
-    DEVICE int head_of(int column) const
+    DEVICE float *key(const Cursor &cursor, int j) const
     {
-        return column >> params.column_bits;
-    }
-
-    DEVICE RingCopy &copy() const
-    {
-        return *reinterpret_cast<RingCopy *>(shared_memory() + params.ring_offset);
+        return in_global(keys) + key_number(cursor, j) * key_floats(params.shape);
     }
 
     DEVICE Page &page(unsigned column) const
     {
-        return in_global(status.pages)[column / NARROW];
+        return in_global(pages)[column / NARROW];
     }
 
     const Params &params;
-    const op_shape &shape;
-    const Part &part;
-    RingStatus &status;
-    float gate = 0; // of an entry
+    const Part part;
+    Page *pages; // the block's
+    float *keys; // its key head's
+    int word;    // of the first page's beginning
 };
 
 } // namespace recurd::decode

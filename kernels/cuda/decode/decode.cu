@@ -1,14 +1,11 @@
 // The decode kernel: an engine's steps on [V, K] states, of up to 8 rows with a gate per head.
 //
-// A block stages the inputs of a key head once (vector.cuh), and its warps then take tiles of 16
-// columns of the state (tile.cuh), each on its own and with the next tile on its way. Without a
-// ring a tile is updated and stored. With one it is only read, and the rows are appended to the
-// ring (block_ring.cuh); when that is full, the tile is folded and stored first.
+// A block takes a band of a value head, and its warps take that in tiles of eight columns
+// (tile.cuh). Without a ring a tile is updated and stored. With one it is only read, and the rows
+// are appended to the ring (block_ring.cuh); when that is full, it is folded into the tiles first.
+// The blocks of a key head count their arrivals in the ring, so only with one can they convolve.
 #include "kernels/cuda/decode/decoder.cuh"
 #include "kernels/cuda/decode/entry.cuh"
-#include "kernels/cuda/decode/staging.cuh"
-
-#include <cstddef>
 
 namespace recurd
 {
@@ -17,91 +14,65 @@ namespace decode
 namespace
 {
 
-// The grid has bands, groups of heads and sequences.
-template <class Element, class T>
-__global__ void __launch_bounds__(MOST_WARPS *WARP, 1)
-    decode_steps(const __grid_constant__ Params params, const __grid_constant__ Launch launch)
+constexpr int RESIDENT = 4; // blocks of a processor
+
+template <class Element, class T, bool DEFERS, bool ONE_ROW>
+__global__ void __launch_bounds__(THREADS, RESIDENT)
+    decode_steps(const __grid_constant__ Params params)
 {
-    const Part part(params, launch.call.shape);
-    if (int((blockIdx.z * gridDim.y + blockIdx.y) * gridDim.x) < params.early_blocks)
-        prefetch_start<Element>(params, launch.call.shape, part,
-                                params.first_sequence + blockIdx.z);
-    await_earlier_kernels();
-    const Sequence sequence(params);
-    if (__builtin_expect(sequence.is_padding(params), false)) {
-        Notes own{part, sequence};
-        return Decoder<Element, T>(params, launch, own).clear_outputs();
-    }
-    __shared__ Notes notes;
-    stage_inputs<Element, T>(params, launch.call, part, sequence, notes);
-    Decoder<Element, T>(params, launch, notes).run();
+    Decoder<Element, T, DEFERS, ONE_ROW>(params).run();
 }
+
+using DecodeKernel = void (*)(Params);
+
+// By whether it defers, and whether each sequence goes on by one row.
+template <class Element, class T>
+constexpr DecodeKernel VARIANTS[] = {
+    decode_steps<Element, T, false, false>, decode_steps<Element, T, false, true>,
+    decode_steps<Element, T, true, false>, decode_steps<Element, T, true, true>};
 
 // By the type of the state, and by that of the inputs.
-template <class Element>
-constexpr void (*BY_INPUTS[3])(Params, Launch) = {
-    decode_steps<Element, float>, decode_steps<Element, half>, decode_steps<Element, bf16>};
+const DecodeKernel *const KERNELS[3][3] = {
+    {VARIANTS<float, float>, VARIANTS<float, half>, VARIANTS<float, bf16>},
+    {VARIANTS<half, float>, VARIANTS<half, half>, VARIANTS<half, bf16>},
+    {VARIANTS<bf16, float>, VARIANTS<bf16, half>, VARIANTS<bf16, bf16>}};
 
-void (*const *const KERNELS[3])(Params, Launch) = {BY_INPUTS<float>, BY_INPUTS<half>,
-                                                   BY_INPUTS<bf16>};
+// So much of the states is sent to L2 before the kernel ahead has ended. Without a ring, the blocks
+// then stay that far ahead of themselves.
+constexpr int AHEAD_BYTES = 8 << 20;
 
-size_t most_dynamic_bytes(const gpu_device &gpu)
-{
-    return gpu.most_shared_bytes - divide_up<size_t>(sizeof(Notes), 128) * 128;
-}
+// Without a ring, memory is fastest if few bytes are between their load and their store.
+constexpr int UPDATED_BYTES = 16 << 10; // by a block
 
-// Blocks that share a window count their arrivals in the ring, and keep it from their registers.
-bool can_share_window(const Call &call)
-{
-    return call.states.ring && call.options.householders == 1 &&
-           call.speculation == ADVANCE_CERTAIN;
-}
-
-// For each processor. With a ring a block ends on work without loads, so the widest need more
-// waves.
-constexpr int BLOCKS_TO_FILL = 3, BLOCKS_FOR_WIDEST = 12;
-
-// Of the state. More would keep a block's tail waiting; fewer would leave too few tiles on their
-// way.
-constexpr int BYTES_PER_WARP = 16 << 10;
-
-// How the heads are shared out. Large blocks stage a key head's inputs less often, so they shrink
-// only until they fill the card, and not at all if they could then not convolve.
+// How the states are shared out. With a ring, a block has more work on q and k, so it takes a whole
+// head. Only those of the last wave are halved, since the card idles while they end.
 struct Geometry {
-    int heads = 1;
-    int column_bits = __builtin_ctz(NARROW);
+    int columns = K;
+    int halved = 0; // sequences
     dim3 blocks;
 
     Geometry(const gpu_device &gpu, const Call &call)
     {
         const op_shape &shape = call.shape;
-        const int group = shape.value_heads / shape.key_heads;
-        while (1 << column_bits < std::min(shape.value_dim, MOST_COLUMNS))
-            column_bits++;
-        if (shape.value_dim == 1 << column_bits)
-            heads = MOST_COLUMNS >> column_bits;
-        const bool may_shrink = shape.conv_width == 0 || can_share_window(call);
-        for (;; heads > 1 ? heads-- : column_bits--) {
-            if (group % heads != 0)
-                continue;
-            blocks = dim3(divide_up(shape.value_dim, 1 << column_bits), shape.value_heads / heads,
-                          call.sequences);
-            const int columns = heads << column_bits;
-            const int enough = columns > K && call.states.ring ? BLOCKS_FOR_WIDEST : BLOCKS_TO_FILL;
-            if (!may_shrink || columns <= FEWEST_WARPS * TILE_COLUMNS ||
-                count() >= enough * gpu.base.info.processors)
-                break;
-        }
+        const bool defers = call.states.ring;
+        const int processors = gpu.base.info.processors;
+        const auto bands = [&] { return divide_up(shape.value_dim, columns); };
+        const auto is_too_wide = [&] {
+            return columns >= 2 * shape.value_dim ||
+                   2 * int64_t(call.sequences) * shape.value_heads * bands() < 3 * processors ||
+                   (!defers && columns * column_bytes(shape) > UPDATED_BYTES);
+        };
+        while (columns > (defers ? 2 * NARROW : NARROW) && is_too_wide())
+            columns /= 2;
+        if (defers)
+            halved = std::min(call.sequences,
+                              divide_up(RESIDENT * processors, shape.value_heads * bands()));
+        blocks = dim3(bands(), shape.value_heads, call.sequences + halved);
     }
 
-    int64_t count() const
+    static int column_bytes(const op_shape &shape)
     {
-        return int64_t(blocks.x) * blocks.y * blocks.z;
-    }
-
-    int readers(const op_shape &shape) const
-    {
-        return blocks.x * blocks.y / shape.key_heads;
+        return shape.key_dim * element_bytes(shape.state_type);
     }
 };
 
@@ -120,47 +91,38 @@ bool has_quads_of(const Call &call, std::initializer_list<op_input> inputs)
     });
 }
 
-void list_vectors(Params &params, const Launch &launch)
+Source source_of(const advance_tensor &tensor, int step_stride = 0)
 {
-    const Call &call = launch.call;
-    const auto add = [&](op_input input, int offset, int row, size_t place, int first = 0) {
-        const advance_tensor &tensor = call.inputs[input];
-        params.sources[params.vectors++] = {
-            in_slot(tensor.data, offset * element_bytes(tensor.dtype)),
-            tensor.token_stride,
-            launch.first_channels[input] + offset,
-            int(row * sizeof(StagedRow) + place),
-            first,
-            input};
-    };
-    add(OP_Q, 0, params.per_token - 1, offsetof(StagedRow, q));
-    for (int row = 0; row < params.per_token; row++) {
-        add(OP_K, row * call.shape.key_heads * call.shape.key_dim, row, offsetof(StagedRow, k));
-        for (int first = 0; first < params.heads << params.column_bits; first += K)
-            add(OP_V, row * call.shape.value_heads * call.shape.value_dim + first, row,
-                offsetof(StagedRow, v) + first * sizeof(float), first);
-    }
+    return {tensor.data, tensor.token_stride, step_stride, tensor.dtype};
 }
 
-Params describe(const gpu_device &gpu, const Launch &launch, const Geometry &geometry)
+GateParams describe_gates(const Call &call)
+{
+    const op_options &options = call.options;
+    const auto parameter = [&](op_input input) {
+        return Source{call.inputs[input].data, 0, 0, call.inputs[input].dtype};
+    };
+    GateParams gates{};
+    gates.softplus = options.gate_in_kernel || options.dt_softplus;
+    gates.step_gate = call.step_gate;
+    gates.has_log_rate = options.gate_in_kernel;
+    gates.sources[GATE] = source_of(call.inputs[OP_G]);
+    gates.sources[BETA] = source_of(call.inputs[OP_BETA], call.shape.value_heads);
+    gates.sources[BIAS] = gates.softplus || gates.step_gate ? parameter(OP_DT_BIAS) : Source{};
+    gates.sources[RATE] = parameter(gates.has_log_rate ? OP_A_LOG : OP_RATE);
+    gates.dt_min = options.dt_min;
+    gates.dt_max = options.dt_max;
+    if (options.beta_sigmoid && call.inputs[OP_BETA].data)
+        gates.beta_limit = options.allow_neg_eigval + 1;
+    return gates;
+}
+
+Params describe(const Launch &launch, const Geometry &geometry)
 {
     const Call &call = launch.call;
+    const op_shape &shape = call.shape;
     const advance_states &states = call.states;
     Params params{};
-    params.heads = geometry.heads;
-    params.column_bits = geometry.column_bits;
-    params.readers = geometry.readers(call.shape);
-    params.group = launch.group;
-    params.group_inverse = launch.group_inverse;
-    params.early_blocks = MOST_WARPS / FEWEST_WARPS * gpu.base.info.processors;
-    params.longest = call.longest;
-    params.per_token = call.options.householders;
-    params.ring_offset = int(most_rows(call) * sizeof(StagedRow));
-    params.buffers_offset =
-        divide_up<int>(params.ring_offset + (states.ring ? sizeof(RingCopy) : 0), 128) * 128;
-    params.slots_stride = states.slots_stride;
-    params.slot_count = states.slot_count;
-    params.null_slot = states.null_slot;
     params.slots = states.slots;
     params.cu_seqlens = call.shortest == call.longest ? nullptr : call.cu_seqlens;
     params.accepted = states.accepted;
@@ -168,25 +130,44 @@ Params describe(const gpu_device &gpu, const Launch &launch, const Geometry &geo
     params.initial = states.initial;
     params.final = states.final;
     params.slot_bytes = states.slot_bytes;
-    params.rings = states.ring;
-    params.ring_slot_bytes = states.ring_slot_bytes ? states.ring_slot_bytes : states.slot_bytes;
-    params.windows =
-        launch.fuses_conv && call.shape.conv_width > 0 ? states.windows.final : nullptr;
-    params.window_slot_bytes =
-        states.windows.slot_bytes ? states.windows.slot_bytes : states.slot_bytes;
-    params.window_row_stride = states.windows.row_stride;
-    params.weights = call.inputs[OP_CONV_WEIGHT].data;
-    params.biases = call.inputs[OP_CONV_BIAS].data;
     params.output = call.output;
+    params.columns = geometry.columns;
+    params.first_halved = call.sequences - geometry.halved;
+    params.sequences = call.sequences;
+    params.ahead = int(divide_up<int64_t>(
+        AHEAD_BYTES, int64_t(shape.value_heads) * shape.value_dim * Geometry::column_bytes(shape)));
+    params.tiles_offset = int(most_rows(call) * sizeof(StagedRow) +
+                              (states.ring ? RING_ENTRIES * geometry.columns * sizeof(float) : 0));
+    params.slots_stride = states.slots_stride;
+    params.slot_count = states.slot_count;
+    params.null_slot = states.null_slot;
+    params.longest = call.longest;
+    params.per_token = call.options.householders;
+    params.group_inverse = launch.group_inverse;
     params.scale = call.options.scale;
     params.delta = call.delta;
     params.normalises = call.options.qk_l2norm;
-    params.defers = launch.defers;
-    params.staggers = call.sequences > RING_ENTRIES;
     params.speculates = launch.speculates();
     params.finishes = finishes_outputs(call);
-    params.reports = call.non_finite || states.progress || call.inputs[OP_SPARE].data;
-    list_vectors(params, launch);
+    params.shape = shape;
+    params.vectors[OP_Q] = source_of(call.inputs[OP_Q]);
+    params.vectors[OP_K] = source_of(call.inputs[OP_K], shape.key_heads * shape.key_dim);
+    params.vectors[OP_V] = source_of(call.inputs[OP_V], shape.value_heads * shape.value_dim);
+    params.gates = describe_gates(call);
+
+    params.rings = states.ring;
+    params.ring_slot_bytes = states.ring_slot_bytes ? states.ring_slot_bytes : states.slot_bytes;
+    params.windows = launch.fuses_conv && shape.conv_width > 0 ? states.windows.final : nullptr;
+    params.window_slot_bytes =
+        states.windows.slot_bytes ? states.windows.slot_bytes : states.slot_bytes;
+    params.weights = call.inputs[OP_CONV_WEIGHT].data;
+    params.biases = call.inputs[OP_CONV_BIAS].data;
+    std::copy_n(launch.first_channels, OP_V + 1, params.first_channels);
+    params.window_row_stride = states.windows.row_stride;
+    params.group = launch.group;
+    params.staggers = call.sequences > RING_ENTRIES;
+    params.skip = call.inputs[OP_SKIP];
+    params.z = call.inputs[OP_Z];
     return params;
 }
 
@@ -197,59 +178,59 @@ using namespace decode;
 
 cudaError_t load_decode(const gpu_device &gpu)
 {
-    for (const auto *kernels : KERNELS)
-        if (const cudaError_t result =
-                load_kernels({kernels[0], kernels[1], kernels[2]}, most_dynamic_bytes(gpu)))
-            return result;
+    for (const auto &by_inputs : KERNELS)
+        for (const DecodeKernel *kernels : by_inputs)
+            if (const cudaError_t result =
+                    load_kernels({kernels[0], kernels[1], kernels[2], kernels[3]},
+                                 gpu.most_shared_bytes - sizeof(RingCopy)))
+                return result;
     return cudaSuccess;
 }
 
-// A convolution that is not fused leaves aligned inputs.
+// Only the daemon, whose states are [K, V], has a slot table, progress records, flags and spare
+// bytes. A convolution that is not fused leaves aligned inputs.
 bool can_decode(const Call &call)
 {
     const advance_states &states = call.states;
     return states.v_first && suits_ring(call) && call.tokens > 0 &&
            most_rows(call) <= MOST_DEFERRED_ROWS && !call.chunk_states && !call.kept &&
-           call.speculation != ADVANCE_SLOT_PER_TOKEN && !states.slot_offsets &&
-           (!states.ring || states.final) &&
+           call.speculation != ADVANCE_SLOT_PER_TOKEN && (!states.ring || states.final) &&
+           !states.slot_offsets && !states.progress && !call.non_finite &&
+           !call.inputs[OP_SPARE].data &&
            (call.shape.conv_width > 0 || has_quads_of(call, {OP_Q, OP_K, OP_V}));
 }
 
-bool decode_can_convolve(const gpu_device &gpu, const Call &call)
+bool decode_can_convolve(const Call &call)
 {
     const advance_windows &windows = call.states.windows;
     if (call.shape.conv_width == 0)
         return true;
-    return call.shape.conv_width == MAX_TAPS &&
+    return call.states.ring && call.options.householders == 1 &&
+           call.shape.conv_width == MAX_TAPS &&
            has_quads_of(call, {OP_Q, OP_K, OP_V, OP_CONV_WEIGHT, OP_CONV_BIAS}) &&
            call.states.initial && windows.final && windows.final == windows.initial &&
            windows.channel_stride == 1 && windows.dtype == call.inputs[OP_Q].dtype &&
-           has_quads(windows.final, windows.dtype, windows.row_stride, windows.slot_bytes) &&
-           (can_share_window(call) || Geometry(gpu, call).readers(call.shape) == 1);
+           has_quads(windows.final, windows.dtype, windows.row_stride, windows.slot_bytes);
 }
 
-// Where blocks are few, each has more warps, up to one for each tile.
 void run_decode(Queue &queue, const Launch &launch)
 {
     const Call &call = launch.call;
     const Geometry geometry(queue.gpu, call);
-    Params params = describe(queue.gpu, launch, geometry);
-    const auto shared_bytes = [&](int warps) {
-        return size_t(params.buffers_offset) +
-               warps * K * TILE_COLUMNS * element_bytes(call.shape.state_type);
-    };
-    const int columns = params.heads << params.column_bits;
-    const auto wants_more = [&](int warps) {
-        return 2 * warps * geometry.count() <= MOST_WARPS * queue.gpu.base.info.processors ||
-               columns * K * int(element_bytes(call.shape.state_type)) > warps * BYTES_PER_WARP;
-    };
-    int warps = FEWEST_WARPS;
-    while (wants_more(warps) && 2 * warps * TILE_COLUMNS <= columns &&
-           shared_bytes(2 * warps) <= most_dynamic_bytes(queue.gpu))
-        warps *= 2;
-    for_each_grid(geometry.blocks, params.first_sequence, [&](dim3 grid) {
-        queue.launch(KERNELS[call.shape.state_type][call.inputs[OP_Q].dtype], grid, warps * WARP,
-                     shared_bytes(warps), params, launch);
+    Params params = describe(launch, geometry);
+    const bool defers = params.rings;
+    const bool is_one_row = call.shortest == 1 && most_rows(call) == 1 && params.initial &&
+                            !params.has_initial && !params.accepted && !params.speculates;
+    const DecodeKernel kernel =
+        KERNELS[call.shape.state_type][call.inputs[OP_Q].dtype][2 * defers + is_one_row];
+    size_t shared_bytes =
+        params.tiles_offset + std::min(geometry.columns, tiles_ahead(is_one_row) * NARROW) * K *
+                                  element_bytes(call.shape.state_type);
+    if (!defers) // keeps further blocks out; see UPDATED_BYTES
+        shared_bytes =
+            std::max<size_t>(shared_bytes, queue.gpu.most_shared_bytes / (RESIDENT + 1) + 1024);
+    for_each_grid(geometry.blocks, params.first_layer, [&](dim3 grid) {
+        queue.launch(kernel, grid, decode::THREADS, shared_bytes, params);
     });
 }
 

@@ -9,7 +9,7 @@ namespace recurd
 cudaError_t load_decode(const gpu_device &gpu);
 
 bool can_decode(const Call &call);
-bool decode_can_convolve(const gpu_device &gpu, const Call &call);
+bool decode_can_convolve(const Call &call);
 
 void run_decode(Queue &queue, const Launch &launch);
 

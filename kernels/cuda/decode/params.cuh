@@ -1,8 +1,7 @@
 // What the decode kernel is given, what one of its blocks takes on, and that block's shared memory.
 //
 // A block lives for microseconds, and each branch or first read of a parameter before its loads
-// start shows in its time. So the host works out a compact Params, and only rare paths read the
-// Launch.
+// start shows in its time. So the host works out a compact Params, and the kernel gets no Launch.
 #pragma once
 
 #include "kernels/cuda/recurrent/ring.cuh"
@@ -13,214 +12,218 @@ namespace recurd::decode
 using namespace recurrent;
 
 constexpr int K = MOST_RING_CHANNELS; // narrower keys are padded with zeros
-constexpr int TILE_COLUMNS = 16;
-constexpr int MOST_COLUMNS = 256; // of all of a block's heads together
-constexpr int MOST_HEADS = MOST_COLUMNS / NARROW;
-constexpr int FEWEST_WARPS = 4, MOST_WARPS = MOST_COLUMNS / TILE_COLUMNS;
+constexpr int TILE_COLUMNS = 8;
 
-// A *vector* is q, one step's k, or up to 128 of a block's columns of one step's v.
-constexpr int MOST_VECTORS = 1 + OP_MAX_HOUSEHOLDERS * (1 + MOST_COLUMNS / K);
+// The first warps stage q, k and v, and the last one the gates. Together they then take a page of
+// the ring's columns at a time.
+constexpr int GATE_WARP = OP_V + 1, WARPS = GATE_WARP + 1, THREADS = WARPS * WARP;
+static_assert(WARPS * TILE_COLUMNS == NARROW);
 
-struct VectorSource {
-    const void *data; // its part of token 0, for the first head
-    int64_t token_stride;
-    int channel; // of that element, in the convolution
-    int place;   // in bytes from the token's first staged row
-    int first;   // of a block's columns, if it is a part of v
-    int input;   // an op_input
+// The numbers that make a row's gate.
+enum Scalar {
+    GATE,
+    BETA,
+    BIAS,
+    RATE,
+    SCALARS
 };
 
-// A block takes a band of one value head or, if V is a power of two, several heads of one key head.
-// Either way its columns are neighbours in the state, in v and in the output, as its pages are in a
-// ring.
-struct Params {
-    int heads;
-    int column_bits; // a block takes up to 2 to this many columns of each head, and at least NARROW
-    int readers;     // the blocks of a key head
-    int group;
-    int group_inverse; // as in Launch
-    int early_blocks;  // so many can start while the kernel before still runs
-    int first_sequence;
-    int longest;
-    int per_token; // rows
-    int vectors;
-    int buffers_offset; // in shared memory
-    int ring_offset;    // likewise
-    int slots_stride;
-    int slot_count;
-    int null_slot;
-    int window_row_stride;
+// An input. Its strides are in elements.
+struct Source {
+    const void *data; // or null
+    int64_t token_stride;
+    int step_stride; // from one of a token's rows to the next
+    recurd_dtype dtype;
 
+    DEVICE int64_t offset(Row row) const
+    {
+        return row.token * token_stride + row.step * step_stride;
+    }
+};
+
+struct GateParams {
+    Source sources[SCALARS];
+    float dt_min, dt_max;
+    float beta_limit; // of its sigmoid; 0 without one
+    bool softplus;
+    bool step_gate;    // as in Call
+    bool has_log_rate; // A_log
+};
+
+struct Params {
     const int32_t *slots, *cu_seqlens, *accepted; // each may be null
     const uint8_t *has_initial;                   // likewise
     const void *initial;
     void *final;
     int64_t slot_bytes;
+    void *output;
+    int columns;      // of a block: NARROW, or twice or four times that
+    int first_halved; // the sequences from this one on have blocks of half as many
+    int first_layer;  // of the grid
+    int sequences;
+    int ahead;        // so many sequences' states are sent to L2 before they are needed
+    int tiles_offset; // in shared memory
+    int slots_stride;
+    int slot_count;
+    int null_slot;
+    int longest;
+    int per_token;     // rows
+    int group_inverse; // as in Launch
+    float scale;
+    bool delta;
+    bool normalises;
+    bool speculates;
+    bool finishes; // with Mamba2's D or z
+    op_shape shape;
+    Source vectors[OP_V + 1];
+    GateParams gates;
+
     void *rings; // or null
     int64_t ring_slot_bytes;
     void *windows; // null unless the kernel convolves, in place
     int64_t window_slot_bytes;
     const void *weights, *biases;
-    void *output;
-
-    float scale;
-    bool delta;
-    bool normalises;
-    bool defers;   // if not, a ring is only emptied
+    int first_channels[OP_V + 1];
+    int window_row_stride;
+    int group;
     bool staggers; // the sequences' folds; in a small batch, every step would then wait for one
-    bool speculates;
-    bool finishes; // with Mamba2's D or z
-    bool reports;  // on progress or on states that are not finite, or keeps spare bytes
 
-    VectorSource sources[MOST_VECTORS];
+    advance_tensor skip, z;
 };
 
-// What one block takes. Its columns are numbered from 0, through all of its heads.
+// The band of a value head's columns that a block takes. The grid has bands, value heads, and a
+// layer for each sequence, or two for one whose blocks are halved.
 struct Part {
-    int first_head;
+    int sequence;
+    int head;
     int key_head;
-    int first_column; // in each head
-    int columns;
+    int first_column;
+    int columns;     // none in the spare half of a narrow band
     int first_value; // among a token's value_heads x V
+    int readers;     // the blocks of the key head
 
-    Part() = default;
-
-    DEVICE Part(const Params &params, const op_shape &shape)
-        : first_head(blockIdx.y * params.heads), key_head(first_head * params.group_inverse >> 20),
-          first_column(blockIdx.x << params.column_bits),
-          columns(min(1 << params.column_bits, shape.value_dim - first_column) * params.heads),
-          first_value(first_head * shape.value_dim + first_column)
+    DEVICE explicit Part(const Params &params)
+        : sequence(params.first_layer + blockIdx.z), head(blockIdx.y),
+          key_head(head * params.group_inverse >> 20), first_column(blockIdx.x * params.columns),
+          columns(params.columns)
     {
+        if (const int past = sequence - params.first_halved; past >= 0) {
+            sequence = params.first_halved + past / 2;
+            columns /= 2;
+            first_column += past % 2 * columns;
+        }
+        readers = params.group * (((params.shape.value_dim - 1) >> (__ffs(columns) - 1)) + 1);
+        columns = min(columns, params.shape.value_dim - first_column);
+        first_value = head * params.shape.value_dim + first_column;
     }
 
     // One block of a key head writes what they all share.
     DEVICE bool leads(const Params &params) const
     {
-        return first_column == 0 && first_head == key_head * params.group;
+        return first_column == 0 && head == key_head * params.group;
     }
 };
 
-// A block's sequence. All of its loads start at once.
-struct Sequence {
-    int index;
-    int slot;
-    int first_token;
-    int tokens;
-    int accepted;  // 0 without such counts
-    bool is_fresh; // it starts from zero
+// A sequence's place in the pools.
+struct Slot {
+    int number;
 
-    Sequence() = default;
-
-    DEVICE explicit Sequence(const Params &params)
-        : index(opaque(params.first_sequence + blockIdx.z))
+    DEVICE static Slot of(const Params &params, int sequence)
     {
-        const auto load = [&](const auto *array, int at, int otherwise) {
-            return array ? int(in_global(array)[at]) : otherwise;
-        };
-        slot = load(params.slots, index * params.slots_stride, index);
-        first_token = load(params.cu_seqlens, index, index * params.longest);
-        const int end = load(params.cu_seqlens, index + 1, (index + 1) * params.longest);
-        accepted = load(params.accepted, index, 0);
-        is_fresh = !load(params.has_initial, index, 1) || !params.initial;
-        tokens = min(end - first_token, params.longest);
-        accepted = params.accepted ? max(1, min(accepted, int(ADVANCE_MAX_DRAFT))) : 0;
+        return {params.slots ? in_global(params.slots)[sequence * params.slots_stride] : sequence};
     }
 
-    DEVICE static bool is_slot(const Params &params, int slot)
+    // While a kernel that may write it still runs. This goes past L1, which would keep an old
+    // number. Only a few blocks may do so, since they all queue for the same line of L2.
+    DEVICE static Slot guess(const Params &params, int sequence)
     {
-        return unsigned(slot) < unsigned(params.slot_count) && slot != params.null_slot;
+        return {params.slots ? __ldcg(params.slots + sequence * params.slots_stride) : sequence};
     }
 
-    DEVICE bool is_padding(const Params &params) const
+    DEVICE bool exists(const Params &params) const
     {
-        return !is_slot(params, slot) || (params.speculates && tokens == 0);
+        return unsigned(number) < unsigned(params.slot_count) && number != params.null_slot;
     }
 
     template <class T>
     DEVICE T *in(T *pool, int64_t slot_bytes) const
     {
-        return in_global(in_slot(pool, uint64_t(slot_bytes) * unsigned(slot)));
+        return in_slot(pool, uint64_t(slot_bytes) * unsigned(number));
     }
+};
+
+// A block's sequence.
+struct Sequence {
+    int first_token;
+    int tokens;
+    int per_token; // rows
+    int rows;
+    int accepted;  // 0 without such counts
+    bool is_fresh; // it starts from zero
+    bool is_draft;
+
+    // Every sequence goes on by one row. These constants take the kernel's loops and branches away.
+    DEVICE static Sequence of_one_row(int index)
+    {
+        return {index, 1, 1, 1, 0, false, false};
+    }
+
+    // All of its loads start at once.
+    DEVICE static Sequence look_up(const Params &params, int index)
+    {
+        const auto load = [&](const auto *array, int at, int otherwise) {
+            return array ? int(in_global(array)[at]) : otherwise;
+        };
+        const int first_token = load(params.cu_seqlens, index, index * params.longest);
+        const int end = load(params.cu_seqlens, index + 1, (index + 1) * params.longest);
+        const int accepted = load(params.accepted, index, 0);
+        const bool has_initial = load(params.has_initial, index, 1);
+        const int tokens = min(end - first_token, params.longest);
+        return {first_token,
+                tokens,
+                params.per_token,
+                tokens * params.per_token,
+                params.accepted ? max(1, min(accepted, int(ADVANCE_MAX_DRAFT))) : 0,
+                !has_initial || !params.initial,
+                params.speculates};
+    }
+
+    DEVICE Row row(int index) const
+    {
+        return Row(first_token, rows == 1 ? 0 : index, per_token);
+    }
+};
+
+struct alignas(16) StagedGate {
+    Decay decay;
+    float beta;
+    float log; // g
+    int token; // of the sequence, whose output the row gives; -1 unless it is a token's last
 };
 
 // A row's inputs, in fp32.
 struct alignas(16) StagedRow {
-    float k[K];
-    float q[K]; // only in a token's last row
-    float v[MOST_COLUMNS];
-    float o[MOST_COLUMNS];         // before `scale`
-    float2 overlaps[RING_ENTRIES]; // of the ring's earlier keys with k and q; zero for the rest
-    struct {
-        Decay decay;
-        float beta;
-    } gates[MOST_HEADS];
-    float logs[MOST_HEADS]; // g
-    float key_norm;
-    float own_overlap; // k.q
+    float vectors[OP_V + 1][K];
+    float2 products[K];            // of the state in memory with k and q, for each column
+    float2 overlaps[RING_ENTRIES]; // of the ring's keys with k and q
+    StagedGate gate;
 };
 
-struct alignas(16) RingCopy {
-    float keys[RING_ENTRIES][K];
-
-    // For each head, the decay since each entry, and since the state was stored.
-    float weights[MOST_HEADS][RING_ENTRIES];
-    Decay decays[MOST_HEADS];
-};
-
-// What a block has found in its sequence's ring.
-struct RingStatus {
-    Page *all;      // of the sequence
-    Page *pages;    // of the block
-    Cursor settled; // after the fold, if there is one, and before the step's rows
-    int count;      // of the entries that the block found, with any accepted draft
-    bool folds;
-};
-
-// What the block still needs after staging. A tile leaves no registers for it.
-struct Notes {
-    Part part;
-    Sequence sequence;
-    RingStatus ring;
-};
-
-// Shared memory has the staged rows, a RingCopy if there is a ring, and a tile's room for each
-// warp.
-DEVICE unsigned char *shared_memory()
-{
-    extern __shared__ __align__(128) unsigned char memory[];
-    return memory;
-}
-
+// Shared memory has the staged rows, the entries of a ring, and the tiles on their way.
 DEVICE StagedRow &staged_row(int index)
 {
-    return reinterpret_cast<StagedRow *>(shared_memory())[index];
+    extern __shared__ StagedRow rows[];
+    return rows[index];
 }
 
-// One tile of the state in a slot of `pool`, from the block's column `first` on.
-template <class Element>
-struct Stretch {
-    Element *data;
-    int count;
+// Each thread copies what it reads later, 16 bytes at a time, so its copies need no barrier. Loads
+// into registers would not do, since waiting for one of those waits for all.
+constexpr int PIECE_BYTES = sizeof(uint4);
 
-    DEVICE Stretch(const Params &params, const op_shape &shape, const Part &part, const void *pool,
-                   int slot, int first)
-        : data(in_global(in_slot(static_cast<Element *>(const_cast<void *>(pool)),
-                                 uint64_t(params.slot_bytes) * unsigned(slot))) +
-               (part.first_value + first) * shape.key_dim),
-          count(min(part.columns - first, TILE_COLUMNS) * shape.key_dim)
-    {
-    }
-};
-
-// From one of a warp's tiles to its next, in columns.
-DEVICE int tile_step()
+DEVICE uint32_t own_piece(const Params &params, int number)
 {
-    return blockDim.x / WARP * TILE_COLUMNS;
-}
-
-DEVICE int first_tile()
-{
-    return threadIdx.x / WARP * TILE_COLUMNS;
+    return shared_address(&staged_row(0)) + params.tiles_offset +
+           (number * THREADS + threadIdx.x) * PIECE_BYTES;
 }
 
 } // namespace recurd::decode

@@ -104,10 +104,10 @@ bool may_gain_from_cuts(const gpu_device &gpu, const Call &call, struct advance_
                         launch.workers / launch.head_group, launch.cut_costs);
 }
 
-bool fuses_conv(const gpu_device &gpu, const Call &call, const struct advance_plan &plan)
+bool fuses_conv(const Call &call, const struct advance_plan &plan)
 {
     if (plan.decodes)
-        return decode_can_convolve(gpu, call);
+        return decode_can_convolve(call);
     return plan.kernel == ADVANCE_KERNEL_RECURRENT && !plan.context_parallel &&
            !(plan.defers && call.kept) && steps_can_convolve(call);
 }
@@ -125,8 +125,7 @@ bool gains_by_deferring(const gpu_device &gpu, const Call &call)
 }
 
 // Deferred writes and the decode kernel sum in another order than the plain steps, so a
-// deterministic advance avoids them. A few sequences without a convolution are done soonest in
-// narrow steps.
+// deterministic advance avoids them.
 void choose_step_form(const gpu_device &gpu, const Call &call, advance_choice choice,
                       struct advance_plan &plan)
 {
@@ -134,16 +133,10 @@ void choose_step_form(const gpu_device &gpu, const Call &call, advance_choice ch
     if (plan.kernel != ADVANCE_KERNEL_RECURRENT || plan.context_parallel ||
         (choice.deterministic && !must_defer))
         return;
-    const bool should_defer = must_defer || choice.always_defers || gains_by_deferring(gpu, call);
-    const bool wants_ring = call.states.ring && (should_defer || call.states.accepted);
-    if (can_decode(call)) {
-        const bool convolves = call.shape.conv_width > 0 && decode_can_convolve(gpu, call);
-        plan.decodes =
-            convolves || (call.states.ring ? wants_ring : !takes_narrow_steps(gpu, call));
-        plan.defers = plan.decodes && call.states.ring && should_defer;
-    } else {
-        plan.defers = wants_ring && can_defer(call);
-    }
+    plan.decodes = can_decode(call);
+    const bool wants_ring =
+        must_defer || choice.always_defers || call.states.accepted || gains_by_deferring(gpu, call);
+    plan.defers = call.states.ring && (plan.decodes || (wants_ring && can_defer(call)));
 }
 
 const char *objection(const gpu_device &gpu, Call call, advance_kernel kernel)
@@ -209,7 +202,7 @@ Launch prepare_launch(const gpu_device &gpu, const Call &call, const struct adva
     launch.slice_columns = family.slice_columns(call.shape);
     launch.defers = plan.defers;
     launch.decodes = plan.decodes;
-    launch.fuses_conv = fuses_conv(gpu, call, plan);
+    launch.fuses_conv = fuses_conv(call, plan);
     launch.head_group = head_group_for(call.shape);
     launch.workers = workers_for(gpu, launch, plan);
     size_t bytes = plan.context_parallel ? lay_out(launch, workspace) : 0;

@@ -151,7 +151,9 @@ struct advance_states move_states(struct scene *scene, struct move *move)
         return states;
     }
     states.ring_slot_bytes = (int64_t)scene->ring_stride;
-    states.accepted = scene_upload(scene, &move->accepted, scene->accepted, sizeof scene->accepted);
+    if (scene->has_drafts)
+        states.accepted =
+            scene_upload(scene, &move->accepted, scene->accepted, sizeof scene->accepted);
     if (memchr(scene->has_initial, 0, ROWS))
         states.has_initial = scene_upload(scene, &move->has_initial, scene->has_initial, ROWS);
     return states;

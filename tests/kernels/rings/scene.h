@@ -42,6 +42,7 @@ struct scene {
 
     int32_t slots[ROWS], free_slot;
     int32_t accepted[ROWS];
+    bool has_drafts; /* without any, a step gets no `accepted` */
     uint8_t has_initial[ROWS];
 
     /* What float64 has for each sequence. */

@@ -19,6 +19,7 @@ static void forget_drafts(struct scene *scene)
 {
     for (int32_t i = 0; i < ROWS; i++)
         scene->accepted[i] = scene->has_initial[i] = 1;
+    scene->has_drafts = false;
 }
 
 static const struct advance_choice deferring = {.always_defers = true};
@@ -91,6 +92,7 @@ static void leave_pending(struct scene *scene, int32_t shortest)
     const int32_t longest = scene_draw(scene, 1, LONGEST_DRAFT);
     int32_t kept[ROWS];
     struct move move;
+    scene->has_drafts = true;
     move_create(&move, scene, shortest, longest, -1);
     move.device.speculation = ADVANCE_PENDING_IN_RING;
     pieces_launch(&scene->rig, &move.device, (struct advance_choice){0});
