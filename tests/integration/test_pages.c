@@ -53,20 +53,12 @@ static int set_up(void **state)
     return 0;
 }
 
-static int remove_entry(const char *path, const struct stat *status, int kind, struct FTW *place)
-{
-    (void)status;
-    (void)kind;
-    (void)place;
-    return remove(path);
-}
-
 static int tear_down(void **state)
 {
     (void)state;
     peer_close(&scene.peer);
     session_stop(scene.session);
-    return nftw(scene.folder, remove_entry, 4, FTW_DEPTH);
+    return remove_tree(scene.folder);
 }
 
 static int64_t counter(const char *name)

@@ -3,7 +3,6 @@
 #include "tests/support/daemon.h"
 
 #include <fcntl.h>
-#include <ftw.h>
 #include <spawn.h>
 #include <stdlib.h>
 #include <sys/wait.h>
@@ -33,20 +32,12 @@ int tool_set_up(void **state)
     return setenv("RECURD_URL", shared.url, 1);
 }
 
-static int remove_entry(const char *path, const struct stat *status, int type, struct FTW *walk)
-{
-    (void)status;
-    (void)type;
-    (void)walk;
-    return remove(path);
-}
-
 int tool_tear_down(void **state)
 {
     (void)state;
     json_decref(parsed);
     daemon_stop(&shared);
-    return chdir("/") || nftw(folder, remove_entry, 4, FTW_DEPTH | FTW_PHYS);
+    return chdir("/") || remove_tree(folder);
 }
 
 static void read_and_close(int descriptor, char text[TOOL_TEXT_BYTES])

@@ -3,7 +3,6 @@
 #include "tests/support/chunk.h"
 #include "tests/support/session.h"
 
-#include <ftw.h>
 #include <poll.h>
 #include <recurd/cache.h>
 #include <stdio.h>
@@ -276,14 +275,6 @@ static void test_a_failed_launch_is_survived_but_a_lost_device_is_not(void **sta
     session_stop(session);
 }
 
-static int remove_entry(const char *path, const struct stat *status, int kind, struct FTW *place)
-{
-    (void)status;
-    (void)kind;
-    (void)place;
-    return remove(path);
-}
-
 static void test_an_idle_daemon_notices_a_lost_device_and_its_saves_stand(void **state)
 {
     (void)state;
@@ -304,7 +295,7 @@ static void test_an_idle_daemon_notices_a_lost_device_and_its_saves_stand(void *
     chunk_verify(&chunk, (struct span){0, 5}, sequence, 0);
     chunk_free(&chunk);
     session_stop(session);
-    assert_int_equal(nftw(folder, remove_entry, 2, FTW_DEPTH | FTW_PHYS), 0);
+    assert_int_equal(remove_tree(folder), 0);
 }
 
 int main(void)

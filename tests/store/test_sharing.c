@@ -7,7 +7,6 @@
 #include "tests/store/memory_s3.h"
 #include "tests/support/testing.h"
 
-#include <ftw.h>
 #include <jansson.h>
 #include <stdlib.h>
 #include <sys/mman.h>
@@ -372,12 +371,6 @@ static void an_expired_prefix_goes_with_its_pages(void **state)
     assert_int_equal(memory_s3.count, 1);
 }
 
-static int remove_entry(const char *path, const struct stat *info, int kind, struct FTW *place)
-{
-    (void)info, (void)kind, (void)place;
-    return remove(path);
-}
-
 int main(void)
 {
     const struct CMUnitTest tests[] = {
@@ -395,6 +388,6 @@ int main(void)
     for (int32_t i = 0; i < DAEMONS; i++)
         store_close(&fleet.stores[i]);
     memory_s3_reset(0);
-    nftw(fleet.folder, remove_entry, 8, FTW_DEPTH | FTW_PHYS);
+    remove_tree(fleet.folder);
     return failures;
 }

@@ -2,11 +2,13 @@
 #ifndef TESTS_SUPPORT_TESTING_H
 #define TESTS_SUPPORT_TESTING_H
 
+#include <ftw.h>
 #include <setjmp.h>
 #include <stdarg.h>
 #include <stdbool.h>
 #include <stddef.h>
 #include <stdint.h>
+#include <stdio.h>
 #include <string.h>
 
 #include <cmocka.h>
@@ -20,6 +22,19 @@ static inline void check_contains(const char *text, const char *part, const char
 }
 
 #define assert_contains(text, part) check_contains(text, part, __FILE__, __LINE__)
+
+static inline int remove_entry(const char *path, const struct stat *status, int kind,
+                               struct FTW *place)
+{
+    (void)status, (void)kind, (void)place;
+    return remove(path);
+}
+
+/* Returns 0 once the folder is gone. */
+static inline int remove_tree(const char *folder)
+{
+    return nftw(folder, remove_entry, 8, FTW_DEPTH | FTW_PHYS);
+}
 
 /* Use this in place of skip(). CI fails on a reason that is not in .ci/skips. */
 #define skip_because(reason) (print_message("[  REASON  ] %s\n", reason), skip())
