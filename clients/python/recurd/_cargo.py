@@ -54,7 +54,7 @@ def token_ids(tokens: Any) -> npt.NDArray[np.int32]:
     if ids.ndim != 1 or (ids.size and ids.dtype.kind not in "iu"):
         raise InvalidError(f"tokens is {ids.dtype} {list(ids.shape)}, but must be 1-D integers")
     narrow = np.ascontiguousarray(ids, np.int32)
-    if not np.array_equal(narrow, ids):
+    if ids.dtype != narrow.dtype and not np.array_equal(narrow, ids):
         raise InvalidError("a token id does not fit 32 bits")
     return narrow
 

@@ -66,6 +66,11 @@ def test_the_fingerprint_covers_every_byte(monkeypatch, device):
         data.data[at] ^= 128
     assert watch.matches({"w": data}, thorough=True)
 
+    matrix = {"w": torch.nn.Parameter(torch.ones(512, 512, device=device))}
+    watch = weights.Watch(matrix)
+    matrix["w"].data[511, 511] = 2
+    assert not watch.matches(matrix, thorough=True)
+
 
 def test_the_revision_follows_weights_buffers_and_config_alone(use):
     changes = [

@@ -123,6 +123,9 @@ class Conversation:
         checkpoints, attends = sequence.checkpoints(), self.host.attends
         latest = record.fetch_latest(self.route, sequence, checkpoints, attends)
         is_foreign = sequence.model.name != self.route.model.name
+        if latest.history and attends and not is_foreign:
+            with contextlib.suppress(Error):  # so that the state does not queue behind the KV
+                sequence.prefetch()
         history, kv = latest.history or History(), None if is_foreign else latest.fetch_kv()
         self.use_sequence(sequence, is_temporary=False)
         self.notes, self.home, self.unusable = latest.notes, None, is_foreign

@@ -68,21 +68,23 @@ class History:
     @property
     def is_text(self) -> bool:
         """Whether the ids alone are enough to read it again."""
-        return not any(self.marks)
+        return self.marks.count(_PLAIN) == len(self.marks)  # several times as fast as any()
 
     @property
     def known(self) -> int:
         """The number of tokens before the first unknown one."""
-        return self.marks.index(_UNKNOWN) if _UNKNOWN in self.marks else len(self)
+        if self.is_text or _UNKNOWN not in self.marks:
+            return len(self)
+        return self.marks.index(_UNKNOWN)
 
     def agreement(self, other: History) -> int:
         """The length of the prefix that both are known to share."""
         length = min(self.known, len(other))
-        ours, theirs = self[:length], other[:length]
-        if (ours.tokens, ours.marks) == (theirs.tokens, theirs.marks):
-            return length
-        same = np.equal(ours.tokens, theirs.tokens) & np.equal(ours.marks, theirs.marks)
-        return int(same.argmin())
+        ours, theirs = (
+            (x.tokens, x.marks) if len(x) == length else (x.tokens[:length], x.marks[:length])
+            for x in (self, other)
+        )
+        return length if ours == theirs else int(np.equal(ours, theirs).all(0).argmin())
 
     def context(self) -> list[Range]:
         """A range for each run of equal marks. That of unknown tokens matches nothing.

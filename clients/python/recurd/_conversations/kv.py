@@ -42,7 +42,7 @@ class KVRow:
         """Whether it has failed to arrive."""
         try:
             if self.arriving and self.arriving.done():
-                self._await_arrival()
+                self.await_arrival()
         except Error:
             return True
         return False
@@ -53,16 +53,20 @@ class KVRow:
             self.arriving.cancel()
             self.arriving.done(None)
 
-    def _await_arrival(self) -> None:
+    def await_arrival(self) -> None:
         if self.arriving:
             self.arriving.wait()
             self.arriving = None
 
-    def own(self, length: int | None = None) -> KV:
-        """The row alone, without padding, for all of its tokens or the first few."""
+    def own(self, length: int | None = None, *, wait: bool = True) -> KV:
+        """The row alone, without padding, for all of its tokens or the first few.
+
+        A row that is arriving has no padding, so without a `wait` this gives views of it.
+        """
         if not (columns := self.columns[:length]):
             return {}
-        self._await_arrival()
+        if wait:
+            self.await_arrival()
         first, last = columns[0], columns[-1]
         at = slice(first, last + 1) if last - first + 1 == len(columns) else columns
         rows = slice(self.row, self.row + 1)
@@ -73,7 +77,7 @@ class KVRow:
         self.holder = None
 
     def copy(self) -> KVRow:
-        self._await_arrival()
+        self.await_arrival()
         return KVRow(dict(self.batch), self.row, list(self.columns))
 
     def nbytes(self) -> int:

@@ -25,12 +25,15 @@ Weights = Mapping[str, Any]
 
 _ROW_BYTES = 1 << 14
 _PIECE_BYTES = 1 << 24  # bounds the temporary memory, which is twice as much
+_PLAIN = (Tensor, torch.nn.Parameter)
 _ADDRESS = re.compile(r" at 0x[0-9a-f]+")
 
 
 def _parts(value: Any) -> Iterator[Tensor | str]:
     """Takes a value apart into plain tensors and text. A quantised tensor has several of each."""
-    if isinstance(value, tuple | list):
+    if type(value) in _PLAIN and not value.is_quantized:
+        yield value
+    elif isinstance(value, tuple | list):
         for item in value:
             yield from _parts(item)
     elif not isinstance(value, Tensor):
@@ -96,32 +99,43 @@ def _counters(weights: Weights) -> list[object]:
 
 
 class _Sums:
-    """The sum of each row of the large tensors, and a copy of the small ones. It takes one pass."""
+    """The sum of each row of the large tensors, and a copy of the small ones. It takes one pass.
 
+    On a GPU, PyTorch's calls take longer than that pass, so the usual tensor gets few of them.
+    """
+
+    @torch.inference_mode()
     def __init__(self, weights: Weights) -> None:
         self._layout: list[object] = []
-        pieces: dict[torch.device, list[Tensor]] = collections.defaultdict(list)
+        pieces: dict[object, list[Tensor]] = collections.defaultdict(list)
         for name in sorted(weights):
             for part in _parts(weights[name]):
                 if isinstance(part, str):
                     self._layout.append((name, part))
                     continue
-                self._layout.append((name, part.shape, part.dtype, part.device))
-                if not part.is_meta and part.numel():
-                    pieces[part.device] += self._fold(raw_bytes(part))
-        self._values = {device: torch.cat(each) for device, each in pieces.items()}
+                device = part.device
+                self._layout.append((name, part.shape, part.dtype, device))
+                for piece in self._fold(part) if part.numel() and not part.is_meta else ():
+                    pieces[device, piece.dtype].append(piece)
+        self._values = {kind: torch.cat(each) for kind, each in pieces.items()}
 
     @staticmethod
-    def _fold(data: Tensor) -> list[Tensor]:
-        if len(data) <= 16 * _ROW_BYTES:
-            return [data]
-        whole = len(data) - len(data) % _ROW_BYTES
-        rows = data[:whole].view(torch.int64).view(-1, _ROW_BYTES // 8)
-        return [rows.sum(1).view(torch.uint8), data[whole:]]
+    def _fold(tensor: Tensor) -> list[Tensor]:
+        size = tensor.nbytes
+        if size <= 16 * _ROW_BYTES:
+            return [raw_bytes(tensor)]
+        is_aligned = (
+            type(tensor) in _PLAIN and tensor.is_contiguous() and not tensor.storage_offset()
+        )
+        if is_aligned and size % _ROW_BYTES == 0:
+            return [tensor.view(size // _ROW_BYTES, -1).view(torch.int64).sum(1)]
+        data = raw_bytes(tensor)
+        whole = size - size % _ROW_BYTES
+        return [data[:whole].view(torch.int64).view(-1, _ROW_BYTES // 8).sum(1), data[whole:]]
 
     def equal(self, other: _Sums) -> bool:
         return self._layout == other._layout and all(
-            each.equal(other._values[device]) for device, each in self._values.items()
+            each.equal(other._values[kind]) for kind, each in self._values.items()
         )
 
 

@@ -222,6 +222,7 @@ class Cache(transformers.Cache):
         with self._route.hold():
             self._route.settle()
             self._lay_out()
+            self._rows[0].kv.await_arrival()
             chosen: list[int] = torch.arange(len(self._rows))[beam_idx.cpu()].tolist()
             firsts = {source: place for place, source in reversed(list(enumerate(chosen)))}
             self._rows = [
@@ -268,7 +269,10 @@ class Cache(transformers.Cache):
             row.kv.batch, row.kv.row, row.kv.holder = kv, place, weakref.ref(self)
 
     def _lay_out(self, columns: list[list[int]] | None = None, width: int = 0) -> None:
-        """Puts each row's tokens in these columns. By default they stay, or are left-padded."""
+        """Puts each row's tokens in these columns. By default they stay, or are left-padded.
+
+        A lone row's KV may still be arriving afterwards.
+        """
         if self._is_laid_out() and (
             columns is None
             or (width, columns) == (self._width, [row.kv.columns for row in self._rows])
@@ -277,8 +281,8 @@ class Cache(transformers.Cache):
         if columns is None:
             width = max(self.positions)
             columns = [list(range(width - length, width)) for length in self.positions]
-        parts = [row.kv.own() for row in self._rows]
-        is_dense = len(parts) == 1 and len(columns[0]) == width
+        is_dense = len(self._rows) == 1 and len(columns[0]) == width
+        parts = [row.kv.own(wait=not is_dense) for row in self._rows]
         kv = parts[0] if is_dense else _stack(parts, columns, width)
         for row, own in zip(self._rows, columns, strict=True):
             row.kv.columns = own
@@ -293,6 +297,7 @@ class Cache(transformers.Cache):
         self._route.settle()
         for row in self._rows:
             row.claim()
+            row.kv.await_arrival()  # as late as can be, but before any layer has advanced
         length = len(mask[0])
         tentative = min(length, max(candidates, MAX_DRAFT)) if self._speculating else 0
         step = Step(self._route, self.sequences, mask, tentative, pause)

@@ -72,7 +72,7 @@ def can_run(session: Session, cache: Any) -> bool:
 
 
 def columns_of(mask: Tensor) -> list[list[int]]:
-    return [row.nonzero().flatten().tolist() for row in mask.cpu()]
+    return [row.nonzero()[0].tolist() for row in mask.bool().cpu().numpy()]
 
 
 def fit_past(cache: Cache, keywords: Keywords) -> None:

@@ -308,7 +308,8 @@ def read_prompts(
     ids = keywords["input_ids"].cpu() if embeddings is None else torch.zeros_like(real).long()
     prompts = [
         Prompt(row[own].tolist(), *((0, 0) if whole else (len(history), history.offset)))
-        for row, own, history in zip(ids, real, histories, strict=True)
+        # PyTorch would wake all its threads to index a long row.
+        for row, own, history in zip(ids.numpy(), real.numpy(), histories, strict=True)
     ]
     if embeddings is not None:
         for prompt, row, own in zip(prompts, embeddings, real, strict=True):
