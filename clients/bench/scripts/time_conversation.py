@@ -2,7 +2,7 @@
 """Times `use()` and a long conversation's resumption, at Qwen3.5-9B's shape with random weights.
 
 The conversation is resumed by a new engine and connection, up to the next token: from the daemon's
-host memory, and then from a cold disk by a restarted daemon. The exit status is 1 if `use()` takes
+host memory, and then from a cold disk by restarted daemons. The exit status is 1 if `use()` takes
 3 s or more, if resuming from host memory is less than 10 times as fast as reading the conversation
 again, or if resuming from the disk reaches less than 80% of the disk's rate.
 """
@@ -39,6 +39,7 @@ TINY = {"vocab_size": 1000, "hidden_size": 64, "intermediate_size": 64, "num_hid
 USE_LIMIT_S = 3
 RESUME_SPEEDUP = 10
 SHARE_OF_DISK_RATE = 0.8
+SAMPLES = 3
 
 
 def next_token(model: Any, ids: torch.Tensor, open_cache: Callable[[], Any]) -> tuple[float, int]:
@@ -88,37 +89,42 @@ def save(model: Any, client: recurd.Client, ids: torch.Tensor) -> tuple[float, f
         return use_s, again_s, next_token(model, ids, cache.fork)[1]
 
 
-def resume_s(model: Any, url: str, ids: torch.Tensor, want: int) -> float:
+def resume_s(model: Any, url: str, ids: torch.Tensor, want: int) -> tuple[float, int]:
+    """The seconds, and the bytes that the daemon has read from its disk."""
     with recurd.transformers.use(model, recurd.connect(url, timeout=None)) as engine:
         seconds, got = next_token(model, ids, lambda: engine.cache("long"))
+        read = engine.model.client.stats()["read_bytes"]
         engine.cache("long").rewind(ids.shape[1] - 1)
         engine.model.open("long").offload("host")
     if got != want:
         sys.exit("the resumed conversation went on with another token")
-    return seconds
+    return seconds, read
 
 
 def measure(model: Any, ids: torch.Tensor, folder: Path) -> bool:
     options = {"device_memory": "1G", "host_memory": "3G", "state_dir": folder, "timeout": None}
     with recurd.serve(device=str(ids.device), **options) as client:
         use_s, again_s, want = save(model, client, ids)
-        samples = [resume_s(model, client.url, ids, want) for _ in range(4)]
+        samples = [resume_s(model, client.url, ids, want)[0] for _ in range(1 + SAMPLES)]
         host_s = statistics.median(samples[1:])  # the first one's state may be on the device
         print(
             f"{ids.shape[1]} tokens: {1e3 * again_s:.0f} ms to read again, and "
             f"{1e3 * host_s:.0f} ms to resume from host memory: {again_s / host_s:.1f}x",
             flush=True,
         )
-    with recurd.serve(device=str(ids.device), **options) as client:
-        (held,) = (each.held_bytes for each in client.sequences() if each.id == "long")
-        drop_cached(folder)
-        disk_s = resume_s(model, client.url, ids, want)
+
+    def resume_cold() -> tuple[float, int]:
+        with recurd.serve(device=str(ids.device), **options) as client:
+            drop_cached(folder)
+            return resume_s(model, client.url, ids, want)
+
+    disk_s, read = sorted(resume_cold() for _ in range(SAMPLES))[SAMPLES // 2]
     rate = cold_read_rate(folder)
     print(
-        f"from a cold disk: {1e3 * disk_s:.0f} ms for {held / 1e6:.0f} MB, which is "
-        f"{held / disk_s / rate:.0%} of the disk's {rate / 1e9:.2f} GB/s"
+        f"from a cold disk: {1e3 * disk_s:.0f} ms for {read / 1e6:.0f} MB, which is "
+        f"{read / disk_s / rate:.0%} of the disk's {rate / 1e9:.2f} GB/s"
     )
-    is_fast = again_s >= RESUME_SPEEDUP * host_s and held >= SHARE_OF_DISK_RATE * rate * disk_s
+    is_fast = again_s >= RESUME_SPEEDUP * host_s and read >= SHARE_OF_DISK_RATE * rate * disk_s
     return is_fast and use_s < USE_LIMIT_S
 
 

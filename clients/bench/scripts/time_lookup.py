@@ -4,7 +4,8 @@
 
 One checkpoint is a start of the prompt. Another 400 leave the prompt at their last token, all along
 its length, and the rest share only its first tokens. A miss has to pass all of those. The loop's
-CPU time is what a step could have to wait for.
+CPU time is what a step could have to wait for. Steps are timed alone, and beside a caller that does
+nothing but look up.
 """
 
 from __future__ import annotations
@@ -26,7 +27,7 @@ ONES = np.ones((1, 1, 16), np.float32)
 BRANCHES = 400
 QUEUED_PUTS = 500
 LOOKUPS = 200
-STEPS = 5000
+STEPS = 3000
 
 
 def fill(model: recurd.Model, prompt: Any, count: int) -> None:
@@ -56,8 +57,35 @@ def times_ms(call: Callable[[], object], count: int) -> str:
 
 def look_for_ever(url: str, prompt: Any, started: Any) -> None:
     model = recurd.connect(url).model("tiny")
-    while model.match(prompt):
+    while True:
+        model.match(prompt)
         started.set()
+
+
+def measure(client: recurd.Client, model: recurd.Model, prompt: Any) -> None:
+    assert client.daemon
+    loop = Path(f"/proc/{client.daemon.pid}/schedstat")
+    kinds = {"hit": prompt, "miss": prompt[:-200], "look-up of one token": prompt[:1]}
+    for name, tokens in kinds.items():
+        before_ns = int(loop.read_text().split()[0])
+        times = times_ms(functools.partial(model.match, tokens), LOOKUPS)
+        loop_ms = (int(loop.read_text().split()[0]) - before_ns) / LOOKUPS / 1e6
+        print(f"a {name}: {times}; on the loop {loop_ms:.3f} ms")
+
+    sequence = model.open("stepping")
+
+    def step() -> None:
+        sequence.advance(0, q=ONES, k=ONES, v=ONES)
+
+    print("steps alone:", times_ms(step, STEPS))
+    spawner = multiprocessing.get_context("spawn")
+    for name, tokens in kinds.items():
+        started = spawner.Event()
+        looker = spawner.Process(target=look_for_ever, args=(client.url, tokens, started))
+        looker.start()
+        started.wait()
+        print(f"steps beside one {name} after another:", times_ms(step, STEPS), flush=True)
+        looker.kill()
 
 
 def main() -> None:
@@ -67,30 +95,10 @@ def main() -> None:
     args = parser.parse_args()
     prompt = np.arange(args.tokens, dtype=np.int32)
     with recurd.serve(device="cpu", device_memory="64M", host_memory="1G") as client:
-        assert client.daemon
-        loop = Path(f"/proc/{client.daemon.pid}/schedstat")
         model = client.define("tiny", [LAYER])
         fill(model, prompt, args.checkpoints)
         print(f"{client.stats()['prefixes']:,} checkpoints")
-        for name, tokens in ("hit", prompt), ("miss", prompt[:-200]):
-            before_ns = int(loop.read_text().split()[0])
-            times = times_ms(functools.partial(model.match, tokens), LOOKUPS)
-            loop_ms = (int(loop.read_text().split()[0]) - before_ns) / LOOKUPS / 1e6
-            print(f"{name} at {model.match(tokens):,}: {times}; on the loop {loop_ms:.3f} ms")
-
-        sequence = model.open("stepping")
-
-        def step() -> None:
-            sequence.advance(0, q=ONES, k=ONES, v=ONES)
-
-        print("steps alone:", times_ms(step, STEPS))
-        spawner = multiprocessing.get_context("spawn")
-        started = spawner.Event()
-        looker = spawner.Process(target=look_for_ever, args=(client.url, prompt, started))
-        looker.start()
-        started.wait()
-        print("steps beside ceaseless look-ups:", times_ms(step, STEPS))
-        looker.kill()
+        measure(client, model, prompt)
 
 
 if __name__ == "__main__":

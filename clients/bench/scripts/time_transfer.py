@@ -2,8 +2,8 @@
 """Times whole checkpoints between an engine's pools and a daemon, at Qwen3.5-9B's shape.
 
 A checkpoint has 32,768 tokens, in scattered blocks of 528, and [V, K] states. It is put, fetched
-from the daemon's host memory, and fetched from a cold disk by a restarted daemon. The exit status
-is 1 if a put blocks its caller for 1 ms, or if a fetch reaches less than 85% of its ceiling.
+from the daemon's host memory, and fetched from a cold disk by restarted daemons. The exit status is
+1 if a put blocks its caller for 1 ms, or if the median fetch reaches less than 85% of its ceiling.
 """
 
 from __future__ import annotations
@@ -26,7 +26,8 @@ BLOCK_TOKENS = 528
 ATTENTION_LAYERS = 8
 BLOCKING_LIMIT_MS = 1
 SHARE_OF_CEILING = 0.85
-SAMPLES = 5
+SAMPLES = 9
+COLD_SAMPLES = 3
 
 
 class Engine:
@@ -101,12 +102,19 @@ def measure(engine: Engine, device: str, folder: Path) -> bool:
         )
         rates, reports = zip(*(engine.fetch() for _ in range(SAMPLES)), strict=True)
         ceiling = pinned_copy_rate(put.bytes, engine.tensors.device)
+        judge("the first fetch", rates[0], ceiling)
         is_fast = judge(f"fetch from {reports[-1].tier}", statistics.median(rates), ceiling)
-    with recurd.serve(**options) as client:
-        engine.connect(client)
-        drop_cached(folder)
-        rate, report = engine.fetch()
-    is_fast &= judge(f"cold fetch from {report.tier}", rate, cold_read_rate(folder))
+
+    def fetch_cold() -> tuple[float, Any]:
+        with recurd.serve(**options) as client:
+            engine.connect(client)
+            drop_cached(folder)
+            return engine.fetch()
+
+    rates, reports = zip(*(fetch_cold() for _ in range(COLD_SAMPLES)), strict=True)
+    is_fast &= judge(
+        f"cold fetch from {reports[-1].tier}", statistics.median(rates), cold_read_rate(folder)
+    )
     return is_fast and blocked_ms < BLOCKING_LIMIT_MS
 
 
