@@ -277,6 +277,16 @@ recurd_status cache_get_part(struct cache *cache, struct snapshot *state,
 recurd_status cache_put_part(struct cache *cache, const struct cache_part *part,
                              const struct cache_args *args, struct error *error);
 
+/*
+ * In place of a copy, gives where the part's slot and each of its pages lie in the host tier. False
+ * if one is not there, or if callers cannot map that tier.
+ */
+bool cache_lend_part(struct cache *cache, struct hold *hold, const struct snapshot *state,
+                     const struct cache_part *part, struct extent *loans);
+
+/* Whether all that was lent under a hit's hold has been in its place ever since. */
+bool cache_loans_stayed(const struct hold *hold);
+
 enum put_durability {
     PUT_IN_MEMORY, /* until it spills, or the cache stops */
     PUT_SOON,      /* its files follow in the background, if there is a state directory */

@@ -1,7 +1,7 @@
 /*
  * Drives the engine, and starts what the cache does unasked: automatic saves, the files of what was
- * put, deleting what is idle, and sweeping the state directory. Nothing calls this from below; it
- * polls the lists in core.h. Work that fails is logged, and tried again later.
+ * put, pinning host memory, deleting what is idle, and sweeping the state directory. Nothing calls
+ * this from below; it polls the lists in core.h. Work that fails is logged, and tried again later.
  */
 #include "cache/engine/residency.h"
 #include "cache/engine/sweep.h"
@@ -17,6 +17,7 @@ enum {
     MOST_EXPIRATIONS = 256,    /* in one tick */
     EXPIRY_SCANS = 1024,       /* calls of cache_next_prefixes() in one tick */
     MOST_WRITING_ORPHANS = 2,
+    MOST_PINNING_BLOCKS = 4,
     RETRY_MS = 1000,
     WARN_MS = 10000,
     MEASURE_MS = 1000
@@ -202,6 +203,41 @@ static bool start_tidying(struct cache *cache)
     return cache->tidying;
 }
 
+static recurd_status pin_block(struct cache_op *op, struct error *error)
+{
+    return host_pin(&op->cache->host, op->request.place.slot.extent, error);
+}
+
+static recurd_status start_pinning(struct cache_op *op)
+{
+    return cache_op_call(op, (struct thread_call){IO_THREAD_PART, pin_block, .yields = true});
+}
+
+static void end_pinning(struct cache_op *op)
+{
+    op->cache->pinning_blocks--;
+}
+
+/*
+ * Pinning is about as slow as a disk, so puts and reads of the disk should find it done. Whoever
+ * needs a block that has failed here tries again, and reports the failure.
+ */
+static bool pin_ahead(struct cache *cache)
+{
+    static cache_op_step_fn *const steps[] = {start_pinning, NULL};
+    static const struct cache_op_plan plan = {steps, end_pinning};
+    struct extent block;
+    struct error error;
+    if (cache->pinning_blocks == MOST_PINNING_BLOCKS ||
+        !host_next_to_pin(&cache->host, cache->state_dir.used_bytes, &block))
+        return false;
+    struct cache_op *op = cache_op_start(cache, &plan, NULL, NULL, &error);
+    if (op)
+        op->request.place.slot.extent = block;
+    cache->pinning_blocks += op != NULL;
+    return op != NULL;
+}
+
 static bool bring_back_pinned(struct cache *cache)
 {
     struct sequence *sequence = TAILQ_FIRST(&cache->displaced);
@@ -222,5 +258,6 @@ bool cache_pump(struct cache *cache)
     progressed |= bring_back_pinned(cache);
     progressed |= start_saves(cache);
     progressed |= write_orphans(cache);
+    progressed |= pin_ahead(cache);
     return start_tidying(cache) || progressed;
 }

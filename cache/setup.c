@@ -56,15 +56,15 @@ recurd_status cache_init(struct cache *cache, struct device *device,
     init_lists(cache);
     receipt_book_init(&cache->receipts, CACHE_KEPT_REPLY_BYTES);
     const size_t staging_bytes =
-        config->has_state_dir ? config->piece_bytes * 2 * (1 + IO_READERS) : 0;
+        config->has_state_dir ? cache_staging_offset(config, 1 + IO_READERS) : 0;
     if (make_folding_rooms(cache, error) ||
         pool_init(&cache->pool, device, config->pool_bytes, config->max_slots, error) ||
-        host_init(&cache->host, device, config->host_bytes, error) ||
-        host_init(&cache->staging, device, staging_bytes, error) ||
-        host_pin(&cache->staging, staging_bytes, error) || table_init(&cache->sequences, error) ||
-        table_init(&cache->prefixes.table, error) || table_init(&cache->prefixes.anchors, error) ||
-        table_init(&cache->pages, error) || table_init(&cache->remote.locks, error) ||
-        cache_draw_bits(&cache->prefixes.seed, error))
+        host_init(&cache->host, device, config->host_bytes, config->lends_host, error) ||
+        host_init(&cache->staging, device, staging_bytes, false, error) ||
+        host_pin(&cache->staging, (struct extent){0, staging_bytes}, error) ||
+        table_init(&cache->sequences, error) || table_init(&cache->prefixes.table, error) ||
+        table_init(&cache->prefixes.anchors, error) || table_init(&cache->pages, error) ||
+        table_init(&cache->remote.locks, error) || cache_draw_bits(&cache->prefixes.seed, error))
         return error->status;
     return cache_draw_bits(&cache->hash_seed, error);
 }

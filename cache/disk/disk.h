@@ -23,6 +23,7 @@ struct disk_reader {
     size_t bytes;
     void *context; /* the thread's, for cache_io's functions on files */
     char *staging; /* its two pieces */
+    size_t piece_bytes;
 };
 
 /* A file that is not there is RECURD_DAMAGED. After a failure there is nothing to close. */

@@ -17,7 +17,8 @@ static recurd_status open_as(const struct cache *cache, size_t reader, struct fi
 {
     *file = (struct disk_reader){
         cache, name, .context = reader == 0 ? cache->io.context : cache->io.readers[reader - 1],
-        .staging = cache->staging.base + 2 * reader * cache->config.piece_bytes};
+        .staging = cache->staging.base + cache_staging_offset(&cache->config, reader),
+        .piece_bytes = cache_piece_bytes(&cache->config, reader)};
     const int failure = cache->io.open(file->context, name.text, &file->bytes);
     if (failure == ENOENT)
         return error_set(error, RECURD_DAMAGED, "it is no longer there");
@@ -42,8 +43,8 @@ static int start_piece(const struct disk_reader *file, char *piece, size_t offse
     const struct cache *cache = file->cache;
     if (offset >= end)
         return 0;
-    return cache->io.start_read(file->context, piece,
-                                size_min(cache->config.piece_bytes, end - offset), offset);
+    return cache->io.start_read(file->context, piece, size_min(file->piece_bytes, end - offset),
+                                offset);
 }
 
 /* Into the start of the staging buffer. */
@@ -58,14 +59,13 @@ static recurd_status read_piece(const struct disk_reader *file, size_t offset, s
 recurd_status disk_read(const struct disk_reader *file, size_t offset, size_t bytes, void **data,
                         struct error *error)
 {
-    const struct cache *cache = file->cache;
     const size_t end = offset + bytes;
     char *to = *data = malloc(bytes + 1);
     if (!to)
         return error_set(error, RECURD_NO_MEMORY, "no memory to read %s", file->name.text);
     while (offset < end) {
         const size_t skipped = offset % IO_ALIGNMENT;
-        const size_t count = size_min(cache->config.piece_bytes - skipped, end - offset);
+        const size_t count = size_min(file->piece_bytes - skipped, end - offset);
         if (read_piece(file, offset - skipped, end, error)) {
             free(*data);
             *data = NULL;
@@ -134,7 +134,7 @@ static recurd_status stream_in(const struct io_request *request, const struct di
                                struct state_file *state, struct error *error)
 {
     const struct cache *cache = request->cache;
-    const size_t piece_bytes = cache->config.piece_bytes;
+    const size_t piece_bytes = file->piece_bytes;
     char *const pieces[] = {file->staging, file->staging + piece_bytes};
     const size_t start = state->header_bytes;
     const size_t end = start + needed_bytes(request, file->bytes - start);

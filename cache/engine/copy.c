@@ -14,7 +14,7 @@ static recurd_status back_place(struct io_request *request, int64_t *entry, stru
     if (request->place.overflow)
         return RECURD_OK;
     if (request->place.tier == TIER_HOST)
-        return host_pin(&cache->host, slot->extent.offset + slot->extent.bytes, error);
+        return host_pin(&cache->host, slot->extent, error);
     if (pool_back(&cache->pool, slot, error) || rings_furnish(&request->rings, error))
         return error->status;
     *entry = (int64_t)slot->extent.offset;

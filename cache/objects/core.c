@@ -1,10 +1,25 @@
 #include "cache/objects/core.h"
 
+#include "protocol/base/size.h"
+
 #include <errno.h>
 #include <stdarg.h>
 #include <stdio.h>
 #include <string.h>
 #include <sys/random.h>
+
+size_t cache_piece_bytes(const struct cache_config *config, size_t reader)
+{
+    return reader == 0 ? config->piece_bytes : size_round_up(config->piece_bytes / 2, IO_ALIGNMENT);
+}
+
+size_t cache_staging_offset(const struct cache_config *config, size_t reader)
+{
+    size_t offset = 0;
+    while (reader > 0)
+        offset += 2 * cache_piece_bytes(config, --reader);
+    return offset;
+}
 
 recurd_status cache_draw_bits(uint64_t *bits, struct error *error)
 {

@@ -20,6 +20,7 @@ struct cache_config {
     size_t pool_bytes;
     int32_t max_slots;
     size_t host_bytes;
+    bool lends_host;       /* callers may read the host tier themselves; see ops/loans.c */
     size_t overflow_bytes; /* of ordinary memory, for promised states that no gap in a tier holds */
     size_t token_bytes;    /* beyond this, checkpoints are evicted for their token ids */
     size_t paged_bytes; /* attachments of this average size or more become pages; 0 means none do */
@@ -147,7 +148,9 @@ struct cache {
     struct pool pool;
     char *folding_rooms; /* on the device; see rings.h */
     struct host host;
-    struct host staging; /* two pieces for each thread that reads or writes files */
+    int32_t pinning_blocks; /* of the host tier, ahead of their use */
+    uint64_t host_drops;    /* counts the copies that have left it */
+    struct host staging;    /* two pieces for each thread that reads or writes files */
     struct state_dir state_dir;
     struct ledger ledger;
     struct receipt_book receipts;
@@ -223,6 +226,13 @@ static inline size_t cache_folding_workers(const struct cache_config *config)
 {
     return config->has_state_dir ? 2 : 1;
 }
+
+/* Reader 0 is the disk's own thread. The others work side by side, and are faster with less each.
+ */
+size_t cache_piece_bytes(const struct cache_config *config, size_t reader);
+
+/* Where a reader's two pieces lie in the staging memory. */
+size_t cache_staging_offset(const struct cache_config *config, size_t reader);
 
 /* 64 random bits, never all zero. */
 recurd_status cache_draw_bits(uint64_t *bits, struct error *error);

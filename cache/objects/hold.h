@@ -14,6 +14,9 @@ struct hold {
     int32_t references;
     struct model *model; /* of the first state */
 
+    bool has_lent;
+    uint64_t lent_at; /* the cache's count of drops from the host, at the first loan */
+
     /* Only an offer has these. */
     struct prompt *tokens;
     struct paging paging;

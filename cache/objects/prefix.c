@@ -6,7 +6,7 @@
 #include <xxhash.h>
 
 enum {
-    BLOCK_TOKENS = 256,
+    BLOCK_TOKENS = PROMPT_BLOCK_TOKENS,
     FEW_ANCHORED = 16
 };
 
@@ -22,7 +22,7 @@ struct hasher {
 
 static uint64_t hash_block(const struct hasher *hasher, size_t block)
 {
-    return XXH3_64bits(hasher->prompt->ids + block * BLOCK_TOKENS, BLOCK_TOKENS * sizeof(int32_t)) *
+    return hasher->prompt->run->hashes[block] *
            (2 * XXH3_64bits_withSeed(&block, sizeof block, hasher->seed) + 1);
 }
 
@@ -78,9 +78,12 @@ void prefixes_add(struct prefixes *prefixes, struct prefix_entry *entry, const s
                   const struct prompt *tokens)
 {
     const struct hasher hasher = hash_start(prefixes, model, tokens, tokens->count);
-    *entry = (struct prefix_entry){.model = model, .tokens = tokens};
+    *entry = (struct prefix_entry){
+        .model = model, .tokens = tokens, .tail = (int32_t)(tokens->count % BLOCK_TOKENS)};
+    if (entry->tail > 0)
+        entry->last_id = tokens->ids[tokens->count - 1];
     table_add(&prefixes->table, &entry->link,
-              hash_entry(&hasher, tokens->count % BLOCK_TOKENS) & prefixes->hash_mask);
+              hash_entry(&hasher, (size_t)entry->tail) & prefixes->hash_mask);
     add_anchor(prefixes, entry, hasher.anchor & prefixes->hash_mask);
 }
 
@@ -101,22 +104,30 @@ void prefixes_remove(struct prefixes *prefixes, struct prefix_entry *entry)
         table_add(&prefixes->anchors, &heir->anchor_link, entry->anchor_link.hash);
 }
 
-/* Marks the lengths past the anchor that its entries have; or all, if there are many entries. */
-static void mark_tails(const struct prefix_entry *first, bool tails[BLOCK_TOKENS])
+/*
+ * Marks the lengths past the anchor at which an entry ends with the prompt's id; or all, if there
+ * are many entries. Returns whether it has marked any.
+ */
+static bool mark_tails(const struct prefix_entry *first, const int32_t *ids, size_t longest,
+                       bool tails[BLOCK_TOKENS])
 {
     const struct prefix_entry *each = first;
+    bool any = false;
     for (int count = 0; count < FEW_ANCHORED; count++) {
-        tails[each->tokens->count % BLOCK_TOKENS] = true;
+        const size_t tail = (size_t)each->tail;
+        if (tail == 0 || (tail <= longest && ids[tail - 1] == each->last_id))
+            any = tails[tail] = true;
         if ((each = each->next_anchored) == first)
-            return;
+            return any;
     }
     memset(tails, true, BLOCK_TOKENS * sizeof *tails);
+    return true;
 }
 
 /* The longest entry that ends in the block after the hasher's, with at most `most` tokens. */
 static struct prefix_entry *find_in_block(const struct prefixes *prefixes,
                                           const struct model *model, struct hasher *hasher,
-                                          size_t most)
+                                          size_t most, bool compares)
 {
     const size_t start = hasher->blocks * BLOCK_TOKENS;
     const size_t longest = size_min(most - start, BLOCK_TOKENS - 1);
@@ -125,7 +136,9 @@ static struct prefix_entry *find_in_block(const struct prefixes *prefixes,
     if (!anchor)
         return NULL;
     bool tails[BLOCK_TOKENS] = {0};
-    mark_tails(TABLE_ENTRY(anchor, struct prefix_entry, anchor_link), tails);
+    if (!mark_tails(TABLE_ENTRY(anchor, struct prefix_entry, anchor_link),
+                    hasher->prompt->ids + start, longest, tails))
+        return NULL;
     for (size_t tail = longest + 1; tail-- > 0;) {
         if (!tails[tail])
             continue;
@@ -135,21 +148,33 @@ static struct prefix_entry *find_in_block(const struct prefixes *prefixes,
         for (; link; link = table_next(link)) {
             struct prefix_entry *entry = TABLE_ENTRY(link, struct prefix_entry, link);
             if (entry->model == model && entry->tokens->count == start + tail &&
-                prompt_begins(hasher->prompt, entry->tokens))
+                (!compares || prompt_begins(hasher->prompt, entry->tokens)))
                 return entry;
         }
     }
     return NULL;
 }
 
-struct prefix_entry *prefixes_find(const struct prefixes *prefixes, const struct model *model,
-                                   const struct prompt *prompt, size_t most)
+static struct prefix_entry *search(const struct prefixes *prefixes, const struct model *model,
+                                   const struct prompt *prompt, size_t most, bool compares)
 {
     struct hasher hasher = hash_start(prefixes, model, prompt, most);
     for (;;) {
-        struct prefix_entry *found = find_in_block(prefixes, model, &hasher, most);
+        struct prefix_entry *found = find_in_block(prefixes, model, &hasher, most, compares);
         if (found || hasher.blocks == 0)
             return found;
         hasher.anchor -= hash_block(&hasher, --hasher.blocks);
     }
+}
+
+struct prefix_entry *prefixes_find(const struct prefixes *prefixes, const struct model *model,
+                                   const struct prompt *prompt, size_t most)
+{
+    return search(prefixes, model, prompt, most, true);
+}
+
+struct prefix_entry *prefixes_guess(const struct prefixes *prefixes, const struct model *model,
+                                    const struct prompt *prompt)
+{
+    return search(prefixes, model, prompt, prompt->count, false);
 }

@@ -2,16 +2,36 @@
 
 #include "protocol/base/size.h"
 
+#include <stdatomic.h>
 #include <stdlib.h>
 #include <string.h>
+#include <xxhash.h>
+
+/* Appends the ids that the run lacks. `ids` has them all, from the first. */
+static void extend_run(struct token_run *run, const void *ids, size_t count)
+{
+    memcpy(run->ids + run->count, (const char *)ids + run->count * sizeof(int32_t),
+           (count - run->count) * sizeof(int32_t));
+    for (size_t block = run->count / PROMPT_BLOCK_TOKENS; block < count / PROMPT_BLOCK_TOKENS;
+         block++)
+        run->hashes[block] = XXH3_64bits(run->ids + block * PROMPT_BLOCK_TOKENS,
+                                         PROMPT_BLOCK_TOKENS * sizeof(int32_t));
+    run->count = count;
+}
 
 static struct token_run *create_run(const void *ids, size_t count, size_t capacity)
 {
-    struct token_run *run = malloc(sizeof *run + capacity * sizeof(int32_t));
-    if (run)
-        *run = (struct token_run){.count = count, .capacity = capacity};
-    if (run && count > 0)
-        memcpy(run->ids, ids, count * sizeof(int32_t));
+    static _Atomic uint64_t runs;
+    const size_t id_bytes = size_round_up(capacity * sizeof(int32_t), sizeof(uint64_t));
+    struct token_run *run =
+        malloc(sizeof *run + id_bytes + capacity / PROMPT_BLOCK_TOKENS * sizeof(uint64_t));
+    if (!run)
+        return NULL;
+    *run = (struct token_run){.capacity = capacity,
+                              .hashes = (uint64_t *)((char *)(run + 1) + id_bytes),
+                              .serial = ++runs};
+    if (count > 0)
+        extend_run(run, ids, count);
     return run;
 }
 
@@ -89,15 +109,17 @@ struct prompt *prompt_share(struct prompt *tokens, const struct prompt *earlier)
     if (!run || run == tokens->run ||
         memcmp(run->ids, tokens->ids, size_min(run->count, tokens->count) * sizeof(int32_t)) != 0)
         return prompt_retain(tokens);
-    if (tokens->count > run->capacity) {
+    if (tokens->count > run->capacity)
         run = create_run(tokens->ids, tokens->count, tokens->count + tokens->count / 2);
-    } else if (tokens->count > run->count) {
-        memcpy(run->ids + run->count, tokens->ids + run->count,
-               (tokens->count - run->count) * sizeof(int32_t));
-        run->count = tokens->count;
-    }
+    else if (tokens->count > run->count)
+        extend_run(run, tokens->ids, tokens->count);
     struct prompt *shared = create_on(run, tokens->count, tokens->salt, tokens->context);
     return shared ? shared : prompt_retain(tokens);
+}
+
+void prompt_shorten(struct prompt *tokens, size_t count)
+{
+    tokens->count = count;
 }
 
 struct prompt *prompt_retain(struct prompt *tokens)
@@ -128,10 +150,23 @@ static bool context_begins(struct context whole, const struct prompt *start)
     return i == start->context.count;
 }
 
+bool prompt_ids_begin(const struct prompt *whole, const struct prompt *start)
+{
+    return memcmp(start->ids, whole->ids, start->count * sizeof(int32_t)) == 0;
+}
+
+void prompt_note_same_ids(const struct prompt *whole, const struct prompt *start)
+{
+    start->run->same_serial = whole->run->serial;
+    start->run->same_count = start->count;
+}
+
 bool prompt_begins(const struct prompt *whole, const struct prompt *start)
 {
+    const struct token_run *run = start->run;
+    const bool is_noted = run->same_serial == whole->run->serial && run->same_count >= start->count;
     return strcmp(start->salt, whole->salt) == 0 && context_begins(whole->context, start) &&
-           memcmp(start->ids, whole->ids, start->count * sizeof(int32_t)) == 0;
+           (is_noted || prompt_ids_begin(whole, start));
 }
 
 bool prompt_equal(const struct prompt *a, const struct prompt *b)

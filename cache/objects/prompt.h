@@ -8,12 +8,21 @@
 
 #include "protocol/formats/state_file.h"
 
+enum {
+    PROMPT_BLOCK_TOKENS = 256
+};
+
 /* Token ids that prompts share. It grows only at its end, so what a prompt sees never changes. */
 struct token_run {
     int64_t references;
     int64_t checkpoints; /* whose prompts lie in it; while there are any, the ledger counts it */
     size_t count;
     size_t capacity;
+    uint64_t *hashes; /* of each whole block of ids, so that a look-up need not read them all */
+
+    uint64_t serial;      /* no other run ever has it */
+    uint64_t same_serial; /* of a run that was found to begin with the same ids, or 0 */
+    size_t same_count;    /* how many */
     int32_t ids[];
 };
 
@@ -37,6 +46,9 @@ static inline struct prompt *prompt_create(const void *ids, size_t count, const 
     return prompt_create_in((struct context){0}, ids, count, salt, error);
 }
 
+/* Only for a prompt that nothing else refers to, and that only look-ups will use. */
+void prompt_shorten(struct prompt *tokens, size_t count);
+
 struct prompt *prompt_retain(struct prompt *tokens); /* takes NULL too, like the next */
 void prompt_release(struct prompt *tokens);
 
@@ -49,6 +61,13 @@ struct prompt *prompt_share(struct prompt *tokens, const struct prompt *earlier)
 /* Whether `whole`, which is at least as long, equals `start` if it is cut off there. */
 bool prompt_begins(const struct prompt *whole, const struct prompt *start);
 bool prompt_equal(const struct prompt *a, const struct prompt *b);
+
+/*
+ * Any thread may compare the ids alone. If the loop then notes that they were the same,
+ * prompt_begins() need not read them again.
+ */
+bool prompt_ids_begin(const struct prompt *whole, const struct prompt *start);
+void prompt_note_same_ids(const struct prompt *whole, const struct prompt *start);
 
 /* Points a file's contents at the ids, the salt and the context. `tokens` may be NULL. */
 void prompt_describe(const struct prompt *tokens, struct state_contents *contents);

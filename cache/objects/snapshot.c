@@ -339,6 +339,8 @@ struct place snapshot_take_copy(struct cache *cache, struct snapshot *snapshot, 
 {
     assert(snapshot->in_memory[tier] && snapshot->busy == 0);
     snapshot->in_memory[tier] = false;
+    if (tier == TIER_HOST)
+        snapshot->left_host = ++cache->host_drops;
     snapshot_reconsider(cache, snapshot);
     return snapshot->places[tier];
 }

@@ -91,6 +91,7 @@ struct snapshot {
 
     bool in_memory[TIER_DISK];
     struct place places[TIER_DISK];
+    uint64_t left_host; /* the cache's count of drops, when its copy on the host last went */
     LIST_HEAD(, disk_file) files; /* full ones, newest first */
 
     uint64_t used; /* the cache's count of uses, when this was last used */

@@ -224,11 +224,11 @@ static recurd_status prepare_slot(struct cache_op *op)
     return cache_op_claim(op, wanted, (struct room){0});
 }
 
+/* It takes the memory's thread, whose stream spreads so large a copy over a CPU's cores. */
 static recurd_status write_slot(struct cache_op *op)
 {
     const struct piece *piece = op->state;
-    struct io_request request = {
-        .is_part = true, .work = copy_slot, .has_place = true, .target = op->snapshot};
+    struct io_request request = {.work = copy_slot, .has_place = true, .target = op->snapshot};
     const recurd_status status = residency_take_memory(op, op->snapshot, &request.place);
     if (status)
         return status;

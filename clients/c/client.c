@@ -71,6 +71,8 @@ recurd_status client_leave(recurd_client *client, recurd_status status, const st
         client_disconnect(client);
         if (client->staging)
             client->staging->destroy(client->staging);
+        if (client->host_tier)
+            client->host_tier->destroy(client->host_tier);
         if (client->workers)
             client->workers->destroy(client->workers);
         tether_drop(client->tether);

@@ -65,7 +65,8 @@ struct recurd_client {
     uint64_t parcels;      /* likewise */
     struct tether *tether; /* for new buffers; may be NULL */
     LIST_HEAD(, recurd_buffer) buffers;
-    struct client_extension *staging; /* NULL until pages move, like the next */
+    struct client_extension *staging; /* NULL until pages move, like the next two */
+    struct client_extension *host_tier;
     struct client_extension *_Atomic workers;
 };
 

@@ -1,6 +1,6 @@
 target_sources(recurd_kernels PRIVATE
-  chunk.c cpu.c host.c key_update.c launch.c leftovers.c pane.c reader.c recurrence.c ring.c
-  rules.c slot.c strided.c
+  chunk.c cpu.c host.c huge_pages.c key_update.c launch.c leftovers.c pane.c reader.c recurrence.c
+  ring.c rules.c slot.c strided.c
   runtime/event.c runtime/flag.c runtime/memory.c runtime/stream.c runtime/workers.c)
 
 # One build of the inner loops for each instruction set; cpu.c chooses among them at run time.

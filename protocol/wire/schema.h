@@ -58,6 +58,7 @@
     X(LAYOUT,        layout,        RIGHT_USE,    model_request,         layout_reply) \
     X(MATCH,         match,         RIGHT_USE,    match_request,         match_reply) \
     X(GET_PART,      get_part,      RIGHT_USE,    part_request,          part_reply) \
+    X(MAP_HOST,      map_host,      RIGHT_ATTACH, map_host_request,      map_pool_reply) \
     X(OFFER,         offer,         RIGHT_USE,    offer_request,         offer_reply) \
     X(PUT_PART,      put_part,      RIGHT_USE,    part_request,          nothing) \
     X(PUT,           put,           RIGHT_USE,    put_request,           nothing) \
@@ -604,10 +605,20 @@ MESSAGE(part_request,
     MAY(bits, tether)
     MAY(shared_place, place)
     MAY(ready_signal, ready)
-    MAY(payload, payload)) /* of a `put_part` without a place */
+    MAY(payload, payload) /* of a `put_part` without a place */
+    MAY(bool, borrow))    /* of a `get_part`, by a caller that has mapped the host tier */
+
+/* Where a slot or a page lies in the host tier. */
+MESSAGE(loan,
+    MUST(int64, offset)
+    MUST(int64, bytes))
 
 MESSAGE(part_reply,
-    MAY(payload, payload))
+    MAY(payload, payload)
+    MAY_LIST(loan, loans)) /* if there are any, nothing was copied */
+
+MESSAGE(map_host_request,
+    MUST(bits, tether))
 
 /* Makes an offer whose parts have all been put a shared checkpoint. */
 MESSAGE(put_request,
@@ -616,7 +627,8 @@ MESSAGE(put_request,
     MAY(bool, publish))
 
 MESSAGE(release_request,
-    MUST(bits, hold))
+    MUST(bits, hold)
+    MAY(bool, borrowed)) /* refuse with `stale`, and keep the hold, if a loan may have moved */
 
 /* Drafts */
 

@@ -1,7 +1,7 @@
 /*
- * attach and map_pool: what a caller needs to run the kernels on the pool itself. `attach`
- * describes a model's slots, and `map_pool` sends one block's descriptor over the tether. Both fail
- * once that tether has closed.
+ * attach, map_pool and map_host: what a caller needs to run the kernels on the pool itself, or to
+ * read the host tier. `attach` describes a model's slots, and the others send a descriptor over the
+ * tether. All fail once that tether has closed.
  */
 #include "protocol/base/limits.h"
 #include "server/net/tethers.h"
@@ -98,5 +98,21 @@ static recurd_status accept_map(struct request *request)
     return work_in_turn(request, (struct cache_task){0}, export_block, finish_map);
 }
 
+static recurd_status accept_map_host(struct request *request)
+{
+    const struct map_host_request *map = request->body;
+    const struct host *host = &request->services->cache->host;
+    struct error *error = &request->error;
+    if (!host->is_shared)
+        return error_set(error, RECURD_UNSUPPORTED,
+                         "only a daemon on the CPU, with no --token-file, lends its host memory");
+    struct map_pool_reply reply = {.bytes = (int64_t)host->bytes};
+    struct tether *tether = tethers_find(request->services->tethers, map->tether, error);
+    if (!tether || tether_pass(tether, host->descriptor, &reply.descriptor, error))
+        return error->status;
+    return request_answer(request, &reply);
+}
+
 const struct handler handle_attach = {.accept = accept_attach};
 const struct handler handle_map_pool = {.accept = accept_map};
+const struct handler handle_map_host = {.accept = accept_map_host};

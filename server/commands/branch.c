@@ -4,6 +4,7 @@
  * taken, or a lack of room refuses the request.
  */
 #include "server/commands/cache_request.h"
+#include "server/commands/comparison.h"
 #include "server/request/temporaries.h"
 
 static bool fetch_for_fork(struct request *request)
@@ -57,29 +58,32 @@ static recurd_status prepare_lookup(struct request *request)
     if (!args)
         return request->error.status;
     *args = (struct cache_args){cache_request_answer_epoch, request};
-    args->tokens = cache_request_read_prompt(request, body->tokens, body->salt, &body->context);
+    args->tokens = request->tokens =
+        cache_request_read_prompt(request, body->tokens, body->salt, &body->context);
     return args->tokens ? RECURD_OK : request->error.status;
+}
+
+static bool consult_for_lookup(struct request *request)
+{
+    const struct lookup_request *body = request->body;
+    struct store_query query = {STORE_FOR_LOOKUP, body->id};
+    return !cache_request_find_model(request, body->model, body->revision, &query.model) &&
+           cache_request_consult_store(request, query, request->tokens);
 }
 
 static bool fetch_for_lookup(struct request *request)
 {
     const struct lookup_request *body = request->body;
-    struct store_query query = {STORE_FOR_LOOKUP, body->id};
-    return !cache_request_find_model(request, body->model, body->revision, &query.model) &&
-           cache_request_consult_store(request, query,
-                                       ((struct cache_args *)request->state)->tokens);
-}
-
-static void release_lookup(struct request *request)
-{
-    prompt_release(((struct cache_args *)request->state)->tokens);
+    struct model *model = NULL;
+    return !cache_request_find_model(request, body->model, body->revision, &model) &&
+           comparison_fetch(request,
+                            (struct comparison_args){&model, 1, !body->id, consult_for_lookup});
 }
 
 static recurd_status only_look(struct request *request, const struct model *model)
 {
-    const struct cache_args *args = request->state;
     const struct checkpoint *found =
-        checkpoint_match(request->services->cache, model, args->tokens);
+        checkpoint_match(request->services->cache, model, request->tokens);
     struct epoch_reply reply = {0};
     if (found)
         reply =
@@ -118,5 +122,4 @@ const struct handler handle_rewind = {.accept = accept_rewind, .changes_state = 
 const struct handler handle_lookup = {.prepare = prepare_lookup,
                                       .fetch = fetch_for_lookup,
                                       .accept = accept_lookup,
-                                      .release = release_lookup,
                                       .changes_state = true};

@@ -6,12 +6,12 @@
 #include "server/request/holds.h"
 
 #include "server/commands/cache_request.h"
+#include "server/commands/comparison.h"
 
 #include <stdlib.h>
 #include <string.h>
 
 struct matching {
-    struct prompt *tokens;
     size_t consulted; /* how many of the models the store has been asked about */
 };
 
@@ -24,13 +24,8 @@ static recurd_status prepare_match(struct request *request)
     if (body->models.count == 0 || body->models.count > LIMIT_RANKS)
         return error_set(&request->error, RECURD_INVALID, "a match names 1 to %d models, not %zu",
                          LIMIT_RANKS, body->models.count);
-    self->tokens = cache_request_read_prompt(request, body->tokens, body->salt, &body->context);
-    return self->tokens ? RECURD_OK : request->error.status;
-}
-
-static void release_match(struct request *request)
-{
-    prompt_release(((struct matching *)request->state)->tokens);
+    request->tokens = cache_request_read_prompt(request, body->tokens, body->salt, &body->context);
+    return request->tokens ? RECURD_OK : request->error.status;
 }
 
 static recurd_status find_rank(struct request *request, size_t rank, struct model **model)
@@ -40,13 +35,22 @@ static recurd_status find_rank(struct request *request, size_t rank, struct mode
     return cache_request_find_model(request, choices[rank].model, choices[rank].revision, model);
 }
 
+static recurd_status find_ranks(struct request *request, struct model **models)
+{
+    const struct match_request *body = request->body;
+    for (size_t rank = 0; rank < body->models.count; rank++)
+        if (find_rank(request, rank, &models[rank]))
+            return request->error.status;
+    return RECURD_OK;
+}
+
 static void on_consulted(void *context, const struct cache_result *result);
 
 static bool consult_store(struct request *request)
 {
     const struct match_request *body = request->body;
     struct matching *self = request->state;
-    const struct cache_args args = {on_consulted, request, .tokens = self->tokens};
+    const struct cache_args args = {on_consulted, request, .tokens = request->tokens};
     struct store_query query = {STORE_FOR_LOOKUP, .tenant = request->tenant};
     while (request->error.status == RECURD_OK && self->consulted < body->models.count)
         if (!find_rank(request, self->consulted++, &query.model) &&
@@ -61,6 +65,15 @@ static void on_consulted(void *context, const struct cache_result *result)
     request->found_in_store |= result->found_in_store;
     if (!consult_store(request))
         request_resume(request);
+}
+
+static bool fetch_for_match(struct request *request)
+{
+    const struct match_request *body = request->body;
+    struct model *models[LIMIT_RANKS];
+    return !find_ranks(request, models) &&
+           comparison_fetch(
+               request, (struct comparison_args){models, body->models.count, true, consult_store});
 }
 
 static struct match_reply describe_hit(const struct request *request,
@@ -79,18 +92,16 @@ static struct match_reply describe_hit(const struct request *request,
 static recurd_status accept_match(struct request *request)
 {
     const struct match_request *body = request->body;
-    const struct matching *self = request->state;
     const size_t count = body->models.count;
     struct cache *cache = request->services->cache;
     struct model *models[LIMIT_RANKS];
     struct checkpoint *found[LIMIT_RANKS];
-    for (size_t rank = 0; rank < count; rank++)
-        if (find_rank(request, rank, &models[rank]))
-            return request->error.status;
+    if (find_ranks(request, models))
+        return request->error.status;
     const struct paging *paging = body->paging.page_tokens ? &body->paging : NULL;
     struct hold *hold = NULL;
     struct error no_room;
-    if (cache_match(cache, models, count, self->tokens, paging, found) == 0 ||
+    if (cache_match(cache, models, count, request->tokens, paging, found) == 0 ||
         (body->hold && !(hold = hold_hit(cache, found, count, &no_room))))
         return request_answer(request, &(struct match_reply){0});
     struct match_reply reply = describe_hit(request, found, count);
@@ -195,14 +206,19 @@ static recurd_status accept_put(struct request *request)
 
 static recurd_status accept_release(struct request *request)
 {
-    holds_release(request, ((const struct release_request *)request->body)->hold);
+    const struct release_request *body = request->body;
+    const struct hold *hold = body->borrowed ? holds_find(request, body->hold, false) : NULL;
+    if (request->error.status)
+        return request->error.status;
+    if (hold && !cache_loans_stayed(hold))
+        return error_set(&request->error, RECURD_STALE,
+                         "a part has left host memory since it was lent; get the parts again");
+    holds_release(request, body->hold);
     return request_answer(request, NULL);
 }
 
-const struct handler handle_match = {.prepare = prepare_match,
-                                     .fetch = consult_store,
-                                     .accept = accept_match,
-                                     .release = release_match};
+const struct handler handle_match = {
+    .prepare = prepare_match, .fetch = fetch_for_match, .accept = accept_match};
 const struct handler handle_offer = {.check = check_offer,
                                      .prepare = prepare_offer,
                                      .accept = accept_offer,

@@ -1,7 +1,7 @@
 /*
  * layout, get_part and put_part: a held checkpoint's slot and pages, in a shared buffer or as a
- * payload. The cache's threads move the bytes. A part that the checkpoint does not have, or that
- * does not fit its buffer or its payload, is refused.
+ * payload. The cache's threads move the bytes, unless the caller borrows them. A part that the
+ * checkpoint does not have, or that does not fit its buffer or its payload, is refused.
  */
 #include "protocol/base/size.h"
 #include "server/commands/cache_request.h"
@@ -103,6 +103,22 @@ static void on_got(void *context, const struct cache_result *result)
     request_conclude(request, &reply);
 }
 
+/* Returns whether it has answered. */
+static bool lend(struct request *request, struct hold *hold, const struct snapshot *state)
+{
+    const struct moving *self = request->state;
+    const size_t count = self->part.state + self->part.count;
+    struct extent *extents = request_array(request, count, sizeof *extents);
+    struct loan *loans = request_array(request, count, sizeof *loans);
+    if (!extents || !loans ||
+        !cache_lend_part(request->services->cache, hold, state, &self->part, extents))
+        return false;
+    for (size_t i = 0; i < count; i++)
+        loans[i] = (struct loan){(int64_t)extents[i].offset, (int64_t)extents[i].bytes};
+    request_answer(request, &(struct part_reply){{.bytes = (int64_t)self->bytes}, {loans, count}});
+    return true;
+}
+
 static recurd_status accept_get_part(struct request *request)
 {
     const struct part_request *body = request->body;
@@ -118,6 +134,10 @@ static recurd_status accept_get_part(struct request *request)
     if (cache_measure_part(state->model, &state->paging, (size_t)state->positions[0], &self->part,
                            &self->bytes, error) ||
         (body->place.buffer ? locate(request) : allocate_payload(request)))
+        return error->status;
+    if (body->borrow && self->buffer && lend(request, hold, state))
+        return RECURD_OK;
+    if (error->status)
         return error->status;
     return cache_get_part(request->services->cache, state, &self->part,
                           &(struct cache_args){on_got, request, .hold = hold}, error);

@@ -212,6 +212,8 @@ recurd_status tiers_open(struct tiers *tiers, uv_loop_t *loop, struct device *de
         return error->status;
     config.part_bytes =
         device_describe(device)->kind == DEVICE_CPU ? CPU_PART_BYTES : GPU_PART_BYTES;
+    /* Tenants would see each other's data; and a GPU's daemon fills the bus with its own copies. */
+    config.lends_host = !options->token_file && device_describe(device)->kind == DEVICE_CPU;
     if (options->defer_writes && device_describe(device)->kind != DEVICE_CPU)
         take_folding_rooms(&config);
     if (config.has_state_dir && local_disk_open(&tiers->dir, options->state_dir, error))

@@ -2,10 +2,15 @@
  * <recurd/transfer.h> from C: the lifetimes of its handles and threads, and what only C can get
  * wrong. tests/python/client/test_transfers.py has the layouts, the keys and the restarts.
  */
+#include "kernels/device.h"
 #include "tests/support/session.h"
 
+#include <recurd/cache.h>
 #include <recurd/transfer.h>
+#include <stdatomic.h>
+#include <stdio.h>
 #include <stdlib.h>
+#include <string.h>
 
 enum {
     TOKENS = 10,
@@ -107,6 +112,13 @@ static int64_t finish(recurd_transfer *transfer)
     return report.position;
 }
 
+static void assert_fetched(const struct engine *engine)
+{
+    assert_memory_equal(engine->states + engine->state_bytes, engine->states, engine->state_bytes);
+    assert_memory_equal(engine->pages[(ptrdiff_t)target_blocks[0] * BLOCK_TOKENS], engine->pages,
+                        sizeof engine->pages / 2);
+}
+
 static void a_transfer_outlives_its_client_its_model_and_its_tensor_set(void **state)
 {
     struct session *session = *state;
@@ -121,9 +133,7 @@ static void a_transfer_outlives_its_client_its_model_and_its_tensor_set(void **s
 
     assert_int_equal(finish(found), TOKENS);
     assert_int_equal(finish(fetched), TOKENS);
-    assert_memory_equal(engine->states + engine->state_bytes, engine->states, engine->state_bytes);
-    assert_memory_equal(engine->pages[(ptrdiff_t)target_blocks[0] * BLOCK_TOKENS], engine->pages,
-                        sizeof engine->pages / 2);
+    assert_fetched(engine);
     engine_free(engine);
 }
 
@@ -175,12 +185,81 @@ static void a_call_that_is_refused_gives_no_transfer(void **state)
     engine_free(engine);
 }
 
+static void note_fetched(void *bytes, const char *name, int64_t value)
+{
+    if (strcmp(name, "fetched_bytes") == 0)
+        *(int64_t *)bytes = value;
+}
+
+static int64_t fetched_bytes(struct session *session)
+{
+    int64_t bytes = 0;
+    assert_ok(recurd_stats(session->client, note_fetched, &bytes));
+    return bytes;
+}
+
+static bool has_lent_it_all(struct session *session)
+{
+    return fetched_bytes(session) >
+           (int64_t)(session_state_bytes(&session_small_shape) + sizeof(int32_t[TOKENS][ROW]));
+}
+
+/* The fetch has its loans, and waits for its stream, while other bytes take their places. */
+static void a_fetch_whose_loans_have_moved_reads_its_parts_again(void **state)
+{
+    (void)state;
+    char folder[] = "/tmp/recurd-loans-XXXXXX";
+    assert_non_null(mkdtemp(folder));
+    struct session *session = session_start(
+        OPTIONS(ON_CPU, "--host-memory", "64K", "--max-sequences", "1", "--state-dir", folder));
+    struct engine *engine = engine_start(session);
+    struct engine *other = engine_start(session);
+    struct device *device = NULL;
+    struct device_stream *stream = NULL;
+    struct error error;
+    _Atomic uint32_t flag = 0;
+    recurd_transfer *transfer = NULL;
+    finish(put(engine, "lent"));
+    assert_false(device_open("cpu", &device, &error) ||
+                 device_stream_create(device, &stream, &error) ||
+                 device_flag_wait(stream, (const uint32_t *)&flag, 1, &error));
+    assert_ok(
+        recurd_fetch(engine->model, PREFIX("lent"),
+                     &RECURD_INIT(recurd_selection, engine->tensors, &target_slot, 1, target_blocks,
+                                  COUNT(target_blocks), .stream = stream->native),
+                     &transfer));
+    session_await(session, has_lent_it_all, "the loans");
+    const int64_t lent_bytes = fetched_bytes(session);
+
+    memset(other->states, 1, other->state_bytes);
+    memset(other->pages, 1, sizeof other->pages);
+    for (size_t put_bytes = 0; put_bytes < 256 << 10; put_bytes += other->state_bytes) {
+        char salt[24];
+        snprintf(salt, sizeof salt, "%zu", put_bytes);
+        finish(put(other, salt));
+    }
+    flag = 1;
+    finish(transfer);
+    assert_fetched(engine);
+    assert_int_equal(fetched_bytes(session), 2 * lent_bytes);
+
+    device_stream_destroy(stream);
+    device_close(device);
+    engine_release_handles(engine);
+    engine_release_handles(other);
+    engine_free(engine);
+    engine_free(other);
+    session_stop(session);
+    remove_tree(folder);
+}
+
 int main(void)
 {
     const struct CMUnitTest tests[] = {
         cmocka_unit_test(a_transfer_outlives_its_client_its_model_and_its_tensor_set),
         cmocka_unit_test(transfers_can_be_cancelled_and_freed_at_any_stage),
         cmocka_unit_test(a_call_that_is_refused_gives_no_transfer),
+        cmocka_unit_test(a_fetch_whose_loans_have_moved_reads_its_parts_again),
     };
     return cmocka_run_group_tests(tests, session_set_up, session_tear_down);
 }

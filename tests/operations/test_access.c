@@ -99,6 +99,8 @@ static void test_only_listed_tenants_may_attach(void **state)
                    "--attach-tenants");
     assert_int_equal(greet(&beta, BETA), RECURD_OK);
     assert_refused(&beta, peer_ask(&beta, COMMAND_MAP_POOL, &map), RECURD_NOT_FOUND, "tether");
+    assert_refused(&beta, peer_ask(&beta, COMMAND_MAP_HOST, &(struct map_host_request){1}),
+                   RECURD_UNSUPPORTED, "--token-file");
     peer_close(&alpha);
     peer_close(&beta);
     session_stop(session);

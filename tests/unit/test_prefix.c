@@ -83,6 +83,10 @@ static void compare_with_a_plain_search(uint64_t hash_mask)
             if (prompts[i] && begins(key, keys[i]) &&
                 (!wanted || keys[i].count > wanted->tokens->count))
                 wanted = &entries[i];
+        const struct prefix_entry *guess = prefixes_guess(&prefixes, models[key.model], prompt);
+        assert_true(guess == wanted || hash_mask == 0 || guess->tokens->context.count > 0);
+        if (guess && prompt_ids_begin(prompt, guess->tokens))
+            prompt_note_same_ids(prompt, guess->tokens);
         assert_ptr_equal(prefixes_find(&prefixes, models[key.model], prompt, key.count), wanted);
         hits += wanted != NULL;
 

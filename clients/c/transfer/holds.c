@@ -13,6 +13,36 @@ void holds_release(recurd_client *client, uint64_t hold)
         client_ask(client, COMMAND_RELEASE, &(struct release_request){hold}, &ignored);
 }
 
+/*
+ * A daemon that was restarted on another device may lay out its slots differently, so each transfer
+ * asks. The question travels with the offer or the match, which saves a round trip.
+ */
+struct layout_query {
+    struct pending pending;
+    struct reply reply;
+};
+
+static recurd_status ask_layout(recurd_client *client, const char *model,
+                                struct layout_query *query, struct error *error)
+{
+    *query = (struct layout_query){{.command = COMMAND_LAYOUT, .reply = &query->reply}};
+    if (client_ensure_link(client, error))
+        return error->status;
+    if (model && client_send(client, &query->pending, &(struct model_request){model}))
+        *error = query->pending.error;
+    return query->pending.error.status;
+}
+
+/* Returns the first failure: `status`, or the query's. Its reply must be freed either way. */
+static recurd_status await_layout(recurd_client *client, struct layout_query *query,
+                                  recurd_status status, struct error *error)
+{
+    if (!client_settle(client, &query->pending) || status)
+        return status;
+    *error = query->pending.error;
+    return error->status;
+}
+
 static recurd_status offer(recurd_client *client, struct model_choice model,
                            const struct prefix *prefix, const recurd_tensor_set *tensors,
                            struct offer_reply *offered, struct error *error)
@@ -33,19 +63,24 @@ recurd_status holds_put(recurd_client *client, const struct checkpoint_key *key,
                         recurd_transfer_report *report, struct error *error)
 {
     const struct model_choice *model = key->models.items;
-    struct offer_reply offered;
-    if (offer(client, *model, &key->prefix, selection->tensors, &offered, error))
+    struct offer_reply offered = {0};
+    struct layout_query layout;
+    if (ask_layout(client, model->model, &layout, error))
         return error->status;
-    const struct parts_args parts = {.model = offered.stored ? NULL : model->model,
+    const recurd_status status = await_layout(
+        client, &layout, offer(client, *model, &key->prefix, selection->tensors, &offered, error),
+        error);
+    const struct parts_args parts = {.layout = offered.stored ? NULL : layout.reply.body,
                                      .hold = offered.hold,
                                      .first_page = offered.present,
                                      .end_page =
                                          tensor_set_pages(selection->tensors, selection->position)};
     options.hold = offered.hold;
     report->position = selection->position;
-    const bool failed = parts_move(client, selection, parts, report, error) ||
+    const bool failed = status || parts_move(client, selection, parts, report, error) ||
                         !client_ask(client, COMMAND_PUT, &options, error);
     holds_release(client, offered.hold);
+    reply_free(layout.reply);
     return failed ? error->status : RECURD_OK;
 }
 
@@ -75,12 +110,12 @@ recurd_status holds_find(recurd_client *client, const struct checkpoint_key *key
     return match(client, key, (struct paging){0}, hold, report, error);
 }
 
-recurd_status holds_read(recurd_client *client, const char *model, uint64_t hold,
+recurd_status holds_read(recurd_client *client, const struct layout_reply *layout, uint64_t hold,
                          struct selection *selection, recurd_transfer_report *report,
                          struct error *error)
 {
     const recurd_tensor_set *tensors = selection->tensors;
-    struct parts_args parts = {.model = model, .hold = hold};
+    struct parts_args parts = {.layout = layout, .hold = hold};
     if (tensors->page_count > 0 && selection->start < selection->end) {
         parts.first_page = selection->start / tensors->paging.page_tokens;
         parts.end_page = tensor_set_pages(tensors, selection->end);
@@ -94,16 +129,22 @@ recurd_status holds_fetch(recurd_client *client, const struct checkpoint_key *ke
 {
     const char *model = ((const struct model_choice *)key->models.items)->model;
     uint64_t hold = 0;
-    recurd_status status = match(client, key, selection->tensors->paging, &hold, report, error);
+    struct layout_query layout;
+    if (ask_layout(client, selection->tensors->layer_count > 0 ? model : NULL, &layout, error))
+        return error->status;
+    recurd_status status =
+        await_layout(client, &layout,
+                     match(client, key, selection->tensors->paging, &hold, report, error), error);
     if (!status && report->position != selection->position)
         status = error_set(error, RECURD_NOT_FOUND,
                            "model \"%s\" has no checkpoint of these %" PRId64
                            " tokens, with this salt, context and layout of pages",
                            model, selection->position);
-    if (!status)
-        status = holds_read(client, selection->tensors->layer_count > 0 ? model : NULL, hold,
-                            selection, report, error);
-    holds_release(client, hold);
+    if (status)
+        holds_release(client, hold);
+    else
+        status = holds_read(client, layout.reply.body, hold, selection, report, error);
+    reply_free(layout.reply);
     return status;
 }
 

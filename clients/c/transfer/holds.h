@@ -37,8 +37,8 @@ recurd_status holds_select_pages(recurd_sequence *sequence, int64_t position,
                                  const recurd_selection *given, struct selection *selection,
                                  uint64_t *hold, struct error *error);
 
-/* Reads the state unless `model` is NULL, and the pages that have the selected tokens. */
-recurd_status holds_read(recurd_client *client, const char *model, uint64_t hold,
+/* Reads the state unless `layout` is NULL, and the selected tokens' pages. It ends the hold. */
+recurd_status holds_read(recurd_client *client, const struct layout_reply *layout, uint64_t hold,
                          struct selection *selection, recurd_transfer_report *report,
                          struct error *error);
 

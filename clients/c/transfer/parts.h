@@ -12,13 +12,13 @@
 #include "clients/c/transfer/selection.h"
 
 struct parts_args {
-    const char *model; /* whose state moves; NULL if none does */
+    const struct layout_reply *layout; /* of the state; NULL if none moves */
     uint64_t hold;
     int64_t first_page;
     int64_t end_page;
 };
 
-/* It closes the selection, and adds the bytes and the pages to the report. */
+/* It closes the selection, and adds the bytes and pages to the report. A fetch ends its hold. */
 recurd_status parts_move(recurd_client *client, struct selection *selection, struct parts_args args,
                          recurd_transfer_report *report, struct error *error);
 

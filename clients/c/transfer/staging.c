@@ -12,10 +12,12 @@ enum {
 static void destroy(struct client_extension *extension)
 {
     struct staging *self = (struct staging *)extension;
-    device_stream_destroy(self->stream);
+    for (int i = 0; i < STAGING_LANES; i++) {
+        device_stream_destroy(self->lanes[i].stream);
+        device_free(self->device, DEVICE_MEMORY_LOCAL, self->lanes[i].scratch);
+    }
     for (int i = 0; i < STAGING_MOST_PARTS; i++)
         device_event_destroy(self->events[i]);
-    device_free(self->device, DEVICE_MEMORY_LOCAL, self->scratch);
     if (self->is_pinned)
         device_unpin(self->device, self->data);
     if (self->buffer)
@@ -67,9 +69,12 @@ static recurd_status allocate(struct staging *self, recurd_client *client, struc
                             error)) {
         return error->status;
     }
-    return on_gpu ? device_alloc(self->device, DEVICE_MEMORY_LOCAL, self->part_bytes,
-                                 (void **)&self->scratch, error)
-                  : RECURD_OK;
+    for (struct staging_lane *lane = self->lanes; on_gpu && lane < self->lanes + STAGING_LANES;
+         lane++)
+        if (lane->part_bytes > 0 && device_alloc(self->device, DEVICE_MEMORY_LOCAL,
+                                                 lane->part_bytes, (void **)&lane->scratch, error))
+            return error->status;
+    return RECURD_OK;
 }
 
 static recurd_status create(recurd_client *client, struct staging_need need, struct error *error)
@@ -81,12 +86,13 @@ static recurd_status create(recurd_client *client, struct staging_need need, str
     while (bytes < need.bytes)
         bytes *= 2;
     bytes = size_min(bytes, need.most_bytes);
-    *self = (struct staging){.extension = {destroy},
-                             .device = need.device,
-                             .bytes = bytes,
-                             .part_bytes = size_min(bytes, need.part_bytes)};
+    *self = (struct staging){.extension = {destroy}, .device = need.device, .bytes = bytes};
     client->staging = &self->extension;
-    recurd_status status = device_stream_create(self->device, &self->stream, error);
+    recurd_status status = RECURD_OK;
+    for (int i = 0; i < STAGING_LANES && !status; i++) {
+        self->lanes[i].part_bytes = size_min(bytes, need.part_bytes[i]);
+        status = device_stream_create(self->device, &self->lanes[i].stream, error);
+    }
     for (int i = 0; i < STAGING_MOST_PARTS && !status; i++)
         status = device_event_create(self->device, &self->events[i], error);
     return status ? status : allocate(self, client, error);
@@ -96,8 +102,10 @@ static recurd_status create(recurd_client *client, struct staging_need need, str
 static bool serves(const struct staging *self, const recurd_client *client,
                    struct staging_need need)
 {
+    for (int i = 0; i < STAGING_LANES; i++)
+        if (self->lanes[i].part_bytes < size_min(need.bytes, need.part_bytes[i]))
+            return false;
     return self->device == need.device && self->bytes >= need.bytes &&
-           self->part_bytes >= size_min(need.bytes, need.part_bytes) &&
            (self->buffer ? !tether_is_cut(self->buffer->tether) : !address_path(&client->address));
 }
 

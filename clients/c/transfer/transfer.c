@@ -109,11 +109,8 @@ static recurd_status perform_fetch(recurd_transfer *self, recurd_client *client,
 static recurd_status perform_fetch_pages(recurd_transfer *self, recurd_client *client,
                                          struct error *error)
 {
-    const recurd_status status =
-        holds_read(client, NULL, self->source, &self->selection, &self->report, error);
     self->report.position = self->selection.position;
-    holds_release(client, self->source);
-    return status;
+    return holds_read(client, NULL, self->source, &self->selection, &self->report, error);
 }
 
 static recurd_status perform_find(recurd_transfer *self, recurd_client *client, struct error *error)

@@ -1,9 +1,13 @@
 #include "clients/c/transfer/workers.h"
 
+#include "clients/c/transfer/host_tier.h"
+
 #include <stdatomic.h>
 #include <stdlib.h>
+#include <time.h>
 
 enum {
+    IDLE_CHECK_S = 1,
     MOST_WAITING = 1024,
     MOST_THREADS = 4 /* of finds, which may each wait for the store; the others have one */
 };
@@ -35,13 +39,33 @@ struct transfer_workers {
     struct lane lanes[TASK_KINDS];
 };
 
-/* NULL means that the thread is to end. */
-static struct task *take_task(struct transfer_workers *self, struct lane *lane)
+/* Only this thread uses its client, and it has the workers' lock before and after. */
+static void idle(const struct worker *worker)
 {
+    pthread_mutex_t *lock = &worker->workers->lock;
+    if (!worker->client->host_tier) {
+        pthread_cond_wait(&worker->lane->changed, lock);
+        return;
+    }
+    struct timespec until;
+    clock_gettime(CLOCK_MONOTONIC, &until);
+    until.tv_sec += IDLE_CHECK_S;
+    if (pthread_cond_clockwait(&worker->lane->changed, lock, CLOCK_MONOTONIC, &until) == 0)
+        return;
+    pthread_mutex_unlock(lock);
+    host_tier_drop_if_dead(worker->client);
+    pthread_mutex_lock(lock);
+}
+
+/* NULL means that the thread is to end. */
+static struct task *take_task(const struct worker *worker)
+{
+    struct transfer_workers *self = worker->workers;
+    struct lane *lane = worker->lane;
     pthread_mutex_lock(&self->lock);
     lane->idle_count++;
     while (TAILQ_EMPTY(&lane->waiting) && !self->stopping)
-        pthread_cond_wait(&lane->changed, &self->lock);
+        idle(worker);
     lane->idle_count--;
     struct task *task = TAILQ_FIRST(&lane->waiting);
     if (task) {
@@ -55,7 +79,7 @@ static struct task *take_task(struct transfer_workers *self, struct lane *lane)
 static void *work(void *argument)
 {
     const struct worker *worker = argument;
-    for (struct task *task; (task = take_task(worker->workers, worker->lane));) {
+    for (struct task *task; (task = take_task(worker));) {
         pthread_mutex_lock(&worker->client->lock);
         worker->client->timeout_ms = task->timeout_ms;
         task->run(task, worker->client);

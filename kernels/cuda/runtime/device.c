@@ -55,11 +55,16 @@ static void gpu_free(struct device *device, enum device_memory where, void *memo
         cudaFreeHost(memory);
 }
 
+/* Pages that are mapped only for reading are refused unless the call says so. */
 static recurd_status gpu_pin(struct device *device, void *memory, size_t bytes, struct error *error)
 {
-    if (gpu_check(
-            cudaHostRegister(memory, bytes, cudaHostRegisterMapped | cudaHostRegisterPortable),
-            "pin host memory", error))
+    const unsigned flags = cudaHostRegisterMapped | cudaHostRegisterPortable;
+    cudaError_t result = cudaHostRegister(memory, bytes, flags);
+    if (result != cudaSuccess && result != cudaErrorMemoryAllocation) {
+        (void)cudaGetLastError();
+        result = cudaHostRegister(memory, bytes, flags | cudaHostRegisterReadOnly);
+    }
+    if (gpu_check(result, "pin host memory", error))
         return error->status;
     void *on_gpu = NULL;
     if (cudaHostGetDevicePointer(&on_gpu, memory, 0) == cudaSuccess && on_gpu == memory)

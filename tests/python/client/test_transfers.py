@@ -1,5 +1,7 @@
 """Whole checkpoints between an engine's tensors and the daemon: put, find and fetch."""
 
+import ctypes
+import mmap
 import os
 import signal
 from pathlib import Path
@@ -136,6 +138,39 @@ def test_ranks_are_found_at_a_position_that_all_have(client: recurd.Client, name
     for model, length in ((first, 7), (first, 20), (second, 7), (second, 15)):
         model.put(TOKENS[:length], tensors).wait()
     assert first.find(TOKENS, others=[second]).wait().position == 7
+
+
+def test_a_prompt_that_is_compared_off_the_loop_finds_its_longest_start(
+    client: recurd.Client, name: str
+) -> None:
+    first, second = (client.define(f"{name}/{rank}", [LAYER]) for rank in range(2))
+    prompt = np.arange(100_000, dtype=np.int32)
+    for model, length in (first, 90_000), (first, 70_001), (second, 70_001):
+        model.put(prompt[:length], model.tensors(states=[make_state()[None]])).wait()
+    assert first.match(prompt) == 90_000
+    assert first.find(prompt, others=[second]).wait().position == 70_001
+    prompt[80_000] = 0
+    assert first.lookup(name, prompt).position == 70_001
+
+
+def test_host_memory_is_lent_only_to_read_and_is_let_go_with_its_daemon() -> None:
+    def mappings() -> list[str]:
+        lines = Path("/proc/self/maps").read_text().splitlines()
+        return [line for line in lines if "recurd-host" in line and line not in others]
+
+    others: list[str] = []
+    others += mappings()
+    with recurd.serve(device="cpu", device_memory="64M", host_memory="8M") as client:
+        model, state = client.define("m", [LAYER]), make_state()[None]
+        tensors = model.tensors(states=[state])
+        model.put(TOKENS, tensors).wait()
+        model.fetch(TOKENS, tensors).wait()
+        (mapping,) = mappings()
+        start = int(mapping.partition("-")[0], 16)
+        assert ctypes.CDLL(None).mprotect(ctypes.c_void_p(start), 4096, mmap.PROT_WRITE) == -1
+        assert client.daemon
+        client.daemon.stop()
+        wait_until(lambda: not mappings(), "the end of the mapping")
 
 
 def test_a_held_hit_outlasts_eviction_until_it_is_released() -> None:
