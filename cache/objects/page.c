@@ -155,7 +155,8 @@ bool page_chain_fits(struct snapshot *last, const struct paging *paging, size_t 
     return left == 0;
 }
 
-size_t page_header_bytes(const struct paging *paging)
+/* What a paging adds to the header of the state's file. */
+static size_t page_header_bytes(const struct paging *paging)
 {
     if (paging->page_tokens == 0)
         return 0;

@@ -65,9 +65,6 @@ recurd_status page_attach(struct cache *cache, struct snapshot *state, bool crea
 /* Whether none of a state's pages is lost. */
 bool page_all_there(const struct snapshot *state);
 
-/* What a paging adds to the header of the state's file. */
-size_t page_header_bytes(const struct paging *paging);
-
 /* Whether a page has a file that a restart would find. */
 static inline bool page_is_written(const struct snapshot *page)
 {

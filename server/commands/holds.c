@@ -110,43 +110,33 @@ static recurd_status accept_match(struct request *request)
     return request_answer(request, &reply);
 }
 
-struct offering {
-    struct model *model; /* counts this among its requests */
-    struct prompt *tokens;
-    struct page_name *names;
-};
-
 static recurd_status check_offer(struct request *request)
 {
     const struct offer_request *body = request->body;
-    struct offering *self = request_allocate(request, sizeof *self);
-    struct model *model = NULL;
-    if (!self || cache_request_find_model(request, body->model, body->revision, &model))
+    if (cache_request_enter_model(request, body->model, body->revision))
         return request->error.status;
-    self->model = model;
-    model_enter_request(model);
     if (body->tokens.length == 0)
         return error_set(&request->error, RECURD_INVALID, "an offer needs at least one token");
     return paging_check(&body->paging, body->tokens.length / sizeof(int32_t), &request->error);
 }
 
+/* The request's state is the names of the pages, from malloc(), until the hold takes them. */
 static recurd_status prepare_offer(struct request *request)
 {
     const struct offer_request *body = request->body;
-    struct offering *self = request->state;
-    self->tokens = cache_request_read_prompt(request, body->tokens, body->salt, &body->context);
-    if (self->tokens)
-        self->names = page_names(self->model, self->tokens, &body->paging, &request->error);
-    return self->names ? RECURD_OK : request->error.status;
+    request->tokens = cache_request_read_prompt(request, body->tokens, body->salt, &body->context);
+    if (request->tokens)
+        request->state =
+            page_names(request->model, request->tokens, &body->paging, &request->error);
+    return request->error.status;
 }
 
 static recurd_status accept_offer(struct request *request)
 {
     const struct offer_request *body = request->body;
-    struct offering *self = request->state;
-    struct hold *hold = hold_offer(request->services->cache, self->model, self->tokens,
-                                   &body->paging, self->names, &request->error);
-    self->names = NULL;
+    struct hold *hold = hold_offer(request->services->cache, request->model, request->tokens,
+                                   &body->paging, request->state, &request->error);
+    request->state = NULL;
     if (!hold)
         return request->error.status;
     struct offer_reply reply = {.present = (int64_t)hold_leading_pages(hold),
@@ -157,19 +147,14 @@ static recurd_status accept_offer(struct request *request)
 
 static void release_offer(struct request *request)
 {
-    struct offering *self = request->state;
-    if (self->model)
-        model_leave_request(self->model);
-    prompt_release(self->tokens);
-    free(self->names);
+    free(request->state);
 }
 
-/* The request's state is the offer, with a reference, if it is to be published. */
 static void publish(void *context, const struct cache_result *result)
 {
     struct request *request = cache_request_note(context, result);
     const char *level = ((const struct put_request *)request->body)->durability;
-    const struct hold *hold = request->state;
+    const struct hold *hold = request->hold;
     const struct cache_args args = {cache_request_answer, request};
     const bool waits = level && strcmp(level, "disk") == 0;
     if (result->failure ||
@@ -177,11 +162,6 @@ static void publish(void *context, const struct cache_result *result)
                       &request->error) ||
         !waits)
         request_conclude(request, NULL);
-}
-
-static void release_put(struct request *request)
-{
-    hold_release(request->services->cache, request->state);
 }
 
 static recurd_status accept_put(struct request *request)
@@ -197,7 +177,7 @@ static recurd_status accept_put(struct request *request)
                          "the durability \"%.64s\" is not memory or disk", level);
     if (body->publish && !request->services->cache->io.remote.store)
         return error_set(&request->error, RECURD_STORAGE, "the daemon has no --store");
-    request->state = body->publish ? hold_retain(args.hold) : NULL;
+    request->hold = body->publish ? hold_retain(args.hold) : NULL;
     const enum put_durability durability = !level                       ? PUT_SOON
                                            : strcmp(level, "disk") == 0 ? PUT_ON_DISK
                                                                         : PUT_IN_MEMORY;
@@ -223,5 +203,5 @@ const struct handler handle_offer = {.check = check_offer,
                                      .prepare = prepare_offer,
                                      .accept = accept_offer,
                                      .release = release_offer};
-const struct handler handle_put = {.accept = accept_put, .release = release_put};
+const struct handler handle_put = {.accept = accept_put};
 const struct handler handle_release = {.accept = accept_release};

@@ -34,7 +34,6 @@ static recurd_status accept_layout(struct request *request)
 struct moving {
     struct cache_part part;
     size_t bytes;
-    struct buffer *buffer; /* if it is NULL, the part's data is the request's to free */
 };
 
 static recurd_status check_part(struct request *request)
@@ -51,24 +50,15 @@ static recurd_status check_part(struct request *request)
     return input_fence_expect(&request->fence, body->tether, &body->ready, &request->error);
 }
 
-static void release_part(struct request *request)
-{
-    struct moving *self = request->state;
-    if (self->buffer)
-        buffer_drop(self->buffer);
-    else
-        free(self->part.data);
-}
-
 static recurd_status locate(struct request *request)
 {
     const struct part_request *body = request->body;
     const size_t offset = (size_t)body->place.offset;
     struct moving *self = request->state;
-    self->buffer = cache_request_take_buffer(request, body->tether, body->place.buffer);
-    if (!self->buffer)
+    request->buffer = cache_request_take_buffer(request, body->tether, body->place.buffer);
+    if (!request->buffer)
         return request->error.status;
-    const struct buffer_memory *memory = &self->buffer->memory;
+    const struct buffer_memory *memory = &request->buffer->memory;
     if (offset > memory->bytes || self->bytes > memory->bytes - offset)
         return error_set(&request->error, RECURD_INVALID,
                          "the part's %zu bytes at offset %zu do not fit buffer %" PRId64
@@ -86,7 +76,7 @@ static recurd_status allocate_payload(struct request *request)
         return error_set(&request->error, RECURD_TOO_LARGE,
                          "the part has %s, but --host-buffer-memory is %s; ask for fewer pages",
                          size_text(self->bytes).text, size_text(most).text);
-    self->part.data = malloc(self->bytes + 1);
+    self->part.data = request->payload = malloc(self->bytes + 1);
     return self->part.data ? RECURD_OK
                            : error_set(&request->error, RECURD_NO_MEMORY, "no memory for the part");
 }
@@ -96,9 +86,9 @@ static void on_got(void *context, const struct cache_result *result)
     struct request *request = cache_request_note(context, result);
     struct moving *self = request->state;
     struct part_reply reply = {.payload.bytes = (int64_t)self->bytes};
-    if (!result->failure && !self->buffer) {
+    if (!result->failure && !request->buffer) {
+        request->payload = NULL;
         parcels_give(request, self->part.data, self->bytes, &reply.payload);
-        self->part.data = NULL;
     }
     request_conclude(request, &reply);
 }
@@ -135,7 +125,7 @@ static recurd_status accept_get_part(struct request *request)
                            &self->bytes, error) ||
         (body->place.buffer ? locate(request) : allocate_payload(request)))
         return error->status;
-    if (body->borrow && self->buffer && lend(request, hold, state))
+    if (body->borrow && request->buffer && lend(request, hold, state))
         return RECURD_OK;
     if (error->status)
         return error->status;
@@ -147,11 +137,10 @@ static recurd_status take_payload(struct request *request)
 {
     const struct part_request *body = request->body;
     struct moving *self = request->state;
-    void *data = NULL;
     size_t bytes = 0;
-    if (parcels_take(request, &body->payload, &data, &bytes))
+    if (parcels_take(request, &body->payload, &request->payload, &bytes))
         return request->error.status;
-    self->part.data = data;
+    self->part.data = request->payload;
     if (bytes != self->bytes)
         return error_set(&request->error, RECURD_INVALID,
                          "the part takes %zu bytes, but the payload has %zu", self->bytes, bytes);
@@ -174,7 +163,5 @@ static recurd_status accept_put_part(struct request *request)
 }
 
 const struct handler handle_layout = {.accept = accept_layout};
-const struct handler handle_get_part = {
-    .check = check_part, .accept = accept_get_part, .release = release_part};
-const struct handler handle_put_part = {
-    .check = check_part, .accept = accept_put_part, .release = release_part};
+const struct handler handle_get_part = {.check = check_part, .accept = accept_get_part};
+const struct handler handle_put_part = {.check = check_part, .accept = accept_put_part};

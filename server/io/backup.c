@@ -47,7 +47,7 @@ static void close_file(struct backup *backup)
     backup->file = -1;
 }
 
-void backup_discard(struct backup *backup)
+static void backup_discard(struct backup *backup)
 {
     close_file(backup);
     if (backup->links)

@@ -34,9 +34,8 @@ void backup_close(struct backup *backup); /* takes one that is all zero too */
 recurd_status backup_claim(struct backup *backup, struct error *error);
 void backup_release(struct backup *backup);
 
-/* These block. The first links the files that outlast a restart, in place of any earlier ones. */
+/* Blocks. Links the files that outlast a restart, in place of any earlier ones. */
 recurd_status backup_link(struct backup *backup, struct error *error);
-void backup_discard(struct backup *backup);
 
 /* Reads on, up to `*bytes`. The piece is of the file `name`, and ends at `offset`. */
 recurd_status backup_read(struct backup *backup, void *buffer, size_t *bytes, struct error *error);
