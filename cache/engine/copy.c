@@ -86,8 +86,7 @@ static void on_complete(struct cache_op *op)
 
 static bool may_copy_ahead(struct cache *cache, const struct io_request *request)
 {
-    const bool from_host =
-        (uintptr_t)request->spans[0].from - (uintptr_t)cache->host.base < cache->host.bytes;
+    const bool from_host = host_has(&cache->host, request->spans[0].from);
     return cache->io.copy_ahead && request->thread == IO_THREAD_MEMORY && request->has_place &&
            request->place.tier == TIER_DEVICE && from_host &&
            pool_is_backed(&cache->pool, &request->place.slot);

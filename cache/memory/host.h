@@ -44,6 +44,11 @@ bool host_next_to_pin(struct host *host, size_t stored_bytes, struct extent *blo
 /* Pins the blocks of an extent. Any thread may call this, and it may wait for the device. */
 recurd_status host_pin(struct host *host, struct extent extent, struct error *error);
 
+static inline bool host_has(const struct host *host, const void *address)
+{
+    return (uintptr_t)address - (uintptr_t)host->base < host->bytes;
+}
+
 /* How many of these bytes one copy may span: a GPU refuses one across two pinned blocks. */
 size_t host_run_bytes(const struct host *host, const void *address, size_t bytes);
 

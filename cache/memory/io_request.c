@@ -14,6 +14,11 @@ recurd_status io_request_queue_copy(const struct io_request *request, struct spa
         memset(span.to, 0, span.bytes);
         return RECURD_OK;
     }
+    /* A GPU's driver would do this copy on the CPU too, but with its locks and an event. */
+    if (span.from && on_host && host_has(&cache->staging, span.from)) {
+        memcpy(span.to, span.from, span.bytes);
+        return RECURD_OK;
+    }
     while (span.bytes > 0) {
         const size_t bytes = size_min(host_run_bytes(&cache->host, span.to, span.bytes),
                                       host_run_bytes(&cache->host, span.from, span.bytes));

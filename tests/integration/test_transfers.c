@@ -220,9 +220,9 @@ static void a_fetch_whose_loans_have_moved_reads_its_parts_again(void **state)
     _Atomic uint32_t flag = 0;
     recurd_transfer *transfer = NULL;
     finish(put(engine, "lent"));
-    assert_false(device_open("cpu", &device, &error) ||
-                 device_stream_create(device, &stream, &error) ||
-                 device_flag_wait(stream, (const uint32_t *)&flag, 1, &error));
+    assert_ok(device_open("cpu", &device, &error));
+    assert_ok(device_stream_create(device, &stream, &error));
+    assert_ok(device_flag_wait(stream, (const uint32_t *)&flag, 1, &error));
     assert_ok(
         recurd_fetch(engine->model, PREFIX("lent"),
                      &RECURD_INIT(recurd_selection, engine->tensors, &target_slot, 1, target_blocks,

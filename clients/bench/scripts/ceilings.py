@@ -16,6 +16,7 @@ import torch
 
 _PIECE_BYTES = 16 << 20
 _READERS = (1, 4, 8)
+_COLD_ROUNDS = 3
 
 T = TypeVar("T")
 
@@ -72,3 +73,12 @@ def cold_read_rate(folder: Path) -> float:
             total = sum(pool.map(_read_through, (paths[i::readers] for i in range(readers))))
             rates.append(total / (time.perf_counter() - start))
     return max(rates)
+
+
+def cold_rates(sample: Callable[[], float], folder: Path) -> tuple[float, float]:
+    """A rate that `sample` gives, and the disk's just after it: the median of a few such pairs.
+
+    A virtual disk's own rate can change by a third within seconds.
+    """
+    pairs = [(sample(), cold_read_rate(folder)) for _ in range(_COLD_ROUNDS)]
+    return sorted(pairs, key=lambda pair: pair[0] / pair[1])[_COLD_ROUNDS // 2]

@@ -20,7 +20,7 @@ from typing import Any
 
 import torch
 import transformers
-from ceilings import cold_read_rate, drop_cached, timed
+from ceilings import cold_rates, drop_cached, timed
 
 import recurd
 
@@ -39,7 +39,7 @@ TINY = {"vocab_size": 1000, "hidden_size": 64, "intermediate_size": 64, "num_hid
 USE_LIMIT_S = 3
 RESUME_SPEEDUP = 10
 SHARE_OF_DISK_RATE = 0.8
-SAMPLES = 3
+SAMPLES = 7
 
 
 def next_token(model: Any, ids: torch.Tensor, open_cache: Callable[[], Any]) -> tuple[float, int]:
@@ -113,18 +113,16 @@ def measure(model: Any, ids: torch.Tensor, folder: Path) -> bool:
             flush=True,
         )
 
-    def resume_cold() -> tuple[float, int]:
+    def resume_cold() -> float:
         with recurd.serve(device=str(ids.device), **options) as client:
             drop_cached(folder)
-            return resume_s(model, client.url, ids, want)
+            seconds, read = resume_s(model, client.url, ids, want)
+        print(f"from a cold disk: {1e3 * seconds:.0f} ms for {read / 1e6:.0f} MB", flush=True)
+        return read / seconds
 
-    disk_s, read = sorted(resume_cold() for _ in range(SAMPLES))[SAMPLES // 2]
-    rate = cold_read_rate(folder)
-    print(
-        f"from a cold disk: {1e3 * disk_s:.0f} ms for {read / 1e6:.0f} MB, which is "
-        f"{read / disk_s / rate:.0%} of the disk's {rate / 1e9:.2f} GB/s"
-    )
-    is_fast = again_s >= RESUME_SPEEDUP * host_s and read >= SHARE_OF_DISK_RATE * rate * disk_s
+    rate, ceiling = cold_rates(resume_cold, folder)
+    print(f"that is {rate / 1e9:.2f} of the disk's {ceiling / 1e9:.2f} GB/s, {rate / ceiling:.0%}")
+    is_fast = again_s >= RESUME_SPEEDUP * host_s and rate >= SHARE_OF_DISK_RATE * ceiling
     return is_fast and use_s < USE_LIMIT_S
 
 

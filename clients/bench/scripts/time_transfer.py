@@ -18,7 +18,7 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from ceilings import cold_read_rate, drop_cached, pinned_copy_rate, timed
+from ceilings import cold_rates, drop_cached, pinned_copy_rate, timed
 
 import recurd
 
@@ -27,7 +27,6 @@ ATTENTION_LAYERS = 8
 BLOCKING_LIMIT_MS = 1
 SHARE_OF_CEILING = 0.85
 SAMPLES = 9
-COLD_SAMPLES = 3
 
 
 class Engine:
@@ -105,16 +104,13 @@ def measure(engine: Engine, device: str, folder: Path) -> bool:
         judge("the first fetch", rates[0], ceiling)
         is_fast = judge(f"fetch from {reports[-1].tier}", statistics.median(rates), ceiling)
 
-    def fetch_cold() -> tuple[float, Any]:
+    def fetch_cold() -> float:
         with recurd.serve(**options) as client:
             engine.connect(client)
             drop_cached(folder)
-            return engine.fetch()
+            return engine.fetch()[0]
 
-    rates, reports = zip(*(fetch_cold() for _ in range(COLD_SAMPLES)), strict=True)
-    is_fast &= judge(
-        f"cold fetch from {reports[-1].tier}", statistics.median(rates), cold_read_rate(folder)
-    )
+    is_fast &= judge("fetch from a cold disk", *cold_rates(fetch_cold, folder))
     return is_fast and blocked_ms < BLOCKING_LIMIT_MS
 
 

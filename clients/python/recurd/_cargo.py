@@ -176,7 +176,8 @@ def fetch_tokens(sequence: Handle, at: int | None) -> list[int] | None:
     _handle, cargo = _fetch(c.recurd_get_cargo, sequence, at, c.RECURD_CARGO_TOKENS_ONLY)
     if not cargo.tokens:
         return None
-    tokens: list[int] = (ctypes.c_int32 * cargo.token_count).from_address(cargo.tokens)[:]
+    ids = (ctypes.c_int32 * cargo.token_count).from_address(cargo.tokens)
+    tokens: list[int] = np.frombuffer(ids, np.int32).tolist()  # several times as fast as ids[:]
     return tokens
 
 
