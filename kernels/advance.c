@@ -193,7 +193,7 @@ recurd_status advance_plan(const struct device *device, const struct advance *ad
                            struct advance_choice choice, struct advance_plan *plan,
                            struct error *error)
 {
-    *plan = (struct advance_plan){.split = choice.split};
+    *plan = (struct advance_plan){.split = choice.split, .deterministic = choice.deterministic};
     if ((unsigned)choice.kernel >= ADVANCE_KERNEL_COUNT ||
         (unsigned)choice.split > ADVANCE_SPLIT_ON)
         return error_set(error, RECURD_INVALID, "unknown kernel %d or split %d", (int)choice.kernel,
@@ -237,8 +237,9 @@ size_t advance_caller_ring_bytes(const struct device *device, const struct op_sh
 
 size_t advance_ring_bytes(const struct device *device, const struct op_shape *shape)
 {
-    /* With a gate per channel, the entries of narrow keys cost as much as the writes they spare. */
-    const bool saves = !op_describe(shape->kind)->channel_gates || shape->key_dim > 64;
+    /* With a gate per channel, narrow keys gain only in small heads without a convolution. */
+    const bool saves = !op_describe(shape->kind)->channel_gates || shape->key_dim > 64 ||
+                       (shape->value_dim <= 64 && shape->conv_width == 0);
     const bool suits = saves && device->info.kind == DEVICE_CUDA && shape->state_type == RECURD_F32;
     return suits ? advance_caller_ring_bytes(device, shape) : 0;
 }

@@ -226,6 +226,7 @@ struct advance_plan {
     enum advance_kernel kernel;
     bool context_parallel;
     enum advance_split split; /* as chosen */
+    bool deterministic;       /* likewise */
     bool decodes; /* the recurrent kernel takes its form for a few rows with a gate per head */
     bool defers;  /* the recurrent kernel leaves its writes in the rings */
     int32_t recurrent_below; /* shorter sequences take the recurrent kernel instead of `kernel` */

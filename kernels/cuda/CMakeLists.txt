@@ -6,8 +6,8 @@ add_library(recurd_cuda OBJECT
             block16/per_channel.cu block16/rank_two.cu block16/per_head.cu block16/blockwise.cu
             ${hopper_sources} context_parallel/correction.cu context_parallel/split.cu conv/conv.cu
             decode/decode.cu dispatch/plan.cu dispatch/stages.cu
-            recurrent/channel_steps.cu recurrent/deferred.cu recurrent/fold.cu
-            recurrent/jobs.cu recurrent/key_update.cu recurrent/steps.cu
+            recurrent/channel_decode.cu recurrent/channel_steps.cu recurrent/deferred.cu
+            recurrent/fold.cu recurrent/jobs.cu recurrent/key_update.cu recurrent/steps.cu
             runtime/arena.c runtime/device.c runtime/open.c runtime/status.c strided/strided.cu)
 add_library(recurd_cuda_backward OBJECT
             backward/chunks.cu backward/correction.cu backward/exact.cu backward/launch.cu backward/prepare.cu

@@ -144,6 +144,8 @@ static const struct kernel_case gates[] = {
     CASE("divided_by_0.3", BF16, "70+3", 1, 2, .dims = {64, 64}, .ops = BY_CHANNEL, .flags = BRIEF,
          .recipe = {.gates = "um", .gate_divisor = 0.3F}),
     CASE("steep_small", BF16, "50", 1, 2, .ops = KDA | GLA, .flags = BRIEF, .recipe.gates = "mr"),
+    CASE("steep_cuts", BF16, "1000", 1, 2, .dims = {64, 64}, .ops = RWKV6 | RWKV7,
+         .flags = BRIEF | WARMS_UP, .recipe.gate_divisor = 0.62F),
     CASE("steep_64x64", BF16, "50+1100", 1, 4, .dims = {64, 64}, .ops = BY_CHANNEL,
          .recipe.gates = "morw"),
     /* A block's gates add up to about as much as one anchor can serve. */
@@ -183,6 +185,9 @@ static const struct kernel_case splits[] = {
          .recipe = LASTING("nus")),
     CASE("100x60", F32 | BF16, "4001", 1, 2, .dims = {100, 60}, .flags = CORRECTS | WARMS_UP,
          .recipe = LASTING("nu")),
+    /* M has fewer columns than a thread block. */
+    CASE("64x128", BF16, "1000", 1, 1, .dims = {64, 128}, .ops = RULE | KDA,
+         .flags = BRIEF | CORRECTS, .recipe = LASTING("n")),
     CASE("small", BF16, "1100", 1, 2, .flags = BRIEF | IN_PLACE, .recipe = LASTING("nu")),
 };
 

@@ -101,11 +101,14 @@ static const struct kernel_case hard[] = {
          .flags = HARD | CAREFUL | BRIEF | NARROW_GATES,
          .recipe = {.gates = "sm", .with = EVERY_EXTRA, .key_rank = 1, .beta = 0.99F}),
     CASE("one_key_72x136", BF16, "70", 1, 2, .dims = {72, 136}, .ops = KDA,
-         .flags = HARD | CAREFUL | STRIDED,
+         .flags = HARD | CAREFUL | STRIDED | BRIEF,
          .recipe = {.gates = "sm", .key_rank = 1, .beta = 0.99F}),
     /* Each step stretches the state, so the gates alone overstate how much a head forgets. */
     CASE("long_keys", F32 | BF16, "2100", 1, 2, .ops = RULE | KDA, .flags = HARD,
          .recipe.key_scale = 2.7F),
+    /* The same with gates so steep that 16 tokens seem enough for a warmup. */
+    CASE("long_key_steep", BF16, "1000", 1, 1, .ops = KDA, .flags = HARD | BRIEF,
+         .recipe = {.key_rank = 1, .beta = 1, .key_scale = 2, .gate_divisor = 0.5F}),
     CASE("state_past_fp16", F16, "1100+1", 1, 2, .ops = ANY_OP & ~MAMBA2,
          .options.scale = 1.0F / 64, .recipe = {.gates = "un", .state_scale = 1e5F}),
     CASE("tiny_scale", F16, "1100+1", 1, 2, .ops = ANY_OP & ~MAMBA2, .options.scale = 1e-6F,

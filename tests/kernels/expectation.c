@@ -13,6 +13,11 @@ bool expectation_is_chunked(enum advance_kernel kernel)
     return kernel == ADVANCE_KERNEL_PORTABLE || kernel == ADVANCE_KERNEL_HOPPER;
 }
 
+static bool suits_portable(const struct op_shape *shape)
+{
+    return shape->key_dim <= 128 || (shape->kind != OP_KDA && shape->kind != OP_RWKV7);
+}
+
 static bool suits_hopper(const struct problem *problem)
 {
     const struct op_shape *shape = &problem->advance.shape;
@@ -38,7 +43,8 @@ static bool takes(const struct device_info *device, const struct problem *proble
     case ADVANCE_KERNEL_RECURRENT:
         return device->kind == DEVICE_CUDA;
     case ADVANCE_KERNEL_PORTABLE:
-        return device->compute_capability >= 80 && problem->dtype != RECURD_F32;
+        return device->compute_capability >= 80 && problem->dtype != RECURD_F32 &&
+               suits_portable(&problem->advance.shape);
     case ADVANCE_KERNEL_HOPPER:
         return device->compute_capability == 90 && problem->dtype != RECURD_F32 &&
                suits_hopper(problem) && !problem_has(problem, UNALIGNED);

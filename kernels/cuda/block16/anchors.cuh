@@ -1,5 +1,4 @@
-// The factors that a block's gates put on its rows, for 16 channels and operands in bf16. They
-// serve the Hopper kernel, and careful blocks on any card.
+// The factors that a block's gates put on its rows, for 16 channels.
 //
 // The decay between rows j < i sits inside their dot product, so it is split into a factor for
 // each, around an *anchor*. bf16 has the range for factors of up to 2^108:
@@ -10,21 +9,21 @@
 //
 // In the second case no j is more than four gates from its anchor, and the triangles take a gate
 // below -25 bits as -25, which changes nothing that fp32 could show. E, D and e are always exact.
+// fp16 has the range for 6 bits only. Beyond them its triangles take bf16 operands, in two parts.
 //
 // Every factor is 2 to a sum of gates. The sums are a product with a *span*, a matrix of ones and
 // zeros, so they never come from a difference, and arrive in the layout of the rows that they
 // scale.
 #pragma once
 
-#include "kernels/cuda/block16/stage.cuh"
+#include "kernels/cuda/block16/block.cuh"
 #include "kernels/cuda/primitives/careful.cuh"
 
 namespace recurd::blockwise
 {
 
-using Split = SplitBlock<bf16>;
-
-constexpr float ANCHOR_REACH = 108;
+template <class T>
+constexpr float ANCHOR_REACH = IS_HALF<T> ? 6 : 108;
 
 // For each row, the gates after row from(row) and up to row to(row); or the negatives of those the
 // other way round.
@@ -37,23 +36,49 @@ DEVICE Fragment span_between(From from, To to)
     });
 }
 
-// Those that lead up to a row. With a `lag` of 1 they stop short of its own gate.
-struct Spans {
-    Fragment so_far, own_anchor, early_anchor;
-
-    DEVICE static Spans with(int lag)
+// In shared memory, since finding a span anew takes longer than reading it.
+class StoredSpan
+{
+  public:
+    DEVICE void store(const Fragment &span)
     {
-        const auto own = [&](int row) { return row - lag; };
-        return {span_between([](int) { return -1; }, own),
-                span_between([](int row) { return row < 8 ? 3 : 11; }, own),
-                span_between([](int) { return 3; }, own)};
+        parts[lane_index()] = {span.pairs[0], span.pairs[1], span.pairs[2], span.pairs[3]};
     }
+
+    DEVICE Fragment load() const
+    {
+        const uint4 own = parts[lane_index()];
+        return {own.x, own.y, own.z, own.w};
+    }
+
+  private:
+    uint4 parts[WARP];
 };
 
-DEVICE Fragment rest_span()
-{
-    return span_between([](int row) { return row; }, [](int) { return BLOCK - 1; });
-}
+// The spans that lead up to a row.
+struct SpansToRow {
+    StoredSpan so_far, own_anchor, early_anchor;
+};
+
+template <int LAGS>
+struct Spans {
+    SpansToRow by_lag[LAGS]; // with a lag of 1 they stop short of the row's own gate
+    StoredSpan rest;         // after the row
+
+    // By one warp.
+    DEVICE void make()
+    {
+#pragma unroll
+        for (int lag = 0; lag < LAGS; lag++) {
+            const auto own = [&](int row) { return row - lag; };
+            by_lag[lag].so_far.store(span_between([](int) { return -1; }, own));
+            by_lag[lag].own_anchor.store(
+                span_between([](int row) { return row < 8 ? 3 : 11; }, own));
+            by_lag[lag].early_anchor.store(span_between([](int) { return 3; }, own));
+        }
+        rest.store(span_between([](int row) { return row; }, [](int) { return BLOCK - 1; }));
+    }
+};
 
 // Gates to base 2, as the sum of two bf16 blocks with a row for each channel.
 class SplitGates
@@ -129,13 +154,13 @@ DEVICE ReadFactors mild_read_factors(const Floats &sums)
     return factors;
 }
 
-DEVICE ReadFactors steep_read_factors(const SplitGates &gates, const Spans &spans)
+DEVICE ReadFactors steep_read_factors(const SplitGates &gates, const SpansToRow &spans)
 {
     ReadFactors factors;
     Floats sums, own, early;
-    gates.sum(spans.so_far, sums);
-    gates.limited().sum(spans.own_anchor, own);
-    gates.limited().sum(spans.early_anchor, early);
+    gates.sum(spans.so_far.load(), sums);
+    gates.limited().sum(spans.own_anchor.load(), own);
+    gates.limited().sum(spans.early_anchor.load(), early);
     powers_of(sums, factors.state);
     powers_of(own, factors.late);
 #pragma unroll
@@ -156,54 +181,48 @@ DEVICE WriteFactors steep_write_factors(const SplitGates &gates, const Fragment 
     return factors;
 }
 
-// Rows times their factors. Only a careful block uses the low parts.
+// Rows times their factors.
 struct Reader {
-    Split state, early, late;
+    Floats state, early, late;
+
+    DEVICE Reader(const Floats &x, const ReadFactors &factors)
+    {
+#pragma unroll
+        for (int i = 0; i < 8; i++) {
+            state[i] = x[i] * factors.state[i];
+            early[i] = x[i] * factors.early[i];
+            late[i] = x[i] * factors.late[i];
+        }
+    }
 };
 
 struct Writer {
-    Split anchored, state;
+    Floats anchored, state;
+
+    DEVICE Writer(const Floats &x, const WriteFactors &factors, bool mild)
+    {
+#pragma unroll
+        for (int i = 0; i < 8; i++) {
+            anchored[i] = x[i] * factors.anchored[i];
+            state[i] = (mild ? anchored[i] : x[i]) * factors.state[i];
+        }
+    }
 };
 
-DEVICE Split split_products(const Floats &x, const Floats &factors)
-{
-    Floats products;
-#pragma unroll
-    for (int i = 0; i < 8; i++)
-        products[i] = x[i] * factors[i];
-    return Split(products);
-}
-
-DEVICE Reader reader(const Floats &x, const ReadFactors &factors)
-{
-    return {split_products(x, factors.state), split_products(x, factors.early),
-            split_products(x, factors.late)};
-}
-
-template <bool MILD>
-DEVICE Writer writer(const Floats &x, const WriteFactors &factors)
-{
-    Floats anchored;
-#pragma unroll
-    for (int i = 0; i < 8; i++)
-        anchored[i] = x[i] * factors.anchored[i];
-    return {Split(anchored),
-            MILD ? split_products(anchored, factors.state) : split_products(x, factors.state)};
-}
-
-// Adds these channels to a triangle.
-template <bool CAREFUL>
+// Adds these channels to a triangle, with operands of type T that may be SPLIT in two parts.
+template <class T, bool SPLIT>
 DEVICE void add_to(Floats &sums, const Reader &left, const Writer &right)
 {
+    const SplitBlock<T> early(left.early), late(left.late), columns(right.anchored);
     const auto add = [&](const Fragment &early, const Fragment &late, const Fragment &columns) {
-        multiply_narrow<bf16>(sums, early, columns.pairs[0], columns.pairs[2]);
-        multiply_narrow<bf16>(sums + 4, late, columns.pairs[1], columns.pairs[3]);
+        multiply_narrow<T>(sums, early, columns.pairs[0], columns.pairs[2]);
+        multiply_narrow<T>(sums + 4, late, columns.pairs[1], columns.pairs[3]);
     };
-    if (CAREFUL) {
-        add(left.early.low, left.late.low, right.anchored.high);
-        add(left.early.high, left.late.high, right.anchored.low);
+    if (SPLIT) {
+        add(early.low, late.low, columns.high);
+        add(early.high, late.high, columns.low);
     }
-    add(left.early.high, left.late.high, right.anchored.high);
+    add(early.high, late.high, columns.high);
 }
 
 } // namespace recurd::blockwise

@@ -1,6 +1,5 @@
 // Sizing and launching the blockwise kernel.
 #include "kernels/cuda/block16/blockwise.cuh"
-#include "kernels/cuda/block16/entry.cuh"
 
 #include <algorithm>
 
@@ -24,20 +23,21 @@ struct Geometry {
         const Variants &variants = form == Form::PER_HEAD      ? PER_HEAD
                                    : form == Form::PER_CHANNEL ? PER_CHANNEL
                                                                : RANK_TWO;
-        const Variant &variant = variant_for(variants.by_key_dim, launch);
+        const Variant &variant = variant_for(variants.begin(), launch);
         const int advancing = launch.slice_columns / BLOCK;
-        const int room = int((gpu.most_shared_bytes - variant.header_bytes) / variant.stage_bytes);
+        const int stage_bytes = variant.stage_bytes(launch.call.delta);
+        const int room = int((gpu.most_shared_bytes - variant.header_bytes) / stage_bytes);
         const int stages = std::min({advancing, MAX_STAGES, room});
         kernel = launch.call.inputs[OP_Q].dtype == RECURD_F16 ? variant.fp16 : variant.bf16;
         threads = (advancing + stages) * WARP;
-        shared_bytes = variant.header_bytes + stages * variant.stage_bytes;
+        shared_bytes = variant.header_bytes + stages * stage_bytes;
     }
 };
 
 cudaError_t load(const gpu_device &gpu)
 {
     for (const Variants *variants : {&PER_HEAD, &PER_CHANNEL, &RANK_TWO})
-        for (const Variant &variant : variants->by_key_dim)
+        for (const Variant &variant : *variants)
             if (const cudaError_t result =
                     load_kernels({variant.fp16, variant.bf16}, gpu.most_shared_bytes))
                 return result;
@@ -62,8 +62,8 @@ void run(Queue &queue, const Launch &launch)
 
 int slice_columns(const op_shape &shape)
 {
-    const bool fits = 2 * WIDEST / BLOCK * WARP <= most_threads(shape.key_dim);
-    return fits && shape.value_dim > SLICE ? WIDEST : SLICE;
+    const Form form = Call(advance{shape}).form;
+    return shape.value_dim > SLICE ? most_columns(shape.key_dim, form) : SLICE;
 }
 
 } // namespace

@@ -18,17 +18,19 @@ template <class T, int K, Form FORM>
 __global__ void __launch_bounds__(most_threads(K)) run_blocks(const __grid_constant__ Launch launch)
 {
     extern __shared__ __align__(16) unsigned char memory[];
-    Header<K> &header = *reinterpret_cast<Header<K> *>(memory);
-    auto *stages = reinterpret_cast<Stage<K, FORM> *>(&header + 1);
+    auto &header = *reinterpret_cast<Header<K, FORM> *>(memory);
     const Roles roles(launch);
     const int warp = warp_index(), stage = warp - roles.advancing;
+    if constexpr (gates_channels(FORM))
+        if (warp == 0)
+            header.spans.make();
     await_earlier_kernels();
 
     // Each role has a loop of its own, so that neither holds registers for the other.
     const NamedBarrier all{0, int(blockDim.x)};
     if (stage < 0) {
         while (all.meet(), all.meet(), header.has_job)
-            Advancer<T, K, FORM>(launch, header, stages, roles, warp).run(all);
+            Advancer<T, K, FORM>(launch, header, roles, warp).run(all);
         return;
     }
     if (stage == 0)
@@ -43,28 +45,24 @@ __global__ void __launch_bounds__(most_threads(K)) run_blocks(const __grid_const
             return;
         describe_job<K, FORM>(launch, header, stage, roles.stages);
         all.meet();
-        Preparer<T, K, FORM>(launch, header, stages[stage]).run(roles, stage);
+        Preparer<T, K, FORM>(launch, header, stage).run(roles);
     }
 }
 
 struct Variant {
     int key_dim;
     size_t header_bytes;
-    size_t stage_bytes;
+    int (*stage_bytes)(bool has_delta);
     void (*fp16)(Launch);
     void (*bf16)(Launch);
 };
 
-struct Variants {
-    Variant by_key_dim[3];
-};
+// By rising key_dim.
+using Variants = std::initializer_list<Variant>;
 
 template <int K, Form FORM>
-constexpr Variant VARIANT = {K, sizeof(Header<K>), sizeof(Stage<K, FORM>),
+constexpr Variant VARIANT = {K, sizeof(Header<K, FORM>), Stage<K, FORM>::bytes,
                              run_blocks<half, K, FORM>, run_blocks<bf16, K, FORM>};
-
-template <Form FORM>
-constexpr Variants VARIANTS = {{VARIANT<64, FORM>, VARIANT<128, FORM>, VARIANT<256, FORM>}};
 
 extern const Variants PER_HEAD, PER_CHANNEL, RANK_TWO;
 

@@ -43,7 +43,7 @@ DEVICE Source source_of(const Launch &launch, const Job &job, const advance_tens
 
 // The preparing warps share this out before a job: this one is number `warp` of `warps`.
 template <int K, Form FORM>
-DEVICE void describe_job(const Launch &launch, Header<K> &header, int warp, int warps)
+DEVICE void describe_job(const Launch &launch, Header<K, FORM> &header, int warp, int warps)
 {
     using Tiles = typename Stage<K, FORM>::Tiles;
     const Call &call = launch.call;
@@ -64,7 +64,7 @@ DEVICE void describe_job(const Launch &launch, Header<K> &header, int warp, int 
                                        shared_address(&tile) - shared_address(&header + 1))
                      : Source{};
     };
-    Tiles &tiles = reinterpret_cast<Stage<K, FORM> *>(&header + 1)->tiles;
+    Tiles &tiles = header.stage(call, 0).tiles;
     describe(KEYS, true, tiles.k, OP_K, keys);
     describe(QUERIES, launch.has_outputs(), tiles.q, OP_Q, keys);
     describe(VALUES, true, tiles.v, OP_V, values);
@@ -77,9 +77,9 @@ DEVICE void describe_job(const Launch &launch, Header<K> &header, int warp, int 
     if (has_turn(SOURCE_COUNT)) {
         const advance_tensor output{call.output, call.inputs[OP_Q].dtype,
                                     shape.value_heads * shape.value_dim};
-        header.outputs = source_of<Tile<WIDEST>>(launch, job, output, OP_V,
-                                                 {first_column, columns, launch.slice_columns},
-                                                 offsetof(Tiles, v));
+        header.outputs = source_of<decltype(tiles.v)>(launch, job, output, OP_V,
+                                                      {first_column, columns, launch.slice_columns},
+                                                      offsetof(Tiles, v));
     }
 
     const ChannelParameter parameter(launch, job.sequence, job.head);
@@ -138,18 +138,19 @@ class BlockRows
     }
 
     // Those rows that end a token.
-    DEVICE void store(const Source &outputs, Tile<WIDEST> &tile) const
+    template <class Tile>
+    DEVICE void store(const Source &outputs, Tile &tile) const
     {
         if (__builtin_expect(outputs.grain == 16, true))
-            store<uint4>(outputs, tile);
+            store_in<uint4>(outputs, tile);
         else
-            store<uint16_t>(outputs, tile);
+            store_in<uint16_t>(outputs, tile);
     }
 
   private:
     static constexpr int OWN_ROWS = 4, LINE = 128;
 
-    DEVICE int own_row(int i) const
+    DEVICE int lane_row(int i) const
     {
         return lane / 8 + 4 * i;
     }
@@ -158,7 +159,7 @@ class BlockRows
     {
 #pragma unroll
         for (int i = 0; i < OWN_ROWS; i++) {
-            const Row row(first_token, first + own_row(i), rows_per_token);
+            const Row row(first_token, first + lane_row(i), rows_per_token);
             tokens[i] = row.token;
             steps[i] = row.step;
         }
@@ -176,7 +177,7 @@ class BlockRows
             return source.padded_bytes == 0;
         const char *first = source.first + lane % 8 * 16;
         const uint32_t token_bytes = source.short_token_bytes, step_bytes = source.step_bytes;
-        const uint32_t to = shared_address(&tile) + own_row(0) * Tile::ROW_BYTES + lane % 8 * 16;
+        const uint32_t to = shared_address(&tile) + lane_row(0) * Tile::ROW_BYTES + lane % 8 * 16;
         const char *rows[OWN_ROWS];
 #pragma unroll
         for (int i = 0; i < OWN_ROWS; i++)
@@ -197,14 +198,14 @@ class BlockRows
 #pragma unroll
         for (int i = 0; i < OWN_ROWS; i++)
             rows[i] = source.first + tokens[i] * source.token_bytes + steps[i] * source.step_bytes;
-        const uint32_t tile = tiles + source.tile_offset + own_row(0) * source.tile_row_bytes;
+        const uint32_t tile = tiles + source.tile_offset + lane_row(0) * source.tile_row_bytes;
 #pragma unroll 1
         for (int byte = lane % 8 * sizeof(Grain); byte < source.padded_bytes;
              byte += 8 * sizeof(Grain))
 #pragma unroll
             for (int i = 0; i < OWN_ROWS; i++) {
                 const uint32_t to = tile + 4 * i * source.tile_row_bytes + byte;
-                if (own_row(i) >= count || byte >= source.bytes)
+                if (lane_row(i) >= count || byte >= source.bytes)
                     shared_at<Grain>(to) = {};
                 else if constexpr (sizeof(Grain) >= 4)
                     copy_async<sizeof(Grain)>(to, rows[i] + byte);
@@ -213,8 +214,8 @@ class BlockRows
             }
     }
 
-    template <class Grain>
-    DEVICE void store(const Source &outputs, Tile<WIDEST> &tile) const
+    template <class Grain, class Tile>
+    DEVICE void store_in(const Source &outputs, Tile &tile) const
     {
         char *first = in_global(const_cast<char *>(outputs.first));
         const uint32_t token_bytes = outputs.short_token_bytes;
@@ -225,10 +226,10 @@ class BlockRows
 #pragma unroll
             for (int i = 0; i < OWN_ROWS; i++)
                 parts[i] =
-                    shared_at<Grain>(shared_address(&tile) + own_row(i) * tile.ROW_BYTES + byte);
+                    shared_at<Grain>(shared_address(&tile) + lane_row(i) * tile.ROW_BYTES + byte);
 #pragma unroll
             for (int i = 0; i < OWN_ROWS; i++)
-                if (own_row(i) < count && steps[i] + 1 == per_token)
+                if (lane_row(i) < count && steps[i] + 1 == per_token)
                     *reinterpret_cast<Grain *>(first + byte + uint64_t(tokens[i]) * token_bytes) =
                         parts[i];
         }

@@ -1,150 +1,132 @@
 // A preparing warp: all of a block that does not involve the state.
 #pragma once
 
-#include "kernels/cuda/block16/inverse.cuh"
+#include "kernels/cuda/block16/channel_prepare.cuh"
+#include "kernels/cuda/block16/head_prepare.cuh"
 #include "kernels/cuda/block16/load.cuh"
-#include "kernels/cuda/block16/products.cuh"
-#include "kernels/cuda/primitives/margins.cuh"
 
 namespace recurd::blockwise
 {
+
+// A stage's tiles, as a Place for channel_pass.cuh.
+template <class C, class Stage>
+struct TilePlace : BlockInputs<C, 2> {
+    static constexpr int WIDTH = 1;
+
+    Stage &stage;
+
+    // What takes the place of 16-bit gates is twice as wide, so the last go first.
+    DEVICE static int first_of(int turn)
+    {
+        return C::KEY_BLOCKS - 1 - turn;
+    }
+
+    DEVICE void read_gates(Floats (&g)[WIDTH], int first) const
+    {
+        if (has_wide_gates(this->call)) {
+#pragma unroll
+            for (int i = 0; i < 8; i++)
+                g[0][i] = stage.tiles.g.template row<float>(
+                    fragment_column(i))[first * BLOCK + fragment_row(i)];
+            return;
+        }
+        const Fragment block = stage.tiles.g.block(first).load_transposed();
+#pragma unroll
+        for (int i = 0; i < 8; i++)
+            g[0][i] = this->call.inputs[OP_G].dtype == RECURD_F16 ? element_of<half>(block, i)
+                                                                  : element_of<bf16>(block, i);
+    }
+
+    DEVICE BlockAddress in(Part part, int first, int) const
+    {
+        return stage.block(part, first);
+    }
+
+    DEVICE void move_on(int) const
+    {
+    }
+};
 
 template <class T, int K, Form FORM>
 class Preparer
 {
   public:
-    DEVICE Preparer(const Launch &launch, Header<K> &header, Stage<K, FORM> &stage)
-        : launch(launch), call(launch.call), header(header), job(header.current.job), stage(stage)
+    DEVICE Preparer(const Launch &launch, Header<K, FORM> &header, int index)
+        : launch(launch), call(launch.call), header(header), job(header.current.job),
+          stage(header.stage(call, index)), index(index)
     {
     }
 
-    DEVICE void run(const Roles &roles, int index)
+    DEVICE void run(const Roles &roles)
     {
         const int per_token = rows_per_token<FORM>(call), total = job.tokens * per_token;
-        const ChannelGates transform(call, job.head);
+        if constexpr (FORM == Form::PER_CHANNEL)
+            rate = expf(fetch_element(call.inputs[OP_A_LOG], 0, job.head)[0]);
         RowGates<FORM> gates(call, job.head);
         gates.fetch_parameters();
-        for (int first = index * BLOCK; first < total; first += roles.stages * BLOCK) {
+        for (int first = index * BLOCK; first < total;) {
             const int rows = job.kind == Job::BLANK ? 0 : min(BLOCK, total - first);
             const Row row(job.first_token, first + own_row(), per_token);
             const auto raw = gates.fetch(row, own_row() < rows);
             BlockRows(job, per_token, first, rows).load(header.sources, stage.tiles);
             const Gate converted = gates.convert(raw, row),
                        gate = own_row() < rows ? converted : Gate{};
+            if constexpr (FORM == Form::PER_CHANNEL)
+                if (lane_index() < BLOCK)
+                    stage.notes.beta.of[own_row()] = gate.beta;
             await_copies();
             __syncwarp();
-            if constexpr (gates_channels(FORM))
-                prepare(ChannelProducts<T, K, FORM>(launch, stage, rows, header.parameters)
-                            .run(transform),
-                        gate);
-            else
-                prepare(multiply_rows<T>(launch, stage), gate);
+            if constexpr (!gates_channels(FORM)) {
+                mark(HeadPreparation<T, K>(launch, stage).run(gate));
+            } else if (__builtin_expect(!prepare_channels(rows), false)) {
+                __syncwarp();
+                continue;
+            }
             roles.prepared(index).arrive();
             roles.released(index).sync();
             if (launch.has_outputs())
                 BlockRows(job, per_token, first, min(BLOCK, total - first))
                     .store(header.outputs, stage.tiles.v);
             __syncwarp();
+            first += roles.stages * BLOCK;
         }
     }
 
   private:
-    static constexpr bool RANK_TWO = FORM == Form::RANK_TWO;
-
-    // Where a lane has a row to itself, both halves of the warp do the same.
-    DEVICE static int own_row()
+    DEVICE void mark(bool careful) const
     {
-        return lane_index() % BLOCK;
-    }
-
-    DEVICE void prepare(const Products &products, Gate gate)
-    {
-        Margins margins;
-        __syncwarp();
-        const float strength = scale_rows(gate);
-        __syncwarp();
-
-        // The decay between two rows, and what the earlier one writes with.
-        Floats weights;
-#pragma unroll
-        for (int i = 0; i < 8; i++) {
-            weights[i] = RANK_TWO ? 1 : stage.weight.across(i);
-            if constexpr (!gates_channels(FORM))
-                weights[i] *= fast_exp2(stage.gate_sum.down(i) - stage.gate_sum.across(i));
-        }
-        RangeWatch<T> range;
-        const auto store_triangle = [&](const BlockAddress &to, int lag, auto entry) {
-            const Fragment block = pack_block<T>(
-                [&](int i) { return fragment_column(i) + lag <= fragment_row(i) ? entry(i) : 0; });
-            range.see(block);
-            to.store(block);
-        };
-        if (launch.has_outputs()) {
-            store_triangle(stage.query_key.block(), 0, [&](int i) {
-                return stage.query_scale.down(i) * products.query_key[i] * weights[i];
-            });
-            if constexpr (RANK_TWO)
-                store_triangle(stage.query_b.block(), 0,
-                               [&](int i) { return products.query_b[i]; });
-        }
-        if constexpr (RANK_TWO)
-            store_triangle(stage.delta_k.block(), 1, [&](int i) { return products.delta_k[i]; });
-
-        bool sound = true;
-        if (uses_delta<FORM>(call)) {
-#pragma unroll
-            for (int i = 0; i < 8; i++)
-                stage.triangle[fragment_row(i)][fragment_column(i)] =
-                    fragment_column(i) >= fragment_row(i) ? 0
-                    : RANK_TWO                            ? products.delta_b[i]
-                               : -stage.key_scale.down(i) * products.delta_k[i] * weights[i];
-            __syncwarp();
-            const float gate_share =
-                gates_channels(FORM) ? products.mildest_gate / BLOCK : gate_log2(gate.g);
-            margins.add_token(strength, gate_share);
-            margins.add_squares(strength, invert(stage.triangle, stage.inverse, range));
-            sound = margins.hold();
-        }
-        sound &= !__any_sync(ALL_LANES, products.overflowed || range.overflowed());
         if (lane_index() == 0)
-            stage.careful = !sound;
+            stage.careful = careful;
     }
 
-    // Fills in the factors of each row. Returns how much of its own direction this lane's erases.
-    DEVICE float scale_rows(Gate gate)
+    // Returns false if the block must be loaded again, to be taken carefully.
+    DEVICE bool prepare_channels(int rows)
     {
-        const int row = own_row();
-        const float key_norm = stage.key_norm.of[row];
-        float key_scale = 1, query_scale = 1, so_far = 1, after = 1;
-        if (!RANK_TWO && call.options.qk_l2norm) {
-            key_scale = rsqrtf(key_norm + L2NORM_EPSILON);
-            query_scale = rsqrtf(stage.query_norm.of[row] + L2NORM_EPSILON);
-        }
-        float sum = 0;
-        if constexpr (!gates_channels(FORM)) {
-            sum = running_sum(lane_index() < BLOCK ? gate_log2(gate.g) : 0);
-            so_far = fast_exp2(sum);
-            after = fast_exp2(__shfl_sync(ALL_LANES, sum, BLOCK - 1) - sum);
-        }
-        if (lane_index() < BLOCK) {
-            stage.gate_sum.of[row] = sum;
-            stage.key_scale.of[row] = key_scale;
-            stage.query_scale.of[row] = query_scale;
-            stage.weight.of[row] = gate.beta * key_scale;
-            stage.erase.of[row] = so_far * key_scale;
-            stage.query.of[row] = so_far * query_scale;
-            stage.write.of[row] = after * gate.beta * key_scale;
-        }
-        if (!gates_channels(FORM) && lane_index() == BLOCK - 1)
-            stage.decay[0].x = so_far;
-        return gate.beta * key_norm * key_scale * key_scale;
+        const bool careful = has_failed || guess.expects_care();
+        bool needs_care;
+        with_case<T, K, FORM>(launch, careful, [&](auto which, auto is_careful) {
+            using Place = TilePlace<decltype(which), Stage<K, FORM>>;
+            needs_care =
+                ChannelPreparation<Place, decltype(is_careful)::value>(
+                    {{call, header.spans, stage.notes, header.parameters, rate, rows}, stage})
+                    .run();
+        });
+        if (careful)
+            guess.note(launch, needs_care);
+        mark(careful);
+        has_failed = needs_care && !careful;
+        return !has_failed;
     }
 
     const Launch &launch;
     const Call &call;
-    Header<K> &header;
+    Header<K, FORM> &header;
     const Job &job;
     Stage<K, FORM> &stage;
+    const int index;
+    float rate = 0; // e^A_log
+    CareGuess guess;
+    bool has_failed = false; // a plain pass, on this block
 };
 
 } // namespace recurd::blockwise

@@ -3,6 +3,7 @@
 namespace recurd::blockwise
 {
 
-const Variants RANK_TWO = VARIANTS<Form::RANK_TWO>;
+const Variants RANK_TWO = {VARIANT<64, Form::RANK_TWO>,
+                           VARIANT<MOST_ERASED_CHANNELS, Form::RANK_TWO>};
 
 } // namespace recurd::blockwise

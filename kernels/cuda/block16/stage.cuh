@@ -20,54 +20,14 @@
 // preparing warp stores it.
 #pragma once
 
+#include "kernels/cuda/block16/channel_pass.cuh"
+#include "kernels/cuda/block16/entry.cuh"
 #include "kernels/cuda/context_parallel/jobs.cuh"
-#include "kernels/cuda/primitives/tiles.cuh"
 
 namespace recurd::blockwise
 {
 
 constexpr int MAX_STAGES = 7; // each has two of the 16 barriers
-
-// 16 rows of 16-bit elements, or room for wider ones. The padding spreads the rows over the banks.
-template <int COLUMNS, int ELEMENT_BYTES = 2>
-struct Tile {
-    static constexpr int DATA_BYTES = COLUMNS * ELEMENT_BYTES, ROW_BYTES = DATA_BYTES + 16;
-    uint4 units[COLUMNS > 0 ? BLOCK *ROW_BYTES / 16 : 1];
-
-    // The 16 columns from number 16 index on.
-    DEVICE BlockAddress block(int index = 0) const
-    {
-        const uint32_t lane = lane_index();
-        return {shared_address(this) + lane % 16 * ROW_BYTES + lane / 16 * 16 + index * 32};
-    }
-
-    // The same block, in the order of registers that a right operand needs.
-    DEVICE Fragment right_operand(int index = 0) const
-    {
-        const uint32_t lane = lane_index(), row = lane % 8 + lane / 16 * 8;
-        const Fragment f =
-            BlockAddress{shared_address(this) + row * ROW_BYTES + lane / 8 % 2 * 16 + index * 32}
-                .load();
-        return {f.pairs[0], f.pairs[2], f.pairs[1], f.pairs[3]};
-    }
-
-    template <class Element>
-    DEVICE Element *row(int index)
-    {
-        return reinterpret_cast<Element *>(units + index * (ROW_BYTES / 16));
-    }
-};
-
-using Floats = float[8]; // a lane's part of 16 x 16
-
-// In fp32. The padding spreads the rows over the banks.
-using Triangle = float[BLOCK][BLOCK + 4];
-
-// Entry 4 i + c of `decays` has the channels that lane c holds of block i.
-DEVICE float channel_decay(const float4 *decays, int channel)
-{
-    return (&decays[channel / BLOCK * 4 + channel % 8 / 2].x)[channel % 2 + (channel & 8) / 4];
-}
 
 struct FragmentPair {
     Fragment first, second;
@@ -88,21 +48,25 @@ DEVICE void pipelined(Load load, Use use)
     }
 }
 
-// A number for each row of a block.
-struct alignas(16) PerRow {
-    float of[BLOCK];
+// The most columns that a thread block takes. Rank two's narrow heads are square in practice, and
+// the room that this saves gives a small card one more stage.
+HOST_DEVICE constexpr int most_columns(int key_dim, Form form)
+{
+    return key_dim > 128 || (form == Form::RANK_TWO && key_dim <= SLICE) ? SLICE : WIDEST;
+}
 
-    // For a fragment's element `index`, if the block's rows are the fragment's rows ...
-    DEVICE float down(int index) const
-    {
-        return of[fragment_row(index)];
-    }
+// With a gate per head: of a block, all but its rows.
+struct HeadNotes {
+    PreparedTriangles<1> triangles;
+    PerRow erase, query, write; // the factors on (E A) S, on (E Q) S, and on U in the update
+    float decay;                // e
 
-    // ... or its columns.
-    DEVICE float across(int index) const
+    // For the preparing warp.
+    PerRow gate_sum, key_norm, query_norm, key_scale, query_scale, weight;
+
+    DEVICE float decay_of(int) const
     {
-        const float2 pair = reinterpret_cast<const float2 &>(of[fragment_column(index & 4)]);
-        return index % 2 ? pair.y : pair.x;
+        return decay;
     }
 };
 
@@ -116,46 +80,50 @@ struct Stage {
         Tile<K> k;
         Tile<gates_channels(FORM) ? K : 0, 4> g;
         Tile<RANK_TWO ? K : 0> a, b;
-        Tile<WIDEST> v;
-        Tile<FORM == Form::PER_HEAD ? WIDEST : 0> z;
+        Tile<most_columns(K, FORM)> v;
+        Tile<FORM == Form::PER_HEAD ? most_columns(K, FORM) : 0> z;
     } tiles;
 
-    Tile<BLOCK> inverse; // less the identity, whose part of U then escapes rounding
-    Tile<BLOCK> query_key;
-    Tile<RANK_TWO ? BLOCK : 0> query_b, delta_k;
-
-    // Factors on (E A) S, on (E Q) S, and on U in the update.
-    PerRow erase, query, write;
-
-    // e; per channel, in the order of channel_decay().
-    float4 decay[gates_channels(FORM) ? K / 4 : 1];
-
-    // For the preparing warp, and for a careful block with a gate per head.
-    PerRow gate_sum, key_norm, query_norm, key_scale, query_scale, weight;
-    alignas(16) Triangle triangle;
-
+    std::conditional_t<gates_channels(FORM), ChannelNotes<K, RANK_TWO>, HeadNotes> notes;
     bool careful; // 16-bit operands would lose too much, so take the block carefully
 
-    DEVICE auto &delta_keys()
+    // Of E A, in a careful block. Without a delta key, a stage ends before this.
+    Tile<gates_channels(FORM) ? K : 0> low_part;
+
+    HOST_DEVICE static constexpr int bytes(bool has_delta)
     {
-        if constexpr (RANK_TWO)
-            return tiles.a;
-        else
-            return tiles.k;
+        return sizeof(Stage) - (RANK_TWO || has_delta ? 0 : sizeof low_part);
     }
 
-    // D K. A gate per channel needs E K beside it.
-    DEVICE auto &written_keys()
+    // With a gate per channel, of the 16 channels from number 16 index on: where a Part lies. The
+    // gates' tile is twice as wide as the others, and takes two parts in alternate blocks.
+    template <class Use>
+    DEVICE auto find(Part part, int index, Use use) const
     {
-        if constexpr (FORM == Form::PER_CHANNEL)
-            return tiles.g;
-        else
-            return tiles.k;
+        if constexpr (RANK_TWO) {
+            if (part == Part::A || part == Part::EA)
+                return use(tiles.a, index);
+            if (part == Part::B || part == Part::DB)
+                return use(tiles.b, index);
+            if (part == Part::DK)
+                return use(tiles.k, index);
+        }
+        return part == Part::Q || part == Part::EQ        ? use(tiles.q, index)
+               : part == Part::DK || part == Part::DB_LOW ? use(tiles.g, 2 * index)
+               : part == Part::DK_LOW                     ? use(tiles.g, 2 * index + 1)
+               : part == Part::EA_LOW                     ? use(low_part, index)
+                                                          : use(tiles.k, index);
     }
 
-    DEVICE float decay_of(int channel) const
+    DEVICE BlockAddress block(Part part, int index) const
     {
-        return gates_channels(FORM) ? channel_decay(decay, channel) : decay[0].x;
+        return find(part, index, [](const auto &tile, int index) { return tile.block(index); });
+    }
+
+    DEVICE Fragment right_operand(Part part, int index) const
+    {
+        return find(part, index,
+                    [](const auto &tile, int index) { return tile.right_operand(index); });
     }
 };
 
@@ -185,14 +153,74 @@ enum {
 };
 
 // What a thread block keeps ahead of its stages.
-template <int K>
+template <int K, Form FORM>
 struct alignas(16) Header {
     CurrentJob current;
     bool has_job;
     Source sources[SOURCE_COUNT];
     Source outputs;
     alignas(16) float parameters[K > WIDEST ? K : WIDEST]; // a ChannelParameter, or Mamba2's D
+    std::conditional_t<gates_channels(FORM), Spans<2>, bool> spans;
+
+    DEVICE Stage<K, FORM> &stage(const Call &call, int index)
+    {
+        return *reinterpret_cast<Stage<K, FORM> *>(reinterpret_cast<char *>(this + 1) +
+                                                   index * Stage<K, FORM>::bytes(call.delta));
+    }
 };
+
+// Calls use(C{}, is_rare) for the launch's BlockCase. Most of the rare ways of taking a block are
+// compiled only with outputs, which a launch may then ignore. In bf16, only a delta key makes a
+// block rare.
+template <class T, int K, Form FORM, class Use>
+DEVICE void with_case(const Launch &launch, bool is_rare, Use use)
+{
+    const auto with_rule = [&](auto constant) {
+        constexpr Rule RULE = decltype(constant)::value;
+        if constexpr (FORM == Form::PER_HEAD && RULE == Rule::DELTA)
+            if (is_rare && !launch.has_outputs())
+                return use(BlockCase<T, K, RULE, false>{}, std::true_type{});
+        if constexpr (IS_HALF<T> || RULE != Rule::ADDITIVE)
+            if (__builtin_expect(is_rare, false))
+                return use(BlockCase<T, K, RULE, true>{}, std::true_type{});
+        if (launch.has_outputs())
+            use(BlockCase<T, K, RULE, true>{}, std::false_type{});
+        else
+            use(BlockCase<T, K, RULE, false>{}, std::false_type{});
+    };
+    if constexpr (FORM == Form::RANK_TWO)
+        with_rule(std::integral_constant<Rule, Rule::RANK_TWO>{});
+    else if constexpr (FORM == Form::PER_CHANNEL && K > MOST_ERASED_CHANNELS)
+        with_rule(std::integral_constant<Rule, Rule::ADDITIVE>{});
+    else if (launch.call.delta)
+        with_rule(std::integral_constant<Rule, Rule::DELTA>{});
+    else
+        with_rule(std::integral_constant<Rule, Rule::ADDITIVE>{});
+}
+
+// The powers of two by which an advancing warp has multiplied its state for the time of a block, to
+// bring it into the range of fp16, and by which it multiplies the results.
+struct Scale {
+    static constexpr bool IS_ONE = false;
+
+    float down, up;
+    bool is_last_try; // so the block is taken even if an operand overflows
+};
+
+struct Unscaled {
+    static constexpr bool IS_ONE = true, is_last_try = false;
+    static constexpr float down = 1, up = 1;
+};
+
+// Whether a warp must give up a block, because an fp16 operand has overflowed: one that `range` has
+// seen, or the state, which shows in `o`. A scaled state cannot, and its `o` may be of no use.
+template <class T, class AnyScale>
+DEVICE bool must_give_up(const RangeWatch<T> &range, const Floats &o, AnyScale scale)
+{
+    const float size = scale.IS_ONE ? largest_magnitude<8>([&](int i) { return o[i]; }) : 0;
+    return IS_HALF<T> && __any_sync(ALL_LANES, range.overflowed() || !isfinite(size)) &&
+           !scale.is_last_try;
+}
 
 // The warps of a thread block: first those that advance, then one for each stage.
 struct Roles {
@@ -212,11 +240,6 @@ struct Roles {
     DEVICE NamedBarrier released(int stage) const
     {
         return {1 + MAX_STAGES + stage, (advancing + 1) * WARP};
-    }
-
-    DEVICE NamedBarrier among_advancing() const
-    {
-        return {1 + 2 * MAX_STAGES, advancing * WARP};
     }
 };
 

@@ -1,6 +1,7 @@
 // A warp's 16 columns of the state, in the kernels that take blocks of 16 rows.
 #pragma once
 
+#include "kernels/cuda/block16/block.cuh"
 #include "kernels/cuda/context_parallel/jobs.cuh"
 #include "kernels/cuda/primitives/fragment_state.cuh"
 
@@ -12,6 +13,13 @@ namespace recurd::blockwise
 template <class T, int K>
 struct State : FragmentState<T, K> {
     using Base = FragmentState<T, K>;
+
+    // A thread block may have more columns than K, and M has only K. States wider than a block are
+    // rarely square, and the shorter code for that takes long to compile.
+    DEVICE static bool is_square(const StateView &state, Extent extent, int first_column)
+    {
+        return K <= WIDEST && first_column < K && Base::is_square(state, extent);
+    }
 
     // Multiplies the channels from 16 `block` on by their decays, of which this lane has four.
     DEVICE void decay_block(int block, const float4 &decay)
@@ -25,7 +33,7 @@ struct State : FragmentState<T, K> {
     DEVICE void finish(const Launch &launch, const Job &job, Extent extent, int first_column) const
     {
         const Workspace &workspace = launch.workspace;
-        if (const StateView to = launch.destination(job); Base::is_square(to, extent))
+        if (const StateView to = launch.destination(job); is_square(to, extent, first_column))
             Base::store_square(to, first_column);
         else if (to.data)
             Base::store(to, extent, first_column);
@@ -42,14 +50,13 @@ struct State : FragmentState<T, K> {
     DEVICE bool agrees_with(const StateView &other, Extent extent, int first_column) const
     {
         constexpr float TOLERANCE = IS_HALF<T> ? 1.0f / 1024 : 1.0f / 128;
-        const uint32_t largest = __reduce_max_sync(ALL_LANES, __float_as_uint(Base::size()));
-        const float unit = 1 / fmaxf(__uint_as_float(largest), FLT_MIN);
+        const float unit = 1 / fmaxf(largest_in_warp(Base::size()), FLT_MIN);
         float excess = 0;
         const auto compare = [&](int i, float x) {
             const float own = Base::s[i] * unit, difference = x * unit - own;
             excess += difference * difference - TOLERANCE * TOLERANCE * own * own;
         };
-        if (Base::is_square(other, extent)) {
+        if (is_square(other, extent, first_column)) {
             const float *first = Base::first_in_square(other, first_column);
 #pragma unroll
             for (int i = 0; i < K / 2; i++)

@@ -212,8 +212,10 @@ class JobQueue
 
     DEVICE void start_at_cut(Job &job) const
     {
-        job.start_in_workspace(job.kind == Job::BLANK ? nullptr
-                                                      : launch.workspace.starts[worker()]);
+        job.warms_up =
+            launch.takes_brief_warmups && launch.workspace.table->cuts[worker()].is_brief;
+        job.start_in_workspace(
+            job.kind == Job::BLANK || job.warms_up ? nullptr : launch.workspace.starts[worker()]);
         job.checkpoint_chunk -= at.chunk;
         if (job.chunk_states)
             job.chunk_states += at.chunk * launch.chunk_stride();
@@ -265,11 +267,11 @@ class JobQueue
     bool started = false;
 };
 
-// Whether a repair pass has nothing to do, because nothing was cut. All threads call this first,
-// and return if so. One block's wait is then enough to keep the stream in order.
-DEVICE bool skips_repair(const Launch &launch)
+// Whether a pass that only cuts need has nothing to do, because there are none. All threads call
+// this first, and return if so. One block's wait is then enough to keep the stream in order.
+DEVICE bool skips_pass(const Launch &launch)
 {
-    if (launch.pass != Pass::REPAIR || uniform(Partition(launch).may_cut()))
+    if (launch.pass == Pass::OUTPUTS || uniform(Partition(launch).may_cut()))
         return false;
     let_next_kernel_start();
     if (blockIdx.x == 0)

@@ -60,34 +60,66 @@ DEVICE void find_warmup(const Launch &launch, const Job &run, Cut &cut)
     }
 }
 
+// A channel's gates, added up over some tokens.
+class ChannelSums
+{
+  public:
+    DEVICE ChannelSums(const Launch &launch, const Cut &cut, int channel)
+        : tensor(launch.call.inputs[OP_G]), offset(launch.head_offset(OP_G, cut.head) + channel),
+          parameter(launch, cut.sequence, cut.head), channel(channel), head(cut.head),
+          call(launch.call)
+    {
+    }
+
+    template <int TOKENS>
+    DEVICE float from(int first_token) const
+    {
+        const Fetched<TOKENS> raw(tensor, first_token, offset, tensor.token_stride,
+                                  [](int) { return true; });
+        const Fetched<1> bias =
+            fetch_element(parameter.tensor, parameter.row, parameter.offset + channel);
+        const ChannelGates gates(call, head);
+        float g[TOKENS], sum = 0;
+#pragma unroll
+        for (int i = 0; i < TOKENS; i++)
+            g[i] = gates.transforms() ? raw[i] + bias[0] : raw[i];
+        if (gates.transforms())
+            gates.apply<true>(g);
+#pragma unroll
+        for (const float gate : g)
+            sum += gate;
+        return sum;
+    }
+
+  private:
+    const advance_tensor &tensor;
+    const int offset;
+    const ChannelParameter parameter;
+    const int channel, head;
+    const Call &call;
+};
+
 // Every channel must forget. The threads sum as many chunks at a time as there are enough of them
 // for, and give up once a channel is too far behind to do so.
 DEVICE void find_channel_warmup(const Launch &launch, const Job &run, Cut &cut)
 {
     static_assert(SCAN_WARPS * WARP >= OP_MAX_HEAD_DIM);
     __shared__ float sums[SCAN_WARPS * WARP];
-    const Call &call = launch.call;
-    const advance_tensor &tensor = call.inputs[OP_G];
-    const int limit = warmup_limit(launch, cut), key_dim = call.shape.key_dim;
+    const int limit = warmup_limit(launch, cut), key_dim = launch.call.shape.key_dim;
     const int channel = threadIdx.x % key_dim, at_once = SCAN_WARPS * WARP / key_dim;
-    const ChannelGates gates(call, cut.head);
-    const float bias = ChannelParameter(launch, cut.sequence, cut.head)[channel];
+    const int end = run.first_token + cut.chunk * CHUNK;
+    const ChannelSums gates(launch, cut, channel);
+    if (launch.takes_brief_warmups && limit > 0 &&
+        __syncthreads_and(gates.from<BRIEF_WARMUP>(end - BRIEF_WARMUP) <= FORGOTTEN)) {
+        cut.warmup = 1;
+        cut.decay = expf(FORGOTTEN);
+        cut.is_brief = true;
+        return;
+    }
     float sum = 0;
     for (int back = 0; back < limit;) {
         const int own_back = min(back + 1 + int(threadIdx.x) / key_dim, limit);
-        const Fetched<CHUNK> raw(tensor, run.first_token + (cut.chunk - own_back) * CHUNK,
-                                 launch.head_offset(OP_G, cut.head) + channel, tensor.token_stride,
-                                 [](int) { return true; });
-        float g[CHUNK], own = 0;
-#pragma unroll
-        for (int i = 0; i < CHUNK; i++)
-            g[i] = gates.transforms() ? raw[i] + bias : raw[i];
-        if (gates.transforms())
-            gates.apply<true>(g);
-#pragma unroll
-        for (const float gate : g)
-            own += gate;
-        sums[threadIdx.x] = own;
+        sums[threadIdx.x] = gates.from<CHUNK>(end - own_back * CHUNK);
         __syncthreads();
         for (int part = 0; part < at_once && back < limit; part++) {
             sum += sums[part * key_dim + channel];
@@ -287,6 +319,14 @@ DEVICE void list_chains(const Launch &launch, int worker, const Cut &cut, const 
         table.chain_count = chains.total;
 }
 
+// Whether the next cut of the run is corrected, and so needs the state at this worker's.
+DEVICE bool roots_chain(const Launch &launch, int worker)
+{
+    const int successor = worker + launch.head_group;
+    const Cut *cuts = launch.workspace.table->cuts;
+    return successor < launch.workers && cuts[successor].previous > 0 && !cuts[successor].warmup;
+}
+
 // One thread per worker, in an order that makes the cuts of one run neighbours.
 __global__ void __launch_bounds__(MAX_WORKERS) cp_assign(const __grid_constant__ Launch launch)
 {
@@ -301,12 +341,15 @@ __global__ void __launch_bounds__(MAX_WORKERS) cp_assign(const __grid_constant__
     const int self = threadIdx.x, head_groups = launch.workers / launch.head_group;
     const int worker = self % head_groups * launch.head_group + self / head_groups;
     const Cut cut = self < launch.workers && partition.may_cut() ? table.cuts[worker] : Cut{};
-    const int length = partition.may_cut() ? piece_length(launch, cut) : 0;
+    const bool needs_jobs = __syncthreads_or(cut.chunk > 0 && !cut.is_brief);
+    const int length = needs_jobs ? piece_length(launch, cut) : 0;
     const bool drops_cuts = !partition.may_cut() || !partition.affords(length * launch.workers);
     if (self == 0)
         table.drops_cuts = drops_cuts;
-    if (drops_cuts) {
-        if (self < launch.workers)
+    if (launch.counters && cut.chunk > 0 && !drops_cuts)
+        atomicAdd(cut.warmup ? &launch.counters->warmed_up : &launch.counters->corrected, 1);
+    if (drops_cuts || !needs_jobs) {
+        if (drops_cuts && self < launch.workers)
             table.cuts[worker] = {};
         if (self == 0)
             table.summaries = table.warmups = table.chain_count = 0;
@@ -314,13 +357,15 @@ __global__ void __launch_bounds__(MAX_WORKERS) cp_assign(const __grid_constant__
     }
     const Job run = whole_run(launch, cut.sequence, cut.head);
 
+    const bool has_warmup_job = cut.warmup && (!cut.is_brief || roots_chain(launch, worker));
     const Pieces pieces(launch, cut, length);
     const BlockSum summaries = block_sum(pieces.jobs());
-    const BlockSum warmups = block_sum(cut.warmup > 0);
+    const BlockSum warmups = block_sum(has_warmup_job);
     const int first_link = block_sum(pieces.links()).before;
     list_summaries(launch, worker, cut, run, pieces, summaries.before, first_link);
     list_chains(launch, worker, cut, run, pieces.links(), first_link);
-    if (cut.warmup) {
+    if (has_warmup_job) {
+        table.cuts[worker].is_brief = false;
         Job job = segment_of(run, cut.chunk - cut.warmup, cut.chunk);
         job.end_in_workspace(launch.workspace.starts[worker]);
         job.warmup = &table.cuts[worker];
@@ -330,8 +375,6 @@ __global__ void __launch_bounds__(MAX_WORKERS) cp_assign(const __grid_constant__
         table.summaries = summaries.total;
         table.warmups = warmups.total;
     }
-    if (launch.counters && cut.chunk > 0)
-        atomicAdd(cut.warmup ? &launch.counters->warmed_up : &launch.counters->corrected, 1);
 }
 
 } // namespace

@@ -9,13 +9,6 @@
 namespace recurd::decode
 {
 
-DEVICE void prefetch_stretch(const void *from, int bytes)
-{
-#if __CUDA_ARCH__ >= 900
-    asm volatile("cp.async.bulk.prefetch.L2.global [%0], %1;" ::"l"(from), "r"(bytes));
-#endif
-}
-
 // So many of a warp's tiles are on their way at once. Several rows need the shared memory.
 HOST_DEVICE constexpr int tiles_ahead(bool is_one_row)
 {
@@ -109,7 +102,7 @@ class Decoder
     {
         const int column_bytes = params.shape.key_dim * sizeof(Element);
         if (params.initial && of.exists(params))
-            prefetch_stretch(
+            prefetch_bytes(
                 in_slot(of.in(params.initial, params.slot_bytes), part.first_value * column_bytes),
                 part.columns * column_bytes);
     }

@@ -7,6 +7,7 @@
 #include "kernels/cuda/conv/entry.cuh"
 #include "kernels/cuda/decode/entry.cuh"
 #include "kernels/cuda/dispatch/plan.cuh"
+#include "kernels/cuda/recurrent/channel_decode.cuh"
 #include "kernels/cuda/recurrent/entry.cuh"
 
 #include <algorithm>
@@ -112,8 +113,8 @@ bool fuses_conv(const Call &call, const struct advance_plan &plan)
            !(plan.defers && call.kept) && steps_can_convolve(call);
 }
 
-// With a gate per channel it takes a whole wave of blocks, and narrow keys never gain (see
-// advance_ring_bytes()).
+// With a gate per channel it takes a whole wave of blocks, and narrow keys gain only in the steps
+// of channel_decode.cu.
 bool gains_by_deferring(const gpu_device &gpu, const Call &call)
 {
     if (!gates_channels(call.form))
@@ -121,7 +122,9 @@ bool gains_by_deferring(const gpu_device &gpu, const Call &call)
     const op_shape &shape = call.shape;
     const int64_t blocks =
         int64_t(call.sequences) * shape.value_heads * divide_up(shape.value_dim, WIDEST);
-    return shape.key_dim > SLICE && blocks > 4 * gpu.base.info.processors;
+    const int wave = shape.key_dim > SLICE ? 4 : 11;
+    return (shape.key_dim > SLICE || can_decode_channels(call)) &&
+           blocks > wave * gpu.base.info.processors;
 }
 
 // Deferred writes and the decode kernel sum in another order than the plain steps, so a
@@ -150,6 +153,9 @@ const char *objection(const gpu_device &gpu, Call call, advance_kernel kernel)
         return "it cannot speculate";
     if (kernel != ADVANCE_KERNEL_RECURRENT && call.inputs[OP_Q].dtype == RECURD_F32)
         return "it takes fp16 or bf16, not fp32";
+    if (kernel == ADVANCE_KERNEL_PORTABLE && gates_channels(call.form) &&
+        (call.delta || call.form == Form::RANK_TWO) && call.shape.key_dim > MOST_ERASED_CHANNELS)
+        return "it takes K up to 128 for kda and rwkv7";
     return kernel == ADVANCE_KERNEL_HOPPER ? hopper_objection(gpu, call) : nullptr;
 }
 
@@ -199,7 +205,9 @@ Launch prepare_launch(const gpu_device &gpu, const Call &call, const struct adva
     launch.diagonal = &family != &RECURRENT && !call.delta;
     launch.cut_costs = family.cut_costs;
     launch.finds_starts = family.finds_starts;
+    launch.takes_brief_warmups = family.takes_brief_warmups;
     launch.slice_columns = family.slice_columns(call.shape);
+    launch.deterministic = plan.deterministic;
     launch.defers = plan.defers;
     launch.decodes = plan.decodes;
     launch.fuses_conv = fuses_conv(call, plan);

@@ -251,6 +251,14 @@ DEVICE void prefetch(const void *address)
     asm volatile("prefetch.global.L2 [%0];" ::"l"(address));
 }
 
+// A whole stretch, aligned to 16 bytes. Before sm_90 this does nothing.
+DEVICE void prefetch_bytes(const void *from, int bytes)
+{
+#if __CUDA_ARCH__ >= 900
+    asm volatile("cp.async.bulk.prefetch.L2.global [%0], %1;" ::"l"(from), "r"(bytes));
+#endif
+}
+
 // Of a dense matrix.
 struct Extent {
     int rows;

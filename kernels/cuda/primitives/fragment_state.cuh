@@ -75,9 +75,9 @@ struct FragmentState {
                                        [&](int i, uint16_t &x) { x = pack(to.dtype, s[i], 0); });
     }
 
-    // Whether load_square() and store_square() can take the state. With constant offsets they are a
-    // third as long as the general ways, which counts where jobs are short: a split's kernels only
-    // just fit the instruction cache together.
+    // Whether load_square() and store_square() can take the state, in a warp whose columns lie
+    // inside it. With constant offsets they are a third as long as the general ways, which counts
+    // where jobs are short: a split's kernels only just fit the instruction cache together.
     DEVICE static bool is_square(const StateView &state, Extent extent)
     {
         return state.data && state.dtype == RECURD_F32 && !state.v_first && extent.rows == K &&

@@ -32,6 +32,10 @@ struct CutCosts {
     float link = 0.6f; // of the correction
 };
 
+// Steep gates erase the past within this many tokens. A kernel that `takes_brief_warmups` runs
+// them before its share, in the pass for the outputs, and the share before the cut checks them.
+constexpr int BRIEF_WARMUP = 16;
+
 // A deferred advance adds at most this many rows to a ring.
 constexpr int MOST_DEFERRED_ROWS = ADVANCE_MAX_PENDING_ROWS;
 
@@ -53,10 +57,11 @@ constexpr float TRANSITION_SCALE = 256;
 struct Cut {
     int sequence;
     int head;
-    int chunk;    // where the worker's share begins; 0 if that is not inside a run
-    int previous; // where the segment before the cut begins
-    int warmup;   // how many chunks erase the past; 0 if the cut is corrected instead
-    float decay;  // by how much their gates shrink it
+    int chunk;     // where the worker's share begins; 0 if that is not inside a run
+    int previous;  // where the segment before the cut begins
+    int warmup;    // how many chunks erase the past; 0 if the cut is corrected instead
+    float decay;   // by how much their gates shrink it
+    bool is_brief; // the warmup is only the last tokens of its one chunk, and has no job
 
     // The evidence on a warmup. Sizes are the bits of the state's largest magnitude.
     uint32_t size_before; // of the true state where the warmup starts from zero
@@ -99,6 +104,7 @@ struct Job {
     bool ends_run;
     bool from_workspace; // and is therefore fp32 [K, V], whatever a slot's state is
     bool to_workspace;
+    bool warms_up; // it starts from zero, BRIEF_WARMUP tokens early
 
     DEVICE void start_in_workspace(const float *state)
     {
@@ -193,9 +199,11 @@ struct Launch {
     bool warms_up;       // the kernel can vouch for a warmup; the recurrent one is always exact
     bool diagonal;       // so is M, and the job that finds N writes that diagonal too
     bool finds_starts;   // see above; one job then finds both M and N
-    bool fuses_conv;     // the recurrent kernel does the work of conv.cuh itself
-    bool defers;         // the recurrent kernel leaves its writes in the rings
-    bool decodes;        // the recurrent kernel takes the form of decode.cu
+    bool takes_brief_warmups;
+    bool deterministic; // a token's bits must not depend on how its sequence is sent
+    bool fuses_conv;    // the recurrent kernel does the work of conv.cuh itself
+    bool defers;        // the recurrent kernel leaves its writes in the rings
+    bool decodes;       // the recurrent kernel takes the form of decode.cu
     int workers;
     int head_group;    // value heads of one key head that run abreast, and so share q and k in L2
     int short_below;   // shorter sequences are left to a launch of the recurrent kernel

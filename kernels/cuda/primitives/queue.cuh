@@ -71,7 +71,8 @@ struct Family {
     void (*run)(Queue &, const Launch &);
     int (*slice_columns)(const op_shape &); // of the state, that one block takes
     CutCosts cut_costs = {};
-    bool finds_starts = false; // see launch.cuh
+    bool finds_starts = false; // see launch.cuh for these two
+    bool takes_brief_warmups = false;
 };
 
 } // namespace recurd

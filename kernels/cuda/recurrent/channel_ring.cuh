@@ -74,31 +74,14 @@ inline size_t channel_ring_bytes(const Call &call)
 
 // A sequence's ring. Where it has the functions of a Ring, they mean the same.
 template <int K, Form FORM>
-class ChannelRing
+class ChannelRing : public RingPlace<ChannelRing<K, FORM>>
 {
   public:
-    DEVICE ChannelRing(const Launch &launch, int64_t offset)
-        : shape(launch.call.shape),
-          all(launch.call.states.ring && offset != PADDING
-                  ? static_cast<char *>(in_slot(launch.call.states.ring, offset))
-                  : nullptr)
-    {
-    }
-
-    DEVICE static ChannelRing of(const Launch &launch, int sequence, int64_t slot)
-    {
-        const int64_t own_bytes = launch.call.states.ring_slot_bytes;
-        return {launch, own_bytes ? offset_beside(slot, launch.slot(sequence), own_bytes) : slot};
-    }
-
-    DEVICE bool exists() const
-    {
-        return all;
-    }
+    using RingPlace<ChannelRing>::RingPlace;
 
     DEVICE EntryLayout layout() const
     {
-        return {shape, K, FORM == Form::RANK_TWO};
+        return {this->shape, K, FORM == Form::RANK_TWO};
     }
 
     DEVICE Cursor &cursor(int head, unsigned column) const
@@ -144,12 +127,10 @@ class ChannelRing
   private:
     DEVICE char *page(int head, unsigned column) const
     {
-        const int index = head * divide_up<unsigned>(shape.value_dim, WIDEST) + column / WIDEST;
-        return in_global(all) + index * layout().page_bytes();
+        const int index =
+            head * divide_up<unsigned>(this->shape.value_dim, WIDEST) + column / WIDEST;
+        return this->template all<char>() + index * layout().page_bytes();
     }
-
-    const op_shape &shape;
-    char *const all;
 };
 
 template <int K, Form FORM>

@@ -4,7 +4,8 @@
 // each, which makes the true state d S_0 + sum over j of k_j u_j'. Then it takes its columns 64 at
 // a time: it rebuilds the true state in registers, runs the rows as any step does, and appends them
 // to the ring. Only if they do not fit does it store the state, which is a *fold*.
-#include "kernels/cuda/recurrent/channel_ring.cuh"
+#include "kernels/cuda/recurrent/channel_decode.cuh"
+#include "kernels/cuda/recurrent/channel_entries.cuh"
 #include "kernels/cuda/recurrent/recurrent.cuh"
 
 namespace recurd
@@ -53,7 +54,9 @@ class ChannelStep
 
         const Cursor cursor = notes.cursor;
         count = cursor.count;
-        folds = ring.exists() && (!job.from || count + feed.rows() > capacity(cursor));
+        const int capacity =
+            channel_capacity<K, FORM>(cursor, feed.rows(), sequence.slot, job.head);
+        folds = ring.exists() && (!job.from || count + feed.rows() > capacity);
         if (int(threadIdx.x) < K && count > 0)
             weigh_entries(threadIdx.x);
         if (appends())
@@ -79,15 +82,6 @@ class ChannelStep
     DEVICE bool appends() const
     {
         return ring.exists() && (!folds || is_draft());
-    }
-
-    // Steps read every entry, so the ring is worth filling only until that costs what a fold does.
-    // A first ring is cut short, each by its own amount, so that the folds do not all fall
-    // together.
-    DEVICE int capacity(const Cursor &cursor) const
-    {
-        const int whole = K > 64 || feed.rows() > 1 ? CHANNEL_ENTRIES : RANK_TWO ? 4 : 5;
-        return whole - (cursor.has_folded ? 0 : (sequence.slot * 7U + job.head) % (whole + 1));
     }
 
     DEVICE Tile tile_of(int part) const
@@ -130,22 +124,19 @@ class ChannelStep
             copy_async<16>(shared_address(entry(0) + i), from + i);
     }
 
-    // Like a gate, their product is kept less 1 while it is near 1.
     DEVICE void weigh_entries(int channel) const
     {
         const EntryLayout at = ring.layout();
-        float since = 1, change = 0;
+        DecaySince since;
 #pragma unroll 1
         for (int j = count - 1; j >= 0; j--) {
             float *own = entry(j) + channel;
-            const Decay decay{*own};
-            own[at.k()] *= since;
+            own[at.k()] *= since.factor();
             if (RANK_TWO)
-                own[at.b()] *= since;
-            change = fmaf(decay.less_one(), since, change);
-            since = decay(since);
+                own[at.b()] *= since.factor();
+            since.pass({*own});
         }
-        notes.decays[channel] = Decay::either(fabsf(change) < 0.4f, change, since);
+        notes.decays[channel] = since.decay();
     }
 
     DEVICE void append_keys()
@@ -308,12 +299,14 @@ cudaError_t load_channel_steps()
         for (const Kernel &kernel : kernels)
             if (const cudaError_t result = kernel.load(MOST_ENTRY_BYTES))
                 return result;
-    return cudaSuccess;
+    return load_channel_decode();
 }
 
 void run_channel_steps(Queue &queue, const Launch &launch)
 {
     const Call &call = launch.call;
+    if (can_decode_channels(call))
+        return run_channel_decode(queue, launch);
     const op_shape &shape = call.shape;
     const EntryLayout layout(shape, key_floats(shape), call.form == Form::RANK_TWO);
     const dim3 blocks(divide_up(shape.value_dim, WIDEST), shape.value_heads, call.sequences);

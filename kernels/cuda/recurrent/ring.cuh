@@ -109,29 +109,54 @@ HOST_DEVICE int key_floats(const op_shape &shape)
     return shape.key_dim <= 64 ? 64 : MOST_RING_CHANNELS;
 }
 
-// A sequence's ring, which holds all the pages and then each key head's keys.
-class Ring
+// Where a sequence's ring lies. `Kind` is the Ring or ChannelRing that derives from this.
+template <class Kind>
+class RingPlace
 {
   public:
-    // `offset` is from offset_beside(), and may be PADDING.
-    DEVICE Ring(const Launch &launch, int64_t offset)
-        : shape(launch.call.shape),
-          all(launch.call.states.ring && offset != PADDING
-                  ? static_cast<Page *>(in_slot(launch.call.states.ring, offset))
-                  : nullptr)
+    DEVICE RingPlace(const op_shape &shape, void *ring) : shape(shape), memory(ring)
     {
     }
 
-    DEVICE Ring(const op_shape &shape, void *ring) : shape(shape), all(static_cast<Page *>(ring))
+    // `offset` is from offset_beside(), and may be PADDING.
+    DEVICE RingPlace(const Launch &launch, int64_t offset)
+        : RingPlace(launch.call.shape, launch.call.states.ring && offset != PADDING
+                                           ? in_slot(launch.call.states.ring, offset)
+                                           : nullptr)
     {
     }
 
     // `slot` is the offset of the sequence's state.
-    DEVICE static Ring of(const Launch &launch, int sequence, int64_t slot)
+    DEVICE static Kind of(const Launch &launch, int sequence, int64_t slot)
     {
         const int64_t own_bytes = launch.call.states.ring_slot_bytes;
         return {launch, own_bytes ? offset_beside(slot, launch.slot(sequence), own_bytes) : slot};
     }
+
+    // Padding has none.
+    DEVICE bool exists() const
+    {
+        return memory;
+    }
+
+  protected:
+    template <class Item>
+    DEVICE Item *all() const
+    {
+        return in_global(static_cast<Item *>(memory));
+    }
+
+    const op_shape &shape;
+
+  private:
+    void *const memory;
+};
+
+// A sequence's ring, which holds all the pages and then each key head's keys.
+class Ring : public RingPlace<Ring>
+{
+  public:
+    using RingPlace::RingPlace;
 
     static size_t bytes(const op_shape &shape)
     {
@@ -139,16 +164,9 @@ class Ring
                sizeof(float) * shape.key_heads * RING_KEYS * key_floats(shape);
     }
 
-    // Padding has none.
-    DEVICE bool exists() const
-    {
-        return all;
-    }
-
     DEVICE Page &page(int head, unsigned column) const
     {
-        return in_global(
-            all)[head * divide_up<unsigned>(shape.value_dim, NARROW) + column / NARROW];
+        return all<Page>()[head * divide_up<unsigned>(shape.value_dim, NARROW) + column / NARROW];
     }
 
     DEVICE float *u(int head, unsigned column, int entry) const
@@ -158,7 +176,7 @@ class Ring
 
     DEVICE float *key(int key_head, const Cursor &cursor, int entry) const
     {
-        float *keys = reinterpret_cast<float *>(in_global(all) + pages_in(shape));
+        float *keys = reinterpret_cast<float *>(all<Page>() + pages_in(shape));
         return keys + (key_head * RING_KEYS + unsigned(cursor.first_key + entry) % RING_KEYS) *
                           key_floats(shape);
     }
@@ -200,10 +218,6 @@ class Ring
             page(head, band.first + threadIdx.x * NARROW).cursor =
                 stores ? Cursor{} : Cursor{old.count, 0, old.first_key, old.has_folded};
     }
-
-  private:
-    const op_shape &shape;
-    Page *const all;
 };
 
 } // namespace recurd::recurrent

@@ -266,6 +266,7 @@ static struct script scripts[] = {
     {"gla", {OP_GLA, 1, 2, 40, 200}, .v_first = true},
     {"rwkv6", {OP_RWKV6, 2, 2, 64, 64}},
     {"rwkv7", {OP_RWKV7, 2, 2, 64, 64}, false, RECURD_BF16},
+    {"rwkv7_v_first", {OP_RWKV7, 1, 1, 56, 40}, .v_first = true},
 
     {"engine", {OP_GATED_DELTA_RULE, 1, 2, 128, 128}, false, RECURD_F32, WINDOW_POOL},
     {"engine_v_first",
@@ -310,6 +311,7 @@ static struct script scripts[] = {
      true},
     {"engine_simple_gla", {OP_SIMPLE_GLA, 2, 2, 40, 384}, false, RECURD_F32, WINDOW_POOL, true},
     {"engine_kda", {OP_KDA, 1, 1, 128, 128, .conv_width = 4}, true, RECURD_BF16, WINDOW_POOL, true},
+    {"engine_narrow_kda", {OP_KDA, 1, 1, 40, 56}, true, RECURD_BF16, WINDOW_POOL},
     {"engine_rwkv7",
      {OP_RWKV7, 1, 1, 72, 88, .state_type = RECURD_BF16},
      false,

@@ -2,7 +2,6 @@
 // All of them are held transposed, so that each is the left operand of the next product.
 #pragma once
 
-#include "kernels/cuda/block16/inverse.cuh"
 #include "kernels/cuda/block16/sm90/narrow_wgmma.cuh"
 #include "kernels/cuda/block16/sm90/stage.cuh"
 #include "kernels/cuda/block16/state.cuh"
@@ -33,6 +32,8 @@ class Advancer
     // How many rows of E A and E Q read the state.
     static constexpr int READERS = (C::SOLVES + C::OUTPUTS) * BLOCK;
 
+    static constexpr uint32_t JOB_IS_DONE = ~0U; // in place of flags; it ends a sweep
+
     DEVICE Notes<C> &notes() const
     {
         return shared.notes[stage.index];
@@ -56,32 +57,32 @@ class Advancer
     DEVICE void run_job()
     {
         const Job &job = notes().job;
-        if (const StateView from = launch.source(job); state.is_square(from, extent()))
+        if (const StateView from = launch.source(job);
+            state.is_square(from, extent(), first_column()))
             state.load_square(from, first_column());
         else
             state.load(launch, job, extent(), first_column());
         wgmma::pin<C::K / 2>(state.s);
         if constexpr (C::OUTPUTS)
             aim_outputs(job);
-        float transition = 1; // of one channel, across the job so far
-
-        for (uint32_t flags = await_flags(stage);; release()) {
+        transition = 1;
+        for (uint32_t flags = await_flags(stage); flags != JOB_IS_DONE;) {
             if (C::OUTPUTS && __builtin_expect(flags & LEAVES_STATES, false))
                 leave_states(launch, notes().job, notes().span.first - notes().job.first_token,
                              [&](const StateView &to) {
                                  state.template store<false>(to, extent(), first_column());
                              });
-            if constexpr (!C::SOLVES && !C::OUTPUTS)
-                transition *= channel_decay(notes().decay, threadIdx.x % C::K);
-            const bool ends_job = flags & ENDS_JOB;
-            take_block(flags);
-            if (ends_job)
-                break;
+            flags = C::SOLVES && __builtin_expect(flags & IS_CAREFUL, false)
+                        ? sweep<C::SOLVES>(flags)
+                        : sweep<false>(flags);
         }
 
-        state.finish(launch, notes().job, extent(), first_column());
+        if (C::OUTPUTS && uniform(notes().flags) & CHECKS_WARMUP)
+            check_brief_warmup();
+        else
+            state.finish(launch, notes().job, extent(), first_column());
         if constexpr (!C::SOLVES && !C::OUTPUTS)
-            store_transition(transition);
+            store_transition();
         release();
     }
 
@@ -99,16 +100,27 @@ class Advancer
         return uniform(shared.notes[turn.index].flags);
     }
 
-    // Replaces the block's `flags` with the next one's, if the job has another.
-    DEVICE void take_block(uint32_t &flags)
+    // Takes blocks in one way, in a loop that has nothing else in it. Returns the flags of the
+    // block that it stops at. The job's last block is not released.
+    template <bool CAREFUL>
+    DEVICE uint32_t sweep(uint32_t flags)
     {
-        if constexpr (C::SOLVES)
-            if (__builtin_expect(flags & NEEDS_CARE, false))
-                return take_carefully(flags);
-        take_plainly(flags);
+        do {
+            if constexpr (!C::SOLVES && !C::OUTPUTS)
+                transition *= notes().decay_of(threadIdx.x % C::K);
+            if constexpr (CAREFUL)
+                flags = take_carefully(flags);
+            else
+                flags = take_plainly(flags);
+            if (flags != JOB_IS_DONE)
+                release();
+        } while ((flags & (LEAVES_STATES | IS_CAREFUL)) == (CAREFUL ? IS_CAREFUL : 0));
+        return flags;
     }
 
-    DEVICE void take_plainly(uint32_t &flags)
+    // These return the next block's flags.
+
+    DEVICE uint32_t take_plainly(uint32_t flags)
     {
         float read[2 * 8] = {}; // ((E A) S)' and then ((E Q) S)', or the one that is needed
         if constexpr (READERS > 0) {
@@ -126,47 +138,42 @@ class Advancer
             }
             commit();
         }
+        const Fragment v = values();
         decay_state();
-        const Fragment v =
-            strips(warp / Panel::BLOCKS).v.block(warp % Panel::BLOCKS).load_transposed();
         if constexpr (READERS > 0) {
             wgmma::wait();
             wgmma::pin<READERS / 2>(read);
         }
-        finish_block<false>(read, v, flags);
+        return finish_block<false>(read, v, flags);
     }
 
-    // To nearly the accuracy of fp32: the state and the rows that read it are in two parts each.
-    DEVICE void take_carefully(uint32_t &flags)
+    // To nearly the accuracy of fp32: the state and the delta keys are in two parts each. An error
+    // in (E Q) S is not fed back, so the high parts are enough there.
+    DEVICE uint32_t take_carefully(uint32_t flags)
     {
-        const Fragment v = fetch_values();
-        float read[2 * 8] = {}, along_low[8];
+        order_values();
+        float read[2 * 8] = {}, low_terms[8];
 #pragma unroll
-        for (int first = 0; first < C::KEY_BLOCKS; first += 2) {
-            const Split split[] = {Split(state.s + 8 * first), Split(state.s + 8 * first + 8)};
-            Fragment s[] = {split[0].high, split[0].low, split[1].high, split[1].low};
+        for (int c = 0; c < C::KEY_BLOCKS; c++) {
+            const SplitBlock<bf16> split(state.s + 8 * c);
+            Fragment s[] = {split.high, split.low};
             wgmma::pin(s);
             wgmma::begin();
-#pragma unroll
-            for (int i = 0; i < 4; i++)
-                start_reading(read, s[i], first + i / 2, first + i > 0);
-#pragma unroll
-            for (int i = 0; i < 2; i++)
-                wgmma::multiply_rows<BLOCK>(along_low, s[2 * i], key_block(strips().v, first + i),
-                                            first + i > 0);
-            wgmma::commit();
-            wgmma::wait();
+            start_reading(read, s[0], c, c > 0);
+            wgmma::multiply_rows<BLOCK>(low_terms, s[1], key_block(Part::EA, c), c > 0);
+            wgmma::multiply_rows<BLOCK>(low_terms, s[0], key_block(Part::EA_LOW, c), true);
+            commit();
+            wgmma::wait<C::PANELS - 1>(); // which frees registers for the next parts
             wgmma::pin<C::K / 2>(state.s);
         }
+        decay_state();
+        wgmma::wait();
         wgmma::pin<READERS / 2>(read);
-        wgmma::pin<8>(along_low);
+        wgmma::pin<8>(low_terms);
 #pragma unroll
         for (int i = 0; i < 8; i++)
-            read[i] += along_low[i];
-        decay_state();
-        finish_block<true>(read, v, flags);
-        if (threadIdx.x == 0)
-            count_careful_chunk(launch);
+            read[i] += low_terms[i];
+        return finish_block<true>(read, ordered_values(), flags);
     }
 
     // Without the barrier, ptxas spreads the products out among the work that follows them.
@@ -176,18 +183,18 @@ class Advancer
         __syncwarp();
     }
 
-    // 16 channels, given the strip that has the first 64.
-    DEVICE wgmma::Operand key_block(Strip &first, int block) const
+    // 16 of the channels.
+    DEVICE wgmma::Operand key_block(Part rows, int block) const
     {
-        return wgmma::Operand(first.panel())
+        return wgmma::Operand(strips().holding(rows).panel())
             .moved(block / Panel::BLOCKS * sizeof strips())
             .block_column(block % Panel::BLOCKS);
     }
 
     DEVICE void start_reading(float *read, const Fragment &s, int block, bool adds) const
     {
-        wgmma::multiply_rows<READERS>(read, s,
-                                      key_block(C::SOLVES ? strips().a : strips().q, block), adds);
+        wgmma::multiply_rows<READERS>(read, s, key_block(C::SOLVES ? Part::EA : Part::EQ, block),
+                                      adds);
     }
 
     DEVICE void decay_state()
@@ -198,154 +205,162 @@ class Advancer
         wgmma::pin<C::K / 2>(state.s);
     }
 
-    // The products for the outputs come before the update, behind which they would have to wait.
+    // The products for the outputs would have to wait behind the update. ptxas keeps them before it
+    // only if their results are stored before it too.
     template <bool CAREFUL>
-    DEVICE void finish_block(float *read, const Fragment &v, uint32_t &flags)
+    DEVICE uint32_t finish_block(float *read, const Fragment &v, uint32_t flags)
     {
         Floats u = {};
         if constexpr (C::SOLVES)
-            solve<CAREFUL>(read, v, u);
-
-        // Rounding errors pile up in a state that is erased far more than it is written, as a huge
-        // initial one is. So the update always takes both parts of U.
-        const Split written(u);
-        Fragment parts[] = {written.high, written.low}, values[] = {v};
+            notes().template solve<C, CAREFUL>(read, v, u);
         float *o = read + READERS / 2 - 8;
-        if constexpr (C::OUTPUTS && !C::DELTA)
-            add_product<CAREFUL>(o, values[0], QUERY_KEY);
-        if constexpr (C::OUTPUTS && C::SOLVES) {
-            constexpr int TRIANGLE = C::DELTA ? QUERY_KEY : QUERY_B;
-            add_product<CAREFUL>(o, parts[0], TRIANGLE);
-            if (CAREFUL)
-                add_product<false>(o, parts[1], TRIANGLE);
+        if constexpr (C::OUTPUTS) {
+            notes().template add_own_rows<C, CAREFUL>(o, v, u);
+            own_block().store_transposed(pack_block<bf16>(
+                [&](int i) { return o[i] * notes().template output_factor<C>(call.options, i); }));
         }
+        start_update<CAREFUL>(v, u);
+
+        // The wait for the next block hides that for the outputs.
+        const uint4 outputs = C::OUTPUTS ? own_unit(lane_index() / 2, lane_index() % 2) : uint4{};
+        Turn<C::STAGES> next = stage;
+        next.advance();
+        const uint32_t next_flags = flags & ENDS_JOB ? JOB_IS_DONE : await_flags(next);
         if constexpr (C::OUTPUTS)
-            wgmma::pin<8>(o);
+            store_outputs(outputs, flags);
+        wgmma::wait();
+        wgmma::pin<C::K / 2>(state.s);
+        return next_flags;
+    }
+
+    // The next share has taken the job's last block from zero, and so has dropped all of the state
+    // but what that block wrote. This state is needed no more, so it can become the dropped part.
+    DEVICE void check_brief_warmup()
+    {
+        const float whole = largest_in_warp(state.size());
+
+        // The factor is -1. Were it a constant, ptxas would take the two sizes for the same.
+        state.scale(copysignf(1, -whole));
+        wgmma::pin<C::K / 2>(state.s);
+        if (C::SOLVES && __builtin_expect(uniform(notes().flags) & IS_CAREFUL, false)) {
+            __syncwarp();
+            order_values();
+            write_from_zero<true>(ordered_values());
+        } else {
+            write_from_zero<false>(values());
+        }
+        if (!(largest_in_warp(state.size()) <= whole / 512))
+            notes().job.warmup->refuted = true;
+    }
+
+    // Adds what the block would write into a state of zero.
+    template <bool CAREFUL>
+    DEVICE void write_from_zero(const Fragment &v)
+    {
+        Floats nothing = {}, u = {};
+        if constexpr (C::SOLVES)
+            notes().template solve<C, CAREFUL>(nothing, v, u);
+        start_update<CAREFUL>(v, u);
+        wgmma::wait();
+        wgmma::pin<C::K / 2>(state.s);
+    }
+
+    // U always has both parts, for the reason that Written gives.
+    template <bool CAREFUL>
+    DEVICE void start_update(const Fragment &v, const Floats &u)
+    {
+        const SplitBlock<bf16> written(u);
+        Fragment parts[] = {written.high, written.low}, values[] = {v};
         if (C::SOLVES)
             wgmma::pin(parts);
         if (!C::DELTA)
             wgmma::pin(values);
         wgmma::begin();
         if constexpr (!C::DELTA) {
-            start_writing(values[0], strips().gates[0]);
+            start_writing(values[0], Part::DK);
             if (CAREFUL)
-                start_writing(values[0], strips().gates[1]);
+                start_writing(values[0], Part::DK_LOW);
         }
-        if constexpr (C::DELTA)
-            start_writing<CAREFUL>(parts, strips().gates[0], strips().gates[1]);
-        if constexpr (C::RANK_TWO)
-            start_writing<CAREFUL>(parts, strips().b, strips().k);
+        if constexpr (C::SOLVES) {
+            constexpr Part KEYS = C::DELTA ? Part::DK : Part::DB;
+            if (CAREFUL)
+                start_writing(parts[0], C::DELTA ? Part::DK_LOW : Part::DB_LOW);
+            start_writing(parts[1], KEYS);
+            start_writing(parts[0], KEYS);
+        }
         commit();
-
-        if constexpr (C::OUTPUTS)
-            store_outputs(o);
-        if (!(flags & ENDS_JOB)) {
-            Turn<C::STAGES> next = stage;
-            next.advance();
-            flags = await_flags(next);
-        }
-        wgmma::wait();
-        wgmma::pin<C::K / 2>(state.s);
     }
 
-    // U', each row times what it writes with.
-    template <bool CAREFUL>
-    DEVICE void solve(const float *along_key, const Fragment &v, Floats &u) const
+    // Starts S' += x R.
+    DEVICE void start_writing(const Fragment &x, Part rows)
     {
-#pragma unroll
-        for (int i = 0; i < 8; i++)
-            u[i] = C::DELTA ? element_of<bf16>(v, i) - notes().erase.across(i) * along_key[i]
-                            : along_key[i];
-        if constexpr (C::RANK_TWO)
-            add_product<CAREFUL>(u, v, DELTA_K);
-        if (CAREFUL)
-            substitute(notes().solved, u);
-        else
-            multiply_transposed<bf16>(u, pack_floats<bf16>(u), notes().inverse.right_operand());
-#pragma unroll
-        for (int i = 0; i < 8; i++)
-            u[i] *= C::DELTA ? notes().write.across(i) : 1;
-    }
-
-    template <bool CAREFUL>
-    DEVICE void add_product(float *sums, const Fragment &x, int triangle) const
-    {
-        if (CAREFUL)
-            multiply_transposed<bf16>(sums, x, notes().triangles[triangle].low.load());
-        multiply_transposed<bf16>(sums, x, notes().triangles[triangle].high.load());
-    }
-
-    // Starts S' += x R, given the strip that has R's first 64 channels.
-    DEVICE void start_writing(const Fragment &x, Strip &rows)
-    {
-        const wgmma::Operand operand(rows.panel(), sizeof strips());
+        const wgmma::Operand operand(strips().holding(rows).panel(), sizeof strips());
         if constexpr (C::PANELS == 1)
             wgmma::multiply<bf16>(state.s, x, operand, true);
         else
             wgmma::multiply_add<bf16>(state.s, x, operand);
     }
 
-    template <bool CAREFUL>
-    DEVICE void start_writing(const Fragment (&parts)[2], Strip &high, Strip &low)
+    // This warp's block of V'.
+    DEVICE Fragment values() const
     {
-        if (CAREFUL)
-            start_writing(parts[0], low);
-        start_writing(parts[1], high);
-        start_writing(parts[0], high);
+        return strips(warp / Panel::BLOCKS).v.block(warp % Panel::BLOCKS).load_transposed();
     }
 
-    // This warp's block of V', whose strip a careful block has given up.
-    DEVICE Fragment fetch_values() const
+    // Eight columns of a row in a block that only this warp uses. The gap puts the two halves of a
+    // row in different banks.
+    DEVICE uint4 &own_unit(int row, int half) const
     {
-        const advance_tensor &tensor = call.inputs[OP_V];
-        const Job &job = notes().job;
-        const TokenSpan span = notes().span;
-        const int column = opaque(first_column());
-        const int columns = job.kind == Job::STATE ? call.shape.value_dim - column : 0;
-        const uint16_t *corner = in_global(static_cast<const uint16_t *>(tensor.data)) +
-                                 span.first * tensor.token_stride +
-                                 (launch.head_offset(OP_V, job.head) + column);
-        Fragment block{};
-#pragma unroll
-        for (int i = 0; i < 8; i++)
-            if (fragment_column(i) < span.rows && fragment_row(i) < columns)
-                block.pairs[i / 2] |=
-                    corner[fragment_column(i) * tensor.token_stride + fragment_row(i)]
-                    << i % 2 * 16;
-        return block;
+        return shared.own_blocks[warp][row + half * (BLOCK + 4)];
+    }
+
+    DEVICE BlockAddress own_block() const
+    {
+        return {shared_address(&own_unit(lane_index() % BLOCK, lane_index() / BLOCK))};
+    }
+
+    // Starts to copy this warp's columns of V there, since a careful block has given up their
+    // strip.
+    DEVICE void order_values() const
+    {
+        const int row = lane_index() / 2, half = lane_index() % 2;
+        const int column = first_column() + half * 8;
+        const bool present = (row < notes().value_rows) & (column < call.shape.value_dim);
+        const int64_t offset = row * call.inputs[OP_V].token_stride + column;
+        copy_async<16>(shared_address(&own_unit(row, half)),
+                       notes().values + (present ? offset : 0), present);
+    }
+
+    DEVICE Fragment ordered_values() const
+    {
+        await_copies();
+        __syncwarp();
+        return own_block().load_transposed();
     }
 
     // Of a block's outputs, each lane stores eight columns of one token.
     DEVICE void aim_outputs(const Job &job)
     {
         const op_shape &shape = call.shape;
-        const int row = lane_index() / 2, column = first_column() + lane_index() % 2 * 8;
+        const int row = lane_index() / 2 - BLOCK - (job.warms_up ? BRIEF_WARMUP : 0);
+        const int column = first_column() + lane_index() % 2 * 8;
         output = static_cast<bf16 *>(call.output) +
                  (int64_t(job.first_token + row) * shape.value_heads + job.head) * shape.value_dim +
                  column;
         outputs_left = column < shape.value_dim ? job.tokens - row : 0;
+        block_stride = uniform(opaque(BLOCK * shape.value_heads * shape.value_dim));
     }
 
-    DEVICE void store_outputs(const float *o)
+    DEVICE void store_outputs(const uint4 &columns, uint32_t flags)
     {
-        // The gap puts the two halves of a row in different banks.
-        const auto place = [&](int row, int half) {
-            return &shared.outputs[warp][row + half * (BLOCK + 4)];
-        };
-        BlockAddress{shared_address(place(lane_index() % BLOCK, lane_index() / BLOCK))}
-            .store_transposed(pack_block<bf16>([&](int i) {
-                return o[i] * (C::DELTA ? notes().query.across(i) : call.options.scale);
-            }));
-        __syncwarp();
-        const uint4 part = *place(lane_index() / 2, lane_index() % 2);
-        if (outputs_left > 0)
-            *reinterpret_cast<uint4 *>(in_global(output)) = part;
-        output += BLOCK * call.shape.value_heads * call.shape.value_dim;
+        output += block_stride;
         outputs_left -= BLOCK;
+        if (outputs_left > 0 && !(flags & WARMS_UP))
+            *reinterpret_cast<uint4 *>(in_global(output)) = columns;
     }
 
     // If the job is a link's, M's diagonal.
-    DEVICE void store_transition(float transition) const
+    DEVICE void store_transition() const
     {
         const Workspace &workspace = launch.workspace;
         const int link = workspace.offsets.find(notes().job.to, launch.workers);
@@ -360,8 +375,10 @@ class Advancer
     Turn<C::STAGES> stage;
     unsigned blocks = 0; // that have been released
     State<bf16, C::K> state;
-    bf16 *output;
-    int outputs_left; // tokens, from this lane's on
+    float transition; // of one channel, across the job so far
+    bf16 *output;     // this lane's, in the last block
+    int outputs_left; // tokens, from that one on
+    int block_stride;
 };
 
 } // namespace recurd::channels

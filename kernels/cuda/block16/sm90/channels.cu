@@ -67,8 +67,13 @@ void run(Queue &queue, const Launch &launch)
 } // namespace
 } // namespace channels
 
-const Family HOPPER_CHANNELS = {
-    channels::load, channels::workers, channels::run, channels::slice_columns, {11, 0.4f}};
+const Family HOPPER_CHANNELS = {channels::load,
+                                channels::workers,
+                                channels::run,
+                                channels::slice_columns,
+                                {11, 0.4f},
+                                false, // finds_starts
+                                true}; // takes_brief_warmups
 
 const char *channels_shape_objection(const Call &call)
 {

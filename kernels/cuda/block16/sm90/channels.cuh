@@ -9,23 +9,6 @@
 namespace recurd::channels
 {
 
-// By one warp.
-template <class C>
-DEVICE void make_spans(Shared<C> &shared)
-{
-    const auto store = [](uint4 *to, const Fragment &span) {
-        to[lane_index()] = {span.pairs[0], span.pairs[1], span.pairs[2], span.pairs[3]};
-    };
-#pragma unroll
-    for (int lag = 0; lag < (C::DELTA ? 1 : 2); lag++) {
-        const Spans spans = Spans::with(lag);
-        store(shared.spans[lag].so_far, spans.so_far);
-        store(shared.spans[lag].own_anchor, spans.own_anchor);
-        store(shared.spans[lag].early_anchor, spans.early_anchor);
-    }
-    store(shared.rest_span, rest_span());
-}
-
 template <class C>
 DEVICE void set_up(const Maps &maps, Shared<C> &shared)
 {
@@ -35,11 +18,13 @@ DEVICE void set_up(const Maps &maps, Shared<C> &shared)
     }
     if (threadIdx.x < C::LOAD_BARRIERS)
         shared.loaded[threadIdx.x].init(1);
+    if (threadIdx.x < C::PREPARING)
+        shared.reloaded[threadIdx.x].init(1);
     if (threadIdx.x == WARP)
         for (const CUtensorMap *map : {&maps.g, &maps.k, &maps.q, &maps.v})
             prefetch_map(*map);
     if (warp_index() == 2)
-        make_spans(shared);
+        shared.spans.make();
     fence_for_async_reads();
     __syncthreads();
     await_earlier_kernels();
@@ -62,6 +47,8 @@ __global__ void __launch_bounds__(C::THREADS, C::RESIDENT)
 #ifdef __CUDA_ARCH_FEAT_SM90_ALL
     extern __shared__ __align__(1024) unsigned char memory[];
     Shared<C> &shared = *reinterpret_cast<Shared<C> *>(memory);
+    if (skips_pass(launch))
+        return;
     set_up(maps, shared);
     constexpr int ADVANCING_REGISTERS = C::PANELS == 1 ? 104 : 144;
     const int warp = warp_index();
@@ -71,7 +58,7 @@ __global__ void __launch_bounds__(C::THREADS, C::RESIDENT)
     } else {
         set_registers<256 - ADVANCING_REGISTERS>();
         if (warp - C::ADVANCING < C::PREPARING)
-            Preparer<C>(launch, shared, warp - C::ADVANCING).run();
+            Preparer<C>(launch, maps, shared, warp - C::ADVANCING).run();
         else
             Loader<C>(launch, maps, shared).run();
     }

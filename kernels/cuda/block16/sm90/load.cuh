@@ -47,6 +47,54 @@ class Betas
     int side = 0;
 };
 
+// Which rows of the inputs a job takes, as TMA wants to be told: the same in every lane.
+template <class C>
+class Source
+{
+  public:
+    DEVICE Source(const Launch &launch, const Job &job)
+        : call(launch.call), head(uniform(job.head)), key_head(uniform(launch.key_head(job.head))),
+          has_values(uniform(job.kind == Job::STATE))
+    {
+    }
+
+    // One thread calls this. A copy of no rows gives zeros.
+    DEVICE void start_copies(const Maps &maps, TokenSpan span, Strips<C> (&panels)[C::PANELS],
+                             AsyncBarrier &landed) const
+    {
+        const bool wide_gates = has_wide_gates(call);
+        landed.expect_bytes((3 + C::OUTPUTS + 2 * C::RANK_TWO + wide_gates) * C::PANELS *
+                            sizeof(Strip));
+#pragma unroll
+        for (int i = 0; i < C::PANELS; i++) {
+            auto &strips = panels[i];
+            const auto copy = [&](Strip &to, const CUtensorMap &map, int head, int column,
+                                  bool present = true) {
+                load_panel(to.panel(), map, head, i * Panel::SIDE + column,
+                           {span.first, present ? span.rows : 0}, landed);
+            };
+            copy(strips.gates[0], maps.g, head, 0, call.inputs[OP_G].data);
+            if (wide_gates)
+                copy(strips.gates[1], maps.g, head, Panel::SIDE / 2);
+            copy(strips.a, C::RANK_TWO ? maps.a : maps.k, key_head, 0);
+            if constexpr (C::RANK_TWO) {
+                copy(strips.k, maps.k, key_head, 0);
+                copy(strips.b, maps.b, key_head, 0);
+            }
+            if (C::OUTPUTS)
+                copy(strips.q, maps.q, key_head, 0);
+            copy(strips.v, maps.v, head, blockIdx.y * C::K, has_values);
+        }
+    }
+
+  private:
+    const Call &call;
+    const int head, key_head;
+    const bool has_values;
+};
+
+static_assert(BRIEF_WARMUP == BLOCK);
+
 template <class C>
 class Loader
 {
@@ -60,7 +108,7 @@ class Loader
     {
         JobQueue queue(launch);
         for (Job job; queue.next(job);)
-            if (uniform(first_column() < launch.columns(job)))
+            if (uniform(int(blockIdx.y) * C::K < launch.columns(job)))
                 load_job(job);
 #pragma unroll 1
         for (int warp = 0; warp < C::PREPARING; warp++) {
@@ -72,11 +120,6 @@ class Loader
     }
 
   private:
-    DEVICE static int first_column()
-    {
-        return blockIdx.y * C::K;
-    }
-
     DEVICE void load_job(const Job &job)
     {
         const op_shape &shape = call.shape;
@@ -84,23 +127,26 @@ class Loader
         const auto parameters = Fetched<C::K / WARP>::across_warp(parameter.tensor, parameter.row,
                                                                   parameter.offset, shape.key_dim);
         const Fetched<1> log_rate = fetch_element(call.inputs[OP_A_LOG], 0, job.head, C::DELTA);
-        const int head = uniform(job.head), key_head = uniform(launch.key_head(job.head));
-        const bool blank = uniform(job.kind == Job::BLANK),
-                   has_values = uniform(job.kind == Job::STATE);
+        const Source<C> source(launch, job);
+        const bool blank = uniform(job.kind == Job::BLANK);
         if (job.from && lane_index() == 0)
             prefetch_bytes(job.from, shape.key_dim * shape.value_dim *
                                          element_bytes(launch.source(job).dtype));
 
-        int token = uniform(job.first_token), left = uniform(job.tokens);
-        Betas betas(call, head, token, blank ? 0 : left);
+        const int lead = uniform(job.warms_up ? BRIEF_WARMUP : 0);
+        const uint32_t last_flags =
+            job.warmup && job.warmup->is_brief ? ENDS_JOB | CHECKS_WARMUP : ENDS_JOB;
+        int token = uniform(job.first_token) - lead, left = uniform(job.tokens) + lead;
+        Betas betas(call, job.head, token, blank ? 0 : left);
         do {
             const TokenSpan span{token, blank ? 0 : min(BLOCK, left)};
             Notes<C> &notes = claim_stage();
             if (elected()) {
-                start_copies(key_head, head, span, has_values);
+                source.start_copies(maps, span, shared.strips[stage.index],
+                                    shared.loaded[load.index]);
                 notes.job = job;
                 notes.span = span;
-                notes.flags = left <= BLOCK ? ENDS_JOB : 0;
+                notes.flags = left <= BLOCK ? last_flags : token < job.first_token ? WARMS_UP : 0;
                 if (leaves_states(job) && left > 0 && (token - job.first_token) % CHUNK == 0)
                     notes.flags |= LEAVES_STATES;
             }
@@ -110,41 +156,11 @@ class Loader
             for (int i = 0; i < C::K / WARP; i++)
                 notes.parameters[i * WARP + lane_index()] = parameters[i];
             if constexpr (C::DELTA)
-                betas.store_next(notes.write);
+                betas.store_next(notes.beta);
             hand_over();
             token += BLOCK;
             left -= BLOCK;
         } while (left > 0);
-    }
-
-    // One thread calls this. A copy of no rows gives zeros.
-    DEVICE void start_copies(int key_head, int head, TokenSpan span, bool has_values) const
-    {
-        const advance_tensor &g = call.inputs[OP_G];
-        const bool wide_gates = has_wide_gates(call);
-        AsyncBarrier &landed = shared.loaded[load.index];
-        landed.expect_bytes((3 + C::OUTPUTS + 2 * C::RANK_TWO + wide_gates) * C::PANELS *
-                            sizeof(Strip));
-#pragma unroll
-        for (int i = 0; i < C::PANELS; i++) {
-            auto &strips = shared.strips[stage.index][i];
-            const auto copy = [&](Strip &to, const CUtensorMap &map, int head, int column,
-                                  bool present = true) {
-                load_panel(to.panel(), map, head, i * Panel::SIDE + column,
-                           {span.first, present ? span.rows : 0}, landed);
-            };
-            copy(strips.gates[0], maps.g, head, 0, g.data);
-            if (wide_gates)
-                copy(strips.gates[1], maps.g, head, Panel::SIDE / 2);
-            copy(strips.a, C::RANK_TWO ? maps.a : maps.k, key_head, 0);
-            if constexpr (C::RANK_TWO) {
-                copy(strips.k, maps.k, key_head, 0);
-                copy(strips.b, maps.b, key_head, 0);
-            }
-            if (C::OUTPUTS)
-                copy(strips.q, maps.q, key_head, 0);
-            copy(strips.v, maps.v, head, first_column(), has_values);
-        }
     }
 
     DEVICE Notes<C> &claim_stage()

@@ -1,19 +1,118 @@
 // A preparing warp: all of a block that does not involve the state.
 #pragma once
 
-#include "kernels/cuda/block16/inverse.cuh"
-#include "kernels/cuda/block16/sm90/products.cuh"
-#include "kernels/cuda/primitives/margins.cuh"
+#include "kernels/cuda/block16/channel_prepare.cuh"
+#include "kernels/cuda/block16/sm90/load.cuh"
 
 namespace recurd::channels
 {
+
+// A stage's strips, as a Place for channel_pass.cuh.
+template <class C, bool CAREFUL>
+class StripPlace : public BlockInputs<C, C::LAGS>
+{
+  public:
+    static constexpr int WIDTH = C::RANK_TWO || CAREFUL ? 1 : 2;
+
+    DEVICE StripPlace(const Call &call, Shared<C> &shared, int stage)
+        : StripPlace(call, shared, shared.notes[stage], shared.strips[stage][0])
+    {
+    }
+
+    DEVICE static int first_of(int turn)
+    {
+        return turn;
+    }
+
+    DEVICE void read_gates(Floats (&g)[WIDTH], unsigned first) const
+    {
+        const auto read_narrow = [&](auto type) {
+#pragma unroll
+            for (int step = 0; step < WIDTH; step++) {
+                const Fragment block = in(strips.gates[0], step).load_transposed();
+#pragma unroll
+                for (int i = 0; i < 8; i++)
+                    g[step][i] = element_of<decltype(type)>(block, i);
+            }
+        };
+        if (this->call.inputs[OP_G].dtype == RECURD_BF16)
+            return read_narrow(bf16{});
+        if (!has_wide_gates(this->call))
+            return read_narrow(half{});
+        Strip *halves = (&strips)[first / Panel::BLOCKS].gates;
+        const int channel = CAREFUL ? first % Panel::BLOCKS * BLOCK / 2 : first % 2 * BLOCK;
+        const uint32_t own =
+            opaque(shared_address(&halves[CAREFUL ? 0 : first / 2 % 2].panel().element(
+                fragment_column(0), 2 * (channel + fragment_row(0)))));
+#pragma unroll
+        for (int i = 0; i < 8 * WIDTH; i++) {
+            const int row = (i & 1) + (i & 4) * 2, step = i / 8, is_late = i / 2 % 2;
+            const int eights = CAREFUL ? step : 2 * step + is_late;
+            g[step][i % 8] = shared_at<float>((own ^ row % 8 * 16 ^ eights * 32) + row * 128 +
+                                              (CAREFUL ? is_late * sizeof(Strip) : 0));
+        }
+    }
+
+    DEVICE BlockAddress in(Part part, int, int step) const
+    {
+        return in(strips.holding(part), step);
+    }
+
+    DEVICE void move_on(unsigned first)
+    {
+        const unsigned column = first % Panel::BLOCKS, next = (first + WIDTH) % Panel::BLOCKS;
+        place = opaque((place ^ (column ^ next) * BLOCK * 2) + (next == 0 ? sizeof strips : 0));
+    }
+
+  private:
+    DEVICE StripPlace(const Call &call, const Shared<C> &shared, Notes<C> &notes, Strips<C> &strips)
+        : BlockInputs<C, C::LAGS>{call,       shared.spans,
+                                  notes,      notes.parameters,
+                                  notes.rate, uniform(notes.span.rows)},
+          strips(strips), place(strips.a.block(0).own)
+    {
+        if (CAREFUL && has_wide_gates(call))
+            spread_gates();
+    }
+
+    // The two parts of D K would overwrite gates in fp32 that have not been read yet. This moves
+    // each 16 channels' gates to where those parts go: the first eight to one strip, the rest to
+    // the other.
+    DEVICE void spread_gates() const
+    {
+        const int half = lane_index() / BLOCK;
+#pragma unroll 1
+        for (int panel = 0; panel < C::PANELS; panel++) {
+            Strip *halves = (&strips)[panel].gates;
+            uint4 units[8];
+#pragma unroll
+            for (int i = 0; i < 8; i++)
+                units[i] = halves[half].panel().unit(own_row(), i);
+            __syncwarp();
+#pragma unroll
+            for (int i = 0; i < 8; i++)
+                halves[i / 2 % 2].panel().unit(own_row(), 4 * half + i / 4 * 2 + i % 2) = units[i];
+        }
+        __syncwarp();
+    }
+
+    // The strip is named by its likeness in the stage's first panel.
+    DEVICE BlockAddress in(const Strip &strip, int step) const
+    {
+        return {(place ^ step * BLOCK * 2) + uint32_t(&strip - &strips.a) * uint32_t(sizeof strip)};
+    }
+
+    Strips<C> &strips; // of the first panel
+    uint32_t place;    // this lane's address of the loop's current channels, in the strip `a`
+};
 
 template <class C>
 class Preparer
 {
   public:
-    DEVICE Preparer(const Launch &launch, Shared<C> &shared, int warp)
-        : launch(launch), call(launch.call), shared(shared), stage{warp}, load{warp}
+    DEVICE Preparer(const Launch &launch, const Maps &maps, Shared<C> &shared, int warp)
+        : launch(launch), call(launch.call), maps(maps), shared(shared),
+          warp(warp), stage{warp}, load{warp}
     {
     }
 
@@ -23,7 +122,10 @@ class Preparer
             shared.loaded[load.index].wait(load.parity);
             if (uniform(notes().span.rows) == Notes<C>::FINISHED)
                 return;
-            prepare();
+            if constexpr (C::SOLVES)
+                prepare_either_way();
+            else
+                prepare<false>();
             fence_for_async_reads();
             shared.ready[stage.index].arrive_as_warp();
         }
@@ -35,130 +137,64 @@ class Preparer
         return shared.notes[stage.index];
     }
 
-    // Where a lane has a row to itself, both halves of the warp do the same.
-    DEVICE static int own_row()
-    {
-        return lane_index() % BLOCK;
-    }
-
-    DEVICE void prepare() const
-    {
-        ChannelPass<C> pass(launch, shared, stage.index);
-        pass.take_plainly();
-        if constexpr (!C::SOLVES)
-            store_triangles<false>(pass);
-        else if (__builtin_expect(!solve(pass), false))
-            prepare_carefully();
-    }
-
-    // Stores the triangles and the inverse. Returns whether bf16 operands are good enough.
-    DEVICE bool solve(const ChannelPass<C> &pass) const
-    {
-        const float strength = scale_rows(pass.row_sums);
-        __syncwarp();
-        store_triangles<false>(pass);
-        __syncwarp();
-        Margins margins;
-        RangeWatch<bf16> range;
-        margins.add_token(strength, mildest_gate() / BLOCK);
-        margins.add_squares(strength, invert(notes().solved, notes().inverse, range));
-        return __all_sync(ALL_LANES, margins.hold());
-    }
-
-    DEVICE void prepare_carefully() const
-    {
-        ChannelPass<C> pass(launch, shared, stage.index);
-        __syncwarp();
-        pass.take_carefully();
-        store_triangles<true>(pass);
-        if (lane_index() == 0)
-            notes().flags |= NEEDS_CARE;
-    }
-
-    // Fills in the factors of each row. Returns how much of its own direction this lane's erases.
-    DEVICE float scale_rows(const RowSums (&sums)[2]) const
-    {
-        // Two lanes of each quad offer the sums of its two rows.
-        const RowSums offered = lane_index() % 2 ? sums[1] : sums[0];
-        const int holder = own_row() % 8 * 4 + own_row() / 8;
-        const float norm = __shfl_sync(ALL_LANES, offered.strength, holder);
-        if (C::RANK_TWO)
-            return norm;
-        const op_options &options = call.options;
-        const float query_norm = __shfl_sync(ALL_LANES, offered.query_other, holder);
-        const float key_scale = options.qk_l2norm ? rsqrtf(norm + L2NORM_EPSILON) : 1,
-                    query_scale = options.qk_l2norm ? rsqrtf(query_norm + L2NORM_EPSILON) : 1;
-        const float beta = notes().write.of[own_row()];
-        __syncwarp();
-        if (lane_index() < BLOCK) {
-            notes().erase.of[own_row()] = key_scale;
-            notes().write.of[own_row()] = beta * key_scale;
-            notes().query.of[own_row()] = options.scale * query_scale;
-        }
-        return beta * norm * key_scale * key_scale;
-    }
-
-    // No channel's gates add up to more.
-    DEVICE float mildest_gate() const
-    {
-        const float4 decays = notes().decay[lane_index() % (C::K / 4)];
-        const float own = fmaxf(fmaxf(decays.x, decays.y), fmaxf(decays.z, decays.w));
-        return __log2f(__uint_as_float(__reduce_max_sync(ALL_LANES, __float_as_uint(own))));
-    }
-
+    // Returns whether the block needs care.
     template <bool CAREFUL>
-    DEVICE void store_triangles(const ChannelPass<C> &pass) const
+    DEVICE bool prepare() const
     {
-        const Triangles &triangles = pass.triangles;
-        const auto store = [&](int which, const Floats &below, auto diagonal) {
-            Floats entries;
-#pragma unroll
-            for (int i = 0; i < 8; i++)
-                entries[i] = is_below_diagonal(i) ? below[i]
-                             : is_on_diagonal(i)  ? diagonal(pass.row_sums[i / 2 % 2])
-                                                  : 0;
-            const Split split(entries);
-            notes().triangles[which].high.store(split.high);
-            if (CAREFUL)
-                notes().triangles[which].low.store(split.low);
-        };
-        if (C::OUTPUTS)
-            store(QUERY_KEY, triangles.query_key, [](RowSums sums) { return sums.query_key; });
-        if constexpr (C::RANK_TWO) {
-            if (C::OUTPUTS)
-                store(QUERY_B, triangles.query_b, [](RowSums sums) { return sums.query_other; });
-            store(DELTA_K, triangles.delta_k, [](RowSums) { return 0.0f; });
-        }
-        if constexpr (C::SOLVES) {
-            const auto entry = [&](int i) {
-                const float x = C::RANK_TWO ? triangles.delta_b[i]
-                                            : -notes().erase.down(i) * triangles.delta_k[i] *
-                                                  notes().write.across(i);
-                return is_below_diagonal(i) ? x : 0;
-            };
-#pragma unroll
-            for (int i = 0; i < 8; i += 2)
-                reinterpret_cast<float2 &>(notes().solved[fragment_row(i)][fragment_column(i)]) = {
-                    entry(i), entry(i + 1)};
-        }
+        return ChannelPreparation<StripPlace<C, CAREFUL>, CAREFUL>({call, shared, stage.index})
+            .run();
     }
 
-    // For a fragment's element i. Most of its quarters lie wholly on one side.
-    DEVICE static bool is_below_diagonal(int i)
+    DEVICE void prepare_either_way()
     {
-        return i / 2 == 1 || (i / 2 != 2 && fragment_column(i % 2) < fragment_row(0));
+        // Without outputs, which job follows which depends on timing, and no result may.
+        if (!C::OUTPUTS &&
+            uniform(notes().span.first - notes().job.first_token) < C::PREPARING * BLOCK)
+            guess = {};
+        if (__builtin_expect(!guess.expects_care(), true)) {
+            if (__builtin_expect(!prepare<false>(), true))
+                return;
+            reload();
+        }
+        guess.note(launch, prepare<true>());
+        if (lane_index() == 0)
+            mark_careful();
     }
 
-    DEVICE static bool is_on_diagonal(int i)
+    DEVICE void mark_careful() const
     {
-        return i / 2 % 3 == 0 && fragment_column(i % 2) == fragment_row(0);
+        const advance_tensor &v = call.inputs[OP_V];
+        Notes<C> &own = notes();
+        own.flags |= IS_CAREFUL;
+        own.values = static_cast<const bf16 *>(v.data) + own.span.first * v.token_stride +
+                     launch.head_offset(OP_V, own.job.head);
+        own.value_rows = own.job.kind == Job::STATE ? own.span.rows : 0;
+        count_careful_chunk(launch);
+    }
+
+    // Puts the strips back as the loading warp left them.
+    DEVICE void reload()
+    {
+        const Source<C> source(launch, notes().job);
+        const TokenSpan span{uniform(notes().span.first), uniform(notes().span.rows)};
+        AsyncBarrier &landed = shared.reloaded[warp];
+        fence_for_async_reads();
+        __syncwarp();
+        if (elected())
+            source.start_copies(maps, span, shared.strips[stage.index], landed);
+        landed.arrive_as_warp();
+        landed.wait(reloads++ % 2);
     }
 
     const Launch &launch;
     const Call &call;
+    const Maps &maps;
     Shared<C> &shared;
+    const int warp;
     Turn<C::STAGES> stage;
     Turn<C::LOAD_BARRIERS> load;
+    CareGuess guess;
+    unsigned reloads = 0;
 };
 
 } // namespace recurd::channels

@@ -11,7 +11,7 @@
 // block takes as many value columns as it has channels. TMA pads both with zeros.
 #pragma once
 
-#include "kernels/cuda/block16/anchors.cuh"
+#include "kernels/cuda/block16/channel_pass.cuh"
 #include "kernels/cuda/chunk64/sm90/copies.cuh"
 #include "kernels/cuda/chunk64/sm90/wgmma.cuh"
 
@@ -20,25 +20,15 @@ namespace recurd::channels
 
 using namespace blockwise;
 
-enum class Rule {
-    ADDITIVE, // GLA and RWKV-6
-    DELTA,    // KDA
-    RANK_TWO, // RWKV-7
-};
-
-// What an instance of the kernel is for. Templates take it as C.
-template <int KEY_DIM, Rule RULE, bool HAS_OUTPUTS>
-struct Case {
-    static constexpr int K = KEY_DIM;
-    static constexpr bool OUTPUTS = HAS_OUTPUTS;
-    static constexpr bool DELTA = RULE == Rule::DELTA, RANK_TWO = RULE == Rule::RANK_TWO;
-    static constexpr bool SOLVES = DELTA || RANK_TWO; // it has a delta key, and so an inverse
-
-    static constexpr int PANELS = K / Panel::SIDE, KEY_BLOCKS = K / BLOCK;
+// What an instance of the kernel is for.
+template <int K, Rule RULE, bool OUTPUTS>
+struct Case : BlockCase<bf16, K, RULE, OUTPUTS> {
+    static constexpr int PANELS = K / Panel::SIDE;
     static constexpr int ADVANCING = K / BLOCK, PREPARING = ADVANCING - 1; // warps
     static constexpr int THREADS = 2 * ADVANCING * WARP;
     static constexpr int RESIDENT = 2 / PANELS; // thread blocks on a multiprocessor
-    static constexpr int STAGES = RANK_TWO ? 5 : PANELS == 1 ? 6 : 9;
+    static constexpr int STAGES = RULE == Rule::RANK_TWO ? 5 : PANELS == 1 ? 6 : 9;
+    static constexpr int LAGS = RULE == Rule::DELTA ? 1 : 2;
 
     // Loads may land out of order. So that a preparing warp sees every phase of the barriers that
     // it waits at, their number is a multiple of the warps'.
@@ -70,89 +60,66 @@ struct alignas(1024) Strip {
 //   v          V                                        the low part of E A
 //   k          K, in rank two                           the low part of D B
 //   b          B                          D B
-struct Strips {
+struct CommonStrips {
     Strip a, q; // together they are one operand
     Strip gates[2];
     Strip v;
 };
 
-struct RankTwoStrips : Strips {
+struct RankTwoStrips : CommonStrips {
     Strip k, b;
 };
 
 template <class C>
-using StripsOf = std::conditional_t<C::RANK_TWO, RankTwoStrips, Strips>;
-
-// A block as the right operand of multiply_transposed(), each lane's part in one piece.
-class RightOperand
-{
-  public:
-    DEVICE void store(const Fragment &block)
+struct Strips : std::conditional_t<C::RANK_TWO, RankTwoStrips, CommonStrips> {
+    DEVICE Strip &holding(Part part)
     {
-        parts[lane_index()] = {block.pairs[0], block.pairs[2], block.pairs[1], block.pairs[3]};
+        if constexpr (C::RANK_TWO) {
+            if (part == Part::K || part == Part::DB_LOW)
+                return this->k;
+            if (part == Part::B || part == Part::DB)
+                return this->b;
+        }
+        return part == Part::Q || part == Part::EQ ? this->q
+               : part == Part::DK                  ? this->gates[0]
+               : part == Part::DK_LOW              ? this->gates[1]
+               : part == Part::EA_LOW              ? this->v
+                                                   : this->a;
     }
-
-    DEVICE Fragment load() const
-    {
-        const uint4 part = parts[lane_index()];
-        return {part.x, part.z, part.y, part.w};
-    }
-
-  private:
-    uint4 parts[WARP];
-};
-
-// Only a careful block has the low part.
-struct SplitOperand {
-    RightOperand high, low;
 };
 
 enum Flag : uint32_t {
     ENDS_JOB = 1,
     LEAVES_STATES = 2, // before the block
-    NEEDS_CARE = 4,    // from the preparing warp
+    WARMS_UP = 4,      // the block precedes the job's own, and has no outputs
+    CHECKS_WARMUP = 8, // it is the job's last, and the next share warms up on it
+    IS_CAREFUL = 16,   // from the preparing warp
 };
 
-// Of a stage, all but its strips.
+// Of a stage, all but its strips. These are from the loading warp, as is beta.
 template <class C>
-struct Notes {
+struct Notes : ChannelNotes<C::K, C::RANK_TWO> {
     static constexpr int FINISHED = -1;
 
-    // From the loading warp.
     Job job;
     TokenSpan span; // its rows may be FINISHED
     float rate;     // e^A_log
     uint32_t flags;
     alignas(16) float parameters[C::K]; // a ChannelParameter
 
-    // From the preparing warp.
-    float4 decay[C::K / 4];                      // e, in the order of channel_decay()
-    PerRow erase, query;                         // the factors on (E A) S, and on O
-    PerRow write;                                // on U; as loaded, beta
-    SplitOperand triangles[C::RANK_TWO ? 3 : 1]; // by the names below
-    Tile<C::SOLVES ? BLOCK : 0> inverse;
-    alignas(16) Triangle solved; // N, in U = (I - N)^-1 R
-};
-
-enum {
-    QUERY_KEY,
-    QUERY_B,
-    DELTA_K
-};
-
-// Of the lanes of a warp. Finding them anew would take longer.
-struct StoredSpans {
-    uint4 so_far[WARP], own_anchor[WARP], early_anchor[WARP];
+    // From the preparing warp, for a careful block: the head's V in global memory.
+    const bf16 *values;
+    int value_rows;
 };
 
 template <class C>
 struct Shared {
-    StripsOf<C> strips[C::STAGES][C::PANELS];
+    Strips<C> strips[C::STAGES][C::PANELS];
     Notes<C> notes[C::STAGES];
-    StoredSpans spans[C::DELTA ? 1 : 2]; // by their lag
-    uint4 rest_span[WARP];
-    uint4 outputs[C::ADVANCING][WARP + 4]; // on their way out
+    Spans<C::LAGS> spans;
+    uint4 own_blocks[C::ADVANCING][WARP + 4]; // O on its way out, and a careful block's V
     AsyncBarrier loaded[C::LOAD_BARRIERS], ready[C::STAGES], released[C::STAGES];
+    AsyncBarrier reloaded[C::PREPARING];
 };
 
 // The place of the thread block's n-th block of rows, in a ring of COUNT barriers.
@@ -168,11 +135,6 @@ struct Turn {
         index -= index >= COUNT ? COUNT : 0;
     }
 };
-
-DEVICE bool has_wide_gates(const Call &call)
-{
-    return call.inputs[OP_G].data && call.inputs[OP_G].dtype == RECURD_F32;
-}
 
 struct Maps {
     CUtensorMap q, k, v, g, a, b;

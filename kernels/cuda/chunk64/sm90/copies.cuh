@@ -119,11 +119,6 @@ DEVICE void store_panel(const Panel &from, const CUtensorMap &map, int head, int
 
 #undef RECURD_BOX
 
-DEVICE void prefetch_bytes(const void *from, int bytes)
-{
-    asm volatile("cp.async.bulk.prefetch.L2.global [%0], %1;" ::"l"(from), "r"(bytes));
-}
-
 DEVICE void prefetch_map(const CUtensorMap &map)
 {
     asm volatile("prefetch.tensormap [%0];" ::"l"(&map));

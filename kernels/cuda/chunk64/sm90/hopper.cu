@@ -97,7 +97,7 @@ __global__ void __launch_bounds__(THREADS<HAS_DELTA>, 1)
 #ifdef __CUDA_ARCH_FEAT_SM90_ALL
     extern __shared__ __align__(1024) unsigned char memory[];
     Shared &shared = *reinterpret_cast<Shared *>(memory);
-    if (skips_repair(launch))
+    if (skips_pass(launch))
         return;
     set_up<HAS_DELTA>(maps, shared);
     if constexpr (HAS_DELTA)

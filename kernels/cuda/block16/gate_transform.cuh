@@ -1,10 +1,10 @@
 // KDA's fused steps on its gates, in the fewest instructions.
 #pragma once
 
-#include "kernels/cuda/block16/sm90/stage.cuh"
+#include "kernels/cuda/block16/block.cuh"
 #include "kernels/cuda/primitives/gates.cuh"
 
-namespace recurd::channels
+namespace recurd::blockwise
 {
 
 // Turns the inputs of a block's gates into logarithms to base 2.
@@ -53,4 +53,4 @@ class GateTransform
     float slope, unit;
 };
 
-} // namespace recurd::channels
+} // namespace recurd::blockwise
