@@ -70,6 +70,14 @@ struct Geometry {
         blocks = dim3(bands(), shape.value_heads, call.sequences + halved);
     }
 
+    // A block asks for so much that no more than RESIDENT share a processor. If each could have its
+    // own, it is two: those that start while the kernel ahead still runs would crowd together.
+    size_t least_shared_bytes(const gpu_device &gpu) const
+    {
+        const bool is_sparse = int64_t(blocks.x) * blocks.y * blocks.z <= gpu.base.info.processors;
+        return gpu.most_shared_bytes / ((is_sparse ? 2 : RESIDENT) + 1) + 1024;
+    }
+
     static int column_bytes(const op_shape &shape)
     {
         return shape.key_dim * element_bytes(shape.state_type);
@@ -223,12 +231,10 @@ void run_decode(Queue &queue, const Launch &launch)
                             !params.has_initial && !params.accepted && !params.speculates;
     const DecodeKernel kernel =
         KERNELS[call.shape.state_type][call.inputs[OP_Q].dtype][2 * defers + is_one_row];
-    size_t shared_bytes =
+    const size_t used_bytes =
         params.tiles_offset + std::min(geometry.columns, tiles_ahead(is_one_row) * NARROW) * K *
                                   element_bytes(call.shape.state_type);
-    if (!defers) // keeps further blocks out; see UPDATED_BYTES
-        shared_bytes =
-            std::max<size_t>(shared_bytes, queue.gpu.most_shared_bytes / (RESIDENT + 1) + 1024);
+    const size_t shared_bytes = std::max(used_bytes, geometry.least_shared_bytes(queue.gpu));
     for_each_grid(geometry.blocks, params.first_layer, [&](dim3 grid) {
         queue.launch(kernel, grid, decode::THREADS, shared_bytes, params);
     });
