@@ -86,7 +86,7 @@ endif()
 
 enable_language(CUDA)
 if(RECURD_CUDA_ARCHITECTURES STREQUAL "check")
-  set(RECURD_GPU_CODE 80-virtual)
+  set(RECURD_GPU_CODE 80)
   set(RECURD_HOPPER_CODE [compute_90a,sm_90a])
 elseif(NOT RECURD_CUDA_ARCHITECTURES MATCHES "^(all|native)$")
   set(RECURD_GPU_CODE "${RECURD_CUDA_ARCHITECTURES}")
