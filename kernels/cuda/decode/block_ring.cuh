@@ -68,7 +68,8 @@ class BlockRing
         const auto field = [&](int number) { return __shfl_sync(ALL_LANES, word, number); };
         const Cursor cursor{field(0), field(1), field(2), field(3)};
         count = cursor.count + min(cursor.drafted, sequence.accepted * sequence.per_token);
-        const int capacity = params.staggers ? cursor.capacity(slot.number, 0) : RING_ENTRIES;
+        const int phase = slot.number * 0x9e3779b9U >> 28; // an engine's slots may be evenly spaced
+        const int capacity = params.staggers ? cursor.capacity(phase, 0) : RING_ENTRIES;
         folds = sequence.is_fresh || count + sequence.rows > capacity;
         settled = {folds ? 0 : count, 0, key_number(cursor, folds ? count : 0),
                    folds ? !sequence.is_fresh : cursor.has_folded};
