@@ -1,5 +1,5 @@
 /*
- * Hopper's copy engine (TMA): tensor maps, and copies of their boxes to and from shared memory.
+ * Hopper's copy engine (TMA): tensor maps, and copies of their boxes, or of plain bytes.
  * A load arrives when a warp waits at its barrier, and a store leaves when its thread waits for it.
  */
 #include "tests/emulator/mbarriers.h"
@@ -83,6 +83,19 @@ static struct box read_box(struct warp *warp, const struct instruction *in, int 
     return box;
 }
 
+/* Plain bytes are the box of a tensor with one axis. Their number is the third operand. */
+static struct box plain_box(struct warp *warp, const struct instruction *in, int lane, int global,
+                            uint32_t shared)
+{
+    const uint64_t address = wide_lane(OPERAND(global), lane) + in->offsets[global];
+    const uint32_t bytes = OPERAND(2)[lane];
+    if ((address | shared | bytes) % UNIT)
+        fault(warp, lane, "its addresses and its size are not multiples of 16 bytes");
+    const struct tensor_map map = {address, {bytes / UNIT}, {UNIT}, {(uint16_t)(bytes / UNIT)}, 1,
+                                   UNIT};
+    return (struct box){map, .shared = shared, .instruction = in, .lane = lane};
+}
+
 static int count_units(const struct box *box)
 {
     int bytes = (int)box->map.strides[0];
@@ -115,11 +128,12 @@ static struct unit locate_unit(struct warp *warp, const struct box *box, int ind
     return unit;
 }
 
-static void load_boxes(struct warp *warp, const struct instruction *in)
+static void load_boxes(struct warp *warp, const struct instruction *in, bool plain)
 {
     EACH_OF (lane, warp->active) {
-        const struct box box =
-            read_box(warp, in, (int)lane, 1, in->offsets[1], OPERAND(0)[lane] + in->offsets[0]);
+        const uint32_t shared = OPERAND(0)[lane] + in->offsets[0];
+        const struct box box = plain ? plain_box(warp, in, (int)lane, 1, shared)
+                                     : read_box(warp, in, (int)lane, 1, in->offsets[1], shared);
         struct mbarrier *barrier =
             mbarrier_at(warp, box.lane, OPERAND(in->count - 1)[lane] + in->offsets[2]);
         for (int i = 0, count = count_units(&box); i < count; i++) {
@@ -133,12 +147,13 @@ static void load_boxes(struct warp *warp, const struct instruction *in)
     }
 }
 
-static void queue_stores(struct warp *warp, const struct instruction *in)
+static void queue_stores(struct warp *warp, const struct instruction *in, bool plain)
 {
     EACH_OF (lane, warp->active) {
         struct box *box = APPEND(warp->stores, warp->store_count);
-        *box = read_box(warp, in, (int)lane, 0, in->offsets[0],
-                        OPERAND(in->count - 1)[lane] + in->offsets[1]);
+        const uint32_t shared = OPERAND(plain ? 1 : in->count - 1)[lane] + in->offsets[1];
+        *box = plain ? plain_box(warp, in, (int)lane, 0, shared)
+                     : read_box(warp, in, (int)lane, 0, in->offsets[0], shared);
         box->group = warp->store_groups[lane];
         for (int i = 0, count = count_units(box); warp->block->lines && i < count; i++)
             races_check(warp, box->lane, locate_unit(warp, box, i).shared, UNIT, false);
@@ -173,8 +188,10 @@ INSTRUCTION("cp.async.bulk.commit_group", FLOW_NEXT)
 }
 
 /* clang-format off */
-INSTRUCTION("cp.async.bulk.tensor.mbarrier::complete_tx::bytes", FLOW_NEXT) { load_boxes(warp, in); }
-INSTRUCTION("cp.async.bulk.tensor.bulk_group", FLOW_NEXT) { queue_stores(warp, in); }
+INSTRUCTION("cp.async.bulk.tensor.mbarrier::complete_tx::bytes", FLOW_NEXT) { load_boxes(warp, in, false); }
+INSTRUCTION("cp.async.bulk.mbarrier::complete_tx::bytes", FLOW_NEXT) { load_boxes(warp, in, true); }
+INSTRUCTION("cp.async.bulk.tensor.bulk_group", FLOW_NEXT) { queue_stores(warp, in, false); }
+INSTRUCTION("cp.async.bulk.bulk_group", FLOW_NEXT) { queue_stores(warp, in, true); }
 INSTRUCTION("cp.async.bulk.wait_group", FLOW_NEXT) { await_stores(warp, in); }
 INSTRUCTION("cp.async.bulk.wait_group.read", FLOW_NEXT) { await_stores(warp, in); }
 
