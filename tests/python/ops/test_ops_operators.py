@@ -160,6 +160,13 @@ def test_kda_makes_its_gate_from_raw_input(bound, device):
     assert_close(states[0, 1], reference("kda", rows("kda", inputs | {"g": gate}, 0, 64))[1])
 
 
+@pytest.mark.parametrize("form", ["chunk", "fused_recurrent"])
+def test_kda_takes_no_a_log_as_zero(form, device):
+    inputs = make_inputs("kda", 9)
+    o, _ = getattr(recurd.ops, f"{form}_kda")(**tensors(inputs, device), use_gate_in_kernel=True)
+    assert_close(o[0], reference("kda", inputs | {"g": -np.logaddexp(0, inputs["g"])})[0])
+
+
 @pytest.mark.parametrize("op", ["gated_delta_rule", "gla"])
 def test_intermediate_states_have_the_type_of_k(op, device):
     given = tensors(make_inputs(op, 70), device, "bfloat16")

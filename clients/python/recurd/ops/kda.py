@@ -1,11 +1,12 @@
 """Kimi delta attention: the gated delta rule with a gate for each key channel, [B, T, Hv, K].
 
 With `use_gate_in_kernel`, g becomes -exp(A_log) softplus(g + dt_bias), or with a `lower_bound`,
-lower_bound sigmoid(exp(A_log) (g + dt_bias)).
+lower_bound sigmoid(exp(A_log) (g + dt_bias)). `A_log` and `dt_bias` are zero unless given.
 """
 
 from typing import Any
 
+import torch
 from torch import Tensor
 
 from recurd._errors import InvalidError
@@ -23,6 +24,13 @@ _OPERATOR = Operator(
     "allow_neg_eigval",
     "lower_bound",
 )
+
+
+def _or_zeros(A_log: Tensor | None, g: Tensor | None) -> Tensor | None:
+    """A malformed g is left for the operator to refuse."""
+    if A_log is not None or not isinstance(g, Tensor):
+        return A_log
+    return g.new_zeros(g.shape[2:3], dtype=torch.float32)
 
 
 def chunk_kda(
@@ -62,6 +70,7 @@ def chunk_kda(
     if safe_gate and use_gate_in_kernel and lower_bound is None:
         raise InvalidError("safe_gate with use_gate_in_kernel needs a lower_bound")
     check_gate(use_gate_in_kernel, A_log, dt_bias)
+    A_log = _or_zeros(A_log, g) if use_gate_in_kernel else None
     bound = lower_bound if use_gate_in_kernel else None  # of a finished gate it is only a hint
     flags = (use_qk_l2norm_in_kernel, use_gate_in_kernel, use_beta_sigmoid_in_kernel)
     inputs, options = (q, k, v, g, beta, A_log, dt_bias), (scale, *flags, allow_neg_eigval, bound)
@@ -94,6 +103,7 @@ def fused_recurrent_kda(
 ) -> Results:
     """Advances sequences token by token in float32."""
     check_gate(use_gate_in_kernel, A_log, dt_bias)
+    A_log = _or_zeros(A_log, g) if use_gate_in_kernel else None
     bound = lower_bound if use_gate_in_kernel else None  # of a finished gate it is only a hint
     flags = (use_qk_l2norm_in_kernel, use_gate_in_kernel, use_beta_sigmoid_in_kernel)
     inputs, options = (q, k, v, g, beta, A_log, dt_bias), (scale, *flags, allow_neg_eigval, bound)
