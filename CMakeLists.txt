@@ -15,6 +15,7 @@ set(RECURD_DEPS_DIR "${PROJECT_SOURCE_DIR}/.deps/libraries" CACHE PATH
     "Where dependencies that the system lacks are installed")
 option(RECURD_WERROR "Treat warnings in the C code as errors" OFF)
 option(RECURD_TESTS "Build the tests" ON)
+option(RECURD_GPU_GRADIENTS "Build the CUDA kernels of the backward pass" ON)
 option(RECURD_EMULATOR "Run the CUDA kernels on the CPU, for tests" OFF)
 
 list(APPEND CMAKE_MODULE_PATH "${PROJECT_SOURCE_DIR}/cmake")

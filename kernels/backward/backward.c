@@ -70,6 +70,11 @@ recurd_status backward_plan(const struct device *device, const struct backward *
 #ifdef RECURD_WITH_CUDA
     if (!on_cpu && gpu_backward_plan(device, &any, choice.kernel, plan, error))
         return error->status;
+#else
+    if (!on_cpu)
+        return error_set(error, RECURD_UNSUPPORTED,
+                         "this build has no backward pass on a GPU; run deploy/build, or configure "
+                         "with -DRECURD_GPU_GRADIENTS=ON");
 #endif
     if (any.forward.inputs[OP_Z].data && plan->ungated.workspace_bytes > plan->own.workspace_bytes)
         plan->own.workspace_bytes = plan->ungated.workspace_bytes;

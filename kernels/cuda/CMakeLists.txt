@@ -36,5 +36,4 @@ set_source_files_properties(${hopper_sources} PROPERTIES COMPILE_DEFINITIONS
                             "RECURD_WITH_HOPPER=$<BOOL:$<FILTER:${RECURD_GPU_CODE},INCLUDE,^90a>>")
 
 target_sources(recurd_kernels PRIVATE $<TARGET_OBJECTS:recurd_cuda>)
-target_sources(recurd_backward PRIVATE $<TARGET_OBJECTS:recurd_cuda_backward>)
 target_link_libraries(recurd_kernels PUBLIC CUDA::cudart_static)
