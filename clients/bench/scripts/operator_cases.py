@@ -65,7 +65,7 @@ def make_inputs(
     return inputs | {"initial_state": torch.randn(batch, heads, shape.key_dim, shape.value_dim)}
 
 
-def _as_simple_gla(x: Tensors) -> Tensors:
+def as_simple_gla(x: Tensors) -> Tensors:
     q, k = (x[name].expand(-1, -1, len(x["A"]), -1).contiguous() for name in "CB")
     v = (x["x"] * x["dt"].unsqueeze(-1)).to(q.dtype)
     return {"q": q, "k": k, "v": v, "g": x["dt"] * x["A"], "initial_state": x["initial_state"]}
@@ -94,7 +94,7 @@ def theirs(op: str, inputs: Tensors, decode: bool, setting: dict[str, Any]) -> C
     """What flash-linear-attention lacks is mapped onto what it has, outside the timed call."""
     keywords = options(op) | setting
     if op == "mamba2":
-        op, inputs, keywords = "simple_gla", _as_simple_gla(inputs), keywords | {"scale": 1.0}
+        op, inputs, keywords = "simple_gla", as_simple_gla(inputs), keywords | {"scale": 1.0}
     elif op == "gated_delta_product" and decode:  # decay at the first step, and read at the last
         others = keywords.pop("num_householder") - 1
         q = functional.pad(inputs["q"], (0, 0, 0, 0, others, 0))
