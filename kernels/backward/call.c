@@ -94,30 +94,26 @@ static struct view values_or_copy(const struct builder *builder, struct view wan
     return carve_tokens(builder, shape->value_heads, padded, RECURD_BF16);
 }
 
-/*
- * Where the kernels leave the gradient of an input with key heads, from its head `first` on. Where
- * they sum several value heads into `sums`, only the fp32 ones leave those of each.
- */
-static struct view key_gradient(const struct builder *builder, enum op_input input, int32_t first,
-                                struct view *sums)
+/* Where the kernels leave the gradient of an input with key heads, from its head `first` on. */
+static struct view key_gradient(const struct builder *builder, enum op_input input, int32_t first)
 {
     struct backward_call *call = builder->call;
     const int32_t heads = call->shape.value_heads;
     const struct view gradient = from_head(call->d_inputs[input], first);
-    const bool is_changed = call->options.qk_l2norm || call->inputs[OP_KK].data || call->early_q;
+    const bool is_changed = call->options.qk_l2norm || call->inputs[OP_KK].data ||
+                            (call->early_q && !call->bonus_added);
     const recurd_dtype dtype =
         builder->chunked && gradient.dtype == RECURD_BF16 ? RECURD_BF16 : RECURD_F32;
     const bool in_place =
         call->group == call->summed_heads && (gradient.dtype == dtype || !is_changed);
-    *sums = in_place ? gradient
-                     : carve_tokens(builder, heads / call->summed_heads, gradient.width, dtype);
+    const struct view sums =
+        in_place ? gradient
+                 : carve_tokens(builder, heads / call->summed_heads, gradient.width, dtype);
     if (!in_place || call->options.qk_l2norm)
         call->keys[call->key_count++] = (struct key_tensor){
             call->options.qk_l2norm ? from_head(call->inputs[input], first) : (struct view){0},
-            *sums, gradient};
-    return call->summed_heads > 1 && call->delta
-               ? carve_tokens(builder, heads, gradient.width, dtype)
-               : *sums;
+            sums, gradient};
+    return sums;
 }
 
 /* The row that writes a token's k and v of this number. */
@@ -126,7 +122,7 @@ static void describe_write(const struct builder *builder, struct step_views *row
     const struct backward_call *call = builder->call;
     const struct view d_v = from_head(call->d_inputs[OP_V], number * call->shape.value_heads);
     row->b = from_head(call->inputs[OP_K], number * call->shape.key_heads);
-    row->d_b = key_gradient(builder, OP_K, number * call->shape.key_heads, &row->summed_d_b);
+    row->d_b = key_gradient(builder, OP_K, number * call->shape.key_heads);
     row->v = values_or_copy(builder,
                             from_head(call->inputs[OP_V], number * call->shape.value_heads), true);
     row->d_e = values_or_copy(builder, d_v, builder->chunked || d_v.dtype == RECURD_F32);
@@ -140,8 +136,8 @@ static void describe_recall(const struct builder *builder)
     const bool expands = call->inputs[OP_KK].data;
     row->a = call->inputs[OP_A];
     row->b = call->inputs[OP_B];
-    row->d_a = key_gradient(builder, OP_A, 0, &(struct view){0});
-    row->d_b = key_gradient(builder, expands ? OP_KK : OP_B, 0, &row->summed_d_b);
+    row->d_a = key_gradient(builder, OP_A, 0);
+    row->d_b = key_gradient(builder, expands ? OP_KK : OP_B, 0);
     row->d_e = values_or_copy(builder, (struct view){0}, false);
     struct view *const expanded[] = {&row->a, &row->b, &call->step[1].b};
     for (int i = 0; expands && i < 3; i++)
@@ -160,7 +156,7 @@ static void describe_rows(const struct builder *builder)
     if (call->early_a)
         describe_recall(builder);
     last->q = call->inputs[OP_Q];
-    last->d_q = key_gradient(builder, OP_Q, 0, &last->summed_d_q);
+    last->d_q = key_gradient(builder, OP_Q, 0);
     last->d_output = values_or_copy(builder, call->d_output, !call->inputs[OP_Z].data);
     if (!call->channel_gates)
         return;
@@ -229,6 +225,7 @@ void backward_describe(struct backward_call *call, const struct backward *backwa
         .channel_gates = op->channel_gates,
         .step_gate = op->step_gate,
         .v_first = forward->states.v_first,
+        .bonus_added = chunked,
         .initial = forward->states.initial,
         .d_final = backward->d_final,
         .d_initial = backward->d_initial,

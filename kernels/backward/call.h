@@ -16,7 +16,7 @@
  *                     second   none       k        v      late
  *
  * A token's gate is on its first row, q includes `scale`, and Mamba2's step acts as beta. The chain
- * rules add RWKV-6's bonus, and Mamba2's D and z.
+ * rules add Mamba2's D and z, and RWKV-6's bonus unless the kernels have.
  *
  * A pass has four parts, of which the first and the last are the same code on every device:
  *
@@ -54,8 +54,12 @@ struct step_views {
     struct view v, d_output;
     struct view e, d_e;             /* bf16 for the tensor cores, with widths in multiples of 8 */
     struct view exact_e, exact_d_e; /* for the fp32 kernels */
-    struct view d_q, d_a, d_b, d_g; /* of q and b after their L2 norms, before scale and beta */
-    struct view summed_d_q, summed_d_b; /* the same, for every `summed_heads` value heads */
+
+    /*
+     * Of q and b after their L2 norms, before scale and beta. The keys' have one sum for every
+     * `summed_heads` value heads.
+     */
+    struct view d_q, d_a, d_b, d_g;
 };
 
 /* Of one row and value head. */
@@ -87,7 +91,7 @@ struct backward_call {
     int32_t group;                           /* value heads for each key head */
     int32_t summed_heads, sums_per_key_head; /* their product is `group` */
     int32_t parts;                           /* of PART_CHANNELS, in K */
-    int32_t unsummed_parts;                  /* of `d_factors`, once the kernels are done */
+    int32_t unsummed_parts;                  /* of `d_factors`, unless the head is redone */
     bool delta;                              /* there is an `a` */
     bool tied;                               /* it is -b, before beta */
     bool early_a;
@@ -95,7 +99,9 @@ struct backward_call {
     bool channel_gates;
     bool step_gate;
     bool v_first;
-    bool plain; /* every view of a key or a gate has quads, and every key is bf16 */
+    bool
+        bonus_added; /* by the kernels, to the gradients of q, b and v, which are so rounded once */
+    bool plain;      /* every view of a key or a gate has quads, and every key is bf16 */
 
     const float *initial;
     const float *d_final;
@@ -103,6 +109,7 @@ struct backward_call {
     struct row_factors *factors;        /* [tokens, steps, value_heads] */
     struct factor_gradients *d_factors; /* [parts, tokens, steps, value_heads] */
     float *exact_states;                /* [chunks, value_heads, 2, V, parts PART_CHANNELS] */
+    bool *too_hard; /* NULL, or [sequences, value_heads]: 16-bit operands have failed the head */
     struct step_views step[OP_MAX_HOUSEHOLDERS];
 
     /* The rest is for the set-up and the chain rules. A parameter's only token is 0. */

@@ -14,6 +14,7 @@ struct head_strip {
     struct piece strip;
     int32_t number;
     int32_t head, key_head;
+    int32_t parts; /* that the head has in `d_factors` */
 };
 
 /* For a parameter with one element for each head. Every member has a share of the sum. */
@@ -31,7 +32,7 @@ PORTABLE void chain_betas(const struct head_strip *item)
         for (int32_t step = 0; step < call->steps; step++) {
             const int32_t token = item->strip.first + i;
             const float d_beta =
-                sum_parts(call, token * call->steps + step, item->head, call->unsummed_parts).beta;
+                sum_parts(call, token * call->steps + step, item->head, item->parts).beta;
             view_set(&call->d_inputs[OP_BETA], token, step * call->shape.value_heads + item->head,
                      0, d_beta * fused_beta(call, token, step, item->head).slope);
         }
@@ -47,7 +48,7 @@ PORTABLE void chain_head_gates(const struct head_strip *item)
     FOR_SHARE (i, item->strip.count) {
         const int32_t token = item->strip.first + i;
         const struct factor_gradients d =
-            sum_parts(call, token * call->steps, item->head, call->unsummed_parts);
+            sum_parts(call, token * call->steps, item->head, item->parts);
         const float x = biased_gate(call, token, item->head);
         float d_x = d.g;
         if (call->step_gate) {
@@ -105,37 +106,42 @@ PORTABLE void add_to_quad(const struct view *view, int32_t token, int32_t head, 
     quad_store(view, token, head, first, quad_fma(a, b, quad_load(view, token, head, first)));
 }
 
-/* RWKV-6 adds scale (q . u k) v to its output. This is that term's effect on one token. */
+/* RWKV-6 adds scale (q . u k) v to its output. This is the gradient of one token's q . u k. */
+PORTABLE float bonus_weight_gradient(const struct head_strip *item, int32_t token)
+{
+    const struct backward_call *call = item->call;
+    float share = 0;
+    FOR_QUADS (column, call->shape.value_dim) {
+        const struct stored_quad v = quad_fetch(&call->inputs[OP_V], token, item->head, column);
+        share += quad_dot(quad_load(&call->d_output, token, item->head, column),
+                          quad_widen(&call->inputs[OP_V], v));
+    }
+    return call->options.scale * team_sum(share);
+}
+
+/* That term's effect on the gradients of u, and of one token's q, k and v. */
 PORTABLE void add_bonus(const struct head_strip *item, int32_t token, struct quad *d_u)
 {
     const struct backward_call *call = item->call;
     const struct step_views *row = &call->step[0];
     const int32_t head = item->head;
-    float d_weight = 0;
+    const float d_weight = bonus_weight_gradient(item, token);
     float weight = 0;
-    FOR_QUADS (column, call->shape.value_dim) {
-        const struct stored_quad v = quad_fetch(&call->inputs[OP_V], token, head, column);
-        d_weight += quad_dot(quad_load(&call->d_output, token, head, column),
-                             quad_widen(&call->inputs[OP_V], v));
-    }
-    d_weight = call->options.scale * team_sum(d_weight);
     FOR_OWN_QUADS (i, call->shape.key_dim) {
-        const struct stored_quad stored[] = {
-            quad_fetch(&row->q, token, item->key_head, own_channel(i)),
-            quad_fetch(&row->b, token, item->key_head, own_channel(i)),
-            quad_fetch(&row->d_q, token, head, own_channel(i)),
-            quad_fetch(&row->d_b, token, head, own_channel(i))};
-        const struct quad u =
-            quad_load(&call->inputs[OP_BONUS], item->strip.sequence, head, own_channel(i));
-        const struct quad q = quad_widen(&row->q, stored[0]);
-        const struct quad k = quad_widen(&row->b, stored[1]);
-        weight += quad_dot(quad_product(q, k), u);
+        const int32_t channel = own_channel(i);
+        const struct stored_quad stored = quad_fetch(&row->q, token, item->key_head, channel);
+        const struct quad k = quad_load(&row->b, token, item->key_head, channel);
+        const struct quad q = quad_widen(&row->q, stored);
         d_u[i] = quad_fma(quad_product(q, k), quad_of(d_weight), d_u[i]);
-        quad_store(&row->d_q, token, head, own_channel(i),
-                   quad_fma(quad_scaled(u, d_weight), k, quad_widen(&row->d_q, stored[2])));
-        quad_store(&row->d_b, token, head, own_channel(i),
-                   quad_fma(quad_scaled(u, d_weight), q, quad_widen(&row->d_b, stored[3])));
+        if (call->bonus_added)
+            continue;
+        const struct quad u = load_bonus(call, item->strip.sequence, head, channel);
+        weight += quad_dot(quad_product(q, k), u);
+        add_to_quad(&row->d_q, token, head, channel, quad_scaled(u, d_weight), k);
+        add_to_quad(&row->d_b, token, head, channel, quad_scaled(u, d_weight), q);
     }
+    if (call->bonus_added)
+        return;
     weight = call->options.scale * team_sum(weight);
     FOR_QUADS (column, call->shape.value_dim)
         add_to_quad(&row->d_e, token, head, column, quad_of(weight),
@@ -225,8 +231,10 @@ PORTABLE void chain_output_gates(const struct head_strip *item)
 /* STAGE_HEAD_GRADIENTS, for one strip and value head. */
 PORTABLE void chain_head(const struct backward_call *call, int32_t number, int32_t head)
 {
-    const struct head_strip item = {call, find_piece(call, number, 1, STRIP_TOKENS), number, head,
-                                    head / call->group};
+    const struct piece strip = find_piece(call, number, 1, STRIP_TOKENS);
+    const int32_t parts =
+        is_redone(call, strip.sequence, head) ? call->parts : call->unsummed_parts;
+    const struct head_strip item = {call, strip, number, head, head / call->group, parts};
     if (call->inputs[OP_BETA].data)
         chain_betas(&item);
     if (call->channel_gates)

@@ -86,10 +86,11 @@ PORTABLE stored_quad quad_fetch(const view *view, int64_t token, int32_t head, i
     const char *from = view_address(view, token, head, first);
     const int count = view->width - first; // an absent view has no width
     if (view->has_quads || count <= 0) {
+        // A load for each type, into the same registers, would make the one wait for the other.
+        if (count > 0)
+            reinterpret_cast<uint2 *>(&quad)[0] = reinterpret_cast<const uint2 *>(from)[0];
         if (count > 0 && view->dtype == RECURD_F32)
-            reinterpret_cast<uint4 &>(quad) = *reinterpret_cast<const uint4 *>(from);
-        if (count > 0 && view->dtype != RECURD_F32)
-            reinterpret_cast<uint2 &>(quad) = *reinterpret_cast<const uint2 *>(from);
+            reinterpret_cast<uint2 *>(&quad)[1] = reinterpret_cast<const uint2 *>(from)[1];
         return quad;
     }
 #pragma unroll

@@ -88,6 +88,16 @@ PORTABLE struct factor_gradients sum_parts(const struct backward_call *call, int
     return sum;
 }
 
+/* Whether the fp32 kernels do a head again. Heads whose gradients are summed go together. */
+PORTABLE bool is_redone(const struct backward_call *call, int32_t sequence, int32_t head)
+{
+    const int32_t first = sequence * call->shape.value_heads + head - head % call->summed_heads;
+    bool redone = false;
+    for (int32_t i = 0; call->too_hard && i < call->summed_heads; i++)
+        redone |= call->too_hard[first + i];
+    return redone;
+}
+
 /* Into the caller's states and their gradients. */
 PORTABLE int64_t state_index(const struct backward_call *call, int32_t sequence, int32_t head,
                              int32_t channel, int32_t column)
@@ -187,14 +197,33 @@ PORTABLE struct terms load_terms(const struct backward_call *call, int32_t index
     return widen_terms(call, false, index, &stored);
 }
 
+/* RWKV-6's u. */
+PORTABLE struct quad load_bonus(const struct backward_call *call, int32_t sequence, int32_t head,
+                                int32_t channel)
+{
+    return quad_load(&call->inputs[OP_BONUS], sequence, head, channel);
+}
+
 struct term_gradients {
     struct quad q, a, b, g;
 };
 
-/* Returns these channels' share of the gradients that the whole head has one of. */
+/* The first of every `summed_heads` heads begins their sum. */
+PORTABLE void store_summand(const struct view *sums, int32_t summed_heads, int32_t token,
+                            int32_t head, int32_t channel, struct quad x)
+{
+    if (head % summed_heads > 0)
+        x = quad_fma(quad_load(sums, token, head / summed_heads, channel), quad_of(1), x);
+    quad_store(sums, token, head / summed_heads, channel, x);
+}
+
+/*
+ * Returns these channels' share of the gradients that the whole head has one of. `summed_heads` is
+ * the call's, and a constant where it is known.
+ */
 PORTABLE struct factor_gradients store_gradients(const struct backward_call *call, bool plain,
-                                                 int32_t index, int32_t head, int32_t channel,
-                                                 const struct terms *terms,
+                                                 int32_t summed_heads, int32_t index, int32_t head,
+                                                 int32_t channel, const struct terms *terms,
                                                  const struct term_gradients *d)
 {
     const struct row row = row_at(call, index);
@@ -206,8 +235,9 @@ PORTABLE struct factor_gradients store_gradients(const struct backward_call *cal
         d_key = quad_fma(d->a, quad_of(-1), d_key);
     else if (call->delta)
         quad_store(&to.a, row.token, head, channel, d->a);
-    quad_store(&to.q, row.token, head, channel, quad_scaled(d->q, call->options.scale));
-    quad_store(&to.b, row.token, head, channel, d_key);
+    store_summand(&to.q, summed_heads, row.token, head, channel,
+                  quad_scaled(d->q, call->options.scale));
+    store_summand(&to.b, summed_heads, row.token, head, channel, d_key);
     quad_store(&to.g, row.token, head, channel, d->g);
     const struct factor_gradients share = {quad_sum(d->g), quad_dot(terms->key, d->b)};
     return share;
@@ -267,7 +297,7 @@ PORTABLE struct factor_gradients store_exact_gradients(const struct backward_cal
         d.b.at[i] = sums[i].g_e + late_q * e_do;
         d.g.at[i] = decay * (sums[i].s_g + late_q * sums[i].s_do + late_a * sums[i].s_de);
     }
-    return store_gradients(call, false, index, head, channel, &terms, &d);
+    return store_gradients(call, false, call->summed_heads, index, head, channel, &terms, &d);
 }
 
 #endif

@@ -183,8 +183,9 @@ static void set_up(struct trial *trial)
 
 /*
  * The least mean square against which an error is measured, where a gradient can all but vanish.
- * The terms of a head's parameter may cancel by chance. And with one key that each token nearly
- * overwrites, a head's gate has less gradient than an fp32 state has rounding; beta's stands in.
+ * The terms of a head's parameter may cancel by chance. And where a state starts from zero
+ * and each token nearly overwrites its one key, a head's gate has less gradient than the rounding
+ * of the inputs determines; beta's stands in.
  */
 static double least_mean_square(const struct gradient_problem *self, int result)
 {
@@ -195,7 +196,7 @@ static double least_mean_square(const struct gradient_problem *self, int result)
     for (int32_t head = 0; squares && head < advance->shape.value_heads; head++)
         mean += squares[head] / advance->shape.value_heads;
     if (result != OP_G || !d_beta || self->problem.source->recipe.key_rank != 1 ||
-        op_describe(advance->shape.kind)->channel_gates)
+        !problem_has(&self->problem, NO_INITIAL) || op_describe(advance->shape.kind)->channel_gates)
         return mean;
     const size_t count = reference_input_elements(advance, OP_BETA);
     for (size_t i = 0; i < count; i++)

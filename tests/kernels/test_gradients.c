@@ -118,6 +118,11 @@ static const struct kernel_case backward[] = {
          .options = EVERYTHING_FUSED, .recipe.with = EVERY_EXTRA),
     CASE("few_directions", HALVES, "1000", 1, 1, .dims = {64, 8}, .ops = RULE,
          .recipe = {.gates = "n", .key_rank = 4}),
+    /* The state then has no other directions either, so the gates' gradient is small too. */
+    CASE("few_directions_from_zero", BF16, "4096", 1, 1, .dims = {64, 8}, .ops = RULE,
+         .flags = NO_INITIAL, .recipe = {.gates = "n", .key_rank = 4}),
+    CASE("beta_near_0", BF16, "40+3", 1, 2, .dims = {32, 24}, .ops = RULE | PRODUCT,
+         .options.householders = 4, .recipe.beta = 1e-8F),
     /* Scaling fp16 intermediates would flush the gradients of k and v to zero here. */
     RWKV6_FP16(64),
     RWKV6_FP16(128),

@@ -12,7 +12,7 @@
 //
 //   dQ~ = dO S',   dA~ = dE S',   dB^ = E dS',   dP = dO E',   dN = dE E'          chunks.cu
 //
-// An early read has G_(i-1) for G_i, and only j < i.
+// An early read has G_(i-1) for G_i, and only j < i. RWKV-6's bonus is P_ii = q_i . u b_i.
 //
 // The decay between two rows is inside a sum over channels, so it is split at an *anchor* into a
 // factor for each row. A *level* is a set of pairs with their anchors. If a part's gates are mild,
@@ -32,6 +32,12 @@ namespace recurd::gradients
 DEVICE int channel_of_column(int column)
 {
     return column % 8 * 2 + column / 8;
+}
+
+// The first channel of the lane's quad.
+DEVICE int own_channel_in(int part)
+{
+    return part * BLOCK + lane_index() % 4 * 4;
 }
 
 // Element `index` of the fragment whose two rows are these quads.
@@ -157,13 +163,14 @@ DEVICE void for_each_level(Logs logs, Take take)
     }
 }
 
-// A lane's two rows of a block, and its quad of a part, on their way from memory.
+// A lane's two rows of a block, and its quad of a part, on their way from memory. A warp widens
+// them before it fetches the next ones, or it would wait for those too.
 class LaneTerms
 {
   public:
     DEVICE LaneTerms(const backward_call &call, piece chunk, int block, int head, int part)
     {
-        const int key_head = head / call.group, channel = part * BLOCK + lane_index() % 4 * 4;
+        const int key_head = head / call.group, channel = own_channel_in(part);
 #pragma unroll
         for (int i = 0; i < 2; i++) {
             const int row = block * BLOCK + fragment_row(2 * i);

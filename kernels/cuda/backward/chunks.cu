@@ -5,6 +5,7 @@
 // First it goes through V, 16 columns at a time, and carries the state forwards and its gradient
 // backwards over the chunk's four blocks. Then it takes the blocks in turn, level by level.
 #include "kernels/cuda/backward/blocks.cuh"
+#include "kernels/cuda/backward/margins.cuh"
 
 namespace recurd::gradients
 {
@@ -78,9 +79,8 @@ union Shared {
     Swept swept;
 };
 
-struct Place {
-    piece chunk;
-    int number, head, part;
+struct Place : ChunkHeads {
+    int part;
 };
 
 template <bool DELTA>
@@ -164,9 +164,12 @@ class Sweeps
                          band.e.block(block, slice).load_transposed());
             }
             multiply(ends[block][QUERY], states[block], band.d_output.block(block, slice).load());
-            if (DELTA)
-                multiply(ends[block][DELTA_KEY], states[block],
-                         band.d_e.block(block, slice).load());
+            if (DELTA) {
+                const Fragment d_e = band.d_e.block(block, slice).load();
+                multiply(ends[block][DELTA_KEY], states[block], d_e);
+                if (block == 0)
+                    add_squares(found_squares, d_e);
+            }
             if (block + 1 < CHUNK_BLOCKS)
                 states[block + 1] = pack_floats<bf16>(carried);
         }
@@ -176,6 +179,10 @@ class Sweeps
 #pragma unroll
             for (int i = 0; i < 8; i++)
                 through[block][i / 2 % 2] += carried[i] * element_of<bf16>(states[block], i);
+            if (DELTA && block == 0)
+#pragma unroll
+                for (int i = 0; i < 8; i++)
+                    gradient_squares[i / 2 % 2] += carried[i] * carried[i];
             if (block > 0) {
                 decay(block);
                 multiply(carried, keys[block][QUERY],
@@ -193,6 +200,22 @@ class Sweeps
         multiply(pairs[QUERY], band.d_output.block(warp, slice).load(), e);
         if (DELTA)
             multiply(pairs[DELTA_KEY], band.d_e.block(warp, slice).load(), e);
+    }
+
+    // The part's share of ROUNDING, as the first block has it. dE comes from the products of B^ and
+    // dS, each of which is off by about 0.002, whatever their sum. The ratios of squares that are
+    // allowed keep v's gradient below two thirds of its bound.
+    DEVICE float margin(const backward_call &call) const
+    {
+        const float allowed = call.inputs[OP_Q].dtype == RECURD_BF16 ? 24 : 8;
+        float key_squares[2] = {};
+        add_squares(key_squares, keys[0][WRITE_KEY]);
+        float margin = 0;
+#pragma unroll
+        for (int i = 0; i < 2; i++)
+            margin += allowed / call.parts * found_squares[i] -
+                      lane_sum<1, 4>(key_squares[i]) * gradient_squares[i];
+        return lane_sum(margin);
     }
 
     DEVICE void store(Swept &swept) const
@@ -214,12 +237,21 @@ class Sweeps
     }
 
   private:
+    // For each of the lane's two rows.
+    DEVICE static void add_squares(float (&sums)[2], const Fragment &block)
+    {
+#pragma unroll
+        for (int i = 0; i < 8; i++)
+            sums[i / 2 % 2] += element_of<bf16>(block, i) * element_of<bf16>(block, i);
+    }
+
     const int warp;
     Fragment keys[CHUNK_BLOCKS][SIDES]; // Q~, A~ and B^
     float decays[CHUNK_BLOCKS][2];
     float ends[CHUNK_BLOCKS][SIDES][8] = {};
     float through[CHUNK_BLOCKS][2] = {};
     float pairs[WRITE_KEY][8] = {};
+    float found_squares[2] = {}, gradient_squares[2] = {}; // of dE and dS, in the first block
 };
 
 DEVICE Fragment masked(Fragment block, const Fragment &mask)
@@ -304,12 +336,11 @@ DEVICE void differentiate_block(const Spans *spans, const Swept &swept, int bloc
 }
 
 template <bool DELTA>
-DEVICE void take_block(const Pass &pass, const Place &place, int block, const LaneTerms &fetched,
-                       Swept &swept)
+DEVICE void take_block(const Pass &pass, const Place &place, int block, const terms (&rows)[2],
+                       const quad &bonus, Swept &swept)
 {
     const backward_call &call = pass.call;
     Turntable &turntable = swept.turntables[place.part % WARPS];
-    const terms rows[] = {fetched.widen(call, 0), fetched.widen(call, 1)};
 #pragma unroll
     for (int i = 0; i < 2; i++) {
         turntable.put(QUERY, i, rows[i].q);
@@ -325,15 +356,20 @@ DEVICE void take_block(const Pass &pass, const Place &place, int block, const La
     for (int i = 0; i < 2; i++) {
         const int row = block * BLOCK + fragment_row(2 * i), index = place.chunk.first + row;
         const bool present = row < place.chunk.count;
-        const term_gradients d{turntable.get(QUERY, i),
-                               DELTA ? turntable.get(DELTA_KEY, i) : quad{},
-                               turntable.get(WRITE_KEY, i), turntable.get(Turntable::GATES, i)};
-        const int channel = place.part * BLOCK + lane_index() % 4 * 4;
+        term_gradients d{turntable.get(QUERY, i), DELTA ? turntable.get(DELTA_KEY, i) : quad{},
+                         turntable.get(WRITE_KEY, i), turntable.get(Turntable::GATES, i)};
+        if (!DELTA && call.early_q) {
+            const uint16_t d_pair = swept.pairs[block][QUERY].element(row % BLOCK, row % BLOCK);
+            const quad weights = quad_scaled(bonus, unpack<bf16>(d_pair).x);
+            d.q = quad_fma(weights, rows[i].key, d.q);
+            d.b = quad_fma(weights, rows[i].q, d.b);
+        }
+        const int channel = own_channel_in(place.part);
         factor_gradients share{};
         if (present && call.plain)
-            share = store_gradients(&call, true, index, place.head, channel, &rows[i], &d);
+            share = store_gradients(&call, true, 1, index, place.head, channel, &rows[i], &d);
         else if (present)
-            share = store_gradients(&call, false, index, place.head, channel, &rows[i], &d);
+            share = store_gradients(&call, false, 1, index, place.head, channel, &rows[i], &d);
         store_part(call, share, present, index, place.head, place.part);
     }
 }
@@ -343,14 +379,11 @@ __global__ void __launch_bounds__(THREADS, 2) differentiate(const __grid_constan
 {
     extern __shared__ Shared shared[];
     const backward_call &call = pass.call;
-    const unsigned groups = divide_up(call.parts, WARPS), outer = blockIdx.x / groups;
-    Place place{{},
-                int(outer / call.shape.value_heads),
-                int(outer % call.shape.value_heads),
-                int(blockIdx.x % groups * WARPS) + warp_index()};
+    const unsigned groups = divide_up(call.parts, WARPS);
     await_earlier_kernels();
-    place.chunk = find_piece(&call, place.number, call.steps, CHUNK_ROWS);
-    if (place.chunk.count == 0 || pass.is_exact(place.chunk.sequence, place.head))
+    const Place place{ChunkHeads::find(call, blockIdx.x / groups),
+                      int(blockIdx.x % groups * WARPS) + warp_index()};
+    if (place.chunk.count == 0)
         return;
 
     const int bands = divide_up(pass.slices, Panel::BLOCKS);
@@ -375,14 +408,19 @@ __global__ void __launch_bounds__(THREADS, 2) differentiate(const __grid_constan
         fetch(index + 2);
     }
 
+    const quad bonus =
+        DELTA ? quad{}
+              : load_bonus(&call, place.chunk.sequence, place.head, own_channel_in(place.part));
     LaneTerms next(call, place.chunk, 0, place.head, place.part);
     sweeps.store(shared->swept);
+    if (const float margin = sweeps.margin(call); DELTA && lane_index() == 0)
+        ChunkMargins::find(pass, place.number, place.head).of_part[place.part] = margin;
     __syncthreads();
 #pragma unroll 1
     for (int block = 0; block * BLOCK < place.chunk.count && place.part < call.parts; block++) {
-        const LaneTerms fetched = next;
+        const terms rows[] = {next.widen(call, 0), next.widen(call, 1)};
         next = LaneTerms(call, place.chunk, block + 1, place.head, place.part);
-        take_block<DELTA>(pass, place, block, fetched, shared->swept);
+        take_block<DELTA>(pass, place, block, rows, bonus, shared->swept);
     }
 }
 
@@ -391,8 +429,7 @@ __global__ void __launch_bounds__(THREADS, 2) differentiate(const __grid_constan
 void differentiate_chunks(Queue &queue, const Pass &pass)
 {
     const backward_call &call = pass.call;
-    const unsigned blocks =
-        count_chunks(call, CHUNK_ROWS) * call.shape.value_heads * divide_up(call.parts, WARPS);
+    const unsigned blocks = ChunkHeads::count(call) * divide_up(call.parts, WARPS);
     launch_large(queue, call.delta ? differentiate<true> : differentiate<false>, blocks, THREADS,
                  sizeof(Shared), pass);
 }

@@ -1,5 +1,5 @@
-// The scans and the chunks in fp32, a row at a time: for fp32 inputs, and for the heads that 16-bit
-// operands would fail. kernels/backward/rows.h has their formulas.
+// The scans and the chunks in fp32, a row at a time: for fp32 inputs, and for the heads that were
+// too hard for 16-bit operands. kernels/backward/rows.h has their formulas.
 #include "kernels/cuda/backward/entry.cuh"
 
 namespace recurd::gradients
@@ -80,23 +80,37 @@ struct ScanRows {
     }
 };
 
-// A block takes 32 columns of one head of one sequence, in one direction.
+// Behind the tensor cores, a block usually finds that it has nothing to do.
+DEVICE bool is_any_exact(const Pass &pass)
+{
+    const backward_call &call = pass.call;
+    bool found = !pass.parts;
+    for (int i = threadIdx.x; pass.parts && i < call.sequences * call.shape.value_heads;
+         i += blockDim.x)
+        found |= call.too_hard[i];
+    return __syncthreads_or(found);
+}
+
+// 32 columns of one head of one sequence, in one direction.
+HOST_DEVICE unsigned count_scans(const backward_call &call)
+{
+    return 2u * call.sequences * call.shape.value_heads *
+           divide_up(call.shape.value_dim, SCAN_COLUMNS);
+}
+
 template <int CHANNELS>
-__global__ void __launch_bounds__(SCAN_THREADS, CHANNELS < 256 ? 2 : 1)
-    scan_exactly(const __grid_constant__ Pass pass)
+DEVICE void run_scan(const Pass &pass, unsigned number, ScanRows<CHANNELS> &staged)
 {
     using Rows = ScanRows<CHANNELS>;
     constexpr int QUADS = CHANNELS / 4 / COLUMN_LANES;
-    __shared__ Rows staged;
     const backward_call &call = pass.call;
     const unsigned bands = divide_up(call.shape.value_dim, SCAN_COLUMNS),
-                   matrix = blockIdx.x / 2 / bands;
+                   matrix = number / 2 / bands;
     const int sequence = matrix / call.shape.value_heads, head = matrix % call.shape.value_heads;
-    const int first_column = blockIdx.x / 2 % bands * SCAN_COLUMNS,
+    const int first_column = number / 2 % bands * SCAN_COLUMNS,
               column = first_column + threadIdx.x / COLUMN_LANES;
     const int first_channel = threadIdx.x % COLUMN_LANES * 4;
-    const bool backwards = blockIdx.x % 2, has_column = column < call.shape.value_dim;
-    await_earlier_kernels();
+    const bool backwards = number % 2, has_column = column < call.shape.value_dim;
     if (!pass.is_exact(sequence, head))
         return;
 
@@ -155,6 +169,27 @@ __global__ void __launch_bounds__(SCAN_THREADS, CHANNELS < 256 ? 2 : 1)
     }
     if (backwards && call.d_initial)
         for_each_element([&](float &x, int64_t index) { call.d_initial[index] = x; });
+}
+
+template <int CHANNELS>
+__global__ void __launch_bounds__(SCAN_THREADS, CHANNELS < 256 ? 2 : 1)
+    scan_exactly(const __grid_constant__ Pass pass)
+{
+    extern __shared__ float4 shared[];
+    await_earlier_kernels();
+    if (is_any_exact(pass))
+        for (unsigned number = blockIdx.x; number < count_scans(pass.call); number += gridDim.x)
+            run_scan(pass, number, *reinterpret_cast<ScanRows<CHANNELS> *>(shared));
+}
+
+// Behind the tensor cores there are few blocks, which are soon done. Their number is odd, so that
+// the same head of every sequence does not fall to the same ones.
+template <int CHANNELS>
+void queue_scan(Queue &queue, const Pass &pass)
+{
+    const unsigned scans = count_scans(pass.call), few = (queue.gpu.base.info.processors - 1) | 1;
+    launch_large(queue, scan_exactly<CHANNELS>, pass.parts ? std::min(scans, few) : scans,
+                 SCAN_THREADS, sizeof(ScanRows<CHANNELS>), pass);
 }
 
 constexpr int WARP_ROWS = 16;
@@ -296,27 +331,26 @@ struct ExactChunk {
     }
 };
 
-// Blocks share out the chunks, 32 channels at a time. Behind the tensor cores they seldom find any.
+// Blocks share out the chunks, 32 channels at a time. Heads that are summed follow one another.
 __global__ void __launch_bounds__(CHUNK_THREADS, 1)
     differentiate_exact_chunks(const __grid_constant__ Pass pass)
 {
     extern __shared__ float4 shared[];
     const backward_call &call = pass.call;
-    const int heads = call.shape.value_heads, bands = divide_up(call.shape.key_dim, WARP);
+    const int sums = call.shape.value_heads / call.summed_heads,
+              bands = divide_up(call.shape.key_dim, WARP);
     await_earlier_kernels();
-    bool has_work = false;
-    for (int matrix = threadIdx.x; matrix < call.sequences * heads; matrix += CHUNK_THREADS)
-        has_work |= pass.is_exact(matrix / heads, matrix % heads);
-    if (!__syncthreads_or(has_work))
+    if (!is_any_exact(pass))
         return;
     const unsigned chunks = count_chunks(call, EXACT_CHUNK_ROWS);
-    for (int64_t item = blockIdx.x; item < int64_t(chunks) * bands * heads; item += gridDim.x) {
+    for (int64_t item = blockIdx.x; item < int64_t(chunks) * bands * sums; item += gridDim.x) {
         const unsigned outer = item / bands;
-        const int number = outer % chunks, head = outer / chunks;
+        const int number = outer % chunks, first = outer / chunks * call.summed_heads;
         const piece chunk = find_piece(&call, number, call.steps, EXACT_CHUNK_ROWS);
-        if (chunk.count > 0 && pass.is_exact(chunk.sequence, head))
-            reinterpret_cast<ExactChunk *>(shared)->run(call, number, chunk, head,
-                                                        item % bands * WARP);
+        if (chunk.count > 0 && pass.is_exact(chunk.sequence, first))
+            for (int head = first; head < first + call.summed_heads; head++)
+                reinterpret_cast<ExactChunk *>(shared)->run(call, number, chunk, head,
+                                                            item % bands * WARP);
     }
 }
 
@@ -324,13 +358,10 @@ __global__ void __launch_bounds__(CHUNK_THREADS, 1)
 
 void differentiate_exactly(Queue &queue, const Pass &pass)
 {
-    const op_shape &shape = pass.call.shape;
-    const auto scan = shape.key_dim <= 64    ? scan_exactly<64>
-                      : shape.key_dim <= 128 ? scan_exactly<128>
-                                             : scan_exactly<256>;
-    const unsigned scans =
-        2u * pass.call.sequences * shape.value_heads * divide_up(shape.value_dim, SCAN_COLUMNS);
-    queue.launch(scan, scans, SCAN_THREADS, 0, pass);
+    const int key_dim = pass.call.shape.key_dim;
+    (key_dim <= 64    ? queue_scan<64>
+     : key_dim <= 128 ? queue_scan<128>
+                      : queue_scan<256>)(queue, pass);
     launch_large(queue, differentiate_exact_chunks, queue.gpu.base.info.processors, CHUNK_THREADS,
                  sizeof(ExactChunk), pass);
 }

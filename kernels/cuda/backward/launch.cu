@@ -1,5 +1,6 @@
 // Plans a backward pass on a GPU, queues its parts, and runs its set-up and its chain rules.
 #include "kernels/cuda/backward/blocks.cuh"
+#include "kernels/cuda/backward/judge.cuh"
 
 #include "kernels/backward/chain_rules.h"
 
@@ -18,7 +19,6 @@ constexpr int LEAST_SEGMENT_ROWS = 512;
 constexpr int MOST_SEGMENTS = 32;
 constexpr int FORCED_SEGMENTS = 4;
 
-constexpr int MOST_SUMMED_HEADS = 4;
 constexpr int SUMS_PER_PROCESSOR = 4;
 
 template <backward_stage STAGE, bool PLAIN>
@@ -93,20 +93,21 @@ size_t describe(Pass &pass, const backward &backward, const struct backward_plan
 
     const size_t chunks = size_t(count_chunks(call, CHUNK_ROWS)) * shape.value_heads;
     pass.parts = call.parts <= 4 && !hopper ? 4 : call.parts <= 8 ? 8 : 16;
-    pass.slices = divide_up(shape.value_dim, BLOCK);
+    pass.slices = hopper ? divide_up(shape.value_dim, Panel::SIDE) * Panel::BLOCKS
+                         : divide_up(shape.value_dim, BLOCK);
     pass.segments = plan.segments;
     pass.spans = carve<Spans>(all, LEVELS);
-    pass.margins = call.delta ? carve<long long>(all, MARGINS * heads) : nullptr;
-    if (hopper)
-        pass.records = carve<char>(all, chunks * HOPPER_RECORD_BYTES);
+    call.too_hard = call.delta ? carve<bool>(all, heads) : nullptr;
 
-    // The fp32 kernels run before or after all that uses the rest, so the two share memory.
+    // The fp32 kernels run after all that uses the rest, so the two share memory.
     carver exact = all;
-    if (call.delta)
+    if (call.delta) {
         backward_place_exact_arrays(&call, &exact);
-    if (!hopper)
-        pass.records =
-            carve<char>(all, chunks * CHUNK_BLOCKS * Record{pass.parts, call.delta}.bytes());
+        pass.margins = carve<ChunkMargins>(all, chunks);
+    }
+    pass.records =
+        carve<char>(all, chunks * (hopper ? HOPPER_RECORD_BYTES
+                                          : CHUNK_BLOCKS * Record{pass.parts, call.delta}.bytes()));
     pass.states = carve<Tile>(all, chunks * 2 * pass.slices * pass.parts);
     if (plan.segments > 1)
         pass.cuts = carve<float>(all, heads * plan.segments * 2 * (pass.slices + pass.parts) *
@@ -121,12 +122,14 @@ size_t describe(Pass &pass, const backward &backward, const struct backward_plan
 void queue_recurrence(Queue &queue, const Pass &pass, advance_kernel kernel)
 {
     if (kernel == ADVANCE_KERNEL_HOPPER)
-        return differentiate_on_hopper(queue, pass);
+        differentiate_on_hopper(queue, pass);
     if (kernel == ADVANCE_KERNEL_PORTABLE) {
         prepare_blocks(queue, pass);
         scan_blocks(queue, pass);
         differentiate_chunks(queue, pass);
     }
+    if (pass.margins)
+        judge_heads(queue, pass);
     if (kernel == ADVANCE_KERNEL_RECURRENT || pass.margins)
         differentiate_exactly(queue, pass);
 }
@@ -166,11 +169,6 @@ recurd_status gpu_backward(device_stream *stream, const backward *backward,
     recurd::Queue queue(stream);
     Pass pass;
     describe(pass, *backward, *plan, workspace);
-    if (pass.margins && pass.call.sequences > 0)
-        queue.note(cudaMemsetAsync(pass.margins, 0,
-                                   MARGINS * sizeof *pass.margins * pass.call.sequences *
-                                       pass.call.shape.value_heads,
-                                   queue.stream));
     queue_stage<STAGE_CLEAR>(queue, pass.call);
     if (pass.call.sequences > 0) {
         queue_stage<STAGE_NORMS>(queue, pass.call);

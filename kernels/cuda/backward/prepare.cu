@@ -60,15 +60,15 @@ __global__ void __launch_bounds__(LEVELS *WARP) fill_spans(const __grid_constant
 struct BlockSums {
     float pairs[WRITE_KEY][8] = {}; // P and N
     float strength[2] = {};         // -a . b, of the lane's rows
+    float bonus[2] = {};
     float mildest[2] = {LOWEST_LOG, LOWEST_LOG};
 };
 
 template <bool DELTA>
-DEVICE void prepare_part(const Pass &pass, char *record, int part, const LaneTerms &fetched,
-                         BlockSums &sums)
+DEVICE void prepare_part(const Pass &pass, char *record, int part, const terms &upper,
+                         const terms &lower, BlockSums &sums)
 {
     const Record layout{pass.parts, DELTA};
-    const terms upper = fetched.widen(pass.call, 0), lower = fetched.widen(pass.call, 1);
     float keys[SIDES][8], gates[8];
 #pragma unroll
     for (int i = 0; i < 8; i++) {
@@ -126,12 +126,11 @@ DEVICE void prepare_part(const Pass &pass, char *record, int part, const LaneTer
 template <bool DELTA>
 __global__ void __launch_bounds__(THREADS, 3) prepare(const __grid_constant__ Pass pass)
 {
-    __shared__ Inverter inverter;
+    __shared__ Inverter inverters[CHUNK_BLOCKS];
     const backward_call &call = pass.call;
-    const int number = blockIdx.x / call.shape.value_heads,
-              head = blockIdx.x % call.shape.value_heads, block = warp_index();
     await_earlier_kernels();
-    const piece chunk = find_piece(&call, number, call.steps, CHUNK_ROWS);
+    const auto [chunk, number, head] = ChunkHeads::find(call, blockIdx.x);
+    const int block = warp_index();
     if (chunk.count == 0)
         return;
 
@@ -140,9 +139,21 @@ __global__ void __launch_bounds__(THREADS, 3) prepare(const __grid_constant__ Pa
     LaneTerms next(call, chunk, block, head, 0);
 #pragma unroll 1
     for (int part = 0; part < pass.parts; part++) {
-        const LaneTerms fetched = next;
+        const terms upper = next.widen(call, 0), lower = next.widen(call, 1);
+        if (!DELTA && call.early_q) {
+            const quad u = load_bonus(&call, chunk.sequence, head, own_channel_in(part));
+            sums.bonus[0] += quad_dot(quad_product(upper.q, upper.key), u);
+            sums.bonus[1] += quad_dot(quad_product(lower.q, lower.key), u);
+        }
         next = LaneTerms(call, chunk, block, head, part + 1);
-        prepare_part<DELTA>(pass, record, part, fetched, sums);
+        prepare_part<DELTA>(pass, record, part, upper, lower, sums);
+    }
+    if constexpr (!DELTA) {
+        const float bonus[] = {lane_sum<1, 4>(sums.bonus[0]), lane_sum<1, 4>(sums.bonus[1])};
+#pragma unroll
+        for (int i = 0; i < 8; i++)
+            if (fragment_row(i) == fragment_column(i))
+                sums.pairs[QUERY][i] += bonus[i / 2 % 2];
     }
     items_at<Tile>(record, Record::P)->write(pack_floats<bf16>(sums.pairs[QUERY]));
     if constexpr (DELTA) {
@@ -158,7 +169,8 @@ __global__ void __launch_bounds__(THREADS, 3) prepare(const __grid_constant__ Pa
                 system.gate[i] =
                     fmaxf(system.gate[i], __shfl_xor_sync(ALL_LANES, system.gate[i], bit));
         }
-        inverter.invert(pass, chunk.sequence, head, system, *items_at<Tile>(record, Record::T));
+        inverters[block].invert(system, call.tied, block, *items_at<Tile>(record, Record::T),
+                                ChunkMargins::find(pass, number, head));
     }
 }
 
@@ -168,8 +180,8 @@ void prepare_blocks(Queue &queue, const Pass &pass)
 {
     const backward_call &call = pass.call;
     queue.launch(fill_spans, 1, LEVELS * WARP, 0, pass);
-    launch_large(queue, call.delta ? prepare<true> : prepare<false>,
-                 count_chunks(call, CHUNK_ROWS) * call.shape.value_heads, THREADS, 0, pass);
+    launch_large(queue, call.delta ? prepare<true> : prepare<false>, ChunkHeads::count(call),
+                 THREADS, 0, pass);
 }
 
 } // namespace recurd::gradients

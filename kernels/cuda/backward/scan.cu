@@ -27,14 +27,17 @@ class Scan
     {
     }
 
+    // A step's copies and stores come last and have no branch, so that the compiler can work out
+    // their addresses between its products. Past the end, the last block is fetched again.
     DEVICE void run(Stage<PARTS> *stages)
     {
         constexpr unsigned COUNT = Stage<PARTS>::COUNT;
         const auto fetch_ahead = [&](int done) {
-            if (done < blocks)
-                fetch(stages[done % COUNT], block_at(done));
+            fetch(stages[done % COUNT], block_at(min(done, blocks - 1)));
             commit_copies();
         };
+        if (blocks == 0)
+            return;
 #pragma unroll 1
         for (int done = 0; done < int(COUNT) - 1; done++)
             fetch_ahead(done);
@@ -42,9 +45,10 @@ class Scan
         for (int done = 0; done < blocks; done++) {
             await_groups_but<COUNT - 2>();
             __syncthreads();
-            fetch_ahead(done + COUNT - 1);
-            step(stages[done % COUNT], block_at(done), done == 0);
+            step(stages[done % COUNT], block_at(done), done == 0,
+                 [&] { fetch_ahead(done + COUNT - 1); });
         }
+        await_copies();
     }
 
   private:
@@ -87,30 +91,49 @@ class Scan
                   column = segment.slice * BLOCK + lane_index() / BLOCK * 8;
         const row row = row_at(&call, segment.rows.first + index);
         const view values = plain_view(BACKWARDS ? &row.views->d_e : &row.views->e, true);
-        if (index < segment.rows.count && column < values.width)
-            *reinterpret_cast<uint4 *>(view_address(&values, row.token, segment.head, column)) =
-                shared_at<uint4>(own.own);
+        uint4 *to = opaque(
+            reinterpret_cast<uint4 *>(view_address(&values, row.token, segment.head, column)));
+        const uint4 bits = shared_at<uint4>(own.own);
+        if (!segment.summarises & (index < segment.rows.count) & (column < values.width))
+            __stcg(to, bits);
     }
 
-    DEVICE void step(Stage<PARTS> &stage, unsigned block, bool is_first)
+    // At the start of a chunk, in the scan's direction.
+    DEVICE void keep(const Fragment (&packed)[PARTS], int chunk) const
+    {
+        if (segment.summarises || segment.slice >= segment.pass.slices)
+            return;
+        Tile *to = state_tiles(segment.pass, segment.first_chunk + chunk, segment.head, BACKWARDS,
+                               segment.slice);
+#pragma unroll
+        for (int part = 0; part < PARTS; part++)
+            to[part].write(packed[part]);
+    }
+
+    template <class Fetch>
+    DEVICE void step(Stage<PARTS> &stage, unsigned block, bool is_first, Fetch fetch_next)
     {
         auto &state = segment.state;
         const auto tile = [&](int offset, int part = 0) {
-            return items_at<Tile>(stage.record, offset)[part].in_shared();
+            return &items_at<Tile>(stage.record, offset)[part];
         };
         const bool reads = BACKWARDS || DELTA;
-        const BlockAddress values{shared_address(
-            &stage.values[lane_index() % BLOCK]
-                         [(segment.slice % BAND_SLICES * 2 + lane_index() / BLOCK) * 16])};
-        const Fragment given = values.load_transposed();
+        const auto values = [&](int lane) {
+            return BlockAddress{shared_address(
+                &stage
+                     .values[lane % BLOCK][(segment.slice % BAND_SLICES * 2 + lane / BLOCK) * 16])};
+        };
+        const Fragment given = swap_quarters(values(swapped_lane()).load_transposed());
         Fragment packed[PARTS];
 #pragma unroll
         for (int part = 0; part < PARTS; part++)
             packed[part] = pack_floats<bf16>(state[part]);
+        if (is_first || (block + BACKWARDS) % CHUNK_BLOCKS == 0)
+            keep(packed, block / CHUNK_BLOCKS);
 
         float sums[2][8] = {}; // two, to halve the chain of products
         if (BACKWARDS)
-            multiply(sums[1], given, tile(Record::P).load_transposed());
+            multiply(sums[1], given, tile(Record::P)->in_shared().load_transposed());
         else
 #pragma unroll
             for (int i = 0; i < 8; i++)
@@ -118,9 +141,8 @@ class Scan
         if (reads)
 #pragma unroll
             for (int part = 0; part < PARTS; part++)
-                multiply(sums[part % 2], packed[part], tile(BACKWARDS ? B : A, part).load());
-        if (is_first || (block + BACKWARDS) % CHUNK_BLOCKS == 0)
-            segment.keep(packed, block / CHUNK_BLOCKS);
+                multiply(sums[part % 2], packed[part],
+                         tile(BACKWARDS ? B : A, part)->load_for_right());
 #pragma unroll
         for (int part = 0; part < PARTS; part++) {
             const float4 decays =
@@ -134,19 +156,22 @@ class Scan
         float solved[8] = {};
         if (DELTA)
             multiply(solved, found,
-                     BACKWARDS ? tile(Record::T).load_transposed() : tile(Record::T).load());
+                     BACKWARDS ? tile(Record::T)->in_shared().load_transposed()
+                               : tile(Record::T)->load_for_right());
         if (BACKWARDS)
 #pragma unroll
             for (int part = 0; part < PARTS; part++)
-                multiply(state[part], given, tile(Q, part).load_transposed());
+                multiply(state[part], given, tile(Q, part)->in_shared().load_transposed());
         if (DELTA)
             found = pack_floats<bf16>(solved);
         if (!BACKWARDS || DELTA)
 #pragma unroll
             for (int part = 0; part < PARTS; part++)
-                multiply(state[part], found, tile(BACKWARDS ? A : B, part).load_transposed());
-        if (reads && !segment.summarises)
-            store_found(found, values, block);
+                multiply(state[part], found,
+                         tile(BACKWARDS ? A : B, part)->in_shared().load_transposed());
+        fetch_next();
+        if (reads)
+            store_found(found, values(lane_index()), block);
     }
 
     Segment<PARTS, true> &segment;
@@ -162,8 +187,6 @@ __global__ void __launch_bounds__(THREADS, PARTS == 16 ? 1 : 3)
     extern __shared__ float4 shared[];
     Segment<PARTS, true> segment(pass, summarises);
     auto *stages = reinterpret_cast<Stage<PARTS> *>(shared);
-    if (pass.is_exact(segment.sequence, segment.head))
-        return;
     segment.start();
     if (segment.backwards && pass.call.delta)
         Scan<PARTS, true, true>(segment).run(stages);

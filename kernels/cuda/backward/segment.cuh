@@ -72,11 +72,6 @@ struct Segment {
         rows.count = max(min(rows.count - number * share * CHUNK_ROWS, share * CHUNK_ROWS), 0);
     }
 
-    DEVICE bool has_columns() const
-    {
-        return scanned == MAP || slice < pass.slices;
-    }
-
     DEVICE void start()
     {
         if (scanned == MAP)
@@ -84,17 +79,6 @@ struct Segment {
         else if (!summarises)
             for_each_in(pass.segments > 1, backwards ? call.d_final : call.initial,
                         [](float &x, float from) { x = from; });
-    }
-
-    // At the start of a chunk, in the scan's direction.
-    DEVICE void keep(const Fragment (&packed)[PARTS], int chunk) const
-    {
-        if (summarises || !has_columns())
-            return;
-        Tile *to = state_tiles(pass, first_chunk + chunk, head, backwards, slice);
-#pragma unroll
-        for (int part = 0; part < PARTS; part++)
-            to[part].write(packed[part]);
     }
 
     DEVICE void finish()

@@ -6,7 +6,6 @@
 namespace recurd::gradients
 {
 
-constexpr int CHUNK_BLOCKS = CHUNK_ROWS / BLOCK;
 constexpr int THREADS = CHUNK_BLOCKS * WARP;
 
 // The fragment of a block's transpose.
@@ -23,6 +22,19 @@ DEVICE Fragment transposed(const Fragment &block)
 DEVICE void multiply(float *sums, const Fragment &a, const Fragment &b)
 {
     multiply_transposed<bf16>(sums, a, b);
+}
+
+// ldmatrix fills four neighbouring registers. To have a block's second and third quarters in each
+// other's place without moving them, a lane gives the address that this lane would.
+DEVICE int swapped_lane()
+{
+    const int lane = lane_index();
+    return lane % 8 + (lane & 8) * 2 + (lane & 16) / 2;
+}
+
+DEVICE Fragment swap_quarters(const Fragment &block)
+{
+    return {block.pairs[0], block.pairs[2], block.pairs[1], block.pairs[3]};
 }
 
 // 16 x 16 elements of bf16 as four quarters, which suits both ldmatrix and a warp's own loads.
@@ -51,6 +63,12 @@ struct alignas(16) Tile {
     DEVICE BlockAddress in_shared() const
     {
         return {shared_address(this) + lane_index() * 16};
+    }
+
+    // Like in_shared().load(), but into the pairs of registers that a right operand needs.
+    DEVICE Fragment load_for_right() const
+    {
+        return swap_quarters(BlockAddress{shared_address(this) + swapped_lane() * 16}.load());
     }
 };
 

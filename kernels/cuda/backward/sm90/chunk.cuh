@@ -10,8 +10,8 @@
 // blocks on the diagonal. Rows past a sequence's end are zero, with g = beta = 0.
 #pragma once
 
+#include "kernels/cuda/backward/sm90/row_maps.cuh"
 #include "kernels/cuda/backward/tile.cuh"
-#include "kernels/cuda/chunk64/sm90/copies.cuh"
 #include "kernels/cuda/chunk64/sm90/wgmma.cuh"
 #include "kernels/cuda/primitives/gates.cuh"
 
@@ -66,12 +66,16 @@ struct Triangle {
     }
 };
 
-// Of one chunk and value head.
-struct alignas(128) ChunkRecord {
-    Triangle p;
+// Of one chunk and value head. In this order, each scan needs one stretch of it.
+struct ScanRecord {
     Triangle solver; // N's blocks, but the inverses on the diagonal
+    ScanFactors factors;
+    Triangle p;
+};
+
+struct alignas(128) ChunkRecord {
+    ScanRecord scan;
     RowFactors rows;
-    ScanFactors scan;
 
     DEVICE static ChunkRecord &find(const Pass &pass, int chunk, int head)
     {
@@ -80,75 +84,23 @@ struct alignas(128) ChunkRecord {
     }
 };
 
-// By THREAD_COUNT threads, to shared memory.
-template <int THREAD_COUNT, class Item>
-DEVICE void fetch_item(Item &to, const Item &from)
-{
-#pragma unroll
-    for (int first = 0; first < int(sizeof(Item)); first += THREAD_COUNT * 16)
-        if (const int offset = first + threadIdx.x * 16; offset < int(sizeof(Item)))
-            copy_async<16>(shared_address(&to) + offset,
-                           reinterpret_cast<const char *>(&from) + offset);
-}
-
-using ViewOfStep = view step_views::*;
-
-// A thread's 16 bytes of every STRIDE-th row of a chunk. A token has 1, 2 or 4 rows, so they all
-// have the same view.
-template <int STRIDE>
-class RowWalk
-{
-  public:
-    DEVICE RowWalk(const backward_call &call, ViewOfStep member, piece chunk, int head,
-                   int first_row, int column)
-        : rows_left(chunk.count - first_row)
-    {
-        const int shift = call.steps / 2;
-        const view &from = call.step[first_row & (call.steps - 1)].*member;
-        first = static_cast<bf16 *>(from.data) +
-                ((chunk.first + first_row) >> shift) * from.token_stride +
-                (head * from.width + column);
-        jump = (STRIDE >> shift) * from.token_stride;
-        columns_left = from.width - column;
-    }
-
-    // For the i-th of its rows, so many panels further.
-    DEVICE bool has(int i, int panel) const
-    {
-        return i * STRIDE < rows_left && panel * Panel::SIDE < columns_left;
-    }
-
-    DEVICE uint4 *at(int i, int panel) const
-    {
-        return reinterpret_cast<uint4 *>(first + i * jump + panel * Panel::SIDE);
-    }
-
-  private:
-    bf16 *first;
-    int64_t jump;
-    int rows_left, columns_left;
-};
-
-// Starts to copy a chunk's rows into panels, by THREAD_COUNT threads. What a view lacks is zero.
-template <int THREAD_COUNT, int PANELS>
-DEVICE void fetch_rows(Panel *to, const backward_call &call, ViewOfStep member, piece chunk,
-                       int head, int first_column = 0)
-{
-    constexpr int STRIDE = THREAD_COUNT / 8;
-    const int row = threadIdx.x / 8, unit = threadIdx.x % 8;
-    const RowWalk<STRIDE> walk(call, member, chunk, head, row, first_column + unit * 8);
-    const uint32_t first = shared_address(&to->unit(row, unit));
-#pragma unroll
-    for (int i = 0; i < CHUNK_ROWS / STRIDE; i++)
-#pragma unroll
-        for (int panel = 0; panel < PANELS; panel++)
-            copy_async<16>(first + panel * sizeof(Panel) + i * STRIDE * 128, walk.at(i, panel),
-                           walk.has(i, panel));
-}
-
 struct Keys {
     Panel q[KEY_PANELS], k[KEY_PANELS];
 };
+
+DEVICE void load_keys(Panel (&to)[KEY_PANELS], const RowMap &map, piece rows, int key_head,
+                      AsyncBarrier &landed)
+{
+#pragma unroll
+    for (int panel = 0; panel < KEY_PANELS; panel++)
+        map.load(to[panel], rows, key_head, panel * Panel::SIDE, landed);
+}
+
+// 64 columns of S' before a chunk, or of dS' after it. They lie in memory as in shared memory.
+DEVICE Tile *state_band(const Pass &pass, int chunk, int head, bool backwards, int first_column)
+{
+    return state_tiles(pass, chunk, head, backwards, first_column / BLOCK);
+}
 
 // The products below run on until wgmma::wait().
 
@@ -168,13 +120,6 @@ DEVICE void add_product(float *d, const Fragment (&a)[CHUNK_BLOCKS], const Panel
 #pragma unroll
     for (int block = 0; block < CHUNK_BLOCKS; block++)
         wgmma::multiply_add<bf16>(d, a[block], wgmma::Operand(*b, sizeof(Panel)).block_row(block));
-}
-
-// After the wait for a thread's copies: makes everyone's visible to wgmma.
-DEVICE void share_copies(int threads)
-{
-    fence_for_async_reads();
-    NamedBarrier{0, threads}.meet();
 }
 
 // Whether a fragment's element is on the diagonal of the chunk, or how far below it.

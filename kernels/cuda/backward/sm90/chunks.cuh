@@ -1,50 +1,57 @@
-// The gradients of q, k, g and beta, a chunk at a time. With the names of chunk.cuh, and
+// The gradients of q and k, a chunk at a time. With the names of chunk.cuh, and
 //
 //   dP = dO E',   dN = dE E',   X = W * (r_q dP) beta,   Y = -strictly_lower(W * (r_k dN) beta)
 //
 //   r_q dQ = read_q (dO S') + X K                                                   the query group
 //   r_k dK = read_a (dE S') + write (E dS') + X' Q + (Y + Y') K                     the key group
 //
-// The gates' gradient needs only sums along the rows and the columns of
+// The gradients of g and beta need only sums along the rows and the columns of each group's Z,
 //
-//   Z = W * (r_q dP * (Q K') - strictly_lower(r_k dN * (K K')))
+//   W * (r_q dP * (Q K'))   and   -strictly_lower(W * (r_k dN * (K K')))
 //
 // and each row's dot products with the terms that come from the state.
 #pragma once
 
-#include "kernels/cuda/backward/sm90/items.cuh"
+#include "kernels/cuda/backward/sm90/gates.cuh"
 
 namespace recurd::gradients::sm90
 {
 
-// What the two groups of four warps pass to each other.
-struct Exchange {
-    Panel x_transposed, y_symmetric;
-    PerRow columns[CHUNK_BLOCKS]; // of Z below the diagonal, by block of rows
-    PerRow diagonal;
-    PerRow queries;              // Z beta along a row below the diagonal, and q . read_q (dO S')
-    PerRow reads;                // k . read_a (dE S')
-    PerRow writes;               // k . write (E dS'), without beta
-    float through[CHUNK_BLOCKS]; // shares of S . dS
-};
-
-struct ChunkMemory {
-    Feed feed;
-    Exchange exchange;
-};
-
 using KeyRows = float[PARTS][8]; // a warp's 16 rows of 128 channels
 
-// What both groups do with an item. Warp w of each has the rows of block w.
-class ItemRows
+// Four warps' work on one item. Warp w has the rows of block w.
+template <Side SIDE, bool DELTA>
+class Group
 {
-  protected:
-    DEVICE ItemRows(const Pass &pass, ChunkMemory &memory, int index, int turn)
-        : call(pass.call), item(memory.feed.items[index]), keys(memory.feed.keys[turn % 2]),
-          factors(memory.feed.factors[turn % 2]), exchange(memory.exchange),
-          warp(warp_index() % CHUNK_BLOCKS)
+  public:
+    DEVICE Group(const Pass &pass, const Maps &maps, ChunkMemory &memory, const Item &item)
+        : call(pass.call), map(WRITES ? maps.d_k : maps.d_q), memory(memory), item(item),
+          factors(item.factors), keys(memory.keys[uniform(item.place_of_keys)]),
+          findings(memory.exchange.of[SIDE]), warp(warp_index() % CHUNK_BLOCKS)
     {
     }
+
+    DEVICE void run(unsigned turn, KeyRows &sum)
+    {
+        const unsigned bands = divide_up(call.shape.value_dim, Panel::SIDE);
+#pragma unroll 1
+        for (unsigned band = turn * bands; band != (turn + 1) * bands; band++) {
+            memory.of_bands.await_full(band);
+            take(memory.bands[band % 2]);
+            memory.of_bands.release(band);
+        }
+        Blocks weighed = {};
+        find_sums(weighed, turn);
+        if (WRITES)
+            add_transposes(weighed, turn);
+        if (READS)
+            add(weighed, keys.k);
+        store(sum);
+    }
+
+  private:
+    static constexpr bool READS = SIDE == QUERIES || DELTA, WRITES = SIDE == KEYS;
+    using Blocks = Fragment[CHUNK_BLOCKS];
 
     // For a fragment's element `index`.
     DEVICE float of_row(const PerRow &numbers, int index) const
@@ -52,216 +59,182 @@ class ItemRows
         return numbers.of[warp * BLOCK + fragment_row(index)];
     }
 
-    // Of the four lanes' shares.
-    DEVICE void store_row_sum(PerRow &to, int index, float share) const
+    // r_q or -r_k
+    DEVICE float reader_factor(int index) const
     {
-        const float sum = lane_sum<1, 4>(share);
-        if (lane_index() % 4 == 0)
-            to.of[warp * BLOCK + fragment_row(index)] = sum;
+        return WRITES ? -of_row(factors.key, index) : of_row(factors.q, index);
     }
 
-    DEVICE void load_rows(Fragment (&blocks)[CHUNK_BLOCKS], const Panel &panel) const
+    // Of the four lanes' shares in each of their two rows.
+    DEVICE void store_row_sums(PerRow &to, const float (&shares)[2]) const
     {
-#pragma unroll
-        for (int block = 0; block < CHUNK_BLOCKS; block++)
-            blocks[block] = panel.block(warp, block).load();
-        wgmma::pin(blocks);
+        sum_apart<4>(shares,
+                     [&](int i, float sum) { to.of[warp * BLOCK + fragment_row(2 * i)] = sum; });
     }
 
-    // Calls visit(part, i, x) for the lane's elements x of q or k.
-    template <class Visit>
-    DEVICE void for_each_element(const Panel *panels, Visit visit) const
-    {
-#pragma unroll
-        for (int part = 0; part < PARTS; part++) {
-            const Fragment block = panels[part / 4].block(warp, part % 4).load();
-#pragma unroll
-            for (int i = 0; i < 8; i++)
-                visit(part, i, element_of<bf16>(block, i));
-        }
-    }
-
-    // Waits for the last products, and adds rows(i) times `gradient` to the heads' sum. It passes
-    // through the place of q or k, where an exact head's gradient is already.
-    template <class Factor>
-    DEVICE void store(KeyRows &gradient, Factor factor, Panel *panels, ViewOfStep member) const
-    {
-        constexpr int STRIDE = WARP / 8;
-        const int row = warp * BLOCK + lane_index() / 8, unit = lane_index() % 8;
-        piece rows = item.chunk;
-        rows.count = min(rows.count, (warp + 1) * BLOCK);
-        const RowWalk<STRIDE> walk(call, member, rows, item.head / call.summed_heads, row,
-                                   unit * 8);
-        uint4 earlier[BLOCK / STRIDE][KEY_PANELS];
-#pragma unroll
-        for (int i = 0; i < BLOCK / STRIDE * KEY_PANELS; i++)
-            earlier[i / 2][i % 2] =
-                item.adds && walk.has(i / 2, i % 2) ? *walk.at(i / 2, i % 2) : uint4{};
-        const float own[] = {factor(0), factor(2)};
-        wgmma::wait();
-        wgmma::pin<8 * PARTS>(*gradient);
-        NamedBarrier{0, ITEM_THREADS}.meet();
-        if (!item.is_exact)
-#pragma unroll
-            for (int part = 0; part < PARTS; part++)
-                panels[part / 4].block(warp, part % 4).store(pack_block<bf16>([&](int i) {
-                    return gradient[part][i] * own[i / 2 % 2];
-                }));
-        __syncwarp();
-#pragma unroll
-        for (int i = 0; i < BLOCK / STRIDE * KEY_PANELS; i++) {
-            uint4 sum = panels[i % 2].unit(row + i / 2 * STRIDE, unit);
-#pragma unroll
-            for (int pair = 0; pair < 4; pair++)
-                reinterpret_cast<__nv_bfloat162 *>(&sum)[pair] +=
-                    reinterpret_cast<const __nv_bfloat162 *>(&earlier[i / 2][i % 2])[pair];
-            if (walk.has(i / 2, i % 2))
-                *walk.at(i / 2, i % 2) = sum;
-        }
-    }
-
-    const backward_call &call;
-    const Item &item;
-    Keys &keys;
-    const RowFactors &factors;
-    Exchange &exchange;
-    const int warp;
-};
-
-template <bool DELTA>
-class QueryGroup : ItemRows
-{
-  public:
-    DEVICE QueryGroup(const Pass &pass, ChunkMemory &memory, int index, int turn)
-        : ItemRows(pass, memory, index, turn)
-    {
-    }
-
-    template <class Meanwhile>
-    DEVICE void take(Band &band, Meanwhile meanwhile)
-    {
-        Fragment d_output[CHUNK_BLOCKS];
-        load_rows(d_output, band.d_output);
-        pin_sums();
-        wgmma::begin();
-        add_product(*d_q, d_output, band.state);
-#pragma unroll
-        for (int slice = 0; slice < Panel::BLOCKS; slice++) {
-            const wgmma::Operand e = wgmma::Operand(band.e).block_column(slice);
-            wgmma::multiply_transposed<bf16>(*d_p, d_output[slice], e, true);
-            if (DELTA)
-                wgmma::multiply_transposed<bf16>(*d_n, wgmma::Operand(band.d_e).block_column(slice),
-                                                 e, true);
-        }
-        wgmma::commit();
-        meanwhile();
-        wgmma::wait();
-        pin_sums();
-    }
-
-    DEVICE void finish()
-    {
-        float qk[CHUNK_BLOCKS][8], kk[CHUNK_BLOCKS][8], row_sums[2] = {};
-        wgmma::begin();
-        multiply_keys(*qk, keys.q, keys.k);
-        if (DELTA)
-            multiply_keys(*kk, keys.k, keys.k);
-        wgmma::commit();
-        const auto read = [&](int index) {
-            return fast_exp2(of_row(factors.gate_sum, index)) * of_row(factors.q, index);
-        };
-        const float reads[] = {read(0), read(2)};
-        for_each_element(keys.q, [&](int part, int i, float q) {
-            d_q[part][i] *= reads[i / 2 % 2];
-            row_sums[i / 2 % 2] += q * d_q[part][i];
-        });
-        wgmma::wait();
-        wgmma::pin<32>(*qk);
-        if (DELTA)
-            wgmma::pin<32>(*kk);
-
-        Fragment x[CHUNK_BLOCKS] = {};
-#pragma unroll
-        for (int block = 0; block < CHUNK_BLOCKS; block++)
-            if (block <= warp)
-                x[block] = weigh(block, qk[block], kk[block], row_sums);
-#pragma unroll
-        for (int i = 0; i < 2; i++)
-            store_row_sum(exchange.queries, 2 * i, row_sums[i]);
-        share_copies(ITEM_THREADS);
-
-        wgmma::pin(x);
-        wgmma::pin<8 * PARTS>(*d_q);
-        wgmma::begin();
-        add_product(*d_q, x, keys.k);
-        wgmma::commit();
-        if (warp == 0)
-            store_factor_gradients();
-        const auto unscaled = [&](int index) {
-            const float factor = of_row(factors.q, index);
-            return factor == 0 ? 0 : __fdividef(call.options.scale, factor);
-        };
-        store(d_q, unscaled, keys.q, &step_views::summed_d_q);
-    }
-
-  private:
     DEVICE void pin_sums()
     {
-        wgmma::pin<8 * PARTS>(*d_q);
-        wgmma::pin<32>(*d_p);
-        if (DELTA)
-            wgmma::pin<32>(*d_n);
+        wgmma::pin<8 * PARTS>(*gradient);
+        if (READS)
+            wgmma::pin<32>(*d_pairs);
+        if (READS && WRITES)
+            wgmma::pin<8 * PARTS>(*d_a);
     }
 
-    // One block of X, which it returns, and of Y and Z.
-    DEVICE Fragment weigh(int block, const float (&qk)[8], const float (&kk)[8],
-                          float (&row_sums)[2]) const
+    DEVICE void take(const Band &band)
     {
-        const auto sums = factors.gate_sum.columns(block), key = factors.key.columns(block),
-                   beta = factors.beta.columns(block);
-        float x[8], y[8], columns[4] = {}, diagonal[2] = {};
+        using wgmma::Operand;
+        const Operand reader(WRITES ? band.d_e : band.d_output), e(band.e),
+            state(*band.state, sizeof(Panel)), d_state(*band.gradient, sizeof(Panel));
+        pin_sums();
+        wgmma::begin();
 #pragma unroll
-        for (int i = 0; i < 8; i++) {
-            const int below = below_diagonal(warp, block, i);
-            const float weight = fast_exp2(of_row(factors.gate_sum, i) - sums[i]) * key[i];
-            const float by_query = below >= 0 ? d_p[block][i] * weight * of_row(factors.q, i) : 0;
-            const float by_key =
-                DELTA && below > 0 ? -d_n[block][i] * weight * of_row(factors.key, i) : 0;
-            const float z = by_query * qk[i] + (DELTA ? by_key * kk[i] : 0),
-                        strict = below > 0 ? z : 0;
-            x[i] = by_query * beta[i];
-            y[i] = by_key * beta[i];
-            diagonal[i / 2 % 2] += z - strict;
-            row_sums[i / 2 % 2] += strict * beta[i];
-            columns[i % 2 + i / 4 * 2] += strict;
+        for (int slice = 0; slice < Panel::BLOCKS; slice++) {
+            if (READS) {
+                wgmma::multiply_add<bf16>(WRITES ? *d_a : *gradient, reader.block_column(slice),
+                                          state.block_row(slice));
+                wgmma::multiply_transposed<bf16>(*d_pairs, reader.block_column(slice),
+                                                 e.block_column(slice), true);
+            }
+            if (WRITES)
+                wgmma::multiply_add<bf16>(*gradient, e.block_column(slice),
+                                          d_state.block_row(slice));
         }
-        const Fragment packed = pack_floats<bf16>(x);
-        exchange.x_transposed.block(block, warp).store_transposed(packed);
-        if (DELTA)
-            store_symmetric(pack_floats<bf16>(y), block);
-        if (block == warp) {
-            store_row_sum(exchange.diagonal, 0, diagonal[0]);
-            store_row_sum(exchange.diagonal, 2, diagonal[1]);
-        }
-        store_column_sums(columns, block);
-        return packed;
+        wgmma::commit();
+        add_through(band.state[SIDE], band.gradient[SIDE]);
+        wgmma::wait();
+        pin_sums();
     }
 
-    DEVICE void store_symmetric(Fragment y, int block) const
+    // Each group takes half of the channels.
+    DEVICE void add_through(const Panel &state, const Panel &d_state)
     {
-        if (block == warp) {
-            const Fragment mirror = transposed(y);
+        static_assert(KEY_PANELS == SIDES);
 #pragma unroll
-            for (int i = 0; i < 4; i++)
-                y.pairs[i] |= mirror.pairs[i];
-        } else {
-            exchange.y_symmetric.block(block, warp).store_transposed(y);
+        for (int first = 0; first < Panel::SIDE * 8; first += wgmma::GROUP) {
+            const auto unit = [&](const Panel &panel) {
+                const uint4 bits = panel.units[first + threadIdx.x % wgmma::GROUP];
+                return Fragment{bits.x, bits.y, bits.z, bits.w};
+            };
+            const Fragment left = unit(state), right = unit(d_state);
+#pragma unroll
+            for (int i = 0; i < 8; i++) {
+                const float term = element_of<bf16>(left, i) * element_of<bf16>(right, i);
+                through += term;
+                squares += DELTA ? term * term : 0;
+            }
         }
-        exchange.y_symmetric.block(warp, block).store(y);
+    }
+
+    // Gives the terms from the state their factors, and finds their dot products with q or k.
+    DEVICE void scale_rows(float (&read_dots)[2], float (&write_dots)[2])
+    {
+        float reads[2], writes[2], betas[2];
+#pragma unroll
+        for (int i = 0; i < 2; i++) {
+            const float sum = of_row(factors.gate_sum, 2 * i);
+            reads[i] = fast_exp2(sum) * reader_factor(2 * i);
+            writes[i] =
+                fast_exp2(factors.gate_sum.of[CHUNK_ROWS - 1] - sum) * of_row(factors.key, 2 * i);
+            betas[i] = of_row(factors.beta, 2 * i) * writes[i];
+        }
+#pragma unroll
+        for (int part = 0; part < PARTS; part++) {
+            const Fragment own = (WRITES ? keys.k : keys.q)[part / 4].block(warp, part % 4).load();
+#pragma unroll
+            for (int i = 0; i < 8; i++) {
+                const int row = i / 2 % 2;
+                const float x = element_of<bf16>(own, i);
+                (WRITES ? write_dots : read_dots)[row] += x * gradient[part][i];
+                gradient[part][i] *= WRITES ? betas[row] : reads[row];
+                if (READS && WRITES) {
+                    read_dots[row] += x * d_a[part][i];
+                    gradient[part][i] += d_a[part][i] * reads[row];
+                }
+            }
+        }
+#pragma unroll
+        for (int i = 0; i < 2; i++) {
+            read_dots[i] *= reads[i];
+            write_dots[i] *= writes[i];
+        }
+    }
+
+    // Fills the group's findings, and `weighed` with the warp's rows of X or Y.
+    DEVICE void find_sums(Blocks &weighed, unsigned turn)
+    {
+        float overlaps[CHUNK_BLOCKS][8], read_dots[2] = {}, write_dots[2] = {};
+        if (READS) {
+            wgmma::begin();
+            multiply_keys(*overlaps, WRITES ? keys.k : keys.q, keys.k);
+            wgmma::commit();
+        }
+        scale_rows(read_dots, write_dots);
+        sum_together(through, squares);
+        memory.exchange.free.wait(~turn % 2);
+        if (READS) {
+            wgmma::wait();
+            wgmma::pin<32>(*overlaps);
+            weigh(overlaps, weighed, read_dots);
+            store_row_sums(findings.reads, read_dots);
+        }
+        if (WRITES)
+            store_row_sums(memory.exchange.writes, write_dots);
+        if (lane_index() == 0) {
+            findings.through[warp] = through;
+            findings.squares[warp] = squares;
+        }
+        memory.exchange.full.arrive_as_warp();
+    }
+
+    // The warp's rows of X or Y, and the sums of Z. Every warp takes all four blocks, since without
+    // branches their latencies overlap.
+    DEVICE void weigh(const float (&overlaps)[CHUNK_BLOCKS][8], Blocks &weighed,
+                      float (&row_sums)[2]) const
+    {
+        const float own_sums[] = {of_row(factors.gate_sum, 0), of_row(factors.gate_sum, 2)},
+                    own_factors[] = {reader_factor(0), reader_factor(2)};
+        float columns[CHUNK_BLOCKS][4] = {}, own_token[4] = {}, diagonal[2] = {};
+#pragma unroll
+        for (int block = 0; block < CHUNK_BLOCKS; block++) {
+            const auto sums = factors.gate_sum.columns(block), key = factors.key.columns(block),
+                       beta = factors.beta.columns(block);
+            weighed[block] = pack_block<bf16>([&](int i) {
+                const int half = i / 2 % 2, place = i % 2 + i / 4 * 2;
+                // The element's column is `offset` past the lane's first, from which the row and
+                // the first row of its token are counted too.
+                const int row = warp * BLOCK + fragment_row(i),
+                          offset = block * BLOCK + i % 2 + i / 4 * 8;
+                const int below = row - fragment_column(0),
+                          past_gate = (row & -call.steps) - fragment_column(0);
+                const float weighted =
+                    d_pairs[block][i] * own_factors[half] * fast_exp2(own_sums[half] - sums[i]);
+                const float pair = below >= offset + WRITES ? weighted : 0,
+                            x = pair * (key[i] * beta[i]);
+                if (past_gate > offset) {
+                    row_sums[half] += x * overlaps[block][i];
+                    columns[block][place] += pair * overlaps[block][i];
+                } else {
+                    own_token[place] += pair * overlaps[block][i];
+                }
+                if (WRITES && half == i / 4 && below == offset)
+                    diagonal[half] = d_pairs[block][i];
+                return x;
+            });
+        }
+#pragma unroll
+        for (int block = 0; block < CHUNK_BLOCKS; block++) {
+            store_column_sums(findings.columns[warp], block, columns[block]);
+            if (block <= warp)
+                findings.weighed.block(warp, block).in_shared().store(weighed[block]);
+        }
+        store_column_sums(findings.own_token, warp, own_token);
+        if (WRITES)
+            store_row_sums(memory.exchange.diagonal, diagonal);
     }
 
     // Over the eight lanes that have the same four columns. In each round a lane gives half away.
-    DEVICE void store_column_sums(const float (&shares)[4], int block) const
+    DEVICE void store_column_sums(PerRow &to, int block, const float (&shares)[4]) const
     {
         const bool far = lane_index() & 16, odd = lane_index() & 8;
         const auto trade = [](bool upper, float low, float high, int bit) {
@@ -271,167 +244,148 @@ class QueryGroup : ItemRows
                                  trade(far, shares[1], shares[3], 16), 8);
         const float sum = lane_sum<4, 8>(half);
         if (!(lane_index() & 4))
-            exchange.columns[warp].of[block * BLOCK + fragment_column(odd + 4 * far)] = sum;
+            to.of[block * BLOCK + fragment_column(odd + 4 * far)] = sum;
     }
 
-    // A gate gets the reads from its row on, and the writes before it. By one warp, two rows to a
-    // lane.
-    DEVICE void store_factor_gradients() const
+    // Starts to add X' Q, and turns Y into Y + Y'.
+    DEVICE void add_transposes(Blocks &y, unsigned turn)
     {
-        float d_beta[2], reads[2], writes[2];
+        Exchange &exchange = memory.exchange;
+        Blocks x = {};
+        exchange.full.wait(turn % 2);
 #pragma unroll
-        for (int i = 0; i < 2; i++) {
-            const int row = 2 * lane_index() + i;
-            float column = 0;
-#pragma unroll
-            for (const PerRow &share : exchange.columns)
-                column += share.of[row];
-            d_beta[i] = column + exchange.diagonal.of[row] + exchange.writes.of[row];
-            reads[i] =
-                exchange.queries.of[row] + exchange.reads.of[row] - factors.beta.of[row] * column;
-            writes[i] = factors.beta.of[row] * exchange.writes.of[row];
-        }
-        const auto before = [](float x) {
-            const float sum = __shfl_up_sync(ALL_LANES, running_sum(x), 1);
-            return lane_index() > 0 ? sum : 0;
-        };
-        const auto mirrored = [](float x) { return __shfl_xor_sync(ALL_LANES, x, WARP - 1); };
-        const float through = (exchange.through[0] + exchange.through[1]) +
-                              (exchange.through[2] + exchange.through[3]);
-        const float others = fast_exp2(factors.gate_sum.of[CHUNK_ROWS - 1]) * through +
-                             before(writes[0] + writes[1]) +
-                             mirrored(before(mirrored(reads[0] + reads[1]))) + reads[1];
-#pragma unroll
-        for (int i = 0; i < 2; i++)
-            if (const int row = item.chunk.first + 2 * lane_index() + i;
-                row < item.chunk.first + item.chunk.count)
-                *factor_gradients_at(&call, row, item.head, 0) =
-                    item.is_exact
-                        ? sum_parts(&call, row, item.head, call.parts)
-                        : factor_gradients{others + (i ? writes[0] : reads[0]), d_beta[i]};
-    }
-
-    KeyRows d_q = {};
-    float d_p[CHUNK_BLOCKS][8] = {}, d_n[CHUNK_BLOCKS][8] = {};
-};
-
-template <bool DELTA>
-class KeyGroup : ItemRows
-{
-  public:
-    DEVICE KeyGroup(const Pass &pass, ChunkMemory &memory, int index, int turn)
-        : ItemRows(pass, memory, index, turn)
-    {
-    }
-
-    template <class Meanwhile>
-    DEVICE void take(Band &band, Meanwhile meanwhile)
-    {
-        Fragment e[CHUNK_BLOCKS], d_e[CHUNK_BLOCKS];
-        load_rows(e, band.e);
-        if (DELTA)
-            load_rows(d_e, band.d_e);
-        pin_sums();
-        wgmma::begin();
-        add_product(*d_k, e, band.gradient);
-        if (DELTA)
-            add_product(*d_a, d_e, band.state);
-        wgmma::commit();
-        meanwhile();
-#pragma unroll
-        for (int first = 0; first < KEY_PANELS * Panel::SIDE * 8; first += wgmma::GROUP) {
-            const auto unit = [&](const Panel *panels) {
-                const uint4 bits =
-                    panels[first / 512].units[first % 512 + threadIdx.x % wgmma::GROUP];
-                return Fragment{bits.x, bits.y, bits.z, bits.w};
+        for (int block = 0; block < CHUNK_BLOCKS; block++) {
+            if (block < warp)
+                continue;
+            const auto mirror = [&](Side side) {
+                return exchange.of[side].weighed.block(block, warp).in_shared().load_transposed();
             };
-            const Fragment state = unit(band.state), gradient = unit(band.gradient);
+            x[block] = mirror(QUERIES);
+            const Fragment upper = DELTA ? mirror(KEYS) : Fragment{};
 #pragma unroll
-            for (int i = 0; i < 8; i++)
-                through[i % 2] += element_of<bf16>(state, i) * element_of<bf16>(gradient, i);
+            for (int i = 0; i < 4; i++)
+                y[block].pairs[i] |= upper.pairs[i];
         }
-        wgmma::wait();
-        pin_sums();
+        exchange.free.arrive_as_warp();
+        wgmma::pin(y);
+        wgmma::pin<8 * PARTS>(*gradient);
+        add(x, keys.q);
     }
 
-    DEVICE void finish()
+    // Starts gradient += left right.
+    DEVICE void add(Blocks &left, const Panel *right)
     {
-        float reads[2], writes[2], betas[2], read_dots[2] = {}, write_dots[2] = {};
-#pragma unroll
-        for (int i = 0; i < 2; i++) {
-            const float sum = of_row(factors.gate_sum, 2 * i), key = of_row(factors.key, 2 * i);
-            reads[i] = -fast_exp2(sum) * key;
-            writes[i] = fast_exp2(factors.gate_sum.of[CHUNK_ROWS - 1] - sum) * key;
-            betas[i] = of_row(factors.beta, 2 * i) * writes[i];
-        }
-        for_each_element(keys.k, [&](int part, int i, float k) {
-            write_dots[i / 2 % 2] += k * d_k[part][i];
-            d_k[part][i] *= betas[i / 2 % 2];
-            if (DELTA) {
-                read_dots[i / 2 % 2] += k * d_a[part][i];
-                d_k[part][i] += d_a[part][i] * reads[i / 2 % 2];
-            }
-        });
-#pragma unroll
-        for (int i = 0; i < 2; i++) {
-            store_row_sum(exchange.reads, 2 * i, reads[i] * read_dots[i]);
-            store_row_sum(exchange.writes, 2 * i, writes[i] * write_dots[i]);
-        }
-        if (const float sum = lane_sum(through[0] + through[1]); lane_index() == 0)
-            exchange.through[warp] = sum;
-        share_copies(ITEM_THREADS);
-
-        Fragment x[CHUNK_BLOCKS], y[CHUNK_BLOCKS];
-        load_rows(x, exchange.x_transposed);
-        if (DELTA)
-            load_rows(y, exchange.y_symmetric);
-        wgmma::pin<8 * PARTS>(*d_k);
+        wgmma::pin(left);
+        if (!WRITES)
+            wgmma::pin<8 * PARTS>(*gradient);
         wgmma::begin();
-        add_product(*d_k, x, keys.q);
-        if (DELTA)
-            add_product(*d_k, y, keys.k);
+        add_product(*gradient, left, right);
         wgmma::commit();
-        store(
-            d_k, [&](int index) { return __fdividef(1, of_row(factors.key, index)); }, keys.k,
-            &step_views::summed_d_b);
     }
 
-  private:
-    DEVICE void pin_sums()
+    // Adds the gradient to the heads' sum, and stores that after the last of them. With a delta
+    // term there are no registers to keep the sum in, so it waits in shared memory.
+    DEVICE void store(KeyRows &sum)
     {
-        wgmma::pin<8 * PARTS>(*d_k);
-        if (DELTA)
-            wgmma::pin<8 * PARTS>(*d_a);
+        Panel *sums = WRITES ? memory.sums.k : memory.sums.q;
+        const BlockAddress own = map.in_order_of_stores(sums->block(warp, 0));
+        const auto place = [&](int part) {
+            return BlockAddress{(own.own ^ part % 4 * 32) + part / 4 * int(sizeof(Panel))};
+        };
+        if (item.begins_sum) {
+#pragma unroll
+            for (int i = 0; i < 8 * PARTS; i++)
+                sum[i / 8][i % 8] = 0;
+        } else if (DELTA) {
+#pragma unroll
+            for (int part = 0; part < PARTS; part++) {
+                const Fragment earlier = place(part).load();
+#pragma unroll
+                for (int i = 0; i < 8; i++)
+                    sum[part][i] = element_of<bf16>(earlier, i);
+            }
+        }
+        float unscaled[2];
+#pragma unroll
+        for (int i = 0; i < 2; i++) {
+            const float factor = reader_factor(2 * i);
+            unscaled[i] = factor == 0 ? 0 : __fdividef(WRITES ? -1 : call.options.scale, factor);
+        }
+        await_stored_panels();
+        __syncwarp();
+        wgmma::wait();
+        wgmma::pin<8 * PARTS>(*gradient);
+#pragma unroll
+        for (int i = 0; i < 8 * PARTS; i++)
+            sum[i / 8][i % 8] += gradient[i / 8][i % 8] * unscaled[i / 2 % 2];
+        if (DELTA || item.ends_sum)
+#pragma unroll
+            for (int part = 0; part < PARTS; part++)
+                place(part).store(pack_floats<bf16>(sum[part]));
+        const piece rows{0, item.chunk.first + warp * BLOCK, item.chunk.count - warp * BLOCK};
+        if (!item.ends_sum || rows.count <= 0)
+            return;
+        fence_for_async_reads();
+        __syncwarp();
+        if (elected()) {
+            for (int panel = 0; panel * Panel::SIDE < call.shape.key_dim; panel++)
+                map.store(sums[panel].units + warp * BLOCK * 8, rows, item.head / call.summed_heads,
+                          panel * Panel::SIDE);
+            commit_stores();
+        }
     }
 
-    KeyRows d_k = {}, d_a = {};
-    float through[2] = {};
+    const backward_call &call;
+    const RowMap &map;
+    ChunkMemory &memory;
+    const Item &item;
+    const RowFactors &factors;
+    const Keys &keys;
+    Findings &findings;
+    const int warp;
+    KeyRows gradient = {};               // begins as dO S', or as E dS'
+    KeyRows d_a = {};                    // dE S'
+    float d_pairs[CHUNK_BLOCKS][8] = {}; // dP or dN
+    float through = 0, squares = 0;
 };
 
-template <class Group, bool DELTA>
-DEVICE void take_items(const Pass &pass, ChunkMemory &memory, Feeder<DELTA> &feeder)
+constexpr int CHUNK_THREADS = (SIDES + 1) * wgmma::GROUP;
+
+template <Side SIDE, bool DELTA>
+DEVICE void run_group(const Pass &pass, const Maps &maps, ChunkMemory &memory)
 {
-#pragma unroll 1
-    for (int index = feeder.next(-1), turn = 0; memory.feed.items[index].chunk.count > 0;
-         index = feeder.next(index), turn++) {
-        Group group(pass, memory, index, turn);
-        feeder.for_each_band(index, turn,
-                             [&](Band &band, auto meanwhile) { group.take(band, meanwhile); });
-        group.finish();
-    }
+    KeyRows sum = {};
+    memory.for_each_item([&](const Item &item, unsigned turn) {
+        Group<SIDE, DELTA>(pass, maps, memory, item).run(turn, sum);
+    });
+    await_stored_panels();
 }
 
+// The three groups share 504 registers a thread.
 template <bool DELTA>
-DEVICE void run_chunks(const Pass &pass, ChunkMemory &memory)
+DEVICE void run_chunks(const Pass &pass, const Maps &maps, ChunkMemory &memory)
 {
-    // What lies on the wrong side of the diagonal is never written again.
-    memory.exchange.x_transposed.clear(threadIdx.x, ITEM_THREADS);
-    memory.exchange.columns[threadIdx.x / CHUNK_ROWS].of[threadIdx.x % CHUNK_ROWS] = 0;
-    Feeder<DELTA> feeder(pass, memory.feed);
-    if (warp_index() < CHUNK_BLOCKS)
-        take_items<QueryGroup<DELTA>>(pass, memory, feeder);
-    else
-        take_items<KeyGroup<DELTA>>(pass, memory, feeder);
+    const int group = warp_index() / 4, warp = warp_index() % 4;
+    if (threadIdx.x == 0)
+        memory.init();
+    fence_for_async_reads();
+    __syncthreads();
+    await_earlier_kernels();
+    if (group == QUERIES) {
+        wgmma::take_registers<DELTA ? 200 : 240>();
+        run_group<QUERIES, DELTA>(pass, maps, memory);
+    } else if (group == KEYS) {
+        wgmma::take_registers<DELTA ? 248 : 208>();
+        run_group<KEYS, DELTA>(pass, maps, memory);
+    } else {
+        wgmma::give_up_registers<56>();
+        if (warp == 0)
+            Loader<DELTA>(pass, maps, memory).run();
+        else if (warp == 1)
+            memory.for_each_item([&](const Item &item, unsigned turn) {
+                differentiate_gates<DELTA>(pass, memory.exchange, item, turn);
+            });
+    }
 }
 
 } // namespace recurd::gradients::sm90

@@ -22,57 +22,49 @@ DEVICE Memory *shared_memory()
 }
 
 template <bool DELTA>
-__global__ void __launch_bounds__(THREADS, 4) prepare(const __grid_constant__ Pass pass)
+__global__ void __launch_bounds__(THREADS, 4)
+    prepare(const __grid_constant__ Pass pass, const __grid_constant__ Maps maps)
 {
-    ON_HOPPER(shared_memory<Preparation>()->run<DELTA>(pass));
+    ON_HOPPER(shared_memory<Preparation>()->run<DELTA>(pass, maps));
 }
 
 template <bool DELTA>
 __global__ void __launch_bounds__(THREADS, 2)
-    scan(const __grid_constant__ Pass pass, bool summarises, int stages)
+    scan(const __grid_constant__ Pass pass, const __grid_constant__ Maps maps, bool summarises,
+         int stages)
 {
-    ON_HOPPER(run_scan<DELTA>(pass, summarises, shared_memory<ScanStage>(), stages));
+    ON_HOPPER(run_scan<DELTA>(pass, maps, summarises, shared_memory<ScanStage>(), stages));
 }
 
 template <bool DELTA>
-__global__ void __launch_bounds__(ITEM_THREADS, 1) differentiate(const __grid_constant__ Pass pass)
+__global__ void __launch_bounds__(CHUNK_THREADS, 1)
+    differentiate(const __grid_constant__ Pass pass, const __grid_constant__ Maps maps)
 {
-    ON_HOPPER(run_chunks<DELTA>(pass, *shared_memory<ChunkMemory>()));
-}
-
-void queue_preparation(Queue &queue, const Pass &pass)
-{
-    launch_large(queue, pass.call.delta ? prepare<true> : prepare<false>,
-                 count_chunks(pass.call, CHUNK_ROWS) * pass.call.shape.value_heads, THREADS,
-                 sizeof(Preparation), pass);
-}
-
-void queue_rest(Queue &queue, const Pass &pass)
-{
-    const bool delta = pass.call.delta;
-    const int processors = queue.gpu.base.info.processors;
-    queue_scans(queue, pass, [&](int blocks, bool summarises) {
-        const int stages = blocks <= processors ? MANY_STAGES : FEW_STAGES;
-        launch_large(queue, delta ? scan<true> : scan<false>, blocks, THREADS,
-                     stages * sizeof(ScanStage), pass, summarises, stages);
-    });
-    const int waves =
-        divide_up(count_sums(pass.call), processors * (MOST_ITEMS / pass.call.summed_heads));
-    launch_large(queue, delta ? differentiate<true> : differentiate<false>, waves * processors,
-                 ITEM_THREADS, sizeof(ChunkMemory), pass);
+    ON_HOPPER(run_chunks<DELTA>(pass, maps, *shared_memory<ChunkMemory>()));
 }
 
 } // namespace sm90
 
 const size_t HOPPER_RECORD_BYTES = sizeof(sm90::ChunkRecord);
 
-// The last kernel takes in the gradients of the exact heads, so the fp32 kernels come before it.
 void differentiate_on_hopper(Queue &queue, const Pass &pass)
 {
-    sm90::queue_preparation(queue, pass);
-    if (pass.margins)
-        differentiate_exactly(queue, pass);
-    sm90::queue_rest(queue, pass);
+    using namespace sm90;
+    const backward_call &call = pass.call;
+    const int processors = queue.gpu.base.info.processors, sums = ChunkHeads::count(call);
+    const Maps maps{{queue, call, &step_views::q},          {queue, call, &step_views::b},
+                    {queue, call, &step_views::v},          {queue, call, &step_views::d_output},
+                    {queue, call, &step_views::e},          {queue, call, &step_views::d_e},
+                    {queue, call, &step_views::d_q, BLOCK}, {queue, call, &step_views::d_b, BLOCK}};
+    launch_large(queue, call.delta ? prepare<true> : prepare<false>, sums, THREADS,
+                 sizeof(Preparation), pass, maps);
+    queue_scans(queue, pass, [&](int blocks, bool summarises) {
+        const int stages = blocks <= processors ? MANY_STAGES : FEW_STAGES;
+        launch_large(queue, call.delta ? scan<true> : scan<false>, blocks, THREADS,
+                     stages * sizeof(ScanStage), pass, maps, summarises, stages);
+    });
+    launch_large(queue, call.delta ? differentiate<true> : differentiate<false>,
+                 std::min(sums, processors), CHUNK_THREADS, sizeof(ChunkMemory), pass, maps);
 }
 
 const char *hopper_objection(const gpu_device &gpu, const advance &forward)
@@ -88,6 +80,12 @@ const char *hopper_objection(const gpu_device &gpu, const advance &forward)
     for (const advance_tensor &keys : {forward.inputs[OP_Q], forward.inputs[OP_K]})
         if ((reinterpret_cast<uintptr_t>(keys.data) | 2 * keys.token_stride) % 16)
             return "it needs each token of q and k aligned to 16 bytes";
+    for (const op_input input : {OP_Q, OP_K, OP_V}) {
+        const int64_t stride = std::max<int64_t>(forward.inputs[input].token_stride,
+                                                 shape.value_heads * shape.key_dim);
+        if (stride * (forward.tokens + 1) >= sm90::RowMap::MOST_ELEMENTS)
+            return "it takes only tensors of less than 16 GiB";
+    }
     return nullptr;
 }
 

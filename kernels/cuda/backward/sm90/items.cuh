@@ -1,5 +1,7 @@
-// The chunks and heads that a block of the last kernel takes in turn, and their way into its shared
-// memory. Copies run two bands of 64 columns ahead, so they go on while an item is finished.
+// The shared memory of the last kernel, and the warp that fills it. An *item* is one chunk of one
+// value head. A block takes the items whose gradients of q and k are summed one after another.
+//
+//   loader  --items, keys, bands-->  query group, key group  --exchange-->  gates' warp
 #pragma once
 
 #include "kernels/cuda/backward/sm90/chunk.cuh"
@@ -7,148 +9,192 @@
 namespace recurd::gradients::sm90
 {
 
-constexpr int ITEM_THREADS = 2 * wgmma::GROUP;
-constexpr int MOST_ITEMS = ITEM_THREADS - 1; // of one block
-
-// The value heads whose gradients of q and k are summed here follow one another in a block.
-struct Item {
-    piece chunk; // with a negative count past the last item
-    int number, head;
-    bool is_exact, adds; // to the sums of the head before it
+enum Side {
+    QUERIES,
+    KEYS,
+    SIDES
 };
 
+constexpr int GROUP_WARPS = SIDES * CHUNK_BLOCKS;
+
+// The barriers of two places that a writer and its readers take in turn.
+class Handover
+{
+  public:
+    DEVICE void init(int writers, int readers)
+    {
+#pragma unroll
+        for (int place = 0; place < 2; place++) {
+            full[place].init(writers);
+            free[place].init(readers);
+        }
+    }
+
+    // Returns the barrier at which the writer then arrives.
+    DEVICE AsyncBarrier &await_free(unsigned turn)
+    {
+        free[turn % 2].wait(~turn / 2 % 2);
+        return full[turn % 2];
+    }
+
+    DEVICE void await_full(unsigned turn)
+    {
+        full[turn % 2].wait(turn / 2 % 2);
+    }
+
+    DEVICE void release(unsigned turn)
+    {
+        free[turn % 2].arrive_as_warp();
+    }
+
+  private:
+    AsyncBarrier full[2], free[2];
+};
+
+struct Item {
+    RowFactors factors;
+    piece chunk; // empty past the last item
+    int number, head;
+    int place_of_keys;
+    bool begins_sum, ends_sum;
+};
+
+// 64 columns of all that has them.
 struct Band {
     Panel e, d_e, d_output;
     Panel state[KEY_PANELS], gradient[KEY_PANELS]; // S' before the chunk, and dS' after it
 };
 
-struct Feed {
-    Band bands[2];
-    Keys keys[2]; // an exact head has the fp32 kernels' gradients here instead
-    RowFactors factors[2];
-    Item items[ITEM_THREADS];
+// What one group finds for the others, in the names of chunks.cuh.
+struct Findings {
+    Triangle weighed; // X or Y
+
+    // Sums of its Z. Those along the columns lack the column's r_k, and have a share for each
+    // block.
+    PerRow columns[CHUNK_BLOCKS]; // over the pairs that a gate lies between
+    PerRow own_token;             // over the others
+    PerRow reads; // of Z beta along a row, over the former; plus q . read_q (dO S'), or the like
+
+    float through[CHUNK_BLOCKS]; // shares of S . dS
+    float squares[CHUNK_BLOCKS]; // and of the squares of its terms
 };
 
-HOST_DEVICE int count_sums(const backward_call &call)
-{
-    return count_chunks(call, CHUNK_ROWS) * (call.shape.value_heads / call.summed_heads);
-}
+struct Exchange {
+    Findings of[SIDES];
+    PerRow writes;   // k . write (E dS'), without beta
+    PerRow diagonal; // of dN
+    AsyncBarrier full, free;
+};
+
+struct ChunkMemory {
+    Band bands[2];
+    Keys keys[2];
+    Keys sums; // of the gradients
+    Item items[2];
+    Exchange exchange;
+    Handover of_items, of_bands;
+
+    DEVICE void init()
+    {
+        of_items.init(1, GROUP_WARPS + 1);
+        of_bands.init(1, GROUP_WARPS);
+        exchange.full.init(GROUP_WARPS);
+        exchange.free.init(CHUNK_BLOCKS + 1);
+    }
+
+    // Calls take(item, turn) for each of the block's items.
+    template <class Take>
+    DEVICE void for_each_item(Take take)
+    {
+#pragma unroll 1
+        for (unsigned turn = 0;; turn++) {
+            of_items.await_full(turn);
+            if (items[turn % 2].chunk.count == 0)
+                return;
+            take(items[turn % 2], turn);
+            of_items.release(turn);
+        }
+    }
+};
 
 template <bool DELTA>
-class Feeder
+class Loader
 {
   public:
-    // Lists the block's items, and starts the copies for the first.
-    DEVICE Feeder(const Pass &pass, Feed &feed)
-        : pass(pass), call(pass.call), feed(feed), bands(divide_up(pass.slices, Panel::BLOCKS))
+    DEVICE Loader(const Pass &pass, const Maps &maps, ChunkMemory &memory)
+        : pass(pass), call(pass.call), maps(maps), memory(memory)
     {
-        const int sum = blockIdx.x + threadIdx.x / call.summed_heads * gridDim.x,
-                  place = threadIdx.x % call.summed_heads;
-        const int per_chunk = call.shape.value_heads / call.summed_heads;
-        Item item{{0, 0, -1},
-                  sum / per_chunk,
-                  sum % per_chunk * call.summed_heads + place,
-                  false,
-                  place > 0};
-        await_earlier_kernels();
-        if (sum < count_sums(call)) {
-            item.chunk = find_piece(&call, item.number, call.steps, CHUNK_ROWS);
-            item.is_exact = pass.is_exact(item.chunk.sequence, item.head);
-        }
-        feed.items[threadIdx.x] = item;
-        __syncthreads();
-        ahead = next(-1);
-        fetch_keys(ahead, 0);
-#pragma unroll 1
-        for (int i = 0; i < 2; i++)
-            fetch_band(feed.bands[i]);
     }
 
-    // The index of the next item that is not empty.
-    DEVICE int next(int index) const
-    {
-        do
-            index++;
-        while (feed.items[index].chunk.count == 0);
-        return index;
-    }
-
-    // Runs take(band, meanwhile) on each band of an item. It must call meanwhile() once its
-    // products have started. `turn` counts the items taken so far.
-    template <class Take>
-    DEVICE void for_each_band(int index, int turn, Take take)
+    DEVICE void run()
     {
 #pragma unroll 1
-        for (int band = 0; band < bands; band++) {
-            if (band == 1) // the next item's keys have been asked for since
-                await_groups_but<2>();
-            else
-                await_groups_but<1>();
-            share_copies(ITEM_THREADS);
-            Band &own = feed.bands[(turn * bands + band) % 2];
-            take(own, [&] {
-                if (band == 0)
-                    fetch_keys(next(index), turn + 1);
-            });
-            NamedBarrier{0, ITEM_THREADS}.meet();
-            fetch_band(own);
+        for (int index = blockIdx.x; index < ChunkHeads::count(call); index += gridDim.x) {
+            ChunkHeads next = ChunkHeads::find(call, index);
+#pragma unroll 1
+            for (int i = 0; i < call.summed_heads && next.chunk.count > 0; i++, next.head++) {
+                load_item(next, i);
+#pragma unroll 1
+                for (int column = 0; column < call.shape.value_dim; column += Panel::SIDE)
+                    load_band(next, column);
+            }
         }
+        AsyncBarrier &full = memory.of_items.await_free(items);
+        if (elected())
+            memory.items[items % 2].chunk.count = 0;
+        full.arrive_as_warp();
     }
 
   private:
-    DEVICE void fetch_keys(int index, int turn) const
+    // The keys come with the first head of a sum. Their place was last used by an item at least two
+    // before this one, so it is as free as the item's own.
+    DEVICE void load_item(const ChunkHeads &next, int summand)
     {
-        if (const Item item = feed.items[index]; item.chunk.count > 0) {
-            Keys &keys = feed.keys[turn % 2];
-            const int head = item.is_exact ? item.head : item.head / call.group;
-            fetch_rows<ITEM_THREADS, KEY_PANELS>(
-                keys.q, call, item.is_exact ? &step_views::d_q : &step_views::q, item.chunk, head);
-            fetch_rows<ITEM_THREADS, KEY_PANELS>(
-                keys.k, call, item.is_exact ? &step_views::d_b : &step_views::b, item.chunk, head);
-            fetch_item<ITEM_THREADS>(feed.factors[turn % 2],
-                                     ChunkRecord::find(pass, item.number, item.head).rows);
+        Item &item = memory.items[items % 2];
+        AsyncBarrier &full = memory.of_items.await_free(items++);
+        place_of_keys ^= summand == 0;
+        if (elected()) {
+            item.chunk = next.chunk;
+            item.number = next.number;
+            item.head = next.head;
+            item.place_of_keys = place_of_keys;
+            item.begins_sum = summand == 0;
+            item.ends_sum = summand == call.summed_heads - 1;
+            load_bytes(&item.factors, &ChunkRecord::find(pass, next.number, next.head).rows,
+                       sizeof item.factors, full);
+            if (summand == 0) {
+                Keys &keys = memory.keys[place_of_keys];
+                load_keys(keys.q, maps.q, next.chunk, next.head / call.group, full);
+                load_keys(keys.k, maps.k, next.chunk, next.head / call.group, full);
+            }
         }
-        commit_copies();
+        full.arrive_as_warp();
     }
 
-    // A warp copies one part of each slice of the states.
-    DEVICE void fetch_band(Band &band)
+    DEVICE void load_band(const ChunkHeads &next, int column)
     {
-        const Item item = feed.items[ahead];
-        if (item.chunk.count > 0) {
-            const int column = band_ahead * Panel::SIDE, part = threadIdx.x / WARP;
-            fetch_rows<ITEM_THREADS, 1>(&band.e, call, &step_views::e, item.chunk, item.head,
-                                        column);
-            fetch_rows<ITEM_THREADS, 1>(&band.d_output, call, &step_views::d_output, item.chunk,
-                                        item.head, column);
+        Band &band = memory.bands[bands % 2];
+        AsyncBarrier &full = memory.of_bands.await_free(bands++);
+        if (elected()) {
+            maps.e.load(band.e, next.chunk, next.head, column, full);
+            maps.d_output.load(band.d_output, next.chunk, next.head, column, full);
             if (DELTA)
-                fetch_rows<ITEM_THREADS, 1>(&band.d_e, call, &step_views::d_e, item.chunk,
-                                            item.head, column);
+                maps.d_e.load(band.d_e, next.chunk, next.head, column, full);
 #pragma unroll
-            for (const bool backwards : {false, true}) {
-                const Tile *from =
-                    state_tiles(pass, item.number, item.head, backwards, column / BLOCK) + part;
-                Panel &to = (backwards ? band.gradient : band.state)[part / Panel::BLOCKS];
-#pragma unroll
-                for (int slice = 0; slice < Panel::BLOCKS; slice++)
-                    copy_async<16>(to.block(slice, part % Panel::BLOCKS).own,
-                                   reinterpret_cast<const uint4 *>(from + slice * PARTS) +
-                                       lane_index(),
-                                   column / BLOCK + slice < pass.slices);
-            }
-            if (++band_ahead == bands) {
-                band_ahead = 0;
-                ahead = next(ahead);
-            }
+            for (const bool backwards : {false, true})
+                load_bytes(backwards ? band.gradient : band.state,
+                           state_band(pass, next.number, next.head, backwards, column),
+                           sizeof band.state, full);
         }
-        commit_copies();
+        full.arrive_as_warp();
     }
 
     const Pass &pass;
     const backward_call &call;
-    Feed &feed;
-    const int bands;
-    int ahead, band_ahead = 0; // the next to be copied
+    const Maps &maps;
+    ChunkMemory &memory;
+    unsigned items = 0, bands = 0; // so far
+    int place_of_keys = 0;
 };
 
 } // namespace recurd::gradients::sm90

@@ -1,4 +1,5 @@
-// A block makes the record of one chunk and value head. Warp w has the rows of block w.
+// A block makes the records of one chunk, for value heads that share their keys. Warp w has the
+// rows of block w.
 #pragma once
 
 #include "kernels/cuda/backward/inverse.cuh"
@@ -7,14 +8,13 @@
 namespace recurd::gradients::sm90
 {
 
-struct Preparation {
-    Keys keys;
+// What a head's rows are weighed by.
+struct HeadFactors {
     RowFactors rows;
     PerRow gates;
-    Inverter inverter;
 
     // By one warp, two rows to a lane.
-    DEVICE void find_factors(const backward_call &call, piece chunk, int head, ChunkRecord &record)
+    DEVICE void find(const backward_call &call, piece chunk, int head, ChunkRecord &record)
     {
         const int first = 2 * lane_index();
         row_factors own[2];
@@ -36,33 +36,45 @@ struct Preparation {
             rows.q.of[row] = record.rows.q.of[row] = own[i].q;
             rows.key.of[row] = record.rows.key.of[row] = own[i].key;
             rows.beta.of[row] = record.rows.beta.of[row] = own[i].beta;
-            record.scan.read_q.of[row] = kept * own[i].q;
-            record.scan.read_a.of[row] = -kept * own[i].key;
-            record.scan.write.of[row] = fast_exp2(whole - sum) * own[i].beta * own[i].key;
+            record.scan.factors.read_q.of[row] = kept * own[i].q;
+            record.scan.factors.read_a.of[row] = -kept * own[i].key;
+            record.scan.factors.write.of[row] = fast_exp2(whole - sum) * own[i].beta * own[i].key;
         }
         if (lane_index() == 0)
-            record.scan.decay = fast_exp2(whole);
+            record.scan.factors.decay = fast_exp2(whole);
     }
+};
 
+class Preparation
+{
+  public:
     template <bool DELTA>
-    DEVICE void run(const Pass &pass)
+    DEVICE void run(const Pass &pass, const Maps &maps)
     {
         const backward_call &call = pass.call;
-        const int number = blockIdx.x / call.shape.value_heads,
-                  head = blockIdx.x % call.shape.value_heads, warp = warp_index();
+        const int warp = warp_index();
+        if (threadIdx.x == 0)
+            loaded.init(1);
+        fence_for_async_reads();
+        __syncwarp();
         await_earlier_kernels();
-        const piece chunk = find_piece(&call, number, call.steps, CHUNK_ROWS);
+        const auto [chunk, number, first_head] = ChunkHeads::find(call, blockIdx.x);
         if (chunk.count == 0)
             return;
-        ChunkRecord &record = ChunkRecord::find(pass, number, head);
-        fetch_rows<THREADS, KEY_PANELS>(keys.q, call, &step_views::q, chunk, head / call.group);
-        fetch_rows<THREADS, KEY_PANELS>(keys.k, call, &step_views::b, chunk, head / call.group);
-        if (warp == 0)
-            find_factors(call, chunk, head, record);
-        await_copies();
-        share_copies(THREADS);
+        if (warp == 0) {
+            if (elected()) {
+                load_keys(keys.q, maps.q, chunk, first_head / call.group, loaded);
+                load_keys(keys.k, maps.k, chunk, first_head / call.group, loaded);
+            }
+            loaded.arrive_as_warp();
+        }
+        static_assert(MOST_SUMMED_HEADS <= CHUNK_BLOCKS, "a warp for each");
+        if (const int head = first_head + warp; warp < call.summed_heads)
+            heads[warp].find(call, chunk, head, ChunkRecord::find(pass, number, head));
+        __syncthreads();
+        loaded.wait(0);
 
-        float qk[CHUNK_BLOCKS][8], kk[CHUNK_BLOCKS][8] = {};
+        Overlaps qk, kk = {};
         wgmma::begin();
         multiply_keys(*qk, keys.q, keys.k);
         if (DELTA)
@@ -71,7 +83,21 @@ struct Preparation {
         wgmma::wait();
         wgmma::pin<32>(*qk);
         wgmma::pin<32>(*kk);
+#pragma unroll 1
+        for (int i = 0; i < call.summed_heads; i++)
+            weigh<DELTA>(pass, number, first_head + i, heads[i], qk, kk);
+    }
 
+  private:
+    using Overlaps = float[CHUNK_BLOCKS][8];
+
+    template <bool DELTA>
+    DEVICE void weigh(const Pass &pass, int number, int head, const HeadFactors &factors,
+                      const Overlaps &qk, const Overlaps &kk)
+    {
+        const int warp = warp_index();
+        const RowFactors &rows = factors.rows;
+        ScanRecord &record = ChunkRecord::find(pass, number, head).scan;
         BlockSystem system{};
         const auto of_row = [&](const PerRow &numbers, int index) {
             return numbers.of[warp * BLOCK + fragment_row(index)];
@@ -102,11 +128,17 @@ struct Preparation {
 #pragma unroll
             for (int i = 0; i < 2; i++) {
                 system.strength[i] = lane_sum<1, 4>(system.strength[i]);
-                system.gate[i] = of_row(gates, 2 * i);
+                system.gate[i] = of_row(factors.gates, 2 * i);
             }
-            inverter.invert(pass, chunk.sequence, head, system, record.solver.block(warp, warp));
+            inverters[warp].invert(system, true, warp, record.solver.block(warp, warp),
+                                   ChunkMargins::find(pass, number, head));
         }
     }
+
+    Keys keys;
+    HeadFactors heads[MOST_SUMMED_HEADS];
+    Inverter inverters[CHUNK_BLOCKS];
+    AsyncBarrier loaded;
 };
 
 } // namespace recurd::gradients::sm90

@@ -4,6 +4,9 @@
 //                S'  = decay S' + (E' write) K
 //   backwards    dE' = (dO' P + (dS' K') write) T
 //                dS' = decay dS' + (dO' read_q) Q + (dE' read_a) K
+//
+// Where keys span few directions, dS grows in the others, and dS' K' is a small difference of large
+// terms. So with a delta term, dS is read as a high and a low part.
 #pragma once
 
 #include "kernels/cuda/backward/segment.cuh"
@@ -15,53 +18,62 @@ namespace recurd::gradients::sm90
 // Two blocks of two stages share a multiprocessor. A block that has it alone looks further ahead.
 constexpr int FEW_STAGES = 2, MANY_STAGES = 4;
 
+// Results leave through the stage: the state in the place of q, and E or dE in that of the values.
 struct ScanStage {
     Keys keys;
-    Panel values; // V or dO, and then E or dE
-    Triangle p, solver;
-    ScanFactors factors;
+    Panel values; // V or dO
+    ScanRecord record;
+    AsyncBarrier loaded;
 };
 
 template <bool BACKWARDS, bool DELTA>
 class Scan
 {
   public:
-    DEVICE explicit Scan(Segment<PARTS, false> &segment)
-        : segment(segment), call(segment.call), warp(segment.slice % BAND_SLICES),
+    DEVICE Scan(Segment<PARTS, false> &segment, const Maps &maps)
+        : segment(segment), maps(maps), warp(segment.slice % BAND_SLICES),
           chunks(divide_up(segment.rows.count, CHUNK_ROWS))
     {
     }
 
+    // Warp 0 starts all copies. With many stages, it does not wait for the last step's stores.
     DEVICE void run(ScanStage *stages, int stage_count)
     {
-        const auto fetch_ahead = [&](int done) {
-            if (done < chunks)
-                fetch(stages[done & (stage_count - 1)], chunk_at(done));
-            commit_copies();
+        const int ahead = stage_count / 2;
+        const auto load_for = [&](int step) {
+            if (warp > 0 || step >= chunks)
+                return;
+            if (stage_count == MANY_STAGES)
+                await_stores_but_last();
+            else
+                await_stored_panels();
+            load(stages[step & (stage_count - 1)], chunk_at(step));
         };
 #pragma unroll 1
-        for (int done = 0; done < stage_count - 1; done++)
-            fetch_ahead(done);
+        for (int step = 0; step < ahead; step++)
+            load_for(step);
         segment.start();
 #pragma unroll 1
-        for (int done = 0; done < chunks; done++) {
-            if (stage_count == MANY_STAGES)
-                await_groups_but<MANY_STAGES - 2>();
-            else
-                await_groups_but<FEW_STAGES - 2>();
-            share_copies(THREADS);
-            step(stages[done & (stage_count - 1)], chunk_at(done),
-                 [&] { fetch_ahead(done + stage_count - 1); });
+        for (int step = 0; step < chunks; step++) {
+            ScanStage &stage = stages[step & (stage_count - 1)];
+            stage.loaded.wait((step & stage_count) != 0);
+            take(stage, [&] { load_for(step + ahead); });
+            __syncthreads();
+            if (warp == 0 && !segment.summarises && elected())
+                store(stage, chunk_at(step));
         }
+        segment.finish();
+        await_stored_panels();
     }
 
   private:
     static constexpr bool READS = BACKWARDS || DELTA, WRITES = !BACKWARDS || DELTA;
     using Blocks = Fragment[CHUNK_BLOCKS];
+    using Parts = Fragment[PARTS];
 
-    DEVICE int chunk_at(int done) const
+    DEVICE int chunk_at(int step) const
     {
-        return BACKWARDS ? chunks - 1 - done : done;
+        return BACKWARDS ? chunks - 1 - step : step;
     }
 
     DEVICE piece rows_of(int chunk) const
@@ -70,23 +82,48 @@ class Scan
                 segment.rows.count - chunk * CHUNK_ROWS};
     }
 
-    DEVICE void fetch(ScanStage &stage, int chunk) const
+    DEVICE void load(ScanStage &stage, int chunk) const
     {
-        const ChunkRecord &record =
-            ChunkRecord::find(segment.pass, segment.first_chunk + chunk, segment.head);
+        constexpr int FIRST = DELTA ? 0 : offsetof(ScanRecord, factors),
+                      END = BACKWARDS ? sizeof(ScanRecord) : offsetof(ScanRecord, p);
+        const ScanRecord &record =
+            ChunkRecord::find(segment.pass, segment.first_chunk + chunk, segment.head).scan;
         piece rows = rows_of(chunk);
-        fetch_rows<THREADS, KEY_PANELS>(stage.keys.k, call, &step_views::b, rows, key_head);
-        if (BACKWARDS) {
-            fetch_rows<THREADS, KEY_PANELS>(stage.keys.q, call, &step_views::q, rows, key_head);
-            fetch_item<THREADS>(stage.p, record.p);
+        if (elected()) {
+            load_keys(stage.keys.k, maps.k, rows, key_head, stage.loaded);
+            if (BACKWARDS)
+                load_keys(stage.keys.q, maps.q, rows, key_head, stage.loaded);
+            load_bytes(reinterpret_cast<char *>(&stage.record) + FIRST,
+                       reinterpret_cast<const char *>(&record) + FIRST, END - FIRST, stage.loaded);
+            rows.count *= segment.scanned != MAP;
+            (BACKWARDS ? maps.d_output : maps.v)
+                .load(stage.values, rows, segment.head, segment.first_column, stage.loaded);
         }
-        if (DELTA)
-            fetch_item<THREADS>(stage.solver, record.solver);
-        fetch_item<THREADS>(stage.factors, record.scan);
-        rows.count *= segment.scanned != MAP;
-        fetch_rows<THREADS, 1>(&stage.values, call,
-                               BACKWARDS ? &step_views::d_output : &step_views::v, rows,
-                               segment.head, segment.first_column);
+        stage.loaded.arrive_as_warp();
+    }
+
+    DEVICE void store(const ScanStage &stage, int chunk) const
+    {
+        store_bytes(state_band(segment.pass, segment.first_chunk + chunk, segment.head, BACKWARDS,
+                               segment.first_column),
+                    stage.keys.q, sizeof stage.keys.q);
+        if (READS)
+            (BACKWARDS ? maps.d_e : maps.e)
+                .store(stage.values.units, rows_of(chunk), segment.head, segment.first_column);
+        commit_stores();
+    }
+
+    // Starts read = S' K', or adds to it.
+    DEVICE static void start_reading(float *read, Parts &state, const Panel *keys, bool adds)
+    {
+        wgmma::pin(state);
+        wgmma::begin();
+#pragma unroll
+        for (int part = 0; part < PARTS; part++)
+            wgmma::multiply_transposed<bf16>(read, state[part],
+                                             wgmma::Operand(keys[part / 4]).block_column(part % 4),
+                                             adds || part > 0);
+        wgmma::commit();
     }
 
     // Multiplies by T', or backwards by T: a block at a time, each of which feeds the later ones.
@@ -129,104 +166,102 @@ class Scan
         wgmma::commit();
     }
 
-    // Through the warp's own columns of `values`, so that every store has whole sectors.
-    DEVICE void store_found(const Blocks &found, Panel &values, int chunk) const
+    DEVICE void stage_results(ScanStage &stage, const Parts &state, const Blocks &found) const
     {
+        if (BACKWARDS)
+            __syncthreads(); // no warp's product reads q any more
 #pragma unroll
-        for (int block = 0; block < CHUNK_BLOCKS; block++)
-            values.block(block, warp).store_transposed(found[block]);
+        for (int part = 0; part < PARTS; part++)
+            stage.keys.q[part / 4].block(warp, part % 4).store(state[part]);
         __syncwarp();
-        const int row = lane_index() / 2, unit = 2 * warp + lane_index() % 2;
-        const RowWalk<BLOCK> walk(call, BACKWARDS ? &step_views::d_e : &step_views::e,
-                                  rows_of(chunk), segment.head, row,
-                                  segment.first_column + unit * 8);
 #pragma unroll
-        for (int block = 0; block < CHUNK_BLOCKS; block++)
-            if (const uint4 bits = values.unit(block * BLOCK + row, unit); walk.has(block, 0))
-                *walk.at(block, 0) = bits;
+        for (int block = 0; READS && block < CHUNK_BLOCKS; block++)
+            stage.values.block(block, warp).store_transposed(found[block]);
+        fence_for_async_reads();
     }
 
+    // Calls meanwhile() once its first products have started.
     template <class Meanwhile>
-    DEVICE void step(ScanStage &stage, int chunk, Meanwhile meanwhile)
+    DEVICE void take(ScanStage &stage, Meanwhile meanwhile)
     {
-        Fragment packed[PARTS];
+        auto &state = segment.state;
+        const ScanFactors &factors = stage.record.factors;
+        Parts high, low;
         Blocks given, found, outputs, written;
-        float read[CHUNK_BLOCKS][8], x[CHUNK_BLOCKS][8] = {};
-        const float decay = stage.factors.decay;
+        float x[CHUNK_BLOCKS][8];
 #pragma unroll
-        for (int part = 0; part < PARTS; part++) {
-            packed[part] = pack_floats<bf16>(segment.state[part]);
-#pragma unroll
-            for (float &element : segment.state[part])
-                element *= decay;
-        }
-        wgmma::pin<8 * PARTS>(*segment.state);
-        if (READS) {
-            wgmma::pin(packed);
-            wgmma::begin();
+        for (int part = 0; part < PARTS; part++)
+            high[part] = pack_floats<bf16>(state[part]);
+        if (READS)
+            start_reading(*x, high, stage.keys.k, false);
+        if (BACKWARDS && DELTA) {
 #pragma unroll
             for (int part = 0; part < PARTS; part++)
-                wgmma::multiply_transposed<bf16>(
-                    *read, packed[part],
-                    wgmma::Operand(stage.keys.k[part / 4]).block_column(part % 4), part > 0);
-            wgmma::commit();
+                low[part] = pack_block<bf16>(
+                    [&](int i) { return state[part][i] - element_of<bf16>(high[part], i); });
+            start_reading(*x, low, stage.keys.k, true);
         }
+        const float decay = factors.decay;
+#pragma unroll
+        for (int i = 0; i < 8 * PARTS; i++)
+            state[i / 8][i % 8] *= decay;
+        wgmma::pin<8 * PARTS>(*state);
 #pragma unroll
         for (int block = 0; block < CHUNK_BLOCKS; block++)
             given[block] = stage.values.block(block, warp).load_transposed();
         const auto given_at = [&](int block, int i) { return element_of<bf16>(given[block], i); };
         if (BACKWARDS)
-            write(outputs, given_at, stage.factors.read_q, stage.keys.q);
+            write(outputs, given_at, factors.read_q, stage.keys.q);
         meanwhile();
-        segment.keep(packed, chunk);
-#pragma unroll
-        for (int block = 0; block < CHUNK_BLOCKS; block++)
-#pragma unroll
-            for (int earlier = 0; BACKWARDS && earlier <= block; earlier++)
-                multiply(x[earlier], given[block],
-                         stage.p.block(block, earlier).in_shared().load_transposed());
 
         if (READS) {
             wgmma::wait();
-            wgmma::pin<32>(*read);
+            wgmma::pin<32>(*x);
         }
 #pragma unroll
         for (int block = 0; block < CHUNK_BLOCKS; block++) {
-            const auto factors =
-                (BACKWARDS ? stage.factors.write : stage.factors.read_a).columns(block);
+            const auto own = (BACKWARDS ? factors.write : factors.read_a).columns(block);
 #pragma unroll
-            for (int i = 0; i < 8; i++) {
-                const float own = BACKWARDS ? x[block][i] : given_at(block, i);
-                x[block][i] = READS ? fmaf(read[block][i], factors[i], own) : own;
-            }
+            for (int i = 0; i < 8; i++)
+                x[block][i] = BACKWARDS ? x[block][i] * own[i]
+                              : DELTA   ? fmaf(x[block][i], own[i], given_at(block, i))
+                                        : given_at(block, i);
         }
-        substitute(x, stage.solver, found);
+#pragma unroll
+        for (int block = CHUNK_BLOCKS - 1; BACKWARDS && block >= 0; block--)
+#pragma unroll
+            for (int earlier = block; earlier >= 0; earlier--)
+                multiply(x[earlier], given[block],
+                         stage.record.p.block(block, earlier).in_shared().load_transposed());
+        substitute(x, stage.record.solver, found);
         if (WRITES)
             write(
                 written, [&](int block, int i) { return x[block][i]; },
-                BACKWARDS ? stage.factors.read_a : stage.factors.write, stage.keys.k);
-        if (READS && !segment.summarises)
-            store_found(found, stage.values, chunk);
+                BACKWARDS ? factors.read_a : factors.write, stage.keys.k);
+        if (!segment.summarises)
+            stage_results(stage, high, found);
         wgmma::wait();
-        wgmma::pin<8 * PARTS>(*segment.state);
+        wgmma::pin<8 * PARTS>(*state);
     }
 
     Segment<PARTS, false> &segment;
-    const backward_call &call;
-    const int warp, chunks, key_head = segment.head / call.group;
+    const Maps &maps;
+    const int warp, chunks, key_head = segment.head / segment.call.group;
 };
 
 template <bool DELTA>
-DEVICE void run_scan(const Pass &pass, bool summarises, ScanStage *stages, int stage_count)
+DEVICE void run_scan(const Pass &pass, const Maps &maps, bool summarises, ScanStage *stages,
+                     int stage_count)
 {
+    if (threadIdx.x < stage_count)
+        stages[threadIdx.x].loaded.init(1);
+    fence_for_async_reads();
+    __syncthreads();
     Segment<PARTS, false> segment(pass, summarises);
-    if (pass.is_exact(segment.sequence, segment.head))
-        return;
     if (segment.backwards)
-        Scan<true, DELTA>(segment).run(stages, stage_count);
+        Scan<true, DELTA>(segment, maps).run(stages, stage_count);
     else
-        Scan<false, DELTA>(segment).run(stages, stage_count);
-    segment.finish();
+        Scan<false, DELTA>(segment, maps).run(stages, stage_count);
 }
 
 } // namespace recurd::gradients::sm90
