@@ -102,6 +102,7 @@ class Advancer
             block<C, true>().take(Unscaled{}); // its operands are in bf16
         else
             take_scaled(block<C, true>(), C::SOLVES);
+        took_care |= stage().careful;
         if (threadIdx.x == 0)
             count_careful_chunk(launch);
         release(!C::SOLVES);
@@ -170,7 +171,7 @@ class Advancer
     DEVICE void finish()
     {
         const Workspace &workspace = launch.workspace;
-        state.finish(launch, job, extent(), first_column());
+        state.finish(launch, job, extent(), first_column(), gates_channels(FORM) && took_care);
         if (!RANK_TWO && launch.diagonal && blockIdx.y == 0)
             if (const int link = workspace.offsets.find(job.to, launch.workers); link >= 0)
                 store_transition(workspace.transitions[link]);
@@ -184,6 +185,7 @@ class Advancer
     const int warp;
     int turn = 0; // among the stages
     int done = 0; // rows
+    bool took_care = false;
     State<T, K> state;
     float decays[2] = {1, 1};
 };

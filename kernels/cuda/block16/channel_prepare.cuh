@@ -9,7 +9,7 @@ namespace recurd::blockwise
 
 // Whether a block needs care shows only after a pass has rewritten its rows, so a plain pass that
 // fails is followed by a second load and a careful pass. A warp that has met such a block takes its
-// next ones carefully at once. That makes their bits depend on earlier blocks, so a deterministic
+// next few carefully at once. That makes their bits depend on earlier blocks, so a deterministic
 // launch never does so.
 class CareGuess
 {
@@ -27,8 +27,8 @@ class CareGuess
     }
 
   private:
-    // A wrong guess stalls all the roles, for as long as about 20 careful blocks cost extra.
-    static constexpr int PATIENCE = 32;
+    static constexpr int PATIENCE =
+        4; // blocks; with 32, keys that are only near the limit took longer
 
     int blocks_left = 0;
 };

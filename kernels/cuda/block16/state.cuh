@@ -29,8 +29,10 @@ struct State : FragmentState<T, K> {
             Base::s[8 * block + i] *= (&decay.x)[i % 2 + i / 4 * 2];
     }
 
-    // Stores the state that a job ends with, and reports on it.
-    DEVICE void finish(const Launch &launch, const Job &job, Extent extent, int first_column) const
+    // Stores the state that a job ends with, and reports on it. The job `took_care` if any of its
+    // blocks was careful.
+    DEVICE void finish(const Launch &launch, const Job &job, Extent extent, int first_column,
+                       bool took_care) const
     {
         const Workspace &workspace = launch.workspace;
         if (const StateView to = launch.destination(job); is_square(to, extent, first_column))
@@ -40,21 +42,24 @@ struct State : FragmentState<T, K> {
         report_end(launch, job, Base::size());
         if (job.warmup && launch.has_outputs() &&
             !agrees_with(launch.view(workspace.starts[job.warmup - workspace.table->cuts], true),
-                         extent, first_column))
+                         extent, first_column, took_care))
             job.warmup->refuted = true;
     }
 
   private:
     // Whether `other` differs by no more than two runs on operands of type T do. Where gates differ
-    // between channels, only this can show that a warmup dropped nothing that mattered.
-    DEVICE bool agrees_with(const StateView &other, Extent extent, int first_column) const
+    // between channels, only this can show that a warmup dropped nothing that mattered. Two plain
+    // runs share most of their rounding errors. Near ill-conditioned blocks one may have been
+    // careful where the other was not, and then they do not.
+    DEVICE bool agrees_with(const StateView &other, Extent extent, int first_column,
+                            bool took_care) const
     {
-        constexpr float TOLERANCE = IS_HALF<T> ? 1.0f / 1024 : 1.0f / 128;
+        const float tolerance = (took_care ? 2 : 1) * (IS_HALF<T> ? 1.0f / 1024 : 1.0f / 128);
         const float unit = 1 / fmaxf(largest_in_warp(Base::size()), FLT_MIN);
         float excess = 0;
         const auto compare = [&](int i, float x) {
             const float own = Base::s[i] * unit, difference = x * unit - own;
-            excess += difference * difference - TOLERANCE * TOLERANCE * own * own;
+            excess += difference * difference - tolerance * tolerance * own * own;
         };
         if (is_square(other, extent, first_column)) {
             const float *first = Base::first_in_square(other, first_column);

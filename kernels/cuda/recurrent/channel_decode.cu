@@ -123,7 +123,12 @@ class HeadStep
     struct Memory {
         HeadState<V_FIRST> state;
         Staged<SIDE, FORM> row;
-        alignas(16) Decay decays[SIDE]; // D
+
+        // D. It takes the half of v that is not in use, which makes room for one more block.
+        DEVICE Decay *decays()
+        {
+            return reinterpret_cast<Decay *>(row.v + SIDE);
+        }
     };
 
     DEVICE HeadStep(const Launch &launch, const OwnSequence &sequence, const Job &job,
@@ -240,7 +245,7 @@ class HeadStep
         };
         delta_key = decayed(x[0]);
         q = decayed(x[1]);
-        own_pair(memory.decays) = {since[0].decay(), since[1].decay()};
+        own_pair(memory.decays()) = {since[0].decay(), since[1].decay()};
     }
 
     DEVICE void read_state(Step<WholeColumn> (&steps)[2]) const
@@ -302,7 +307,7 @@ class HeadStep
             for (int i = 0; i < PATCHES; i++)
                 s[i] = memory.state.patch(first + 4 * i);
             for_each([&](float(&x)[2], int quad, int i) {
-                const Decay since = neighbours<4>(memory.decays[quad]).of[i];
+                const Decay since = neighbours<4>(memory.decays()[quad]).of[i];
                 x[0] = since(x[0]);
                 x[1] = since(x[1]);
             });
@@ -364,7 +369,7 @@ DEVICE void prefetch_state(const Launch &launch, int sequence, int head)
 }
 
 // As many as shared memory has room for.
-constexpr int RESIDENT_BLOCKS = 11;
+constexpr int RESIDENT_BLOCKS = 12;
 
 template <Form FORM, bool V_FIRST>
 __global__ void __launch_bounds__(WARP, RESIDENT_BLOCKS)

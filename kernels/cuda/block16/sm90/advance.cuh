@@ -66,12 +66,14 @@ class Advancer
         if constexpr (C::OUTPUTS)
             aim_outputs(job);
         transition = 1;
+        uint32_t all_flags = 0; // of the blocks that began a sweep
         for (uint32_t flags = await_flags(stage); flags != JOB_IS_DONE;) {
             if (C::OUTPUTS && __builtin_expect(flags & LEAVES_STATES, false))
                 leave_states(launch, notes().job, notes().span.first - notes().job.first_token,
                              [&](const StateView &to) {
                                  state.template store<false>(to, extent(), first_column());
                              });
+            all_flags |= flags;
             flags = C::SOLVES && __builtin_expect(flags & IS_CAREFUL, false)
                         ? sweep<C::SOLVES>(flags)
                         : sweep<false>(flags);
@@ -80,7 +82,7 @@ class Advancer
         if (C::OUTPUTS && uniform(notes().flags) & CHECKS_WARMUP)
             check_brief_warmup();
         else
-            state.finish(launch, notes().job, extent(), first_column());
+            state.finish(launch, notes().job, extent(), first_column(), all_flags & IS_CAREFUL);
         if constexpr (!C::SOLVES && !C::OUTPUTS)
             store_transition();
         release();
