@@ -177,8 +177,10 @@ def parse_arguments() -> tuple[argparse.Namespace, dict[str, list[Case]]]:
     arguments = parser.parse_args()
     try:
         known = peer_cases.tables(arguments.cases, arguments.batches)
-    except (OSError, KeyError, ValueError) as error:
-        parser.error(f"{arguments.cases} must have key_heads, value_heads and lengths: {error}")
+    except KeyError as error:
+        parser.error(f"{arguments.cases} has no column {error}")
+    except (OSError, ValueError) as error:
+        parser.error(f"cannot list the cases: {error}")
     if unknown := set(arguments.tables) - set(known):
         parser.error(f"there is no table {unknown.pop()!r}; there are {', '.join(known)}")
     tables = {

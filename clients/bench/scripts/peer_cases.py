@@ -5,6 +5,7 @@ from __future__ import annotations
 import csv
 import dataclasses
 import itertools
+import re
 from pathlib import Path
 
 import operator_cases
@@ -16,6 +17,7 @@ GDN = "gated_delta_rule"
 FORGETTING = 0.75  # the share of heads whose slow gates decay at all
 STEEPEST_GATE = -5.0
 CHUNK = 64
+_RUN = r"([1-9]\d*x)?[1-9]\d*"
 
 
 @dataclasses.dataclass(frozen=True)
@@ -25,6 +27,10 @@ class Case:
     text: str  # the sequences' lengths, such as 8x1024+7
     gates: str = "slow"  # or steep, or none
     state_type: str = "fp32"
+
+    def __post_init__(self) -> None:
+        if not re.fullmatch(rf"{_RUN}(\+{_RUN})*", self.text):
+            raise ValueError(f"{self.text!r} is not a list of lengths, such as 8x1024+7")
 
     @property
     def lengths(self) -> list[int]:
@@ -44,15 +50,18 @@ class Case:
         return f"{self.op} {self.heads} {self.text} {variant}"
 
 
+def _listed_case(row: dict[str, str]) -> Case:
+    if row.get("op", GDN) != GDN:
+        raise ValueError(f"only {GDN} can be listed, not {row['op']!r}")
+    heads = (int(row[name]) for name in ("key_heads", "value_heads"))
+    sizes = (int(row.get(name) or 128) for name in ("key_dim", "value_dim"))
+    return Case(GDN, Shape(*heads, *sizes), "".join(row["lengths"].split()))
+
+
 def tables(prefills: Path, batches: list[int]) -> dict[str, list[Case]]:
     """`prefills` is a CSV file of the gated delta rule's head counts and lengths."""
     with prefills.open(encoding="utf-8-sig", newline="") as file:
-        listed = [
-            Case(
-                GDN, Shape(int(row["key_heads"]), int(row["value_heads"]), 128, 128), row["lengths"]
-            )
-            for row in csv.DictReader(file)
-        ]
+        listed = [_listed_case(row) for row in csv.DictReader(file, restval="")]
     steps, others = [f"{batch}x1" for batch in batches], [op for op in SHAPES if op != GDN]
     gates, long = ("slow", "steep"), ("8192", "8x1024")
     return {
