@@ -14,10 +14,14 @@ namespace decode
 namespace
 {
 
-constexpr int RESIDENT = 4; // blocks of a processor
+// Of a processor. Updates by several rows take longer, so more of them must be under way.
+HOST_DEVICE constexpr int resident_blocks(bool defers, bool is_one_row)
+{
+    return defers || is_one_row ? 4 : 6;
+}
 
 template <class Element, class T, bool DEFERS, bool ONE_ROW>
-__global__ void __launch_bounds__(THREADS, RESIDENT)
+__global__ void __launch_bounds__(THREADS, resident_blocks(DEFERS, ONE_ROW))
     decode_steps(const __grid_constant__ Params params)
 {
     Decoder<Element, T, DEFERS, ONE_ROW>(params).run();
@@ -49,9 +53,11 @@ constexpr int UPDATED_BYTES = 16 << 10; // by a block
 struct Geometry {
     int columns = K;
     int halved = 0; // sequences
+    int resident;
     dim3 blocks;
 
-    Geometry(const gpu_device &gpu, const Call &call)
+    Geometry(const gpu_device &gpu, const Call &call, bool is_one_row)
+        : resident(resident_blocks(call.states.ring, is_one_row))
     {
         const op_shape &shape = call.shape;
         const bool defers = call.states.ring;
@@ -66,16 +72,16 @@ struct Geometry {
             columns /= 2;
         if (defers)
             halved = std::min(call.sequences,
-                              divide_up(RESIDENT * processors, shape.value_heads * bands()));
+                              divide_up(resident * processors, shape.value_heads * bands()));
         blocks = dim3(bands(), shape.value_heads, call.sequences + halved);
     }
 
-    // A block asks for so much that no more than RESIDENT share a processor. If each could have its
-    // own, it is two: those that start while the kernel ahead still runs would crowd together.
+    // A block asks for so much that no more than `resident` share a processor. If each could have
+    // its own, it is two: those that start while the kernel ahead still runs would crowd together.
     size_t least_shared_bytes(const gpu_device &gpu) const
     {
         const bool is_sparse = int64_t(blocks.x) * blocks.y * blocks.z <= gpu.base.info.processors;
-        return gpu.most_shared_bytes / ((is_sparse ? 2 : RESIDENT) + 1) + 1024;
+        return gpu.most_shared_bytes / ((is_sparse ? 2 : resident) + 1) + 1024;
     }
 
     static int column_bytes(const op_shape &shape)
@@ -224,11 +230,12 @@ bool decode_can_convolve(const Call &call)
 void run_decode(Queue &queue, const Launch &launch)
 {
     const Call &call = launch.call;
-    const Geometry geometry(queue.gpu, call);
+    const advance_states &states = call.states;
+    const bool defers = states.ring;
+    const bool is_one_row = call.shortest == 1 && most_rows(call) == 1 && states.initial &&
+                            !states.has_initial && !states.accepted && !launch.speculates();
+    const Geometry geometry(queue.gpu, call, is_one_row);
     Params params = describe(launch, geometry);
-    const bool defers = params.rings;
-    const bool is_one_row = call.shortest == 1 && most_rows(call) == 1 && params.initial &&
-                            !params.has_initial && !params.accepted && !params.speculates;
     const DecodeKernel kernel =
         KERNELS[call.shape.state_type][call.inputs[OP_Q].dtype][2 * defers + is_one_row];
     const size_t used_bytes =
