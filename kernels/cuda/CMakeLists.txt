@@ -21,8 +21,8 @@ foreach(kernels recurd_cuda recurd_cuda_backward)
                          $<$<COMPILE_LANGUAGE:CUDA>:-Xcompiler=-Wall,-fno-exceptions,-fno-threadsafe-statics>)
   target_link_libraries(${kernels} PRIVATE recurd_descriptors CUDA::cudart_static)
 endforeach()
-# The kernels of block16 do spill a little, because they share their registers between roles.
-set_source_files_properties(context_parallel/correction.cu decode/decode.cu chunk64/sm90/hopper.cu recurrent/steps.cu PROPERTIES
+# The chunked kernels are left out: their roles share registers, and spill a little on rare paths.
+set_source_files_properties(context_parallel/correction.cu decode/decode.cu recurrent/steps.cu PROPERTIES
                             COMPILE_OPTIONS -Xptxas=--warn-on-spills)
 
 # A build for checks compiles every file for 8.0, and for 9.0a only those in an sm90 folder.

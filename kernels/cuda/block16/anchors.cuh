@@ -17,7 +17,7 @@
 #pragma once
 
 #include "kernels/cuda/block16/block.cuh"
-#include "kernels/cuda/primitives/careful.cuh"
+#include "kernels/cuda/primitives/split_block.cuh"
 
 namespace recurd::blockwise
 {

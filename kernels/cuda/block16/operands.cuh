@@ -5,7 +5,7 @@
 #pragma once
 
 #include "kernels/cuda/block16/inverse.cuh"
-#include "kernels/cuda/primitives/careful.cuh"
+#include "kernels/cuda/primitives/split_block.cuh"
 
 namespace recurd::blockwise
 {

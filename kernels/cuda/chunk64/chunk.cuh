@@ -4,9 +4,9 @@
 //
 //   W_ij = e^(G_i - G_j) beta_j, for j <= i                    weights.cuh
 //   P    = W * (Q K')
-//   T    = (I + strictly_lower(W * (K K')))^-1                 inverse.cuh
+//   T    = (I + strictly_lower(W * (K K')))^-1                 diagonal.cuh, sm90/inverse.cuh
 //
-//   U    = T (V - diag(e^G) K S)                               sm90/advance.cuh
+//   U    = T (V - diag(e^G) K S)                               sm90/delta.cuh
 //   O    = scale (diag(e^G) Q S + P U)
 //   S    = e^(G_63) S + K' diag(W_63j) U
 //
@@ -29,6 +29,40 @@ constexpr int CHUNK_BLOCKS = CHUNK / BLOCK;
 // `scale` could flush an fp16 P to zero, so there it waits for the outputs; in bf16 it goes into P.
 template <class T>
 constexpr bool SCALES_LAST = IS_HALF<T>;
+
+// Block column `column` of a panel, given the first in that block row.
+DEVICE BlockAddress moved(BlockAddress first, int column)
+{
+    return {first.own ^ column * BLOCK * 2};
+}
+
+// A lane's places in its warp's block row. They pass through a shuffle, since ptxas would otherwise
+// work them out from the thread's index at every use, and reading that is slow beside wgmma.
+class OwnRows
+{
+  public:
+    DEVICE OwnRows(const Panel &any, int warp)
+        : row(kept(warp * BLOCK + fragment_row(0))), quad(kept(lane_index() % 4)),
+          block_offset(kept(any.block(warp, 0).own - shared_address(&any)))
+    {
+    }
+
+    DEVICE BlockAddress first_block(const Panel &panel) const
+    {
+        return {shared_address(&panel) + block_offset};
+    }
+
+    int row;  // the first of the lane's two
+    int quad; // its place among the four lanes of that row
+
+  private:
+    DEVICE static int kept(int x)
+    {
+        return __shfl_sync(ALL_LANES, x, lane_index());
+    }
+
+    uint32_t block_offset;
+};
 
 // 64 channels of K and of Q.
 struct KeyPanels {
@@ -59,9 +93,9 @@ class alignas(16) PerToken
         return values[(token & 49) | (token & 6) << 1 | (token & 8) >> 2];
     }
 
-    DEVICE Columns of_block(int block) const
+    DEVICE Columns of_block(int block, int quad = lane_index() % 4) const
     {
-        return {reinterpret_cast<const float4 *>(values)[block * 4 + lane_index() % 4]};
+        return {reinterpret_cast<const float4 *>(values)[block * 4 + quad]};
     }
 
     DEVICE Row row() const
@@ -73,6 +107,29 @@ class alignas(16) PerToken
     float values[CHUNK];
 };
 
+// Each warp's sums of Margins, in fixed point.
+struct alignas(16) Verdict {
+    static constexpr int WARPS = 6;
+
+    int2 sums[WARPS];
+
+    DEVICE void give(int warp, const Margins &margins)
+    {
+        const int2 own = margins.sums();
+        if (lane_index() == 0)
+            sums[warp] = {own.x >> 1, own.y >> 1}; // so that the total fits
+    }
+
+    DEVICE bool needs_care() const
+    {
+        int2 total{};
+#pragma unroll
+        for (const int2 &own : sums)
+            total = {total.x + own.x, total.y + own.y};
+        return (total.x | total.y) < 0;
+    }
+};
+
 // Logarithms are to base 2. r is a token's L2 norm factor, or 1.
 struct ChunkFactors {
     // From SummedGates.
@@ -81,30 +138,25 @@ struct ChunkFactors {
     float beta[CHUNK];
 
     // From scale_tokens(). s is `scale`, or 1 if that comes last.
-    float key_scale[CHUNK];   // r_k
-    float query_scale[CHUNK]; // r_q
-    float strength[CHUNK];    // beta |k|^2
-    float2 rows[CHUNK];       // G + log r_k, and what turns a row of W into P's: s r_q / r_k
-    PerToken column_log;      // G - log(beta r_k)
-    PerToken key_read;        // e^G r_k, on K S
-    PerToken query_read;      // e^G s r_q, on Q S
-    PerToken write;           // e^(G_63 - G) beta r_k, on U in the update
+    float2 rows[CHUNK];  // G + log r_k, and what turns a row of W into P's: s r_q / r_k
+    PerToken column_log; // G - log(|beta| r_k)
+    PerToken key_read;   // e^G r_k, on K S
+    PerToken query_read; // e^G s r_q, on Q S
+    PerToken write;      // e^(G_63 - G) beta r_k, on U in the update
 
-    struct alignas(16) Summary {
-        float decay;    // e^(G_63)
-        int margins[2]; // see Margins; in fixed point, so that their sums have no order
+    // From the inverse.
+    float strength[CHUNK]; // beta |k|^2
+    Verdict verdict;
 
-        // 16-bit operands would lose too much, so take the chunk as careful.cuh does.
-        DEVICE bool careful() const
-        {
-            return (margins[0] | margins[1]) < 0;
-        }
+    struct alignas(8) Summary {
+        float decay; // e^(G_63)
+        int careful; // 16-bit operands would lose too much
 
         // By a whole warp, of which any lane may have the cause.
         DEVICE void demand_care_if(bool cause)
         {
             if (__any_sync(ALL_LANES, cause) && lane_index() == 0)
-                atomicAdd(&margins[0], int(LEAST_MARGIN * MARGIN_UNIT));
+                atomicOr(&careful, 1);
         }
     } summary;
 };

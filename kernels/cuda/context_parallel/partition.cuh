@@ -33,12 +33,12 @@ HOST_DEVICE float saved_by_cuts(int total, int longest, int head_groups)
     return ceilf(even / longest) * longest - fmaxf(even, smallest_share(longest));
 }
 
-// Before the gates have been seen.
-HOST_DEVICE bool cutting_pays(int total, int longest, int head_groups, CutCosts costs)
+// What cuts are expected to cost, before the gates have been seen.
+HOST_DEVICE float cost_of_cuts(int total, int longest, int head_groups, CutCosts costs)
 {
     constexpr float SUMMARY_COST = 0.3; // per chunk of a share, if a quarter of the heads remember
     const float share = fminf(fmaxf(float(total) / head_groups, smallest_share(longest)), longest);
-    return SUMMARY_COST * share + costs.stages < saved_by_cuts(total, longest, head_groups);
+    return SUMMARY_COST * share + costs.stages;
 }
 
 struct Place {
@@ -83,7 +83,7 @@ class Partition
         saved = saved_by_cuts(total, longest, head_groups);
         cutting = launch.split == ADVANCE_SPLIT_ON ||
                   (launch.split == ADVANCE_SPLIT_AUTO && allows_cuts &&
-                   cutting_pays(total, longest, head_groups, launch.cut_costs));
+                   cost_of_cuts(total, longest, head_groups, launch.cut_costs) < saved);
         if (cutting)
             head_groups = int(fminf(fmaxf(float(total) / smallest_share(longest), 1), head_groups));
     }
@@ -93,12 +93,11 @@ class Partition
         return cutting;
     }
 
-    // Whether the cuts still pay, if finding their start states takes this many chunks in all. The
-    // plan, which is a third of the stages' cost, has been paid for by then.
+    // Whether the cuts still pay, if finding their start states takes each worker this many chunks.
+    // The plan, which is a third of the stages' cost, has been paid for by then.
     DEVICE bool affords(int chunks) const
     {
-        return launch.split == ADVANCE_SPLIT_ON ||
-               float(chunks) / launch.workers + launch.cut_costs.stages * 2 / 3 < saved;
+        return launch.split == ADVANCE_SPLIT_ON || chunks + launch.cut_costs.stages * 2 / 3 < saved;
     }
 
     DEVICE Place start_of(int head_group) const

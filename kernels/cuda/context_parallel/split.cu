@@ -209,6 +209,27 @@ struct Pieces {
     }
 };
 
+// Each warp's `own`, in the lane of its number, and 0 in the other lanes.
+DEVICE int of_each_warp(int own)
+{
+    __shared__ int numbers[MAX_WORKERS / WARP];
+    __syncthreads();
+    if (lane_index() == 0)
+        numbers[threadIdx.x / WARP] = own;
+    __syncthreads();
+    return lane_index() < MAX_WORKERS / WARP ? numbers[lane_index()] : 0;
+}
+
+DEVICE int block_max(int x)
+{
+    return __reduce_max_sync(ALL_LANES, of_each_warp(__reduce_max_sync(ALL_LANES, x)));
+}
+
+DEVICE int block_total(int x)
+{
+    return __reduce_add_sync(ALL_LANES, of_each_warp(__reduce_add_sync(ALL_LANES, x)));
+}
+
 struct BlockSum {
     int before; // over the threads before this one
     int total;
@@ -216,37 +237,37 @@ struct BlockSum {
 
 DEVICE BlockSum block_sum(int x)
 {
-    __shared__ int totals[MAX_WORKERS / WARP];
-    const int running = running_sum(x);
-    __syncthreads();
-    if (lane_index() == WARP - 1)
-        totals[threadIdx.x / WARP] = running;
-    __syncthreads();
-    BlockSum sum{running - x, 0};
-    for (unsigned warp = 0; warp < MAX_WORKERS / WARP; warp++) {
-        sum.before += warp < threadIdx.x / WARP ? totals[warp] : 0;
-        sum.total += totals[warp];
-    }
-    return sum;
+    const int totals = of_each_warp(__reduce_add_sync(ALL_LANES, x));
+    const int earlier = lane_index() < int(threadIdx.x / WARP) ? totals : 0;
+    return {__reduce_add_sync(ALL_LANES, earlier) + running_sum(x) - x,
+            __reduce_add_sync(ALL_LANES, totals)};
+}
+
+// A worker, in parts that up to six warmups can share.
+constexpr int WHOLE_WORKER = 60;
+
+// The parts of a worker that a cut takes, with pieces of this length. A kernel that finds its own
+// starts runs warmups for as long as the pieces and then the chain take, at a chunk more for each.
+DEVICE int worker_parts(const Launch &launch, const Cut &cut, int length, int furthest_cut)
+{
+    if (!cut.warmup || !launch.finds_starts)
+        return WHOLE_WORKER * Pieces(launch, cut, length).jobs();
+    const float time = length + 2 + __fdividef(launch.cut_costs.link * furthest_cut, length);
+    return WHOLE_WORKER / min(max(int(__fdividef(time, cut.warmup + 1)), 1), 6);
 }
 
 // The shortest pieces whose jobs all run at once, unless the chain would then cost more than that
 // saves: a run of n chunks wants sqrt(n x a link's cost).
 DEVICE int piece_length(const Launch &launch, const Cut &cut)
 {
-    __shared__ int longest_segment, furthest_cut;
-    if (threadIdx.x == 0)
-        longest_segment = furthest_cut = 1;
-    __syncthreads();
-    if (Pieces(launch, cut, 1).count) {
-        atomicMax(&longest_segment, cut.chunk - cut.previous);
-        atomicMax(&furthest_cut, cut.chunk);
-    }
-    const int work = block_sum(Pieces(launch, cut, 1).jobs()).total;
-    int length =
-        max(divide_up(work, launch.workers), int(sqrtf(launch.cut_costs.link * furthest_cut)) + 1);
+    const int chunks = Pieces(launch, cut, 1).jobs();
+    const int longest_segment = block_max(chunks ? cut.chunk - cut.previous : 1);
+    const int furthest_cut = block_max(chunks ? cut.chunk : 1);
+    int length = max(divide_up(block_total(chunks), launch.workers),
+                     int(sqrtf(launch.cut_costs.link * furthest_cut)) + 1);
     while (length < longest_segment &&
-           block_sum(Pieces(launch, cut, length).jobs()).total > launch.workers)
+           block_total(worker_parts(launch, cut, length, furthest_cut)) >
+               WHOLE_WORKER * launch.workers)
         length += divide_up(length, 16);
     return min(length, longest_segment);
 }
@@ -305,16 +326,13 @@ DEVICE void list_chains(const Launch &launch, int worker, const Cut &cut, const 
     const BlockSum chains = block_sum(leads);
 
     JobTable &table = *launch.workspace.table;
-    Chain &chain = table.chains[max(chains.before + leads - 1, 0)];
     if (leads) {
+        Chain &chain = table.chains[chains.before];
         chain = chain_from(launch, worker, cut, run);
         chain.first_link = first_link;
     }
-    __syncthreads();
-    if (links > 0 && (self + 1 == MAX_WORKERS || !continues[self + 1])) {
+    if (links > 0 && (self + 1 == MAX_WORKERS || !continues[self + 1]))
         table.links[first_link + links - 1].last = true;
-        chain.end_link = first_link + links;
-    }
     if (self == 0)
         table.chain_count = chains.total;
 }
@@ -343,7 +361,7 @@ __global__ void __launch_bounds__(MAX_WORKERS) cp_assign(const __grid_constant__
     const Cut cut = self < launch.workers && partition.may_cut() ? table.cuts[worker] : Cut{};
     const bool needs_jobs = __syncthreads_or(cut.chunk > 0 && !cut.is_brief);
     const int length = needs_jobs ? piece_length(launch, cut) : 0;
-    const bool drops_cuts = !partition.may_cut() || !partition.affords(length * launch.workers);
+    const bool drops_cuts = !partition.may_cut() || !partition.affords(length);
     if (self == 0)
         table.drops_cuts = drops_cuts;
     if (launch.counters && cut.chunk > 0 && !drops_cuts)

@@ -101,8 +101,10 @@ bool may_gain_from_cuts(const gpu_device &gpu, const Call &call, struct advance_
     const int per_team = call.shortest == call.longest
                              ? call.sequences * longest
                              : std::max(chunks_in(call.tokens) + RUN_COST, longest);
-    return cutting_pays(per_team * (call.shape.value_heads / launch.head_group), longest,
-                        launch.workers / launch.head_group, launch.cut_costs);
+    const int total = per_team * (call.shape.value_heads / launch.head_group);
+    const int head_groups = launch.workers / launch.head_group;
+    return cost_of_cuts(total, longest, head_groups, launch.cut_costs) <
+           saved_by_cuts(total, longest, head_groups);
 }
 
 bool fuses_conv(const Call &call, const struct advance_plan &plan)

@@ -129,7 +129,6 @@ struct Chain {
     const void *root;       // the state before the first link, or null for zero
     bool root_in_workspace; // as it always is, unless the kernel finds_starts
     int first_link;
-    int end_link;
 };
 
 struct JobTable {

@@ -35,18 +35,23 @@ class Margins
         build_up -= b * b * t;
     }
 
-    // By a whole warp. NaN counts as the worst.
+    // The warp's sums of both, in fixed point so that they have no order. NaN counts as the worst.
+    DEVICE int2 sums() const
+    {
+        const auto sum = [](float share) {
+            const float limited = fminf(fmaxf(share, LEAST_MARGIN), MOST_MARGIN);
+            return __reduce_add_sync(ALL_LANES, __float2int_ru(limited * MARGIN_UNIT));
+        };
+        return {sum(cancellation), sum(build_up)};
+    }
+
+    // By a whole warp.
     DEVICE void add_to(int (&margins)[2]) const
     {
-#pragma unroll
-        for (int i = 0; i < 2; i++) {
-            const float share =
-                fminf(fmaxf(i ? build_up : cancellation, LEAST_MARGIN), MOST_MARGIN);
-            const int sum = __reduce_add_sync(ALL_LANES, __float2int_ru(share * MARGIN_UNIT));
-            if (lane_index() == 0)
-                asm volatile("red.shared.add.s32 [%0], %1;" ::"r"(shared_address(margins + i)),
-                             "r"(sum)
-                             : "memory");
+        const int2 own = sums();
+        if (lane_index() == 0) {
+            atomicAdd(&margins[0], own.x);
+            atomicAdd(&margins[1], own.y);
         }
     }
 

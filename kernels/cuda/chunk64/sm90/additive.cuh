@@ -18,21 +18,33 @@
 namespace recurd::hopper::additive
 {
 
+// One thread calls this.
+template <bool OUTPUTS>
+DEVICE void load_chunk(const Launch &launch, const Maps &maps, Tiles &tiles, AsyncBarrier &loaded,
+                       Heads heads, TokenSpan span)
+{
+    const bool has_z = OUTPUTS && launch.call.inputs[OP_Z].data;
+    load_keys(maps, tiles, loaded, heads.key, span, OUTPUTS);
+    loaded.expect_bytes((1 + has_z) * sizeof(Panel));
+    load_panel(tiles.v[0], maps.v, heads.value, slice_column<false>(), span, loaded);
+    if (has_z)
+        load_panel(tiles.z(), maps.z, heads.value, slice_column<false>(), span, loaded);
+}
+
 template <bool OUTPUTS>
 DEVICE void announce_role(const Launch &launch, const Maps &maps, Shared &shared)
 {
-    Cursor cursor{0, 1}; // the first round of stages is free
+    Cursor cursor(shared, true);
     const auto announce = [&](Announcement announcement, auto fill) {
-        Notes &notes = shared.notes[cursor.stage];
-        notes.scaled.wait(cursor.parity);
+        Notes &notes = cursor.notes();
+        cursor.await(&Notes::scaled);
         if (lane_index() == 0)
             notes.announcement = announcement;
         notes.announced.arrive_as_warp();
-        notes.released.wait(cursor.parity);
+        cursor.await(&Notes::released);
         if (elected())
             fill(notes);
-        notes.loaded.arrive_as_warp();
-        cursor.next();
+        cursor.leave(&Notes::loaded);
     };
     JobQueue queue(launch);
     for (Job job; queue.next(job);) {
@@ -43,8 +55,7 @@ DEVICE void announce_role(const Launch &launch, const Maps &maps, Shared &shared
         do {
             const TokenSpan span{token, blank ? 0 : min(CHUNK, left)};
             announce({span, job.head}, [&](Notes &notes) {
-                load_chunk<false>(launch, maps, shared.tiles[cursor.stage], notes.loaded, heads,
-                                  span, OUTPUTS);
+                load_chunk<OUTPUTS>(launch, maps, cursor.tiles(), notes.loaded, heads, span);
                 notes.job = job;
                 notes.holds = Holds::CHUNK;
             });
@@ -79,12 +90,12 @@ DEVICE void scale_role(const Launch &launch, Notes &notes)
         summed.store(notes.factors);
         __syncwarp();
 
-        // The weights take the logarithm of Mamba2's step, which dt_min can allow to be negative.
-        bool negative = false;
 #pragma unroll
         for (const int token : {first, first + 1})
-            negative |= scale_token<T>(notes.factors, launch.call.options, token, 1, 1) < 0;
-        notes.factors.summary.demand_care_if(negative);
+            scale_token<T>(notes.factors, launch.call.options, token, 1, 1);
+
+        // The weights take the logarithm of Mamba2's step, which dt_min can allow to be negative.
+        notes.factors.summary.demand_care_if(summed.beta.x < 0 || summed.beta.y < 0);
         notes.scaled.arrive_as_warp();
     }
 }
@@ -92,25 +103,29 @@ DEVICE void scale_role(const Launch &launch, Notes &notes)
 template <class T, bool OUTPUTS>
 DEVICE void weigh_role(Shared &shared, int warp)
 {
-    for (Cursor cursor;; cursor.next()) {
-        Tiles &tiles = shared.tiles[cursor.stage];
-        Notes &notes = shared.notes[cursor.stage];
-        notes.loaded.wait(cursor.parity);
-        if (notes.holds == Holds::NO_MORE)
-            return;
+    const OwnRows own(shared.tiles[0].p, warp);
+    for (Cursor cursor(shared); cursor.await_stage() != Holds::NO_MORE;
+         cursor.leave(&Notes::ready)) {
+        Tiles &tiles = cursor.tiles();
+        ChunkFactors &factors = cursor.notes().factors;
         float qk[8 * CHUNK_BLOCKS];
         if constexpr (OUTPUTS) {
             wgmma::begin();
-            multiply_keys<T>(qk, tiles.keys[0].q, tiles);
+            multiply_keys<T>(qk, tiles.keys[0].q, tiles.keys[0].k);
         }
-        notes.scaled.wait(cursor.parity);
+        cursor.await(&Notes::scaled);
         if constexpr (OUTPUTS) {
+            const Weights weights(factors, own);
+            float w[8 * CHUNK_BLOCKS];
+            weights.find(w);
+            weights.scale_for_queries(w);
             wgmma::wait();
             wgmma::pin<32>(qk);
-            store_weighted_queries<T>(tiles.p, notes.factors, warp, qk);
+            const bool overflowed = weights.store_queries<T>(own.first_block(tiles.p), w, qk);
+            if constexpr (IS_HALF<T>)
+                factors.summary.demand_care_if(overflowed);
             fence_for_async_reads();
         }
-        notes.ready.arrive_as_warp();
     }
 }
 

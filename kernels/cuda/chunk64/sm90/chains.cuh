@@ -3,7 +3,9 @@
 // The links depend on one another, so a block claims a strip of only 16 columns of h. Its pace is
 // then set by how fast M arrives. The advancing groups therefore take the links in turn, and one
 // loads its next M into registers while the other multiplies. h passes between them through the
-// output panels, as a high and a low bf16 part.
+// panels of a stage, as a high and a low bf16 part.
+//
+// A chain waits for the warmups only if one of them found its root.
 #pragma once
 
 #include "kernels/cuda/chunk64/sm90/summary.cuh"
@@ -11,34 +13,44 @@
 namespace recurd::hopper
 {
 
-class ChainRole
+class ChainRole : public AdvancingWarp
 {
   public:
-    DEVICE ChainRole(const Launch &launch, Shared &shared, int group, int warp)
-        : launch(launch), table(*launch.workspace.table), shared(shared), group(group), warp(warp)
+    DEVICE explicit ChainRole(const AdvancingWarp &self)
+        : AdvancingWarp(self), table(*launch.workspace.table)
     {
     }
 
     // Returns once the state at every cut is there.
     DEVICE void run()
     {
-        const int jobs = uniform(table.summaries + table.warmups),
-                  chains = uniform(table.chain_count);
-        if (jobs == 0)
+        if (await_stage() != Holds::CHAINS)
             return;
+        await(&Notes::ready);
+        follow_chains();
+        fence_for_async_reads();
+        release();
+    }
+
+  private:
+    DEVICE void follow_chains() const
+    {
+        const int jobs = uniform(table.summaries + table.warmups * ONE_WARMUP);
+        const int chains = uniform(table.chain_count);
         const int columns = min(launch.call.shape.value_dim - slice_column<true>(), DIM);
         const int per_chain = divide_up(columns, BLOCK), strips = chains * per_chain;
         for (int strip; (strip = claim_strip()) < strips;) {
             const Chain chain = table.chains[strip / per_chain];
-            await(progress(launch).jobs_done, jobs);
-            follow(chain, slice_column<true>() + strip % per_chain * BLOCK);
+            const int end_link = end_of(chain);
+            await_count(progress(launch).jobs_done, jobs,
+                        chain.root_in_workspace ? ~0 : ONE_WARMUP - 1);
+            follow(chain, end_link, slice_column<true>() + strip % per_chain * BLOCK);
             count_done(progress(launch).strips_done, 1);
         }
-        strips > 0 ? await(progress(launch).strips_done, strips)
-                   : await(progress(launch).jobs_done, jobs);
+        await_count(progress(launch).jobs_done, jobs);
+        await_count(progress(launch).strips_done, strips);
     }
 
-  private:
     DEVICE static void sync_both()
     {
         NamedBarrier{BOTH_GROUPS_BARRIER, PANELS * wgmma::GROUP}.sync();
@@ -50,6 +62,15 @@ class ChainRole
         return {LINK_BARRIERS + group, PANELS * wgmma::GROUP};
     }
 
+    DEVICE int end_of(const Chain &chain) const
+    {
+        for (int first = chain.first_link;; first += WARP) {
+            const int link = min(first + lane_index(), MAX_WORKERS - 1);
+            if (const unsigned lasts = __ballot_sync(ALL_LANES, table.links[link].last))
+                return uniform(first + __ffs(lasts));
+        }
+    }
+
     DEVICE int claim_strip() const
     {
         if (threadIdx.x == 0)
@@ -58,10 +79,10 @@ class ChainRole
         return uniform(shared.strip);
     }
 
-    DEVICE static void await(const int &counter, int pieces)
+    DEVICE static void await_count(const int &counter, int pieces, int mask = ~0)
     {
         if (warp_index() == 0)
-            await_done(counter, pieces);
+            await_done(counter, pieces, mask);
         sync_both();
     }
 
@@ -74,8 +95,8 @@ class ChainRole
     // Of the input of group `reader`.
     DEVICE BlockAddress h(int reader, int block_row, bool low) const
     {
-        return shared.o[block_row / Panel::BLOCKS].block(block_row % Panel::BLOCKS,
-                                                         2 * reader + low);
+        return tiles().v[block_row / Panel::BLOCKS].block(block_row % Panel::BLOCKS,
+                                                          2 * reader + low);
     }
 
     // Calls visit(x, row, column) on the first of each pair in this lane that lies in the state.
@@ -99,8 +120,8 @@ class ChainRole
 #pragma unroll
         for (int panel = 0; panel < PANELS; panel++) {
             const SplitBlock<bf16> split(sums[panel]);
-            shared.o[panel].block(warp, 2 * (1 - group)).store(split.high);
-            shared.o[panel].block(warp, 2 * (1 - group) + 1).store(split.low);
+            tiles().v[panel].block(warp, 2 * (1 - group)).store(split.high);
+            tiles().v[panel].block(warp, 2 * (1 - group) + 1).store(split.low);
         }
         turn_of(1 - group).arrive();
     }
@@ -121,11 +142,10 @@ class ChainRole
         hand_over(sums);
     }
 
-    DEVICE void follow(const Chain &chain, int first_column) const
+    DEVICE void follow(const Chain &chain, int end_link, int first_column) const
     {
         if (group == 1)
             hand_over_root(chain, first_column);
-        const int end_link = uniform(chain.end_link);
 #pragma unroll 1
         for (int link = uniform(chain.first_link) + group; link < end_link; link += PANELS)
             take_link(link, first_column, link + 1 < end_link);
@@ -173,11 +193,7 @@ class ChainRole
             });
     }
 
-    const Launch &launch;
     const JobTable &table;
-    Shared &shared;
-    const int group;
-    const int warp;
 };
 
 } // namespace recurd::hopper

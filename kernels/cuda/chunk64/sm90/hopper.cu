@@ -1,9 +1,13 @@
 // The Hopper kernel's entry points and tensor maps. pipeline.cuh explains its roles.
 #include "kernels/cuda/block16/sm90/entry.cuh"
 #include "kernels/cuda/chunk64/sm90/additive.cuh"
+#include "kernels/cuda/chunk64/sm90/additive_step.cuh"
 #include "kernels/cuda/chunk64/sm90/advance.cuh"
 #include "kernels/cuda/chunk64/sm90/chains.cuh"
+#include "kernels/cuda/chunk64/sm90/delta.cuh"
 #include "kernels/cuda/chunk64/sm90/entry.cuh"
+#include "kernels/cuda/chunk64/sm90/load.cuh"
+#include "kernels/cuda/chunk64/sm90/plan.cuh"
 #include "kernels/cuda/chunk64/sm90/prepare.cuh"
 #include "kernels/cuda/chunk64/sm90/tensor_map.cuh"
 
@@ -15,28 +19,42 @@ namespace
 {
 
 template <bool HAS_DELTA>
-DEVICE void set_up(const Maps &maps, Shared &shared)
+DEVICE void set_up(const Launch &launch, const Maps &maps, Shared &shared)
 {
     if (threadIdx.x < STAGES) {
         Notes &notes = shared.notes[threadIdx.x];
         notes.loaded.init(1);
-        notes.weighed.init(4);
-        notes.ready.init(HAS_DELTA ? INVERTING_WARPS + 4 : 4);
+        notes.stage = threadIdx.x;
+        notes.holds = Holds::NO_MORE;
+        notes.ready.init(HAS_DELTA ? 4 + DIAGONAL_WARPS + 1 : 4);
         notes.announced.init(1);
         notes.scaled.init(1);
         notes.released.init(4 * ADVANCING_GROUPS<HAS_DELTA>);
     }
+    if (HAS_DELTA && threadIdx.x == STAGES) {
+        shared.order.posted.init(1);
+        shared.order.taken.init(1);
+        shared.state_landed.init(ADVANCING_WARPS);
+    }
     if (threadIdx.x == WARP)
         for (const CUtensorMap *map : {&maps.k, &maps.q, &maps.v, &maps.o})
             prefetch_map(*map);
-    for (Tiles &tiles : shared.tiles) {
-        if (HAS_DELTA)
-            tiles.t.clear(threadIdx.x, THREADS<HAS_DELTA>);
-        tiles.p.clear(threadIdx.x, THREADS<HAS_DELTA>);
-    }
     fence_for_async_reads();
     __syncthreads();
+    let_next_kernel_start();
+    if (!HAS_DELTA || launch.split == ADVANCE_SPLIT_OFF || launch.pass != Pass::OUTPUTS)
+        await_last_kernel(); // otherwise see plan.cuh
+}
+
+// A block of the repair pass cannot start before those of the outputs leave, so it does as little
+// as it can to find that it is not needed.
+DEVICE bool warmups_held(const Launch &launch)
+{
+    static_assert(THREADS<false> >= MAX_WORKERS);
     await_earlier_kernels();
+    const Cut cut =
+        int(threadIdx.x) < launch.workers ? launch.workspace.table->cuts[threadIdx.x] : Cut{};
+    return __syncthreads_and(!cut.warmup || warmup_held(cut));
 }
 
 // The four groups share 512 registers a thread. Summaries need more of them than states do, and
@@ -45,28 +63,32 @@ template <class T>
 DEVICE void run_delta_roles(const Launch &launch, const Maps &maps, Shared &shared)
 {
     const int group = warp_index() / 4, warp = warp_index() % 4;
-    Cursor cursor;
     if (group < PANELS) {
         wgmma::take_registers<200>();
-        if (finds_starts_now(launch))
-            SummaryRole<T>(launch, shared, cursor, group, warp).run();
-        NamedBarrier{ADVANCE_BARRIERS + group, wgmma::GROUP}.sync();
-        wgmma::give_up_registers<184>();
-        if (finds_starts_now(launch))
-            ChainRole(launch, shared, group, warp).run();
-        AdvanceRole<T, true, true>(launch, maps, shared, cursor.in_every_lane(), group, warp).run();
+        SummaryRole<T> summaries({Cursor(shared), launch, group, warp});
+        summaries.run();
+        summaries.barrier().sync();
+        wgmma::give_up_registers<192>();
+        ChainRole chains(summaries);
+        chains.run();
+        chains.make_uniform();
+        AdvanceRole<DeltaStep<T>>(chains, maps).run();
     } else if (group == PANELS) {
-        wgmma::give_up_registers<64>();
-        weigh_role<T, false>(launch, shared, cursor, warp);
+        wgmma::give_up_registers<72>();
+        Cursor cursor(shared);
+        weigh_summaries<T>(launch, cursor, warp);
         NamedBarrier{WEIGH_BARRIER, wgmma::GROUP}.sync();
-        wgmma::take_registers<96>();
-        weigh_role<T, true>(launch, shared, cursor, warp);
+        wgmma::take_registers<88>();
+        cursor.make_uniform();
+        weigh_share<T>(launch, cursor, warp);
     } else {
-        wgmma::give_up_registers<48>();
-        if (warp == 3) // it shares a scheduler with the warp that has the most to weigh
-            load_role(launch, maps, shared);
+        wgmma::give_up_registers<40>();
+        if (warp < DIAGONAL_WARPS)
+            diagonal_role(Cursor(shared), warp);
+        else if (warp == DIAGONAL_WARPS)
+            LoadRole<T>(launch, maps, shared).run();
         else
-            invert_role<T>(shared, warp + 1);
+            PlanRole(launch, shared).run();
     }
 }
 
@@ -78,7 +100,8 @@ DEVICE void run_additive_roles(const Launch &launch, const Maps &maps, Shared &s
     const int group = warp_index() / 4, warp = warp_index() % 4;
     if (group == 0) {
         wgmma::take_registers<248>();
-        AdvanceRole<T, false, OUTPUTS>(launch, maps, shared, {}, 0, warp).run();
+        AdvanceRole<AdditiveStep<T, OUTPUTS>>({Cursor(shared), launch, 0, warp}, maps).run();
+        await_stored_panels();
     } else {
         wgmma::give_up_registers<128>();
         if (group == 1)
@@ -97,9 +120,9 @@ __global__ void __launch_bounds__(THREADS<HAS_DELTA>, 1)
 #ifdef __CUDA_ARCH_FEAT_SM90_ALL
     extern __shared__ __align__(1024) unsigned char memory[];
     Shared &shared = *reinterpret_cast<Shared *>(memory);
-    if (skips_pass(launch))
+    if (launch.pass == Pass::REPAIR ? warmups_held(launch) : !HAS_DELTA && skips_pass(launch))
         return;
-    set_up<HAS_DELTA>(maps, shared);
+    set_up<HAS_DELTA>(launch, maps, shared);
     if constexpr (HAS_DELTA)
         run_delta_roles<T>(launch, maps, shared);
     else

@@ -1,4 +1,4 @@
-// The last steps of the Hopper kernel's outputs, and their way out.
+// The last steps of the outputs of simple GLA and Mamba2, and their way out.
 #pragma once
 
 #include "kernels/cuda/chunk64/sm90/pipeline.cuh"

@@ -1,14 +1,15 @@
 // The chunked kernel for Hopper: one block per multiprocessor, in which the steps of chunk.cuh form
 // a pipeline. Chunks pass from role to role in three stages of shared memory:
 //
-//   role      warps   waits for   does                                      signals
-//   load      1       released    walks the jobs; TMA; sums the gates       loaded
-//   weigh     4       loaded      K K' and Q K'; the factors; then P        weighed; ready
-//   invert    3       weighed     T, and the verdict                        ready
-//   advance   2 x 4   ready       U, O and S, for 64 value columns each     released
+//   role      warps   waits for   does                                          signals
+//   plan      1       taken       finds the block's jobs                        posted
+//   load      1       released    TMA both ways; the gates' factors             loaded; ready
+//   weigh     4       loaded      K K' and Q K'; N and P; T, and the verdict    ready
+//   diagonal  2       weigh       T's diagonal blocks                           ready
+//   advance   2 x 4   ready       U, O and S, for 64 value columns each         released
 //
 // Only the last role depends on the chunk before, and its two groups fill each other's gaps on the
-// tensor cores. The others run ahead, into the next job too.
+// tensor cores. The others run ahead, into the next job too. O takes the place of V.
 //
 // In a split advance a block first takes jobs that find start states. Its advancing groups then
 // summarise those chunks (summary.cuh), and chain the summaries (chains.cuh) while the other roles
@@ -18,7 +19,7 @@
 // has the roles for one without. TMA pads K to 128, and V to whole panels, with zeros.
 #pragma once
 
-#include "kernels/cuda/chunk64/inverse.cuh"
+#include "kernels/cuda/chunk64/diagonal.cuh"
 #include "kernels/cuda/chunk64/sm90/copies.cuh"
 #include "kernels/cuda/chunk64/sm90/wgmma.cuh"
 #include "kernels/cuda/primitives/launch.cuh"
@@ -30,6 +31,7 @@ constexpr int DIM = 128;
 constexpr int PANELS = DIM / Panel::SIDE;
 constexpr int KEY_BLOCKS = DIM / BLOCK;
 constexpr int STAGES = 3;
+constexpr int ADVANCING_WARPS = 4 * PANELS; // with a delta term
 
 template <bool HAS_DELTA>
 constexpr int ADVANCING_GROUPS = HAS_DELTA ? PANELS : 1;
@@ -39,8 +41,11 @@ constexpr int THREADS = (ADVANCING_GROUPS<HAS_DELTA> + 2) * wgmma::GROUP;
 
 enum BarrierNumber {
     WEIGH_BARRIER = 1,
-    INVERT_BARRIER,
-    ADVANCE_BARRIERS = INVERT_BARRIER + 2,     // one for each group
+    WEIGHED_BARRIER, // these four are between the weighing group and the diagonal warps
+    INVERTED_BARRIER,
+    VERDICT_BARRIER,
+    CAREFUL_BARRIER,
+    ADVANCE_BARRIERS,                          // one for each group
     LINK_BARRIERS = ADVANCE_BARRIERS + PANELS, // likewise
     BOTH_GROUPS_BARRIER = LINK_BARRIERS + PANELS,
 };
@@ -54,6 +59,18 @@ struct Tiles {
     Panel v[PANELS];
     Panel t;
     Panel p;
+    Panel work;
+
+    // For add_product().
+    DEVICE wgmma::Operand key_rows() const
+    {
+        return wgmma::Operand(keys[0].k, sizeof(KeyPanels));
+    }
+
+    DEVICE wgmma::Operand value_rows() const
+    {
+        return wgmma::Operand(v[0], sizeof(Panel));
+    }
 
     // Only without a delta term.
     DEVICE Panel &z()
@@ -70,29 +87,41 @@ struct Announcement {
     int head; // or NO_MORE
 };
 
-// What a stage holds.
+// What a stage holds. Roles compare these by order, or else ptxas builds a slow jump table.
 enum class Holds : int {
+    NO_MORE,
+    CHAINS,  // nothing: chains.cuh has the use of its panels
+    START,   // nothing: the state that its job starts from passes through
     SUMMARY, // a chunk for summary.cuh
     CHUNK,
-    NO_MORE,
 };
 
 struct Notes {
     ChunkFactors factors;
     Job job;
+    int stage; // its number
     Holds holds;
-    AsyncBarrier loaded, weighed, ready, released;
+    TokenSpan outputs;     // of a CHUNK
+    uint32_t state_parity; // of state_landed, for a START
+    AsyncBarrier loaded, ready, released;
 
     // Only without a delta term.
     AsyncBarrier announced, scaled;
     Announcement announcement;
 };
 
+// A job on its way from the planning warp to the loading one.
+struct Order {
+    Job job;
+    Holds first; // what its first stage holds; after START come chunks
+    AsyncBarrier posted, taken;
+};
+
 struct Shared {
     Tiles tiles[STAGES];
-    Panel o[PANELS];
-    InverseScratch scratch[STAGES];
     Notes notes[STAGES];
+    Order order;
+    AsyncBarrier state_landed;
     int strip; // that the advancing groups have claimed
 };
 
@@ -104,13 +133,25 @@ DEVICE wgmma::Operand key_block(const Panel &first, int block)
         .block_column(block % Panel::BLOCKS);
 }
 
-// Starts sums = X K', where `x` is the first panel of K or of Q.
+// Starts sums = X Y', where `x` and `y` are the first panels of K or of Q.
 template <class T>
-DEVICE void multiply_keys(float *sums, const Panel &x, const Tiles &tiles)
+DEVICE void multiply_keys(float *sums, const Panel &x, const Panel &y)
 {
 #pragma unroll
     for (int c = 0; c < KEY_BLOCKS; c++)
-        wgmma::multiply_transposed<T>(sums, key_block(x, c), key_block(tiles.keys[0].k, c), c > 0);
+        wgmma::multiply_transposed<T>(sums, key_block(x, c), key_block(y, c), c > 0);
+    wgmma::commit();
+}
+
+// Starts sums = x m', or sums += x m'.
+template <class T>
+DEVICE void multiply_by(float *sums, Fragment (&x)[CHUNK_BLOCKS], const Panel &m, bool adds)
+{
+    wgmma::pin(x);
+    wgmma::begin();
+#pragma unroll
+    for (int j = 0; j < CHUNK_BLOCKS; j++)
+        wgmma::multiply_transposed<T>(sums, x[j], wgmma::Operand(m).block_column(j), adds || j > 0);
     wgmma::commit();
 }
 
@@ -156,51 +197,108 @@ DEVICE void prefetch_state(const Launch &launch, const Job &job)
 }
 
 // One thread calls this.
-template <bool HAS_DELTA>
-DEVICE void load_chunk(const Launch &launch, const Maps &maps, Tiles &tiles, AsyncBarrier &loaded,
-                       Heads heads, TokenSpan span, bool has_outputs)
+DEVICE void load_keys(const Maps &maps, Tiles &tiles, AsyncBarrier &loaded, int key_head,
+                      TokenSpan span, bool with_queries)
 {
-    constexpr int VALUE_PANELS = ADVANCING_GROUPS<HAS_DELTA>;
-    const bool has_z = !HAS_DELTA && has_outputs && launch.call.inputs[OP_Z].data;
-    loaded.expect_bytes(((1 + has_outputs) * PANELS + VALUE_PANELS + has_z) * sizeof(Panel));
+    loaded.expect_bytes((1 + with_queries) * PANELS * sizeof(Panel));
 #pragma unroll
     for (int i = 0; i < PANELS; i++) {
-        const int offset = i * Panel::SIDE;
-        load_panel(tiles.keys[i].k, maps.k, heads.key, offset, span, loaded);
-        if (has_outputs)
-            load_panel(tiles.keys[i].q, maps.q, heads.key, offset, span, loaded);
+        load_panel(tiles.keys[i].k, maps.k, key_head, i * Panel::SIDE, span, loaded);
+        if (with_queries)
+            load_panel(tiles.keys[i].q, maps.q, key_head, i * Panel::SIDE, span, loaded);
     }
-#pragma unroll
-    for (int i = 0; i < VALUE_PANELS; i++)
-        load_panel(tiles.v[i], maps.v, heads.value, slice_column<HAS_DELTA>() + i * Panel::SIDE,
-                   span, loaded);
-    if (has_z)
-        load_panel(tiles.z(), maps.z, heads.value, slice_column<HAS_DELTA>(), span, loaded);
 }
 
 // A role's place in the ring of stages.
-struct Cursor {
-    int stage = 0;
-    uint32_t parity = 0;
-
-    // The same place, which the compiler then knows to be the same in every lane.
-    DEVICE Cursor in_every_lane() const
+class Cursor
+{
+  public:
+    // The role that fills the stages finds the first round of them free.
+    DEVICE explicit Cursor(Shared &shared, bool fills = false) : shared(shared), parity(fills)
     {
-        return {uniform(stage), uint32_t(uniform(parity))};
     }
 
-    DEVICE void next()
+    // The same place, which the compiler then knows to be the same in every lane.
+    DEVICE void make_uniform()
     {
+        stage = uniform(stage);
+        parity = uniform(parity);
+    }
+
+    // The same place again, for a rare path. Otherwise ptxas keeps, and spills, every address that
+    // it has in common with the usual one.
+    DEVICE Cursor afresh() const
+    {
+        Cursor same = *this;
+        same.stage = uniform(notes().stage);
+        return same;
+    }
+
+    DEVICE Tiles &tiles() const
+    {
+        return shared.tiles[stage];
+    }
+
+    DEVICE Notes &notes() const
+    {
+        return shared.notes[stage];
+    }
+
+    DEVICE void await(AsyncBarrier Notes::*barrier) const
+    {
+        (notes().*barrier).wait(parity);
+    }
+
+    // Returns at once, but ptxas moves no instruction across it. Otherwise ptxas puts what is meant
+    // to run beside some products between them, or after their wait.
+    DEVICE void keep_order() const
+    {
+        await(&Notes::loaded);
+    }
+
+    DEVICE Holds await_stage() const
+    {
+        await(&Notes::loaded);
+        return Holds(uniform(int(notes().holds)));
+    }
+
+    // Arrives at the barrier for this warp, and goes on to the next stage.
+    DEVICE void leave(AsyncBarrier Notes::*barrier)
+    {
+        (notes().*barrier).arrive_as_warp();
         parity ^= stage == STAGES - 1;
         stage = stage == STAGES - 1 ? 0 : stage + 1;
     }
+
+    Shared &shared;
+
+  private:
+    int stage = 0;
+    uint32_t parity;
 };
 
-DEVICE Holds await_chunk(Shared &shared, Cursor cursor)
-{
-    Notes &notes = shared.notes[cursor.stage];
-    notes.loaded.wait(cursor.parity);
-    return Holds(uniform(int(notes.holds)));
-}
+// A warp of an advancing group, in any of that group's roles.
+struct AdvancingWarp : Cursor {
+    const Launch &launch;
+    const int group;
+    const int warp;
+
+    DEVICE NamedBarrier barrier() const
+    {
+        return {ADVANCE_BARRIERS + group, wgmma::GROUP};
+    }
+
+    DEVICE void release()
+    {
+        leave(&Notes::released);
+    }
+
+    // To the next chunk of a job.
+    DEVICE void move_on()
+    {
+        release();
+        await(&Notes::loaded);
+    }
+};
 
 } // namespace recurd::hopper

@@ -1,143 +1,194 @@
-// The roles of the Hopper kernel that run ahead of the state: load, weigh and invert.
+// The roles of the Hopper kernel that find a chunk's P and T, ahead of the state.
 #pragma once
 
-#include "kernels/cuda/chunk64/sm90/pipeline.cuh"
-#include "kernels/cuda/chunk64/sm90/progress.cuh"
+#include "kernels/cuda/chunk64/sm90/careful.cuh"
+#include "kernels/cuda/chunk64/sm90/inverse.cuh"
 #include "kernels/cuda/chunk64/weights.cuh"
-#include "kernels/cuda/context_parallel/jobs.cuh"
 
 namespace recurd::hopper
 {
 
-// The jobs of a block: first those that find start states, for as long as the table has any left,
-// and then its share.
-class BlockJobs
+// |q|^2 of this warp's rows, placed as by diagonal_of().
+template <class T>
+DEVICE float query_norms(const Tiles &tiles, int warp)
 {
-  public:
-    DEVICE explicit BlockJobs(const Launch &launch)
-        : launch(launch), summarises(finds_starts_now(launch)), ticket(take_ticket()), share(launch)
-    {
-    }
-
-    DEVICE bool next(Job &job)
-    {
-        if (summarises) {
-            const JobTable &table = *launch.workspace.table;
-            const int index = uniform(ticket < 0 ? take_ticket() : ticket);
-            ticket = -1;
-            summarises = index < table.summaries + table.warmups;
-            if (summarises) {
-                job = table.jobs[index];
-                return true;
-            }
-        }
-        return share.next(job);
-    }
-
-    const Launch &launch;
-    bool summarises; // the last job was one from the table
-
-  private:
-    // Lane 0 gets the number. Who takes which job depends on timing, but no result does.
-    DEVICE int take_ticket() const
-    {
-        return summarises && lane_index() == 0 ? atomicAdd(&progress(launch).jobs_taken, 1) : 0;
-    }
-
-    int ticket; // the first, which is on its way while the share is worked out
-    JobQueue share;
-};
-
-DEVICE void load_role(const Launch &launch, const Maps &maps, Shared &shared)
-{
-    Cursor cursor{0, 1}; // the first round of stages is free
-    BlockJobs jobs(launch);
-    for (Job job; jobs.next(job);) {
-        const GateReader reader(launch.call, job.head);
-        const Heads heads(launch, job);
-        const bool blank = uniform(job.kind == Job::BLANK), backward = uniform(jobs.summarises);
-        if (!job.from_workspace)
-            prefetch_state(launch, job);
-
-        const int step = backward ? -CHUNK : CHUNK;
-        int left = uniform(job.tokens);
-        int token = uniform(job.first_token) + (backward ? left - CHUNK : 0);
-        ChunkGates next_gates(reader, token, blank ? 0 : left);
-        do {
-            Tiles &tiles = shared.tiles[cursor.stage];
-            Notes &notes = shared.notes[cursor.stage];
-            const TokenSpan span{token, blank ? 0 : min(CHUNK, left)};
-            const SummedGates gates = next_gates.summed(reader);
-            next_gates = ChunkGates(reader, token + step, blank ? 0 : left - CHUNK);
-            notes.released.wait(cursor.parity);
-            if (elected()) {
-                load_chunk<true>(launch, maps, tiles, notes.loaded, heads, span, !backward);
-                notes.job = job;
-                notes.holds = backward ? Holds::SUMMARY : Holds::CHUNK;
-            }
-            gates.store(notes.factors);
-            notes.loaded.arrive_as_warp();
-            token += step;
-            left -= CHUNK;
-            cursor.next();
-        } while (left > 0);
-    }
-    Notes &notes = shared.notes[cursor.stage];
-    notes.released.wait(cursor.parity);
-    if (lane_index() == 0)
-        notes.holds = Holds::NO_MORE;
-    notes.loaded.arrive_as_warp();
+    float qq[8 * CHUNK_BLOCKS];
+    wgmma::begin();
+    multiply_keys<T>(qq, tiles.keys[0].q, tiles.keys[0].q);
+    wgmma::wait();
+    wgmma::pin<32>(qq);
+    return diagonal_of(qq, warp);
 }
 
-// Takes the chunks from the cursor on that have outputs, or those that have none.
-template <class T, bool OUTPUTS>
-DEVICE void weigh_role(const Launch &launch, Shared &shared, Cursor &cursor, int warp)
+// If the job is a warmup, tells it of a token that expands the state.
+DEVICE void check_warmup(const Notes &notes, const op_options &options, int warp, float key_norm)
 {
-    const op_options &options = launch.call.options;
-    for (; await_chunk(shared, cursor) == (OUTPUTS ? Holds::CHUNK : Holds::SUMMARY);
-         cursor.next()) {
-        Tiles &tiles = shared.tiles[cursor.stage];
-        Notes &notes = shared.notes[cursor.stage];
-        const float query_norm =
-            OUTPUTS && options.qk_l2norm ? query_norms<T>(tiles.keys, warp) : 1;
-        float kk[8 * CHUNK_BLOCKS], qk[8 * CHUNK_BLOCKS];
-        wgmma::begin();
-        multiply_keys<T>(kk, tiles.keys[0].k, tiles);
-        if constexpr (OUTPUTS)
-            multiply_keys<T>(qk, tiles.keys[0].q, tiles);
-        wgmma::wait<OUTPUTS>();
-        wgmma::pin<32>(kk);
-        scale_tokens<T>(notes.factors, options, warp, kk, query_norm,
-                        OUTPUTS ? nullptr : notes.job.warmup);
-        NamedBarrier{WEIGH_BARRIER, wgmma::GROUP}.sync();
+    const float beta = notes.factors.beta[diagonal_token(warp)];
+    const float strength = options.qk_l2norm ? beta : beta * key_norm;
+    if (!(strength >= 0 && strength <= 2.0001f) && notes.job.warmup)
+        notes.job.warmup->refuted = true;
+}
 
-        // The inverse is further from done than P, so it goes first.
-        store_weighted_keys(tiles.t, notes.factors, warp, kk);
-        notes.weighed.arrive_as_warp();
-        if constexpr (OUTPUTS) {
-            wgmma::wait();
-            wgmma::pin<32>(qk);
-            store_weighted_queries<T>(tiles.p, notes.factors, warp, qk);
-            fence_for_async_reads();
+// Stores N, and P if there are outputs. The diagonal warps work meanwhile. Returns whether this
+// lane's part of P overflowed.
+template <class T, bool OUTPUTS>
+DEVICE bool weigh_chunk(const op_options &options, const Cursor &cursor, int warp,
+                        const OwnRows &own)
+{
+    Tiles &tiles = cursor.tiles();
+    const KeyPanels &keys = tiles.keys[0];
+    ChunkFactors &factors = cursor.notes().factors;
+    const float query_norm = OUTPUTS && options.qk_l2norm ? query_norms<T>(tiles, opaque(warp)) : 1;
+    float w[8 * CHUNK_BLOCKS], kk[8 * CHUNK_BLOCKS], qk[8 * CHUNK_BLOCKS];
+    Weights weights(factors, own, !options.qk_l2norm);
+    wgmma::begin();
+    multiply_keys<T>(kk, keys.k, keys.k);
+    if (!OUTPUTS || options.qk_l2norm) {
+        wgmma::wait();
+        wgmma::pin<32>(kk);
+        const float key_norm = diagonal_of(kk, opaque(warp));
+        if (!OUTPUTS)
+            check_warmup(cursor.notes(), options, warp, key_norm);
+        if (options.qk_l2norm) {
+            scale_tokens<T>(factors, options, opaque(warp), key_norm, query_norm);
+            NamedBarrier{WEIGH_BARRIER, wgmma::GROUP}.sync();
+            weights = Weights(factors, own);
         }
-        notes.ready.arrive_as_warp();
     }
-    if (OUTPUTS)
-        shared.notes[cursor.stage].weighed.arrive_as_warp();
+
+    // Without outputs there are registers for only one block of W at a time.
+    if constexpr (OUTPUTS) {
+        weights.find(w);
+        wgmma::pin<32>(w);
+        wgmma::wait();
+        wgmma::pin<32>(kk);
+    }
+    const BlockAddress first = own.first_block(tiles.work);
+#pragma unroll
+    for (int block = 0; block < CHUNK_BLOCKS; block++) {
+        if (!OUTPUTS)
+            weights.find(w + 8 * block, block);
+        weights.store_keys(first, block, w + 8 * block, kk);
+    }
+    inverse_barrier(WEIGHED_BARRIER).arrive();
+    if constexpr (OUTPUTS) {
+        wgmma::begin();
+        multiply_keys<T>(qk, keys.q, keys.k);
+        cursor.keep_order();
+        weights.scale_for_queries(w);
+        wgmma::pin<32>(w);
+        wgmma::wait();
+        wgmma::pin<32>(qk);
+        return weights.store_queries<T>(own.first_block(tiles.p), w, qk);
+    }
+    return false;
+}
+
+// The same again, for careful.cuh.
+template <class T, bool OUTPUTS>
+DEVICE void weigh_carefully(const Cursor &cursor, int warp, const OwnRows &own)
+{
+    const KeyPanels &keys = cursor.tiles().keys[0];
+    ChunkFactors &factors = cursor.notes().factors;
+    const SplitWeights split(cursor.tiles(), !OUTPUTS);
+    const Weights weights(factors, own);
+    float w[8 * CHUNK_BLOCKS], kk[8 * CHUNK_BLOCKS], qk[8 * CHUNK_BLOCKS];
+    const bool has_signs = __any_sync(
+        ALL_LANES, fminf(factors.beta[lane_index()], factors.beta[WARP + lane_index()]) < 0);
+    const auto find = [&](int block) {
+        weights.find(w + 8 * block, block);
+        if (has_signs)
+            weights.sign(w + 8 * block, block);
+    };
+    const auto store = [&](SplitWeights::Matrix matrix, int block, const float *dots, float sign) {
+        float x[8];
+#pragma unroll
+        for (int i = 0; i < 8; i++) // nothing above the diagonal may matter, even if it is NaN
+            x[i] = w[8 * block + i] == 0 ? 0 : sign * w[8 * block + i] * dots[8 * block + i];
+        split.store(matrix, warp, block, x);
+    };
+
+    wgmma::begin();
+    multiply_keys<T>(kk, keys.k, keys.k);
+    cursor.keep_order();
+    if constexpr (OUTPUTS) {
+#pragma unroll
+        for (int block = 0; block < CHUNK_BLOCKS; block++)
+            find(block);
+        wgmma::pin<32>(w);
+    }
+    wgmma::wait();
+    wgmma::pin<32>(kk);
+#pragma unroll
+    for (int block = 0; block < CHUNK_BLOCKS; block++) {
+        if (!OUTPUTS)
+            find(block);
+        store(SplitWeights::INVERSE, block, kk, -1);
+    }
+    inverse_barrier(CAREFUL_BARRIER).arrive();
+
+    if constexpr (OUTPUTS) {
+        wgmma::begin();
+        multiply_keys<T>(qk, keys.q, keys.k);
+        cursor.keep_order();
+        weights.scale_for_queries(w);
+        wgmma::wait();
+        wgmma::pin<32>(qk);
+#pragma unroll
+        for (int block = 0; block < CHUNK_BLOCKS; block++)
+            store(SplitWeights::OUTPUTS, block, qk, 1);
+    }
+    if (warp == 0 && lane_index() == 0)
+        factors.summary.careful = true;
+    fence_for_async_reads();
+}
+
+template <class T, bool OUTPUTS>
+DEVICE void prepare_chunk(const Launch &launch, const Cursor &cursor, int warp, const OwnRows &own)
+{
+    Tiles &tiles = cursor.tiles();
+    ChunkFactors &factors = cursor.notes().factors;
+    Margins margins;
+    if (weigh_chunk<T, OUTPUTS>(launch.call.options, cursor, warp, own))
+        margins.add_token(NAN, 0);
+    fence_for_async_reads();
+    complete_inverse<T>(tiles, factors, warp, own, margins);
+    factors.verdict.give(warp, margins);
+    fence_for_async_reads();
+    if (needs_care(factors))
+        weigh_carefully<T, OUTPUTS>(cursor.afresh(), opaque(warp), own);
 }
 
 template <class T>
-DEVICE void invert_role(Shared &shared, int block_row)
+DEVICE void weigh_summaries(const Launch &launch, Cursor &cursor, int warp)
 {
-    for (Cursor cursor;; cursor.next()) {
-        Notes &notes = shared.notes[cursor.stage];
-        notes.weighed.wait(cursor.parity);
-        if (notes.holds == Holds::NO_MORE)
-            return;
-        invert_chunk<T>(shared.tiles[cursor.stage].t, shared.scratch[cursor.stage], notes.factors,
-                        block_row, INVERT_BARRIER);
+    const OwnRows own(cursor.tiles().t, warp);
+    for (; cursor.await_stage() == Holds::SUMMARY; cursor.leave(&Notes::ready))
+        prepare_chunk<T, false>(launch, cursor, warp, own);
+}
+
+template <class T>
+DEVICE void weigh_share(const Launch &launch, Cursor &cursor, int warp)
+{
+    const OwnRows own(cursor.tiles().t, warp);
+    for (Holds holds; (holds = cursor.await_stage()) > Holds::NO_MORE; cursor.leave(&Notes::ready))
+        if (holds >= Holds::CHUNK)
+            prepare_chunk<T, true>(launch, cursor, warp, own);
+}
+
+DEVICE void diagonal_role(Cursor cursor, int warp)
+{
+    for (Holds holds; (holds = cursor.await_stage()) > Holds::NO_MORE;
+         cursor.leave(&Notes::ready)) {
+        if (holds < Holds::SUMMARY)
+            continue;
+        begin_inverse(cursor.tiles(), cursor.notes().factors, warp);
+        if (!needs_care(cursor.notes().factors))
+            continue;
+        inverse_barrier(CAREFUL_BARRIER).sync();
+        SplitWeights(cursor.tiles(), holds < Holds::CHUNK)
+            .store_diagonal(opaque(warp * WARP + lane_index()));
         fence_for_async_reads();
-        notes.ready.arrive_as_warp();
     }
 }
 

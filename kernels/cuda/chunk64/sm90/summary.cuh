@@ -14,7 +14,7 @@
 // A warmup is the same job, of which only N is kept.
 #pragma once
 
-#include "kernels/cuda/chunk64/sm90/pipeline.cuh"
+#include "kernels/cuda/chunk64/sm90/careful.cuh"
 #include "kernels/cuda/chunk64/sm90/progress.cuh"
 #include "kernels/cuda/chunk64/state.cuh"
 #include "kernels/cuda/context_parallel/jobs.cuh"
@@ -48,63 +48,32 @@ struct StoredTransition {
     }
 };
 
-// 16 of a chunk's tokens from last to first. On those, M' takes the steps of a state whose values
-// are zero, except that a token's gate comes after its step.
-struct BackwardRows {
-    ChunkRows forward;
-
-    DEVICE int token(int row) const
-    {
-        return forward.block * BLOCK + BLOCK - 1 - row;
-    }
-
-    DEVICE BlockAddress keys(int c) const
-    {
-        return forward.keys(c).upside_down();
-    }
-
-    DEVICE BlockAddress queries(int c) const
-    {
-        return forward.queries(c);
-    }
-
-    DEVICE RowFactors factors(int row) const
-    {
-        RowFactors factors = forward.factors(BLOCK - 1 - row);
-        factors.log = forward.chunk.gate_sum[token(0)] - forward.chunk.gate_sum[token(row)];
-        return factors;
-    }
-};
-
 // A warp has 16 rows of M and of N, both times TRANSITION_SCALE.
 template <class T>
-class SummaryRole
+class SummaryRole : public AdvancingWarp
 {
   public:
-    DEVICE SummaryRole(const Launch &launch, Shared &shared, Cursor &cursor, int group, int warp)
-        : launch(launch), shared(shared), cursor(cursor), group(group),
-          warp(warp), barrier{ADVANCE_BARRIERS + group, wgmma::GROUP}
+    DEVICE explicit SummaryRole(const AdvancingWarp &self) : AdvancingWarp(self)
     {
     }
 
     // Until the first chunk that has outputs.
     DEVICE void run()
     {
-        int jobs = 0;
-        for (; await_chunk(shared, cursor) == Holds::SUMMARY; jobs++) {
+        int warmups = 0;
+        while (await_stage() == Holds::SUMMARY) {
             start();
             for (int left = uniform(notes().job.tokens);; left -= CHUNK) {
-                if (__builtin_expect(!take_chunk(), false))
+                if (__builtin_expect(!take_plainly(), false))
                     take_carefully();
                 if (left == CHUNK)
                     break;
-                release();
-                notes().loaded.wait(cursor.parity);
+                move_on();
             }
-            finish();
+            warmups += finish();
         }
-        if (jobs > 0)
-            count_done(progress(launch).jobs_done, jobs);
+        if (warmups > 0)
+            count_done(progress(launch).jobs_done, warmups * ONE_WARMUP);
     }
 
   private:
@@ -138,8 +107,8 @@ class SummaryRole
                 Fragment part[] = {low ? split.low : split.high};
                 if (c > 0)
                     wgmma::wait<1>();
-                if (c > 0 && low) // long since over, but ptxas starts no split ahead of a wait
-                    notes().loaded.wait(cursor.parity);
+                if (c > 0 && low)
+                    keep_order();
                 wgmma::pin(part);
                 wgmma::begin();
                 wgmma::multiply_transposed<T>(x, *part, key_block(tiles().keys[0].k, c),
@@ -150,29 +119,30 @@ class SummaryRole
     }
 
     // Leaves M and N as they were, and returns false, if the chunk needs care.
-    DEVICE bool take_chunk()
+    DEVICE bool take_plainly()
     {
         const ChunkFactors &factors = notes().factors;
         float x[8 * CHUNK_BLOCKS], y[8 * CHUNK_BLOCKS];
         Fragment erased[CHUNK_BLOCKS];
 
         read_keys(x);
-        notes().ready.wait(cursor.parity);
+        await(&Notes::ready);
         const ChunkFactors::Summary summary = factors.summary;
         wgmma::wait();
         wgmma::pin<32>(x);
-        if (uniform(summary.careful()))
+        if (uniform(summary.careful))
             return false;
 
         // Nor is there room for this operand beside its product, or for Y beside what it erases.
         // They take the place of Q in turn.
         const PerToken::Row write = factors.write.row();
         Panel &operand = tiles().keys[group].q;
+        const BlockAddress own{uint32_t(opaque(operand.block(warp, 0).own))};
 #pragma unroll
         for (int j = 0; j < CHUNK_BLOCKS; j++)
-            operand.block(warp, j).store(pack_scaled<T>(x + 8 * j, write.blocks[j]));
+            moved(own, j).store(pack_scaled<T>(x + 8 * j, write.blocks[j]));
         fence_for_async_reads();
-        barrier.sync();
+        barrier().sync();
         wgmma::begin();
 #pragma unroll
         for (int j = 0; j < CHUNK_BLOCKS; j++)
@@ -190,25 +160,24 @@ class SummaryRole
         for (int j = 0; j < CHUNK_BLOCKS; j++) {
             const Fragment plain = pack_floats<T>(y + 8 * j);
             range.see(plain);
-            operand.block(warp, j).store(plain);
+            moved(own, j).store(plain);
             range.see(erased[j] =
                           pack_block<T>([&](int i) { return -read.blocks[j][i] * y[8 * j + i]; }));
         }
         if constexpr (IS_HALF<T>) {
-            if (barrier.any(range.overflowed()))
+            if (uniform(barrier().any(range.overflowed())))
                 return false;
             m.scale(factors.summary.decay);
         }
 
         wgmma::pin<64>(n.s);
-        add_product<T>(m.s, erased, wgmma::Operand(tiles().keys[0].k, sizeof(KeyPanels)));
+        add_product<T>(m.s, erased, tiles().key_rows());
         fence_for_async_reads();
-        barrier.sync();
-        const wgmma::Operand values(tiles().v[0], sizeof(Panel));
+        barrier().sync();
 #pragma unroll
         for (int j = 0; j < CHUNK_BLOCKS; j++)
             wgmma::multiply_add<T>(n.s, wgmma::Operand(operand).block_column(j),
-                                   values.block_row(j));
+                                   tiles().value_rows().block_row(j));
         wgmma::commit();
         wgmma::wait();
         wgmma::pin<64>(m.s);
@@ -216,47 +185,62 @@ class SummaryRole
         return true;
     }
 
-    DEVICE CarefulBlock<T, DIM, BackwardRows> careful_block(int block) const
-    {
-        Coefficients &place = Coefficients::in(shared.o[opaque(group)], block);
-        return {rows(block), place.in_u, place.in_o, true, false};
-    }
-
-    DEVICE BackwardRows rows(int block) const
-    {
-        return {{tiles().keys, notes().factors, block}};
-    }
-
+    // As in careful.cuh.
     DEVICE void take_carefully()
     {
-        const ChunkFactors &factors = notes().factors;
-        careful_block(opaque(warp)).find_coefficients();
-        barrier.sync();
-#pragma unroll 1
-        for (int block = CHUNK_BLOCKS - 1; block >= 0; block--) {
-            float u[8], unused[8];
-            wgmma::pin<64>(m.s);
-            wgmma::pin<64>(n.s);
-            careful_block(block).solve(m, {}, u, unused);
-            careful_block(block).write(m, u);
-            m.scale(fast_exp2(factors.gate[block * BLOCK]));
-            CarefulBlock<T, DIM, BackwardRows>::add_product(
-                n, 1,
-                [&](int e) { return -factors.beta[rows(block).token(fragment_column(e))] * u[e]; },
-                [&](int c) {
-                    return tiles()
-                        .v[c / Panel::BLOCKS]
-                        .block(block, c % Panel::BLOCKS)
-                        .upside_down();
-                });
-            wgmma::pin<64>(m.s);
-            wgmma::pin<64>(n.s);
-        }
-        barrier.sync();
+        if (!IS_HALF<T> || uniform(notes().factors.summary.careful))
+            take_in_parts<true>();
+        else if constexpr (IS_HALF<T>)
+            take_in_parts<false>();
     }
 
-    // Every slice stores the same M.
-    DEVICE void finish()
+    // Without SPLIT, T is the plain one.
+    template <bool SPLIT>
+    DEVICE void take_in_parts()
+    {
+        const ChunkFactors &factors = notes().factors;
+        const Range<T> range(m.size());
+        float x[8 * CHUNK_BLOCKS];
+        rescale<T, 64>(m.s, range.down);
+        read_keys(x);
+        wgmma::wait();
+        wgmma::pin<32>(x);
+        rescale<T, 32>(x, range.up);
+        m.scale(range.up * factors.summary.decay);
+        wgmma::update<32>(x, [&] { scale_columns(x, factors.write.row()); });
+        wgmma::pin<64>(m.s);
+        wgmma::pin<64>(n.s);
+
+        SplitInPanel split{tiles().keys[group].q, barrier(), opaque(warp)};
+        const SplitWeights weights(tiles(), true);
+#pragma unroll
+        for (int block = CHUNK_BLOCKS - 1; block >= 0; block--) {
+            float y[8];
+            if constexpr (SPLIT) {
+                weights.solve_block<true>(y, split.of<bf16>(x + 8 * block), block);
+                if (block > 0)
+                    weights.spread<true>(x, split.of<bf16>(y), SplitWeights::INVERSE, block);
+                if constexpr (IS_HALF<T>)
+                    wgmma::wait();
+            } else {
+                solve_in_range<true>(split, y, x, tiles().t, block);
+            }
+            const PerToken::Columns read = factors.key_read.of_block(block);
+            add_rows(
+                split, n, y, [](int) { return 1; }, tiles().value_rows().block_row(block));
+            add_rows(
+                split, m, y, [&](int i) { return -read[i]; }, tiles().key_rows().block_row(block));
+            wgmma::wait<1>();
+            if constexpr (SPLIT)
+                wgmma::pin<32>(x);
+        }
+        wgmma::wait();
+        wgmma::pin<64>(m.s);
+        wgmma::pin<64>(n.s);
+    }
+
+    // Returns whether the job was a warmup. Every slice stores the same M.
+    DEVICE bool finish()
     {
         float *const to = static_cast<float *>(notes().job.to);
         Cut *const warmup = notes().job.warmup;
@@ -265,13 +249,15 @@ class SummaryRole
         store_offset(to);
         if (uniform(warmup != nullptr)) {
             record_size(&warmup->size_after, n.size());
-        } else {
-            StoredTransition &stored =
-                StoredTransition::of(launch, launch.workspace.offsets.find(to, launch.workers));
-#pragma unroll
-            for (int c = 0; c < KEY_BLOCKS; c++)
-                stored.store(block_row(), c, SplitBlock<bf16>(m.s + 8 * c, 1 / TRANSITION_SCALE));
+            return true;
         }
+        StoredTransition &stored =
+            StoredTransition::of(launch, launch.workspace.offsets.find(to, launch.workers));
+#pragma unroll
+        for (int c = 0; c < KEY_BLOCKS; c++)
+            stored.store(block_row(), c, SplitBlock<bf16>(m.s + 8 * c, 1 / TRANSITION_SCALE));
+        count_done(progress(launch).jobs_done, 1);
+        return false;
     }
 
     // K and V are multiples of 8.
@@ -292,28 +278,6 @@ class SummaryRole
         }
     }
 
-    DEVICE void release()
-    {
-        notes().released.arrive_as_warp();
-        cursor.next();
-    }
-
-    DEVICE Tiles &tiles() const
-    {
-        return shared.tiles[cursor.stage];
-    }
-
-    DEVICE Notes &notes() const
-    {
-        return shared.notes[cursor.stage];
-    }
-
-    const Launch &launch;
-    Shared &shared;
-    Cursor &cursor;
-    const int group;
-    const int warp;
-    const NamedBarrier barrier;
     FragmentState<T, DIM> m, n;
 };
 
